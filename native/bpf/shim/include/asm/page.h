@@ -1,0 +1,1 @@
+// bcc includes this file. The probe needs nothing from it.

@@ -1,0 +1,258 @@
+// Empties the rings into the sink, in time order across CPUs.
+//
+// A pass fixes a horizon, then reads the rings' heads, then merges the records up to the horizon.
+// Whatever caused one of those was written before it was stamped, so before the heads were read:
+// cause always precedes effect. The horizon trails the clock a little, so that unrelated records
+// are in order too, unless a CPU stalls between stamping one and publishing it.
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "sink.h"
+
+#define MS 1000000ull
+#define TRAIL_NS (MS / 5)
+// A wake-up for each map event would cost the target an interrupt each, so the rings are looked at
+// by the clock: often while programs are being launched, since their files may be about to vanish.
+#define QUIET_POLL_MS 25
+#define LAUNCH_POLL_MS 4
+#define LAUNCH_NS (100 * MS)
+#define JOURNAL_WAIT_NS (20 * MS)
+#define SAMPLE_WAIT_NS (1000 * MS)
+
+struct note {
+    uint64_t time_ns, size;  // followed by the text
+};
+
+struct pm_drain {
+    pthread_mutex_t lock;  // guards all below
+    int stored_fd, notice_fd, stop_fd;
+    struct ring *rings, **heap;
+    struct pollfd *polls;  // stop_fd, then the rings
+    size_t ring_count;
+    struct buffer notes;
+    size_t notes_taken;
+    uint64_t horizon_ns;
+    struct sink sink;
+};
+
+static uint64_t now_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (uint64_t)t.tv_sec * 1000 * MS + (uint64_t)t.tv_nsec;
+}
+
+struct pm_drain *pm_drain_new(int stored_fd, int notice_fd) {
+    struct pm_drain *drain = malloc(sizeof *drain);
+    if (!drain) return NULL;
+    *drain = (struct pm_drain){
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .stored_fd = stored_fd,
+        .notice_fd = notice_fd,
+        .stop_fd = eventfd(0, EFD_CLOEXEC),
+        .polls = malloc(sizeof(struct pollfd)),
+        .horizon_ns = now_ns() - TRAIL_NS,
+        .sink = {.sample_file.fd = -1, .journal_file.fd = -1},
+    };
+    if (drain->stop_fd < 0 || !drain->polls) {
+        pm_drain_free(drain);
+        return NULL;
+    }
+    drain->polls[0] = (struct pollfd){.fd = drain->stop_fd, .events = POLLIN};
+    return drain;
+}
+
+void pm_drain_free(struct pm_drain *drain) {
+    for (size_t i = 0; i < drain->ring_count; i++) ring_deinit(&drain->rings[i]);
+    if (drain->stop_fd >= 0) close(drain->stop_fd);
+    free(drain->rings);
+    free(drain->heap);
+    free(drain->polls);
+    buffer_deinit(&drain->notes);
+    sink_deinit(&drain->sink);
+    free(drain);
+}
+
+static bool make_room_for_ring(struct pm_drain *drain) {
+    size_t count = drain->ring_count + 1;
+    struct ring *rings = realloc(drain->rings, count * sizeof *rings);
+    if (rings) drain->rings = rings;
+    struct ring **heap = realloc(drain->heap, count * sizeof *heap);
+    if (heap) drain->heap = heap;
+    struct pollfd *polls = realloc(drain->polls, (count + 1) * sizeof *polls);
+    if (polls) drain->polls = polls;
+    return rings && heap && polls;
+}
+
+int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples) {
+    pthread_mutex_lock(&drain->lock);
+    int error = make_room_for_ring(drain) ? ring_init(&drain->rings[drain->ring_count], fd, size, cpu, samples) : -ENOMEM;
+    if (!error) drain->polls[++drain->ring_count] = (struct pollfd){.fd = fd, .events = POLLIN};
+    pthread_mutex_unlock(&drain->lock);
+    return error;
+}
+
+int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period, bool call_chain,
+                       uint8_t round) {
+    pthread_mutex_lock(&drain->lock);
+    int error = sink_add_source(&drain->sink, id, event, period, call_chain, round);
+    pthread_mutex_unlock(&drain->lock);
+    return error;
+}
+
+int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
+    pthread_mutex_lock(&drain->lock);
+    bool fits = buffer_reserve(&drain->notes, sizeof(struct note) + size);
+    if (fits) {
+        buffer_add(&drain->notes, &(struct note){now_ns(), size}, sizeof(struct note));
+        buffer_add(&drain->notes, text, size);
+    }
+    pthread_mutex_unlock(&drain->lock);
+    return fits ? 0 : -ENOMEM;
+}
+
+static void take_notes(struct pm_drain *drain, uint64_t until_ns) {
+    while (drain->notes_taken < drain->notes.size) {
+        const uint8_t *at = drain->notes.bytes + drain->notes_taken;
+        struct note note;
+        memcpy(&note, at, sizeof note);
+        if (note.time_ns > until_ns) return;
+        sink_take_note(&drain->sink, note.time_ns, at + sizeof note, note.size);
+        drain->notes_taken += sizeof note + note.size;
+    }
+    drain->notes_taken = drain->notes.size = 0;
+}
+
+static void sift_down(struct ring **heap, size_t count, size_t at) {
+    for (size_t child; (child = 2 * at + 1) < count; at = child) {
+        if (child + 1 < count && heap[child + 1]->time_ns < heap[child]->time_ns) child++;
+        if (heap[at]->time_ns <= heap[child]->time_ns) return;
+        struct ring *later = heap[at];
+        heap[at] = heap[child];
+        heap[child] = later;
+    }
+}
+
+static bool has_due_record(struct pm_drain *drain, struct ring *ring) {
+    return ring_peek(ring, &drain->sink.progress.malformed) && ring->time_ns <= drain->horizon_ns;
+}
+
+static void merge(struct pm_drain *drain) {
+    struct ring **heap = drain->heap;
+    size_t count = 0;
+    for (size_t i = 0; i < drain->ring_count; i++)
+        if (has_due_record(drain, &drain->rings[i])) heap[count++] = &drain->rings[i];
+    for (size_t i = count / 2; i--;) sift_down(heap, count, i);
+    while (count) {
+        struct ring *ring = heap[0];
+        if (drain->notes.size) take_notes(drain, ring->time_ns);
+        sink_take(&drain->sink, ring);
+        ring_skip(ring);
+        if (!has_due_record(drain, ring)) heap[0] = heap[--count];
+        sift_down(heap, count, 0);
+    }
+    take_notes(drain, drain->horizon_ns);
+}
+
+// The kernel's LOST comes only with the next record, which may be never, and does not say since
+// when. So a ring of map events that is found full is taken to have overflowed.
+static void pass(struct pm_drain *drain) {
+    struct sink *sink = &drain->sink;
+    uint64_t since_ns = drain->horizon_ns, notices = sink->notices.block.count;
+    drain->horizon_ns = now_ns() - TRAIL_NS;
+    bool maps_overflowed = false;
+    for (size_t i = 0; i < drain->ring_count; i++) {
+        ring_refresh(&drain->rings[i]);
+        maps_overflowed |= !drain->rings[i].holds_samples && ring_is_full(&drain->rings[i]);
+    }
+    if (maps_overflowed) sink_take_overflow(sink, since_ns, drain->horizon_ns);
+    merge(drain);
+    for (size_t i = 0; i < drain->ring_count; i++) {
+        if (!ring_release(&drain->rings[i])) continue;
+        sink->progress.overflows++;
+        maps_overflowed |= !drain->rings[i].holds_samples;
+    }
+    if (maps_overflowed) sink_take_overflow(sink, drain->horizon_ns, now_ns());
+    if (sink->notices.block.count != notices) eventfd_write(drain->notice_fd, 1);
+}
+
+static void report_progress(struct pm_drain *drain, struct pm_progress *progress) {
+    *progress = drain->sink.progress;
+    progress->sample_bytes = drain->sink.sample_file.size;
+    progress->journal_bytes = drain->sink.journal_file.size;
+}
+
+static bool has_waited(const struct pm_drain *drain, const struct pm_block *block, uint64_t wait_ns) {
+    return block->count && block->first_ns + wait_ns <= drain->horizon_ns;
+}
+
+static void store(struct pm_drain *drain, bool everything) {
+    struct sink *sink = &drain->sink;
+    if (everything || has_waited(drain, &sink->samples.block, SAMPLE_WAIT_NS)) sink_store_samples(sink);
+    else if (has_waited(drain, &sink->journal.block, JOURNAL_WAIT_NS)) sink_store_journal(sink);
+    const struct pm_block *waiting = &sink->journal.block;
+    sink->progress.journalled_ns = waiting->count ? waiting->first_ns - 1 : drain->horizon_ns;
+}
+
+void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress) {
+    nanosleep(&(struct timespec){.tv_nsec = TRAIL_NS}, NULL);  // for the horizon to pass the present
+    pthread_mutex_lock(&drain->lock);
+    struct sink *sink = &drain->sink;
+    if (sink->journal_file.fd >= 0) pass(drain);
+    store(drain, true);
+    report_progress(drain, progress);
+    if (samples_fd >= 0 && journal_fd >= 0) {
+        sink->sample_file.fd = samples_fd;
+        sink->journal_file.fd = journal_fd;
+        sink->sample_file.size = sink->journal_file.size = 0;
+    }
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress) {
+    pthread_mutex_lock(&drain->lock);
+    report_progress(drain, progress);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_run(struct pm_drain *drain) {
+    struct buffer polls = {0};  // a copy, since rings may be added while we wait
+    for (bool stopping = false; !stopping;) {
+        pthread_mutex_lock(&drain->lock);
+        pass(drain);
+        store(drain, false);
+        if (drain->sink.stored) eventfd_write(drain->stored_fd, 1);
+        drain->sink.stored = false;
+        int wait_ms = drain->sink.launch_ns + LAUNCH_NS > drain->horizon_ns ? LAUNCH_POLL_MS : QUIET_POLL_MS;
+        buffer_clear(&polls);
+        buffer_add(&polls, drain->polls, (drain->ring_count + 1) * sizeof(struct pollfd));
+        pthread_mutex_unlock(&drain->lock);
+
+        struct pollfd *fds = (struct pollfd *)polls.bytes;
+        stopping = poll(fds, polls.size / sizeof *fds, wait_ms) > 0 && fds[0].revents;
+    }
+    buffer_deinit(&polls);
+}
+
+void pm_drain_stop(struct pm_drain *drain) { eventfd_write(drain->stop_fd, 1); }
+
+size_t pm_drain_take_notices(struct pm_drain *drain, uint8_t *to, size_t room) {
+    pthread_mutex_lock(&drain->lock);
+    struct sink *sink = &drain->sink;
+    uint32_t count = sink->notices.block.count;
+    size_t size = count ? journal_size(&sink->notices) : 0;
+    if (size && size <= room) {
+        journal_finish(&sink->notices, &sink->plain);
+        if (sink->plain.failed) {
+            sink->progress.lost_notices += count;
+            size = 0;
+        } else {
+            memcpy(to, sink->plain.bytes, size);
+        }
+    }
+    pthread_mutex_unlock(&drain->lock);
+    return size;
+}

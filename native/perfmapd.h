@@ -1,0 +1,151 @@
+// Everything that Python may call. build_ffi.py gives cffi the lines that do not start with '#'.
+//
+// A function that returns int gives a negative errno on failure. An object from a *_new or *_open
+// belongs to the caller, who ends it with the matching *_free. Descriptors are only borrowed.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// ---- perf_event_open and bpf (syscalls.c) ----
+
+enum pm_role {
+    PM_ROLE_RING,     // owns a ring and reports nothing
+    PM_ROLE_SAMPLES,  // samples, LOST and THROTTLE
+    PM_ROLE_MAPS,     // MMAP2, COMM, FORK, EXIT and LOST
+    PM_ROLE_PROBE,    // carries the unmap probe's output
+};
+
+struct pm_event {
+    enum pm_role role;
+    uint32_t type;
+    uint64_t config[3];
+    uint64_t frequency, period;  // one of them is 0
+    uint32_t wakeup_bytes;
+    uint8_t precise;
+    bool call_chain, exclude_user, exclude_kernel, exclude_guest;
+    bool inherit, disabled, enable_on_exec, counts_lost;
+};
+
+// With `cgroup`, `pid` is a descriptor of the cgroup's directory. Returns a descriptor.
+int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup);
+int pm_event_redirect(int fd, int ring_fd);
+int pm_event_enable(int fd, bool on);
+int pm_event_id(int fd, uint64_t *id);
+
+int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
+int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
+
+// ---- Blocks (block.c). docs/format.md gives the layouts. ----
+
+struct pm_block {
+    uint32_t count, plain_size, stored_size;
+    uint64_t first_ns, last_ns;
+};
+
+enum { PM_BLOCK_HEADER_SIZE = 36 };
+
+bool pm_block_parse(const uint8_t *header, struct pm_block *block);
+// Both return the size written.
+int64_t pm_compress(const uint8_t *from, size_t size, uint8_t *to, size_t room);
+int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room);
+
+// ---- The drain (drain.c) ----
+
+// The kinds of journal record.
+enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW,
+       PM_MUNMAP, PM_MREMAP, PM_BRK, PM_SHMDT, PM_NOTE };
+
+struct pm_progress {
+    uint64_t journalled_ns;                // the journal holds every map event up to this time
+    uint64_t sample_bytes, journal_bytes;  // the sizes of the present files
+    uint64_t samples, map_events;          // stored
+    uint64_t lost_samples, lost_map_events, overflows, throttles;
+    uint64_t malformed, unstored, lost_notices;
+    uint64_t skipped;  // samples of tasks that have no pid here
+    int error;         // the errno of the latest failed write
+};
+
+struct pm_drain;
+
+// The drain adds to the eventfd `stored_fd` when the files have grown, and to `notice_fd` when
+// pm_drain_take_notices has something. All calls but pm_drain_free may come from any thread.
+struct pm_drain *pm_drain_new(int stored_fd, int notice_fd);
+void pm_drain_free(struct pm_drain *drain);
+
+// Maps a ring of `size` bytes, a power of two, after the control page.
+int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples);
+// Says whose samples bear `id`. `period` is 0 where they carry their own. A thread that has events
+// from several rounds of attaching is sampled by the latest round's alone.
+int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
+                       bool call_chain, uint8_t round);
+
+// Stores all that has happened, then, unless the descriptors are negative, turns to these empty
+// files. `progress` is as of the moment before the turn.
+void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress);
+void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
+
+// Drains until pm_drain_stop.
+void pm_drain_run(struct pm_drain *drain);
+void pm_drain_stop(struct pm_drain *drain);
+
+// Puts a PM_NOTE into the journal, in order with the kernel's records.
+int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size);
+
+// Hands over the executable file mappings met since the last call, laid out as a journal block.
+// Returns the size. If that exceeds `room`, nothing was taken.
+size_t pm_drain_take_notices(struct pm_drain *drain, uint8_t *to, size_t room);
+
+// ---- Reading samples (sample_reader.c, tally.c) ----
+
+struct pm_sample {
+    uint64_t time_ns, period, ip;
+    const uint64_t *callers;  // innermost first, with the kernel's PERF_CONTEXT_USER marker left in
+    uint32_t depth, pid, tid, cpu;
+    uint16_t event;
+    bool in_kernel;
+};
+
+struct pm_samples;
+
+// Reads a block's plain bytes. NULL if they are malformed.
+struct pm_samples *pm_samples_open(const uint8_t *plain, size_t size);
+void pm_samples_free(struct pm_samples *samples);
+// `sample->callers` lasts as long as `samples`.
+bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample);
+
+// A moment at which a process's samples may come to mean something else.
+struct pm_cut {
+    uint64_t pid, time_ns;
+};
+
+// Samples alike in thread, event and, if asked, stack, with no cut between them.
+struct pm_group {
+    struct pm_sample first;  // its period is the sum of them all
+    uint64_t count;
+};
+
+struct pm_tally;
+
+// `cuts` is sorted and must outlive the tally.
+struct pm_tally *pm_tally_new(const struct pm_cut *cuts, size_t count, bool by_stack,
+                              uint64_t since_ns, uint64_t until_ns);
+void pm_tally_free(struct pm_tally *tally);
+int pm_tally_add(struct pm_tally *tally, struct pm_samples *samples);
+// `group->first.callers` lasts until the tally next changes.
+bool pm_tally_group(const struct pm_tally *tally, size_t index, struct pm_group *group);
+
+// ---- ELF symbols (elf_symbols.c) ----
+
+struct pm_elf;
+
+// NULL if the file is no ELF executable or library.
+struct pm_elf *pm_elf_open(int fd);
+void pm_elf_free(struct pm_elf *elf);
+size_t pm_elf_symbol_count(const struct pm_elf *elf);
+// The demangled name of the function at a file offset, or NULL. It lasts until the next call.
+const char *pm_elf_name(struct pm_elf *elf, uint64_t offset);
+
+// Gives up for good every capability, and root's identity if the process has it.
+int pm_drop_privileges(uint32_t uid, uint32_t gid);

@@ -1,0 +1,25 @@
+// Reads the kernel's records, as the attributes in syscalls.c lay them out. Each function is given
+// a record that ring_peek has found, and returns false if it is too short for what it claims.
+#pragma once
+
+#include <linux/perf_event.h>
+
+#include "journal.h"
+
+static inline uint64_t sample_event_id(const struct perf_event_header *record) {
+    return ((const uint64_t *)record)[1];
+}
+
+// Fills all but `cpu` and `event`. `period` is 0 if the record has its own.
+bool parse_sample(const struct perf_event_header *record, uint64_t period, bool call_chain, struct pm_sample *sample);
+
+struct map_event {
+    struct entry entry;  // kind 0 if the record is of no interest
+    const char *text;    // inside the record
+    size_t text_size;
+};
+
+bool parse_map_event(const struct perf_event_header *record, uint64_t time_ns, struct map_event *event);
+
+// How many records a LOST or LOST_SAMPLES stands for.
+uint64_t lost_count(const struct perf_event_header *record);

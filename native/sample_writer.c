@@ -1,0 +1,56 @@
+#include "sample_block.h"
+
+#define MOST_SAMPLES 65536
+#define MOST_STACK_BYTES (1 << 20)
+
+bool sample_writer_add(struct sample_writer *writer, const struct pm_sample *sample) {
+    block_include(&writer->block, sample->time_ns);
+    struct context context = {sample->pid, sample->tid, sample->cpu, sample->event, 0};
+    uint32_t number = intern(&writer->tables[CONTEXTS], &context, sizeof context);
+    bool is_new = number * sizeof(struct prediction) >= writer->predictions.size;
+    if (is_new) buffer_add(&writer->predictions, &(struct prediction){0}, sizeof(struct prediction));
+    if (writer->predictions.failed) return false;
+    struct prediction *prediction = (struct prediction *)writer->predictions.bytes + number;
+
+    struct place place = {sample->ip, sample->in_kernel};
+    uint64_t values[COLUMN_COUNT] = {
+        [CONTEXT_COLUMN] = number,
+        [IP_COLUMN] = intern(&writer->tables[IPS], &place, sizeof place),
+        [CALLERS_COLUMN] = intern(&writer->tables[CALLERS], sample->callers, sample->depth * sizeof(uint64_t)),
+        [TIME_COLUMN] = zigzag(sample->time_ns - predicted_time(prediction, writer->previous_ns)),
+        [PERIOD_COLUMN] = zigzag(sample->period - prediction->period),
+    };
+    for (int i = 0; i < COLUMN_COUNT; i++) buffer_add_varint(&writer->columns[i], values[i]);
+    predict_after(prediction, sample);
+    writer->previous_ns = sample->time_ns;
+    return is_new;
+}
+
+bool sample_writer_is_full(const struct sample_writer *writer) {
+    return writer->block.count >= MOST_SAMPLES || writer->tables[CALLERS].keys.size >= MOST_STACK_BYTES;
+}
+
+void sample_writer_finish(struct sample_writer *writer, struct buffer *plain) {
+    buffer_clear(plain);
+    for (int i = 0; i < TABLE_COUNT; i++) {
+        intern_write(&writer->tables[i], plain);
+        intern_clear(&writer->tables[i]);
+    }
+    for (int i = 0; i < COLUMN_COUNT; i++) {
+        struct buffer *column = &writer->columns[i];
+        buffer_add_u32(plain, (uint32_t)column->size);
+        buffer_add(plain, column->bytes, column->size);
+        plain->failed |= column->failed;
+        buffer_clear(column);
+    }
+    plain->failed |= writer->predictions.failed;
+    buffer_clear(&writer->predictions);
+    writer->block = (struct pm_block){0};
+    writer->previous_ns = 0;
+}
+
+void sample_writer_deinit(struct sample_writer *writer) {
+    for (int i = 0; i < TABLE_COUNT; i++) intern_deinit(&writer->tables[i]);
+    for (int i = 0; i < COLUMN_COUNT; i++) buffer_deinit(&writer->columns[i]);
+    buffer_deinit(&writer->predictions);
+}

@@ -1,0 +1,157 @@
+#include "sink.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+
+#include "records.h"
+
+#define TID_LIMIT (1u << 22)  // the kernel's PID_MAX_LIMIT
+#define FULL_JOURNAL (256 << 10)
+#define FULL_NOTICES (1 << 20)
+
+struct source {
+    uint64_t id, period;
+    uint16_t event;
+    bool call_chain;
+    uint8_t round;
+};
+
+int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, bool call_chain, uint8_t round) {
+    if (round && !sink->rounds && !(sink->rounds = calloc(TID_LIMIT, 1))) return -ENOMEM;
+    if (!buffer_reserve(&sink->sources, sizeof(struct source))) return -ENOMEM;
+    struct source *sources = (struct source *)sink->sources.bytes;
+    size_t at = sink->sources.size / sizeof *sources;
+    for (; at && sources[at - 1].id > id; at--) sources[at] = sources[at - 1];
+    sources[at] = (struct source){id, period, event, call_chain, round};
+    sink->sources.size += sizeof *sources;
+    return 0;
+}
+
+static int compare_id(const void *id, const void *source) {
+    uint64_t a = *(const uint64_t *)id, b = ((const struct source *)source)->id;
+    return (a > b) - (a < b);
+}
+
+static const struct source *find_source(struct sink *sink, uint64_t id) {
+    const struct source *sources = (const struct source *)sink->sources.bytes;
+    if (!sources) return NULL;
+    if (sources[sink->latest_source].id == id) return &sources[sink->latest_source];
+    const struct source *found = bsearch(&id, sources, sink->sources.size / sizeof *sources, sizeof *sources, compare_id);
+    if (found) sink->latest_source = (size_t)(found - sources);
+    return found;
+}
+
+// A thread born while we attach may both inherit events and be given its own.
+static bool is_duplicate(struct sink *sink, uint32_t tid, uint8_t round) {
+    if (!sink->rounds || tid >= TID_LIMIT) return false;
+    if (round > sink->rounds[tid]) sink->rounds[tid] = round;
+    return round < sink->rounds[tid];
+}
+
+static void forget_round(struct sink *sink, uint32_t tid) {
+    // Only reading leaves the table's untouched pages unallocated.
+    if (sink->rounds && tid < TID_LIMIT && sink->rounds[tid]) sink->rounds[tid] = 0;
+}
+
+// The idle task and tasks outside our pid namespace have pid 0; one already reaped has -1.
+static bool has_pid(uint32_t pid) { return pid && pid != UINT32_MAX; }
+
+static void add_entry(struct sink *sink, struct entry entry, const void *text, size_t size) {
+    journal_add(&sink->journal, entry, text, size);
+    if (journal_size(&sink->journal) >= FULL_JOURNAL) sink_store_journal(sink);
+}
+
+static void take_sample(struct sink *sink, const struct ring *ring) {
+    const struct source *source = find_source(sink, sample_event_id(ring->record));
+    struct pm_sample sample;
+    if (!source || !parse_sample(ring->record, source->period, source->call_chain, &sample)) {
+        sink->progress.malformed++;
+        return;
+    }
+    if (!has_pid(sample.pid)) {
+        sink->progress.skipped++;
+        return;
+    }
+    if (is_duplicate(sink, sample.tid, source->round)) return;
+    sample.cpu = ring->cpu;
+    sample.event = source->event;
+    // This is how the tracker hears of a process that runs without ever mapping anything.
+    if (sample_writer_add(&sink->samples, &sample))
+        add_entry(sink, (struct entry){.kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns},
+                  NULL, 0);
+    if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
+}
+
+static void take_map_event(struct sink *sink, const struct ring *ring) {
+    struct map_event event;
+    if (!parse_map_event(ring->record, ring->time_ns, &event)) {
+        sink->progress.malformed++;
+        return;
+    }
+    struct entry entry = event.entry;
+    if (!entry.kind || !has_pid(entry.pid)) return;
+    bool is_code = entry.kind == PM_MMAP && (entry.flags & PROT_EXEC) && entry.values[3];
+    if (is_code || entry.kind == PM_FORK) sink->launch_ns = entry.time_ns;
+    if (entry.kind == PM_FORK || entry.kind == PM_EXEC) forget_round(sink, entry.tid);
+    if (is_code && journal_size(&sink->notices) >= FULL_NOTICES) sink->progress.lost_notices++;
+    else if (is_code) journal_add(&sink->notices, entry, event.text, event.text_size);
+    sink->journal_events++;
+    add_entry(sink, entry, event.text, event.text_size);
+}
+
+void sink_take(struct sink *sink, const struct ring *ring) {
+    struct pm_progress *progress = &sink->progress;
+    uint32_t type = ring->record->type;
+    if (type == PERF_RECORD_LOST || type == PERF_RECORD_LOST_SAMPLES)
+        *(ring->holds_samples ? &progress->lost_samples : &progress->lost_map_events) += lost_count(ring->record);
+    else if (type == PERF_RECORD_THROTTLE) progress->throttles++;
+    else if (!ring->holds_samples) take_map_event(sink, ring);
+    else if (type == PERF_RECORD_SAMPLE) take_sample(sink, ring);
+}
+
+void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size) {
+    add_entry(sink, (struct entry){.kind = PM_NOTE, .time_ns = time_ns}, text, size);
+}
+
+void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
+    journal_add(&sink->journal, (struct entry){.kind = PM_OVERFLOW, .time_ns = since_ns, .values = {until_ns}}, NULL, 0);
+}
+
+static bool append(struct sink *sink, struct block_file *file, const struct pm_block *block, uint64_t items) {
+    int error = block_file_append(file, block, &sink->plain);
+    if (error) {
+        sink->progress.error = -error;
+        sink->progress.unstored += items;
+    }
+    sink->stored = true;
+    return !error;
+}
+
+void sink_store_journal(struct sink *sink) {
+    struct pm_block block = sink->journal.block;
+    if (!block.count) return;
+    uint64_t events = sink->journal_events;
+    sink->journal_events = 0;
+    journal_finish(&sink->journal, &sink->plain);
+    if (append(sink, &sink->journal_file, &block, events)) sink->progress.map_events += events;
+    else sink_take_overflow(sink, block.first_ns, block.last_ns);  // the next block tells of the gap
+}
+
+void sink_store_samples(struct sink *sink) {
+    sink_store_journal(sink);
+    struct pm_block block = sink->samples.block;
+    if (!block.count) return;
+    sample_writer_finish(&sink->samples, &sink->plain);
+    if (append(sink, &sink->sample_file, &block, block.count)) sink->progress.samples += block.count;
+}
+
+void sink_deinit(struct sink *sink) {
+    buffer_deinit(&sink->sources);
+    free(sink->rounds);
+    sample_writer_deinit(&sink->samples);
+    journal_deinit(&sink->journal);
+    journal_deinit(&sink->notices);
+    block_file_deinit(&sink->sample_file);
+    block_file_deinit(&sink->journal_file);
+    buffer_deinit(&sink->plain);
+}

@@ -1,0 +1,35 @@
+// Takes the kernel's records in time order, and turns them into blocks of samples and of journal.
+// All zeros is a sink with no files yet.
+#pragma once
+
+#include "journal.h"
+#include "ring.h"
+#include "sample_block.h"
+
+struct sink {
+    struct buffer sources;  // the sampling events, sorted by id
+    size_t latest_source;
+    uint8_t *rounds;  // by tid, the latest round of attaching that has sampled it; NULL while there is one
+
+    struct sample_writer samples;
+    struct journal journal, notices;
+    uint64_t journal_events;  // how many of the journal's entries are the kernel's
+    struct block_file sample_file, journal_file;
+    struct buffer plain;
+
+    struct pm_progress progress;
+    uint64_t launch_ns;  // the latest fork or executable file mapping
+    bool stored;         // a file has grown; the owner resets this
+};
+
+int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, bool call_chain, uint8_t round);
+// Takes the record at the ring's tail.
+void sink_take(struct sink *sink, const struct ring *ring);
+void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size);
+// Map events may be missing from this interval.
+void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns);
+
+void sink_store_journal(struct sink *sink);
+// Stores the journal too, and first: a stored sample is never ahead of the events that explain it.
+void sink_store_samples(struct sink *sink);
+void sink_deinit(struct sink *sink);

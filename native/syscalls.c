@@ -1,0 +1,108 @@
+// The system calls that libc does not wrap. Numbers and layouts come from the target's headers.
+#include <errno.h>
+#include <grp.h>
+#include <linux/bpf.h>
+#include <linux/capability.h>
+#include <linux/perf_event.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "perfmapd.h"
+
+#define FORMAT_LOST (1u << 4)  // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
+
+static int checked(long result) { return result < 0 ? -errno : (int)result; }
+
+static void set_sampling(struct perf_event_attr *attr, const struct pm_event *event) {
+    attr->type = event->type;
+    attr->config = event->config[0];
+    attr->config1 = event->config[1];
+    attr->config2 = event->config[2];
+    attr->precise_ip = event->precise & 3;
+    attr->exclude_user = event->exclude_user;
+    attr->freq = event->frequency != 0;
+    attr->sample_period = event->frequency ? event->frequency : event->period;
+    // Asked for its period, a software event ignores a fixed one and samples every occurrence.
+    if (event->frequency) attr->sample_type |= PERF_SAMPLE_PERIOD;
+    if (event->call_chain) attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
+    // Some hardware PMUs refuse this flag. The drain skips their idle samples, which have pid 0.
+    attr->exclude_idle = event->type == PERF_TYPE_SOFTWARE;
+}
+
+int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup) {
+    struct perf_event_attr attr = {
+        .size = sizeof attr,
+        .type = PERF_TYPE_SOFTWARE,
+        .config = PERF_COUNT_SW_DUMMY,
+        // records.c relies on every event sharing these four.
+        .sample_type = PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME,
+        .sample_id_all = 1,
+        .use_clockid = 1,
+        .clockid = CLOCK_MONOTONIC,
+        .read_format = event->counts_lost ? FORMAT_LOST : 0,
+        .disabled = event->disabled,
+        .enable_on_exec = event->enable_on_exec,
+        .inherit = event->inherit,
+        .exclude_kernel = event->exclude_kernel,
+        .exclude_hv = event->exclude_kernel,
+        .exclude_guest = event->exclude_guest,
+    };
+    switch (event->role) {
+    case PM_ROLE_RING:
+        attr.watermark = 1;
+        attr.wakeup_watermark = event->wakeup_bytes;
+        break;
+    case PM_ROLE_SAMPLES:
+        set_sampling(&attr, event);
+        break;
+    case PM_ROLE_MAPS:
+        // mmap2 alone enables nothing, and an mprotect that removes exec needs mmap_data.
+        attr.mmap = attr.mmap2 = attr.mmap_data = 1;
+        attr.comm = attr.comm_exec = attr.task = 1;
+        break;
+    case PM_ROLE_PROBE:
+        attr.config = PERF_COUNT_SW_BPF_OUTPUT;
+        attr.sample_type |= PERF_SAMPLE_RAW;
+        attr.sample_period = 1;
+        break;
+    }
+    unsigned long flags = PERF_FLAG_FD_CLOEXEC | (cgroup ? PERF_FLAG_PID_CGROUP : 0);
+    return checked(syscall(SYS_perf_event_open, &attr, pid, cpu, -1, flags));
+}
+
+int pm_event_redirect(int fd, int ring_fd) { return checked(ioctl(fd, PERF_EVENT_IOC_SET_OUTPUT, ring_fd)); }
+
+int pm_event_enable(int fd, bool on) {
+    return checked(ioctl(fd, on ? PERF_EVENT_IOC_ENABLE : PERF_EVENT_IOC_DISABLE, 0));
+}
+
+int pm_event_id(int fd, uint64_t *id) { return checked(ioctl(fd, PERF_EVENT_IOC_ID, id)); }
+
+static int map_call(int command, int map_fd, uint32_t key, void *value) {
+    union bpf_attr attr;
+    memset(&attr, 0, sizeof attr);
+    attr.map_fd = (uint32_t)map_fd;
+    attr.key = (uintptr_t)&key;
+    attr.value = (uintptr_t)value;
+    return checked(syscall(SYS_bpf, command, &attr, sizeof attr));
+}
+
+int pm_bpf_set(int map_fd, uint32_t key, uint32_t value) { return map_call(BPF_MAP_UPDATE_ELEM, map_fd, key, &value); }
+
+int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) { return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, key, value); }
+
+int pm_drop_privileges(uint32_t uid, uint32_t gid) {
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)) return -errno;
+    if (geteuid() == 0) {
+        // Root of a user namespace may have no other identity to take. It loses its capabilities below.
+        if (setgroups(0, NULL) && errno != EPERM) return -errno;
+        if ((setresgid(gid, gid, gid) || setresuid(uid, uid, uid)) && errno != EINVAL) return -errno;
+    }
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[2] = {{0}};
+    return checked(syscall(SYS_capset, &header, none));
+}
