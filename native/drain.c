@@ -181,6 +181,8 @@ static void pass(struct pm_drain *drain) {
 
 static void report_progress(struct pm_drain *drain, struct pm_progress *progress) {
     *progress = drain->sink.progress;
+    progress->waiting_samples = drain->sink.samples.block.count;
+    progress->waiting_map_events = drain->sink.journal_events;
     progress->sample_bytes = drain->sink.sample_file.size;
     progress->journal_bytes = drain->sink.journal_file.size;
 }

@@ -92,7 +92,7 @@ static void take_map_event(struct sink *sink, const struct ring *ring) {
     if (!entry.kind || !has_pid(entry.pid)) return;
     bool is_code = entry.kind == PM_MMAP && (entry.flags & PROT_EXEC) && entry.values[3];
     if (is_code || entry.kind == PM_FORK) sink->launch_ns = entry.time_ns;
-    if (entry.kind == PM_FORK || entry.kind == PM_EXEC) forget_round(sink, entry.tid);
+    if (entry.kind == PM_FORK || entry.kind == PM_EXEC || entry.kind == PM_EXIT) forget_round(sink, entry.tid);
     if (is_code && journal_size(&sink->notices) >= FULL_NOTICES) sink->progress.lost_notices++;
     else if (is_code) journal_add(&sink->notices, entry, event.text, event.text_size);
     sink->journal_events++;

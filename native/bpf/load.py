@@ -81,7 +81,9 @@ def load(follow_pids: bool) -> list[int]:
     if min(attached) < 0:
         raise UnavailableError("the kernel refused the probe's tracepoints. It needs Linux 5.15")
     table = bcc.libbcc.lib.bpf_table_fd
-    return [table(program.module, name) for name in (b"calls", b"targets", b"unfollowed")] + attached
+    return [
+        table(program.module, name) for name in (b"calls", b"targets", b"unfollowed")
+    ] + attached
 
 
 def main() -> None:
@@ -91,7 +93,9 @@ def main() -> None:
     except UnavailableError as error:
         channel.send(str(error).encode())
     except Exception as error:  # bcc raises nothing narrower
-        reason = f"bcc could not load the probe ({error}). It needs Linux 5.15 and the right to use BPF"
+        reason = (
+            f"bcc could not load the probe ({error}). It needs Linux 5.15 and the right to use BPF"
+        )
         channel.send(reason.encode())
     os._exit(0)  # bcc's own exit handler would only spend time
 

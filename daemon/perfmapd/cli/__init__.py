@@ -1,0 +1,1 @@
+"""The two commands: perfmapd records, and perfmapctl asks."""

@@ -1,0 +1,43 @@
+"""The arguments that several of perfmapctl's commands take."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from perfmapd.times import parse_time
+
+TIME_FLAGS = ("--at", "--since", "--until")
+
+
+def pid(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and 0 < int(text[:12]) < 2**31):
+        raise ArgumentTypeError(f"{text!r} is not a pid")
+    return int(text)
+
+
+def _pids(text: str) -> list[int]:
+    return [pid(part) for part in text.split(",")]
+
+
+def _time(text: str) -> str:
+    parse_time(text)
+    return text
+
+
+def add_moment(parser: ArgumentParser) -> None:
+    parser.add_argument("pid", type=pid, metavar="PID")
+    parser.add_argument("--at", type=_time, metavar="TIME", help="default: now, or its last moment")
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("filters").add_argument
+    add("--pid", type=_pids, action="extend", help="only this process (repeatable)")
+    add("--comm", metavar="NAME", help="only processes or threads of this name")
+    add("--cgroup", metavar="PATH", help="only this cgroup and those below it")
+    add("--event", metavar="NAME", help="only this event")
+    add("--since", type=_time, metavar="TIME", help="-5m, 14:05, an ISO 8601 stamp or mono:NS")
+    add("--until", type=_time, metavar="TIME")
+
+
+def filters(arguments: Namespace) -> dict[str, Any]:
+    names = ("comm", "cgroup", "event", "since", "until")
+    return {"pids": arguments.pid} | {name: getattr(arguments, name) for name in names}

@@ -1,0 +1,86 @@
+"""perfmapctl."""
+
+import io
+import json
+import re
+import sys
+from argparse import SUPPRESS, ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from perfmapd.cli import shell
+from perfmapd.cli.arguments import TIME_FLAGS
+from perfmapd.cli.commands import COMMANDS
+from perfmapd.cli.sources import Source
+from perfmapd.errors import UsageError
+
+_PROGRAM = "perfmapctl"
+_EXAMPLES = """\
+With neither --socket nor --state-dir it asks the service, or else your latest run.
+
+examples:
+  perfmapctl report --since -5m
+  perfmapctl maps 4242 --at 14:05
+  perfmapctl --state-dir ./recording resolve 4242 0x7f12345678a0
+  perfmapctl samples --json | jq .symbol
+"""
+
+
+def _add_common(parser: ArgumentParser) -> None:
+    """They may come before the command or after it."""
+    add = parser.add_argument
+    add("--socket", type=Path, metavar="PATH", default=SUPPRESS, help="ask a running recorder")
+    add("--state-dir", type=Path, metavar="DIR", default=SUPPRESS, help="read a recording")
+    add("--json", action="store_true", default=SUPPRESS, help="print one JSON object a line")
+
+
+def _parser() -> ArgumentParser:
+    parser = shell.Parser(
+        prog=_PROGRAM, description="Ask what perfmapd recorded.", epilog=_EXAMPLES
+    )
+    parser.add_version()
+    _add_common(parser)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(name, help=command.HELP, description=command.HELP)
+        _add_common(own)
+        command.add_arguments(own)
+    return parser
+
+
+def _join_times(argv: Sequence[str]) -> list[str]:
+    """argparse would take the -5m of `--since -5m` for a flag."""
+    joined: list[str] = []
+    for word in argv:
+        if joined and joined[-1] in TIME_FLAGS and re.match(r"-[\d.]", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _ask(argv: Sequence[str]) -> int:
+    arguments = _parser().parse_args(_join_times(argv))
+    socket, directory = getattr(arguments, "socket", None), getattr(arguments, "state_dir", None)
+    if socket and directory:
+        raise UsageError("--socket and --state-dir exclude each other.\nKeep one.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    command = COMMANDS[arguments.command]
+    source = Source(socket, directory, lambda choice: shell.say(_PROGRAM, choice))
+    try:
+        rows = command.ask(arguments, source)
+        is_json = hasattr(arguments, "json")
+        for line in map(json.dumps, rows) if is_json else command.show(rows, arguments, source):
+            sys.stdout.write(line + "\n")
+    finally:
+        source.close()
+        sys.stdout.flush()
+    for note in source.notes():
+        shell.say(_PROGRAM, note)
+    return 0
+
+
+def main() -> NoReturn:
+    shell.run(_PROGRAM, _ask)

@@ -1,0 +1,30 @@
+"""perfmapctl's commands, one a file. Each has what `Command` lists."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from perfmapd.cli.commands import doctor, maps, ps, report, resolve, samples, status
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Row
+
+
+class Command(Protocol):
+    HELP: str
+
+    def add_arguments(self, parser: ArgumentParser) -> None: ...
+
+    def ask(self, arguments: Namespace, source: Source) -> Iterable[Row]: ...
+
+    def show(self, rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]: ...
+
+
+COMMANDS: dict[str, Command] = {
+    "status": status,
+    "ps": ps,
+    "maps": maps,
+    "resolve": resolve,
+    "samples": samples,
+    "report": report,
+    "doctor": doctor,
+}

@@ -1,0 +1,30 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+
+from perfmapd.cli.arguments import add_filters, filters
+from perfmapd.cli.clock import wall_clock
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Column, Row, column, table
+
+HELP = "the processes seen, dead ones too"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_filters(parser)
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    return source.rows("Ps", filters(arguments))
+
+
+def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+    status = source.status()
+    columns = [
+        column("pid", True),
+        column("ppid", True),
+        Column("STARTED", lambda row: wall_clock(status, row["started_ns"])),
+        Column("ENDED", lambda row: wall_clock(status, row["ended_ns"])),
+        column("samples", True),
+        column("comm"),
+    ]
+    return table(columns, rows)

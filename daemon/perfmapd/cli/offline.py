@@ -1,0 +1,30 @@
+"""Answers from a recording's directory, with no daemon."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from perfmapd.query.context import Context, Row
+from perfmapd.query.questions import QUESTIONS, reporting_damage
+from perfmapd.query.status import status
+from perfmapd.store.recording import Recording
+from perfmapd.symbols.elf import ElfNamer
+
+
+class DirectorySource:
+    def __init__(self, directory: Path) -> None:
+        self._context = Context(Recording(directory), ElfNamer())
+
+    def status(self) -> Row:
+        with reporting_damage():
+            return status(self._context)
+
+    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+        with reporting_damage():
+            yield from QUESTIONS[method](self._context, **parameters)
+
+    def notes(self) -> list[str]:
+        return self._context.take_notes()
+
+    def close(self) -> None:
+        self._context.elf.close()

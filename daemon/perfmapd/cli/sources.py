@@ -1,0 +1,96 @@
+"""Where perfmapctl gets its answers: a recorder's socket, or a recording's directory."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from perfmapd import locations
+from perfmapd.cli.table import Row
+from perfmapd.client import Client
+from perfmapd.errors import PerfmapdError
+
+
+class _Answerer(Protocol):
+    def status(self) -> Row: ...
+
+    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]: ...
+
+    def notes(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+class _SocketSource:
+    def __init__(self, path: Path) -> None:
+        self._client = Client(path)
+
+    def status(self) -> Row:
+        return self._client.status()
+
+    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+        return self._client._rows(method, parameters)
+
+    def notes(self) -> list[str]:
+        return self._client.notes
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class Source:
+    """Finds the recorder or recording at the first question, since some commands ask none."""
+
+    def __init__(
+        self, socket: Path | None, directory: Path | None, announce: Callable[[str], None]
+    ) -> None:
+        self._socket, self._directory, self._announce = socket, directory, announce
+        self._found: _Answerer | None = None
+
+    def _find(self) -> _Answerer:
+        if self._found is None:
+            self._found, choice = _choose(self._socket, self._directory)
+            if choice:
+                self._announce(choice)
+        return self._found
+
+    def status(self) -> Row:
+        return self._find().status()
+
+    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+        return self._find().rows(method, parameters)
+
+    def notes(self) -> list[str]:
+        return self._found.notes() if self._found else []
+
+    def close(self) -> None:
+        if self._found:
+            self._found.close()
+
+
+def _directory_source(directory: Path) -> _Answerer:
+    from perfmapd.cli.offline import DirectorySource  # a live question need not load the store
+
+    return DirectorySource(directory)
+
+
+def _choose(socket: Path | None, directory: Path | None) -> tuple[_Answerer, str | None]:
+    """With neither given, also says which was chosen."""
+    if socket:
+        return _SocketSource(socket), None
+    if directory:
+        return _directory_source(directory), None
+    if locations.is_served(locations.SOCKET):
+        return _SocketSource(locations.SOCKET), f"asking the service at {locations.SOCKET}"
+    if run := locations.latest_run():
+        if locations.is_served(socket := run / locations.SOCKET_NAME):
+            return _SocketSource(socket), f"asking the latest run, at {socket}"
+        return _directory_source(run), f"reading the latest run, in {run}"
+    if os.path.exists(locations.SOCKET) and not os.access(locations.SOCKET, os.W_OK):
+        return _SocketSource(locations.SOCKET), None  # to fail with the reason
+    if os.path.isdir(locations.STATE_DIR):
+        return _directory_source(locations.STATE_DIR), f"reading {locations.STATE_DIR}"
+    raise PerfmapdError(
+        f"no service answers at {locations.SOCKET}, and you have made no recording.\n"
+        "Make one with `perfmapd -- COMMAND`, or name one with --socket or --state-dir."
+    )

@@ -1,0 +1,34 @@
+"""Rows as aligned text. It streams, so it takes its widths from the first rows."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from perfmapd.cli.shell import printable
+
+Row = dict[str, Any]
+_MEASURED_ROWS = 1000
+_WIDEST = 60
+
+
+class Column(NamedTuple):
+    title: str
+    cell: Callable[[Row], object]
+    is_number: bool = False
+
+
+def column(field: str, is_number: bool = False) -> Column:
+    return Column(field.upper(), lambda row: row[field], is_number)
+
+
+def table(columns: list[Column], rows: Iterable[Row]) -> Iterator[str]:
+    def cells(row: Row) -> list[str]:
+        values = (column.cell(row) for column in columns)
+        return ["-" if value is None else printable(str(value)) for value in values]
+
+    body = map(cells, rows)
+    first = [[column.title for column in columns], *islice(body, _MEASURED_ROWS)]
+    widths = [min(max(map(len, texts)), _WIDEST) for texts in zip(*first, strict=True)]
+    for line in chain(first, body):
+        parts = zip(line, widths, columns, strict=True)
+        yield "  ".join(t.rjust(w) if c.is_number else t.ljust(w) for t, w, c in parts).rstrip()

@@ -1,0 +1,132 @@
+"""Asks a running perfmapd, from Python."""
+
+import json
+import os
+import socket
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from perfmapd import locations
+from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.times import with_zone
+
+Row = dict[str, Any]
+_TIMES = ("at", "since", "until")
+
+
+class Client:
+    """A connection to a recorder's socket, for one thread.
+
+    Rows are the dictionaries that `perfmapctl --json` prints, and times are its TIMEs. The filters
+    of `ps`, `samples` and `report` are `pids`, `comm`, `cgroup`, `event`, `since` and `until`.
+    Every failure raises `Client.Error`.
+    """
+
+    Error = PerfmapdError
+
+    def __init__(self, socket_path: str | os.PathLike[str] = locations.SOCKET) -> None:
+        #: What the recorder had to add to the latest answer, such as that it is behind.
+        self.notes: list[str] = []
+        self._path = Path(socket_path)
+        self._idle: socket.socket | None = self._connect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._idle:
+            self._idle.close()
+            self._idle = None
+
+    def status(self) -> Row:
+        (reply,) = self._call("Status", {}, more=False)
+        return reply
+
+    def ps(self, **filters: Any) -> list[Row]:
+        return list(self._rows("Ps", filters))
+
+    def maps(self, pid: int, *, at: str | None = None) -> list[Row]:
+        return list(self._rows("Maps", {"pid": pid, "at": at}))
+
+    def resolve(
+        self, pid: int, addresses: Iterable[int | str], *, at: str | None = None
+    ) -> list[Row]:
+        spelt = [hex(address) if isinstance(address, int) else address for address in addresses]
+        return list(self._rows("Resolve", {"pid": pid, "addresses": spelt, "at": at}))
+
+    def samples(self, **filters: Any) -> Iterator[Row]:
+        """Streams, since there may be millions."""
+        return self._rows("Samples", filters)
+
+    def report(self, **filters: Any) -> list[Row]:
+        return list(self._rows("Report", filters))
+
+    def _rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+        self.notes = notes = []
+        given = {
+            key: with_zone(value) if key in _TIMES and isinstance(value, str) else value
+            for key, value in parameters.items()
+            if value is not None
+        }
+        for reply in self._call(method, given, more=True):
+            notes += reply["notes"]
+            yield from reply["rows"]
+
+    def _connect(self) -> socket.socket:
+        try:
+            return locations.connect(self._path)
+        except PermissionError:
+            raise PerfmapdError(
+                f"cannot use {self._path}: permission denied.\n"
+                "Run as the user who started perfmapd, or with sudo."
+            ) from None
+        except OSError as error:
+            raise PerfmapdError(
+                f"no recorder answers at {self._path}: {error.strerror or error}.\n"
+                "Start perfmapd, or read a finished recording with `perfmapctl --state-dir DIR`."
+            ) from None
+
+    def _call(self, method: str, parameters: dict[str, Any], more: bool) -> Iterator[Row]:
+        # A connection is busy until its last reply is read, and a stream may be abandoned.
+        connection, self._idle = self._idle or self._connect(), None
+        call = {"method": f"io.perfmapd.{method}", "parameters": parameters, "more": more}
+        try:
+            for reply in self._exchange(connection, call):
+                if not reply.get("continues") and self._idle is None:
+                    self._idle = connection
+                if "error" in reply:
+                    raise _error_from(reply)
+                yield reply["parameters"]
+        finally:
+            if self._idle is not connection:
+                connection.close()
+
+    def _exchange(self, connection: socket.socket, call: Row) -> Iterator[Row]:
+        received = bytearray()
+        try:
+            connection.sendall(json.dumps(call).encode() + b"\0", socket.MSG_NOSIGNAL)
+            while chunk := connection.recv(1 << 18):
+                received += chunk
+                if b"\0" in chunk:
+                    *messages, received = received.split(b"\0")
+                    for reply in map(json.loads, messages):
+                        yield reply
+                        if not reply.get("continues"):
+                            return
+        except (OSError, ValueError, AttributeError):
+            pass
+        raise PerfmapdError(
+            f"the recorder at {self._path} went away before it had answered.\n"
+            "If it has ended, read its recording with `perfmapctl --state-dir DIR`."
+        )
+
+
+def _error_from(reply: Row) -> PerfmapdError:
+    details = reply.get("parameters") or {}
+    message = details.get("message") or f"{reply['error']}: {json.dumps(details)}"
+    is_usage = reply["error"].endswith((".BadRequest", ".InvalidParameter"))
+    return UsageError(message) if is_usage else PerfmapdError(message)

@@ -1,0 +1,233 @@
+"""The recorder's settings. Each is a flag and a key of the config file; the flag wins."""
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from perfmapd import locations
+from perfmapd.errors import UsageError
+from perfmapd.times import parse_duration
+
+DEFAULT_FILE = Path("/etc/perfmapd/config.toml")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Config:
+    state_dir: Path | None = None  # None: whichever suits the run
+    socket: Path | None = None
+    pid: tuple[int, ...] = ()
+    cgroup: Path | None = None
+    command: tuple[str, ...] = ()
+    user: str | None = None
+    event: tuple[str, ...] = ("cycles",)
+    freq: int | None = 99
+    period: int | None = None
+    call_graph: str = "fp"
+    unmap_source: str = "auto"
+    duration: int | None = None  # nanoseconds
+    ring_size: int | None = None
+    binary_quota: int = 4 << 30
+
+    @property
+    def has_targets(self) -> bool:
+        return bool(self.pid or self.cgroup or self.command)
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
+        raise ValueError("write a whole number above 0")
+    return int(text)
+
+
+def _text(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError("it must not be empty")
+    return text
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(_text(text)).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("write the home directory out in full") from None
+
+
+def _pids(text: str) -> list[int]:
+    return [_count(part.strip()) for part in text.split(",")]
+
+
+def _events(text: str) -> list[str]:
+    # The commas between the slashes of pmu/a=1,b=2/ part terms, not events.
+    return [_text(name.strip()) for name in re.findall(r"(?:/[^/]*/|[^,])+", text) or [""]]
+
+
+def _duration(text: str) -> int:
+    if not (ns := parse_duration(text)):
+        raise ValueError("it must be above 0")
+    return ns
+
+
+def _size(text: str) -> int:
+    if not (found := _SIZE.fullmatch(text.strip())):
+        raise ValueError("write a size such as 512K, 64M or 4G")
+    return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
+
+
+def _ring_size(text: str) -> int | None:
+    if text == "auto":
+        return None
+    size = _size(text)
+    if size & (size - 1) or not 8 << 10 <= size <= 1 << 30:
+        raise ValueError("write auto, or a power of two from 8K to 1G")
+    return size
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"choose from {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+class Option(NamedTuple):
+    key: str
+    metavar: str
+    parse: Callable[[str], Any]
+    help: str
+    repeats: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.key.replace("_", "-")
+
+
+OPTIONS = [
+    Option("pid", "PID", _pids, "record this process and its descendants (repeatable)", True),
+    Option("cgroup", "PATH", _path, "record a cgroup v2 and those below it"),
+    Option("user", "NAME", _text, "run the command as this user"),
+    Option("duration", "TIME", _duration, "stop after this long, such as 30s"),
+    Option("event", "NAME", _events, "sample on this event (repeatable; default cycles)", True),
+    Option("freq", "HZ", _count, "samples a second (default 99)"),
+    Option("period", "N", _count, "sample every Nth event instead"),
+    Option("call_graph", "fp|none", _one_of("fp", "none"), "how stacks are taken (default fp)"),
+    Option(
+        "unmap_source",
+        "auto|bcc|procfs",
+        _one_of("auto", "bcc", "procfs"),
+        "where unmaps come from; bcc fails rather than falls back (default auto)",
+    ),
+    Option("state_dir", "DIR", _path, "where the recording lives; it is continued if it exists"),
+    Option("socket", "PATH", _path, "where perfmapctl can ask"),
+    Option("ring_size", "SIZE", _ring_size, "the size of each of a CPU's two rings (default auto)"),
+    Option("binary_quota", "SIZE", _size, "keep this much of each user's binaries (default 4G)"),
+]
+
+
+def suggest(word: str, known: list[str]) -> str:
+    """`Did you mean ...? `, or nothing."""
+    close = difflib.get_close_matches(word, known, n=1) or [
+        name for name in known if word.startswith(name)
+    ]
+    return f"Did you mean {close[0]}? " if close else ""
+
+
+def _parse_all(given: dict[str, Any], name_of: Callable[[Option], str]) -> dict[str, Any]:
+    parsed = {}
+    for option in OPTIONS:
+        if (value := given.get(option.key)) is None:
+            continue
+        items = value if option.repeats and isinstance(value, list) else [value]
+        try:
+            if any(type(item) not in (str, int, float) for item in items):
+                raise ValueError(f"write one {option.metavar}, as a string or a number")
+            results = [option.parse(str(item)) for item in items]
+        except ValueError as error:
+            shown = items[0] if len(items) == 1 else items
+            cure = str(error)[0].upper() + str(error)[1:]
+            raise UsageError(f"{name_of(option)} cannot be {shown!r}.\n{cure}.") from None
+        flat = (item for result in results for item in result)
+        parsed[option.key] = tuple(dict.fromkeys(flat)) if option.repeats else results[0]
+    for pair in (("freq", "period"), ("pid", "cgroup")):
+        if all(parsed.get(key) for key in pair):
+            one, other = (name_of(option) for option in OPTIONS if option.key in pair)
+            raise UsageError(f"{one} and {other} exclude each other.\nKeep one.")
+    return parsed
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the config file {path}: {error.strerror}.\nName another with --config."
+        ) from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}.\n"
+            'Write one setting a line, with text in quotes: call_graph = "fp".'
+        ) from None
+    keys = [option.key for option in OPTIONS]
+    given: dict[str, Any] = {}
+    for written, value in document.items():
+        if isinstance(value, dict):
+            raise UsageError(
+                f"{path} has a section [{written}], and the config has none.\n"
+                "Put every key at the top level, as in config.example.toml."
+            )
+        if (key := written.replace("-", "_")) not in keys:
+            raise UsageError(
+                f"{path} has an unknown key {written!r}.\n"
+                f"{suggest(key.lower(), keys)}The keys are: {', '.join(keys)}."
+            )
+        if key in given:
+            raise UsageError(f"{path} sets {key} twice.\nKeep one.")
+        given[key] = value
+    return _parse_all(given, lambda option: f"{option.key} in {path}")
+
+
+def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config:
+    """`flags` has the text of each flag given, or a list of them, by key."""
+    chosen = _parse_all(flags, lambda option: option.flag)
+    has_own_targets = bool(command or chosen.get("pid") or chosen.get("cgroup"))
+    if command and (chosen.get("pid") or chosen.get("cgroup")):
+        raise UsageError("a command cannot be combined with --pid or --cgroup.\nKeep one.")
+    if "user" in chosen and not command:
+        raise UsageError(
+            "--user needs a command to run.\nAdd one: perfmapd --user NAME -- COMMAND."
+        )
+    settings = read_file(file or DEFAULT_FILE) if file or _is_readable(DEFAULT_FILE) else {}
+    if has_own_targets:
+        settings |= {"pid": (), "cgroup": None}
+        # The service's config is for the service's recording. Never mix this run into it.
+        for key, services in (("state_dir", locations.STATE_DIR), ("socket", locations.SOCKET)):
+            if file is None or settings.get(key) == services:
+                settings.pop(key, None)
+    if "freq" in chosen:
+        settings.pop("period", None)
+    settings |= chosen
+    if "period" in settings:
+        settings["freq"] = None
+    if settings.get("event") == ():
+        del settings["event"]
+    return Config(**settings, command=tuple(command))
+
+
+def _is_readable(path: Path) -> bool:
+    """The service's config may be for root's eyes only, which must not stop a user's own run."""
+    try:
+        path.open().close()
+    except (FileNotFoundError, PermissionError, NotADirectoryError):
+        return False
+    return True

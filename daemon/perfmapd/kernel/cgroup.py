@@ -1,0 +1,61 @@
+"""A cgroup v2, held open."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from perfmapd.errors import PerfmapdError
+
+
+def _mounts() -> list[tuple[Path, Path]]:
+    """Each cgroup2 mount point, with the cgroup that is its root."""
+    found = []
+    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        if filesystem.startswith("cgroup2 "):
+            root, point = (
+                Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field))
+                for field in mount.split()[3:5]
+            )
+            found.append((point, root))
+    return found
+
+
+def is_mounted() -> bool:
+    return bool(_mounts())
+
+
+class Cgroup:
+    def __init__(self, path: Path) -> None:
+        """Takes its directory, or its path as /proc/PID/cgroup spells it."""
+        mounts = _mounts()
+        spellings = [path, *(point / path.relative_to("/") for point, _ in mounts)]
+        with suppress(ValueError):  # as typed, it was relative
+            spellings += [point / path.relative_to(Path.cwd()) for point, _ in mounts]
+        for folder in (spelling.resolve() for spelling in spellings):
+            for point, root in mounts:
+                if folder.is_relative_to(point) and (folder / "cgroup.procs").exists():
+                    self.name = str(root / folder.relative_to(point))
+                    self.fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                    return
+        raise PerfmapdError(
+            f"{path} is not a cgroup v2.\n"
+            + (
+                f"Name a directory under {mounts[0][0]}; /proc/PID/cgroup shows a process's."
+                if mounts
+                else "Mount the hierarchy: `mount -t cgroup2 none /sys/fs/cgroup`."
+            )
+        )
+
+    def pids(self) -> set[int] | None:
+        """The processes in it and below it. None once it has been removed."""
+        top = f"/proc/self/fd/{self.fd}"
+        if not os.path.exists(f"{top}/cgroup.procs"):
+            return None
+        pids: set[int] = set()
+        for folder, _, _ in os.walk(top):
+            # A threaded cgroup refuses the read. Its parent lists its processes.
+            with suppress(OSError), open(f"{folder}/cgroup.procs", "rb") as file:
+                pids.update(map(int, file.read().split()))
+        return pids - {0}

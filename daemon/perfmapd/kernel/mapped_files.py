@@ -1,0 +1,93 @@
+"""Opens the very file that a process mapped, whatever has happened to its path since."""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from perfmapd.kernel import proc
+from perfmapd.maps.events import Mmap
+from perfmapd.maps.procmaps import parse_maps
+
+_FS_IOC_GETVERSION = 0x80087601
+_FILE_CLOCK_LAG_NS = 12_000_000  # file times come from a clock that moves once a tick
+_MOST_DESCRIPTORS = 256
+
+
+def _ways_to(event: Mmap) -> Iterator[tuple[str | bytes, bool]]:
+    """Paths that may lead to it, each with whether it does so by the process's own lights."""
+    mapping = event.mapping
+    path = mapping.backing.path.removesuffix(b" (deleted)")
+    for task in dict.fromkeys((event.tid, event.pid)):
+        yield f"/proc/{task}/map_files/{mapping.start:x}-{mapping.end:x}", True  # root only
+        yield b"/proc/%d/root%s" % (task, path), True
+    yield path, False
+    # It has been deleted or moved, and the mapping has been split, or we are not root.
+    yield f"/proc/{event.pid}/exe", False
+    with suppress(OSError):
+        for other in _still_mapped(event):
+            yield f"/proc/{event.pid}/map_files/{other}", True
+        for name in os.listdir(f"/proc/{event.pid}/fd")[:_MOST_DESCRIPTORS]:
+            yield f"/proc/{event.pid}/fd/{name}", False
+
+
+def _still_mapped(event: Mmap) -> list[str]:
+    """The ranges at which the process has the file mapped now."""
+    try:
+        now = parse_maps(proc.maps(event.pid, [event.tid, event.pid]), 0)
+    except OSError:
+        return []
+    return [f"{m.start:x}-{m.end:x}" for m in now if m.backing[:2] == event.mapping.backing[:2]]
+
+
+def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
+    backing = event.mapping.backing
+    major, minor = os.major(found.st_dev), os.minor(found.st_dev)
+    # On overlayfs and btrfs, stat gives a made-up device, and mappings the one beneath.
+    is_on_device = major << 20 | minor == backing.device or (is_own_view and not major)
+    return stat.S_ISREG(found.st_mode) and found.st_ino == backing.inode and is_on_device
+
+
+def _is_reborn(fd: int, event: Mmap) -> bool:
+    """Whether the inode number has since passed to another file."""
+    try:
+        generation = int.from_bytes(fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))[:4], "little")
+    except OSError:
+        return False
+    return bool(event.generation and generation and generation != event.generation)
+
+
+def open_mapped(event: Mmap) -> int:
+    """A descriptor for reading. Raises FileNotFoundError or PermissionError."""
+    failure: OSError = FileNotFoundError()
+    for path, is_own_view in _ways_to(event):
+        try:
+            # Until it is known for what it is, opening it could block, or set off a device.
+            handle = os.open(path, os.O_PATH)
+        except OSError:
+            continue
+        try:
+            if _is_the_file(os.fstat(handle), event, is_own_view):
+                fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+                if not _is_reborn(fd, event):
+                    return fd
+                os.close(fd)
+        except OSError as error:
+            failure = error
+        finally:
+            os.close(handle)
+    raise failure
+
+
+def is_as_mapped(found: os.stat_result, event: Mmap) -> bool:
+    """Whether the file still holds the bytes that it held when it was mapped."""
+    now_ns = time.time_ns()
+    mapped_ns = event.time_ns + now_ns - time.monotonic_ns()
+    if found.st_ctime_ns + _FILE_CLOCK_LAG_NS <= mapped_ns:
+        return True
+    if mapped_ns < found.st_mtime_ns <= now_ns:
+        return False
+    # Something changed about then. It may be a rename or chmod, or a copy that kept an old mtime.
+    return not found.st_nlink or bool(_still_mapped(event))

@@ -1,0 +1,154 @@
+"""Finds out, by trying, in what form the kernel will sample each event for us."""
+
+import errno
+import os
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from perfmapd.config import Config
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import pmu, system
+from perfmapd.native.syscalls import Attributes, Role, open_event
+
+_UNSUPPORTED = (errno.ENOENT, errno.ENODEV, errno.ENXIO, errno.EOPNOTSUPP, errno.EINVAL)
+_SHORTEST_CLOCK_PERIOD_NS = 10_000  # the kernel silently takes this for anything less
+
+
+class Source(NamedTuple):
+    event: int  # an index into the plan's names
+    attributes: Attributes
+    cpus: list[int]
+
+
+@dataclass
+class Plan:
+    cpus: list[int]
+    samples_kernel: bool
+    counts_lost: bool  # PERF_FORMAT_LOST, from Linux 6.0
+    names: list[str] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # what differs from what was asked
+
+    def attributes(self, role: Role) -> Attributes:
+        return Attributes(
+            role, exclude_kernel=not self.samples_kernel, counts_lost=self.counts_lost
+        )
+
+
+def refusal(attributes: Attributes, pid: int, cpu: int) -> int:
+    """The errno with which the kernel refuses the event, or 0."""
+    try:
+        os.close(open_event(replace(attributes, disabled=True), pid, cpu))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+        return error.errno or errno.EINVAL
+    return 0
+
+
+def make_plan(config: Config) -> Plan:
+    events = [pmu.parse_event(name) for name in config.event]
+    cpus = system.online_cpus()
+    least = Attributes(Role.MAPS, exclude_kernel=True)
+    if code := refusal(least, 0, cpus[0]):
+        raise _no_perf_events(code)
+    plan = Plan(
+        cpus,
+        samples_kernel=not refusal(replace(least, exclude_kernel=False), 0, cpus[0]),
+        counts_lost=not refusal(replace(least, counts_lost=True), 0, cpus[0]),
+    )
+    if not plan.samples_kernel:
+        plan.notices.append(
+            "time in the kernel is not sampled. That needs sudo, CAP_PERFMON or "
+            "`sysctl kernel.perf_event_paranoid=1`"
+        )
+    for event in events:
+        sources = _sources(plan, event, config)
+        if not sources and event.is_cycles:
+            modifiers = event.modifiers.replace("p", "")
+            event = pmu.parse_event(f"cpu-clock:{modifiers}" if modifiers else "cpu-clock")
+            plan.notices.append("no hardware PMU samples cycles here, so cpu-clock is used")
+            sources = _sources(plan, event, config)
+        if not sources:
+            raise PerfmapdError(
+                f"this machine cannot sample the event {event.name}. A virtual machine often has "
+                "no hardware PMU, and some PMUs only count.\nUse --event cpu-clock."
+            )
+        if event.name not in plan.names:
+            plan.names.append(event.name)
+            plan.sources += sources
+    return plan
+
+
+def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
+    _check_rate(event, config)
+    only_user, only_kernel = (set(event.modifiers) - {"p"} == {mode} for mode in "uk")
+    if only_kernel and not plan.samples_kernel:
+        raise PerfmapdError(
+            f"the event {event.name} samples the kernel, which is not allowed.\n"
+            f"Run with sudo, or grant CAP_PERFMON. {system.SEE_DOCTOR}"
+        )
+    sources = []
+    for counter in event.counters:
+        cpus = [cpu for cpu in plan.cpus if counter.cpus is None or cpu in counter.cpus]
+        wanted = replace(
+            plan.attributes(Role.SAMPLES),
+            type=counter.type,
+            config=counter.config,
+            frequency=config.freq or 0,
+            period=config.period or 0,
+            precise=event.modifiers.count("p"),
+            call_chain=config.call_graph == "fp",
+            exclude_user=only_kernel,
+            exclude_kernel=only_user or not plan.samples_kernel,
+        )
+        if cpus and (attributes := _accepted(wanted, cpus[0])):
+            sources.append(Source(len(plan.names), attributes, cpus))
+        elif cpus and len(event.counters) > 1 and not event.is_cycles:
+            plan.notices.append(f"CPUs {', '.join(map(str, cpus))} cannot sample {event.name}")
+    return sources
+
+
+def _accepted(wanted: Attributes, cpu: int) -> Attributes | None:
+    forms = [wanted]
+    if wanted.type in (pmu.HARDWARE, pmu.CACHE) and wanted.config[0] >> pmu.PMU_TYPE_SHIFT:
+        # Before Linux 6.6, Arm takes no PMU type here, and picks the PMU by the CPU.
+        forms.append(replace(wanted, config=(wanted.config[0] & 0xFFFFFFFF, 0, 0)))
+    for form in forms:
+        # A guest's addresses would be taken for the host's. Some PMUs cannot leave them out.
+        for attributes in (replace(form, exclude_guest=True), form):
+            if not (code := refusal(attributes, 0, cpu)):
+                return attributes
+            if code not in _UNSUPPORTED:
+                raise _no_perf_events(code)
+    return None
+
+
+def _check_rate(event: pmu.Event, config: Config) -> None:
+    highest = system.sysctl("kernel.perf_event_max_sample_rate")
+    if config.freq and highest and config.freq > highest:
+        raise PerfmapdError(
+            f"a rate of {config.freq} Hz is above the kernel's limit of {highest} Hz.\n"
+            f"Lower --freq, or raise the limit: `sysctl kernel.perf_event_max_sample_rate="
+            f"{config.freq}`."
+        )
+    if config.period and event.is_a_clock and config.period < _SHORTEST_CLOCK_PERIOD_NS:
+        raise PerfmapdError(
+            f"the period of {event.name} is in nanoseconds, and {config.period} is below the "
+            f"kernel's limit.\nUse --period {_SHORTEST_CLOCK_PERIOD_NS} or more, or --freq."
+        )
+
+
+def _no_perf_events(code: int) -> PerfmapdError:
+    paranoid = system.sysctl("kernel.perf_event_paranoid")
+    if paranoid is None or code == errno.ENOSYS:
+        cause, cure = "this kernel or sandbox has none", "Use a kernel with CONFIG_PERF_EVENTS."
+    elif code not in (errno.EACCES, errno.EPERM):
+        cause, cure = os.strerror(code), "Stop other profilers, and try again."
+    elif paranoid > 2 and not system.has_capability(system.CAP_SYS_ADMIN):
+        cause = f"kernel.perf_event_paranoid is {paranoid}"
+        cure = "Run with sudo, or `sudo sysctl kernel.perf_event_paranoid=2`."
+    else:
+        cause = "a seccomp filter or security module forbids it"
+        cure = "In a container, add CAP_PERFMON and CAP_BPF."
+    return PerfmapdError(f"cannot open perf events: {cause}.\n{cure} {system.SEE_DOCTOR}")

@@ -1,0 +1,93 @@
+"""The unmap probe, as the recorder holds it. native/bpf/ has its source and its loader."""
+
+import os
+import socket
+import subprocess
+from importlib.resources import files
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import system
+from perfmapd.native import syscalls
+
+SYSTEM_PYTHON = "/usr/bin/python3"
+_PATIENCE_SECONDS = 60
+
+
+class ProbeError(PerfmapdError):
+    """Says in a phrase why there is no probe, and what would bring it."""
+
+
+class Probe:
+    """Attached for as long as its descriptors are open."""
+
+    def __init__(self, fds: list[int]) -> None:
+        self._fds = fds
+        self._calls, self._targets, self._unfollowed = fds[:3]
+
+    def send_to(self, outputs: dict[int, int]) -> None:
+        for cpu, fd in outputs.items():
+            syscalls.bpf_set(self._calls, cpu, fd)
+
+    def follow(self, pid: int) -> None:
+        """And its future descendants."""
+        syscalls.bpf_set(self._targets, pid, 1)
+
+    def unfollowed(self) -> int:
+        """How many descendants found the probe's table full."""
+        return syscalls.bpf_get(self._unfollowed, 0)
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+
+class ProbeLoader:
+    """Compiles in the background, since that is the slowest part of starting."""
+
+    def __init__(self, follows_pids: bool) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._problem = "it needs root, or CAP_BPF and CAP_PERFMON"
+        if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
+            return
+        loader = str(files("perfmapd._bpf") / "load.py")
+        self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        mode = "pids" if follows_pids else "all"
+        try:
+            self._child = subprocess.Popen(
+                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), mode],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            self._problem = f"there is no {SYSTEM_PYTHON} for bcc. `apt install python3-bpfcc`"
+        finally:
+            theirs.close()
+
+    def result(self) -> Probe:
+        if not self._child:
+            raise ProbeError(self._problem)
+        self._channel.settimeout(_PATIENCE_SECONDS)
+        try:
+            message, fds, flags, _ = socket.recv_fds(self._channel, 4096, 8)
+        except TimeoutError:
+            raise ProbeError(f"bcc did not finish in {_PATIENCE_SECONDS} s") from None
+        finally:
+            self.cancel()
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        probe = Probe(fds) if message == b"ok" and not flags & socket.MSG_CTRUNC else None
+        if probe:
+            return probe
+        if message == b"ok":
+            raise ProbeError("there are too few file descriptors. Raise `ulimit -n`")
+        raise ProbeError(message.decode(errors="replace") or "bcc crashed. Reinstall python3-bpfcc")
+
+    def cancel(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+            self._channel.close()
+            self._child = None

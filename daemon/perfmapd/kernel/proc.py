@@ -1,0 +1,120 @@
+"""Reads about processes in /proc. One that has gone raises ProcessLookupError."""
+
+import os
+import re
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from perfmapd.maps.events import Identity
+
+_PF_EXITING = 4
+_TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+_NAMESPACES = ("pid", "mnt", "user", "ipc")
+_STATUS = re.compile(rb"^(Tgid|Uid|Gid|CapPrm):\t(.*)$", re.MULTILINE)
+
+
+class Stat(NamedTuple):
+    comm: str
+    parent_pid: int
+    is_exiting: bool
+    started_ns: int  # CLOCK_MONOTONIC, to the tick
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except FileNotFoundError:
+        raise ProcessLookupError from None
+
+
+def parse_stat(text: bytes, suspended_ns: int) -> Stat:
+    # A name may hold anything, brackets and newlines too.
+    head, _, tail = text.rpartition(b") ")
+    fields = tail.split()
+    if len(fields) < 20:
+        raise ProcessLookupError
+    comm = head.partition(b"(")[2].decode(errors="backslashreplace")
+    started_ns = int(fields[19]) * _TICK_NS - suspended_ns
+    return Stat(comm, int(fields[1]), bool(int(fields[6]) & _PF_EXITING), started_ns)
+
+
+def stat(pid: int, tid: int) -> Stat:
+    suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
+    return parse_stat(_read(f"/proc/{pid}/task/{tid}/stat"), suspended_ns)
+
+
+def all_pids() -> list[int]:
+    return psutil.pids()
+
+
+def descendants(pid: int) -> list[int]:
+    try:
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def thread_ids(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def live_threads(pid: int) -> dict[int, str]:
+    """Names by tid. A thread that has begun to exit may have been reported as ended already."""
+    threads = {}
+    for tid in thread_ids(pid):
+        with suppress(ProcessLookupError):
+            if not (found := stat(pid, tid)).is_exiting:
+                threads[tid] = found.comm
+    if not threads:
+        raise ProcessLookupError
+    return threads
+
+
+def maps(pid: int, tids: list[int]) -> bytes:
+    """Through any thread that still has them: a leader that has exited shows none."""
+    for tid in tids:
+        with suppress(ProcessLookupError):
+            text = _read(f"/proc/{pid}/task/{tid}/maps")
+            # A thread that left half way through would have cut the text short.
+            if not stat(pid, tid).is_exiting:
+                return text
+    raise ProcessLookupError
+
+
+def _status(pid: int) -> dict[bytes, bytes]:
+    return dict(_STATUS.findall(_read(f"/proc/{pid}/status")))
+
+
+def leader_of(tid: int) -> int:
+    return int(_status(tid)[b"Tgid"])
+
+
+def identity(pid: int) -> Identity:
+    status = _status(pid)
+    uids, gids = (tuple(map(int, status[key].split())) for key in (b"Uid", b"Gid"))
+    cgroup = re.search(rb"^0::(.*)$", _read(f"/proc/{pid}/cgroup"), re.MULTILINE)
+    namespaces = {}
+    dumpable = None
+    with suppress(OSError):
+        # The files of a process that is not dumpable are root's. Of root's own that tells nothing.
+        dumpable = os.stat(f"/proc/{pid}/status").st_uid == uids[1] if uids[1] else None
+        for name in _NAMESPACES:
+            namespaces[name] = os.stat(f"/proc/{pid}/ns/{name}").st_ino
+    path = cgroup[1].decode(errors="backslashreplace") if cgroup else None
+    return Identity(uids, gids, int(status[b"CapPrm"], 16), dumpable, path, namespaces)
+
+
+def is_alive(pid: int, started_before_ns: int | None = None) -> bool:
+    """Whether any thread of the process has yet to begin exiting."""
+    for tid in thread_ids(pid):
+        with suppress(ProcessLookupError):
+            if not stat(pid, tid).is_exiting:
+                return started_before_ns is None or stat(pid, pid).started_ns < started_before_ns
+    return False

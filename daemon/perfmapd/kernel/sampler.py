@@ -1,0 +1,161 @@
+"""Owns the perf events: two rings for each CPU, and whatever writes to them."""
+
+import os
+import select
+import struct
+import threading
+from collections import Counter
+from dataclasses import replace
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import system
+from perfmapd.kernel.plan import Plan
+from perfmapd.native import syscalls
+from perfmapd.native.drain import Drain
+from perfmapd.native.syscalls import Attributes, Role
+
+_SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
+
+
+def _usual_sizes(cpus: int) -> dict[Role, int]:
+    """Rings are resident, so those for map events shrink as CPUs multiply."""
+    share = 1 << ((8 << 20) // cpus).bit_length() - 1
+    return {Role.SAMPLES: 512 << 10, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
+
+
+class Sampler:
+    """`pause` may be called from any thread."""
+
+    def __init__(self, plan: Plan, drain: Drain, ring_size: int | None) -> None:
+        self.plan = plan
+        self._drain = drain
+        self._lock = threading.Lock()
+        self._rings: dict[tuple[Role, int], int] = {}
+        self._events: dict[int, Role] = {}
+        self._lost_by_closed: Counter[Role] = Counter()
+        self._awaiting_exec: set[int] = set()
+        self._is_enabled = False
+        sizes = _usual_sizes(len(plan.cpus))
+        if ring_size:
+            sizes = dict.fromkeys(sizes, max(ring_size, system.PAGE_SIZE))
+        self.rings_were_shrunk = False
+        while not self._open_rings(sizes):
+            if ring_size or max(sizes.values()) <= _SMALLEST_RING:
+                need = (sum(sizes.values()) + 2 * system.PAGE_SIZE) * len(plan.cpus) >> 10
+                raise PerfmapdError(
+                    f"the rings need {need} KiB of locked memory, which is more than is left.\n"
+                    f"Raise the limit (`ulimit -l {need}`), stop other profilers, or run with sudo."
+                )
+            largest = max(sizes.values()) // 2
+            sizes = {role: min(size, largest) for role, size in sizes.items()}
+            self.rings_were_shrunk = largest < 512 << 10
+        self.ring_sizes = sizes
+
+    def _open_rings(self, sizes: dict[Role, int]) -> bool:
+        # The rings belong to idle events on this process. One on a target would hang up when
+        # that thread ended, and could no longer be polled.
+        try:
+            for cpu in self.plan.cpus:
+                for role, size in sizes.items():
+                    owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=size // 4)
+                    fd = syscalls.open_event(replace(owner, disabled=True), 0, cpu)
+                    self._rings[role, cpu] = fd
+                    self._drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
+        except (PermissionError, MemoryError):
+            self._drain.start_over()
+            while self._rings:
+                os.close(self._rings.popitem()[1])
+            return False
+        return True
+
+    @property
+    def descriptors_per_thread(self) -> int:
+        return len(self.plan.cpus) + sum(len(source.cpus) for source in self.plan.sources)
+
+    def _open(self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool) -> int:
+        fd = syscalls.open_event(attributes, pid, cpu, is_cgroup)
+        role = Role.SAMPLES if attributes.role is Role.SAMPLES else Role.MAPS
+        with self._lock:
+            self._events[fd] = role
+        syscalls.redirect_event(fd, self._rings[role, cpu])
+        return fd
+
+    def _attach(self, pid: int, is_cgroup: bool, round: int, on_exec: bool) -> None:
+        # Until it is redirected an event has nowhere to write, so it starts disabled.
+        inherit = pid > 0 and not is_cgroup
+
+        def held(attributes: Attributes) -> Attributes:
+            return replace(attributes, inherit=inherit, disabled=True, enable_on_exec=on_exec)
+
+        maps = held(self.plan.attributes(Role.MAPS))
+        for cpu in self.plan.cpus:
+            fd = self._open(maps, pid, cpu, is_cgroup)
+            if not on_exec:
+                syscalls.enable_event(fd, True)
+        for event, sampling, cpus in self.plan.sources:
+            attributes = held(sampling)
+            for cpu in cpus:
+                fd = self._open(attributes, pid, cpu, is_cgroup)
+                id = syscalls.event_id(fd)
+                self._drain.add_event(id, event, sampling.period, sampling.call_chain, round)
+                if on_exec:
+                    self._awaiting_exec.add(fd)
+                elif self._is_enabled:
+                    syscalls.enable_event(fd, True)
+
+    def attach_thread(self, tid: int, round: int = 0, on_exec: bool = False) -> None:
+        """And all that it starts from now on. Map events flow at once, samples after `enable`."""
+        self._attach(tid, False, round, on_exec)
+
+    def attach_cpus(self, cgroup_fd: int | None) -> None:
+        self._attach(-1 if cgroup_fd is None else cgroup_fd, cgroup_fd is not None, 0, False)
+
+    def open_probe_outputs(self, cgroup_fd: int | None) -> dict[int, int]:
+        """By CPU. Sharing the map events' rings puts both in one order.
+
+        An output that belongs to a cgroup is live only while that runs, which filters the probe.
+        """
+        pid, attributes = -1 if cgroup_fd is None else cgroup_fd, self.plan.attributes(Role.PROBE)
+        return {cpu: self._open(attributes, pid, cpu, pid >= 0) for cpu in self.plan.cpus}
+
+    def enable(self) -> None:
+        """Start sampling, but for events that wait for an exec."""
+        with self._lock:
+            self._is_enabled = True
+            self._switch(Role.SAMPLES, True)
+
+    def pause(self) -> None:
+        """Stop sampling. Map events go on."""
+        with self._lock:
+            self._is_enabled = False
+            self._switch(Role.SAMPLES, False)
+
+    def disable(self) -> None:
+        with self._lock:
+            self._switch(Role.MAPS, False)
+
+    def _switch(self, role: Role, on: bool) -> None:
+        for fd, its_role in self._events.items():
+            if its_role is role and not (on and fd in self._awaiting_exec):
+                syscalls.enable_event(fd, on)
+
+    def _lost_by(self, fd: int) -> int:
+        return int(struct.unpack("QQ", os.read(fd, 16))[1]) if self.plan.counts_lost else 0
+
+    def lost(self) -> Counter[Role]:
+        """The kernel's own counts, which need not wait for room in a ring as LOST records do."""
+        with self._lock:
+            lost = self._lost_by_closed.copy()
+            for fd, role in self._events.items():
+                lost[role] += self._lost_by(fd)
+        return lost
+
+    def close_finished(self) -> None:
+        """Close the events whose thread has ended, with all its heirs."""
+        with self._lock:
+            poller = select.poll()
+            for fd in self._events:
+                poller.register(fd, 0)
+            for fd, _ in poller.poll(0):
+                self._lost_by_closed[self._events.pop(fd)] += self._lost_by(fd)
+                os.close(fd)

@@ -1,0 +1,99 @@
+"""What this machine is, and what it lets this process do."""
+
+import os
+import re
+import resource
+from pathlib import Path
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.maps.history import Machine
+from perfmapd.maps.mapping import VDSO
+from perfmapd.maps.procmaps import parse_maps
+
+PAGE_SIZE = resource.getpagesize()
+CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 19, 21, 38, 39
+SEE_DOCTOR = "`perfmapctl doctor` shows what this machine allows."
+
+
+def sysctl(name: str) -> int | None:
+    try:
+        return int(Path("/proc/sys", name.replace(".", "/")).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def has_capability(number: int) -> bool:
+    """CAP_SYS_ADMIN stands in for those that were split from it."""
+    found = re.search(rb"^CapEff:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    held = int(found[1], 16) if found else 0
+    return bool(held >> number & 1 or (number >= CAP_PERFMON and held >> CAP_SYS_ADMIN & 1))
+
+
+def parse_cpu_list(text: str) -> list[int]:
+    spans = (part.partition("-") for part in text.replace(",", " ").split())
+    return [cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)]
+
+
+def online_cpus() -> list[int]:
+    try:
+        return parse_cpu_list(Path("/sys/devices/system/cpu/online").read_text())
+    except OSError:
+        return list(range(os.cpu_count() or 1))
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def raise_limit(kind: int) -> int:
+    """Take as much as we may, and say how much that is."""
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (hard, hard))
+    return hard
+
+
+def check_namespaces() -> None:
+    """Refuse where /proc or the clock would tell of a world other than the samples'."""
+    if not Path("/proc/self").exists() or os.readlink("/proc/self") != str(os.getpid()):
+        raise PerfmapdError(
+            "/proc does not belong to this pid namespace.\n"
+            "Mount one that does, as `unshare --pid --fork --mount-proc` would."
+        )
+    offsets = Path("/proc/self/timens_offsets")
+    if offsets.exists() and offsets.read_text().split()[1:3] != ["0", "0"]:
+        raise PerfmapdError(
+            "this time namespace shifts CLOCK_MONOTONIC, and samples are stamped without the "
+            "shift.\nRun perfmapd outside it; its targets may stay inside."
+        )
+
+
+def describe_machine() -> Machine:
+    own = parse_maps(Path("/proc/self/maps").read_bytes(), 0)
+    highest = max(mapping.end for mapping in own if not mapping.start >> 63)
+    fixed = tuple(mapping for mapping in own if mapping.start >> 63)
+    return Machine(PAGE_SIZE, 1 << (highest - 1).bit_length(), fixed)
+
+
+def read_vdso() -> bytes | None:
+    """Every 64-bit process has the same one."""
+    for mapping in parse_maps(Path("/proc/self/maps").read_bytes(), 0):
+        if mapping.backing == VDSO:
+            with open("/proc/self/mem", "rb", buffering=0) as memory:
+                return os.pread(memory.fileno(), mapping.end - mapping.start, mapping.start)
+    return None
+
+
+def read_kallsyms() -> bytes:
+    try:
+        return Path("/proc/kallsyms").read_bytes()
+    except OSError:
+        return b""
+
+
+def loaded_modules() -> set[tuple[str, str]]:
+    """The name and address of each."""
+    try:
+        lines = [line.split() for line in Path("/proc/modules").read_text().splitlines()]
+    except OSError:
+        return set()
+    return {(fields[0], fields[5]) for fields in lines if len(fields) > 5 and fields[4] == "Live"}

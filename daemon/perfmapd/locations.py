@@ -1,0 +1,88 @@
+"""Where recordings and sockets are, when nobody says."""
+
+import os
+import pwd
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from perfmapd.errors import PerfmapdError
+
+STATE_DIR = Path("/var/lib/perfmapd")
+SOCKET = Path("/run/perfmapd/perfmapd.sock")
+SOCKET_NAME = SOCKET.name  # in a state directory, when a run keeps its socket there
+_LONGEST_ADDRESS = 107
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether we own the path, or its nearest ancestor if it is yet to be made."""
+    for candidate in (path, *path.parents):
+        with suppress(FileNotFoundError):
+            is_owned = candidate.stat().st_uid == os.geteuid()
+            return is_owned and os.access(candidate, os.W_OK | os.X_OK, effective_ids=True)
+    return False
+
+
+def runs_folder() -> Path:
+    """Under sudo, HOME may be another user's. A service account may have none."""
+    homes = [os.environ.get("HOME", "")]
+    with suppress(KeyError):
+        homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
+    for state in (os.environ.get("XDG_STATE_HOME", ""), *(f"{h}/.local/state" for h in homes if h)):
+        with suppress(OSError):
+            if state.startswith("/") and _is_ours(folder := Path(state, "perfmapd/runs")):
+                return folder
+    folder = Path(f"/var/tmp/perfmapd-{os.geteuid()}")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if not folder.is_symlink() and _is_ours(folder):
+            return folder
+    raise PerfmapdError(
+        "there is no directory of your own to record in.\nName one with --state-dir."
+    )
+
+
+def new_run() -> Path:
+    """Names sort by time."""
+    return runs_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z"
+
+
+def latest_run() -> Path | None:
+    try:
+        return max((path for path in runs_folder().iterdir() if path.is_dir()), default=None)
+    except (OSError, PerfmapdError):
+        return None
+
+
+@contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """A name for the path that fits in a sockaddr_un."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def connect(path: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with socket_address(path) as address:
+            connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def is_served(path: Path) -> bool:
+    try:
+        connect(path).close()
+    except OSError:
+        return False
+    return True

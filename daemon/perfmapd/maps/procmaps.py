@@ -1,0 +1,43 @@
+"""The way /proc/PID/maps spells things."""
+
+import re
+
+from perfmapd.maps.mapping import EXECUTE, READ, SHARED, WRITE, Backing, Mapping
+
+_LINE = re.compile(
+    rb"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) ([r-][w-][x-][sp]) ([0-9a-f]{1,16}) "
+    rb"([0-9a-f]+):([0-9a-f]+) (\d{1,20}) *(.*)$",
+    re.MULTILINE,
+)
+
+
+def spell_perms(perms: int) -> str:
+    letters = (("r", READ), ("w", WRITE), ("x", EXECUTE))
+    access = "".join(letter if perms & bit else "-" for letter, bit in letters)
+    return access + ("s" if perms & SHARED else "p")
+
+
+_PERMS = {spell_perms(perms).encode(): perms for perms in range(16)}
+
+
+def spell_device(device: int) -> str:
+    return f"{device >> 20:02x}:{device & 0xFFFFF:02x}"
+
+
+def spell_path(path: bytes) -> str:
+    return path.replace(b"\n", b"\\012").decode(errors="backslashreplace")
+
+
+def parse_maps(text: bytes, time_ns: int) -> list[Mapping]:
+    return [
+        Mapping(
+            int(start, 16),
+            int(end, 16),
+            int(offset, 16),
+            _PERMS[perms],
+            Backing(int(major, 16) << 20 | int(minor, 16), int(inode), path),
+            time_ns,
+            time_ns,
+        )
+        for start, end, perms, offset, major, minor, inode, path in _LINE.findall(text)
+    ]

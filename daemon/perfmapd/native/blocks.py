@@ -1,0 +1,49 @@
+"""Block headers, compression, and the kinds of journal entry."""
+
+from typing import NamedTuple
+
+from perfmapd.native._c import checked, ffi, lib
+
+HEADER_SIZE: int = lib.PM_BLOCK_HEADER_SIZE
+
+MMAP: int = lib.PM_MMAP
+FORK: int = lib.PM_FORK
+EXIT: int = lib.PM_EXIT
+COMM: int = lib.PM_COMM
+EXEC: int = lib.PM_EXEC
+SEEN: int = lib.PM_SEEN
+OVERFLOW: int = lib.PM_OVERFLOW
+MUNMAP: int = lib.PM_MUNMAP
+MREMAP: int = lib.PM_MREMAP
+BRK: int = lib.PM_BRK
+SHMDT: int = lib.PM_SHMDT
+NOTE: int = lib.PM_NOTE
+
+
+class Header(NamedTuple):
+    items: int
+    plain_size: int
+    stored_size: int
+    first_ns: int
+    last_ns: int
+
+
+def parse_header(data: bytes) -> Header | None:
+    block = ffi.new("struct pm_block *")
+    if len(data) < HEADER_SIZE or not lib.pm_block_parse(data, block):
+        return None
+    return Header(block.count, block.plain_size, block.stored_size, block.first_ns, block.last_ns)
+
+
+def compress(plain: bytes | memoryview) -> bytes:
+    stored = bytearray(len(plain) + len(plain) // 128 + 1024)
+    source, to = ffi.from_buffer("uint8_t[]", plain), ffi.from_buffer("uint8_t[]", stored)
+    size = checked(lib.pm_compress(source, len(plain), to, len(stored)))
+    return bytes(memoryview(stored)[:size])
+
+
+def decompress(stored: bytes, plain_size: int) -> bytearray | None:
+    """None if the bytes are damaged."""
+    plain = bytearray(plain_size)
+    size = lib.pm_decompress(stored, len(stored), ffi.from_buffer("uint8_t[]", plain), plain_size)
+    return plain if size == plain_size else None

@@ -1,0 +1,85 @@
+"""The drain: rings in, files of blocks out. It runs without the GIL."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from perfmapd.native._c import checked, ffi, lib, owned
+
+
+class Progress(NamedTuple):
+    """struct pm_progress."""
+
+    journalled_ns: int
+    sample_bytes: int
+    journal_bytes: int
+    samples: int
+    map_events: int
+    waiting_samples: int
+    waiting_map_events: int
+    lost_samples: int
+    lost_map_events: int
+    overflows: int
+    throttles: int
+    malformed: int
+    unstored: int
+    lost_notices: int
+    skipped: int
+    error: int
+
+
+def _progress_from(fill: Callable[[Any], None]) -> Progress:
+    progress = ffi.new("struct pm_progress *")
+    fill(progress)
+    return Progress(*(getattr(progress, field) for field in Progress._fields))
+
+
+class Drain:
+    """Any thread may call any method."""
+
+    def __init__(self) -> None:
+        flags = os.EFD_CLOEXEC | os.EFD_NONBLOCK
+        self.stored_fd = os.eventfd(0, flags)  # readable when the files have grown
+        self.notice_fd = os.eventfd(0, flags)  # readable when take_notices has something
+        self._create()
+
+    def _create(self) -> None:
+        self._drain = owned(lib.pm_drain_new(self.stored_fd, self.notice_fd), lib.pm_drain_free)
+
+    def start_over(self) -> None:
+        """Unmap every ring, giving back its locked memory. Only before `run`."""
+        ffi.release(self._drain)
+        self._create()
+
+    def add_ring(self, fd: int, size: int, cpu: int, holds_samples: bool) -> None:
+        checked(lib.pm_drain_add_ring(self._drain, fd, size, cpu, holds_samples))
+
+    def add_event(self, id: int, event: int, period: int, call_chain: bool, round: int) -> None:
+        checked(lib.pm_drain_add_event(self._drain, id, event, period, call_chain, round))
+
+    def run(self) -> None:
+        lib.pm_drain_run(self._drain)
+
+    def stop(self) -> None:
+        lib.pm_drain_stop(self._drain)
+
+    def flush(self, samples_fd: int = -1, journal_fd: int = -1) -> Progress:
+        """Store all that has happened, then turn to the new files, if given."""
+        return _progress_from(
+            lambda to: lib.pm_drain_flush(self._drain, samples_fd, journal_fd, to)
+        )
+
+    def progress(self) -> Progress:
+        return _progress_from(lambda to: lib.pm_drain_progress(self._drain, to))
+
+    def note(self, text: bytes) -> None:
+        checked(lib.pm_drain_note(self._drain, text, len(text)))
+
+    def take_notices(self) -> bytes:
+        room = 1 << 12
+        while True:
+            to = ffi.new("uint8_t[]", room)
+            size = lib.pm_drain_take_notices(self._drain, to, room)
+            if size <= room:
+                return bytes(ffi.buffer(to, size))
+            room = 2 * size

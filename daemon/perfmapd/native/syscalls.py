@@ -1,0 +1,63 @@
+"""perf_event_open and bpf. Every failure is an OSError."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from perfmapd.native._c import checked, ffi, lib
+
+
+class Role(IntEnum):
+    RING = lib.PM_ROLE_RING
+    SAMPLES = lib.PM_ROLE_SAMPLES
+    MAPS = lib.PM_ROLE_MAPS
+    PROBE = lib.PM_ROLE_PROBE
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """struct pm_event."""
+
+    role: Role
+    type: int = 0
+    config: tuple[int, ...] = (0, 0, 0)
+    frequency: int = 0
+    period: int = 0
+    wakeup_bytes: int = 0
+    precise: int = 0
+    call_chain: bool = False
+    exclude_user: bool = False
+    exclude_kernel: bool = False
+    exclude_guest: bool = False
+    inherit: bool = False
+    disabled: bool = False
+    enable_on_exec: bool = False
+    counts_lost: bool = False
+
+
+def open_event(attributes: Attributes, pid: int, cpu: int, cgroup: bool = False) -> int:
+    event = ffi.new("struct pm_event *", vars(attributes))
+    return checked(lib.pm_event_open(event, pid, cpu, cgroup))
+
+
+def redirect_event(fd: int, ring_fd: int) -> None:
+    checked(lib.pm_event_redirect(fd, ring_fd))
+
+
+def enable_event(fd: int, on: bool) -> None:
+    checked(lib.pm_event_enable(fd, on))
+
+
+def event_id(fd: int) -> int:
+    found = ffi.new("uint64_t *")
+    checked(lib.pm_event_id(fd, found))
+    return int(found[0])
+
+
+def bpf_set(map_fd: int, key: int, value: int) -> None:
+    checked(lib.pm_bpf_set(map_fd, key, value))
+
+
+def bpf_get(map_fd: int, key: int) -> int:
+    found = ffi.new("uint64_t *")
+    checked(lib.pm_bpf_get(map_fd, key, found))
+    return int(found[0])

@@ -1,0 +1,23 @@
+"""/proc/PID/maps as it was at a time."""
+
+from collections.abc import Iterator
+
+from perfmapd.maps.procmaps import spell_device, spell_path, spell_perms
+from perfmapd.query.context import Context, Row
+from perfmapd.query.instant import find_instant
+
+
+def maps(context: Context, pid: int, at: str | None = None) -> Iterator[Row]:
+    instant = find_instant(context, pid, at, with_past=False)
+    exact = instant.is_exact
+    for mapping in instant.timeline.mappings_at(instant.time_ns):
+        yield {
+            "start": hex(mapping.start),
+            "end": hex(mapping.end),
+            "perms": spell_perms(mapping.perms),
+            "offset": mapping.offset,
+            "device": spell_device(mapping.backing.device),
+            "inode": mapping.backing.inode,
+            "path": spell_path(mapping.backing.path),
+            "exact": exact,
+        }

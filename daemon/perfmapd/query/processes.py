@@ -1,0 +1,84 @@
+"""Who held a pid at a time in one segment, under what name, and in which address space."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from perfmapd.maps.facts import IdentityFact, ProcessFact, SpaceFact, ThreadName
+from perfmapd.query.timeline import Timeline
+from perfmapd.store.segment import Segment
+
+
+class Process:
+    def __init__(self, segment: Segment, fact: ProcessFact) -> None:
+        self.fact = fact
+        self._segment = segment
+        self._code: dict[int, Timeline] = {}
+
+    @cached_property
+    def spaces(self) -> list[SpaceFact]:
+        return self._segment.spaces(self.fact.id)
+
+    @cached_property
+    def _names(self) -> dict[int, list[ThreadName]]:
+        names = defaultdict(list)
+        for name in self._segment.thread_names(self.fact.id):
+            names[name.tid].append(name)
+        return names
+
+    @cached_property
+    def _identities(self) -> list[IdentityFact]:
+        return self._segment.identities(self.fact.id)
+
+    def comm(self, tid: int, time_ns: int) -> str | None:
+        if names := self._names.get(tid):
+            index = bisect_right(names, time_ns, key=lambda name: name.since_ns)
+            return names[max(index - 1, 0)].comm
+        return self.fact.comm
+
+    def cgroup(self, time_ns: int) -> str | None:
+        index = bisect_right(self._identities, time_ns, key=lambda known: known.since_ns)
+        return self._identities[max(index - 1, 0)].identity.cgroup if self._identities else None
+
+    def space_at(self, time_ns: int) -> SpaceFact | None:
+        alive = (space for space in self.spaces if space.born_ns <= time_ns < space.died_ns)
+        return next(alive, None)
+
+    def timeline(self, space: SpaceFact, code_only: bool, since_ns: int, until_ns: int) -> Timeline:
+        lifetimes = self._segment.lifetimes(space, code_only, since_ns, until_ns)
+        return Timeline(space, lifetimes, self._segment.doubts(space.id))
+
+    def code(self, space: SpaceFact) -> Timeline:
+        """The space's executable mappings, throughout."""
+        if space.id not in self._code:
+            self._code[space.id] = self.timeline(space, True, 0, space.died_ns)
+        return self._code[space.id]
+
+    def changes(self, of_code: bool) -> Iterator[int]:
+        """Every time at which its names or cgroup change and, if asked, its code."""
+        yield self.fact.seen_ns
+        yield from (name.since_ns for names in self._names.values() for name in names[1:])
+        yield from (known.since_ns for known in self._identities[1:])
+        for space in self.spaces if of_code else ():
+            yield from self.code(space).changes()
+
+
+class Processes:
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._holders: dict[int, list[Process]] = {}
+
+    def holders(self, pid: int) -> list[Process]:
+        """Oldest first."""
+        if pid not in self._holders:
+            facts = self._segment.processes(pid)
+            self._holders[pid] = [Process(self._segment, fact) for fact in facts]
+        return self._holders[pid]
+
+    def at(self, pid: int, time_ns: int) -> Process | None:
+        """The latest holder by then, ended or not: the kernel's work of exit is sampled too."""
+        for process in reversed(self.holders(pid)):
+            if process.fact.seen_ns <= time_ns:
+                return process
+        return None

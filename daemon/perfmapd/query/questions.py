@@ -1,0 +1,44 @@
+"""Every question that is answered with rows, by the name of its socket method."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.query.context import Context, Row
+from perfmapd.query.maps import maps
+from perfmapd.query.ps import ps
+from perfmapd.query.report import report
+from perfmapd.query.resolve import resolve
+from perfmapd.query.samples import samples
+from perfmapd.query.selection import Selection
+
+Question = Callable[..., Iterator[Row]]
+
+
+def _selecting(question: Callable[[Context, Selection], Iterator[Row]]) -> Question:
+    def ask(context: Context, **filters: Any) -> Iterator[Row]:
+        return question(context, Selection(**filters))
+
+    return ask
+
+
+QUESTIONS: dict[str, Question] = {
+    "Ps": _selecting(ps),
+    "Maps": maps,
+    "Resolve": resolve,
+    "Samples": _selecting(samples),
+    "Report": _selecting(report),
+}
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise PerfmapdError(
+            f"an index of the recording cannot be read: {error}.\n"
+            "Use --since and --until to ask about other times, or restore it from a copy."
+        ) from None

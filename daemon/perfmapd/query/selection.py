@@ -1,0 +1,110 @@
+"""Chooses samples by process, name, cgroup, event and time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.native.samples import EVERY_PID, Sample, tally
+from perfmapd.query.context import Context
+from perfmapd.query.processes import Process, Processes
+from perfmapd.store.segment import Segment
+
+_COMM_BYTES = 15  # the kernel keeps no more
+_CGROUP_MOUNTS = ("/sys/fs/cgroup/unified", "/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Selection:
+    pids: list[int] | None = None
+    comm: str | None = None
+    cgroup: str | None = None
+    event: str | None = None
+    since: str | None = None
+    until: str | None = None
+
+    def parts(self, context: Context) -> Iterator["Part"]:
+        recorded: dict[str, None] = {}
+        for segment, since_ns, until_ns in context.window(self.since, self.until):
+            recorded |= dict.fromkeys(segment.summary.setup.events)
+            yield Part(self, segment, since_ns, until_ns)
+        if self.event is not None and recorded and self.event not in recorded:
+            raise PerfmapdError(
+                f"the event {self.event} was not recorded.\nChoose from: {', '.join(recorded)}."
+            )
+
+
+class Part:
+    """What a selection takes of one segment."""
+
+    def __init__(
+        self, selection: Selection, segment: Segment, since_ns: int, until_ns: int
+    ) -> None:
+        self.segment, self.since_ns, self.until_ns = segment, since_ns, until_ns
+        self.processes = Processes(segment)
+        self.events = segment.summary.setup.events
+        self._selection = selection
+        self._comm = selection.comm and (
+            selection.comm.encode(errors="surrogateescape")[:_COMM_BYTES]
+        ).decode(errors="backslashreplace")
+        self._cgroup = None if selection.cgroup is None else _from_root(selection.cgroup)
+
+    def takes_pid(self, pid: int) -> bool:
+        return not self._selection.pids or pid in self._selection.pids
+
+    def takes_thread(self, process: Process | None, tid: int, time_ns: int) -> bool:
+        if self._comm is not None and not (
+            process and self._comm in (process.comm(t, time_ns) for t in (tid, process.fact.pid))
+        ):
+            return False
+        if self._cgroup is None:
+            return True
+        known = (process and process.cgroup(time_ns), self.segment.summary.setup.cgroup)
+        return any(path and PurePosixPath(path).is_relative_to(self._cgroup) for path in known)
+
+    def _takes(self, sample: Sample) -> tuple[bool, Process | None]:
+        if not self.takes_pid(sample.pid):
+            return False, None
+        process = self.processes.at(sample.pid, sample.time_ns)
+        is_the_event = self._selection.event in (None, self.events[sample.event])
+        return is_the_event and self.takes_thread(process, sample.tid, sample.time_ns), process
+
+    def samples(self) -> Iterator[tuple[Sample, Process | None]]:
+        for block in self.segment.sample_blocks(self.since_ns, self.until_ns):
+            for sample in sorted(block):
+                if self.since_ns <= sample.time_ns <= self.until_ns:
+                    taken, process = self._takes(sample)
+                    if taken:
+                        yield sample, process
+
+    def groups(
+        self, by_stack: bool, common_changes: Iterable[int] = ()
+    ) -> Iterator[tuple[Sample, int, Process | None]]:
+        """Samples sure to be named alike: the first, with all their period, and a count."""
+        pids = {sample.pid for sample, _ in self._tally([], by_stack=False)}
+        cuts = {
+            (pid, time_ns)
+            for pid in filter(self.takes_pid, pids)
+            for process in self.processes.holders(pid)
+            for time_ns in process.changes(of_code=by_stack)
+        }
+        cuts |= {(EVERY_PID, t) for t in (*common_changes, self.segment.summary.tracked_ns + 1)}
+        for sample, count in self._tally(cuts, by_stack):
+            taken, process = self._takes(sample)
+            if taken:
+                yield sample, count, process
+
+    def _tally(
+        self, cuts: Iterable[tuple[int, int]], by_stack: bool
+    ) -> Iterator[tuple[Sample, int]]:
+        blocks = self.segment.sample_blocks(self.since_ns, self.until_ns)
+        return tally(blocks, cuts, by_stack, self.since_ns, self.until_ns)
+
+
+def _from_root(cgroup: str) -> PurePosixPath:
+    """As /proc/PID/cgroup spells it. The recording may be another machine's, so ask no mount."""
+    path = PurePosixPath("/", cgroup)
+    for mount in _CGROUP_MOUNTS:
+        if path.is_relative_to(mount):
+            return "/" / path.relative_to(mount)
+    return path

@@ -1,0 +1,34 @@
+"""Is it recording, with what, and what was lost."""
+
+from perfmapd.query.context import Context, Row
+
+
+def status(context: Context) -> Row:
+    summary = context.live or context.latest.summary
+    totals = summary.totals if context.live else context.latest.totals()
+    first = next(context.recording.oldest_first()).summary
+    setup = summary.setup
+    return {
+        "recording": context.is_recording,
+        "event": ",".join(setup.events),
+        "unmap_source": setup.unmap_source,
+        "samples": totals.samples,
+        "map_events": totals.map_events,
+        "lost": sum(totals.lost.values()),
+        "processes": totals.processes,
+        "lost_by_cause": totals.lost,
+        "unsecured_binaries": totals.unsecured_binaries,
+        "skipped_samples": totals.skipped_samples,
+        "events": setup.events,
+        "frequency": setup.frequency,
+        "period": setup.period,
+        "call_graph": setup.call_graph,
+        "samples_kernel": setup.samples_kernel,
+        "unmap_reason": setup.unmap_reason,
+        "target": setup.target,
+        "state_dir": str(context.recording.directory.absolute()),
+        "host": setup.host,
+        "started_ns": first.started_ns,
+        "tracked_ns": summary.tracked_ns,
+        "wall_offset_ns": summary.wall_offset_ns,
+    }

@@ -1,0 +1,1 @@
+"""Joins the kernel to the tracker, the store and the socket."""

@@ -1,0 +1,54 @@
+"""Adds up what one run has stored and what it has lost, from everyone who counts."""
+
+import time
+from collections import Counter
+
+from perfmapd.maps.tracker import Tracker
+from perfmapd.native.drain import Progress
+from perfmapd.native.syscalls import Role
+from perfmapd.recorder.collector import Collector
+from perfmapd.recorder.targets import Target, Tools
+from perfmapd.store.summary import Totals
+
+
+class Accountant:
+    def __init__(
+        self, tools: Tools, target: Target, tracker: Tracker, collector: Collector
+    ) -> None:
+        self._tools, self._target, self._tracker, self._collector = (
+            tools,
+            target,
+            tracker,
+            collector,
+        )
+        self._kernel_lost: Counter[Role] = Counter()
+        self._overflows = 0
+        self._asked = 0.0
+
+    def ask_kernel(self, progress: Progress | None = None) -> None:
+        """It costs a call for each event, so given `progress`, only if a ring has been full."""
+        if progress and (
+            progress.overflows == self._overflows or time.monotonic() < self._asked + 1
+        ):
+            return
+        self._kernel_lost, self._asked = self._tools.sampler.lost(), time.monotonic()
+        self._overflows = progress.overflows if progress else self._overflows
+
+    def count(self, progress: Progress) -> Totals:
+        probe = self._tools.probe
+        return Totals(
+            samples=progress.samples,
+            map_events=progress.map_events,
+            processes=self._tracker.process_count,
+            skipped_samples=progress.skipped,
+            unsecured_binaries=self._collector.unsecured + progress.lost_notices,
+            lost={
+                "sample_ring": max(progress.lost_samples, self._kernel_lost[Role.SAMPLES]),
+                "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),
+                "throttled": progress.throttles,
+                "unstored": progress.unstored,
+                "malformed": progress.malformed,
+                "detached": self._target.detachments,
+                "unprobed": probe.unfollowed() if probe else 0,
+            },
+        )

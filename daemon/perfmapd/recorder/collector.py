@@ -1,0 +1,178 @@
+"""Secures the code that runs, before it can vanish. It never waits for the tracker.
+
+One thread opens each file as soon as the drain meets it, which is quick and pins the file. Another
+copies it into the vault, which is slow. Neither looks inside, beyond the first four bytes.
+"""
+
+import os
+import queue
+import select
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import structlog
+
+from perfmapd.kernel.mapped_files import is_as_mapped, open_mapped
+from perfmapd.maps.events import Mmap
+from perfmapd.maps.procmaps import spell_path
+from perfmapd.native.drain import Drain
+from perfmapd.recorder.images import ImageBook
+from perfmapd.recorder.kernel_code import KernelCode
+from perfmapd.store.index import file_key
+from perfmapd.store.journal import decode_events
+from perfmapd.store.vault import OverQuotaError, VaultWriter
+
+MOST_OPEN_FILES = 256
+_MOST_KNOWN_FILES = 20_000
+_MOST_ATTEMPTS = 4
+_MODULE_POLL_SECONDS = 5
+
+log = structlog.get_logger()
+
+
+class _ChangedError(Exception):
+    pass
+
+
+class Collector:
+    def __init__(self, drain: Drain, vault: VaultWriter, with_kernel: bool) -> None:
+        self.images = ImageBook()
+        self.unsecured = 0
+        self._drain, self._vault = drain, vault
+        self._kernel_code = KernelCode(vault, self.images, with_kernel)
+        self._requests: queue.SimpleQueue[list[Mmap] | threading.Event] = queue.SimpleQueue()
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(MOST_OPEN_FILES)
+        # By device and inode: the state of the file when it was last met, and its image then.
+        self._known: OrderedDict[tuple[int, int], tuple[tuple[int, ...], int]] = OrderedDict()
+        self._has_warned = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._open_forever, name="open", daemon=True).start()
+        threading.Thread(target=self._copy_forever, name="copy", daemon=True).start()
+
+    def request(self, code: list[Mmap]) -> None:
+        """For mappings that the drain never saw."""
+        self._send(code)
+
+    def wait(self, seconds: float) -> bool:
+        """For everything that the drain has met so far."""
+        self._send(done := threading.Event())
+        return done.wait(max(seconds, 0))
+
+    def _send(self, request: list[Mmap] | threading.Event) -> None:
+        self._requests.put(request)
+        os.eventfd_write(self._drain.notice_fd, 1)
+
+    def _open_forever(self) -> None:
+        poller = select.poll()
+        poller.register(self._drain.notice_fd, select.POLLIN)
+        while poller.poll():
+            os.eventfd_read(self._drain.notice_fd)
+            requests = [self._requests.get() for _ in range(self._requests.qsize())]
+            if notices := self._drain.take_notices():
+                self._open_all(e for e in decode_events(notices) if isinstance(e, Mmap))
+            for request in requests:
+                if isinstance(request, list):
+                    self._open_all(request)
+                else:
+                    self._jobs.put(request.set)
+
+    def _copy_forever(self) -> None:
+        while True:
+            self._kernel_code.refresh()
+            until = time.monotonic() + _MODULE_POLL_SECONDS
+            with suppress(queue.Empty):
+                while (left := until - time.monotonic()) > 0:
+                    self._jobs.get(timeout=left)()
+
+    def _open_all(self, code: Iterable[Mmap]) -> None:
+        files = defaultdict(list)
+        for event in code:
+            files[*event.mapping.backing[:2], event.generation].append(event)
+        for events in files.values():
+            self._open(events)
+
+    def _open(self, events: list[Mmap]) -> None:
+        """All map one file. The latest is the likeliest to have it still."""
+        problem = "it was deleted or replaced too soon"
+        for event in events[: -_MOST_ATTEMPTS - 1 : -1]:
+            checked_ns = time.monotonic_ns()
+            try:
+                fd = open_mapped(event)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                problem = f"it cannot be read ({error.strerror})"
+                continue
+            if not self._take(fd, events, checked_ns):
+                os.close(fd)
+            return
+        self._give_up(events, problem)
+
+    def _give_up(self, events: list[Mmap], problem: str) -> None:
+        self.unsecured += 1
+        key = file_key(events[0].mapping.backing)
+        self.images.add(key, events[0].time_ns, events[-1].time_ns, problem=problem)
+
+    def _take(self, fd: int, events: list[Mmap], checked_ns: int) -> bool:
+        """Returns whether the descriptor has passed to a job."""
+        backing, found = events[0].mapping.backing, os.fstat(fd)
+        state = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        known_state, id = self._known.get(backing[:2], ((), 0))
+        if known_state == state and self.images.covers_from(id, events[0].time_ns):
+            self.images.extend(id, events[0].time_ns, checked_ns)
+            return False
+        try:
+            is_elf = os.pread(fd, 4, 0) == b"\x7fELF"
+        except OSError:
+            is_elf = False
+        if is_elf:
+            good = next((i for i, e in enumerate(events) if is_as_mapped(found, e)), len(events))
+            if good:
+                self._give_up(events[:good], "it was changed soon after it was mapped")
+            if not (events := events[good:]):
+                return False
+            if known_state == state and self.images.extend(id, events[0].time_ns, checked_ns):
+                return False
+        problem = "it was still being copied" if is_elf else "it is not an ELF file"
+        id = self.images.add(file_key(backing), events[0].time_ns, checked_ns, problem=problem)
+        self._known[backing[:2]] = (state, id)
+        if len(self._known) > _MOST_KNOWN_FILES:
+            self._known.popitem(last=False)
+        if is_elf:
+            self._jobs.put(partial(self._copy, fd, found, id, backing.path))
+        return is_elf
+
+    def _copy(self, fd: int, found: os.stat_result, id: int, path: bytes) -> None:
+        try:
+            self.images.settle(
+                id, file=self._vault.add(found.st_uid, found.st_size, _read(fd, found))
+            )
+            return
+        except _ChangedError:
+            problem = "it was changed while it was copied"
+        except OverQuotaError:
+            problem = f"the binaries of uid {found.st_uid} have filled binary_quota"
+        except OSError as error:
+            problem = f"it could not be copied ({error.strerror})"
+        finally:
+            os.close(fd)
+        self.unsecured += 1
+        self.images.settle(id, problem=problem)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{spell_path(path)} will have no names: {problem}. `status` counts any more"
+            )
+
+
+def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:
+    for offset in range(0, expected.st_size, 1 << 20):
+        yield os.pread(fd, min(1 << 20, expected.st_size - offset), offset)
+    found = os.fstat(fd)
+    if (found.st_size, found.st_mtime_ns) != (expected.st_size, expected.st_mtime_ns):
+        raise _ChangedError

@@ -1,0 +1,126 @@
+"""Tries what a recorder would try, and says what would cure each lack."""
+
+import os
+import resource
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from perfmapd.config import Config
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import cgroup, system
+from perfmapd.kernel.plan import Plan, make_plan, refusal
+from perfmapd.kernel.probe import ProbeError, ProbeLoader
+from perfmapd.kernel.sampler import Sampler
+from perfmapd.native.drain import Drain
+from perfmapd.native.syscalls import Role
+from perfmapd.symbols import kallsyms
+
+_ENOUGH_THREADS = 1000
+_AS_ROOT = "run with sudo"
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+def _finding(check: str, ok: bool, if_so: str, if_not: str, fix: str) -> Finding:
+    return Finding(check, True, if_so) if ok else Finding(check, False, if_not, fix)
+
+
+def _failure(check: str, error: PerfmapdError) -> Finding:
+    cause, _, cure = str(error).removesuffix(system.SEE_DOCTOR).partition("\n")
+    return Finding(check, False, cause.rstrip("."), cure.strip())
+
+
+def examine() -> Iterator[Finding]:
+    loader = ProbeLoader(follows_pids=True)
+    try:
+        system.check_namespaces()
+        plan = make_plan(Config())
+    except PerfmapdError as error:
+        yield _failure("perf_events", error)
+    else:
+        yield from _sampling(plan)
+        yield from _limits(plan)
+    try:
+        loader.result().close()
+        yield Finding("unmap_probe", True, "bcc loads the probe, so unmaps are exact")
+    except ProbeError as error:
+        cause, _, cure = str(error).partition(". ")
+        yield Finding("unmap_probe", False, f"unmaps are inferred: {cause}", cure or _AS_ROOT)
+    yield _finding(
+        "kernel_symbols",
+        kallsyms.core_table(system.read_kallsyms()) is not None,
+        "/proc/kallsyms shows addresses",
+        "/proc/kallsyms hides addresses, so kernel code has no names",
+        "sudo sysctl kernel.kptr_restrict=0 kernel.perf_event_paranoid=1",
+    )
+    yield _finding(
+        "other_users",
+        system.has_capability(system.CAP_SYS_PTRACE),
+        "any process's maps can be read",
+        f"only the processes of uid {os.geteuid()} can be read",
+        _AS_ROOT,
+    )
+    yield _finding(
+        "cgroup_v2",
+        cgroup.is_mounted(),
+        "mounted",
+        "not mounted, so --cgroup cannot be used",
+        "sudo mount -t cgroup2 none /sys/fs/cgroup",
+    )
+
+
+def _sampling(plan: Plan) -> Iterator[Finding]:
+    highest = system.sysctl("kernel.perf_event_max_sample_rate")
+    yield Finding("perf_events", True, f"your own processes can be sampled, at up to {highest} Hz")
+    yield _finding(
+        "hardware_pmu",
+        plan.names == ["cycles"],
+        "cycles can be sampled",
+        "there is none, so cpu-clock is used",
+        "in a virtual machine, have the host pass its PMU through (QEMU: -cpu host)",
+    )
+    yield _finding(
+        "kernel_samples",
+        plan.samples_kernel,
+        "time in the kernel is sampled",
+        "time in the kernel is left out",
+        "sudo sysctl kernel.perf_event_paranoid=1",
+    )
+    yield _finding(
+        "whole_machine",
+        not refusal(plan.attributes(Role.RING), -1, plan.cpus[0]),
+        "the machine or a cgroup can be recorded",
+        "neither the machine nor a cgroup can be recorded",
+        "sudo sysctl kernel.perf_event_paranoid=0",
+    )
+
+
+def _limits(plan: Plan) -> Iterator[Finding]:
+    system.raise_limit(resource.RLIMIT_MEMLOCK)
+    descriptors = system.raise_limit(resource.RLIMIT_NOFILE)
+    try:
+        sampler = Sampler(plan, Drain(), None)
+    except PerfmapdError as error:
+        yield _failure("locked_memory", error)
+        return
+    rings = f"rings of {sum(sampler.ring_sizes.values()) >> 10} KiB for each CPU"
+    yield _finding(
+        "locked_memory",
+        not sampler.rings_were_shrunk,
+        f"enough for {rings}",
+        f"enough only for {rings}, which overflow sooner",
+        "sudo sysctl kernel.perf_event_mlock_kb=4096",
+    )
+    threads = descriptors // sampler.descriptors_per_thread
+    yield _finding(
+        "descriptors",
+        threads >= _ENOUGH_THREADS,
+        f"enough for --pid with about {threads} threads",
+        f"enough for --pid with only about {threads} threads",
+        f"sudo prlimit --pid $$ --nofile={2 * _ENOUGH_THREADS * sampler.descriptors_per_thread}",
+    )

@@ -1,0 +1,173 @@
+"""One run of the recorder: its parts, and the loop on the tracker's thread."""
+
+import os
+import queue
+import select
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import structlog
+
+from perfmapd.config import Config
+from perfmapd.kernel import system
+from perfmapd.kernel.probe import Probe
+from perfmapd.kernel.sampler import Sampler
+from perfmapd.maps.tracker import Tracker
+from perfmapd.native.drain import Drain, Progress
+from perfmapd.recorder.accountant import Accountant
+from perfmapd.recorder.collector import Collector
+from perfmapd.recorder.ledger import Ledger
+from perfmapd.recorder.surveyor import Surveyor
+from perfmapd.recorder.targets import Target, Tools
+from perfmapd.store.summary import Setup, Summary
+from perfmapd.store.vault import VaultWriter
+from perfmapd.store.writer import StoreWriter
+from perfmapd.times import spell_duration
+
+_ANSWER_PATIENCE_SECONDS = 2.0
+_DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 1000
+
+log = structlog.get_logger()
+
+
+class _Request(NamedTuple):
+    pid: int | None
+    done: threading.Event
+
+
+class Recorder:
+    """`stop`, `summary` and `catch_up` are for other threads."""
+
+    def __init__(
+        self,
+        config: Config,
+        target: Target,
+        store: StoreWriter,
+        drain: Drain,
+        sampler: Sampler,
+        probe: Probe | None,
+        setup: Setup,
+    ) -> None:
+        self._target, self._drain = target, drain
+        self._tracker = tracker = Tracker(system.describe_machine())
+        self._tools = Tools(sampler, probe, Surveyor(drain.note, tracker, probe is not None))
+        vault = VaultWriter(store.directory, config.binary_quota)
+        self._collector = collector = Collector(drain, vault, setup.samples_kernel)
+        self._accountant = Accountant(self._tools, target, tracker, collector)
+        self._ledger = Ledger(store, drain, tracker, collector, setup, self._accountant.count)
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._has_warned = False
+        self._drain_thread = threading.Thread(target=drain.run, name="drain", daemon=True)
+
+    def start(self) -> None:
+        self._drain_thread.start()
+        self._collector.start()
+        self._target.attach(self._tools)
+        self._follow(self._drain.flush())
+        self._ledger.commit()
+
+    def run(self) -> None:
+        """Until the targets have ended, or `stop`."""
+        while not self._stopping.is_set() and not self._target.is_over():
+            self._wait()
+            requests = [self._requests.get() for _ in range(self._requests.qsize())]
+            if requests:
+                self._serve(requests)
+            else:
+                self._follow(self._drain.progress())
+            self._ledger.commit_if_due()
+
+    def stop(self) -> None:
+        self._tools.sampler.pause()
+        self._stopping.set()
+        self._wake()
+
+    def finish(self) -> None:
+        """Store all that is left."""
+        self._tools.sampler.pause()
+        self._follow(self._drain.flush())
+        # While map events still flow, a last look can settle what is in doubt.
+        for pid in self._tools.surveyor.doubted():
+            self._tools.surveyor.look(pid)
+        self._drain.stop()
+        self._drain_thread.join()
+        last = self._drain.flush()
+        self._tools.sampler.disable()
+        self._accountant.ask_kernel()
+        self._ledger.close(last)
+        while not self._requests.empty():
+            self._requests.get().done.set()
+
+    def _wake(self) -> None:
+        os.eventfd_write(self._drain.stored_fd, 1)
+
+    def _wait(self) -> None:
+        poller = select.poll()
+        for fd in (self._drain.stored_fd, *self._target.wake_fds):
+            poller.register(fd, select.POLLIN)
+        if self._tools.surveyor.doubted():
+            poller.poll(_DOUBT_WAIT_MS)
+        else:
+            needs_polling = self._target.cgroup or not self._tools.probe
+            poller.poll(_RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS)
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._drain.stored_fd)
+
+    def _follow(self, progress: Progress) -> None:
+        self._accountant.ask_kernel(progress)
+        self._ledger.follow(progress, self._run_errands)
+        self._run_errands()
+        if progress.error and not self._has_warned:
+            self._has_warned = True
+            log.error(
+                f"cannot store all samples: {os.strerror(progress.error)}. `status` counts them"
+            )
+
+    def _run_errands(self) -> None:
+        if code := self._tracker.take_code():
+            self._collector.request(code)
+        errands = self._tracker.take_errands()
+        self._target.tend(self._tools, self._tracker.live_pids(), errands.exited)
+        self._tools.surveyor.do_rounds(errands)
+
+    def _serve(self, requests: list[_Request]) -> None:
+        surveyor = self._tools.surveyor
+        notes_before = surveyor.notes_sent
+        self._follow(self._drain.flush())
+        for pid in {request.pid for request in requests if request.pid}:
+            surveyor.prepare_answer(pid)
+        if surveyor.notes_sent != notes_before:
+            self._follow(self._drain.flush())
+        self._ledger.commit()
+        for request in requests:
+            request.done.set()
+
+    def summary(self) -> Summary:
+        progress = self._drain.progress()
+        return self._ledger.summarise(
+            progress._replace(
+                samples=progress.samples + progress.waiting_samples,
+                map_events=progress.map_events + progress.waiting_map_events,
+            )
+        )
+
+    def catch_up(self, pid: int | None) -> tuple[Summary, str | None]:
+        deadline = time.monotonic() + _ANSWER_PATIENCE_SECONDS
+        note = None
+        if not self._request(pid, deadline):
+            tracked_ns = self._ledger.committed.tracked_ns
+            behind = spell_duration(time.monotonic_ns() - tracked_ns)
+            note = f"the recorder is {behind} behind; this holds up to mono:{tracked_ns}"
+        elif not self._collector.wait(deadline - time.monotonic()):
+            note = "some binaries are still being secured, and give no names yet"
+        elif self._collector.images.has_news():
+            self._request(None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
+        return self._ledger.committed, note
+
+    def _request(self, pid: int | None, deadline: float) -> bool:
+        self._requests.put(request := _Request(pid, threading.Event()))
+        self._wake()
+        return request.done.wait(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,194 @@
+"""A run from start to end: takes what it needs, what fails soonest first, and gives it back."""
+
+import errno
+import gc
+import os
+import resource
+import shlex
+import shutil
+import signal
+import sqlite3
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from perfmapd import locations
+from perfmapd.config import Config
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import system
+from perfmapd.kernel.plan import Plan, make_plan
+from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
+from perfmapd.kernel.sampler import Sampler
+from perfmapd.native.drain import Drain
+from perfmapd.recorder.recorder import Recorder
+from perfmapd.recorder.signals import SignalWatch
+from perfmapd.recorder.targets import Target, choose_target
+from perfmapd.service.listener import Listener
+from perfmapd.service.server import Server
+from perfmapd.store.summary import Setup, Summary
+from perfmapd.store.writer import StoreWriter
+from perfmapd.symbols.elf import ElfNamer
+
+log = structlog.get_logger()
+
+
+class Outcome(NamedTuple):
+    exit_status: int
+    directory: Path
+    started_ns: int
+    lost: dict[str, int]  # by this run
+
+
+def record(config: Config, signals: SignalWatch, loader: ProbeLoader | None) -> Outcome:
+    try:
+        with ExitStack() as stack:
+            return _record(config, signals, loader, stack)
+    except (OSError, sqlite3.Error) as error:
+        raise _explained(error) from None
+
+
+def _record(
+    config: Config, signals: SignalWatch, loader: ProbeLoader | None, stack: ExitStack
+) -> Outcome:
+    system.check_namespaces()
+    plan = make_plan(config)
+    target = choose_target(config, signals.original_mask)
+    if launch := target.launch:
+        # If recording fails, a command that has begun is still seen through.
+        stack.callback(launch.wait)
+        stack.callback(launch.abandon)
+    # After the fork, so that the command keeps the caller's limits.
+    system.raise_limit(resource.RLIMIT_NOFILE)
+    system.raise_limit(resource.RLIMIT_MEMLOCK)
+
+    is_fresh = config.has_targets and not config.state_dir
+    directory = locations.new_run() if is_fresh else config.state_dir or locations.STATE_DIR
+    store = StoreWriter(directory)
+    stack.callback(store.close)
+    with ExitStack() as if_it_never_begins:
+        if_it_never_begins.callback(store.discard_run)
+        if is_fresh:
+            if_it_never_begins.callback(shutil.rmtree, directory, ignore_errors=True)
+        listener = _listen(config, directory)
+        stack.callback(listener.close)
+        drain = Drain()
+        sampler = Sampler(plan, drain, config.ring_size)
+        probe, reason = _load_probe(config, loader, sampler, target)
+        setup = _describe(config, plan, target, reason)
+        recorder = Recorder(config, target, store, drain, sampler, probe, setup)
+        first = recorder.summary()
+        recorder.start()
+        _announce(first, sampler, directory, listener.path)
+        listener.publish()
+        if launch:
+            launch.release()
+        if_it_never_begins.pop_all()
+
+    stack.callback((elf := ElfNamer()).close)
+    Server(directory, recorder, elf).start(listener.socket)
+    signals.start(recorder.stop, launch, config.duration)
+    _tune_interpreter()
+    recorder.run()
+    recorder.finish()
+    listener.close()
+
+    code = launch.wait() if launch else 0
+    if signals.time_is_up and code == -signal.SIGTERM:
+        code = 0
+    before, after = first.totals.lost, recorder.summary().totals.lost
+    lost = {cause: count - before.get(cause, 0) for cause, count in after.items()}
+    return Outcome(code if code >= 0 else 128 - code, directory, first.started_ns, lost)
+
+
+def _tune_interpreter() -> None:
+    # The collector needs the GIL for each of its system calls, and is racing an unlink.
+    sys.setswitchinterval(0.001)
+    # The tracker makes many tuples and no cycles.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def _listen(config: Config, directory: Path) -> Listener:
+    if config.socket or not config.has_targets:
+        return Listener(config.socket or locations.SOCKET)
+    if config.state_dir:
+        with suppress(PerfmapdError):  # it is the service's, or root's
+            return Listener(locations.SOCKET)
+    return Listener(directory / locations.SOCKET_NAME)
+
+
+def _load_probe(
+    config: Config, loader: ProbeLoader | None, sampler: Sampler, target: Target
+) -> tuple[Probe | None, str | None]:
+    """The probe, or why there is none."""
+    if loader is None:
+        return None, "procfs was asked for"
+    try:
+        probe = loader.result()
+    except ProbeError as error:
+        if config.unmap_source == "bcc":
+            raise PerfmapdError(
+                f"cannot load the unmap probe: {error}.\n"
+                f"Or use --unmap-source auto, which does without. {system.SEE_DOCTOR}"
+            ) from None
+        return None, str(error)
+    probe.send_to(sampler.open_probe_outputs(target.cgroup.fd if target.cgroup else None))
+    return probe, None
+
+
+def _describe(config: Config, plan: Plan, target: Target, unmap_reason: str | None) -> Setup:
+    machine = os.uname()
+    return Setup(
+        host=machine.nodename,
+        boot_id=system.boot_id(),
+        architecture=machine.machine,
+        kernel=machine.release,
+        target=target.description,
+        cgroup=target.cgroup.name if target.cgroup else None,
+        events=plan.names,
+        frequency=config.freq,
+        period=config.period,
+        call_graph=config.call_graph,
+        samples_kernel=plan.samples_kernel,
+        unmap_source="procfs" if unmap_reason else "bcc",
+        unmap_reason=unmap_reason,
+    )
+
+
+def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path) -> None:
+    setup = summary.setup
+    for notice in sampler.plan.notices:
+        log.info(notice)
+    if setup.unmap_reason:
+        log.info(
+            f"there is no unmap probe: {setup.unmap_reason}. Unmaps are inferred from /proc, so "
+            "`maps` may show memory that has just gone, and is marked inexact"
+        )
+    if sampler.rings_were_shrunk:
+        log.info(
+            "the locked-memory limit leaves small rings, which overflow sooner: see `ulimit -l`"
+        )
+    log.info(
+        f"recording {setup.target}",
+        state_dir=shlex.quote(str(directory)),
+        ask=f"perfmapctl --socket {shlex.quote(str(socket))} report",
+    )
+
+
+def _explained(error: OSError | sqlite3.Error) -> PerfmapdError:
+    code = error.errno if isinstance(error, OSError) else None
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if code in (errno.EMFILE, errno.ENFILE) or ("unable to open" in str(error) and limit < 256):
+        return PerfmapdError(
+            f"there are too few file descriptors: the limit is {limit}.\n"
+            f"Raise it: `ulimit -n {max(4 * limit, 1024)}`."
+        )
+    if isinstance(error, sqlite3.Error) or code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return PerfmapdError(
+            f"cannot store the recording: {error}. What was stored before still opens.\n"
+            "Free some space, or name a directory on another disk with --state-dir."
+        )
+    return PerfmapdError(f"cannot record: {error}.\n{system.SEE_DOCTOR}")

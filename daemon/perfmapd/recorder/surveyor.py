@@ -1,0 +1,119 @@
+"""Reads from /proc what events do not tell, and puts it into the journal among them."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from perfmapd.kernel import proc
+from perfmapd.maps.facts import Errands
+from perfmapd.maps.tracker import Tracker
+from perfmapd.store import journal
+
+_RETRY_REFUSED_SECONDS = 10.0
+_IDENTITY_SECONDS = 5.0
+
+
+class Pace:
+    """Keeps a chore to a share of the time, and to a least interval."""
+
+    def __init__(self, share: float, least_seconds: float) -> None:
+        self._share, self._least_seconds = share, least_seconds
+        self._due = 0.0
+
+    def run(self, chore: Callable[[], None]) -> None:
+        if time.monotonic() >= self._due:
+            before = time.thread_time()
+            chore()
+            cost = time.thread_time() - before
+            self._due = time.monotonic() + max(cost / self._share, self._least_seconds)
+
+
+class Surveyor:
+    def __init__(self, note: Callable[[bytes], None], tracker: Tracker, has_probe: bool) -> None:
+        self.notes_sent = 0
+        self._note, self._tracker, self._has_probe = note, tracker, has_probe
+        self._doubt_pace = Pace(0.1, 0.03)
+        self._rescan_pace = Pace(0.005, 0.25)
+        self._identity_pace = Pace(0.002, _IDENTITY_SECONDS)
+        self._active: set[int] = set()
+        self._refused: dict[int, float] = {}  # pid: when
+        self._digests: dict[int, int] = {}  # pid: of its maps at the last look
+
+    def _send(self, note: bytes) -> None:
+        self.notes_sent += 1
+        self._note(note)
+
+    def identify(self, pid: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            stat, identity = proc.stat(pid, pid), proc.identity(pid)
+            self._send(
+                journal.identified_note(pid, stat.parent_pid, stat.started_ns, stat.comm, identity)
+            )
+
+    def gone(self, pid: int, exited: bool = True) -> None:
+        self._send(journal.gone_note(pid, exited))
+
+    def look(self, pid: int, resumed: bool = False) -> None:
+        """Take a snapshot. Unless the process's events are flowing already, there is a gap."""
+        self._send(journal.looking_note(pid, resumed))
+        try:
+            threads = proc.live_threads(pid)
+            maps = proc.maps(pid, list(threads))
+        except ProcessLookupError:
+            self.gone(pid)
+        except PermissionError:
+            self._refused[pid] = time.monotonic()
+        else:
+            self._send(journal.snapshot_note(pid, maps, threads))
+            if not self._has_probe:
+                self._digests[pid] = hash(maps)
+
+    def meet(self, pids: Iterable[int], resumed: bool = False) -> None:
+        for pid in pids:
+            if proc.is_alive(pid):
+                self.look(pid, resumed)
+                self.identify(pid)
+
+    def doubted(self) -> set[int]:
+        recently = time.monotonic() - _RETRY_REFUSED_SECONDS
+        self._refused = {pid: when for pid, when in self._refused.items() if when > recently}
+        return self._tracker.doubted_pids() - self._refused.keys()
+
+    def do_rounds(self, errands: Errands) -> None:
+        for pid in errands.newcomers - errands.exited.keys():
+            self.identify(pid)
+        self._active |= errands.active
+        self._identity_pace.run(self._identify_active)
+        if doubted := self.doubted():
+            self._doubt_pace.run(lambda: self._look_at(doubted))
+        if not self._has_probe:
+            self._rescan_pace.run(self._rescan_all)
+
+    def prepare_answer(self, pid: int) -> None:
+        """Someone is about to ask for this process's map."""
+        if pid in self._tracker.doubted_pids():
+            self.look(pid)
+        elif not self._has_probe and pid in self._tracker.live_pids():
+            self._rescan(pid)
+
+    def _look_at(self, pids: set[int]) -> None:
+        for pid in pids:
+            self.look(pid)
+
+    def _identify_active(self) -> None:
+        while self._active:
+            self.identify(self._active.pop())
+
+    def _rescan_all(self) -> None:
+        live = self._tracker.live_pids()
+        self._digests = {pid: digest for pid, digest in self._digests.items() if pid in live}
+        for pid in live - self._refused.keys():
+            self._rescan(pid)
+
+    def _rescan(self, pid: int) -> None:
+        """With no probe, this is the only way to learn of an unmap."""
+        if not self._tracker.has_mapped_since_snapshot(pid):
+            with suppress(ProcessLookupError, PermissionError):
+                if hash(proc.maps(pid, [pid])) == self._digests.get(pid):
+                    return
+        self.look(pid)

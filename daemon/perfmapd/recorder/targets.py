@@ -1,0 +1,222 @@
+"""What is recorded: the machine, a cgroup, processes, or a command."""
+
+import os
+import pwd
+import resource
+import select
+import shlex
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import structlog
+
+from perfmapd.config import Config
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import proc, system
+from perfmapd.kernel.cgroup import Cgroup
+from perfmapd.kernel.launch import Launch
+from perfmapd.kernel.probe import Probe
+from perfmapd.kernel.sampler import Sampler
+from perfmapd.recorder.surveyor import Pace, Surveyor
+
+SPARE_DESCRIPTORS = 32  # for the store, the collector and questions
+_ATTACH_ROUNDS = 4
+_EMPTY_CGROUP_SECONDS = 5.0
+_AS_ROOT = f"Run with sudo, or grant CAP_PERFMON. {system.SEE_DOCTOR}"
+
+log = structlog.get_logger()
+
+
+class Tools(NamedTuple):
+    sampler: Sampler
+    probe: Probe | None
+    surveyor: Surveyor
+
+
+class Target:
+    """As it stands, the whole machine."""
+
+    description = "the whole machine"
+    cgroup: Cgroup | None = None
+    launch: Launch | None = None
+
+    def __init__(self) -> None:
+        self.wake_fds: list[int] = []  # readable when `is_over` may have changed
+        self.detachments = 0
+
+    def attach(self, tools: Tools) -> None:
+        """Map events first, then snapshots, then samples: so nothing falls between."""
+        try:
+            tools.sampler.attach_cpus(self.cgroup.fd if self.cgroup else None)
+        except PermissionError:
+            raise PerfmapdError(
+                f"cannot sample {self.description}: that needs privileges, unlike "
+                f"`perfmapd -- COMMAND`.\n{_AS_ROOT}"
+            ) from None
+        tools.surveyor.meet(self._present())
+        tools.sampler.enable()
+
+    def _present(self) -> Iterable[int]:
+        return proc.all_pids()
+
+    def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
+        """Called often, with the pids that the tracker holds live, and those that it saw exit."""
+
+    def is_over(self) -> bool:
+        return False
+
+
+class CgroupTarget(Target):
+    cgroup: Cgroup
+
+    def __init__(self, cgroup: Cgroup) -> None:
+        super().__init__()
+        self.cgroup, self.description = cgroup, f"the cgroup {cgroup.name}"
+        self._pace = Pace(0.002, 0.2)
+        self._end: float | None = None
+
+    def _present(self) -> set[int]:
+        pids = self.cgroup.pids()
+        if pids is None:
+            self._end = 0.0
+        elif pids:
+            self._end = time.monotonic() + _EMPTY_CGROUP_SECONDS  # time enough for a restart
+        self._is_empty = not pids
+        return pids or set()
+
+    def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
+        def take_roll() -> None:  # joining and leaving make no event
+            present = self._present()
+            tools.surveyor.meet(present - live)
+            for pid in live - present:
+                tools.surveyor.gone(pid, exited=not proc.is_alive(pid))
+
+        self._pace.run(take_roll)
+
+    def is_over(self) -> bool:
+        return self._is_empty and self._end is not None and time.monotonic() >= self._end
+
+
+class _TaskTarget(Target):
+    """Events on each thread, inherited by all that it starts."""
+
+    def is_over(self) -> bool:
+        poller = select.poll()
+        for fd in self.wake_fds:
+            poller.register(fd, select.POLLIN)
+        for fd, _ in poller.poll(0):
+            self.wake_fds.remove(fd)
+        return not self.wake_fds
+
+    def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
+        # An exec that gains privileges takes the events off, and reports that as an exit.
+        for pid, time_ns in exited.items():
+            if pid not in live and proc.is_alive(pid, started_before_ns=time_ns):
+                self.detachments += 1
+                tools.sampler.close_finished()
+                try:
+                    tools.surveyor.meet(_attach_trees(tools, [pid], live), resumed=True)
+                except (PerfmapdError, OSError):
+                    log.warning(f"pid {pid} has gained privileges, and is no longer recorded")
+
+
+class PidTarget(_TaskTarget):
+    def __init__(self, pids: Iterable[int]) -> None:
+        super().__init__()
+        self._pids = list(dict.fromkeys(map(self._hold, pids)))
+        self.description = "pid " + ", ".join(map(str, self._pids))
+
+    def _hold(self, tid: int) -> int:
+        with suppress(ProcessLookupError):
+            pid = proc.leader_of(tid)
+            self.wake_fds.append(os.pidfd_open(pid))
+            if proc.is_alive(pid):
+                return pid
+        raise PerfmapdError(
+            f"there is no running process with pid {tid}.\nFind it with `pgrep NAME`."
+        )
+
+    def attach(self, tools: Tools) -> None:
+        tools.surveyor.meet(_attach_trees(tools, self._pids, {os.getpid()} - set(self._pids)))
+        tools.sampler.enable()
+
+
+class CommandTarget(_TaskTarget):
+    launch: Launch
+
+    def __init__(self, config: Config, mask: Iterable[int]) -> None:
+        super().__init__()
+        self.launch = Launch(config.command, config.user, mask)
+        self.wake_fds.append(self.launch.fd)
+        words = (os.fsencode(word).decode(errors="backslashreplace") for word in config.command)
+        self.description = f"the command {shlex.join(words)}"
+
+    def attach(self, tools: Tools) -> None:
+        _check_descriptors(tools.sampler, threads=1)
+        if tools.probe:
+            tools.probe.follow(self.launch.pid)
+        tools.sampler.attach_thread(self.launch.pid, on_exec=True)
+        tools.sampler.enable()
+        tools.surveyor.identify(self.launch.pid)
+
+
+def choose_target(config: Config, mask: Iterable[int]) -> Target:
+    if config.command:
+        return CommandTarget(config, mask)
+    if config.pid:
+        return PidTarget(config.pid)
+    return CgroupTarget(Cgroup(config.cgroup)) if config.cgroup else Target()
+
+
+def _attach_trees(tools: Tools, roots: list[int], leave_out: set[int]) -> list[int]:
+    """Returns the pids attached to.
+
+    A thread born meanwhile has inherited all, some or none of its parent's events. So look again
+    and attach to it too; the drain keeps only one set of its samples.
+    """
+    attached: dict[int, int] = {}  # tid: pid
+    refused: set[int] = set()
+    for round in range(_ATTACH_ROUNDS):
+        family = (pid for root in roots for pid in (root, *proc.descendants(root)))
+        pids = [pid for pid in dict.fromkeys(family) if pid not in leave_out | refused]
+        new = {tid: pid for pid in pids for tid in proc.thread_ids(pid) if tid not in attached}
+        if not new:
+            break
+        _check_descriptors(tools.sampler, len(new))
+        for tid, pid in new.items():
+            try:
+                if tools.probe:
+                    tools.probe.follow(pid)
+                tools.sampler.attach_thread(tid, round)
+            except ProcessLookupError:
+                pass
+            except PermissionError:
+                if pid in roots:
+                    raise PerfmapdError(f"cannot sample {_whose(pid)}.\n{_AS_ROOT}") from None
+                if pid not in refused:
+                    log.warning(f"leaving out {_whose(pid)}")
+                refused.add(pid)
+            attached[tid] = pid
+    return [pid for pid in dict.fromkeys(attached.values()) if pid not in refused]
+
+
+def _whose(pid: int) -> str:
+    with suppress(OSError):
+        if (uid := proc.identity(pid).uids[1]) != os.geteuid():
+            with suppress(KeyError):
+                return f"pid {pid}: it belongs to user {pwd.getpwuid(uid).pw_name}"
+            return f"pid {pid}: it belongs to uid {uid}"
+    return f"pid {pid}: it has privileges, or has asked not to be traced"
+
+
+def _check_descriptors(sampler: Sampler, threads: int) -> None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    need = len(os.listdir("/proc/self/fd")) + threads * sampler.descriptors_per_thread
+    if (need := need + SPARE_DESCRIPTORS) > limit:
+        raise PerfmapdError(
+            f"recording {threads} thread{'s' * (threads > 1)} on {len(sampler.plan.cpus)} CPUs "
+            f"needs {need} file descriptors, and the limit is {limit}.\n"
+            f"Raise it (`ulimit -n {2 * need}`), or use --cgroup, which needs none for a thread."
+        )

@@ -1,0 +1,106 @@
+"""Answers io.perfmapd from the store, on a thread for each connection."""
+
+import errno
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Protocol
+
+import structlog
+
+from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.query.context import Context
+from perfmapd.query.questions import QUESTIONS, reporting_damage
+from perfmapd.query.status import status
+from perfmapd.service.varlink import Parameters, Service, VarlinkError
+from perfmapd.store.recording import Recording
+from perfmapd.store.summary import Summary
+from perfmapd.symbols.elf import ElfNamer
+
+_MOST_CONNECTIONS = 64
+_ROWS_A_BATCH = 250
+_ROWS_WITHOUT_MORE = 20_000
+
+log = structlog.get_logger()
+
+
+class Live(Protocol):
+    """The recorder, as a question sees it."""
+
+    def summary(self) -> Summary:
+        """The counts as of now. Never waits."""
+
+    def catch_up(self, pid: int | None) -> tuple[Summary, str | None]:
+        """Wait for the store to hold all up to now. If it is slow to, give a note that says so."""
+
+
+def _info() -> Parameters:
+    from importlib.metadata import version  # slow to import, and seldom needed
+
+    return {"vendor": "perfmapd", "product": "perfmapd", "version": version("perfmapd"), "url": ""}
+
+
+class Server:
+    def __init__(self, directory: Path, live: Live, elf: ElfNamer) -> None:
+        self._directory, self._live, self._elf = directory, live, elf
+        self._places = threading.BoundedSemaphore(_MOST_CONNECTIONS)
+        text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
+        self._service = Service(text, _info, self._handle)
+
+    def start(self, listening: socket.socket) -> None:
+        threading.Thread(target=self._accept, args=[listening], name="accept", daemon=True).start()
+
+    def _accept(self, listening: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = listening.accept()
+            except OSError as error:
+                if error.errno == errno.EINVAL:
+                    return  # it has been shut down
+                time.sleep(0.1)  # for descriptors to come free
+                continue
+            if self._places.acquire(blocking=False):
+                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+            else:
+                connection.close()
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with connection, suppress(OSError):
+                self._service.serve(connection)
+        finally:
+            self._places.release()
+
+    def _handle(self, method: str, parameters: Parameters, more: bool) -> Iterator[Parameters]:
+        try:
+            with reporting_damage():
+                yield from self._answer(method, parameters, more)
+        except PerfmapdError as error:
+            name = "BadRequest" if isinstance(error, UsageError) else "Failed"
+            raise VarlinkError(f"io.perfmapd.{name}", message=str(error)) from None
+        except VarlinkError:
+            raise
+        except Exception as error:  # a fault in a question must not end the recording
+            log.exception("a question failed", method=method)
+            message = f"the recorder could not answer: {error!r}.\nIts log has the details."
+            raise VarlinkError("io.perfmapd.Failed", message=message) from None
+
+    def _answer(self, method: str, parameters: Parameters, more: bool) -> Iterator[Parameters]:
+        if method == "Status":
+            with Recording(self._directory) as recording:
+                yield status(Context(recording, self._elf, self._live.summary()))
+            return
+        summary, behind = self._live.catch_up(parameters.get("pid"))
+        with Recording(self._directory) as recording:
+            context = Context(recording, self._elf, summary, [behind] if behind else [])
+            rows = QUESTIONS[method](context, **parameters)
+            size = _ROWS_A_BATCH if more else _ROWS_WITHOUT_MORE
+            while len(batch := list(islice(rows, size))) == size:
+                if not more:
+                    raise VarlinkError("ExpectedMore")
+                yield {"rows": batch, "notes": []}
+            yield {"rows": batch, "notes": context.take_notes()}

@@ -1,0 +1,1 @@
+"""The only package that knows how a recording lies on disk. docs/format.md describes it."""

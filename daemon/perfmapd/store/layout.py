@@ -1,0 +1,72 @@
+"""Which files make a recording, and the version of their format."""
+
+import fcntl
+import json
+import os
+import struct
+from pathlib import Path
+
+from perfmapd.errors import PerfmapdError
+
+FORMAT = 1
+
+MARKER = "format.json"
+LOCK = "lock"
+BINARIES = "binaries"
+SEGMENTS = "segments"
+# In each segment:
+SAMPLES = "samples"
+JOURNAL = "journal"
+INDEX = "index.db"
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+def segment_folder(directory: Path, number: int) -> Path:
+    return directory / SEGMENTS / f"{number:08}"
+
+
+def segment_numbers(directory: Path) -> list[int]:
+    return sorted(int(name) for name in os.listdir(directory / SEGMENTS) if name.isdecimal())
+
+
+def check_format(directory: Path) -> None:
+    """Raises FileNotFoundError if there is no recording here."""
+    marker = directory / MARKER
+    try:
+        found = json.loads(marker.read_bytes())["perfmapd_format"]
+    except (ValueError, KeyError, TypeError):
+        raise PerfmapdError(
+            f"{marker} is damaged, or is not perfmapd's.\nName another directory with --state-dir."
+        ) from None
+    if found != FORMAT:
+        raise PerfmapdError(
+            f"{directory} holds a recording of format {found}, and this release knows format "
+            f"{FORMAT}.\nUpgrade perfmapd, or name another directory with --state-dir."
+        )
+
+
+def write_marker(directory: Path) -> None:
+    draft = directory / f"{MARKER}.new"
+    with draft.open("w") as file:
+        print(json.dumps({"perfmapd_format": FORMAT}), file=file, flush=True)
+        os.fsync(file.fileno())
+    draft.rename(directory / MARKER)
+
+
+# An open-file-description lock dies with its holder, and can be tested without being taken.
+def take_lock(fd: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_locked(directory: Path) -> bool:
+    try:
+        with (directory / LOCK).open("rb") as file:
+            held = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+    except OSError:
+        return False
+    return bool(_FLOCK.unpack(held)[0] != fcntl.F_UNLCK)

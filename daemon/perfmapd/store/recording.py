@@ -1,0 +1,61 @@
+"""Opens a recording for reading, whether or not a recorder is adding to it."""
+
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.store import layout
+from perfmapd.store.segment import Segment
+
+
+class Recording:
+    """For one thread. Each segment is read as it stood when first asked for."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.damage: list[str] = []  # what could not be read, for the user's eyes
+        self._segments: dict[int, Segment | None] = {}
+        try:
+            layout.check_format(directory)
+            self._numbers = layout.segment_numbers(directory)
+        except (FileNotFoundError, NotADirectoryError):
+            raise PerfmapdError(
+                f"there is no recording in {directory}.\n"
+                "Name the directory that perfmapd was given as --state-dir, or that it printed."
+            ) from None
+        except PermissionError:
+            raise PerfmapdError(
+                f"cannot read the recording in {directory}: permission denied.\n"
+                "Run as the user who recorded it, or with sudo."
+            ) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for segment in filter(None, self._segments.values()):
+            segment.close()
+
+    def is_being_written(self) -> bool:
+        return layout.is_locked(self.directory)
+
+    def newest_first(self) -> Iterator[Segment]:
+        return filter(None, map(self._segment, reversed(self._numbers)))
+
+    def oldest_first(self) -> Iterator[Segment]:
+        return filter(None, map(self._segment, self._numbers))
+
+    def _segment(self, number: int) -> Segment | None:
+        if number not in self._segments:
+            folder = layout.segment_folder(self.directory, number)
+            try:
+                self._segments[number] = Segment(folder, self.damage)
+            except (OSError, sqlite3.Error, ValueError, TypeError, KeyError) as error:
+                self._segments[number] = None
+                samples = folder / layout.SAMPLES
+                is_starting = number == self._numbers[-1] and self.is_being_written()
+                if not is_starting and samples.exists() and samples.stat().st_size:
+                    self.damage.append(f"{folder} cannot be read, and is left out: {error}")
+        return self._segments[number]

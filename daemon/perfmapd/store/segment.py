@@ -1,0 +1,167 @@
+"""Reads one segment, which needs no other."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from perfmapd.maps.events import Identity
+from perfmapd.maps.facts import Cause, Doubt, IdentityFact, ProcessFact, SpaceFact, ThreadName
+from perfmapd.maps.mapping import FOREVER, Backing, Ending, Lifetime, Mapping
+from perfmapd.native.samples import SampleBlock
+from perfmapd.store import layout
+from perfmapd.store.blocks import Block, scan_blocks
+from perfmapd.store.index import KERNEL_KEY_PREFIX, Image
+from perfmapd.store.summary import Setup, Summary, Totals
+
+_UNSIGNED = 2**64 - 1
+_ENDINGS = list(Ending)
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    uri = path.absolute().as_uri() + "?mode=ro"
+    if not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
+        uri += "&immutable=1"  # else an index left in WAL mode wants to create files
+    db = sqlite3.connect(uri, uri=True)
+    db.execute("BEGIN")
+    return db
+
+
+class Segment:
+    def __init__(self, folder: Path, damage: list[str]) -> None:
+        self._folder, self._damage = folder, damage
+        self._connection: sqlite3.Connection | None = None
+        self._backings: dict[int, Backing] = {}
+        ((text,),) = self._db.execute("SELECT json FROM summary")
+        found = json.loads(text)
+        self.summary = Summary(
+            **found | {"setup": Setup(**found["setup"]), "totals": Totals(**found["totals"])}
+        )
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        self._connection = self._connection or _connect(self._folder / layout.INDEX)
+        return self._connection
+
+    def close(self) -> None:
+        """Give back the descriptors. The segment opens again if it is asked more."""
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        with (self._folder / layout.SAMPLES).open("rb") as file:
+            blocks = list(scan_blocks(file.fileno(), 0, os.fstat(file.fileno()).st_size))
+        counted = self.summary.sample_bytes
+        if missing := counted - sum(b.end - b.offset for b in blocks if b.end <= counted):
+            self._damage.append(f"{missing} bytes of {file.name} are damaged, and are left out")
+        return blocks
+
+    def totals(self) -> Totals:
+        # A recorder that was killed may have stored samples since its last commit.
+        with (self._folder / layout.SAMPLES).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            later = scan_blocks(file.fileno(), self.summary.sample_bytes, size)
+            return self.summary.totals.plus(Totals(sum(block.header.items for block in later)))
+
+    def sample_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
+        """The blocks that may hold samples from between these times."""
+        with (self._folder / layout.SAMPLES).open("rb") as file:
+            for block in self._blocks:
+                if block.header.last_ns < since_ns or block.header.first_ns > until_ns:
+                    continue
+                try:
+                    yield SampleBlock(block.read(file.fileno()) or bytearray())
+                except ValueError:
+                    self._damage.append(
+                        f"{block.header.items} samples at byte {block.offset} of {file.name} "
+                        "are damaged, and are left out"
+                    )
+
+    def processes(self, pid: int | None = None) -> list[ProcessFact]:
+        where, arguments = ("", ()) if pid is None else ("WHERE pid = ?", (pid,))
+        rows = self._db.execute(f"SELECT * FROM processes {where} ORDER BY id", arguments)
+        return list(map(ProcessFact._make, rows))
+
+    def thread_names(self, process: int) -> list[ThreadName]:
+        query = "SELECT * FROM thread_names WHERE process = ? ORDER BY since_ns"
+        return list(map(ThreadName._make, self._db.execute(query, (process,))))
+
+    def identities(self, process: int) -> list[IdentityFact]:
+        query = "SELECT since_ns, json, inherited FROM identities WHERE process = ? ORDER BY 1"
+        return [
+            IdentityFact(process, since_ns, Identity(**json.loads(text)), bool(inherited))
+            for since_ns, text, inherited in self._db.execute(query, (process,))
+        ]
+
+    def spaces(self, process: int) -> list[SpaceFact]:
+        query = "SELECT * FROM spaces WHERE process = ? ORDER BY id"
+        return list(map(SpaceFact._make, self._db.execute(query, (process,))))
+
+    def doubts(self, space: int) -> list[Doubt]:
+        query = "SELECT cause, since_ns, until_ns FROM doubts WHERE space = ?"
+        return [
+            Doubt(space, Cause(cause), since_ns, until_ns)
+            for cause, since_ns, until_ns in self._db.execute(query, (space,))
+        ]
+
+    def lifetimes(
+        self, space: SpaceFact, code_only: bool, since_ns: int = 0, until_ns: int = FOREVER
+    ) -> list[Lifetime]:
+        """At least the mappings that were alive at some time between the two.
+
+        They are not clipped to the life of the space: an inherited one was born before it.
+        """
+        line = [space]  # and its ancestors, as far as they lent it mappings
+        while (parent := line[-1].parent) is not None and parent < line[-1].id:
+            row = self._db.execute("SELECT * FROM spaces WHERE id = ?", (parent,)).fetchone()
+            line.append(SpaceFact._make(row))
+        inherited: dict[tuple[int, int], Lifetime] = {}
+        while True:
+            holder = line.pop()
+            first_ns, last_ns = (line[-1].born_ns,) * 2 if line else (since_ns, until_ns)
+            # A space has a row for an inherited mapping only if it ended it.
+            own = self._own_lifetimes(holder, code_only, first_ns, last_ns)
+            found = inherited | {(life.mapping.born_ns, life.mapping.start): life for life in own}
+            if not line:
+                return list(found.values())
+            inherited = {
+                key: Lifetime(life.mapping)
+                for key, life in found.items()
+                if life.mapping.born_ns <= first_ns < life.died_ns
+            }
+
+    def _own_lifetimes(
+        self, space: SpaceFact, code_only: bool, since_ns: int, until_ns: int
+    ) -> Iterator[Lifetime]:
+        rows = self._db.execute(
+            "SELECT born_ns, start, size, offset, perms, backing, reported_ns, died_ns, ending "
+            "FROM lifetimes WHERE space = ? AND executable IN (?, 1) AND born_ns <= ? "
+            "AND (died_ns > ? OR born_ns <= ?)",
+            (space.id, int(code_only), until_ns, since_ns, space.born_ns),
+        )
+        for born, start, size, offset, perms, backing, reported, died, ending in rows:
+            start &= _UNSIGNED
+            backing = self._backing(backing)
+            mapping = Mapping(
+                start, start + size, offset & _UNSIGNED, perms, backing, born, reported
+            )
+            yield Lifetime(mapping, died, _ENDINGS[ending])
+
+    def _backing(self, number: int) -> Backing:
+        if number not in self._backings:
+            query = "SELECT device, inode, path FROM backings WHERE id = ?"
+            device, inode, path = self._db.execute(query, (number,)).fetchone()
+            self._backings[number] = Backing(device, inode & _UNSIGNED, path)
+        return self._backings[number]
+
+    def images(self, key: str) -> list[Image]:
+        query = "SELECT * FROM images WHERE key = ? ORDER BY id"
+        return list(map(Image._make, self._db.execute(query, (key,))))
+
+    def kernel_images(self) -> list[Image]:
+        query = "SELECT * FROM images WHERE key GLOB ? ORDER BY id"
+        return list(map(Image._make, self._db.execute(query, (KERNEL_KEY_PREFIX + "*",))))

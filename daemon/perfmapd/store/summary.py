@@ -1,0 +1,55 @@
+"""What a segment says of itself."""
+
+from collections import Counter
+from typing import NamedTuple
+
+
+class Totals(NamedTuple):
+    """Counted from the start of the recording, so the latest segment's are the whole's."""
+
+    samples: int = 0
+    map_events: int = 0
+    processes: int = 0
+    skipped_samples: int = 0
+    unsecured_binaries: int = 0
+    lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
+
+    def plus(self, more: "Totals") -> "Totals":
+        lost = Counter(self.lost)
+        lost.update(more.lost)
+        return Totals(
+            self.samples + more.samples,
+            self.map_events + more.map_events,
+            self.processes + more.processes,
+            self.skipped_samples + more.skipped_samples,
+            self.unsecured_binaries + more.unsecured_binaries,
+            dict(lost),
+        )
+
+
+class Setup(NamedTuple):
+    """How one run of the recorder was set up."""
+
+    host: str
+    boot_id: str
+    architecture: str
+    kernel: str
+    target: str
+    cgroup: str | None
+    events: list[str]  # a sample's event is an index into this
+    frequency: int | None
+    period: int | None
+    call_graph: str
+    samples_kernel: bool
+    unmap_source: str
+    unmap_reason: str | None  # why it is not the probe
+
+
+class Summary(NamedTuple):
+    setup: Setup
+    run: int  # the number of the run's first segment. Process and space ids are the run's own.
+    wall_offset_ns: int  # CLOCK_REALTIME less CLOCK_MONOTONIC, when the segment began
+    started_ns: int
+    tracked_ns: int  # the index holds all that happened up to here
+    sample_bytes: int  # the part of the samples file that `totals` has counted
+    totals: Totals

@@ -1,0 +1,73 @@
+"""Copies of the code that ran, named by their content: OWNER/SHA256."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from perfmapd.native.blocks import compress, decompress
+from perfmapd.store import layout
+
+_NAME = re.compile(r"\d+/[0-9a-f]{64}")
+_LARGEST_TABLE = 1 << 28
+
+
+class OverQuotaError(Exception):
+    pass
+
+
+class VaultWriter:
+    """For one thread."""
+
+    def __init__(self, directory: Path, quota: int) -> None:
+        self._folder = directory / layout.BINARIES
+        self._quota = quota
+        self._used: Counter[str] = Counter()
+        for file in self._folder.glob("*/*"):
+            self._used[file.parent.name] += file.stat().st_size
+
+    def add(self, owner: int, size: int, chunks: Iterable[bytes]) -> str:
+        """Keep the bytes, at their owner's expense, and return their name."""
+        import hashlib  # brings in OpenSSL, which readers of the vault do without
+
+        digest = hashlib.sha256()
+        folder, draft = self._folder / str(owner), self._folder / "draft"
+        # With no room for it, it may still be here already.
+        fits = self._used[folder.name] + size <= self._quota
+        if size > self._quota:
+            raise OverQuotaError
+        try:
+            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                for chunk in chunks:
+                    digest.update(chunk)
+                    if fits:
+                        file.write(chunk)
+            if not (kept := folder / digest.hexdigest()).exists():
+                if not fits:
+                    raise OverQuotaError
+                folder.mkdir(mode=0o700, exist_ok=True)
+                draft.rename(kept)
+                self._used[folder.name] += size
+        finally:
+            draft.unlink(missing_ok=True)
+        return f"{folder.name}/{kept.name}"
+
+    def add_table(self, text: bytes | memoryview) -> str:
+        """Keep a table of kernel symbols."""
+        packed = len(text).to_bytes(4, "little") + compress(text)
+        return self.add(0, len(packed), [packed])
+
+
+def vault_path(directory: Path, name: str) -> Path:
+    # The name comes from a recording, which may come from anyone.
+    return directory / layout.BINARIES / (name if _NAME.fullmatch(name) else "no/such/file")
+
+
+def read_table(directory: Path, name: str) -> bytearray | None:
+    """None if the table is missing or damaged."""
+    try:
+        packed = vault_path(directory, name).read_bytes()
+    except OSError:
+        return None
+    return decompress(packed[4:], min(int.from_bytes(packed[:4], "little"), _LARGEST_TABLE))

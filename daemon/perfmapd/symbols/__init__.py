@@ -1,0 +1,1 @@
+"""Sources of names, one a file."""

@@ -1,0 +1,27 @@
+// Splits its CPU time 60/30/10 by the clock. Usage: split SECONDS
+#include <stdlib.h>
+#include <time.h>
+
+static double cpu_seconds(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
+    return (double)t.tv_sec + (double)t.tv_nsec / 1e9;
+}
+
+#define BURNER(name)                                            \
+    __attribute__((noipa)) void name(double until) {            \
+        while (cpu_seconds() < until)                           \
+            for (volatile int i = 0; i < 200000; i++) continue; \
+    }
+
+BURNER(sixty)
+BURNER(thirty)
+BURNER(ten)
+
+int main(int argc, char **argv) {
+    double start = cpu_seconds(), seconds = argc > 1 ? atof(argv[1]) : 1;
+    sixty(start + 0.6 * seconds);
+    thirty(start + 0.9 * seconds);
+    ten(start + seconds);
+    return 0;
+}
