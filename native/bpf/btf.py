@@ -1,72 +1,63 @@
 """Member offsets of kernel structures, from BTF.
 
-libbpf could answer, but refuses a whole file in which it meets one kind of type newer than
-itself. This stops reading once it has its answers, and they all come early.
+libbpf could answer, but an older one refuses the whole of a newer kernel's file. This needs only
+the sizes of the records that lie before the ones it wants.
 """
 
 import struct
 from collections.abc import Iterator
 
 _STRUCT, _UNION = 4, 5
-# The bytes that follow a type's header, by kind: fixed, and for each of its `vlen` items.
-_FIXED = {1: 4, 3: 12, 14: 4, 17: 4}
-_EACH = {4: 12, 5: 12, 6: 8, 13: 8, 15: 12, 19: 12}
-_LAST_KIND = 19
+# A type's size in words, by kind: its fixed part, and what each of its `vlen` items adds.
+_FIXED = [3 + {1: 1, 3: 3, 14: 1, 17: 1}.get(kind, 0) for kind in range(20)]
+_EACH = [{4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}.get(kind, 0) for kind in range(20)]
 
 
 class Btf:
+    """Every failure is a ValueError."""
+
     def __init__(self, data: bytes) -> None:
-        try:
-            magic, _, _, header, start, size, strings = struct.unpack_from("=HBBIIII", data)
-        except struct.error:
-            magic = 0
-        if magic != 0xEB9F:
+        if len(data) < 24 or struct.unpack_from("=H", data) != (0xEB9F,):
             raise ValueError("not BTF")
-        self._data = data
-        self._strings = header + strings
-        self._next = header + start
-        self._end = min(self._next + size, len(data))
-        self._types = [0]  # where each type starts; ids count from 1
-        self._structs: dict[bytes, int] = {}
+        header, start, size, strings = struct.unpack_from("=IIII", data, 4)
+        types = memoryview(data)[header + start : header + start + size]
+        self._words = words = types[: len(types) // 4 * 4].cast("I")
+        self._strings = data[header + strings :]
+        self._types = types_at = [0]  # where each type starts; ids count from 1
+        self._structs: dict[int, int] = {}  # ids, by where the name starts
+        at, fixed, each = 0, _FIXED, _EACH
+        try:
+            while True:  # there are over 100,000, and the recorder is waiting
+                info = words[at + 1]
+                kind = info >> 24 & 0x1F
+                if kind == _STRUCT:
+                    self._structs.setdefault(words[at], len(types_at))
+                types_at.append(at)
+                at += fixed[kind] + each[kind] * (info & 0xFFFF)
+        except IndexError:
+            pass  # the end, or a kind that is newer than this list
 
     def offset(self, structure: str, member: str) -> int:
-        name = structure.encode()
-        while name not in self._structs:
-            self._read_type(structure)
+        name = self._strings.find(b"\0%s\0" % structure.encode()) + 1
+        if not name or name not in self._structs:
+            raise ValueError(f"the kernel's BTF has no struct {structure}")
         for found, bits in self._members(self._structs[name], depth=0):
-            if found == member.encode():
+            if self._strings.startswith(b"%s\0" % member.encode(), found):
                 return bits // 8
         raise ValueError(f"the kernel's struct {structure} has no member {member}")
 
-    def _read_type(self, sought: str) -> None:
-        at = self._next
-        if at + 12 > self._end:
-            raise ValueError(f"the kernel's BTF has no {sought}")
-        name, info = struct.unpack_from("=II", self._data, at)
-        kind = info >> 24 & 0x1F
-        self._next += 12 + _FIXED.get(kind, 0) + _EACH.get(kind, 0) * (info & 0xFFFF)
-        if kind > _LAST_KIND or self._next > self._end:
-            raise ValueError(f"the kernel's BTF cannot be read as far as {sought}")
-        if kind == _STRUCT and name:
-            self._structs.setdefault(self._string(name), len(self._types))
-        self._types.append(at)
-
-    def _members(self, type_id: int, depth: int) -> Iterator[tuple[bytes, int]]:
+    def _members(self, type_id: int, depth: int) -> Iterator[tuple[int, int]]:
         """Names and bit offsets, those inside nameless structs and unions too."""
-        while type_id >= len(self._types):
-            self._read_type(f"type {type_id}")
-        at = self._types[type_id]
-        (info,) = struct.unpack_from("=I", self._data, at + 4)
-        if not type_id or depth > 8 or info >> 24 & 0x1F not in (_STRUCT, _UNION):
+        if not 0 < type_id < len(self._types) or depth > 8:
             return
-        members = self._data[at + 12 : at + 12 + 12 * (info & 0xFFFF)]
-        for name, inner, place in struct.iter_unpack("=III", members):
+        at = self._types[type_id]
+        info = self._words[at + 1]
+        if info >> 24 & 0x1F not in (_STRUCT, _UNION):
+            return
+        members = self._words[at + 3 : at + 3 + 3 * (info & 0xFFFF)]
+        for name, inner, place in zip(members[::3], members[1::3], members[2::3], strict=False):
             bits = place & 0xFFFFFF  # the top byte is a bitfield's width
             if name:
-                yield self._string(name), bits
+                yield name, bits
             else:
                 yield from ((found, bits + more) for found, more in self._members(inner, depth + 1))
-
-    def _string(self, offset: int) -> bytes:
-        start = self._strings + offset
-        return self._data[start : self._data.find(b"\0", start)]

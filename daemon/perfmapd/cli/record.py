@@ -1,6 +1,7 @@
 """perfmapd."""
 
 import shlex
+import sys
 from argparse import REMAINDER, ArgumentParser
 from collections.abc import MutableMapping, Sequence
 from pathlib import Path
@@ -84,6 +85,8 @@ def _record(argv: Sequence[str]) -> int:
     if config.unmap_source != "procfs":
         loader = ProbeLoader(follows_pids=bool(config.pid or config.command))
     try:
+        # structlog imports rich wherever it finds it, which costs 0.1 s and megabytes for nothing.
+        sys.modules["rich"] = None  # type: ignore[assignment]
         # The rest is imported while the probe compiles.
         from perfmapd.recorder.session import record
 

@@ -59,6 +59,7 @@ class ProbeLoader:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
+                cwd="/",  # the compiler looks for headers here
                 start_new_session=True,
             )
         except FileNotFoundError:
