@@ -23,7 +23,9 @@ SECONDS = 5
 
 
 def output(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=True
+    ).stdout
 
 
 def megabytes(pid: int) -> float:

@@ -1,0 +1,118 @@
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from harness import PIPES, PROGRAMS, ROOT, Puppet, Run, output, require, require_program
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("PERFMAPD_REQUIRE_ALL") == "1":
+        report.outcome = "failed"
+        report.longrepr = f"PERFMAPD_REQUIRE_ALL is set: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def public():
+    """A folder that every user can read, which pytest's own is not."""
+    with tempfile.TemporaryDirectory(prefix="perfmapd-test-") as name:
+        os.chmod(name, 0o755)
+        yield Path(name)
+
+
+@pytest.fixture(autouse=True)
+def _own_runs_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
+
+
+@pytest.fixture(scope="session")
+def build(public):
+    built = {}
+
+    def build(source, *flags):
+        if (source, flags) not in built:
+            compiler = {".c": "cc", ".cpp": "c++", ".rs": "rustc"}[Path(source).suffix]
+            require_program(compiler)
+            usual = [] if compiler == "rustc" else ["-O1", "-fno-omit-frame-pointer", "-pthread"]
+            program = Path(tempfile.mkdtemp(dir=public), Path(source).stem)
+            program.parent.chmod(0o755)
+            output(compiler, *usual, PROGRAMS / source, *flags, "-o", program)
+            built[source, flags] = program
+        return built[source, flags]
+
+    return build
+
+
+@pytest.fixture
+def spawn():
+    """Starts processes that do not outlive the test."""
+    started = []
+
+    def spawn(*command, **options):
+        started.append(subprocess.Popen(list(map(str, command)), **options))
+        return started[-1]
+
+    yield spawn
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def record(tmp_path):
+    paranoid = Path("/proc/sys/kernel/perf_event_paranoid")
+    require(paranoid.exists(), "needs perf events")
+    require(os.geteuid() == 0 or int(paranoid.read_text()) <= 2, "needs root")
+    runs, numbers = [], itertools.count()
+
+    def record(*arguments, **options):
+        runs.append(Run(tmp_path / f"run{next(numbers)}", arguments, **options))
+        return runs[-1]
+
+    yield record
+    for run in runs:
+        run.process.terminate()
+        try:
+            run.process.wait(20)
+        finally:
+            run.process.kill()
+
+
+@pytest.fixture
+def puppet(build, spawn):
+    return Puppet(spawn(build("puppet.c"), **PIPES))
+
+
+@pytest.fixture(scope="session")
+def install(public):
+    """Installs a requirement in a fresh virtualenv outside the checkout, and returns its bin."""
+
+    def install(name, requirement):
+        require(Path("/usr/bin/python3").exists(), "needs the system's Python")
+        output("/usr/bin/python3", "-m", "venv", public / name, umask=0o022)
+        output(public / name / "bin/pip", "install", requirement, umask=0o022, timeout=280)
+        return public / name / "bin"
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def wheel_bin(public, install):
+    """The commands of a wheel, built by way of a source distribution."""
+    source = shutil.copytree(
+        ROOT, public / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
+    )
+    output(sys.executable, "-m", "build", "--outdir", public / "dist", source, timeout=280)
+    return install("wheel", next((public / "dist").glob("*.whl")))

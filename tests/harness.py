@@ -1,0 +1,173 @@
+"""Runs the installed commands as a user would."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "tests/programs"
+BIN = Path(sys.executable).parent
+PAGE = os.sysconf("SC_PAGESIZE")
+NOBODY = 65534
+# For tests that are not about unmaps, and need not wait for the probe to compile.
+NO_PROBE = ("--unmap-source", "procfs")
+
+
+def require(condition, reason):
+    if not condition:
+        pytest.skip(reason)
+
+
+def require_root():
+    require(os.geteuid() == 0, "needs root")
+
+
+def require_program(name):
+    require(shutil.which(name), f"needs {name}")
+
+
+def run(*command, **options):
+    options = {"capture_output": True, "text": True, "timeout": 120} | options
+    return subprocess.run(list(map(str, command)), check=False, **options)
+
+
+def output(*command, **options):
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def perfmapd(*arguments, **options):
+    return run(BIN / "perfmapd", *arguments, **options)
+
+
+def perfmapctl(*arguments, **options):
+    return run(BIN / "perfmapctl", *arguments, **options)
+
+
+def rows_of(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def assert_refused(done, status, *phrases):
+    """One message, with a cause and a cure."""
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    assert len(done.stderr.splitlines()) >= 2
+    for phrase in phrases:
+        assert phrase in done.stderr
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def now():
+    return f"mono:{time.monotonic_ns()}"
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class Run:
+    """One perfmapd. Questions go to its socket while it lives, and then to its directory."""
+
+    def __init__(self, folder, arguments, prefix=(BIN / "perfmapd",), state=None, **options):
+        folder.mkdir()
+        self.state, self.socket = state or folder / "state", folder / "socket"
+        self._log = folder / "log"
+        command = [*prefix, "--state-dir", self.state, "--socket", self.socket, *arguments]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stderr=log, **options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def begun(self):
+        wait_until(lambda: self.socket.exists() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def wait(self, status=0):
+        assert self.process.wait(90) == status, self.log
+        assert "Traceback" not in self.log
+        return self
+
+    def stop(self, status=0):
+        self.process.send_signal(signal.SIGTERM)
+        return self.wait(status)
+
+    def where(self):
+        is_live = self.process.poll() is None
+        return ("--socket", self.socket) if is_live else ("--state-dir", self.state)
+
+    def ask(self, *question):
+        return rows_of(output(BIN / "perfmapctl", *self.where(), *question, "--json"))
+
+    def status(self):
+        return self.ask("status")[0]
+
+    def shares(self, *filters):
+        """Self share by function."""
+        shares = {}
+        for row in self.ask("report", *filters):
+            shares[row["symbol"]] = shares.get(row["symbol"], 0) + row["self_share"]
+        return shares
+
+
+class Puppet:
+    """Drives programs/puppet.c, directly or as a recorder's command."""
+
+    def __init__(self, process):
+        self.process = process
+        self.pid = self.do("pid")
+
+    def do(self, *words):
+        print(*words, file=self.process.stdin, flush=True)
+        return int(self.process.stdout.readline())
+
+    def quit(self):
+        self.process.stdin.close()
+
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+
+def _runs(mappings):
+    """The same for two maps that agree page by page, wherever each draws its boundaries."""
+    runs = []
+    for start, end, perms, offset, device, inode, path in mappings:
+        shown = (perms, offset - start if device != "00:00" else 0, device, inode, path)
+        if runs and runs[-1][1:] == [start, shown]:
+            runs[-1][1] = end
+        else:
+            runs.append([start, end, shown])
+    return [(hex(start), hex(end), *shown) for start, end, shown in runs]
+
+
+def kernel_map(pid):
+    mappings = []
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        span, perms, offset, device, inode, *path = line.split(None, 5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        mappings.append((start, end, perms, int(offset, 16), device, int(inode), "".join(path)))
+    return _runs(mappings)
+
+
+def our_map(rows):
+    fields = ("perms", "offset", "device", "inode", "path")
+    return _runs((int(r["start"], 16), int(r["end"], 16), *map(r.get, fields)) for r in rows)

@@ -1,0 +1,213 @@
+"""--pid, --cgroup and the whole machine record all of their target, and nothing else."""
+
+import os
+import resource
+import shutil
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from harness import (
+    BIN,
+    NO_PROBE,
+    NOBODY,
+    PAGE,
+    PIPES,
+    Puppet,
+    kernel_map,
+    our_map,
+    output,
+    require,
+    require_root,
+    rows_of,
+    wait_until,
+)
+
+
+def test_pid_takes_present_and_future_threads_and_descendants(record, build, spawn):
+    puppet = Puppet(spawn(build("puppet.c"), **PIPES))
+    bystander = spawn(build("split.c"), 60)
+    child = puppet.do("fork")
+    puppet.do("threads", 2)
+    run = record("--freq", 499, "--pid", puppet.pid).begun()
+    puppet.do("finish", 100)
+    puppet.do("threads", 1)
+    puppet.do("finish", 100)
+    grandchild = puppet.do("child", 100)
+    puppet.quit()
+    run.wait()
+    rows = run.ask("ps")
+    assert [(row["pid"], row["ppid"], row["comm"]) for row in rows] == [
+        (puppet.pid, os.getpid(), "puppet"),
+        (child, puppet.pid, "puppet"),
+        (grandchild, child, "puppet"),
+    ]
+    assert all(row["started_ns"] < row["ended_ns"] for row in rows)
+    samples = run.ask("samples")
+    assert len({s["tid"] for s in samples if s["symbol"] == "burn_in_thread"}) == 3
+    assert bystander.pid not in {sample["pid"] for sample in samples}
+    assert "burn_in_child" in run.log
+
+
+def test_the_recorder_ends_with_its_last_target(record, build, spawn):
+    first, second = (Puppet(spawn(build("puppet.c"), **PIPES)) for _ in range(2))
+    run = record(*NO_PROBE, "--pid", first.pid, "--pid", second.pid).begun()
+    first.quit()
+    first.process.wait()
+    second.do("burn", 100)
+    assert run.status()["recording"]
+    second.quit()
+    assert not run.wait().status()["recording"]
+    assert not run.socket.exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stores_everything_and_leaves_the_target_running(record, puppet, number):
+    run = record(*NO_PROBE, "--freq", 999, "--pid", puppet.pid).begun()
+    puppet.do("burn", 200)
+    run.process.send_signal(number)
+    assert run.wait().status()["samples"] > 150
+    assert puppet.do("pid") == puppet.pid
+    assert run.ask("ps")[0]["ended_ns"] is None
+
+
+def test_duration_ends_the_run(record, puppet):
+    assert (
+        not record(*NO_PROBE, "--duration", "200ms", "--pid", puppet.pid)
+        .wait()
+        .status()["recording"]
+    )
+
+
+def test_a_process_whose_leader_has_exited(record, puppet):
+    puppet.do("hand-over")
+    wait_until(lambda: not Path(f"/proc/{puppet.pid}/maps").read_text())
+    run = record("--pid", puppet.pid).begun()
+    puppet.do("burn", 200)
+    puppet.quit()
+    assert run.wait().shares()["burn"] > 0.8
+
+
+def test_two_thousand_threads(record, puppet):
+    require(
+        resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 4200 * os.cpu_count(), "needs descriptors"
+    )
+    assert puppet.do("threads", 2000) == 0
+    run = record(*NO_PROBE, "--freq", 2000, "--pid", puppet.pid).begun()
+    puppet.do("finish", 3)
+    assert len({s["tid"] for s in run.ask("samples") if s["comm"] == "worker"}) > 1900
+
+
+def test_threads_born_while_attaching_are_sampled_once(record, build, spawn):
+    churn = spawn(build("churn.c"), **PIPES)
+    run = record(*NO_PROBE, "--event", "cpu-clock", "--freq", 2000, "--pid", churn.pid).begun()
+    time.sleep(1)
+    samples = run.stop().ask("samples")
+    threads = Counter(sample["tid"] for sample in samples)
+    assert len(threads) > 20
+    assert sorted(threads.values())[len(threads) // 2] in range(8, 14)  # 5 ms each
+
+
+def test_a_setuid_exec_is_attached_to_again(record, build, public):
+    require_root()
+    program = shutil.copy(build("puppet.c"), public / "setuid-puppet")
+    os.chmod(program, 0o4755)
+    require(
+        not os.statvfs(public).f_flag & os.ST_NOSUID, "needs a temporary folder that allows setuid"
+    )
+    try:
+        run = record("--user", NOBODY, "--", "env", program, **PIPES)
+        puppet = Puppet(run.process)
+    finally:
+        os.unlink(program)
+    wait_until(lambda: run.status()["lost_by_cause"]["detached"])
+    assert our_map(run.ask("maps", puppet.pid)) == kernel_map(puppet.pid)
+    puppet.do("burn", 200)
+    assert run.shares()["burn"] > 0.7
+    assert [(row["comm"], row["ended_ns"]) for row in run.ask("ps")] == [("setuid-puppet", None)]
+
+
+@pytest.fixture
+def cgroup():
+    require_root()
+    mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
+    roots = [Path(fields[1]) for fields in mounts if fields[2] == "cgroup2"]
+    require(roots and os.access(roots[0], os.W_OK), "needs cgroup v2")
+    (path := roots[0] / f"perfmapd-test-{os.getpid()}").mkdir()
+    (path / "inner").mkdir()
+    yield path
+    for folder in (path / "inner", path):
+        if folder.exists():
+            for pid in (folder / "cgroup.procs").read_text().split():
+                os.kill(int(pid), signal.SIGKILL)
+            wait_until(lambda folder=folder: not (folder / "cgroup.procs").read_text())
+            folder.rmdir()
+
+
+def test_cgroup_takes_members_and_newcomers_and_ends_when_removed(cgroup, record, build, spawn):
+    member, newcomer, outsider = (Puppet(spawn(build("puppet.c"), **PIPES)) for _ in range(3))
+    (cgroup / "cgroup.procs").write_text(str(member.pid))
+    run = record("--freq", 499, "--cgroup", cgroup).begun()
+    (cgroup / "inner/cgroup.procs").write_text(str(newcomer.pid))
+    for puppet in (newcomer, member, outsider):
+        puppet.do("burn", 200)
+        puppet.do("munmap", puppet.do("mmap", 0, 3 * PAGE, 1) + PAGE, PAGE)
+    assert {row["pid"] for row in run.ask("ps")} == {member.pid, newcomer.pid}
+    for puppet in (member, newcomer):
+        assert run.shares("--pid", puppet.pid)["burn"] > 0.9
+        assert our_map(run.ask("maps", puppet.pid)) == kernel_map(puppet.pid)
+    assert {s["pid"] for s in run.ask("samples", "--cgroup", cgroup / "inner")} == {newcomer.pid}
+    before = run.status()["map_events"]
+    outsider.do("storm", 1000)
+    assert run.status()["map_events"] == before
+    for puppet in (member, newcomer):
+        puppet.quit()
+        puppet.process.wait()
+    (cgroup / "inner").rmdir()
+    cgroup.rmdir()
+    run.wait()
+
+
+def test_the_probe_ignores_processes_that_are_not_targets(record, puppet, build, spawn):
+    require_root()
+    run = record("--pid", puppet.pid).begun()
+    Puppet(spawn(build("puppet.c"), **PIPES)).do("storm", 1000)
+    assert run.status()["map_events"] == 0
+
+
+def in_own_pid_namespace(script, folder):
+    require_root()
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    unshare = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
+    return output(*unshare, "sh", "-ec", script, cwd=folder, env=environment)
+
+
+def test_the_whole_machine_is_that_of_the_recorders_pid_namespace(build, spawn, tmp_path):
+    spawn(shutil.copy(build("split.c"), tmp_path / "outsider"), 60)
+    script = f"""
+        {build("split.c")} 60 &
+        perfmapd --state-dir state --socket socket --freq 499 & recorder=$!
+        until [ -S socket ]; do sleep 0.05; done
+        {build("shapes.cpp")}
+        kill $recorder; wait $recorder
+        for question in status ps report; do perfmapctl --state-dir state $question --json; done
+    """
+    status, *rows = rows_of(in_own_pid_namespace(script, tmp_path))
+    assert (status["unmap_source"], status["target"]) == ("bcc", "the whole machine")
+    assert status["skipped_samples"] > 0
+    assert {"sh", "split", "shapes", "perfmapd"} <= {row.get("comm") for row in rows}
+    assert {"sixty", "geometry::Circle<double>::spin"} <= {row.get("symbol") for row in rows}
+    assert "outsider" not in str(rows)
+
+
+def test_the_probe_follows_a_command_in_a_pid_namespace(build, tmp_path):
+    script = f"""
+        echo storm 100 | perfmapd --state-dir state --socket socket -- sh -c '{build("puppet.c")}; :' >&2
+        perfmapctl --state-dir state maps --json $(perfmapctl --state-dir state ps | awk '/puppet/ {{print $1}}')
+    """
+    rows = rows_of(in_own_pid_namespace(script, tmp_path))
+    assert all(row["exact"] for row in rows)
+    assert not any(row["perms"] == "r-xp" and not row["path"] for row in rows)

@@ -1,0 +1,276 @@
+// Plays the kernel's part against the drain, with files for rings. Built with ASan and UBSan.
+// Usage: drain_test CASE
+#include <assert.h>
+#include <fcntl.h>
+#include <linux/perf_event.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "journal.h"
+
+#define RINGS 4  // the last holds map events
+#define MAP_RING (RINGS - 1)
+#define RING_SIZE (64 << 10)
+
+static struct pm_drain *drain;
+static struct perf_event_mmap_page *rings[RINGS];
+static int samples_fd, journal_fd;
+static struct pm_progress progress;
+
+static uint64_t random_word(void) {
+    static uint64_t state = 88172645463325252ull;
+    return state ^= state << 13, state ^= state >> 7, state ^= state << 17;
+}
+
+static void set_up(void) {
+    drain = pm_drain_new(eventfd(0, 0), eventfd(0, 0));
+    for (uint32_t i = 0; i < RINGS; i++) {
+        int fd = memfd_create("ring", 0);
+        size_t size = (size_t)getpagesize() + RING_SIZE;
+        assert(!ftruncate(fd, (off_t)size) && !pm_drain_add_ring(drain, fd, RING_SIZE, i, i != MAP_RING));
+        rings[i] = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    }
+    assert(!pm_drain_add_event(drain, 7, 0, 0, true, 0));
+    pm_drain_flush(drain, samples_fd = memfd_create("samples", 0), journal_fd = memfd_create("journal", 0), &progress);
+}
+
+static void flush(void) { pm_drain_flush(drain, -1, -1, &progress); }
+
+// `words[0]` is left for the header.
+static bool publish(int ring, uint32_t type, uint16_t misc, uint64_t *words, size_t count) {
+    struct perf_event_header header = {type, misc, (uint16_t)(8 * count)};
+    memcpy(words, &header, sizeof header);
+    uint64_t head = rings[ring]->data_head;
+    if (head + header.size - __atomic_load_n(&rings[ring]->data_tail, __ATOMIC_ACQUIRE) > RING_SIZE) return false;
+    uint64_t *data = (uint64_t *)((char *)rings[ring] + getpagesize());
+    for (size_t i = 0; i < count; i++) data[(head / 8 + i) % (RING_SIZE / 8)] = words[i];
+    __atomic_store_n(&rings[ring]->data_head, head + header.size, __ATOMIC_RELEASE);
+    return true;
+}
+
+// Everything in the sample follows from its time, so that a reader can check it.
+static bool publish_sample(int ring, uint64_t id, uint64_t time) {
+    uint64_t depth = time % 40, pid = 1 + time % 3;
+    uint64_t words[64] = {0, id, 0x400000 + time % 99, pid | (pid + 10) << 32, time, time * 31 % 1000, depth + 2,
+                          PERF_CONTEXT_USER, 0x400000 + time % 99};
+    for (uint64_t i = 0; i < depth; i++) words[9 + i] = 0x500000 + i * depth;
+    return publish(ring, PERF_RECORD_SAMPLE, PERF_RECORD_MISC_USER, words, 9 + depth);
+}
+
+static void check_sample(const struct pm_sample *s) {
+    uint64_t time = s->time_ns;
+    assert(s->ip == 0x400000 + time % 99 && s->pid == 1 + time % 3 && s->tid == s->pid + 10 && !s->in_kernel);
+    assert(s->period == time * 31 % 1000 && s->depth == time % 40);
+    for (uint64_t i = 0; i < s->depth; i++) assert(s->callers[i] == 0x500000 + i * s->depth);
+}
+
+static bool publish_mmap(uint64_t time, const char *path) {
+    uint64_t words[64] = {0, 5ull | 6ull << 32, 0x1000 * time, 0x2000, 0x3000, 8ull | 1ull << 32, 42, 9,
+                          (PROT_READ | PROT_EXEC) | (uint64_t)MAP_SHARED << 32};
+    size_t count = 9 + strlen(path) / 8 + 1;
+    memcpy(&words[9], path, strlen(path));
+    words[count + 1] = time;
+    return publish(MAP_RING, PERF_RECORD_MMAP2, 0, words, count + 3);
+}
+
+// Reads the block at `*offset` into `plain`, and moves on.
+static bool next_block(int fd, off_t *offset, struct buffer *plain) {
+    uint8_t header[PM_BLOCK_HEADER_SIZE];
+    struct pm_block block;
+    if (pread(fd, header, sizeof header, *offset) != sizeof header) return false;
+    assert(pm_block_parse(header, &block));
+    uint8_t *stored = malloc(block.stored_size);
+    assert(pread(fd, stored, block.stored_size, *offset + PM_BLOCK_HEADER_SIZE) == block.stored_size);
+    buffer_clear(plain);
+    assert(buffer_reserve(plain, block.plain_size));
+    assert(pm_decompress(stored, block.stored_size, plain->bytes, block.plain_size) == block.plain_size);
+    plain->size = block.plain_size;
+    *offset += PM_BLOCK_HEADER_SIZE + block.stored_size;
+    free(stored);
+    return true;
+}
+
+// Checks that the stored samples are those of times 1 to `count`, in order.
+static void expect_samples(uint64_t count) {
+    struct buffer plain = {0};
+    uint64_t time = 0;
+    for (off_t offset = 0; next_block(samples_fd, &offset, &plain);) {
+        struct pm_samples *samples = pm_samples_open(plain.bytes, plain.size);
+        for (struct pm_sample sample; pm_samples_next(samples, &sample); check_sample(&sample))
+            assert(sample.time_ns == ++time);
+        pm_samples_free(samples);
+    }
+    assert(time == count && progress.samples == count && !progress.malformed);
+    buffer_deinit(&plain);
+}
+
+// Calls `visit` for each entry of the journal that is of this kind, and counts them.
+static uint64_t each_entry(uint16_t kind, void (*visit)(const struct entry *, const char *, size_t)) {
+    struct buffer plain = {0};
+    uint64_t count = 0;
+    for (off_t offset = 0; next_block(journal_fd, &offset, &plain);) {
+        const uint32_t *table = (const uint32_t *)plain.bytes, *ends = table + 1;
+        const char *texts = (const char *)(ends + table[0]);
+        for (const char *at = texts + ends[table[0] - 1]; at < (char *)plain.bytes + plain.size; at += sizeof(struct entry)) {
+            struct entry entry;
+            memcpy(&entry, at, sizeof entry);
+            uint32_t start = entry.text ? ends[entry.text - 1] : 0;
+            if (entry.kind == kind && visit) visit(&entry, texts + start, ends[entry.text] - start);
+            count += entry.kind == kind;
+        }
+    }
+    buffer_deinit(&plain);
+    return count;
+}
+
+static void wrapped_samples_come_out_whole_and_in_order(void) {
+    for (uint64_t time = 1; time <= 200000; time++)
+        for (int ring = (int)(random_word() % MAP_RING); !publish_sample(ring, 7, time);) flush();
+    flush();
+    expect_samples(200000);
+}
+
+static void *run_drain(void *unused) { return pm_drain_run(drain), unused; }
+
+static void a_running_drain_keeps_up_with_a_writer(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, run_drain, NULL);
+    for (uint64_t time = 1; time <= 100000; time++)
+        while (!publish_sample(0, 7, time)) sched_yield();
+    pm_drain_stop(drain);
+    pthread_join(thread, NULL);
+    flush();
+    expect_samples(100000);
+}
+
+static void a_record_from_the_future_waits(void) {
+    assert(publish_sample(0, 7, 1) && publish_sample(1, 7, UINT64_MAX / 2));
+    flush();
+    expect_samples(1);
+    assert(!rings[1]->data_tail);
+}
+
+static const char *path_for(uint64_t time) { return &"/a/path/whose/length/varies/with/the/time.so"[time % 40]; }
+
+static void check_mmap(const struct entry *e, const char *text, size_t size) {
+    assert(e->pid == 5 && e->tid == 6 && e->flags == (PROT_READ | PROT_EXEC | ENTRY_SHARED));
+    assert(e->values[0] == 0x1000 * e->time_ns && e->values[1] == e->values[0] + 0x2000 && e->values[2] == 0x3000);
+    assert(e->values[3] == 42 && e->values[4] == (9ull << 32 | 8 << 20 | 1));
+    assert(size == strlen(path_for(e->time_ns)) && !memcmp(text, path_for(e->time_ns), size));
+}
+
+static void wrapped_mappings_keep_their_paths(void) {
+    for (uint64_t time = 1; time <= 20000; time++) {
+        assert(publish_mmap(time, path_for(time)));
+        if (time % 100 == 0) flush();
+    }
+    assert(each_entry(PM_MMAP, check_mmap) == 20000 && progress.map_events == 20000);
+    assert(!each_entry(PM_OVERFLOW, NULL) && progress.lost_notices);  // nobody took the notices
+}
+
+static void losses_are_counted_and_journalled(void) {
+    for (uint64_t time = 1; publish_mmap(time, "/full");) time++;
+    flush();
+    assert(each_entry(PM_OVERFLOW, NULL) && progress.overflows == 1);
+    assert(publish(MAP_RING, PERF_RECORD_LOST, 0, (uint64_t[]){0, 7, 11, 0, 1, 7}, 6));
+    assert(publish(0, PERF_RECORD_LOST, 0, (uint64_t[]){0, 7, 13, 0, 1, 7}, 6));
+    assert(publish(0, PERF_RECORD_THROTTLE, 0, (uint64_t[]){0, 1, 7, 7, 0, 1, 7}, 7));
+    assert(publish_sample(0, 99, 1));  // of no known event
+    flush();
+    assert(progress.lost_map_events == 11 && progress.lost_samples == 13);
+    assert(progress.throttles == 1 && progress.malformed == 1);
+}
+
+static void a_failed_write_is_counted(void) {
+    int full = open("/dev/full", O_WRONLY);
+    pm_drain_flush(drain, full, full, &progress);
+    assert(publish_sample(0, 7, 1) && publish_mmap(2, "/lib"));
+    flush();
+    assert(progress.unstored == 2 && progress.error && !progress.samples && !progress.sample_bytes);
+    pm_drain_flush(drain, samples_fd, journal_fd, &progress);
+    flush();
+    assert(each_entry(PM_OVERFLOW, NULL) == 1);
+}
+
+static void a_thread_with_two_sets_of_events_is_sampled_once(void) {
+    assert(!pm_drain_add_event(drain, 8, 0, 0, true, 1));
+    for (uint64_t time = 1; time <= 100; time++) {
+        assert(publish_sample(0, 8, time));
+        assert(publish_sample(0, 7, time));
+    }
+    flush();
+    expect_samples(100);
+}
+
+static void garbage_in_a_ring_harms_nothing(void) {
+    static const uint32_t types[] = {PERF_RECORD_SAMPLE, PERF_RECORD_MMAP2, PERF_RECORD_COMM, PERF_RECORD_FORK,
+                                     PERF_RECORD_EXIT, PERF_RECORD_LOST, PERF_RECORD_LOST_SAMPLES, 77};
+    for (int turn = 0; turn < 200000; turn++) {
+        uint64_t words[40];
+        size_t count = 1 + random_word() % 40;
+        for (size_t i = 0; i < count; i++) words[i] = random_word() >> (random_word() % 3 ? 59 : 0);
+        if (count > 4) words[1] = 7, words[4] %= 1000;  // a known event, and a time that has come
+        if (count > 2) words[count - 2] %= 1000;
+        int ring = (int)(random_word() % RINGS);
+        if (!publish(ring, types[random_word() % 8], (uint16_t)random_word(), words, count) || turn % 50 == 0) flush();
+        if (turn % 5000 == 0) rings[ring]->data_head += 8 * (random_word() % 20000), flush();
+    }
+    flush();
+    assert(progress.malformed && progress.samples && progress.map_events);
+}
+
+static void a_damaged_block_of_samples_harms_nothing(void) {
+    for (uint64_t time = 1; time <= 60; time++) assert(publish_sample(0, 7, time));
+    flush();
+    struct buffer plain = {0};
+    assert(next_block(samples_fd, &(off_t){0}, &plain));
+    int opened = 0, refused = 0;
+    for (int turn = 0; turn < 30000; turn++) {
+        size_t size = turn % 4 ? plain.size : random_word() % plain.size;
+        uint8_t *copy = memcpy(malloc(size + 1), plain.bytes, size);
+        for (int i = 0; i < 3 && size; i++) copy[random_word() % size] = (uint8_t)random_word();
+        struct pm_samples *samples = pm_samples_open(copy, size);
+        struct pm_tally *tally = pm_tally_new(&(struct pm_cut){2, 30}, 1, true, 0, UINT64_MAX);
+        if (samples) assert(!pm_tally_add(tally, samples));
+        struct pm_group group;
+        for (size_t i = 0; pm_tally_group(tally, i, &group); i++) assert(group.count);
+        *(samples ? &opened : &refused) += 1;
+        pm_tally_free(tally);
+        pm_samples_free(samples);
+        free(copy);
+    }
+    assert(opened && refused);
+    buffer_deinit(&plain);
+}
+
+#define CASE(name) {#name, name}
+
+int main(int argc, char **argv) {
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {
+        CASE(wrapped_samples_come_out_whole_and_in_order),
+        CASE(a_running_drain_keeps_up_with_a_writer),
+        CASE(a_record_from_the_future_waits),
+        CASE(wrapped_mappings_keep_their_paths),
+        CASE(losses_are_counted_and_journalled),
+        CASE(a_failed_write_is_counted),
+        CASE(a_thread_with_two_sets_of_events_is_sampled_once),
+        CASE(garbage_in_a_ring_harms_nothing),
+        CASE(a_damaged_block_of_samples_harms_nothing),
+    };
+    for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {
+        if (strcmp(argv[1], cases[i].name)) continue;
+        set_up();
+        cases[i].run();
+        pm_drain_free(drain);
+        return puts("ok") < 0;
+    }
+    return 2;
+}
