@@ -97,7 +97,7 @@ def test_a_foreign_proc_is_refused():
 
 def test_a_full_disk_is_reported_and_the_command_is_seen_through(build, tmp_path):
     require_root()
-    inner = f"sleep 0.3; cat /dev/zero >{tmp_path}/fill; {build('split.c')} 1.5; echo finished"
+    inner = f"sleep 2.5; cat /dev/zero >{tmp_path}/fill; {build('split.c')} 1.5; echo finished"
     script = f"""
         mount -t tmpfs -o size=16M none {tmp_path}
         {BIN}/perfmapd --state-dir {tmp_path}/state --socket {tmp_path}/socket -- sh -c '{inner}'

@@ -10,7 +10,6 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import pmu, system
 from perfmapd.native.syscalls import Attributes, Role, open_event
 
-_UNSUPPORTED = (errno.ENOENT, errno.ENODEV, errno.ENXIO, errno.EOPNOTSUPP, errno.EINVAL)
 _SHORTEST_CLOCK_PERIOD_NS = 10_000  # the kernel silently takes this for anything less
 
 
@@ -33,6 +32,9 @@ class Plan:
         return Attributes(
             role, exclude_kernel=not self.samples_kernel, counts_lost=self.counts_lost
         )
+
+    def may_sample_cpus(self) -> bool:
+        return not refusal(self.attributes(Role.RING), -1, self.cpus[0])
 
 
 def refusal(attributes: Attributes, pid: int, cpu: int) -> int:
@@ -72,7 +74,8 @@ def make_plan(config: Config) -> Plan:
         if not sources:
             raise PerfmapdError(
                 f"this machine cannot sample the event {event.name}. A virtual machine often has "
-                "no hardware PMU, and some PMUs only count.\nUse --event cpu-clock."
+                "no hardware PMU; some PMUs only count, and some are for root.\n"
+                f"Use --event cpu-clock. {system.SEE_DOCTOR}"
             )
         if event.name not in plan.names:
             plan.names.append(event.name)
@@ -117,10 +120,9 @@ def _accepted(wanted: Attributes, cpu: int) -> Attributes | None:
     for form in forms:
         # A guest's addresses would be taken for the host's. Some PMUs cannot leave them out.
         for attributes in (replace(form, exclude_guest=True), form):
-            if not (code := refusal(attributes, 0, cpu)):
+            # The errno tells little: where there is no PMU, an ordinary user may get EACCES.
+            if not refusal(attributes, 0, cpu):
                 return attributes
-            if code not in _UNSUPPORTED:
-                raise _no_perf_events(code)
     return None
 
 

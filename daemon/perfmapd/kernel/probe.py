@@ -49,10 +49,17 @@ class ProbeLoader:
         self._problem = "it needs root, or CAP_BPF and CAP_PERFMON"
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
+        try:
+            self._start("pids" if follows_pids else "all")
+        except FileNotFoundError:
+            self._problem = f"there is no {SYSTEM_PYTHON} for bcc. `apt install python3-bpfcc`"
+        except OSError as error:
+            self._problem = f"bcc could not be started ({error.strerror}). See `ulimit -a`"
+
+    def _start(self, mode: str) -> None:
         loader = str(files("perfmapd._bpf") / "load.py")
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        mode = "pids" if follows_pids else "all"
-        try:
+        with theirs:
             self._child = subprocess.Popen(
                 [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), mode],
                 pass_fds=[theirs.fileno()],
@@ -62,10 +69,6 @@ class ProbeLoader:
                 cwd="/",  # the compiler looks for headers here
                 start_new_session=True,
             )
-        except FileNotFoundError:
-            self._problem = f"there is no {SYSTEM_PYTHON} for bcc. `apt install python3-bpfcc`"
-        finally:
-            theirs.close()
 
     def result(self) -> Probe:
         if not self._child:

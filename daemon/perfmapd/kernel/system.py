@@ -12,6 +12,7 @@ from perfmapd.maps.procmaps import parse_maps
 
 PAGE_SIZE = resource.getpagesize()
 CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 19, 21, 38, 39
+_SPARE_DESCRIPTORS = 24  # for the store, the collector and questions
 SEE_DOCTOR = "`perfmapctl doctor` shows what this machine allows."
 
 
@@ -50,6 +51,16 @@ def raise_limit(kind: int) -> int:
     _, hard = resource.getrlimit(kind)
     resource.setrlimit(kind, (hard, hard))
     return hard
+
+
+def check_descriptors(more: int, purpose: str, alternative: str = "") -> None:
+    """Refuse now, rather than fail half way, unless the hard limit leaves room for this many."""
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (need := len(os.listdir("/proc/self/fd")) + more + _SPARE_DESCRIPTORS) > limit:
+        raise PerfmapdError(
+            f"{purpose} needs {need} file descriptors, and the limit is {limit}.\n"
+            f"Raise it: `ulimit -n {max(2 * need, 1024)}`. {alternative}".strip()
+        )
 
 
 def check_namespaces() -> None:

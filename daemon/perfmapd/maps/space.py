@@ -55,7 +55,8 @@ class AddressSpace:
         for old_start in starts[low:high]:
             old = by_start.pop(old_start)
             begun.pop(old_start, None)
-            self._ended.append(Lifetime(old, time_ns, ending))
+            if old.born_ns != time_ns:  # else it never was, and its successor has its key
+                self._ended.append(Lifetime(old, time_ns, ending))
             # The first and the last may be cut only in part. What is left of them begins anew.
             if old_start < start:
                 new.insert(0, old.cut_to(old_start, start, time_ns))

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import cgroup, system
-from perfmapd.kernel.plan import Plan, make_plan, refusal
+from perfmapd.kernel.plan import Plan, make_plan
 from perfmapd.kernel.probe import ProbeError, ProbeLoader
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.native.drain import Drain
-from perfmapd.native.syscalls import Role
 from perfmapd.symbols import kallsyms
 
 _ENOUGH_THREADS = 1000
@@ -93,7 +92,7 @@ def _sampling(plan: Plan) -> Iterator[Finding]:
     )
     yield _finding(
         "whole_machine",
-        not refusal(plan.attributes(Role.RING), -1, plan.cpus[0]),
+        plan.may_sample_cpus(),
         "the machine or a cgroup can be recorded",
         "neither the machine nor a cgroup can be recorded",
         "sudo sysctl kernel.perf_event_paranoid=0",

@@ -32,6 +32,8 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.writer import StoreWriter
 from perfmapd.symbols.elf import ElfNamer
 
+_OWN_DESCRIPTORS = 20
+
 log = structlog.get_logger()
 
 
@@ -54,8 +56,11 @@ def _record(
     config: Config, signals: SignalWatch, loader: ProbeLoader | None, stack: ExitStack
 ) -> Outcome:
     system.check_namespaces()
+    # For each CPU: two rings, the probe's output, map events, and each event.
+    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * (4 + len(config.event))
+    system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
-    target = choose_target(config, signals.original_mask)
+    target = choose_target(config, plan, signals.original_mask)
     if launch := target.launch:
         # If recording fails, a command that has begun is still seen through.
         stack.callback(launch.wait)
@@ -181,7 +186,7 @@ def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path)
 def _explained(error: OSError | sqlite3.Error) -> PerfmapdError:
     code = error.errno if isinstance(error, OSError) else None
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if code in (errno.EMFILE, errno.ENFILE) or ("unable to open" in str(error) and limit < 256):
+    if code in (errno.EMFILE, errno.ENFILE):
         return PerfmapdError(
             f"there are too few file descriptors: the limit is {limit}.\n"
             f"Raise it: `ulimit -n {max(4 * limit, 1024)}`."

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import resource
 import select
 import shlex
 import time
@@ -17,11 +16,11 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import proc, system
 from perfmapd.kernel.cgroup import Cgroup
 from perfmapd.kernel.launch import Launch
+from perfmapd.kernel.plan import Plan
 from perfmapd.kernel.probe import Probe
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.recorder.surveyor import Pace, Surveyor
 
-SPARE_DESCRIPTORS = 32  # for the store, the collector and questions
 _ATTACH_ROUNDS = 4
 _EMPTY_CGROUP_SECONDS = 5.0
 _AS_ROOT = f"Run with sudo, or grant CAP_PERFMON. {system.SEE_DOCTOR}"
@@ -48,13 +47,7 @@ class Target:
 
     def attach(self, tools: Tools) -> None:
         """Map events first, then snapshots, then samples: so nothing falls between."""
-        try:
-            tools.sampler.attach_cpus(self.cgroup.fd if self.cgroup else None)
-        except PermissionError:
-            raise PerfmapdError(
-                f"cannot sample {self.description}: that needs privileges, unlike "
-                f"`perfmapd -- COMMAND`.\n{_AS_ROOT}"
-            ) from None
+        tools.sampler.attach_cpus(self.cgroup.fd if self.cgroup else None)
         tools.surveyor.meet(self._present())
         tools.sampler.enable()
 
@@ -154,7 +147,6 @@ class CommandTarget(_TaskTarget):
         self.description = f"the command {shlex.join(words)}"
 
     def attach(self, tools: Tools) -> None:
-        _check_descriptors(tools.sampler, threads=1)
         if tools.probe:
             tools.probe.follow(self.launch.pid)
         tools.sampler.attach_thread(self.launch.pid, on_exec=True)
@@ -162,12 +154,18 @@ class CommandTarget(_TaskTarget):
         tools.surveyor.identify(self.launch.pid)
 
 
-def choose_target(config: Config, mask: Iterable[int]) -> Target:
+def choose_target(config: Config, plan: Plan, mask: Iterable[int]) -> Target:
     if config.command:
         return CommandTarget(config, mask)
     if config.pid:
         return PidTarget(config.pid)
-    return CgroupTarget(Cgroup(config.cgroup)) if config.cgroup else Target()
+    target = CgroupTarget(Cgroup(config.cgroup)) if config.cgroup else Target()
+    if not plan.may_sample_cpus():
+        raise PerfmapdError(
+            f"cannot sample {target.description}: that needs privileges, unlike "
+            f"`perfmapd -- COMMAND`.\n{_AS_ROOT}"
+        )
+    return target
 
 
 def _attach_trees(tools: Tools, roots: list[int], leave_out: set[int]) -> list[int]:
@@ -212,11 +210,8 @@ def _whose(pid: int) -> str:
 
 
 def _check_descriptors(sampler: Sampler, threads: int) -> None:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    need = len(os.listdir("/proc/self/fd")) + threads * sampler.descriptors_per_thread
-    if (need := need + SPARE_DESCRIPTORS) > limit:
-        raise PerfmapdError(
-            f"recording {threads} thread{'s' * (threads > 1)} on {len(sampler.plan.cpus)} CPUs "
-            f"needs {need} file descriptors, and the limit is {limit}.\n"
-            f"Raise it (`ulimit -n {2 * need}`), or use --cgroup, which needs none for a thread."
-        )
+    system.check_descriptors(
+        threads * sampler.descriptors_per_thread,
+        f"recording {threads} threads on {len(sampler.plan.cpus)} CPUs",
+        "Or use --cgroup, which needs none for a thread.",
+    )
