@@ -29,6 +29,8 @@ static void set_sampling(struct perf_event_attr *attr, const struct pm_event *ev
     // Asked for its period, a software event ignores a fixed one and samples every occurrence.
     if (event->frequency) attr->sample_type |= PERF_SAMPLE_PERIOD;
     if (event->call_chain) attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
+    // Newer kernels refuse an ordinary user any stack unless it leaves the kernel's part out.
+    attr->exclude_callchain_kernel = event->exclude_kernel;
     // Some hardware PMUs refuse this flag. The drain skips their idle samples, which have pid 0.
     attr->exclude_idle = event->type == PERF_TYPE_SOFTWARE;
 }

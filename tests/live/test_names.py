@@ -151,7 +151,11 @@ def test_a_build_that_was_overwritten_unseen_gets_no_name(record, build, puppet,
 def test_a_program_in_another_mount_namespace(record, build, tmp_path):
     require_root()
     (root := tmp_path / "root").mkdir()
-    script = f"mount -t tmpfs none {root} && cp {build('split.c', '-static')} {root}/app && exec chroot {root} /app 0.3"
+    script = f"""
+        mount -t tmpfs none {root}
+        cp {build("split.c", "-static")} {root}/app
+        exec chroot {root} /app 0.3
+    """
     run = record(*NO_PROBE, "--", "unshare", "--mount", "sh", "-c", script).wait()
     assert hottest(run)["symbol"] == "sixty"
 

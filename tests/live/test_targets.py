@@ -205,8 +205,10 @@ def test_the_whole_machine_is_that_of_the_recorders_pid_namespace(build, spawn, 
 
 def test_the_probe_follows_a_command_in_a_pid_namespace(build, tmp_path):
     script = f"""
-        echo storm 100 | perfmapd --state-dir state --socket socket -- sh -c '{build("puppet.c")}; :' >&2
-        perfmapctl --state-dir state maps --json $(perfmapctl --state-dir state ps | awk '/puppet/ {{print $1}}')
+        echo storm 100 >orders
+        perfmapd --state-dir state --socket socket -- sh -c '{build("puppet.c")} <orders; :' >&2
+        pid=$(perfmapctl --state-dir state ps | awk '/puppet/ {{print $1}}')
+        perfmapctl --state-dir state maps --json $pid
     """
     rows = rows_of(in_own_pid_namespace(script, tmp_path))
     assert all(row["exact"] for row in rows)

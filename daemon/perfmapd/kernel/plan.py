@@ -120,7 +120,6 @@ def _accepted(wanted: Attributes, cpu: int) -> Attributes | None:
     for form in forms:
         # A guest's addresses would be taken for the host's. Some PMUs cannot leave them out.
         for attributes in (replace(form, exclude_guest=True), form):
-            # The errno tells little: where there is no PMU, an ordinary user may get EACCES.
             if not refusal(attributes, 0, cpu):
                 return attributes
     return None

@@ -5,6 +5,7 @@ import queue
 import select
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -62,12 +63,14 @@ class Recorder:
         self._has_warned = False
         self._drain_thread = threading.Thread(target=drain.run, name="drain", daemon=True)
 
-    def start(self) -> None:
+    def start(self, on_recording: Callable[[], None]) -> None:
         self._drain_thread.start()
         self._collector.start()
         self._target.attach(self._tools)
         self._follow(self._drain.flush())
         self._ledger.commit()
+        on_recording()
+        self._target.release(self._tools)
 
     def run(self) -> None:
         """Until the targets have ended, or `stop`."""

@@ -85,11 +85,12 @@ def _record(
         setup = _describe(config, plan, target, reason)
         recorder = Recorder(config, target, store, drain, sampler, probe, setup)
         first = recorder.summary()
-        recorder.start()
-        _announce(first, sampler, directory, listener.path)
-        listener.publish()
-        if launch:
-            launch.release()
+
+        def on_recording() -> None:
+            _announce(first, sampler, directory, listener.path)
+            listener.publish()
+
+        recorder.start(on_recording)
         if_it_never_begins.pop_all()
 
     stack.callback((elf := ElfNamer()).close)

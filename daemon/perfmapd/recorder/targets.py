@@ -51,6 +51,9 @@ class Target:
         tools.surveyor.meet(self._present())
         tools.sampler.enable()
 
+    def release(self, tools: Tools) -> None:
+        """Let go of a target that has been waiting for the recording to begin."""
+
     def _present(self) -> Iterable[int]:
         return proc.all_pids()
 
@@ -151,7 +154,11 @@ class CommandTarget(_TaskTarget):
             tools.probe.follow(self.launch.pid)
         tools.sampler.attach_thread(self.launch.pid, on_exec=True)
         tools.sampler.enable()
+
+    def release(self, tools: Tools) -> None:
+        # Told any sooner, the tracker would have this copy of the recorder read and secured.
         tools.surveyor.identify(self.launch.pid)
+        self.launch.release()
 
 
 def choose_target(config: Config, plan: Plan, mask: Iterable[int]) -> Target:
