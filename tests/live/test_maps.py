@@ -18,6 +18,7 @@ from harness import (
     now,
     our_map,
     perfmapctl,
+    require_program,
     require_root,
     wait_until,
 )
@@ -146,6 +147,16 @@ def test_after_an_mremap_the_map_is_in_doubt_until_it_is_read_again(watched):
     assert our_map(run.ask("maps", puppet.pid)) == kernel_map(puppet.pid)
     rows = run.ask("maps", puppet.pid, "--at", just_after)
     assert not rows[0]["exact"] or our_map(rows) == kernel_map(puppet.pid)
+
+
+@pytest.mark.parametrize("flags", ["-no-pie", "-fuse-ld=lld", "-Wl,-z,max-page-size=0x200000"])
+def test_a_program_of_any_layout_is_loaded_as_the_kernel_loads_it(record, build, flags):
+    require_root()
+    if "lld" in flags:
+        require_program("ld.lld")
+    run = record("--", build("puppet.c", flags), **PIPES)
+    pid = Puppet(run.process).pid
+    assert our_map(run.ask("maps", pid)) == kernel_map(pid)
 
 
 def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):

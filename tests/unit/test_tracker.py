@@ -151,8 +151,8 @@ def test_after_a_loss_only_what_proc_confirms_is_trusted(stored):
     truth = [pages(1, 2, 400), pages(5, 6, 400, OTHER)]
     stored.feed(e.Looking(300, 1), e.Snapshot(400, 1, truth, {1: "program"}))
     timeline = stored.timeline(1, 150)
-    assert not timeline.why_distrust(timeline.latest(1 * PAGE, 150), 150)
-    assert "lost" in timeline.why_distrust(timeline.latest(5 * PAGE, 150), 150)
+    assert not timeline.why_distrust(timeline.holder(1 * PAGE, 150), 150)
+    assert "lost" in timeline.why_distrust(timeline.holder(5 * PAGE, 150), 150)
     assert [timeline.is_exact(time) for time in (50, 150, 450)] == [True, False, True]
     assert [event.mapping.backing for event in stored.tracker.take_code()] == [OTHER]
 

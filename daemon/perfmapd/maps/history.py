@@ -12,6 +12,7 @@ _MREMAP_FIXED = 2
 # snapshot may still show what the call has removed.
 _CALL_LASTS_NS = 20_000_000
 _EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting for a vDSO that may never come
+_WIDE_ALIGNMENT = 64 << 10
 _LONGEST_LOG = 200_000
 
 
@@ -34,6 +35,7 @@ class SpaceHistory:
         self._changed_ns = time_ns
         self._ended_doubts: list[Doubt] = []
         self._break = 0
+        self._loaded: Mapping | None = None  # the latest segment that exec mapped
         self._cut_under_way: tuple[int, int, int] | None = None  # start, end, time
         self._unsure_until_ns = 0  # a snapshot begun before this settles no doubt
         # While a snapshot is awaited: the changes that it may or may not show, and since when.
@@ -111,9 +113,19 @@ class SpaceHistory:
             self._settle(Cause.LOADING, time_ns)
         elif mapping.backing.device:
             # A file's first mapping reserves room for all its segments, and is trimmed at once.
+            earlier, self._loaded = self._loaded, mapping
+            if not earlier or earlier.backing != mapping.backing:
+                return
             first = self.mappings.find(mapping.start)
             if first and first.backing == mapping.backing and mapping.end < first.end:
                 self.mappings.remove(mapping.end, first.end, time_ns)
+            # Segments aligned to more than a page may have holes between them, of unknown size.
+            step = mapping.start - earlier.start
+            if (
+                not step % _WIDE_ALIGNMENT
+                or step - mapping.offset + earlier.offset >= _WIDE_ALIGNMENT
+            ):
+                self.doubt(Cause.UNFOLLOWED, time_ns, time_ns)
 
     def call(self, call: Call) -> None:
         time_ns = call.time_ns

@@ -21,13 +21,13 @@ class Instant(NamedTuple):
         return is_probed and self.timeline.is_exact(self.time_ns)
 
 
-def find_instant(context: Context, pid: int, at: str | None, with_past: bool) -> Instant:
+def find_instant(context: Context, pid: int, at: str | None) -> Instant:
     """With no TIME: now, or the last moment at which the pid was watched."""
     segment, process, time_ns = _last(context, pid) if at is None else _at(context, pid, at)
     if (space := process.space_at(time_ns)) is None:
         ends = [space.died_ns for space in process.spaces if space.died_ns <= time_ns]
         raise _not_watched(pid, f"had ended or left {spell_duration(time_ns - max(ends))} before")
-    timeline = process.timeline(space, False, 0 if with_past else time_ns, time_ns)
+    timeline = process.timeline(space, False, time_ns, time_ns)
     return Instant(segment, timeline, time_ns)
 
 

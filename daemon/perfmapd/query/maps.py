@@ -8,7 +8,7 @@ from perfmapd.query.instant import find_instant
 
 
 def maps(context: Context, pid: int, at: str | None = None) -> Iterator[Row]:
-    instant = find_instant(context, pid, at, with_past=False)
+    instant = find_instant(context, pid, at)
     exact = instant.is_exact
     for mapping in instant.timeline.mappings_at(instant.time_ns):
         yield {

@@ -56,7 +56,7 @@ class Namer:
                 continue
             if in_kernel:
                 name = self.of_kernel(address - back, time_ns)
-            elif code and (life := code.latest(address - back, time_ns)) and time_ns < life.died_ns:
+            elif code and (life := code.holder(address - back, time_ns)):
                 name = self.of_mapped(code, life, address - back, time_ns)
             else:
                 name = NOT_CODE

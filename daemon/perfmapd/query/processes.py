@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from perfmapd.maps.facts import IdentityFact, ProcessFact, SpaceFact, ThreadName
+from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
 
+Window = tuple[int, int]  # the first and last time that will be asked about
+_ALWAYS = (0, FOREVER)
+
 
 class Process:
-    def __init__(self, segment: Segment, fact: ProcessFact) -> None:
+    def __init__(self, segment: Segment, fact: ProcessFact, window: Window = _ALWAYS) -> None:
         self.fact = fact
-        self._segment = segment
+        self._segment, self._window = segment, window
         self._code: dict[int, Timeline] = {}
 
     @cached_property
@@ -50,9 +54,9 @@ class Process:
         return Timeline(space, lifetimes, self._segment.doubts(space.id))
 
     def code(self, space: SpaceFact) -> Timeline:
-        """The space's executable mappings, throughout."""
+        """The space's executable mappings, within the window."""
         if space.id not in self._code:
-            self._code[space.id] = self.timeline(space, True, 0, space.died_ns)
+            self._code[space.id] = self.timeline(space, True, *self._window)
         return self._code[space.id]
 
     def changes(self, of_code: bool) -> Iterator[int]:
@@ -65,15 +69,15 @@ class Process:
 
 
 class Processes:
-    def __init__(self, segment: Segment) -> None:
-        self._segment = segment
+    def __init__(self, segment: Segment, window: Window = _ALWAYS) -> None:
+        self._segment, self._window = segment, window
         self._holders: dict[int, list[Process]] = {}
 
     def holders(self, pid: int) -> list[Process]:
         """Oldest first."""
         if pid not in self._holders:
             facts = self._segment.processes(pid)
-            self._holders[pid] = [Process(self._segment, fact) for fact in facts]
+            self._holders[pid] = [Process(self._segment, fact, self._window) for fact in facts]
         return self._holders[pid]
 
     def at(self, pid: int, time_ns: int) -> Process | None:

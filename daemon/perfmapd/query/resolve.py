@@ -15,7 +15,7 @@ def resolve(
     context: Context, pid: int, addresses: list[str], at: str | None = None
 ) -> Iterator[Row]:
     numbers = list(map(_parse_address, addresses))
-    instant = find_instant(context, pid, at, with_past=True)
+    instant = find_instant(context, pid, at)
     namer = Namer(context, instant.segment)
     found = [_find(namer, instant, address) for address in numbers]
     namer.settle()
@@ -41,13 +41,12 @@ def _parse_address(text: str) -> int:
 
 def _find(namer: Namer, instant: Instant, address: int) -> tuple[bool, Name]:
     timeline, time_ns = instant.timeline, instant.time_ns
-    life = timeline.latest(address, time_ns)
-    if life and time_ns < life.died_ns:
+    if life := timeline.holder(address, time_ns):
         return True, namer.of_mapped(timeline, life, address, time_ns)
     if address >> 63:
         name = namer.of_kernel(address, time_ns)
         return (True, name) if name.symbol else (False, Name(None, reason=name.reason))
-    if life is None:
+    if (life := instant.segment.last_ended(timeline.space, address, time_ns)) is None:
         return False, Name(None, reason="nothing was mapped there")
     how = "found to be unmapped" if life.ending is Ending.CORRECTED else "unmapped"
     return False, Name(None, reason=f"{how} {spell_duration(time_ns - life.died_ns)} earlier")

@@ -41,7 +41,7 @@ class Part:
         self, selection: Selection, segment: Segment, since_ns: int, until_ns: int
     ) -> None:
         self.segment, self.since_ns, self.until_ns = segment, since_ns, until_ns
-        self.processes = Processes(segment)
+        self.processes = Processes(segment, (since_ns, until_ns))
         self.events = segment.summary.setup.events
         self._selection = selection
         self._comm = selection.comm and (

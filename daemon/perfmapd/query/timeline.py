@@ -33,8 +33,7 @@ class Timeline:
         alive = (life for life in self._lifetimes if life.mapping.born_ns <= time_ns < life.died_ns)
         return [life.mapping for life in alive]
 
-    def latest(self, address: int, time_ns: int) -> Lifetime | None:
-        """The last mapping to hold the address up to this time. It may have ended since."""
+    def holder(self, address: int, time_ns: int) -> Lifetime | None:
         if (holders := self._pages.get(page := address >> _PAGE_BITS)) is None:
             holders = self._pages[page] = []
             index = bisect_right(self._starts, address)
@@ -43,7 +42,7 @@ class Timeline:
                     holders.append(self._lifetimes[index])
             holders.sort(key=_birth)
         index = bisect_right(holders, time_ns, key=_birth)
-        return holders[index - 1] if index else None
+        return holders[index - 1] if index and time_ns < holders[index - 1].died_ns else None
 
     def is_exact(self, time_ns: int) -> bool:
         return not any(doubt.since_ns <= time_ns < doubt.until_ns for doubt in self._doubts)

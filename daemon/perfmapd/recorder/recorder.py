@@ -28,6 +28,7 @@ from perfmapd.store.writer import StoreWriter
 from perfmapd.times import spell_duration
 
 _ANSWER_PATIENCE_SECONDS = 2.0
+_DRAIN_NICENESS = -15
 _DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 1000
 
 log = structlog.get_logger()
@@ -61,7 +62,13 @@ class Recorder:
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._has_warned = False
-        self._drain_thread = threading.Thread(target=drain.run, name="drain", daemon=True)
+        self._drain_thread = threading.Thread(target=self._run_drain, name="drain", daemon=True)
+
+    def _run_drain(self) -> None:
+        # On a busy machine it must get a CPU before a ring fills. This affects one thread.
+        with suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _DRAIN_NICENESS)
+        self._drain.run()
 
     def start(self, on_recording: Callable[[], None]) -> None:
         self._drain_thread.start()

@@ -97,7 +97,13 @@ def _record(
     Server(directory, recorder, elf).start(listener.socket)
     signals.start(recorder.stop, launch, config.duration)
     _tune_interpreter()
-    recorder.run()
+    try:
+        recorder.run()
+    except (OSError, sqlite3.Error) as error:
+        recorder.stop()
+        if launch:
+            log.error(f"recording has stopped ({error}). The command goes on")
+        raise
     recorder.finish()
     listener.close()
 

@@ -137,18 +137,28 @@ class Segment:
     def _own_lifetimes(
         self, space: SpaceFact, code_only: bool, since_ns: int, until_ns: int
     ) -> Iterator[Lifetime]:
-        rows = self._db.execute(
-            "SELECT born_ns, start, size, offset, perms, backing, reported_ns, died_ns, ending "
-            "FROM lifetimes WHERE space = ? AND executable IN (?, 1) AND born_ns <= ? "
-            "AND (died_ns > ? OR born_ns <= ?)",
+        return self._select_lifetimes(
+            "executable IN (?, 1) AND born_ns <= ? AND (died_ns > ? OR born_ns <= ?)",
             (space.id, int(code_only), until_ns, since_ns, space.born_ns),
         )
-        for born, start, size, offset, perms, backing, reported, died, ending in rows:
-            start &= _UNSIGNED
-            backing = self._backing(backing)
-            mapping = Mapping(
-                start, start + size, offset & _UNSIGNED, perms, backing, born, reported
-            )
+
+    def last_ended(self, space: SpaceFact, address: int, time_ns: int) -> Lifetime | None:
+        """Of the mappings that held a user address and had ended by this time."""
+        found = self._select_lifetimes(
+            "died_ns <= ? AND ? BETWEEN start AND start + size - 1 ORDER BY died_ns DESC LIMIT 1",
+            (space.id, time_ns, address),
+        )
+        return next(found, None)
+
+    def _select_lifetimes(self, condition: str, arguments: tuple[int, ...]) -> Iterator[Lifetime]:
+        rows = self._db.execute(
+            "SELECT born_ns, start, size, offset, perms, backing, reported_ns, died_ns, ending "
+            f"FROM lifetimes WHERE space = ? AND {condition}",
+            arguments,
+        )
+        for born, start, size, offset, perms, number, reported, died, ending in rows:
+            start, offset, backing = start & _UNSIGNED, offset & _UNSIGNED, self._backing(number)
+            mapping = Mapping(start, start + size, offset, perms, backing, born, reported)
             yield Lifetime(mapping, died, _ENDINGS[ending])
 
     def _backing(self, number: int) -> Backing:

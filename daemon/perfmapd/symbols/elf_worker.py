@@ -4,6 +4,7 @@ It has no privileges and opens nothing: each request brings a descriptor. A requ
 line, `[name, offsets]`; the answer is the list of their symbols, or why the file has none.
 """
 
+import array  # noqa: F401 - recv_fds imports it when called, and by then we may not read it
 import json
 import os
 import resource
