@@ -100,9 +100,11 @@ int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) { return map_call(BPF_
 int pm_drop_privileges(uint32_t uid, uint32_t gid) {
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)) return -errno;
     if (geteuid() == 0) {
-        // Root of a user namespace may have no other identity to take. It loses its capabilities below.
+        // In a container root may have no other identity to take, or no right to take it. It still
+        // loses its capabilities below.
         if (setgroups(0, NULL) && errno != EPERM) return -errno;
-        if ((setresgid(gid, gid, gid) || setresuid(uid, uid, uid)) && errno != EINVAL) return -errno;
+        if ((setresgid(gid, gid, gid) || setresuid(uid, uid, uid)) && errno != EINVAL && errno != EPERM)
+            return -errno;
     }
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct none[2] = {{0}};

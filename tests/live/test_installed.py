@@ -69,6 +69,11 @@ def test_an_ordinary_user_records_their_command_and_is_told_what_is_reduced(as_u
     assert (status["unmap_source"], status["samples_kernel"]) == ("procfs", False)
 
 
+def test_an_ordinary_user_attaches_to_their_own_process(as_user, build):
+    done = as_user("sh", "-c", f"{build('split.c')} 60 & perfmapd --duration 0.5 --pid $!; kill $!")
+    assert " sixty\n" in done.stderr
+
+
 def test_an_ordinary_user_is_refused_what_is_not_theirs(as_user, puppet):
     assert_refused(as_user("perfmapd", "--pid", puppet.pid), 1, "belongs to user root", "sudo")
     assert_refused(

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -148,15 +149,17 @@ def test_a_build_that_was_overwritten_unseen_gets_no_name(record, build, puppet,
     assert run.status()["unsecured_binaries"] == 1
 
 
-def test_a_program_in_another_mount_namespace(record, build, tmp_path):
+@pytest.mark.parametrize("mount", ["--bind lower", "-t overlay -o lowerdir=lower:empty none"])
+def test_a_program_in_a_containers_own_root(record, build, tmp_path, mount):
     require_root()
-    (root := tmp_path / "root").mkdir()
+    require("overlay" in Path("/proc/filesystems").read_text(), "needs overlayfs")
     script = f"""
-        mount -t tmpfs none {root}
-        cp {build("split.c", "-static")} {root}/app
-        exec chroot {root} /app 0.3
+        mount -t tmpfs none {tmp_path}; cd {tmp_path}; mkdir lower empty root
+        cp {build("split.c", "-static")} lower/app
+        mount {mount} root
+        exec chroot root /app 0.3
     """
-    run = record(*NO_PROBE, "--", "unshare", "--mount", "sh", "-c", script).wait()
+    run = record(*NO_PROBE, "--", "unshare", "--mount", "sh", "-ec", script).wait()
     assert hottest(run)["symbol"] == "sixty"
 
 

@@ -53,6 +53,20 @@ def test_a_live_answer_holds_all_that_happened_before_the_question(run, puppet):
             assert client.notes == []
 
 
+def test_a_recorder_that_is_behind_says_up_to_when_its_answer_holds(record, puppet):
+    slow = (
+        "import time; from perfmapd.maps.tracker import Tracker; apply = Tracker.apply\n"
+        "def slowly(self, events): time.sleep(3 * (len(events) > 100)); apply(self, events)\n"
+        "Tracker.apply = slowly; from perfmapd.cli.record import main; main()"
+    )
+    run = record(*NO_PROBE, "--pid", puppet.pid, prefix=(sys.executable, "-c", slow)).begun()
+    with Client(run.socket) as client:
+        puppet.do("storm", 500)
+        assert client.maps(puppet.pid)
+        assert "holds up to mono:" in client.notes[0]
+        assert client.status()["map_events"] == 500
+
+
 def test_the_socket_and_the_recording_are_private(run):
     assert stat.S_IMODE(run.socket.stat().st_mode) == 0o600
     assert not any(path.stat().st_mode & 0o077 for path in [run.state, *run.state.glob("*/**/*")])

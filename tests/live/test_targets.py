@@ -203,6 +203,22 @@ def test_the_whole_machine_is_that_of_the_recorders_pid_namespace(build, spawn, 
     assert "outsider" not in str(rows)
 
 
+def test_the_service_is_found_and_a_run_with_targets_stays_out_of_it(tmp_path):
+    script = """
+        mount -t tmpfs none /run; mount -t tmpfs none /var/lib
+        perfmapd --unmap-source procfs & service=$!
+        until [ -S /run/perfmapd/perfmapd.sock ]; do sleep 0.05; done
+        perfmapd --unmap-source procfs -- true
+        perfmapctl status --json 2>said
+        kill $service; wait $service
+        perfmapctl status --json
+    """
+    service, run = rows_of(in_own_pid_namespace(script, tmp_path))
+    assert (service["recording"], service["state_dir"]) == (True, "/var/lib/perfmapd")
+    assert "asking the service" in (tmp_path / "said").read_text()
+    assert run["target"] == "the command true"
+
+
 def test_the_probe_follows_a_command_in_a_pid_namespace(build, tmp_path):
     script = f"""
         echo storm 100 >orders

@@ -13,7 +13,7 @@ from perfmapd.times import SECOND
 
 SEGMENT_NS = 900 * SECOND
 SEGMENT_BYTES = 32 << 20
-_COMMIT_NS = SECOND
+_QUIET_COMMIT_NS, _BUSY_COMMIT_NS = SECOND, SECOND // 5
 _EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
 _COLLECTOR_PATIENCE_SECONDS = 30
 
@@ -78,12 +78,13 @@ class Ledger:
 
     def commit_if_due(self) -> None:
         progress, committed = self._progress, self.committed
+        wait_ns = _BUSY_COMMIT_NS if self._uncommitted else _QUIET_COMMIT_NS
         is_old = self._tracked_ns - committed.started_ns >= SEGMENT_NS
         if is_old or progress.sample_bytes + progress.journal_bytes >= SEGMENT_BYTES:
             self._rotate()
         elif (
             progress.sample_bytes != committed.sample_bytes
-            or self._tracked_ns - committed.tracked_ns >= _COMMIT_NS
+            or self._tracked_ns - committed.tracked_ns >= wait_ns
         ):
             self.commit()
 

@@ -25,9 +25,10 @@ from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
-from perfmapd.times import spell_duration
+from perfmapd.times import SECOND, spell_duration
 
 _ANSWER_PATIENCE_SECONDS = 2.0
+_NOTICEABLE_LAG_NS = 3 * SECOND
 _DRAIN_NICENESS = -15
 _DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 1000
 
@@ -61,7 +62,7 @@ class Recorder:
         self._ledger = Ledger(store, drain, tracker, collector, setup, self._accountant.count)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._stopping = threading.Event()
-        self._has_warned = False
+        self._has_warned = self._has_told_of_lag = False
         self._drain_thread = threading.Thread(target=self._run_drain, name="drain", daemon=True)
 
     def _run_drain(self) -> None:
@@ -128,12 +129,22 @@ class Recorder:
 
     def _follow(self, progress: Progress) -> None:
         self._accountant.ask_kernel(progress)
-        self._ledger.follow(progress, self._run_errands)
+        self._ledger.follow(progress, self._while_behind)
         self._run_errands()
         if progress.error and not self._has_warned:
             self._has_warned = True
             log.error(
                 f"cannot store all samples: {os.strerror(progress.error)}. `status` counts them"
+            )
+
+    def _while_behind(self) -> None:
+        self._run_errands()
+        behind_ns = time.monotonic_ns() - self._ledger.committed.tracked_ns
+        if behind_ns > _NOTICEABLE_LAG_NS and not self._has_told_of_lag:
+            self._has_told_of_lag = True
+            log.info(
+                "map events are coming faster than they are tracked. None is lost by that, but "
+                "answers, and the end of the run, wait for them"
             )
 
     def _run_errands(self) -> None:

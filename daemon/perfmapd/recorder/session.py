@@ -185,8 +185,8 @@ def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path)
         )
     log.info(
         f"recording {setup.target}",
-        state_dir=shlex.quote(str(directory)),
-        ask=f"perfmapctl --socket {shlex.quote(str(socket))} report",
+        socket=socket,
+        read=f"perfmapctl --state-dir {shlex.quote(str(directory))} report",
     )
 
 
