@@ -12,6 +12,7 @@ from harness import (
     PIPES,
     Puppet,
     perfmapctl,
+    require,
     require_program,
     require_root,
     rows_of,
