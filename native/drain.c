@@ -89,7 +89,8 @@ static bool make_room_for_ring(struct pm_drain *drain) {
 
 int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples) {
     pthread_mutex_lock(&drain->lock);
-    int error = make_room_for_ring(drain) ? ring_init(&drain->rings[drain->ring_count], fd, size, cpu, samples) : -ENOMEM;
+    int error = -ENOMEM;
+    if (make_room_for_ring(drain)) error = ring_init(&drain->rings[drain->ring_count], fd, size, cpu, samples);
     if (!error) drain->polls[++drain->ring_count] = (struct pollfd){.fd = fd, .events = POLLIN};
     pthread_mutex_unlock(&drain->lock);
     return error;

@@ -28,9 +28,11 @@ static void add_symbols(struct pm_elf *file, Elf_Scn *table, size_t strings, boo
     for (int i = 1; data && gelf_getsym(data, i, &sym); i++) {
         int type = GELF_ST_TYPE(sym.st_info), binding = GELF_ST_BIND(sym.st_info);
         bool is_function = type == STT_FUNC || type == STT_GNU_IFUNC;
-        if ((!is_function && type != STT_NOTYPE) || sym.st_shndx == SHN_UNDEF || sym.st_shndx >= SHN_LORESERVE) continue;
+        if (!is_function && type != STT_NOTYPE) continue;
+        if (sym.st_shndx == SHN_UNDEF || sym.st_shndx >= SHN_LORESERVE) continue;
         GElf_Shdr section;
-        if (!gelf_getshdr(elf_getscn(file->elf, sym.st_shndx), &section) || !(section.sh_flags & SHF_EXECINSTR)) continue;
+        if (!gelf_getshdr(elf_getscn(file->elf, sym.st_shndx), &section)) continue;
+        if (!(section.sh_flags & SHF_EXECINSTR)) continue;
         const char *name = elf_strptr(file->elf, strings, sym.st_name);
         // Arm's $x and $d, and an assembler's .L labels, mark places and name nothing.
         if (!name || !*name || (!is_function && (*name == '$' || !strncmp(name, ".L", 2)))) continue;

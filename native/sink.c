@@ -36,7 +36,8 @@ static const struct source *find_source(struct sink *sink, uint64_t id) {
     const struct source *sources = (const struct source *)sink->sources.bytes;
     if (!sources) return NULL;
     if (sources[sink->latest_source].id == id) return &sources[sink->latest_source];
-    const struct source *found = bsearch(&id, sources, sink->sources.size / sizeof *sources, sizeof *sources, compare_id);
+    size_t count = sink->sources.size / sizeof *sources;
+    const struct source *found = bsearch(&id, sources, count, sizeof *sources, compare_id);
     if (found) sink->latest_source = (size_t)(found - sources);
     return found;
 }
@@ -76,9 +77,8 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     sample.cpu = ring->cpu;
     sample.event = source->event;
     // This is how the tracker hears of a process that runs without ever mapping anything.
-    if (sample_writer_add(&sink->samples, &sample))
-        add_entry(sink, (struct entry){.kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns},
-                  NULL, 0);
+    struct entry seen = {.kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns};
+    if (sample_writer_add(&sink->samples, &sample)) add_entry(sink, seen, NULL, 0);
     if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
 }
 
@@ -114,7 +114,8 @@ void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, si
 }
 
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
-    journal_add(&sink->journal, (struct entry){.kind = PM_OVERFLOW, .time_ns = since_ns, .values = {until_ns}}, NULL, 0);
+    struct entry overflow = {.kind = PM_OVERFLOW, .time_ns = since_ns, .values = {until_ns}};
+    journal_add(&sink->journal, overflow, NULL, 0);
 }
 
 static bool append(struct sink *sink, struct block_file *file, const struct pm_block *block, uint64_t items) {

@@ -1,8 +1,10 @@
 """The arguments that several of perfmapctl's commands take."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import Any
 
+from perfmapd.kernel import cgroup
 from perfmapd.times import parse_time
 
 TIME_FLAGS = ("--at", "--since", "--until")
@@ -23,6 +25,10 @@ def _time(text: str) -> str:
     return text
 
 
+def _cgroup(text: str) -> str:
+    return cgroup.name_of(Path(text)) or text
+
+
 def add_moment(parser: ArgumentParser) -> None:
     parser.add_argument("pid", type=pid, metavar="PID")
     parser.add_argument("--at", type=_time, metavar="TIME", help="default: now, or its last moment")
@@ -32,7 +38,7 @@ def add_filters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("filters").add_argument
     add("--pid", type=_pids, action="extend", help="only this process (repeatable)")
     add("--comm", metavar="NAME", help="only processes or threads of this name")
-    add("--cgroup", metavar="PATH", help="only this cgroup and those below it")
+    add("--cgroup", type=_cgroup, metavar="PATH", help="only this cgroup and those below it")
     add("--event", metavar="NAME", help="only this event")
     add("--since", type=_time, metavar="TIME", help="-5m, 14:05, an ISO 8601 stamp or mono:NS")
     add("--until", type=_time, metavar="TIME")

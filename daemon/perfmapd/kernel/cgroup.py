@@ -26,6 +26,14 @@ def is_mounted() -> bool:
     return bool(_mounts())
 
 
+def name_of(folder: Path) -> str | None:
+    """A cgroup's directory, spelt as in /proc/PID/cgroup. None if it is under no cgroup2 mount."""
+    for point, root in _mounts():
+        if folder.is_relative_to(point):
+            return str(root / folder.relative_to(point))
+    return None
+
+
 class Cgroup:
     def __init__(self, path: Path) -> None:
         """Takes its directory, or its path as /proc/PID/cgroup spells it."""
@@ -34,11 +42,9 @@ class Cgroup:
         with suppress(ValueError):  # as typed, it was relative
             spellings += [point / path.relative_to(Path.cwd()) for point, _ in mounts]
         for folder in (spelling.resolve() for spelling in spellings):
-            for point, root in mounts:
-                if folder.is_relative_to(point) and (folder / "cgroup.procs").exists():
-                    self.name = str(root / folder.relative_to(point))
-                    self.fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-                    return
+            if (name := name_of(folder)) and (folder / "cgroup.procs").exists():
+                self.name, self.fd = name, os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                return
         raise PerfmapdError(
             f"{path} is not a cgroup v2.\n"
             + (

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
-    from perfmapd.recorder.doctor import examine  # no other command talks to the kernel
+    from perfmapd.recorder.doctor import examine  # too slow to import for every command
 
     return (finding._asdict() for finding in examine())
 
