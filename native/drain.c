@@ -104,6 +104,20 @@ int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint
     return error;
 }
 
+int pm_drain_watch_births(struct pm_drain *drain, bool on) {
+    pthread_mutex_lock(&drain->lock);
+    int error = sink_watch_births(&drain->sink, on);
+    pthread_mutex_unlock(&drain->lock);
+    return error;
+}
+
+uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid) {
+    pthread_mutex_lock(&drain->lock);
+    uint8_t what = sink_take_births(&drain->sink, tid);
+    pthread_mutex_unlock(&drain->lock);
+    return what;
+}
+
 int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
     pthread_mutex_lock(&drain->lock);
     bool fits = buffer_reserve(&drain->notes, sizeof(struct note) + size);

@@ -82,6 +82,12 @@ int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu,
 int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
                        bool call_chain, uint8_t round);
 
+// Starts afresh, or stops, remembering the threads that FORK records name.
+int pm_drain_watch_births(struct pm_drain *drain, bool on);
+// What they have said of a thread since this was last asked of it.
+enum { PM_WAS_BORN = 1, PM_GAVE_BIRTH = 2 };
+uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
+
 // Stores all that has happened, then, unless the descriptors are negative, turns to these empty
 // files. `progress` is as of the moment before the turn.
 void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress);

@@ -54,6 +54,22 @@ static void forget_round(struct sink *sink, uint32_t tid) {
     if (sink->rounds && tid < TID_LIMIT && sink->rounds[tid]) sink->rounds[tid] = 0;
 }
 
+int sink_watch_births(struct sink *sink, bool on) {
+    free(sink->births);
+    sink->births = on ? calloc(TID_LIMIT, 1) : NULL;
+    return on && !sink->births ? -ENOMEM : 0;
+}
+
+static void note_birth(struct sink *sink, uint64_t tid, uint8_t what) {
+    if (sink->births && tid < TID_LIMIT) sink->births[tid] |= what;
+}
+
+uint8_t sink_take_births(struct sink *sink, uint32_t tid) {
+    uint8_t what = sink->births && tid < TID_LIMIT ? sink->births[tid] : 0;
+    if (what) sink->births[tid] = 0;
+    return what;
+}
+
 // The idle task and tasks outside our pid namespace have pid 0; one already reaped has -1.
 static bool has_pid(uint32_t pid) { return pid && pid != UINT32_MAX; }
 
@@ -93,6 +109,10 @@ static void take_map_event(struct sink *sink, const struct ring *ring) {
     bool is_code = entry.kind == PM_MMAP && (entry.flags & PROT_EXEC) && entry.values[3];
     if (is_code || entry.kind == PM_FORK) sink->launch_ns = entry.time_ns;
     if (entry.kind == PM_FORK || entry.kind == PM_EXEC || entry.kind == PM_EXIT) forget_round(sink, entry.tid);
+    if (entry.kind == PM_FORK) {
+        note_birth(sink, entry.tid, PM_WAS_BORN);
+        note_birth(sink, entry.values[1], PM_GAVE_BIRTH);
+    }
     if (is_code && journal_size(&sink->notices) >= FULL_NOTICES) sink->progress.lost_notices++;
     else if (is_code) journal_add(&sink->notices, entry, event.text, event.text_size);
     sink->journal_events++;
@@ -149,6 +169,7 @@ void sink_store_samples(struct sink *sink) {
 void sink_deinit(struct sink *sink) {
     buffer_deinit(&sink->sources);
     free(sink->rounds);
+    free(sink->births);
     sample_writer_deinit(&sink->samples);
     journal_deinit(&sink->journal);
     journal_deinit(&sink->notices);

@@ -10,6 +10,7 @@ struct sink {
     struct buffer sources;  // the sampling events, sorted by id
     size_t latest_source;
     uint8_t *rounds;  // by tid, the latest round of attaching that has sampled it; NULL while there is one
+    uint8_t *births;  // by tid, PM_WAS_BORN and PM_GAVE_BIRTH; NULL unless they are watched
 
     struct sample_writer samples;
     struct journal journal, notices;
@@ -23,6 +24,8 @@ struct sink {
 };
 
 int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, bool call_chain, uint8_t round);
+int sink_watch_births(struct sink *sink, bool on);
+uint8_t sink_take_births(struct sink *sink, uint32_t tid);
 // Takes the record at the ring's tail.
 void sink_take(struct sink *sink, const struct ring *ring);
 void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size);

@@ -18,6 +18,7 @@ from harness import (
     PIPES,
     Puppet,
     kernel_map,
+    now,
     our_map,
     output,
     require,
@@ -104,10 +105,13 @@ def test_two_thousand_threads(record, puppet):
 def test_threads_born_while_attaching_are_sampled_once(record, build, spawn):
     churn = spawn(build("churn.c"), **PIPES)
     run = record(*NO_PROBE, "--event", "cpu-clock", "--freq", 2000, "--pid", churn.pid).begun()
+    # Long after attaching, every thread is an heir of those that were being born then.
     time.sleep(1)
-    samples = run.stop().ask("samples")
-    threads = Counter(sample["tid"] for sample in samples)
-    assert len(threads) > 20
+    since = now()
+    time.sleep(1)
+    threads = Counter(sample["tid"] for sample in run.stop().ask("samples", "--since", since))
+    assert len(threads) > 10
+    assert run.status()["lost_by_cause"]["detached"] == 0
     assert sorted(threads.values())[len(threads) // 2] in range(8, 14)  # 5 ms each
 
 

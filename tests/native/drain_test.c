@@ -207,6 +207,17 @@ static void a_thread_with_two_sets_of_events_is_sampled_once(void) {
     expect_samples(100);
 }
 
+static void births_are_told_once_and_only_while_watched(void) {
+    uint64_t fork_of_21_by_20[] = {0, 5ull | 5ull << 32, 21ull | 20ull << 32, 1, 0, 1, 7};
+    assert(!pm_drain_watch_births(drain, true) && publish(MAP_RING, PERF_RECORD_FORK, 0, fork_of_21_by_20, 7));
+    flush();
+    assert(pm_drain_take_births(drain, 21) == PM_WAS_BORN && !pm_drain_take_births(drain, 21));
+    assert(pm_drain_take_births(drain, 20) == PM_GAVE_BIRTH && !pm_drain_take_births(drain, UINT32_MAX));
+    assert(!pm_drain_watch_births(drain, false) && publish(MAP_RING, PERF_RECORD_FORK, 0, fork_of_21_by_20, 7));
+    flush();
+    assert(!pm_drain_take_births(drain, 21));
+}
+
 static void garbage_in_a_ring_harms_nothing(void) {
     static const uint32_t types[] = {PERF_RECORD_SAMPLE, PERF_RECORD_MMAP2, PERF_RECORD_COMM, PERF_RECORD_FORK,
                                      PERF_RECORD_EXIT, PERF_RECORD_LOST, PERF_RECORD_LOST_SAMPLES, 77};
@@ -262,6 +273,7 @@ int main(int argc, char **argv) {
         CASE(losses_are_counted_and_journalled),
         CASE(a_failed_write_is_counted),
         CASE(a_thread_with_two_sets_of_events_is_sampled_once),
+        CASE(births_are_told_once_and_only_while_watched),
         CASE(garbage_in_a_ring_harms_nothing),
         CASE(a_damaged_block_of_samples_harms_nothing),
     };

@@ -88,8 +88,7 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
     only_user, only_kernel = (set(event.modifiers) - {"p"} == {mode} for mode in "uk")
     if only_kernel and not plan.samples_kernel:
         raise PerfmapdError(
-            f"the event {event.name} samples the kernel, which is not allowed.\n"
-            f"Run with sudo, or grant CAP_PERFMON. {system.SEE_DOCTOR}"
+            f"the event {event.name} samples the kernel, which is not allowed.\n{system.AS_ROOT}"
         )
     sources = []
     for counter in event.counters:

@@ -28,7 +28,7 @@ class Sampler:
 
     def __init__(self, plan: Plan, drain: Drain, ring_size: int | None) -> None:
         self.plan = plan
-        self._drain = drain
+        self.drain = drain
         self._lock = threading.Lock()
         self._rings: dict[tuple[Role, int], int] = {}
         self._events: dict[int, Role] = {}
@@ -60,9 +60,9 @@ class Sampler:
                     owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=size // 4)
                     fd = syscalls.open_event(replace(owner, disabled=True), 0, cpu)
                     self._rings[role, cpu] = fd
-                    self._drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
+                    self.drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
         except (PermissionError, MemoryError):
-            self._drain.start_over()
+            self.drain.start_over()
             while self._rings:
                 os.close(self._rings.popitem()[1])
             return False
@@ -87,21 +87,21 @@ class Sampler:
         def held(attributes: Attributes) -> Attributes:
             return replace(attributes, inherit=inherit, disabled=True, enable_on_exec=on_exec)
 
-        maps = held(self.plan.attributes(Role.MAPS))
-        for cpu in self.plan.cpus:
-            fd = self._open(maps, pid, cpu, is_cgroup)
-            if not on_exec:
-                syscalls.enable_event(fd, True)
         for event, sampling, cpus in self.plan.sources:
             attributes = held(sampling)
             for cpu in cpus:
                 fd = self._open(attributes, pid, cpu, is_cgroup)
                 id = syscalls.event_id(fd)
-                self._drain.add_event(id, event, sampling.period, sampling.call_chain, round)
+                self.drain.add_event(id, event, sampling.period, sampling.call_chain, round)
                 if on_exec:
                     self._awaiting_exec.add(fd)
                 elif self._is_enabled:
                     syscalls.enable_event(fd, True)
+        # These come last, so that a thread whose FORK is reported has inherited the others.
+        for cpu in self.plan.cpus:
+            fd = self._open(held(self.plan.attributes(Role.MAPS)), pid, cpu, is_cgroup)
+            if not on_exec:
+                syscalls.enable_event(fd, True)
 
     def attach_thread(self, tid: int, round: int = 0, on_exec: bool = False) -> None:
         """And all that it starts from now on. Map events flow at once, samples after `enable`."""

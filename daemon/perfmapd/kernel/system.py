@@ -14,6 +14,7 @@ PAGE_SIZE = resource.getpagesize()
 CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 19, 21, 38, 39
 _SPARE_DESCRIPTORS = 24  # for the store, the collector and questions
 SEE_DOCTOR = "`perfmapctl doctor` shows what this machine allows."
+AS_ROOT = f"Run with sudo, or grant CAP_PERFMON. {SEE_DOCTOR}"
 
 
 def sysctl(name: str) -> int | None:

@@ -1,10 +1,14 @@
 """The drain: rings in, files of blocks out. It runs without the GIL."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
+
+WAS_BORN: int = lib.PM_WAS_BORN
+GAVE_BIRTH: int = lib.PM_GAVE_BIRTH
 
 
 class Progress(NamedTuple):
@@ -56,6 +60,19 @@ class Drain:
 
     def add_event(self, id: int, event: int, period: int, call_chain: bool, round: int) -> None:
         checked(lib.pm_drain_add_event(self._drain, id, event, period, call_chain, round))
+
+    @contextmanager
+    def watching_births(self) -> Iterator[None]:
+        checked(lib.pm_drain_watch_births(self._drain, True))
+        try:
+            yield
+        finally:
+            lib.pm_drain_watch_births(self._drain, False)
+
+    def take_births(self, tids: Iterable[int]) -> list[int]:
+        """For each thread, WAS_BORN and GAVE_BIRTH as FORK records have said since the last call."""
+        self.flush()
+        return [lib.pm_drain_take_births(self._drain, tid) for tid in tids]
 
     def run(self) -> None:
         lib.pm_drain_run(self._drain)

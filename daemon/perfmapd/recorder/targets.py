@@ -1,7 +1,6 @@
 """What is recorded: the machine, a cgroup, processes, or a command."""
 
 import os
-import pwd
 import select
 import shlex
 import time
@@ -19,11 +18,10 @@ from perfmapd.kernel.launch import Launch
 from perfmapd.kernel.plan import Plan
 from perfmapd.kernel.probe import Probe
 from perfmapd.kernel.sampler import Sampler
+from perfmapd.recorder.attachment import Attachment
 from perfmapd.recorder.surveyor import Pace, Surveyor
 
-_ATTACH_ROUNDS = 4
 _EMPTY_CGROUP_SECONDS = 5.0
-_AS_ROOT = f"Run with sudo, or grant CAP_PERFMON. {system.SEE_DOCTOR}"
 
 log = structlog.get_logger()
 
@@ -106,6 +104,13 @@ class _TaskTarget(Target):
             self.wake_fds.remove(fd)
         return not self.wake_fds
 
+    def _attach_trees(self, tools: Tools, roots: list[int], leave_out: set[int]) -> list[int]:
+        attachment = Attachment(tools.sampler, tools.probe, roots, leave_out)
+        if not attachment.complete():
+            self.detachments += 1
+            log.warning("threads start too fast to attach to them all. --cgroup would miss none")
+        return attachment.pids()
+
     def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
         # An exec that gains privileges takes the events off, and reports that as an exit.
         for pid, time_ns in exited.items():
@@ -113,7 +118,7 @@ class _TaskTarget(Target):
                 self.detachments += 1
                 tools.sampler.close_finished()
                 try:
-                    tools.surveyor.meet(_attach_trees(tools, [pid], live), resumed=True)
+                    tools.surveyor.meet(self._attach_trees(tools, [pid], live), resumed=True)
                 except (PerfmapdError, OSError):
                     log.warning(f"pid {pid} has gained privileges, and is no longer recorded")
 
@@ -135,7 +140,7 @@ class PidTarget(_TaskTarget):
         )
 
     def attach(self, tools: Tools) -> None:
-        tools.surveyor.meet(_attach_trees(tools, self._pids, {os.getpid()} - set(self._pids)))
+        tools.surveyor.meet(self._attach_trees(tools, self._pids, {os.getpid()} - set(self._pids)))
         tools.sampler.enable()
 
 
@@ -170,55 +175,6 @@ def choose_target(config: Config, plan: Plan, mask: Iterable[int]) -> Target:
     if not plan.may_sample_cpus():
         raise PerfmapdError(
             f"cannot sample {target.description}: that needs privileges, unlike "
-            f"`perfmapd -- COMMAND`.\n{_AS_ROOT}"
+            f"`perfmapd -- COMMAND`.\n{system.AS_ROOT}"
         )
     return target
-
-
-def _attach_trees(tools: Tools, roots: list[int], leave_out: set[int]) -> list[int]:
-    """Returns the pids attached to.
-
-    A thread born meanwhile has inherited all, some or none of its parent's events. So look again
-    and attach to it too; the drain keeps only one set of its samples.
-    """
-    attached: dict[int, int] = {}  # tid: pid
-    refused: set[int] = set()
-    for round in range(_ATTACH_ROUNDS):
-        family = (pid for root in roots for pid in (root, *proc.descendants(root)))
-        pids = [pid for pid in dict.fromkeys(family) if pid not in leave_out | refused]
-        new = {tid: pid for pid in pids for tid in proc.thread_ids(pid) if tid not in attached}
-        if not new:
-            break
-        _check_descriptors(tools.sampler, len(new))
-        for tid, pid in new.items():
-            try:
-                if tools.probe:
-                    tools.probe.follow(pid)
-                tools.sampler.attach_thread(tid, round)
-            except ProcessLookupError:
-                pass
-            except PermissionError:
-                if pid in roots:
-                    raise PerfmapdError(f"cannot sample {_whose(pid)}.\n{_AS_ROOT}") from None
-                if pid not in refused:
-                    log.warning(f"leaving out {_whose(pid)}")
-                refused.add(pid)
-            attached[tid] = pid
-    return [pid for pid in dict.fromkeys(attached.values()) if pid not in refused]
-
-
-def _whose(pid: int) -> str:
-    with suppress(OSError):
-        if (uid := proc.identity(pid).uids[1]) != os.geteuid():
-            with suppress(KeyError):
-                return f"pid {pid}: it belongs to user {pwd.getpwuid(uid).pw_name}"
-            return f"pid {pid}: it belongs to uid {uid}"
-    return f"pid {pid}: it has privileges, or has asked not to be traced"
-
-
-def _check_descriptors(sampler: Sampler, threads: int) -> None:
-    system.check_descriptors(
-        threads * sampler.descriptors_per_thread,
-        f"recording {threads} threads on {len(sampler.plan.cpus)} CPUs",
-        "Or use --cgroup, which needs none for a thread.",
-    )
