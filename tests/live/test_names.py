@@ -127,6 +127,7 @@ def test_builds_that_take_turns_under_one_path_keep_their_own_names(record, buil
     builds = [build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}") for name in names]
     run = record("--freq", 999, "--", build("puppet.c"), **PIPES)
     puppet, path = Puppet(run.process), tmp_path / "plugin.so"
+    run.ask("ps")  # on a slow machine, the program's own files would hold up the first build
     for library, name in zip(builds, names, strict=True):
         shutil.copyfile(library, path)
         if "mtime" in how:

@@ -70,7 +70,7 @@ class Drain:
             lib.pm_drain_watch_births(self._drain, False)
 
     def take_births(self, tids: Iterable[int]) -> list[int]:
-        """For each thread, WAS_BORN and GAVE_BIRTH as FORK records have said since the last call."""
+        """For each thread, WAS_BORN and GAVE_BIRTH as FORK records said since the last call."""
         self.flush()
         return [lib.pm_drain_take_births(self._drain, tid) for tid in tids]
 

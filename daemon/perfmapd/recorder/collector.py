@@ -1,7 +1,8 @@
 """Secures the code that runs, before it can vanish. It never waits for the tracker.
 
-One thread opens each file as soon as the drain meets it, which is quick and pins the file. Another
-copies it into the vault, which is slow. Neither looks inside, beyond the first four bytes.
+One thread opens each file as soon as the drain meets it, which is quick and pins the file. Two more
+copy files into the vault: one the small, so that they never wait behind the large, since an open
+file can still be overwritten. None looks inside, beyond the first four bytes.
 """
 
 import os
@@ -26,7 +27,8 @@ from perfmapd.store.index import file_key
 from perfmapd.store.journal import decode_events
 from perfmapd.store.vault import OverQuotaError, VaultWriter
 
-MOST_OPEN_FILES = 256
+_MOST_WAITING_FILES = 128
+_SMALL_FILE = 4 << 20
 _MOST_KNOWN_FILES = 20_000
 _MOST_ATTEMPTS = 4
 _MODULE_POLL_SECONDS = 5
@@ -45,14 +47,15 @@ class Collector:
         self._drain, self._vault = drain, vault
         self._kernel_code = KernelCode(vault, self.images, with_kernel)
         self._requests: queue.SimpleQueue[list[Mmap] | threading.Event] = queue.SimpleQueue()
-        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(MOST_OPEN_FILES)
+        self._small_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
+        self._large_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
         # By device and inode: the state of the file when it was last met, and its image then.
         self._known: OrderedDict[tuple[int, int], tuple[tuple[int, ...], int]] = OrderedDict()
         self._has_warned = False
 
     def start(self) -> None:
-        threading.Thread(target=self._open_forever, name="open", daemon=True).start()
-        threading.Thread(target=self._copy_forever, name="copy", daemon=True).start()
+        for loop in (self._open_forever, self._copy_small_forever, self._copy_large_forever):
+            threading.Thread(target=loop, name=loop.__name__.strip("_"), daemon=True).start()
 
     def request(self, code: list[Mmap]) -> None:
         """For mappings that the drain never saw."""
@@ -79,15 +82,19 @@ class Collector:
                 if isinstance(request, list):
                     self._open_all(request)
                 else:
-                    self._jobs.put(request.set)
+                    self._small_jobs.put(partial(self._large_jobs.put, request.set))
 
-    def _copy_forever(self) -> None:
+    def _copy_small_forever(self) -> None:
+        while True:
+            self._small_jobs.get()()
+
+    def _copy_large_forever(self) -> None:
         while True:
             self._kernel_code.refresh()
             until = time.monotonic() + _MODULE_POLL_SECONDS
             with suppress(queue.Empty):
                 while (left := until - time.monotonic()) > 0:
-                    self._jobs.get(timeout=left)()
+                    self._large_jobs.get(timeout=left)()
 
     def _open_all(self, code: Iterable[Mmap]) -> None:
         files = defaultdict(list)
@@ -144,7 +151,8 @@ class Collector:
         if len(self._known) > _MOST_KNOWN_FILES:
             self._known.popitem(last=False)
         if is_elf:
-            self._jobs.put(partial(self._copy, fd, found, id, backing.path))
+            jobs = self._small_jobs if found.st_size <= _SMALL_FILE else self._large_jobs
+            jobs.put(partial(self._copy, fd, found, id, backing.path))
         return is_elf
 
     def _copy(self, fd: int, found: os.stat_result, id: int, path: bytes) -> None:

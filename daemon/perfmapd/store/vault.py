@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,7 +19,7 @@ class OverQuotaError(Exception):
 
 
 class VaultWriter:
-    """For one thread."""
+    """Several threads may add at once, which can pass the quota by a file for each."""
 
     def __init__(self, directory: Path, quota: int) -> None:
         self._folder = directory / layout.BINARIES
@@ -32,7 +33,10 @@ class VaultWriter:
         import hashlib  # brings in OpenSSL, which readers of the vault do without
 
         digest = hashlib.sha256()
-        folder, draft = self._folder / str(owner), self._folder / "draft"
+        folder, draft = (
+            self._folder / str(owner),
+            self._folder / f"draft-{threading.current_thread().name}",
+        )
         # With no room for it, it may still be here already.
         fits = self._used[folder.name] + size <= self._quota
         if size > self._quota:
