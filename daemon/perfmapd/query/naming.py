@@ -89,6 +89,11 @@ class Namer:
             name.reason = f"the file was not secured: {image.problem}"
         else:
             offset = mapping.offset + address - mapping.start
+            # Every process that maps this file shares the one look-up.
+            key = (image.file, offset, backing)
+            if key in self._names:
+                return self._names[key]
+            self._names[key] = name
             source = "vdso" if backing == VDSO else "elf"
             self._unsettled[image.file].append((offset, source, name))
         return name
