@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import shlex
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,6 +55,10 @@ def latest_run() -> Path | None:
         return max((path for path in runs_folder().iterdir() if path.is_dir()), default=None)
     except (OSError, PerfmapdError):
         return None
+
+
+def reading_command(directory: Path) -> str:
+    return f"perfmapctl --state-dir {shlex.quote(str(directory))} report"
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """perfmapd."""
 
-import shlex
 import sys
 from argparse import REMAINDER, ArgumentParser
 from collections.abc import MutableMapping, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from perfmapd import config as configuration
+from perfmapd import locations
 from perfmapd.cli import shell
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.kernel.probe import ProbeLoader
@@ -70,7 +70,7 @@ def _print_profile(outcome: "Outcome") -> None:
         source.close()
     except (PerfmapdError, OSError) as error:  # it must not cost the command its exit status
         lines = [str(error)]
-    line = f"perfmapctl --state-dir {shlex.quote(str(outcome.directory))} report"
+    line = locations.reading_command(outcome.directory)
     shell.say(_PROGRAM, "\n".join([*lines, f"Read it all with: {line}"]))
 
 

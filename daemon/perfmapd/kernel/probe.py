@@ -82,12 +82,12 @@ class ProbeLoader:
             self.cancel()
         for fd in fds:
             os.set_inheritable(fd, False)
-        probe = Probe(fds) if message == b"ok" and not flags & socket.MSG_CTRUNC else None
-        if probe:
-            return probe
-        if message == b"ok":
+        if message != b"ok":
+            reason = message.decode(errors="replace")
+            raise ProbeError(reason or "bcc crashed. Reinstall python3-bpfcc")
+        if flags & socket.MSG_CTRUNC:
             raise ProbeError("there are too few file descriptors. Raise `ulimit -n`")
-        raise ProbeError(message.decode(errors="replace") or "bcc crashed. Reinstall python3-bpfcc")
+        return Probe(fds)
 
     def cancel(self) -> None:
         if self._child:

@@ -33,7 +33,6 @@ class Sampler:
         self._rings: dict[tuple[Role, int], int] = {}
         self._events: dict[int, Role] = {}
         self._lost_by_closed: Counter[Role] = Counter()
-        self._awaiting_exec: set[int] = set()
         self._is_enabled = False
         sizes = _usual_sizes(len(plan.cpus))
         if ring_size:
@@ -93,9 +92,7 @@ class Sampler:
                 fd = self._open(attributes, pid, cpu, is_cgroup)
                 id = syscalls.event_id(fd)
                 self.drain.add_event(id, event, sampling.period, sampling.call_chain, round)
-                if on_exec:
-                    self._awaiting_exec.add(fd)
-                elif self._is_enabled:
+                if self._is_enabled:
                     syscalls.enable_event(fd, True)
         # These come last, so that a thread whose FORK is reported has inherited the others.
         for cpu in self.plan.cpus:
@@ -103,9 +100,14 @@ class Sampler:
             if not on_exec:
                 syscalls.enable_event(fd, True)
 
-    def attach_thread(self, tid: int, round: int = 0, on_exec: bool = False) -> None:
+    def attach_thread(self, tid: int, round: int) -> None:
         """And all that it starts from now on. Map events flow at once, samples after `enable`."""
-        self._attach(tid, False, round, on_exec)
+        self._attach(tid, False, round, on_exec=False)
+
+    def attach_at_exec(self, pid: int) -> None:
+        """Its exec stands in for `enable`."""
+        self._attach(pid, False, 0, on_exec=True)
+        self._is_enabled = True
 
     def attach_cpus(self, cgroup_fd: int | None) -> None:
         self._attach(-1 if cgroup_fd is None else cgroup_fd, cgroup_fd is not None, 0, False)
@@ -119,7 +121,6 @@ class Sampler:
         return {cpu: self._open(attributes, pid, cpu, pid >= 0) for cpu in self.plan.cpus}
 
     def enable(self) -> None:
-        """Start sampling, but for events that wait for an exec."""
         with self._lock:
             self._is_enabled = True
             self._switch(Role.SAMPLES, True)
@@ -136,7 +137,7 @@ class Sampler:
 
     def _switch(self, role: Role, on: bool) -> None:
         for fd, its_role in self._events.items():
-            if its_role is role and not (on and fd in self._awaiting_exec):
+            if its_role is role:
                 syscalls.enable_event(fd, on)
 
     def _lost_by(self, fd: int) -> int:

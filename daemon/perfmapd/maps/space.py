@@ -36,8 +36,8 @@ class AddressSpace:
             return mapping
         return None
 
-    def put(self, mapping: Mapping, ending: Ending = Ending.REPORTED_OVER) -> None:
-        self._replace(mapping.start, mapping.end, [mapping], mapping.born_ns, ending)
+    def put(self, mapping: Mapping) -> None:
+        self._replace(mapping.start, mapping.end, [mapping], mapping.born_ns, Ending.REPORTED_OVER)
 
     def remove(self, start: int, end: int, time_ns: int, ending: Ending = Ending.UNMAPPED) -> None:
         self._replace(start, end, [], time_ns, ending)

@@ -16,7 +16,7 @@ class Timeline:
         self._doubts = doubts
         self._losses = [doubt for doubt in doubts if doubt.cause is Cause.LOSS]
         self._loadings = [doubt for doubt in doubts if doubt.cause is Cause.LOADING]
-        self._lifetimes = sorted(life for life in lifetimes if life.mapping.born_ns < life.died_ns)
+        self._lifetimes = sorted(lifetimes)
         self._starts = [life.mapping.start for life in self._lifetimes]
         self._reach = list(accumulate((life.mapping.end for life in self._lifetimes), max))
         self._pages: dict[int, list[Lifetime]] = {}

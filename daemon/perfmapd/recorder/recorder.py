@@ -101,8 +101,7 @@ class Recorder:
         self._tools.sampler.pause()
         self._follow(self._drain.flush())
         # While map events still flow, a last look can settle what is in doubt.
-        for pid in self._tools.surveyor.doubted():
-            self._tools.surveyor.look(pid)
+        self._tools.surveyor.look_at_doubted()
         self._drain.stop()
         self._drain_thread.join()
         last = self._drain.flush()

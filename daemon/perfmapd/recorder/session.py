@@ -4,7 +4,6 @@ import errno
 import gc
 import os
 import resource
-import shlex
 import shutil
 import signal
 import sqlite3
@@ -186,7 +185,7 @@ def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path)
     log.info(
         f"recording {setup.target}",
         socket=socket,
-        read=f"perfmapctl --state-dir {shlex.quote(str(directory))} report",
+        read=locations.reading_command(directory),
     )
 
 

@@ -84,8 +84,8 @@ class Surveyor:
             self.identify(pid)
         self._active |= errands.active
         self._identity_pace.run(self._identify_active)
-        if doubted := self.doubted():
-            self._doubt_pace.run(lambda: self._look_at(doubted))
+        if self.doubted():
+            self._doubt_pace.run(self.look_at_doubted)
         if not self._has_probe:
             self._rescan_pace.run(self._rescan_all)
 
@@ -96,8 +96,8 @@ class Surveyor:
         elif not self._has_probe and pid in self._tracker.live_pids():
             self._rescan(pid)
 
-    def _look_at(self, pids: set[int]) -> None:
-        for pid in pids:
+    def look_at_doubted(self) -> None:
+        for pid in self.doubted():
             self.look(pid)
 
     def _identify_active(self) -> None:

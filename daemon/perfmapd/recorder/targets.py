@@ -157,8 +157,7 @@ class CommandTarget(_TaskTarget):
     def attach(self, tools: Tools) -> None:
         if tools.probe:
             tools.probe.follow(self.launch.pid)
-        tools.sampler.attach_thread(self.launch.pid, on_exec=True)
-        tools.sampler.enable()
+        tools.sampler.attach_at_exec(self.launch.pid)
 
     def release(self, tools: Tools) -> None:
         # Told any sooner, the tracker would have this copy of the recorder read and secured.
