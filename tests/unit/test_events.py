@@ -66,6 +66,13 @@ def test_a_hybrid_cpu_is_sampled_as_one_event_on_the_right_cores(hybrid, monkeyp
     ]
 
 
+def test_cores_that_cannot_sample_the_event_are_named(hybrid, monkeypatch):
+    monkeypatch.setattr(pmu, "parse_event", lambda name: parse_event(name, hybrid))
+    monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(plan, "refusal", lambda attributes, pid, cpu: int(cpu in LITTLE))
+    assert plan.make_plan(Config()).notices == ["CPUs 2, 3 cannot sample cycles"]
+
+
 @pytest.mark.parametrize(
     ("name", "config"),
     [

@@ -90,7 +90,7 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
         raise PerfmapdError(
             f"the event {event.name} samples the kernel, which is not allowed.\n{system.AS_ROOT}"
         )
-    sources = []
+    sources, refused = [], []
     for counter in event.counters:
         cpus = [cpu for cpu in plan.cpus if counter.cpus is None or cpu in counter.cpus]
         wanted = replace(
@@ -106,8 +106,10 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
         )
         if cpus and (attributes := _accepted(wanted, cpus[0])):
             sources.append(Source(len(plan.names), attributes, cpus))
-        elif cpus and len(event.counters) > 1 and not event.is_cycles:
-            plan.notices.append(f"CPUs {', '.join(map(str, cpus))} cannot sample {event.name}")
+        else:
+            refused += cpus
+    if sources and refused:
+        plan.notices.append(f"CPUs {', '.join(map(str, refused))} cannot sample {event.name}")
     return sources
 
 
