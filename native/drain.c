@@ -104,6 +104,12 @@ int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint
     return error;
 }
 
+void pm_drain_forget_events(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    sink_forget_sources(&drain->sink);
+    pthread_mutex_unlock(&drain->lock);
+}
+
 int pm_drain_watch_births(struct pm_drain *drain, bool on) {
     pthread_mutex_lock(&drain->lock);
     int error = sink_watch_births(&drain->sink, on);

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// ---- perf_event_open and bpf (syscalls.c) ----
+// ---- perf_event_open, bpf and kcmp (syscalls.c) ----
 
 enum pm_role {
     PM_ROLE_RING,     // owns a ring and reports nothing
@@ -37,6 +37,9 @@ int pm_event_id(int fd, uint64_t *id);
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
 
+// 0 if two processes have one address space.
+int pm_compare_spaces(int pid, int other_pid);
+
 // ---- Blocks (block.c). docs/format.md gives the layouts. ----
 
 struct pm_block {
@@ -54,8 +57,10 @@ int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room
 // ---- The drain (drain.c) ----
 
 // The kinds of journal record.
-enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW,
-       PM_MUNMAP, PM_MREMAP, PM_BRK, PM_SHMDT, PM_NOTE };
+enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM_NOTE,
+       // The probe's:
+       PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_SHRANK, PM_EXPECTING, PM_ADVISED, PM_COPYING,
+       PM_FORKED, PM_LOADED, PM_CALLING };
 
 struct pm_progress {
     uint64_t journalled_ns;                // the journal holds every map event up to this time
@@ -81,6 +86,8 @@ int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu,
 // from several rounds of attaching is sampled by the latest round's alone.
 int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
                        bool call_chain, uint8_t round);
+// Once they are all closed and flushed.
+void pm_drain_forget_events(struct pm_drain *drain);
 
 // Starts afresh, or stops, remembering the threads that FORK records name.
 int pm_drain_watch_births(struct pm_drain *drain, bool on);

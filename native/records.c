@@ -86,15 +86,16 @@ static bool parse_task(const struct perf_event_header *record, uint16_t kind, st
 }
 
 // The only samples in a ring of map events are the probe's.
-static bool parse_call(const struct perf_event_header *record, struct map_event *event) {
+static bool parse_report(const struct perf_event_header *record, struct map_event *event) {
     const struct {
         struct sample_start start;
-        uint32_t raw_size, kind;
-        uint64_t args[5];
+        uint32_t raw_size;
+        uint16_t kind, flags;
+        uint64_t values[5];
     } *r = (const void *)record;
-    if (record->size < sizeof *r || r->kind < PM_MUNMAP || r->kind > PM_SHMDT) return false;
-    event->entry = (struct entry){.kind = (uint16_t)r->kind, .pid = r->start.pid, .tid = r->start.tid};
-    memcpy(event->entry.values, r->args, sizeof r->args);
+    if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_CALLING) return false;
+    event->entry = (struct entry){.kind = r->kind, .flags = r->flags, .pid = r->start.pid, .tid = r->start.tid};
+    memcpy(event->entry.values, r->values, sizeof r->values);
     return true;
 }
 
@@ -106,7 +107,7 @@ bool parse_map_event(const struct perf_event_header *record, uint64_t time_ns, s
     case PERF_RECORD_COMM: sound = parse_comm(record, event); break;
     case PERF_RECORD_FORK: sound = parse_task(record, PM_FORK, event); break;
     case PERF_RECORD_EXIT: sound = parse_task(record, PM_EXIT, event); break;
-    case PERF_RECORD_SAMPLE: sound = parse_call(record, event); break;
+    case PERF_RECORD_SAMPLE: sound = parse_report(record, event); break;
     }
     event->entry.time_ns = time_ns;
     return sound;

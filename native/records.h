@@ -10,6 +10,11 @@ static inline uint64_t sample_event_id(const struct perf_event_header *record) {
     return ((const uint64_t *)record)[1];
 }
 
+// Of any other record.
+static inline uint64_t trailer_event_id(const struct perf_event_header *record) {
+    return ((const uint64_t *)record)[record->size / 8 - 1];
+}
+
 // Fills all but `cpu` and `event`. `period` is 0 if the record has its own.
 bool parse_sample(const struct perf_event_header *record, uint64_t period, bool call_chain, struct pm_sample *sample);
 

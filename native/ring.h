@@ -3,7 +3,7 @@
 
 #include <linux/perf_event.h>
 
-#include "buffer.h"
+#include "journal.h"
 
 struct ring {
     struct perf_event_mmap_page *control;
@@ -18,6 +18,10 @@ struct ring {
     // The record at the tail, after a successful ring_peek. It is aligned to eight bytes.
     const struct perf_event_header *record;
     uint64_t time_ns;
+
+    // For the sink: the latest map event that it took from here, and the id of the event that wrote it.
+    struct entry latest;
+    uint64_t latest_id;
 };
 
 int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples);

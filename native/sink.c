@@ -8,6 +8,7 @@
 #define TID_LIMIT (1u << 22)  // the kernel's PID_MAX_LIMIT
 #define FULL_JOURNAL (256 << 10)
 #define FULL_NOTICES (1 << 20)
+#define ECHO_NS 5000000
 
 struct source {
     uint64_t id, period;
@@ -25,6 +26,14 @@ int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t per
     sources[at] = (struct source){id, period, event, call_chain, round};
     sink->sources.size += sizeof *sources;
     return 0;
+}
+
+void sink_forget_sources(struct sink *sink) {
+    buffer_deinit(&sink->sources);
+    free(sink->rounds);
+    sink->sources = (struct buffer){0};
+    sink->rounds = NULL;
+    sink->latest_source = 0;
 }
 
 static int compare_id(const void *id, const void *source) {
@@ -98,7 +107,20 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
 }
 
-static void take_map_event(struct sink *sink, const struct ring *ring) {
+// Such a thread also reports everything twice: at once, to the same ring, through another event.
+static bool is_echo(struct ring *ring, const struct entry *entry) {
+    const struct entry *latest = &ring->latest;
+    uint64_t id = trailer_event_id(ring->record);
+    if (id != ring->latest_id && entry->kind == latest->kind && entry->flags == latest->flags &&
+        entry->tid == latest->tid && entry->time_ns - latest->time_ns < ECHO_NS &&
+        !memcmp(entry->values, latest->values, sizeof entry->values))
+        return true;
+    ring->latest = *entry;
+    ring->latest_id = id;
+    return false;
+}
+
+static void take_map_event(struct sink *sink, struct ring *ring) {
     struct map_event event;
     if (!parse_map_event(ring->record, ring->time_ns, &event)) {
         sink->progress.malformed++;
@@ -106,6 +128,7 @@ static void take_map_event(struct sink *sink, const struct ring *ring) {
     }
     struct entry entry = event.entry;
     if (!entry.kind || !has_pid(entry.pid)) return;
+    if (ring->record->type != PERF_RECORD_SAMPLE && is_echo(ring, &entry)) return;
     bool is_code = entry.kind == PM_MMAP && (entry.flags & PROT_EXEC) && entry.values[3];
     if (is_code || entry.kind == PM_FORK) sink->launch_ns = entry.time_ns;
     if (entry.kind == PM_FORK || entry.kind == PM_EXEC || entry.kind == PM_EXIT) forget_round(sink, entry.tid);
@@ -119,7 +142,7 @@ static void take_map_event(struct sink *sink, const struct ring *ring) {
     add_entry(sink, entry, event.text, event.text_size);
 }
 
-void sink_take(struct sink *sink, const struct ring *ring) {
+void sink_take(struct sink *sink, struct ring *ring) {
     struct pm_progress *progress = &sink->progress;
     uint32_t type = ring->record->type;
     if (type == PERF_RECORD_LOST || type == PERF_RECORD_LOST_SAMPLES)

@@ -3,6 +3,7 @@
 #include <grp.h>
 #include <linux/bpf.h>
 #include <linux/capability.h>
+#include <linux/kcmp.h>
 #include <linux/perf_event.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -96,6 +97,8 @@ static int map_call(int command, int map_fd, uint32_t key, void *value) {
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value) { return map_call(BPF_MAP_UPDATE_ELEM, map_fd, key, &value); }
 
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) { return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, key, value); }
+
+int pm_compare_spaces(int pid, int other_pid) { return checked(syscall(SYS_kcmp, pid, other_pid, KCMP_VM, 0, 0)); }
 
 int pm_drop_privileges(uint32_t uid, uint32_t gid) {
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)) return -errno;

@@ -58,6 +58,23 @@ class Client:
         spelt = [hex(address) if isinstance(address, int) else address for address in addresses]
         return list(self._rows("Resolve", {"pid": pid, "addresses": spelt, "at": at}))
 
+    def history(
+        self,
+        pid: int,
+        address: int | str | None = None,
+        *,
+        since: str | None = None,
+        until: str | None = None,
+    ) -> Iterator[Row]:
+        spelt = hex(address) if isinstance(address, int) else address
+        return self._rows("History", {"pid": pid, "address": spelt, "since": since, "until": until})
+
+    def watch(self, pids: Iterable[int] = ()) -> Iterator[Row]:
+        """Changes from this call on, until the recording or all these processes have ended."""
+        replies = self._call("Watch", {"pids": list(pids)}, more=True)
+        next(replies)
+        return (row for reply in replies for row in reply["rows"])
+
     def samples(self, **filters: Any) -> Iterator[Row]:
         """Streams, since there may be millions."""
         return self._rows("Samples", filters)

@@ -1,4 +1,4 @@
-"""Member offsets of kernel structures, from BTF.
+"""Member offsets of kernel structures, and the shapes of tracepoints, from BTF.
 
 libbpf could answer, but an older one refuses the whole of a newer kernel's file. This needs only
 the sizes of the records that lie before the ones it wants.
@@ -7,7 +7,7 @@ the sizes of the records that lie before the ones it wants.
 import struct
 from collections.abc import Iterator
 
-_STRUCT, _UNION = 4, 5
+_STRUCT, _UNION, _TYPEDEF = 4, 5, 8
 # A type's size in words, by kind: its fixed part, and what each of its `vlen` items adds.
 _FIXED = [3 + {1: 1, 3: 3, 14: 1, 17: 1}.get(kind, 0) for kind in range(20)]
 _EACH = [{4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}.get(kind, 0) for kind in range(20)]
@@ -23,8 +23,10 @@ class Btf:
         types = memoryview(data)[header + start : header + start + size]
         self._words = words = types[: len(types) // 4 * 4].cast("I")
         self._strings = data[header + strings :]
+        self._places: dict[str, int] = {}
         self._types = types_at = [0]  # where each type starts; ids count from 1
         self._structs: dict[int, int] = {}  # ids, by where the name starts
+        self._typedefs: dict[int, int] = {}  # the ids that they stand for, likewise
         at, fixed, each = 0, _FIXED, _EACH
         try:
             while True:  # there are over 100,000, and the recorder is waiting
@@ -32,13 +34,31 @@ class Btf:
                 kind = info >> 24 & 0x1F
                 if kind == _STRUCT:
                     self._structs.setdefault(words[at], len(types_at))
+                elif kind == _TYPEDEF:
+                    self._typedefs[words[at]] = words[at + 2]
                 types_at.append(at)
                 at += fixed[kind] + each[kind] * (info & 0xFFFF)
         except IndexError:
             pass  # the end, or a kind that is newer than this list
 
+    def _place_of(self, name: str) -> int:
+        if name not in self._places:
+            self._places[name] = self._strings.find(b"\0%s\0" % name.encode()) + 1
+        return self._places[name]
+
+    def has_name(self, name: str) -> bool:
+        return self._place_of(name) > 0
+
+    def tracepoint_arguments(self, tracepoint: str) -> int:
+        """Its typedef is of a pointer to a function that takes one more."""
+        try:
+            pointer = self._types[self._typedefs[self._place_of(f"btf_trace_{tracepoint}")]]
+            return int(self._words[self._types[self._words[pointer + 2]] + 1] & 0xFFFF) - 1
+        except LookupError:
+            raise ValueError(f"the kernel's BTF has no tracepoint {tracepoint}") from None
+
     def offset(self, structure: str, member: str) -> int:
-        name = self._strings.find(b"\0%s\0" % structure.encode()) + 1
+        name = self._place_of(structure)
         if not name or name not in self._structs:
             raise ValueError(f"the kernel's BTF has no struct {structure}")
         for found, bits in self._members(self._structs[name], depth=0):

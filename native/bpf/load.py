@@ -3,9 +3,9 @@
 Usage: load.py SOCKET_FD all|pids
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
-process of its own, because LLVM never gives its memory back. It sends one message: "ok" with the
-descriptors of the maps `calls`, `targets` and `unfollowed` and then of the attachments, or else
-the reason it could not.
+process of its own, because LLVM never gives its memory back. It sends one message: the name of the
+hook, with the descriptors of the maps `reports`, `targets` and `missed` and then of the
+attachments; or else, with none, the reason it could not.
 """
 
 import importlib
@@ -19,7 +19,16 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 INITIAL_PID_NAMESPACE = 0xEFFFFFFC
-STRUCTURES = "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common"
+STRUCTURES = (
+    "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
+    "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block"
+)
+LOCK_HOOKS = {
+    "released": "mmap_lock_released",
+    "searched": "vm_unmapped_area",
+    "acquired": "mmap_lock_acquire_returned",  # last, so that no call is begun and never finished
+}
+SYSCALL_HOOKS = {"returned": "sys_exit", "entered": "sys_enter"}
 
 
 class UnavailableError(Exception):
@@ -37,64 +46,79 @@ def import_bcc() -> Any:
         ) from None
 
 
-def offsets(source: str) -> list[str]:
-    """A definition for each AT_<struct>_<member> in the source that this kernel has."""
+def read_btf() -> Any:
     try:
         data = Path("/sys/kernel/btf/vmlinux").read_bytes()
     except OSError:
         raise UnavailableError(
             "this kernel has no BTF. Use one built with CONFIG_DEBUG_INFO_BTF"
         ) from None
-    btf = runpy.run_path(str(HERE / "btf.py"))["Btf"](data)
+    return runpy.run_path(str(HERE / "btf.py"))["Btf"](data)
+
+
+def offsets(btf: Any) -> list[str]:
+    """A definition for each AT_<struct>_<member> in the source that this kernel has."""
+    source = "".join(path.read_text() for path in HERE.glob("*.[ch]"))
     found = []
     for structure, member in set(re.findall(rf"AT_({STRUCTURES.replace(' ', '|')})_(\w+)", source)):
         try:
             found.append(f"-DAT_{structure}_{member}={btf.offset(structure, member)}")
         except ValueError:
-            continue  # another architecture's; the compiler says so if it is needed after all
+            continue  # another kernel's; the compiler says so if it is needed after all
     return found
+
+
+def can_hook_the_lock(btf: Any) -> bool:
+    """From Linux 5.15. The variable lets a newer kernel be treated as an older."""
+    needs = ["BPF_FUNC_task_pt_regs", *(f"btf_trace_{name}" for name in LOCK_HOOKS.values())]
+    return os.environ.get("PERFMAPD_PROBE_HOOK") != "syscalls" and all(map(btf.has_name, needs))
 
 
 def attach(bcc: Any, program: Any, function: str, tracepoint: str) -> int:
     loaded = program.load_func(function, bcc.BPF.RAW_TRACEPOINT)
-    return int(bcc.libbcc.lib.bpf_attach_raw_tracepoint(loaded.fd, tracepoint.encode()))
+    fd = int(bcc.libbcc.lib.bpf_attach_raw_tracepoint(loaded.fd, tracepoint.encode()))
+    if fd < 0:
+        raise UnavailableError(
+            f"the kernel refused the tracepoint {tracepoint}. Use one built with CONFIG_FTRACE"
+        )
+    return fd
 
 
-def load(follow_pids: bool) -> list[int]:
-    bcc = import_bcc()
-    source = (HERE / "unmaps.c").read_text()
-    flags = ["-w", f"-DTARGET_{os.uname().machine}", *offsets(source)]
+def load(follow_pids: bool) -> tuple[str, list[int]]:
+    bcc, btf = import_bcc(), read_btf()
+    under_lock = can_hook_the_lock(btf)
+    hooks = {"forked": "sched_process_fork", "loaded": "sched_process_exec"}
+    hooks |= LOCK_HOOKS if under_lock else SYSCALL_HOOKS
+    flags = [
+        *("-w", f"-I{HERE}", f"-DTARGET_{os.uname().machine}", *offsets(btf)),
+        f"-DPAGE_BYTES={os.sysconf('SC_PAGESIZE')}",
+        f"-DUNDER_LOCK={int(under_lock)}",
+    ]
+    if under_lock:
+        flags.append(f"-DLOCK_ARGUMENTS={btf.tracepoint_arguments(LOCK_HOOKS['acquired'])}")
     if follow_pids:
         flags.append("-DFOLLOW_PIDS")
+        hooks["exited"] = "sched_process_exit"
     if (namespace := os.stat("/proc/self/ns/pid").st_ino) != INITIAL_PID_NAMESPACE:
         flags.append(f"-DPID_NAMESPACE={namespace}u")
     os.environ["BCC_KERNEL_SOURCE"] = str(HERE / "shim")
-    program = bcc.BPF(text=source, cflags=flags)
-
-    locked = attach(bcc, program, "locked_4", "mmap_lock_acquire_returned")
-    if locked < 0:
-        locked = attach(bcc, program, "locked_3", "mmap_lock_acquire_returned")
-    attached = [locked]
-    if follow_pids:
-        attached.append(attach(bcc, program, "exited", "sched_process_exit"))
-        attached.append(attach(bcc, program, "forked", "sched_process_fork"))
-    if min(attached) < 0:
-        raise UnavailableError("the kernel refused the probe's tracepoints. It needs Linux 5.15")
+    program = bcc.BPF(text=(HERE / "unmaps.c").read_text(), cflags=flags)
     table = bcc.libbcc.lib.bpf_table_fd
-    return [
-        table(program.module, name) for name in (b"calls", b"targets", b"unfollowed")
-    ] + attached
+    fds = [table(program.module, name) for name in (b"reports", b"targets", b"missed")]
+    fds += [attach(bcc, program, *hook) for hook in hooks.items()]
+    return "lock" if under_lock else "syscalls", fds
 
 
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     try:
-        socket.send_fds(channel, [b"ok"], load(follow_pids=sys.argv[2] == "pids"))
+        hook, fds = load(follow_pids=sys.argv[2] == "pids")
+        socket.send_fds(channel, [hook.encode()], fds)
     except UnavailableError as error:
         channel.send(str(error).encode())
     except Exception as error:  # bcc raises nothing narrower
         reason = (
-            f"bcc could not load the probe ({error}). It needs Linux 5.15 and the right to use BPF"
+            f"bcc could not load the probe ({error}). It needs Linux 5.4 and the right to use BPF"
         )
         channel.send(reason.encode())
     os._exit(0)  # bcc's own exit handler would only spend time

@@ -1,56 +1,53 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Reports the system calls that take memory away, of which perf_event says nothing.
+// Reports the changes to an address space of which perf_event says nothing.
 //
-// A call is stamped when it has won the mmap write lock. Stamped at entry or exit, it could be
-// ordered wrongly against another thread's mmap of the same range.
+// A call is noted when it has won the mmap write lock. What it did is reported just before it lets
+// go, so the report is in order with other threads' changes, and is of what happened, not of what
+// was asked. Older kernels have no such hooks, and there the call's entry and exit stand in.
 //
 // bcc compiles this with no kernel headers. The loader defines:
 //   AT_<struct>_<member>  offsets, from the running kernel's BTF
+//   PAGE_BYTES
 //   PID_NAMESPACE         the inode of the recorder's pid namespace, unless it is the initial one
 //   FOLLOW_PIDS           when only the processes in `targets` are wanted
+//   UNDER_LOCK            1, or 0 for the system calls' hooks
 
 #define BPF_LICENSE GPL
 
-// The same values as PM_MUNMAP and its neighbours in perfmapd.h.
-enum { MUNMAP = 8, MREMAP, BRK, SHMDT };
+#include "calls.h"
+#include "vmas.h"
 
-struct call {
-    u32 kind;
-    u32 args[10];  // five u64, split because perf aligns raw data to four bytes only
+// The same values as PM_UNMAPPED and those after it in perfmapd.h. docs/format.md explains them.
+enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING };
+
+enum { MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4, MADV_DONTFORK = 10, MADV_DOFORK = 11 };
+
+#define MOST_COPIED 12  // mappings and holes. The verifier walks each turn of the loop
+
+struct report {
+    u16 kind, flags;
+    u32 values[10];  // five u64, split because perf aligns raw data to four bytes only
 };
 
-BPF_PERF_OUTPUT(calls);
+// A call under way, and how things stood when it began.
+struct call {
+    u64 mm, args[5], total;
+    u64 mark;   // mmap: the number of mappings. brk: the break. mremap: of the target's mapping
+    u64 found;  // mremap: the start of the room that the kernel found for it
+    u32 name;
+    u32 has_source;  // mremap
+};
+
+BPF_PERF_OUTPUT(reports);
 BPF_HASH(targets, u32, u32, 32768);
-BPF_ARRAY(unfollowed, u64, 1);  // processes for which `targets` had no room
+BPF_HASH(calls, u64, struct call, 4096);  // by task
+BPF_ARRAY(missed, u64, 1);                // how often either table had no room
 
-static u64 word(u64 address) {
-    u64 value = 0;
-    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
-    return value;
-}
-
-static u32 half(u64 address) {
-    u32 value = 0;
-    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
-    return value;
-}
-
-// The task's process id as the recorder sees it, or 0 for a task outside its namespace.
-static u32 process_id(u64 task) {
-#ifdef PID_NAMESPACE
-    u64 pid = word(word(task + AT_task_struct_group_leader) + AT_task_struct_thread_pid);
-    u32 deepest = half(pid + AT_pid_level);
-    for (u32 level = 1; level <= 32 && level <= deepest; level++) {
-        u64 upid = pid + AT_pid_numbers + level * 2 * sizeof(u64);
-        u64 namespace = word(upid + AT_upid_ns);
-        if (half(namespace + AT_pid_namespace_ns + AT_ns_common_inum) == PID_NAMESPACE)
-            return half(upid + AT_upid_nr);
-    }
-    return 0;
-#else
-    return half(task + AT_task_struct_tgid);
-#endif
+static void count_miss(void) {
+    u32 first = 0;
+    u64 *count = missed.lookup(&first);
+    if (count) __sync_fetch_and_add(count, 1);
 }
 
 static int is_wanted(u64 task) {
@@ -62,91 +59,235 @@ static int is_wanted(u64 task) {
 #endif
 }
 
-// i386 and 32-bit Arm share these numbers, but for shmdt.
-static u32 compat_kind(u32 number, u32 shmdt) {
-    return number == 91 ? MUNMAP : number == 163 ? MREMAP : number == 45 ? BRK : number == shmdt ? SHMDT : 0;
+// Without the lock, other users of the address space may change it at any moment.
+static int is_steady(u64 mm) { return UNDER_LOCK || half(mm + AT_mm_struct_mm_users) == 1; }
+
+static void send(void *ctx, u16 kind, u16 flags, u64 *values) {
+    struct report report = {kind, flags};
+    __builtin_memcpy(report.values, values, sizeof report.values);
+    reports.perf_submit(ctx, &report, sizeof report);
 }
 
-#if defined(TARGET_x86_64)
+#define SEND(kind, flags, ...)                   \
+    do {                                         \
+        u64 values_[5] = {__VA_ARGS__};          \
+        send(ctx, kind, flags, values_);         \
+    } while (0)
 
-static u32 read_call(u64 task, u64 regs, u64 *args) {
-    u32 number = half(regs + AT_pt_regs_orig_ax);  // -1 in a page fault
-    if (half(task + AT_thread_info_status) & 2) {  // TS_COMPAT
-        args[0] = half(regs + AT_pt_regs_bx);
-        args[1] = half(regs + AT_pt_regs_cx);
-        args[2] = half(regs + AT_pt_regs_dx);
-        args[3] = half(regs + AT_pt_regs_si);
-        args[4] = half(regs + AT_pt_regs_di);
-        if (number == 117 && (args[0] & 0xffff) == 22) {  // ipc(SHMDT, 0, 0, 0, address)
-            args[0] = args[4];
-            return SHMDT;
+static void begin_mremap(struct call *call) {
+    struct place source = place_of(call->mm, call->args[0]);
+    call->has_source = source.vma != 0;
+    u64 rest = (source.vma ? page_size_of(source.vma) : PAGE_BYTES) - 1;
+    call->args[1] += -call->args[1] & rest;
+    call->args[2] += -call->args[2] & rest;
+    if (call->args[3] & (MREMAP_FIXED | MREMAP_DONTUNMAP)) call->mark = mark_of(place_of(call->mm, call->args[4]));
+}
+
+static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
+    struct call call = {};
+    u64 *args = call.args;
+    u32 name = call.name = read_call(task, regs, args);
+    if (name == KNOWN || (name == OTHER && !UNDER_LOCK)) return;
+    if (name == MMAP && !(args[3] & MAP_FIXED)) return;
+    if (name == MADVISE && (u32)args[2] != MADV_DONTFORK && (u32)args[2] != MADV_DOFORK) return;
+    if (name == BRK && !args[0]) return;  // only asks where the break is
+    // Fork locks the child's space too, and a dying task its old one with a call still in its registers.
+    u64 mm = call.mm = mm_of(task);
+    if ((UNDER_LOCK && mm != locked_mm) || !is_wanted(task)) return;
+
+    u16 kind = 0, flags = 0;
+    u64 values[5] = {args[0], page_up(args[0] + args[1])};
+    if (name == CLONE) {
+        kind = COPYING, values[0] = values[1] = 0;
+    } else if (name == MADVISE) {
+        kind = ADVISED, flags = (u32)args[2] == MADV_DONTFORK;
+    } else if (name == MMAP) {  // in an MMAP2 it would look like mprotect
+        kind = EXPECTING, flags = MMAP, call.mark = half(mm + AT_mm_struct_map_count);
+    } else if (name == BRK) {  // and this like mmap
+        values[0] = call.mark = page_up(word(mm + AT_mm_struct_brk));
+        values[1] = page_up(args[0]);
+        if (values[1] == values[0]) return;
+        if (values[1] > values[0]) kind = EXPECTING, flags = BRK;
+    } else if (name == MREMAP) {
+        begin_mremap(&call);
+    }
+    if (kind) send(ctx, kind, flags, values);
+    if (name == CLONE || name == MADVISE) return;
+    if (!is_steady(mm)) SEND(CALLING, 0, 0);
+    call.total = total_of(mm);
+    if (calls.update(&task, &call)) count_miss();
+}
+
+// How much of a MREMAP_DONTUNMAP was done, going by what is now at its target. 0 if that is too far to look.
+static u64 copied_length(u64 mm, u64 start, u64 length, u64 to) {
+    u64 done = 0;
+    ROLLED for (int i = 0; i < MOST_COPIED; i++) {
+        struct place source = place_of(mm, start + done);
+        if (source.vma) {
+            struct place copy = place_of(mm, to + done);
+            if (!copy.vma || !looks_alike(source.vma, copy.vma, to - start)) return done;
+            if (copy.end - to < length && copy.end - to < source.end - start) return done;
         }
-        return compat_kind(number, 398);
+        done = source.end - start;
+        if (done >= length) return length;
     }
-    number &= ~0x40000000;  // x32
-    u32 kind = number == 11 ? MUNMAP : number == 25 ? MREMAP : number == 12 ? BRK : number == 67 ? SHMDT : 0;
-    if (!kind) return 0;
-    args[0] = word(regs + AT_pt_regs_di);
-    args[1] = word(regs + AT_pt_regs_si);
-    if (kind == MREMAP) {
-        args[2] = word(regs + AT_pt_regs_dx);
-        args[3] = word(regs + AT_pt_regs_r10);
-        args[4] = word(regs + AT_pt_regs_r8);
-    }
-    return kind;
+    return 0;
 }
 
-#elif defined(TARGET_aarch64)
+// Returns the kind of report, or 0 if nothing moved. `result` is 0 unless it is known to be success.
+static u16 finish_mremap(struct call *call, struct place source, s64 growth, u64 result, u64 *values, u16 *is_unsure) {
+    u64 start = call->args[0], length = call->args[1], new_length = call->args[2], flags = call->args[3];
+    u64 to = call->found ? call->found : call->args[4];
+    int is_copy = flags & MREMAP_DONTUNMAP || !length;
+    if (!(flags & MREMAP_FIXED) && new_length < length) {
+        values[0] = start + new_length, values[1] = start + length;
+        return result || (UNDER_LOCK && growth < 0) ? UNMAPPED : 0;
+    }
+    if (result) {
+        to = result;
+    } else if (!call->has_source) {
+        return 0;
+    } else if (!call->found && !(flags & (MREMAP_FIXED | MREMAP_DONTUNMAP))) {
+        if (!UNDER_LOCK || growth <= 0 || !source.vma || source.end < start + new_length) return 0;
+        to = start;
+    } else {
+        struct place target = place_of(call->mm, to);
+        if (!target.end) return 0;
+        if (call->found) {
+            if (growth <= 0) return 0;
+            // It asks for more room than it needs when it wants to align to a huge page.
+            if (!target.vma) to = target.end;
+        } else if (!target.vma) {  // it failed, perhaps after clearing the way
+            values[0] = to, values[1] = target.end;
+            return growth < 0 ? UNMAPPED : 0;
+        } else if (is_copy != (source.vma != 0)) {
+            return 0;
+        } else if (is_copy && mark_of(target) == call->mark && !(UNDER_LOCK && growth)) {
+            return 0;
+        } else if (is_copy && !looks_alike(source.vma, target.vma, to - start)) {
+            return 0;  // it only split the target, and then met a seal
+        } else if (source.end - start < length) {
+            // From Linux 6.17 it may move several mappings, and fail after some.
+            u64 done = is_copy ? copied_length(call->mm, start, length, to) : source.end - start;
+            if (done) length = new_length = done;
+            *is_unsure = !done;
+        } else if (is_copy && target.end - to < new_length) {
+            return 0;
+        }
+    }
+    values[0] = start, values[1] = length, values[2] = to, values[3] = new_length;
+    return MOVED;
+}
 
-static u32 read_call(u64 task, u64 regs, u64 *args) {
-    u32 number = half(regs + AT_pt_regs_syscallno);  // -1 in a page fault
-    int compat = word(regs + AT_pt_regs_pstate) & 0x10;  // PSR_MODE32_BIT
-    u32 kind = compat ? compat_kind(number, 306)
-        : number == 215 ? MUNMAP : number == 216 ? MREMAP : number == 214 ? BRK : number == 197 ? SHMDT : 0;
-    if (!kind) return 0;
-    u64 width = compat ? 0xffffffff : ~0ull;
-    args[0] = word(regs + AT_pt_regs_orig_x0) & width & ~(0xffull << 56);  // less the pointer's tag
-    for (int i = 1; i < 5; i++) args[i] = word(regs + AT_pt_regs_regs + i * sizeof(u64)) & width;
-    return kind;
+// `result` is for the system calls' hooks alone.
+static void finish(void *ctx, struct call *call, u64 result) {
+    u64 mm = call->mm, start = call->args[0] & -(u64)PAGE_BYTES, total = total_of(mm);
+    s64 growth = total - call->total;
+    u32 name = call->name;
+    int has_failed = result > -4096ull, has_removed = UNDER_LOCK ? growth < 0 : !has_failed;
+    u16 kind = 0, flags = name;
+    u64 values[5] = {start, start, 0, 0, is_steady(mm) ? total : 0};
+    // Whatever a call did, the total shows whether it has been told in full.
+    int must_tell = growth < 0 || !UNDER_LOCK;
+    if (name == MUNMAP) {
+        if (has_removed) kind = UNMAPPED, values[1] = page_up(start + call->args[1]);
+    } else if (name == SHMDT) {
+        if (has_removed) kind = DETACHED, values[1] = 0;
+    } else if (name == BRK) {
+        u64 end = page_up(word(mm + AT_mm_struct_brk));
+        if (end < call->mark) kind = UNMAPPED, values[0] = end, values[1] = call->mark;
+        must_tell |= end == call->mark;  // so that the next MMAP2 is not taken for its work
+    } else if (name == MREMAP || (must_tell && (UNDER_LOCK || has_failed || name != MMAP))) {
+        struct place place = place_of(mm, start);
+        if (name == MREMAP) {
+            u16 is_unsure = 0;
+            kind = finish_mremap(call, place, growth, has_failed ? 0 : result, values, &is_unsure);
+            if (kind == MOVED) flags = (call->args[3] & MREMAP_DONTUNMAP || !call->args[1]) | is_unsure << 1;
+            else if (!kind) values[0] = values[1] = 0;
+            must_tell |= growth != 0;
+        } else if (!place.vma && place.end) {
+            values[1] = place.end;  // a failed MAP_FIXED leaves a hole there, and so does io_destroy
+        }
+    } else if (name == MMAP) {
+        must_tell |= !growth && half(mm + AT_mm_struct_map_count) == call->mark;  // it may have failed
+    }
+    if (!kind && must_tell) kind = SHRANK, values[2] = growth < 0 && values[4] ? -growth : 0;
+    if (kind) send(ctx, kind, flags, values);
+}
+
+#if UNDER_LOCK
+
+static int locked(void *ctx, u64 mm) {
+    void *current = (void *)bpf_get_current_task_btf();
+    begin(ctx, bpf_get_current_task(), bpf_task_pt_regs(current), mm);
+    return 0;
+}
+
+// mmap_lock_acquire_returned(mm, write, success). Older kernels have a memcg_path after mm.
+int acquired(struct bpf_raw_tracepoint_args *ctx) {
+    return (u8)ctx->args[LOCK_ARGUMENTS - 2] && (u8)ctx->args[LOCK_ARGUMENTS - 1] ? locked(ctx, ctx->args[0]) : 0;
+}
+
+// mmap_lock_released(mm, ...). The write lock may have been downgraded, so any release counts.
+int released(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = bpf_get_current_task();
+    struct call *call = calls.lookup(&task);
+    if (!call || call->mm != ctx->args[0]) return 0;
+    finish(ctx, call, 0);
+    calls.delete(&task);
+    return 0;
+}
+
+// vm_unmapped_area(address, info)
+int searched(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = bpf_get_current_task(), address = ctx->args[0];
+    struct call *call = calls.lookup(&task);
+    if (call && !(address & (PAGE_BYTES - 1))) call->found = address;
+    return 0;
+}
+
+#else
+
+// sys_enter(regs, number)
+int entered(struct bpf_raw_tracepoint_args *ctx) {
+    begin(ctx, bpf_get_current_task(), ctx->args[0], 0);
+    return 0;
+}
+
+// sys_exit(regs, result)
+int returned(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = bpf_get_current_task(), result = ctx->args[1];
+    struct call *call = calls.lookup(&task);
+    if (!call) return 0;
+    finish(ctx, call, result);
+    calls.delete(&task);
+    return 0;
 }
 
 #endif
 
-static int report(void *ctx, u64 mm) {
-    void *current = (void *)bpf_get_current_task_btf();
-    u64 task = bpf_get_current_task();
-    u64 args[5] = {};
-    struct call call = {read_call(task, bpf_task_pt_regs(current), args)};
-    // A task killed on its way out of munmap locks its old mm with the call still in its registers.
-    if (!call.kind || word(task + AT_task_struct_mm) != mm || !is_wanted(task)) return 0;
-    if (call.kind == BRK && !args[0]) return 0;  // only asks where the break is
-    __builtin_memcpy(call.args, args, sizeof args);
-    calls.perf_submit(ctx, &call, sizeof call);
+// sched_process_fork(parent, child), before the child first runs.
+int forked(struct bpf_raw_tracepoint_args *ctx) {
+    u64 parent = ctx->args[0], child = ctx->args[1], mm = mm_of(child);
+    if (!mm || word(child + AT_task_struct_group_leader) != child || !is_wanted(parent)) return 0;
+    u32 pid = process_id(child), yes = 1;
+    u16 shares = mm == mm_of(parent), is_unprobed = 0;
+#ifdef FOLLOW_PIDS
+    if (targets.update(&pid, &yes)) is_unprobed = 1, count_miss();
+#endif
+    SEND(FORKED, shares | is_unprobed << 1, pid, page_up(word(mm + AT_mm_struct_brk)), 0, 0, shares ? 0 : total_of(mm));
     return 0;
 }
 
-// mmap_lock_acquire_returned(mm, memcg_path, write, success). Newer kernels have no memcg_path,
-// and refuse to attach a program that reads a fourth argument.
-int locked_4(struct bpf_raw_tracepoint_args *ctx) {
-    return (u8)ctx->args[2] && (u8)ctx->args[3] ? report(ctx, ctx->args[0]) : 0;
-}
-
-int locked_3(struct bpf_raw_tracepoint_args *ctx) {
-    return (u8)ctx->args[1] && (u8)ctx->args[2] ? report(ctx, ctx->args[0]) : 0;
+// sched_process_exec(task, ...), when the new program is about to run.
+int loaded(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = ctx->args[0], mm = mm_of(task);
+    if (!is_wanted(task)) return 0;
+    SEND(LOADED, 0, word(mm + AT_mm_struct_start_brk), word(mm + AT_mm_struct_start_stack), 0, 0, total_of(mm));
+    return 0;
 }
 
 #ifdef FOLLOW_PIDS
-
-// sched_process_fork(parent, child), before the child first runs.
-int forked(struct bpf_raw_tracepoint_args *ctx) {
-    if (!is_wanted(ctx->args[0])) return 0;
-    u32 child = process_id(ctx->args[1]), yes = 1, first = 0;
-    if (targets.update(&child, &yes)) {
-        u64 *count = unfollowed.lookup(&first);
-        if (count) __sync_fetch_and_add(count, 1);
-    }
-    return 0;
-}
 
 // sched_process_exit(task), for each thread.
 int exited(struct bpf_raw_tracepoint_args *ctx) {

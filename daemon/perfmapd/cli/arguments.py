@@ -1,6 +1,7 @@
 """The arguments that several of perfmapctl's commands take."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ def pid(text: str) -> int:
     return int(text)
 
 
-def _pids(text: str) -> list[int]:
+def pids(text: str) -> list[int]:
     return [pid(part) for part in text.split(",")]
 
 
@@ -36,10 +37,14 @@ def add_moment(parser: ArgumentParser) -> None:
 
 def add_filters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("filters").add_argument
-    add("--pid", type=_pids, action="extend", help="only this process (repeatable)")
+    add("--pid", type=pids, action="extend", help="only this process (repeatable)")
     add("--comm", metavar="NAME", help="only processes or threads of this name")
     add("--cgroup", type=_cgroup, metavar="PATH", help="only this cgroup and those below it")
     add("--event", metavar="NAME", help="only this event")
+    add_window(add)
+
+
+def add_window(add: Callable[..., object]) -> None:
     add("--since", type=_time, metavar="TIME", help="-5m, 14:05, an ISO 8601 stamp or mono:NS")
     add("--until", type=_time, metavar="TIME")
 

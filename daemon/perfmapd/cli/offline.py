@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context, Row
 from perfmapd.query.questions import QUESTIONS, reporting_damage
 from perfmapd.query.status import status
+from perfmapd.query.watch import watch
 from perfmapd.store.recording import Recording
 from perfmapd.symbols.elf import ElfNamer
 
@@ -22,6 +24,17 @@ class DirectorySource:
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
         with reporting_damage():
             yield from QUESTIONS[method](self._context, **parameters)
+
+    def watch(self, pids: list[int]) -> Iterator[Row]:
+        recording = self._context.recording
+        if not recording.is_being_written():
+            raise PerfmapdError(
+                f"nothing is recording to {recording.directory}, so nothing will change.\n"
+                "`perfmapctl history PID` shows what did."
+            )
+        with reporting_damage():
+            for rows in watch(self._context, lambda: not recording.is_being_written(), pids):
+                yield from rows
 
     def notes(self) -> list[str]:
         return self._context.take_notes()

@@ -16,6 +16,8 @@ class _Answerer(Protocol):
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]: ...
 
+    def watch(self, pids: list[int]) -> Iterator[Row]: ...
+
     def notes(self) -> list[str]: ...
 
     def close(self) -> None: ...
@@ -30,6 +32,9 @@ class _SocketSource:
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
         return self._client._rows(method, parameters)
+
+    def watch(self, pids: list[int]) -> Iterator[Row]:
+        return self._client.watch(pids)
 
     def notes(self) -> list[str]:
         return self._client.notes
@@ -59,6 +64,9 @@ class Source:
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
         return self._find().rows(method, parameters)
+
+    def watch(self, pids: list[int]) -> Iterator[Row]:
+        return self._find().watch(pids)
 
     def notes(self) -> list[str]:
         return self._found.notes() if self._found else []

@@ -36,7 +36,7 @@ def _ways_to(event: Mmap) -> Iterator[tuple[str | bytes, bool]]:
 def _still_mapped(event: Mmap) -> list[str]:
     """The ranges at which the process has the file mapped now."""
     try:
-        now = parse_maps(proc.maps(event.pid, [event.tid, event.pid]), 0)
+        now = parse_maps(proc.maps(event.pid, [event.tid, event.pid])[0], 0)
     except OSError:
         return []
     return [f"{m.start:x}-{m.end:x}" for m in now if m.backing[:2] == event.mapping.backing[:2]]

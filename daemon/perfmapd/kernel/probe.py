@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
+from perfmapd.maps.history import Hook
 from perfmapd.native import syscalls
 
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -20,21 +21,30 @@ class ProbeError(PerfmapdError):
 class Probe:
     """Attached for as long as its descriptors are open."""
 
-    def __init__(self, fds: list[int]) -> None:
-        self._fds = fds
-        self._calls, self._targets, self._unfollowed = fds[:3]
+    def __init__(self, hook: Hook, fds: list[int]) -> None:
+        self.hook, self._fds = hook, fds
+        self._reports, self._targets, self._missed = fds[:3]
+
+    @property
+    def description(self) -> str:
+        if self.hook is Hook.LOCK:
+            return "the probe reports each change under the mmap lock"
+        return (
+            "the probe reports at each system call's exit, since it cannot hook the mmap lock "
+            "before Linux 5.15. Where threads race for an address, the map is marked inexact"
+        )
 
     def send_to(self, outputs: dict[int, int]) -> None:
         for cpu, fd in outputs.items():
-            syscalls.bpf_set(self._calls, cpu, fd)
+            syscalls.bpf_set(self._reports, cpu, fd)
 
     def follow(self, pid: int) -> None:
         """And its future descendants."""
         syscalls.bpf_set(self._targets, pid, 1)
 
-    def unfollowed(self) -> int:
-        """How many descendants found the probe's table full."""
-        return syscalls.bpf_get(self._unfollowed, 0)
+    def missed(self) -> int:
+        """How many processes and calls found the probe's tables full."""
+        return syscalls.bpf_get(self._missed, 0)
 
     def close(self) -> None:
         while self._fds:
@@ -75,19 +85,19 @@ class ProbeLoader:
             raise ProbeError(self._problem)
         self._channel.settimeout(_PATIENCE_SECONDS)
         try:
-            message, fds, flags, _ = socket.recv_fds(self._channel, 4096, 8)
+            message, fds, flags, _ = socket.recv_fds(self._channel, 4096, 16)
         except TimeoutError:
             raise ProbeError(f"bcc did not finish in {_PATIENCE_SECONDS} s") from None
         finally:
             self.cancel()
         for fd in fds:
             os.set_inheritable(fd, False)
-        if message != b"ok":
+        if message not in map(str.encode, Hook):
             reason = message.decode(errors="replace")
             raise ProbeError(reason or "bcc crashed. Reinstall python3-bpfcc")
         if flags & socket.MSG_CTRUNC:
             raise ProbeError("there are too few file descriptors. Raise `ulimit -n`")
-        return Probe(fds)
+        return Probe(Hook(message.decode()), fds)
 
     def cancel(self) -> None:
         if self._child:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from perfmapd.maps.events import Identity
+from perfmapd.native import syscalls
 
 _PF_EXITING = 4
 _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
@@ -21,6 +22,8 @@ class Stat(NamedTuple):
     parent_pid: int
     is_exiting: bool
     started_ns: int  # CLOCK_MONOTONIC, to the tick
+    heap: int  # where it starts. Like the next, 0 if it is hidden from us
+    stack_top: int
 
 
 def _read(path: str) -> bytes:
@@ -35,16 +38,23 @@ def parse_stat(text: bytes, suspended_ns: int) -> Stat:
     # A name may hold anything, brackets and newlines too.
     head, _, tail = text.rpartition(b") ")
     fields = tail.split()
-    if len(fields) < 20:
+    if len(fields) < 45:
         raise ProcessLookupError
     comm = head.partition(b"(")[2].decode(errors="backslashreplace")
     started_ns = int(fields[19]) * _TICK_NS - suspended_ns
-    return Stat(comm, int(fields[1]), bool(int(fields[6]) & _PF_EXITING), started_ns)
+    is_exiting = bool(int(fields[6]) & _PF_EXITING)
+    return Stat(comm, int(fields[1]), is_exiting, started_ns, int(fields[44]), int(fields[25]))
 
 
 def stat(pid: int, tid: int) -> Stat:
     suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
     return parse_stat(_read(f"/proc/{pid}/task/{tid}/stat"), suspended_ns)
+
+
+def parent_of(pid: int) -> int | None:
+    with suppress(ProcessLookupError):
+        return stat(pid, pid).parent_pid
+    return None
 
 
 def all_pids() -> list[int]:
@@ -77,15 +87,23 @@ def live_threads(pid: int) -> dict[int, str]:
     return threads
 
 
-def maps(pid: int, tids: list[int]) -> bytes:
+def maps(pid: int, tids: list[int]) -> tuple[bytes, Stat]:
     """Through any thread that still has them: a leader that has exited shows none."""
     for tid in tids:
         with suppress(ProcessLookupError):
             text = _read(f"/proc/{pid}/task/{tid}/maps")
             # A thread that left half way through would have cut the text short.
-            if not stat(pid, tid).is_exiting:
-                return text
+            if not (found := stat(pid, tid)).is_exiting:
+                return text, found
     raise ProcessLookupError
+
+
+def shares_space(pid: int, other_pid: int) -> bool | None:
+    """None if the kernel will not say."""
+    try:
+        return syscalls.have_one_space(pid, other_pid)
+    except OSError:
+        return None
 
 
 def _status(pid: int) -> dict[bytes, bytes]:

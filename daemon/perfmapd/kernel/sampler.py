@@ -50,22 +50,42 @@ class Sampler:
             self.rings_were_shrunk = largest < 512 << 10
         self.ring_sizes = sizes
 
-    def _open_rings(self, sizes: dict[Role, int]) -> bool:
+    def _open_ring(self, role: Role, cpu: int, size: int) -> None:
         # The rings belong to idle events on this process. One on a target would hang up when
         # that thread ended, and could no longer be polled.
+        owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=size // 4, disabled=True)
+        self._rings[role, cpu] = fd = syscalls.open_event(owner, 0, cpu)
+        self.drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
+
+    def _open_rings(self, sizes: dict[Role, int]) -> bool:
         try:
             for cpu in self.plan.cpus:
                 for role, size in sizes.items():
-                    owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=size // 4)
-                    fd = syscalls.open_event(replace(owner, disabled=True), 0, cpu)
-                    self._rings[role, cpu] = fd
-                    self.drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
+                    self._open_ring(role, cpu, size)
         except (PermissionError, MemoryError):
             self.drain.start_over()
             while self._rings:
                 os.close(self._rings.popitem()[1])
             return False
         return True
+
+    def start_over(self, plan: Plan) -> None:
+        """Close every event, and have rings ready for the plan's CPUs."""
+        with self._lock:
+            for fd in list(self._events):
+                self._close(fd)
+        self.drain.forget_events()
+        self.plan = plan
+        for cpu in plan.cpus:
+            for role, size in self.ring_sizes.items():
+                try:
+                    if (role, cpu) not in self._rings:
+                        self._open_ring(role, cpu, size)
+                except (PermissionError, MemoryError):
+                    raise PerfmapdError(
+                        f"CPU {cpu} has come online, and no locked memory is left for its rings.\n"
+                        "Raise `ulimit -l` or lower --ring-size, and record again."
+                    ) from None
 
     @property
     def descriptors_per_thread(self) -> int:
@@ -158,5 +178,8 @@ class Sampler:
             for fd in self._events:
                 poller.register(fd, 0)
             for fd, _ in poller.poll(0):
-                self._lost_by_closed[self._events.pop(fd)] += self._lost_by(fd)
-                os.close(fd)
+                self._close(fd)
+
+    def _close(self, fd: int) -> None:
+        self._lost_by_closed[self._events.pop(fd)] += self._lost_by(fd)
+        os.close(fd)

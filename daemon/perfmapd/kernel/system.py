@@ -6,7 +6,7 @@ import resource
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.history import Machine
+from perfmapd.maps.history import Hook, Machine
 from perfmapd.maps.mapping import VDSO
 from perfmapd.maps.procmaps import parse_maps
 
@@ -79,11 +79,9 @@ def check_namespaces() -> None:
         )
 
 
-def describe_machine() -> Machine:
+def describe_machine(hook: Hook | None) -> Machine:
     own = parse_maps(Path("/proc/self/maps").read_bytes(), 0)
-    highest = max(mapping.end for mapping in own if not mapping.start >> 63)
-    fixed = tuple(mapping for mapping in own if mapping.start >> 63)
-    return Machine(PAGE_SIZE, 1 << (highest - 1).bit_length(), fixed)
+    return Machine(hook, tuple(mapping for mapping in own if mapping.start >> 63))
 
 
 def read_vdso() -> bytes | None:

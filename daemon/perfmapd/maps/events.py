@@ -1,7 +1,8 @@
-"""What the tracker is told. Each event starts with its time and, but for Overflow, a pid."""
+"""What the tracker is told. Each event starts with its time and, but for losses, a pid."""
 
 from typing import NamedTuple
 
+from perfmapd.maps.changes import Kind
 from perfmapd.maps.mapping import Mapping
 
 # From the kernel's rings.
@@ -57,36 +58,114 @@ class Overflow(NamedTuple):
     until_ns: int
 
 
-# From the probe: calls that hold the mmap lock, and may yet fail.
+# From the probe. A `total` is the kernel's sum of the space's mappings afterwards, or 0 if unknown.
 
 
-class Munmap(NamedTuple):
+class Unmapped(NamedTuple):
     time_ns: int
     pid: int
+    tid: int
+    start: int
+    end: int
+    kind: Kind
+    total: int = 0
+
+
+class Moved(NamedTuple):
+    """An mremap that has moved or grown something."""
+
+    time_ns: int
+    pid: int
+    tid: int
     start: int
     length: int
-
-
-class Brk(NamedTuple):
-    time_ns: int
-    pid: int
-    address: int
-
-
-class Mremap(NamedTuple):
-    time_ns: int
-    pid: int
-    start: int
-    length: int
+    to: int
     new_length: int
-    flags: int
-    new_start: int
+    keeps_source: bool = False
+    is_unsure: bool = False  # it may have stopped part of the way
+    total: int = 0
 
 
-class Shmdt(NamedTuple):
+class Detached(NamedTuple):
+    """An shmdt that has succeeded."""
+
     time_ns: int
     pid: int
+    tid: int
     start: int
+    total: int = 0
+
+
+class Shrank(NamedTuple):
+    """Some other call has ended, and has removed `size` bytes. The range is known to be empty."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    size: int
+    total: int = 0
+
+
+class Expecting(NamedTuple):
+    """The thread's next Mmap is of a MAP_FIXED or a brk here, unless a Shrank comes first."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    is_brk: bool = False
+
+
+class Advised(NamedTuple):
+    """MADV_DONTFORK, or else MADV_DOFORK."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    withholds: bool
+
+
+class Copying(NamedTuple):
+    """The thread's fork is copying the space."""
+
+    time_ns: int
+    pid: int
+    tid: int
+
+
+class Calling(NamedTuple):
+    """The thread begins a call that will be told of at its exit, while others may make theirs."""
+
+    time_ns: int
+    pid: int
+    tid: int
+
+
+class Forked(NamedTuple):
+    """Follows a Fork, before the child has run."""
+
+    time_ns: int
+    pid: int
+    child: int
+    shares: bool  # its parent's space
+    is_unprobed: bool = False
+    heap_end: int = 0  # the child's, like the total
+    total: int = 0
+
+
+class Loaded(NamedTuple):
+    """An exec has finished."""
+
+    time_ns: int
+    pid: int
+    heap: int
+    stack_top: int
+    total: int = 0
 
 
 # From /proc.
@@ -107,6 +186,9 @@ class Snapshot(NamedTuple):
     pid: int
     mappings: list[Mapping]
     threads: dict[int, str]
+    heap: int = 0  # where it starts
+    stack_top: int = 0
+    shares_with: int | None = None  # a pid that has the same address space; 0 if not the likeliest
 
 
 class Identity(NamedTuple):
@@ -135,8 +217,16 @@ class Gone(NamedTuple):
     time_ns: int
     pid: int
     exited: bool = True
+    unseen_ns: int = 0  # from this time on, it may have been making changes outside
 
 
-Note = Looking | Snapshot | Identified | Gone
-Call = Munmap | Brk | Mremap | Shmdt
-Event = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow | Call | Note
+class Blind(NamedTuple):
+    """Any events since `since_ns` may be missing, and nobody knew it at the time."""
+
+    time_ns: int
+    since_ns: int
+
+
+Note = Looking | Snapshot | Identified | Gone | Blind
+Report = Unmapped | Moved | Detached | Shrank | Expecting | Advised | Copying | Calling
+Event = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow | Report | Forked | Loaded | Note

@@ -1,11 +1,16 @@
 """What the tracker concludes. A later fact about the same thing replaces the earlier one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from perfmapd.maps.changes import RawChange
 from perfmapd.maps.events import Identity
-from perfmapd.maps.mapping import Lifetime
+from perfmapd.maps.mapping import Mapping
+from perfmapd.maps.memory import Extent
+
+EVERY_SPACE = 0  # in a Doubt
 
 
 class ProcessFact(NamedTuple):
@@ -24,10 +29,25 @@ class SpaceFact(NamedTuple):
     """An address space. With a `parent`, it starts with the mappings which that one had then."""
 
     id: int
-    process: int
     parent: int | None
     born_ns: int
-    died_ns: int
+
+
+class Tenancy(NamedTuple):
+    """A process's use of an address space, which it may share: vfork, CLONE_VM."""
+
+    process: int
+    since_ns: int
+    space: int
+    until_ns: int
+
+
+class SpaceNews(NamedTuple):
+    space: int
+    begun: list[Mapping]
+    ended: list[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
+    changes: list[RawChange]
+    held: list[Extent]  # its memory before any of its changes that a reader has
 
 
 class ThreadName(NamedTuple):
@@ -49,7 +69,8 @@ class Cause(StrEnum):
 
     UNREAD = "unread"  # it has mappings from before it was watched
     LOADING = "loading"  # exec has not finished
-    UNFOLLOWED = "unfollowed"  # a call changed it in a way that is not worked out
+    UNEXPLAINED = "unexplained"  # it changed in a way that the events do not account for
+    UNPROBED = "unprobed"  # the probe had no room for the process
     LOSS = "loss"  # events were lost
 
 
@@ -64,7 +85,8 @@ class Doubt(NamedTuple):
 class Facts:
     processes: list[ProcessFact] = field(default_factory=list)
     spaces: list[SpaceFact] = field(default_factory=list)
-    lifetimes: list[tuple[int, list[Lifetime]]] = field(default_factory=list)  # by space
+    tenancies: list[Tenancy] = field(default_factory=list)
+    news: list[SpaceNews] = field(default_factory=list)
     thread_names: list[ThreadName] = field(default_factory=list)
     identities: list[IdentityFact] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
@@ -77,3 +99,4 @@ class Errands:
     newcomers: set[int] = field(default_factory=set)  # pids whose identity may have changed
     active: set[int] = field(default_factory=set)  # pids that were sampled
     exited: dict[int, int] = field(default_factory=dict)  # pid: time
+    has_lost: bool = False  # so there may be processes of which it has not heard

@@ -1,215 +1,362 @@
 """One address space over time: applies events to it, and knows when not to be sure of it."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
-from perfmapd.maps.events import Brk, Call, Mremap, Munmap
-from perfmapd.maps.facts import Cause, Doubt, Facts, SpaceFact
-from perfmapd.maps.mapping import ANONYMOUS, FOREVER, HEAP, VDSO, Ending, Mapping
+from perfmapd.maps import events
+from perfmapd.maps.changes import EVERYTHING, Kind
+from perfmapd.maps.doubts import Doubts
+from perfmapd.maps.facts import Cause, Facts, SpaceFact
+from perfmapd.maps.loader import Loader
+from perfmapd.maps.mapping import ANONYMOUS, HEAP, VDSO, Mapping
 from perfmapd.maps.space import AddressSpace
+from perfmapd.maps.survey import Move, Step, Survey
 
-_MREMAP_FIXED = 2
-# A call is stamped when it takes the lock, and /proc may be read without it. For this long, a
-# snapshot may still show what the call has removed.
-_CALL_LASTS_NS = 20_000_000
-_EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting for a vDSO that may never come
-_WIDE_ALIGNMENT = 64 << 10
-_LONGEST_LOG = 200_000
+_EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting to hear that it has ended
+_MOST_OVERTAKERS = 1000
+_BRK_SHRANK = Kind.BRK_SHRANK
+
+
+class Hook(StrEnum):
+    """Where the probe listens."""
+
+    LOCK = "lock"
+    SYSCALLS = "syscalls"
 
 
 @dataclass(frozen=True)
 class Machine:
-    page_size: int = 4096
-    address_limit: int = 1 << 47  # where user addresses usually end
+    hook: Hook | None = None
     fixed: tuple[Mapping, ...] = ()  # in every 64-bit process and never reported: [vsyscall]
 
 
 class SpaceHistory:
-    def __init__(
-        self, id: int, process: int, time_ns: int, machine: Machine, doubt: Cause | None
-    ) -> None:
-        self.mappings = AddressSpace()
-        self.doubts: dict[Cause, int] = {doubt: time_ns} if doubt else {}  # cause: since when
+    def __init__(self, machine: Machine, space: AddressSpace, parent: int | None = None) -> None:
+        self.space = space
+        self.doubts = Doubts()
+        self.fact = SpaceFact(0, parent, space.now)
+        self.tenants: list[int] = []  # the pids that use it, the longest first
+        self.surprises = 0  # changes that were noticed but not explained
         self.is_unchecked = True  # something was mapped since the last snapshot began
-        self._fact = SpaceFact(id, process, None, time_ns, FOREVER)
         self._machine = machine
-        self._changed_ns = time_ns
-        self._ended_doubts: list[Doubt] = []
-        self._break = 0
-        self._loaded: Mapping | None = None  # the latest segment that exec mapped
-        self._cut_under_way: tuple[int, int, int] | None = None  # start, end, time
-        self._unsure_until_ns = 0  # a snapshot begun before this settles no doubt
-        # While a snapshot is awaited: the changes that it may or may not show, and since when.
-        self._log: list[Mapping | tuple[int, int]] | None = [] if doubt is Cause.UNREAD else None
-        self._log_is_whole = doubt is Cause.UNREAD
-        self._looking_ns: int | None = None
+        self._loader: Loader | None = None
+        self._survey: Survey | None = None
+        self._verified_ns = space.now  # when our size last agreed with the kernel's
+        self._skew = 0  # what our size has that the kernel's has not
+        self._last_skew = 0  # as of the last surprise
+        # By thread: what its next report is; the copy that its fork made; and, while it is in a
+        # call that is not stamped under the lock, the ranges that others have changed.
+        self._expected: dict[int, events.Expecting] = {}
+        self._copies: dict[int, SpaceHistory] = {}
+        self._calls: dict[int, list[tuple[int, int]]] = {}
 
-    @property
-    def born_ns(self) -> int:
-        return self._fact.born_ns
-
-    def fork(self, id: int, process: int, time_ns: int) -> "SpaceHistory":
-        child = SpaceHistory(id, process, self._tick(time_ns), self._machine, None)
-        child.mappings = self.mappings.copy()
-        child.doubts = dict.fromkeys(self.doubts, time_ns)
-        child._break, child._unsure_until_ns = self._break, self._unsure_until_ns
-        if Cause.UNREAD in self.doubts:
-            # Our own past is about to be filled in, so the child's cannot refer to it.
-            child.mappings.report_all_again()
-            child._log, child._log_is_whole = [], True
+    @classmethod
+    def fresh(cls, machine: Machine, time_ns: int, cause: Cause) -> "SpaceHistory":
+        history = cls(machine, AddressSpace(time_ns))
+        history.doubts.add(cause, time_ns)
+        if cause is Cause.LOADING:
+            history._loader = Loader(history.space, machine.hook is Hook.LOCK)
         else:
-            child._fact = child._fact._replace(parent=self._fact.id)
-        return child
+            history._survey = Survey(is_whole=True)
+        return history
 
-    def end(self, time_ns: int) -> None:
-        self._fact = self._fact._replace(died_ns=self._tick(time_ns))
-
-    def _tick(self, time_ns: int) -> int:
+    def tick(self, time_ns: int) -> int:
         """Gives each change a moment of its own, in order, though CPUs' clocks differ by a hair."""
-        self._changed_ns = time_ns = max(time_ns, self._changed_ns + 1)
+        space = self.space
+        space.now = time_ns = time_ns if time_ns > space.now else space.now + 1
         return time_ns
 
-    def _note(self, change: Mapping | tuple[int, int]) -> None:
-        if self._log is not None:
-            self._log.append(change)
-            if len(self._log) > _LONGEST_LOG:
-                self._log, self._log_is_whole, self._looking_ns = None, False, None
-
-    def _cut(self, start: int, end: int, time_ns: int) -> None:
-        self.mappings.remove(start, end, self._tick(time_ns))
-        self._cut_under_way = (start, end, time_ns)
-        self._note((start, end))
-
-    def _page_up(self, address: int) -> int:
-        return address + -address % self._machine.page_size
+    def _note(self, step: Step) -> None:
+        if self._survey:
+            self._survey.note(step)
+        for overtakers in self._calls.values():
+            overtakers.append(step[:2] if len(overtakers) < _MOST_OVERTAKERS else EVERYTHING)
+            del overtakers[_MOST_OVERTAKERS + 1 :]
 
     def doubt(self, cause: Cause, since_ns: int, until_ns: int) -> None:
-        self.doubts.setdefault(cause, max(since_ns, self.born_ns))
-        self._unsure_until_ns = max(self._unsure_until_ns, until_ns)
+        since_ns = max(since_ns, self.fact.born_ns)
+        if cause not in self.doubts.open:
+            self.space.tell(since_ns, Kind.LOSS, *EVERYTHING, 0)
+            self.surprises += cause is Cause.UNEXPLAINED
+        self.doubts.add(cause, since_ns, until_ns)
+        if cause is Cause.LOSS:
+            self._expected.clear()
+            self._calls.clear()
 
-    def _settle(self, cause: Cause, time_ns: int) -> None:
-        self._ended_doubts.append(Doubt(self._fact.id, cause, self.doubts.pop(cause), time_ns))
+    def verify(self, total: int) -> None:
+        """The kernel's own sum of the mappings shows up any change that went untold."""
+        space = self.space
+        if not total:
+            return
+        if space.size - self._skew == total:
+            self._verified_ns = space.now
+        elif not self.doubts.open:
+            self._last_skew = space.size - total
+            self.doubt(Cause.UNEXPLAINED, self._verified_ns + 1, space.now)
 
-    def map(self, mapping: Mapping) -> None:
-        if (time_ns := self._tick(mapping.born_ns)) != mapping.born_ns:
-            mapping = mapping._replace(born_ns=time_ns)
-        if mapping.backing == ANONYMOUS and mapping.end == self._break:
-            # The heap's first growth is reported before the kernel has moved the break.
-            mapping = mapping._replace(backing=HEAP)
-        if Cause.LOADING in self.doubts:
-            self._load(mapping)
-        self.mappings.put(mapping)
-        self.is_unchecked, self._cut_under_way = True, None
-        self._note(mapping)
+    def _end_call(self, tid: int, *ranges: tuple[int, int]) -> None:
+        """A call that was stamped at its exit may have come before changes that were told first."""
+        self._expected.pop(tid, None)
+        overtakers = self._calls.pop(tid, ())
+        if any(max(low, a) < min(high, b) for low, high in overtakers for a, b in ranges):
+            self.doubt(Cause.UNEXPLAINED, self.space.now, self.space.now)
 
-    def _load(self, mapping: Mapping) -> None:
-        """Follow what exec does without a word, up to the vDSO, which it maps last."""
-        time_ns = mapping.born_ns
-        if len(self.mappings) == 1 and mapping.backing.path == b"[stack]":
-            # The stack was reported at a temporary address, and has moved.
-            self.mappings.remove(0, 2**64, time_ns)
-        elif mapping.backing == VDSO:
-            for fixed in self._machine.fixed if mapping.start >> 32 else ():
-                self.mappings.put(fixed._replace(born_ns=time_ns, reported_ns=time_ns))
-            self._settle(Cause.LOADING, time_ns)
-        elif mapping.backing.device:
-            # A file's first mapping reserves room for all its segments, and is trimmed at once.
-            earlier, self._loaded = self._loaded, mapping
-            if not earlier or earlier.backing != mapping.backing:
-                return
-            first = self.mappings.find(mapping.start)
-            if first and first.backing == mapping.backing and mapping.end < first.end:
-                self.mappings.remove(mapping.end, first.end, time_ns)
-            # Segments aligned to more than a page may have holes between them, of unknown size.
-            step = mapping.start - earlier.start
-            if (
-                not step % _WIDE_ALIGNMENT
-                or step - mapping.offset + earlier.offset >= _WIDE_ALIGNMENT
-            ):
-                self.doubt(Cause.UNFOLLOWED, time_ns, time_ns)
-
-    def call(self, call: Call) -> None:
-        time_ns = call.time_ns
-        if isinstance(call, Brk):
-            end = self._page_up(call.address)
-            heap = self.mappings.find(end)
-            if heap and heap.backing == HEAP:
-                self._cut(end, heap.end, time_ns)
-            self._break = end
-        elif call.start % self._machine.page_size:
-            return  # EINVAL
-        elif isinstance(call, Munmap) and call.start + call.length <= self._machine.address_limit:
-            self._cut(call.start, self._page_up(call.start + call.length), time_ns)
+    def on_mmap(self, event: events.Mmap) -> None:
+        space, mapping = self.space, event[3]
+        if mapping[5] > space.now:
+            space.now = mapping[5]
         else:
-            if isinstance(call, Mremap) and call.flags & _MREMAP_FIXED:
-                # Whatever lands there must not take the name of what was there.
-                start = self._page_up(call.new_start)
-                self._cut(start, start + self._page_up(call.new_length), time_ns)
-            self.doubt(Cause.UNFOLLOWED, time_ns, time_ns + _CALL_LASTS_NS)
+            mapping = mapping._replace(born_ns=self.tick(mapping[5]))
+        self.is_unchecked = True
+        if self._loader:
+            self._load(self._loader, mapping)
+        elif self._expected and (expected := self._expected.pop(event[2], None)):
+            mapping = self._fulfil(expected, mapping)
+        else:
+            if not self._machine.hook:
+                self._infer_unmap(mapping)
+            space.report(mapping)
+        if self._survey or self._calls:
+            self._note(mapping)
+
+    def _load(self, loader: Loader, mapping: Mapping) -> None:
+        loader.before(mapping)
+        self.space.report(mapping)
+        is_probed = self._machine.hook and Cause.UNPROBED not in self.doubts.open
+        if mapping.backing == VDSO and not is_probed:  # it is mapped last
+            self._end_loading(is_wide=mapping.start >> 32 != 0)
+
+    def _end_loading(self, is_wide: bool) -> None:
+        now = self.space.now
+        for fixed in self._machine.fixed if is_wide else ():
+            self.space.report(fixed._replace(born_ns=now, reported_ns=now))
+            self._skew += fixed.end - fixed.start
+        self.doubts.settle(Cause.LOADING, now)
+        self._loader = None
+
+    def _fulfil(self, expected: events.Expecting, mapping: Mapping) -> Mapping:
+        space, start, end = self.space, expected.start, expected.end
+        if not mapping.start <= start < end <= mapping.end:
+            space.report(mapping)
+        elif expected.is_brk:
+            # The kernel reports the growth before it moves the break, so not always as the heap.
+            space.heap = (space.heap[0] or start, end)
+            if mapping.backing is ANONYMOUS:
+                mapping = mapping._replace(backing=HEAP)
+            space.report(mapping, Kind.BRK_BEGAN)
+        else:
+            space.unmap(start, end, Kind.REPLACED)
+            space.report(mapping)
+        return mapping
+
+    def _infer_unmap(self, mapping: Mapping) -> None:
+        """An mprotect that changes nothing is silent, so the same again is other memory."""
+        known = self.space.mappings.find(mapping.start)
+        if known and known.perms == mapping.perms and mapping.end <= known.end:
+            self.space.unmap(mapping.start, mapping.end, Kind.REPLACED)
+
+    def on_expecting(self, event: events.Expecting) -> None:
+        self._expected[event.tid] = event
+
+    def on_calling(self, event: events.Calling) -> None:
+        self._calls[event.tid] = []
+
+    def on_unmapped(self, event: events.Unmapped) -> None:
+        time_ns, _, tid, start, end, kind, total = event
+        space = self.space
+        space.now = time_ns if time_ns > space.now else space.now + 1
+        if kind is _BRK_SHRANK:
+            space.heap = (space.heap[0], start)
+        space.unmap(start, end, kind)
+        if self._survey or self._calls:
+            self._end_call(tid, (start, end))
+            self._note((start, end))
+        if space.size - self._skew == total:
+            self._verified_ns = space.now
+        else:
+            self.verify(total)
+
+    def _cut(self, start: int, end: int, kind: Kind) -> None:
+        self.space.unmap(start, end, kind)
+        self._note((start, end))
+
+    def on_moved(self, event: events.Moved) -> None:
+        time_ns, _, tid, start, length, to, new_length, keeps_source, is_unsure, total = event
+        space = self.space
+        self.tick(time_ns)
+        self._end_call(tid, (start, start + length), (to, to + new_length))
+        # With no length it makes a second view of shared memory, from its first page on.
+        kept = min(length, new_length) or self._first_part(start, new_length)
+        parts = space.parts(start, start + kept)
+        self._note(Move(start, start + kept, parts, to - start))
+        if to != start:
+            # Only a move that keeps its size may leave holes, and leave what lies under them.
+            if length != new_length or self.doubts.open:
+                self._cut(to, to + new_length, Kind.REPLACED)
+            self._cut(start + kept, start + length, Kind.MREMAP_SHRANK)
+            for part in parts:
+                space.move(part, part.start + to - start, keeps_source)
+            if not keeps_source:
+                self._note((start, start + kept))
+        if kept < new_length:
+            space.extend(to + kept, to + new_length)
+        if self._survey or self._calls:
+            for mapping in space.parts(to, to + new_length):
+                self._note(mapping)
+        if is_unsure:
+            self.doubt(Cause.UNEXPLAINED, space.now, space.now)
+        self.is_unchecked = True
+        self.verify(total)
+
+    def _first_part(self, start: int, length: int) -> int:
+        source = self.space.mappings.find(start)
+        return min(source.end - start, length) if source else length
+
+    def on_detached(self, event: events.Detached) -> None:
+        """As the kernel does: whatever is left of a segment that was attached at this address."""
+        space, segment = self.space, None
+        parts: list[tuple[int, int]] = []
+        self.tick(event.time_ns)
+        excess = space.size - self._skew - event.total if event.total else None
+        for mapping in space.mappings.within(event.start, EVERYTHING[1]):
+            if excess == 0 and parts:
+                break
+            is_placed = mapping.start - mapping.offset == event.start
+            if is_placed and mapping.backing.path.startswith(b"/SYSV"):
+                segment = segment or mapping.backing
+                if mapping.backing[:2] == segment[:2]:
+                    parts.append(mapping[:2])
+                    excess = excess and excess - (mapping.end - mapping.start)
+        self._end_call(event.tid, *parts)
+        for start, end in parts:
+            self._cut(start, end, Kind.SHMDT)
+        if self._survey and self.doubts.open:
+            self._survey.is_spoilt = True  # we may not know all of its parts
+        self.verify(event.total)
+
+    def on_shrank(self, event: events.Shrank) -> None:
+        self.tick(event.time_ns)
+        self._end_call(event.tid, (event.start, event.end))
+        if self._loader:
+            self._loader.trim(event.size)
+            return
+        before = self.space.size
+        self._cut(event.start, event.end, Kind.KERNEL_UNMAPPED)
+        if self._survey and before - self.space.size < event.size:
+            self._survey.is_spoilt = True
+        self.verify(event.total)
+
+    def on_advised(self, event: events.Advised) -> None:
+        self.space.withhold(event.start, event.end, event.withholds)
+
+    def on_loaded(self, event: events.Loaded) -> None:
+        self.tick(event.time_ns)
+        self.space.heap, self.space.stack_top = (event.heap, event.heap), event.stack_top
+        self._end_loading(is_wide=event.stack_top >> 32 != 0)
+        self._verified_ns = self.fact.born_ns
+        self.verify(event.total)
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loader is not None
+
+    def on_copying(self, event: events.Copying) -> None:
+        """FORK is stamped after the lock is released, when other threads may have moved on."""
+        self._copies[event.tid] = self._copy(event.time_ns)
+        if self._machine.hook is Hook.SYSCALLS:
+            self._calls[event.tid] = []
+
+    def _copy(self, time_ns: int) -> "SpaceHistory":
+        self.tick(time_ns)
+        child = SpaceHistory(self._machine, self.space.copy(), self.fact.id)
+        child._skew = self._skew
+        child.doubts.inherit(self.doubts, self.space.now)
+        if Cause.UNREAD in self.doubts.open:
+            # Our own past is about to be filled in, so the child's cannot refer to it.
+            child.stand_alone()
+            child._survey = Survey(is_whole=True)
+        return child
+
+    def fork(self, tid: int, time_ns: int) -> "SpaceHistory":
+        child = self._copies.pop(tid, None) or self._copy(time_ns)
+        now = child.tick(time_ns)
+        child.doubts.inherit(self.doubts, now)
+        child.space.drop_withheld()
+        if self._calls.pop(tid, None):
+            child.doubt(Cause.UNEXPLAINED, now, now)
+        return child
+
+    def on_forked(self, event: events.Forked) -> None:
+        """For the child. Its break was copied before the lock was taken, so it may be stale."""
+        if event.heap_end and self.space.heap[1] not in (0, event.heap_end):
+            self.tick(self.space.now)
+            self.space.move_break(event.heap_end)
+        self.verify(event.total)
+
+    def forget_thread(self, tid: int) -> None:
+        for table in (self._expected, self._copies, self._calls):
+            table.pop(tid, None)
 
     def begin_looking(self, time_ns: int) -> None:
-        if Cause.LOADING in self.doubts and time_ns - self.born_ns < _EXEC_LASTS_NS:
+        if self._loader and time_ns - self.fact.born_ns < _EXEC_LASTS_NS:
             return
-        self._looking_ns, self.is_unchecked = time_ns, False
-        if not self._log_is_whole:
-            cut = self._cut_under_way
-            self._log = [cut[:2]] if cut and time_ns - cut[2] < _CALL_LASTS_NS else []
+        survey = self._survey
+        if not survey or not survey.is_whole or survey.has_overflowed:
+            self._survey = survey = Survey(is_whole=False)
+        survey.looking_ns, self.is_unchecked = time_ns, False
 
-    def reconcile(self, snapshot: list[Mapping], time_ns: int) -> list[Mapping]:
-        """Correct the map from /proc, and return the mappings that this adds.
+    def stop_looking(self) -> None:
+        self._survey = None
 
-        The snapshot was read while the process ran, so the changes since it began are played over
-        it: each says outright what its range holds, so playing one again does no harm.
-        """
-        if self._looking_ns is None or self._log is None:
+    def reconcile(self, snapshot: events.Snapshot) -> list[Mapping]:
+        """Correct the map from /proc, and return the mappings that this adds."""
+        survey, space = self._survey, self.space
+        if survey is None or survey.looking_ns is None:
             return []
-        truth = AddressSpace()
-        for mapping in snapshot:
-            truth.put(mapping)
-        for change in self._log:
-            if isinstance(change, Mapping):
-                truth.put(change)
-            else:
-                truth.remove(*change, time_ns)
+        self._survey = None
+        if survey.has_overflowed:
+            return []
+        truth, now = survey.truth(snapshot.mappings), self.tick(snapshot.time_ns)
+        heap = [mapping for mapping in truth if mapping.backing is HEAP]
+        if heap:
+            space.heap = (snapshot.heap or heap[0].start, heap[-1].end)
+        space.stack_top = snapshot.stack_top or space.stack_top
 
-        now_ns = self._tick(time_ns)
+        size_before, at, added = space.size, 0, []
         # What no event has touched since we began to watch was there all along.
-        fills_the_past = self._log_is_whole and list(self.doubts) == [Cause.UNREAD]
-        stale = [mapping for mapping in self.mappings if not _holds(truth, mapping)]
-        added = []
+        fills_the_past = survey.is_whole and list(self.doubts.open) == [Cause.UNREAD]
+        fills_the_past &= not survey.is_spoilt
         for mapping in truth:
-            if not _holds(self.mappings, mapping):
-                is_old = fills_the_past and mapping.reported_ns == time_ns
-                is_old = is_old and not any(_overlap(mapping, other) for other in stale)
-                added.append(mapping._replace(born_ns=self.born_ns if is_old else now_ns))
-        for mapping in stale:
-            self.mappings.remove(mapping.start, mapping.end, now_ns, Ending.CORRECTED)
-        for mapping in added:
-            self.mappings.put(mapping)
+            space.unmap(at, mapping.start, Kind.MISSING)
+            at = mapping.end
+            known = next(space.mappings.within(mapping.start, at), None)
+            if not (known and known.shows_the_same(mapping)):
+                is_old = fills_the_past and not known and mapping.reported_ns == snapshot.time_ns
+                added.append(mapping._replace(born_ns=self.fact.born_ns if is_old else now))
+                space.report(added[-1], Kind.FOUND)
+        space.unmap(at, EVERYTHING[1] + 1, Kind.MISSING)
 
-        for cause in list(self.doubts):
-            if self._looking_ns >= self._unsure_until_ns or cause in (Cause.UNREAD, Cause.LOADING):
-                self._settle(cause, now_ns)
-        self._log, self._log_is_whole, self._looking_ns = None, False, None
+        # If /proc bears us out, it is the kernel's sum that is off, and it will stay so.
+        is_borne_out = Cause.UNEXPLAINED in self.doubts.open and space.size == size_before
+        fixed = sum(m.end - m.start for m in space.mappings.within(1 << 63, EVERYTHING[1]))
+        self._skew = self._last_skew if is_borne_out and self._last_skew else fixed
+        self._verified_ns, self._last_skew, self._loader = now, 0, None
+        if not survey.is_spoilt:
+            for cause in (Cause.UNREAD, Cause.LOADING):
+                self.doubts.settle(cause, now)
+            if survey.looking_ns >= self.doubts.unsure_until_ns:
+                for cause in (Cause.LOSS, Cause.UNEXPLAINED):
+                    self.doubts.settle(cause, now)
         return added
 
     def stand_alone(self) -> None:
         """Report everything that lasts again, with no reference to another space."""
-        self._fact = self._fact._replace(parent=None)
-        self.mappings.report_all_again()
+        self.fact = self.fact._replace(parent=None)
+        self.space.tell_all_again()
+        for copy in self._copies.values():
+            copy.stand_alone()
 
     def report(self, facts: Facts) -> None:
-        id = self._fact.id
-        facts.spaces.append(self._fact)
-        facts.lifetimes.append((id, self.mappings.take_lifetimes()))
-        facts.doubts += self._ended_doubts
-        facts.doubts += [Doubt(id, cause, since, FOREVER) for cause, since in self.doubts.items()]
-        self._ended_doubts = []
-
-
-def _holds(space: AddressSpace, mapping: Mapping) -> bool:
-    found = space.find(mapping.start)
-    return found is not None and found.shows_the_same(mapping)
-
-
-def _overlap(a: Mapping, b: Mapping) -> bool:
-    return a.start < b.end and b.start < a.end
+        facts.spaces.append(self.fact)
+        facts.news.append(self.space.take_news(self.fact.id))
+        facts.doubts += self.doubts.take(self.fact.id)

@@ -1,6 +1,5 @@
 """A mapping is a rectangle, addresses by time. It never changes; it only ends."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
 READ, WRITE, EXECUTE, SHARED = 1, 2, 4, 8
@@ -17,7 +16,15 @@ class Backing(NamedTuple):
 
 ANONYMOUS = Backing(0, 0, b"")
 HEAP = Backing(0, 0, b"[heap]")
+STACK = Backing(0, 0, b"[stack]")
 VDSO = Backing(0, 0, b"[vdso]")
+_USUAL = {backing.path: backing for backing in (ANONYMOUS, HEAP, STACK, VDSO)}
+_USUAL[b"//anon"] = ANONYMOUS  # as perf_event spells it
+
+
+def backing_of(device: int, inode: int, path: bytes) -> Backing:
+    """Those above come back as themselves, so `is` tells them."""
+    return (not device and _USUAL.get(path)) or Backing(device, inode, path)
 
 
 class Mapping(NamedTuple):
@@ -29,25 +36,16 @@ class Mapping(NamedTuple):
     born_ns: int
     reported_ns: int  # when the backing was seen; a remnant keeps that of the whole
 
-    def cut_to(self, start: int, end: int, born_ns: int) -> "Mapping":
+    def cut_to(self, start: int, end: int) -> "Mapping":
         offset = self.offset + start - self.start if self.backing.device else 0
-        return Mapping(start, end, offset, self.perms, self.backing, born_ns, self.reported_ns)
+        return Mapping(start, end, offset, *self[3:])
 
     def shows_the_same(self, other: "Mapping") -> bool:
-        """Paths aside: they change with every rename and unlink."""
-        return self[:4] == other[:4] and self.backing[:2] == other.backing[:2]
-
-
-class Ending(IntEnum):
-    """Why a mapping ended. The values are stored."""
-
-    NONE = 0
-    UNMAPPED = 1
-    REPORTED_OVER = 2  # a new mapping, a merge or an mprotect: the kernel reports them alike
-    CORRECTED = 3  # /proc showed otherwise
+        """A file's path aside: that changes with every rename and unlink."""
+        told_by = 2 if self.backing.device else 3
+        return self[:4] == other[:4] and self.backing[:told_by] == other.backing[:told_by]
 
 
 class Lifetime(NamedTuple):
     mapping: Mapping
     died_ns: int = FOREVER
-    ending: Ending = Ending.NONE

@@ -2,7 +2,7 @@
 
 import re
 
-from perfmapd.maps.mapping import EXECUTE, READ, SHARED, WRITE, Backing, Mapping
+from perfmapd.maps.mapping import EXECUTE, READ, SHARED, WRITE, Mapping, backing_of
 
 _LINE = re.compile(
     rb"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) ([r-][w-][x-][sp]) ([0-9a-f]{1,16}) "
@@ -35,7 +35,7 @@ def parse_maps(text: bytes, time_ns: int) -> list[Mapping]:
             int(end, 16),
             int(offset, 16),
             _PERMS[perms],
-            Backing(int(major, 16) << 20 | int(minor, 16), int(inode), path),
+            backing_of(int(major, 16) << 20 | int(minor, 16), int(inode), path),
             time_ns,
             time_ns,
         )

@@ -1,76 +1,213 @@
-"""The live mappings of one address space."""
+"""The present of one address space: its mappings, and the memory that they show."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from perfmapd.maps.mapping import Ending, Lifetime, Mapping
+from perfmapd.maps.changes import Kind, RawChange
+from perfmapd.maps.facts import SpaceNews
+from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, Backing, Mapping
+from perfmapd.maps.memory import Extent, cut_extent
+from perfmapd.maps.ranges import Ranges
+
+# Looked up on the class each time, these would be a tenth of an event's cost.
+_MMAP, _MPROTECT, _REPLACED = Kind.MMAP, Kind.MPROTECT, Kind.REPLACED
+_new_tuple = tuple.__new__
 
 
 class AddressSpace:
-    """Holds the present only. The past waits for `take_lifetimes`, then is forgotten."""
+    """Each change happens at `now`. The past waits for `take_news`, then is forgotten.
 
-    __slots__ = ("_begun", "_by_start", "_ended", "_starts")
+    Mappings are as the kernel reports them: a merge or an mprotect ends them and begins others.
+    Memory covers the same pages, and ends only when it is unmapped.
+    """
 
-    def __init__(self) -> None:
-        self._starts: list[int] = []
-        self._by_start: dict[int, Mapping] = {}
-        self._begun: dict[int, Mapping] = {}
-        self._ended: list[Lifetime] = []
+    __slots__ = (
+        *("_begun", "_changes", "_ended", "_held", "_withholds"),
+        *("heap", "mappings", "memory", "now", "size", "stack_top"),
+    )
 
-    def __iter__(self) -> Iterator[Mapping]:
-        return map(self._by_start.__getitem__, self._starts)
-
-    def __len__(self) -> int:
-        return len(self._starts)
+    def __init__(self, now: int) -> None:
+        self.now = now
+        self.mappings: Ranges[Mapping] = Ranges()
+        self.memory: Ranges[Extent] = Ranges()
+        self.size = 0  # of all its mappings
+        # /proc calls anonymous memory [heap] if it overlaps this, and [stack] if it holds that.
+        self.heap = (0, 0)
+        self.stack_top = 0
+        self._withholds = False
+        self._begun: list[Mapping] = []
+        self._ended: list[tuple[int, Sequence[Mapping]]] = []
+        self._changes: list[RawChange] = []
+        self._held: list[Extent] = []
 
     def copy(self) -> "AddressSpace":
-        """The same mappings, with nothing to report of them until they end."""
-        twin = AddressSpace()
-        twin._starts = self._starts.copy()
-        twin._by_start = self._by_start.copy()
+        """The same, with nothing to tell of it until it changes."""
+        twin = AddressSpace(self.now)
+        twin.mappings, twin.memory = self.mappings.copy(), self.memory.copy()
+        twin.size, twin.heap, twin.stack_top = self.size, self.heap, self.stack_top
+        twin._withholds = self._withholds
         return twin
 
-    def find(self, address: int) -> Mapping | None:
-        index = bisect_right(self._starts, address)
-        if index and address < (mapping := self._by_start[self._starts[index - 1]]).end:
-            return mapping
-        return None
+    def _label(self, backing: Backing, start: int, end: int) -> Backing:
+        if start < self.heap[1] and end > self.heap[0]:
+            return HEAP
+        if self.stack_top:
+            return STACK if start <= self.stack_top <= end else ANONYMOUS
+        return STACK if backing is STACK else ANONYMOUS
 
-    def put(self, mapping: Mapping) -> None:
-        self._replace(mapping.start, mapping.end, [mapping], mapping.born_ns, Ending.REPORTED_OVER)
+    def _remnant(self, whole: Mapping, start: int, end: int) -> Mapping:
+        old_start, _, offset, perms, backing, _, reported_ns = whole
+        if backing[0]:
+            offset += start - old_start
+        elif backing is STACK or (backing is HEAP and self.heap[1]):
+            backing = self._label(backing, start, end)
+        rest = _new_tuple(Mapping, (start, end, offset, perms, backing, self.now, reported_ns))
+        self._begun.append(rest)
+        return rest
 
-    def remove(self, start: int, end: int, time_ns: int, ending: Ending = Ending.UNMAPPED) -> None:
-        self._replace(start, end, [], time_ns, ending)
-
-    def _replace(
-        self, start: int, end: int, new: list[Mapping], time_ns: int, ending: Ending
-    ) -> None:
-        if start >= end:
+    def report(self, mapping: Mapping, kind: Kind = _MMAP) -> None:
+        """The kernel reports the whole merged VMA, so only the gaps in it are new memory."""
+        start, end, offset, perms, backing, time_ns, _ = mapping
+        old = self.mappings.swap(start, end, mapping, self._remnant)
+        self._begun.append(mapping)
+        if not old:
+            self._add(start, end, mapping, kind)
             return
-        starts, by_start, begun = self._starts, self._by_start, self._begun
-        low = bisect_left(starts, start)
-        if low and by_start[starts[low - 1]].end > start:
-            low -= 1
-        high = bisect_left(starts, end, low)
-        for old_start in starts[low:high]:
-            old = by_start.pop(old_start)
-            begun.pop(old_start, None)
-            if old.born_ns != time_ns:  # else it never was, and its successor has its key
-                self._ended.append(Lifetime(old, time_ns, ending))
-            # The first and the last may be cut only in part. What is left of them begins anew.
-            if old_start < start:
-                new.insert(0, old.cut_to(old_start, start, time_ns))
-            if old.end > end:
-                new.append(old.cut_to(end, old.end, time_ns))
-        starts[low:high] = [mapping.start for mapping in new]
-        for mapping in new:
-            by_start[mapping.start] = begun[mapping.start] = mapping
+        self._ended.append((time_ns, old))
+        at = start
+        for part in old:
+            low, high, its_offset, its_perms, its_backing, _, _ = part
+            is_same = not (its_perms ^ perms) & SHARED and (
+                its_backing[:2] == backing[:2] and its_offset - low == offset - start
+                if backing[0]
+                else not its_backing[0]
+            )
+            low, high = low if low > start else start, high if high < end else end
+            if not is_same:
+                self.size -= high - low
+                how = Kind.MISSING if kind is Kind.FOUND else _REPLACED
+                self._changes.append((time_ns, how, low, high, 0, part))
+                continue
+            if at < low:
+                if backing is STACK and at == start and kind is _MMAP:
+                    self._grow(at, low, low, mapping, Kind.STACK_GREW)
+                else:
+                    self._add(at, low, mapping, kind)
+            if its_perms != perms:
+                self._changes.append((time_ns, _MPROTECT, low, high, 0, mapping))
+            at = high
+        if at < end:
+            if kind is Kind.BRK_BEGAN and at > start:
+                self._grow(at, end, at - 1, mapping, Kind.BRK_GREW)
+            else:
+                self._add(at, end, mapping, kind)
 
-    def report_all_again(self) -> None:
-        self._begun = self._by_start.copy()
+    def _add(self, start: int, end: int, mapping: Mapping, kind: Kind) -> None:
+        time_ns, first = mapping[5], 0 if mapping[4] is STACK else start
+        self.size += end - start
+        self.memory.swap(start, end, (start, end, time_ns, first, 0, False), cut_extent)
+        self._changes.append((time_ns, kind, start, end, 0, mapping))
 
-    def take_lifetimes(self) -> list[Lifetime]:
-        """Those that ended since the last call, then those that began and still last."""
-        lifetimes = self._ended + [Lifetime(mapping) for mapping in self._begun.values()]
-        self._ended, self._begun = [], {}
-        return lifetimes
+    def _grow(self, start: int, end: int, inside: int, mapping: Mapping, kind: Kind) -> None:
+        extent = self.memory.find(inside)
+        assert extent is not None
+        low, high = min(start, extent[0]), max(end, extent[1])
+        self.size += end - start
+        self.memory.swap(low, high, cut_extent(extent, low, high), cut_extent)
+        self._changes.append((self.now, kind, start, end, inside, mapping))
+
+    def unmap(self, start: int, end: int, kind: Kind, shift: int | None = None) -> None:
+        """A `shift` says how far the memory has moved."""
+        if start >= end or not (old := self.mappings.swap(start, end, None, self._remnant)):
+            return
+        now = self.now
+        self._ended.append((now, old))
+        self.memory.swap(start, end, None, cut_extent)
+        # One change for each unbroken run of pages.
+        only: Mapping | None = old[0]
+        low, high = old[0][0], old[0][1]
+        low = low if low > start else start
+        for part in old[1:]:
+            if part[0] == high:
+                only = None
+            else:
+                self.size -= high - low
+                self._changes.append((now, kind, low, high, low + shift if shift else 0, only))
+                low, only = part[0], part
+            high = part[1]
+        high = high if high < end else end
+        self.size -= high - low
+        self._changes.append((now, kind, low, high, low + shift if shift else 0, only))
+
+    def parts(self, start: int, end: int) -> list[Mapping]:
+        """The mappings in a range, cut to it."""
+        return [
+            mapping.cut_to(max(mapping.start, start), min(mapping.end, end))
+            for mapping in self.mappings.within(start, end)
+        ]
+
+    def _place(self, mapping: Mapping) -> Mapping:
+        backing = mapping.backing
+        if backing in (ANONYMOUS, HEAP, STACK):
+            backing = self._label(backing, mapping.start, mapping.end)
+        mapping = mapping._replace(backing=backing, born_ns=self.now)
+        if old := self.mappings.swap(mapping.start, mapping.end, mapping, self._remnant):
+            self._ended.append((self.now, old))
+        self._begun.append(mapping)
+        return mapping
+
+    def move(self, part: Mapping, to: int, keeps_source: bool) -> None:
+        """`part` is from `parts`, and does not overlap where it goes."""
+        start, end, shift = part.start, part.end, to - part.start
+        self.unmap(to, end + shift, _REPLACED)
+        for low, high, born_ns, first, moved, is_withheld in list(self.memory.within(start, end)):
+            low, high = max(low, start) + shift, min(high, end) + shift
+            extent = (low, high, born_ns, first, moved + shift, is_withheld)
+            self.memory.swap(low, high, extent, cut_extent)
+        self.size += end - start
+        placed = self._place(part._replace(start=to, end=end + shift))
+        if not keeps_source:
+            self.unmap(start, end, Kind.MOVED_OUT, shift)
+        self._changes.append((self.now, Kind.MOVED_IN, to, end + shift, start, placed))
+        if keeps_source and not part.perms & SHARED:
+            was = self.memory.find(start)
+            self.size -= end - start
+            self._add(start, end, part._replace(born_ns=self.now), Kind.MREMAP_LEFT)
+            if was and was[5]:
+                self.withhold(start, end, True)
+
+    def extend(self, end: int, new_end: int) -> None:
+        """Grows the mapping that reaches up to `end`, if there is one."""
+        self.unmap(end, new_end, _REPLACED)
+        if mapping := self.mappings.find(end - 1):
+            grown = self._place(mapping._replace(end=new_end))
+            self._grow(end, new_end, end - 1, grown, Kind.MREMAP_GREW)
+
+    def move_break(self, end: int) -> None:
+        """With no change to the mappings, but for which of them are called the heap."""
+        (start, old_end), self.heap = self.heap, (self.heap[0], end)
+        for mapping in list(self.mappings.within(max(min(end, old_end), start), max(end, old_end))):
+            self._place(mapping)
+
+    def withhold(self, start: int, end: int, is_withheld: bool) -> None:
+        self._withholds |= is_withheld
+        for extent in list(self.memory.within(start, end)):
+            if extent[5] != is_withheld:
+                low, high = max(extent[0], start), min(extent[1], end)
+                self.memory.swap(low, high, (low, high, *extent[2:5], is_withheld), cut_extent)
+
+    def drop_withheld(self) -> None:
+        if self._withholds:
+            for start, end, *_ in [extent for extent in self.memory if extent[5]]:
+                self.unmap(start, end, Kind.WITHHELD)
+            self._withholds = False
+
+    def tell(self, time_ns: int, kind: Kind, start: int, end: int, other: int) -> None:
+        self._changes.append((time_ns, kind, start, end, other, None))
+
+    def tell_all_again(self) -> None:
+        self._begun, self._held = list(self.mappings), list(self.memory)
+
+    def take_news(self, id: int) -> SpaceNews:
+        news = SpaceNews(id, self._begun, self._ended, self._changes, self._held)
+        self._begun, self._ended, self._changes, self._held = [], [], [], []
+        return news

@@ -6,18 +6,42 @@ from dataclasses import dataclass
 from typing import Any
 
 from perfmapd.maps import events
-from perfmapd.maps.facts import Cause, Errands, Facts, IdentityFact, ProcessFact, ThreadName
+from perfmapd.maps.changes import EVERYTHING, Kind
+from perfmapd.maps.facts import (
+    EVERY_SPACE,
+    Cause,
+    Doubt,
+    Errands,
+    Facts,
+    IdentityFact,
+    ProcessFact,
+    Tenancy,
+    ThreadName,
+)
 from perfmapd.maps.history import Machine, SpaceHistory
-from perfmapd.maps.mapping import EXECUTE, Mapping
+from perfmapd.maps.mapping import EXECUTE, FOREVER, Mapping
 
 # A process is sampled for a while after its EXIT, and a setuid exec goes on living after one.
 _AFTERLIFE_NS = 5_000_000_000
+
+_SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
+    events.Mmap: SpaceHistory.on_mmap,
+    events.Unmapped: SpaceHistory.on_unmapped,
+    events.Moved: SpaceHistory.on_moved,
+    events.Detached: SpaceHistory.on_detached,
+    events.Shrank: SpaceHistory.on_shrank,
+    events.Expecting: SpaceHistory.on_expecting,
+    events.Advised: SpaceHistory.on_advised,
+    events.Copying: SpaceHistory.on_copying,
+    events.Calling: SpaceHistory.on_calling,
+}
 
 
 @dataclass(eq=False)
 class _Process:
     fact: ProcessFact
     space: SpaceHistory
+    tenancy: Tenancy
     threads: dict[int, ThreadName | None]
     identity: IdentityFact | None = None
     # While a snapshot is being read: the threads of which events have told since it began.
@@ -31,6 +55,7 @@ class _Process:
 class Tracker:
     def __init__(self, machine: Machine) -> None:
         self.process_count = 0
+        self.surprises = 0  # changes that were noticed but not explained
         self._machine = machine
         self._space_count = 0
         self._live: dict[int, _Process] = {}
@@ -41,11 +66,8 @@ class Tracker:
         self._errands = Errands()
         self._code: list[events.Mmap] = []
         self._handlers: dict[type, Callable[[Any], None]] = {
-            events.Mmap: self._on_mmap,
-            events.Munmap: self._on_call,
-            events.Brk: self._on_call,
-            events.Mremap: self._on_call,
-            events.Shmdt: self._on_call,
+            events.Forked: self._on_forked,
+            events.Loaded: self._on_loaded,
             events.Fork: self._on_fork,
             events.Exit: self._on_exit,
             events.Exec: self._on_exec,
@@ -56,27 +78,45 @@ class Tracker:
             events.Snapshot: self._on_snapshot,
             events.Identified: self._on_identified,
             events.Gone: self._on_gone,
+            events.Blind: self._on_blind,
         }
 
     def apply(self, stream: Iterable[events.Event]) -> None:
-        """Events come in time order. One that is repeated at once changes nothing more."""
-        handlers = self._handlers
+        """Events come in time order."""
+        live, changed = self._live, self._changed_spaces
         for event in stream:
-            handlers[type(event)](event)
+            if not (handler := _SPACE_HANDLERS.get(type(event))):
+                self._handlers[type(event)](event)
+                continue
+            # The probe may tell of a process that is not being recorded yet, or any longer.
+            if not (process := live.get(event[1])):
+                if not isinstance(event, events.Mmap):
+                    continue
+                process = self._begin(event.pid, event.time_ns, Cause.UNREAD)
+            handler(process.space, event)
+            changed.add(process.space)
 
     def live_pids(self) -> set[int]:
         return set(self._live)
 
     def doubted_pids(self) -> set[int]:
         """Those whose maps should be read from /proc."""
-        return {pid for pid, process in self._live.items() if process.space.doubts}
+        return {
+            pid
+            for pid, process in self._live.items()
+            if (causes := process.space.doubts.open) and causes.keys() != {Cause.UNPROBED}
+        }
+
+    def tenants(self, pid: int) -> list[int]:
+        """The pids that use this one's address space, the longest first."""
+        return self._live[pid].space.tenants if pid in self._live else []
 
     def has_mapped_since_snapshot(self, pid: int) -> bool:
         return pid in self._live and self._live[pid].space.is_unchecked
 
     def live_code(self) -> Iterator[Mapping]:
         for process in self._live.values():
-            yield from filter(_is_code, process.space.mappings)
+            yield from filter(_is_code, process.space.space.mappings)
 
     def take_code(self) -> list[events.Mmap]:
         """The executable file mappings of which only /proc has told."""
@@ -91,6 +131,7 @@ class Tracker:
         facts, self._facts = self._facts, Facts()
         for space in self._changed_spaces:
             space.report(facts)
+            self.surprises, space.surprises = self.surprises + space.surprises, 0
         self._changed_spaces.clear()
         return facts
 
@@ -100,19 +141,39 @@ class Tracker:
             self._facts.processes.append(process.fact)
             self._facts.thread_names += filter(None, process.threads.values())
             self._facts.identities += filter(None, [process.identity])
+            self._facts.tenancies.append(process.tenancy)
             process.space.stand_alone()
             self._changed_spaces.add(process.space)
 
-    def _new_space(self, process: int, time_ns: int, origin: SpaceHistory | Cause) -> SpaceHistory:
-        self._space_count += 1
+    def _number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
         if isinstance(origin, Cause):
-            space = SpaceHistory(self._space_count, process, time_ns, self._machine, origin)
-        else:
-            space = origin.fork(self._space_count, process, time_ns)
+            origin = SpaceHistory.fresh(self._machine, time_ns, origin)
+        self._space_count += 1
+        origin.fact = origin.fact._replace(id=self._space_count)
         if time_ns <= self._lossy_until_ns:
-            space.doubt(Cause.LOSS, time_ns, self._lossy_until_ns)
+            origin.doubt(Cause.LOSS, time_ns, self._lossy_until_ns)
+        return origin
+
+    def _move_in(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> Tenancy:
+        space.tenants.append(fact.pid)
         self._changed_spaces.add(space)
-        return space
+        self._facts.tenancies.append(tenancy := Tenancy(fact.id, time_ns, space.fact.id, FOREVER))
+        return tenancy
+
+    def _move_out(self, process: _Process, time_ns: int) -> int:
+        time_ns = process.space.tick(time_ns)
+        process.space.tenants.remove(process.fact.pid)
+        for tid in process.threads:
+            process.space.forget_thread(tid)
+        self._facts.tenancies.append(process.tenancy._replace(until_ns=time_ns))
+        return time_ns
+
+    def _rehouse(self, process: _Process, space: SpaceHistory, time_ns: int) -> None:
+        process.space, process.tenancy = space, self._move_in(process.fact, space, time_ns)
+
+    def _tell(self, process: _Process, time_ns: int, kind: Kind) -> None:
+        process.space.space.tell(time_ns, kind, *EVERYTHING, process.fact.pid)
+        self._changed_spaces.add(process.space)
 
     def _begin(
         self, pid: int, time_ns: int, origin: SpaceHistory | Cause, resumes: bool = False
@@ -123,7 +184,8 @@ class Tracker:
         else:
             self.process_count += 1
             fact = ProcessFact(self.process_count, pid, None, None, time_ns, None, None)
-        process = _Process(fact, self._new_space(fact.id, time_ns, origin), {pid: None})
+        space = self._number(origin, time_ns)
+        process = _Process(fact, space, self._move_in(fact, space, time_ns), {pid: None})
         self._live[pid] = process
         self._facts.processes.append(fact)
         self._errands.newcomers.add(pid)
@@ -139,8 +201,7 @@ class Tracker:
         return self._find_or_begin(pid, time_ns)
 
     def _end(self, process: _Process, time_ns: int, exited: bool = True) -> None:
-        process.space.end(time_ns)
-        self._changed_spaces.add(process.space)
+        self._tell(process, self._move_out(process, time_ns), Kind.EXIT if exited else Kind.LEFT)
         if exited:
             self._amend(process, ended_ns=time_ns)
         del self._live[process.fact.pid]
@@ -165,16 +226,6 @@ class Tracker:
         process.identity = identity
         self._facts.identities.append(identity)
 
-    def _on_mmap(self, event: events.Mmap) -> None:
-        space = self._find_or_begin(event.pid, event.time_ns).space
-        space.map(event.mapping)
-        self._changed_spaces.add(space)
-
-    def _on_call(self, event: events.Call) -> None:
-        if process := self._live.get(event.pid):
-            process.space.call(event)
-            self._changed_spaces.add(process.space)
-
     def _on_fork(self, event: events.Fork) -> None:
         time_ns = event.time_ns
         is_thread = event.pid == event.parent_pid
@@ -183,24 +234,45 @@ class Tracker:
             child = parent
             child.threads.setdefault(event.tid, None)
             child.stir(event.tid)
+            child.space.forget_thread(event.parent_tid)
         else:
             if holder := self._live.get(event.pid):
-                if holder.fact.ppid == event.parent_pid and Cause.LOSS not in holder.space.doubts:
+                if holder.fact.ppid == event.parent_pid and not holder.space.doubts.open:
                     return  # reported twice
                 self._end(holder, time_ns)  # its EXIT was lost
-            child = self._begin(event.pid, time_ns, parent.space if parent else Cause.UNREAD)
+            origin = parent.space.fork(event.parent_tid, time_ns) if parent else Cause.UNREAD
+            child = self._begin(event.pid, time_ns, origin)
             self._amend(child, ppid=event.parent_pid, started_ns=time_ns)
+            self._tell(child, time_ns, Kind.FORK)
             if parent and parent.identity:
                 inherited = IdentityFact(child.fact.id, time_ns, parent.identity.identity, True)
                 self._identify(child, inherited)
         if parent and (name := parent.threads.get(event.parent_tid)):
             self._name_thread(child, event.tid, time_ns, name.comm)
 
+    def _on_forked(self, event: events.Forked) -> None:
+        parent, child = self._live.get(event.pid), self._live.get(event.child)
+        if not parent or not child or child.fact.ppid != event.pid:
+            return
+        if event.shares:
+            self._changed_spaces.discard(child.space)
+            self._rehouse(child, parent.space, child.tenancy.since_ns)
+            self._tell(child, child.tenancy.since_ns, Kind.FORK)
+        else:
+            child.space.on_forked(event)
+            self._changed_spaces.add(child.space)
+        if event.is_unprobed:
+            child.space.doubt(Cause.UNPROBED, event.time_ns, 0)
+
     def _on_exit(self, event: events.Exit) -> None:
         if not (process := self._live.get(event.pid)):
             return
-        # The leader may go first; the process lasts as long as any thread.
+        # The leader may go first; the process lasts as long as any thread. If the leader's tid
+        # goes again, the one thread that was left has taken it, in an exec.
+        if event.tid == event.pid and event.tid not in process.threads:
+            process.threads.clear()
         process.threads.pop(event.tid, None)
+        process.space.forget_thread(event.tid)
         process.stir(event.tid)
         if not process.threads:
             if process.fact.ppid is None:
@@ -209,16 +281,33 @@ class Tracker:
             self._errands.exited[event.pid] = event.time_ns
 
     def _on_exec(self, event: events.Exec) -> None:
+        time_ns = event.time_ns
         if process := self._live.get(event.pid):
-            process.space.end(event.time_ns)
-            self._changed_spaces.add(process.space)
-            process.space = self._new_space(process.fact.id, event.time_ns, Cause.LOADING)
+            is_unprobed = Cause.UNPROBED in process.space.doubts.open
+            time_ns = self._move_out(process, time_ns)
+            self._rehouse(process, self._number(Cause.LOADING, time_ns), time_ns)
+            if is_unprobed:
+                process.space.doubts.add(Cause.UNPROBED, time_ns)
             self._errands.newcomers.add(event.pid)
         else:
-            process = self._begin(event.pid, event.time_ns, Cause.LOADING, resumes=True)
+            process = self._begin(event.pid, time_ns, Cause.LOADING, resumes=True)
+        self._tell(process, time_ns, Kind.EXEC)
         # Whichever thread called exec is now the only one, and has the leader's tid.
         process.threads, process.stirred = {}, None
-        self._name_thread(process, event.pid, event.time_ns, event.comm)
+        self._name_thread(process, event.pid, time_ns, event.comm)
+
+    def _on_loaded(self, event: events.Loaded) -> None:
+        if not (process := self._live.get(event.pid)):
+            return
+        if process.space.is_loading:
+            process.space.on_loaded(event)
+            self._changed_spaces.add(process.space)
+        else:  # the exec began unseen
+            time_ns = self._move_out(process, event.time_ns)
+            self._rehouse(process, self._number(Cause.UNREAD, time_ns), time_ns)
+            self._tell(process, time_ns, Kind.EXEC)
+            process.threads, process.stirred = {event.pid: None}, None
+            self._errands.newcomers.add(event.pid)
 
     def _on_rename(self, event: events.Rename) -> None:
         process = self._find_or_begin(event.pid, event.time_ns)
@@ -231,9 +320,15 @@ class Tracker:
 
     def _on_overflow(self, event: events.Overflow) -> None:
         self._lossy_until_ns = max(self._lossy_until_ns, event.until_ns)
+        self._errands.has_lost = True
         for process in self._live.values():
             process.space.doubt(Cause.LOSS, event.time_ns, event.until_ns)
             self._changed_spaces.add(process.space)
+
+    def _on_blind(self, event: events.Blind) -> None:
+        # Spaces that have ended since then are in doubt too.
+        self._facts.doubts.append(Doubt(EVERY_SPACE, Cause.LOSS, event.since_ns, event.time_ns))
+        self._on_overflow(events.Overflow(event.since_ns, event.time_ns))
 
     def _on_looking(self, event: events.Looking) -> None:
         if event.resumed and event.pid not in self._live:
@@ -250,16 +345,31 @@ class Tracker:
         for tid in event.threads.keys() - stirred:
             since_ns = event.time_ns if process.threads.get(tid) else process.fact.seen_ns
             self._name_thread(process, tid, since_ns, event.threads[tid])
-        if Cause.UNREAD in process.space.doubts or Cause.LOSS in process.space.doubts:
+        if process.space.doubts.open.keys() & {Cause.UNREAD, Cause.LOSS}:
             for tid in process.threads.keys() - event.threads.keys() - stirred:
                 del process.threads[tid]
-        added = process.space.reconcile(event.mappings, event.time_ns)
+        if self._correct_sharing(process, event):
+            return
+        added = process.space.reconcile(event)
         self._changed_spaces.add(process.space)
         tid = next(iter(event.threads), event.pid)
         self._code += [
             events.Mmap(mapping.reported_ns, event.pid, tid, mapping)
             for mapping in filter(_is_code, added)
         ]
+
+    def _correct_sharing(self, process: _Process, event: events.Snapshot) -> bool:
+        """Sharing may date from before we watched, or have ended in an exec that was lost."""
+        host = self._live.get(event.shares_with or 0)
+        space: SpaceHistory | None = None
+        if host and host.space is not process.space and self._machine.hook:
+            space = host.space
+        elif event.shares_with == 0 and process.space.tenants[0] != event.pid:
+            space = self._number(Cause.UNREAD, event.time_ns)
+        if space:
+            process.space.stop_looking()
+            self._rehouse(process, space, self._move_out(process, event.time_ns))
+        return space is not None
 
     def _on_identified(self, event: events.Identified) -> None:
         if not (process := self._unless_departed(event.pid, event.time_ns)):
@@ -271,13 +381,15 @@ class Tracker:
         if fact.comm is None:
             self._amend(process, comm=event.comm)
         known = process.identity
-        is_current = known and not known.inherited and known.since_ns > process.space.born_ns
+        is_current = known and not known.inherited and known.since_ns > process.tenancy.since_ns
         if not (known and is_current and known.identity == event.identity):
             self._identify(process, IdentityFact(fact.id, event.time_ns, event.identity, False))
         self._errands.newcomers.discard(event.pid)
 
     def _on_gone(self, event: events.Gone) -> None:
         if process := self._live.get(event.pid):
+            if event.unseen_ns:
+                process.space.doubt(Cause.UNEXPLAINED, event.unseen_ns, event.time_ns)
             self._end(process, event.time_ns, event.exited)
 
 

@@ -13,11 +13,17 @@ COMM: int = lib.PM_COMM
 EXEC: int = lib.PM_EXEC
 SEEN: int = lib.PM_SEEN
 OVERFLOW: int = lib.PM_OVERFLOW
-MUNMAP: int = lib.PM_MUNMAP
-MREMAP: int = lib.PM_MREMAP
-BRK: int = lib.PM_BRK
-SHMDT: int = lib.PM_SHMDT
 NOTE: int = lib.PM_NOTE
+UNMAPPED: int = lib.PM_UNMAPPED
+MOVED: int = lib.PM_MOVED
+DETACHED: int = lib.PM_DETACHED
+SHRANK: int = lib.PM_SHRANK
+EXPECTING: int = lib.PM_EXPECTING
+ADVISED: int = lib.PM_ADVISED
+COPYING: int = lib.PM_COPYING
+FORKED: int = lib.PM_FORKED
+LOADED: int = lib.PM_LOADED
+CALLING: int = lib.PM_CALLING
 
 
 class Header(NamedTuple):

@@ -61,6 +61,11 @@ class Drain:
     def add_event(self, id: int, event: int, period: int, call_chain: bool, round: int) -> None:
         checked(lib.pm_drain_add_event(self._drain, id, event, period, call_chain, round))
 
+    def forget_events(self) -> None:
+        """Once they are all closed."""
+        self.flush()
+        lib.pm_drain_forget_events(self._drain)
+
     @contextmanager
     def watching_births(self) -> Iterator[None]:
         checked(lib.pm_drain_watch_births(self._drain, True))

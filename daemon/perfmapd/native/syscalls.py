@@ -1,4 +1,4 @@
-"""perf_event_open and bpf. Every failure is an OSError."""
+"""perf_event_open, bpf and kcmp. Every failure is an OSError."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -61,3 +61,7 @@ def bpf_get(map_fd: int, key: int) -> int:
     found = ffi.new("uint64_t *")
     checked(lib.pm_bpf_get(map_fd, key, found))
     return int(found[0])
+
+
+def have_one_space(pid: int, other_pid: int) -> bool:
+    return checked(lib.pm_compare_spaces(pid, other_pid)) == 0

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.context import Context
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.timeline import Timeline
@@ -12,6 +13,7 @@ from perfmapd.times import SECOND, spell_duration
 
 class Instant(NamedTuple):
     segment: Segment
+    process: Process
     timeline: Timeline
     time_ns: int
 
@@ -21,14 +23,27 @@ class Instant(NamedTuple):
         return is_probed and self.timeline.is_exact(self.time_ns)
 
 
+class EndedError(PerfmapdError):
+    def __init__(self, pid: int, since_ns: int, has_exited: bool) -> None:
+        self.how = f"had {'exited' if has_exited else 'left the recording'}"
+        self.has_exited, self.since = has_exited, spell_duration(since_ns)
+        super().__init__(str(_not_watched(pid, f"{self.how} {self.since} before")))
+
+
 def find_instant(context: Context, pid: int, at: str | None) -> Instant:
     """With no TIME: now, or the last moment at which the pid was watched."""
     segment, process, time_ns = _last(context, pid) if at is None else _at(context, pid, at)
-    if (space := process.space_at(time_ns)) is None:
-        ends = [space.died_ns for space in process.spaces if space.died_ns <= time_ns]
-        raise _not_watched(pid, f"had ended or left {spell_duration(time_ns - max(ends))} before")
-    timeline = process.timeline(space, False, time_ns, time_ns)
-    return Instant(segment, timeline, time_ns)
+    if (tenancy := process.tenancy_at(time_ns)) is None:
+        if not (ends := [t.until_ns for t in process.tenancies if t.until_ns <= time_ns]):
+            raise _not_watched(pid, "was not being recorded at")
+        raise EndedError(pid, time_ns - max(ends), max(ends) >= (process.fact.ended_ns or FOREVER))
+    return Instant(segment, process, process.timeline(tenancy, False, time_ns, time_ns), time_ns)
+
+
+def not_recorded(pid: int) -> PerfmapdError:
+    return PerfmapdError(
+        f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are."
+    )
 
 
 def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
@@ -37,13 +52,11 @@ def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
             process = holders[-1]
             if process.fact.ended_ns:
                 context.notes.append(f"pid {pid} has ended; this is as of its last moment")
-            space = process.spaces[-1]
-            time_ns = min(space.died_ns - 1, segment.summary.tracked_ns)
-            return segment, process, max(time_ns, space.born_ns)
+            tenancy = process.tenancies[-1]
+            time_ns = min(tenancy.until_ns - 1, segment.summary.tracked_ns)
+            return segment, process, max(time_ns, tenancy.since_ns)
         segment.close()
-    raise PerfmapdError(
-        f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are."
-    )
+    raise not_recorded(pid)
 
 
 def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:

@@ -10,7 +10,9 @@ from perfmapd.query.instant import find_instant
 def maps(context: Context, pid: int, at: str | None = None) -> Iterator[Row]:
     instant = find_instant(context, pid, at)
     exact = instant.is_exact
-    for mapping in instant.timeline.mappings_at(instant.time_ns):
+    if not (mappings := instant.timeline.mappings_at(instant.time_ns)):
+        context.notes.append(f"nothing is known of the map of pid {pid} at that moment")
+    for mapping in mappings:
         yield {
             "start": hex(mapping.start),
             "end": hex(mapping.end),

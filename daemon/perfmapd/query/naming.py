@@ -46,8 +46,8 @@ class Namer:
         time_ns, in_kernel = sample.time_ns, sample.in_kernel
         # Past what the tracker has seen, the map may be stale.
         is_tracked = time_ns <= self._segment.summary.tracked_ns
-        space = process.space_at(time_ns) if process and is_tracked else None
-        code = process.code(space) if process and space else None
+        tenancy = process.tenancy_at(time_ns) if process and is_tracked else None
+        code = process.code(tenancy) if process and tenancy else None
         frames = []
         back = 0
         for address in (sample.ip, *sample.callers):

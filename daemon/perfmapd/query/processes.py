@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from perfmapd.maps.facts import IdentityFact, ProcessFact, SpaceFact, ThreadName
+from perfmapd.maps.facts import IdentityFact, ProcessFact, Tenancy, ThreadName
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
@@ -18,11 +18,11 @@ class Process:
     def __init__(self, segment: Segment, fact: ProcessFact, window: Window = _ALWAYS) -> None:
         self.fact = fact
         self._segment, self._window = segment, window
-        self._code: dict[int, Timeline] = {}
+        self._code: dict[Tenancy, Timeline] = {}
 
     @cached_property
-    def spaces(self) -> list[SpaceFact]:
-        return self._segment.spaces(self.fact.id)
+    def tenancies(self) -> list[Tenancy]:
+        return self._segment.tenancies(self.fact.id)
 
     @cached_property
     def _names(self) -> dict[int, list[ThreadName]]:
@@ -45,27 +45,27 @@ class Process:
         index = bisect_right(self._identities, time_ns, key=lambda known: known.since_ns)
         return self._identities[max(index - 1, 0)].identity.cgroup if self._identities else None
 
-    def space_at(self, time_ns: int) -> SpaceFact | None:
-        alive = (space for space in self.spaces if space.born_ns <= time_ns < space.died_ns)
-        return next(alive, None)
+    def tenancy_at(self, time_ns: int) -> Tenancy | None:
+        return next((t for t in self.tenancies if t.since_ns <= time_ns < t.until_ns), None)
 
-    def timeline(self, space: SpaceFact, code_only: bool, since_ns: int, until_ns: int) -> Timeline:
-        lifetimes = self._segment.lifetimes(space, code_only, since_ns, until_ns)
-        return Timeline(space, lifetimes, self._segment.doubts(space.id))
+    def timeline(self, tenancy: Tenancy, code_only: bool, since_ns: int, until_ns: int) -> Timeline:
+        since_ns, until_ns = max(since_ns, tenancy.since_ns), min(until_ns, tenancy.until_ns)
+        lifetimes = self._segment.lifetimes(tenancy.space, code_only, since_ns, until_ns)
+        return Timeline(tenancy, lifetimes, self._segment.doubts(tenancy.space))
 
-    def code(self, space: SpaceFact) -> Timeline:
+    def code(self, tenancy: Tenancy) -> Timeline:
         """The space's executable mappings, within the window."""
-        if space.id not in self._code:
-            self._code[space.id] = self.timeline(space, True, *self._window)
-        return self._code[space.id]
+        if tenancy not in self._code:
+            self._code[tenancy] = self.timeline(tenancy, True, *self._window)
+        return self._code[tenancy]
 
     def changes(self, of_code: bool) -> Iterator[int]:
         """Every time at which its names or cgroup change and, if asked, its code."""
         yield self.fact.seen_ns
         yield from (name.since_ns for names in self._names.values() for name in names[1:])
         yield from (known.since_ns for known in self._identities[1:])
-        for space in self.spaces if of_code else ():
-            yield from self.code(space).changes()
+        for tenancy in self.tenancies if of_code else ():
+            yield from self.code(tenancy).changes()
 
 
 class Processes:

@@ -7,6 +7,7 @@ from typing import Any
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context, Row
+from perfmapd.query.history import history
 from perfmapd.query.maps import maps
 from perfmapd.query.ps import ps
 from perfmapd.query.report import report
@@ -28,6 +29,7 @@ QUESTIONS: dict[str, Question] = {
     "Ps": _selecting(ps),
     "Maps": maps,
     "Resolve": resolve,
+    "History": history,
     "Samples": _selecting(samples),
     "Report": _selecting(report),
 }

@@ -1,52 +1,72 @@
 """What an address meant at a time, or why it has no name."""
 
-import re
 from collections.abc import Iterator
 
-from perfmapd.errors import UsageError
-from perfmapd.maps.mapping import Ending
+from perfmapd.maps.mapping import Lifetime
+from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context, Row
-from perfmapd.query.instant import Instant, find_instant
+from perfmapd.query.instant import EndedError, Instant, find_instant
 from perfmapd.query.naming import Name, Namer
-from perfmapd.times import spell_duration
+from perfmapd.query.past import Past
+
+_NO_MEMORY: Row = {"object_id": None, "object_offset": None, "mapped_ns": None}
 
 
 def resolve(
     context: Context, pid: int, addresses: list[str], at: str | None = None
 ) -> Iterator[Row]:
-    numbers = list(map(_parse_address, addresses))
-    instant = find_instant(context, pid, at)
-    namer = Namer(context, instant.segment)
-    found = [_find(namer, instant, address) for address in numbers]
+    numbers = list(map(parse_address, addresses))
+    try:
+        instant = find_instant(context, pid, at)
+    except EndedError as error:
+        name = Name(None, reason=f"the process {error.how} {error.since} earlier")
+        yield from (_row(address, False, name, _NO_MEMORY, error.has_exited) for address in numbers)
+        return
+    namer, past = Namer(context, instant.segment), Past(instant)
+    found = [_find(namer, instant, past, address) for address in numbers]
     namer.settle()
-    for address, (mapped, name) in zip(numbers, found, strict=True):
-        yield {
-            "address": hex(address),
-            "mapped": mapped,
-            "symbol": name.symbol,
-            "source": name.source,
-            "path": name.path,
-            "object_id": None,
-            "object_offset": None,
-            "reason": name.reason,
-            "exact": instant.is_exact,
-        }
+    for address, (mapped, name, memory) in zip(numbers, found, strict=True):
+        yield _row(address, mapped, name, memory, instant.is_exact)
 
 
-def _parse_address(text: str) -> int:
-    if not re.fullmatch(r"(0x)?0*[0-9a-f]{1,16}", text, re.IGNORECASE):
-        raise UsageError(f"{text!r} is not an address.\nWrite it in hex, such as 0x7f12345678a0.")
-    return int(text, 16)
+def _row(address: int, mapped: bool, name: Name, memory: Row, exact: bool) -> Row:
+    return {
+        "address": hex(address),
+        "mapped": mapped,
+        "symbol": name.symbol,
+        "source": name.source,
+        "path": name.path,
+        **memory,
+        "reason": name.reason,
+        "exact": exact,
+    }
 
 
-def _find(namer: Namer, instant: Instant, address: int) -> tuple[bool, Name]:
+def _find(namer: Namer, instant: Instant, past: Past, address: int) -> tuple[bool, Name, Row]:
     timeline, time_ns = instant.timeline, instant.time_ns
     if life := timeline.holder(address, time_ns):
-        return True, namer.of_mapped(timeline, life, address, time_ns)
+        name = namer.of_mapped(timeline, life, address, time_ns)
+        return True, name, _memory(instant, past, life, address)
     if address >> 63:
         name = namer.of_kernel(address, time_ns)
-        return (True, name) if name.symbol else (False, Name(None, reason=name.reason))
-    if (life := instant.segment.last_ended(timeline.space, address, time_ns)) is None:
-        return False, Name(None, reason="nothing was mapped there")
-    how = "found to be unmapped" if life.ending is Ending.CORRECTED else "unmapped"
-    return False, Name(None, reason=f"{how} {spell_duration(time_ns - life.died_ns)} earlier")
+        return (
+            bool(name.symbol),
+            name if name.symbol else Name(None, reason=name.reason),
+            _NO_MEMORY,
+        )
+    return False, Name(None, reason=past.why_unmapped(address)), _NO_MEMORY
+
+
+def _memory(instant: Instant, past: Past, life: Lifetime, address: int) -> Row:
+    timeline = instant.timeline
+    if timeline.why_distrust(life, instant.time_ns) or not (origin := past.origin(address)):
+        return _NO_MEMORY
+    if life.mapping.backing.device:
+        return _NO_MEMORY | {"mapped_ns": origin.born_ns}
+    # A child's copy of private memory is another object.
+    space = f"{instant.segment.summary.run}.{timeline.tenancy.space}"
+    return {
+        "object_id": f"private:{space}:{origin.born_ns}:{origin.first:x}",
+        "object_offset": origin.offset,
+        "mapped_ns": origin.born_ns,
+    }

@@ -4,15 +4,15 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from perfmapd.maps.facts import Cause, Doubt, SpaceFact
+from perfmapd.maps.facts import Cause, Doubt, Tenancy
 from perfmapd.maps.mapping import Lifetime, Mapping
 
 _PAGE_BITS = 12  # no page is smaller
 
 
 class Timeline:
-    def __init__(self, space: SpaceFact, lifetimes: list[Lifetime], doubts: list[Doubt]) -> None:
-        self.space = space
+    def __init__(self, tenancy: Tenancy, lifetimes: list[Lifetime], doubts: list[Doubt]) -> None:
+        self.tenancy = tenancy
         self._doubts = doubts
         self._losses = [doubt for doubt in doubts if doubt.cause is Cause.LOSS]
         self._loadings = [doubt for doubt in doubts if doubt.cause is Cause.LOADING]
@@ -23,7 +23,7 @@ class Timeline:
 
     def changes(self) -> Iterator[int]:
         """Every time at which an answer may change."""
-        yield from (self.space.born_ns, self.space.died_ns)
+        yield from (self.tenancy.since_ns, self.tenancy.until_ns)
         for life in self._lifetimes:
             yield from (life.mapping.born_ns, life.died_ns)
         for doubt in self._doubts:

@@ -7,20 +7,17 @@ from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
 from perfmapd.recorder.collector import Collector
+from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Totals
 
 
 class Accountant:
     def __init__(
-        self, tools: Tools, target: Target, tracker: Tracker, collector: Collector
+        self, tools: Tools, target: Target, tracker: Tracker, collector: Collector, hotplug: Hotplug
     ) -> None:
-        self._tools, self._target, self._tracker, self._collector = (
-            tools,
-            target,
-            tracker,
-            collector,
-        )
+        self._tools, self._target, self._tracker = tools, target, tracker
+        self._collector, self._hotplug = collector, hotplug
         self._kernel_lost: Counter[Role] = Counter()
         self._overflows = 0
         self._asked = 0.0
@@ -42,6 +39,7 @@ class Accountant:
             processes=self._tracker.process_count,
             skipped_samples=progress.skipped,
             unsecured_binaries=self._collector.unsecured + progress.lost_notices,
+            unexplained_changes=self._tracker.surprises,
             lost={
                 "sample_ring": max(progress.lost_samples, self._kernel_lost[Role.SAMPLES]),
                 "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),
@@ -49,6 +47,7 @@ class Accountant:
                 "unstored": progress.unstored,
                 "malformed": progress.malformed,
                 "detached": self._target.detachments,
-                "unprobed": probe.unfollowed() if probe else 0,
+                "unprobed": probe.missed() if probe else 0,
+                "cpu_online": self._hotplug.arrivals,
             },
         )

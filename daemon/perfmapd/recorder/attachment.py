@@ -25,8 +25,15 @@ log = structlog.get_logger()
 
 class Attachment:
     def __init__(
-        self, sampler: Sampler, probe: Probe | None, roots: list[int], leave_out: set[int]
+        self,
+        sampler: Sampler,
+        probe: Probe | None,
+        roots: list[int],
+        leave_out: set[int],
+        insists: bool,
     ) -> None:
+        """If it `insists`, a root that may not be sampled is an error."""
+        self._insists = insists
         self._sampler, self._probe, self._roots = sampler, probe, roots
         self._left_out = set(leave_out)
         self._met: dict[int, int] = {}  # tid: pid
@@ -73,7 +80,7 @@ class Attachment:
         except ProcessLookupError:
             pass
         except PermissionError:
-            if pid in self._roots:
+            if self._insists and pid in self._roots:
                 raise PerfmapdError(f"cannot sample {_whose(pid)}.\n{system.AS_ROOT}") from None
             if pid not in self._left_out:
                 log.warning(f"leaving out {_whose(pid)}")

@@ -45,8 +45,8 @@ def examine() -> Iterator[Finding]:
         yield from _sampling(plan)
         yield from _limits(plan)
     try:
-        loader.result().close()
-        yield Finding("unmap_probe", True, "bcc loads the probe, so unmaps are exact")
+        (probe := loader.result()).close()
+        yield Finding("unmap_probe", True, f"unmaps are exact: {probe.description}")
     except ProbeError as error:
         cause, _, cure = str(error).partition(". ")
         yield Finding("unmap_probe", False, f"unmaps are inferred: {cause}", cure or _AS_ROOT)

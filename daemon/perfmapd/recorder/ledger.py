@@ -69,6 +69,10 @@ class Ledger:
                     between_commits()
         self._tracked_ns = max(self._tracked_ns, progress.journalled_ns)
 
+    @property
+    def has_news(self) -> bool:
+        return self._uncommitted > 0
+
     def commit(self) -> None:
         summary = self.summarise(self._progress)
         self._segment.index.commit(

@@ -19,6 +19,7 @@ from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.recorder.accountant import Accountant
 from perfmapd.recorder.collector import Collector
+from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.ledger import Ledger
 from perfmapd.recorder.surveyor import Surveyor
 from perfmapd.recorder.targets import Target, Tools
@@ -29,6 +30,7 @@ from perfmapd.times import SECOND, spell_duration
 
 _ANSWER_PATIENCE_SECONDS = 2.0
 _NOTICEABLE_LAG_NS = 3 * SECOND
+_MOST_LOOKS = 3  # at /proc for one answer, while it stays in doubt
 _DRAIN_NICENESS = -15
 _DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 1000
 
@@ -54,11 +56,12 @@ class Recorder:
         setup: Setup,
     ) -> None:
         self._target, self._drain = target, drain
-        self._tracker = tracker = Tracker(system.describe_machine())
+        self._tracker = tracker = Tracker(system.describe_machine(probe.hook if probe else None))
         self._tools = Tools(sampler, probe, Surveyor(drain.note, tracker, probe is not None))
         vault = VaultWriter(store.directory, config.binary_quota)
         self._collector = collector = Collector(drain, vault, setup.samples_kernel)
-        self._accountant = Accountant(self._tools, target, tracker, collector)
+        self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
+        self._accountant = Accountant(self._tools, target, tracker, collector, self._hotplug)
         self._ledger = Ledger(store, drain, tracker, collector, setup, self._accountant.count)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._stopping = threading.Event()
@@ -89,6 +92,7 @@ class Recorder:
                 self._serve(requests)
             else:
                 self._follow(self._drain.progress())
+                self._hotplug.check_if_due()
             self._ledger.commit_if_due()
 
     def stop(self) -> None:
@@ -100,6 +104,7 @@ class Recorder:
         """Store all that is left."""
         self._tools.sampler.pause()
         self._follow(self._drain.flush())
+        self._hotplug.check()
         # While map events still flow, a last look can settle what is in doubt.
         self._tools.surveyor.look_at_doubted()
         self._drain.stop()
@@ -121,7 +126,7 @@ class Recorder:
         if self._tools.surveyor.doubted():
             poller.poll(_DOUBT_WAIT_MS)
         else:
-            needs_polling = self._target.cgroup or not self._tools.probe
+            needs_polling = self._target.cgroup or not self._tools.probe or self._ledger.has_news
             poller.poll(_RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS)
         with suppress(BlockingIOError):
             os.eventfd_read(self._drain.stored_fd)
@@ -150,17 +155,25 @@ class Recorder:
         if code := self._tracker.take_code():
             self._collector.request(code)
         errands = self._tracker.take_errands()
-        self._target.tend(self._tools, self._tracker.live_pids(), errands.exited)
+        self._target.tend(self._tools, self._tracker.live_pids(), errands)
         self._tools.surveyor.do_rounds(errands)
 
     def _serve(self, requests: list[_Request]) -> None:
         surveyor = self._tools.surveyor
-        notes_before = surveyor.notes_sent
+        pids = {request.pid for request in requests if request.pid}
+        notes_followed = surveyor.notes_sent
         self._follow(self._drain.flush())
-        for pid in {request.pid for request in requests if request.pid}:
-            surveyor.prepare_answer(pid)
-        if surveyor.notes_sent != notes_before:
+        self._hotplug.check()
+        if pids:
+            self._target.take_roll(self._tools, self._tracker.live_pids())
+        for _ in range(_MOST_LOOKS):
+            for pid in pids:
+                surveyor.prepare_answer(pid)
+            if surveyor.notes_sent == notes_followed:
+                break
+            notes_followed = surveyor.notes_sent
             self._follow(self._drain.flush())
+            pids &= self._tracker.doubted_pids()
         self._ledger.commit()
         for request in requests:
             request.done.set()

@@ -81,7 +81,7 @@ def _record(
         drain = Drain()
         sampler = Sampler(plan, drain, config.ring_size)
         probe, reason = _load_probe(config, loader, sampler, target)
-        setup = _describe(config, plan, target, reason)
+        setup = _describe(config, plan, target, probe, reason)
         recorder = Recorder(config, target, store, drain, sampler, probe, setup)
         first = recorder.summary()
 
@@ -93,7 +93,7 @@ def _record(
         if_it_never_begins.pop_all()
 
     stack.callback((elf := ElfNamer()).close)
-    Server(directory, recorder, elf).start(listener.socket)
+    (server := Server(directory, recorder, elf)).start(listener.socket)
     signals.start(recorder.stop, launch, config.duration)
     _tune_interpreter()
     try:
@@ -105,6 +105,7 @@ def _record(
         raise
     recorder.finish()
     listener.close()
+    server.finish()
 
     code = launch.wait() if launch else 0
     if signals.time_is_up and code == -signal.SIGTERM:
@@ -133,8 +134,8 @@ def _listen(config: Config, directory: Path) -> Listener:
 
 def _load_probe(
     config: Config, loader: ProbeLoader | None, sampler: Sampler, target: Target
-) -> tuple[Probe | None, str | None]:
-    """The probe, or why there is none."""
+) -> tuple[Probe | None, str]:
+    """The probe and how it works, or why there is none."""
     if loader is None:
         return None, "procfs was asked for"
     try:
@@ -146,11 +147,13 @@ def _load_probe(
                 f"Or use --unmap-source auto, which does without. {system.SEE_DOCTOR}"
             ) from None
         return None, str(error)
-    probe.send_to(sampler.open_probe_outputs(target.cgroup.fd if target.cgroup else None))
-    return probe, None
+    probe.send_to(sampler.open_probe_outputs(target.cgroup_fd))
+    return probe, probe.description
 
 
-def _describe(config: Config, plan: Plan, target: Target, unmap_reason: str | None) -> Setup:
+def _describe(
+    config: Config, plan: Plan, target: Target, probe: Probe | None, reason: str
+) -> Setup:
     machine = os.uname()
     return Setup(
         host=machine.nodename,
@@ -164,8 +167,9 @@ def _describe(config: Config, plan: Plan, target: Target, unmap_reason: str | No
         period=config.period,
         call_graph=config.call_graph,
         samples_kernel=plan.samples_kernel,
-        unmap_source="procfs" if unmap_reason else "bcc",
-        unmap_reason=unmap_reason,
+        unmap_source="bcc" if probe else "procfs",
+        unmap_hook=probe.hook if probe else None,
+        unmap_reason=reason,
     )
 
 
@@ -173,7 +177,7 @@ def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path)
     setup = summary.setup
     for notice in sampler.plan.notices:
         log.info(notice)
-    if setup.unmap_reason:
+    if not setup.unmap_hook:
         log.info(
             f"there is no unmap probe: {setup.unmap_reason}. Unmaps are inferred from /proc, so "
             "`maps` may show memory that has just gone, and is marked inexact"

@@ -50,23 +50,36 @@ class Surveyor:
                 journal.identified_note(pid, stat.parent_pid, stat.started_ns, stat.comm, identity)
             )
 
-    def gone(self, pid: int, exited: bool = True) -> None:
-        self._send(journal.gone_note(pid, exited))
+    def gone(self, pid: int, exited: bool = True, unseen_ns: int = 0) -> None:
+        self._send(journal.gone_note(pid, exited, unseen_ns))
+
+    def was_blind(self, since_ns: int) -> None:
+        self._send(journal.blind_note(since_ns))
 
     def look(self, pid: int, resumed: bool = False) -> None:
         """Take a snapshot. Unless the process's events are flowing already, there is a gap."""
         self._send(journal.looking_note(pid, resumed))
         try:
             threads = proc.live_threads(pid)
-            maps = proc.maps(pid, list(threads))
+            maps, stat = proc.maps(pid, list(threads))
         except ProcessLookupError:
             self.gone(pid)
         except PermissionError:
             self._refused[pid] = time.monotonic()
         else:
-            self._send(journal.snapshot_note(pid, maps, threads))
+            sharing = self._sharing(pid, stat.parent_pid)
+            self._send(
+                journal.snapshot_note(pid, maps, threads, stat.heap, stat.stack_top, sharing)
+            )
             if not self._has_probe:
                 self._digests[pid] = hash(maps)
+
+    def _sharing(self, pid: int, parent_pid: int) -> int | None:
+        """Tries the process that it is believed to share its space with, or else its parent."""
+        tenants = self._tracker.tenants(pid)
+        other = tenants[0] if tenants and tenants[0] != pid else parent_pid
+        shares = proc.shares_space(pid, other) if other and self._has_probe else None
+        return None if shares is None else other if shares else 0
 
     def meet(self, pids: Iterable[int], resumed: bool = False) -> None:
         for pid in pids:
@@ -92,7 +105,8 @@ class Surveyor:
     def prepare_answer(self, pid: int) -> None:
         """Someone is about to ask for this process's map."""
         if pid in self._tracker.doubted_pids():
-            self.look(pid)
+            for tenant in self._tracker.tenants(pid):
+                self.look(tenant)
         elif not self._has_probe and pid in self._tracker.live_pids():
             self._rescan(pid)
 
@@ -114,6 +128,6 @@ class Surveyor:
         """With no probe, this is the only way to learn of an unmap."""
         if not self._tracker.has_mapped_since_snapshot(pid):
             with suppress(ProcessLookupError, PermissionError):
-                if hash(proc.maps(pid, [pid])) == self._digests.get(pid):
+                if hash(proc.maps(pid, [pid])[0]) == self._digests.get(pid):
                     return
         self.look(pid)

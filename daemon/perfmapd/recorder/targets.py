@@ -18,6 +18,7 @@ from perfmapd.kernel.launch import Launch
 from perfmapd.kernel.plan import Plan
 from perfmapd.kernel.probe import Probe
 from perfmapd.kernel.sampler import Sampler
+from perfmapd.maps.facts import Errands
 from perfmapd.recorder.attachment import Attachment
 from perfmapd.recorder.surveyor import Pace, Surveyor
 
@@ -42,21 +43,40 @@ class Target:
     def __init__(self) -> None:
         self.wake_fds: list[int] = []  # readable when `is_over` may have changed
         self.detachments = 0
+        self._is_roll_stale = False
+        self._recovery_pace = Pace(0.05, 0.1)
+
+    @property
+    def cgroup_fd(self) -> int | None:
+        return self.cgroup.fd if self.cgroup else None
 
     def attach(self, tools: Tools) -> None:
         """Map events first, then snapshots, then samples: so nothing falls between."""
-        tools.sampler.attach_cpus(self.cgroup.fd if self.cgroup else None)
-        tools.surveyor.meet(self._present())
+        tools.sampler.attach_cpus(self.cgroup_fd)
+        tools.surveyor.meet(self._present(set()))
         tools.sampler.enable()
+
+    def attach_again(self, tools: Tools, live: set[int]) -> None:
+        """After every event has been closed."""
+        tools.sampler.attach_cpus(self.cgroup_fd)
 
     def release(self, tools: Tools) -> None:
         """Let go of a target that has been waiting for the recording to begin."""
 
-    def _present(self) -> Iterable[int]:
-        return proc.all_pids()
+    def _present(self, live: set[int]) -> set[int]:
+        return set(proc.all_pids())
 
-    def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
-        """Called often, with the pids that the tracker holds live, and those that it saw exit."""
+    def tend(self, tools: Tools, live: set[int], errands: Errands) -> None:
+        """Called often, with the pids that the tracker holds live."""
+        self._is_roll_stale |= errands.has_lost
+        if self._is_roll_stale:
+            self._recovery_pace.run(lambda: self.take_roll(tools, live))
+
+    def take_roll(self, tools: Tools, live: set[int]) -> None:
+        """Meets those of which no event has told, if there may be any."""
+        if self._is_roll_stale:
+            self._is_roll_stale = False
+            tools.surveyor.meet(self._present(live) - live)
 
     def is_over(self) -> bool:
         return False
@@ -70,8 +90,9 @@ class CgroupTarget(Target):
         self.cgroup, self.description = cgroup, f"the cgroup {cgroup.name}"
         self._pace = Pace(0.002, 0.2)
         self._end: float | None = None
+        self._roll_ns = time.monotonic_ns()
 
-    def _present(self) -> set[int]:
+    def _present(self, live: set[int]) -> set[int]:
         pids = self.cgroup.pids()
         if pids is None:
             self._end = 0.0
@@ -80,17 +101,24 @@ class CgroupTarget(Target):
         self._is_empty = not pids
         return pids or set()
 
-    def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
-        def take_roll() -> None:  # joining and leaving make no event
-            present = self._present()
-            tools.surveyor.meet(present - live)
-            for pid in live - present:
-                tools.surveyor.gone(pid, exited=not proc.is_alive(pid))
+    def tend(self, tools: Tools, live: set[int], errands: Errands) -> None:
+        self._pace.run(lambda: self.take_roll(tools, live))
 
-        self._pace.run(take_roll)
+    def take_roll(self, tools: Tools, live: set[int]) -> None:
+        """Joining and leaving make no event."""
+        last_ns, self._roll_ns = self._roll_ns, time.monotonic_ns()
+        present = self._present(live)
+        tools.surveyor.meet(present - live)
+        for pid in live - present:
+            is_alive = proc.is_alive(pid)
+            tools.surveyor.gone(pid, exited=not is_alive, unseen_ns=last_ns if is_alive else 0)
 
     def is_over(self) -> bool:
         return self._is_empty and self._end is not None and time.monotonic() >= self._end
+
+
+def _roots(pids: set[int]) -> list[int]:
+    return [pid for pid in pids if proc.parent_of(pid) not in pids]
 
 
 class _TaskTarget(Target):
@@ -104,16 +132,25 @@ class _TaskTarget(Target):
             self.wake_fds.remove(fd)
         return not self.wake_fds
 
-    def _attach_trees(self, tools: Tools, roots: list[int], leave_out: set[int]) -> list[int]:
-        attachment = Attachment(tools.sampler, tools.probe, roots, leave_out)
+    def attach_again(self, tools: Tools, live: set[int]) -> None:
+        self._attach_trees(tools, _roots(live), {os.getpid()} - live, insists=False)
+
+    def _present(self, live: set[int]) -> set[int]:
+        return {pid for root in _roots(live) for pid in proc.descendants(root)} - {os.getpid()}
+
+    def _attach_trees(
+        self, tools: Tools, roots: list[int], leave_out: set[int], insists: bool = True
+    ) -> list[int]:
+        attachment = Attachment(tools.sampler, tools.probe, roots, leave_out, insists)
         if not attachment.complete():
             self.detachments += 1
             log.warning("threads start too fast to attach to them all. --cgroup would miss none")
         return attachment.pids()
 
-    def tend(self, tools: Tools, live: set[int], exited: dict[int, int]) -> None:
+    def tend(self, tools: Tools, live: set[int], errands: Errands) -> None:
+        super().tend(tools, live, errands)
         # An exec that gains privileges takes the events off, and reports that as an exit.
-        for pid, time_ns in exited.items():
+        for pid, time_ns in errands.exited.items():
             if pid not in live and proc.is_alive(pid, started_before_ns=time_ns):
                 self.detachments += 1
                 tools.sampler.close_finished()

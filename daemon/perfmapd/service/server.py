@@ -16,6 +16,7 @@ from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.query.context import Context
 from perfmapd.query.questions import QUESTIONS, reporting_damage
 from perfmapd.query.status import status
+from perfmapd.query.watch import watch
 from perfmapd.service.varlink import Parameters, Service, VarlinkError
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
@@ -24,6 +25,7 @@ from perfmapd.symbols.elf import ElfNamer
 _MOST_CONNECTIONS = 64
 _ROWS_A_BATCH = 250
 _ROWS_WITHOUT_MORE = 20_000
+_LAST_WORDS_SECONDS = 2.0
 
 log = structlog.get_logger()
 
@@ -48,11 +50,20 @@ class Server:
     def __init__(self, directory: Path, live: Live, elf: ElfNamer) -> None:
         self._directory, self._live, self._elf = directory, live, elf
         self._places = threading.BoundedSemaphore(_MOST_CONNECTIONS)
+        self._is_over = threading.Event()
+        self._watchers: set[threading.Thread] = set()
         text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
         self._service = Service(text, _info, self._handle)
 
     def start(self, listening: socket.socket) -> None:
         threading.Thread(target=self._accept, args=[listening], name="accept", daemon=True).start()
+
+    def finish(self) -> None:
+        """The recording is complete. Let those who watch it hear the last of it."""
+        self._is_over.set()
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        for watcher in list(self._watchers):
+            watcher.join(max(deadline - time.monotonic(), 0))
 
     def _accept(self, listening: socket.socket) -> None:
         while True:
@@ -73,9 +84,12 @@ class Server:
             with connection, suppress(OSError):
                 self._service.serve(connection)
         finally:
+            self._watchers.discard(threading.current_thread())
             self._places.release()
 
-    def _handle(self, method: str, parameters: Parameters, more: bool) -> Iterator[Parameters]:
+    def _handle(
+        self, method: str, parameters: Parameters, more: bool
+    ) -> Iterator[Parameters | None]:
         try:
             with reporting_damage():
                 yield from self._answer(method, parameters, more)
@@ -89,7 +103,9 @@ class Server:
             message = f"the recorder could not answer: {error!r}.\nIts log has the details."
             raise VarlinkError("io.perfmapd.Failed", message=message) from None
 
-    def _answer(self, method: str, parameters: Parameters, more: bool) -> Iterator[Parameters]:
+    def _answer(
+        self, method: str, parameters: Parameters, more: bool
+    ) -> Iterator[Parameters | None]:
         if method == "Status":
             with Recording(self._directory) as recording:
                 yield status(Context(recording, self._elf, self._live.summary()))
@@ -97,6 +113,9 @@ class Server:
         summary, behind = self._live.catch_up(parameters.get("pid"))
         with Recording(self._directory) as recording:
             context = Context(recording, self._elf, summary, [behind] if behind else [])
+            if method == "Watch":
+                yield from self._watch(context, parameters, more)
+                return
             rows = QUESTIONS[method](context, **parameters)
             size = _ROWS_A_BATCH if more else _ROWS_WITHOUT_MORE
             while len(batch := list(islice(rows, size))) == size:
@@ -104,3 +123,17 @@ class Server:
                     raise VarlinkError("ExpectedMore")
                 yield {"rows": batch, "notes": []}
             yield {"rows": batch, "notes": context.take_notes()}
+
+    def _watch(
+        self, context: Context, parameters: Parameters, more: bool
+    ) -> Iterator[Parameters | None]:
+        if not more:
+            raise VarlinkError("ExpectedMore")
+        self._watchers.add(threading.current_thread())
+        news = watch(context, self._is_over.is_set, **parameters)
+        yield {"rows": [], "notes": []}
+        for rows in news:
+            for at in range(0, len(rows), _ROWS_A_BATCH):
+                yield {"rows": rows[at : at + _ROWS_A_BATCH], "notes": []}
+            yield None
+        yield {"rows": [], "notes": []}

@@ -8,7 +8,8 @@ from typing import Any
 
 Parameters = dict[str, Any]
 # Takes a method's short name, its parameters, and whether it may reply more than once.
-Handler = Callable[[str, Parameters, bool], Iterator[Parameters]]
+# Before it waits it yields None, which promises another reply.
+Handler = Callable[[str, Parameters, bool], Iterator[Parameters | None]]
 
 LONGEST_CALL = 1 << 20
 _SERVICE = "org.varlink.service"
@@ -72,21 +73,25 @@ class Service:
                 if not isinstance(call, dict) or not isinstance(call.get("method"), str):
                     return
                 for reply in () if call.get("oneway") else self._replies(call):
-                    connection.sendall(json.dumps(reply).encode() + b"\0", socket.MSG_NOSIGNAL)
+                    # Sending nothing still fails if the peer has left.
+                    text = json.dumps(reply).encode() + b"\0" if reply else b""
+                    connection.sendall(text, socket.MSG_NOSIGNAL)
 
-    def _replies(self, call: Parameters) -> Iterator[Parameters]:
+    def _replies(self, call: Parameters) -> Iterator[Parameters | None]:
         held = None  # until it is known whether another follows
         try:
             for parameters in self._answer(call):
                 if held is not None:
                     yield {"parameters": held, "continues": True}
+                elif parameters is None:
+                    yield None
                 held = parameters
         except VarlinkError as error:
             yield error.reply
         else:
             yield {"parameters": held}
 
-    def _answer(self, call: Parameters) -> Iterator[Parameters]:
+    def _answer(self, call: Parameters) -> Iterator[Parameters | None]:
         interface, _, method = call["method"].rpartition(".")
         if interface not in self._texts:
             raise VarlinkError("InterfaceNotFound", interface=interface)

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps.facts import Facts
-from perfmapd.maps.mapping import EXECUTE, Backing
+from perfmapd.maps.facts import Facts, SpaceNews
+from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing
+from perfmapd.store import packing
 from perfmapd.store.summary import Summary
 
 _SCHEMA = """
@@ -23,17 +24,25 @@ CREATE TABLE thread_names (
 CREATE TABLE identities (
     process INT, since_ns INT, json TEXT, inherited INT, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
-CREATE TABLE spaces (id INTEGER PRIMARY KEY, process INT, parent INT, born_ns INT, died_ns INT);
-CREATE INDEX spaces_by_process ON spaces (process);
+CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT);
+CREATE TABLE tenancies (
+    process INT, since_ns INT, space INT, until_ns INT, PRIMARY KEY (process, since_ns)
+) WITHOUT ROWID;
+CREATE INDEX tenancies_by_space ON tenancies (space);
 CREATE TABLE doubts (
     space INT, cause TEXT, since_ns INT, until_ns INT, PRIMARY KEY (space, cause, since_ns)
 ) WITHOUT ROWID;
 CREATE TABLE backings (id INTEGER PRIMARY KEY, device INT, inode INT, path BLOB);
 CREATE TABLE lifetimes (
     space INT, executable INT, born_ns INT, start INT, size INT, offset INT, perms INT,
-    backing INT, reported_ns INT, died_ns INT, ending INT,
+    backing INT, reported_ns INT, died_ns INT,
     PRIMARY KEY (space, executable, born_ns, start)
 ) WITHOUT ROWID;
+CREATE TABLE changes (
+    id INTEGER PRIMARY KEY, space INT, first_ns INT, last_ns INT, count INT, packed BLOB
+);
+CREATE INDEX changes_by_space ON changes (space);
+CREATE TABLE memory (space INTEGER PRIMARY KEY, count INT, packed BLOB);
 CREATE TABLE images (
     key TEXT, id INT, first_ns INT, last_ns INT, file TEXT, problem TEXT, PRIMARY KEY (key, id)
 ) WITHOUT ROWID;
@@ -73,9 +82,21 @@ def _signed(value: int) -> int:
     return value - (value >> 63 << 64)
 
 
+class _Numbers(dict[Backing, int]):
+    """Numbers each backing when it is first looked up."""
+
+    def __init__(self) -> None:
+        self.new_rows: list[tuple[object, ...]] = []
+
+    def __missing__(self, backing: Backing) -> int:
+        self[backing] = number = len(self)
+        self.new_rows.append((number, backing.device, _signed(backing.inode), backing.path))
+        return number
+
+
 class IndexWriter:
     def __init__(self, path: Path) -> None:
-        self._backings: dict[Backing, int] = {}
+        self._backings = _Numbers()
         path.touch(mode=0o600)
         self._db = sqlite3.connect(path)
         # Readers see whole commits, and never block us.
@@ -93,37 +114,56 @@ class IndexWriter:
             (fact.process, fact.since_ns, json.dumps(fact.identity._asdict()), fact.inherited)
             for fact in facts.identities
         )
-        new_backings: list[tuple[object, ...]] = []
+        memory = ((n.space, len(n.held), packing.pack_memory(n.held)) for n in facts.news if n.held)
         with self._db:
             self._put("summary", 2, [(0, json.dumps(document))])
             self._put("processes", 7, facts.processes)
             self._put("thread_names", 4, facts.thread_names)
             self._put("identities", 4, identities)
-            self._put("spaces", 5, facts.spaces)
+            self._put("spaces", 3, facts.spaces)
+            self._put("tenancies", 4, facts.tenancies)
             self._put("doubts", 4, facts.doubts)
-            self._put("lifetimes", 11, self._lifetime_rows(facts, new_backings))
-            self._put("backings", 4, new_backings)
+            self._put("lifetimes", 10, self._lifetime_rows(facts.news))
+            self._put("changes", 6, self._change_rows(facts.news))
+            self._put("memory", 3, memory)
+            self._put("backings", 4, self._backings.new_rows)
             self._put("images", 6, images)
+        self._backings.new_rows.clear()
 
     def _put(self, table: str, width: int, rows: Iterable[tuple[object, ...]]) -> None:
         self._db.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * width)})", rows)
 
-    def _lifetime_rows(
-        self, facts: Facts, new_backings: list[tuple[object, ...]]
-    ) -> Iterator[tuple[int, ...]]:
-        backings = self._backings
-        for space, lifetimes in facts.lifetimes:
-            for (start, end, offset, perms, backing, born, reported), died, ending in lifetimes:
-                if (number := backings.get(backing)) is None:
-                    number = backings[backing] = len(backings)
-                    new_backings.append((number, backing[0], _signed(backing[1]), backing[2]))
-                size, executable = end - start, 1 if perms & EXECUTE else 0
-                if (start | offset) >> 63:
-                    start, offset = _signed(start), _signed(offset)
-                yield (
-                    space, executable, born, start, size, offset, perms,
-                    number, reported, died, int(ending),
-                )  # fmt: skip
+    def _lifetime_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[int, ...]]:
+        numbers = self._backings
+        for space, begun, ended, _, _ in all_news:
+            gone = {id(mapping) for _, mappings in ended for mapping in mappings}
+            lasting = [mapping for mapping in begun if id(mapping) not in gone]
+            for died, mappings in (*ended, (FOREVER, lasting)):
+                for start, end, offset, perms, backing, born, reported in mappings:
+                    if born == died:
+                        continue  # it never was, and its successor may have its key
+                    size, executable = end - start, 1 if perms & EXECUTE else 0
+                    if (start | offset) >> 63:
+                        start, offset = _signed(start), _signed(offset)
+                    number = numbers[backing]
+                    yield (
+                        space,
+                        executable,
+                        born,
+                        start,
+                        size,
+                        offset,
+                        perms,
+                        number,
+                        reported,
+                        died,
+                    )
+
+    def _change_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[object, ...]]:
+        for space, _, _, changes, _ in all_news:
+            if times := [change[0] for change in changes]:
+                packed = packing.pack_changes(changes, self._backings)
+                yield None, space, min(times), max(times), len(times), packed
 
     def close(self) -> None:
         # Out of WAL mode the index is one file, and opens on read-only media. A reader who has it

@@ -6,21 +6,34 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from perfmapd.maps import events
-from perfmapd.maps.mapping import ANONYMOUS, Backing, Mapping
+from perfmapd.maps.changes import Kind
+from perfmapd.maps.mapping import ANONYMOUS, Mapping, backing_of
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.native import blocks as kinds
 from perfmapd.store.blocks import Block
 
 _ENTRY = struct.Struct("<HHIIIQ5Q")
+# The probe's names for system calls, in native/bpf/calls.h.
+_MUNMAP, _MREMAP, _BRK = 1, 2, 3
+_UNMAPPED_BY = {_MUNMAP: Kind.MUNMAP, _MREMAP: Kind.MREMAP_SHRANK, _BRK: Kind.BRK_SHRANK}
+_new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
 
-# A note is a JSON list: a tag, a pid, and the rest. The drain gives it its time.
+# A note is a JSON list: a tag, and the rest. The drain gives it its time.
 def looking_note(pid: int, resumed: bool) -> bytes:
     return _note("looking", pid, resumed)
 
 
-def snapshot_note(pid: int, maps: bytes, threads: dict[int, str]) -> bytes:
-    return _note("snapshot", pid, maps.decode("latin-1"), list(threads.items()))
+def snapshot_note(
+    pid: int,
+    maps: bytes,
+    threads: dict[int, str],
+    heap: int,
+    stack_top: int,
+    shares_with: int | None,
+) -> bytes:
+    text = maps.decode("latin-1")
+    return _note("snapshot", pid, text, list(threads.items()), heap, stack_top, shares_with)
 
 
 def identified_note(
@@ -29,8 +42,12 @@ def identified_note(
     return _note("identified", pid, parent_pid, started_ns, comm, identity)
 
 
-def gone_note(pid: int, exited: bool) -> bytes:
-    return _note("gone", pid, exited)
+def gone_note(pid: int, exited: bool, unseen_ns: int) -> bytes:
+    return _note("gone", pid, exited, unseen_ns)
+
+
+def blind_note(since_ns: int) -> bytes:
+    return _note("blind", since_ns)
 
 
 def _note(*fields: object) -> bytes:
@@ -41,15 +58,43 @@ def _decode_note(time_ns: int, text: bytes) -> events.Note:
     match json.loads(text):
         case ["looking", pid, resumed]:
             return events.Looking(time_ns, pid, resumed)
-        case ["snapshot", pid, maps, threads]:
+        case ["snapshot", pid, maps, threads, *rest]:
             mappings = parse_maps(maps.encode("latin-1"), time_ns)
-            return events.Snapshot(time_ns, pid, mappings, dict(threads))
+            return events.Snapshot(time_ns, pid, mappings, dict(threads), *rest)
         case ["identified", pid, parent_pid, started_ns, comm, [uids, gids, *rest]]:
             identity = events.Identity(tuple(uids), tuple(gids), *rest)
             return events.Identified(time_ns, pid, parent_pid, started_ns, comm, identity)
-        case ["gone", pid, exited]:
-            return events.Gone(time_ns, pid, exited)
+        case ["gone", pid, exited, unseen_ns]:
+            return events.Gone(time_ns, pid, exited, unseen_ns)
+        case ["blind", since_ns]:
+            return events.Blind(time_ns, since_ns)
     raise ValueError("unknown note")
+
+
+def _decode_report(
+    kind: int, flags: int, pid: int, tid: int, time_ns: int, values: tuple[int, ...]
+) -> events.Event:
+    a, b, c, d, total = values
+    match kind:
+        case kinds.EXPECTING:
+            return events.Expecting(time_ns, pid, tid, a, b, flags == _BRK)
+        case kinds.SHRANK:
+            return events.Shrank(time_ns, pid, tid, a, b, c, total)
+        case kinds.MOVED:
+            return events.Moved(time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total)
+        case kinds.CALLING:
+            return events.Calling(time_ns, pid, tid)
+        case kinds.COPYING:
+            return events.Copying(time_ns, pid, tid)
+        case kinds.FORKED:
+            return events.Forked(time_ns, pid, a, bool(flags & 1), bool(flags & 2), b, total)
+        case kinds.LOADED:
+            return events.Loaded(time_ns, pid, a, b, total)
+        case kinds.DETACHED:
+            return events.Detached(time_ns, pid, tid, a, total)
+        case kinds.ADVISED:
+            return events.Advised(time_ns, pid, tid, a, b, bool(flags))
+    raise ValueError(f"unknown kind of entry {kind}")
 
 
 def _decode_other(
@@ -58,8 +103,6 @@ def _decode_other(
     match kind:
         case kinds.SEEN:
             return events.Seen(time_ns, pid)
-        case kinds.BRK:
-            return events.Brk(time_ns, pid, values[0])
         case kinds.FORK:
             return events.Fork(time_ns, pid, tid, *values[:2])
         case kinds.EXIT:
@@ -68,10 +111,6 @@ def _decode_other(
             return events.Exec(time_ns, pid, text.decode(errors="backslashreplace"))
         case kinds.COMM:
             return events.Rename(time_ns, pid, tid, text.decode(errors="backslashreplace"))
-        case kinds.MREMAP:
-            return events.Mremap(time_ns, pid, *values)
-        case kinds.SHMDT:
-            return events.Shmdt(time_ns, pid, values[0])
         case kinds.OVERFLOW:
             return events.Overflow(time_ns, values[0])
         case kinds.NOTE:
@@ -85,15 +124,17 @@ def _decode(plain: bytes) -> Iterator[events.Event]:
     base = 4 + 4 * count
     texts = [plain[base + start : base + end] for start, end in pairwise((0, *ends))]
     entries = _ENTRY.iter_unpack(plain[base + ends[-1] :])
-    for kind, perms, pid, tid, text, time_ns, a, b, c, d, e in entries:
+    for kind, flags, pid, tid, text, time_ns, a, b, c, d, e in entries:
         if kind == kinds.MMAP:
             path, device = texts[text], e & 0xFFFFFFFF
-            backing = ANONYMOUS if path == b"//anon" else Backing(device, d, path)
+            backing = ANONYMOUS if path == b"//anon" else backing_of(device, d, path)
             # An anonymous mapping's offset is its first address, where /proc shows 0.
-            mapping = Mapping(a, b, c if device else 0, perms, backing, time_ns, time_ns)
-            yield events.Mmap(time_ns, pid, tid, mapping, e >> 32)
-        elif kind == kinds.MUNMAP:
-            yield events.Munmap(time_ns, pid, a, b)
+            shown = (a, b, c if device else 0, flags, backing, time_ns, time_ns)
+            yield _new_tuple(events.Mmap, (time_ns, pid, tid, _new_tuple(Mapping, shown), e >> 32))
+        elif kind == kinds.UNMAPPED:
+            yield _new_tuple(events.Unmapped, (time_ns, pid, tid, a, b, _UNMAPPED_BY[flags], e))
+        elif kind > kinds.NOTE:
+            yield _decode_report(kind, flags, pid, tid, time_ns, (a, b, c, d, e))
         else:
             yield _decode_other(kind, pid, tid, texts[text], time_ns, (a, b, c, d, e))
 
@@ -102,7 +143,7 @@ def decode_events(plain: bytes) -> list[events.Event]:
     """Raises ValueError if the bytes are malformed."""
     try:
         return list(_decode(plain))
-    except (struct.error, IndexError, TypeError, AttributeError) as error:
+    except (struct.error, LookupError, TypeError, AttributeError) as error:
         raise ValueError("malformed journal block") from error
 
 

@@ -6,18 +6,38 @@ import sqlite3
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from perfmapd.maps.changes import Change
 from perfmapd.maps.events import Identity
-from perfmapd.maps.facts import Cause, Doubt, IdentityFact, ProcessFact, SpaceFact, ThreadName
-from perfmapd.maps.mapping import FOREVER, Backing, Ending, Lifetime, Mapping
+from perfmapd.maps.facts import (
+    EVERY_SPACE,
+    Cause,
+    Doubt,
+    IdentityFact,
+    ProcessFact,
+    SpaceFact,
+    Tenancy,
+    ThreadName,
+)
+from perfmapd.maps.mapping import FOREVER, Backing, Lifetime, Mapping, backing_of
+from perfmapd.maps.memory import Extent
 from perfmapd.native.samples import SampleBlock
-from perfmapd.store import layout
+from perfmapd.store import layout, packing
 from perfmapd.store.blocks import Block, scan_blocks
 from perfmapd.store.index import KERNEL_KEY_PREFIX, Image
 from perfmapd.store.summary import Setup, Summary, Totals
 
 _UNSIGNED = 2**64 - 1
-_ENDINGS = list(Ending)
+
+
+class Batch(NamedTuple):
+    """The changes to one space in one commit. Ids rise with each."""
+
+    id: int
+    space: int
+    first_ns: int
+    last_ns: int
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -32,6 +52,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 class Segment:
     def __init__(self, folder: Path, damage: list[str]) -> None:
         self._folder, self._damage = folder, damage
+        self.number = int(folder.name)
         self._connection: sqlite3.Connection | None = None
         self._backings: dict[int, Backing] = {}
         ((text,),) = self._db.execute("SELECT json FROM summary")
@@ -97,28 +118,44 @@ class Segment:
             for since_ns, text, inherited in self._db.execute(query, (process,))
         ]
 
-    def spaces(self, process: int) -> list[SpaceFact]:
-        query = "SELECT * FROM spaces WHERE process = ? ORDER BY id"
-        return list(map(SpaceFact._make, self._db.execute(query, (process,))))
+    def tenancies(self, process: int) -> list[Tenancy]:
+        query = "SELECT * FROM tenancies WHERE process = ? ORDER BY since_ns"
+        return list(map(Tenancy._make, self._db.execute(query, (process,))))
+
+    def tenants(self, space: int, since_ns: int, until_ns: int) -> list[tuple[int, Tenancy]]:
+        """Who used it between two times, with their pids."""
+        rows = self._db.execute(
+            "SELECT pid, tenancies.* FROM tenancies JOIN processes ON id = process "
+            "WHERE space = ? AND until_ns >= ? AND since_ns <= ?",
+            (space, since_ns, until_ns),
+        )
+        return [(pid, Tenancy._make(rest)) for pid, *rest in rows]
+
+    def lineage(self, space: int) -> list[SpaceFact]:
+        """The space and its ancestors, as far as they lent it mappings."""
+        line: list[SpaceFact] = []
+        next_id: int | None = space
+        while next_id is not None and (not line or next_id < line[-1].id):
+            row = self._db.execute("SELECT * FROM spaces WHERE id = ?", (next_id,)).fetchone()
+            line.append(SpaceFact._make(row))
+            next_id = line[-1].parent
+        return line
 
     def doubts(self, space: int) -> list[Doubt]:
-        query = "SELECT cause, since_ns, until_ns FROM doubts WHERE space = ?"
+        query = "SELECT cause, since_ns, until_ns FROM doubts WHERE space IN (?, ?)"
         return [
             Doubt(space, Cause(cause), since_ns, until_ns)
-            for cause, since_ns, until_ns in self._db.execute(query, (space,))
+            for cause, since_ns, until_ns in self._db.execute(query, (space, EVERY_SPACE))
         ]
 
     def lifetimes(
-        self, space: SpaceFact, code_only: bool, since_ns: int = 0, until_ns: int = FOREVER
+        self, space: int, code_only: bool, since_ns: int = 0, until_ns: int = FOREVER
     ) -> list[Lifetime]:
         """At least the mappings that were alive at some time between the two.
 
         They are not clipped to the life of the space: an inherited one was born before it.
         """
-        line = [space]  # and its ancestors, as far as they lent it mappings
-        while (parent := line[-1].parent) is not None and parent < line[-1].id:
-            row = self._db.execute("SELECT * FROM spaces WHERE id = ?", (parent,)).fetchone()
-            line.append(SpaceFact._make(row))
+        line = self.lineage(space)
         inherited: dict[tuple[int, int], Lifetime] = {}
         while True:
             holder = line.pop()
@@ -137,35 +174,49 @@ class Segment:
     def _own_lifetimes(
         self, space: SpaceFact, code_only: bool, since_ns: int, until_ns: int
     ) -> Iterator[Lifetime]:
-        return self._select_lifetimes(
-            "executable IN (?, 1) AND born_ns <= ? AND (died_ns > ? OR born_ns <= ?)",
+        rows = self._db.execute(
+            "SELECT born_ns, start, size, offset, perms, backing, reported_ns, died_ns "
+            "FROM lifetimes WHERE space = ? AND executable IN (?, 1) AND born_ns <= ? "
+            "AND (died_ns > ? OR born_ns <= ?)",
             (space.id, int(code_only), until_ns, since_ns, space.born_ns),
         )
-
-    def last_ended(self, space: SpaceFact, address: int, time_ns: int) -> Lifetime | None:
-        """Of the mappings that held a user address and had ended by this time."""
-        found = self._select_lifetimes(
-            "died_ns <= ? AND ? BETWEEN start AND start + size - 1 ORDER BY died_ns DESC LIMIT 1",
-            (space.id, time_ns, address),
-        )
-        return next(found, None)
-
-    def _select_lifetimes(self, condition: str, arguments: tuple[int, ...]) -> Iterator[Lifetime]:
-        rows = self._db.execute(
-            "SELECT born_ns, start, size, offset, perms, backing, reported_ns, died_ns, ending "
-            f"FROM lifetimes WHERE space = ? AND {condition}",
-            arguments,
-        )
-        for born, start, size, offset, perms, number, reported, died, ending in rows:
+        for born, start, size, offset, perms, number, reported, died in rows:
             start, offset, backing = start & _UNSIGNED, offset & _UNSIGNED, self._backing(number)
-            mapping = Mapping(start, start + size, offset, perms, backing, born, reported)
-            yield Lifetime(mapping, died, _ENDINGS[ending])
+            yield Lifetime(
+                Mapping(start, start + size, offset, perms, backing, born, reported), died
+            )
+
+    def batches(self, space: int, since_ns: int, until_ns: int) -> list[Batch]:
+        return self._batches(
+            "space = ? AND last_ns >= ? AND first_ns <= ?", space, since_ns, until_ns
+        )
+
+    def batches_after(self, id: int) -> list[Batch]:
+        return self._batches("id > ?", id)
+
+    def latest_batch(self) -> int:
+        return self._db.execute("SELECT max(id) FROM changes").fetchone()[0] or 0
+
+    def _batches(self, condition: str, *arguments: int) -> list[Batch]:
+        query = f"SELECT id, space, first_ns, last_ns FROM changes WHERE {condition} ORDER BY id"
+        return list(map(Batch._make, self._db.execute(query, arguments)))
+
+    def changes(self, batch: Batch, address: int | None = None) -> list[Change]:
+        """In the order they were made, which is that of time but for what was learnt late."""
+        query = "SELECT packed, count FROM changes WHERE id = ?"
+        packed, count = self._db.execute(query, (batch.id,)).fetchone()
+        return packing.unpack_changes(packed, count, self._backing, address)
+
+    def memory(self, space: int) -> Iterator[Extent]:
+        """What a space with no parent held before its first change here."""
+        for row in self._db.execute("SELECT packed, count FROM memory WHERE space = ?", (space,)):
+            yield from packing.unpack_memory(*row)
 
     def _backing(self, number: int) -> Backing:
         if number not in self._backings:
             query = "SELECT device, inode, path FROM backings WHERE id = ?"
             device, inode, path = self._db.execute(query, (number,)).fetchone()
-            self._backings[number] = Backing(device, inode & _UNSIGNED, path)
+            self._backings[number] = backing_of(device, inode & _UNSIGNED, path)
         return self._backings[number]
 
     def images(self, key: str) -> list[Image]:

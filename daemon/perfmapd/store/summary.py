@@ -12,6 +12,7 @@ class Totals(NamedTuple):
     processes: int = 0
     skipped_samples: int = 0
     unsecured_binaries: int = 0
+    unexplained_changes: int = 0
     lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
 
     def plus(self, more: "Totals") -> "Totals":
@@ -23,6 +24,7 @@ class Totals(NamedTuple):
             self.processes + more.processes,
             self.skipped_samples + more.skipped_samples,
             self.unsecured_binaries + more.unsecured_binaries,
+            self.unexplained_changes + more.unexplained_changes,
             dict(lost),
         )
 
@@ -42,7 +44,8 @@ class Setup(NamedTuple):
     call_graph: str
     samples_kernel: bool
     unmap_source: str
-    unmap_reason: str | None  # why it is not the probe
+    unmap_hook: str | None  # the probe's
+    unmap_reason: str  # why this source
 
 
 class Summary(NamedTuple):

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from perfmapd.cli.commands import doctor, maps, ps, report, resolve, samples, status
+from perfmapd.cli.commands import doctor, history, maps, ps, report, resolve, samples, status, watch
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 
@@ -24,6 +24,8 @@ COMMANDS: dict[str, Command] = {
     "ps": ps,
     "maps": maps,
     "resolve": resolve,
+    "history": history,
+    "watch": watch,
     "samples": samples,
     "report": report,
     "doctor": doctor,

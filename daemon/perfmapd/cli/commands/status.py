@@ -32,12 +32,13 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "holds up to": wall_clock(row, row["tracked_ns"]),
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
         "call graph": row["call_graph"],
-        "unmap source": row["unmap_source"] + (f": {why}" if (why := row["unmap_reason"]) else ""),
+        "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
         "samples": row["samples"],
         "map events": row["map_events"],
         "processes": row["processes"],
         "lost": spell_losses(row["lost_by_cause"]),
         "unsecured binaries": row["unsecured_binaries"],
+        "unexplained changes": row["unexplained_changes"],
     }
     for name, value in lines.items():
-        yield f"{name:20}{printable(str(value))}"
+        yield f"{name:21}{printable(str(value))}"

@@ -1,0 +1,46 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+
+from perfmapd.cli.arguments import add_window, pid
+from perfmapd.cli.clock import wall_clock
+from perfmapd.cli.shell import printable
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Row
+
+HELP = "every change to a process's address space, or to one address"
+
+_SIGNS = {"mapped": "+", "unmapped": "-", "protected": "~"}
+_WHOLE = {
+    "fork": "begins with its parent's mappings",
+    "exec": "begins afresh",
+    "exit": "",
+    "leave": "is no longer in the recorded cgroup",
+    "loss": "changes may be missing, until /proc has been read",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("pid", type=pid, metavar="PID")
+    parser.add_argument("address", nargs="?", metavar="ADDRESS", help="in hex")
+    add_window(parser.add_argument)
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    names = ("pid", "address", "since", "until")
+    return source.rows("History", {name: getattr(arguments, name) for name in names})
+
+
+def _what(row: Row) -> str:
+    if not row["effect"]:
+        return _WHOLE.get(row["kind"], "")
+    words = [f"{_SIGNS[row['effect']]} {row['start'][2:]}-{row['end'][2:]}", row["perms"]]
+    words += [f"{way} {at[2:]}" for way in ("from", "to") if (at := row[f"moved_{way}"])]
+    return " ".join(filter(None, [*words, row["path"]]))
+
+
+def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+    """A line at a time, with no table to fill, since `watch` shows these too."""
+    status = source.status()
+    for row in rows:
+        when = wall_clock(status, row["time_ns"], digits=6)
+        yield printable(f"{when}  {row['pid']:>7}  {row['kind']:14}  {_what(row)}").rstrip()

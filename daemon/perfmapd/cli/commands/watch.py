@@ -1,0 +1,24 @@
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+
+from perfmapd.cli.arguments import pid, pids
+from perfmapd.cli.commands import history
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Row
+
+HELP = "changes to address spaces, as they happen"
+
+show = history.show
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("pids", type=pid, nargs="*", metavar="PID", help="default: every process")
+    parser.add_argument("--pid", type=pids, action="extend", default=[], help="the same as PID")
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    return source.watch(arguments.pids + arguments.pid)

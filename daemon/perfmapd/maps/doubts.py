@@ -1,0 +1,32 @@
+"""When an address space's map may differ from the kernel's."""
+
+from perfmapd.maps.facts import Cause, Doubt
+from perfmapd.maps.mapping import FOREVER
+
+
+class Doubts:
+    __slots__ = ("_ended", "open", "unsure_until_ns")
+
+    def __init__(self) -> None:
+        self.open: dict[Cause, int] = {}  # cause: since when
+        self.unsure_until_ns = 0  # a snapshot begun before this settles no loss or surprise
+        self._ended: list[tuple[Cause, int, int]] = []
+
+    def add(self, cause: Cause, since_ns: int, until_ns: int = 0) -> None:
+        if (known_ns := self.open.setdefault(cause, since_ns)) > since_ns:
+            self._ended.append((cause, since_ns, known_ns))
+        self.unsure_until_ns = max(self.unsure_until_ns, until_ns)
+
+    def inherit(self, parent: "Doubts", time_ns: int) -> None:
+        for cause in parent.open:
+            self.open.setdefault(cause, time_ns)
+        self.unsure_until_ns = max(self.unsure_until_ns, parent.unsure_until_ns)
+
+    def settle(self, cause: Cause, time_ns: int) -> None:
+        if cause in self.open:
+            self._ended.append((cause, self.open.pop(cause), time_ns))
+
+    def take(self, space: int) -> list[Doubt]:
+        ended, self._ended = self._ended, []
+        lasting = [(cause, since_ns, FOREVER) for cause, since_ns in self.open.items()]
+        return [Doubt(space, *doubt) for doubt in ended + lasting]

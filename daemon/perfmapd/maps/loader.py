@@ -1,0 +1,32 @@
+"""Follows what exec does to the new address space without a word."""
+
+from perfmapd.maps.changes import Kind
+from perfmapd.maps.mapping import STACK, Mapping
+from perfmapd.maps.space import AddressSpace
+
+
+class Loader:
+    def __init__(self, space: AddressSpace, is_told_of_trims: bool) -> None:
+        self._space, self._is_told_of_trims = space, is_told_of_trims
+        self._reports = 0
+        self._latest: Mapping | None = None  # of a file, less what has been trimmed
+
+    def before(self, mapping: Mapping) -> None:
+        space = self._space
+        self._reports += 1
+        if self._reports == 2 and mapping.backing is STACK:
+            # The first report was of the stack at a temporary address.
+            space.unmap(0, 2**64, Kind.KERNEL_UNMAPPED)
+        elif mapping.backing.device:
+            earlier, self._latest = self._latest, mapping
+            if not self._is_told_of_trims and earlier and earlier.backing == mapping.backing:
+                # A guess, which is wrong if there are holes between the segments.
+                first = space.mappings.find(mapping.start)
+                if first and first.backing == mapping.backing:
+                    space.unmap(mapping.end, first.end, Kind.KERNEL_UNMAPPED)
+
+    def trim(self, size: int) -> None:
+        """A file's first mapping reserves room for all its segments, and is trimmed at once."""
+        if latest := self._latest:
+            self._space.unmap(latest.end - size, latest.end, Kind.KERNEL_UNMAPPED)
+            self._latest = latest._replace(end=latest.end - size)

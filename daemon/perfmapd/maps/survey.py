@@ -1,0 +1,61 @@
+"""Works out the truth from a snapshot of /proc that was read while the process ran."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from perfmapd.maps.mapping import Mapping
+from perfmapd.maps.ranges import Ranges
+
+_LONGEST_LOG = 200_000
+
+
+class Move(NamedTuple):
+    """Of what we believed to be in a range, which may not be what was."""
+
+    start: int
+    end: int
+    parts: list[Mapping]
+    shift: int
+
+
+Step = Mapping | tuple[int, int] | Move  # a report, an unmap, or the first half of a move
+
+
+class Survey:
+    """The changes that a snapshot may or may not show."""
+
+    def __init__(self, is_whole: bool) -> None:
+        self.is_whole = is_whole  # it has every change since the space was first met
+        self.is_spoilt = False  # it can settle nothing
+        self.looking_ns: int | None = None
+        self._log: list[Step] = []
+
+    def note(self, step: Step) -> None:
+        if len(self._log) < _LONGEST_LOG:
+            self._log.append(step)
+        else:
+            self.is_spoilt = True
+
+    @property
+    def has_overflowed(self) -> bool:
+        return len(self._log) >= _LONGEST_LOG
+
+    def truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
+        """Plays the changes over it. Each says outright what its range holds, so twice is safe."""
+        truth: Ranges[Mapping] = Ranges()
+        for step in (*snapshot, *self._log):
+            if isinstance(step, Move):
+                # The snapshot should bear our belief out, from before the move or from after.
+                before = _shows(truth, step, 0)
+                self.is_spoilt |= not (before or _shows(truth, step, step.shift))
+            elif step[0] < step[1]:
+                mapping = step if isinstance(step, Mapping) else None
+                truth.swap(step[0], step[1], mapping, Mapping.cut_to)
+        return truth
+
+
+def _shows(truth: Ranges[Mapping], move: Move, shift: int) -> bool:
+    start, end = move.start + shift, move.end + shift
+    found = (m.cut_to(max(m.start, start), min(m.end, end)) for m in truth.within(start, end))
+    seen = [(m.start - shift, m.end - shift, m.offset, m.perms, m.backing[:2]) for m in found]
+    return bool(seen) and seen == [(*m[:4], m.backing[:2]) for m in move.parts]

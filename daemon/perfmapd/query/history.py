@@ -1,0 +1,99 @@
+"""Every change to a process's address space, or to one address in it."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from perfmapd.maps.changes import Change, Kind
+from perfmapd.maps.facts import Tenancy
+from perfmapd.maps.procmaps import spell_path, spell_perms
+from perfmapd.query.addresses import parse_address
+from perfmapd.query.context import Context, Row
+from perfmapd.query.instant import not_recorded
+from perfmapd.query.processes import Processes
+from perfmapd.store.segment import Segment
+
+_MAPPED, _UNMAPPED = "mapped", "unmapped"
+_SPELLINGS: dict[Kind, tuple[str, str | None]] = {
+    Kind.MMAP: ("mmap", _MAPPED),
+    Kind.MUNMAP: ("munmap", _UNMAPPED),
+    Kind.MPROTECT: ("mprotect", "protected"),
+    Kind.REPLACED: ("replace", _UNMAPPED),
+    Kind.MOVED_IN: ("mremap", _MAPPED),
+    Kind.MOVED_OUT: ("mremap", _UNMAPPED),
+    Kind.MREMAP_GREW: ("mremap", _MAPPED),
+    Kind.MREMAP_SHRANK: ("mremap", _UNMAPPED),
+    Kind.MREMAP_LEFT: ("mremap", _MAPPED),
+    Kind.BRK_BEGAN: ("brk", _MAPPED),
+    Kind.BRK_GREW: ("brk", _MAPPED),
+    Kind.BRK_SHRANK: ("brk", _UNMAPPED),
+    Kind.STACK_GREW: ("stack", _MAPPED),
+    Kind.SHMDT: ("shmdt", _UNMAPPED),
+    Kind.KERNEL_UNMAPPED: ("kernel-unmap", _UNMAPPED),
+    Kind.WITHHELD: ("dontfork", _UNMAPPED),
+    Kind.FOUND: ("found", _MAPPED),
+    Kind.MISSING: ("inferred-unmap", _UNMAPPED),
+    Kind.FORK: ("fork", None),
+    Kind.EXEC: ("exec", None),
+    Kind.EXIT: ("exit", None),
+    Kind.LEFT: ("leave", None),
+    Kind.LOSS: ("loss", None),
+}
+_OF_ONE_PROCESS = {Kind.FORK, Kind.EXEC, Kind.EXIT, Kind.LEFT}
+_BY_TIME = attrgetter("time_ns")
+
+
+def history(
+    context: Context,
+    pid: int,
+    address: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+) -> Iterator[Row]:
+    number = None if address is None else parse_address(address)
+    is_known = False
+    for segment, since_ns, until_ns in context.window(since, until):
+        for process in Processes(segment).holders(pid):
+            is_known = True
+            for tenancy in process.tenancies:
+                first_ns, last_ns = max(since_ns, tenancy.since_ns), min(until_ns, tenancy.until_ns)
+                for change in _in_order(segment, tenancy.space, first_ns, last_ns, number):
+                    if first_ns <= change.time_ns <= last_ns and concerns(change, pid, tenancy):
+                        yield row_of(change, pid)
+    if not is_known and not any(s.processes(pid) for s, _, _ in context.window(None, None)):
+        raise not_recorded(pid)
+
+
+def _in_order(
+    segment: Segment, space: int, since_ns: int, until_ns: int, address: int | None
+) -> Iterator[Change]:
+    """Batches overlap in time where something was learnt late."""
+    waiting: list[Change] = []
+    for batch in sorted(segment.batches(space, since_ns, until_ns), key=attrgetter("first_ns")):
+        yield from (change for change in waiting if change.time_ns < batch.first_ns)
+        waiting = [change for change in waiting if change.time_ns >= batch.first_ns]
+        waiting = sorted(waiting + segment.changes(batch, address), key=_BY_TIME)
+    yield from waiting
+
+
+def concerns(change: Change, pid: int, tenancy: Tenancy) -> bool:
+    if not tenancy.since_ns <= change.time_ns <= tenancy.until_ns:
+        return False
+    return change.kind not in _OF_ONE_PROCESS or change.other == pid
+
+
+def row_of(change: Change, pid: int) -> Row:
+    kind, effect = _SPELLINGS[change.kind]
+    if change.kind is Kind.MMAP and change.path and change.path.startswith(b"/SYSV"):
+        kind = "shmat"
+    return {
+        "time_ns": change.time_ns,
+        "pid": pid,
+        "kind": kind,
+        "effect": effect,
+        "start": hex(change.start),
+        "end": hex(change.end),
+        "perms": None if change.perms is None else spell_perms(change.perms),
+        "path": None if change.path is None else spell_path(change.path),
+        "moved_from": hex(change.other) if change.kind is Kind.MOVED_IN else None,
+        "moved_to": hex(change.other) if change.kind is Kind.MOVED_OUT else None,
+    }

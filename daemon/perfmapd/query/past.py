@@ -1,0 +1,57 @@
+"""What had become of an address by some instant, from the changes up to then."""
+
+from collections.abc import Iterator
+
+from perfmapd.maps.changes import REMOVALS, Change, Kind
+from perfmapd.maps.memory import Origin, trace
+from perfmapd.query.instant import Instant
+from perfmapd.store.segment import Batch
+from perfmapd.times import spell_duration
+
+_KEPT_BATCHES = 20
+_HOW = {
+    Kind.MUNMAP: "",
+    Kind.REPLACED: ", to make way for another mapping",
+    Kind.MREMAP_SHRANK: " by mremap",
+    Kind.BRK_SHRANK: " by brk",
+    Kind.SHMDT: " by shmdt",
+    Kind.KERNEL_UNMAPPED: " by the kernel",
+    Kind.WITHHELD: ", at the fork: it was marked MADV_DONTFORK",
+    Kind.MISSING: ", or sooner: that is when /proc no longer showed it",
+}
+
+
+class Past:
+    def __init__(self, instant: Instant) -> None:
+        self._instant = instant
+        self._lineage = instant.segment.lineage(instant.timeline.tenancy.space)
+        self._recent: dict[Batch, list[Change]] = {}
+
+    def _newest_first(self) -> Iterator[Change]:
+        segment, until_ns = self._instant.segment, self._instant.time_ns
+        for space in self._lineage:
+            for batch in reversed(segment.batches(space.id, 0, until_ns)):
+                changes = self._recent.get(batch) or segment.changes(batch)
+                if len(self._recent) < _KEPT_BATCHES:
+                    self._recent[batch] = changes
+                yield from (change for change in reversed(changes) if change.time_ns <= until_ns)
+            until_ns = space.born_ns
+
+    def origin(self, address: int) -> Origin | None:
+        """Of an address that is mapped."""
+        first = self._lineage[-1].id
+        return trace(address, self._newest_first(), lambda: self._instant.segment.memory(first))
+
+    def why_unmapped(self, address: int) -> str:
+        instant = self._instant
+        for change in self._newest_first():
+            if change.start <= address < change.end and change.kind in REMOVALS:
+                to = address - change.start + change.other
+                how = _HOW.get(change.kind, f" by mremap, which moved it to {to:#x}")
+                return f"unmapped {spell_duration(instant.time_ns - change.time_ns)} earlier{how}"
+        since_ns = instant.timeline.tenancy.since_ns
+        if earlier := instant.process.tenancy_at(since_ns - 1):
+            before = instant.process.timeline(earlier, False, since_ns - 1, since_ns - 1)
+            if before.holder(address, since_ns - 1):
+                return f"unmapped {spell_duration(instant.time_ns - since_ns)} earlier by exec"
+        return "nothing was mapped there" if instant.is_exact else "no mapping is known there"

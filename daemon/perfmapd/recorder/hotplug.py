@@ -1,0 +1,47 @@
+"""Opens every event again when a CPU comes online, and owns up to the gap."""
+
+import errno
+import time
+from collections.abc import Callable
+
+import structlog
+
+from perfmapd.config import Config
+from perfmapd.kernel.cpus import CpuWatch
+from perfmapd.kernel.plan import make_plan
+from perfmapd.recorder.targets import Target, Tools
+
+_CHECK_NS = 250_000_000
+
+log = structlog.get_logger()
+
+
+class Hotplug:
+    def __init__(
+        self, config: Config, target: Target, tools: Tools, live: Callable[[], set[int]]
+    ) -> None:
+        self.arrivals = 0
+        self._config, self._target, self._tools, self._live = config, target, tools, live
+        self._watch = CpuWatch(tools.sampler.plan.cpus)
+
+    def check_if_due(self) -> None:
+        if time.monotonic_ns() - self._watch.checked_ns >= _CHECK_NS:
+            self.check()
+
+    def check(self) -> None:
+        if not (arrived := self._watch.arrivals()):
+            return
+        tools, since_ns = self._tools, self._watch.checked_ns
+        try:
+            tools.sampler.start_over(make_plan(self._config))
+            if tools.probe:
+                tools.probe.send_to(tools.sampler.open_probe_outputs(self._target.cgroup_fd))
+            self._target.attach_again(tools, self._live())
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # else one has just left, and the next check will do
+                raise
+        else:
+            self._watch.accept()
+            self.arrivals += len(arrived)
+            log.info(f"recording goes on with CPU {', '.join(map(str, arrived))}, now online")
+        tools.surveyor.was_blind(since_ns)

@@ -1,0 +1,45 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Reads the kernel's memory, and the few facts about a task that the probe needs.
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+// Unrolled, loops would double the time that bcc takes, and the recorder is waiting.
+#define ROLLED _Pragma("clang loop unroll(disable)")
+
+INLINE u64 word(u64 address) {
+    u64 value = 0;
+    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
+    return value;
+}
+
+INLINE u32 half(u64 address) {
+    u32 value = 0;
+    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
+    return value;
+}
+
+INLINE u64 page_up(u64 address) { return address + (-address & (PAGE_BYTES - 1)); }
+
+INLINE u64 mm_of(u64 task) { return word(task + AT_task_struct_mm); }
+
+// The sum of the sizes of all its mappings.
+INLINE u64 total_of(u64 mm) { return word(mm + AT_mm_struct_total_vm) * PAGE_BYTES; }
+
+// The task's process id as the recorder sees it, or 0 for a task outside its namespace.
+INLINE u32 process_id(u64 task) {
+#ifdef PID_NAMESPACE
+    u64 pid = word(word(task + AT_task_struct_group_leader) + AT_task_struct_thread_pid);
+    u32 deepest = half(pid + AT_pid_level), found = 0;
+    ROLLED for (u32 level = 1; level <= 32 && level <= deepest; level++) {
+        u64 upid = pid + AT_pid_numbers + level * 2 * sizeof(u64);
+        u64 namespace = word(upid + AT_upid_ns);
+        if (half(namespace + AT_pid_namespace_ns + AT_ns_common_inum) != PID_NAMESPACE) continue;
+        found = half(upid + AT_upid_nr);
+        break;
+    }
+    return found;
+#else
+    return half(task + AT_task_struct_tgid);
+#endif
+}

@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Looks an address up in the kernel's own tree of mappings. bpf_find_vma cannot, since it wants the
+// very lock that the task is holding.
+#pragma once
+
+#include "tasks.h"
+
+#define HUGETLBFS_MAGIC 0x958458f6
+#define PERMISSIONS 0x87  // VM_READ, VM_WRITE, VM_EXEC and VM_MAYSHARE
+
+// A mapping, or else the hole that reaches up to `end`. All zeros if the tree made no sense.
+struct place {
+    u64 vma, end;
+};
+
+#ifdef AT_mm_struct_mm_mt  // a maple tree, from Linux 6.1
+
+enum { LEAF_NODE = 1, RANGE_NODE, GAP_NODE };  // enum maple_type
+
+INLINE struct place place_of(u64 mm, u64 address) {
+    u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root), last = ~0ull - 1;
+    ROLLED for (int depth = 0; depth < 10; depth++) {
+        u64 type = entry >> 3 & 15, pivot = (entry & ~255ull) + AT_maple_range_64_pivot;
+        if (type < LEAF_NODE || type > GAP_NODE) break;
+        // A slot holds the range that ends at its pivot. The last in use ends where the node does.
+        u64 slots = (type == GAP_NODE ? AT_maple_arange_64_slot : AT_maple_range_64_slot) - AT_maple_range_64_pivot;
+        u64 at = 0;
+        ROLLED for (; at < slots; at += sizeof(u64)) {
+            u64 limit = word(pivot + at);
+            if (limit >= address && limit < last) last = limit;
+            if (limit >= address || !limit) break;
+        }
+        entry = word(pivot + slots + at);
+        if (type == LEAF_NODE) return (struct place){entry, last + 1};
+    }
+    return (struct place){};
+}
+
+#else  // a red-black tree
+
+INLINE struct place place_of(u64 mm, u64 address) {
+    u64 node = word(mm + AT_mm_struct_mm_rb), next = ~0ull;
+    ROLLED for (int depth = 0; depth < 48; depth++) {
+        if (!node) return (struct place){0, next};
+        u64 vma = node - AT_vm_area_struct_vm_rb;
+        u64 start = word(vma + AT_vm_area_struct_vm_start), end = word(vma + AT_vm_area_struct_vm_end);
+        if (start <= address && address < end) return (struct place){vma, end};
+        if (address < start) next = start;
+        node = word(node + (address < start ? AT_rb_node_rb_left : AT_rb_node_rb_right));
+    }
+    return (struct place){};
+}
+
+#endif
+
+// Changes if the mapping is replaced, split or resized, though its structure may be used again.
+INLINE u64 mark_of(struct place place) {
+    if (!place.vma) return 0;
+    u64 offset = word(place.vma + AT_vm_area_struct_vm_pgoff), file = word(place.vma + AT_vm_area_struct_vm_file);
+    u64 start = word(place.vma + AT_vm_area_struct_vm_start), flags = word(place.vma + AT_vm_area_struct_vm_flags);
+    const u64 prime = 1000003;
+    return ((((place.vma * prime + place.end) * prime + start) * prime + offset) * prime + file) * prime + flags;
+}
+
+// Whether `copy` shows what `vma` does, `shift` bytes further on.
+INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
+    u64 file = word(vma + AT_vm_area_struct_vm_file);
+    u64 apart = word(copy + AT_vm_area_struct_vm_start) - word(vma + AT_vm_area_struct_vm_start) - shift;
+    u64 pages_apart = word(copy + AT_vm_area_struct_vm_pgoff) - word(vma + AT_vm_area_struct_vm_pgoff);
+    u64 flags = word(copy + AT_vm_area_struct_vm_flags) ^ word(vma + AT_vm_area_struct_vm_flags);
+    return !((file ^ word(copy + AT_vm_area_struct_vm_file)) | (flags & PERMISSIONS) | (file ? apart - pages_apart * PAGE_BYTES : 0));
+}
+
+// What mremap rounds lengths up to.
+INLINE u64 page_size_of(u64 vma) {
+    u64 file = word(vma + AT_vm_area_struct_vm_file);
+    if (!file) return PAGE_BYTES;
+    u64 super = word(word(file + AT_file_f_inode) + AT_inode_i_sb);
+    return word(super + AT_super_block_s_magic) == HUGETLBFS_MAGIC ? word(super + AT_super_block_s_blocksize) : PAGE_BYTES;
+}
