@@ -91,6 +91,7 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
     hooks |= LOCK_HOOKS if under_lock else SYSCALL_HOOKS
     flags = [
         *("-w", f"-I{HERE}", f"-DTARGET_{os.uname().machine}", *offsets(btf)),
+        *("-Xclang", "-disable-llvm-passes"),  # bcc runs the optimiser itself, and twice is slow
         f"-DPAGE_BYTES={os.sysconf('SC_PAGESIZE')}",
         f"-DUNDER_LOCK={int(under_lock)}",
     ]

@@ -21,9 +21,9 @@
 // The same values as PM_UNMAPPED and those after it in perfmapd.h. docs/format.md explains them.
 enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING };
 
-enum { MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4, MADV_DONTFORK = 10, MADV_DOFORK = 11 };
+enum { MREMAP_MAYMOVE = 1, MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4, MADV_DONTFORK = 10, MADV_DOFORK = 11 };
 
-#define MOST_COPIED 12  // mappings and holes. The verifier walks each turn of the loop
+#define LONGEST_WALK 32  // mappings and holes. The verifier walks each turn of the loop
 
 struct report {
     u16 kind, flags;
@@ -36,7 +36,7 @@ struct call {
     u64 mark;   // mmap: the number of mappings. brk: the break. mremap: of the target's mapping
     u64 found;  // mremap: the start of the room that the kernel found for it
     u32 name;
-    u32 has_source;  // mremap
+    u32 is_hopeless;  // mremap: it can neither move nor grow anything
 };
 
 BPF_PERF_OUTPUT(reports);
@@ -76,11 +76,15 @@ static void send(void *ctx, u16 kind, u16 flags, u64 *values) {
 
 static void begin_mremap(struct call *call) {
     struct place source = place_of(call->mm, call->args[0]);
-    call->has_source = source.vma != 0;
     u64 rest = (source.vma ? page_size_of(source.vma) : PAGE_BYTES) - 1;
     call->args[1] += -call->args[1] & rest;
     call->args[2] += -call->args[2] & rest;
-    if (call->args[3] & (MREMAP_FIXED | MREMAP_DONTUNMAP)) call->mark = mark_of(place_of(call->mm, call->args[4]));
+    u64 start = call->args[0], length = call->args[1], new_length = call->args[2], flags = call->args[3], to = call->args[4];
+    call->is_hopeless = !source.vma || start & (PAGE_BYTES - 1) || !new_length || flags > 7;
+    if (!(flags & (MREMAP_FIXED | MREMAP_DONTUNMAP))) return;
+    call->is_hopeless |= !(flags & MREMAP_MAYMOVE) || to & (PAGE_BYTES - 1) || (flags & MREMAP_DONTUNMAP && length != new_length);
+    call->is_hopeless |= start + length > to && to + new_length > start;
+    call->mark = mark_of(place_of(call->mm, to));
 }
 
 static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
@@ -106,22 +110,22 @@ static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
     } else if (name == BRK) {  // and this like mmap
         values[0] = call.mark = page_up(word(mm + AT_mm_struct_brk));
         values[1] = page_up(args[0]);
-        if (values[1] == values[0]) return;
+        if (UNDER_LOCK && values[1] == values[0]) return;
         if (values[1] > values[0]) kind = EXPECTING, flags = BRK;
     } else if (name == MREMAP) {
         begin_mremap(&call);
     }
     if (kind) send(ctx, kind, flags, values);
     if (name == CLONE || name == MADVISE) return;
-    if (!is_steady(mm)) SEND(CALLING, 0, 0);
+    if (!is_steady(mm)) SEND(CALLING, name, 0);
     call.total = total_of(mm);
     if (calls.update(&task, &call)) count_miss();
 }
 
-// How much of a MREMAP_DONTUNMAP was done, going by what is now at its target. 0 if that is too far to look.
+// How much of a MREMAP_DONTUNMAP was done, going by what is now at its target. More than all, if that is too far to look.
 static u64 copied_length(u64 mm, u64 start, u64 length, u64 to) {
     u64 done = 0;
-    ROLLED for (int i = 0; i < MOST_COPIED; i++) {
+    ROLLED for (int i = 0; i < LONGEST_WALK; i++) {
         struct place source = place_of(mm, start + done);
         if (source.vma) {
             struct place copy = place_of(mm, to + done);
@@ -131,7 +135,18 @@ static u64 copied_length(u64 mm, u64 start, u64 length, u64 to) {
         done = source.end - start;
         if (done >= length) return length;
     }
-    return 0;
+    return ~0ull;
+}
+
+// Nothing of a segment that was attached at `start` is left below the address that this returns.
+static u64 first_remains(u64 mm, u64 start) {
+    u64 at = start;
+    ROLLED for (int i = 0; i < LONGEST_WALK; i++) {
+        struct place place = place_of(mm, at);
+        if (place.end <= at || (place.vma && is_placed(place.vma, start))) break;
+        at = place.end;
+    }
+    return at;
 }
 
 // Returns the kind of report, or 0 if nothing moved. `result` is 0 unless it is known to be success.
@@ -145,7 +160,7 @@ static u16 finish_mremap(struct call *call, struct place source, s64 growth, u64
     }
     if (result) {
         to = result;
-    } else if (!call->has_source) {
+    } else if (call->is_hopeless) {
         return 0;
     } else if (!call->found && !(flags & (MREMAP_FIXED | MREMAP_DONTUNMAP))) {
         if (!UNDER_LOCK || growth <= 0 || !source.vma || source.end < start + new_length) return 0;
@@ -162,17 +177,20 @@ static u16 finish_mremap(struct call *call, struct place source, s64 growth, u64
             return growth < 0 ? UNMAPPED : 0;
         } else if (is_copy != (source.vma != 0)) {
             return 0;
-        } else if (is_copy && mark_of(target) == call->mark && !(UNDER_LOCK && growth)) {
-            return 0;
         } else if (is_copy && !looks_alike(source.vma, target.vma, to - start)) {
             return 0;  // it only split the target, and then met a seal
-        } else if (source.end - start < length) {
-            // From Linux 6.17 it may move several mappings, and fail after some.
-            u64 done = is_copy ? copied_length(call->mm, start, length, to) : source.end - start;
-            if (done) length = new_length = done;
-            *is_unsure = !done;
-        } else if (is_copy && target.end - to < new_length) {
-            return 0;
+        } else {
+            u64 first = source.end - start;  // the size of its first mapping, or of the hole that it left
+            if (first < length && length == new_length) {
+                // From Linux 6.17 it may move several mappings, and fail after some.
+                u64 done = is_copy ? copied_length(call->mm, start, length, to) : first;
+                if (!done) return 0;
+                *is_unsure = done > length;
+                if (done < length) length = new_length = done;
+            } else if (is_copy && target.end - to < new_length) {
+                return 0;
+            }
+            if (is_copy && length <= first && mark_of(target) == call->mark && !(UNDER_LOCK && growth)) return 0;
         }
     }
     values[0] = start, values[1] = length, values[2] = to, values[3] = new_length;
@@ -192,7 +210,7 @@ static void finish(void *ctx, struct call *call, u64 result) {
     if (name == MUNMAP) {
         if (has_removed) kind = UNMAPPED, values[1] = page_up(start + call->args[1]);
     } else if (name == SHMDT) {
-        if (has_removed) kind = DETACHED, values[1] = 0;
+        if (has_removed) kind = DETACHED, values[1] = first_remains(mm, start), values[2] = growth < 0 ? -growth : 0;
     } else if (name == BRK) {
         u64 end = page_up(word(mm + AT_mm_struct_brk));
         if (end < call->mark) kind = UNMAPPED, values[0] = end, values[1] = call->mark;

@@ -72,6 +72,12 @@ INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
     return !((file ^ word(copy + AT_vm_area_struct_vm_file)) | (flags & PERMISSIONS) | (file ? apart - pages_apart * PAGE_BYTES : 0));
 }
 
+// Whether it shows a file whose first byte would be at this address.
+INLINE int is_placed(u64 vma, u64 address) {
+    u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES;
+    return word(vma + AT_vm_area_struct_vm_start) - offset == address && word(vma + AT_vm_area_struct_vm_file);
+}
+
 // What mremap rounds lengths up to.
 INLINE u64 page_size_of(u64 vma) {
     u64 file = word(vma + AT_vm_area_struct_vm_file);

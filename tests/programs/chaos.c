@@ -163,9 +163,14 @@ static void advise(struct actor *a) {
     if (!may_be_sealed && !may_split_huge) madvise((void *)start, ragged(a, size), advice[below(a, 6)]);
 }
 
+static void seal(word at) {
+    mmap((void *)at, page, PROT_READ, ANON | MAP_FIXED, -1, 0);
+    syscall(SYS_MSEAL, at, page, 0);
+}
+
 static void rarity(struct actor *a) {
     word ring = 0;
-    if (one_in(a, 40)) syscall(SYS_MSEAL, ARENA + (ARENA_PAGES - 1 - 7 * below(a, 2)) * page, page, 0);
+    if (one_in(a, 40)) seal(ARENA + (ARENA_PAGES - 1 - 7 * below(a, 2)) * page);
     else if (one_in(a, 40) && !syscall(SYS_io_setup, 8, &ring)) syscall(SYS_io_destroy, ring);
     else if (one_in(a, 2)) syscall(SYS_remap_file_pages, in_arena(a), page, 0, below(a, 4), 0);
     else mprotect((void *)(stack_top - (40 + below(a, 20)) * page), pages(a), one_in(a, 2) ? 3 : 7);

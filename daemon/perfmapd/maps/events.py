@@ -87,12 +87,14 @@ class Moved(NamedTuple):
 
 
 class Detached(NamedTuple):
-    """An shmdt that has succeeded."""
+    """An shmdt at `start` has removed `size` bytes, and has left nothing of it below `end`."""
 
     time_ns: int
     pid: int
     tid: int
     start: int
+    end: int
+    size: int
     total: int = 0
 
 
@@ -144,6 +146,7 @@ class Calling(NamedTuple):
     time_ns: int
     pid: int
     tid: int
+    is_brk: bool = False
 
 
 class Forked(NamedTuple):

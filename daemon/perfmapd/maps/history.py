@@ -9,11 +9,12 @@ from perfmapd.maps.doubts import Doubts
 from perfmapd.maps.facts import Cause, Facts, SpaceFact
 from perfmapd.maps.loader import Loader
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, VDSO, Mapping
+from perfmapd.maps.races import Races
 from perfmapd.maps.space import AddressSpace
 from perfmapd.maps.survey import Move, Step, Survey
 
 _EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting to hear that it has ended
-_MOST_OVERTAKERS = 1000
+_SMALLEST_PAGE = 4096
 _BRK_SHRANK = Kind.BRK_SHRANK
 
 
@@ -44,11 +45,10 @@ class SpaceHistory:
         self._verified_ns = space.now  # when our size last agreed with the kernel's
         self._skew = 0  # what our size has that the kernel's has not
         self._last_skew = 0  # as of the last surprise
-        # By thread: what its next report is; the copy that its fork made; and, while it is in a
-        # call that is not stamped under the lock, the ranges that others have changed.
+        self._races = Races()
+        # By thread: what its next report is, and the copy that its fork has made.
         self._expected: dict[int, events.Expecting] = {}
         self._copies: dict[int, SpaceHistory] = {}
-        self._calls: dict[int, list[tuple[int, int]]] = {}
 
     @classmethod
     def fresh(cls, machine: Machine, time_ns: int, cause: Cause) -> "SpaceHistory":
@@ -69,9 +69,7 @@ class SpaceHistory:
     def _note(self, step: Step) -> None:
         if self._survey:
             self._survey.note(step)
-        for overtakers in self._calls.values():
-            overtakers.append(step[:2] if len(overtakers) < _MOST_OVERTAKERS else EVERYTHING)
-            del overtakers[_MOST_OVERTAKERS + 1 :]
+        self._races.note(step[:2])
 
     def doubt(self, cause: Cause, since_ns: int, until_ns: int) -> None:
         since_ns = max(since_ns, self.fact.born_ns)
@@ -81,7 +79,7 @@ class SpaceHistory:
         self.doubts.add(cause, since_ns, until_ns)
         if cause is Cause.LOSS:
             self._expected.clear()
-            self._calls.clear()
+            self._races = Races()
 
     def verify(self, total: int) -> None:
         """The kernel's own sum of the mappings shows up any change that went untold."""
@@ -95,10 +93,8 @@ class SpaceHistory:
             self.doubt(Cause.UNEXPLAINED, self._verified_ns + 1, space.now)
 
     def _end_call(self, tid: int, *ranges: tuple[int, int]) -> None:
-        """A call that was stamped at its exit may have come before changes that were told first."""
         self._expected.pop(tid, None)
-        overtakers = self._calls.pop(tid, ())
-        if any(max(low, a) < min(high, b) for low, high in overtakers for a, b in ranges):
+        if self._races.end(tid, ranges):
             self.doubt(Cause.UNEXPLAINED, self.space.now, self.space.now)
 
     def on_mmap(self, event: events.Mmap) -> None:
@@ -116,7 +112,7 @@ class SpaceHistory:
             if not self._machine.hook:
                 self._infer_unmap(mapping)
             space.report(mapping)
-        if self._survey or self._calls:
+        if self._survey or self._races.calls:
             self._note(mapping)
 
     def _load(self, loader: Loader, mapping: Mapping) -> None:
@@ -159,7 +155,7 @@ class SpaceHistory:
         self._expected[event.tid] = event
 
     def on_calling(self, event: events.Calling) -> None:
-        self._calls[event.tid] = []
+        self._races.begin(event.tid, event.is_brk)
 
     def on_unmapped(self, event: events.Unmapped) -> None:
         time_ns, _, tid, start, end, kind, total = event
@@ -168,7 +164,7 @@ class SpaceHistory:
         if kind is _BRK_SHRANK:
             space.heap = (space.heap[0], start)
         space.unmap(start, end, kind)
-        if self._survey or self._calls:
+        if self._survey or self._races.calls:
             self._end_call(tid, (start, end))
             self._note((start, end))
         if space.size - self._skew == total:
@@ -186,21 +182,22 @@ class SpaceHistory:
         self.tick(time_ns)
         self._end_call(tid, (start, start + length), (to, to + new_length))
         # With no length it makes a second view of shared memory, from its first page on.
-        kept = min(length, new_length) or self._first_part(start, new_length)
-        parts = space.parts(start, start + kept)
-        self._note(Move(start, start + kept, parts, to - start))
+        kept = min(length, new_length) or _SMALLEST_PAGE
         if to != start:
             # Only a move that keeps its size may leave holes, and leave what lies under them.
             if length != new_length or self.doubts.open:
                 self._cut(to, to + new_length, Kind.REPLACED)
             self._cut(start + kept, start + length, Kind.MREMAP_SHRANK)
+        parts = space.parts(start, start + kept)
+        self._note(Move(start, start + kept, parts, to - start))
+        if abs(to - start) >= kept:
             for part in parts:
                 space.move(part, part.start + to - start, keeps_source)
             if not keeps_source:
                 self._note((start, start + kept))
         if kept < new_length:
             space.extend(to + kept, to + new_length)
-        if self._survey or self._calls:
+        if self._survey or self._races.calls:
             for mapping in space.parts(to, to + new_length):
                 self._note(mapping)
         if is_unsure:
@@ -208,28 +205,17 @@ class SpaceHistory:
         self.is_unchecked = True
         self.verify(total)
 
-    def _first_part(self, start: int, length: int) -> int:
-        source = self.space.mappings.find(start)
-        return min(source.end - start, length) if source else length
-
     def on_detached(self, event: events.Detached) -> None:
-        """As the kernel does: whatever is left of a segment that was attached at this address."""
-        space, segment = self.space, None
-        parts: list[tuple[int, int]] = []
         self.tick(event.time_ns)
-        excess = space.size - self._skew - event.total if event.total else None
-        for mapping in space.mappings.within(event.start, EVERYTHING[1]):
-            if excess == 0 and parts:
-                break
-            is_placed = mapping.start - mapping.offset == event.start
-            if is_placed and mapping.backing.path.startswith(b"/SYSV"):
-                segment = segment or mapping.backing
-                if mapping.backing[:2] == segment[:2]:
-                    parts.append(mapping[:2])
-                    excess = excess and excess - (mapping.end - mapping.start)
+        parts = self.space.segment_at(event.start, event.size)
+        if _size(parts) != event.size:
+            # The kernel stops short where a segment was grown past its size, or is sealed.
+            parts = [(start, min(end, event.end)) for start, end in parts if start < event.end]
         self._end_call(event.tid, *parts)
         for start, end in parts:
             self._cut(start, end, Kind.SHMDT)
+        if _size(parts) != event.size:
+            self.doubt(Cause.UNEXPLAINED, self.space.now, self.space.now)
         if self._survey and self.doubts.open:
             self._survey.is_spoilt = True  # we may not know all of its parts
         self.verify(event.total)
@@ -247,7 +233,7 @@ class SpaceHistory:
         self.verify(event.total)
 
     def on_advised(self, event: events.Advised) -> None:
-        self.space.withhold(event.start, event.end, event.withholds)
+        self.space.memory.withhold(event.start, event.end, event.withholds)
 
     def on_loaded(self, event: events.Loaded) -> None:
         self.tick(event.time_ns)
@@ -264,7 +250,7 @@ class SpaceHistory:
         """FORK is stamped after the lock is released, when other threads may have moved on."""
         self._copies[event.tid] = self._copy(event.time_ns)
         if self._machine.hook is Hook.SYSCALLS:
-            self._calls[event.tid] = []
+            self._races.begin(event.tid)
 
     def _copy(self, time_ns: int) -> "SpaceHistory":
         self.tick(time_ns)
@@ -281,8 +267,9 @@ class SpaceHistory:
         child = self._copies.pop(tid, None) or self._copy(time_ns)
         now = child.tick(time_ns)
         child.doubts.inherit(self.doubts, now)
-        child.space.drop_withheld()
-        if self._calls.pop(tid, None):
+        for start, end in child.space.memory.take_withheld():
+            child.space.unmap(start, end, Kind.WITHHELD)
+        if self._races.end(tid, [EVERYTHING]) or self._races.calls:
             child.doubt(Cause.UNEXPLAINED, now, now)
         return child
 
@@ -294,8 +281,9 @@ class SpaceHistory:
         self.verify(event.total)
 
     def forget_thread(self, tid: int) -> None:
-        for table in (self._expected, self._copies, self._calls):
-            table.pop(tid, None)
+        self._expected.pop(tid, None)
+        self._copies.pop(tid, None)
+        self._races.end(tid, ())
 
     def begin_looking(self, time_ns: int) -> None:
         if self._loader and time_ns - self.fact.born_ns < _EXEC_LASTS_NS:
@@ -360,3 +348,7 @@ class SpaceHistory:
         facts.spaces.append(self.fact)
         facts.news.append(self.space.take_news(self.fact.id))
         facts.doubts += self.doubts.take(self.fact.id)
+
+
+def _size(ranges: list[tuple[int, int]]) -> int:
+    return sum(end - start for start, end in ranges)

@@ -1,10 +1,11 @@
 """Which memory is at an address, whatever its permissions and however the kernel has merged it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from perfmapd.maps.changes import BIRTHS, GROWTHS, Change, Kind
 from perfmapd.maps.mapping import STACK
+from perfmapd.maps.ranges import Ranges
 
 # Start, end; when the memory was born, and its first address then; how far it has moved since;
 # and whether a child goes without it.
@@ -19,8 +20,78 @@ class Origin(NamedTuple):
     offset: int
 
 
-def cut_extent(extent: Extent, start: int, end: int) -> Extent:
+def _cut(extent: Extent, start: int, end: int) -> Extent:
     return start, end, extent[2], extent[3], extent[4], extent[5]
+
+
+class Memory:
+    """The extents of one address space."""
+
+    __slots__ = ("_sorted", "_withholds", "_young")
+
+    def __init__(self) -> None:
+        self._sorted: Ranges[Extent] = Ranges()
+        # By start. Most memory is unmapped just as it was mapped, and need never be sorted.
+        self._young: dict[int, Extent] = {}
+        self._withholds = False
+
+    def __iter__(self) -> Iterator[Extent]:
+        return iter(self._all())
+
+    def _all(self) -> Ranges[Extent]:
+        while self._young:
+            start, extent = self._young.popitem()
+            self._sorted.swap(start, extent[1], extent, _cut)
+        return self._sorted
+
+    def copy(self) -> "Memory":
+        twin = Memory()
+        twin._sorted, twin._withholds = self._all().copy(), self._withholds
+        return twin
+
+    def add(self, start: int, end: int, born_ns: int, first: int) -> None:
+        """Where there is none."""
+        self._young[start] = (start, end, born_ns, first, 0, False)
+
+    def remove(self, start: int, end: int) -> None:
+        if (extent := self._young.get(start)) and extent[1] == end:
+            del self._young[start]
+        else:
+            self._all().swap(start, end, None, _cut)
+
+    def grow(self, start: int, end: int, inside: int) -> None:
+        """Adds a range, where there is none, to the extent next to it."""
+        extent = self._all().find(inside)
+        assert extent is not None  # memory covers the same pages as the mappings
+        low, high = min(start, extent[0]), max(end, extent[1])
+        self._sorted.swap(low, high, _cut(extent, low, high), _cut)
+
+    def _parts(self, start: int, end: int) -> list[Extent]:
+        return [_cut(e, max(e[0], start), min(e[1], end)) for e in self._all().within(start, end)]
+
+    def duplicate(self, start: int, end: int, shift: int) -> None:
+        for low, high, born_ns, first, moved, is_withheld in self._parts(start, end):
+            extent = (low + shift, high + shift, born_ns, first, moved + shift, is_withheld)
+            self._sorted.swap(low + shift, high + shift, extent, _cut)
+
+    def renew(self, start: int, end: int, born_ns: int, first: int) -> None:
+        for low, high, *_, is_withheld in self._parts(start, end):
+            self._sorted.swap(low, high, (low, high, born_ns, first, 0, is_withheld), _cut)
+
+    def withhold(self, start: int, end: int, is_withheld: bool) -> None:
+        self._withholds |= is_withheld
+        for extent in self._parts(start, end):
+            if extent[5] != is_withheld:
+                self._sorted.swap(extent[0], extent[1], (*extent[:5], is_withheld), _cut)
+
+    def take_withheld(self) -> list[tuple[int, int]]:
+        """For a child, which is about to lose them."""
+        withholds, self._withholds = self._withholds, False
+        return [extent[:2] for extent in self if extent[5]] if withholds else []
+
+
+def first_of(start: int, path: bytes | None) -> int:
+    return 0 if path == STACK.path else start
 
 
 def trace(
@@ -32,7 +103,7 @@ def trace(
         if not change.start <= address < change.end:
             continue
         if change.kind in BIRTHS:
-            first = 0 if change.path == STACK.path else change.start
+            first = first_of(change.start, change.path)
             return Origin(change.time_ns, first, address + growth - first)
         if change.kind is Kind.MOVED_IN:
             address += change.other - change.start

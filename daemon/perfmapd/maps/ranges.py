@@ -59,32 +59,39 @@ class Ranges(Generic[Item]):
         ends, items, owner = self._leaves[index := bisect_left(self._fences, start)]
         if owner is not self._owner or ends[-1] < end:
             ends, items = self._claim(index, end)
-        high = low = bisect_right(ends, start)
-        first = last = items[low]
+        at = bisect_right(ends, start)
+        first = last = items[at]
         if first[0] >= end:
             if item:
-                ends.insert(low, end)
-                items.insert(low, item)
+                ends.insert(at, end)
+                items.insert(at, item)
                 if len(ends) > _FULL:
                     self._split(index)
             return ()
-        if first[1] < end:
-            high = bisect_left(ends, end, low)
+        last_end = ends[at]
+        if last_end >= end or items[at + 1][0] >= end:
+            old: Sequence[Item] = (first,)
+        else:
+            high = bisect_left(ends, end, at)
             high -= items[high][0] >= end
-            last = items[high]
-        high += 1
-        old = items[low:high]
-        new, new_ends = ([item], [end]) if item else ([], [])
+            last, last_end, old = items[high], ends[high], items[at : high + 1]
+            del items[at:high], ends[at:high]
+        # Now the last of them is at `at`, and the others have gone.
+        if last_end > end:
+            items[at] = cut(last, end, last_end)
+            if item:
+                ends.insert(at, end)
+                items.insert(at, item)
+        elif item:
+            ends[at], items[at] = end, item
+        else:
+            del ends[at], items[at]
         if first[0] < start:
-            new.insert(0, cut(first, first[0], start))
-            new_ends.insert(0, start)
-        if last[1] > end:
-            new.append(cut(last, end, last[1]))
-            new_ends.append(last[1])
-        items[low:high], ends[low:high] = new, new_ends
-        if len(ends) > _FULL:
+            ends.insert(at, start)
+            items.insert(at, cut(first, first[0], start))
+        if (size := len(ends)) > _FULL:
             self._split(index)
-        elif len(ends) < _SPARSE and self._fences[index] != _BEYOND:
+        elif size < _SPARSE and self._fences[index] != _BEYOND:
             self._claim(index, self._fences[index] + 1)
         return old
 

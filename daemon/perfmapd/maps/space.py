@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from perfmapd.maps.changes import Kind, RawChange
 from perfmapd.maps.facts import SpaceNews
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, Backing, Mapping
-from perfmapd.maps.memory import Extent, cut_extent
+from perfmapd.maps.memory import Extent, Memory, first_of
 from perfmapd.maps.ranges import Ranges
 
 # Looked up on the class each time, these would be a tenth of an event's cost.
 _MMAP, _MPROTECT, _REPLACED = Kind.MMAP, Kind.MPROTECT, Kind.REPLACED
 _new_tuple = tuple.__new__
+_MOST_STRANGERS = 32  # how far to look for more of a segment than the kernel has detached
 
 
 class AddressSpace:
@@ -21,19 +22,18 @@ class AddressSpace:
     """
 
     __slots__ = (
-        *("_begun", "_changes", "_ended", "_held", "_withholds"),
+        *("_begun", "_changes", "_ended", "_held"),
         *("heap", "mappings", "memory", "now", "size", "stack_top"),
     )
 
     def __init__(self, now: int) -> None:
         self.now = now
         self.mappings: Ranges[Mapping] = Ranges()
-        self.memory: Ranges[Extent] = Ranges()
+        self.memory = Memory()
         self.size = 0  # of all its mappings
         # /proc calls anonymous memory [heap] if it overlaps this, and [stack] if it holds that.
         self.heap = (0, 0)
         self.stack_top = 0
-        self._withholds = False
         self._begun: list[Mapping] = []
         self._ended: list[tuple[int, Sequence[Mapping]]] = []
         self._changes: list[RawChange] = []
@@ -44,7 +44,6 @@ class AddressSpace:
         twin = AddressSpace(self.now)
         twin.mappings, twin.memory = self.mappings.copy(), self.memory.copy()
         twin.size, twin.heap, twin.stack_top = self.size, self.heap, self.stack_top
-        twin._withholds = self._withholds
         return twin
 
     def _label(self, backing: Backing, start: int, end: int) -> Backing:
@@ -76,14 +75,15 @@ class AddressSpace:
         at = start
         for part in old:
             low, high, its_offset, its_perms, its_backing, _, _ = part
-            is_same = not (its_perms ^ perms) & SHARED and (
-                its_backing[:2] == backing[:2] and its_offset - low == offset - start
-                if backing[0]
-                else not its_backing[0]
-            )
+            if backing[0]:
+                is_same = its_backing[:2] == backing[:2] and its_offset - low == offset - start
+                is_same = is_same and not (its_perms ^ perms) & SHARED
+            else:
+                is_same = not its_backing[0]
             low, high = low if low > start else start, high if high < end else end
             if not is_same:
                 self.size -= high - low
+                self.memory.remove(low, high)
                 how = Kind.MISSING if kind is Kind.FOUND else _REPLACED
                 self._changes.append((time_ns, how, low, high, 0, part))
                 continue
@@ -102,17 +102,14 @@ class AddressSpace:
                 self._add(at, end, mapping, kind)
 
     def _add(self, start: int, end: int, mapping: Mapping, kind: Kind) -> None:
-        time_ns, first = mapping[5], 0 if mapping[4] is STACK else start
+        time_ns = mapping.born_ns
         self.size += end - start
-        self.memory.swap(start, end, (start, end, time_ns, first, 0, False), cut_extent)
+        self.memory.add(start, end, time_ns, 0 if mapping.backing is STACK else start)
         self._changes.append((time_ns, kind, start, end, 0, mapping))
 
     def _grow(self, start: int, end: int, inside: int, mapping: Mapping, kind: Kind) -> None:
-        extent = self.memory.find(inside)
-        assert extent is not None
-        low, high = min(start, extent[0]), max(end, extent[1])
         self.size += end - start
-        self.memory.swap(low, high, cut_extent(extent, low, high), cut_extent)
+        self.memory.grow(start, end, inside)
         self._changes.append((self.now, kind, start, end, inside, mapping))
 
     def unmap(self, start: int, end: int, kind: Kind, shift: int | None = None) -> None:
@@ -121,12 +118,12 @@ class AddressSpace:
             return
         now = self.now
         self._ended.append((now, old))
-        self.memory.swap(start, end, None, cut_extent)
+        self.memory.remove(start, end)
         # One change for each unbroken run of pages.
         only: Mapping | None = old[0]
         low, high = old[0][0], old[0][1]
         low = low if low > start else start
-        for part in old[1:]:
+        for part in old[1:] if high < end else ():
             if part[0] == high:
                 only = None
             else:
@@ -145,6 +142,20 @@ class AddressSpace:
             for mapping in self.mappings.within(start, end)
         ]
 
+    def segment_at(self, address: int, size: int) -> list[tuple[int, int]]:
+        """What is left of a System V segment that was attached there, and is at least this size."""
+        parts: list[Mapping] = []
+        strangers = 0
+        for mapping in self.mappings.within(address, 1 << 64):
+            is_placed = mapping.start - mapping.offset == address
+            is_segment = is_placed and mapping.backing.path.startswith(b"/SYSV")
+            if is_segment and (not parts or mapping.backing[:2] == parts[0].backing[:2]):
+                parts.append(mapping)
+                size -= mapping.end - mapping.start
+            elif size <= 0 and (strangers := strangers + 1) > _MOST_STRANGERS:
+                break
+        return [mapping[:2] for mapping in parts]
+
     def _place(self, mapping: Mapping) -> Mapping:
         backing = mapping.backing
         if backing in (ANONYMOUS, HEAP, STACK):
@@ -159,21 +170,15 @@ class AddressSpace:
         """`part` is from `parts`, and does not overlap where it goes."""
         start, end, shift = part.start, part.end, to - part.start
         self.unmap(to, end + shift, _REPLACED)
-        for low, high, born_ns, first, moved, is_withheld in list(self.memory.within(start, end)):
-            low, high = max(low, start) + shift, min(high, end) + shift
-            extent = (low, high, born_ns, first, moved + shift, is_withheld)
-            self.memory.swap(low, high, extent, cut_extent)
+        self.memory.duplicate(start, end, shift)
         self.size += end - start
         placed = self._place(part._replace(start=to, end=end + shift))
         if not keeps_source:
             self.unmap(start, end, Kind.MOVED_OUT, shift)
         self._changes.append((self.now, Kind.MOVED_IN, to, end + shift, start, placed))
         if keeps_source and not part.perms & SHARED:
-            was = self.memory.find(start)
-            self.size -= end - start
-            self._add(start, end, part._replace(born_ns=self.now), Kind.MREMAP_LEFT)
-            if was and was[5]:
-                self.withhold(start, end, True)
+            self.memory.renew(start, end, self.now, first_of(start, part.backing.path))
+            self._changes.append((self.now, Kind.MREMAP_LEFT, start, end, 0, part))
 
     def extend(self, end: int, new_end: int) -> None:
         """Grows the mapping that reaches up to `end`, if there is one."""
@@ -187,19 +192,6 @@ class AddressSpace:
         (start, old_end), self.heap = self.heap, (self.heap[0], end)
         for mapping in list(self.mappings.within(max(min(end, old_end), start), max(end, old_end))):
             self._place(mapping)
-
-    def withhold(self, start: int, end: int, is_withheld: bool) -> None:
-        self._withholds |= is_withheld
-        for extent in list(self.memory.within(start, end)):
-            if extent[5] != is_withheld:
-                low, high = max(extent[0], start), min(extent[1], end)
-                self.memory.swap(low, high, (low, high, *extent[2:5], is_withheld), cut_extent)
-
-    def drop_withheld(self) -> None:
-        if self._withholds:
-            for start, end, *_ in [extent for extent in self.memory if extent[5]]:
-                self.unmap(start, end, Kind.WITHHELD)
-            self._withholds = False
 
     def tell(self, time_ns: int, kind: Kind, start: int, end: int, other: int) -> None:
         self._changes.append((time_ns, kind, start, end, other, None))

@@ -83,18 +83,25 @@ class Tracker:
 
     def apply(self, stream: Iterable[events.Event]) -> None:
         """Events come in time order."""
-        live, changed = self._live, self._changed_spaces
+        handler_of, pid, space = _SPACE_HANDLERS.get, 0, None
         for event in stream:
-            if not (handler := _SPACE_HANDLERS.get(type(event))):
+            if not (handler := handler_of(type(event))):
                 self._handlers[type(event)](event)
+                pid, space = 0, None
                 continue
+            if event[1] != pid or not space:  # a process's events tend to come in runs
+                pid, space = event[1], self._space_for(event)
+            if space:
+                handler(space, event)
+
+    def _space_for(self, event: events.Event) -> SpaceHistory | None:
+        if not (process := self._live.get(event[1])):
             # The probe may tell of a process that is not being recorded yet, or any longer.
-            if not (process := live.get(event[1])):
-                if not isinstance(event, events.Mmap):
-                    continue
-                process = self._begin(event.pid, event.time_ns, Cause.UNREAD)
-            handler(process.space, event)
-            changed.add(process.space)
+            if not isinstance(event, events.Mmap):
+                return None
+            process = self._begin(event.pid, event.time_ns, Cause.UNREAD)
+        self._changed_spaces.add(process.space)
+        return process.space
 
     def live_pids(self) -> set[int]:
         return set(self._live)

@@ -83,7 +83,7 @@ def _decode_report(
         case kinds.MOVED:
             return events.Moved(time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total)
         case kinds.CALLING:
-            return events.Calling(time_ns, pid, tid)
+            return events.Calling(time_ns, pid, tid, flags == _BRK)
         case kinds.COPYING:
             return events.Copying(time_ns, pid, tid)
         case kinds.FORKED:
@@ -91,7 +91,7 @@ def _decode_report(
         case kinds.LOADED:
             return events.Loaded(time_ns, pid, a, b, total)
         case kinds.DETACHED:
-            return events.Detached(time_ns, pid, tid, a, total)
+            return events.Detached(time_ns, pid, tid, a, b, c, total)
         case kinds.ADVISED:
             return events.Advised(time_ns, pid, tid, a, b, bool(flags))
     raise ValueError(f"unknown kind of entry {kind}")
