@@ -66,7 +66,9 @@ class Script:
 
     def apart(self) -> Iterator[Events]:
         for start in self._slots():
-            yield self._report(start + 8 * PAGE, 4, 5, LIBRARY, 4) + self._unmap(start + 8 * PAGE, 4)
+            yield self._report(start + 8 * PAGE, 4, 5, LIBRARY, 4) + self._unmap(
+                start + 8 * PAGE, 4
+            )
 
     def merging(self) -> Iterator[Events]:
         for start in self._slots():

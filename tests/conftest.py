@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,18 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from harness import PIPES, PROGRAMS, ROOT, Puppet, Run, output, require, require_program
+from harness import (
+    PIPES,
+    PROGRAMS,
+    ROOT,
+    Puppet,
+    Run,
+    output,
+    require,
+    require_program,
+    require_root,
+    wait_until,
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -93,6 +105,34 @@ def record(tmp_path):
 @pytest.fixture
 def puppet(build, spawn):
     return Puppet(spawn(build("puppet.c"), **PIPES))
+
+
+@pytest.fixture
+def cgroup():
+    require_root()
+    mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
+    roots = [Path(fields[1]) for fields in mounts if fields[2] == "cgroup2"]
+    require(roots and os.access(roots[0], os.W_OK), "needs cgroup v2")
+    (path := roots[0] / f"perfmapd-test-{os.getpid()}").mkdir()
+    (path / "inner").mkdir()
+    yield path
+    for folder in (path / "inner", path):
+        if folder.exists():
+            for pid in (folder / "cgroup.procs").read_text().split():
+                os.kill(int(pid), signal.SIGKILL)
+            wait_until(lambda folder=folder: not (folder / "cgroup.procs").read_text())
+            folder.rmdir()
+
+
+@pytest.fixture(params=["attached", "launched"])
+def watched(request, record, build, spawn):
+    """A recorder with the probe, and its puppet."""
+    require_root()
+    if request.param == "launched":
+        run = record("--unmap-source", "bcc", "--", build("puppet.c"), **PIPES)
+        return run, Puppet(run.process)
+    puppet = Puppet(spawn(build("puppet.c"), **PIPES))
+    return record("--unmap-source", "bcc", "--pid", puppet.pid).begun(), puppet
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,13 @@ PAGE = os.sysconf("SC_PAGESIZE")
 NOBODY = 65534
 # For tests that are not about unmaps, and need not wait for the probe to compile.
 NO_PROBE = ("--unmap-source", "procfs")
+# A perfmapd that starts five segments a second.
+SHORT_SEGMENTS = (
+    sys.executable,
+    "-c",
+    "from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"
+    "from perfmapd.cli.record import main; main()",
+)
 
 
 def require(condition, reason):
@@ -42,6 +49,13 @@ def output(*command, **options):
     done = run(*command, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def in_own_pid_namespace(script, folder):
+    require_root()
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    unshare = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
+    return output(*unshare, "sh", "-ec", script, cwd=folder, env=environment)
 
 
 def perfmapd(*arguments, **options):
@@ -160,8 +174,14 @@ def _runs(mappings):
 
 
 def kernel_map(pid):
+    """Through any thread, since a leader that has exited shows none."""
+    texts = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/maps"))
+    return map_in(next(filter(None, texts), ""))
+
+
+def map_in(text):
     mappings = []
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+    for line in text.splitlines():
         span, perms, offset, device, inode, *path = line.split(None, 5)
         start, end = (int(address, 16) for address in span.split("-"))
         mappings.append((start, end, perms, int(offset, 16), device, int(inode), "".join(path)))

@@ -7,7 +7,7 @@
 #include "tasks.h"
 
 #define HUGETLBFS_MAGIC 0x958458f6
-#define PERMISSIONS 0x87  // VM_READ, VM_WRITE, VM_EXEC and VM_MAYSHARE
+#define TRACKED_FLAGS 0x20087  // VM_READ, VM_WRITE, VM_EXEC, VM_MAYSHARE and VM_DONTCOPY
 
 // A mapping, or else the hole that reaches up to `end`. All zeros if the tree made no sense.
 struct place {
@@ -69,7 +69,7 @@ INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
     u64 apart = word(copy + AT_vm_area_struct_vm_start) - word(vma + AT_vm_area_struct_vm_start) - shift;
     u64 pages_apart = word(copy + AT_vm_area_struct_vm_pgoff) - word(vma + AT_vm_area_struct_vm_pgoff);
     u64 flags = word(copy + AT_vm_area_struct_vm_flags) ^ word(vma + AT_vm_area_struct_vm_flags);
-    return !((file ^ word(copy + AT_vm_area_struct_vm_file)) | (flags & PERMISSIONS) | (file ? apart - pages_apart * PAGE_BYTES : 0));
+    return !((file ^ word(copy + AT_vm_area_struct_vm_file)) | (flags & TRACKED_FLAGS) | (file ? apart - pages_apart * PAGE_BYTES : 0));
 }
 
 // Whether it shows a file whose first byte would be at this address.

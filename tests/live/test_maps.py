@@ -1,11 +1,10 @@
 """The map equals the kernel's, now and at any earlier time."""
 
-import os
 import random
 import signal
 import sys
 import threading
-from mmap import PROT_EXEC, PROT_READ, PROT_WRITE
+from mmap import MADV_DONTFORK, PROT_EXEC, PROT_READ, PROT_WRITE
 
 import pytest
 
@@ -18,22 +17,15 @@ from harness import (
     now,
     our_map,
     perfmapctl,
+    require,
     require_program,
     require_root,
     wait_until,
 )
+from oracle import Oracle
+from perfmapd.kernel import system
 
 RW, RX = PROT_READ | PROT_WRITE, PROT_READ | PROT_EXEC
-
-
-@pytest.fixture(params=["attached", "launched"])
-def watched(request, record, build, spawn):
-    require_root()
-    if request.param == "launched":
-        run = record("--unmap-source", "bcc", "--", build("puppet.c"), **PIPES)
-        return run, Puppet(run.process)
-    puppet = Puppet(spawn(build("puppet.c"), **PIPES))
-    return record("--unmap-source", "bcc", "--pid", puppet.pid).begun(), puppet
 
 
 def three_mappings(puppet):
@@ -87,39 +79,19 @@ def test_with_no_probe_an_unmap_is_inferred_and_marked_so(record, puppet):
     assert run.status()["unmap_source"] == "procfs"
 
 
-def shuffle(puppet, chance, base, count):
-    for _ in range(count):
-        start, size = base + chance.randrange(64) * PAGE, chance.randint(1, 12) * PAGE
-        perms = chance.choice([0, PROT_READ, RW, RX])
-        puppet.do(
-            *chance.choice(
-                [
-                    ("mmap", start, size, perms),
-                    ("mmap", start, size, perms, chance.randrange(4) * PAGE, sys.executable),
-                    ("mprotect", start, size, perms),
-                    ("munmap", start, size - chance.randrange(PAGE)),
-                    ("munmap", start + chance.choice([0, 1]), chance.choice([0, size])),
-                ]
-            )
+def shuffle(puppet, chance, base):
+    start, size = base + chance.randrange(64) * PAGE, chance.randint(1, 12) * PAGE
+    perms = chance.choice([0, PROT_READ, RW, RX])
+    puppet.do(
+        *chance.choice(
+            [
+                ("mmap", start, size, perms),
+                ("mmap", start, size, perms, chance.randrange(4) * PAGE, sys.executable),
+                ("mprotect", start, size, perms),
+                ("munmap", start, size - chance.randrange(PAGE)),
+            ]
         )
-
-
-def test_random_changes_agree_with_proc_at_once_and_afterwards(watched):
-    run, puppet = watched
-    chance, base, past = random.Random(2), puppet.do("mmap", 0, 80 * PAGE, 0), {}
-    for turn in range(6):
-        shuffle(puppet, chance, base, 300)
-        puppet.do("sbrk", (9, -4)[turn % 2] * PAGE)
-        if turn == 3:
-            puppet.pid = puppet.do("fork")
-        past[puppet.pid, now()] = truth = kernel_map(puppet.pid)
-        assert our_map(run.ask("maps", puppet.pid)) == truth
-    puppet.quit()
-    run.wait()
-    for (pid, moment), truth in past.items():
-        rows = run.ask("maps", pid, "--at", moment)
-        assert our_map(rows) == truth
-        assert all(row["exact"] for row in rows)
+    )
 
 
 def test_nothing_falls_between_the_snapshot_and_the_stream(record, puppet):
@@ -128,7 +100,7 @@ def test_nothing_falls_between_the_snapshot_and_the_stream(record, puppet):
 
     def keep_changing():
         while not stop.is_set():
-            shuffle(puppet, chance, base, 1)
+            shuffle(puppet, chance, base)
 
     (thread := threading.Thread(target=keep_changing)).start()
     try:
@@ -139,24 +111,57 @@ def test_nothing_falls_between_the_snapshot_and_the_stream(record, puppet):
     assert our_map(run.ask("maps", puppet.pid)) == kernel_map(puppet.pid)
 
 
-def test_after_an_mremap_the_map_is_in_doubt_until_it_is_read_again(watched):
-    run, puppet = watched
-    puppet.do("mremap", three_mappings(puppet), 4 * PAGE, 400 * PAGE)
-    just_after = now()
-    wait_until(lambda: run.ask("maps", puppet.pid)[0]["exact"])
-    assert our_map(run.ask("maps", puppet.pid)) == kernel_map(puppet.pid)
-    rows = run.ask("maps", puppet.pid, "--at", just_after)
-    assert not rows[0]["exact"] or our_map(rows) == kernel_map(puppet.pid)
-
-
-@pytest.mark.parametrize("flags", ["-no-pie", "-fuse-ld=lld", "-Wl,-z,max-page-size=0x200000"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-no-pie",
+        "-static",
+        "-static-pie",
+        "-fuse-ld=lld",
+        "-Wl,-z,max-page-size=0x200000",
+        "-static-pie -Wl,-z,max-page-size=0x200000",
+        "-Wl,-z,execstack,-z,noseparate-code",
+    ],
+)
 def test_a_program_of_any_layout_is_loaded_as_the_kernel_loads_it(record, build, flags):
     require_root()
     if "lld" in flags:
         require_program("ld.lld")
-    run = record("--", build("puppet.c", flags), **PIPES)
-    pid = Puppet(run.process).pid
-    assert our_map(run.ask("maps", pid)) == kernel_map(pid)
+    run = record("--", build("puppet.c", *flags.split()), **PIPES)
+    Oracle(run).check(Puppet(run.process).pid)
+    assert run.status()["unexplained_changes"] == 0
+
+
+def test_with_no_address_randomisation_the_heap_follows_the_program(record, build):
+    require_root()
+    run = record("--", "setarch", "-R", build("puppet.c", "-no-pie"), **PIPES)
+    puppet = Puppet(run.process)
+    for step in (5 * PAGE, -3 * PAGE):
+        puppet.do("sbrk", step)
+        Oracle(run).check(puppet.pid)
+
+
+def test_calls_that_fail_at_the_limit_on_mappings_change_nothing(watched):
+    run, puppet = watched
+    require(system.sysctl("vm.max_map_count") <= 1 << 20, "needs a reachable vm.max_map_count")
+    whole = puppet.do("fill")
+    assert puppet.do("munmap", whole + PAGE, PAGE) == -1
+    assert puppet.do("mmap", whole + PAGE, PAGE, RW) == -1
+    assert puppet.do("mremap", whole + PAGE, PAGE, PAGE, whole + 9 * PAGE) == -1
+    wait_until(lambda: run.ask("resolve", puppet.pid, hex(whole))[0]["exact"])
+    Oracle(run).check(puppet.pid)
+
+
+def test_advice_from_before_the_recording_is_noticed_in_the_child(record, puppet):
+    require_root()
+    start = puppet.do("mmap", 0, 4 * PAGE, RW)
+    puppet.do("madvise", start, 4 * PAGE, MADV_DONTFORK)
+    run = record("--pid", puppet.pid).begun()
+    child = puppet.do("fork")
+    assert our_map(run.ask("maps", child)) == kernel_map(child)
+    (first, *_) = run.ask("history", child)
+    assert not run.ask("maps", child, "--at", f"mono:{first['time_ns']}")[0]["exact"]
+    assert run.status()["unexplained_changes"] == 1
 
 
 def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):
@@ -177,16 +182,6 @@ def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):
     assert status["lost_by_cause"]["sample_ring"] > 500
     assert status["lost"] == sum(status["lost_by_cause"].values())
     assert "map_ring" in run.log
-
-
-def test_a_32_bit_process_is_probed_too(record, build):
-    require_root()
-    if os.uname().machine != "x86_64":
-        pytest.skip("needs x86_64")
-    run = record("--", build("unmap32.c", "-m32", "-nostdlib", "-static", "-fno-pie"), **PIPES)
-    run.process.stdout.read(1)
-    (process,) = run.ask("ps")
-    assert our_map(run.ask("maps", process["pid"])) == kernel_map(process["pid"])
 
 
 def test_a_time_at_which_the_process_was_not_recorded_is_refused(record, puppet):

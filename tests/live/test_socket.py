@@ -28,6 +28,7 @@ def questions(puppet):
         ("ps", *until),
         ("maps", puppet.pid, "--at", moment),
         ("resolve", puppet.pid, hex(puppet.do("address")), "0x10", "--at", moment),
+        ("history", puppet.pid, *until),
         ("samples", *until),
         ("report", *until),
     ]
@@ -90,7 +91,7 @@ def test_the_interface_describes_exactly_the_fields_that_are_sent(run, puppet):
     with varlink.Client(f"unix:{run.socket}") as client:
         members = client.get_interface("io.perfmapd").members
     assert list(members["Status"].out_type.fields) == list(run.status())
-    kinds = ("Process", "Mapping", "Resolution", "Sample", "Function")
+    kinds = ("Process", "Mapping", "Resolution", "Change", "Sample", "Function")
     for kind, question in zip(kinds, questions(puppet), strict=True):
         assert set(members[kind].type.fields) == set(run.ask(*question)[0])
 

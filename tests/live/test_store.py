@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import time
 from datetime import datetime
 
@@ -11,6 +10,7 @@ from harness import (
     BIN,
     NO_PROBE,
     PIPES,
+    SHORT_SEGMENTS,
     Puppet,
     assert_refused,
     kernel_map,
@@ -24,17 +24,11 @@ from harness import (
     wait_until,
 )
 from perfmapd.kernel.system import describe_machine
+from perfmapd.maps.history import Hook
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.journal import read_events
 from perfmapd.store.recording import Recording
-
-SHORT_SEGMENTS = (
-    sys.executable,
-    "-c",
-    "from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"
-    "from perfmapd.cli.record import main; main()",
-)
 
 
 def test_a_named_directory_is_continued(record, puppet):
@@ -126,7 +120,7 @@ def test_the_journal_replays_to_what_the_index_holds(record):
     run = record(
         "--", "sh", "-c", "ls / | sort >/dev/null; /usr/bin/python3 -c 'import json'"
     ).wait()
-    tracker = Tracker(describe_machine())
+    tracker = Tracker(describe_machine(Hook.LOCK))
     (path,) = run.state.glob("segments/*/journal")
     with path.open("rb") as file:
         for block in scan_blocks(file.fileno(), 0, path.stat().st_size):

@@ -11,16 +11,15 @@ from pathlib import Path
 import pytest
 
 from harness import (
-    BIN,
     NO_PROBE,
     NOBODY,
     PAGE,
     PIPES,
     Puppet,
+    in_own_pid_namespace,
     kernel_map,
     now,
     our_map,
-    output,
     require,
     require_root,
     rows_of,
@@ -134,23 +133,6 @@ def test_a_setuid_exec_is_attached_to_again(record, build, public):
     assert [(row["comm"], row["ended_ns"]) for row in run.ask("ps")] == [("setuid-puppet", None)]
 
 
-@pytest.fixture
-def cgroup():
-    require_root()
-    mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
-    roots = [Path(fields[1]) for fields in mounts if fields[2] == "cgroup2"]
-    require(roots and os.access(roots[0], os.W_OK), "needs cgroup v2")
-    (path := roots[0] / f"perfmapd-test-{os.getpid()}").mkdir()
-    (path / "inner").mkdir()
-    yield path
-    for folder in (path / "inner", path):
-        if folder.exists():
-            for pid in (folder / "cgroup.procs").read_text().split():
-                os.kill(int(pid), signal.SIGKILL)
-            wait_until(lambda folder=folder: not (folder / "cgroup.procs").read_text())
-            folder.rmdir()
-
-
 def test_cgroup_takes_members_and_newcomers_and_ends_when_removed(cgroup, record, build, spawn):
     member, newcomer, outsider = (Puppet(spawn(build("puppet.c"), **PIPES)) for _ in range(3))
     (cgroup / "cgroup.procs").write_text(str(member.pid))
@@ -180,13 +162,6 @@ def test_the_probe_ignores_processes_that_are_not_targets(record, puppet, build,
     run = record("--pid", puppet.pid).begun()
     Puppet(spawn(build("puppet.c"), **PIPES)).do("storm", 1000)
     assert run.status()["map_events"] == 0
-
-
-def in_own_pid_namespace(script, folder):
-    require_root()
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-    unshare = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
-    return output(*unshare, "sh", "-ec", script, cwd=folder, env=environment)
 
 
 def test_the_whole_machine_is_that_of_the_recorders_pid_namespace(build, spawn, tmp_path):

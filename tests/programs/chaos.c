@@ -43,7 +43,7 @@ static struct actor actors[THREADS];
 static volatile struct { word start, size; } loose[SLOTS];  // where the kernel chose to put things
 static word page, heap_floor, stack_top;
 static int files[3];
-static char *program;
+static char *program, is_break_locked;
 
 static word below(struct actor *a, word limit) {
     a->state ^= a->state << 13, a->state ^= a->state >> 7, a->state ^= a->state << 17;
@@ -136,7 +136,18 @@ static void move(struct actor *a) {
     else if (new_size > size && (start < ARENA || start > HUGE_ARENA)) keep(a, start + size, new_size - size);
 }
 
-static void move_break(struct actor *a) { syscall(SYS_brk, heap_floor + below(a, 48 * page)); }
+// As in malloc, no fork meets a brk. The child would get one's mappings and the other's break.
+static void lock_break(void) {
+    while (__atomic_test_and_set(&is_break_locked, __ATOMIC_ACQUIRE)) sched_yield();
+}
+
+static void unlock_break(void) { __atomic_clear(&is_break_locked, __ATOMIC_RELEASE); }
+
+static void move_break(struct actor *a) {
+    lock_break();
+    syscall(SYS_brk, heap_floor + below(a, 48 * page));
+    unlock_break();
+}
 
 static void attach(struct actor *a) {
     word size = pages(a);
@@ -205,6 +216,8 @@ static int be_a_child(void *actor) {
     return 0;
 }
 
+static int be_a_copy(void *actor) { return unlock_break(), be_a_child(actor); }
+
 static int be_a_vfork_child(void *actor) {
     struct actor *a = actor;
     char ready[16];
@@ -223,7 +236,9 @@ static void have_child(struct actor *a) {
     end_child(&a->children[slot]);
     int flags = SIGCHLD | (kind < 2 ? CLONE_VM : 0) | (kind ? 0 : CLONE_VFORK);
     char *stack = a->child_stacks[slot] + sizeof a->child_stacks[slot], byte;
-    a->children[slot] = clone(kind ? be_a_child : be_a_vfork_child, stack, flags, a);
+    if (kind > 1) lock_break();
+    a->children[slot] = clone(kind > 1 ? be_a_copy : kind ? be_a_child : be_a_vfork_child, stack, flags, a);
+    if (kind > 1) unlock_break();
     if (a->children[slot] < 0 || read(a->ready[0], &byte, 1) != 1) abort();
 }
 

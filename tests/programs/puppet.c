@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -73,6 +75,30 @@ static long map(long at, long size, int prot, const char *path, long offset) {
     return result;
 }
 
+// Splits one mapping until the kernel allows no more. Returns its first page that is still in one piece.
+static long fill(void) {
+    long page = getpagesize(), at = map(0, page << 21, PROT_NONE, "", 0);
+    while (!mprotect((void *)at, page, PROT_READ)) at += 2 * page;
+    return at + 2 * page;
+}
+
+static void *exec_in_thread(void *path) { return execl(path, path, NULL), NULL; }
+
+// A process that shares our address space, and maps a page when it is asked to.
+static char clone_stack[1 << 16] __attribute__((aligned(16)));
+static volatile long clone_answer = 1;
+
+static int obey_in_clone(void *unused) {
+    for (pid_t parent = getppid(); getppid() == parent; usleep(1000))
+        if (!clone_answer) clone_answer = map(0, getpagesize(), PROT_READ | PROT_EXEC, "", 0);
+    return unused != NULL;
+}
+
+static long ask_clone(void) {
+    for (clone_answer = 0; !clone_answer;) usleep(1000);
+    return clone_answer;
+}
+
 static void *obey(void *unused) {
     char line[8192], word[32];
     while (fgets(line, sizeof line, stdin)) {
@@ -85,6 +111,18 @@ static void *obey(void *unused) {
         ON("munmap") result = munmap((void *)a, b);
         ON("mprotect") result = mprotect((void *)a, b, c);
         ON("mremap") result = (long)mremap((void *)a, b, c, MREMAP_MAYMOVE | (d ? MREMAP_FIXED : 0), d);
+        ON("madvise") result = madvise((void *)a, b, c);
+        ON("mseal") result = syscall(462, a, b, 0);
+        ON("fill") result = fill();
+        ON("exec") printf("0\n"), fflush(stdout), execl(path, path, NULL);
+        ON("thread-exec") {
+            pthread_t thread;
+            printf("0\n"), fflush(stdout);
+            pthread_create(&thread, NULL, exec_in_thread, path);
+            pause();
+        }
+        ON("share") result = clone(obey_in_clone, clone_stack + sizeof clone_stack, CLONE_VM | SIGCHLD, NULL);
+        ON("share-mmap") result = ask_clone();
         ON("sbrk") result = (long)sbrk(a);
         ON("storm") while (a--) munmap((void *)map(0, getpagesize(), PROT_READ | PROT_EXEC, "", 0), getpagesize());
         ON("burn") burn((void *)a);

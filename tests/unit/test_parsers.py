@@ -47,8 +47,9 @@ def test_a_path_is_spelt_as_proc_spells_it_and_is_valid_text():
 
 @given(st.text(max_size=15))
 def test_a_process_may_have_any_name(name):
-    text = f"12 ({name}) S 34 0 0 0 -1 4 {'0 ' * 12}500 0\n".encode()
-    assert parse_stat(text, 0)[:3] == (name, 34, True)
+    text = f"12 ({name}) S 34 0 0 0 -1 4 {'0 ' * 12}500 {'0 ' * 5}77 {'0 ' * 18}88 0\n"
+    found = parse_stat(text.encode(), 0)
+    assert (*found[:3], found.stack_top, found.heap) == (name, 34, True, 77, 88)
 
 
 def test_cpu_lists():
@@ -88,7 +89,7 @@ def test_any_time_is_understood_or_refused_with_a_cure(text):
         assert "mono:NANOSECONDS" in str(error)  # noqa: PT017
 
 
-def journal_block(text, kind=12):
+def journal_block(text, kind=8):
     entry = struct.pack("<HHIIIQ5Q", kind, 0, 0, 0, 0, 99, 0, 0, 0, 0, 0)
     return struct.pack("<II", 1, len(text)) + text + entry
 
@@ -96,12 +97,12 @@ def journal_block(text, kind=12):
 @given(paths, st.text(max_size=15))
 def test_a_snapshot_passes_through_the_journal_unchanged(path, comm):
     maps = b"1000-2000 r-xp 00000000 08:01 5 " + path + b"\n"
-    (snapshot,) = decode_events(journal_block(snapshot_note(4, maps, {4: comm})))
-    assert snapshot == (99, 4, parse_maps(maps, 99), {4: comm})
+    (snapshot,) = decode_events(journal_block(snapshot_note(4, maps, {4: comm}, 5, 6, None)))
+    assert snapshot == (99, 4, parse_maps(maps, 99), {4: comm}, 5, 6, None)
 
 
 @given(
-    st.binary(max_size=200) | st.builds(journal_block, st.binary(max_size=20), st.integers(0, 14))
+    st.binary(max_size=200) | st.builds(journal_block, st.binary(max_size=20), st.integers(0, 20))
 )
 def test_a_malformed_journal_block_is_a_value_error(plain):
     with suppress(ValueError):
@@ -165,6 +166,8 @@ def test_btf_gives_the_offsets_that_the_abi_fixes():
     btf = Btf(Path("/sys/kernel/btf/vmlinux").read_bytes())
     assert (btf.offset("list_head", "prev"), btf.offset("timespec64", "tv_nsec")) == (8, 8)
     assert btf.offset("perf_event_attr", "sample_freq") == 16  # in a nameless union
+    assert btf.tracepoint_arguments("sys_enter") == 2
+    assert (btf.has_name("task_struct"), btf.has_name("task_struc")) == (True, False)
 
 
 @given(st.lists(st.sampled_from([0, 1, 2, 3, 4 << 24 | 1, 5 << 24 | 2, 31 << 24]), max_size=30))

@@ -1,74 +1,10 @@
-"""Events go through the tracker into a real index, and are read back as a question would."""
-
-import tempfile
-from pathlib import Path
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from perfmapd.maps import events as e
-from perfmapd.maps.history import Machine
-from perfmapd.maps.mapping import ANONYMOUS, VDSO, Backing, Mapping
+from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.mapping import ANONYMOUS, VDSO
 from perfmapd.maps.tracker import Tracker
-from perfmapd.query.processes import Processes
-from perfmapd.store import layout
-from perfmapd.store.index import IndexWriter
-from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Setup, Summary, Totals
-
-PAGE, MS = 4096, 1_000_000
-LIB, OTHER = Backing(8, 1, b"/lib"), Backing(8, 2, b"/other")
-SETUP = Setup(
-    "host", "boot", "x86_64", "6.1", "a test", None, [], 99, None, "fp", True, "bcc", None
-)
-TOP = 1000  # the vDSO's page
-
-
-def pages(first, last, time, backing=LIB):
-    return Mapping(first * PAGE, last * PAGE, 0, 5, backing, time, time)
-
-
-def mmap(time, pid, first, last, backing=LIB):
-    return e.Mmap(time, pid, pid, pages(first, last, time, backing))
-
-
-def munmap(time, pid, first, last):
-    return e.Munmap(time, pid, first * PAGE, (last - first) * PAGE)
-
-
-def launch(time, pid):
-    return [e.Exec(time, pid, "program"), mmap(time + 1, pid, TOP, TOP + 1, VDSO)]
-
-
-def fork(time, parent, child):
-    return e.Fork(time, child, child, parent, parent)
-
-
-class Stored:
-    def __init__(self, folder):
-        self.tracker, self._folder, self._count = Tracker(Machine()), folder, 0
-        self.rotate()
-
-    def rotate(self):
-        self._count += 1
-        self._segment = self._folder / str(self._count)
-        self._segment.mkdir()
-        self._index = IndexWriter(self._segment / layout.INDEX)
-        self.tracker.checkpoint()
-
-    def feed(self, *events):
-        self.tracker.apply(events)
-        self._index.commit(self.tracker.take_facts(), [], Summary(SETUP, 1, 0, 0, 0, 0, Totals()))
-        self.segment = Segment(self._segment, [])
-
-    def timeline(self, pid, time):
-        process = Processes(self.segment).at(pid, time)
-        return process.timeline(process.space_at(time), False, time, time)
-
-    def spans(self, pid, time):
-        found = self.timeline(pid, time).mappings_at(time)
-        return [(m.start // PAGE, m.end // PAGE) for m in found if m.backing != VDSO]
+from stored import OTHER, PAGE, Stored, fork, launch, mmap, munmap, pages
 
 
 @pytest.fixture
@@ -85,11 +21,11 @@ def test_a_child_starts_with_its_parents_map_and_then_goes_its_own_way(stored):
 
 
 def test_fork_stores_no_copy_of_the_map():
-    tracker = Tracker(Machine())
+    tracker = Tracker(Machine(Hook.LOCK))
     tracker.apply([*launch(10, 1), *(mmap(20 + n, 1, 2 * n, 2 * n + 1) for n in range(100))])
     tracker.take_facts()
     tracker.apply([fork(200, 1, 2), e.Exit(300, 2, 2, 1)])
-    assert [lifetimes for _, lifetimes in tracker.take_facts().lifetimes] == [[]]
+    assert [(n.begun, n.ended, n.held) for n in tracker.take_facts().news] == [([], [], [])]
 
 
 def test_exec_ends_the_map_but_not_the_process(stored):
@@ -119,10 +55,80 @@ def test_an_exit_before_a_setuid_exec_does_not_end_the_process(stored):
     assert [p.ended_ns for p in stored.segment.processes()] == [None]
 
 
-@pytest.mark.parametrize(("start", "length"), [(PAGE + 1, PAGE), (PAGE, 0), (PAGE, 2**64 - 1)])
-def test_an_munmap_that_must_fail_removes_nothing(stored, start, length):
-    stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), e.Munmap(30, 1, start, length))
-    assert stored.spans(1, 40) == [(1, 9)]
+def test_a_setuid_exec_by_another_thread_ends_the_old_map(stored):
+    leader_goes, heir_goes = e.Exit(30, 1, 1, 0), e.Exit(40, 1, 1, 0)
+    stored.feed(*launch(10, 1), e.Fork(20, 1, 7, 1, 1), leader_goes, heir_goes)
+    assert stored.tracker.take_errands().exited == {1: 40}
+
+
+def test_an_exec_that_only_the_probe_saw_ends_the_old_map(stored):
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), e.Loaded(30, 1, 0, 0, PAGE))
+    assert (stored.spans(1, 40), stored.is_exact(1, 40)) == ([], False)
+
+
+def test_a_merge_or_an_mprotect_never_makes_old_memory_new(stored):
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 3, ANONYMOUS), mmap(30, 1, 1, 6, ANONYMOUS))
+    stored.feed(mmap(40, 1, 2, 5, ANONYMOUS, perms=3))
+    born = [stored.origin(1, page, 50).born_ns for page in range(1, 6)]
+    assert born == [20, 20, 30, 30, 30]
+
+
+def test_map_fixed_makes_new_memory_though_it_looks_like_mprotect(stored):
+    fixed = e.Expecting(29, 1, 1, 2 * PAGE, 3 * PAGE)
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 4, ANONYMOUS), fixed, mmap(30, 1, 1, 4, ANONYMOUS))
+    assert [stored.origin(1, page, 40).born_ns for page in (1, 2, 3)] == [20, 30, 20]
+
+
+def test_with_no_probe_the_same_report_again_is_new_memory(tmp_path):
+    stored = Stored(tmp_path, hook=None)
+    stored.feed(e.Exec(10, 1, "p"), mmap(11, 1, 90, 91, VDSO), mmap(20, 1, 1, 4, ANONYMOUS))
+    stored.feed(mmap(30, 1, 1, 4, ANONYMOUS, perms=3), mmap(40, 1, 1, 4, ANONYMOUS, perms=3))
+    assert [stored.origin(1, 2, time).born_ns for time in (35, 45)] == [20, 40]
+
+
+def test_a_total_that_disagrees_casts_doubt_back_to_the_last_that_agreed(stored):
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), munmap(30, 1, 1, 2, total=7))
+    stored.feed(munmap(50, 1, 2, 3, total=4))
+    stored.feed(e.Looking(60, 1), e.Snapshot(70, 1, [pages(3, 7, 70)], {1: "p"}))
+    stored.feed(munmap(80, 1, 3, 4, total=3))
+    assert [stored.is_exact(1, time) for time in (30, 40, 65, 75, 85)] == [1, 0, 0, 1, 1]
+    assert stored.tracker.surprises == 1
+
+
+def test_a_kernel_whose_total_has_drifted_is_doubted_only_once(stored):
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), munmap(30, 1, 8, 9, total=20))
+    stored.feed(e.Looking(60, 1), e.Snapshot(70, 1, [pages(1, 8, 70)], {1: "p"}))
+    stored.feed(munmap(80, 1, 7, 8, total=19))
+    assert (stored.is_exact(1, 90), stored.tracker.surprises) == (True, 1)
+
+
+@pytest.mark.parametrize(("overtaken", "is_exact"), [((1, 2), False), ((20, 21), True)])
+def test_a_call_stamped_at_its_exit_is_doubted_if_overtaken(tmp_path, overtaken, is_exact):
+    stored = Stored(tmp_path, Hook.SYSCALLS)
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), e.Calling(30, 1, 7), mmap(40, 1, *overtaken))
+    stored.feed(munmap(50, 1, 1, 9, tid=7))
+    assert stored.is_exact(1, 60) == is_exact
+
+
+def test_a_child_that_the_probe_has_no_room_for_is_never_exact(stored):
+    stored.feed(*launch(10, 1), fork(20, 1, 2), e.Forked(21, 1, 2, False, is_unprobed=True))
+    stored.feed(e.Exec(30, 2, "p"), mmap(31, 2, 90, 91, VDSO))
+    stored.feed(e.Looking(60, 2), e.Snapshot(70, 2, [], {2: "p"}))
+    assert not any(stored.is_exact(2, time) for time in (25, 40, 80))
+    assert not stored.tracker.doubted_pids()
+
+
+def test_a_vfork_child_whose_exec_was_lost_is_parted_from_its_parent(stored):
+    stored.feed(*launch(10, 1), mmap(15, 1, 1, 9), fork(20, 1, 2), e.Forked(21, 1, 2, True))
+    for time in (60, 80):
+        own = [pages(20, 22, time + 1)]
+        stored.feed(e.Looking(time, 2), e.Snapshot(time + 1, 2, own, {2: "p"}, shares_with=0))
+    assert (stored.spans(1, 90), stored.spans(2, 90)) == ([(1, 9)], [(20, 22)])
+
+
+def test_a_loss_that_is_learnt_late_reaches_those_that_have_ended(stored):
+    stored.feed(*launch(10, 1), e.Exit(50, 1, 1, 0), e.Blind(100, 30))
+    assert [stored.is_exact(1, time) for time in (20, 40)] == [True, False]
 
 
 def test_changes_made_while_proc_is_read_win_over_what_it_showed(stored):
@@ -164,58 +170,10 @@ def test_a_snapshot_begun_during_a_loss_settles_nothing(stored):
     assert stored.tracker.doubted_pids() == {1}
 
 
-def test_nothing_that_an_mremap_lands_on_keeps_its_name(stored):
-    moved = e.Mremap(30, 1, 20 * PAGE, PAGE, PAGE, 3, 2 * PAGE)
-    stored.feed(*launch(10, 1), mmap(20, 1, 1, 4), mmap(21, 1, 20, 21, ANONYMOUS), moved)
-    assert (2, 3) not in stored.spans(1, 40)
-    assert stored.spans(1, 40)[:2] == [(1, 2), (3, 4)]
-    assert not stored.timeline(1, 40).is_exact(40)
-
-
-steps = st.tuples(
-    st.sampled_from(["map", "map", "unmap", "fork", "exec", "exit", "commit", "rotate"]),
-    st.integers(0, 100),
-    st.integers(1, 12),
-    st.integers(1, 5),
-    st.booleans(),
-)
-
-
-@settings(max_examples=60)
-@given(st.lists(steps, max_size=40))
-def test_a_family_of_processes_reads_back_as_it_lived_from_one_segment_alone(script):
-    with tempfile.TemporaryDirectory() as folder:
-        stored, model, moments = Stored(Path(folder)), {1: set()}, []
-        stored.tracker.apply(launch(1, 1))
-        for number, (step, choice, first, size, twice) in enumerate(script, 1):
-            time, pid, span = (
-                number * MS,
-                sorted(model)[choice % len(model)],
-                range(first, first + size),
-            )
-            events = []
-            if step == "map":
-                events, model[pid] = [mmap(time, pid, first, first + size)], model[pid] | set(span)
-            elif step == "unmap":
-                events, model[pid] = (
-                    [munmap(time, pid, first, first + size)],
-                    model[pid] - set(span),
-                )
-            elif step == "fork" and first + 1 not in model:
-                events, model[first + 1] = [fork(time, pid, first + 1)], model[pid]
-            elif step == "exec":
-                events, model[pid] = launch(time, pid), set()
-            elif step == "exit" and pid != 1:
-                events = [e.Exit(time, pid, pid, 1)]
-                del model[pid]
-            elif step in ("commit", "rotate"):
-                stored.feed()
-            if step == "rotate":
-                stored.rotate()
-                moments = []
-            stored.tracker.apply(event for event in events for _ in range(1 + twice))
-            moments.append((time + 100, dict(model)))
-        stored.feed()
-        for time, processes in moments:
-            for pid, held in processes.items():
-                assert [n for span in stored.spans(pid, time) for n in range(*span)] == sorted(held)
+@pytest.mark.parametrize(("shown_at", "is_settled"), [(1, True), (5, True), (9, False)])
+def test_a_move_while_proc_is_read_must_be_borne_out_by_it(stored, shown_at, is_settled):
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 2), e.Overflow(100, 200), e.Looking(300, 1))
+    stored.feed(e.Moved(350, 1, 1, PAGE, PAGE, 5 * PAGE, PAGE))
+    stored.feed(e.Snapshot(400, 1, [pages(shown_at, shown_at + 1, 400)], {1: "p"}))
+    assert stored.is_exact(1, 450) == is_settled
+    assert not is_settled or stored.spans(1, 450) == [(5, 6)]

@@ -17,27 +17,27 @@ class Kind(IntEnum):
     REPLACED = 4
     MOVED_IN = 5  # `other` is where from
     MOVED_OUT = 6  # `other` is where to
-    MREMAP_GREW = 7  # for all growth, `other` is an address in what grew
+    MREMAP_GREW = 7
     MREMAP_SHRANK = 8
     MREMAP_LEFT = 9  # what MREMAP_DONTUNMAP leaves behind: new, empty memory
-    BRK_BEGAN = 10
-    BRK_GREW = 11
-    BRK_SHRANK = 12
-    STACK_GREW = 13
-    SHMDT = 14
-    KERNEL_UNMAPPED = 15  # by the ELF loader, io_destroy, or a call that then failed
-    WITHHELD = 16  # from a child, by MADV_DONTFORK
-    FOUND = 17  # in /proc
-    MISSING = 18  # from /proc
-    FORK = 19  # from here on, of the whole space; `other` is the pid, where it is of one process
-    EXEC = 20
-    EXIT = 21
-    LEFT = 22  # the recorded cgroup
-    LOSS = 23
+    BRK_GREW = 10
+    BRK_SHRANK = 11
+    STACK_GREW = 12
+    SHMDT = 13
+    KERNEL_UNMAPPED = 14  # by the ELF loader, io_destroy, or a call that then failed
+    WITHHELD = 15  # from a child, by MADV_DONTFORK
+    FOUND = 16  # in /proc
+    MISSING = 17  # from /proc
+    FORK = 18  # from here on, of the whole space; `other` is the pid, where it is of one process
+    EXEC = 19
+    EXIT = 20
+    LEFT = 21  # the recorded cgroup
+    LOSS = 22
 
 
-BIRTHS = frozenset({Kind.MMAP, Kind.MREMAP_LEFT, Kind.BRK_BEGAN, Kind.FOUND})
-GROWTHS = frozenset({Kind.MREMAP_GREW, Kind.BRK_GREW, Kind.STACK_GREW})
+BIRTHS = frozenset(
+    {Kind.MMAP, Kind.MREMAP_GREW, Kind.MREMAP_LEFT, Kind.BRK_GREW, Kind.STACK_GREW, Kind.FOUND}
+)
 REMOVALS = frozenset(
     {
         *(Kind.MUNMAP, Kind.REPLACED, Kind.MOVED_OUT, Kind.MREMAP_SHRANK, Kind.BRK_SHRANK),

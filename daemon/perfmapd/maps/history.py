@@ -11,7 +11,7 @@ from perfmapd.maps.loader import Loader
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, VDSO, Mapping
 from perfmapd.maps.races import Races
 from perfmapd.maps.space import AddressSpace
-from perfmapd.maps.survey import Move, Step, Survey
+from perfmapd.maps.survey import Move, Survey
 
 _EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting to hear that it has ended
 _SMALLEST_PAGE = 4096
@@ -66,7 +66,7 @@ class SpaceHistory:
         space.now = time_ns = time_ns if time_ns > space.now else space.now + 1
         return time_ns
 
-    def _note(self, step: Step) -> None:
+    def _note(self, step: Mapping | tuple[int, int]) -> None:
         if self._survey:
             self._survey.note(step)
         self._races.note(step[:2])
@@ -139,7 +139,7 @@ class SpaceHistory:
             space.heap = (space.heap[0] or start, end)
             if mapping.backing is ANONYMOUS:
                 mapping = mapping._replace(backing=HEAP)
-            space.report(mapping, Kind.BRK_BEGAN)
+            space.report(mapping, Kind.BRK_GREW)
         else:
             space.unmap(start, end, Kind.REPLACED)
             space.report(mapping)
@@ -183,15 +183,17 @@ class SpaceHistory:
         self._end_call(tid, (start, start + length), (to, to + new_length))
         # With no length it makes a second view of shared memory, from its first page on.
         kept = min(length, new_length) or _SMALLEST_PAGE
+        if self._survey:
+            self._survey.note(
+                Move(start, start + kept, space.parts(start, start + kept), to - start)
+            )
         if to != start:
             # Only a move that keeps its size may leave holes, and leave what lies under them.
             if length != new_length or self.doubts.open:
                 self._cut(to, to + new_length, Kind.REPLACED)
             self._cut(start + kept, start + length, Kind.MREMAP_SHRANK)
-        parts = space.parts(start, start + kept)
-        self._note(Move(start, start + kept, parts, to - start))
         if abs(to - start) >= kept:
-            for part in parts:
+            for part in space.parts(start, start + kept):
                 space.move(part, part.start + to - start, keeps_source)
             if not keeps_source:
                 self._note((start, start + kept))
@@ -267,6 +269,7 @@ class SpaceHistory:
         child = self._copies.pop(tid, None) or self._copy(time_ns)
         now = child.tick(time_ns)
         child.doubts.inherit(self.doubts, now)
+        child._verified_ns = now - 1
         for start, end in child.space.memory.take_withheld():
             child.space.unmap(start, end, Kind.WITHHELD)
         if self._races.end(tid, [EVERYTHING]) or self._races.calls:

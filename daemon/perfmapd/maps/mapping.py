@@ -24,7 +24,7 @@ _USUAL[b"//anon"] = ANONYMOUS  # as perf_event spells it
 
 def backing_of(device: int, inode: int, path: bytes) -> Backing:
     """Those above come back as themselves, so `is` tells them."""
-    return (not device and _USUAL.get(path)) or Backing(device, inode, path)
+    return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path)
 
 
 class Mapping(NamedTuple):

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from perfmapd.maps.changes import BIRTHS, GROWTHS, Change, Kind
-from perfmapd.maps.mapping import STACK
+from perfmapd.maps.changes import BIRTHS, Change, Kind
 from perfmapd.maps.ranges import Ranges
 
 # Start, end; when the memory was born, and its first address then; how far it has moved since;
@@ -13,10 +12,10 @@ Extent = tuple[int, int, int, int, int, bool]
 
 
 class Origin(NamedTuple):
-    """Where an address's memory came from. Memory that grows is still the same memory."""
+    """Where an address's memory came from. What a mapping grows by is new memory."""
 
     born_ns: int
-    first: int  # with `born_ns`, names it within a space. 0 for a stack, which grows downwards
+    first: int  # with `born_ns`, names it within a space
     offset: int
 
 
@@ -49,9 +48,9 @@ class Memory:
         twin._sorted, twin._withholds = self._all().copy(), self._withholds
         return twin
 
-    def add(self, start: int, end: int, born_ns: int, first: int) -> None:
+    def add(self, start: int, end: int, born_ns: int) -> None:
         """Where there is none."""
-        self._young[start] = (start, end, born_ns, first, 0, False)
+        self._young[start] = (start, end, born_ns, start, 0, False)
 
     def remove(self, start: int, end: int) -> None:
         if (extent := self._young.get(start)) and extent[1] == end:
@@ -59,12 +58,10 @@ class Memory:
         else:
             self._all().swap(start, end, None, _cut)
 
-    def grow(self, start: int, end: int, inside: int) -> None:
-        """Adds a range, where there is none, to the extent next to it."""
-        extent = self._all().find(inside)
-        assert extent is not None  # memory covers the same pages as the mappings
-        low, high = min(start, extent[0]), max(end, extent[1])
-        self._sorted.swap(low, high, _cut(extent, low, high), _cut)
+    def advise_like(self, start: int, end: int, address: int) -> None:
+        """A mapping that grows passes its advice on."""
+        if self._withholds and (extent := self._all().find(address)):
+            self.withhold(start, end, extent[5])
 
     def _parts(self, start: int, end: int) -> list[Extent]:
         return [_cut(e, max(e[0], start), min(e[1], end)) for e in self._all().within(start, end)]
@@ -74,9 +71,9 @@ class Memory:
             extent = (low + shift, high + shift, born_ns, first, moved + shift, is_withheld)
             self._sorted.swap(low + shift, high + shift, extent, _cut)
 
-    def renew(self, start: int, end: int, born_ns: int, first: int) -> None:
+    def renew(self, start: int, end: int, born_ns: int) -> None:
         for low, high, *_, is_withheld in self._parts(start, end):
-            self._sorted.swap(low, high, (low, high, born_ns, first, 0, is_withheld), _cut)
+            self._sorted.swap(low, high, (low, high, born_ns, start, 0, is_withheld), _cut)
 
     def withhold(self, start: int, end: int, is_withheld: bool) -> None:
         self._withholds |= is_withheld
@@ -90,26 +87,17 @@ class Memory:
         return [extent[:2] for extent in self if extent[5]] if withholds else []
 
 
-def first_of(start: int, path: bytes | None) -> int:
-    return 0 if path == STACK.path else start
-
-
 def trace(
     address: int, newest_first: Iterable[Change], at_first: Callable[[], Iterable[Extent]]
 ) -> Origin | None:
     """Follows a mapped address back through the changes, and then into what preceded them."""
-    growth = 0  # from the address that is being followed to the one that was asked about
     for change in newest_first:
-        if not change.start <= address < change.end:
-            continue
-        if change.kind in BIRTHS:
-            first = first_of(change.start, change.path)
-            return Origin(change.time_ns, first, address + growth - first)
-        if change.kind is Kind.MOVED_IN:
-            address += change.other - change.start
-        elif change.kind in GROWTHS:
-            address, growth = change.other, growth + address - change.other
+        if change.start <= address < change.end:
+            if change.kind in BIRTHS:
+                return Origin(change.time_ns, change.start, address - change.start)
+            if change.kind is Kind.MOVED_IN:
+                address += change.other - change.start
     for start, end, born_ns, first, shift, _ in at_first():
         if start <= address < end:
-            return Origin(born_ns, first, address + growth - shift - first)
+            return Origin(born_ns, first, address - shift - first)
     return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from perfmapd.maps.changes import Kind, RawChange
 from perfmapd.maps.facts import SpaceNews
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, Backing, Mapping
-from perfmapd.maps.memory import Extent, Memory, first_of
+from perfmapd.maps.memory import Extent, Memory
 from perfmapd.maps.ranges import Ranges
 
 # Looked up on the class each time, these would be a tenth of an event's cost.
@@ -89,28 +89,21 @@ class AddressSpace:
                 continue
             if at < low:
                 if backing is STACK and at == start and kind is _MMAP:
-                    self._grow(at, low, low, mapping, Kind.STACK_GREW)
+                    self._add(at, low, mapping, Kind.STACK_GREW)
+                    self.memory.advise_like(at, low, low)
                 else:
                     self._add(at, low, mapping, kind)
             if its_perms != perms:
                 self._changes.append((time_ns, _MPROTECT, low, high, 0, mapping))
             at = high
         if at < end:
-            if kind is Kind.BRK_BEGAN and at > start:
-                self._grow(at, end, at - 1, mapping, Kind.BRK_GREW)
-            else:
-                self._add(at, end, mapping, kind)
+            self._add(at, end, mapping, kind)
 
     def _add(self, start: int, end: int, mapping: Mapping, kind: Kind) -> None:
-        time_ns = mapping.born_ns
+        time_ns = mapping[5]
         self.size += end - start
-        self.memory.add(start, end, time_ns, 0 if mapping.backing is STACK else start)
+        self.memory.add(start, end, time_ns)
         self._changes.append((time_ns, kind, start, end, 0, mapping))
-
-    def _grow(self, start: int, end: int, inside: int, mapping: Mapping, kind: Kind) -> None:
-        self.size += end - start
-        self.memory.grow(start, end, inside)
-        self._changes.append((self.now, kind, start, end, inside, mapping))
 
     def unmap(self, start: int, end: int, kind: Kind, shift: int | None = None) -> None:
         """A `shift` says how far the memory has moved."""
@@ -177,7 +170,7 @@ class AddressSpace:
             self.unmap(start, end, Kind.MOVED_OUT, shift)
         self._changes.append((self.now, Kind.MOVED_IN, to, end + shift, start, placed))
         if keeps_source and not part.perms & SHARED:
-            self.memory.renew(start, end, self.now, first_of(start, part.backing.path))
+            self.memory.renew(start, end, self.now)
             self._changes.append((self.now, Kind.MREMAP_LEFT, start, end, 0, part))
 
     def extend(self, end: int, new_end: int) -> None:
@@ -185,7 +178,8 @@ class AddressSpace:
         self.unmap(end, new_end, _REPLACED)
         if mapping := self.mappings.find(end - 1):
             grown = self._place(mapping._replace(end=new_end))
-            self._grow(end, new_end, end - 1, grown, Kind.MREMAP_GREW)
+            self._add(end, new_end, grown, Kind.MREMAP_GREW)
+            self.memory.advise_like(end, new_end, end - 1)
 
     def move_break(self, end: int) -> None:
         """With no change to the mappings, but for which of them are called the heap."""

@@ -23,7 +23,6 @@ _SPELLINGS: dict[Kind, tuple[str, str | None]] = {
     Kind.MREMAP_GREW: ("mremap", _MAPPED),
     Kind.MREMAP_SHRANK: ("mremap", _UNMAPPED),
     Kind.MREMAP_LEFT: ("mremap", _MAPPED),
-    Kind.BRK_BEGAN: ("brk", _MAPPED),
     Kind.BRK_GREW: ("brk", _MAPPED),
     Kind.BRK_SHRANK: ("brk", _UNMAPPED),
     Kind.STACK_GREW: ("stack", _MAPPED),

@@ -81,7 +81,9 @@ def _decode_report(
         case kinds.SHRANK:
             return events.Shrank(time_ns, pid, tid, a, b, c, total)
         case kinds.MOVED:
-            return events.Moved(time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total)
+            return events.Moved(
+                time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total
+            )
         case kinds.CALLING:
             return events.Calling(time_ns, pid, tid, flags == _BRK)
         case kinds.COPYING:

@@ -1,0 +1,77 @@
+"""Events go through the tracker into a real index, and are read back as a question would."""
+
+from perfmapd.maps import events as e
+from perfmapd.maps.changes import Kind
+from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.mapping import Backing, Mapping
+from perfmapd.maps.tracker import Tracker
+from perfmapd.query.instant import Instant
+from perfmapd.query.past import Past
+from perfmapd.query.processes import Processes
+from perfmapd.store import layout
+from perfmapd.store.index import IndexWriter
+from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Setup, Summary, Totals
+
+PAGE, MS = 4096, 1_000_000
+LIB, OTHER = Backing(8, 1, b"/lib"), Backing(8, 2, b"/other")
+SETUP = Setup(
+    "host", "boot", "x86_64", "6.1", "", None, [], 99, None, "fp", True, "bcc", "lock", ""
+)
+
+
+def pages(first, last, time, backing=LIB, perms=5):
+    return Mapping(first * PAGE, last * PAGE, 0, perms, backing, time, time)
+
+
+def mmap(time, pid, first, last, backing=LIB, perms=5):
+    return e.Mmap(time, pid, pid, pages(first, last, time, backing, perms))
+
+
+def munmap(time, pid, first, last, total=0, tid=None):
+    return e.Unmapped(time, pid, tid or pid, first * PAGE, last * PAGE, Kind.MUNMAP, total * PAGE)
+
+
+def launch(time, pid):
+    return [e.Exec(time, pid, "program"), e.Loaded(time + 1, pid, 0, 0)]
+
+
+def fork(time, parent, child):
+    return e.Fork(time, child, child, parent, parent)
+
+
+class Stored:
+    def __init__(self, folder, hook=Hook.LOCK):
+        self.tracker, self._folder, self._count = Tracker(Machine(hook)), folder, 0
+        self.rotate()
+
+    def rotate(self):
+        self._count += 1
+        self._segment = self._folder / str(self._count)
+        self._segment.mkdir()
+        self._index = IndexWriter(self._segment / layout.INDEX)
+        self._index._db.execute("PRAGMA synchronous = OFF")
+        self.tracker.checkpoint()
+
+    def feed(self, *events):
+        self.tracker.apply(events)
+        self._index.commit(self.tracker.take_facts(), [], Summary(SETUP, 1, 0, 0, 0, 0, Totals()))
+        self.segment = Segment(self._segment, [])
+
+    def instant(self, pid, time):
+        process = Processes(self.segment).at(pid, time)
+        timeline = process.timeline(process.tenancy_at(time), False, time, time)
+        return Instant(self.segment, process, timeline, time)
+
+    def timeline(self, pid, time):
+        return self.instant(pid, time).timeline
+
+    def is_exact(self, pid, time):
+        return self.instant(pid, time).is_exact
+
+    def origin(self, pid, page, time):
+        return Past(self.instant(pid, time)).origin(page * PAGE)
+
+    def spans(self, pid, time):
+        found = self.timeline(pid, time).mappings_at(time)
+        return [(m.start // PAGE, m.end // PAGE) for m in found]
