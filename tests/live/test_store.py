@@ -120,7 +120,7 @@ def test_the_journal_replays_to_what_the_index_holds(record):
     run = record(
         "--", "sh", "-c", "ls / | sort >/dev/null; /usr/bin/python3 -c 'import json'"
     ).wait()
-    tracker = Tracker(describe_machine(Hook.LOCK))
+    tracker = Tracker(describe_machine(Hook.LOCK if os.geteuid() == 0 else None, True))
     (path,) = run.state.glob("segments/*/journal")
     with path.open("rb") as file:
         for block in scan_blocks(file.fileno(), 0, path.stat().st_size):
@@ -129,8 +129,10 @@ def test_the_journal_replays_to_what_the_index_holds(record):
     with Recording(run.state) as recording:
         (segment,) = recording.oldest_first()
         assert segment.processes() == sorted({fact.id: fact for fact in facts.processes}.values())
-        for space, (_, lifetimes) in zip(facts.spaces, facts.lifetimes, strict=True):
-            assert set(lifetimes) <= set(segment.lifetimes(space, code_only=False))
+        for news in facts.news:
+            stored = {life.mapping for life in segment.lifetimes(news.space, code_only=False)}
+            never_were = {m for time_ns, ended in news.ended for m in ended if m.born_ns == time_ns}
+            assert set(news.begun) - never_were <= stored
 
 
 def test_times_by_the_wall_clock_in_any_zone(record, puppet):

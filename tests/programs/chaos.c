@@ -43,7 +43,7 @@ static struct actor actors[THREADS];
 static volatile struct { word start, size; } loose[SLOTS];  // where the kernel chose to put things
 static word page, heap_floor, stack_top;
 static int files[3];
-static char *program, is_break_locked;
+static char *program, are_forks_held;
 
 static word below(struct actor *a, word limit) {
     a->state ^= a->state << 13, a->state ^= a->state >> 7, a->state ^= a->state << 17;
@@ -137,16 +137,16 @@ static void move(struct actor *a) {
 }
 
 // As in malloc, no fork meets a brk. The child would get one's mappings and the other's break.
-static void lock_break(void) {
-    while (__atomic_test_and_set(&is_break_locked, __ATOMIC_ACQUIRE)) sched_yield();
+static void hold_forks(void) {
+    while (__atomic_test_and_set(&are_forks_held, __ATOMIC_ACQUIRE)) sched_yield();
 }
 
-static void unlock_break(void) { __atomic_clear(&is_break_locked, __ATOMIC_RELEASE); }
+static void allow_forks(void) { __atomic_clear(&are_forks_held, __ATOMIC_RELEASE); }
 
 static void move_break(struct actor *a) {
-    lock_break();
+    hold_forks();
     syscall(SYS_brk, heap_floor + below(a, 48 * page));
-    unlock_break();
+    allow_forks();
 }
 
 static void attach(struct actor *a) {
@@ -174,15 +174,22 @@ static void advise(struct actor *a) {
     if (!may_be_sealed && !may_split_huge) madvise((void *)start, ragged(a, size), advice[below(a, 6)]);
 }
 
+// Some kernels keep its ring from a child, with no advice from us, so no fork may meet it either.
+static void use_aio(void) {
+    word ring = 0;
+    hold_forks();
+    if (!syscall(SYS_io_setup, 8, &ring)) syscall(SYS_io_destroy, ring);
+    allow_forks();
+}
+
 static void seal(word at) {
     mmap((void *)at, page, PROT_READ, ANON | MAP_FIXED, -1, 0);
     syscall(SYS_MSEAL, at, page, 0);
 }
 
 static void rarity(struct actor *a) {
-    word ring = 0;
     if (one_in(a, 40)) seal(ARENA + (ARENA_PAGES - 1 - 7 * below(a, 2)) * page);
-    else if (one_in(a, 40) && !syscall(SYS_io_setup, 8, &ring)) syscall(SYS_io_destroy, ring);
+    else if (one_in(a, 40)) use_aio();
     else if (one_in(a, 2)) syscall(SYS_remap_file_pages, in_arena(a), page, 0, below(a, 4), 0);
     else mprotect((void *)(stack_top - (40 + below(a, 20)) * page), pages(a), one_in(a, 2) ? 3 : 7);
 }
@@ -216,7 +223,7 @@ static int be_a_child(void *actor) {
     return 0;
 }
 
-static int be_a_copy(void *actor) { return unlock_break(), be_a_child(actor); }
+static int be_a_copy(void *actor) { return allow_forks(), be_a_child(actor); }
 
 static int be_a_vfork_child(void *actor) {
     struct actor *a = actor;
@@ -236,9 +243,9 @@ static void have_child(struct actor *a) {
     end_child(&a->children[slot]);
     int flags = SIGCHLD | (kind < 2 ? CLONE_VM : 0) | (kind ? 0 : CLONE_VFORK);
     char *stack = a->child_stacks[slot] + sizeof a->child_stacks[slot], byte;
-    if (kind > 1) lock_break();
+    if (kind > 1) hold_forks();
     a->children[slot] = clone(kind > 1 ? be_a_copy : kind ? be_a_child : be_a_vfork_child, stack, flags, a);
-    if (kind > 1) unlock_break();
+    if (kind > 1) allow_forks();
     if (a->children[slot] < 0 || read(a->ready[0], &byte, 1) != 1) abort();
 }
 

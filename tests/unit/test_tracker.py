@@ -50,15 +50,26 @@ def test_a_process_outlives_its_leader(stored):
     assert [p.ended_ns for p in stored.segment.processes()] == [40]
 
 
-def test_an_exit_before_a_setuid_exec_does_not_end_the_process(stored):
-    stored.feed(*launch(10, 1), e.Exit(20, 1, 1, 0), *launch(21, 1))
+def test_the_exit_in_a_setuid_exec_ends_nothing_where_events_go_on(stored):
+    stored.feed(*launch(10, 1), e.Exec(20, 1, "su"), e.Exit(21, 1, 1, 0), mmap(22, 1, 1, 9))
     assert [p.ended_ns for p in stored.segment.processes()] == [None]
+    assert stored.spans(1, 30) == [(1, 9)]
 
 
-def test_a_setuid_exec_by_another_thread_ends_the_old_map(stored):
-    leader_goes, heir_goes = e.Exit(30, 1, 1, 0), e.Exit(40, 1, 1, 0)
-    stored.feed(*launch(10, 1), e.Fork(20, 1, 7, 1, 1), leader_goes, heir_goes)
-    assert stored.tracker.take_errands().exited == {1: 40}
+def test_where_it_takes_the_events_off_the_process_is_asked_after():
+    tracker = Tracker(Machine(Hook.LOCK, has_task_events=True))
+    tracker.apply([*launch(10, 1), e.Exec(20, 1, "su"), e.Exit(21, 1, 1, 0)])
+    assert (tracker.take_errands().exited, tracker.live_pids()) == ({1: 21}, set())
+
+
+def test_a_child_with_a_stale_break_has_less_that_is_called_the_heap(stored):
+    stored.feed(e.Exec(10, 1, "p"), e.Loaded(11, 1, PAGE, 0))
+    for time, first in ((20, 1), (30, 5)):
+        grows = e.Expecting(time, 1, 1, first * PAGE, (first + 2) * PAGE, is_brk=True)
+        stored.feed(grows, mmap(time + 1, 1, first, first + 2, ANONYMOUS))
+    stored.feed(fork(40, 1, 2), e.Forked(41, 1, 2, False, heap_end=3 * PAGE))
+    paths = [[m.backing.path for m in stored.timeline(pid, 50).mappings_at(50)] for pid in (1, 2)]
+    assert paths == [[b"[heap]", b"[heap]"], [b"[heap]", b""]]
 
 
 def test_an_exec_that_only_the_probe_saw_ends_the_old_map(stored):
