@@ -17,7 +17,7 @@ from pathlib import Path
 
 from perfmapd.maps import events
 from perfmapd.maps.changes import Kind
-from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, Backing, Mapping
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store.index import IndexWriter

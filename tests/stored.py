@@ -2,7 +2,7 @@
 
 from perfmapd.maps import events as e
 from perfmapd.maps.changes import Kind
-from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import Backing, Mapping
 from perfmapd.maps.tracker import Tracker
 from perfmapd.query.instant import Instant

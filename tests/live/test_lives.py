@@ -184,9 +184,8 @@ def test_a_cpu_that_was_not_there_at_first_is_recorded_too(record, puppet, targe
     check_cpu_arrival(run, puppet, 1, bring_online)
 
 
-if (
-    os.environ.get("PERFMAPD_HOTPLUG") == "1"
-):  # it affects the whole machine, so it must be asked for
+# It affects the whole machine, so it must be asked for.
+if os.environ.get("PERFMAPD_HOTPLUG") == "1":
 
     def test_a_cpu_that_goes_offline_for_a_moment_is_recorded_again(record, puppet, target):
         run, switch = record(*target).begun(), Path("/sys/devices/system/cpu/cpu1/online")

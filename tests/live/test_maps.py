@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from mmap import MADV_DONTFORK, PROT_EXEC, PROT_READ, PROT_WRITE
 
 import pytest
@@ -20,6 +21,7 @@ from harness import (
     require,
     require_program,
     require_root,
+    rows_of,
     wait_until,
 )
 from oracle import Oracle
@@ -182,6 +184,20 @@ def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):
     assert status["lost_by_cause"]["sample_ring"] > 500
     assert status["lost"] == sum(status["lost_by_cause"].values())
     assert "map_ring" in run.log
+
+
+def test_a_recorder_that_has_stopped_storing_does_not_vouch_for_the_present(record, puppet):
+    require_root()
+    run = record("--pid", puppet.pid).begun()
+    run.process.send_signal(signal.SIGSTOP)
+    three_mappings(puppet)
+    question = ("--state-dir", run.state, "maps", puppet.pid, "--json")
+    for done in (perfmapctl(*question, "--at", now()), time.sleep(3) or perfmapctl(*question)):
+        assert "holds up to" in done.stderr
+        assert not rows_of(done.stdout)[0]["exact"]
+    run.process.send_signal(signal.SIGCONT)
+    Oracle(run).check(puppet.pid)
+    assert run.status()["lost"] == 0
 
 
 def test_a_time_at_which_the_process_was_not_recorded_is_refused(record, puppet):

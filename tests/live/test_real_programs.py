@@ -26,7 +26,8 @@ NODE = """
 const { Worker } = require("worker_threads");
 const work = `let kept = [];
 for (let i = 0; i < 3000; i++) {
-    kept.push(Buffer.alloc(1 << 18), new Function("x", "return x + " + i)(i), new Array(9999).fill(i));
+    kept.push(Buffer.alloc(1 << 18), new Function("x", "return x + " + i)(i));
+    kept.push(new Array(9999).fill(i));
     if (i % 300 == 0) kept = [], new WebAssembly.Memory({ initial: 9 }).grow(9);
 }`;
 new Worker(work, { eval: true });
@@ -77,12 +78,15 @@ def is_still(pid):
 def stop_all(root):
     """Returns who was stopped."""
     stopped = set()
-    while new := set(family(root)) - stopped:
-        for pid in new:
+
+    def is_all_still():
+        for pid in set(family(root)) - stopped:
+            stopped.add(pid)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGSTOP)
-        stopped |= new
-        wait_until(lambda: set(family(root)) - stopped or all(map(is_still, stopped)))
+        return all(map(is_still, stopped)) and set(family(root)) <= stopped
+
+    wait_until(is_all_still)
     return stopped
 
 

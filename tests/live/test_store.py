@@ -24,7 +24,7 @@ from harness import (
     wait_until,
 )
 from perfmapd.kernel.system import describe_machine
-from perfmapd.maps.history import Hook
+from perfmapd.maps.machine import Hook
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.journal import read_events

@@ -129,6 +129,8 @@ static void move(struct actor *a) {
     case 3: flags = MREMAP_MAYMOVE, new_size = one_in(a, 3) ? HUGE : 4 * new_size; break;
     case 4: if (one_in(a, 3)) flags = below(a, 9), to += one_in(a, 2); break;
     }
+    // Which of a heap grown past its break is called the heap hangs on splits that nobody can see.
+    if (start - heap_floor < 64 * page && new_size > size) flags |= MREMAP_FIXED;
     word result = remap(start, ragged(a, size), ragged(a, new_size), flags, to);
     if (result != (word)MAP_FAILED && is_in_huge_arena(start) && !is_in_huge_arena(result)) {
         if (munmap((void *)result, new_size)) munmap((void *)result, (new_size + HUGE - 1) & -HUGE);

@@ -7,7 +7,7 @@ import pytest
 
 from perfmapd.maps import events as e
 from perfmapd.maps.changes import Kind
-from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, Backing, Mapping
 from perfmapd.maps.tracker import Tracker
 from perfmapd.query.past import Past
@@ -241,7 +241,7 @@ def test_events_that_make_no_sense_leave_every_space_sound(hook):
     for time in range(10, 100_000, 10):
         tracker.apply([any_event(chance, time + chance.randrange(-15, 15))])
         for process in tracker._live.values():
-            space = process.space.space
+            space = process.space.present
             held = [n for m in space.mappings for n in range(m.start, m.end, PAGE)]
             assert held == [n for m in space.memory for n in range(m[0], m[1], PAGE)]
             assert (space.size, held) == (len(held) * PAGE, sorted(set(held)))

@@ -1,7 +1,7 @@
 import pytest
 
 from perfmapd.maps import events as e
-from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, VDSO
 from perfmapd.maps.tracker import Tracker
 from stored import OTHER, PAGE, Stored, fork, launch, mmap, munmap, pages

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
-from perfmapd.maps.history import Hook
+from perfmapd.maps.machine import Hook
 from perfmapd.native import syscalls
 
 SYSTEM_PYTHON = "/usr/bin/python3"

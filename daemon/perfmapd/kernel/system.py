@@ -6,7 +6,7 @@ import resource
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.history import Hook, Machine
+from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import VDSO
 from perfmapd.maps.procmaps import parse_maps
 
@@ -79,9 +79,9 @@ def check_namespaces() -> None:
         )
 
 
-def describe_machine(hook: Hook | None) -> Machine:
+def describe_machine(hook: Hook | None, has_task_events: bool) -> Machine:
     own = parse_maps(Path("/proc/self/maps").read_bytes(), 0)
-    return Machine(hook, tuple(mapping for mapping in own if mapping.start >> 63))
+    return Machine(hook, has_task_events, tuple(mapping for mapping in own if mapping.start >> 63))
 
 
 def read_vdso() -> bytes | None:

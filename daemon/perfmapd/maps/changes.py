@@ -31,7 +31,7 @@ class Kind(IntEnum):
     FORK = 18  # from here on, of the whole space; `other` is the pid, where it is of one process
     EXEC = 19
     EXIT = 20
-    LEFT = 21  # the recorded cgroup
+    LEFT = 21  # the recorded cgroup, or its events in a setuid exec
     LOSS = 22
 
 

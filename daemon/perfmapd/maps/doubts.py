@@ -26,6 +26,13 @@ class Doubts:
         if cause in self.open:
             self._ended.append((cause, self.open.pop(cause), time_ns))
 
+    def settle_by_snapshot(self, looking_ns: int, time_ns: int) -> None:
+        causes = [Cause.UNREAD, Cause.LOADING]
+        if looking_ns >= self.unsure_until_ns:
+            causes += [Cause.LOSS, Cause.UNEXPLAINED]
+        for cause in causes:
+            self.settle(cause, time_ns)
+
     def take(self, space: int) -> list[Doubt]:
         ended, self._ended = self._ended, []
         lasting = [(cause, since_ns, FOREVER) for cause, since_ns in self.open.items()]

@@ -1,13 +1,11 @@
 """One address space over time: applies events to it, and knows when not to be sure of it."""
 
-from dataclasses import dataclass
-from enum import StrEnum
-
 from perfmapd.maps import events
 from perfmapd.maps.changes import EVERYTHING, Kind
 from perfmapd.maps.doubts import Doubts
 from perfmapd.maps.facts import Cause, Facts, SpaceFact
 from perfmapd.maps.loader import Loader
+from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, VDSO, Mapping
 from perfmapd.maps.races import Races
 from perfmapd.maps.space import AddressSpace
@@ -18,22 +16,9 @@ _SMALLEST_PAGE = 4096
 _BRK_SHRANK = Kind.BRK_SHRANK
 
 
-class Hook(StrEnum):
-    """Where the probe listens."""
-
-    LOCK = "lock"
-    SYSCALLS = "syscalls"
-
-
-@dataclass(frozen=True)
-class Machine:
-    hook: Hook | None = None
-    fixed: tuple[Mapping, ...] = ()  # in every 64-bit process and never reported: [vsyscall]
-
-
 class SpaceHistory:
     def __init__(self, machine: Machine, space: AddressSpace, parent: int | None = None) -> None:
-        self.space = space
+        self.present = space
         self.doubts = Doubts()
         self.fact = SpaceFact(0, parent, space.now)
         self.tenants: list[int] = []  # the pids that use it, the longest first
@@ -55,14 +40,14 @@ class SpaceHistory:
         history = cls(machine, AddressSpace(time_ns))
         history.doubts.add(cause, time_ns)
         if cause is Cause.LOADING:
-            history._loader = Loader(history.space, machine.hook is Hook.LOCK)
+            history._loader = Loader(history.present, machine.hook is Hook.LOCK)
         else:
             history._survey = Survey(is_whole=True)
         return history
 
     def tick(self, time_ns: int) -> int:
         """Gives each change a moment of its own, in order, though CPUs' clocks differ by a hair."""
-        space = self.space
+        space = self.present
         space.now = time_ns = time_ns if time_ns > space.now else space.now + 1
         return time_ns
 
@@ -74,7 +59,7 @@ class SpaceHistory:
     def doubt(self, cause: Cause, since_ns: int, until_ns: int) -> None:
         since_ns = max(since_ns, self.fact.born_ns)
         if cause not in self.doubts.open:
-            self.space.tell(since_ns, Kind.LOSS, *EVERYTHING, 0)
+            self.present.tell(since_ns, Kind.LOSS, *EVERYTHING, 0)
             self.surprises += cause is Cause.UNEXPLAINED
         self.doubts.add(cause, since_ns, until_ns)
         if cause is Cause.LOSS:
@@ -83,7 +68,7 @@ class SpaceHistory:
 
     def verify(self, total: int) -> None:
         """The kernel's own sum of the mappings shows up any change that went untold."""
-        space = self.space
+        space = self.present
         if not total:
             return
         if space.size - self._skew == total:
@@ -95,10 +80,10 @@ class SpaceHistory:
     def _end_call(self, tid: int, *ranges: tuple[int, int]) -> None:
         self._expected.pop(tid, None)
         if self._races.end(tid, ranges):
-            self.doubt(Cause.UNEXPLAINED, self.space.now, self.space.now)
+            self.doubt(Cause.UNEXPLAINED, self.present.now, self.present.now)
 
     def on_mmap(self, event: events.Mmap) -> None:
-        space, mapping = self.space, event[3]
+        space, mapping = self.present, event[3]
         if mapping[5] > space.now:
             space.now = mapping[5]
         else:
@@ -117,21 +102,21 @@ class SpaceHistory:
 
     def _load(self, loader: Loader, mapping: Mapping) -> None:
         loader.before(mapping)
-        self.space.report(mapping)
+        self.present.report(mapping)
         is_probed = self._machine.hook and Cause.UNPROBED not in self.doubts.open
         if mapping.backing == VDSO and not is_probed:  # it is mapped last
             self._end_loading(is_wide=mapping.start >> 32 != 0)
 
     def _end_loading(self, is_wide: bool) -> None:
-        now = self.space.now
+        now = self.present.now
         for fixed in self._machine.fixed if is_wide else ():
-            self.space.report(fixed._replace(born_ns=now, reported_ns=now))
+            self.present.report(fixed._replace(born_ns=now, reported_ns=now))
             self._skew += fixed.end - fixed.start
         self.doubts.settle(Cause.LOADING, now)
         self._loader = None
 
     def _fulfil(self, expected: events.Expecting, mapping: Mapping) -> Mapping:
-        space, start, end = self.space, expected.start, expected.end
+        space, start, end = self.present, expected.start, expected.end
         if not mapping.start <= start < end <= mapping.end:
             space.report(mapping)
         elif expected.is_brk:
@@ -147,9 +132,9 @@ class SpaceHistory:
 
     def _infer_unmap(self, mapping: Mapping) -> None:
         """An mprotect that changes nothing is silent, so the same again is other memory."""
-        known = self.space.mappings.find(mapping.start)
+        known = self.present.mappings.find(mapping.start)
         if known and known.perms == mapping.perms and mapping.end <= known.end:
-            self.space.unmap(mapping.start, mapping.end, Kind.REPLACED)
+            self.present.unmap(mapping.start, mapping.end, Kind.REPLACED)
 
     def on_expecting(self, event: events.Expecting) -> None:
         self._expected[event.tid] = event
@@ -159,7 +144,7 @@ class SpaceHistory:
 
     def on_unmapped(self, event: events.Unmapped) -> None:
         time_ns, _, tid, start, end, kind, total = event
-        space = self.space
+        space = self.present
         space.now = time_ns if time_ns > space.now else space.now + 1
         if kind is _BRK_SHRANK:
             space.heap = (space.heap[0], start)
@@ -173,12 +158,12 @@ class SpaceHistory:
             self.verify(total)
 
     def _cut(self, start: int, end: int, kind: Kind) -> None:
-        self.space.unmap(start, end, kind)
+        self.present.unmap(start, end, kind)
         self._note((start, end))
 
     def on_moved(self, event: events.Moved) -> None:
         time_ns, _, tid, start, length, to, new_length, keeps_source, is_unsure, total = event
-        space = self.space
+        space = self.present
         self.tick(time_ns)
         self._end_call(tid, (start, start + length), (to, to + new_length))
         # With no length it makes a second view of shared memory, from its first page on.
@@ -209,7 +194,7 @@ class SpaceHistory:
 
     def on_detached(self, event: events.Detached) -> None:
         self.tick(event.time_ns)
-        parts = self.space.segment_at(event.start, event.size)
+        parts = self.present.segment_at(event.start, event.size)
         if _size(parts) != event.size:
             # The kernel stops short where a segment was grown past its size, or is sealed.
             parts = [(start, min(end, event.end)) for start, end in parts if start < event.end]
@@ -217,7 +202,7 @@ class SpaceHistory:
         for start, end in parts:
             self._cut(start, end, Kind.SHMDT)
         if _size(parts) != event.size:
-            self.doubt(Cause.UNEXPLAINED, self.space.now, self.space.now)
+            self.doubt(Cause.UNEXPLAINED, self.present.now, self.present.now)
         if self._survey and self.doubts.open:
             self._survey.is_spoilt = True  # we may not know all of its parts
         self.verify(event.total)
@@ -228,18 +213,18 @@ class SpaceHistory:
         if self._loader:
             self._loader.trim(event.size)
             return
-        before = self.space.size
+        before = self.present.size
         self._cut(event.start, event.end, Kind.KERNEL_UNMAPPED)
-        if self._survey and before - self.space.size < event.size:
+        if self._survey and before - self.present.size < event.size:
             self._survey.is_spoilt = True
         self.verify(event.total)
 
     def on_advised(self, event: events.Advised) -> None:
-        self.space.memory.withhold(event.start, event.end, event.withholds)
+        self.present.memory.withhold(event.start, event.end, event.withholds)
 
     def on_loaded(self, event: events.Loaded) -> None:
         self.tick(event.time_ns)
-        self.space.heap, self.space.stack_top = (event.heap, event.heap), event.stack_top
+        self.present.heap, self.present.stack_top = (event.heap, event.heap), event.stack_top
         self._end_loading(is_wide=event.stack_top >> 32 != 0)
         self._verified_ns = self.fact.born_ns
         self.verify(event.total)
@@ -247,6 +232,10 @@ class SpaceHistory:
     @property
     def is_loading(self) -> bool:
         return self._loader is not None
+
+    @property
+    def is_about_to_load(self) -> bool:
+        return self.is_loading and not self.present.size
 
     def on_copying(self, event: events.Copying) -> None:
         """FORK is stamped after the lock is released, when other threads may have moved on."""
@@ -256,9 +245,9 @@ class SpaceHistory:
 
     def _copy(self, time_ns: int) -> "SpaceHistory":
         self.tick(time_ns)
-        child = SpaceHistory(self._machine, self.space.copy(), self.fact.id)
+        child = SpaceHistory(self._machine, self.present.copy(), self.fact.id)
         child._skew = self._skew
-        child.doubts.inherit(self.doubts, self.space.now)
+        child.doubts.inherit(self.doubts, self.present.now)
         if Cause.UNREAD in self.doubts.open:
             # Our own past is about to be filled in, so the child's cannot refer to it.
             child.stand_alone()
@@ -270,17 +259,17 @@ class SpaceHistory:
         now = child.tick(time_ns)
         child.doubts.inherit(self.doubts, now)
         child._verified_ns = now - 1
-        for start, end in child.space.memory.take_withheld():
-            child.space.unmap(start, end, Kind.WITHHELD)
+        for start, end in child.present.memory.take_withheld():
+            child.present.unmap(start, end, Kind.WITHHELD)
         if self._races.end(tid, [EVERYTHING]) or self._races.calls:
             child.doubt(Cause.UNEXPLAINED, now, now)
         return child
 
     def on_forked(self, event: events.Forked) -> None:
         """For the child. Its break was copied before the lock was taken, so it may be stale."""
-        if event.heap_end and self.space.heap[1] not in (0, event.heap_end):
-            self.tick(self.space.now)
-            self.space.move_break(event.heap_end)
+        if event.heap_end and self.present.heap[1] not in (0, event.heap_end):
+            self.tick(self.present.now)
+            self.present.move_break(event.heap_end)
         self.verify(event.total)
 
     def forget_thread(self, tid: int) -> None:
@@ -301,31 +290,16 @@ class SpaceHistory:
 
     def reconcile(self, snapshot: events.Snapshot) -> list[Mapping]:
         """Correct the map from /proc, and return the mappings that this adds."""
-        survey, space = self._survey, self.space
+        survey, space = self._survey, self.present
         if survey is None or survey.looking_ns is None:
             return []
         self._survey = None
         if survey.has_overflowed:
             return []
-        truth, now = survey.truth(snapshot.mappings), self.tick(snapshot.time_ns)
-        heap = [mapping for mapping in truth if mapping.backing is HEAP]
-        if heap:
-            space.heap = (snapshot.heap or heap[0].start, heap[-1].end)
-        space.stack_top = snapshot.stack_top or space.stack_top
-
-        size_before, at, added = space.size, 0, []
+        now, size_before = self.tick(snapshot.time_ns), space.size
         # What no event has touched since we began to watch was there all along.
-        fills_the_past = survey.is_whole and list(self.doubts.open) == [Cause.UNREAD]
-        fills_the_past &= not survey.is_spoilt
-        for mapping in truth:
-            space.unmap(at, mapping.start, Kind.MISSING)
-            at = mapping.end
-            known = next(space.mappings.within(mapping.start, at), None)
-            if not (known and known.shows_the_same(mapping)):
-                is_old = fills_the_past and not known and mapping.reported_ns == snapshot.time_ns
-                added.append(mapping._replace(born_ns=self.fact.born_ns if is_old else now))
-                space.report(added[-1], Kind.FOUND)
-        space.unmap(at, EVERYTHING[1] + 1, Kind.MISSING)
+        is_first = list(self.doubts.open) == [Cause.UNREAD]
+        added = survey.correct(space, snapshot, self.fact.born_ns if is_first else None)
 
         # If /proc bears us out, it is the kernel's sum that is off, and it will stay so.
         is_borne_out = Cause.UNEXPLAINED in self.doubts.open and space.size == size_before
@@ -333,23 +307,19 @@ class SpaceHistory:
         self._skew = self._last_skew if is_borne_out and self._last_skew else fixed
         self._verified_ns, self._last_skew, self._loader = now, 0, None
         if not survey.is_spoilt:
-            for cause in (Cause.UNREAD, Cause.LOADING):
-                self.doubts.settle(cause, now)
-            if survey.looking_ns >= self.doubts.unsure_until_ns:
-                for cause in (Cause.LOSS, Cause.UNEXPLAINED):
-                    self.doubts.settle(cause, now)
+            self.doubts.settle_by_snapshot(survey.looking_ns, now)
         return added
 
     def stand_alone(self) -> None:
         """Report everything that lasts again, with no reference to another space."""
         self.fact = self.fact._replace(parent=None)
-        self.space.tell_all_again()
+        self.present.tell_all_again()
         for copy in self._copies.values():
             copy.stand_alone()
 
     def report(self, facts: Facts) -> None:
         facts.spaces.append(self.fact)
-        facts.news.append(self.space.take_news(self.fact.id))
+        facts.news.append(self.present.take_news(self.fact.id))
         facts.doubts += self.doubts.take(self.fact.id)
 
 

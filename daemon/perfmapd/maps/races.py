@@ -1,4 +1,4 @@
-"""Finds the calls whose order is unknown, where they are stamped at their exit, not under the lock."""
+"""Finds calls whose order is unknown, because they are stamped at exit and not under the lock."""
 
 from collections.abc import Iterable
 

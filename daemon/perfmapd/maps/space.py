@@ -170,6 +170,7 @@ class AddressSpace:
             self.unmap(start, end, Kind.MOVED_OUT, shift)
         self._changes.append((self.now, Kind.MOVED_IN, to, end + shift, start, placed))
         if keeps_source and not part.perms & SHARED:
+            self._place(part)  # a mapping never outlives its memory
             self.memory.renew(start, end, self.now)
             self._changes.append((self.now, Kind.MREMAP_LEFT, start, end, 0, part))
 

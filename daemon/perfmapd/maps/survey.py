@@ -1,10 +1,13 @@
-"""Works out the truth from a snapshot of /proc that was read while the process ran."""
+"""Corrects a map from a snapshot of /proc that was read while the process ran."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from perfmapd.maps.mapping import Mapping
+from perfmapd.maps.changes import Kind
+from perfmapd.maps.events import Snapshot
+from perfmapd.maps.mapping import HEAP, Mapping
 from perfmapd.maps.ranges import Ranges
+from perfmapd.maps.space import AddressSpace
 
 _LONGEST_LOG = 200_000
 
@@ -40,7 +43,28 @@ class Survey:
     def has_overflowed(self) -> bool:
         return len(self._log) >= _LONGEST_LOG
 
-    def truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
+    def correct(
+        self, space: AddressSpace, snapshot: Snapshot, first_ns: int | None
+    ) -> list[Mapping]:
+        """Returns what it adds. What no event has told of is dated `first_ns`, if it can be."""
+        truth = self._truth(snapshot.mappings)
+        if heap := [mapping for mapping in truth if mapping.backing is HEAP]:
+            space.heap = (snapshot.heap or heap[0].start, heap[-1].end)
+        space.stack_top = snapshot.stack_top or space.stack_top
+        old_ns = first_ns if first_ns and self.is_whole and not self.is_spoilt else space.now
+        at, added = 0, []
+        for mapping in truth:
+            space.unmap(at, mapping.start, Kind.MISSING)
+            at = mapping.end
+            known = next(space.mappings.within(mapping.start, at), None)
+            if not (known and known.shows_the_same(mapping)):
+                is_untold = not known and mapping.reported_ns == snapshot.time_ns
+                added.append(mapping._replace(born_ns=old_ns if is_untold else space.now))
+                space.report(added[-1], Kind.FOUND)
+        space.unmap(at, 1 << 64, Kind.MISSING)
+        return added
+
+    def _truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
         """Plays the changes over it. Each says outright what its range holds, so twice is safe."""
         truth: Ranges[Mapping] = Ranges()
         for step in (*snapshot, *self._log):

@@ -38,6 +38,7 @@ class Context:
     elf: ElfNamer
     live: Summary | None = None  # from the recorder that is answering: its present segment's
     notes: list[str] = field(default_factory=list)  # for the user, beside the answer
+    asked_ns: int | None = None  # when that recorder was asked
 
     def take_notes(self) -> list[str]:
         notes = list(dict.fromkeys(self.notes + self.recording.damage))

@@ -1,5 +1,6 @@
 """Finds the address space that a pid had at a TIME."""
 
+from time import monotonic_ns
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
@@ -10,17 +11,20 @@ from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND, spell_duration
 
+_USUAL_LAG_NS = 3 * SECOND  # of the index behind a recorder that nobody has asked
+
 
 class Instant(NamedTuple):
     segment: Segment
     process: Process
     timeline: Timeline
     time_ns: int
+    is_stale: bool = False  # a later time was meant, which the recorder has yet to store
 
     @property
     def is_exact(self) -> bool:
         is_probed = self.segment.summary.setup.unmap_source == "bcc"
-        return is_probed and self.timeline.is_exact(self.time_ns)
+        return is_probed and not self.is_stale and self.timeline.is_exact(self.time_ns)
 
 
 class EndedError(PerfmapdError):
@@ -33,11 +37,26 @@ class EndedError(PerfmapdError):
 def find_instant(context: Context, pid: int, at: str | None) -> Instant:
     """With no TIME: now, or the last moment at which the pid was watched."""
     segment, process, time_ns = _last(context, pid) if at is None else _at(context, pid, at)
+    tracked_ns, is_stale = segment.summary.tracked_ns, False
+    if time_ns >= tracked_ns and context.is_recording and segment is context.latest:
+        is_stale = _is_behind(context, None if at is None else time_ns)
+        time_ns = tracked_ns if at else time_ns
     if (tenancy := process.tenancy_at(time_ns)) is None:
         if not (ends := [t.until_ns for t in process.tenancies if t.until_ns <= time_ns]):
             raise _not_watched(pid, "was not being recorded at")
         raise EndedError(pid, time_ns - max(ends), max(ends) >= (process.fact.ended_ns or FOREVER))
-    return Instant(segment, process, process.timeline(tenancy, False, time_ns, time_ns), time_ns)
+    timeline = process.timeline(tenancy, False, time_ns, time_ns)
+    return Instant(segment, process, timeline, time_ns, is_stale)
+
+
+def _is_behind(context: Context, meant_ns: int | None) -> bool:
+    """Whether a running recorder has yet to store a time; or, given none, the present."""
+    tracked_ns = context.latest.summary.tracked_ns
+    if context.asked_ns:  # then it has added a note of its own
+        return min(meant_ns or FOREVER, context.asked_ns) > tracked_ns
+    if is_behind := (meant_ns or monotonic_ns() - _USUAL_LAG_NS) > tracked_ns:
+        context.notes.append(f"the recorder is behind; this holds up to mono:{tracked_ns}")
+    return is_behind
 
 
 def not_recorded(pid: int) -> PerfmapdError:
@@ -69,10 +88,9 @@ def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
         segment.close()
     else:
         raise _not_watched(pid, "was not yet being recorded at")
-    if (beyond_ns := time_ns - summary.tracked_ns) > 0:
-        if segment is not context.latest or not context.is_recording or beyond_ns > 2 * SECOND:
-            raise _not_watched(pid, f"was last recorded {spell_duration(beyond_ns)} or more before")
-        time_ns = summary.tracked_ns
+    may_follow = segment is context.latest and context.is_recording
+    if (beyond_ns := time_ns - summary.tracked_ns) > (2 * SECOND if may_follow else 0):
+        raise _not_watched(pid, f"was last recorded {spell_duration(beyond_ns)} or more before")
     if (process := Processes(segment).at(pid, time_ns)) is None:
         raise _not_watched(pid, "was not being recorded at")
     return segment, process, time_ns

@@ -27,24 +27,26 @@ class Past:
         self._lineage = instant.segment.lineage(instant.timeline.tenancy.space)
         self._recent: dict[Batch, list[Change]] = {}
 
-    def _newest_first(self) -> Iterator[Change]:
-        segment, until_ns = self._instant.segment, self._instant.time_ns
+    def _newest_first(self, until_ns: int) -> Iterator[Change]:
+        segment = self._instant.segment
         for space in self._lineage:
             for batch in reversed(segment.batches(space.id, 0, until_ns)):
                 changes = self._recent.get(batch) or segment.changes(batch)
                 if len(self._recent) < _KEPT_BATCHES:
                     self._recent[batch] = changes
                 yield from (change for change in reversed(changes) if change.time_ns <= until_ns)
-            until_ns = space.born_ns
+            until_ns = min(until_ns, space.born_ns)
 
     def origin(self, address: int) -> Origin | None:
-        """Of an address that is mapped."""
-        first = self._lineage[-1].id
-        return trace(address, self._newest_first(), lambda: self._instant.segment.memory(first))
+        segment, first = self._instant.segment, self._lineage[-1].id
+        if not (life := self._instant.timeline.holder(address, self._instant.time_ns)):
+            return None
+        changes = self._newest_first(life.mapping.born_ns)
+        return trace(address, changes, lambda: segment.memory(first))
 
     def why_unmapped(self, address: int) -> str:
         instant = self._instant
-        for change in self._newest_first():
+        for change in self._newest_first(instant.time_ns):
             if change.start <= address < change.end and change.kind in REMOVALS:
                 to = address - change.start + change.other
                 how = _HOW.get(change.kind, f" by mremap, which moved it to {to:#x}")

@@ -56,7 +56,8 @@ class Recorder:
         setup: Setup,
     ) -> None:
         self._target, self._drain = target, drain
-        self._tracker = tracker = Tracker(system.describe_machine(probe.hook if probe else None))
+        machine = system.describe_machine(probe.hook if probe else None, target.has_task_events)
+        self._tracker = tracker = Tracker(machine)
         self._tools = Tools(sampler, probe, Surveyor(drain.note, tracker, probe is not None))
         vault = VaultWriter(store.directory, config.binary_quota)
         self._collector = collector = Collector(drain, vault, setup.samples_kernel)

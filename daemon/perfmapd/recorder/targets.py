@@ -39,6 +39,7 @@ class Target:
     description = "the whole machine"
     cgroup: Cgroup | None = None
     launch: Launch | None = None
+    has_task_events = False
 
     def __init__(self) -> None:
         self.wake_fds: list[int] = []  # readable when `is_over` may have changed
@@ -123,6 +124,8 @@ def _roots(pids: set[int]) -> list[int]:
 
 class _TaskTarget(Target):
     """Events on each thread, inherited by all that it starts."""
+
+    has_task_events = True
 
     def is_over(self) -> bool:
         poller = select.poll()

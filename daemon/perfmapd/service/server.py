@@ -110,9 +110,10 @@ class Server:
             with Recording(self._directory) as recording:
                 yield status(Context(recording, self._elf, self._live.summary()))
             return
+        asked_ns = time.monotonic_ns()
         summary, behind = self._live.catch_up(parameters.get("pid"))
         with Recording(self._directory) as recording:
-            context = Context(recording, self._elf, summary, [behind] if behind else [])
+            context = Context(recording, self._elf, summary, [behind] if behind else [], asked_ns)
             if method == "Watch":
                 yield from self._watch(context, parameters, more)
                 return

@@ -14,7 +14,7 @@ _WHOLE = {
     "fork": "begins with its parent's mappings",
     "exec": "begins afresh",
     "exit": "",
-    "leave": "is no longer in the recorded cgroup",
+    "leave": "is no longer being recorded",
     "loss": "changes may be missing, until /proc has been read",
 }
 

@@ -1,0 +1,150 @@
+"""The live processes, where each of them lives, and the facts about them that wait to be told."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from perfmapd.maps.changes import EVERYTHING, Kind
+from perfmapd.maps.facts import (
+    Cause,
+    Errands,
+    Facts,
+    IdentityFact,
+    ProcessFact,
+    Tenancy,
+    ThreadName,
+)
+from perfmapd.maps.history import SpaceHistory
+from perfmapd.maps.machine import Machine
+from perfmapd.maps.mapping import FOREVER
+
+# A process is sampled for a while after its EXIT, and a setuid exec goes on living after one.
+_AFTERLIFE_NS = 5_000_000_000
+
+
+@dataclass(eq=False)
+class Process:
+    fact: ProcessFact
+    space: SpaceHistory
+    tenancy: Tenancy
+    threads: dict[int, ThreadName | None]
+    identity: IdentityFact | None = None
+    # While a snapshot is being read: the threads of which events have told since it began.
+    stirred: set[int] | None = None
+
+    def stir(self, tid: int) -> None:
+        if self.stirred is not None:
+            self.stirred.add(tid)
+
+
+class Roster:
+    def __init__(self, machine: Machine) -> None:
+        self.live: dict[int, Process] = {}  # by pid
+        self.changed_spaces: set[SpaceHistory] = set()
+        self.facts, self.errands = Facts(), Errands()
+        self.process_count = self.surprises = 0
+        self.lossy_until_ns = 0  # a space that begins before this is in doubt
+        self._machine = machine
+        self._space_count = 0
+        self._departed: OrderedDict[int, tuple[int, ProcessFact]] = OrderedDict()  # by pid
+
+    def take_facts(self) -> Facts:
+        facts, self.facts = self.facts, Facts()
+        for space in self.changed_spaces:
+            space.report(facts)
+            self.surprises, space.surprises = self.surprises + space.surprises, 0
+        self.changed_spaces.clear()
+        return facts
+
+    def checkpoint(self) -> None:
+        for process in self.live.values():
+            self.facts.processes.append(process.fact)
+            self.facts.thread_names += filter(None, process.threads.values())
+            self.facts.identities += filter(None, [process.identity])
+            self.facts.tenancies.append(process.tenancy)
+            process.space.stand_alone()
+            self.changed_spaces.add(process.space)
+
+    def number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
+        """Gives an id to a fork's copy, or to a new space that starts with this doubt."""
+        if isinstance(origin, Cause):
+            origin = SpaceHistory.fresh(self._machine, time_ns, origin)
+        self._space_count += 1
+        origin.fact = origin.fact._replace(id=self._space_count)
+        if time_ns <= self.lossy_until_ns:
+            origin.doubt(Cause.LOSS, time_ns, self.lossy_until_ns)
+        return origin
+
+    def _move_in(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> Tenancy:
+        space.tenants.append(fact.pid)
+        self.changed_spaces.add(space)
+        self.facts.tenancies.append(tenancy := Tenancy(fact.id, time_ns, space.fact.id, FOREVER))
+        return tenancy
+
+    def move_out(self, process: Process, time_ns: int) -> int:
+        time_ns = process.space.tick(time_ns)
+        process.space.tenants.remove(process.fact.pid)
+        for tid in process.threads:
+            process.space.forget_thread(tid)
+        self.facts.tenancies.append(process.tenancy._replace(until_ns=time_ns))
+        return time_ns
+
+    def rehouse(self, process: Process, space: SpaceHistory, time_ns: int) -> None:
+        process.space, process.tenancy = space, self._move_in(process.fact, space, time_ns)
+
+    def tell(self, process: Process, time_ns: int, kind: Kind) -> None:
+        process.space.present.tell(time_ns, kind, *EVERYTHING, process.fact.pid)
+        self.changed_spaces.add(process.space)
+
+    def begin(
+        self, pid: int, time_ns: int, origin: SpaceHistory | Cause, resumes: bool = False
+    ) -> Process:
+        departed = self._departed.pop(pid, None)
+        if resumes and departed:
+            fact = departed[1]._replace(ended_ns=None)
+        else:
+            self.process_count += 1
+            fact = ProcessFact(self.process_count, pid, None, None, time_ns, None, None)
+        space = self.number(origin, time_ns)
+        process = Process(fact, space, self._move_in(fact, space, time_ns), {pid: None})
+        self.live[pid] = process
+        self.facts.processes.append(fact)
+        self.errands.newcomers.add(pid)
+        return process
+
+    def find_or_begin(self, pid: int, time_ns: int) -> Process:
+        return self.live.get(pid) or self.begin(pid, time_ns, Cause.UNREAD)
+
+    def unless_departed(self, pid: int, time_ns: int) -> Process | None:
+        departed = self._departed.get(pid)
+        if departed and time_ns - departed[0] < _AFTERLIFE_NS and departed[1].ended_ns:
+            return None
+        return self.find_or_begin(pid, time_ns)
+
+    def end(
+        self, process: Process, time_ns: int, exited: bool = True, kind: Kind = Kind.EXIT
+    ) -> None:
+        self.tell(process, self.move_out(process, time_ns), kind if exited else Kind.LEFT)
+        if exited:
+            self.amend(process, ended_ns=time_ns)
+        del self.live[process.fact.pid]
+        self._departed[process.fact.pid] = (time_ns, process.fact)
+        while time_ns - next(iter(self._departed.values()))[0] > _AFTERLIFE_NS:
+            self._departed.popitem(last=False)
+
+    def amend(self, process: Process, **changes: Any) -> None:
+        if (fact := process.fact._replace(**changes)) != process.fact:
+            process.fact = fact
+            self.facts.processes.append(fact)
+
+    def name_thread(self, process: Process, tid: int, time_ns: int, comm: str) -> None:
+        known = process.threads.get(tid)
+        if known is None or known.comm != comm:
+            process.threads[tid] = name = ThreadName(process.fact.id, tid, time_ns, comm)
+            self.facts.thread_names.append(name)
+        if tid == process.fact.pid:
+            self.amend(process, comm=comm)
+
+    def identify(self, process: Process, identity: IdentityFact) -> None:
+        process.identity = identity
+        self.facts.identities.append(identity)
