@@ -8,6 +8,7 @@ hook, with the descriptors of the maps `reports`, `targets` and `missed` and the
 attachments; or else, with none, the reason it could not.
 """
 
+import ctypes
 import importlib
 import os
 import re
@@ -74,6 +75,19 @@ def can_hook_the_lock(btf: Any) -> bool:
     return os.environ.get("PERFMAPD_PROBE_HOOK") != "syscalls" and all(map(btf.has_name, needs))
 
 
+def shorten_kallsyms(btf: Any) -> None:
+    """bcc reads every kernel symbol to learn of two, which is a third of its time.
+
+    If we may, we show it a list of just those, in a mount namespace that ends with this process.
+    """
+    libc = ctypes.CDLL(None)
+    new_mounts, all_private, bind = 0x20000, ctypes.c_ulong(0x44000), ctypes.c_ulong(0x1000)
+    if not btf.has_name("BPF_FUNC_probe_read_kernel") or libc.unshare(new_mounts):
+        return
+    if libc.mount(None, b"/", None, all_private, None) == 0:
+        libc.mount(bytes(HERE / "shim/kallsyms"), b"/proc/kallsyms", None, bind, None)
+
+
 def attach(bcc: Any, program: Any, function: str, tracepoint: str) -> int:
     loaded = program.load_func(function, bcc.BPF.RAW_TRACEPOINT)
     fd = int(bcc.libbcc.lib.bpf_attach_raw_tracepoint(loaded.fd, tracepoint.encode()))
@@ -103,6 +117,7 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
     if (namespace := os.stat("/proc/self/ns/pid").st_ino) != INITIAL_PID_NAMESPACE:
         flags.append(f"-DPID_NAMESPACE={namespace}u")
     os.environ["BCC_KERNEL_SOURCE"] = str(HERE / "shim")
+    shorten_kallsyms(btf)
     program = bcc.BPF(text=(HERE / "unmaps.c").read_text(), cflags=flags)
     table = bcc.libbcc.lib.bpf_table_fd
     fds = [table(program.module, name) for name in (b"reports", b"targets", b"missed")]

@@ -72,10 +72,11 @@ INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
     return !((file ^ word(copy + AT_vm_area_struct_vm_file)) | (flags & TRACKED_FLAGS) | (file ? apart - pages_apart * PAGE_BYTES : 0));
 }
 
-// Whether it shows a file whose first byte would be at this address.
+// Whether it may be part of a System V segment that was attached at this address. Unlike most files,
+// a segment's has private data.
 INLINE int is_placed(u64 vma, u64 address) {
-    u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES;
-    return word(vma + AT_vm_area_struct_vm_start) - offset == address && word(vma + AT_vm_area_struct_vm_file);
+    u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES, file = word(vma + AT_vm_area_struct_vm_file);
+    return word(vma + AT_vm_area_struct_vm_start) - offset == address && file && word(file + AT_file_private_data);
 }
 
 // What mremap rounds lengths up to.
