@@ -8,7 +8,16 @@ import signal
 
 import pytest
 
-from harness import NO_PROBE, PIPES, kernel_map, our_map, require, require_root, wait_until
+from harness import (
+    NO_PROBE,
+    PIPES,
+    SHORT_SEGMENTS,
+    kernel_map,
+    our_map,
+    require,
+    require_root,
+    wait_until,
+)
 from oracle import Oracle, family, is_exact
 
 OPERATIONS = int(os.environ.get("PERFMAPD_OPERATIONS", 20_000))
@@ -31,18 +40,27 @@ class Chaos:
 
 def hold_to_proc(run, chaos, threads, operations=OPERATIONS, excuses_doubt=False):
     oracle = Oracle(run, excuses_doubt)
+    oracle.check(chaos.pid)
+    before = run.status()
     for checkpoint in range(operations // A_CHECKPOINT):
         if checkpoint % 16 == 15:
             chaos.do("exec", SEED * 100_000 + checkpoint)
         chaos.do("run", A_CHECKPOINT, threads)
         oracle.check(*family(chaos.pid))
+    status = run.status()
     chaos.process.stdin.close()
-    status = run.wait().status()
+    run.wait()
     oracle.check_again()
-    assert status["lost"] == 0
-    assert excuses_doubt or status["unexplained_changes"] == 0
+    assert status["lost"] == before["lost"]
+    assert excuses_doubt or status["unexplained_changes"] == before["unexplained_changes"]
     print(f"{len(oracle.moments)} maps, {oracle.doubted} doubts, {status['map_events']} events")
     return status
+
+
+def converge(oracle, chaos):
+    for pid in family(chaos.pid):
+        wait_until(lambda pid=pid: is_exact(oracle.run.ask("maps", pid)))
+    oracle.check(*family(chaos.pid))
 
 
 def launch(record, program, *arguments, **options):
@@ -54,7 +72,7 @@ def launch(record, program, *arguments, **options):
 @pytest.mark.parametrize("threads", [1, 4])
 def test_the_map_equals_the_kernels_through_every_kind_of_change(record, build, threads):
     status = hold_to_proc(*launch(record, build("chaos.c")), threads)
-    assert (status["unmap_source"], status["unmap_hook"]) == ("bcc", "lock")
+    assert (status["unmap_source"], status["unmap_hook"], status["lost"]) == ("bcc", "lock", 0)
 
 
 def test_a_32_bit_process_is_followed_as_well(record, build):
@@ -63,10 +81,16 @@ def test_a_32_bit_process_is_followed_as_well(record, build):
     hold_to_proc(*launch(record, program), threads=4, operations=OPERATIONS // 2)
 
 
-def test_so_is_one_that_was_running_already(record, build, spawn):
-    require_root()
+@pytest.mark.parametrize("target", ["--pid", "--cgroup"])
+def test_so_is_one_that_is_met_at_work_and_across_segments(record, build, spawn, cgroup, target):
     chaos = Chaos(spawn(build("chaos.c"), SEED, **PIPES))
-    run = record("--unmap-source", "bcc", "--pid", chaos.pid).begun()
+    (cgroup / "cgroup.procs").write_text(str(chaos.pid))
+    arguments = ("--unmap-source", "bcc", target, chaos.pid if target == "--pid" else cgroup)
+    run = record(*arguments, prefix=SHORT_SEGMENTS)
+    while not run.socket.exists() and run.process.poll() is None:
+        chaos.do("run", A_CHECKPOINT, 4)
+    converge(Oracle(run), chaos)
+    chaos.do("exec", SEED)  # to be rid of advice that the recorder never saw
     hold_to_proc(run, chaos, threads=4, operations=OPERATIONS // 2)
 
 
@@ -95,18 +119,15 @@ def test_with_no_probe_the_map_converges_and_never_claims_to_be_exact(record, bu
 @pytest.mark.parametrize("is_stopped", [False, True])
 def test_with_a_tiny_ring_the_loss_is_counted_and_the_map_converges(record, build, is_stopped):
     run, chaos = launch(record, build("chaos.c"), "--ring-size", "8K")
-    oracle = Oracle(run, excuses_doubt=True)
+    at_once, later = Oracle(run, excuses_doubt=True), Oracle(run)
     for _ in range(6):
         if is_stopped:
             run.process.send_signal(signal.SIGSTOP)
         chaos.do("run", 2000, 4)
         run.process.send_signal(signal.SIGCONT)
-        oracle.check(*family(chaos.pid))
-        for pid in family(chaos.pid):
-            wait_until(lambda pid=pid: is_exact(run.ask("maps", pid)))
-        doubted = oracle.doubted
-        oracle.check(*family(chaos.pid))
-        assert oracle.doubted == doubted
+        at_once.check(chaos.pid)
+        converge(later, chaos)
     chaos.process.stdin.close()
     assert run.wait().status()["lost_by_cause"]["map_ring"] > 0
-    oracle.check_again()
+    at_once.check_again()
+    later.check_again()

@@ -105,6 +105,13 @@ def test_two_that_shared_a_space_before_the_recording_see_each_others_changes(re
     finish(run, puppet, oracle)
 
 
+def test_one_that_shares_its_space_with_an_outsider_is_never_exact(record, puppet):
+    require_root()
+    run = record("--pid", partner := puppet.do("share")).begun()
+    assert our_map(rows := run.ask("maps", partner)) == kernel_map(partner)
+    assert not is_exact(rows)
+
+
 def test_a_process_in_a_pid_namespace_below_ours_is_known_by_our_pid_for_it(record, build):
     require_root()
     run = record("--", "unshare", "--pid", "--fork", build("puppet.c"), **PIPES)

@@ -3,6 +3,8 @@
 from perfmapd.maps.facts import Cause, Doubt
 from perfmapd.maps.mapping import FOREVER
 
+_INCURABLE = {Cause.UNPROBED, Cause.SHARED}
+
 
 class Doubts:
     __slots__ = ("_ended", "open", "unsure_until_ns")
@@ -12,6 +14,10 @@ class Doubts:
         self.unsure_until_ns = 0  # a snapshot begun before this settles no loss or surprise
         self._ended: list[tuple[Cause, int, int]] = []
 
+    @property
+    def want_snapshot(self) -> bool:
+        return bool(self.open and self.open.keys() - _INCURABLE)
+
     def add(self, cause: Cause, since_ns: int, until_ns: int = 0) -> None:
         if (known_ns := self.open.setdefault(cause, since_ns)) > since_ns:
             self._ended.append((cause, since_ns, known_ns))
@@ -19,7 +25,7 @@ class Doubts:
 
     def inherit(self, parent: "Doubts", time_ns: int) -> None:
         for cause in parent.open:
-            self.open.setdefault(cause, time_ns)
+            self.open.setdefault(Cause.UNEXPLAINED if cause is Cause.SHARED else cause, time_ns)
         self.unsure_until_ns = max(self.unsure_until_ns, parent.unsure_until_ns)
 
     def settle(self, cause: Cause, time_ns: int) -> None:

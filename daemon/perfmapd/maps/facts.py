@@ -71,6 +71,7 @@ class Cause(StrEnum):
     LOADING = "loading"  # exec has not finished
     UNEXPLAINED = "unexplained"  # it changed in a way that the events do not account for
     UNPROBED = "unprobed"  # the probe had no room for the process
+    SHARED = "shared"  # with a process that is not recorded
     LOSS = "loss"  # events were lost
 
 

@@ -24,7 +24,7 @@ class SpaceHistory:
         self.tenants: list[int] = []  # the pids that use it, the longest first
         self.surprises = 0  # changes that were noticed but not explained
         self.is_unchecked = True  # something was mapped since the last snapshot began
-        self._machine = machine
+        self._machine, self._infers_unmaps = machine, not machine.hook
         self._loader: Loader | None = None
         self._survey: Survey | None = None
         self._verified_ns = space.now  # when our size last agreed with the kernel's
@@ -84,17 +84,17 @@ class SpaceHistory:
 
     def on_mmap(self, event: events.Mmap) -> None:
         space, mapping = self.present, event[3]
-        if mapping[5] > space.now:
-            space.now = mapping[5]
+        if (time_ns := mapping[5]) > space.now:
+            space.now = time_ns
         else:
-            mapping = mapping._replace(born_ns=self.tick(mapping[5]))
+            mapping = mapping._replace(born_ns=self.tick(time_ns))
         self.is_unchecked = True
         if self._loader:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):
             mapping = self._fulfil(expected, mapping)
         else:
-            if not self._machine.hook:
+            if self._infers_unmaps:
                 self._infer_unmap(mapping)
             space.report(mapping)
         if self._survey or self._races.calls:

@@ -66,38 +66,42 @@ class AddressSpace:
     def report(self, mapping: Mapping, kind: Kind = _MMAP) -> None:
         """The kernel reports the whole merged VMA, so only the gaps in it are new memory."""
         start, end, offset, perms, backing, time_ns, _ = mapping
-        old = self.mappings.swap(start, end, mapping, self._remnant)
         self._begun.append(mapping)
-        if not old:
-            self._add(start, end, mapping, kind)
-            return
-        self._ended.append((time_ns, old))
-        at = start
+        if old := self.mappings.swap(start, end, mapping, self._remnant):
+            self._ended.append((time_ns, old))
+        at, device = start, backing[0]
         for part in old:
             low, high, its_offset, its_perms, its_backing, _, _ = part
-            if backing[0]:
-                is_same = its_backing[:2] == backing[:2] and its_offset - low == offset - start
-                is_same = is_same and not (its_perms ^ perms) & SHARED
-            else:
-                is_same = not its_backing[0]
-            low, high = low if low > start else start, high if high < end else end
-            if not is_same:
-                self.size -= high - low
-                self.memory.remove(low, high)
-                how = Kind.MISSING if kind is Kind.FOUND else _REPLACED
-                self._changes.append((time_ns, how, low, high, 0, part))
+            if (device or its_backing[0]) and (
+                its_offset - low != offset - start
+                or its_backing[:2] != backing[:2]
+                or (its_perms ^ perms) & SHARED
+            ):
+                self._displace(part, max(low, start), min(high, end), time_ns, kind)
                 continue
             if at < low:
-                if backing is STACK and at == start and kind is _MMAP:
-                    self._add(at, low, mapping, Kind.STACK_GREW)
-                    self.memory.advise_like(at, low, low)
-                else:
-                    self._add(at, low, mapping, kind)
-            if its_perms != perms:
-                self._changes.append((time_ns, _MPROTECT, low, high, 0, mapping))
+                self._add_below(at, low, mapping, kind)
             at = high
+            if its_perms != perms:
+                low, high = low if low > start else start, high if high < end else end
+                self._changes.append((time_ns, _MPROTECT, low, high, 0, mapping))
         if at < end:
-            self._add(at, end, mapping, kind)
+            self.size += end - at
+            self.memory.add(at, end, time_ns)
+            self._changes.append((time_ns, kind, at, end, 0, mapping))
+
+    def _displace(self, part: Mapping, start: int, end: int, time_ns: int, kind: Kind) -> None:
+        self.size -= end - start
+        self.memory.remove(start, end)
+        how = Kind.MISSING if kind is Kind.FOUND else _REPLACED
+        self._changes.append((time_ns, how, start, end, 0, part))
+
+    def _add_below(self, start: int, end: int, mapping: Mapping, kind: Kind) -> None:
+        if mapping[4] is STACK and kind is _MMAP:
+            self._add(start, end, mapping, Kind.STACK_GREW)
+            self.memory.advise_like(start, end, end)
+        else:
+            self._add(start, end, mapping, kind)
 
     def _add(self, start: int, end: int, mapping: Mapping, kind: Kind) -> None:
         time_ns = mapping[5]
@@ -105,7 +109,7 @@ class AddressSpace:
         self.memory.add(start, end, time_ns)
         self._changes.append((time_ns, kind, start, end, 0, mapping))
 
-    def unmap(self, start: int, end: int, kind: Kind, shift: int | None = None) -> None:
+    def unmap(self, start: int, end: int, kind: Kind, shift: int = 0) -> None:
         """A `shift` says how far the memory has moved."""
         if start >= end or not (old := self.mappings.swap(start, end, None, self._remnant)):
             return
@@ -115,18 +119,20 @@ class AddressSpace:
         # One change for each unbroken run of pages.
         only: Mapping | None = old[0]
         low, high = old[0][0], old[0][1]
-        low = low if low > start else start
-        for part in old[1:] if high < end else ():
-            if part[0] == high:
-                only = None
-            else:
-                self.size -= high - low
-                self._changes.append((now, kind, low, high, low + shift if shift else 0, only))
-                low, only = part[0], part
-            high = part[1]
+        if low < start:
+            low = start
+        if high < end:
+            for part in old[1:]:
+                if part[0] == high:
+                    only = None
+                else:
+                    self.size -= high - low
+                    self._changes.append((now, kind, low, high, shift and low + shift, only))
+                    low, only = part[0], part
+                high = part[1]
         high = high if high < end else end
         self.size -= high - low
-        self._changes.append((now, kind, low, high, low + shift if shift else 0, only))
+        self._changes.append((now, kind, low, high, shift and low + shift, only))
 
     def parts(self, start: int, end: int) -> list[Mapping]:
         """The mappings in a range, cut to it."""

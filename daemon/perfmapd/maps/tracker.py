@@ -89,11 +89,7 @@ class Tracker:
 
     def doubted_pids(self) -> set[int]:
         """Those whose maps should be read from /proc."""
-        return {
-            pid
-            for pid, process in self._live.items()
-            if (causes := process.space.doubts.open) and causes.keys() != {Cause.UNPROBED}
-        }
+        return {pid for pid, process in self._live.items() if process.space.doubts.want_snapshot}
 
     def tenants(self, pid: int) -> list[int]:
         """The pids that use this one's address space, the longest first."""
@@ -263,6 +259,8 @@ class Tracker:
         space: SpaceHistory | None = None
         if host and host.space is not process.space and self._machine.hook:
             space = host.space
+        elif event.shares_with and not host:
+            process.space.doubts.add(Cause.SHARED, process.tenancy.since_ns)
         elif event.shares_with == 0 and process.space.tenants[0] != event.pid:
             space = self._roster.number(Cause.UNREAD, event.time_ns)
         if space:

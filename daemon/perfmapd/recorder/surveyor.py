@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from graphlib import TopologicalSorter
 
 from perfmapd.kernel import proc
 from perfmapd.maps.facts import Errands
@@ -67,7 +68,7 @@ class Surveyor:
         except PermissionError:
             self._refused[pid] = time.monotonic()
         else:
-            sharing = self._sharing(pid, stat.parent_pid)
+            sharing = self._sharing(pid, stat.parent_pid) if maps else None  # or a kernel thread
             self._send(
                 journal.snapshot_note(pid, maps, threads, stat.heap, stat.stack_top, sharing)
             )
@@ -82,8 +83,10 @@ class Surveyor:
         return None if shares is None else other if shares else 0
 
     def meet(self, pids: Iterable[int], resumed: bool = False) -> None:
-        for pid in pids:
-            if proc.is_alive(pid):
+        """Parents first, since a child may share its parent's space."""
+        parents = {pid: [proc.parent_of(pid) or 0] for pid in pids}
+        for pid in TopologicalSorter(parents).static_order():
+            if pid in parents and proc.is_alive(pid):
                 self.look(pid, resumed)
                 self.identify(pid)
 
