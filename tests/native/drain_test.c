@@ -207,6 +207,14 @@ static void a_thread_with_two_sets_of_events_is_sampled_once(void) {
     expect_samples(100);
 }
 
+static void its_map_events_are_kept_once_though_they_may_be_alike(void) {
+    for (uint64_t time = 1; time <= 100; time++)
+        for (uint64_t id = 7; id <= 8; id++)
+            assert(publish(MAP_RING, PERF_RECORD_EXIT, 0, (uint64_t[]){0, 5, 6, time, 0, time, id}, 7));
+    flush();
+    assert(each_entry(PM_EXIT, NULL) == 100);
+}
+
 static void births_are_told_once_and_only_while_watched(void) {
     uint64_t fork_of_21_by_20[] = {0, 5ull | 5ull << 32, 21ull | 20ull << 32, 1, 0, 1, 7};
     assert(!pm_drain_watch_births(drain, true) && publish(MAP_RING, PERF_RECORD_FORK, 0, fork_of_21_by_20, 7));
@@ -273,6 +281,7 @@ int main(int argc, char **argv) {
         CASE(losses_are_counted_and_journalled),
         CASE(a_failed_write_is_counted),
         CASE(a_thread_with_two_sets_of_events_is_sampled_once),
+        CASE(its_map_events_are_kept_once_though_they_may_be_alike),
         CASE(births_are_told_once_and_only_while_watched),
         CASE(garbage_in_a_ring_harms_nothing),
         CASE(a_damaged_block_of_samples_harms_nothing),

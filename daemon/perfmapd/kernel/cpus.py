@@ -25,12 +25,8 @@ class CpuWatch:
         now_ns = time.monotonic_ns()
         online = {cpu: _generation(cpu) for cpu in system.online_cpus()}
         self._latest = (now_ns, online)
-        arrived = [
-            cpu for cpu, generation in online.items() if self._covered.get(cpu) != generation
-        ]
-        if not arrived:
-            self.accept()
-        return arrived
+        return [cpu for cpu, generation in online.items() if self._covered.get(cpu) != generation]
 
     def accept(self) -> None:
+        """Those that `arrivals` last saw are all covered."""
         self.checked_ns, self._covered = self._latest

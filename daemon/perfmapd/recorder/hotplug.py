@@ -23,15 +23,17 @@ class Hotplug:
         self.arrivals = 0
         self._config, self._target, self._tools, self._live = config, target, tools, live
         self._watch = CpuWatch(tools.sampler.plan.cpus)
+        self._is_whole = True  # false from the closing of the events until all are open again
 
     def check_if_due(self) -> None:
         if time.monotonic_ns() - self._watch.checked_ns >= _CHECK_NS:
             self.check()
 
     def check(self) -> None:
-        if not (arrived := self._watch.arrivals()):
+        if not (arrived := self._watch.arrivals()) and self._is_whole:
+            self._watch.accept()
             return
-        tools, since_ns = self._tools, self._watch.checked_ns
+        tools, since_ns, self._is_whole = self._tools, self._watch.checked_ns, False
         try:
             tools.sampler.start_over(make_plan(self._config))
             if tools.probe:
@@ -42,6 +44,7 @@ class Hotplug:
                 raise
         else:
             self._watch.accept()
-            self.arrivals += len(arrived)
-            log.info(f"recording goes on with CPU {', '.join(map(str, arrived))}, now online")
+            self.arrivals += len(arrived) or 1
+            self._is_whole = True
+            log.info("a CPU has come online, so the events were opened again")
         tools.surveyor.was_blind(since_ns)
