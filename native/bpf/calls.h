@@ -1,12 +1,25 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Which system call a task is in, and with what arguments, for each ABI.
+// What is known of a call, and how to read it from a task's registers in each ABI.
 #pragma once
 
 #include "tasks.h"
 
 // KNOWN calls never take memory away. OTHER is all the rest, and page faults.
 enum { OTHER, MUNMAP, MREMAP, BRK, SHMDT, MMAP, MADVISE, CLONE, IO_DESTROY, KNOWN };
+
+// What is reported. The same values as PM_UNMAPPED and those after it in perfmapd.h.
+// docs/format.md explains them.
+enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING };
+
+// A call under way, and how things stood when it began.
+struct call {
+    u64 mm, args[5], total;
+    u64 mark;   // mmap: the number of mappings. brk: the break. mremap: of the target's mapping
+    u64 found;  // mremap: the start of the room that the kernel found for it
+    u32 name;
+    u32 is_hopeless;  // mremap: it can neither move nor grow anything
+};
 
 #define CLONE3 435  // in every ABI, like the next
 #define MAP_FIXED 0x10

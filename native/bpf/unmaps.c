@@ -16,27 +16,14 @@
 #define BPF_LICENSE GPL
 
 #include "calls.h"
+#include "mremap.h"
 #include "vmas.h"
 
-// The same values as PM_UNMAPPED and those after it in perfmapd.h. docs/format.md explains them.
-enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING };
-
-enum { MREMAP_MAYMOVE = 1, MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4, MADV_DONTFORK = 10, MADV_DOFORK = 11 };
-
-#define LONGEST_WALK 32  // mappings and holes. The verifier walks each turn of the loop
+enum { MADV_DONTFORK = 10, MADV_DOFORK = 11 };
 
 struct report {
     u16 kind, flags;
     u32 values[10];  // five u64, split because perf aligns raw data to four bytes only
-};
-
-// A call under way, and how things stood when it began.
-struct call {
-    u64 mm, args[5], total;
-    u64 mark;   // mmap: the number of mappings. brk: the break. mremap: of the target's mapping
-    u64 found;  // mremap: the start of the room that the kernel found for it
-    u32 name;
-    u32 is_hopeless;  // mremap: it can neither move nor grow anything
 };
 
 BPF_PERF_OUTPUT(reports);
@@ -74,19 +61,6 @@ static void send(void *ctx, u16 kind, u16 flags, u64 *values) {
         send(ctx, kind, flags, values_);         \
     } while (0)
 
-static void begin_mremap(struct call *call) {
-    struct place source = place_of(call->mm, call->args[0]);
-    u64 rest = (source.vma ? page_size_of(source.vma) : PAGE_BYTES) - 1;
-    call->args[1] += -call->args[1] & rest;
-    call->args[2] += -call->args[2] & rest;
-    u64 start = call->args[0], length = call->args[1], new_length = call->args[2], flags = call->args[3], to = call->args[4];
-    call->is_hopeless = !source.vma || start & (PAGE_BYTES - 1) || !new_length || flags > 7;
-    if (!(flags & (MREMAP_FIXED | MREMAP_DONTUNMAP))) return;
-    call->is_hopeless |= !(flags & MREMAP_MAYMOVE) || to & (PAGE_BYTES - 1) || (flags & MREMAP_DONTUNMAP && length != new_length);
-    call->is_hopeless |= start + length > to && to + new_length > start;
-    call->mark = mark_of(place_of(call->mm, to));
-}
-
 static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
     struct call call = {};
     u64 *args = call.args;
@@ -120,81 +94,6 @@ static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
     if (!is_steady(mm)) SEND(CALLING, name, 0);
     call.total = total_of(mm);
     if (calls.update(&task, &call)) count_miss();
-}
-
-// How much of a MREMAP_DONTUNMAP was done, going by what is now at its target. More than all, if that is too far to look.
-static u64 copied_length(u64 mm, u64 start, u64 length, u64 to) {
-    u64 done = 0;
-    ROLLED for (int i = 0; i < LONGEST_WALK; i++) {
-        struct place source = place_of(mm, start + done);
-        if (source.vma) {
-            struct place copy = place_of(mm, to + done);
-            if (!copy.vma || !looks_alike(source.vma, copy.vma, to - start)) return done;
-            if (copy.end - to < length && copy.end - to < source.end - start) return done;
-        }
-        done = source.end - start;
-        if (done >= length) return length;
-    }
-    return ~0ull;
-}
-
-// Nothing of a segment that was attached at `start` is left below the address that this returns.
-static u64 first_remains(u64 mm, u64 start) {
-    u64 at = start;
-    ROLLED for (int i = 0; i < LONGEST_WALK; i++) {
-        struct place place = place_of(mm, at);
-        if (place.end <= at || (place.vma && is_placed(place.vma, start))) break;
-        at = place.end;
-    }
-    return at;
-}
-
-// Returns the kind of report, or 0 if nothing moved. `result` is 0 unless it is known to be success.
-static u16 finish_mremap(struct call *call, struct place source, s64 growth, u64 result, u64 *values, u16 *is_unsure) {
-    u64 start = call->args[0], length = call->args[1], new_length = call->args[2], flags = call->args[3];
-    u64 to = call->found ? call->found : call->args[4];
-    int is_copy = flags & MREMAP_DONTUNMAP || !length;
-    if (!(flags & MREMAP_FIXED) && new_length < length) {
-        values[0] = start + new_length, values[1] = start + length;
-        return result || (UNDER_LOCK && growth < 0) ? UNMAPPED : 0;
-    }
-    if (result) {
-        to = result;
-    } else if (call->is_hopeless) {
-        return 0;
-    } else if (!call->found && !(flags & (MREMAP_FIXED | MREMAP_DONTUNMAP))) {
-        if (!UNDER_LOCK || growth <= 0 || !source.vma || source.end < start + new_length) return 0;
-        to = start;
-    } else {
-        struct place target = place_of(call->mm, to);
-        if (!target.end) return 0;
-        if (call->found) {
-            if (growth <= 0) return 0;
-            // It asks for more room than it needs when it wants to align to a huge page.
-            if (!target.vma) to = target.end;
-        } else if (!target.vma) {  // it failed, perhaps after clearing the way
-            values[0] = to, values[1] = target.end;
-            return growth < 0 ? UNMAPPED : 0;
-        } else if (is_copy != (source.vma != 0)) {
-            return 0;
-        } else if (is_copy && !looks_alike(source.vma, target.vma, to - start)) {
-            return 0;  // it only split the target, and then met a seal
-        } else {
-            u64 first = source.end - start;  // the size of its first mapping, or of the hole that it left
-            if (first < length && length == new_length) {
-                // From Linux 6.17 it may move several mappings, and fail after some.
-                u64 done = is_copy ? copied_length(call->mm, start, length, to) : first;
-                if (!done) return 0;
-                *is_unsure = done > length;
-                if (done < length) length = new_length = done;
-            } else if (is_copy && target.end - to < new_length) {
-                return 0;
-            }
-            if (is_copy && length <= first && mark_of(target) == call->mark && !(UNDER_LOCK && growth)) return 0;
-        }
-    }
-    values[0] = start, values[1] = length, values[2] = to, values[3] = new_length;
-    return MOVED;
 }
 
 // `result` is for the system calls' hooks alone.

@@ -7,6 +7,7 @@
 #include "tasks.h"
 
 #define HUGETLBFS_MAGIC 0x958458f6
+#define LONGEST_WALK 32  // mappings and holes. The verifier walks each turn of a loop
 #define TRACKED_FLAGS 0x20087  // VM_READ, VM_WRITE, VM_EXEC, VM_MAYSHARE and VM_DONTCOPY
 
 // A mapping, or else the hole that reaches up to `end`. All zeros if the tree made no sense.
@@ -77,6 +78,17 @@ INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
 INLINE int is_placed(u64 vma, u64 address) {
     u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES, file = word(vma + AT_vm_area_struct_vm_file);
     return word(vma + AT_vm_area_struct_vm_start) - offset == address && file && word(file + AT_file_private_data);
+}
+
+// Nothing of a segment that was attached at `start` is left below the address that this returns.
+INLINE u64 first_remains(u64 mm, u64 start) {
+    u64 at = start;
+    ROLLED for (int i = 0; i < LONGEST_WALK; i++) {
+        struct place place = place_of(mm, at);
+        if (place.end <= at || (place.vma && is_placed(place.vma, start))) break;
+        at = place.end;
+    }
+    return at;
 }
 
 // What mremap rounds lengths up to.

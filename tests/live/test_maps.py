@@ -154,6 +154,13 @@ def test_calls_that_fail_at_the_limit_on_mappings_change_nothing(watched):
     Oracle(run).check(puppet.pid)
 
 
+def test_a_child_has_an_aio_ring_only_if_the_kernel_lets_it(watched):
+    run, puppet = watched
+    assert puppet.do("aio")
+    Oracle(run).check(puppet.pid, puppet.do("fork"))
+    assert run.status()["unexplained_changes"] == 0
+
+
 def test_advice_from_before_the_recording_is_noticed_in_the_child(record, puppet):
     require_root()
     start = puppet.do("mmap", 0, 4 * PAGE, RW)

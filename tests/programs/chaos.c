@@ -176,12 +176,9 @@ static void advise(struct actor *a) {
     if (!may_be_sealed && !may_split_huge) madvise((void *)start, ragged(a, size), advice[below(a, 6)]);
 }
 
-// Some kernels keep its ring from a child, with no advice from us, so no fork may meet it either.
 static void use_aio(void) {
     word ring = 0;
-    hold_forks();
     if (!syscall(SYS_io_setup, 8, &ring)) syscall(SYS_io_destroy, ring);
-    allow_forks();
 }
 
 static void seal(word at) {

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -112,7 +113,7 @@ static void *obey(void *unused) {
         ON("mprotect") result = mprotect((void *)a, b, c);
         ON("mremap") result = (long)mremap((void *)a, b, c, MREMAP_MAYMOVE | (d ? MREMAP_FIXED : 0), d);
         ON("madvise") result = madvise((void *)a, b, c);
-        ON("mseal") result = syscall(462, a, b, 0);
+        ON("aio") syscall(SYS_io_setup, 8, &result);
         ON("fill") result = fill();
         ON("exec") printf("0\n"), fflush(stdout), execl(path, path, NULL);
         ON("thread-exec") {

@@ -25,7 +25,7 @@ class Kind(IntEnum):
     STACK_GREW = 12
     SHMDT = 13
     KERNEL_UNMAPPED = 14  # by the ELF loader, io_destroy, or a call that then failed
-    WITHHELD = 15  # from a child, by MADV_DONTFORK
+    WITHHELD = 15  # from a child, by MADV_DONTFORK or by the kernel
     FOUND = 16  # in /proc
     MISSING = 17  # from /proc
     FORK = 18  # from here on, of the whole space; `other` is the pid, where it is of one process

@@ -13,6 +13,7 @@ from perfmapd.maps.survey import Move, Survey
 
 _EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting to hear that it has ended
 _SMALLEST_PAGE = 4096
+_UNINHERITED = (b"/[aio]", b"anon_inode:[perf_event]")  # what a kernel may keep from a child
 _BRK_SHRANK = Kind.BRK_SHRANK
 
 
@@ -266,10 +267,16 @@ class SpaceHistory:
         return child
 
     def on_forked(self, event: events.Forked) -> None:
-        """For the child. Its break was copied before the lock was taken, so it may be stale."""
-        if event.heap_end and self.present.heap[1] not in (0, event.heap_end):
-            self.tick(self.present.now)
-            self.present.move_break(event.heap_end)
+        """For the child."""
+        space = self.present
+        if event.total and (excess := space.size - self._skew - event.total) > 0:
+            rings = [m[:2] for m in space.mappings if m.backing.path.startswith(_UNINHERITED)]
+            for start, end in rings if _size(rings) == excess else ():
+                space.unmap(start, end, Kind.WITHHELD)
+        # Its break was copied before the lock was taken, so it may be stale.
+        if event.heap_end and space.heap[1] not in (0, event.heap_end):
+            self.tick(space.now)
+            space.move_break(event.heap_end)
         self.verify(event.total)
 
     def forget_thread(self, tid: int) -> None:

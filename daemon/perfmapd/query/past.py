@@ -16,7 +16,7 @@ _HOW = {
     Kind.BRK_SHRANK: " by brk",
     Kind.SHMDT: " by shmdt",
     Kind.KERNEL_UNMAPPED: " by the kernel",
-    Kind.WITHHELD: ", at the fork: it was marked MADV_DONTFORK",
+    Kind.WITHHELD: ", at the fork: it was withheld from the child",
     Kind.MISSING: ", or sooner: that is when /proc no longer showed it",
 }
 
