@@ -191,13 +191,13 @@ def test_watch_shows_changes_as_they_happen_until_the_end(record, build, spawn, 
 
 def test_the_stock_client_can_watch_and_one_that_leaves_frees_its_place(record, puppet):
     run = record(*NO_PROBE, "--pid", puppet.pid).begun()
-    threads = len(os.listdir(f"/proc/{run.process.pid}/task"))
     with varlink.Client(f"unix:{run.socket}") as client, client.open("io.perfmapd") as service:
         replies = service.Watch(_more=True)
         assert next(replies)["rows"] == []
         start = puppet.do("mmap", 0, PAGE, RX)
         assert brief(next(replies)["rows"], start) == [("mmap", 0, 1)]
-    wait_until(lambda: len(os.listdir(f"/proc/{run.process.pid}/task")) == threads)
+        threads = set(os.listdir(f"/proc/{run.process.pid}/task"))
+    wait_until(lambda: threads - set(os.listdir(f"/proc/{run.process.pid}/task")))
 
 
 def test_what_cannot_be_told_or_watched_is_refused(record, puppet):
