@@ -14,6 +14,7 @@ import tracemalloc
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from perfmapd.maps import events
 from perfmapd.maps.changes import Kind
@@ -29,6 +30,25 @@ LIBRARY = Backing(8, 1, b"/usr/lib/library.so")
 SETUP = Setup("", "", "", "", "", None, [], None, None, "fp", False, "bcc", "lock", "")
 
 Events = list[events.Event]
+
+
+class Case(NamedTuple):
+    name: str
+    live: int
+    work: str  # a method of Script
+    events: int = EVENTS
+    stores: bool = False
+
+
+CASES = [
+    Case("mmap and munmap, apart", 60_000, "apart"),
+    Case("mmap that merges, and munmap", 60_000, "merging"),
+    Case("mprotect, split and merge", 60_000, "protecting"),
+    Case("holes in one merged mapping", 60_000, "in_one"),
+    *(Case("a third each of the first three", n, "mixed") for n in (600, 6000, 60_000, 600_000)),
+    Case("the same, stored in the index", 60_000, "mixed", stores=True),
+    *(Case("mmap, munmap, fork and exit", n, "forks", 2 * A_COMMIT) for n in (600, 60_000)),
+]
 
 
 class Script:
@@ -140,7 +160,7 @@ def tracker_rate(live: int, work: str, count: int = EVENTS, stores: bool = False
     return rate
 
 
-def plain_rate(live: int, work: str, count: int = EVENTS) -> float:
+def plain_rate(live: int, work: str, count: int) -> float:
     starts: list[int] = []
     found: list[Mapping] = []
 
@@ -175,27 +195,18 @@ def megabytes(live: int, count: int) -> float:
 def main() -> None:
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 5
     gc.set_threshold(50_000)  # as in the recorder
-
-    def row(name: str, live: int, work: str, count: int = EVENTS, stores: bool = False) -> None:
-        pairs = [
-            (tracker_rate(live, work, count, stores), plain_rate(live, work, count))
-            for _ in range(runs)
-        ]
-        ours, plain = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-        spread = f"({min(pairs)[0]:,.0f} to {max(pairs)[0]:,.0f})"
-        beside = "" if work == "in_one" else f"{plain:12,.0f}{ours / plain:8.2f}"
-        print(f"{name:34}{live:9,}{ours:10,.0f} {spread:22}{beside}", flush=True)
+    results: dict[Case, list[tuple[float, float]]] = {case: [] for case in CASES}
+    for _ in range(runs):  # in turns, so that a slow spell of the machine's falls on all alike
+        for case, pairs in results.items():
+            ours = tracker_rate(case.live, case.work, case.events, case.stores)
+            pairs.append((ours, plain_rate(case.live, case.work, 2 * A_COMMIT)))
 
     print(f"{'events a second':34}{'live':>9}{'tracker':>10}{'':23}{'plain list':>12}{'ratio':>8}")
-    row("mmap and munmap, apart", 60_000, "apart")
-    row("mmap that merges, and munmap", 60_000, "merging")
-    row("mprotect, split and merge", 60_000, "protecting")
-    row("holes in one merged mapping", 60_000, "in_one")
-    for live in (600, 6000, 60_000, 600_000):
-        row("a third each of the first three", live, "mixed")
-    row("the same, stored in the index", 60_000, "mixed", stores=True)
-    for live in (600, 60_000):
-        row("mmap, munmap, fork and exit", live, "forks", 2 * A_COMMIT)
+    for case, pairs in results.items():
+        ours, plain = (statistics.median(rates) for rates in zip(*pairs, strict=True))
+        spread = f"({min(pairs)[0]:,.0f} to {max(pairs)[0]:,.0f})"
+        beside = "" if case.work == "in_one" else f"{plain:12,.0f}{ours / plain:8.2f}"
+        print(f"{case.name:34}{case.live:9,}{ours:10,.0f} {spread:22}{beside}", flush=True)
     print(f"\n{'memory':34}{'live':>9}{'MB':>10}")
     for live, count in ((6000, 100_000), (6000, 1_000_000), (60_000, 100_000), (60_000, 1_000_000)):
         print(f"{f'after {count:,} events':34}{live:9,}{megabytes(live, count):10.1f}", flush=True)
