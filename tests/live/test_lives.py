@@ -5,6 +5,7 @@ import shutil
 from mmap import PROT_READ
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import (
@@ -39,6 +40,8 @@ def finish(run, puppet, oracle):
 def test_a_process_whose_leader_has_exited_is_followed_through_an_exec(watched, build):
     (run, puppet), oracle = watched, Oracle(watched[0])
     puppet.do("hand-over")
+    # On its way out the leader loads a library.
+    wait_until(lambda: psutil.Process(puppet.pid).status() == psutil.STATUS_ZOMBIE)
     punch(puppet)
     oracle.check(puppet.pid)
     puppet.do("thread-exec", 0, 0, 0, 0, build("puppet.c", "-no-pie"))
