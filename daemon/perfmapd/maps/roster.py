@@ -92,6 +92,13 @@ class Roster:
     def rehouse(self, process: Process, space: SpaceHistory, time_ns: int) -> None:
         process.space, process.tenancy = space, self._move_in(process.fact, space, time_ns)
 
+    def start_afresh(self, process: Process, time_ns: int, doubt: Cause) -> int:
+        """Moves it to an empty space, as exec does, and returns the moment of the move."""
+        time_ns = self.move_out(process, time_ns)
+        self.rehouse(process, self.number(doubt, time_ns), time_ns)
+        self.errands.newcomers.add(process.fact.pid)
+        return time_ns
+
     def tell(self, process: Process, time_ns: int, kind: Kind) -> None:
         process.space.present.tell(time_ns, kind, *EVERYTHING, process.fact.pid)
         self.changed_spaces.add(process.space)

@@ -14,6 +14,11 @@ _new_tuple = tuple.__new__
 _MOST_STRANGERS = 32  # how far to look for more of a segment than the kernel has detached
 
 
+def parts_of(mappings: Ranges[Mapping], start: int, end: int) -> list[Mapping]:
+    """The mappings in a range, cut to it."""
+    return [m.cut_to(max(m.start, start), min(m.end, end)) for m in mappings.within(start, end)]
+
+
 class AddressSpace:
     """Each change happens at `now`. The past waits for `take_news`, then is forgotten.
 
@@ -135,11 +140,7 @@ class AddressSpace:
         self._changes.append((now, kind, low, high, shift and low + shift, only))
 
     def parts(self, start: int, end: int) -> list[Mapping]:
-        """The mappings in a range, cut to it."""
-        return [
-            mapping.cut_to(max(mapping.start, start), min(mapping.end, end))
-            for mapping in self.mappings.within(start, end)
-        ]
+        return parts_of(self.mappings, start, end)
 
     def segment_at(self, address: int, size: int) -> list[tuple[int, int]]:
         """What is left of a System V segment that was attached there, and is at least this size."""

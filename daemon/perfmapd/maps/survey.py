@@ -7,7 +7,7 @@ from perfmapd.maps.changes import Kind
 from perfmapd.maps.events import Snapshot
 from perfmapd.maps.mapping import HEAP, Mapping
 from perfmapd.maps.ranges import Ranges
-from perfmapd.maps.space import AddressSpace
+from perfmapd.maps.space import AddressSpace, parts_of
 
 _LONGEST_LOG = 200_000
 
@@ -79,7 +79,6 @@ class Survey:
 
 
 def _shows(truth: Ranges[Mapping], move: Move, shift: int) -> bool:
-    start, end = move.start + shift, move.end + shift
-    found = (m.cut_to(max(m.start, start), min(m.end, end)) for m in truth.within(start, end))
+    found = parts_of(truth, move.start + shift, move.end + shift)
     seen = [(m.start - shift, m.end - shift, m.offset, m.perms, m.backing[:2]) for m in found]
     return bool(seen) and seen == [(*m[:4], m.backing[:2]) for m in move.parts]

@@ -177,11 +177,9 @@ class Tracker:
         time_ns = event.time_ns
         if process := self._live.get(event.pid):
             is_unprobed = Cause.UNPROBED in process.space.doubts.open
-            time_ns = self._roster.move_out(process, time_ns)
-            self._roster.rehouse(process, self._roster.number(Cause.LOADING, time_ns), time_ns)
+            time_ns = self._roster.start_afresh(process, time_ns, Cause.LOADING)
             if is_unprobed:
                 process.space.doubts.add(Cause.UNPROBED, time_ns)
-            self._roster.errands.newcomers.add(event.pid)
         else:
             process = self._roster.begin(event.pid, time_ns, Cause.LOADING, resumes=True)
         self._roster.tell(process, time_ns, Kind.EXEC)
@@ -196,11 +194,9 @@ class Tracker:
             process.space.on_loaded(event)
             self._roster.changed_spaces.add(process.space)
         else:  # the exec began unseen
-            time_ns = self._roster.move_out(process, event.time_ns)
-            self._roster.rehouse(process, self._roster.number(Cause.UNREAD, time_ns), time_ns)
+            time_ns = self._roster.start_afresh(process, event.time_ns, Cause.UNREAD)
             self._roster.tell(process, time_ns, Kind.EXEC)
             process.threads, process.stirred = {event.pid: None}, None
-            self._roster.errands.newcomers.add(event.pid)
 
     def _on_rename(self, event: events.Rename) -> None:
         process = self._roster.find_or_begin(event.pid, event.time_ns)
