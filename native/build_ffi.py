@@ -17,7 +17,7 @@ builder.set_source(
     sources=sorted(map(str, NATIVE.glob("*.c"))),
     depends=sorted(map(str, NATIVE.glob("*.h"))),
     include_dirs=[str(NATIVE)],
-    libraries=["elf", "iberty", "zstd", "z"],
+    libraries=["dw", "elf", "iberty", "zstd", "z"],
     # A newer compiler's new warning must not stop a user's install.
     extra_compile_args=FLAGS + (["-Werror"] if os.environ.get("PERFMAPD_WERROR") else []),
 )

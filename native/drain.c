@@ -11,9 +11,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "clock.h"
 #include "sink.h"
 
-#define MS 1000000ull
 #define TRAIL_NS (MS / 5)
 // A wake-up for each map event would cost the target an interrupt each, so the rings are looked at
 // by the clock: often while programs are being launched, since their files may be about to vanish.
@@ -29,7 +29,7 @@ struct note {
 
 struct pm_drain {
     pthread_mutex_t lock;  // guards all below
-    int stored_fd, notice_fd, stop_fd;
+    int stored_fd, notice_fds[PM_CHANNELS], stop_fd;
     struct ring *rings, **heap;
     struct pollfd *polls;  // stop_fd, then the rings
     size_t ring_count;
@@ -39,19 +39,13 @@ struct pm_drain {
     struct sink sink;
 };
 
-static uint64_t now_ns(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return (uint64_t)t.tv_sec * 1000 * MS + (uint64_t)t.tv_nsec;
-}
-
-struct pm_drain *pm_drain_new(int stored_fd, int notice_fd) {
+struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
     struct pm_drain *drain = malloc(sizeof *drain);
     if (!drain) return NULL;
     *drain = (struct pm_drain){
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .stored_fd = stored_fd,
-        .notice_fd = notice_fd,
+        .notice_fds = {files_fd, generated_fd},
         .stop_fd = eventfd(0, EFD_CLOEXEC),
         .polls = malloc(sizeof(struct pollfd)),
         .horizon_ns = now_ns() - TRAIL_NS,
@@ -182,7 +176,7 @@ static void merge(struct pm_drain *drain) {
 // when. So a ring of map events that is found full is taken to have overflowed.
 static void pass(struct pm_drain *drain) {
     struct sink *sink = &drain->sink;
-    uint64_t since_ns = drain->horizon_ns, notices = sink->notices.block.count;
+    uint64_t since_ns = drain->horizon_ns;
     drain->horizon_ns = now_ns() - TRAIL_NS;
     bool maps_overflowed = false;
     for (size_t i = 0; i < drain->ring_count; i++) {
@@ -197,11 +191,15 @@ static void pass(struct pm_drain *drain) {
         maps_overflowed |= !drain->rings[i].holds_samples;
     }
     if (maps_overflowed) sink_take_overflow(sink, drain->horizon_ns, now_ns());
-    if (sink->notices.block.count != notices) eventfd_write(drain->notice_fd, 1);
+    for (int channel = 0; channel < PM_CHANNELS; channel++) {
+        if (sink->notices.has_news[channel]) eventfd_write(drain->notice_fds[channel], 1);
+        sink->notices.has_news[channel] = false;
+    }
 }
 
 static void report_progress(struct pm_drain *drain, struct pm_progress *progress) {
     *progress = drain->sink.progress;
+    progress->lost_notices = drain->sink.notices.lost[PM_FILES];
     progress->waiting_samples = drain->sink.samples.block.count;
     progress->waiting_map_events = drain->sink.journal_events;
     progress->sample_bytes = drain->sink.sample_file.size;
@@ -220,11 +218,20 @@ static void store(struct pm_drain *drain, bool everything) {
     sink->progress.journalled_ns = waiting->count ? waiting->first_ns - 1 : drain->horizon_ns;
 }
 
-void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress) {
+static void lock_at_present(struct pm_drain *drain) {
     nanosleep(&(struct timespec){.tv_nsec = TRAIL_NS}, NULL);  // for the horizon to pass the present
     pthread_mutex_lock(&drain->lock);
+    if (drain->sink.journal_file.fd >= 0) pass(drain);
+}
+
+void pm_drain_glance(struct pm_drain *drain) {
+    lock_at_present(drain);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress) {
+    lock_at_present(drain);
     struct sink *sink = &drain->sink;
-    if (sink->journal_file.fd >= 0) pass(drain);
     store(drain, true);
     report_progress(drain, progress);
     if (samples_fd >= 0 && journal_fd >= 0) {
@@ -262,15 +269,16 @@ void pm_drain_run(struct pm_drain *drain) {
 
 void pm_drain_stop(struct pm_drain *drain) { eventfd_write(drain->stop_fd, 1); }
 
-size_t pm_drain_take_notices(struct pm_drain *drain, uint8_t *to, size_t room) {
+size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, size_t room) {
     pthread_mutex_lock(&drain->lock);
     struct sink *sink = &drain->sink;
-    uint32_t count = sink->notices.block.count;
-    size_t size = count ? journal_size(&sink->notices) : 0;
+    struct journal *notices = &sink->notices.waiting[channel];
+    uint32_t count = notices->block.count;
+    size_t size = count ? journal_size(notices) : 0;
     if (size && size <= room) {
-        journal_finish(&sink->notices, &sink->plain);
+        journal_finish(notices, &sink->plain);
         if (sink->plain.failed) {
-            sink->progress.lost_notices += count;
+            sink->notices.lost[channel] += count;
             size = 0;
         } else {
             memcpy(to, sink->plain.bytes, size);
@@ -278,4 +286,11 @@ size_t pm_drain_take_notices(struct pm_drain *drain, uint8_t *to, size_t room) {
     }
     pthread_mutex_unlock(&drain->lock);
     return size;
+}
+
+int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily) {
+    pthread_mutex_lock(&drain->lock);
+    int error = notices_spot(&drain->sink.notices, pid, round, steadily);
+    pthread_mutex_unlock(&drain->lock);
+    return error;
 }

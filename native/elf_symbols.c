@@ -1,49 +1,47 @@
-// Names file offsets from an ELF file's own symbol tables. Runs only in the unprivileged worker.
-#include <gelf.h>
+// Names file offsets from the symbol tables of an ELF file and of its debug files.
 #include <libiberty/demangle.h>
 
-#include "buffer.h"
-#include "perfmapd.h"
+#include "elf_file.h"
 
-struct symbol {
-    uint64_t start, end;
-    uint64_t section_end;
-    uint64_t reach;    // the highest end among this symbol and all before it
-    const char *name;  // owned by libelf
-    uint8_t binding;
-    bool is_function;
-};
+void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint64_t base, uint64_t section_end) {
+    int type = GELF_ST_TYPE(sym->st_info), binding = GELF_ST_BIND(sym->st_info);
+    bool is_function = type == STT_FUNC || type == STT_GNU_IFUNC;
+    if ((!is_function && type != STT_NOTYPE) || sym->st_shndx == SHN_UNDEF || sym->st_shndx >= SHN_LORESERVE) return;
+    // Arm's $x and $d, and an assembler's .L labels, mark places and name nothing.
+    if (!name || !*name || (!is_function && (*name == '$' || !strncmp(name, ".L", 2)))) return;
+    bool is_thumb = file->header.e_machine == EM_ARM && is_function;
+    uint64_t start = base + (is_thumb ? sym->st_value & ~1ull : sym->st_value);
+    struct symbol symbol = {
+        .start = start, .end = start + sym->st_size, .section_end = section_end,
+        .name = name, .binding = (uint8_t)binding, .is_function = is_function,
+    };
+    buffer_add(&file->symbols, &symbol, sizeof symbol);
+    file->has_local_functions |= is_function && binding == STB_LOCAL;
+}
 
-struct pm_elf {
-    Elf *elf;
-    struct buffer segments;  // GElf_Phdr, the loadable ones
-    struct buffer symbols;   // sorted, one for each start
-    bool has_local_functions;
-    char *latest_name;
-};
-
-static void add_symbols(struct pm_elf *file, Elf_Scn *table, size_t strings, bool thumb) {
+static void add_table(struct pm_elf *file, Elf *elf, Elf_Scn *table, size_t strings) {
     Elf_Data *data = elf_getdata(table, NULL);
+    bool is_object = file->header.e_type == ET_REL;  // its values count from their sections
     GElf_Sym sym;
+    GElf_Shdr section;
     for (int i = 1; data && gelf_getsym(data, i, &sym); i++) {
-        int type = GELF_ST_TYPE(sym.st_info), binding = GELF_ST_BIND(sym.st_info);
-        bool is_function = type == STT_FUNC || type == STT_GNU_IFUNC;
-        if (!is_function && type != STT_NOTYPE) continue;
-        if (sym.st_shndx == SHN_UNDEF || sym.st_shndx >= SHN_LORESERVE) continue;
-        GElf_Shdr section;
-        if (!gelf_getshdr(elf_getscn(file->elf, sym.st_shndx), &section)) continue;
-        if (!(section.sh_flags & SHF_EXECINSTR)) continue;
-        const char *name = elf_strptr(file->elf, strings, sym.st_name);
-        // Arm's $x and $d, and an assembler's .L labels, mark places and name nothing.
-        if (!name || !*name || (!is_function && (*name == '$' || !strncmp(name, ".L", 2)))) continue;
-        uint64_t start = thumb && is_function ? sym.st_value & ~1ull : sym.st_value;
-        struct symbol symbol = {
-            .start = start, .end = start + sym.st_size, .section_end = section.sh_addr + section.sh_size,
-            .name = name, .binding = (uint8_t)binding, .is_function = is_function,
-        };
-        buffer_add(&file->symbols, &symbol, sizeof symbol);
-        file->has_local_functions |= is_function && binding == STB_LOCAL;
+        if (!gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section) || !(section.sh_flags & SHF_EXECINSTR)) continue;
+        if (is_object && sym.st_value >= section.sh_size) continue;
+        uint64_t start = is_object ? section.sh_offset : section.sh_addr;
+        add_symbol(file, &sym, elf_strptr(elf, strings, sym.st_name), is_object ? start : 0, start + section.sh_size);
     }
+}
+
+// Returns whether it has any.
+static bool add_tables(struct pm_elf *file, Elf *elf) {
+    bool has_any = false;
+    GElf_Shdr section;
+    for (Elf_Scn *scn = NULL; (scn = elf_nextscn(elf, scn));) {
+        if (!gelf_getshdr(scn, &section) || (section.sh_type != SHT_SYMTAB && section.sh_type != SHT_DYNSYM)) continue;
+        add_table(file, elf, scn, section.sh_link);
+        has_any = true;
+    }
+    return has_any;
 }
 
 #define PREFER(a, b) \
@@ -64,16 +62,16 @@ static int compare_symbols(const void *left, const void *right) {
 
 // A symbol with no size is hand-written code, and runs up to the next symbol. That holds only if
 // the table is whole: with local functions stripped, it would lend its name to them.
-static void settle_ranges(struct pm_elf *file) {
-    struct symbol *symbols = (struct symbol *)file->symbols.bytes;
-    size_t count = pm_elf_symbol_count(file), kept = 0;
+static void settle_ranges(struct buffer *table, bool is_whole) {
+    struct symbol *symbols = (struct symbol *)table->bytes;
+    size_t count = table->size / sizeof *symbols, kept = 0;
     if (!count) return;
     qsort(symbols, count, sizeof *symbols, compare_symbols);
     uint64_t reach = 0;
     for (size_t i = 0, next; i < count; i = next) {
         struct symbol symbol = symbols[i];
         for (next = i + 1; next < count && symbols[next].start == symbol.start;) next++;
-        if (symbol.end == symbol.start && symbol.start >= reach && file->has_local_functions) {
+        if (symbol.end == symbol.start && symbol.start >= reach && is_whole) {
             bool followed = next < count && symbols[next].start < symbol.section_end;
             symbol.end = followed ? symbols[next].start : symbol.section_end;
         }
@@ -81,41 +79,59 @@ static void settle_ranges(struct pm_elf *file) {
         symbol.reach = reach = symbol.end > reach ? symbol.end : reach;
         symbols[kept++] = symbol;
     }
-    file->symbols.size = kept * sizeof *symbols;
+    table->size = kept * sizeof *symbols;
 }
 
 static bool read_file(struct pm_elf *file) {
-    GElf_Ehdr header;
-    size_t segment_count;
-    if (!gelf_getehdr(file->elf, &header) || elf_getphdrnum(file->elf, &segment_count)) return false;
-    GElf_Phdr segment;
-    for (size_t i = 0; i < segment_count && gelf_getphdr(file->elf, (int)i, &segment); i++)
+    if (!gelf_getehdr(file->elf, &file->header)) return false;
+    bool is_object = file->header.e_type == ET_REL;
+    GElf_Phdr segment = {.p_filesz = UINT64_MAX};
+    if (is_object) buffer_add(&file->segments, &segment, sizeof segment);
+    for (int i = 0; !is_object && gelf_getphdr(file->elf, i, &segment); i++)
         if (segment.p_type == PT_LOAD) buffer_add(&file->segments, &segment, sizeof segment);
-    GElf_Shdr section;
-    for (Elf_Scn *scn = NULL; (scn = elf_nextscn(file->elf, scn));)
-        if (gelf_getshdr(scn, &section) && (section.sh_type == SHT_SYMTAB || section.sh_type == SHT_DYNSYM))
-            add_symbols(file, scn, section.sh_link, header.e_machine == EM_ARM);
-    settle_ranges(file);
+    if (!add_tables(file, file->elf)) add_dynamic_symbols(file);
+    if (!is_object) {  // or else offsets in another file would mean nothing in this one
+        add_tables(file, file->debug);
+        add_tables(file, file->mini_debug);
+    }
+    settle_ranges(&file->symbols, file->has_local_functions || is_object);
+    add_stubs(file);
+    settle_ranges(&file->stubs, false);
     return file->segments.size && !file->segments.failed && !file->symbols.failed;
 }
 
-struct pm_elf *pm_elf_open(int fd) {
+static Elf *begin(int fd) {
+    Elf *elf = fd < 0 ? NULL : elf_begin(fd, ELF_C_READ_MMAP, NULL);
+    if (elf) elf_cntl(elf, ELF_C_FDDONE);
+    return elf;
+}
+
+struct pm_elf *pm_elf_open(int fd, int debug_fd, int shared_debug_fd, char *mini_debug, size_t mini_size) {
     elf_version(EV_CURRENT);
     struct pm_elf *file = calloc(1, sizeof *file);
-    if (file && (file->elf = elf_begin(fd, ELF_C_READ_MMAP, NULL)) && read_file(file)) {
-        elf_cntl(file->elf, ELF_C_FDDONE);
-        return file;
-    }
+    if (!file) return NULL;
+    file->elf = begin(fd);
+    file->debug = begin(debug_fd);
+    file->shared_debug = begin(shared_debug_fd);
+    file->mini_debug = mini_size ? elf_memory(mini_debug, mini_size) : NULL;
+    if (read_file(file)) return file;
     pm_elf_free(file);
     return NULL;
 }
 
 void pm_elf_free(struct pm_elf *file) {
     if (!file) return;
+    dwarf_end(file->dwarf);
+    dwarf_end(file->shared_dwarf);
     elf_end(file->elf);
+    elf_end(file->debug);
+    elf_end(file->shared_debug);
+    elf_end(file->mini_debug);
     buffer_deinit(&file->segments);
     buffer_deinit(&file->symbols);
-    free(file->latest_name);
+    buffer_deinit(&file->stubs);
+    buffer_deinit(&file->units);
+    buffer_deinit(&file->places);
     free(file);
 }
 
@@ -123,7 +139,7 @@ size_t pm_elf_symbol_count(const struct pm_elf *file) { return file->symbols.siz
 
 // Going by the segment that holds this very byte suits every layout: PIE or prelinked, and lld's,
 // whose segments share file pages and each have their own distance between offset and address.
-static bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
+bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
     const GElf_Phdr *segments = (const GElf_Phdr *)file->segments.bytes;
     for (size_t i = 0; i < file->segments.size / sizeof *segments; i++) {
         if (offset < segments[i].p_offset || offset - segments[i].p_offset >= segments[i].p_filesz) continue;
@@ -134,9 +150,9 @@ static bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t 
 }
 
 // The innermost symbol that holds the address.
-static const struct symbol *symbol_at(const struct pm_elf *file, uint64_t address) {
-    const struct symbol *symbols = (const struct symbol *)file->symbols.bytes;
-    size_t low = 0, high = pm_elf_symbol_count(file);
+const struct symbol *symbol_at(const struct buffer *table, uint64_t address) {
+    const struct symbol *symbols = (const struct symbol *)table->bytes;
+    size_t low = 0, high = table->size / sizeof *symbols;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (symbols[middle].start <= address) low = middle + 1;
@@ -147,16 +163,17 @@ static const struct symbol *symbol_at(const struct pm_elf *file, uint64_t addres
     return NULL;
 }
 
-const char *pm_elf_name(struct pm_elf *file, uint64_t offset) {
+const char *pm_elf_name(const struct pm_elf *file, uint64_t offset, bool *is_stub) {
     uint64_t address;
-    const struct symbol *symbol = stated_address(file, offset, &address) ? symbol_at(file, address) : NULL;
-    if (!symbol) return NULL;
-    free(file->latest_name);
-    file->latest_name = strndup(symbol->name, strcspn(symbol->name, "@"));  // less any version
-    char *demangled = file->latest_name ? cplus_demangle(file->latest_name, DMGL_AUTO) : NULL;
-    if (demangled) {
-        free(file->latest_name);
-        file->latest_name = demangled;
-    }
-    return file->latest_name;
+    if (!stated_address(file, offset, &address)) return NULL;
+    const struct symbol *stub = symbol_at(&file->stubs, address);
+    const struct symbol *symbol = stub ? stub : symbol_at(&file->symbols, address);
+    *is_stub = stub;
+    return symbol ? symbol->name : NULL;
+}
+
+const char *pm_demangle(const char *name) {
+    static char *latest;
+    free(latest);
+    return latest = cplus_demangle(name, DMGL_AUTO);
 }

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// ---- perf_event_open, bpf and kcmp (syscalls.c) ----
+// ---- perf_event_open, bpf, kcmp and the counter (syscalls.c) ----
 
 enum pm_role {
     PM_ROLE_RING,     // owns a ring and reports nothing
@@ -39,6 +39,9 @@ int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
 
 // 0 if two processes have one address space.
 int pm_compare_spaces(int pid, int other_pid);
+
+// Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.
+uint64_t pm_read_counter(uint64_t *count);
 
 // ---- Blocks (block.c). docs/format.md gives the layouts. ----
 
@@ -75,9 +78,16 @@ struct pm_progress {
 
 struct pm_drain;
 
-// The drain adds to the eventfd `stored_fd` when the files have grown, and to `notice_fd` when
-// pm_drain_take_notices has something. All calls but pm_drain_free may come from any thread.
-struct pm_drain *pm_drain_new(int stored_fd, int notice_fd);
+// Notices tell of what cannot wait for the tracker, on two channels.
+enum {
+    PM_FILES,      // executable mappings of files
+    PM_GENERATED,  // other executable mappings; forks and execs; and PM_SEEN, with a sampled address
+    PM_CHANNELS
+};
+
+// The drain adds to the eventfd `stored_fd` when the files have grown, and to a channel's when it
+// has notices. All calls but pm_drain_free may come from any thread.
+struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd);
 void pm_drain_free(struct pm_drain *drain);
 
 // Maps a ring of `size` bytes, a power of two, after the control page.
@@ -107,9 +117,15 @@ void pm_drain_stop(struct pm_drain *drain);
 // Puts a PM_NOTE into the journal, in order with the kernel's records.
 int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size);
 
-// Hands over the executable file mappings met since the last call, laid out as a journal block.
-// Returns the size. If that exceeds `room`, nothing was taken.
-size_t pm_drain_take_notices(struct pm_drain *drain, uint8_t *to, size_t room);
+// Hands over the notices since the last call, laid out as a journal block. Returns the size. If
+// that exceeds `room`, nothing was taken.
+size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, size_t room);
+// Brings the notices up to the present, and stores nothing for that.
+void pm_drain_glance(struct pm_drain *drain);
+
+// Asks where a process runs: each stretch of its code is noticed when it is sampled, ever more
+// seldom unless `steadily`. Another `round`, from 1 to 127, starts over, and 0 stops it.
+int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily);
 
 // ---- Reading samples (sample_reader.c, tally.c) ----
 
@@ -150,16 +166,61 @@ int pm_tally_add(struct pm_tally *tally, struct pm_samples *samples);
 // `group->first.callers` lasts until the tally next changes.
 bool pm_tally_group(const struct pm_tally *tally, size_t index, struct pm_group *group);
 
-// ---- ELF symbols (elf_symbols.c) ----
+// ---- The growth of perf maps (lookout.c) ----
+
+enum {
+    PM_WAKE_NS = 250000,             // allowed for the part of a wake-up that is in no account
+    PM_FILE_CLOCK_LAG_NS = 12000000  // file times come from a clock that moves once a tick
+};
+
+// Between two times, the file perf-NUMBER.map came to have this size. The first time is 0 for one
+// that was there already. Files and folders are known by descriptors, which are the lookout's own.
+struct pm_mark {
+    int fd, folder;
+    uint32_t number;
+    uint64_t size, mtime_ns, since_ns, seen_ns;
+    int64_t born_ns;  // by the file's own clock, which lags; INT64_MAX if it is not known
+};
+
+struct pm_lookout;
+
+// It adds to the eventfd `marked_fd` when there are marks to take.
+struct pm_lookout *pm_lookout_new(int marked_fd);
+void pm_lookout_free(struct pm_lookout *lookout);
+// Perf maps that appear in the folder are watched from then on. Both return the descriptor.
+int pm_lookout_add_folder(struct pm_lookout *lookout, int fd);
+int pm_lookout_add_map(struct pm_lookout *lookout, int folder, uint32_t number);
+void pm_lookout_drop(struct pm_lookout *lookout, int fd);
+// Watches until the last look.
+void pm_lookout_run(struct pm_lookout *lookout);
+// Waits for it to look at every file.
+void pm_lookout_look(struct pm_lookout *lookout, bool is_last);
+size_t pm_lookout_take(struct pm_lookout *lookout, struct pm_mark *to, size_t room);
+
+// ---- ELF files (elf_*.c) ----
 
 struct pm_elf;
 
-// NULL if the file is no ELF executable or library.
-struct pm_elf *pm_elf_open(int fd);
+// NULL if the file is no ELF executable, library or object file. The other descriptors may be -1.
+// `mini_debug` is .gnu_debugdata, unpacked, and must outlive the result.
+struct pm_elf *pm_elf_open(int fd, int debug_fd, int shared_debug_fd, char *mini_debug, size_t mini_size);
 void pm_elf_free(struct pm_elf *elf);
 size_t pm_elf_symbol_count(const struct pm_elf *elf);
-// The demangled name of the function at a file offset, or NULL. It lasts until the next call.
-const char *pm_elf_name(struct pm_elf *elf, uint64_t offset);
+// The function at a file offset, or the one that a PLT entry there leads to, or NULL.
+const char *pm_elf_name(const struct pm_elf *elf, uint64_t offset, bool *is_stub);
+
+// Any of the texts may be NULL. `file` may be relative to `folder`.
+struct pm_place {
+    const char *function, *folder, *file;
+    uint32_t line;
+};
+
+// Where in the source an offset is: in each inlined function, innermost first, and last in the one
+// that has the symbol. They last until the next call.
+size_t pm_elf_places(struct pm_elf *elf, uint64_t offset, const struct pm_place **places);
+
+// NULL if the name is not mangled. It lasts until the next call.
+const char *pm_demangle(const char *name);
 
 // Gives up for good every capability, and root's identity if the process has it.
 int pm_drop_privileges(uint32_t uid, uint32_t gid);

@@ -5,9 +5,7 @@
 
 #include "records.h"
 
-#define TID_LIMIT (1u << 22)  // the kernel's PID_MAX_LIMIT
 #define FULL_JOURNAL (256 << 10)
-#define FULL_NOTICES (1 << 20)
 #define ECHO_NS 5000000
 
 struct source {
@@ -101,6 +99,7 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     if (is_duplicate(sink, sample.tid, source->round)) return;
     sample.cpu = ring->cpu;
     sample.event = source->event;
+    notices_take_sample(&sink->notices, &sample);
     // This is how the tracker hears of a process that runs without ever mapping anything.
     struct entry seen = {.kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns};
     if (sample_writer_add(&sink->samples, &sample)) add_entry(sink, seen, NULL, 0);
@@ -136,8 +135,7 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         note_birth(sink, entry.tid, PM_WAS_BORN);
         note_birth(sink, entry.values[1], PM_GAVE_BIRTH);
     }
-    if (is_code && journal_size(&sink->notices) >= FULL_NOTICES) sink->progress.lost_notices++;
-    else if (is_code) journal_add(&sink->notices, entry, event.text, event.text_size);
+    notices_take_event(&sink->notices, entry, event.text, event.text_size);
     sink->journal_events++;
     add_entry(sink, entry, event.text, event.text_size);
 }
@@ -195,7 +193,7 @@ void sink_deinit(struct sink *sink) {
     free(sink->births);
     sample_writer_deinit(&sink->samples);
     journal_deinit(&sink->journal);
-    journal_deinit(&sink->notices);
+    notices_deinit(&sink->notices);
     block_file_deinit(&sink->sample_file);
     block_file_deinit(&sink->journal_file);
     buffer_deinit(&sink->plain);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "journal.h"
+#include "notices.h"
 #include "ring.h"
 #include "sample_block.h"
 
@@ -13,7 +14,8 @@ struct sink {
     uint8_t *births;  // by tid, PM_WAS_BORN and PM_GAVE_BIRTH; NULL unless they are watched
 
     struct sample_writer samples;
-    struct journal journal, notices;
+    struct journal journal;
+    struct notices notices;
     uint64_t journal_events;  // how many of the journal's entries are the kernel's
     struct block_file sample_file, journal_file;
     struct buffer plain;

@@ -12,6 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "clock.h"
 #include "perfmapd.h"
 
 #define FORMAT_LOST (1u << 4)  // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
@@ -99,6 +100,27 @@ int pm_bpf_set(int map_fd, uint32_t key, uint32_t value) { return map_call(BPF_M
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) { return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, key, value); }
 
 int pm_compare_spaces(int pid, int other_pid) { return checked(syscall(SYS_kcmp, pid, other_pid, KCMP_VM, 0, 0)); }
+
+static uint64_t counter(void) {
+#if defined(__x86_64__)
+    return __builtin_ia32_rdtsc();
+#elif defined(__aarch64__)
+    uint64_t count;
+    __asm__ volatile("isb; mrs %0, cntvct_el0" : "=r"(count));
+    return count;
+#else
+    return 0;
+#endif
+}
+
+uint64_t pm_read_counter(uint64_t *count) {
+    uint64_t narrowest = UINT64_MAX, time_ns = 0;
+    for (int i = 0; i < 8; i++) {  // some tries are interrupted
+        uint64_t before_ns = now_ns(), reading = counter(), width = now_ns() - before_ns;
+        if (width < narrowest) narrowest = width, *count = reading, time_ns = before_ns + width / 2;
+    }
+    return time_ns;
+}
 
 int pm_drop_privileges(uint32_t uid, uint32_t gid) {
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)) return -errno;

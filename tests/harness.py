@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,18 @@ def require_root():
 
 def require_program(name):
     require(shutil.which(name), f"needs {name}")
+
+
+@contextmanager
+def spare_huge_pages(count):
+    pool = Path("/proc/sys/vm/nr_hugepages")
+    before = int(pool.read_text())
+    try:
+        pool.write_text(str(before + count))
+        require(int(pool.read_text()) == before + count, "needs huge pages")
+        yield
+    finally:
+        pool.write_text(str(before))
 
 
 def run(*command, **options):

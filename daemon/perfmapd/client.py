@@ -53,10 +53,16 @@ class Client:
         return list(self._rows("Maps", {"pid": pid, "at": at}))
 
     def resolve(
-        self, pid: int, addresses: Iterable[int | str], *, at: str | None = None
+        self,
+        pid: int,
+        addresses: Iterable[int | str],
+        *,
+        at: str | None = None,
+        lines: bool = False,
     ) -> list[Row]:
         spelt = [hex(address) if isinstance(address, int) else address for address in addresses]
-        return list(self._rows("Resolve", {"pid": pid, "addresses": spelt, "at": at}))
+        parameters = {"pid": pid, "addresses": spelt, "at": at, "lines": lines}
+        return list(self._rows("Resolve", parameters))
 
     def history(
         self,
@@ -75,9 +81,9 @@ class Client:
         next(replies)
         return (row for reply in replies for row in reply["rows"])
 
-    def samples(self, **filters: Any) -> Iterator[Row]:
+    def samples(self, *, lines: bool = False, **filters: Any) -> Iterator[Row]:
         """Streams, since there may be millions."""
-        return self._rows("Samples", filters)
+        return self._rows("Samples", filters | {"lines": lines})
 
     def report(self, **filters: Any) -> list[Row]:
         return list(self._rows("Report", filters))

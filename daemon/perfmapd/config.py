@@ -33,6 +33,7 @@ class Config:
     duration: int | None = None  # nanoseconds
     ring_size: int | None = None
     binary_quota: int = 4 << 30
+    debug_dir: tuple[Path, ...] = (Path("/usr/lib/debug"),)
 
     @property
     def has_targets(self) -> bool:
@@ -128,6 +129,13 @@ OPTIONS = [
     Option("socket", "PATH", _path, "where perfmapctl can ask"),
     Option("ring_size", "SIZE", _ring_size, "the size of each of a CPU's two rings (default auto)"),
     Option("binary_quota", "SIZE", _size, "keep this much of each user's binaries (default 4G)"),
+    Option(
+        "debug_dir",
+        "DIR",
+        lambda text: [_path(text)],
+        "look here for debug files (repeatable; default /usr/lib/debug)",
+        True,
+    ),
 ]
 
 

@@ -28,7 +28,7 @@ static uint64_t random_word(void) {
 }
 
 static void set_up(void) {
-    drain = pm_drain_new(eventfd(0, 0), eventfd(0, 0));
+    drain = pm_drain_new(eventfd(0, 0), eventfd(0, 0), eventfd(0, 0));
     for (uint32_t i = 0; i < RINGS; i++) {
         int fd = memfd_create("ring", 0);
         size_t size = (size_t)getpagesize() + RING_SIZE;

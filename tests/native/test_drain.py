@@ -9,7 +9,7 @@ from harness import ROOT, output, require_program
 
 SOURCE = Path(__file__).with_name("drain_test.c")
 STRICT = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'native'}"]
-DRAIN = [path for path in (ROOT / "native").glob("*.c") if path.name != "elf_symbols.c"]
+DRAIN = [path for path in (ROOT / "native").glob("*.c") if not path.name.startswith("elf_")]
 
 
 @pytest.fixture(scope="module")

@@ -21,8 +21,12 @@ def library(build):
     return build("plugin.c", "-shared", "-fPIC", "-DNAME=alpha")
 
 
+def names(namer, path, offsets):
+    return [symbol for symbol, _ in namer.look_up(path, offsets)]
+
+
 def names_in(namer, path):
-    return set(namer.names(path, list(range(path.stat().st_size)))) - {None}
+    return set(names(namer, path, list(range(path.stat().st_size)))) - {None}
 
 
 def worker():
@@ -77,8 +81,8 @@ def test_a_stripped_function_does_not_take_its_neighbours_name(namer, build, tmp
         "strip", "--strip-symbol=thirty", "-x", build("split.c"), "-o", part := tmp_path / "part"
     )
     offsets = list(range(part.stat().st_size))
-    before = namer.names(build("split.c"), offsets)
-    after = namer.names(part, offsets)
+    before = names(namer, build("split.c"), offsets)
+    after = names(namer, part, offsets)
     assert "sixty" in after
     assert all(new in (old, None) for old, new in zip(before, after, strict=True))
 
@@ -96,7 +100,7 @@ def test_damaged_files_give_names_or_a_reason(namer, library, tmp_path):
             )
         (path := tmp_path / str(number)).write_bytes(data)
         try:
-            outcomes.add(len(namer.names(path, [0, 0x1100, 2**64 - 1])))
+            outcomes.add(len(names(namer, path, [0, 0x1100, 2**64 - 1])))
         except UnreadableError:
             outcomes.add("refused")
     assert outcomes == {3, "refused"}
@@ -105,4 +109,4 @@ def test_damaged_files_give_names_or_a_reason(namer, library, tmp_path):
 def test_a_fifo_in_a_recording_does_not_block(namer, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(UnreadableError):
-        namer.names(tmp_path / "fifo", [0])
+        names(namer, tmp_path / "fifo", [0])

@@ -44,6 +44,12 @@ def add_filters(parser: ArgumentParser) -> None:
     add_window(add)
 
 
+def add_lines(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--lines", action="store_true", help="add source files, lines and inlined functions"
+    )
+
+
 def add_window(add: Callable[..., object]) -> None:
     add("--since", type=_time, metavar="TIME", help="-5m, 14:05, an ISO 8601 stamp or mono:NS")
     add("--until", type=_time, metavar="TIME")

@@ -10,12 +10,13 @@ from perfmapd.query.questions import QUESTIONS, reporting_damage
 from perfmapd.query.status import status
 from perfmapd.query.watch import watch
 from perfmapd.store.recording import Recording
+from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 
 
 class DirectorySource:
-    def __init__(self, directory: Path) -> None:
-        self._context = Context(Recording(directory), ElfNamer())
+    def __init__(self, directory: Path, vault: VaultWriter | None = None) -> None:
+        self._context = Context(Recording(directory), ElfNamer(), vault=vault)
 
     def status(self) -> Row:
         with reporting_damage():

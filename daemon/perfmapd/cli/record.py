@@ -64,7 +64,7 @@ def _print_profile(outcome: "Outcome") -> None:
     from perfmapd.cli.offline import DirectorySource
 
     try:
-        source = DirectorySource(outcome.directory)
+        source = DirectorySource(outcome.directory, outcome.vault)
         rows = source.rows("Report", {"since": f"mono:{outcome.started_ns}"})
         lines = [*tables(rows, outcome.lost, _TOP_FUNCTIONS), *source.notes()]
         source.close()

@@ -3,7 +3,9 @@
 import os
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import psutil
@@ -12,9 +14,10 @@ from perfmapd.maps.events import Identity
 from perfmapd.native import syscalls
 
 _PF_EXITING = 4
+_MOST_ENTRIES = 256  # of a directory that a stranger fills
 _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 _NAMESPACES = ("pid", "mnt", "user", "ipc")
-_STATUS = re.compile(rb"^(Tgid|Uid|Gid|CapPrm):\t(.*)$", re.MULTILINE)
+_STATUS = re.compile(rb"^(Tgid|NStgid|Uid|Gid|CapPrm|Umask):\t(.*)$", re.MULTILINE)
 
 
 class Stat(NamedTuple):
@@ -127,6 +130,52 @@ def identity(pid: int) -> Identity:
             namespaces[name] = os.stat(f"/proc/{pid}/ns/{name}").st_ino
     path = cgroup[1].decode(errors="backslashreplace") if cgroup else None
     return Identity(uids, gids, int(status[b"CapPrm"], 16), dumpable, path, namespaces)
+
+
+def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:
+    """Its pid as it sees it, its uids, and how far ahead of ours its CLOCK_MONOTONIC is."""
+    status = dict(_STATUS.findall(_read(f"/proc/{pid}/task/{tid}/status")))
+    if b"Umask" not in status:  # it has let go of its root, and of its namespaces
+        raise ProcessLookupError
+    offset_ns = 0
+    with suppress(ProcessLookupError, ValueError):
+        seconds, ns = _read(f"/proc/{pid}/timens_offsets").split()[1:3]
+        offset_ns = int(seconds) * 1_000_000_000 + int(ns)
+    number = int(status.get(b"NStgid", status[b"Tgid"]).split()[-1])
+    return number, set(map(int, status[b"Uid"].split())), offset_ns
+
+
+def _descriptors(pid: int, tid: int) -> list[str]:
+    try:
+        with os.scandir(f"/proc/{pid}/task/{tid}/fd") as entries:
+            return [entry.path for entry in islice(entries, _MOST_ENTRIES)]
+    except OSError:
+        return []
+
+
+def writes_from_start(pid: int, tid: int, file: os.stat_result) -> bool:
+    """Whether it has the file open for writing, and not for appending."""
+    for path in _descriptors(pid, tid):
+        with suppress(OSError, ValueError, IndexError):
+            if os.path.samestat(os.stat(path), file):
+                flags = int(_read(path.replace("/fd/", "/fdinfo/")).split()[3], 8)
+                return bool(flags & os.O_ACCMODE) and not flags & os.O_APPEND
+    return False
+
+
+def files_at_hand(pid: int, tid: int) -> Iterator[bytes]:
+    """What it has open or was told of, and what lies beside its program and in its directory."""
+    task = b"/proc/%d/task/%d" % (pid, tid)
+    for path in _descriptors(pid, tid):
+        with suppress(OSError):
+            yield os.readlink(os.fsencode(path))
+    with suppress(OSError):
+        home, program = os.readlink(task + b"/cwd"), os.readlink(task + b"/exe")
+        words = _read(os.fsdecode(task) + "/cmdline").split(b"\0")
+        yield from (os.path.join(home, word) for word in words[1:_MOST_ENTRIES] if word)
+        for folder in (home, os.path.dirname(program)):
+            with os.scandir(task + b"/root" + folder) as entries:
+                yield from [os.path.join(folder, e.name) for e in islice(entries, _MOST_ENTRIES)]
 
 
 def is_alive(pid: int, started_before_ns: int | None = None) -> bool:

@@ -3,6 +3,8 @@
 import os
 import re
 import resource
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
@@ -12,7 +14,8 @@ from perfmapd.maps.procmaps import parse_maps
 
 PAGE_SIZE = resource.getpagesize()
 CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 19, 21, 38, 39
-_SPARE_DESCRIPTORS = 24  # for the store, the collector and questions
+_SPARE_DESCRIPTORS = 32  # for the store, the collector and questions
+_URGENT_NICENESS = -15
 SEE_DOCTOR = "`perfmapctl doctor` shows what this machine allows."
 AS_ROOT = f"Run with sudo, or grant CAP_PERFMON. {SEE_DOCTOR}"
 
@@ -52,6 +55,12 @@ def raise_limit(kind: int) -> int:
     _, hard = resource.getrlimit(kind)
     resource.setrlimit(kind, (hard, hard))
     return hard
+
+
+def raise_thread_priority() -> None:
+    """For a thread that must get a CPU at once on a busy machine, and does little with it."""
+    with suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _URGENT_NICENESS)
 
 
 def check_descriptors(more: int, purpose: str, alternative: str = "") -> None:

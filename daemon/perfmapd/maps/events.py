@@ -45,10 +45,11 @@ class Rename(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """The process was sampled."""
+    """The process was sampled. Only a notice says where."""
 
     time_ns: int
     pid: int
+    address: int = 0
 
 
 class Overflow(NamedTuple):

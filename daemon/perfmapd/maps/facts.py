@@ -31,6 +31,7 @@ class SpaceFact(NamedTuple):
     id: int
     parent: int | None
     born_ns: int
+    met_ns: int = 0  # memory that it had by then may be older than the recording
 
 
 class Tenancy(NamedTuple):

@@ -248,6 +248,7 @@ class SpaceHistory:
         self.tick(time_ns)
         child = SpaceHistory(self._machine, self.present.copy(), self.fact.id)
         child._skew = self._skew
+        child.fact = child.fact._replace(met_ns=self.fact.met_ns)
         child.doubts.inherit(self.doubts, self.present.now)
         if Cause.UNREAD in self.doubts.open:
             # Our own past is about to be filled in, so the child's cannot refer to it.
@@ -304,6 +305,8 @@ class SpaceHistory:
         if survey.has_overflowed:
             return []
         now, size_before = self.tick(snapshot.time_ns), space.size
+        if Cause.UNREAD in self.doubts.open:
+            self.fact = self.fact._replace(met_ns=now)
         # What no event has touched since we began to watch was there all along.
         is_first = list(self.doubts.open) == [Cause.UNREAD]
         added = survey.correct(space, snapshot, self.fact.born_ns if is_first else None)

@@ -27,6 +27,16 @@ def backing_of(device: int, inode: int, path: bytes) -> Backing:
     return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path)
 
 
+_SHARED_ANONYMOUS = (b"/dev/zero", b"/SYSV", b"/anon_hugepage")
+
+
+def is_anonymous(backing: Backing) -> bool:
+    """Whether it is a process's own memory, private or shared, with no file to open."""
+    if backing.device:
+        return backing.path.startswith(_SHARED_ANONYMOUS)
+    return not backing.path.startswith((b"[v", b"[u"))  # vdso, vsyscall, uprobes
+
+
 class Mapping(NamedTuple):
     start: int
     end: int

@@ -7,8 +7,8 @@ from perfmapd.maps.changes import BIRTHS, Change, Kind
 from perfmapd.maps.ranges import Ranges
 
 # Start, end; when the memory was born, and its first address then; how far it has moved since;
-# and whether a child goes without it.
-Extent = tuple[int, int, int, int, int, bool]
+# whether a child goes without it; and when it last moved, and how many times.
+Extent = tuple[int, int, int, int, int, bool, int, int]
 
 
 class Origin(NamedTuple):
@@ -20,7 +20,7 @@ class Origin(NamedTuple):
 
 
 def _cut(extent: Extent, start: int, end: int) -> Extent:
-    return start, end, extent[2], extent[3], extent[4], extent[5]
+    return start, end, extent[2], extent[3], extent[4], extent[5], extent[6], extent[7]
 
 
 class Memory:
@@ -50,7 +50,7 @@ class Memory:
 
     def add(self, start: int, end: int, born_ns: int) -> None:
         """Where there is none."""
-        self._young[start] = (start, end, born_ns, start, 0, False)
+        self._young[start] = (start, end, born_ns, start, 0, False, 0, 0)
 
     def remove(self, start: int, end: int) -> None:
         if (extent := self._young.get(start)) and extent[1] == end:
@@ -66,20 +66,22 @@ class Memory:
     def _parts(self, start: int, end: int) -> list[Extent]:
         return [_cut(e, max(e[0], start), min(e[1], end)) for e in self._all().within(start, end)]
 
-    def duplicate(self, start: int, end: int, shift: int) -> None:
-        for low, high, born_ns, first, moved, is_withheld in self._parts(start, end):
-            extent = (low + shift, high + shift, born_ns, first, moved + shift, is_withheld)
-            self._sorted.swap(low + shift, high + shift, extent, _cut)
+    def duplicate(self, start: int, end: int, shift: int, time_ns: int) -> None:
+        for low, high, born_ns, first, moved, is_withheld, _, moves in self._parts(start, end):
+            low, high = low + shift, high + shift
+            extent = (low, high, born_ns, first, moved + shift, is_withheld, time_ns, moves + 1)
+            self._sorted.swap(low, high, extent, _cut)
 
     def renew(self, start: int, end: int, born_ns: int) -> None:
-        for low, high, *_, is_withheld in self._parts(start, end):
-            self._sorted.swap(low, high, (low, high, born_ns, start, 0, is_withheld), _cut)
+        for low, high, *_, is_withheld, _, _ in self._parts(start, end):
+            self._sorted.swap(low, high, (low, high, born_ns, start, 0, is_withheld, 0, 0), _cut)
 
     def withhold(self, start: int, end: int, is_withheld: bool) -> None:
         self._withholds |= is_withheld
         for extent in self._parts(start, end):
             if extent[5] != is_withheld:
-                self._sorted.swap(extent[0], extent[1], (*extent[:5], is_withheld), _cut)
+                advised = (*extent[:5], is_withheld, *extent[6:])
+                self._sorted.swap(extent[0], extent[1], advised, _cut)
 
     def take_withheld(self) -> list[tuple[int, int]]:
         """For a child, which is about to lose them."""
@@ -97,7 +99,7 @@ def trace(
                 return Origin(change.time_ns, change.start, address - change.start)
             if change.kind is Kind.MOVED_IN:
                 address += change.other - change.start
-    for start, end, born_ns, first, shift, _ in at_first():
+    for start, end, born_ns, first, shift, *_ in at_first():
         if start <= address < end:
             return Origin(born_ns, first, address - shift - first)
     return None

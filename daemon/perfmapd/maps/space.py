@@ -170,7 +170,7 @@ class AddressSpace:
         """`part` is from `parts`, and does not overlap where it goes."""
         start, end, shift = part.start, part.end, to - part.start
         self.unmap(to, end + shift, _REPLACED)
-        self.memory.duplicate(start, end, shift)
+        self.memory.duplicate(start, end, shift, self.now)
         self.size += end - start
         placed = self._place(part._replace(start=to, end=end + shift))
         if not keeps_source:

@@ -15,7 +15,7 @@ from perfmapd.maps.facts import (
 )
 from perfmapd.maps.history import SpaceHistory
 from perfmapd.maps.machine import Machine
-from perfmapd.maps.mapping import EXECUTE, Mapping
+from perfmapd.maps.mapping import EXECUTE, Mapping, is_anonymous
 from perfmapd.maps.roster import Process, Roster
 
 _SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
@@ -87,6 +87,10 @@ class Tracker:
     def live_pids(self) -> set[int]:
         return set(self._live)
 
+    def is_live(self, pid: int) -> bool:
+        """For any thread."""
+        return pid in self._live
+
     def doubted_pids(self) -> set[int]:
         """Those whose maps should be read from /proc."""
         return {pid for pid, process in self._live.items() if process.space.doubts.want_snapshot}
@@ -103,7 +107,7 @@ class Tracker:
             yield from filter(_is_code, process.space.present.mappings)
 
     def take_code(self) -> list[events.Mmap]:
-        """The executable file mappings of which only /proc has told."""
+        """The executable mappings of which only /proc has told."""
         code, self._code = self._code, []
         return code
 
@@ -289,4 +293,5 @@ class Tracker:
 
 
 def _is_code(mapping: Mapping) -> bool:
-    return bool(mapping.perms & EXECUTE and mapping.backing.inode)
+    backing = mapping.backing
+    return bool(mapping.perms & EXECUTE and (backing.inode or is_anonymous(backing)))

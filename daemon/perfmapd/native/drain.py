@@ -9,6 +9,9 @@ from perfmapd.native._c import checked, ffi, lib, owned
 
 WAS_BORN: int = lib.PM_WAS_BORN
 GAVE_BIRTH: int = lib.PM_GAVE_BIRTH
+# The channels of notices.
+FILES: int = lib.PM_FILES
+GENERATED: int = lib.PM_GENERATED
 
 
 class Progress(NamedTuple):
@@ -44,11 +47,12 @@ class Drain:
     def __init__(self) -> None:
         flags = os.EFD_CLOEXEC | os.EFD_NONBLOCK
         self.stored_fd = os.eventfd(0, flags)  # readable when the files have grown
-        self.notice_fd = os.eventfd(0, flags)  # readable when take_notices has something
+        # By channel: readable when take_notices has something.
+        self.notice_fds = [os.eventfd(0, flags) for _ in (FILES, GENERATED)]
         self._create()
 
     def _create(self) -> None:
-        self._drain = owned(lib.pm_drain_new(self.stored_fd, self.notice_fd), lib.pm_drain_free)
+        self._drain = owned(lib.pm_drain_new(self.stored_fd, *self.notice_fds), lib.pm_drain_free)
 
     def start_over(self) -> None:
         """Unmap every ring, giving back its locked memory. Only before `run`."""
@@ -97,11 +101,19 @@ class Drain:
     def note(self, text: bytes) -> None:
         checked(lib.pm_drain_note(self._drain, text, len(text)))
 
-    def take_notices(self) -> bytes:
+    def glance(self) -> None:
+        """Brings the notices up to the present."""
+        lib.pm_drain_glance(self._drain)
+
+    def spot(self, pid: int, round: int, steadily: bool = False) -> None:
+        """Asks for notices of where a process runs. Another round starts over, and 0 stops it."""
+        checked(lib.pm_drain_spot(self._drain, pid, round and round % 127 + 1, steadily))
+
+    def take_notices(self, channel: int) -> bytes:
         room = 1 << 12
         while True:
             to = ffi.new("uint8_t[]", room)
-            size = lib.pm_drain_take_notices(self._drain, to, room)
+            size = lib.pm_drain_take_notices(self._drain, channel, to, room)
             if size <= room:
                 return bytes(ffi.buffer(to, size))
             room = 2 * size

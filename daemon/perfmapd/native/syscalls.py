@@ -1,4 +1,4 @@
-"""perf_event_open, bpf and kcmp. Every failure is an OSError."""
+"""perf_event_open, bpf, kcmp and the CPU's counter. Every failure is an OSError."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -65,3 +65,10 @@ def bpf_get(map_fd: int, key: int) -> int:
 
 def have_one_space(pid: int, other_pid: int) -> bool:
     return checked(lib.pm_compare_spaces(pid, other_pid)) == 0
+
+
+def read_counter() -> tuple[int, int]:
+    """The CPU's counter, and CLOCK_MONOTONIC at that moment."""
+    count = ffi.new("uint64_t *")
+    time_ns = lib.pm_read_counter(count)
+    return count[0], time_ns

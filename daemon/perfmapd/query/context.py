@@ -12,6 +12,7 @@ from perfmapd.maps.mapping import FOREVER
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
+from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 from perfmapd.times import SECOND, Ago, Mono, parse_time
 
@@ -39,6 +40,7 @@ class Context:
     live: Summary | None = None  # from the recorder that is answering: its present segment's
     notes: list[str] = field(default_factory=list)  # for the user, beside the answer
     asked_ns: int | None = None  # when that recorder was asked
+    vault: VaultWriter | None = None  # a recorder's, to keep the debug files that it comes upon
 
     def take_notes(self) -> list[str]:
         notes = list(dict.fromkeys(self.notes + self.recording.damage))

@@ -1,101 +1,156 @@
 """Turns (address space, time, address) into a name, or into the reason that there is none."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-from functools import cached_property
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from perfmapd.maps.mapping import EXECUTE, VDSO, Backing, Lifetime
+from perfmapd.maps.announcements import ANON_ELF, JITDUMP, UNTIMED_JITDUMP
+from perfmapd.maps.mapping import EXECUTE, VDSO, Backing, Lifetime, Mapping, is_anonymous
 from perfmapd.maps.procmaps import spell_path
+from perfmapd.maps.stories import Verdict
 from perfmapd.native.samples import LOWEST_MARKER, USER_MARKER, Sample
 from perfmapd.query.context import Context
+from perfmapd.query.file_names import FileNames
+from perfmapd.query.generated import Atlas, GeneratedCode
+from perfmapd.query.kernel_names import KernelNames
+from perfmapd.query.names import NOT_CODE, Name
 from perfmapd.query.processes import Process
 from perfmapd.query.timeline import Timeline
-from perfmapd.store.index import VDSO_KEY, Image, file_key, parse_kernel_key
+from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, file_key
 from perfmapd.store.segment import Segment
-from perfmapd.store.vault import read_table, vault_path
-from perfmapd.symbols import kallsyms
-from perfmapd.symbols.elf import UnreadableError
+from perfmapd.symbols import jitdump
 
-
-@dataclass(slots=True, eq=False)
-class Name:
-    """A name from an ELF file is filled in by Namer.settle."""
-
-    path: str | None
-    symbol: str | None = None
-    source: str | None = None
-    reason: str | None = None
-
-
-NOT_CODE = Name(None, reason="no executable mapping holds it")
 Frame = tuple[int, Name]
+
+_UNANNOUNCED = "it is in no ELF image, and no perf map or jitdump had named it"
+_CONTENDED = "its name was changing at about that time, or the line that gave it is in doubt"
+_UNREAD = "its perf map or jitdump has not been read as far as that time"
+
+
+def _calls(sample: Sample) -> Iterator[tuple[int, int, bool]]:
+    """Leaf first: each frame's address, the address to name it by, and if it is the kernel's."""
+    in_kernel, back = sample.in_kernel, 0
+    for address in (sample.ip, *sample.callers):
+        if address >= LOWEST_MARKER:
+            in_kernel, back = address != USER_MARKER, 0
+        else:
+            yield address, address - back, in_kernel
+            back = 1  # a return address may lie past the end of the caller. Its call does not
 
 
 class Namer:
-    """For one segment. Looks each distinct (file, offset) up once, and in batches."""
+    """For one segment. What needs the ELF worker is gathered, and filled in by `settle`."""
 
-    def __init__(self, context: Context, segment: Segment) -> None:
-        self._context, self._segment = context, segment
+    def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
+        self.kernel = KernelNames(context.recording.directory, segment)
+        self._context, self._segment, self._with_lines = context, segment, with_lines
+        self._files = FileNames(context, with_lines)
+        self._atlas = Atlas(context.recording, segment)
+        self._generated: dict[int, GeneratedCode] = {}
         self._images: dict[Backing, list[Image]] = {}
-        self._names: dict[tuple[object, ...], Name] = {}
-        self._unsettled: dict[str, list[tuple[int, str, Name]]] = defaultdict(list)
-        self._tables: dict[str, bytearray | None] = {}
+        self._own_names: dict[tuple[Mapping, int], Name] = {}
+        self._announced_names: dict[tuple[object, ...], Name] = {}
+        self._choices: list[tuple[Name, list[Name]]] = []
+        self._mangled: list[Name] = []
 
     def stack(self, sample: Sample, process: Process | None) -> list[Frame]:
         """Leaf first."""
-        time_ns, in_kernel = sample.time_ns, sample.in_kernel
+        time_ns = sample.time_ns
         # Past what the tracker has seen, the map may be stale.
         is_tracked = time_ns <= self._segment.summary.tracked_ns
         tenancy = process.tenancy_at(time_ns) if process and is_tracked else None
         code = process.code(tenancy) if process and tenancy else None
         frames = []
-        back = 0
-        for address in (sample.ip, *sample.callers):
-            if address >= LOWEST_MARKER:
-                in_kernel, back = address != USER_MARKER, 0
-                continue
+        for address, call, in_kernel in _calls(sample):
             if in_kernel:
-                name = self.of_kernel(address - back, time_ns)
-            elif code and (life := code.holder(address - back, time_ns)):
-                name = self.of_mapped(code, life, address - back, time_ns)
+                name = self.kernel.name(call, time_ns)
+            elif code and (life := code.holder(call, time_ns)):
+                name = self.of_mapped(code, life, call, time_ns)
             else:
                 name = NOT_CODE
             frames.append((address, name))
-            # A return address may lie past the end of the caller. Its call does not.
-            back = 1
         return frames
+
+    def _generated_in(self, space: int) -> GeneratedCode:
+        if space not in self._generated:
+            self._generated[space] = GeneratedCode(self._atlas, space)
+        return self._generated[space]
+
+    def has_announcements(self, process: Process) -> bool:
+        return any(self._generated_in(tenancy.space) for tenancy in process.tenancies)
+
+    def changes(self, process: Process, samples: Iterable[Sample]) -> Iterator[int]:
+        """Every time at which an announcement may rename a frame of these samples."""
+        calls = {
+            call for sample in samples for _, call, in_kernel in _calls(sample) if not in_kernel
+        }
+        for tenancy in process.tenancies:
+            if generated := self._generated_in(tenancy.space):
+                code = process.code(tenancy)
+                for call in filter(code.holders, calls):
+                    yield from generated.changes(call)
 
     def of_mapped(self, timeline: Timeline, life: Lifetime, address: int, time_ns: int) -> Name:
         if reason := timeline.why_distrust(life, time_ns):
             return Name(None, reason=reason)
-        key = (life.mapping, address)
-        if (name := self._names.get(key)) is None:
-            name = self._names[key] = self._look_up(life, address)
+        mapping = life.mapping
+        if (own := self._own_names.get((mapping, address))) is None:
+            own = self._own_names[mapping, address] = self._look_up(mapping, address)
+        generated = self._generated_in(timeline.tenancy.space)
+        if own.symbol or not generated or not mapping.perms & EXECUTE:
+            return own
+        said, shown = generated.verdicts(life, address, time_ns)
+        key = (own, address, said, shown, is_unread := generated.is_unread(time_ns))
+        if (name := self._announced_names.get(key)) is None:
+            name = self._announced_names[key] = replace(own)
+            self._choices.append((name, self._options(own, address, said, shown, is_unread)))
         return name
 
-    def _look_up(self, life: Lifetime, address: int) -> Name:
-        mapping = life.mapping
+    def _options(
+        self, own: Name, address: int, said: Verdict, shown: Verdict, is_unread: bool
+    ) -> list[Name]:
+        """The first to have a symbol is taken, or else the last. A file's own come first."""
+        if is_unread or said.is_contended:
+            reason = _UNREAD if is_unread else _CONTENDED
+            return [own, Name(own.path, reason=reason)] if own.is_generated else [own]
+        if function := said.announcement:
+            symbol = (function.name or b"").decode(errors="backslashreplace")
+            source = "jitdump" if function.source in (JITDUMP, UNTIMED_JITDUMP) else "perf-map"
+            name = Name(own.path, symbol, source, is_backdated=said.is_backdated)
+            if self._with_lines and function.detail:
+                name.places = ((None, *jitdump.line_at(function.detail, address - function.start)),)
+            if symbol.startswith(("_Z", "_R")):
+                self._mangled.append(name)
+            return [own, name]
+        if image := shown.announcement:
+            file, offset = json.loads(image.detail or "")
+            is_anon = image.source == ANON_ELF
+            path = own.path or "" if is_anon else spell_path(image.name or b"")
+            offset += address - image.start
+            source = "anon-elf" if is_anon else "elf"
+            return [own, self._files.name(file, offset, path, source, shown.is_backdated)]
+        return [own]
+
+    def _look_up(self, mapping: Mapping, address: int) -> Name:
         backing = mapping.backing
-        name = Name(spell_path(backing.path))
+        name = Name(path := spell_path(backing.path))
         if not mapping.perms & EXECUTE:
             name.reason = "the mapping is not executable, and only code is named"
         elif backing == VDSO and not mapping.start >> 32:
             name.reason = "the vDSO of a 32-bit process is not kept"
+        elif is_anonymous(backing):
+            name.reason, name.is_generated = f"it is anonymous memory: {_UNANNOUNCED}", True
         elif backing != VDSO and not backing.inode:
-            name.reason = "anonymous memory has no symbol table"
+            name.reason = "the kernel put it there, with no symbols"
         elif not (image := self._image(backing, mapping.reported_ns)):
             name.reason = "the file was not secured in time"
+        elif image.problem == NOT_ELF:
+            name.reason, name.is_generated = _UNANNOUNCED, True
         elif not image.file:
             name.reason = f"the file was not secured: {image.problem}"
         else:
             offset = mapping.offset + address - mapping.start
-            # Every process that maps this file shares the one look-up.
-            key = (image.file, offset, backing)
-            if key in self._names:
-                return self._names[key]
-            self._names[key] = name
-            source = "vdso" if backing == VDSO else "elf"
-            self._unsettled[image.file].append((offset, source, name))
+            return self._files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")
         return name
 
     def _image(self, backing: Backing, mapped_ns: int) -> Image | None:
@@ -110,46 +165,12 @@ class Namer:
         )
 
     def settle(self) -> None:
-        while self._unsettled:
-            file, wanted = self._unsettled.popitem()
-            path = vault_path(self._context.recording.directory, file)
-            symbols: list[str | None] = [None] * len(wanted)
-            reason = "no symbol in the file covers it; the file may be stripped"
-            try:
-                symbols = self._context.elf.names(path, [offset for offset, _, _ in wanted])
-            except UnreadableError as error:
-                reason = f"the file gives no names: {error}"
-                self._context.notes.append(f"{wanted[0][2].path} gives no names: {error}")
-            for (_, source, name), symbol in zip(wanted, symbols, strict=True):
-                if symbol:
-                    name.symbol, name.source = symbol, source
-                else:
-                    name.reason = reason
-
-    @cached_property
-    def _kernel_code(self) -> list[tuple[str, int, int, Image]]:
-        return [(*parse_kernel_key(image.key), image) for image in self._segment.kernel_images()]
-
-    def kernel_changes(self) -> set[int]:
-        return {t for *_, image in self._kernel_code for t in (image.first_ns, image.last_ns + 1)}
-
-    def of_kernel(self, address: int, time_ns: int) -> Name:
-        for module, start, end, image in self._kernel_code:
-            if start <= address < end and image.first_ns <= time_ns <= image.last_ns and image.file:
-                key = (image.id, address)
-                if key not in self._names:
-                    self._names[key] = self._look_up_kernel(module, image.file, address)
-                return self._names[key]
-        if self._kernel_code:
-            return Name(
-                "[kernel]", reason="it is in neither the kernel's text nor a known module's"
-            )
-        return Name("[kernel]", reason="the recorder could not read the kernel's symbols")
-
-    def _look_up_kernel(self, module: str, file: str, address: int) -> Name:
-        if file not in self._tables:
-            self._tables[file] = read_table(self._context.recording.directory, file)
-        table = self._tables[file]
-        if table and (symbol := kallsyms.name_at(table, address)):
-            return Name(f"[{module}]", symbol, "kernel")
-        return Name(f"[{module}]", reason="no kernel symbol in the recording covers it")
+        self._files.settle()
+        if mangled := self._mangled:
+            self._mangled = []
+            symbols = self._context.elf.demangle([name.symbol or "" for name in mangled])
+            for name, symbol in zip(mangled, symbols, strict=True):
+                name.symbol = symbol
+        while self._choices:
+            name, options = self._choices.pop()
+            name.become(next((option for option in options if option.symbol), options[-1]))

@@ -18,7 +18,7 @@ def ps(context: Context, selection: Selection) -> Iterator[Row]:
     for part in selection.parts(context):
         summary = part.segment.summary
         counts: Counter[int] = Counter()
-        for _, count, sampled in part.groups(by_stack=False):
+        for _, count, sampled in part.groups(None):
             if sampled:
                 counts[sampled.fact.id] += count
         for fact in part.segment.processes():

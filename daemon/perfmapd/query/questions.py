@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 from perfmapd.errors import PerfmapdError
@@ -18,9 +19,10 @@ from perfmapd.query.selection import Selection
 Question = Callable[..., Iterator[Row]]
 
 
-def _selecting(question: Callable[[Context, Selection], Iterator[Row]]) -> Question:
-    def ask(context: Context, **filters: Any) -> Iterator[Row]:
-        return question(context, Selection(**filters))
+def _selecting(question: Callable[..., Iterator[Row]]) -> Question:
+    def ask(context: Context, **parameters: Any) -> Iterator[Row]:
+        filters = {field.name: parameters.pop(field.name, None) for field in fields(Selection)}
+        return question(context, Selection(**filters), **parameters)
 
     return ask
 

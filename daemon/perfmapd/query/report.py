@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from perfmapd.query.advice import Adviser
 from perfmapd.query.context import Context, Row
-from perfmapd.query.naming import NOT_CODE, Namer
+from perfmapd.query.names import NOT_CODE
+from perfmapd.query.naming import Namer
 from perfmapd.query.selection import Selection
 
 _BATCH = 10_000
@@ -20,28 +22,31 @@ class _Share:
     self_period: int = 0
     total_count: int = 0
     total_period: int = 0
+    backdated: int = 0
 
 
 def report(context: Context, selection: Selection) -> Iterator[Row]:
     events: dict[str, dict[Function, _Share]] = defaultdict(lambda: defaultdict(_Share))
+    adviser = Adviser()
     for part in selection.parts(context):
-        namer = Namer(context, part.segment)
-        groups = part.groups(by_stack=True, common_changes=namer.kernel_changes())
-        while batch := [
-            (s, n, namer.stack(s, process)) for s, n, process in islice(groups, _BATCH)
-        ]:
+        groups = part.groups(namer := Namer(context, part.segment))
+        while batch := [(s, n, p, namer.stack(s, p)) for s, n, p in islice(groups, _BATCH)]:
             namer.settle()
-            for sample, count, ((_, leaf), *callers) in batch:
+            for sample, count, process, ((_, leaf), *callers) in batch:
+                if process:
+                    adviser.note(process, sample.time_ns, leaf, count)
                 shares = events[part.events[sample.event]]
                 share = shares[leaf.symbol, leaf.path]
                 share.self_count += count
                 share.self_period += sample.period
+                share.backdated += count * leaf.is_backdated
                 # Recursion counts once. A "caller" outside all code is a missing frame pointer.
                 functions = {(n.symbol, n.path) for _, n in callers if n is not NOT_CODE}
                 for function in functions | {(leaf.symbol, leaf.path)}:
                     share = shares[function]
                     share.total_count += count
                     share.total_period += sample.period
+    context.notes += adviser.advice()
     for event in sorted(events):
         yield from _rows(event, events[event])
 
@@ -62,4 +67,5 @@ def _rows(event: str, shares: dict[Function, _Share]) -> Iterator[Row]:
             "self_share": share.self_period / whole,
             "total_share": share.total_period / whole,
             "event": event,
+            "backdated": share.backdated,
         }

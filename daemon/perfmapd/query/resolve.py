@@ -6,27 +6,30 @@ from perfmapd.maps.mapping import Lifetime
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context, Row
 from perfmapd.query.instant import EndedError, Instant, find_instant
-from perfmapd.query.naming import Name, Namer
+from perfmapd.query.names import Name
+from perfmapd.query.naming import Namer
 from perfmapd.query.past import Past
 
 _NO_MEMORY: Row = {"object_id": None, "object_offset": None, "mapped_ns": None}
 
 
 def resolve(
-    context: Context, pid: int, addresses: list[str], at: str | None = None
+    context: Context, pid: int, addresses: list[str], at: str | None = None, lines: bool = False
 ) -> Iterator[Row]:
     numbers = list(map(parse_address, addresses))
     try:
         instant = find_instant(context, pid, at)
     except EndedError as error:
         name = Name(None, reason=f"the process {error.how} {error.since} earlier")
-        yield from (_row(address, False, name, _NO_MEMORY, error.has_exited) for address in numbers)
-        return
-    namer, past = Namer(context, instant.segment), Past(instant)
-    found = [_find(namer, instant, past, address) for address in numbers]
-    namer.settle()
+        found, is_exact = [(False, name, _NO_MEMORY)] * len(numbers), error.has_exited
+    else:
+        namer, past = Namer(context, instant.segment, lines), Past(instant)
+        found = [_find(namer, instant, past, address) for address in numbers]
+        namer.settle()
+        is_exact = instant.is_exact
     for address, (mapped, name, memory) in zip(numbers, found, strict=True):
-        yield _row(address, mapped, name, memory, instant.is_exact)
+        row = _row(address, mapped, name, memory, is_exact)
+        yield row | name.source_lines() if lines else row
 
 
 def _row(address: int, mapped: bool, name: Name, memory: Row, exact: bool) -> Row:
@@ -35,6 +38,7 @@ def _row(address: int, mapped: bool, name: Name, memory: Row, exact: bool) -> Ro
         "mapped": mapped,
         "symbol": name.symbol,
         "source": name.source,
+        "backdated": name.is_backdated,
         "path": name.path,
         **memory,
         "reason": name.reason,
@@ -48,7 +52,7 @@ def _find(namer: Namer, instant: Instant, past: Past, address: int) -> tuple[boo
         name = namer.of_mapped(timeline, life, address, time_ns)
         return True, name, _memory(instant, past, life, address)
     if address >> 63:
-        name = namer.of_kernel(address, time_ns)
+        name = namer.kernel.name(address, time_ns)
         return (
             bool(name.symbol),
             name if name.symbol else Name(None, reason=name.reason),

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from perfmapd.errors import PerfmapdError
 from perfmapd.native.samples import EVERY_PID, Sample, tally
 from perfmapd.query.context import Context
+from perfmapd.query.naming import Namer
 from perfmapd.query.processes import Process, Processes
 from perfmapd.store.segment import Segment
 
@@ -77,22 +78,33 @@ class Part:
                     if taken:
                         yield sample, process
 
-    def groups(
-        self, by_stack: bool, common_changes: Iterable[int] = ()
-    ) -> Iterator[tuple[Sample, int, Process | None]]:
-        """Samples sure to be named alike: the first, with all their period, and a count."""
+    def groups(self, namer: Namer | None) -> Iterator[tuple[Sample, int, Process | None]]:
+        """Samples sure to be named alike: the first, with all their period, and a count.
+
+        With no `namer`, their stacks are not told apart.
+        """
+        by_stack = namer is not None
         pids = {sample.pid for sample, _ in self._tally([], by_stack=False)}
-        cuts = {
-            (pid, time_ns)
-            for pid in filter(self.takes_pid, pids)
-            for process in self.processes.holders(pid)
-            for time_ns in process.changes(of_code=by_stack)
-        }
-        cuts |= {(EVERY_PID, t) for t in (*common_changes, self.segment.summary.tracked_ns + 1)}
+        processes = [p for pid in filter(self.takes_pid, pids) for p in self.processes.holders(pid)]
+        cuts = {(p.fact.pid, time_ns) for p in processes for time_ns in p.changes(of_code=by_stack)}
+        cuts.add((EVERY_PID, self.segment.summary.tracked_ns + 1))
+        if namer:
+            cuts |= {(EVERY_PID, time_ns) for time_ns in namer.kernel.changes()}
+            cuts.update(self._renamings(namer, list(filter(namer.has_announcements, processes))))
         for sample, count in self._tally(cuts, by_stack):
             taken, process = self._takes(sample)
             if taken:
                 yield sample, count, process
+
+    def _renamings(self, namer: Namer, processes: list[Process]) -> Iterator[tuple[int, int]]:
+        """Of the code that was sampled, which is a small part of all that a runtime names."""
+        stacks: dict[int, list[Sample]] = {process.fact.pid: [] for process in processes}
+        for sample, _ in self._tally([], by_stack=True) if processes else ():
+            if sample.pid in stacks:
+                stacks[sample.pid].append(sample)
+        for process in processes:
+            pid = process.fact.pid
+            yield from ((pid, time_ns) for time_ns in namer.changes(process, stacks[pid]))
 
     def _tally(
         self, cuts: Iterable[tuple[int, int]], by_stack: bool

@@ -33,7 +33,11 @@ class Timeline:
         alive = (life for life in self._lifetimes if life.mapping.born_ns <= time_ns < life.died_ns)
         return [life.mapping for life in alive]
 
-    def holder(self, address: int, time_ns: int) -> Lifetime | None:
+    def all_mappings(self) -> Iterator[Mapping]:
+        return (life.mapping for life in self._lifetimes)
+
+    def holders(self, address: int) -> list[Lifetime]:
+        """Oldest first."""
         if (holders := self._pages.get(page := address >> _PAGE_BITS)) is None:
             holders = self._pages[page] = []
             index = bisect_right(self._starts, address)
@@ -41,7 +45,10 @@ class Timeline:
                 if self._lifetimes[index].mapping.end > address:
                     holders.append(self._lifetimes[index])
             holders.sort(key=_birth)
-        index = bisect_right(holders, time_ns, key=_birth)
+        return holders
+
+    def holder(self, address: int, time_ns: int) -> Lifetime | None:
+        index = bisect_right(holders := self.holders(address), time_ns, key=_birth)
         return holders[index - 1] if index and time_ns < holders[index - 1].died_ns else None
 
     def is_exact(self, time_ns: int) -> bool:

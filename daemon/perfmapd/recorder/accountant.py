@@ -8,16 +8,23 @@ from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.hotplug import Hotplug
+from perfmapd.recorder.jit.watch import JitWatch
 from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Totals
 
 
 class Accountant:
     def __init__(
-        self, tools: Tools, target: Target, tracker: Tracker, collector: Collector, hotplug: Hotplug
+        self,
+        tools: Tools,
+        target: Target,
+        tracker: Tracker,
+        collector: Collector,
+        jit: JitWatch,
+        hotplug: Hotplug,
     ) -> None:
         self._tools, self._target, self._tracker = tools, target, tracker
-        self._collector, self._hotplug = collector, hotplug
+        self._collector, self._jit, self._hotplug = collector, jit, hotplug
         self._kernel_lost: Counter[Role] = Counter()
         self._overflows = 0
         self._asked = 0.0
@@ -38,8 +45,13 @@ class Accountant:
             map_events=progress.map_events,
             processes=self._tracker.process_count,
             skipped_samples=progress.skipped,
-            unsecured_binaries=self._collector.unsecured + progress.lost_notices,
+            unsecured_binaries=self._collector.unsecured
+            + self._jit.unsecured
+            + progress.lost_notices,
             unexplained_changes=self._tracker.surprises,
+            jit_functions=self._jit.counts.functions,
+            skipped_jit_records=self._jit.counts.skipped,
+            refused_jit_files=self._jit.counts.refused,
             lost={
                 "sample_ring": max(progress.lost_samples, self._kernel_lost[Role.SAMPLES]),
                 "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),

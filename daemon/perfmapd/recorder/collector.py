@@ -2,7 +2,7 @@
 
 One thread opens each file as soon as the drain meets it, which is quick and pins the file. Two more
 copy files into the vault: one the small, so that they never wait behind the large, since an open
-file can still be overwritten. None looks inside, beyond the first four bytes.
+file can still be overwritten. What is no plain ELF file is passed on, as generated code.
 """
 
 import os
@@ -11,21 +11,26 @@ import select
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import structlog
 
 from perfmapd.kernel.mapped_files import is_as_mapped, open_mapped
+from perfmapd.kernel.roots import Root
 from perfmapd.maps.events import Mmap
+from perfmapd.maps.mapping import SHARED, Mapping, is_anonymous
 from perfmapd.maps.procmaps import spell_path
-from perfmapd.native.drain import Drain
+from perfmapd.native.drain import FILES, Drain
+from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.images import ImageBook
+from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.recorder.kernel_code import KernelCode
-from perfmapd.store.index import file_key
+from perfmapd.store.index import NOT_ELF, file_key
 from perfmapd.store.journal import decode_events
-from perfmapd.store.vault import OverQuotaError, VaultWriter
+from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
+from perfmapd.symbols.elf_headers import MAGIC
 
 _MOST_WAITING_FILES = 128
 _SMALL_FILE = 4 << 20
@@ -36,15 +41,19 @@ _MODULE_POLL_SECONDS = 5
 log = structlog.get_logger()
 
 
-class _ChangedError(Exception):
-    pass
-
-
 class Collector:
-    def __init__(self, drain: Drain, vault: VaultWriter, with_kernel: bool) -> None:
+    def __init__(
+        self,
+        drain: Drain,
+        vault: VaultWriter,
+        debug_search: DebugSearch,
+        pass_on: Callable[[list[Mmap]], None],
+        with_kernel: bool,
+    ) -> None:
         self.images = ImageBook()
         self.unsecured = 0
-        self._drain, self._vault = drain, vault
+        self._drain, self._vault, self._debug_search = drain, vault, debug_search
+        self._pass_on, self._notice_fd = pass_on, drain.notice_fds[FILES]
         self._kernel_code = KernelCode(vault, self.images, with_kernel)
         self._requests: queue.SimpleQueue[list[Mmap] | threading.Event] = queue.SimpleQueue()
         self._small_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
@@ -68,15 +77,15 @@ class Collector:
 
     def _send(self, request: list[Mmap] | threading.Event) -> None:
         self._requests.put(request)
-        os.eventfd_write(self._drain.notice_fd, 1)
+        os.eventfd_write(self._notice_fd, 1)
 
     def _open_forever(self) -> None:
         poller = select.poll()
-        poller.register(self._drain.notice_fd, select.POLLIN)
+        poller.register(self._notice_fd, select.POLLIN)
         while poller.poll():
-            os.eventfd_read(self._drain.notice_fd)
+            os.eventfd_read(self._notice_fd)
             requests = [self._requests.get() for _ in range(self._requests.qsize())]
-            if notices := self._drain.take_notices():
+            if notices := self._drain.take_notices(FILES):
                 self._open_all(e for e in decode_events(notices) if isinstance(e, Mmap))
             for request in requests:
                 if isinstance(request, list):
@@ -97,9 +106,14 @@ class Collector:
                     self._large_jobs.get(timeout=left)()
 
     def _open_all(self, code: Iterable[Mmap]) -> None:
-        files = defaultdict(list)
+        files, generated = defaultdict(list), []
         for event in code:
-            files[*event.mapping.backing[:2], event.generation].append(event)
+            if is_anonymous(backing := event.mapping.backing) or is_marker(backing):
+                generated.append(event)
+            else:
+                files[*backing[:2], event.generation].append(event)
+        if generated:
+            self._pass_on(generated)
         for events in files.values():
             self._open(events)
 
@@ -119,6 +133,7 @@ class Collector:
                 os.close(fd)
             return
         self._give_up(events, problem)
+        self._pass_on(events)
 
     def _give_up(self, events: list[Mmap], problem: str) -> None:
         self.unsecured += 1
@@ -129,14 +144,16 @@ class Collector:
         """Returns whether the descriptor has passed to a job."""
         backing, found = events[0].mapping.backing, os.fstat(fd)
         state = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        try:
+            is_elf = os.pread(fd, 4, 0) == MAGIC
+        except OSError:
+            is_elf = False
+        if not is_elf or _may_be_memory(found, events[-1].mapping):
+            self._pass_on(events)
         known_state, id = self._known.get(backing[:2], ((), 0))
         if known_state == state and self.images.covers_from(id, events[0].time_ns):
             self.images.extend(id, events[0].time_ns, checked_ns)
             return False
-        try:
-            is_elf = os.pread(fd, 4, 0) == b"\x7fELF"
-        except OSError:
-            is_elf = False
         if is_elf:
             good = next((i for i, e in enumerate(events) if is_as_mapped(found, e)), len(events))
             if good:
@@ -145,23 +162,30 @@ class Collector:
                 return False
             if known_state == state and self.images.extend(id, events[0].time_ns, checked_ns):
                 return False
-        problem = "it was still being copied" if is_elf else "it is not an ELF file"
+        problem = "it was still being copied" if is_elf else NOT_ELF
         id = self.images.add(file_key(backing), events[0].time_ns, checked_ns, problem=problem)
         self._known[backing[:2]] = (state, id)
         if len(self._known) > _MOST_KNOWN_FILES:
             self._known.popitem(last=False)
         if is_elf:
             jobs = self._small_jobs if found.st_size <= _SMALL_FILE else self._large_jobs
-            jobs.put(partial(self._copy, fd, found, id, backing.path))
+            jobs.put(partial(self._copy, fd, found, id, backing.path, _root_of(events[-1])))
         return is_elf
 
-    def _copy(self, fd: int, found: os.stat_result, id: int, path: bytes) -> None:
+    def _copy(
+        self, fd: int, found: os.stat_result, id: int, path: bytes, root: Root | None
+    ) -> None:
         try:
-            self.images.settle(
-                id, file=self._vault.add(found.st_uid, found.st_size, _read(fd, found))
-            )
+            self.images.settle(id, file=(file := self._vault.add_file(fd, found)))
+            search = partial(self._secure_debug_files, file, path, root)
+            root = None
+            # A debug file may be large whatever the size of its program.
+            if found.st_size <= _SMALL_FILE:
+                self._large_jobs.put(search)
+            else:
+                search()
             return
-        except _ChangedError:
+        except ChangedError:
             problem = "it was changed while it was copied"
         except OverQuotaError:
             problem = f"the binaries of uid {found.st_uid} have filled binary_quota"
@@ -169,6 +193,8 @@ class Collector:
             problem = f"it could not be copied ({error.strerror})"
         finally:
             os.close(fd)
+            if root:
+                root.close()
         self.unsecured += 1
         self.images.settle(id, problem=problem)
         if not self._has_warned:
@@ -177,10 +203,19 @@ class Collector:
                 f"{spell_path(path)} will have no names: {problem}. `status` counts any more"
             )
 
+    def _secure_debug_files(self, file: str, path: bytes, root: Root | None) -> None:
+        with root or nullcontext():
+            self._debug_search.secure(file, path.removesuffix(b" (deleted)"), root)
 
-def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:
-    for offset in range(0, expected.st_size, 1 << 20):
-        yield os.pread(fd, min(1 << 20, expected.st_size - offset), offset)
-    found = os.fstat(fd)
-    if (found.st_size, found.st_mtime_ns) != (expected.st_size, expected.st_mtime_ns):
-        raise _ChangedError
+
+def _root_of(event: Mmap) -> Root | None:
+    try:
+        return Root(f"{event.pid}/task/{event.tid}")
+    except OSError:
+        return None
+
+
+def _may_be_memory(found: os.stat_result, mapping: Mapping) -> bool:
+    """A memfd or a hugetlbfs file may begin with an ELF image, and hold anything."""
+    is_huge = found.st_blksize >= 2 << 20 and not os.major(found.st_dev)
+    return is_huge or bool(mapping.perms & SHARED) or mapping.backing.path.startswith(b"/memfd:")

@@ -45,9 +45,6 @@ class ImageBook:
             if image := self._images.get(id):
                 self._put(image._replace(file=file, problem=problem))
 
-    def has_news(self) -> bool:
-        return bool(self._changed)
-
     def take(self) -> list[Image]:
         with self._lock:
             changed, self._changed = self._changed, set()

@@ -19,7 +19,9 @@ from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.recorder.accountant import Accountant
 from perfmapd.recorder.collector import Collector
+from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.hotplug import Hotplug
+from perfmapd.recorder.jit.watch import JitWatch
 from perfmapd.recorder.ledger import Ledger
 from perfmapd.recorder.surveyor import Surveyor
 from perfmapd.recorder.targets import Target, Tools
@@ -31,7 +33,7 @@ from perfmapd.times import SECOND, spell_duration
 _ANSWER_PATIENCE_SECONDS = 2.0
 _NOTICEABLE_LAG_NS = 3 * SECOND
 _MOST_LOOKS = 3  # at /proc for one answer, while it stays in doubt
-_DRAIN_NICENESS = -15
+_LAST_PATIENCE_SECONDS = 30
 _DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 1000
 
 log = structlog.get_logger()
@@ -59,10 +61,13 @@ class Recorder:
         machine = system.describe_machine(probe.hook if probe else None, target.has_task_events)
         self._tracker = tracker = Tracker(machine)
         self._tools = Tools(sampler, probe, Surveyor(drain.note, tracker, probe is not None))
-        vault = VaultWriter(store.directory, config.binary_quota)
-        self._collector = collector = Collector(drain, vault, setup.samples_kernel)
+        self.vault = vault = VaultWriter(store.directory, config.binary_quota)
+        search = DebugSearch(vault, config.debug_dir)
+        self._jit = jit = JitWatch(drain, vault, search, store.listings_path, tracker.is_live)
+        collector = Collector(drain, vault, search, jit.request, setup.samples_kernel)
+        self._collector = collector
         self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
-        self._accountant = Accountant(self._tools, target, tracker, collector, self._hotplug)
+        self._accountant = Accountant(self._tools, target, tracker, collector, jit, self._hotplug)
         self._ledger = Ledger(store, drain, tracker, collector, setup, self._accountant.count)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._stopping = threading.Event()
@@ -70,14 +75,13 @@ class Recorder:
         self._drain_thread = threading.Thread(target=self._run_drain, name="drain", daemon=True)
 
     def _run_drain(self) -> None:
-        # On a busy machine it must get a CPU before a ring fills. This affects one thread.
-        with suppress(PermissionError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _DRAIN_NICENESS)
+        system.raise_thread_priority()  # or a ring may fill first
         self._drain.run()
 
     def start(self, on_recording: Callable[[], None]) -> None:
         self._drain_thread.start()
         self._collector.start()
+        self._jit.start()
         self._target.attach(self._tools)
         self._follow(self._drain.flush())
         self._ledger.commit()
@@ -113,6 +117,9 @@ class Recorder:
         last = self._drain.flush()
         self._tools.sampler.disable()
         self._accountant.ask_kernel()
+        self._collector.wait(_LAST_PATIENCE_SECONDS)
+        if not self._jit.wait(_LAST_PATIENCE_SECONDS, is_last=True):
+            log.warning("some perf maps or jitdumps are too long to finish reading")
         self._ledger.close(last)
         while not self._requests.empty():
             self._requests.get().done.set()
@@ -190,16 +197,21 @@ class Recorder:
 
     def catch_up(self, pid: int | None) -> tuple[Summary, str | None]:
         deadline = time.monotonic() + _ANSWER_PATIENCE_SECONDS
-        note = None
         if not self._request(pid, deadline):
-            tracked_ns = self._ledger.committed.tracked_ns
-            behind = spell_duration(time.monotonic_ns() - tracked_ns)
-            note = f"the recorder is {behind} behind; this holds up to mono:{tracked_ns}"
-        elif not self._collector.wait(deadline - time.monotonic()):
+            summary = self._ledger.committed
+            behind = spell_duration(time.monotonic_ns() - summary.tracked_ns)
+            return (
+                summary,
+                f"the recorder is {behind} behind; this holds up to mono:{summary.tracked_ns}",
+            )
+        summary, note = self._ledger.committed, None
+        if not self._collector.wait(deadline - time.monotonic()):
             note = "some binaries are still being secured, and give no names yet"
-        elif self._collector.images.has_news():
-            self._request(None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
-        return self._ledger.committed, note
+        if not self._jit.wait(deadline - time.monotonic(), pid):
+            note = note or "some perf maps or jitdumps are still being read, and give no names yet"
+        # What they have just found is checked against the map as of the finding.
+        self._request(None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
+        return summary, note
 
     def _request(self, pid: int | None, deadline: float) -> bool:
         self._requests.put(request := _Request(pid, threading.Event()))

@@ -28,10 +28,11 @@ from perfmapd.recorder.targets import Target, choose_target
 from perfmapd.service.listener import Listener
 from perfmapd.service.server import Server
 from perfmapd.store.summary import Setup, Summary
+from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
 from perfmapd.symbols.elf import ElfNamer
 
-_OWN_DESCRIPTORS = 20
+_OWN_DESCRIPTORS = 26
 
 log = structlog.get_logger()
 
@@ -41,6 +42,7 @@ class Outcome(NamedTuple):
     directory: Path
     started_ns: int
     lost: dict[str, int]  # by this run
+    vault: VaultWriter
 
 
 def record(config: Config, signals: SignalWatch, loader: ProbeLoader | None) -> Outcome:
@@ -112,7 +114,8 @@ def _record(
         code = 0
     before, after = first.totals.lost, recorder.summary().totals.lost
     lost = {cause: count - before.get(cause, 0) for cause, count in after.items()}
-    return Outcome(code if code >= 0 else 128 - code, directory, first.started_ns, lost)
+    status = code if code >= 0 else 128 - code
+    return Outcome(status, directory, first.started_ns, lost, recorder.vault)
 
 
 def _tune_interpreter() -> None:

@@ -20,6 +20,7 @@ from perfmapd.query.watch import watch
 from perfmapd.service.varlink import Parameters, Service, VarlinkError
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
+from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 
 _MOST_CONNECTIONS = 64
@@ -32,6 +33,8 @@ log = structlog.get_logger()
 
 class Live(Protocol):
     """The recorder, as a question sees it."""
+
+    vault: VaultWriter
 
     def summary(self) -> Summary:
         """The counts as of now. Never waits."""
@@ -113,7 +116,8 @@ class Server:
         asked_ns = time.monotonic_ns()
         summary, behind = self._live.catch_up(parameters.get("pid"))
         with Recording(self._directory) as recording:
-            context = Context(recording, self._elf, summary, [behind] if behind else [], asked_ns)
+            notes = [behind] if behind else []
+            context = Context(recording, self._elf, summary, notes, asked_ns, self._live.vault)
             if method == "Watch":
                 yield from self._watch(context, parameters, more)
                 return

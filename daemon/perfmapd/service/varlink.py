@@ -42,6 +42,8 @@ def _fits(value: object, kind: str) -> bool:
         return value is None or _fits(value, kind[1:])
     if kind.startswith("[]"):
         return isinstance(value, list) and all(_fits(item, kind[2:]) for item in value)
+    if kind == "bool":
+        return isinstance(value, bool)
     if kind == "int":
         return type(value) is int and abs(value) < 2**63
     return isinstance(value, str)

@@ -1,15 +1,13 @@
 """A segment's SQLite index: its tables, and their writer."""
 
 import json
-import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from perfmapd.maps.facts import Facts, SpaceNews
 from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing
-from perfmapd.store import packing
+from perfmapd.store import database, packing
 from perfmapd.store.summary import Summary
 
 _SCHEMA = """
@@ -24,7 +22,7 @@ CREATE TABLE thread_names (
 CREATE TABLE identities (
     process INT, since_ns INT, json TEXT, inherited INT, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
-CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT);
+CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT, met_ns INT);
 CREATE TABLE tenancies (
     process INT, since_ns INT, space INT, until_ns INT, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
@@ -60,6 +58,7 @@ class Image(NamedTuple):
     problem: str | None  # why there is no file
 
 
+NOT_ELF = "it is not an ELF file"  # a problem that means generated code
 VDSO_KEY = "vdso"
 KERNEL_KEY_PREFIX = "kernel:"
 
@@ -97,13 +96,7 @@ class _Numbers(dict[Backing, int]):
 class IndexWriter:
     def __init__(self, path: Path) -> None:
         self._backings = _Numbers()
-        path.touch(mode=0o600)
-        self._db = sqlite3.connect(path)
-        # Readers see whole commits, and never block us.
-        self._db.executescript(
-            "PRAGMA page_size = 4096; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;"
-            f"BEGIN; {_SCHEMA} COMMIT; PRAGMA synchronous = NORMAL;"
-        )
+        self._db = database.create(path, _SCHEMA)
 
     def commit(self, facts: Facts, images: Iterable[Image], summary: Summary) -> None:
         document = summary._asdict() | {
@@ -120,7 +113,7 @@ class IndexWriter:
             self._put("processes", 7, facts.processes)
             self._put("thread_names", 4, facts.thread_names)
             self._put("identities", 4, identities)
-            self._put("spaces", 3, facts.spaces)
+            self._put("spaces", 4, facts.spaces)
             self._put("tenancies", 4, facts.tenancies)
             self._put("doubts", 4, facts.doubts)
             self._put("lifetimes", 10, self._lifetime_rows(facts.news))
@@ -166,8 +159,4 @@ class IndexWriter:
                 yield None, space, min(times), max(times), len(times), packed
 
     def close(self) -> None:
-        # Out of WAL mode the index is one file, and opens on read-only media. A reader who has it
-        # open prevents the change, and then it stays as it is.
-        with suppress(sqlite3.Error):
-            self._db.executescript("PRAGMA busy_timeout = 200; PRAGMA journal_mode = DELETE;")
-        self._db.close()
+        database.close(self._db)

@@ -104,7 +104,7 @@ def _decode_other(
 ) -> events.Event:
     match kind:
         case kinds.SEEN:
-            return events.Seen(time_ns, pid)
+            return events.Seen(time_ns, pid, values[0])
         case kinds.FORK:
             return events.Fork(time_ns, pid, tid, *values[:2])
         case kinds.EXIT:

@@ -14,6 +14,7 @@ MARKER = "format.json"
 LOCK = "lock"
 BINARIES = "binaries"
 SEGMENTS = "segments"
+LISTINGS = "listings"
 # In each segment:
 SAMPLES = "samples"
 JOURNAL = "journal"
@@ -24,6 +25,10 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 def segment_folder(directory: Path, number: int) -> Path:
     return directory / SEGMENTS / f"{number:08}"
+
+
+def listings_path(directory: Path, run: int) -> Path:
+    return directory / LISTINGS / f"{run:08}.db"
 
 
 def segment_numbers(directory: Path) -> list[int]:

@@ -12,7 +12,7 @@ from perfmapd.maps.memory import Extent
 from perfmapd.native.blocks import compress, decompress
 
 _CHANGE = struct.Struct("<QHhiQQQ")
-_EXTENT = struct.Struct("<QQQQq?")
+_EXTENT = struct.Struct("<QQQQq?QQ")
 _KINDS = {int(kind): kind for kind in Kind}
 
 

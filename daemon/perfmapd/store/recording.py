@@ -7,6 +7,7 @@ from typing import Self
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.store import layout
+from perfmapd.store.listings import Listings
 from perfmapd.store.segment import Segment
 
 
@@ -17,6 +18,7 @@ class Recording:
         self.directory = directory
         self.damage: list[str] = []  # what could not be read, for the user's eyes
         self._segments: dict[int, Segment | None] = {}
+        self._listings: dict[int, Listings] = {}
         try:
             layout.check_format(directory)
             self._numbers = layout.segment_numbers(directory)
@@ -37,6 +39,13 @@ class Recording:
     def __exit__(self, *_: object) -> None:
         for segment in filter(None, self._segments.values()):
             segment.close()
+        for listings in self._listings.values():
+            listings.close()
+
+    def listings(self, run: int) -> Listings:
+        if run not in self._listings:
+            self._listings[run] = Listings(layout.listings_path(self.directory, run), self.damage)
+        return self._listings[run]
 
     def is_being_written(self) -> bool:
         return layout.is_locked(self.directory)

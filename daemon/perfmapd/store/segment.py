@@ -23,7 +23,7 @@ from perfmapd.maps.facts import (
 from perfmapd.maps.mapping import FOREVER, Backing, Lifetime, Mapping, backing_of
 from perfmapd.maps.memory import Extent
 from perfmapd.native.samples import SampleBlock
-from perfmapd.store import layout, packing
+from perfmapd.store import database, layout, packing
 from perfmapd.store.blocks import Block, scan_blocks
 from perfmapd.store.index import KERNEL_KEY_PREFIX, Image
 from perfmapd.store.summary import Setup, Summary, Totals
@@ -40,15 +40,6 @@ class Batch(NamedTuple):
     last_ns: int
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    uri = path.absolute().as_uri() + "?mode=ro"
-    if not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
-        uri += "&immutable=1"  # else an index left in WAL mode wants to create files
-    db = sqlite3.connect(uri, uri=True)
-    db.execute("BEGIN")
-    return db
-
-
 class Segment:
     def __init__(self, folder: Path, damage: list[str]) -> None:
         self._folder, self._damage = folder, damage
@@ -63,7 +54,7 @@ class Segment:
 
     @property
     def _db(self) -> sqlite3.Connection:
-        self._connection = self._connection or _connect(self._folder / layout.INDEX)
+        self._connection = self._connection or database.read(self._folder / layout.INDEX)
         return self._connection
 
     def close(self) -> None:

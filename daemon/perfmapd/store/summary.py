@@ -1,6 +1,7 @@
 """What a segment says of itself."""
 
 from collections import Counter
+from operator import add
 from typing import NamedTuple
 
 
@@ -13,20 +14,15 @@ class Totals(NamedTuple):
     skipped_samples: int = 0
     unsecured_binaries: int = 0
     unexplained_changes: int = 0
+    jit_functions: int = 0
+    skipped_jit_records: int = 0
+    refused_jit_files: int = 0
     lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
 
     def plus(self, more: "Totals") -> "Totals":
         lost = Counter(self.lost)
         lost.update(more.lost)
-        return Totals(
-            self.samples + more.samples,
-            self.map_events + more.map_events,
-            self.processes + more.processes,
-            self.skipped_samples + more.skipped_samples,
-            self.unsecured_binaries + more.unsecured_binaries,
-            self.unexplained_changes + more.unexplained_changes,
-            dict(lost),
-        )
+        return Totals._make((*map(add, self[:-1], more[:-1]), dict(lost)))
 
 
 class Setup(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 from perfmapd.errors import PerfmapdError
 from perfmapd.maps.events import Event
 from perfmapd.maps.facts import Facts
-from perfmapd.store import layout
+from perfmapd.store import database, layout
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.index import Image, IndexWriter
 from perfmapd.store.journal import read_events
@@ -56,7 +56,7 @@ class StoreWriter:
                 layout.check_format(directory)
             except FileNotFoundError:
                 layout.write_marker(directory)
-            for name in (layout.SEGMENTS, layout.BINARIES):
+            for name in (layout.SEGMENTS, layout.BINARIES, layout.LISTINGS):
                 (directory / name).mkdir(mode=0o700, exist_ok=True)
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             cause = error.strerror if isinstance(error, PermissionError) else "not a directory"
@@ -65,6 +65,8 @@ class StoreWriter:
                 "Name a directory that you can write to with --state-dir."
             ) from None
         self._earlier = self._latest = max(layout.segment_numbers(directory), default=0)
+        self.listings_path = layout.listings_path(directory, self._earlier + 1)
+        database.remove(self.listings_path)  # a run that failed to begin may have left one
         with Recording(directory) as recording:
             latest = next(recording.newest_first(), None)
             self.earlier_totals = latest.totals() if latest else Totals()

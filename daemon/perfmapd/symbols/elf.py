@@ -6,11 +6,32 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from perfmapd.native.elf import Place
 
 _WORKER_FD = 3
 _PATIENCE_SECONDS = 20.0
 _LONGEST_ANSWER = 1 << 28
+
+
+Answer = tuple[str | None, tuple[Place, ...]]
+
+
+def _answers(rows: Any, count: int) -> list[Answer]:
+    """The worker has read a stranger's file, so even its answer is checked."""
+    if len(rows) != count:
+        raise ValueError
+    return [
+        (
+            str(symbol) if symbol else None,
+            tuple((f and str(f), file and str(file), n and int(n)) for f, file, n in places),
+        )
+        for symbol, places in rows
+    ]
 
 
 class UnreadableError(Exception):
@@ -24,39 +45,57 @@ class ElfNamer:
         self._patience_seconds = patience_seconds
         self._lock = threading.Lock()
         self._worker: tuple[int, socket.socket] | None = None
-        self._deadly: set[Path] = set()
+        self._deadly: set[object] = set()
 
-    def names(self, path: Path, offsets: list[int]) -> list[str | None]:
+    @staticmethod
+    def open(path: Path) -> int:
+        """A recording may come from anyone, and hold a FIFO or a link."""
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+    def look_up(
+        self, path: Path, offsets: list[int], debug_fds: Sequence[int] = (), lines: bool = False
+    ) -> list[Answer]:
+        """`debug_fds` are of its debug file, and then of the DWARF which that shares."""
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            fd = self.open(path)
         except OSError as error:
             raise UnreadableError(f"its copy in the recording is lost: {error.strerror}") from None
-        request = json.dumps([path.name, offsets]).encode() + b"\n"
         try:
-            with self._lock:
-                answer = None if path in self._deadly else self._ask_twice(fd, request)
-                if isinstance(answer, list) and len(answer) == len(offsets):
-                    return [name if isinstance(name, str) else None for name in answer]
+            # A bad debug file, or bad DWARF, must not cost the names that there are without it.
+            for fds, with_lines in dict.fromkeys([((fd, *debug_fds), lines), ((fd,), False)]):
+                key = f"{path.parent.name}/{path.name}:{len(fds)}"
+                answer = self._ask((key, with_lines), [key, offsets, with_lines], fds)
                 if isinstance(answer, str):
                     raise UnreadableError(answer)
-                self._deadly.add(path)
-                raise UnreadableError("reading its symbols failed or took too long")
+                with suppress(TypeError, ValueError):
+                    return _answers(answer, len(offsets))
         finally:
             os.close(fd)
+        raise UnreadableError("reading its symbols failed or took too long")
 
-    def _ask_twice(self, fd: int, request: bytes) -> object:
-        for _ in range(2):  # the first worker may have left because it was idle
-            _, channel = self._worker = self._worker or self._start()
-            try:
-                socket.send_fds(channel, [request[:1]], [fd])
-                channel.sendall(request[1:])
-                with channel.makefile("rb") as answers:
-                    return json.loads(answers.readline(_LONGEST_ANSWER))
-            except (OSError, ValueError) as error:
-                self._stop()
-                if isinstance(error, TimeoutError):
-                    break
-        return None
+    def demangle(self, names: list[str]) -> list[str]:
+        answer = self._ask(hash(tuple(names)), names, ())
+        is_sound = isinstance(answer, list) and len(answer) == len(names)
+        return list(map(str, answer)) if is_sound else names
+
+    def _ask(self, key: object, request: list[Any], fds: Sequence[int]) -> Any:
+        """None if it kills the worker, or did before under this key."""
+        text = json.dumps(request).encode() + b"\n"
+        with self._lock:
+            # The first worker may have left because it was idle.
+            for _ in () if key in self._deadly else range(2):
+                _, channel = self._worker = self._worker or self._start()
+                try:
+                    socket.send_fds(channel, [text[:1]], fds)
+                    channel.sendall(text[1:])
+                    with channel.makefile("rb") as answers:
+                        return json.loads(answers.readline(_LONGEST_ANSWER))
+                except (OSError, ValueError) as error:
+                    self._stop()
+                    if isinstance(error, TimeoutError):
+                        break
+            self._deadly.add(key)
+            return None
 
     def _start(self) -> tuple[int, socket.socket]:
         ours, theirs = socket.socketpair()

@@ -1,11 +1,13 @@
 """The process that reads ELF files, since libelf and the demanglers can crash or spin on a bad one.
 
-It has no privileges and opens nothing: each request brings a descriptor. A request is a JSON
-line, `[name, offsets]`; the answer is the list of their symbols, or why the file has none.
+It has no privileges and opens nothing: each request brings descriptors, of a file and of its debug
+files. A request is a JSON line, `[key, offsets, with_lines]`, and the answer a symbol and places
+for each offset, or why the file has none. One with no descriptor is a list of names to demangle.
 """
 
 import array  # noqa: F401 - recv_fds imports it when called, and by then we may not read it
 import json
+import lzma
 import os
 import resource
 import socket
@@ -13,11 +15,13 @@ import sys
 from collections import OrderedDict
 from contextlib import suppress
 
-from perfmapd.native.elf import ElfSymbols, drop_privileges
+from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges
+from perfmapd.symbols.elf_headers import Headers
 
 NOBODY = 65534
 IDLE_SECONDS = 20
 MOST_FILES, MOST_SYMBOLS = 64, 1_000_000
+LARGEST_MINI_DEBUG = 1 << 28
 LIMITS = {
     resource.RLIMIT_DATA: 2 << 30,
     resource.RLIMIT_NOFILE: 16,
@@ -34,18 +38,30 @@ def _confine() -> None:
             resource.setrlimit(kind, (limit, limit))
 
 
+def _mini_debug(fd: int) -> bytes:
+    """MiniDebugInfo: the symbols that were stripped, as a small ELF file packed with xz."""
+    with suppress(ValueError, OSError, lzma.LZMAError):
+        packed = Headers.of_file(fd).content(b".gnu_debugdata", LARGEST_MINI_DEBUG)
+        return lzma.LZMADecompressor().decompress(packed, LARGEST_MINI_DEBUG)
+    return b""
+
+
 def _answer(
-    cache: OrderedDict[str, ElfSymbols], fd: int, name: str, offsets: list[int]
-) -> list[str | None] | str:
+    cache: OrderedDict[str, ElfSymbols], fds: list[int], key: str, offsets: list[int], lines: bool
+) -> object:
+    fd, debug_fd, shared_fd, *_ = *fds, -1, -1
     try:
-        symbols = cache[name] = cache.pop(name) if name in cache else ElfSymbols(fd)
+        symbols = (
+            cache.pop(key) if key in cache else ElfSymbols(fd, debug_fd, shared_fd, _mini_debug(fd))
+        )
     except ValueError as error:
         return f"it is {error}"
+    cache[key] = symbols
     while len(cache) > 1 and (
         len(cache) > MOST_FILES or sum(map(len, cache.values())) > MOST_SYMBOLS
     ):
         cache.popitem(last=False)
-    return [symbols.name(offset) for offset in offsets]
+    return [(symbols.name(offset), symbols.places(offset) if lines else ()) for offset in offsets]
 
 
 def main() -> None:
@@ -55,13 +71,15 @@ def main() -> None:
     cache: OrderedDict[str, ElfSymbols] = OrderedDict()
     with suppress(OSError):  # idle for long enough, or the asker has gone
         while True:
-            request, fds, _, _ = socket.recv_fds(channel, 1 << 16, 1)
+            request, fds, _, _ = socket.recv_fds(channel, 1 << 16, 3)
             while request and not request.endswith(b"\n") and (more := channel.recv(1 << 16)):
                 request += more
             if not request.endswith(b"\n"):
                 return
-            answer = _answer(cache, fds[0], *json.loads(request))
-            os.close(fds[0])
+            asked = json.loads(request)
+            answer = _answer(cache, fds, *asked) if fds else [demangle(n.encode()) for n in asked]
+            for fd in fds:
+                os.close(fd)
             channel.sendall(json.dumps(answer).encode() + b"\n")
 
 

@@ -1,7 +1,8 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
-from perfmapd.cli.arguments import add_moment
+from perfmapd.cli.arguments import add_lines, add_moment
+from perfmapd.cli.commands.samples import spell_frame
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
@@ -10,18 +11,23 @@ HELP = "what an address meant at a time, or why it has no name"
 _COLUMNS = [
     column("address"),
     column("path"),
-    Column("SYMBOL", lambda row: row["symbol"] or f"({row['reason']})"),
+    Column("SYMBOL", lambda row: _name(row) if row["symbol"] else f"({row['reason']})"),
 ]
+
+
+def _name(row: Row) -> str:
+    return spell_frame(row) + " (backdated)" * bool(row["backdated"])
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_moment(parser)
     parser.add_argument("addresses", nargs="+", metavar="ADDRESS", help="in hex")
+    add_lines(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     parameters = {"pid": arguments.pid, "addresses": arguments.addresses, "at": arguments.at}
-    return source.rows("Resolve", parameters)
+    return source.rows("Resolve", parameters | {"lines": arguments.lines})
 
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:

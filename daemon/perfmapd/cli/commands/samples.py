@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
-from perfmapd.cli.arguments import add_filters, filters
+from perfmapd.cli.arguments import add_filters, add_lines, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
@@ -11,14 +11,26 @@ HELP = "raw samples, named"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
+    add_lines(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
-    return source.rows("Samples", filters(arguments))
+    return source.rows("Samples", filters(arguments) | {"lines": arguments.lines})
+
+
+def spell_frame(frame: Row) -> str:
+    """With the functions that were inlined there, if it has them."""
+
+    def spell(place: Row, unnamed: str) -> str:
+        where = f" at {place['file']}:{place['line'] or '?'}" if place.get("file") else ""
+        return f"{place['symbol'] or unnamed}{where}"
+
+    inlined = (spell(place, "?") + " (inlined)" for place in frame.get("inlined", ()))
+    return " < ".join([*inlined, spell(frame, frame["address"])])
 
 
 def _stack(row: Row) -> str:
-    return " < ".join(frame["symbol"] or frame["address"] for frame in row["stack"])
+    return " < ".join(map(spell_frame, row["stack"]))
 
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:

@@ -39,6 +39,9 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "lost": spell_losses(row["lost_by_cause"]),
         "unsecured binaries": row["unsecured_binaries"],
         "unexplained changes": row["unexplained_changes"],
+        "JIT functions": row["jit_functions"],
+        "skipped JIT records": row["skipped_jit_records"],
+        "refused JIT files": row["refused_jit_files"],
     }
     for name, value in lines.items():
         yield f"{name:21}{printable(str(value))}"

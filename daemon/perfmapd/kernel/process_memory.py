@@ -1,0 +1,57 @@
+"""Reads another process's memory, without making it any."""
+
+import os
+import re
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from perfmapd.kernel.system import PAGE_SIZE
+
+# In the top byte of a page's entry: bit 7 if it is present, bit 6 if it is in swap.
+_POPULATED = re.compile(rb"[\x40-\xff]+")
+_LIMIT = 1 << 62
+
+
+class ProcessMemory:
+    """Stays with the address space that the task had when this was made. Raises OSError."""
+
+    def __init__(self, pid: int, tid: int) -> None:
+        with ExitStack() as files:
+            self._memory, self._pages = (
+                files.enter_context(open(f"/proc/{pid}/task/{tid}/{name}", "rb", 0)).fileno()
+                for name in ("mem", "pagemap")
+            )
+            self._files = files.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
+
+    def populated(self, start: int, end: int) -> list[tuple[int, int]]:
+        """To read any other page would allocate it, or wait on the process's own fault handler."""
+        if not 0 <= start < end < _LIMIT:
+            return []
+        first, last = start // PAGE_SIZE, (end - 1) // PAGE_SIZE
+        entries = os.pread(self._pages, 8 * (last + 1 - first), 8 * first)
+        if not entries and not os.pread(self._pages, 8, 0):
+            raise ProcessLookupError
+        spans = (found.span() for found in _POPULATED.finditer(entries[7::8]))
+        return [
+            (max((first + low) * PAGE_SIZE, start), min((first + high) * PAGE_SIZE, end))
+            for low, high in spans
+        ]
+
+    def read(self, size: int, address: int) -> bytes:
+        """Zeros where there is nothing."""
+        data = bytearray(size)
+        for start, end in self.populated(address, address + size):
+            count = -1
+            with suppress(OSError):  # it has just been unmapped, or is a device's
+                count = os.preadv(
+                    self._memory, [memoryview(data)[start - address : end - address]], start
+                )
+            if not count:
+                raise ProcessLookupError
+        return bytes(data)

@@ -1,0 +1,43 @@
+"""What a process says, or its memory shows, of code that is in no mapped file."""
+
+from typing import NamedTuple
+
+from perfmapd.maps.mapping import FOREVER
+
+# The sources. The values are stored, by the million, which rules out an enum.
+PERF_MAP = 1
+REWRITTEN_MAP = 2  # a perf map that was begun again
+JITDUMP = 3
+UNTIMED_JITDUMP = 4  # its clock is none that we know, so it is timed as a perf map is
+ANON_ELF = 5
+COPIED_TEXT = 6
+IMAGES = (ANON_ELF, COPIED_TEXT)
+
+LIMIT = 1 << 63  # above every address that a process can map
+
+
+class Announcement(NamedTuple):
+    """At some moment between two times, a range came to have a name or, given none, to lack one.
+
+    An image's `name` is a path, and its `detail` JSON: a file in the vault, and the offset in it
+    of `start`. A jitdump's `detail` is its source lines.
+    """
+
+    start: int
+    size: int
+    since_ns: int
+    seen_ns: int
+    source: int
+    name: bytes | None
+    detail: str | None = None
+
+
+class Listing(NamedTuple):
+    """The announcements of one program: a process from a fork or exec to the next exec or exit."""
+
+    id: int
+    pid: int
+    parent: int | None  # from which it was forked
+    since_ns: int
+    until_ns: int = FOREVER
+    unread_ns: int = FOREVER  # some that it made from here on are missing

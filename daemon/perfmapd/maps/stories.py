@@ -1,0 +1,102 @@
+"""What one byte of memory was called over time, from the announcements about it."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from perfmapd.maps.announcements import IMAGES, JITDUMP, PERF_MAP, REWRITTEN_MAP, Announcement
+from perfmapd.maps.mapping import SHARED, WRITE, Lifetime
+
+_TWIN_NS = 5_000_000
+_INHERITABLE_NS = 100_000_000
+
+
+class Verdict(NamedTuple):
+    announcement: Announcement | None  # that names it
+    is_backdated: bool = False
+    is_contended: bool = False
+
+
+SILENT, CONTENDED = Verdict(None), Verdict(None, is_contended=True)
+
+
+def _meaning(announcement: Announcement) -> object:
+    return announcement.name, announcement.detail if announcement.source in IMAGES else None
+
+
+class Story:
+    def __init__(self, announcements: list[Announcement]) -> None:
+        """Of those seen at one moment, the later in the list came later."""
+        self.announcements = sorted(announcements, key=lambda known: known.seen_ns)
+        self._seen = [known.seen_ns for known in self.announcements]
+        sinces = (known.since_ns for known in reversed(self.announcements))
+        self._earliest = list(accumulate(sinces, min))[::-1]  # of each and all that follow it
+
+    def changes(self) -> Iterator[int]:
+        for known in self.announcements:
+            yield from (known.since_ns, known.seen_ns)
+
+    def at(self, time_ns: int) -> Verdict:
+        if not self.announcements:
+            return SILENT
+        count = bisect_right(self._seen, time_ns)
+        chosen = self.announcements[max(count - 1, 0)]
+        if not count and chosen.source == JITDUMP:
+            return SILENT  # it says exactly when its code began
+        # Any that may have been made by now contends. So does one seen along with a late first.
+        horizon_ns = time_ns if count else chosen.seen_ns
+        for index in range(count, bisect_right(self._earliest, horizon_ns)):
+            other = self.announcements[index]
+            if other.since_ns <= horizon_ns and _meaning(other) != _meaning(chosen):
+                return CONTENDED
+        if chosen.name is None:
+            return CONTENDED if chosen.since_ns < chosen.seen_ns else SILENT
+        return Verdict(chosen, time_ns < chosen.since_ns)
+
+    def of_image_at(self, time_ns: int, life: Lifetime) -> Verdict:
+        """Images are found by looking, and a look tells only of memory as it was last mapped."""
+        if (index := bisect_left(self._seen, life.mapping.reported_ns)) == len(self._seen):
+            return SILENT
+        if not life.mapping.perms & (WRITE | SHARED) and self._seen[index] < life.died_ns:
+            # It cannot have changed, so the look holds for the whole life of the mapping.
+            for known in self.announcements[index : bisect_left(self._seen, life.died_ns)]:
+                if known.name is not None:
+                    return Verdict(known)
+        return self.at(time_ns)
+
+
+def without_twins(announcements: list[Announcement]) -> list[Announcement]:
+    """A runtime that writes both files says each thing twice, and its jitdump says it better."""
+    dumped = sorted(
+        (known.start, known.seen_ns) for known in announcements if known.source == JITDUMP
+    )
+
+    def has_twin(line: Announcement) -> bool:
+        index = bisect_left(dumped, (line.start, line.since_ns - _TWIN_NS))
+        return index < len(dumped) and dumped[index] <= (line.start, line.seen_ns + _TWIN_NS)
+
+    lines = (PERF_MAP, REWRITTEN_MAP)
+    return [known for known in announcements if known.source not in lines or not has_twin(known)]
+
+
+def as_snapshots(announcements: list[Announcement]) -> list[Announcement]:
+    """Where the whole map is written on request, a change came at any time since the last."""
+    return announcements[:1] + [
+        known._replace(since_ns=min(known.since_ns, earlier.seen_ns))
+        if known.source == REWRITTEN_MAP
+        else known
+        for earlier, known in pairwise(announcements)
+    ]
+
+
+def inherited(announcements: list[Announcement], fork_ns: int) -> list[Announcement]:
+    """What a child has of its parent's. From the fork on, each puts code in its own copy."""
+    taken = [known for known in announcements if known.seen_ns <= fork_ns]
+    for known in announcements:
+        if known.since_ns <= fork_ns < known.seen_ns:
+            is_brief = known.seen_ns - fork_ns < _INHERITABLE_NS
+            is_agreed = all(_meaning(earlier) == _meaning(known) for earlier in taken[-1:])
+            name = known.name if is_brief and is_agreed else None
+            taken.append(known._replace(seen_ns=fork_ns, name=name))
+    return taken

@@ -1,0 +1,39 @@
+"""Says what would name the JIT code in which processes spend their time."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from perfmapd.query.names import Name
+from perfmapd.query.processes import Process
+from perfmapd.symbols.runtimes import Runtime, runtime_of
+
+_LEAST_SHARE, _LEAST_SAMPLES = 0.05, 3
+_MOST_LINES = 5
+
+
+class Adviser:
+    def __init__(self) -> None:
+        self._samples: Counter[int] = Counter()  # by pid
+        self._unnamed: Counter[int] = Counter()
+        self._programs: dict[int, tuple[str | None, Runtime]] = {}
+
+    def note(self, process: Process, time_ns: int, leaf: Name, count: int) -> None:
+        self._samples[pid := process.fact.pid] += count
+        if leaf.is_generated:
+            self._unnamed[pid] += count
+            if pid not in self._programs and (tenancy := process.tenancy_at(time_ns)):
+                paths = (m.backing.path for m in process.code(tenancy).all_mappings())
+                self._programs[pid] = process.comm(pid, time_ns), runtime_of(paths)
+
+    def advice(self) -> Iterator[str]:
+        """Once for each runtime, about its busiest process."""
+        told: set[Runtime] = set()
+        for pid, count in self._unnamed.most_common():
+            share, (comm, runtime) = count / self._samples[pid], self._programs[pid]
+            is_much = share >= _LEAST_SHARE and count >= _LEAST_SAMPLES
+            if is_much and runtime not in told and len(told) < _MOST_LINES:
+                told.add(runtime)
+                yield (
+                    f"pid {pid} ({comm}) spends {share:.0%} of its time in JIT code with no name. "
+                    f"{runtime.advice.format(pid=pid)}."
+                )

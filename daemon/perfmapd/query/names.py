@@ -1,0 +1,31 @@
+"""A name, or the reason that there is none."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from perfmapd.native.elf import Place
+
+
+@dataclass(slots=True, eq=False)
+class Name:
+    """One that needs the ELF worker is filled in by Namer.settle."""
+
+    path: str | None
+    symbol: str | None = None
+    source: str | None = None
+    reason: str | None = None
+    is_backdated: bool = False
+    is_generated: bool = False  # it is code that only its runtime can name
+    places: tuple[Place, ...] = ()  # innermost first; the last is in `symbol` itself
+
+    def become(self, other: "Name") -> None:
+        for field in fields(self):
+            setattr(self, field.name, getattr(other, field.name))
+
+    def source_lines(self) -> dict[str, Any]:
+        *inlined, (_, file, line) = self.places or [(None, None, None)]
+        calls = [dict(zip(("symbol", "file", "line"), place, strict=True)) for place in inlined]
+        return {"file": file, "line": line, "inlined": calls}
+
+
+NOT_CODE = Name(None, reason="no executable mapping holds it")

@@ -1,0 +1,185 @@
+"""Follows the jitdumps that programs have marked by mapping them."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from functools import partial
+
+from perfmapd.kernel.counter import Counter
+from perfmapd.kernel.mapped_files import open_mapped
+from perfmapd.kernel.roots import RefusedError, check_owner
+from perfmapd.maps.announcements import JITDUMP, UNTIMED_JITDUMP, Announcement
+from perfmapd.maps.events import Mmap
+from perfmapd.maps.mapping import FOREVER, Backing
+from perfmapd.maps.procmaps import spell_path
+from perfmapd.recorder.jit.programs import Program, Programs
+from perfmapd.symbols import jitdump
+
+LARGEST = 16 << 30
+_MOST_A_PROGRAM = 16
+_NAME = re.compile(rb".*/jit-[^/]+\.dump( \(deleted\))?", re.DOTALL)
+
+
+def is_marker(backing: Backing) -> bool:
+    return bool(_NAME.fullmatch(backing.path))
+
+
+class _Dump:
+    def __init__(self, fd: int, event: Mmap, program: Program) -> None:
+        self.fd, self.backing, self.program = fd, event.mapping.backing, program
+        # A child goes on writing to its parent's file, under its own pid.
+        self.writers = [program]
+        self.header = b""
+        self.reader: jitdump.Reader | None = None
+        self.size = 0  # as of `seen_ns`. What is unread came between the two times
+        self.since_ns = self.seen_ns = program.listing.since_ns
+        self.is_behind = False
+        self.is_whole = False  # its writers had all ended by `seen_ns`
+
+
+class Dumps:
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._dumps: list[_Dump] = []
+        self._met: dict[Program, set[tuple[int, int]]] = defaultdict(set)
+        self._counter = Counter()
+
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._dumps)
+
+    @property
+    def is_behind(self) -> bool:
+        return any(dump.is_behind for dump in self._dumps)
+
+    def on_marker(self, program: Program, event: Mmap) -> None:
+        backing, met = event.mapping.backing, self._met[program]
+        is_followed = any(
+            d.backing[:2] == backing[:2] and program in d.writers for d in self._dumps
+        )
+        if is_followed or backing[:2] in met or len(met) >= _MOST_A_PROGRAM:
+            return
+        met.add(backing[:2])
+        try:
+            fd = open_mapped(event)
+        except OSError as error:
+            self._refuse(backing, error.strerror or "it was deleted too soon")
+            return
+        try:
+            program.refresh()
+            check_owner(os.fstat(fd), program.uids)
+        except RefusedError as error:
+            os.close(fd)
+            self._refuse(backing, str(error))
+            return
+        self._dumps.append(dump := _Dump(fd, event, program))
+        dump.writers = [p for p in self._programs.live.values() if p.descends_from(program)]
+
+    def _refuse(self, backing: Backing, problem: str) -> None:
+        self._programs.refuse(f"{spell_path(backing.path)} is not read: {problem}")
+
+    def on_begun(self, program: Program) -> None:
+        for dump in self._dumps:
+            if program.parent in dump.writers and program not in dump.writers:
+                dump.writers.append(program)
+
+    def on_ended(self, program: Program) -> None:
+        self._met.pop(program, None)
+
+    def measure(self) -> None:
+        """Before the notices are read, so that all who wrote this much are known by the reading."""
+        for dump in self._dumps:
+            self._measure(dump)
+            if dump.reader is None or dump.reader.header.has_counter_stamps:
+                self._counter.note()
+
+    def _measure(self, dump: _Dump) -> None:
+        if not dump.is_behind:
+            dump.is_whole = all(program.has_ended for program in dump.writers)
+            dump.since_ns, dump.size = dump.seen_ns, os.fstat(dump.fd).st_size
+            dump.seen_ns, dump.is_behind = time.monotonic_ns(), True
+
+    def read_on(self) -> None:
+        for dump in list(self._dumps):
+            try:
+                if dump.is_behind:
+                    self._read(dump)
+            except (OSError, ValueError) as error:
+                self._refuse(dump.backing, getattr(error, "strerror", None) or str(error))
+                dump.is_behind, dump.is_whole = False, True
+            if not dump.is_behind:
+                self._settle(dump)
+
+    def _settle(self, dump: _Dump) -> None:
+        for program in dump.writers:
+            self._programs.set_unread(program, FOREVER)
+        if dump.is_whole:
+            self._dumps.remove(dump)
+            os.close(dump.fd)
+            return
+        dump.writers = [p for p in dump.writers if p.listing.until_ns > dump.since_ns]
+        if dump.since_ns == dump.seen_ns or all(program.has_ended for program in dump.writers):
+            self._measure(dump)  # its first reading or its last, which need not wait their turn
+
+    def _read(self, dump: _Dump) -> None:
+        if dump.size > LARGEST:
+            for program in dump.writers:
+                self._programs.give_up(program, dump.since_ns, "its jitdump is over 16 GiB")
+            dump.is_behind, dump.is_whole = False, True
+            return
+        header = os.pread(dump.fd, jitdump.HEADER_SIZE, 0)
+        if len(header) < jitdump.HEADER_SIZE or not header.strip(b"\0"):  # it is in some buffer
+            dump.is_behind = False
+            return
+        if not dump.reader or header != dump.header or dump.size < dump.reader.offset:
+            dump.header = header
+            dump.reader = jitdump.Reader(jitdump.parse_header(header), partial(os.pread, dump.fd))
+        reader = dump.reader
+        offset, damaged = reader.offset, reader.damaged
+        functions = reader.read_on(dump.size, dump.is_whole)
+        self._programs.counts.skipped += reader.damaged - damaged
+        dump.is_behind = offset < reader.offset < dump.size
+        by_pid = defaultdict(list)
+        for function in functions:
+            by_pid[function[0]].append(function)
+        for program in dump.writers:
+            own = by_pid.get(program.number, [])
+            is_first = program is dump.program and program.number != reader.header.pid
+            others = by_pid.get(reader.header.pid, []) if is_first else []
+            announcements = self._announcements(dump, reader.header, program, own, others)
+            self._programs.announce_functions(program, announcements)
+            if dump.is_behind:
+                since_ns = announcements[-1].since_ns if announcements else dump.since_ns
+                self._programs.set_unread(program, since_ns)
+
+    def _announcements(
+        self,
+        dump: _Dump,
+        header: jitdump.Header,
+        program: Program,
+        own: list[jitdump.Function],
+        makers: list[jitdump.Function],
+    ) -> list[Announcement]:
+        """`makers` bear the header's pid, if the program that mapped the file has another."""
+        listing, found = program.listing, []
+        clock = self._counter.clock() if header.has_counter_stamps and (own or makers) else None
+        # One that we met later has the marker from its parent, and the parent's code up to then.
+        is_inherited = program.birth is None
+        for functions in (makers, own):
+            for _, stamp, start, size, name, lines in functions:
+                time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
+                if functions is makers and is_inherited:
+                    is_its = 0 < time_ns < listing.since_ns
+                elif not stamp or time_ns > dump.seen_ns + Counter.ERROR_NS:
+                    times = (max(dump.since_ns, listing.since_ns), dump.seen_ns)
+                    found.append(Announcement(start, size, *times, UNTIMED_JITDUMP, name, lines))
+                    continue
+                else:
+                    is_its = listing.since_ns <= time_ns < listing.until_ns
+                    self._programs.counts.skipped += (
+                        time_ns < listing.since_ns and len(dump.writers) == 1
+                    )
+                if is_its:
+                    found.append(Announcement(start, size, time_ns, time_ns, JITDUMP, name, lines))
+        return found

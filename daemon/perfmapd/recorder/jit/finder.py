@@ -1,0 +1,163 @@
+"""One visit to a program's memory, in search of ELF images and of copies of its files' text."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from perfmapd.kernel import proc
+from perfmapd.kernel.mapped_files import open_mapped
+from perfmapd.kernel.process_memory import ProcessMemory
+from perfmapd.kernel.roots import Root
+from perfmapd.maps.announcements import ANON_ELF, COPIED_TEXT
+from perfmapd.maps.events import Mmap
+from perfmapd.maps.mapping import EXECUTE, Backing, Mapping, is_anonymous
+from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.recorder.jit.findings import Finding
+from perfmapd.recorder.jit.programs import Program
+from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
+from perfmapd.symbols import anon_elf, copied_text
+from perfmapd.symbols.anon_elf import Image, Piece
+from perfmapd.symbols.copied_text import PAGE
+from perfmapd.symbols.elf_headers import MAGIC, Headers, Segment
+
+_WIDEST_GAP = 2 << 20  # between an image's segments
+_NEAR = 1 << 20  # how much is searched of the memory below code
+_MOST_NEIGHBOURS = 8
+_MOST_HEADERS = 64  # in one block
+_MOST_LAYOUTS = 4096
+
+
+class Tools:
+    """What all visits share."""
+
+    def __init__(self, vault: VaultWriter, debug_search: DebugSearch) -> None:
+        self.vault, self.debug_search = vault, debug_search
+        self.layouts: dict[Backing, list[Segment]] = {}  # only a guide to where to compare
+        self.unsecured = 0
+
+
+class Finder:
+    def __init__(
+        self,
+        tools: Tools,
+        program: Program,
+        memory: ProcessMemory,
+        mappings: list[Mapping],
+        own_files: set[tuple[int, int]],
+    ) -> None:
+        self._tools, self._program, self._memory = tools, program, memory
+        self._mappings, self._own_files = mappings, own_files
+
+    def is_memory(self, mapping: Mapping) -> bool:
+        return is_anonymous(mapping.backing) or mapping.backing[:2] in self._own_files
+
+    def regions(self, start: int, end: int) -> list[Mapping]:
+        """The executable memory in a range."""
+        first = bisect_left(self._mappings, start + 1, key=lambda mapping: mapping.end)
+        last = bisect_left(self._mappings, end, key=lambda mapping: mapping.start)
+        return [m for m in self._mappings[first:last] if m.perms & EXECUTE and self.is_memory(m)]
+
+    def below(self, region: Mapping) -> list[tuple[int, int]]:
+        """Where the header of an image may be, if its code is at the start of the region."""
+        index, spans, floor = bisect_left(self._mappings, region), [], region.start
+        for mapping in reversed(self._mappings[max(index - _MOST_NEIGHBOURS, 0) : index]):
+            if not self.is_memory(mapping) or floor - mapping.end > _WIDEST_GAP:
+                break
+            floor = mapping.start
+            spans.append((floor, floor + PAGE))
+            if (start := max(floor + PAGE, region.start - _NEAR)) < mapping.end:
+                spans.append((start, mapping.end))
+        return spans
+
+    def headers_in(self, start: int, end: int) -> Iterator[int]:
+        for low, high in self._memory.populated(start, end):
+            data, at = self._memory.read(high - low + len(MAGIC) - 1, low), -1
+            for _ in range(_MOST_HEADERS):
+                if (at := data.find(MAGIC, at + 1)) < 0:
+                    break
+                yield low + at
+
+    def image_at(self, base: int) -> Finding | None:
+        if not (image := anon_elf.recognise(self._memory.read, base)):
+            return None
+        code = [
+            Piece(start, min(piece.end, region.end), piece.offset + start - piece.start)
+            for piece in image.code
+            for region in self.regions(piece.start, piece.end)
+            for start in [max(piece.start, region.start)]
+        ]
+        ends = [base, base + max(image.size - PAGE, 0)] if image.is_whole else [base]
+        secure = partial(self._secure_image, image)
+        return Finding((ANON_ELF, base), code, image.identity, ends, b"", secure) if code else None
+
+    def _secure_image(self, image: Image) -> str | None:
+        program, tools = self._program, self._tools
+        try:
+            file = tools.vault.add(program.owner, image.size, image.chunks(self._memory.read))
+        except (OverQuotaError, OSError):
+            tools.unsecured += 1
+            return None
+        self._secure_debug_files(file, b"", proc.files_at_hand(program.pid, program.tid))
+        return file
+
+    def _secure_debug_files(self, file: str, path: bytes, more: Iterator[bytes]) -> None:
+        with suppress(OSError), Root(f"{self._program.pid}/task/{self._program.tid}") as root:
+            self._tools.debug_search.secure(file, path, root, more)
+
+    def copies_in(self, region: Mapping) -> Iterator[Finding]:
+        """Of the files that are mapped on either side."""
+        index, tried = bisect_left(self._mappings, region), set()
+        below = self._mappings[max(index - _MOST_NEIGHBOURS, 0) : index][::-1]
+        for side in (below, self._mappings[index + 1 : index + 1 + _MOST_NEIGHBOURS]):
+            for neighbour in islice(
+                (m for m in side if m.backing.inode and not self.is_memory(m)), 2
+            ):
+                for place in copied_text.likely_places(self._layout(neighbour), neighbour, region):
+                    if (claim := (neighbour.backing, place)) not in tried:
+                        tried.add(claim)
+                        yield from self._compare(neighbour, place)
+
+    def _open(self, mapping: Mapping) -> int:
+        return open_mapped(Mmap(mapping.reported_ns, self._program.pid, self._program.tid, mapping))
+
+    def _layout(self, mapping: Mapping) -> list[Segment]:
+        layouts = self._tools.layouts
+        if mapping.backing not in layouts:
+            if len(layouts) >= _MOST_LAYOUTS:
+                layouts.clear()
+            layouts[mapping.backing] = []
+            with suppress(OSError, ValueError), open(self._open(mapping), "rb", 0) as file:
+                layouts[mapping.backing] = Headers.of_file(file.fileno()).loads
+        return layouts[mapping.backing]
+
+    def _compare(self, neighbour: Mapping, place: Piece) -> Iterator[Finding]:
+        """The file stays open for as long as the caller has the finding in hand."""
+        try:
+            file = open(self._open(neighbour), "rb", 0)  # noqa: SIM115
+        except OSError:
+            return
+        with file:
+            fd, path = file.fileno(), neighbour.backing.path
+            found = os.fstat(fd)
+            if pages := copied_text.confirmed(place, self._memory.read, partial(os.pread, fd)):
+                identity = (
+                    neighbour.backing[:2],
+                    found.st_size,
+                    found.st_mtime_ns,
+                    place.start - place.offset,
+                )
+                secure = partial(self._secure_file, fd, found, path)
+                code = copied_text.joined(pages)
+                yield Finding((COPIED_TEXT, place.start), code, identity, [], path, secure)
+
+    def _secure_file(self, fd: int, found: os.stat_result, path: bytes) -> str | None:
+        try:
+            file = self._tools.vault.add_file(fd, found)
+        except (OverQuotaError, ChangedError, OSError):
+            self._tools.unsecured += 1
+            return None
+        self._secure_debug_files(file, path, iter(()))
+        return file

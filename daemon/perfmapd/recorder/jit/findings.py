@@ -1,0 +1,137 @@
+"""The ELF images that one program's memory has shown, and whether it shows them still."""
+
+import json
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from perfmapd.maps.announcements import Announcement
+from perfmapd.symbols.anon_elf import Piece, Read
+from perfmapd.symbols.copied_text import PAGE, joined, pages_of
+
+_MOST_STRANGERS = 256
+MOST_FINDINGS = 1024
+
+
+class Finding(NamedTuple):
+    key: tuple[int, int]  # its source, and where its file begins or would begin
+    code: list[Piece]
+    identity: object
+    ends: list[int]  # addresses, a page from which will differ if another file takes its place
+    path: bytes
+    secure: Callable[[], str | None]  # gives its name in the vault
+
+
+@dataclass
+class _Known:
+    finding: Finding
+    file: str | None
+    ends_crc: int = 0
+    confirmed_ns: int = 0
+    crcs: dict[Piece, int] = field(default_factory=dict)  # of each page, when it was first seen
+    named: dict[int, dict[Piece, int]] = field(default_factory=dict)  # by page: last confirmed
+
+
+def _crc_of_ends(finding: Finding, read: Read) -> int:
+    return zlib.crc32(b"".join(read(PAGE, address) for address in finding.ends))
+
+
+class Findings:
+    """Each method that returns announcements has changed what is believed."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], _Known] = {}
+        self._strangers: deque[tuple[int, int]] = deque(maxlen=_MOST_STRANGERS)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def within(self, start: int, end: int) -> list[tuple[int, int]]:
+        return [
+            key
+            for key, known in self._known.items()
+            if any(piece.start < end and start < piece.end for piece in known.finding.code)
+        ]
+
+    def forget_outside(self, regions: Iterable[tuple[int, int]]) -> None:
+        kept = {key for region in regions for key in self.within(*region)}
+        self._known = {key: self._known[key] for key in kept}
+
+    def note_stranger(self, address: int, time_ns: int) -> None:
+        """Other code ran here, so an image that is found later was not there all along."""
+        self._strangers.append((time_ns, address))
+
+    def confirm(self, key: tuple[int, int], address: int, read: Read) -> bool:
+        """A quick look at an image, and at the page of it that has been running."""
+        known, time_ns = self._known[key], time.monotonic_ns()
+        if _crc_of_ends(known.finding, read) != known.ends_crc:
+            return False
+        parts = known.named.get(address // PAGE, {})
+        for part in parts:
+            if zlib.crc32(read(part.end - part.start, part.start)) != known.crcs[part]:
+                return False
+            parts[part] = time_ns
+        known.confirmed_ns = time_ns
+        return bool(parts) or any(part.start <= address < part.end for part in known.crcs)
+
+    def retract(self, key: tuple[int, int]) -> list[Announcement]:
+        known = self._known.pop(key)
+        return _nameless(key, _parts(known), known.confirmed_ns, time.monotonic_ns())
+
+    def adopt(self, finding: Finding, read: Read, since_ns: int) -> list[Announcement]:
+        """It was found by reading that began at `since_ns`."""
+        key, said = finding.key, []
+        crcs = {
+            part: zlib.crc32(content)
+            for piece in finding.code
+            for part, content in pages_of(piece, read)
+        }
+        ends_crc, seen_ns = _crc_of_ends(finding, read), time.monotonic_ns()
+        known = self._known.get(key)
+        if not known or known.finding.identity != finding.identity:
+            rivals = {other for piece in finding.code for other in self.within(*piece[:2])}
+            for other in rivals | (self._known.keys() & {key}):
+                said += self.retract(other)
+            seen_ns = time.monotonic_ns()
+            said += self._after_strangers(finding)
+            self._known[key] = known = _Known(finding, finding.secure())
+        # A page that differs from what the image first had there holds someone else's code.
+        sound = [part for part, crc in crcs.items() if known.crcs.setdefault(part, crc) == crc]
+        for part in set(_parts(known)).difference(sound):
+            said += _nameless(key, [part], known.named[part.start // PAGE][part], seen_ns)
+        known.finding, known.ends_crc, known.confirmed_ns, known.named = (
+            finding,
+            ends_crc,
+            seen_ns,
+            {},
+        )
+        for part in sound:
+            known.named.setdefault(part.start // PAGE, {})[part] = seen_ns
+        for start, end, offset in joined(sound) if known.file else ():
+            detail = json.dumps([known.file, offset])
+            said.append(
+                Announcement(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
+            )
+        return said
+
+    def _after_strangers(self, finding: Finding) -> list[Announcement]:
+        for time_ns, address in reversed(self._strangers):
+            if any(piece.start <= address < piece.end for piece in finding.code):
+                return _nameless(finding.key, finding.code, time_ns, time_ns)
+        return []
+
+
+def _parts(known: _Known) -> list[Piece]:
+    return [part for parts in known.named.values() for part in parts]
+
+
+def _nameless(
+    key: tuple[int, int], pieces: Iterable[Piece], since_ns: int, seen_ns: int
+) -> list[Announcement]:
+    return [
+        Announcement(start, end - start, since_ns, seen_ns, key[0], None)
+        for start, end, _ in joined(list(pieces))
+    ]

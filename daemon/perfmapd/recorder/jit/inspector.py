@@ -1,0 +1,186 @@
+"""Decides when and where to look in one program's executable memory.
+
+Memory is looked at when it becomes executable, and where samples fall, ever more seldom while
+nothing is found. What is writable too is given a moment to be filled.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from perfmapd.kernel import proc
+from perfmapd.kernel.process_memory import ProcessMemory
+from perfmapd.maps.announcements import ANON_ELF, Announcement
+from perfmapd.maps.events import Mmap, Seen
+from perfmapd.maps.mapping import WRITE, Mapping
+from perfmapd.maps.procmaps import parse_maps
+from perfmapd.recorder.jit.finder import Finder, Tools
+from perfmapd.recorder.jit.findings import MOST_FINDINGS, Finding, Findings
+from perfmapd.recorder.jit.pacing import Backoff
+from perfmapd.recorder.jit.programs import Program
+from perfmapd.times import SECOND
+
+_BLOCK = 1 << 18
+_FIRST_SEARCH = 4 << 20  # into a region
+_SEARCH_BELOW = 16 << 20  # a sample
+_FILLING_NS = 50_000_000
+_MOST_WAITING = 256
+_MOST_BLOCKS = 16_384
+_LONGEST_WAIT_NS = 60 * SECOND
+
+
+class Inspector:
+    def __init__(
+        self, tools: Tools, program: Program, announce: Callable[[list[Announcement]], object]
+    ) -> None:
+        self.own_files: set[tuple[int, int]] = set()  # that hold generated code
+        self.round = 1  # rises when there is a new region, so that samples are noticed afresh
+        self.needs_steady_watch = False  # it has an image that can change with no event
+        self._tools, self._program, self._announce = tools, program, announce
+        self._findings = Findings()
+        self._mappings: list[Mapping] = []
+        self._rereading = Backoff(10 * SECOND)
+        self._regions: set[tuple[int, int]] = set()
+        self._searches: dict[int, Backoff] = {}  # by block
+        self._waiting: dict[tuple[int, int], int] = {}  # by range: when it is due
+        self._samples: dict[int, Seen] = {}
+
+    def on_mmap(self, event: Mmap) -> None:
+        start, end, _, perms, backing, *_ = event.mapping
+        if backing.inode:
+            self.own_files.add(backing[:2])
+        if len(self._waiting) >= _MOST_WAITING:
+            due_ns = min(self._waiting.values())
+            low, high = min(self._waiting)[0], max(high for _, high in self._waiting)
+            self._waiting = {(low, high): due_ns}
+        self._waiting.setdefault((start, end), event.time_ns + _FILLING_NS * bool(perms & WRITE))
+        self._rereading = Backoff(10 * SECOND)
+
+    def on_seen(self, event: Seen) -> None:
+        if len(self._samples) < _MOST_WAITING:
+            self._samples.setdefault(event.address, event)
+
+    @property
+    def due_ns(self) -> int | None:
+        return 0 if self._samples else min(self._waiting.values(), default=None)
+
+    def visit(self, is_asked: bool) -> None:
+        """With `is_asked`, someone wants to know now about all that has been mapped."""
+        samples, self._samples = self._samples, {}
+        try:
+            if self._rereading.take() or is_asked:
+                self._reread()
+            with ProcessMemory(self._program.pid, self._program.tid) as memory:
+                self._memory = memory
+                self._finder = Finder(
+                    self._tools, self._program, memory, self._mappings, self.own_files
+                )
+                self._look(list(samples.values()), is_asked)
+        except OSError:
+            self._waiting.clear()
+
+    def _reread(self) -> None:
+        program = self._program
+        with suppress(ProcessLookupError):
+            self._mappings = parse_maps(
+                proc.maps(program.pid, [program.tid])[0], time.monotonic_ns()
+            )
+            return
+        program.refresh()  # that thread has gone
+        self._mappings = parse_maps(proc.maps(program.pid, [program.tid])[0], time.monotonic_ns())
+
+    def _look(self, samples: list[Seen], is_asked: bool) -> None:
+        finder, now_ns = self._finder, time.monotonic_ns()
+        regions = finder.regions(0, 1 << 63)
+        # Some come with no notice: by mremap, or by fork.
+        if new := [region for region in regions if region[:2] not in self._regions]:
+            self.round += 1
+        for region in new:
+            self._waiting.setdefault(region[:2], now_ns + _FILLING_NS * bool(region.perms & WRITE))
+        self._regions = {region[:2] for region in regions}
+        due = [span for span, due_ns in self._waiting.items() if is_asked or due_ns <= now_ns]
+        due += [
+            span for span in self._waiting if any(span[0] <= s.address < span[1] for s in samples)
+        ]
+        for region in {region for span in due for region in finder.regions(*span)}:
+            self._survey(region)
+        for span in due:
+            self._waiting.pop(span, None)
+        for sample in samples:
+            for region in finder.regions(sample.address, sample.address + 1):
+                self._follow(sample, region)
+        self.needs_steady_watch = len(self._findings) > 0 and any(
+            region.perms & WRITE and self._findings.within(*region[:2]) for region in regions
+        )
+
+    def _survey(self, region: Mapping) -> None:
+        """It may be new memory, so all that is in it is announced again."""
+        start, end = region[:2]
+        for block in [b for b in self._searches if start - _BLOCK < b * _BLOCK < end]:
+            del self._searches[block]
+        stale = set(self._findings.within(start, end))
+        found = self._search(region, [(start, min(end, start + _FIRST_SEARCH))], stale)
+        for key in stale - found:
+            self._retract(key, region)
+
+    def _follow(self, sample: Seen, region: Mapping) -> None:
+        address = sample.address
+        if stale := set(self._findings.within(address, address + 1)):
+            if not all(self._findings.confirm(key, address, self._memory.read) for key in stale):
+                self._searches.pop(address // _BLOCK, None)
+                for key in stale - self._search(region, [], stale):
+                    self._retract(key, region)
+            if self._findings.within(address, address + 1):
+                return
+        if len(self._searches) > _MOST_BLOCKS:
+            self._searches.clear()
+        blocks = range(max(address - _SEARCH_BELOW, region.start) // _BLOCK, address // _BLOCK + 1)
+        if not self._is_due(blocks[-1]):
+            return
+        spans = [
+            (max(block * _BLOCK, region.start), min((block + 1) * _BLOCK, region.end))
+            for block in blocks
+            if block == blocks[-1] or self._is_due(block)
+        ]
+        self._search(region, [(region.start, region.start + 1), *spans], set())
+        if not self._findings.within(address, address + 1):
+            self._findings.note_stranger(address, sample.time_ns)
+
+    def _is_due(self, block: int) -> bool:
+        return self._searches.setdefault(block, Backoff(_LONGEST_WAIT_NS)).take()
+
+    def _search(
+        self, region: Mapping, spans: list[tuple[int, int]], stale: set[tuple[int, int]]
+    ) -> set[tuple[int, int]]:
+        """Adopts what it finds, and says what that is."""
+        finder, since_ns, found = self._finder, time.monotonic_ns(), set()
+        for finding in finder.copies_in(region):
+            found.add(self._adopt(finding, since_ns))
+        bases = {base for source, base in stale if source == ANON_ELF}
+        for start, end in (*spans, *finder.below(region)):
+            for low in range(start, end, _BLOCK):
+                bases.update(finder.headers_in(low, min(low + _BLOCK, end)))
+        for base in sorted(bases):
+            since_ns = time.monotonic_ns()
+            if (image := finder.image_at(base)) and not self._is_copied(image, found):
+                found.add(self._adopt(image, since_ns))
+        return found
+
+    def _is_copied(self, image: Finding, found: set[tuple[int, int]]) -> bool:
+        """Text may begin with its file's header, and the file says more than the image."""
+        return any(
+            key in found and key[0] != ANON_ELF
+            for piece in image.code
+            for key in self._findings.within(*piece[:2])
+        )
+
+    def _adopt(self, finding: Finding, since_ns: int) -> tuple[int, int]:
+        if len(self._findings) >= MOST_FINDINGS:
+            self._findings.forget_outside(self._regions)
+        if len(self._findings) < MOST_FINDINGS:
+            self._announce(self._findings.adopt(finding, self._memory.read, since_ns))
+        return finding.key
+
+    def _retract(self, key: tuple[int, int], region: Mapping) -> None:
+        if key in self._findings.within(*region[:2]):
+            self._announce(self._findings.retract(key))

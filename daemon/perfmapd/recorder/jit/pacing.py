@@ -1,0 +1,44 @@
+"""Two ways to keep a chore cheap."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SHORTEST_NS = 10_000_000
+
+
+class Backoff:
+    """Due at once, and then after waits that double."""
+
+    __slots__ = ("_due_ns", "_longest_ns", "_wait_ns")
+
+    def __init__(self, longest_ns: int) -> None:
+        self._due_ns, self._wait_ns, self._longest_ns = 0, _SHORTEST_NS, longest_ns
+
+    def take(self) -> bool:
+        if (now_ns := time.monotonic_ns()) < self._due_ns:
+            return False
+        self._due_ns = now_ns + self._wait_ns
+        self._wait_ns = min(2 * self._wait_ns, self._longest_ns)
+        return True
+
+
+class Budget:
+    """A share of this thread's time, which can be saved up for a burst."""
+
+    def __init__(self, share: float, burst_seconds: float) -> None:
+        self._share, self._burst = share, burst_seconds
+        self._empty_at = 0.0
+
+    def seconds_to_wait(self) -> float:
+        return max(self._empty_at - time.monotonic(), 0)
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        before = time.thread_time()
+        try:
+            yield
+        finally:
+            full_at = time.monotonic() - self._burst / self._share
+            cost = min(time.thread_time() - before, self._burst)
+            self._empty_at = max(self._empty_at, full_at) + cost / self._share

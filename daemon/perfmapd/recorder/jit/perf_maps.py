@@ -1,0 +1,232 @@
+"""Finds each program's perf map, and decides which of its lines are that program's."""
+
+import os
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+
+from perfmapd.kernel import proc
+from perfmapd.kernel.roots import RefusedError, Root, reopen
+from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, Announcement
+from perfmapd.maps.mapping import FOREVER
+from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, WAKE_NS, Lookout, Mark
+from perfmapd.recorder.jit.map_file import Batch, Bookmark, MapFile
+from perfmapd.recorder.jit.pacing import Backoff
+from perfmapd.recorder.jit.programs import Program, Programs
+from perfmapd.times import SECOND
+
+LARGEST = 1 << 30
+_UNCLAIMED_NS = SECOND  # for a file's writer to turn out to be of interest
+_MOST_LEFTOVERS = 4096
+_NAME = re.compile(r"perf-([1-9]\d{0,8})\.map")
+
+Place = tuple[int, int]  # a folder, and the number in the file's name
+
+
+class PerfMaps:
+    def __init__(
+        self, programs: Programs, lookout: Lookout, is_recorded: Callable[[int], bool]
+    ) -> None:
+        self._programs, self._lookout, self._is_recorded = programs, lookout, is_recorded
+        self._files: dict[int, MapFile] = {}  # by the lookout's descriptor
+        self._places: dict[Program, Place] = {}
+        self._searches: dict[Program, Backoff] = {}
+        self._unclaimed: dict[MapFile, int] = {}  # since when
+        self._refused: set[MapFile] = set()
+        # By device and inode: how much of a file is the work of those who have gone.
+        self._leftovers: OrderedDict[tuple[int, int], Bookmark] = OrderedDict()
+        self._folders: set[int] = set()
+        self._own_folder = -1
+        with suppress(OSError), Root() as root:
+            self._own_folder = lookout.add_folder(root.find(b"/tmp"))
+
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._files)
+
+    @property
+    def is_behind(self) -> bool:
+        return any(file.marks and file not in self._unclaimed for file in self._files.values())
+
+    def note_leftovers(self) -> None:
+        """A process that is given an old pid may append to an old file."""
+        with suppress(OSError), Root() as root:
+            names = map(_NAME.fullmatch, os.listdir(f"/proc/self/fd/{self._own_folder}"))
+            for found in islice(filter(None, names), _MOST_LEFTOVERS):
+                path = b"/tmp/" + found[0].encode()
+                if not proc.thread_ids(int(found[1])) and (fd := root.open(path, range(1 << 32))):
+                    self._leave(fd, Bookmark.at(fd, os.fstat(fd).st_size))
+                    os.close(fd)
+
+    def _leave(self, fd: int, bookmark: Bookmark) -> None:
+        found = os.fstat(fd)
+        self._leftovers[found.st_dev, found.st_ino] = bookmark
+        if len(self._leftovers) > _MOST_LEFTOVERS:
+            self._leftovers.popitem(last=False)
+
+    def seek(self, program: Program, insists: bool = False) -> None:
+        """Again and again, since a process may yet move to another root, or mount another /tmp."""
+        if program.has_ended or not (
+            self._searches.setdefault(program, Backoff(SECOND)).take() or insists
+        ):
+            return
+        folder = self._own_folder
+        if program in self._places:
+            if not program.refresh():
+                return
+            folder = self._places[program][0]
+        elif program.parent in self._places:
+            folder = self._places[program.parent][0]
+        with suppress(OSError), Root(f"{program.pid}/task/{program.tid}") as root:
+            self._folders.add(folder := self._lookout.add_folder(root.find(b"/tmp")))
+        self._places[program] = (folder, program.number)
+        try:
+            self._lookout.add_map(folder, program.number)
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) and folder >= 0 and insists:
+                self._programs.refuse(
+                    f"cannot watch pid {program.pid}'s perf map: {error.strerror}"
+                )
+
+    def take_marks(self) -> bool:
+        for mark in (marks := self._lookout.take()):
+            if file := self._files.get(mark.fd):
+                if file not in self._refused:
+                    file.marks.append(mark)
+            else:
+                self._files[mark.fd] = MapFile(mark)
+        return bool(marks)
+
+    def claim(self) -> None:
+        """A recorded process that writes a perf map is of interest for that alone."""
+        taken = {place for program, place in self._places.items() if not program.has_ended}
+        for file in self._files.values():
+            _, folder, pid, *_ = file.first
+            is_free = file.marks and folder == self._own_folder and (folder, pid) not in taken
+            if is_free and (self._programs.was_born(pid) or self._is_recorded(pid)):
+                self._programs.find_or_begin(pid, pid, file.marks[-1].seen_ns)
+
+    def read_on(self) -> None:
+        writers: dict[Place, list[Program]] = {}
+        for program, place in self._places.items():
+            writers.setdefault(place, []).append(program)
+        for file in list(self._files.values()):
+            if own := writers.get((file.first.folder, file.first.number)):
+                self._unclaimed.pop(file, None)
+                self._read(file, own)
+            elif (
+                time.monotonic_ns()
+                > self._unclaimed.setdefault(file, time.monotonic_ns()) + _UNCLAIMED_NS
+            ):
+                self._drop(file)
+        self._let_go()
+
+    def _read(self, file: MapFile, writers: list[Program]) -> None:
+        if not file.marks:
+            return
+        try:
+            if file.fd is None:
+                file.fd = self._open(file, writers)
+            if file.marks[-1].size > LARGEST:
+                for program in writers:
+                    self._programs.give_up(
+                        program, file.marks[0].since_ns, "its perf map is over 1 GiB"
+                    )
+                file.marks.clear()
+                self._refused.add(file)
+                return
+            for batch in file.read_on(file.fd):
+                self._announce(file, batch, writers)
+        except (RefusedError, OSError) as error:
+            problem = error.strerror if isinstance(error, OSError) else error
+            self._programs.refuse(f"/tmp/perf-{file.first.number}.map is not read: {problem}")
+            file.marks.clear()
+            self._refused.add(file)
+        for program in writers:
+            self._programs.set_unread(program, file.marks[0].since_ns if file.marks else FOREVER)
+
+    def _open(self, file: MapFile, writers: list[Program]) -> int:
+        for program in writers:
+            program.refresh()
+        fd = reopen(file.first.fd, {uid for program in writers for uid in program.uids})
+        found = os.fstat(fd)
+        leftover = self._leftovers.pop((found.st_dev, found.st_ino), None)
+        if leftover and not file.first.since_ns:
+            # It is known to be all that the others wrote, so the rest is our program's.
+            if leftover.offset <= file.first.size and leftover.holds_in(fd):
+                file.bookmark = leftover
+            file.first = file.first._replace(born_ns=FOREVER)
+        return fd
+
+    def _announce(self, file: MapFile, batch: Batch, writers: list[Program]) -> None:
+        counts = self._programs.counts
+        counts.skipped += batch.damaged
+        authors = [program for program in writers if _wrote(program, file.first, batch)]
+        if len(authors) != 1:  # two pid namespaces may share a /tmp
+            counts.skipped += sum(name is not None for _, _, name in batch.lines)
+            return
+        since_ns = max(batch.since_ns, authors[0].listing.since_ns)
+        stamp = (
+            since_ns,
+            max(batch.seen_ns, since_ns),
+            REWRITTEN_MAP if file.is_rewritten else PERF_MAP,
+        )
+        lines = [Announcement(start, size, *stamp, name) for start, size, name in batch.lines]
+        self._programs.announce_functions(authors[0], lines)
+
+    def _let_go(self) -> None:
+        """Of programs that have ended, once all that they wrote has been read."""
+        ended = [program for program in self._places if program.has_ended]
+        for program in ended:
+            place = self._places[program]
+            files = [file for file in self._files.values() if file.first[1:3] == place]
+            if any(file.marks for file in files):
+                continue
+            for file in files:
+                self._announce(file, file.take_torn(program.listing.until_ns), [program])
+                self._refused.discard(file)  # the next writer may own it
+            del self._places[program]
+            self._searches.pop(program, None)
+        if ended or self._unclaimed:
+            used = {folder for folder, _ in self._places.values()} | {self._own_folder}
+            for folder in self._folders - used:
+                for file in [file for file in self._files.values() if file.first.folder == folder]:
+                    self._drop(file)
+                self._lookout.drop(folder)
+            self._folders &= used
+
+    def _drop(self, file: MapFile) -> None:
+        if file.fd is not None and not file.marks:
+            self._leave(file.fd, file.bookmark)
+        file.close()
+        self._lookout.drop(file.first.fd)
+        del self._files[file.first.fd]
+        self._unclaimed.pop(file, None)
+        self._refused.discard(file)
+
+    def drop_deleted(self) -> None:
+        """Holding one would keep its disk space, unless its writer does too."""
+        for file in list(self._files.values()):
+            found = os.fstat(file.first.fd)
+            if not found.st_nlink and not file.marks and time.time() - found.st_mtime > 60:
+                self._drop(file)
+
+
+def _wrote(program: Program, first: Mark, batch: Batch) -> bool:
+    """An earlier holder of the pid, or the program before an exec, may have written to the file."""
+    listing, birth = program.listing, program.birth
+    if batch.seen_ns < listing.since_ns:
+        return False
+    if (batch.since_ns if program.has_exited else batch.seen_ns) > listing.until_ns:
+        return False
+    if batch.since_ns:
+        is_exec = birth is not None and birth.parent_pid is None
+        return not is_exec or batch.since_ns + WAKE_NS // 2 >= listing.since_ns
+    # It was there when we came. Then it must be younger than the program, or be rewritten by it.
+    lag_ns = 0 if birth and birth.follows_jit else FILE_CLOCK_LAG_NS
+    if first.born_ns + lag_ns >= listing.since_ns:
+        return True
+    return proc.writes_from_start(program.pid, program.tid, os.fstat(first.fd))

@@ -1,0 +1,221 @@
+"""The programs that have generated code, each with its listing."""
+
+import os
+import sqlite3
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import structlog
+
+from perfmapd.kernel import proc
+from perfmapd.maps.announcements import Announcement, Listing
+from perfmapd.maps.mapping import FOREVER
+from perfmapd.store.listings import ListingWriter
+from perfmapd.store.vault import VaultWriter
+
+_MOST_BIRTHS = 4096
+_MOST_WARNINGS = 5
+_ROW_BYTES = 50
+
+log = structlog.get_logger()
+
+
+class Birth(NamedTuple):
+    time_ns: int
+    parent_pid: int | None = None  # or else it began with an exec
+    follows_jit: bool = False  # the program before that exec had generated code too
+
+
+@dataclass(eq=False)
+class Program:
+    listing: Listing
+    birth: Birth | None  # None if it was not seen
+    parent: "Program | None"
+    tid: int
+    number: int  # its pid, as it sees it
+    uids: set[int] = field(default_factory=set)  # all that it is known to have had
+    clock_offset_ns: int = 0
+    has_exited: bool = False
+    is_full: bool = False
+
+    @property
+    def pid(self) -> int:
+        return self.listing.pid
+
+    @property
+    def has_ended(self) -> bool:
+        return self.listing.until_ns != FOREVER
+
+    @property
+    def owner(self) -> int:
+        """Who pays for what is kept of it."""
+        return max(self.uids, default=0)
+
+    def descends_from(self, other: "Program") -> bool:
+        program: Program | None = self
+        while program and program is not other:
+            program = program.parent
+        return program is not None
+
+    def refresh(self) -> bool:
+        """Reads who it is, if it is still there."""
+        for tid in () if self.has_ended else self._tids():
+            with suppress(ProcessLookupError, PermissionError):
+                self.number, uids, self.clock_offset_ns = proc.own_view(self.pid, tid)
+                self.uids |= uids
+                self.tid = tid
+                return True
+        return False
+
+    def _tids(self) -> Iterator[int]:
+        yield self.tid
+        yield from proc.thread_ids(self.pid)
+
+
+@dataclass
+class Counts:
+    functions: int = 0
+    skipped: int = 0  # lines and records
+    refused: int = 0  # files
+
+
+class Programs:
+    def __init__(self, writer: ListingWriter, vault: VaultWriter) -> None:
+        self.live: dict[int, Program] = {}  # by pid
+        self.exits: dict[int, Program] = {}  # by pidfd
+        self.begun: list[Program] = []  # the owner empties these two
+        self.ended: list[Program] = []
+        self.counts = Counts()
+        self._writer, self._vault = writer, vault
+        self._births: OrderedDict[int, Birth] = OrderedDict()
+        self._uncommitted: dict[Program, int] = {}  # from when
+        self._count = self._warnings = 0
+
+    def was_born(self, pid: int) -> bool:
+        return pid in self._births
+
+    def on_fork(self, pid: int, parent_pid: int, time_ns: int) -> None:
+        self._on_birth(pid, Birth(time_ns, parent_pid))
+        if parent_pid in self.live:
+            self.find_or_begin(pid, pid, time_ns)
+
+    def on_exec(self, pid: int, time_ns: int) -> None:
+        self._on_birth(pid, Birth(time_ns, None, pid in self.live))
+
+    def _on_birth(self, pid: int, birth: Birth) -> None:
+        if program := self.live.get(pid):
+            self.end(program, birth.time_ns, has_exited=birth.parent_pid is not None)
+        self._births.pop(pid, None)
+        self._births[pid] = birth
+        if len(self._births) > _MOST_BIRTHS:
+            self._births.popitem(last=False)
+
+    def find_or_begin(self, pid: int, tid: int, time_ns: int) -> Program | None:
+        """None if the program that had the pid at that time has since made way for another."""
+        birth = self._births.get(pid)
+        if birth and time_ns < birth.time_ns:
+            return None
+        if pid not in self.live:
+            waiting = [self._begin(pid, tid, birth, time_ns)]
+            # We may hear late of the mapping that made it of interest.
+            while waiting:
+                parent = waiting.pop()
+                waiting += [
+                    self._begin(child, child, born, born.time_ns)
+                    for child, born in self._births.items()
+                    if born.parent_pid == parent.pid
+                    and born.time_ns > time_ns
+                    and child not in self.live
+                ]
+        return self.live[pid]
+
+    def _begin(self, pid: int, tid: int, birth: Birth | None, time_ns: int) -> Program:
+        parent = self.live.get(birth.parent_pid or 0) if birth else None
+        if birth and parent and parent.listing.since_ns > birth.time_ns:
+            parent = None
+        since_ns = birth.time_ns if birth else time_ns
+        if not birth:
+            with suppress(ProcessLookupError, PermissionError):
+                since_ns = min(proc.stat(pid, pid).started_ns, time_ns)
+        self._count += 1
+        listing = Listing(self._count, pid, parent.listing.id if parent else None, since_ns)
+        self.live[pid] = program = Program(listing, birth, parent, tid, pid)
+        if not program.refresh():  # it has gone already, and was most likely as its parent is
+            program.uids = set(parent.uids) if parent else {os.geteuid()}
+            program.clock_offset_ns = parent.clock_offset_ns if parent else 0
+        try:
+            self.exits[os.pidfd_open(pid)] = program
+        except OSError:
+            program.has_exited = True
+        self.begun.append(program)
+        self._writer.put(listing)
+        return program
+
+    def end(self, program: Program, time_ns: int, has_exited: bool) -> None:
+        if program.has_ended:
+            return
+        program.has_exited = has_exited
+        self._amend(program, program.listing._replace(until_ns=time_ns))
+        del self.live[program.pid]
+        for fd in [fd for fd, known in self.exits.items() if known is program]:
+            os.close(fd)
+            del self.exits[fd]
+        self.ended.append(program)
+
+    def end_exited(self) -> None:
+        for program in [program for program in self.live.values() if program.has_exited]:
+            self.end(program, time.monotonic_ns(), has_exited=True)
+
+    def _amend(self, program: Program, listing: Listing) -> None:
+        if listing != program.listing:
+            program.listing = listing
+            self._writer.put(listing)
+
+    def announce(self, program: Program, announcements: list[Announcement]) -> bool:
+        if not announcements or program.is_full:
+            return False
+        size = sum(_ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+        if not self._vault.charge(program.owner, size):
+            problem = f"the code of uid {program.owner} has filled binary_quota"
+            self.give_up(program, announcements[0].since_ns, problem)
+            return False
+        self._writer.add(program.listing.id, announcements)
+        self._uncommitted.setdefault(program, announcements[0].since_ns)
+        return True
+
+    def announce_functions(self, program: Program, functions: list[Announcement]) -> None:
+        named = sum(function.name is not None for function in functions)
+        if self.announce(program, functions):
+            self.counts.functions += named
+        else:
+            self.counts.skipped += named
+
+    def set_unread(self, program: Program, since_ns: int) -> None:
+        """From then on an old name may have been replaced, and none is given."""
+        if not program.is_full:
+            self._amend(program, program.listing._replace(unread_ns=since_ns))
+
+    def give_up(self, program: Program, since_ns: int, problem: str) -> None:
+        if not program.is_full:
+            self.set_unread(program, since_ns)
+            program.is_full = True
+            self.refuse(f"the JIT code of pid {program.pid} has no names from here on: {problem}")
+
+    def refuse(self, message: str) -> None:
+        self.counts.refused += 1
+        if self._warnings < _MOST_WARNINGS:
+            self._warnings += 1
+            is_last = self._warnings == _MOST_WARNINGS
+            log.warning(message + (". `status` counts any more" if is_last else ""))
+
+    def commit(self) -> None:
+        uncommitted, self._uncommitted = self._uncommitted, {}
+        try:
+            self._writer.commit()
+        except (OSError, sqlite3.Error) as error:
+            for program, since_ns in uncommitted.items():
+                self.give_up(program, since_ns, f"they cannot be stored ({error})")

@@ -1,0 +1,238 @@
+"""The thread that follows generated code. Like the collector, it never waits for the tracker."""
+
+import os
+import queue
+import select
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from perfmapd.kernel import system
+from perfmapd.maps import events
+from perfmapd.native.drain import GENERATED, Drain
+from perfmapd.native.lookout import Lookout
+from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.recorder.jit.dumps import Dumps, is_marker
+from perfmapd.recorder.jit.finder import Tools
+from perfmapd.recorder.jit.inspector import Inspector
+from perfmapd.recorder.jit.pacing import Budget
+from perfmapd.recorder.jit.perf_maps import PerfMaps
+from perfmapd.recorder.jit.programs import Counts, Program, Programs
+from perfmapd.store.journal import decode_events
+from perfmapd.store.listings import ListingWriter
+from perfmapd.store.vault import VaultWriter
+
+_TURN_SECONDS = 0.01  # between two turns, unless there is a backlog
+_POLL_SECONDS = 0.25  # for jitdumps, and for perf maps where inotify fails us
+_SWEEP_SECONDS = 10.0
+_ANSWERING_SECONDS = 0.5  # of looking into memory, for one question
+
+log = structlog.get_logger()
+
+
+class _Question(NamedTuple):
+    pid: int | None
+    is_last: bool
+    done: threading.Event
+
+
+class JitWatch:
+    """`request`, `wait` and the counts are for other threads."""
+
+    def __init__(
+        self,
+        drain: Drain,
+        vault: VaultWriter,
+        debug_search: DebugSearch,
+        path: Path,
+        is_recorded: Callable[[int], bool],
+    ) -> None:
+        self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
+        self._writer = ListingWriter(path)
+        self._programs = programs = Programs(self._writer, vault)
+        self._lookout = Lookout(self._wake_fd)
+        self._maps, self._dumps = PerfMaps(programs, self._lookout, is_recorded), Dumps(programs)
+        self._tools = Tools(vault, debug_search)
+        self._inspectors: dict[Program, Inspector] = {}
+        self._budget = Budget(0.02, 0.25)
+        self._requests: queue.SimpleQueue[list[events.Mmap] | _Question] = queue.SimpleQueue()
+        self._poll_at = self._sweep_at = 0.0
+        self._has_failed = False
+
+    @property
+    def counts(self) -> Counts:
+        return self._programs.counts
+
+    @property
+    def unsecured(self) -> int:
+        return self._tools.unsecured + self._tools.debug_search.unsecured
+
+    def start(self) -> None:
+        self._maps.note_leftovers()
+        threading.Thread(target=self._look_out, name="lookout", daemon=True).start()
+        threading.Thread(target=self._run, name="jit", daemon=True).start()
+
+    def request(self, code: list[events.Mmap]) -> None:
+        """For mappings that are not of ELF files, and of which the drain does not tell us."""
+        self._requests.put(code)
+        os.eventfd_write(self._wake_fd, 1)
+
+    def wait(self, seconds: float, pid: int | None = None, is_last: bool = False) -> bool:
+        """For all that has been written so far to be stored."""
+        self._requests.put(question := _Question(pid, is_last, threading.Event()))
+        os.eventfd_write(self._wake_fd, 1)
+        return question.done.wait(max(seconds, 0))
+
+    def _look_out(self) -> None:
+        system.raise_thread_priority()
+        self._lookout.run()
+
+    def _run(self) -> None:
+        waiting: list[_Question] = []
+        while True:
+            self._sleep()
+            requests = [self._requests.get() for _ in range(self._requests.qsize())]
+            questions = [request for request in requests if isinstance(request, _Question)]
+            code = [event for request in requests if isinstance(request, list) for event in request]
+            is_behind = False
+            try:
+                self._take_turn(code, questions)
+                is_behind = self._is_behind
+            except Exception:  # a stranger's file must not end the naming of everyone's code
+                self._fail()
+            waiting += questions
+            if is_behind:
+                continue
+            if is_last := any(question.is_last for question in waiting):
+                self._lookout.look(is_last=True)
+                self._writer.close()
+            while waiting:
+                waiting.pop().done.set()
+            if is_last:
+                return
+            time.sleep(_TURN_SECONDS)
+
+    def _fail(self) -> None:
+        self.counts.refused += 1
+        if not self._has_failed:
+            self._has_failed = True
+            log.exception("some JIT code will have no names, by a fault in perfmapd")
+        time.sleep(_TURN_SECONDS)
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._maps.is_behind or self._dumps.is_behind
+
+    def _sleep(self) -> None:
+        now = time.monotonic()
+        dues = [i.due_ns / 1e9 for i in self._inspectors.values() if i.due_ns is not None]
+        waits = [max(min(dues) - now, self._budget.seconds_to_wait())] if dues else []
+        if self._maps.is_watching or self._dumps.is_watching:
+            waits.append(0 if self._is_behind else self._poll_at - now)
+        poller = select.poll()
+        for fd in (self._wake_fd, *self._programs.exits):
+            poller.register(fd, select.POLLIN)
+        for fd, _ in poller.poll(max(min(waits), 0) * 1000 if waits else None):
+            if program := self._programs.exits.get(fd):
+                program.has_exited = True
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._wake_fd)
+
+    def _take_turn(self, code: list[events.Mmap], questions: list[_Question]) -> None:
+        """Files are measured before notices are read, so every exec before a write is known."""
+        programs, now = self._programs, time.monotonic()
+        is_parting = any(program.has_exited for program in programs.live.values())
+        if questions or is_parting or now >= self._poll_at:
+            self._poll_at = now + _POLL_SECONDS
+            if questions or is_parting or self._maps.is_watching:
+                self._lookout.look()
+            self._dumps.measure()
+        self._maps.take_marks()
+        if questions or is_parting or self._is_behind:
+            self._drain.glance()
+        self._take_notices(code)
+        self._maps.claim()
+        self._greet()
+        for question in questions:
+            if program := programs.live.get(question.pid or 0):
+                self._maps.seek(program, insists=True)
+        if self._maps.take_marks():  # of the files that have just been found
+            self._drain.glance()
+            self._take_notices([])
+        programs.end_exited()
+        self._part()
+        self._maps.read_on()
+        self._dumps.read_on()
+        self._inspect(bool(questions))
+        programs.commit()
+        if now >= self._sweep_at:
+            self._sweep_at = now + _SWEEP_SECONDS
+            self._maps.drop_deleted()
+
+    def _take_notices(self, code: list[events.Mmap]) -> None:
+        notices = self._drain.take_notices(GENERATED)
+        stream = [*(decode_events(notices) if notices else ()), *code]
+        for event in sorted(stream, key=lambda event: event[0]) if code else stream:
+            if isinstance(event, events.Fork):
+                self._programs.on_fork(event.pid, event.parent_pid, event.time_ns)
+            elif isinstance(event, events.Exec):
+                self._programs.on_exec(event.pid, event.time_ns)
+            elif isinstance(event, events.Mmap):
+                self._on_mmap(event)
+            elif isinstance(event, events.Seen):
+                self._on_seen(event)
+            self._greet()
+
+    def _on_seen(self, event: events.Seen) -> None:
+        program = self._programs.live.get(event.pid)
+        if program and event.time_ns >= program.listing.since_ns:
+            self._inspectors[program].on_seen(event)
+            self._maps.seek(program)
+
+    def _on_mmap(self, event: events.Mmap) -> None:
+        if not (program := self._programs.find_or_begin(event.pid, event.tid, event.time_ns)):
+            return
+        self._greet()
+        if is_marker(event.mapping.backing):
+            self._dumps.on_marker(program, event)
+        else:
+            self._inspectors[program].on_mmap(event)
+            self._maps.seek(program)
+
+    def _greet(self) -> None:
+        while self._programs.begun:
+            program = self._programs.begun.pop(0)
+            announce = partial(self._programs.announce, program)
+            self._inspectors[program] = inspector = Inspector(self._tools, program, announce)
+            if parents := self._inspectors.get(program.parent) if program.parent else None:
+                inspector.own_files |= parents.own_files
+            self._drain.spot(program.pid, inspector.round)
+            self._maps.seek(program, insists=True)
+            self._dumps.on_begun(program)
+
+    def _part(self) -> None:
+        while self._programs.ended:
+            program = self._programs.ended.pop()
+            del self._inspectors[program]
+            self._dumps.on_ended(program)
+            if program.pid not in self._programs.live:
+                self._drain.spot(program.pid, 0)
+
+    def _inspect(self, is_asked: bool) -> None:
+        now_ns = time.monotonic_ns()
+        deadline = time.monotonic() + _ANSWERING_SECONDS * is_asked
+        for program, inspector in list(self._inspectors.items()):
+            if (due_ns := inspector.due_ns) is None or (due_ns > now_ns and not is_asked):
+                continue
+            if self._budget.seconds_to_wait() and time.monotonic() >= deadline:
+                break
+            with self._budget.spending():
+                inspector.visit(is_asked)
+            self._drain.spot(program.pid, inspector.round, inspector.needs_steady_watch)
+            self._inspectors[program] = self._inspectors.pop(program)  # to the back of the queue

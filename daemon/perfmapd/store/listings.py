@@ -1,0 +1,132 @@
+"""What each program of a run announced of its code.
+
+It is kept apart from the segments, since a name holds for as long as its memory does, and one that
+is written at exit holds for all the segments before.
+"""
+
+import sqlite3
+from itertools import chain
+from pathlib import Path
+
+from perfmapd.maps.announcements import Announcement, Listing
+from perfmapd.store import database
+
+# An announcement's scale bounds its size, and so how far below an address a search need begin.
+_SCHEMA = """
+CREATE TABLE listings (
+    id INTEGER PRIMARY KEY, pid INT, parent INT, since_ns INT, until_ns INT, unread_ns INT
+);
+CREATE INDEX listings_by_pid ON listings (pid);
+CREATE TABLE announcements (
+    listing INT, scale INT, serial INT, start INT, size INT, since_ns INT, seen_ns INT, source INT,
+    name BLOB, detail TEXT, PRIMARY KEY (listing, scale, start, serial)
+) WITHOUT ROWID;
+"""
+_SCALES = range(17)  # a size is below 16 to the power of its scale
+# Python gives up the GIL for each statement, and may wait a millisecond to have it back.
+_ROWS_A_STATEMENT = 500
+
+
+class ListingWriter:
+    """For one thread. The file is made when there is first something to put in it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._db: sqlite3.Connection | None = None
+        self._listings: dict[int, Listing] = {}
+        self._rows: list[tuple[object, ...]] = []
+        self._serial = 0
+
+    def put(self, listing: Listing) -> None:
+        self._listings[listing.id] = listing
+
+    def add(self, listing: int, announcements: list[Announcement]) -> None:
+        self._rows += [
+            (listing, announcement[1].bit_length() + 3 >> 2, serial, *announcement)
+            for serial, announcement in enumerate(announcements, self._serial)
+        ]
+        self._serial += len(announcements)
+
+    def commit(self) -> None:
+        """If it fails, the announcements since the last are lost."""
+        rows, self._rows = self._rows, []
+        if not rows and not self._listings:
+            return
+        db = self._db = self._db or database.create(self._path, _SCHEMA)
+        with db:
+            db.executemany("REPLACE INTO listings VALUES (?,?,?,?,?,?)", self._listings.values())
+            at = 0
+            while at < len(rows):
+                # Few lengths of statement, since each is compiled and cached.
+                count = min(_ROWS_A_STATEMENT, 1 << (len(rows) - at).bit_length() - 1)
+                values = ",".join(["(?,?,?,?,?,?,?,?,?,?)"] * count)
+                flat = list(chain.from_iterable(rows[at : at + count]))
+                db.execute(f"INSERT INTO announcements VALUES {values}", flat)
+                at += count
+        self._listings.clear()
+
+    def close(self) -> None:
+        if self._db:
+            database.close(self._db)
+
+
+class Listings:
+    """Damage costs the names, and not the answer."""
+
+    def __init__(self, path: Path, damage: list[str]) -> None:
+        self._path, self._damage = path, damage
+        self._db: sqlite3.Connection | None = None
+        self._is_sound = path.exists()
+        self._searches: dict[int, str] = {}
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+    def _ask(self, query: str, *arguments: int) -> list[tuple[object, ...]]:
+        if not self._is_sound:
+            return []
+        try:
+            self._db = self._db or database.read(self._path)
+            return self._db.execute(query, arguments).fetchall()
+        except sqlite3.Error as error:
+            self._is_sound = False
+            if "no such table" not in str(error):  # which means that it is just being made
+                self._damage.append(
+                    f"{self._path} cannot be read, so JIT code has no names: {error}"
+                )
+            return []
+
+    def of_pid(self, pid: int) -> list[Listing]:
+        return list(map(Listing._make, self._ask("SELECT * FROM listings WHERE pid = ?", pid)))
+
+    def lineage(self, listing: Listing) -> list[Listing]:
+        """Itself, and those from which it was forked."""
+        line = [listing]
+        query = "SELECT * FROM listings WHERE id = ? AND id < ?"
+        while rows := self._ask(query, line[-1].parent or 0, line[-1].id):
+            line.append(Listing._make(rows[0]))
+        return line
+
+    def has_any(self, listing: int) -> bool:
+        return bool(self._search(listing))
+
+    def _search(self, listing: int) -> str:
+        if listing not in self._searches:
+            first = "SELECT 1 FROM announcements WHERE listing = ? AND scale BETWEEN ? AND ?"
+            scales = _SCALES if self._ask(f"{first} LIMIT 1", listing, 0, _SCALES[-1]) else ()
+            self._searches[listing] = " UNION ALL ".join(
+                "SELECT serial, start, size, since_ns, seen_ns, source, name, detail "
+                f"FROM announcements WHERE listing = ?1 AND scale = {scale} AND start <= ?2 "
+                f"AND start > ?2 - {min(16**scale, 2**63 - 1)} AND size > ?2 - start"
+                for scale in scales
+                if self._ask(f"{first} LIMIT 1", listing, scale, scale)
+            )
+        return self._searches[listing]
+
+    def covering(self, listing: int, address: int) -> list[Announcement]:
+        """In the order in which they were made."""
+        if address >> 63 or not (search := self._search(listing)):
+            return []
+        return [Announcement._make(row[1:]) for row in sorted(self._ask(search, listing, address))]

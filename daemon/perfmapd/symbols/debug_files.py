@@ -1,0 +1,63 @@
+"""Where a file's symbols and DWARF may have been put, and whether a file found there is the one."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from perfmapd.symbols.elf_headers import Headers
+
+USUAL_FOLDER = b"/usr/lib/debug"
+
+
+class Wanted(NamedTuple):
+    build_id: bytes | None
+    paths: list[bytes]
+    crc: int | None = None  # of the whole file
+
+    def is_met_by(self, fd: int) -> bool:
+        with suppress(ValueError, OSError):
+            headers = Headers.of_file(fd)
+            if any(
+                map(headers.has, (b".symtab", b".debug_info", b".debug_str", b".gnu_debugdata"))
+            ):
+                if self.build_id and headers.build_id:
+                    return self.build_id == headers.build_id
+                return self.crc is not None and self.crc == _crc(fd)
+        return False
+
+
+def _crc(fd: int) -> int:
+    crc = 0
+    for offset in range(0, min(os.fstat(fd).st_size, 4 << 30), 1 << 20):
+        crc = zlib.crc32(os.pread(fd, 1 << 20, offset), crc)
+    return crc
+
+
+def _by_build_id(build_id: bytes | None, folders: Iterable[bytes]) -> Iterator[bytes]:
+    for folder in folders if build_id else ():
+        digits = (build_id or b"").hex().encode()
+        stem = b"%s/.build-id/%s/%s" % (folder, digits[:2], digits[2:])
+        yield from (stem + b".debug", stem)
+
+
+def debug_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted | None:
+    """None if the file has it all, or does not say what would match it."""
+    link = headers.debug_link
+    if (headers.has(b".symtab") and headers.has(b".debug_info")) or not (headers.build_id or link):
+        return None
+    paths = list(_by_build_id(headers.build_id, folders))
+    if link and path.startswith(b"/"):
+        home = os.path.dirname(path)
+        places = [home, home + b"/.debug", *(folder + home for folder in folders), *folders]
+        paths += (found for place in places if (found := os.path.join(place, link[0])) != path)
+    return Wanted(headers.build_id, paths, link[1] if link else None)
+
+
+def shared_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted | None:
+    """The DWARF that a debug file shares with others."""
+    if not (link := headers.shared_link):
+        return None
+    stated = os.path.join(os.path.dirname(path), link[0])
+    return Wanted(link[1], [stated, *_by_build_id(link[1], folders)])

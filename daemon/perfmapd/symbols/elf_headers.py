@@ -1,0 +1,131 @@
+"""The few facts about an ELF file that the recorder needs at once, read within fixed bounds.
+
+Symbols and DWARF are for libelf, in the worker.
+"""
+
+import os
+import struct
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple, Self
+
+MAGIC = b"\x7fELF"
+OBJECT = 1  # a kind of file
+LOAD, DYNAMIC, NOTE = 1, 2, 4  # kinds of segment
+EXECUTABLE, WRITABLE = 1, 2  # their flags
+STRINGS, NOTES, NO_BITS = 3, 7, 8  # kinds of section
+CODE = 4  # a flag of theirs
+_MOST_SEGMENTS = 256
+_LONGEST_NOTES, _LONGEST_NAMES = 1 << 16, 1 << 22
+_FARTHEST = 1 << 48
+
+Read = Callable[[int, int], bytes]  # given a size and an offset; it may give less
+
+
+class Segment(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    address: int
+    size: int  # in the file
+
+
+class Section(NamedTuple):
+    name: bytes
+    kind: int
+    flags: int
+    offset: int
+    size: int
+
+
+class Headers:
+    """Raises ValueError if there is no sound ELF header."""
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self.raw = header = read(64, 0)
+        if len(header) < 64 or header[:4] != MAGIC or not {*header[4:6]} <= {1, 2}:
+            raise ValueError("not an ELF file")
+        self.is_wide, self.order = header[4] == 2, "<>"[header[5] - 1]
+        self.word = "Q" if self.is_wide else "I"
+        fields = struct.unpack_from(f"{self.order}HHI3{self.word}I6H", header, 16)
+        self.kind, _, version, _, at, self._sections_at, _, size, stride, count = fields[:10]
+        self._section_stride, self._section_count, self._names_index = fields[10:]
+        if version != 1 or size != (64 if self.is_wide else 52) or count > _MOST_SEGMENTS:
+            raise ValueError("a damaged ELF header")
+        self.segments = [
+            Segment(*row) if self.is_wide else Segment(row[0], row[4], *row[1:4])
+            for row in self._table(
+                "IIQQ8xQ16x" if self.is_wide else "III4xI4xI4x", at, stride, count
+            )
+        ]
+        self.loads = [segment for segment in self.segments if segment.kind == LOAD]
+
+    @classmethod
+    def of_file(cls, fd: int) -> Self:
+        return cls(partial(os.pread, fd))
+
+    def _bytes(self, offset: int, size: int, most: int) -> bytes:
+        return self._read(size, offset) if size <= most and offset < _FARTHEST else b""
+
+    def _table(self, fields: str, at: int, stride: int, count: int) -> list[tuple[int, ...]]:
+        layout = struct.Struct(self.order + fields)
+        data = self._bytes(at, count * stride, _LONGEST_NAMES) if stride == layout.size else b""
+        return list(layout.iter_unpack(data)) if at and len(data) == count * stride else []
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        """Empty unless they are sound, which in memory they may well not be."""
+        fields = "IIQ8xQQ24x" if self.is_wide else "III4xII16x"
+        rows = self._table(fields, self._sections_at, self._section_stride, self._section_count)
+        if self._names_index >= len(rows) or any(rows[0]) or rows[self._names_index][1] != STRINGS:
+            return []
+        names = self._bytes(rows[self._names_index][3], rows[self._names_index][4], _LONGEST_NAMES)
+        if names[:1] != b"\0" or not names.strip(b"\0") or max(rows)[0] >= len(names):
+            return []
+        return [Section(names[at : at + 32].partition(b"\0")[0], *rest) for at, *rest in rows]
+
+    @property
+    def file_size(self) -> int:
+        ends = [segment.offset + segment.size for segment in self.loads]
+        if self.sections:
+            ends.append(self._sections_at + self._section_count * self._section_stride)
+            ends += (s.offset + s.size for s in self.sections if s.kind != NO_BITS)
+        return max(ends, default=0)
+
+    def has(self, name: bytes) -> bool:
+        return any(s.name == name and s.kind != NO_BITS for s in self.sections)
+
+    def content(self, name: bytes, most: int = 4096) -> bytes:
+        found = (s for s in self.sections if s.name == name and s.kind != NO_BITS)
+        return next((self._bytes(s.offset, s.size, most) for s in found), b"")
+
+    @cached_property
+    def build_id(self) -> bytes | None:
+        # A debug file keeps its program's segments, whose offsets no longer hold.
+        places = [(s.offset, s.size) for s in self.sections if s.kind == NOTES]
+        places = places or [(s.offset, s.size) for s in self.segments if s.kind == NOTE]
+        for offset, size in places[:32]:
+            notes, at = self._bytes(offset, size, _LONGEST_NOTES), 0
+            while at + 12 <= len(notes):
+                name_size, size, kind = struct.unpack_from(self.order + "3I", notes, at)
+                name, at = notes[at + 12 : at + 12 + name_size], at + 12 + (name_size + 3 & ~3)
+                if kind == 3 and name == b"GNU\0" and 4 <= size <= min(64, len(notes) - at):
+                    return notes[at : at + size]
+                at += size + 3 & ~3
+        return None
+
+    @property
+    def debug_link(self) -> tuple[bytes, int] | None:
+        """The debug file's name and CRC."""
+        link = self.content(b".gnu_debuglink")
+        name = link.partition(b"\0")[0]
+        if not name or b"/" in name or len(link) < len(name) + 5:
+            return None
+        return name, struct.unpack(self.order + "I", link[-4:])[0]
+
+    @property
+    def shared_link(self) -> tuple[bytes, bytes] | None:
+        """The path and build id of the DWARF that dwz has moved out of a debug file."""
+        path, _, build_id = self.content(b".gnu_debugaltlink").partition(b"\0")
+        return (path, build_id) if build_id else None

@@ -1,0 +1,199 @@
+"""Reads a jitdump as it grows. The format is in Linux's tools/perf/Documentation."""
+
+import json
+import re
+import struct
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from perfmapd.maps.announcements import LIMIT
+
+HEADER_SIZE = 40
+LOAD, MOVE, DEBUG, CLOSE, UNWIND = range(5)
+_KINDS = 16  # some more may be defined one day, but not thousands
+_PREFIX, _LOAD_SIZE, _MOVE_SIZE = 16, 56, 64
+_LONGEST_NAME = 1 << 16
+_LARGEST_RECORD = 1 << 26  # but for a load, which states its size twice
+_STRIDE = 1 << 20
+_MOST_PENDING_LINES = 64
+_MOST_MOVABLE = 1_000_000
+# perf puts a function this far into the file that it makes of it, and runtimes allow for that.
+_PERFS_OFFSET = 0x40
+_V8 = 0xDEADBEEF  # its padding
+
+Read = Callable[[int, int], bytes]  # given a size and an offset
+# The writer's pid, its stamp, start, size, name, and source lines. With no name, code has left.
+Function = tuple[int, int, int, int, bytes | None, str | None]
+
+
+class Header(NamedTuple):
+    order: str
+    size: int
+    pid: int
+    has_counter_stamps: bool
+    is_v8s: bool
+
+
+def parse_header(data: bytes) -> Header:
+    """Raises ValueError."""
+    order = {b"DTiJ": "<", b"JiTD": ">"}.get(data[:4])
+    if not order or len(data) < HEADER_SIZE:
+        raise ValueError("it is not a jitdump")
+    _, version, size, _, padding, pid, _, flags = struct.unpack_from(order + "6I2Q", data)
+    if version not in (1, 2) or size < HEADER_SIZE:  # the text once said 2 of the same layout
+        raise ValueError(f"it is of version {version}, or its header is damaged")
+    return Header(order, size, pid, bool(flags & 1), padding == _V8)
+
+
+class Reader:
+    def __init__(self, header: Header, read: Read) -> None:
+        self.header, self.offset = header, header.size
+        self.counts: Counter[int] = Counter()  # of sound records, by kind
+        self.damaged = 0
+        self._read = read
+        self._prefix = struct.Struct(header.order + "IIQ").unpack_from
+        self._load = struct.Struct(header.order + "I12xQQQ").unpack_from
+        self._move = struct.Struct(header.order + "I12xQQQQ").unpack_from
+        self._entry = struct.Struct(header.order + "QI4x").unpack_from
+        pid = re.escape(struct.pack(header.order + "I", header.pid))
+        self._next_load = re.compile(b"\0\0\0\0.{12}" + pid, re.DOTALL)
+        self._is_lost = False
+        self._lines: dict[int, list[tuple[int, int, bytes]]] = {}  # by the address of their code
+        # Where each load is, by writer and code index. Few runtimes move code, so it is made then.
+        self._loads: dict[tuple[int, int], int] | None = None
+
+    def read_on(self, size: int, is_whole: bool = False) -> list[Function]:
+        """Some more of a file of this size. It is all read when `offset` stays where it was."""
+        base = self.offset
+        data = self._read(max(min(size - base, _STRIDE + _LONGEST_NAME), 0), base)
+        functions: list[Function] = []
+        at = 0
+        while at < _STRIDE and at + _PREFIX <= len(data):
+            if self._is_lost:
+                if not (found := self._next_load.search(data, at)):
+                    at = max(len(data) - _PREFIX - 4, at)
+                    break
+                if (at := found.start()) >= _STRIDE:
+                    break
+            kind, length, stamp = self._prefix(data, at)
+            is_sound = _PREFIX <= length <= (_LARGEST_RECORD if kind else length) and kind < _KINDS
+            if is_sound and base + at + length > size:
+                if not is_whole and (kind or self._may_be_load(data, at, length)):
+                    break
+            elif is_sound and self._take(kind, data, at, length, stamp, functions):
+                self.counts[kind] += 1
+                self._is_lost = False
+                at += length
+                continue
+            elif not (kind or length or stamp or self._is_lost or data[at:].strip(b"\0")):
+                return self._stop(at, functions)  # room that has been set aside, and not yet used
+            self.damaged += not self._is_lost
+            self._is_lost = True
+            at += 1
+        if is_whole and not self._is_lost and 0 < size - base - at < _PREFIX:
+            self.damaged, self._is_lost = self.damaged + 1, True
+        return self._stop(at, functions)
+
+    def _stop(self, at: int, functions: list[Function]) -> list[Function]:
+        self.offset += at
+        return functions
+
+    def _may_be_load(self, data: bytes, at: int, length: int) -> bool:
+        """Of one that is not all there. A damaged size must not have us wait for ever."""
+        if len(data) < at + _LOAD_SIZE:
+            return True
+        return bool(length <= _LOAD_SIZE + _LONGEST_NAME + self._load(data, at + _PREFIX)[2])
+
+    def _take(
+        self, kind: int, data: bytes, at: int, length: int, stamp: int, to: list[Function]
+    ) -> bool:
+        if kind == LOAD:
+            end = data.find(0, at + _LOAD_SIZE, at + min(length, _LONGEST_NAME))
+            if end < 0:
+                return False
+            pid, start, size, index = self._load(data, at + _PREFIX)
+            if at + length > end + size + 64 or start + size >= LIMIT:  # more than padding
+                return False
+            if self._loads is not None:
+                self._remember(self._loads, pid, index, self.offset + at)
+            lines = self._pack_lines(start, size) if self._lines else None
+            if size:
+                to.append((pid, stamp, start, size, data[at + _LOAD_SIZE : end] or None, lines))
+        elif kind == MOVE:
+            if not _MOVE_SIZE <= length <= 2 * _MOVE_SIZE or len(data) < at + _MOVE_SIZE:
+                return False
+            pid, old, new, size, index = self._move(data, at + _PREFIX)
+            if max(old, new) + size >= LIMIT:
+                return False
+            name = self._name_of(pid, index, self.offset + at)
+            self.damaged += name is None
+            if size:
+                to += [(pid, stamp, old, size, None, None), (pid, stamp, new, size, name, None)]
+        elif kind == DEBUG:
+            return length > _STRIDE or self._take_lines(
+                data[at : at + length]
+                if at + length <= len(data)
+                else self._read(length, self.offset + at)
+            )
+        return True
+
+    def _take_lines(self, record: bytes) -> bool:
+        if len(record) < 32:
+            return False
+        start, count = struct.unpack_from(self.header.order + "QQ", record, _PREFIX)
+        entries, at, file = [], 32, b""
+        for _ in range(count):
+            if (end := record.find(0, at + 16)) < 0:
+                return False
+            file = file if record[at + 16 : end] == b"\xff" else record[at + 16 : end]
+            address, line = self._entry(record, at)
+            entries.append((address, line, file))
+            at = end + 1
+        if len(self._lines) >= _MOST_PENDING_LINES:
+            del self._lines[next(iter(self._lines))]
+        self._lines[start] = entries
+        return True
+
+    def _pack_lines(self, start: int, size: int) -> str | None:
+        if not (entries := self._lines.pop(start, None)):
+            return None
+        entries.sort(key=lambda entry: entry[0])
+        first, last = entries[0][0] - start, entries[-1][0] - start
+        if first >= _PERFS_OFFSET and (self.header.is_v8s or first == _PERFS_OFFSET or last > size):
+            start += _PERFS_OFFSET
+        files: dict[bytes, int] = {}
+        rows = [
+            (at - start, line, files.setdefault(file, len(files))) for at, line, file in entries
+        ]
+        names = [file.decode(errors="backslashreplace") for file in files]
+        return json.dumps([names, rows], separators=(",", ":"))
+
+    @staticmethod
+    def _remember(loads: dict[tuple[int, int], int], pid: int, index: int, offset: int) -> None:
+        if len(loads) < _MOST_MOVABLE or (pid, index) in loads:
+            loads[pid, index] = offset
+
+    def _name_of(self, pid: int, index: int, before: int) -> bytes | None:
+        if self._loads is None:
+            again = Reader(self.header, self._read)
+            self._loads = again._loads = {}
+            reached = 0
+            while reached < again.offset:
+                reached = again.offset
+                again.read_on(before, is_whole=True)
+        if (offset := self._loads.get((pid, index))) is None:
+            return None
+        name = self._read(256, offset + _LOAD_SIZE)
+        name = name if 0 in name else self._read(_LONGEST_NAME, offset + _LOAD_SIZE)
+        return name.partition(b"\0")[0] or None
+
+
+def line_at(lines: str, offset: int) -> tuple[str | None, int | None]:
+    """The file and line at an offset into a function."""
+    files, rows = json.loads(lines)
+    if not (count := bisect_right(rows, offset, key=lambda row: row[0])):
+        return None, None
+    _, line, file = rows[count - 1]
+    return files[file] or None, line or None

@@ -1,0 +1,77 @@
+#include "notices.h"
+
+#include <errno.h>
+#include <linux/perf_event.h>
+#include <sys/mman.h>
+
+#include "clock.h"
+
+#define FULL (1 << 20)
+#define STEADILY 0x80
+#define SPOT_BITS 12
+#define STRETCH_BITS 16
+#define SHORTEST_NS (10 * MS)
+#define STEADY_NS (50 * MS)
+#define LONGEST_NS (60000 * MS)
+
+struct spot {
+    uint64_t key, due_ns, wait_ns;
+};
+
+int notices_spot(struct notices *notices, uint32_t pid, uint8_t round, bool steadily) {
+    if (!notices->spots && !(notices->spots = calloc(1 << SPOT_BITS, sizeof(struct spot)))) return -ENOMEM;
+    if (!notices->rounds && !(notices->rounds = calloc(TID_LIMIT, 1))) return -ENOMEM;
+    if (pid < TID_LIMIT) notices->rounds[pid] = round && steadily ? round | STEADILY : round;
+    return 0;
+}
+
+static void add(struct notices *notices, int channel, struct entry entry, const char *text, size_t size) {
+    // Forks and execs say whose names are whose, so they may use room that the rest may not.
+    size_t room = entry.kind == PM_FORK || entry.kind == PM_EXEC ? 8 * FULL : FULL;
+    if (journal_size(&notices->waiting[channel]) >= room) notices->lost[channel]++;
+    else journal_add(&notices->waiting[channel], entry, text, size);
+    notices->has_news[channel] = true;
+}
+
+// One mapping that comes and goes in a loop need wait only once.
+static bool is_waiting(const struct journal *journal, const struct entry *entry) {
+    if (journal->entries.size < sizeof *entry) return false;
+    const struct entry *last = (const struct entry *)(journal->entries.bytes + journal->entries.size) - 1;
+    return last->kind == PM_MMAP && last->pid == entry->pid && !memcmp(last->values, entry->values, sizeof last->values);
+}
+
+void notices_take_event(struct notices *notices, struct entry entry, const char *text, size_t size) {
+    if (entry.kind == PM_MMAP && (entry.flags & PROT_EXEC)) {
+        bool is_the_kernels = size >= 2 && (!memcmp(text, "[v", 2) || !memcmp(text, "[u", 2));  // vdso, uprobes
+        if (entry.values[3]) add(notices, PM_FILES, entry, text, size);
+        else if (!is_the_kernels && !is_waiting(&notices->waiting[PM_GENERATED], &entry))
+            add(notices, PM_GENERATED, entry, text, size);
+    } else if (entry.kind == PM_EXEC || (entry.kind == PM_FORK && entry.pid != entry.values[0])) {
+        add(notices, PM_GENERATED, entry, text, size);
+    }
+}
+
+void notices_take_sample(struct notices *notices, const struct pm_sample *sample) {
+    uint8_t round = notices->rounds && sample->pid < TID_LIMIT ? notices->rounds[sample->pid] : 0;
+    if (!round) return;
+    uint64_t address = sample->in_kernel ? 0 : sample->ip;
+    for (uint32_t i = 0; !address && i + 1 < sample->depth; i++)
+        if (sample->callers[i] == (uint64_t)PERF_CONTEXT_USER) address = sample->callers[i + 1];
+    if (!address) return;
+    uint64_t key = ((address >> STRETCH_BITS) ^ (uint64_t)sample->pid << 34 ^ (uint64_t)round << 56) * 0x9e3779b97f4a7c15;
+    struct spot *spot = &notices->spots[key >> (64 - SPOT_BITS)];
+    if (spot->key == key && sample->time_ns < spot->due_ns) return;
+    uint64_t longest_ns = round & STEADILY ? STEADY_NS : LONGEST_NS;
+    spot->wait_ns = spot->key != key ? SHORTEST_NS : 2 * spot->wait_ns < longest_ns ? 2 * spot->wait_ns : longest_ns;
+    spot->key = key;
+    spot->due_ns = sample->time_ns + spot->wait_ns;
+    struct entry seen = {
+        .kind = PM_SEEN, .pid = sample->pid, .tid = sample->tid, .time_ns = sample->time_ns, .values = {address}};
+    add(notices, PM_GENERATED, seen, NULL, 0);
+}
+
+void notices_deinit(struct notices *notices) {
+    for (int channel = 0; channel < PM_CHANNELS; channel++) journal_deinit(&notices->waiting[channel]);
+    free(notices->rounds);
+    free(notices->spots);
+}
