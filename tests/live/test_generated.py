@@ -57,7 +57,8 @@ class Performance:
         return [s for s in self.samples[first:last] if 0 <= int(s["ip"], 16) - truth["at"] < 64]
 
     def check(self, play):
-        assert (truths := [truth for truth in self.truths if truth["play"] == play])
+        truths = [truth for truth in self.truths if truth["play"] == play]
+        assert truths
         for truth in truths:
             names = Counter(sample["symbol"] for sample in self.during(truth))
             assert names.total() > 10, truth

@@ -70,6 +70,7 @@ def map_of_code_that_is_overwritten():
 @play
 def map_that_is_rewritten():
     kept, at = announce(put(memory()), "kept"), memory()
+    rest()
     for name in ("a long name", "short", "other", "the longest name of all"):
         write_map(line(put(at), name), "wb")
         run(at, name)

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -163,19 +162,18 @@ def writes_from_start(pid: int, tid: int, file: os.stat_result) -> bool:
     return False
 
 
-def files_at_hand(pid: int, tid: int) -> Iterator[bytes]:
-    """What it has open or was told of, and what lies beside its program and in its directory."""
-    task = b"/proc/%d/task/%d" % (pid, tid)
+def files_at_hand(pid: int, tid: int) -> list[bytes]:
+    """What it has open or was told of; then, each with a slash, its directory and its program's."""
+    paths = []
     for path in _descriptors(pid, tid):
         with suppress(OSError):
-            yield os.readlink(os.fsencode(path))
+            paths.append(os.readlink(os.fsencode(path)))
     with suppress(OSError):
-        home, program = os.readlink(task + b"/cwd"), os.readlink(task + b"/exe")
-        words = _read(os.fsdecode(task) + "/cmdline").split(b"\0")
-        yield from (os.path.join(home, word) for word in words[1:_MOST_ENTRIES] if word)
-        for folder in (home, os.path.dirname(program)):
-            with os.scandir(task + b"/root" + folder) as entries:
-                yield from [os.path.join(folder, e.name) for e in islice(entries, _MOST_ENTRIES)]
+        home, program = (os.readlink(b"/proc/%d/%s" % (tid, link)) for link in (b"cwd", b"exe"))
+        words = _read(f"/proc/{tid}/cmdline").split(b"\0")[1:_MOST_ENTRIES]
+        paths += (os.path.join(home, word) for word in words if word)
+        paths += (program, home + b"/", os.path.dirname(program) + b"/")
+    return paths
 
 
 def is_alive(pid: int, started_before_ns: int | None = None) -> bool:

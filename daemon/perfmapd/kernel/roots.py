@@ -4,9 +4,11 @@ import errno
 import os
 import stat
 from collections.abc import Container
+from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import Self
 
-_MOST_LINKS, _MOST_STEPS = 16, 256
+_MOST_LINKS, _MOST_STEPS, _MOST_NAMES = 16, 256, 4096
 
 
 class RefusedError(Exception):
@@ -34,8 +36,15 @@ def check_owner(found: os.stat_result, owners: Container[int]) -> None:
 class Root:
     """A process's root directory, which stays within reach after the process has gone."""
 
-    def __init__(self, task: int | str = "self") -> None:
+    def __init__(self, task: str = "self") -> None:
         self._fd = os.open(f"/proc/{task}/root", os.O_PATH | os.O_DIRECTORY)
+
+    @classmethod
+    def of(cls, pid: int, tid: int) -> Self | None:
+        try:
+            return cls(f"{pid}/task/{tid}")
+        except OSError:
+            return None
 
     def __enter__(self) -> Self:
         return self
@@ -68,6 +77,13 @@ class Root:
         finally:
             for fd in trail:
                 os.close(fd)
+
+    def names_in(self, folder: bytes) -> list[bytes]:
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, handle := self.find(folder))
+            entries = stack.enter_context(os.scandir(b"/proc/self/fd/%d" % handle))
+            return [entry.name for entry in islice(entries, _MOST_NAMES)]
+        return []
 
     def open(self, path: bytes, owners: Container[int]) -> int | None:
         """None unless it is there, and fit to be read."""

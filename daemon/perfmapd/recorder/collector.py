@@ -12,7 +12,7 @@ import threading
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -169,7 +169,11 @@ class Collector:
             self._known.popitem(last=False)
         if is_elf:
             jobs = self._small_jobs if found.st_size <= _SMALL_FILE else self._large_jobs
-            jobs.put(partial(self._copy, fd, found, id, backing.path, _root_of(events[-1])))
+            jobs.put(
+                partial(
+                    self._copy, fd, found, id, backing.path, Root.of(events[-1].pid, events[-1].tid)
+                )
+            )
         return is_elf
 
     def _copy(
@@ -177,13 +181,8 @@ class Collector:
     ) -> None:
         try:
             self.images.settle(id, file=(file := self._vault.add_file(fd, found)))
-            search = partial(self._secure_debug_files, file, path, root)
+            self._debug_search.request(file, path, root)
             root = None
-            # A debug file may be large whatever the size of its program.
-            if found.st_size <= _SMALL_FILE:
-                self._large_jobs.put(search)
-            else:
-                search()
             return
         except ChangedError:
             problem = "it was changed while it was copied"
@@ -202,17 +201,6 @@ class Collector:
             log.warning(
                 f"{spell_path(path)} will have no names: {problem}. `status` counts any more"
             )
-
-    def _secure_debug_files(self, file: str, path: bytes, root: Root | None) -> None:
-        with root or nullcontext():
-            self._debug_search.secure(file, path.removesuffix(b" (deleted)"), root)
-
-
-def _root_of(event: Mmap) -> Root | None:
-    try:
-        return Root(f"{event.pid}/task/{event.tid}")
-    except OSError:
-        return None
 
 
 def _may_be_memory(found: os.stat_result, mapping: Mapping) -> bool:

@@ -1,9 +1,16 @@
-"""Secures a file's debug files along with it, while its container is still there."""
+"""Secures a file's debug files along with it, while its container is still there.
+
+It has a thread of its own, since they may be large, and on a slow disk.
+"""
 
 import os
+import queue
+import re
+import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
 
 from perfmapd.kernel.roots import Root
 from perfmapd.store.vault import (
@@ -19,45 +26,61 @@ from perfmapd.symbols.debug_files import Wanted
 from perfmapd.symbols.elf_headers import Headers
 
 _MOST_BUILDS = 20_000
+_MOST_WAITING = 256
+_LIKELY = re.compile(rb"\.(so|debug|elf|bin)\b")
 
 
 class DebugSearch:
-    """Any thread may search."""
+    """Any thread may ask."""
 
     def __init__(self, vault: VaultWriter, folders: Iterable[os.PathLike[str]]) -> None:
         self.unsecured = 0
         self._vault, self._folders = vault, list(map(os.fsencode, folders))
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING)
         # By owner and build id: the files with section headers that have been secured.
         self._builds: OrderedDict[tuple[int, bytes], str] = OrderedDict()
 
-    def secure(self, file: str, path: bytes, root: Root | None, more: Iterable[bytes] = ()) -> None:
-        """`more` are paths at which the file itself may be, if this is an image of it."""
-        owner = int(file.partition("/")[0])
-        kept = vault_path(self._vault.directory, file)
-        with suppress(OSError, ValueError), kept.open("rb") as own:
-            headers = Headers.of_file(own.fileno())
-            if headers.build_id and headers.sections:
-                self._builds[owner, headers.build_id] = file
-                if len(self._builds) > _MOST_BUILDS:
-                    self._builds.popitem(last=False)
-            wanted = debug_files.debug_file(headers, path, self._folders)
-            if wanted and not headers.sections:
-                wanted.paths.extend(more)
-            found = self._keep(file, DEBUG, wanted, root, not headers.sections)
-            debug = vault_path(self._vault.directory, file, DEBUG)
-            with (debug if found else kept).open("rb") as with_dwarf:
-                headers = Headers.of_file(with_dwarf.fileno())
-                wanted = debug_files.shared_file(headers, found or path, self._folders)
-            self._keep(file, SHARED_DEBUG, wanted, root, False)
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="debug", daemon=True).start()
 
-    def _keep(
-        self, file: str, suffix: str, wanted: Wanted | None, root: Root | None, is_image: bool
-    ) -> bytes | None:
+    def request(
+        self, file: str, path: bytes, root: Root | None, leads: Iterable[bytes] = ()
+    ) -> None:
+        """Takes the root. For an image, `leads` are files that it may be of, or their folders/."""
+        self._jobs.put(partial(self._secure, file, path.removesuffix(b" (deleted)"), root, leads))
+
+    def wait(self, seconds: float) -> bool:
+        self._jobs.put((done := threading.Event()).set)
+        return done.wait(max(seconds, 0))
+
+    def _run(self) -> None:
+        while True:
+            self._jobs.get()()
+
+    def _secure(self, file: str, path: bytes, root: Root | None, leads: Iterable[bytes]) -> None:
+        with root or nullcontext(), suppress(OSError, ValueError):
+            with vault_path(self._vault.directory, file).open("rb") as own:
+                headers = Headers.of_file(own.fileno())
+                wanted = debug_files.debug_file(headers, path, self._folders)
+                shared = debug_files.shared_file(headers, path, self._folders)
+                if headers.build_id and headers.sections:
+                    self._builds[_owner(file), headers.build_id] = file
+                    if len(self._builds) > _MOST_BUILDS:
+                        self._builds.popitem(last=False)
+                elif wanted and root:
+                    wanted.paths.extend(_follow(leads, root))
+            if wanted and (found := self._keep(file, DEBUG, wanted, root)):
+                with vault_path(self._vault.directory, file, DEBUG).open("rb") as debug:
+                    headers = Headers.of_file(debug.fileno())
+                    shared = debug_files.shared_file(headers, found, self._folders)
+            if shared:
+                self._keep(file, SHARED_DEBUG, shared, root)
+
+    def _keep(self, file: str, suffix: str, wanted: Wanted, root: Root | None) -> bytes | None:
         """Returns where it was found."""
-        owner = int(file.partition("/")[0])
-        if not wanted or vault_path(self._vault.directory, file, suffix).exists():
+        if vault_path(self._vault.directory, file, suffix).exists():
             return None
-        for path, fd in self._candidates(wanted, owner, root, is_image):
+        for path, fd in self._candidates(file, wanted, root):
             try:
                 if wanted.is_met_by(fd):
                     self._vault.add_beside(file, suffix, fd)
@@ -70,22 +93,29 @@ class DebugSearch:
         return None
 
     def _candidates(
-        self, wanted: Wanted, owner: int, root: Root | None, is_image: bool
+        self, file: str, wanted: Wanted, root: Root | None
     ) -> Iterator[tuple[bytes, int]]:
         # Everyone who maps the file will get these names, so no third user may supply them.
-        owners = {owner, os.geteuid()}
+        owners = {_owner(file), os.geteuid()}
         with Root() as own_root:
             for place in filter(None, (root, own_root)):
                 for path in wanted.paths:
                     if (fd := place.open(path, owners)) is not None:
                         yield path, fd
-        for uid in owners if is_image and wanted.build_id else ():
-            if secured := self._builds.get((uid, wanted.build_id or b"")):
-                for suffix in (DEBUG, ""):
-                    with suppress(OSError):
-                        yield (
-                            b"/",
-                            os.open(
-                                vault_path(self._vault.directory, secured, suffix), os.O_RDONLY
-                            ),
-                        )
+        builds = (self._builds.get((uid, wanted.build_id or b""), file) for uid in owners)
+        for build in set(builds) - {file}:
+            for suffix in (DEBUG, ""):
+                if (kept := vault_path(self._vault.directory, build, suffix)).exists():
+                    yield b"/", os.open(kept, os.O_RDONLY)
+
+
+def _owner(file: str) -> int:
+    return int(file.partition("/")[0])
+
+
+def _follow(leads: Iterable[bytes], root: Root) -> Iterator[bytes]:
+    for lead in leads:
+        if lead.endswith(b"/"):
+            yield from (lead + name for name in root.names_in(lead) if _LIKELY.search(name))
+        else:
+            yield lead

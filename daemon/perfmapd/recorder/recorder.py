@@ -62,7 +62,7 @@ class Recorder:
         self._tracker = tracker = Tracker(machine)
         self._tools = Tools(sampler, probe, Surveyor(drain.note, tracker, probe is not None))
         self.vault = vault = VaultWriter(store.directory, config.binary_quota)
-        search = DebugSearch(vault, config.debug_dir)
+        self._search = search = DebugSearch(vault, config.debug_dir)
         self._jit = jit = JitWatch(drain, vault, search, store.listings_path, tracker.is_live)
         collector = Collector(drain, vault, search, jit.request, setup.samples_kernel)
         self._collector = collector
@@ -82,6 +82,7 @@ class Recorder:
         self._drain_thread.start()
         self._collector.start()
         self._jit.start()
+        self._search.start()
         self._target.attach(self._tools)
         self._follow(self._drain.flush())
         self._ledger.commit()
@@ -120,6 +121,7 @@ class Recorder:
         self._collector.wait(_LAST_PATIENCE_SECONDS)
         if not self._jit.wait(_LAST_PATIENCE_SECONDS, is_last=True):
             log.warning("some perf maps or jitdumps are too long to finish reading")
+        self._search.wait(_LAST_PATIENCE_SECONDS)
         self._ledger.close(last)
         while not self._requests.empty():
             self._requests.get().done.set()
@@ -209,6 +211,8 @@ class Recorder:
             note = "some binaries are still being secured, and give no names yet"
         if not self._jit.wait(deadline - time.monotonic(), pid):
             note = note or "some perf maps or jitdumps are still being read, and give no names yet"
+        if not self._search.wait(deadline - time.monotonic()):
+            note = note or "some debug files are still being secured, and give no names yet"
         # What they have just found is checked against the map as of the finding.
         self._request(None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
         return summary, note

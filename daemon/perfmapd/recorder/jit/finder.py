@@ -3,9 +3,9 @@
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.mapped_files import open_mapped
@@ -100,58 +100,55 @@ class Finder:
         except (OverQuotaError, OSError):
             tools.unsecured += 1
             return None
-        self._secure_debug_files(file, b"", proc.files_at_hand(program.pid, program.tid))
+        leads = proc.files_at_hand(program.pid, program.tid)
+        tools.debug_search.request(file, b"", Root.of(program.pid, program.tid), leads)
         return file
 
-    def _secure_debug_files(self, file: str, path: bytes, more: Iterator[bytes]) -> None:
-        with suppress(OSError), Root(f"{self._program.pid}/task/{self._program.tid}") as root:
-            self._tools.debug_search.secure(file, path, root, more)
-
-    def copies_in(self, region: Mapping) -> Iterator[Finding]:
-        """Of the files that are mapped on either side."""
-        index, tried = bisect_left(self._mappings, region), set()
+    def copies_in(self, region: Mapping, files: ExitStack) -> list[Finding]:
+        """Of the files that are mapped on either side, which stay open in `files`."""
+        index = bisect_left(self._mappings, region)
         below = self._mappings[max(index - _MOST_NEIGHBOURS, 0) : index][::-1]
-        for side in (below, self._mappings[index + 1 : index + 1 + _MOST_NEIGHBOURS]):
-            for neighbour in islice(
-                (m for m in side if m.backing.inode and not self.is_memory(m)), 2
-            ):
-                for place in copied_text.likely_places(self._layout(neighbour), neighbour, region):
-                    if (claim := (neighbour.backing, place)) not in tried:
-                        tried.add(claim)
-                        yield from self._compare(neighbour, place)
+        claims = {
+            (neighbour.backing, place): neighbour
+            for side in (below, self._mappings[index + 1 : index + 1 + _MOST_NEIGHBOURS])
+            for neighbour in islice(filterfalse(self.is_memory, side), 2)
+            for place in copied_text.likely_places(self._layout(neighbour), neighbour, region)
+        }
+        found = [self._compare(neighbour, place, files) for (_, place), neighbour in claims.items()]
+        # Padding matches under a wrong guess too.
+        best: list[Finding] = []
+        for one in sorted(filter(None, found), key=lambda f: sum(p.start - p.end for p in f.code)):
+            start, end = one.code[0].start, one.code[-1].end
+            if all(end <= other.code[0].start or other.code[-1].end <= start for other in best):
+                best.append(one)
+        return best
 
     def _open(self, mapping: Mapping) -> int:
         return open_mapped(Mmap(mapping.reported_ns, self._program.pid, self._program.tid, mapping))
 
     def _layout(self, mapping: Mapping) -> list[Segment]:
         layouts = self._tools.layouts
-        if mapping.backing not in layouts:
+        if mapping.backing.inode and mapping.backing not in layouts:
             if len(layouts) >= _MOST_LAYOUTS:
                 layouts.clear()
             layouts[mapping.backing] = []
             with suppress(OSError, ValueError), open(self._open(mapping), "rb", 0) as file:
                 layouts[mapping.backing] = Headers.of_file(file.fileno()).loads
-        return layouts[mapping.backing]
+        return layouts.get(mapping.backing, [])
 
-    def _compare(self, neighbour: Mapping, place: Piece) -> Iterator[Finding]:
-        """The file stays open for as long as the caller has the finding in hand."""
+    def _compare(self, neighbour: Mapping, place: Piece, files: ExitStack) -> Finding | None:
         try:
-            file = open(self._open(neighbour), "rb", 0)  # noqa: SIM115
+            files.callback(os.close, fd := self._open(neighbour))
         except OSError:
-            return
-        with file:
-            fd, path = file.fileno(), neighbour.backing.path
-            found = os.fstat(fd)
-            if pages := copied_text.confirmed(place, self._memory.read, partial(os.pread, fd)):
-                identity = (
-                    neighbour.backing[:2],
-                    found.st_size,
-                    found.st_mtime_ns,
-                    place.start - place.offset,
-                )
-                secure = partial(self._secure_file, fd, found, path)
-                code = copied_text.joined(pages)
-                yield Finding((COPIED_TEXT, place.start), code, identity, [], path, secure)
+            return None
+        if not (pages := copied_text.confirmed(place, self._memory.read, partial(os.pread, fd))):
+            return None
+        found, path = os.fstat(fd), neighbour.backing.path
+        identity = found.st_ino, found.st_size, found.st_mtime_ns, place.start - place.offset
+        secure = partial(self._secure_file, fd, found, path)
+        return Finding(
+            (COPIED_TEXT, place.start), copied_text.joined(pages), identity, [], path, secure
+        )
 
     def _secure_file(self, fd: int, found: os.stat_result, path: bytes) -> str | None:
         try:
@@ -159,5 +156,5 @@ class Finder:
         except (OverQuotaError, ChangedError, OSError):
             self._tools.unsecured += 1
             return None
-        self._secure_debug_files(file, path, iter(()))
+        self._tools.debug_search.request(file, path, Root.of(self._program.pid, self._program.tid))
         return file

@@ -6,7 +6,7 @@ nothing is found. What is writable too is given a moment to be filled.
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.process_memory import ProcessMemory
@@ -154,8 +154,9 @@ class Inspector:
     ) -> set[tuple[int, int]]:
         """Adopts what it finds, and says what that is."""
         finder, since_ns, found = self._finder, time.monotonic_ns(), set()
-        for finding in finder.copies_in(region):
-            found.add(self._adopt(finding, since_ns))
+        with ExitStack() as files:
+            for finding in finder.copies_in(region, files):
+                found.add(self._adopt(finding, since_ns))
         bases = {base for source, base in stale if source == ANON_ELF}
         for start, end in (*spans, *finder.below(region)):
             for low in range(start, end, _BLOCK):
