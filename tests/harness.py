@@ -156,6 +156,11 @@ class Run:
         return shares
 
 
+def remove_perf_maps(recorder):
+    for process in recorder.ask("ps"):
+        Path(f"/tmp/perf-{process['pid']}.map").unlink(missing_ok=True)
+
+
 class Puppet:
     """Drives programs/puppet.c, directly or as a recorder's command."""
 

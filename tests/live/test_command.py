@@ -53,7 +53,8 @@ def test_it_is_recorded_from_its_first_instruction(record):
     run = record(*NO_PROBE, "--event", "page-faults:u", "--period", 1, "--", "true").wait()
     first = run.ask("samples")[0]
     assert (first["comm"], "/ld-" in first["path"]) == ("true", True)
-    assert len(list(run.state.glob("binaries/*/*"))) <= 5  # true, ld, libc, the vDSO and the kernel
+    binaries = [path for path in run.state.glob("binaries/*/*") if not path.suffix]
+    assert len(binaries) <= 5  # true, ld, libc, the vDSO and the kernel
 
 
 def test_sigterm_is_passed_on_and_the_commands_status_wins(record):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from bisect import bisect_left
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,7 @@ from harness import (
     SHORT_SEGMENTS,
     Run,
     perfmapctl,
+    remove_perf_maps,
     require_program,
     require_root,
     rows_of,
@@ -45,8 +45,7 @@ class Performance:
             self.run = Run(folder / "run", arguments, prefix, cwd=folder, stdout=subprocess.PIPE)
             self.truths = rows_of(self.run.process.stdout.read())
         self.run.wait()
-        for process in self.run.ask("ps"):
-            Path(f"/tmp/perf-{process['pid']}.map").unlink(missing_ok=True)
+        remove_perf_maps(self.run)
         self.samples = sorted(self.run.ask("samples", "--lines"), key=lambda s: s["time_ns"])
 
     def during(self, truth):

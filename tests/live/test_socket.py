@@ -27,9 +27,9 @@ def questions(puppet):
     return [
         ("ps", *until),
         ("maps", puppet.pid, "--at", moment),
-        ("resolve", puppet.pid, hex(puppet.do("address")), "0x10", "--at", moment),
+        ("resolve", puppet.pid, hex(puppet.do("address")), "0x10", "--at", moment, "--lines"),
         ("history", puppet.pid, *until),
-        ("samples", *until),
+        ("samples", *until, "--lines"),
         ("report", *until),
     ]
 

@@ -464,6 +464,12 @@ def text_replaced_by_other_code():
     os._exit(0)
 
 
+def obey():
+    """Evaluates each line of its input, and answers with the result."""
+    for expression in sys.stdin:
+        print(eval(expression) or 0, flush=True)
+
+
 if __name__ == "__main__":
     os.environ["PLAY"] = sys.argv[1]
-    PLAYS[sys.argv[1]]()
+    PLAYS.get(sys.argv[1], obey)()

@@ -1,12 +1,15 @@
 import os
+import platform
 import random
+import re
+import shutil
 import signal
 import threading
 
 import psutil
 import pytest
 
-from harness import NOBODY, output, require_program, require_root, wait_until
+from harness import NOBODY, output, require, require_program, require_root, wait_until
 from perfmapd.symbols.elf import ElfNamer, UnreadableError
 
 
@@ -110,3 +113,48 @@ def test_a_fifo_in_a_recording_does_not_block(namer, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(UnreadableError):
         names(namer, tmp_path / "fifo", [0])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-pie",
+        "-no-pie -Wl,-z,now",
+        "-pie -fcf-protection -Wl,-z,ibtplt",
+        "-pie -fuse-ld=lld",
+        "-m32 -pie",
+        "-m32 -no-pie",
+    ],
+)
+def test_plt_entries_have_the_names_that_objdump_gives(namer, build, flags):
+    require_program("objdump")
+    require(platform.machine() == "x86_64" or "-m32" not in flags, "needs x86_64")
+    program = build("split.c", *flags.split())
+    found = re.findall(r"<(\w+@plt)> \(File Offset: (\w+)\):", output("objdump", "-dF", program))
+    assert len(found) >= 2
+    for within in (0, 5):
+        offsets = [int(offset, 16) + within for _, offset in found]
+        assert names(namer, program, offsets) == [name for name, _ in found]
+
+
+@pytest.mark.parametrize("style", ["gnu", "sysv"])
+def test_a_file_with_no_section_headers_has_its_dynamic_symbols(namer, build, tmp_path, style):
+    data = bytearray(build("split.c", "-rdynamic", f"-Wl,--hash-style={style}").read_bytes())
+    data[40:48], data[60:64] = bytes(8), bytes(4)
+    (path := tmp_path / "bare").write_bytes(data)
+    assert {"sixty", "thirty", "ten", "main"} <= names_in(namer, path)
+
+
+def test_damaged_dwarf_and_debug_files_cost_no_symbols(namer, build, tmp_path):
+    chance, original = random.Random(2), build("inlined.c", "-g", "-rdynamic")
+    offsets = list(range(0x1000, 0x1200, 3))
+    for number in range(60):
+        data = bytearray(original.read_bytes())
+        for _ in range(30):
+            data[chance.randrange(0x3000, len(data))] = chance.randrange(256)
+        (debug := tmp_path / "debug").write_bytes(data)
+        path = shutil.copy(original, tmp_path / str(number))
+        with debug.open("rb") as file:
+            answers = namer.look_up(path, offsets, [file.fileno()], lines=True)
+        assert any(symbol for symbol, _ in answers)
+        debug.unlink()

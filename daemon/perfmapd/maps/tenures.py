@@ -4,13 +4,14 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from perfmapd.maps.announcements import IMAGES, Announcement
+from perfmapd.maps.announcements import IMAGES, JITDUMP, Announcement
 from perfmapd.maps.changes import BIRTHS, REMOVALS, Change, Kind
 from perfmapd.maps.mapping import EXECUTE, FOREVER
 from perfmapd.maps.memory import Extent
 
 # A prompt stamp opens up to this long before the write that it is of.
 PROMPT_NS = 400_000
+_LATE_NS = 5_000_000
 # Of memory older than the segment, we cannot tell what it replaced.
 _UNRIVALLED_NS = 100_000_000
 
@@ -68,35 +69,45 @@ def candidates(tenures: list[Tenure], announcement: Announcement) -> list[int]:
     ]
 
 
+def _just_before(tenures: list[Tenure], index: int, announcement: Announcement) -> int | None:
+    """The code that was unmapped a moment before a line's stamp, which now and then is late."""
+    if not index or announcement.source == JITDUMP or not tenures[index - 1].is_code:
+        return None
+    return index - 1 if announcement.since_ns - tenures[index - 1].until_ns < _LATE_NS else None
+
+
 def bind(tenures: list[Tenure], announcements: list[Announcement]) -> dict[int, list[Announcement]]:
     """Each tenure's announcements. One that may be about either of two leaves both nameless.
 
     But a runtime writes its line microseconds after it maps the memory, which no stamp can tell
-    from microseconds before. Such a line goes to the new memory. If the old had no name, and the
-    new gets another, the runtime may be one that writes its lines last, and the gift is taken back.
+    from microseconds before. Such a line goes to the new memory. If a run of them began with
+    memory that had no name, and ends with a line to spare, the runtime may be one that writes its
+    lines last, and they are all taken back.
     """
     bound: dict[int, list[Announcement]] = {}
-    presumed: dict[int, int] = {}  # by tenure, the place of a line that may be its forerunner's
+    presumed: list[tuple[int, int]] = []  # that run: each line's tenure, and its place there
     for announcement in announcements:
         if not (rivals := candidates(tenures, announcement)):
             continue
+        newest = tenures[last := rivals[-1]]
         if announcement.source in IMAGES:  # it is looked at again whenever memory is replaced
             if len(rivals) == 1:
-                bound.setdefault(rivals[0], []).append(announcement)
+                bound.setdefault(last, []).append(announcement)
             continue
-        for index in presumed.keys() & rivals:
-            doubtful = bound[index][presumed[index]]
-            if doubtful.name != announcement.name:
-                bound[index][presumed.pop(index)] = doubtful._replace(name=None)
-        newest = tenures[last := rivals[-1]]
         is_prompt = newest.since_ns <= announcement.since_ns + PROMPT_NS
         is_lengthy = announcement.seen_ns - announcement.since_ns > _UNRIVALLED_NS
-        if not is_prompt and (len(rivals) > 1 or (newest.is_carried and is_lengthy)):
-            for index in rivals:
-                bound.setdefault(index, []).append(announcement._replace(name=None))
-            continue
-        own = bound.setdefault(last, [])
-        if len(rivals) > 1 and not any(earlier.name for earlier in bound.get(rivals[-2], ())):
-            presumed[last] = len(own)
-        own.append(announcement)
+        is_placed = is_prompt or not (len(rivals) > 1 or (newest.is_carried and is_lengthy))
+        before = rivals[-2] if len(rivals) > 1 else _just_before(tenures, last, announcement)
+        latest = presumed[-1][0] if presumed else None
+        if is_placed and before is not None and last != latest:
+            if before == latest or not any(known.name for known in bound.get(before, ())):
+                presumed = presumed if before == latest else []
+                presumed.append((last, len(bound.get(last, ()))))
+        elif latest in rivals and bound[presumed[-1][0]][-1].name != announcement.name:
+            while presumed:
+                index, place = presumed.pop()
+                bound[index][place] = bound[index][place]._replace(name=None)
+        for index in [last] if is_placed else rivals:
+            taken = announcement if is_placed else announcement._replace(name=None)
+            bound.setdefault(index, []).append(taken)
     return bound

@@ -21,6 +21,7 @@ _MOST_PENDING_LINES = 64
 _MOST_MOVABLE = 1_000_000
 # perf puts a function this far into the file that it makes of it, and runtimes allow for that.
 _PERFS_OFFSET = 0x40
+_SAME_FILE = b"\xff"
 _V8 = 0xDEADBEEF  # its padding
 
 Read = Callable[[int, int], bytes]  # given a size and an offset
@@ -131,15 +132,14 @@ class Reader:
             self.damaged += name is None
             if size:
                 to += [(pid, stamp, old, size, None, None), (pid, stamp, new, size, name, None)]
-        elif kind == DEBUG:
-            return length > _STRIDE or self._take_lines(
-                data[at : at + length]
-                if at + length <= len(data)
-                else self._read(length, self.offset + at)
-            )
+        elif kind == DEBUG and length <= _STRIDE:
+            is_here = at + length <= len(data)
+            record = data[at : at + length] if is_here else self._read(length, self.offset + at)
+            self.damaged += not self._take_lines(record)
         return True
 
     def _take_lines(self, record: bytes) -> bool:
+        """node 20 writes freed memory for file names, whose NULs put the entries out of step."""
         if len(record) < 32:
             return False
         start, count = struct.unpack_from(self.header.order + "QQ", record, _PREFIX)
@@ -147,10 +147,15 @@ class Reader:
         for _ in range(count):
             if (end := record.find(0, at + 16)) < 0:
                 return False
-            file = file if record[at + 16 : end] == b"\xff" else record[at + 16 : end]
+            if (name := record[at + 16 : end]) != file and name != _SAME_FILE:
+                file = name
+                if not file.decode(errors="surrogateescape").isprintable():
+                    return False
             address, line = self._entry(record, at)
             entries.append((address, line, file))
             at = end + 1
+        if record[at:].strip(b"\0"):
+            return False
         if len(self._lines) >= _MOST_PENDING_LINES:
             del self._lines[next(iter(self._lines))]
         self._lines[start] = entries
@@ -167,7 +172,7 @@ class Reader:
         rows = [
             (at - start, line, files.setdefault(file, len(files))) for at, line, file in entries
         ]
-        names = [file.decode(errors="backslashreplace") for file in files]
+        names = [file.decode() for file in files]
         return json.dumps([names, rows], separators=(",", ":"))
 
     @staticmethod

@@ -1,0 +1,80 @@
+"""Real runtimes, each on a program with a known hot function."""
+
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from harness import PROGRAMS, perfmapctl, remove_perf_maps, require, require_root, run
+
+SCRIPT = PROGRAMS / "runtimes/run"
+
+
+@pytest.fixture
+def play(record, public):
+    require_root()
+
+    def play(case):
+        (folder := Path(tempfile.mkdtemp(dir=public))).chmod(0o777)
+        prepared = run(SCRIPT, "prepare", case, cwd=folder)
+        require(prepared.returncode != 77, prepared.stdout)
+        assert prepared.returncode == 0, prepared.stderr
+        recorder = record("--freq", 2999, "--", SCRIPT, "play", case, cwd=folder).wait()
+        remove_perf_maps(recorder)
+        return recorder
+
+    return play
+
+
+def in_generated_code(recorder):
+    """Of the process that has the most: jcmd is a JVM too, and writes no map."""
+    samples = [sample for sample in recorder.ask("samples", "--lines") if sample["path"] == ""]
+    ((pid, _),) = Counter(sample["pid"] for sample in samples).most_common(1)
+    return [sample for sample in samples if sample["pid"] == pid]
+
+
+@pytest.mark.parametrize(
+    ("case", "source", "hottest"),
+    [
+        ("node-map", "perf-map", r"\w+:\*hotFunction .*hot\.js:1:21"),
+        ("node-dump", "jitdump", r"\w+:\*hotFunction .*hot\.js:1:21"),
+        ("java-exit", "perf-map", r"long Hot\.hotFunction\(int\)"),
+        ("java-jcmd", "perf-map", r"long Hot\.hotFunction\(int\)"),
+        ("python", "perf-map", r"py::hot_function:.*hot\.py"),
+        ("postgres", "jitdump", r"evalexpr_\d+_\d+"),
+        ("wasmtime-dump", "jitdump", r".*hot_function"),
+        ("wasmtime-map", "perf-map", r".*hot_function"),
+        ("wasmtime-plain", "anon-elf", r".*(hot_function|function\[0\])"),
+    ],
+)
+def test_jit_code_is_named(play, case, source, hottest):
+    samples = in_generated_code(recorder := play(case))
+    names = Counter((sample["symbol"], sample["source"]) for sample in samples)
+    ((symbol, its_source), _), *_ = names.most_common()
+    assert re.fullmatch(hottest, symbol or ""), names
+    assert its_source == source
+    assert names[None, None] <= 0.01 * len(samples), names
+    assert recorder.status()["refused_jit_files"] == 0
+    if case == "node-dump":
+        leaves = (sample["stack"][0] for sample in samples if sample["symbol"] == symbol)
+        # Some versions of node write damaged records, which give no lines.
+        assert {leaf["file"] for leaf in leaves} <= {str(SCRIPT.with_name("hot.js")), None}
+    if case == "java-exit":
+        assert all(sample["backdated"] for sample in samples if sample["symbol"] == symbol)
+
+
+@pytest.mark.parametrize(
+    ("case", "flag"),
+    [
+        ("node-plain", "--perf-basic-prof"),
+        ("java-plain", "-XX:+DumpPerfMapAtExit"),
+        ("postgres-plain", "jit_profiling_support"),
+    ],
+)
+def test_report_says_which_flag_would_name_it(play, case, flag):
+    recorder = play(case)
+    assert {sample["symbol"] for sample in in_generated_code(recorder)} == {None}
+    assert flag in recorder.log
+    assert flag in perfmapctl(*recorder.where(), "report").stderr
