@@ -5,7 +5,6 @@ is written at exit holds for all the segments before.
 """
 
 import sqlite3
-from itertools import chain
 from pathlib import Path
 
 from perfmapd.maps.announcements import Announcement, Listing
@@ -22,6 +21,7 @@ CREATE TABLE announcements (
     name BLOB, detail TEXT, PRIMARY KEY (listing, scale, start, serial)
 ) WITHOUT ROWID;
 """
+_COLUMNS = 10
 _SCALES = range(17)  # a size is below 16 to the power of its scale
 # Python gives up the GIL for each statement, and may wait a millisecond to have it back.
 _ROWS_A_STATEMENT = 500
@@ -34,35 +34,49 @@ class ListingWriter:
         self._path = path
         self._db: sqlite3.Connection | None = None
         self._listings: dict[int, Listing] = {}
-        self._rows: list[tuple[object, ...]] = []
+        self._values: list[object] = []  # of the rows that wait, end to end
         self._serial = 0
 
     def put(self, listing: Listing) -> None:
         self._listings[listing.id] = listing
 
     def add(self, listing: int, announcements: list[Announcement]) -> None:
-        self._rows += [
-            (listing, announcement[1].bit_length() + 3 >> 2, serial, *announcement)
-            for serial, announcement in enumerate(announcements, self._serial)
-        ]
-        self._serial += len(announcements)
+        add, serial = self._values.extend, self._serial
+        for start, size, since_ns, seen_ns, source, name, detail in announcements:
+            serial += 1
+            # sqlite3 takes several times as long over None and bytes as over str and bytearray.
+            texts = bytearray(name or b""), detail or ""
+            add(
+                (
+                    listing,
+                    size.bit_length() + 3 >> 2,
+                    serial,
+                    start,
+                    size,
+                    since_ns,
+                    seen_ns,
+                    source,
+                )
+            )
+            add(texts)
+        self._serial = serial
 
     def commit(self) -> None:
         """If it fails, the announcements since the last are lost."""
-        rows, self._rows = self._rows, []
-        if not rows and not self._listings:
+        values, self._values = self._values, []
+        if not values and not self._listings:
             return
         db = self._db = self._db or database.create(self._path, _SCHEMA)
         with db:
             db.executemany("REPLACE INTO listings VALUES (?,?,?,?,?,?)", self._listings.values())
             at = 0
-            while at < len(rows):
+            while left := (len(values) - at) // _COLUMNS:
                 # Few lengths of statement, since each is compiled and cached.
-                count = min(_ROWS_A_STATEMENT, 1 << (len(rows) - at).bit_length() - 1)
-                values = ",".join(["(?,?,?,?,?,?,?,?,?,?)"] * count)
-                flat = list(chain.from_iterable(rows[at : at + count]))
-                db.execute(f"INSERT INTO announcements VALUES {values}", flat)
-                at += count
+                count = min(_ROWS_A_STATEMENT, 1 << left.bit_length() - 1)
+                rows = ",".join([f"({','.join('?' * _COLUMNS)})"] * count)
+                end = at + count * _COLUMNS
+                db.execute(f"INSERT INTO announcements VALUES {rows}", values[at:end])
+                at = end
         self._listings.clear()
 
     def close(self) -> None:
@@ -117,7 +131,8 @@ class Listings:
             first = "SELECT 1 FROM announcements WHERE listing = ? AND scale BETWEEN ? AND ?"
             scales = _SCALES if self._ask(f"{first} LIMIT 1", listing, 0, _SCALES[-1]) else ()
             self._searches[listing] = " UNION ALL ".join(
-                "SELECT serial, start, size, since_ns, seen_ns, source, name, detail "
+                "SELECT serial, start, size, since_ns, seen_ns, source, "
+                "nullif(name, x''), nullif(detail, '') "
                 f"FROM announcements WHERE listing = ?1 AND scale = {scale} AND start <= ?2 "
                 f"AND start > ?2 - {min(16**scale, 2**63 - 1)} AND size > ?2 - start"
                 for scale in scales
