@@ -12,6 +12,7 @@
 #include <sys/inotify.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "buffer.h"
@@ -41,12 +42,13 @@ struct pm_lookout {
     struct watch *watches;
     size_t count;
     struct buffer marks;
+    uint64_t wake_ns;
     uint64_t quiet_ns;  // every event from before this has been dealt with
     uint64_t asked, answered;
     bool is_stopping;
 };
 
-struct pm_lookout *pm_lookout_new(int marked_fd) {
+struct pm_lookout *pm_lookout_new(int marked_fd, uint64_t wake_ns) {
     struct pm_lookout *lookout = malloc(sizeof *lookout);
     if (!lookout) return NULL;
     *lookout = (struct pm_lookout){
@@ -55,6 +57,7 @@ struct pm_lookout *pm_lookout_new(int marked_fd) {
         .inotify_fd = inotify_init1(IN_CLOEXEC | IN_NONBLOCK),  // without it, only asking looks
         .ask_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .marked_fd = marked_fd,
+        .wake_ns = wake_ns,
         .quiet_ns = now_ns(),
         .watches = calloc(MOST_WATCHES, sizeof(struct watch)),
     };
@@ -91,13 +94,13 @@ static void look_at(struct pm_lookout *lookout, struct watch *watch, uint64_t si
         return;
     }
     uint64_t seen_ns = now_ns(), mtime_ns = ns_of(found.st_mtim);
-    watch->looked_ns = before_ns;
+    watch->looked_ns = before_ns - lookout->wake_ns;
     if (!is_due && mark->size == (uint64_t)found.st_size && mark->mtime_ns == mtime_ns) return;
     // The file's own time bounds a write that we were slow to see.
     int64_t latest_ns = monotonic(mtime_ns + PM_FILE_CLOCK_LAG_NS);
     if (latest_ns < 1) latest_ns = 1;
     bool is_timed = watch->wd >= 0 && !watch->has_gone_unmarked && (uint64_t)latest_ns > since_ns;
-    mark->since_ns = is_timed && since_ns > last_ns ? since_ns : last_ns;
+    mark->since_ns = is_timed && last_ns ? since_ns : last_ns;
     mark->seen_ns = (uint64_t)latest_ns > mark->since_ns && (uint64_t)latest_ns < seen_ns ? (uint64_t)latest_ns : seen_ns;
     mark->size = (uint64_t)found.st_size;
     mark->mtime_ns = mtime_ns;
@@ -188,7 +191,7 @@ static void take_event(struct pm_lookout *lookout, const struct inotify_event *e
 
 static void look(struct pm_lookout *lookout) {
     char events[8192] __attribute__((aligned(__alignof__(struct inotify_event))));
-    uint64_t since_ns = lookout->quiet_ns - PM_WAKE_NS;
+    uint64_t since_ns = lookout->quiet_ns - lookout->wake_ns;
     size_t marked = lookout->marks.size;
     for (ssize_t size = sizeof events; size > (ssize_t)sizeof events / 2;) {
         lookout->quiet_ns = now_ns();
@@ -232,7 +235,22 @@ static uint64_t sleep_on(struct pollfd *fds, int schedstat_fd) {
     return is_sure ? woken_ns - (after.awake_ns - before.awake_ns) : 0;
 }
 
+// A write that is seen late may be taken together with the next, or with an exec. Where real-time
+// priority is refused, a short slice gets the CPU first on Linux 6.12 and later.
+static void be_prompt(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_ns, deadline, period;
+    } attributes = {sizeof attributes, SCHED_OTHER, .nice = getpriority(PRIO_PROCESS, 0), .slice_ns = MS / 10};
+    if (pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){1}))
+        syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 void pm_lookout_run(struct pm_lookout *lookout) {
+    be_prompt();
     int schedstat_fd = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
     struct pollfd fds[] = {{.fd = lookout->ask_fd, .events = POLLIN}, {.fd = lookout->inotify_fd, .events = POLLIN}};
     uint64_t spent_ns = 0;  // the time up to which looks have been paid for

@@ -168,10 +168,7 @@ bool pm_tally_group(const struct pm_tally *tally, size_t index, struct pm_group 
 
 // ---- The growth of perf maps (lookout.c) ----
 
-enum {
-    PM_WAKE_NS = 250000,             // allowed for the part of a wake-up that is in no account
-    PM_FILE_CLOCK_LAG_NS = 12000000  // file times come from a clock that moves once a tick
-};
+enum { PM_FILE_CLOCK_LAG_NS = 12000000 };  // file times come from a clock that moves once a tick
 
 // Between two times, the file perf-NUMBER.map came to have this size. The first time is 0 for one
 // that was there already. Files and folders are known by descriptors, which are the lookout's own.
@@ -184,8 +181,9 @@ struct pm_mark {
 
 struct pm_lookout;
 
-// It adds to the eventfd `marked_fd` when there are marks to take.
-struct pm_lookout *pm_lookout_new(int marked_fd);
+// It adds to the eventfd `marked_fd` when there are marks to take. Each mark's interval opens
+// `wake_ns` early, for the part of a wake-up that is in no account.
+struct pm_lookout *pm_lookout_new(int marked_fd, uint64_t wake_ns);
 void pm_lookout_free(struct pm_lookout *lookout);
 // Perf maps that appear in the folder are watched from then on. Both return the descriptor.
 int pm_lookout_add_folder(struct pm_lookout *lookout, int fd);

@@ -398,6 +398,17 @@ def image_put_deep_in_an_old_arena():
 
 
 @play
+def image_written_through_another_view():
+    offset = 40 * PAGE + offset_of("alpha", "alpha.so")
+    os.ftruncate(fd := os.memfd_create("code"), 64 * PAGE)
+    base = memory(64 * PAGE, RX, flags=MAP_SHARED, fd=fd)
+    os.pwrite(fd, Path("alpha.so").read_bytes(), 40 * PAGE)
+    for _ in range(2):
+        run(base + offset, "alpha", source="anon-elf")
+    run(announce(base + offset, "said"), "said")
+
+
+@play
 def images_that_take_turns():
     offset, base = offset_of("alpha", "alpha.so"), memory(64 * PAGE, RW)
     for name in ("alpha", "beta", "alpha"):

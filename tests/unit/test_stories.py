@@ -20,9 +20,9 @@ def mapped(time, kind=Kind.MMAP, perms=5):
     return Change(int(time * MS), kind, 0, 4096, 0, perms, b"")
 
 
-def names(changes, announcements, times):
+def names(changes, announcements, times, exit_time=999):
     tenures = tenures_of(None, changes, 0)
-    bound = bind(tenures, announcements)
+    bound = bind(tenures, announcements, exit_time * MS)
     verdicts = (Story(bound.get(index_at(tenures, t * MS), [])).at(t * MS) for t in times)
     return [verdict.announcement and verdict.announcement.name for verdict in verdicts]
 
@@ -83,7 +83,7 @@ def test_memory_with_no_name_costs_its_successors_nothing():
 
 def test_a_runtime_that_names_code_as_it_unmaps_it_is_found_out():
     lines = [line(19.8, 20.2, b"a"), line(40.3, 40.6, b"b"), line(60, 60.3, b"c")]
-    assert names([mapped(1), mapped(20), mapped(40)], lines, [10, 30, 50]) == [None] * 3
+    assert names([mapped(1), mapped(20), mapped(40)], lines, [10, 30, 50], 61) == [None] * 3
 
 
 def test_between_two_snapshots_that_differ_there_is_no_name():
@@ -98,5 +98,5 @@ def test_between_two_snapshots_that_differ_there_is_no_name():
 
 def test_a_child_has_no_name_where_its_parents_changed_about_the_fork():
     lines = [line(1, 2, b"a"), line(9, 11, b"b"), line(20, 21, b"c")]
-    inherited = [stories.inherited(lines, fork * MS) for fork in (5, 10, 15)]
-    assert [names([mapped(1)], own, [30]) for own in inherited] == [[b"a"], [None], [b"b"]]
+    inherited = [stories.inherited(lines, fork * MS) for fork in (5, 10, 15, 20.1)]
+    assert [names([mapped(1)], own, [30]) for own in inherited] == [[b"a"], [None], [b"b"], [b"b"]]

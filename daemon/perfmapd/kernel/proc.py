@@ -12,9 +12,9 @@ import psutil
 from perfmapd.maps.events import Identity
 from perfmapd.native import syscalls
 
-_PF_EXITING = 4
+_PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
 _MOST_ENTRIES = 256  # of a directory that a stranger fills
-_TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 _NAMESPACES = ("pid", "mnt", "user", "ipc")
 _STATUS = re.compile(rb"^(Tgid|NStgid|Uid|Gid|CapPrm|Umask):\t(.*)$", re.MULTILINE)
 
@@ -26,6 +26,7 @@ class Stat(NamedTuple):
     started_ns: int  # CLOCK_MONOTONIC, to the tick
     heap: int  # where it starts. Like the next, 0 if it is hidden from us
     stack_top: int
+    is_forked: bool  # and has not called exec since
 
 
 def _read(path: str) -> bytes:
@@ -43,9 +44,10 @@ def parse_stat(text: bytes, suspended_ns: int) -> Stat:
     if len(fields) < 45:
         raise ProcessLookupError
     comm = head.partition(b"(")[2].decode(errors="backslashreplace")
-    started_ns = int(fields[19]) * _TICK_NS - suspended_ns
-    is_exiting = bool(int(fields[6]) & _PF_EXITING)
-    return Stat(comm, int(fields[1]), is_exiting, started_ns, int(fields[44]), int(fields[25]))
+    started_ns = int(fields[19]) * TICK_NS - suspended_ns
+    is_exiting, is_forked = (bool(int(fields[6]) & flag) for flag in (_PF_EXITING, _PF_FORKNOEXEC))
+    heap, stack_top = int(fields[44]), int(fields[25])
+    return Stat(comm, int(fields[1]), is_exiting, started_ns, heap, stack_top, is_forked)
 
 
 def stat(pid: int, tid: int) -> Stat:

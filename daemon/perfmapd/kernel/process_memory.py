@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from perfmapd.kernel.system import PAGE_SIZE
+from perfmapd.maps.mapping import Mapping
 
 # In the top byte of a page's entry: bit 7 if it is present, bit 6 if it is in swap.
 _POPULATED = re.compile(rb"[\x40-\xff]+")
@@ -22,6 +23,7 @@ class ProcessMemory:
                 for name in ("mem", "pagemap")
             )
             self._files = files.pop_all()
+        self._views: list[tuple[Mapping, int]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -29,10 +31,20 @@ class ProcessMemory:
     def __exit__(self, *_: object) -> None:
         self._files.close()
 
+    def add_view(self, mapping: Mapping, fd: int) -> None:
+        """Takes a shared mapping's file, which has the pages that were filled some other way."""
+        self._files.callback(os.close, fd)
+        self._views.append((mapping, fd))
+
+    def _view(self, start: int, end: int) -> tuple[Mapping, int] | None:
+        return next((v for v in self._views if v[0].start <= start and end <= v[0].end), None)
+
     def populated(self, start: int, end: int) -> list[tuple[int, int]]:
         """To read any other page would allocate it, or wait on the process's own fault handler."""
         if not 0 <= start < end < _LIMIT:
             return []
+        if self._view(start, end):
+            return [(start, end)]
         first, last = start // PAGE_SIZE, (end - 1) // PAGE_SIZE
         entries = os.pread(self._pages, 8 * (last + 1 - first), 8 * first)
         if not entries and not os.pread(self._pages, 8, 0):
@@ -45,6 +57,9 @@ class ProcessMemory:
 
     def read(self, size: int, address: int) -> bytes:
         """Zeros where there is nothing."""
+        if view := self._view(address, address + size):
+            mapping, fd = view
+            return os.pread(fd, size, mapping.offset + address - mapping.start).ljust(size, b"\0")
         data = bytearray(size)
         for start, end in self.populated(address, address + size):
             count = -1

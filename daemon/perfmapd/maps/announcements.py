@@ -13,14 +13,17 @@ ANON_ELF = 5
 COPIED_TEXT = 6
 IMAGES = (ANON_ELF, COPIED_TEXT)
 
+# A perf map line's interval opens this long before its watcher was woken. That is mostly within
+# 100 microseconds of the write.
+WAKE_NS = 250_000
 LIMIT = 1 << 63  # above every address that a process can map
 
 
 class Announcement(NamedTuple):
     """At some moment between two times, a range came to have a name or, given none, to lack one.
 
-    An image's `name` is a path, and its `detail` JSON: a file in the vault, and the offset in it
-    of `start`. A jitdump's `detail` is its source lines.
+    Copied text's `name` is its file's path. An image's `detail` is JSON: a file in the vault,
+    and the offset in it of `start`. A jitdump's `detail` is its source lines.
     """
 
     start: int
@@ -37,7 +40,8 @@ class Listing(NamedTuple):
 
     id: int
     pid: int
-    parent: int | None  # from which it was forked
+    parent: int | None  # from which it was forked,
+    forked_ns: int  # by this time
     since_ns: int
     until_ns: int = FOREVER
     unread_ns: int = FOREVER  # some that it made from here on are missing

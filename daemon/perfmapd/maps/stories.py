@@ -5,10 +5,18 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from perfmapd.maps.announcements import IMAGES, JITDUMP, PERF_MAP, REWRITTEN_MAP, Announcement
+from perfmapd.maps.announcements import (
+    IMAGES,
+    JITDUMP,
+    PERF_MAP,
+    REWRITTEN_MAP,
+    WAKE_NS,
+    Announcement,
+)
 from perfmapd.maps.mapping import SHARED, WRITE, Lifetime
 
 _TWIN_NS = 5_000_000
+_FORKING_NS = 40_000  # a parent cannot write sooner than this after its fork
 _INHERITABLE_NS = 100_000_000
 
 
@@ -94,9 +102,10 @@ def inherited(announcements: list[Announcement], fork_ns: int) -> list[Announcem
     """What a child has of its parent's. From the fork on, each puts code in its own copy."""
     taken = [known for known in announcements if known.seen_ns <= fork_ns]
     for known in announcements:
-        if known.since_ns <= fork_ns < known.seen_ns:
-            is_brief = known.seen_ns - fork_ns < _INHERITABLE_NS
+        woken_ns, late_ns = known.since_ns + WAKE_NS, known.seen_ns - fork_ns
+        if late_ns > 0 and woken_ns <= fork_ns + _FORKING_NS:
             is_agreed = all(_meaning(earlier) == _meaning(known) for earlier in taken[-1:])
-            name = known.name if is_brief and is_agreed else None
+            is_before = woken_ns < fork_ns and late_ns < WAKE_NS
+            name = known.name if is_before or (is_agreed and late_ns < _INHERITABLE_NS) else None
             taken.append(known._replace(seen_ns=fork_ns, name=name))
     return taken

@@ -4,14 +4,14 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from perfmapd.maps.announcements import IMAGES, JITDUMP, Announcement
+from perfmapd.maps.announcements import IMAGES, JITDUMP, WAKE_NS, Announcement
 from perfmapd.maps.changes import BIRTHS, REMOVALS, Change, Kind
 from perfmapd.maps.mapping import EXECUTE, FOREVER
 from perfmapd.maps.memory import Extent
 
-# A prompt stamp opens up to this long before the write that it is of.
-PROMPT_NS = 400_000
+_PROMPT_NS = WAKE_NS + 150_000
 _LATE_NS = 5_000_000
+_PARTING_NS = 50_000_000  # a line this near the end of its memory is a last word
 # Of memory older than the segment, we cannot tell what it replaced.
 _UNRIVALLED_NS = 100_000_000
 
@@ -22,6 +22,7 @@ class Tenure:
     until_ns: int = FOREVER
     is_code: bool = True  # it was executable at some time
     shift: int = 0  # how far it had moved, to come here
+    onward: int = 0  # and how far it moved when it left
     is_carried: bool = False  # from an earlier segment
     source: "Tenure | None" = None  # where a carried one was before its move
 
@@ -45,6 +46,7 @@ def tenures_of(held: Extent | None, changes: Iterable[Change], met_ns: int) -> l
         is_arrival = change.kind in BIRTHS or change.kind is Kind.MOVED_IN
         if is_open and (is_arrival or change.kind in REMOVALS):
             found[-1].until_ns = change.time_ns
+            found[-1].onward = change.other - change.start if change.kind is Kind.MOVED_OUT else 0
         if change.kind is Kind.MOVED_IN:
             found.append(Tenure(change.time_ns, FOREVER, is_code, change.start - change.other))
         elif is_arrival:
@@ -76,7 +78,9 @@ def _just_before(tenures: list[Tenure], index: int, announcement: Announcement) 
     return index - 1 if announcement.since_ns - tenures[index - 1].until_ns < _LATE_NS else None
 
 
-def bind(tenures: list[Tenure], announcements: list[Announcement]) -> dict[int, list[Announcement]]:
+def bind(
+    tenures: list[Tenure], announcements: list[Announcement], exit_ns: int = FOREVER
+) -> dict[int, list[Announcement]]:
     """Each tenure's announcements. One that may be about either of two leaves both nameless.
 
     But a runtime writes its line microseconds after it maps the memory, which no stamp can tell
@@ -94,19 +98,21 @@ def bind(tenures: list[Tenure], announcements: list[Announcement]) -> dict[int, 
             if len(rivals) == 1:
                 bound.setdefault(last, []).append(announcement)
             continue
-        is_prompt = newest.since_ns <= announcement.since_ns + PROMPT_NS
+        is_prompt = newest.since_ns <= announcement.since_ns + _PROMPT_NS
         is_lengthy = announcement.seen_ns - announcement.since_ns > _UNRIVALLED_NS
         is_placed = is_prompt or not (len(rivals) > 1 or (newest.is_carried and is_lengthy))
         before = rivals[-2] if len(rivals) > 1 else _just_before(tenures, last, announcement)
         latest = presumed[-1][0] if presumed else None
+        is_parting = min(tenures[rivals[0]].until_ns, exit_ns) - announcement.seen_ns < _PARTING_NS
         if is_placed and before is not None and last != latest:
             if before == latest or not any(known.name for known in bound.get(before, ())):
                 presumed = presumed if before == latest else []
                 presumed.append((last, len(bound.get(last, ()))))
-        elif latest in rivals and bound[presumed[-1][0]][-1].name != announcement.name:
+        elif latest in rivals and is_parting:
             while presumed:
                 index, place = presumed.pop()
-                bound[index][place] = bound[index][place]._replace(name=None)
+                if bound[index][place].name != announcement.name:
+                    bound[index][place] = bound[index][place]._replace(name=None)
         for index in [last] if is_placed else rivals:
             taken = announcement if is_placed else announcement._replace(name=None)
             bound.setdefault(index, []).append(taken)

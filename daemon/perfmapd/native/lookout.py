@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
 
-WAKE_NS: int = lib.PM_WAKE_NS
 FILE_CLOCK_LAG_NS: int = lib.PM_FILE_CLOCK_LAG_NS
 _MARKS_AT_ONCE = 256
 
@@ -26,8 +25,8 @@ class Mark(NamedTuple):
 class Lookout:
     """One thread runs it, and one other does the rest."""
 
-    def __init__(self, marked_fd: int) -> None:
-        self._lookout = owned(lib.pm_lookout_new(marked_fd), lib.pm_lookout_free)
+    def __init__(self, marked_fd: int, wake_ns: int) -> None:
+        self._lookout = owned(lib.pm_lookout_new(marked_fd, wake_ns), lib.pm_lookout_free)
         self._marks = ffi.new("struct pm_mark[]", _MARKS_AT_ONCE)
 
     def run(self) -> None:

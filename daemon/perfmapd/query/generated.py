@@ -58,9 +58,11 @@ class GeneratedCode:
 
     def __init__(self, atlas: Atlas, space: int) -> None:
         self._atlas, self._space, self._segment = atlas, space, atlas.here.segment
+        tenants = self._segment.tenants(space, 0, FOREVER)
+        self._exit_ns = max((tenancy.until_ns for _, tenancy in tenants), default=FOREVER)
         own = [
             listing
-            for pid, tenancy in self._segment.tenants(space, 0, FOREVER)
+            for pid, tenancy in tenants
             for listing in atlas.listings.of_pid(pid)
             if _overlap(listing, tenancy)
         ]
@@ -70,9 +72,9 @@ class GeneratedCode:
         for listing in own:
             line = atlas.listings.lineage(listing)
             for child, parent in pairwise(line):
-                if parent.unread_ns < child.since_ns:
+                if parent.unread_ns < child.forked_ns:
                     break
-                self._sources.setdefault(parent.id, child.since_ns)
+                self._sources.setdefault(parent.id, child.forked_ns)
         self._sources = {
             id: ns for id, ns in sorted(self._sources.items()) if atlas.listings.has_any(id)
         }
@@ -99,7 +101,7 @@ class GeneratedCode:
             tenures = self._atlas.here.tenures(self._space, address)
             tracked_ns, announced = self._segment.summary.tracked_ns, self._announced(address)
             bound = self._bound[address] = bind(
-                tenures, [a for a in announced if a.since_ns <= tracked_ns]
+                tenures, [a for a in announced if a.since_ns <= tracked_ns], self._exit_ns
             )
             if tenures and tenures[-1].until_ns == FOREVER:
                 late = [a for a in announced if a.since_ns > tracked_ns]
@@ -140,10 +142,26 @@ class GeneratedCode:
             found[:0] = (known._replace(start=known.start + moved) for known in earlier)
         return found
 
+    def _afterwards(self, address: int, index: int) -> list[Announcement]:
+        """The first lines about memory that had none until it had moved on."""
+        tenure, moved = self._atlas.here.tenures(self._space, address)[index], 0
+        for _ in range(_MOST_MOVES):
+            tenures = self._atlas.here.tenures(
+                self._space, address + (moved := moved + tenure.onward)
+            )
+            if not tenure.onward or (after := index_at(tenures, tenure.until_ns)) is None:
+                break
+            later = self._bound_at(address + moved).get(after, [])
+            if lines := [known for known in later if known.source not in IMAGES]:
+                return [known._replace(start=known.start - moved) for known in lines]
+            tenure = tenures[after]
+        return []
+
     def _stories_of(self, address: int, index: int) -> _Stories:
         if (address, index) not in self._stories:
             about = self._about(address, index)
             names = [known for known in about if known.source not in IMAGES]
+            names = names or self._afterwards(address, index)
             if len(names) > 1 and self._writes_snapshots:
                 names = stories.as_snapshots(names)
             images = [known for known in about if known.source in IMAGES]

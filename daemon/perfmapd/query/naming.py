@@ -5,7 +5,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from perfmapd.maps.announcements import ANON_ELF, JITDUMP, UNTIMED_JITDUMP
-from perfmapd.maps.mapping import EXECUTE, VDSO, Backing, Lifetime, Mapping, is_anonymous
+from perfmapd.maps.mapping import (
+    EXECUTE,
+    SHARED,
+    VDSO,
+    WRITE,
+    Backing,
+    Lifetime,
+    Mapping,
+    is_anonymous,
+)
 from perfmapd.maps.procmaps import spell_path
 from perfmapd.maps.stories import Verdict
 from perfmapd.native.samples import LOWEST_MARKER, USER_MARKER, Sample
@@ -50,6 +59,7 @@ class Namer:
         self._images: dict[Backing, list[Image]] = {}
         self._own_names: dict[tuple[Mapping, int], Name] = {}
         self._announced_names: dict[tuple[object, ...], Name] = {}
+        # The first to have a symbol is taken, or else the last.
         self._choices: list[tuple[Name, list[Name]]] = []
         self._mangled: list[Name] = []
 
@@ -97,22 +107,25 @@ class Namer:
         if (own := self._own_names.get((mapping, address))) is None:
             own = self._own_names[mapping, address] = self._look_up(mapping, address)
         generated = self._generated_in(timeline.tenancy.space)
-        if own.symbol or not generated or not mapping.perms & EXECUTE:
+        if not generated or not mapping.perms & EXECUTE:
             return own
         said, shown = generated.verdicts(life, address, time_ns)
         key = (own, address, said, shown, is_unread := generated.is_unread(time_ns))
         if (name := self._announced_names.get(key)) is None:
             name = self._announced_names[key] = replace(own)
-            self._choices.append((name, self._options(own, address, said, shown, is_unread)))
+            is_mutable = own.is_generated or bool(mapping.perms & (WRITE | SHARED))
+            if is_unread or said.is_contended:
+                doubt = Name(own.path, reason=_UNREAD if is_unread else _CONTENDED)
+                options = [doubt] if is_mutable else [own]
+            else:
+                options = [own, *self._of_image(own, address, shown)]
+                # What was said overrides what memory has shown, but not what a file holds.
+                at = 0 if is_mutable and not said.is_backdated else len(options)
+                options[at:at] = self._of_function(own, address, said)
+            self._choices.append((name, options))
         return name
 
-    def _options(
-        self, own: Name, address: int, said: Verdict, shown: Verdict, is_unread: bool
-    ) -> list[Name]:
-        """The first to have a symbol is taken, or else the last. A file's own come first."""
-        if is_unread or said.is_contended:
-            reason = _UNREAD if is_unread else _CONTENDED
-            return [own, Name(own.path, reason=reason)] if own.is_generated else [own]
+    def _of_function(self, own: Name, address: int, said: Verdict) -> Iterator[Name]:
         if function := said.announcement:
             symbol = (function.name or b"").decode(errors="backslashreplace")
             source = "jitdump" if function.source in (JITDUMP, UNTIMED_JITDUMP) else "perf-map"
@@ -121,15 +134,16 @@ class Namer:
                 name.places = ((None, *jitdump.line_at(function.detail, address - function.start)),)
             if symbol.startswith(("_Z", "_R")):
                 self._mangled.append(name)
-            return [own, name]
+            yield name
+
+    def _of_image(self, own: Name, address: int, shown: Verdict) -> Iterator[Name]:
         if image := shown.announcement:
             file, offset = json.loads(image.detail or "")
             is_anon = image.source == ANON_ELF
             path = own.path or "" if is_anon else spell_path(image.name or b"")
             offset += address - image.start
             source = "anon-elf" if is_anon else "elf"
-            return [own, self._files.name(file, offset, path, source, shown.is_backdated)]
-        return [own]
+            yield self._files.name(file, offset, path, source, shown.is_backdated)
 
     def _look_up(self, mapping: Mapping, address: int) -> Name:
         backing = mapping.backing

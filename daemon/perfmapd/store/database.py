@@ -11,7 +11,7 @@ def create(path: Path, schema: str) -> sqlite3.Connection:
     db = sqlite3.connect(path)
     # Readers see whole commits, and never block us.
     db.executescript(
-        "PRAGMA page_size = 4096; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;"
+        "PRAGMA page_size = 4096; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
         f"BEGIN; {schema} COMMIT; PRAGMA synchronous = NORMAL;"
     )
     return db

@@ -13,7 +13,8 @@ from perfmapd.store import database
 # An announcement's scale bounds its size, and so how far below an address a search need begin.
 _SCHEMA = """
 CREATE TABLE listings (
-    id INTEGER PRIMARY KEY, pid INT, parent INT, since_ns INT, until_ns INT, unread_ns INT
+    id INTEGER PRIMARY KEY, pid INT, parent INT, forked_ns INT, since_ns INT, until_ns INT,
+    unread_ns INT
 );
 CREATE INDEX listings_by_pid ON listings (pid);
 CREATE TABLE announcements (
@@ -68,7 +69,7 @@ class ListingWriter:
             return
         db = self._db = self._db or database.create(self._path, _SCHEMA)
         with db:
-            db.executemany("REPLACE INTO listings VALUES (?,?,?,?,?,?)", self._listings.values())
+            db.executemany("REPLACE INTO listings VALUES (?,?,?,?,?,?,?)", self._listings.values())
             at = 0
             while left := (len(values) - at) // _COLUMNS:
                 # Few lengths of statement, since each is compiled and cached.

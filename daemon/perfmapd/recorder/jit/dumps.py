@@ -170,7 +170,7 @@ class Dumps:
             for _, stamp, start, size, name, lines in functions:
                 time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
                 if functions is makers and is_inherited:
-                    is_its = 0 < time_ns < listing.since_ns
+                    is_its = 0 < time_ns < listing.forked_ns
                 elif not stamp or time_ns > dump.seen_ns + Counter.ERROR_NS:
                     times = (max(dump.since_ns, listing.since_ns), dump.seen_ns)
                     found.append(Announcement(start, size, *times, UNTIMED_JITDUMP, name, lines))

@@ -13,7 +13,7 @@ from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.kernel.roots import Root
 from perfmapd.maps.announcements import ANON_ELF, COPIED_TEXT
 from perfmapd.maps.events import Mmap
-from perfmapd.maps.mapping import EXECUTE, Backing, Mapping, is_anonymous
+from perfmapd.maps.mapping import EXECUTE, SHARED, Backing, Mapping, is_anonymous
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.jit.findings import Finding
 from perfmapd.recorder.jit.programs import Program
@@ -50,6 +50,7 @@ class Finder:
     ) -> None:
         self._tools, self._program, self._memory = tools, program, memory
         self._mappings, self._own_files = mappings, own_files
+        self._entered: set[Mapping] = set()
 
     def is_memory(self, mapping: Mapping) -> bool:
         return is_anonymous(mapping.backing) or mapping.backing[:2] in self._own_files
@@ -59,6 +60,17 @@ class Finder:
         first = bisect_left(self._mappings, start + 1, key=lambda mapping: mapping.end)
         last = bisect_left(self._mappings, end, key=lambda mapping: mapping.start)
         return [m for m in self._mappings[first:last] if m.perms & EXECUTE and self.is_memory(m)]
+
+    def enter(self, region: Mapping) -> None:
+        """Before a region is read."""
+        if (
+            region.perms & SHARED
+            and region.backing[:2] in self._own_files
+            and region not in self._entered
+        ):
+            self._entered.add(region)
+            with suppress(OSError):
+                self._memory.add_view(region, self._open(region))
 
     def below(self, region: Mapping) -> list[tuple[int, int]]:
         """Where the header of an image may be, if its code is at the start of the region."""
@@ -74,7 +86,7 @@ class Finder:
 
     def headers_in(self, start: int, end: int) -> Iterator[int]:
         for low, high in self._memory.populated(start, end):
-            data, at = self._memory.read(high - low + len(MAGIC) - 1, low), -1
+            data, at = self._memory.read(high - low, low), -1
             for _ in range(_MOST_HEADERS):
                 if (at := data.find(MAGIC, at + 1)) < 0:
                     break
@@ -91,7 +103,11 @@ class Finder:
         ]
         ends = [base, base + max(image.size - PAGE, 0)] if image.is_whole else [base]
         secure = partial(self._secure_image, image)
-        return Finding((ANON_ELF, base), code, image.identity, ends, b"", secure) if code else None
+        return (
+            Finding((ANON_ELF, base), code, image.identity, ends, b"image", secure)
+            if code
+            else None
+        )
 
     def _secure_image(self, image: Image) -> str | None:
         program, tools = self._program, self._tools

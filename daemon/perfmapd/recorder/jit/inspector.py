@@ -6,7 +6,7 @@ nothing is found. What is writable too is given a moment to be filled.
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.process_memory import ProcessMemory
@@ -18,12 +18,13 @@ from perfmapd.recorder.jit.finder import Finder, Tools
 from perfmapd.recorder.jit.findings import MOST_FINDINGS, Finding, Findings
 from perfmapd.recorder.jit.pacing import Backoff
 from perfmapd.recorder.jit.programs import Program
+from perfmapd.symbols.copied_text import PAGE
 from perfmapd.times import SECOND
 
 _BLOCK = 1 << 18
 _FIRST_SEARCH = 4 << 20  # into a region
 _SEARCH_BELOW = 16 << 20  # a sample
-_FILLING_NS = 50_000_000
+_FILLING_NS = 15_000_000
 _MOST_WAITING = 256
 _MOST_BLOCKS = 16_384
 _LONGEST_WAIT_NS = 60 * SECOND
@@ -69,7 +70,9 @@ class Inspector:
         samples, self._samples = self._samples, {}
         try:
             if self._rereading.take() or is_asked:
-                self._reread()
+                self._program.refresh()  # the thread that we go by may have gone
+                text, _ = proc.maps(self._program.pid, [self._program.tid])
+                self._mappings = parse_maps(text, time.monotonic_ns())
             with ProcessMemory(self._program.pid, self._program.tid) as memory:
                 self._memory = memory
                 self._finder = Finder(
@@ -78,16 +81,6 @@ class Inspector:
                 self._look(list(samples.values()), is_asked)
         except OSError:
             self._waiting.clear()
-
-    def _reread(self) -> None:
-        program = self._program
-        with suppress(ProcessLookupError):
-            self._mappings = parse_maps(
-                proc.maps(program.pid, [program.tid])[0], time.monotonic_ns()
-            )
-            return
-        program.refresh()  # that thread has gone
-        self._mappings = parse_maps(proc.maps(program.pid, [program.tid])[0], time.monotonic_ns())
 
     def _look(self, samples: list[Seen], is_asked: bool) -> None:
         finder, now_ns = self._finder, time.monotonic_ns()
@@ -110,12 +103,14 @@ class Inspector:
             for region in finder.regions(sample.address, sample.address + 1):
                 self._follow(sample, region)
         self.needs_steady_watch = len(self._findings) > 0 and any(
-            region.perms & WRITE and self._findings.within(*region[:2]) for region in regions
+            region.perms & (WRITE | SHARED) and self._findings.within(*region[:2])
+            for region in regions
         )
 
     def _survey(self, region: Mapping) -> None:
         """It may be new memory, so all that is in it is announced again."""
         start, end = region[:2]
+        self._finder.enter(region)
         for block in [b for b in self._searches if start - _BLOCK < b * _BLOCK < end]:
             del self._searches[block]
         stale = set(self._findings.within(start, end))
@@ -125,6 +120,7 @@ class Inspector:
 
     def _follow(self, sample: Seen, region: Mapping) -> None:
         address = sample.address
+        self._finder.enter(region)
         if stale := set(self._findings.within(address, address + 1)):
             if not all(self._findings.confirm(key, address, self._memory.read) for key in stale):
                 self._searches.pop(address // _BLOCK, None)
@@ -142,7 +138,7 @@ class Inspector:
             for block in blocks
             if block == blocks[-1] or self._is_due(block)
         ]
-        self._search(region, [(region.start, region.start + 1), *spans], set())
+        self._search(region, [(region.start, region.start + PAGE), *spans], set())
         if not self._findings.within(address, address + 1):
             self._findings.note_stranger(address, sample.time_ns)
 

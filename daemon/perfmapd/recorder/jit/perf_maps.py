@@ -10,9 +10,9 @@ from itertools import islice
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.roots import RefusedError, Root, reopen
-from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, Announcement
+from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, WAKE_NS, Announcement
 from perfmapd.maps.mapping import FOREVER
-from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, WAKE_NS, Lookout, Mark
+from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, Lookout, Mark
 from perfmapd.recorder.jit.map_file import Batch, Bookmark, MapFile
 from perfmapd.recorder.jit.pacing import Backoff
 from perfmapd.recorder.jit.programs import Program, Programs
@@ -168,7 +168,7 @@ class PerfMaps:
         if len(authors) != 1:  # two pid namespaces may share a /tmp
             counts.skipped += sum(name is not None for _, _, name in batch.lines)
             return
-        since_ns = max(batch.since_ns, authors[0].listing.since_ns)
+        since_ns = batch.since_ns or authors[0].listing.since_ns
         stamp = (
             since_ns,
             max(batch.seen_ns, since_ns),

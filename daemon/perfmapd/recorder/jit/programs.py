@@ -137,12 +137,21 @@ class Programs:
         parent = self.live.get(birth.parent_pid or 0) if birth else None
         if birth and parent and parent.listing.since_ns > birth.time_ns:
             parent = None
-        since_ns = birth.time_ns if birth else time_ns
+        since_ns = forked_ns = birth.time_ns if birth else time_ns
         if not birth:
             with suppress(ProcessLookupError, PermissionError):
-                since_ns = min(proc.stat(pid, pid).started_ns, time_ns)
+                stat = proc.stat(pid, pid)
+                since_ns, forked_ns = min(stat.started_ns, time_ns), stat.started_ns + proc.TICK_NS
+                # With another stack, that is a foster parent, or has since called exec.
+                if stat.is_forked and stat.parent_pid in self.live:
+                    is_alike = (
+                        proc.stat(stat.parent_pid, stat.parent_pid).stack_top == stat.stack_top
+                    )
+                    parent = self.live[stat.parent_pid] if is_alike else None
         self._count += 1
-        listing = Listing(self._count, pid, parent.listing.id if parent else None, since_ns)
+        listing = Listing(
+            self._count, pid, parent.listing.id if parent else None, forked_ns, since_ns
+        )
         self.live[pid] = program = Program(listing, birth, parent, tid, pid)
         if not program.refresh():  # it has gone already, and was most likely as its parent is
             program.uids = set(parent.uids) if parent else {os.geteuid()}

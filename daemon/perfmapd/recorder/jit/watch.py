@@ -15,6 +15,7 @@ import structlog
 
 from perfmapd.kernel import system
 from perfmapd.maps import events
+from perfmapd.maps.announcements import WAKE_NS
 from perfmapd.native.drain import GENERATED, Drain
 from perfmapd.native.lookout import Lookout
 from perfmapd.recorder.debug_search import DebugSearch
@@ -56,7 +57,7 @@ class JitWatch:
         self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
         self._writer = ListingWriter(path)
         self._programs = programs = Programs(self._writer, vault)
-        self._lookout = Lookout(self._wake_fd)
+        self._lookout = Lookout(self._wake_fd, WAKE_NS)
         self._maps, self._dumps = PerfMaps(programs, self._lookout, is_recorded), Dumps(programs)
         self._tools = Tools(vault, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
