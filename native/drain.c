@@ -200,6 +200,7 @@ static void pass(struct pm_drain *drain) {
 static void report_progress(struct pm_drain *drain, struct pm_progress *progress) {
     *progress = drain->sink.progress;
     progress->lost_notices = drain->sink.notices.lost[PM_FILES];
+    progress->lost_generated = drain->sink.notices.lost[PM_GENERATED];
     progress->waiting_samples = drain->sink.samples.block.count;
     progress->waiting_map_events = drain->sink.journal_events;
     progress->sample_bytes = drain->sink.sample_file.size;

@@ -28,7 +28,7 @@ int notices_spot(struct notices *notices, uint32_t pid, uint8_t round, bool stea
 static void add(struct notices *notices, int channel, struct entry entry, const char *text, size_t size) {
     // Forks and execs say whose names are whose, so they may use room that the rest may not.
     size_t room = entry.kind == PM_FORK || entry.kind == PM_EXEC ? 8 * FULL : FULL;
-    if (journal_size(&notices->waiting[channel]) >= room) notices->lost[channel]++;
+    if (journal_size(&notices->waiting[channel]) >= room) notices->lost[channel] += entry.kind != PM_SEEN;
     else journal_add(&notices->waiting[channel], entry, text, size);
     notices->has_news[channel] = true;
 }

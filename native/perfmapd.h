@@ -71,7 +71,8 @@ struct pm_progress {
     uint64_t samples, map_events;          // stored
     uint64_t waiting_samples, waiting_map_events;
     uint64_t lost_samples, lost_map_events, overflows, throttles;
-    uint64_t malformed, unstored, lost_notices;
+    uint64_t malformed, unstored;
+    uint64_t lost_notices, lost_generated;  // on each channel
     uint64_t skipped;  // samples of tasks that have no pid here
     int error;         // the errno of the latest failed write
 };

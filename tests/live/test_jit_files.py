@@ -81,6 +81,7 @@ def test_an_answer_has_what_was_written_just_before_it_and_keeps_the_past(record
     at = runtime.do("memory()")
     assert "no perf map or jitdump" in runtime.name(recorder, at)["reason"]
     moments = [now()]
+    time.sleep(0.05)
     for name in ("first", "second"):
         runtime.do(f"announce({at}, '{name}')")
         assert runtime.name(recorder, at)["symbol"] == name

@@ -398,6 +398,17 @@ def image_put_deep_in_an_old_arena():
 
 
 @play
+def image_that_is_slow_to_load():
+    offset, data = offset_of("inner", "alpha.so"), Path("alpha.so").read_bytes()
+    base = memory(64 * PAGE)
+    for size in (PAGE // 8, len(data) - 3000, len(data)):
+        put(base, data[:size])
+        rest()
+    run(base + offset, "inner", may_lack=True)
+    run(base + offset, "inner")
+
+
+@play
 def image_written_through_another_view():
     offset = 40 * PAGE + offset_of("alpha", "alpha.so")
     os.ftruncate(fd := os.memfd_create("code"), 64 * PAGE)

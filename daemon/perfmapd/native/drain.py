@@ -31,6 +31,7 @@ class Progress(NamedTuple):
     malformed: int
     unstored: int
     lost_notices: int
+    lost_generated: int
     skipped: int
     error: int
 

@@ -50,7 +50,7 @@ class Accountant:
             + progress.lost_notices,
             unexplained_changes=self._tracker.surprises,
             jit_functions=self._jit.counts.functions,
-            skipped_jit_records=self._jit.counts.skipped,
+            skipped_jit_records=self._jit.counts.skipped + progress.lost_generated,
             refused_jit_files=self._jit.counts.refused,
             lost={
                 "sample_ring": max(progress.lost_samples, self._kernel_lost[Role.SAMPLES]),

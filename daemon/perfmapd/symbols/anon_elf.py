@@ -30,7 +30,7 @@ class Image(NamedTuple):
     size: int
     parts: list[Piece]  # what is copied
     patches: dict[int, bytes]  # by offset: the file's bytes, where memory's will not do
-    is_whole: bool
+    ends: list[int]  # where it changes if it is still being loaded, or another takes its place
 
     def chunks(self, read: Read) -> Iterator[bytes]:
         for low in range(0, self.size, _CHUNK):
@@ -64,7 +64,8 @@ def _whole(read: Read, base: int, headers: Headers, code: list[tuple[int, int]])
     sums = [zlib.crc32(read(min(s.size, _CHUNK), base + s.offset)) for s in strings]
     identity = headers.raw, headers.segments, headers.sections, headers.build_id, sums
     pieces = [Piece(base + at, base + at + length, at) for at, length in code if length]
-    return Image(pieces, identity, size, [Piece(base, base + size, 0)], {}, True)
+    ends = [base, base + min(headers.sections_at, LARGEST)]
+    return Image(pieces, identity, size, [Piece(base, base + size, 0)], {}, ends)
 
 
 def _object(read: Read, base: int, headers: Headers) -> Image | None:
@@ -88,7 +89,11 @@ def _linked(read: Read, base: int, headers: Headers) -> Image | None:
     is_filed = bool(headers.sections) or bool(as_filed and not as_laid)
     if is_filed and (is_either or not as_laid):
         return _whole(read, base, headers, [(segment.offset, segment.size) for segment in text])
-    return _laid_out(read, headers, bias, dynamic, as_laid or {}) if as_laid or is_either else None
+    return (
+        _laid_out(read, headers, bias, dynamic, as_laid or {})
+        if as_laid or (is_either and not dynamic)
+        else None
+    )
 
 
 def _laid_out(
@@ -111,7 +116,10 @@ def _laid_out(
         patches[dynamic.offset] = b"".join(entry.pack(*pair) for pair in (*kept, (0, 0)))
         names = read(min(table.get(_STRINGS_SIZE, 0), _CHUNK), bias + table[_STRINGS])
     identity = headers.raw, headers.segments, headers.build_id, zlib.crc32(names)
-    return Image(code, identity, size, parts, patches, False)
+    base = bias + headers.loads[0].address - headers.loads[0].offset
+    # With no table to go by, it may be a whole file that is only half read.
+    ends = [base] if table else [base, base + min(headers.sections_at, LARGEST)]
+    return Image(code, identity, size, parts, patches, ends)
 
 
 def _dynamic_table(

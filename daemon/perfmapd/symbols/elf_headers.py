@@ -49,7 +49,7 @@ class Headers:
         self.is_wide, self.order = header[4] == 2, "<>"[header[5] - 1]
         self.word = "Q" if self.is_wide else "I"
         fields = struct.unpack_from(f"{self.order}HHI3{self.word}I6H", header, 16)
-        self.kind, _, version, _, at, self._sections_at, _, size, stride, count = fields[:10]
+        self.kind, _, version, _, at, self.sections_at, _, size, stride, count = fields[:10]
         self._section_stride, self._section_count, self._names_index = fields[10:]
         if version != 1 or size != (64 if self.is_wide else 52) or count > _MOST_SEGMENTS:
             raise ValueError("a damaged ELF header")
@@ -77,7 +77,7 @@ class Headers:
     def sections(self) -> list[Section]:
         """Empty unless they are sound, which in memory they may well not be."""
         fields = "IIQ8xQQ24x" if self.is_wide else "III4xII16x"
-        rows = self._table(fields, self._sections_at, self._section_stride, self._section_count)
+        rows = self._table(fields, self.sections_at, self._section_stride, self._section_count)
         if self._names_index >= len(rows) or any(rows[0]) or rows[self._names_index][1] != STRINGS:
             return []
         names = self._bytes(rows[self._names_index][3], rows[self._names_index][4], _LONGEST_NAMES)
@@ -89,7 +89,7 @@ class Headers:
     def file_size(self) -> int:
         ends = [segment.offset + segment.size for segment in self.loads]
         if self.sections:
-            ends.append(self._sections_at + self._section_count * self._section_stride)
+            ends.append(self.sections_at + self._section_count * self._section_stride)
             ends += (s.offset + s.size for s in self.sections if s.kind != NO_BITS)
         return max(ends, default=0)
 

@@ -35,6 +35,7 @@ class _Dump:
         self.size = 0  # as of `seen_ns`. What is unread came between the two times
         self.since_ns = self.seen_ns = program.listing.since_ns
         self.is_behind = False
+        self.is_due = True  # to be measured as soon as it is not behind
         self.is_whole = False  # its writers had all ended by `seen_ns`
 
 
@@ -95,6 +96,7 @@ class Dumps:
                 self._counter.note()
 
     def _measure(self, dump: _Dump) -> None:
+        dump.is_due = dump.is_behind
         if not dump.is_behind:
             dump.is_whole = all(program.has_ended for program in dump.writers)
             dump.since_ns, dump.size = dump.seen_ns, os.fstat(dump.fd).st_size
@@ -119,13 +121,13 @@ class Dumps:
             os.close(dump.fd)
             return
         dump.writers = [p for p in dump.writers if p.listing.until_ns > dump.since_ns]
-        if dump.since_ns == dump.seen_ns or all(program.has_ended for program in dump.writers):
-            self._measure(dump)  # its first reading or its last, which need not wait their turn
+        if dump.is_due or all(program.has_ended for program in dump.writers):
+            self._measure(dump)
 
     def _read(self, dump: _Dump) -> None:
-        if dump.size > LARGEST:
-            for program in dump.writers:
-                self._programs.give_up(program, dump.since_ns, "its jitdump is over 16 GiB")
+        for program in dump.writers if dump.size > LARGEST else ():
+            self._programs.give_up(program, dump.since_ns, "its jitdump is over 16 GiB")
+        if all(program.is_full for program in dump.writers):
             dump.is_behind, dump.is_whole = False, True
             return
         header = os.pread(dump.fd, jitdump.HEADER_SIZE, 0)

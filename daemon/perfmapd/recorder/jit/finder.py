@@ -101,13 +101,11 @@ class Finder:
             for region in self.regions(piece.start, piece.end)
             for start in [max(piece.start, region.start)]
         ]
-        ends = [base, base + max(image.size - PAGE, 0)] if image.is_whole else [base]
         secure = partial(self._secure_image, image)
-        return (
-            Finding((ANON_ELF, base), code, image.identity, ends, b"image", secure)
-            if code
-            else None
+        found = Finding(
+            (ANON_ELF, base), sorted(code), image.identity, image.ends, b"image", secure
         )
+        return found if code else None
 
     def _secure_image(self, image: Image) -> str | None:
         program, tools = self._program, self._tools

@@ -18,7 +18,7 @@ MOST_FINDINGS = 1024
 
 class Finding(NamedTuple):
     key: tuple[int, int]  # its source, and where its file begins or would begin
-    code: list[Piece]
+    code: list[Piece]  # in order
     identity: object
     ends: list[int]  # addresses, a page from which will differ if another file takes its place
     path: bytes
@@ -31,6 +31,7 @@ class _Known:
     file: str | None
     ends_crc: int = 0
     confirmed_ns: int = 0
+    is_announced: bool = False  # since its memory was last mapped
     crcs: dict[Piece, int] = field(default_factory=dict)  # of each page, when it was first seen
     named: dict[int, dict[Piece, int]] = field(default_factory=dict)  # by page: last confirmed
 
@@ -53,12 +54,17 @@ class Findings:
         return [
             key
             for key, known in self._known.items()
-            if any(piece.start < end and start < piece.end for piece in known.finding.code)
+            if (code := known.finding.code)[0].start < end and start < code[-1].end
+            if any(piece.start < end and start < piece.end for piece in code)
         ]
 
     def forget_outside(self, regions: Iterable[tuple[int, int]]) -> None:
         kept = {key for region in regions for key in self.within(*region)}
         self._known = {key: self._known[key] for key in kept}
+
+    def owe(self, keys: Iterable[tuple[int, int]]) -> None:
+        for key in keys:
+            self._known[key].is_announced = False
 
     def note_stranger(self, address: int, time_ns: int) -> None:
         """Other code ran here, so an image that is found later was not there all along."""
@@ -100,7 +106,9 @@ class Findings:
             self._known[key] = known = _Known(finding, finding.secure())
         # A page that differs from what the image first had there holds someone else's code.
         sound = [part for part, crc in crcs.items() if known.crcs.setdefault(part, crc) == crc]
-        for part in set(_parts(known)).difference(sound):
+        before = set(_parts(known))
+        is_news = not known.is_announced or not before.issuperset(sound)
+        for part in before.difference(sound):
             said += _nameless(key, [part], known.named[part.start // PAGE][part], seen_ns)
         known.finding, known.ends_crc, known.confirmed_ns, known.named = (
             finding,
@@ -110,11 +118,12 @@ class Findings:
         )
         for part in sound:
             known.named.setdefault(part.start // PAGE, {})[part] = seen_ns
-        for start, end, offset in joined(sound) if known.file else ():
+        for start, end, offset in joined(sound) if known.file and is_news else ():
             detail = json.dumps([known.file, offset])
             said.append(
                 Announcement(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
             )
+        known.is_announced = True
         return said
 
     def _after_strangers(self, finding: Finding) -> list[Announcement]:

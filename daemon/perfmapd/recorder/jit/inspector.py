@@ -7,12 +7,13 @@ nothing is found. What is writable too is given a moment to be filled.
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import islice
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.maps.announcements import ANON_ELF, Announcement
 from perfmapd.maps.events import Mmap, Seen
-from perfmapd.maps.mapping import WRITE, Mapping
+from perfmapd.maps.mapping import SHARED, WRITE, Mapping
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.recorder.jit.finder import Finder, Tools
 from perfmapd.recorder.jit.findings import MOST_FINDINGS, Finding, Findings
@@ -26,6 +27,7 @@ _FIRST_SEARCH = 4 << 20  # into a region
 _SEARCH_BELOW = 16 << 20  # a sample
 _FILLING_NS = 15_000_000
 _MOST_WAITING = 256
+_MOST_SURVEYS = 32  # in one visit
 _MOST_BLOCKS = 16_384
 _LONGEST_WAIT_NS = 60 * SECOND
 
@@ -44,6 +46,7 @@ class Inspector:
         self._regions: set[tuple[int, int]] = set()
         self._searches: dict[int, Backoff] = {}  # by block
         self._waiting: dict[tuple[int, int], int] = {}  # by range: when it is due
+        self._unsurveyed: set[tuple[int, int]] = set()  # regions that are due
         self._samples: dict[int, Seen] = {}
 
     def on_mmap(self, event: Mmap) -> None:
@@ -63,7 +66,7 @@ class Inspector:
 
     @property
     def due_ns(self) -> int | None:
-        return 0 if self._samples else min(self._waiting.values(), default=None)
+        return 0 if self._samples or self._unsurveyed else min(self._waiting.values(), default=None)
 
     def visit(self, is_asked: bool) -> None:
         """With `is_asked`, someone wants to know now about all that has been mapped."""
@@ -81,6 +84,7 @@ class Inspector:
                 self._look(list(samples.values()), is_asked)
         except OSError:
             self._waiting.clear()
+            self._unsurveyed.clear()
 
     def _look(self, samples: list[Seen], is_asked: bool) -> None:
         finder, now_ns = self._finder, time.monotonic_ns()
@@ -91,14 +95,21 @@ class Inspector:
         for region in new:
             self._waiting.setdefault(region[:2], now_ns + _FILLING_NS * bool(region.perms & WRITE))
         self._regions = {region[:2] for region in regions}
-        due = [span for span, due_ns in self._waiting.items() if is_asked or due_ns <= now_ns]
-        due += [
-            span for span in self._waiting if any(span[0] <= s.address < span[1] for s in samples)
-        ]
-        for region in {region for span in due for region in finder.regions(*span)}:
+        self._unsurveyed &= self._regions
+        sampled = [region for s in samples for region in finder.regions(s.address, s.address + 1)]
+        for span, due_ns in list(self._waiting.items()):
+            if (
+                is_asked
+                or due_ns <= now_ns
+                or any(r.start < span[1] and span[0] < r.end for r in sampled)
+            ):
+                del self._waiting[span]
+                self._unsurveyed.update(region[:2] for region in finder.regions(*span))
+        # Those that are running come first.
+        due = (region for region in (*sampled, *regions) if region[:2] in self._unsurveyed)
+        for region in islice(due, _MOST_SURVEYS):
+            self._unsurveyed.remove(region[:2])
             self._survey(region)
-        for span in due:
-            self._waiting.pop(span, None)
         for sample in samples:
             for region in finder.regions(sample.address, sample.address + 1):
                 self._follow(sample, region)
@@ -114,6 +125,7 @@ class Inspector:
         for block in [b for b in self._searches if start - _BLOCK < b * _BLOCK < end]:
             del self._searches[block]
         stale = set(self._findings.within(start, end))
+        self._findings.owe(stale)
         found = self._search(region, [(start, min(end, start + _FIRST_SEARCH))], stale)
         for key in stale - found:
             self._retract(key, region)
@@ -176,6 +188,8 @@ class Inspector:
             self._findings.forget_outside(self._regions)
         if len(self._findings) < MOST_FINDINGS:
             self._announce(self._findings.adopt(finding, self._memory.read, since_ns))
+        else:
+            self._tools.unsecured += 1
         return finding.key
 
     def _retract(self, key: tuple[int, int], region: Mapping) -> None:

@@ -113,10 +113,15 @@ class PerfMaps:
         writers: dict[Place, list[Program]] = {}
         for program, place in self._places.items():
             writers.setdefault(place, []).append(program)
+        newest = {file.first[1:3]: file for file in self._files.values()}
         for file in list(self._files.values()):
-            if own := writers.get((file.first.folder, file.first.number)):
+            if own := writers.get(place := file.first[1:3]):
                 self._unclaimed.pop(file, None)
                 self._read(file, own)
+                # One that is only deleted may still be written to.
+                if file is not newest[place] and not file.marks:
+                    newest[place].is_rewritten = True
+                    self._drop(file)
             elif (
                 time.monotonic_ns()
                 > self._unclaimed.setdefault(file, time.monotonic_ns()) + _UNCLAIMED_NS
@@ -130,13 +135,12 @@ class PerfMaps:
         try:
             if file.fd is None:
                 file.fd = self._open(file, writers)
-            if file.marks[-1].size > LARGEST:
-                for program in writers:
-                    self._programs.give_up(
-                        program, file.marks[0].since_ns, "its perf map is over 1 GiB"
-                    )
+            for program in writers if file.marks[-1].size > LARGEST else ():
+                self._programs.give_up(
+                    program, file.marks[0].since_ns, "its perf map is over 1 GiB"
+                )
+            if all(program.is_full for program in writers):
                 file.marks.clear()
-                self._refused.add(file)
                 return
             for batch in file.read_on(file.fd):
                 self._announce(file, batch, writers)
@@ -206,13 +210,6 @@ class PerfMaps:
         del self._files[file.first.fd]
         self._unclaimed.pop(file, None)
         self._refused.discard(file)
-
-    def drop_deleted(self) -> None:
-        """Holding one would keep its disk space, unless its writer does too."""
-        for file in list(self._files.values()):
-            found = os.fstat(file.first.fd)
-            if not found.st_nlink and not file.marks and time.time() - found.st_mtime > 60:
-                self._drop(file)
 
 
 def _wrote(program: Program, first: Mark, batch: Batch) -> bool:

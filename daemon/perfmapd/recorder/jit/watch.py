@@ -31,7 +31,6 @@ from perfmapd.store.vault import VaultWriter
 
 _TURN_SECONDS = 0.01  # between two turns, unless there is a backlog
 _POLL_SECONDS = 0.25  # for jitdumps, and for perf maps where inotify fails us
-_SWEEP_SECONDS = 10.0
 _ANSWERING_SECONDS = 0.5  # of looking into memory, for one question
 
 log = structlog.get_logger()
@@ -61,9 +60,9 @@ class JitWatch:
         self._maps, self._dumps = PerfMaps(programs, self._lookout, is_recorded), Dumps(programs)
         self._tools = Tools(vault, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
-        self._budget = Budget(0.02, 0.25)
+        self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 0.25)
         self._requests: queue.SimpleQueue[list[events.Mmap] | _Question] = queue.SimpleQueue()
-        self._poll_at = self._sweep_at = 0.0
+        self._poll_at = 0.0
         self._has_failed = False
 
     @property
@@ -97,6 +96,7 @@ class JitWatch:
     def _run(self) -> None:
         waiting: list[_Question] = []
         while True:
+            time.sleep(self._reading.seconds_to_wait())
             self._sleep()
             requests = [self._requests.get() for _ in range(self._requests.qsize())]
             questions = [request for request in requests if isinstance(request, _Question)]
@@ -133,7 +133,7 @@ class JitWatch:
     def _sleep(self) -> None:
         now = time.monotonic()
         dues = [i.due_ns / 1e9 for i in self._inspectors.values() if i.due_ns is not None]
-        waits = [max(min(dues) - now, self._budget.seconds_to_wait())] if dues else []
+        waits = [max(min(dues) - now, self._looking.seconds_to_wait())] if dues else []
         if self._maps.is_watching or self._dumps.is_watching:
             waits.append(0 if self._is_behind else self._poll_at - now)
         poller = select.poll()
@@ -168,13 +168,12 @@ class JitWatch:
             self._take_notices([])
         programs.end_exited()
         self._part()
-        self._maps.read_on()
-        self._dumps.read_on()
+        with self._reading.spending():
+            self._maps.read_on()
+            self._dumps.read_on()
+            programs.commit()
         self._inspect(bool(questions))
         programs.commit()
-        if now >= self._sweep_at:
-            self._sweep_at = now + _SWEEP_SECONDS
-            self._maps.drop_deleted()
 
     def _take_notices(self, code: list[events.Mmap]) -> None:
         notices = self._drain.take_notices(GENERATED)
@@ -231,9 +230,9 @@ class JitWatch:
         for program, inspector in list(self._inspectors.items()):
             if (due_ns := inspector.due_ns) is None or (due_ns > now_ns and not is_asked):
                 continue
-            if self._budget.seconds_to_wait() and time.monotonic() >= deadline:
+            if self._looking.seconds_to_wait() and time.monotonic() >= deadline:
                 break
-            with self._budget.spending():
+            with self._looking.spending():
                 inspector.visit(is_asked)
             self._drain.spot(program.pid, inspector.round, inspector.needs_steady_watch)
             self._inspectors[program] = self._inspectors.pop(program)  # to the back of the queue
