@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from perfmapd.maps.announcements import ANON_ELF, JITDUMP, UNTIMED_JITDUMP
 from perfmapd.maps.mapping import (
+    ANONYMOUS,
     EXECUTE,
     SHARED,
     VDSO,
@@ -45,6 +46,10 @@ def _calls(sample: Sample) -> Iterator[tuple[int, int, bool]]:
         else:
             yield address, address - back, in_kernel
             back = 1  # a return address may lie past the end of the caller. Its call does not
+
+
+def _is_mutable(mapping: Mapping) -> bool:
+    return bool(mapping.perms & (WRITE | SHARED)) or mapping.backing is ANONYMOUS
 
 
 class Namer:
@@ -97,15 +102,30 @@ class Namer:
         for tenancy in process.tenancies:
             if generated := self._generated_in(tenancy.space):
                 code = process.code(tenancy)
-                for call in filter(code.holders, calls):
-                    yield from generated.changes(call)
+                # Most are in files that have names of their own, which is quick to learn.
+                fixed = {call: self._fixed_names(code, call) for call in calls}
+                self.settle()
+                for call, names in fixed.items():
+                    if names is None or not all(name.symbol for name in names):
+                        yield from generated.changes(call)
+
+    def _fixed_names(self, code: Timeline, address: int) -> list[Name] | None:
+        mappings = [life.mapping for life in code.holders(address)]
+        if any(_is_mutable(mapping) for mapping in mappings):
+            return None
+        return [self._own_name(mapping, address) for mapping in mappings]
+
+    def _own_name(self, mapping: Mapping, address: int) -> Name:
+        if (own := self._own_names.get((mapping, address))) is None:
+            own = self._own_names[mapping, address] = self._look_up(mapping, address)
+        return own
 
     def of_mapped(self, timeline: Timeline, life: Lifetime, address: int, time_ns: int) -> Name:
         if reason := timeline.why_distrust(life, time_ns):
             return Name(None, reason=reason)
-        mapping = life.mapping
-        if (own := self._own_names.get((mapping, address))) is None:
-            own = self._own_names[mapping, address] = self._look_up(mapping, address)
+        own = self._own_name(mapping := life.mapping, address)
+        if own.symbol and not _is_mutable(mapping):
+            return own
         generated = self._generated_in(timeline.tenancy.space)
         if not generated or not mapping.perms & EXECUTE:
             return own
@@ -113,7 +133,7 @@ class Namer:
         key = (own, address, said, shown, is_unread := generated.is_unread(time_ns))
         if (name := self._announced_names.get(key)) is None:
             name = self._announced_names[key] = replace(own)
-            is_mutable = own.is_generated or bool(mapping.perms & (WRITE | SHARED))
+            is_mutable = own.is_generated or _is_mutable(mapping)
             if is_unread or said.is_contended:
                 doubt = Name(own.path, reason=_UNREAD if is_unread else _CONTENDED)
                 options = [doubt] if is_mutable else [own]

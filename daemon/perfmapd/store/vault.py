@@ -11,7 +11,7 @@ from perfmapd.native.blocks import compress, decompress
 from perfmapd.store import layout
 
 _NAME = re.compile(r"\d+/[0-9a-f]{64}")
-_LARGEST_TABLE = 1 << 28
+_LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
 DEBUG, SHARED_DEBUG = ".debug", ".alt"  # added to a file's name
 
 
@@ -30,6 +30,7 @@ class VaultWriter:
         self.directory = directory
         self._folder = directory / layout.BINARIES
         self._quota = quota
+        self._large_files: dict[tuple[int, ...], str] = {}  # that are not worth reading twice
         self._used: Counter[str] = Counter()
         for file in self._folder.glob("*/*"):
             self._used[file.parent.name] += file.stat().st_size
@@ -65,7 +66,12 @@ class VaultWriter:
 
     def add_file(self, fd: int, found: os.stat_result) -> str:
         """Raises ChangedError unless it stays as it was found."""
-        return self.add(found.st_uid, found.st_size, _read(fd, found))
+        key = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        if not (name := self._large_files.get(key)):
+            name = self.add(found.st_uid, found.st_size, _read(fd, found))
+            if found.st_size >= _LARGE_FILE:
+                self._large_files[key] = name
+        return name
 
     def add_beside(self, file: str, suffix: str, fd: int) -> None:
         owner, name = file.split("/")

@@ -60,7 +60,7 @@ class JitWatch:
         self._maps, self._dumps = PerfMaps(programs, self._lookout, is_recorded), Dumps(programs)
         self._tools = Tools(vault, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
-        self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 0.25)
+        self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 1)
         self._requests: queue.SimpleQueue[list[events.Mmap] | _Question] = queue.SimpleQueue()
         self._poll_at = 0.0
         self._has_failed = False
