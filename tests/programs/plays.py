@@ -236,6 +236,20 @@ def map_and_dump_in_a_container():
     _in_container(inside)
 
 
+@play
+def map_that_is_left_behind_by_chroot():
+    at = put(memory())
+    with open(f"/tmp/perf-{os.getpid()}.map", "ab", buffering=0) as file:
+        file.write(line(at, "outside"))
+        run(at, "outside")
+        os.makedirs("jail/tmp")
+        os.chroot("jail")
+        named(memory(), "inside")
+        time.sleep(1.3)
+        file.write(line(at, "still outside"))
+        run(at, "still outside")
+
+
 # Jitdumps.
 
 

@@ -62,6 +62,10 @@ class ListingWriter:
             add(texts)
         self._serial = serial
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._values or self._listings)
+
     def commit(self) -> None:
         """If it fails, the announcements since the last are lost."""
         values, self._values = self._values, []

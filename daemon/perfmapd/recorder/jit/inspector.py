@@ -17,7 +17,7 @@ from perfmapd.maps.mapping import SHARED, WRITE, Mapping
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.recorder.jit.finder import Finder, Tools
 from perfmapd.recorder.jit.findings import MOST_FINDINGS, Finding, Findings
-from perfmapd.recorder.jit.pacing import Backoff
+from perfmapd.recorder.jit.pacing import Backoff, Budget
 from perfmapd.recorder.jit.programs import Program
 from perfmapd.symbols.copied_text import PAGE
 from perfmapd.times import SECOND
@@ -41,6 +41,8 @@ class Inspector:
         self.needs_steady_watch = False  # it has an image that can change with no event
         self._tools, self._program, self._announce = tools, program, announce
         self._findings = Findings()
+        # A busy JIT maps code all the time, and none of it is an image.
+        self._in_vain = Budget(0.003, 0.15)
         self._mappings: list[Mapping] = []
         self._rereading = Backoff(10 * SECOND)
         self._regions: set[tuple[int, int]] = set()
@@ -66,11 +68,15 @@ class Inspector:
 
     @property
     def due_ns(self) -> int | None:
-        return 0 if self._samples or self._unsurveyed else min(self._waiting.values(), default=None)
+        due_ns = (
+            0 if self._samples or self._unsurveyed else min(self._waiting.values(), default=None)
+        )
+        return None if due_ns is None else max(due_ns, self._in_vain.due_ns)
 
     def visit(self, is_asked: bool) -> None:
         """With `is_asked`, someone wants to know now about all that has been mapped."""
         samples, self._samples = self._samples, {}
+        began, self._is_fruitful = time.thread_time(), False
         try:
             if self._rereading.take() or is_asked:
                 self._program.refresh()  # the thread that we go by may have gone
@@ -85,6 +91,8 @@ class Inspector:
         except OSError:
             self._waiting.clear()
             self._unsurveyed.clear()
+        if not self._is_fruitful:
+            self._in_vain.spend(time.thread_time() - began)
 
     def _look(self, samples: list[Seen], is_asked: bool) -> None:
         finder, now_ns = self._finder, time.monotonic_ns()
@@ -98,11 +106,8 @@ class Inspector:
         self._unsurveyed &= self._regions
         sampled = [region for s in samples for region in finder.regions(s.address, s.address + 1)]
         for span, due_ns in list(self._waiting.items()):
-            if (
-                is_asked
-                or due_ns <= now_ns
-                or any(r.start < span[1] and span[0] < r.end for r in sampled)
-            ):
+            is_running = any(region.start < span[1] and span[0] < region.end for region in sampled)
+            if is_asked or is_running or due_ns <= now_ns:
                 del self._waiting[span]
                 self._unsurveyed.update(region[:2] for region in finder.regions(*span))
         # Those that are running come first.
@@ -139,6 +144,7 @@ class Inspector:
                 for key in stale - self._search(region, [], stale):
                     self._retract(key, region)
             if self._findings.within(address, address + 1):
+                self._is_fruitful = True
                 return
         if len(self._searches) > _MOST_BLOCKS:
             self._searches.clear()
@@ -184,6 +190,7 @@ class Inspector:
         )
 
     def _adopt(self, finding: Finding, since_ns: int) -> tuple[int, int]:
+        self._is_fruitful = True
         if len(self._findings) >= MOST_FINDINGS:
             self._findings.forget_outside(self._regions)
         if len(self._findings) < MOST_FINDINGS:

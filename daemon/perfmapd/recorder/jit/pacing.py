@@ -30,8 +30,16 @@ class Budget:
         self._share, self._burst = share, burst_seconds
         self._empty_at = 0.0
 
+    @property
+    def due_ns(self) -> int:
+        return int(self._empty_at * 1e9)
+
     def seconds_to_wait(self) -> float:
         return max(self._empty_at - time.monotonic(), 0)
+
+    def spend(self, seconds: float) -> None:
+        full_at = time.monotonic() - self._burst / self._share
+        self._empty_at = max(self._empty_at, full_at) + min(seconds, self._burst) / self._share
 
     @contextmanager
     def spending(self) -> Iterator[None]:
@@ -39,6 +47,4 @@ class Budget:
         try:
             yield
         finally:
-            full_at = time.monotonic() - self._burst / self._share
-            cost = min(time.thread_time() - before, self._burst)
-            self._empty_at = max(self._empty_at, full_at) + cost / self._share
+            self.spend(time.thread_time() - before)

@@ -32,7 +32,8 @@ class PerfMaps:
     ) -> None:
         self._programs, self._lookout, self._is_recorded = programs, lookout, is_recorded
         self._files: dict[int, MapFile] = {}  # by the lookout's descriptor
-        self._places: dict[Program, Place] = {}
+        # Where each one's perf map would be now, after any other places in which it has one.
+        self._places: dict[Program, list[Place]] = {}
         self._searches: dict[Program, Backoff] = {}
         self._unclaimed: dict[MapFile, int] = {}  # since when
         self._refused: set[MapFile] = set()
@@ -69,20 +70,18 @@ class PerfMaps:
 
     def seek(self, program: Program, insists: bool = False) -> None:
         """Again and again, since a process may yet move to another root, or mount another /tmp."""
-        if program.has_ended or not (
-            self._searches.setdefault(program, Backoff(SECOND)).take() or insists
-        ):
+        if program.has_ended:
             return
-        folder = self._own_folder
-        if program in self._places:
-            if not program.refresh():
-                return
-            folder = self._places[program][0]
-        elif program.parent in self._places:
-            folder = self._places[program.parent][0]
+        is_due = self._searches.setdefault(program, Backoff(SECOND)).take() or insists
+        if not is_due or (program in self._places and not program.refresh()):
+            return
+        known = self._places.get(program) or self._places.get(program.parent or program)
+        folder = known[-1][0] if known else self._own_folder
         with suppress(OSError), Root(f"{program.pid}/task/{program.tid}") as root:
             self._folders.add(folder := self._lookout.add_folder(root.find(b"/tmp")))
-        self._places[program] = (folder, program.number)
+        if (place := (folder, program.number)) not in self._places.get(program, ())[-1:]:
+            filled = {file.first[1:3] for file in self._files.values()} - {place}
+            self._places[program] = [*filled.intersection(self._places.get(program, ())), place]
         try:
             self._lookout.add_map(folder, program.number)
         except OSError as error:
@@ -102,7 +101,7 @@ class PerfMaps:
 
     def claim(self) -> None:
         """A recorded process that writes a perf map is of interest for that alone."""
-        taken = {place for program, place in self._places.items() if not program.has_ended}
+        taken = {places[-1] for program, places in self._places.items() if not program.has_ended}
         for file in self._files.values():
             _, folder, pid, *_ = file.first
             is_free = file.marks and folder == self._own_folder and (folder, pid) not in taken
@@ -111,8 +110,9 @@ class PerfMaps:
 
     def read_on(self) -> None:
         writers: dict[Place, list[Program]] = {}
-        for program, place in self._places.items():
-            writers.setdefault(place, []).append(program)
+        for program, places in self._places.items():
+            for place in places:
+                writers.setdefault(place, []).append(program)
         newest = {file.first[1:3]: file for file in self._files.values()}
         for file in list(self._files.values()):
             if own := writers.get(place := file.first[1:3]):
@@ -185,8 +185,8 @@ class PerfMaps:
         """Of programs that have ended, once all that they wrote has been read."""
         ended = [program for program in self._places if program.has_ended]
         for program in ended:
-            place = self._places[program]
-            files = [file for file in self._files.values() if file.first[1:3] == place]
+            places = self._places[program]
+            files = [file for file in self._files.values() if file.first[1:3] in places]
             if any(file.marks for file in files):
                 continue
             for file in files:
@@ -195,7 +195,8 @@ class PerfMaps:
             del self._places[program]
             self._searches.pop(program, None)
         if ended or self._unclaimed:
-            used = {folder for folder, _ in self._places.values()} | {self._own_folder}
+            used = {folder for places in self._places.values() for folder, _ in places}
+            used.add(self._own_folder)
             for folder in self._folders - used:
                 for file in [file for file in self._files.values() if file.first.folder == folder]:
                     self._drop(file)

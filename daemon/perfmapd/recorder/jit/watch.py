@@ -29,8 +29,9 @@ from perfmapd.store.journal import decode_events
 from perfmapd.store.listings import ListingWriter
 from perfmapd.store.vault import VaultWriter
 
-_TURN_SECONDS = 0.01  # between two turns, unless there is a backlog
-_POLL_SECONDS = 0.25  # for jitdumps, and for perf maps where inotify fails us
+# Between two turns, unless there is a backlog. The longer is for when they have been costing much.
+_TURN_SECONDS, _LONG_TURN_SECONDS = 0.01, 0.05
+_POLL_SECONDS = 0.25  # to store, and to look at jitdumps and at what inotify would not take
 _ANSWERING_SECONDS = 0.5  # of looking into memory, for one question
 
 log = structlog.get_logger()
@@ -95,6 +96,7 @@ class JitWatch:
 
     def _run(self) -> None:
         waiting: list[_Question] = []
+        turns = Budget(0.02, 0.5)
         while True:
             time.sleep(self._reading.seconds_to_wait())
             self._sleep()
@@ -103,13 +105,16 @@ class JitWatch:
             code = [event for request in requests if isinstance(request, list) for event in request]
             is_behind = False
             try:
-                self._take_turn(code, questions)
+                with turns.spending():
+                    self._take_turn(code, questions)
                 is_behind = self._is_behind
             except Exception:  # a stranger's file must not end the naming of everyone's code
                 self._fail()
             waiting += questions
             if is_behind:
                 continue
+            if waiting:
+                self._programs.commit()
             if is_last := any(question.is_last for question in waiting):
                 self._lookout.look(is_last=True)
                 self._writer.close()
@@ -117,7 +122,8 @@ class JitWatch:
                 waiting.pop().done.set()
             if is_last:
                 return
-            time.sleep(_TURN_SECONDS)
+            if not questions:
+                time.sleep(_LONG_TURN_SECONDS if turns.seconds_to_wait() else _TURN_SECONDS)
 
     def _fail(self) -> None:
         self.counts.refused += 1
@@ -134,7 +140,7 @@ class JitWatch:
         now = time.monotonic()
         dues = [i.due_ns / 1e9 for i in self._inspectors.values() if i.due_ns is not None]
         waits = [max(min(dues) - now, self._looking.seconds_to_wait())] if dues else []
-        if self._maps.is_watching or self._dumps.is_watching:
+        if self._maps.is_watching or self._dumps.is_watching or self._writer.has_news:
             waits.append(0 if self._is_behind else self._poll_at - now)
         poller = select.poll()
         for fd in (self._wake_fd, *self._programs.exits):
@@ -149,8 +155,9 @@ class JitWatch:
         """Files are measured before notices are read, so every exec before a write is known."""
         programs, now = self._programs, time.monotonic()
         is_parting = any(program.has_exited for program in programs.live.values())
-        if questions or is_parting or now >= self._poll_at:
-            self._poll_at = now + _POLL_SECONDS
+        is_polling = now >= self._poll_at
+        if questions or is_parting or is_polling:
+            self._poll_at = now + _POLL_SECONDS if is_polling else self._poll_at
             if questions or is_parting or self._maps.is_watching:
                 self._lookout.look()
             self._dumps.measure()
@@ -171,9 +178,10 @@ class JitWatch:
         with self._reading.spending():
             self._maps.read_on()
             self._dumps.read_on()
-            programs.commit()
         self._inspect(bool(questions))
-        programs.commit()
+        if is_polling or self._is_behind:
+            with self._reading.spending():
+                programs.commit()
 
     def _take_notices(self, code: list[events.Mmap]) -> None:
         notices = self._drain.take_notices(GENERATED)
