@@ -1,5 +1,6 @@
 """What a process says, or its memory shows, of code that is in no mapped file."""
 
+from functools import partial
 from typing import NamedTuple
 
 from perfmapd.maps.mapping import FOREVER
@@ -33,6 +34,10 @@ class Announcement(NamedTuple):
     source: int
     name: bytes | None
     detail: str | None = None
+
+
+# From all seven fields, in about half the constructor's time.
+make_announcement = partial(tuple.__new__, Announcement)
 
 
 class Listing(NamedTuple):

@@ -55,7 +55,7 @@ class Reader:
         self.damaged = 0
         self._read = read
         self._prefix = struct.Struct(header.order + "IIQ").unpack_from
-        self._load = struct.Struct(header.order + "I12xQQQ").unpack_from
+        self._load = struct.Struct(header.order + "IIQI12xQQQ").unpack_from
         self._move = struct.Struct(header.order + "I12xQQQQ").unpack_from
         self._entry = struct.Struct(header.order + "QI4x").unpack_from
         pid = re.escape(struct.pack(header.order + "I", header.pid))
@@ -78,12 +78,15 @@ class Reader:
                     break
                 if (at := found.start()) >= _STRIDE:
                     break
+            if (end := self._take_loads(data, at, size - base, functions)) > at:
+                at, self._is_lost = end, False
+                continue
             kind, length, stamp = self._prefix(data, at)
             is_sound = _PREFIX <= length <= (_LARGEST_RECORD if kind else length) and kind < _KINDS
             if is_sound and base + at + length > size:
                 if not is_whole and (kind or self._may_be_load(data, at, length)):
                     break
-            elif is_sound and self._take(kind, data, at, length, stamp, functions):
+            elif is_sound and kind and self._take(kind, data, at, length, stamp, functions):
                 self.counts[kind] += 1
                 self._is_lost = False
                 at += length
@@ -105,24 +108,34 @@ class Reader:
         """Of one that is not all there. A damaged size must not have us wait for ever."""
         if len(data) < at + _LOAD_SIZE:
             return True
-        return bool(length <= _LOAD_SIZE + _LONGEST_NAME + self._load(data, at + _PREFIX)[2])
+        return bool(length <= _LOAD_SIZE + _LONGEST_NAME + self._load(data, at)[5])
+
+    def _take_loads(self, data: bytes, at: int, size: int, to: list[Function]) -> int:
+        """Returns where a run of sound loads ends. Nearly all of a large file is read here."""
+        unpack, find, count = self._load, data.find, 0
+        last = min(_STRIDE - 1, len(data) - _LOAD_SIZE)
+        while at <= last:
+            kind, length, stamp, pid, start, code_size, index = unpack(data, at)
+            name_at, next_at = at + _LOAD_SIZE, at + length
+            if kind != LOAD or next_at > size or start + code_size >= LIMIT:
+                break
+            end = find(0, name_at, next_at if length < _LONGEST_NAME else at + _LONGEST_NAME)
+            if end < 0 or next_at > end + code_size + 64:  # more than padding
+                break
+            if self._loads is not None:
+                self._remember(self._loads, pid, index, self.offset + at)
+            lines = self._pack_lines(start, code_size) if self._lines else None
+            if code_size:
+                to.append((pid, stamp, start, code_size, data[name_at:end] or None, lines))
+            at, count = next_at, count + 1
+        if count:
+            self.counts[LOAD] += count
+        return at
 
     def _take(
         self, kind: int, data: bytes, at: int, length: int, stamp: int, to: list[Function]
     ) -> bool:
-        if kind == LOAD:
-            end = data.find(0, at + _LOAD_SIZE, at + min(length, _LONGEST_NAME))
-            if end < 0:
-                return False
-            pid, start, size, index = self._load(data, at + _PREFIX)
-            if at + length > end + size + 64 or start + size >= LIMIT:  # more than padding
-                return False
-            if self._loads is not None:
-                self._remember(self._loads, pid, index, self.offset + at)
-            lines = self._pack_lines(start, size) if self._lines else None
-            if size:
-                to.append((pid, stamp, start, size, data[at + _LOAD_SIZE : end] or None, lines))
-        elif kind == MOVE:
+        if kind == MOVE:
             if not _MOVE_SIZE <= length <= 2 * _MOVE_SIZE or len(data) < at + _MOVE_SIZE:
                 return False
             pid, old, new, size, index = self._move(data, at + _PREFIX)

@@ -9,7 +9,7 @@ from functools import partial
 from perfmapd.kernel.counter import Counter
 from perfmapd.kernel.mapped_files import open_mapped
 from perfmapd.kernel.roots import RefusedError, check_owner
-from perfmapd.maps.announcements import JITDUMP, UNTIMED_JITDUMP, Announcement
+from perfmapd.maps.announcements import JITDUMP, UNTIMED_JITDUMP, Announcement, make_announcement
 from perfmapd.maps.events import Mmap
 from perfmapd.maps.mapping import FOREVER, Backing
 from perfmapd.maps.procmaps import spell_path
@@ -168,20 +168,21 @@ class Dumps:
         clock = self._counter.clock() if header.has_counter_stamps and (own or makers) else None
         # One that we met later has the marker from its parent, and the parent's code up to then.
         is_inherited = program.birth is None
+        since_ns, until_ns = listing.since_ns, listing.until_ns
+        latest_ns = dump.seen_ns + Counter.ERROR_NS
         for functions in (makers, own):
             for _, stamp, start, size, name, lines in functions:
                 time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
-                if functions is makers and is_inherited:
+                if is_inherited and functions is makers:
                     is_its = 0 < time_ns < listing.forked_ns
-                elif not stamp or time_ns > dump.seen_ns + Counter.ERROR_NS:
-                    times = (max(dump.since_ns, listing.since_ns), dump.seen_ns)
+                elif not stamp or time_ns > latest_ns:
+                    times = (max(dump.since_ns, since_ns), dump.seen_ns)
                     found.append(Announcement(start, size, *times, UNTIMED_JITDUMP, name, lines))
                     continue
-                else:
-                    is_its = listing.since_ns <= time_ns < listing.until_ns
-                    self._programs.counts.skipped += (
-                        time_ns < listing.since_ns and len(dump.writers) == 1
-                    )
+                elif not (is_its := since_ns <= time_ns < until_ns):
+                    self._programs.counts.skipped += time_ns < since_ns and len(dump.writers) == 1
                 if is_its:
-                    found.append(Announcement(start, size, time_ns, time_ns, JITDUMP, name, lines))
+                    found.append(
+                        make_announcement((start, size, time_ns, time_ns, JITDUMP, name, lines))
+                    )
         return found

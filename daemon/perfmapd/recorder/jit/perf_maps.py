@@ -10,7 +10,7 @@ from itertools import islice
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.roots import RefusedError, Root, reopen
-from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, WAKE_NS, Announcement
+from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_announcement
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, Lookout, Mark
 from perfmapd.recorder.jit.map_file import Batch, Bookmark, MapFile
@@ -173,12 +173,12 @@ class PerfMaps:
             counts.skipped += sum(name is not None for _, _, name in batch.lines)
             return
         since_ns = batch.since_ns or authors[0].listing.since_ns
-        stamp = (
-            since_ns,
-            max(batch.seen_ns, since_ns),
-            REWRITTEN_MAP if file.is_rewritten else PERF_MAP,
-        )
-        lines = [Announcement(start, size, *stamp, name) for start, size, name in batch.lines]
+        seen_ns = max(batch.seen_ns, since_ns)
+        source = REWRITTEN_MAP if file.is_rewritten else PERF_MAP
+        lines = [
+            make_announcement((start, size, since_ns, seen_ns, source, name, None))
+            for start, size, name in batch.lines
+        ]
         self._programs.announce_functions(authors[0], lines)
 
     def _let_go(self) -> None:
