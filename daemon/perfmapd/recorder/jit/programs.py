@@ -95,6 +95,10 @@ class Programs:
         self._uncommitted: dict[Program, int] = {}  # from when
         self._count = self._warnings = 0
 
+    @property
+    def has_exits(self) -> bool:
+        return any(program.has_exited for program in self.live.values())
+
     def was_born(self, pid: int) -> bool:
         return pid in self._births
 
