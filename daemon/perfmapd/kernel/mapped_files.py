@@ -5,15 +5,13 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 from perfmapd.kernel import proc
 from perfmapd.maps.events import Mmap
 from perfmapd.maps.procmaps import parse_maps
+from perfmapd.native.lookout import FILE_CLOCK_LAG_NS
 
 _FS_IOC_GETVERSION = 0x80087601
-_FILE_CLOCK_LAG_NS = 12_000_000  # file times come from a clock that moves once a tick
-_MOST_DESCRIPTORS = 256
 
 
 def _ways_to(event: Mmap) -> Iterator[tuple[str | bytes, bool]]:
@@ -26,11 +24,10 @@ def _ways_to(event: Mmap) -> Iterator[tuple[str | bytes, bool]]:
     yield path, False
     # It has been deleted or moved, and the mapping has been split, or we are not root.
     yield f"/proc/{event.pid}/exe", False
-    with suppress(OSError):
-        for other in _still_mapped(event):
-            yield f"/proc/{event.pid}/map_files/{other}", True
-        for name in os.listdir(f"/proc/{event.pid}/fd")[:_MOST_DESCRIPTORS]:
-            yield f"/proc/{event.pid}/fd/{name}", False
+    for other in _still_mapped(event):
+        yield f"/proc/{event.pid}/map_files/{other}", True
+    for link in proc.descriptors(event.pid, event.pid):
+        yield link, False
 
 
 def _still_mapped(event: Mmap) -> list[str]:
@@ -85,7 +82,7 @@ def is_as_mapped(found: os.stat_result, event: Mmap) -> bool:
     """Whether the file still holds the bytes that it held when it was mapped."""
     now_ns = time.time_ns()
     mapped_ns = event.time_ns + now_ns - time.monotonic_ns()
-    if found.st_ctime_ns + _FILE_CLOCK_LAG_NS <= mapped_ns:
+    if found.st_ctime_ns + FILE_CLOCK_LAG_NS <= mapped_ns:
         return True
     if mapped_ns < found.st_mtime_ns <= now_ns:
         return False

@@ -146,7 +146,7 @@ def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:
     return number, set(map(int, status[b"Uid"].split())), offset_ns
 
 
-def _descriptors(pid: int, tid: int) -> list[str]:
+def descriptors(pid: int, tid: int) -> list[str]:
     try:
         with os.scandir(f"/proc/{pid}/task/{tid}/fd") as entries:
             return [entry.path for entry in islice(entries, _MOST_ENTRIES)]
@@ -156,7 +156,7 @@ def _descriptors(pid: int, tid: int) -> list[str]:
 
 def writes_from_start(pid: int, tid: int, file: os.stat_result) -> bool:
     """Whether it has the file open for writing, and not for appending."""
-    for path in _descriptors(pid, tid):
+    for path in descriptors(pid, tid):
         with suppress(OSError, ValueError, IndexError):
             if os.path.samestat(os.stat(path), file):
                 flags = int(_read(path.replace("/fd/", "/fdinfo/")).split()[3], 8)
@@ -167,7 +167,7 @@ def writes_from_start(pid: int, tid: int, file: os.stat_result) -> bool:
 def files_at_hand(pid: int, tid: int) -> list[bytes]:
     """What it has open or was told of; then, each with a slash, its directory and its program's."""
     paths = []
-    for path in _descriptors(pid, tid):
+    for path in descriptors(pid, tid):
         with suppress(OSError):
             paths.append(os.readlink(os.fsencode(path)))
     with suppress(OSError):

@@ -6,13 +6,12 @@ from perfmapd.maps.doubts import Doubts
 from perfmapd.maps.facts import Cause, Facts, SpaceFact
 from perfmapd.maps.loader import Loader
 from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import ANONYMOUS, HEAP, VDSO, Mapping
+from perfmapd.maps.mapping import ANONYMOUS, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
 from perfmapd.maps.races import Races
 from perfmapd.maps.space import AddressSpace
 from perfmapd.maps.survey import Move, Survey
 
 _EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting to hear that it has ended
-_SMALLEST_PAGE = 4096
 _UNINHERITED = (b"/[aio]", b"anon_inode:[perf_event]")  # what a kernel may keep from a child
 _BRK_SHRANK = Kind.BRK_SHRANK
 
@@ -168,7 +167,7 @@ class SpaceHistory:
         self.tick(time_ns)
         self._end_call(tid, (start, start + length), (to, to + new_length))
         # With no length it makes a second view of shared memory, from its first page on.
-        kept = min(length, new_length) or _SMALLEST_PAGE
+        kept = min(length, new_length) or 1 << SMALLEST_PAGE_BITS
         if self._survey:
             self._survey.note(
                 Move(start, start + kept, space.parts(start, start + kept), to - start)

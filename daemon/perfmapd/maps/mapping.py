@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 READ, WRITE, EXECUTE, SHARED = 1, 2, 4, 8
+SMALLEST_PAGE_BITS = 12  # on any machine
 FOREVER = 2**63 - 1
 
 

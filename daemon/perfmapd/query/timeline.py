@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from perfmapd.maps.facts import Cause, Doubt, Tenancy
-from perfmapd.maps.mapping import Lifetime, Mapping
-
-_PAGE_BITS = 12  # no page is smaller
+from perfmapd.maps.mapping import SMALLEST_PAGE_BITS, Lifetime, Mapping
 
 
 class Timeline:
@@ -38,7 +36,7 @@ class Timeline:
 
     def holders(self, address: int) -> list[Lifetime]:
         """Oldest first."""
-        if (holders := self._pages.get(page := address >> _PAGE_BITS)) is None:
+        if (holders := self._pages.get(page := address >> SMALLEST_PAGE_BITS)) is None:
             holders = self._pages[page] = []
             index = bisect_right(self._starts, address)
             while (index := index - 1) >= 0 and self._reach[index] > address:

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 from perfmapd.maps.changes import BIRTHS, REMOVALS, Change, Kind
-from perfmapd.maps.mapping import EXECUTE, FOREVER
+from perfmapd.maps.mapping import EXECUTE, FOREVER, SMALLEST_PAGE_BITS
 from perfmapd.maps.memory import Extent
 from perfmapd.maps.tenures import Tenure, tenures_of
 from perfmapd.store.segment import Segment
 
-_PAGE_BITS = 12  # no page is smaller
 _TELLING = BIRTHS | REMOVALS | {Kind.MOVED_IN}
 
 Item = TypeVar("Item")
@@ -51,7 +50,7 @@ class Whereabouts:
 
     def tenures(self, space: int, address: int) -> list[Tenure]:
         """Oldest first. Those before a fork are the parent's."""
-        if (key := (space, address >> _PAGE_BITS)) not in self._tenures:
+        if (key := (space, address >> SMALLEST_PAGE_BITS)) not in self._tenures:
             lineage, until_ns = self.segment.lineage(space), FOREVER
             changes: list[Change] = []
             for fact in lineage:

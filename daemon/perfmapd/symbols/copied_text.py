@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perfmapd.maps.mapping import Mapping
+from perfmapd.maps.mapping import SMALLEST_PAGE_BITS, Mapping
 from perfmapd.symbols.anon_elf import Piece, Read
 from perfmapd.symbols.elf_headers import EXECUTABLE, Segment
 
-PAGE = 4096  # no page is smaller
+PAGE = 1 << SMALLEST_PAGE_BITS
 _LARGEST_PAGE = 1 << 16
 _CHUNK = 1 << 20
 

@@ -95,9 +95,9 @@ class Programs:
         self._uncommitted: dict[Program, int] = {}  # from when
         self._count = self._warnings = 0
 
-    @property
-    def has_exits(self) -> bool:
-        return any(program.has_exited for program in self.live.values())
+    def exited(self) -> list[Program]:
+        """Those that have yet to be ended."""
+        return [program for program in self.live.values() if program.has_exited]
 
     def was_born(self, pid: int) -> bool:
         return pid in self._births
@@ -180,7 +180,7 @@ class Programs:
         self.ended.append(program)
 
     def end_exited(self) -> None:
-        for program in [program for program in self.live.values() if program.has_exited]:
+        for program in self.exited():
             self.end(program, time.monotonic_ns(), has_exited=True)
 
     def _amend(self, program: Program, listing: Listing) -> None:

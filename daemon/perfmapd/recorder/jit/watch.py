@@ -154,15 +154,15 @@ class JitWatch:
     def _take_turn(self, code: list[events.Mmap], questions: list[_Question]) -> None:
         """Files are measured before notices are read, so every exec before a write is known."""
         programs, now = self._programs, time.monotonic()
-        is_parting = programs.has_exits
+        parting = set(programs.exited())
         is_polling = now >= self._poll_at
-        if questions or is_parting or is_polling:
+        if questions or parting or is_polling:
             self._poll_at = now + _POLL_SECONDS if is_polling else self._poll_at
-            if questions or is_parting or self._maps.is_watching:
+            if questions or parting or self._maps.is_watching:
                 self._lookout.look()
             self._dumps.measure()
         self._maps.take_marks()
-        if questions or is_parting or self._is_behind:
+        if questions or parting or self._is_behind:
             self._drain.glance()
         self._take_notices(code)
         self._maps.claim()
@@ -170,7 +170,7 @@ class JitWatch:
         for question in questions:
             if program := programs.live.get(question.pid or 0):
                 self._maps.seek(program, insists=True)
-        if programs.has_exits:  # some were gone when we first heard of them
+        if not parting.issuperset(programs.exited()):  # some were gone when we first heard of them
             self._lookout.look()
         if self._maps.take_marks():  # of the files that have just been found
             self._drain.glance()
