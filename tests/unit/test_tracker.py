@@ -174,6 +174,14 @@ def test_after_a_loss_only_what_proc_confirms_is_trusted(stored):
     assert [event.mapping.backing for event in stored.tracker.take_code()] == [OTHER]
 
 
+@pytest.mark.parametrize("met_ns", [50, 150])
+def test_what_an_unread_process_mapped_before_a_loss_does_not_overrule_proc(stored, met_ns):
+    stored.feed(*sorted([mmap(met_ns, 1, 1, 2), e.Overflow(100, 200)], key=lambda event: event[0]))
+    stored.feed(e.Looking(300, 1), e.Snapshot(400, 1, [pages(5, 6, 400)], {1: "p"}))
+    assert stored.spans(1, 450) == [(5, 6)]
+    assert stored.is_exact(1, 450)
+
+
 def test_a_snapshot_begun_during_a_loss_settles_nothing(stored):
     stored.feed(
         *launch(10, 1), e.Overflow(100, 500), e.Looking(300, 1), e.Snapshot(600, 1, [], {1: "p"})

@@ -284,11 +284,16 @@ class SpaceHistory:
         self._copies.pop(tid, None)
         self._races.end(tid, ())
 
+    @property
+    def _is_only_unread(self) -> bool:
+        return list(self.doubts.open) == [Cause.UNREAD]
+
     def begin_looking(self, time_ns: int) -> None:
         if self._loader and time_ns - self.fact.born_ns < _EXEC_LASTS_NS:
             return
         survey = self._survey
-        if not survey or not survey.is_whole or survey.has_overflowed:
+        # With any other doubt its log may lack an unmap, and would bring the mapping back.
+        if not (survey and survey.is_whole and self._is_only_unread) or survey.has_overflowed:
             self._survey = survey = Survey(is_whole=False)
         survey.looking_ns, self.is_unchecked = time_ns, False
 
@@ -307,8 +312,7 @@ class SpaceHistory:
         if Cause.UNREAD in self.doubts.open:
             self.fact = self.fact._replace(met_ns=now)
         # What no event has touched since we began to watch was there all along.
-        is_first = list(self.doubts.open) == [Cause.UNREAD]
-        added = survey.correct(space, snapshot, self.fact.born_ns if is_first else None)
+        added = survey.correct(space, snapshot, self.fact.born_ns if self._is_only_unread else None)
 
         # If /proc bears us out, it is the kernel's sum that is off, and it will stay so.
         is_borne_out = Cause.UNEXPLAINED in self.doubts.open and space.size == size_before
