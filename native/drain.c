@@ -90,10 +90,10 @@ int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu,
     return error;
 }
 
-int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period, bool call_chain,
+int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period, uint8_t fields,
                        uint8_t round) {
     pthread_mutex_lock(&drain->lock);
-    int error = sink_add_source(&drain->sink, id, event, period, call_chain, round);
+    int error = sink_add_source(&drain->sink, id, event, period, fields, round);
     pthread_mutex_unlock(&drain->lock);
     return error;
 }
@@ -294,4 +294,11 @@ int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool stea
     int error = notices_spot(&drain->sink.notices, pid, round, steadily);
     pthread_mutex_unlock(&drain->lock);
     return error;
+}
+
+size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to) {
+    pthread_mutex_lock(&drain->lock);
+    size_t count = hot_pages_read(&drain->sink.hot_pages, to);
+    pthread_mutex_unlock(&drain->lock);
+    return count;
 }

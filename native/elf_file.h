@@ -23,7 +23,8 @@ struct pm_elf {
     struct buffer segments;  // GElf_Phdr, the loadable ones
     struct buffer symbols;   // sorted, one for each start
     struct buffer stubs;     // symbols too: the PLT's entries, named by their targets
-    bool has_local_functions;
+    struct buffer variables;  // likewise, but sorted only when one is first asked for
+    bool has_local_functions, has_sorted_variables;
 
     bool has_sought_dwarf;
     Dwarf *dwarf, *shared_dwarf;

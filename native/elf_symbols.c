@@ -1,4 +1,4 @@
-// Names file offsets from the symbol tables of an ELF file and of its debug files.
+// Names code and variables from the symbol tables of an ELF file and of its debug files.
 #include <libiberty/demangle.h>
 
 #include "elf_file.h"
@@ -6,7 +6,9 @@
 void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint64_t base, uint64_t section_end) {
     int type = GELF_ST_TYPE(sym->st_info), binding = GELF_ST_BIND(sym->st_info);
     bool is_function = type == STT_FUNC || type == STT_GNU_IFUNC;
-    if ((!is_function && type != STT_NOTYPE) || sym->st_shndx == SHN_UNDEF || sym->st_shndx >= SHN_LORESERVE) return;
+    bool is_variable = type == STT_OBJECT;
+    if (!is_function && !is_variable && type != STT_NOTYPE) return;
+    if (sym->st_shndx == SHN_UNDEF || sym->st_shndx >= SHN_LORESERVE) return;
     // Arm's $x and $d, and an assembler's .L labels, mark places and name nothing.
     if (!name || !*name || (!is_function && (*name == '$' || !strncmp(name, ".L", 2)))) return;
     bool is_thumb = file->header.e_machine == EM_ARM && is_function;
@@ -15,7 +17,7 @@ void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint
         .start = start, .end = start + sym->st_size, .section_end = section_end,
         .name = name, .binding = (uint8_t)binding, .is_function = is_function,
     };
-    buffer_add(&file->symbols, &symbol, sizeof symbol);
+    buffer_add(is_variable ? &file->variables : &file->symbols, &symbol, sizeof symbol);
     file->has_local_functions |= is_function && binding == STB_LOCAL;
 }
 
@@ -25,7 +27,8 @@ static void add_table(struct pm_elf *file, Elf *elf, Elf_Scn *table, size_t stri
     GElf_Sym sym;
     GElf_Shdr section;
     for (int i = 1; data && gelf_getsym(data, i, &sym); i++) {
-        if (!gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section) || !(section.sh_flags & SHF_EXECINSTR)) continue;
+        uint64_t needed = GELF_ST_TYPE(sym.st_info) == STT_OBJECT ? SHF_ALLOC : SHF_EXECINSTR;
+        if (!gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section) || !(section.sh_flags & needed)) continue;
         if (is_object && sym.st_value >= section.sh_size) continue;
         uint64_t start = is_object ? section.sh_offset : section.sh_addr;
         add_symbol(file, &sym, elf_strptr(elf, strings, sym.st_name), is_object ? start : 0, start + section.sh_size);
@@ -130,6 +133,7 @@ void pm_elf_free(struct pm_elf *file) {
     buffer_deinit(&file->segments);
     buffer_deinit(&file->symbols);
     buffer_deinit(&file->stubs);
+    buffer_deinit(&file->variables);
     buffer_deinit(&file->units);
     buffer_deinit(&file->places);
     free(file);
@@ -169,6 +173,13 @@ const char *pm_elf_name(const struct pm_elf *file, uint64_t offset, bool *is_stu
     const struct symbol *stub = symbol_at(&file->stubs, address);
     const struct symbol *symbol = stub ? stub : symbol_at(&file->symbols, address);
     *is_stub = stub;
+    return symbol ? symbol->name : NULL;
+}
+
+const char *pm_elf_variable(struct pm_elf *file, uint64_t address) {
+    if (!file->has_sorted_variables) settle_ranges(&file->variables, false);
+    file->has_sorted_variables = true;
+    const struct symbol *symbol = symbol_at(&file->variables, address);
     return symbol ? symbol->name : NULL;
 }
 

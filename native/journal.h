@@ -12,7 +12,7 @@ struct entry {
 };
 _Static_assert(sizeof(struct entry) == 64, "an entry's size is part of the format");
 
-enum { ENTRY_SHARED = 8 };  // in a PM_MMAP's flags, above the PROT_* bits
+enum { ENTRY_SHARED = 8, ENTRY_HUGE = 16 };  // in a PM_MMAP's flags, above the PROT_* bits
 
 struct journal {
     struct pm_block block;

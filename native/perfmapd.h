@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// ---- perf_event_open, bpf, kcmp and the counter (syscalls.c) ----
+// ---- perf_event_open, bpf, kcmp, file handles and the counter (syscalls.c) ----
 
 enum pm_role {
     PM_ROLE_RING,     // owns a ring and reports nothing
@@ -17,19 +17,30 @@ enum pm_role {
     PM_ROLE_PROBE,    // carries the unmap probe's output
 };
 
+// What an event's samples hold, beyond the thread, the time and the ip.
+enum {
+    PM_CALL_CHAIN = 1,
+    PM_DATA = 2,  // the address that was touched, and the user's stack pointer
+    PM_PHYSICAL = 4,
+    PM_PAGE_SIZE = 8,
+    PM_COST = 16,   // latency, and where the data came from
+    PM_MAJOR = 32,  // nothing more, but they are of faults that waited for I/O
+};
+
 struct pm_event {
     enum pm_role role;
     uint32_t type;
     uint64_t config[3];
     uint64_t frequency, period;  // one of them is 0
     uint32_t wakeup_bytes;
-    uint8_t precise;
-    bool call_chain, exclude_user, exclude_kernel, exclude_guest;
+    uint8_t precise, fields;
+    bool exclude_user, exclude_kernel, exclude_guest;
     bool inherit, disabled, enable_on_exec, counts_lost;
 };
 
-// With `cgroup`, `pid` is a descriptor of the cgroup's directory. Returns a descriptor.
-int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup);
+// With `cgroup`, `pid` is a descriptor of the cgroup's directory. `leader_fd` may be -1. Returns a
+// descriptor.
+int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, int leader_fd);
 int pm_event_redirect(int fd, int ring_fd);
 int pm_event_enable(int fd, bool on);
 int pm_event_id(int fd, uint64_t *id);
@@ -39,6 +50,10 @@ int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
 
 // 0 if two processes have one address space.
 int pm_compare_spaces(int pid, int other_pid);
+
+// Writes the words of a file's handle, and returns how many there are.
+enum { PM_HANDLE_WORDS = 32 };
+int pm_file_handle(const char *path, uint32_t *words);
 
 // Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.
 uint64_t pm_read_counter(uint64_t *count);
@@ -63,13 +78,14 @@ int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room
 enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM_NOTE,
        // The probe's:
        PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_SHRANK, PM_EXPECTING, PM_ADVISED, PM_COPYING,
-       PM_FORKED, PM_LOADED, PM_CALLING };
+       PM_FORKED, PM_LOADED, PM_CALLING, PM_ATTACHING };
 
 struct pm_progress {
     uint64_t journalled_ns;                // the journal holds every map event up to this time
     uint64_t sample_bytes, journal_bytes;  // the sizes of the present files
     uint64_t samples, map_events;          // stored
     uint64_t waiting_samples, waiting_map_events;
+    uint64_t data_samples, waiting_data_samples;  // among those samples
     uint64_t lost_samples, lost_map_events, overflows, throttles;
     uint64_t malformed, unstored;
     uint64_t lost_notices, lost_generated;  // on each channel
@@ -96,7 +112,7 @@ int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu,
 // Says whose samples bear `id`. `period` is 0 where they carry their own. A thread that has events
 // from several rounds of attaching is sampled by the latest round's alone.
 int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
-                       bool call_chain, uint8_t round);
+                       uint8_t fields, uint8_t round);
 // Once they are all closed and flushed.
 void pm_drain_forget_events(struct pm_drain *drain);
 
@@ -128,6 +144,15 @@ void pm_drain_glance(struct pm_drain *drain);
 // seldom unless `steadily`. Another `round`, from 1 to 127, starts over, and 0 stops it.
 int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily);
 
+struct pm_hot_page {
+    uint64_t address, physical;  // as of its latest sample
+    uint32_t pid, count;
+};
+
+// The pages with the most data samples of late. `to` has room for PM_HOT_PAGES.
+enum { PM_HOT_PAGES = 4096 };
+size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to);
+
 // ---- Reading samples (sample_reader.c, tally.c) ----
 
 struct pm_sample {
@@ -135,7 +160,12 @@ struct pm_sample {
     const uint64_t *callers;  // innermost first, with the kernel's PERF_CONTEXT_USER marker left in
     uint32_t depth, pid, tid, cpu;
     uint16_t event;
-    bool in_kernel;
+    bool in_kernel, is_data;
+    // The rest is of data samples alone, and is 0 where it is not known.
+    bool is_major;
+    uint8_t page_bits;
+    uint64_t address, physical, latency, data_source;
+    uint64_t stack_pointer;  // it is not stored
 };
 
 struct pm_samples;
@@ -145,6 +175,19 @@ struct pm_samples *pm_samples_open(const uint8_t *plain, size_t size);
 void pm_samples_free(struct pm_samples *samples);
 // `sample->callers` lasts as long as `samples`.
 bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample);
+
+// A data sample less its stack, in a form that Python can unpack by the thousand.
+struct pm_touch {
+    uint64_t time_ns, address, physical, ip, period;
+    uint32_t pid, tid;
+    uint16_t event;
+    uint8_t page_bits;
+    bool in_kernel;
+    uint32_t latency;
+};
+
+// Reads on, until the block ends or `to` is full.
+size_t pm_samples_touches(struct pm_samples *samples, struct pm_touch *to, size_t room);
 
 // A moment at which a process's samples may come to mean something else.
 struct pm_cut {
@@ -160,7 +203,7 @@ struct pm_group {
 struct pm_tally;
 
 // `cuts` is sorted and must outlive the tally.
-struct pm_tally *pm_tally_new(const struct pm_cut *cuts, size_t count, bool by_stack,
+struct pm_tally *pm_tally_new(const struct pm_cut *cuts, size_t count, bool by_stack, bool with_data,
                               uint64_t since_ns, uint64_t until_ns);
 void pm_tally_free(struct pm_tally *tally);
 int pm_tally_add(struct pm_tally *tally, struct pm_samples *samples);
@@ -207,6 +250,8 @@ void pm_elf_free(struct pm_elf *elf);
 size_t pm_elf_symbol_count(const struct pm_elf *elf);
 // The function at a file offset, or the one that a PLT entry there leads to, or NULL.
 const char *pm_elf_name(const struct pm_elf *elf, uint64_t offset, bool *is_stub);
+// The global variable at an address that the file states, or NULL.
+const char *pm_elf_variable(struct pm_elf *elf, uint64_t address);
 
 // Any of the texts may be NULL. `file` may be relative to `folder`.
 struct pm_place {

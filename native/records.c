@@ -11,28 +11,53 @@ struct sample_start {
     uint64_t time_ns;
 };
 
-bool parse_sample(const struct perf_event_header *record, uint64_t period, bool call_chain, struct pm_sample *sample) {
-    const struct sample_start *start = (const void *)record;
-    const uint64_t *at = (const uint64_t *)(start + 1), *end = (const uint64_t *)record + record->size / 8;
-    if (end - at < !period + call_chain) return false;
-    *sample = (struct pm_sample){
-        .time_ns = start->time_ns,
-        .period = period ? period : *at++,
-        .ip = start->ip,
-        .pid = start->pid,
-        .tid = start->tid,
-        .in_kernel = (record->misc & PERF_RECORD_MISC_CPUMODE_MASK) != PERF_RECORD_MISC_USER,
-    };
-    if (!call_chain) return true;
-    uint64_t depth = *at++;
-    if (depth > (uint64_t)(end - at)) return false;
-    end = at + depth;
+struct words {
+    const uint64_t *at, *end;
+    bool is_short;
+};
+
+static uint64_t next_word(struct words *words) {
+    words->is_short |= words->at == words->end;
+    return words->is_short ? 0 : *words->at++;
+}
+
+static void take_callers(struct words *words, struct pm_sample *sample) {
+    uint64_t depth = next_word(words);
+    if ((words->is_short |= depth > (uint64_t)(words->end - words->at))) return;
+    const uint64_t *at = words->at;
+    words->at += depth;
     // The chain opens with a marker and the interrupted address, which is the ip but for skid.
     uint64_t own_marker = sample->in_kernel ? (uint64_t)PERF_CONTEXT_KERNEL : (uint64_t)PERF_CONTEXT_USER;
     if (depth && *at == own_marker) at += depth > 1 ? 2 : 1;
     sample->callers = at;
-    sample->depth = (uint32_t)(end - at);
-    return true;
+    sample->depth = (uint32_t)(words->at - at);
+}
+
+bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample) {
+    const struct sample_start *start = (const void *)record;
+    struct words words = {.at = (const uint64_t *)(start + 1), .end = (const uint64_t *)record + record->size / 8};
+    *sample = (struct pm_sample){
+        .time_ns = start->time_ns,
+        .ip = start->ip,
+        .pid = start->pid,
+        .tid = start->tid,
+        .in_kernel = (record->misc & PERF_RECORD_MISC_CPUMODE_MASK) != PERF_RECORD_MISC_USER,
+        .is_data = fields & PM_DATA,
+        .is_major = fields & PM_MAJOR,
+    };
+    if (sample->is_data) sample->address = next_word(&words);
+    sample->period = period ? period : next_word(&words);
+    if (fields & PM_CALL_CHAIN) take_callers(&words, sample);
+    // Registers follow their ABI, unless that is 0: a kernel thread has none.
+    if (sample->is_data && next_word(&words)) sample->stack_pointer = next_word(&words);
+    if (fields & PM_COST) {
+        sample->latency = next_word(&words);
+        sample->data_source = next_word(&words);
+    }
+    if (fields & PM_PHYSICAL) sample->physical = next_word(&words);
+    uint64_t page_size = fields & PM_PAGE_SIZE ? next_word(&words) : 0;
+    if (page_size) sample->page_bits = (uint8_t)__builtin_ctzll(page_size);
+    return !words.is_short;
 }
 
 // Takes the string that lies between a record's fixed part and its trailer.
@@ -56,7 +81,8 @@ static bool parse_mmap2(const struct perf_event_header *record, struct map_event
     uint32_t device = r->major << 20 | r->minor;
     event->entry = (struct entry){
         .kind = PM_MMAP,
-        .flags = (uint16_t)((r->prot & 7) | (r->flags & MAP_SHARED ? ENTRY_SHARED : 0)),
+        .flags = (uint16_t)((r->prot & 7) | (r->flags & MAP_SHARED ? ENTRY_SHARED : 0) |
+                            (r->flags & MAP_HUGETLB ? ENTRY_HUGE : 0)),
         .pid = r->pid,
         .tid = r->tid,
         .values = {r->start, r->start + r->length, r->offset, r->inode, r->generation << 32 | device},
@@ -93,7 +119,7 @@ static bool parse_report(const struct perf_event_header *record, struct map_even
         uint16_t kind, flags;
         uint64_t values[5];
     } *r = (const void *)record;
-    if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_CALLING) return false;
+    if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_ATTACHING) return false;
     event->entry = (struct entry){.kind = r->kind, .flags = r->flags, .pid = r->start.pid, .tid = r->start.tid};
     memcpy(event->entry.values, r->values, sizeof r->values);
     return true;

@@ -16,7 +16,7 @@ static inline uint64_t trailer_event_id(const struct perf_event_header *record) 
 }
 
 // Fills all but `cpu` and `event`. `period` is 0 if the record has its own.
-bool parse_sample(const struct perf_event_header *record, uint64_t period, bool call_chain, struct pm_sample *sample);
+bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample);
 
 struct map_event {
     struct entry entry;  // kind 0 if the record is of no interest

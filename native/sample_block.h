@@ -1,18 +1,22 @@
 // The layout of a block of samples, and its writer.
 //
-// Three tables (contexts, ips, callers), then the columns: a varint for each sample. Times and
-// periods are stored as their differences from what the context's earlier samples predict.
+// Three tables (contexts, ips, callers), then the columns: a varint for each sample or, in the last
+// five, for each data sample. Times, periods, addresses and frames are stored as their differences
+// from what the context's earlier samples predict.
 #pragma once
 
 #include "block.h"
 #include "intern.h"
 
 enum { CONTEXTS, IPS, CALLERS, TABLE_COUNT };
-enum { CONTEXT_COLUMN, IP_COLUMN, CALLERS_COLUMN, TIME_COLUMN, PERIOD_COLUMN, COLUMN_COUNT };
+enum { CONTEXT_COLUMN, IP_COLUMN, CALLERS_COLUMN, TIME_COLUMN, PERIOD_COLUMN,
+       ADDRESS_COLUMN, FRAME_COLUMN, PAGE_BITS_COLUMN, LATENCY_COLUMN, SOURCE_COLUMN, COLUMN_COUNT };
+enum { FRAME_BITS = 12 };  // a physical address has the same low bits as the virtual one
 
 struct context {
     uint32_t pid, tid, cpu;
-    uint16_t event, reserved;
+    uint16_t event;
+    uint8_t is_data, is_major;
 };
 
 // An ip's table entry is these nine bytes: addresses alone cannot tell a 32-bit kernel from its users.
@@ -22,8 +26,10 @@ struct __attribute__((packed)) place {
 };
 
 struct prediction {
-    uint64_t time_ns, step_ns, period;
+    uint64_t time_ns, step_ns, period, address, frame;
 };
+
+static inline int columns_of(const struct context *context) { return context->is_data ? COLUMN_COUNT : ADDRESS_COLUMN; }
 
 static inline uint64_t zigzag(uint64_t difference) { return (difference << 1) ^ -(difference >> 63); }
 static inline uint64_t unzigzag(uint64_t code) { return (code >> 1) ^ -(code & 1); }
@@ -34,7 +40,8 @@ static inline uint64_t predicted_time(const struct prediction *p, uint64_t previ
 }
 
 static inline void predict_after(struct prediction *p, const struct pm_sample *sample) {
-    *p = (struct prediction){sample->time_ns, p->time_ns ? sample->time_ns - p->time_ns : 0, sample->period};
+    *p = (struct prediction){sample->time_ns, p->time_ns ? sample->time_ns - p->time_ns : 0, sample->period,
+                             sample->address, sample->physical >> FRAME_BITS};
 }
 
 // All zeros is an empty writer.

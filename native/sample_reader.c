@@ -94,7 +94,7 @@ void pm_samples_free(struct pm_samples *samples) {
 
 bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
     uint64_t values[COLUMN_COUNT];
-    for (int i = 0; i < COLUMN_COUNT; i++)
+    for (int i = 0; i < ADDRESS_COLUMN; i++)
         if (!take_varint(&samples->columns[i], &values[i])) return false;
     const struct table *contexts = &samples->tables[CONTEXTS], *ips = &samples->tables[IPS],
                        *callers = &samples->tables[CALLERS];
@@ -103,6 +103,8 @@ bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
         return false;
 
     const struct context *context = (const struct context *)contexts->keys + values[CONTEXT_COLUMN];
+    for (int i = ADDRESS_COLUMN; i < columns_of(context); i++)
+        if (!take_varint(&samples->columns[i], &values[i])) return false;
     const struct place *place = (const struct place *)ips->keys + values[IP_COLUMN];
     struct prediction *prediction = &samples->predictions[values[CONTEXT_COLUMN]];
     uint32_t start = stack ? callers->ends[stack - 1] : 0;
@@ -118,7 +120,26 @@ bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
         .event = context->event,
         .in_kernel = place->in_kernel != 0,
     };
+    if (context->is_data) {
+        uint64_t frame = prediction->frame + unzigzag(values[FRAME_COLUMN]);
+        sample->is_data = true;
+        sample->is_major = context->is_major != 0;
+        sample->address = prediction->address + unzigzag(values[ADDRESS_COLUMN]);
+        sample->physical = frame ? frame << FRAME_BITS | sample->address % (1 << FRAME_BITS) : 0;
+        sample->page_bits = values[PAGE_BITS_COLUMN] % 64;
+        sample->latency = values[LATENCY_COLUMN];
+        sample->data_source = values[SOURCE_COLUMN];
+    }
     predict_after(prediction, sample);
     samples->previous_ns = sample->time_ns;
     return true;
+}
+
+size_t pm_samples_touches(struct pm_samples *samples, struct pm_touch *to, size_t room) {
+    size_t count = 0;
+    for (struct pm_sample s; count < room && pm_samples_next(samples, &s);)
+        if (s.is_data)
+            to[count++] = (struct pm_touch){s.time_ns, s.address, s.physical, s.ip, s.period, s.pid, s.tid,
+                                            s.event, s.page_bits, s.in_kernel, (uint32_t)s.latency};
+    return count;
 }

@@ -5,7 +5,7 @@
 
 bool sample_writer_add(struct sample_writer *writer, const struct pm_sample *sample) {
     block_include(&writer->block, sample->time_ns);
-    struct context context = {sample->pid, sample->tid, sample->cpu, sample->event, 0};
+    struct context context = {sample->pid, sample->tid, sample->cpu, sample->event, sample->is_data, sample->is_major};
     uint32_t number = intern(&writer->tables[CONTEXTS], &context, sizeof context);
     bool is_new = number * sizeof(struct prediction) >= writer->predictions.size;
     if (is_new) buffer_add(&writer->predictions, &(struct prediction){0}, sizeof(struct prediction));
@@ -19,8 +19,13 @@ bool sample_writer_add(struct sample_writer *writer, const struct pm_sample *sam
         [CALLERS_COLUMN] = intern(&writer->tables[CALLERS], sample->callers, sample->depth * sizeof(uint64_t)),
         [TIME_COLUMN] = zigzag(sample->time_ns - predicted_time(prediction, writer->previous_ns)),
         [PERIOD_COLUMN] = zigzag(sample->period - prediction->period),
+        [ADDRESS_COLUMN] = zigzag(sample->address - prediction->address),
+        [FRAME_COLUMN] = zigzag((sample->physical >> FRAME_BITS) - prediction->frame),
+        [PAGE_BITS_COLUMN] = sample->page_bits,
+        [LATENCY_COLUMN] = sample->latency,
+        [SOURCE_COLUMN] = sample->data_source,
     };
-    for (int i = 0; i < COLUMN_COUNT; i++) buffer_add_varint(&writer->columns[i], values[i]);
+    for (int i = 0; i < columns_of(&context); i++) buffer_add_varint(&writer->columns[i], values[i]);
     predict_after(prediction, sample);
     writer->previous_ns = sample->time_ns;
     return is_new;

@@ -11,17 +11,16 @@
 struct source {
     uint64_t id, period;
     uint16_t event;
-    bool call_chain;
-    uint8_t round;
+    uint8_t fields, round;
 };
 
-int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, bool call_chain, uint8_t round) {
+int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint8_t fields, uint8_t round) {
     if (round && !sink->rounds && !(sink->rounds = calloc(TID_LIMIT, 1))) return -ENOMEM;
     if (!buffer_reserve(&sink->sources, sizeof(struct source))) return -ENOMEM;
     struct source *sources = (struct source *)sink->sources.bytes;
     size_t at = sink->sources.size / sizeof *sources;
     for (; at && sources[at - 1].id > id; at--) sources[at] = sources[at - 1];
-    sources[at] = (struct source){id, period, event, call_chain, round};
+    sources[at] = (struct source){id, period, event, fields, round};
     sink->sources.size += sizeof *sources;
     return 0;
 }
@@ -88,7 +87,7 @@ static void add_entry(struct sink *sink, struct entry entry, const void *text, s
 static void take_sample(struct sink *sink, const struct ring *ring) {
     const struct source *source = find_source(sink, sample_event_id(ring->record));
     struct pm_sample sample;
-    if (!source || !parse_sample(ring->record, source->period, source->call_chain, &sample)) {
+    if (!source || !parse_sample(ring->record, source->period, source->fields, &sample)) {
         sink->progress.malformed++;
         return;
     }
@@ -97,11 +96,16 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
         return;
     }
     if (is_duplicate(sink, sample.tid, source->round)) return;
+    // AMD's IBS samples every kind of instruction, and gives an address for those that have one.
+    if ((source->fields & PM_COST) && !sample.address) return;
     sample.cpu = ring->cpu;
     sample.event = source->event;
     notices_take_sample(&sink->notices, &sample);
+    if (sample.is_data && (source->fields & PM_PHYSICAL)) hot_pages_add(&sink->hot_pages, &sample);
+    sink->progress.waiting_data_samples += sample.is_data;
     // This is how the tracker hears of a process that runs without ever mapping anything.
-    struct entry seen = {.kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns};
+    struct entry seen = {
+        .kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns, .values = {0, sample.stack_pointer}};
     if (sample_writer_add(&sink->samples, &sample)) add_entry(sink, seen, NULL, 0);
     if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
 }
@@ -184,7 +188,11 @@ void sink_store_samples(struct sink *sink) {
     struct pm_block block = sink->samples.block;
     if (!block.count) return;
     sample_writer_finish(&sink->samples, &sink->plain);
-    if (append(sink, &sink->sample_file, &block, block.count)) sink->progress.samples += block.count;
+    if (append(sink, &sink->sample_file, &block, block.count)) {
+        sink->progress.samples += block.count;
+        sink->progress.data_samples += sink->progress.waiting_data_samples;
+    }
+    sink->progress.waiting_data_samples = 0;
 }
 
 void sink_deinit(struct sink *sink) {
@@ -194,6 +202,7 @@ void sink_deinit(struct sink *sink) {
     sample_writer_deinit(&sink->samples);
     journal_deinit(&sink->journal);
     notices_deinit(&sink->notices);
+    hot_pages_deinit(&sink->hot_pages);
     block_file_deinit(&sink->sample_file);
     block_file_deinit(&sink->journal_file);
     buffer_deinit(&sink->plain);

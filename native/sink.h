@@ -2,6 +2,7 @@
 // All zeros is a sink with no files yet.
 #pragma once
 
+#include "hot_pages.h"
 #include "journal.h"
 #include "notices.h"
 #include "ring.h"
@@ -16,6 +17,7 @@ struct sink {
     struct sample_writer samples;
     struct journal journal;
     struct notices notices;
+    struct hot_pages hot_pages;
     uint64_t journal_events;  // how many of the journal's entries are the kernel's
     struct block_file sample_file, journal_file;
     struct buffer plain;
@@ -25,7 +27,7 @@ struct sink {
     bool stored;         // a file has grown; the owner resets this
 };
 
-int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, bool call_chain, uint8_t round);
+int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint8_t fields, uint8_t round);
 void sink_forget_sources(struct sink *sink);
 int sink_watch_births(struct sink *sink, bool on);
 uint8_t sink_take_births(struct sink *sink, uint32_t tid);

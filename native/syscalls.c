@@ -1,5 +1,6 @@
-// The system calls that libc does not wrap. Numbers and layouts come from the target's headers.
+// The system calls that Python does not wrap. Numbers and layouts come from the target's headers.
 #include <errno.h>
+#include <fcntl.h>
 #include <grp.h>
 #include <linux/bpf.h>
 #include <linux/capability.h>
@@ -16,6 +17,12 @@
 #include "perfmapd.h"
 
 #define FORMAT_LOST (1u << 4)  // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
+#define SAMPLE_DATA_PAGE_SIZE (1u << 22)  // likewise, before 5.11
+#if defined(__aarch64__)
+#define STACK_POINTER 31  // PERF_REG_ARM64_SP
+#else
+#define STACK_POINTER 7  // PERF_REG_X86_SP
+#endif
 
 static int checked(long result) { return result < 0 ? -errno : (int)result; }
 
@@ -30,14 +37,21 @@ static void set_sampling(struct perf_event_attr *attr, const struct pm_event *ev
     attr->sample_period = event->frequency ? event->frequency : event->period;
     // Asked for its period, a software event ignores a fixed one and samples every occurrence.
     if (event->frequency) attr->sample_type |= PERF_SAMPLE_PERIOD;
-    if (event->call_chain) attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
+    if (event->fields & PM_CALL_CHAIN) attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
+    if (event->fields & PM_DATA) {
+        attr->sample_type |= PERF_SAMPLE_ADDR | PERF_SAMPLE_REGS_USER;
+        attr->sample_regs_user = 1ull << STACK_POINTER;
+    }
+    if (event->fields & PM_PHYSICAL) attr->sample_type |= PERF_SAMPLE_PHYS_ADDR;
+    if (event->fields & PM_PAGE_SIZE) attr->sample_type |= SAMPLE_DATA_PAGE_SIZE;
+    if (event->fields & PM_COST) attr->sample_type |= PERF_SAMPLE_WEIGHT | PERF_SAMPLE_DATA_SRC;
     // Newer kernels refuse an ordinary user any stack unless it leaves the kernel's part out.
     attr->exclude_callchain_kernel = event->exclude_kernel;
     // Some hardware PMUs refuse this flag. The drain skips their idle samples, which have pid 0.
     attr->exclude_idle = event->type == PERF_TYPE_SOFTWARE;
 }
 
-int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup) {
+int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, int leader_fd) {
     struct perf_event_attr attr = {
         .size = sizeof attr,
         .type = PERF_TYPE_SOFTWARE,
@@ -75,7 +89,7 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup) {
         break;
     }
     unsigned long flags = PERF_FLAG_FD_CLOEXEC | (cgroup ? PERF_FLAG_PID_CGROUP : 0);
-    return checked(syscall(SYS_perf_event_open, &attr, pid, cpu, -1, flags));
+    return checked(syscall(SYS_perf_event_open, &attr, pid, cpu, leader_fd, flags));
 }
 
 int pm_event_redirect(int fd, int ring_fd) { return checked(ioctl(fd, PERF_EVENT_IOC_SET_OUTPUT, ring_fd)); }
@@ -100,6 +114,17 @@ int pm_bpf_set(int map_fd, uint32_t key, uint32_t value) { return map_call(BPF_M
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) { return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, key, value); }
 
 int pm_compare_spaces(int pid, int other_pid) { return checked(syscall(SYS_kcmp, pid, other_pid, KCMP_VM, 0, 0)); }
+
+int pm_file_handle(const char *path, uint32_t *words) {
+    union {
+        struct file_handle handle;
+        char room[sizeof(struct file_handle) + PM_HANDLE_WORDS * sizeof *words];
+    } found = {.handle.handle_bytes = PM_HANDLE_WORDS * sizeof *words};
+    int mount;
+    if (name_to_handle_at(AT_FDCWD, path, &found.handle, &mount, AT_SYMLINK_FOLLOW)) return -errno;
+    memcpy(words, found.handle.f_handle, found.handle.handle_bytes);
+    return (int)(found.handle.handle_bytes / sizeof *words);
+}
 
 static uint64_t counter(void) {
 #if defined(__x86_64__)

@@ -17,18 +17,18 @@ struct total {
 struct pm_tally {
     const struct pm_cut *cuts;
     size_t cut_count;
-    bool by_stack;
+    bool by_stack, with_data;
     uint64_t since_ns, until_ns;
     struct intern keys, callers;
     struct buffer totals;  // one for each key
 };
 
-struct pm_tally *pm_tally_new(const struct pm_cut *cuts, size_t count, bool by_stack, uint64_t since_ns,
-                              uint64_t until_ns) {
+struct pm_tally *pm_tally_new(const struct pm_cut *cuts, size_t count, bool by_stack, bool with_data,
+                              uint64_t since_ns, uint64_t until_ns) {
     struct pm_tally *tally = malloc(sizeof *tally);
     if (tally)
-        *tally = (struct pm_tally){
-            .cuts = cuts, .cut_count = count, .by_stack = by_stack, .since_ns = since_ns, .until_ns = until_ns};
+        *tally = (struct pm_tally){.cuts = cuts, .cut_count = count, .by_stack = by_stack, .with_data = with_data,
+                                   .since_ns = since_ns, .until_ns = until_ns};
     return tally;
 }
 
@@ -56,6 +56,7 @@ int pm_tally_add(struct pm_tally *tally, struct pm_samples *samples) {
     bool common_cuts = tally->cut_count && !tally->cuts[0].pid;
     for (struct pm_sample sample; pm_samples_next(samples, &sample);) {
         if (sample.time_ns < tally->since_ns || sample.time_ns > tally->until_ns) continue;
+        if (sample.is_data && !tally->with_data) continue;
         struct key key = {.pid = sample.pid, .tid = sample.tid, .event = sample.event};
         key.epoch = cuts_before(tally, sample.pid, sample.time_ns);
         if (common_cuts) key.epoch += cuts_before(tally, 0, sample.time_ns);

@@ -22,6 +22,7 @@ from harness import (
     require_root,
     wait_until,
 )
+from touching import Toucher
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -105,6 +106,25 @@ def record(tmp_path):
 @pytest.fixture
 def puppet(build, spawn):
     return Puppet(spawn(build("puppet.c"), **PIPES))
+
+
+@pytest.fixture
+def toucher(build, spawn):
+    require_root()
+    return lambda: Toucher(spawn(build("toucher.c", "-rdynamic"), **PIPES))
+
+
+@pytest.fixture
+def data_run(record, build):
+    """Starts a recorder with --data, and a toucher as its command."""
+    require_root()
+
+    def data_run(*arguments, flags=(), **options):
+        program = build("toucher.c", "-rdynamic", *flags)
+        run = record("--data", *arguments, "--", program, **PIPES, **options).begun()
+        return run, Toucher(run.process)
+
+    return data_run
 
 
 @pytest.fixture

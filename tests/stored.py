@@ -1,20 +1,25 @@
 """Events go through the tracker into a real index, and are read back as a question would."""
 
+from types import SimpleNamespace
+
 from perfmapd.maps import events as e
 from perfmapd.maps.changes import Kind
 from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import Backing, Mapping
 from perfmapd.maps.tracker import Tracker
+from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant
+from perfmapd.query.naming import Namer
 from perfmapd.query.past import Past
 from perfmapd.query.processes import Processes
+from perfmapd.query.regions import Regions
 from perfmapd.store import layout
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Setup, Summary, Totals
 
 PAGE, MS = 4096, 1_000_000
-LIB, OTHER = Backing(8, 1, b"/lib"), Backing(8, 2, b"/other")
+LIB, OTHER = Backing(8 << 20, 1, b"/lib"), Backing(8 << 20, 2, b"/other")
 SETUP = Setup(
     "host", "boot", "x86_64", "6.1", "", None, [], 99, None, "fp", True, "bcc", "lock", ""
 )
@@ -55,13 +60,24 @@ class Stored:
 
     def feed(self, *events):
         self.tracker.apply(events)
-        self._index.commit(self.tracker.take_facts(), [], Summary(SETUP, 1, 0, 0, 0, 0, Totals()))
+        self._index.commit(
+            self.tracker.take_facts(), [], Summary(SETUP, 1, 0, 0, 2**62, 0, Totals())
+        )
         self.segment = Segment(self._segment, [])
 
     def instant(self, pid, time):
         process = Processes(self.segment).at(pid, time)
         timeline = process.timeline(process.tenancy_at(time), False, time, time)
         return Instant(self.segment, process, timeline, time)
+
+    def regions(self):
+        context = Context(SimpleNamespace(directory=self._folder, listings=lambda _: None), None)
+        return Regions(context, self.segment, Namer(context, self.segment)), Processes(self.segment)
+
+    def object_at(self, pid, page, time):
+        regions, processes = self.regions()
+        region = regions.at(processes, pid, time, page * PAGE)
+        return region and region.object
 
     def timeline(self, pid, time):
         return self.instant(pid, time).timeline

@@ -19,8 +19,7 @@ class Client:
     """A connection to a recorder's socket, for one thread.
 
     Rows are the dictionaries that `perfmapctl --json` prints, and times are its TIMEs. The filters
-    of `ps`, `samples` and `report` are `pids`, `comm`, `cgroup`, `event`, `since` and `until`.
-    Every failure raises `Client.Error`.
+    are `pids`, `comm`, `cgroup`, `event`, `since` and `until`. Every failure raises `Client.Error`.
     """
 
     Error = PerfmapdError
@@ -87,6 +86,21 @@ class Client:
 
     def report(self, **filters: Any) -> list[Row]:
         return list(self._rows("Report", filters))
+
+    def objects(self, **filters: Any) -> list[Row]:
+        """`report --by object`."""
+        return list(self._rows("Objects", filters))
+
+    def shared(
+        self, *, by: str = "page", top: int = 20, object_id: str | None = None, **filters: Any
+    ) -> list[Row]:
+        return list(self._rows("Shared", filters | {"by": by, "top": top, "object_id": object_id}))
+
+    def pages(
+        self, *, physical: int | str | None = None, object_id: str | None = None, **filters: Any
+    ) -> Iterator[Row]:
+        spelt = hex(physical) if isinstance(physical, int) else physical
+        return self._rows("Pages", filters | {"physical": spelt, "object_id": object_id})
 
     def _rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
         self.notes = notes = []

@@ -29,6 +29,8 @@ class Config:
     freq: int | None = 99
     period: int | None = None
     call_graph: str = "fp"
+    data: bool = False
+    data_period: int = 1
     unmap_source: str = "auto"
     duration: int | None = None  # nanoseconds
     ring_size: int | None = None
@@ -89,6 +91,12 @@ def _ring_size(text: str) -> int | None:
     return size
 
 
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError("write true or false")
+    return text.lower() == "true"
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
@@ -100,7 +108,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 class Option(NamedTuple):
     key: str
-    metavar: str
+    metavar: str | None  # None: the flag takes no value
     parse: Callable[[str], Any]
     help: str
     repeats: bool = False
@@ -119,6 +127,8 @@ OPTIONS = [
     Option("freq", "HZ", _count, "samples a second (default 99)"),
     Option("period", "N", _count, "sample every Nth event instead"),
     Option("call_graph", "fp|none", _one_of("fp", "none"), "how stacks are taken (default fp)"),
+    Option("data", None, _switch, "also sample data addresses and physical pages"),
+    Option("data_period", "N", _count, "sample every Nth page fault (default 1); implies --data"),
     Option(
         "unmap_source",
         "auto|bcc|procfs",
@@ -154,7 +164,7 @@ def _parse_all(given: dict[str, Any], name_of: Callable[[Option], str]) -> dict[
             continue
         items = value if option.repeats and isinstance(value, list) else [value]
         try:
-            if any(type(item) not in (str, int, float) for item in items):
+            if option.metavar and any(type(item) not in (str, int, float) for item in items):
                 raise ValueError(f"write one {option.metavar}, as a string or a number")
             results = [option.parse(str(item)) for item in items]
         except ValueError as error:
@@ -222,6 +232,8 @@ def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config
         for key, services in (("state_dir", locations.STATE_DIR), ("socket", locations.SOCKET)):
             if file is None or settings.get(key) == services:
                 settings.pop(key, None)
+    if "data_period" in chosen:
+        chosen.setdefault("data", True)
     if "freq" in chosen:
         settings.pop("period", None)
     settings |= chosen

@@ -6,11 +6,11 @@
 #include "tasks.h"
 
 // KNOWN calls never take memory away. OTHER is all the rest, and page faults.
-enum { OTHER, MUNMAP, MREMAP, BRK, SHMDT, MMAP, MADVISE, CLONE, IO_DESTROY, KNOWN };
+enum { OTHER, MUNMAP, MREMAP, BRK, SHMDT, MMAP, MADVISE, CLONE, IO_DESTROY, SHMAT, KNOWN };
 
 // What is reported. The same values as PM_UNMAPPED and those after it in perfmapd.h.
 // docs/format.md explains them.
-enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING };
+enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING, ATTACHING };
 
 // A call under way, and how things stood when it began.
 struct call {
@@ -33,6 +33,7 @@ INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy) {
     case 192: return MMAP;
     case 2: case 120: case CLONE3: return CLONE;
     }
+    if (number == shmdt - 1) return SHMAT;
     return number == shmdt ? SHMDT : number == madvise ? MADVISE : number == io_destroy ? IO_DESTROY : OTHER;
 }
 
@@ -48,6 +49,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
         u32 a[5] = {half(regs + AT_pt_regs_bx), r.cx, r.dx, r.si, r.di};
         u32 name = compat_name(number, 398, 219, 246);
         if (number == 117 && (a[0] & 0xffff) == 22) name = SHMDT, a[0] = a[4];  // ipc(SHMDT, 0, 0, 0, address)
+        if (number == 117 && (a[0] & 0xffff) == 21) name = SHMAT;
         if (number == 257) name = MMAP, a[3] = MAP_FIXED;  // remap_file_pages
         if (number == 90) name = MMAP, bpf_probe_read_user(a, sizeof a, (void *)(u64)a[0]);  // the old mmap
         for (int i = 0; i < 5; i++) args[i] = a[i];
@@ -61,6 +63,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
     case 10: return KNOWN;  // mprotect
     case 25: return MREMAP;
     case 12: return BRK;
+    case 30: return SHMAT;
     case 67: return SHMDT;
     case 28: return MADVISE;
     case 207: return IO_DESTROY;
@@ -86,6 +89,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
     case 226: return KNOWN;  // mprotect
     case 216: return MREMAP;
     case 214: return BRK;
+    case 196: return SHMAT;
     case 197: return SHMDT;
     case 233: return MADVISE;
     case 1: return IO_DESTROY;

@@ -22,7 +22,8 @@ HERE = Path(__file__).resolve().parent
 INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 STRUCTURES = (
     "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
-    "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block"
+    "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
+    "nsproxy ipc_namespace"
 )
 LOCK_HOOKS = {
     "released": "mmap_lock_released",

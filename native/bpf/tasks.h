@@ -26,6 +26,14 @@ INLINE u64 mm_of(u64 task) { return word(task + AT_task_struct_mm); }
 // The sum of the sizes of all its mappings.
 INLINE u64 total_of(u64 mm) { return word(mm + AT_mm_struct_total_vm) * PAGE_BYTES; }
 
+INLINE u32 ipc_namespace(u64 task) {
+#ifdef AT_ipc_namespace_ns
+    return half(word(word(task + AT_task_struct_nsproxy) + AT_nsproxy_ipc_ns) + AT_ipc_namespace_ns + AT_ns_common_inum);
+#else
+    return 0;
+#endif
+}
+
 // The task's process id as the recorder sees it, or 0 for a task outside its namespace.
 INLINE u32 process_id(u64 task) {
 #ifdef PID_NAMESPACE

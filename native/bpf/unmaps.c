@@ -73,6 +73,11 @@ static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
     u64 mm = call.mm = mm_of(task);
     if ((UNDER_LOCK && mm != locked_mm) || !is_wanted(task)) return;
 
+    if (name == SHMAT) {  // a segment's id means nothing without its namespace
+        SEND(ATTACHING, 0, ipc_namespace(task));
+        if (!UNDER_LOCK) return;
+        name = call.name = OTHER;
+    }
     u16 kind = 0, flags = 0;
     u64 values[5] = {args[0], page_up(args[0] + args[1])};
     if (name == CLONE) {

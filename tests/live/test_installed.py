@@ -74,6 +74,17 @@ def test_an_ordinary_user_attaches_to_their_own_process(as_user, build):
     assert " sixty\n" in done.stderr
 
 
+def test_an_ordinary_user_gets_objects_with_no_physical_addresses(as_user, build):
+    done = as_user("perfmapd", "--data", "--", build("faults.c"), 2, 0.1, 10_000)
+    assert "physical addresses are not recorded" in done.stderr
+    hottest = rows_of(as_user("perfmapctl", "shared", "--json").stdout)[0]
+    assert (hottest["kind"], len(hottest["touched_by"])) == ("anon", 2)
+    done = as_user("perfmapctl", "pages", "--json")
+    assert {row["physical"] for row in rows_of(done.stdout)} == {None}
+    assert "not recorded" in done.stderr
+    assert_refused(as_user("perfmapctl", "pages", "--physical", "1000"), 1, "not recorded", "sudo")
+
+
 def test_an_ordinary_user_is_refused_what_is_not_theirs(as_user, puppet):
     assert_refused(as_user("perfmapd", "--pid", puppet.pid), 1, "belongs to user root", "sudo")
     assert_refused(

@@ -93,7 +93,9 @@ def test_the_interface_describes_exactly_the_fields_that_are_sent(run, puppet):
     assert list(members["Status"].out_type.fields) == list(run.status())
     kinds = ("Process", "Mapping", "Resolution", "Change", "Sample", "Function")
     for kind, question in zip(kinds, questions(puppet), strict=True):
-        assert set(members[kind].type.fields) == set(run.ask(*question)[0])
+        fields = list(members[kind].type.fields)
+        of_data = fields[fields.index("stack") + 1 :] if kind == "Sample" else []
+        assert set(fields) == {*run.ask(*question)[0], *of_data}
 
 
 def test_the_python_client(run, puppet):

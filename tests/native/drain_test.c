@@ -35,7 +35,7 @@ static void set_up(void) {
         assert(!ftruncate(fd, (off_t)size) && !pm_drain_add_ring(drain, fd, RING_SIZE, i, i != MAP_RING));
         rings[i] = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     }
-    assert(!pm_drain_add_event(drain, 7, 0, 0, true, 0));
+    assert(!pm_drain_add_event(drain, 7, 0, 0, PM_CALL_CHAIN, 0));
     pm_drain_flush(drain, samples_fd = memfd_create("samples", 0), journal_fd = memfd_create("journal", 0), &progress);
 }
 
@@ -135,6 +135,54 @@ static void wrapped_samples_come_out_whole_and_in_order(void) {
     expect_samples(200000);
 }
 
+#define DATA_FIELDS (PM_CALL_CHAIN | PM_DATA | PM_PHYSICAL | PM_PAGE_SIZE | PM_COST)
+
+static struct pm_sample data_sample(uint64_t time) {
+    uint64_t address = time % 5 ? 0x7f0000000000 + time * 0x9e37 % 0x10000000 : 0x1008;
+    return (struct pm_sample){
+        .address = address, .physical = time % 7 ? (time * 77 + 1) << 12 | address % 4096 : 0, .latency = time % 300,
+        .data_source = time << 20, .page_bits = time % 3 ? 12 : 21};
+}
+
+static bool publish_data_sample(uint64_t time) {
+    struct pm_sample s = data_sample(time);
+    uint64_t words[16] = {0, 9, 0x400000, 4 | 4ull << 32, time, s.address, 1, 0x400000}, *at = words + 8;
+    if ((*at++ = time % 2)) *at++ = 0x7ffc0000;  // the registers, if it has any
+    *at++ = s.latency, *at++ = s.data_source, *at++ = s.physical, *at++ = 1ull << s.page_bits;
+    return publish(0, PERF_RECORD_SAMPLE, PERF_RECORD_MISC_USER, words, (size_t)(at - words));
+}
+
+static void data_samples_come_out_whole_among_the_others(void) {
+    assert(!pm_drain_add_event(drain, 9, 1, 5, DATA_FIELDS, 0));
+    for (uint64_t time = 1; time <= 90000; time++)
+        while (!(time % 11 ? publish_data_sample(time) : publish_sample(1, 7, time))) flush();
+    flush();
+    struct buffer plain = {0};
+    uint64_t time = 0, touched = 0;
+    for (off_t offset = 0; next_block(samples_fd, &offset, &plain);) {
+        struct pm_samples *samples = pm_samples_open(plain.bytes, plain.size), *again = pm_samples_open(plain.bytes, plain.size);
+        for (struct pm_sample s; pm_samples_next(samples, &s);) {
+            assert(s.time_ns == ++time && s.is_data == (time % 11 != 0));
+            if (!s.is_data) continue;
+            struct pm_sample sent = data_sample(time);
+            struct pm_touch touch;
+            assert(s.address == sent.address && s.physical == sent.physical && s.page_bits == sent.page_bits);
+            assert(s.latency == sent.latency && s.data_source == sent.data_source && s.period == 5);
+            touched += pm_samples_touches(again, &touch, 1);
+            assert(touch.time_ns == time && touch.address == s.address && touch.physical == s.physical);
+        }
+        pm_samples_free(samples), pm_samples_free(again);
+    }
+    assert(time == 90000 && touched == progress.data_samples && touched == time - time / 11);
+    buffer_deinit(&plain);
+
+    // One page in a flood of others has had a fifth of the samples.
+    static struct pm_hot_page pages[PM_HOT_PAGES];
+    size_t count = pm_drain_hot_pages(drain, pages), hot = 0;
+    for (size_t i = 0; i < count; i++) hot += pages[i].address == 0x1000 && pages[i].count > 16000;
+    assert(count == PM_HOT_PAGES && hot == 1);
+}
+
 static void *run_drain(void *unused) { return pm_drain_run(drain), unused; }
 
 static void a_running_drain_keeps_up_with_a_writer(void) {
@@ -198,7 +246,7 @@ static void a_failed_write_is_counted(void) {
 }
 
 static void a_thread_with_two_sets_of_events_is_sampled_once(void) {
-    assert(!pm_drain_add_event(drain, 8, 0, 0, true, 1));
+    assert(!pm_drain_add_event(drain, 8, 0, 0, PM_CALL_CHAIN, 1));
     for (uint64_t time = 1; time <= 100; time++) {
         assert(publish_sample(0, 8, time));
         assert(publish_sample(0, 7, time));
@@ -229,11 +277,12 @@ static void births_are_told_once_and_only_while_watched(void) {
 static void garbage_in_a_ring_harms_nothing(void) {
     static const uint32_t types[] = {PERF_RECORD_SAMPLE, PERF_RECORD_MMAP2, PERF_RECORD_COMM, PERF_RECORD_FORK,
                                      PERF_RECORD_EXIT, PERF_RECORD_LOST, PERF_RECORD_LOST_SAMPLES, 77};
+    assert(!pm_drain_add_event(drain, 8, 1, 0, DATA_FIELDS, 0));
     for (int turn = 0; turn < 200000; turn++) {
         uint64_t words[40];
         size_t count = 1 + random_word() % 40;
         for (size_t i = 0; i < count; i++) words[i] = random_word() >> (random_word() % 3 ? 59 : 0);
-        if (count > 4) words[1] = 7, words[4] %= 1000;  // a known event, and a time that has come
+        if (count > 4) words[1] = 7 + turn % 2, words[4] %= 1000;  // a known event, and a time that has come
         if (count > 2) words[count - 2] %= 1000;
         int ring = (int)(random_word() % RINGS);
         if (!publish(ring, types[random_word() % 8], (uint16_t)random_word(), words, count) || turn % 50 == 0) flush();
@@ -244,7 +293,8 @@ static void garbage_in_a_ring_harms_nothing(void) {
 }
 
 static void a_damaged_block_of_samples_harms_nothing(void) {
-    for (uint64_t time = 1; time <= 60; time++) assert(publish_sample(0, 7, time));
+    assert(!pm_drain_add_event(drain, 9, 1, 5, DATA_FIELDS, 0));
+    for (uint64_t time = 1; time <= 60; time++) assert(time % 2 ? publish_sample(0, 7, time) : publish_data_sample(time));
     flush();
     struct buffer plain = {0};
     assert(next_block(samples_fd, &(off_t){0}, &plain));
@@ -254,7 +304,7 @@ static void a_damaged_block_of_samples_harms_nothing(void) {
         uint8_t *copy = memcpy(malloc(size + 1), plain.bytes, size);
         for (int i = 0; i < 3 && size; i++) copy[random_word() % size] = (uint8_t)random_word();
         struct pm_samples *samples = pm_samples_open(copy, size);
-        struct pm_tally *tally = pm_tally_new(&(struct pm_cut){2, 30}, 1, true, 0, UINT64_MAX);
+        struct pm_tally *tally = pm_tally_new(&(struct pm_cut){2, 30}, 1, true, true, 0, UINT64_MAX);
         if (samples) assert(!pm_tally_add(tally, samples));
         struct pm_group group;
         for (size_t i = 0; pm_tally_group(tally, i, &group); i++) assert(group.count);
@@ -275,6 +325,7 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {
         CASE(wrapped_samples_come_out_whole_and_in_order),
+        CASE(data_samples_come_out_whole_among_the_others),
         CASE(a_running_drain_keeps_up_with_a_writer),
         CASE(a_record_from_the_future_waits),
         CASE(wrapped_mappings_keep_their_paths),

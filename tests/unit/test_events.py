@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from perfmapd.config import Config
 from perfmapd.errors import UsageError
-from perfmapd.kernel import plan, pmu, system
+from perfmapd.kernel import data_plan, plan, pmu, system, trial
 from perfmapd.kernel.pmu import CACHE, HARDWARE, RAW, SOFTWARE, Counter, parse_event
 
 BIG, LITTLE = frozenset({0, 1}), frozenset({2, 3})
@@ -54,22 +54,51 @@ def test_a_hybrid_cpu_counts_on_each_pmu(hybrid):
     assert [counter.type for counter in parse_event("r3c", hybrid).counters] == [10, 4]
 
 
+def refuse(monkeypatch, refusal):
+    for module in (plan, data_plan, trial):
+        monkeypatch.setattr(module, "refusal", refusal)
+
+
+def test_loads_are_sampled_as_precisely_as_allowed_on_the_cores_that_can(hybrid, monkeypatch):
+    monkeypatch.setattr(pmu, "SYSFS", hybrid)
+    monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2, 3])
+    refuse(monkeypatch, lambda attributes, *_: int(attributes.precise > 2))
+    made = plan.make_plan(Config(data=True))
+    name, loads, cpus, leader = made.sources[-1]
+    assert (name, cpus, leader, loads.precise) == ("mem-loads", [0, 1], None, 2)
+    assert (loads.type, loads.config, loads.frequency) == (4, (0x1CD, 30, 0), 99)
+    assert "Intel PEBS" in made.data.method
+
+
+def test_ibs_is_taken_though_it_cannot_leave_the_kernel_out(tmp_path, monkeypatch):
+    (tmp_path / "ibs_op").mkdir()
+    (tmp_path / "ibs_op/type").write_text("11")
+    monkeypatch.setattr(pmu, "SYSFS", tmp_path)
+    monkeypatch.setattr(system, "kernel_version", lambda: (6, 1))
+    refuse(monkeypatch, lambda a, *_: int(a.type == 11 and (a.exclude_kernel or a.exclude_guest)))
+    config = Config(data=True, freq=None, period=100_001)
+    name, operations, *_ = plan.make_plan(config).sources[-1]
+    assert (name, operations.type, operations.period) == ("mem-ops", 11, 100_016)
+    monkeypatch.setattr(system, "kernel_version", lambda: (5, 15))
+    assert "page faults alone" in plan.make_plan(config).data.method
+
+
 def test_a_hybrid_cpu_is_sampled_as_one_event_on_the_right_cores(hybrid, monkeypatch):
     monkeypatch.setattr(pmu, "parse_event", lambda name: parse_event(name, hybrid))
     monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2])
-    monkeypatch.setattr(plan, "refusal", lambda *_: 0)
+    refuse(monkeypatch, lambda *_: 0)
     made = plan.make_plan(Config())
     assert made.names == ["cycles"]
     assert [(s.event, s.attributes.config[0] >> 32, s.cpus) for s in made.sources] == [
-        (0, 10, [2]),
-        (0, 4, [0, 1]),
+        ("cycles", 10, [2]),
+        ("cycles", 4, [0, 1]),
     ]
 
 
 def test_cores_that_cannot_sample_the_event_are_named(hybrid, monkeypatch):
     monkeypatch.setattr(pmu, "parse_event", lambda name: parse_event(name, hybrid))
     monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2, 3])
-    monkeypatch.setattr(plan, "refusal", lambda attributes, pid, cpu: int(cpu in LITTLE))
+    refuse(monkeypatch, lambda attributes, pid, cpu, *_: int(cpu in LITTLE))
     assert plan.make_plan(Config()).notices == ["CPUs 2, 3 cannot sample cycles"]
 
 

@@ -14,7 +14,7 @@ from perfmapd.query.past import Past
 from stored import LIB, MS, PAGE, Stored, launch
 
 ROOM = 40  # pages
-SEGMENT = Backing(1, 0, b"/SYSV00000000 (deleted)")
+SEGMENT = Backing(1, 0, b"/SYSV00000000 (deleted)", stamp=9)
 
 
 class Page(NamedTuple):
@@ -24,6 +24,7 @@ class Page(NamedTuple):
     memory: object  # one for each piece of memory that was ever made
     place: int  # in that memory
     is_withheld: bool = False
+    was_writable: bool = False
 
 
 class Kernel:
@@ -86,7 +87,7 @@ class Kernel:
         access = self.chance.choice([3, 5])
         for number in span:
             if (page := space.get(number)) and page.perms & 7 != access:
-                space[number] = page._replace(perms=page.perms & SHARED | access)
+                space[number] = page._replace(perms=page.perms & SHARED | access, was_writable=True)
                 yield self._report(pid, space, number)
 
     def _extend(self, space, end, count):
@@ -163,7 +164,7 @@ def assert_agrees(stored, time, pid, space, origins):
         for number in range(m.start // PAGE, m.end // PAGE):
             assert number not in shown
             index = (m.offset - m.start) // PAGE + number if m.backing.device else 0
-            shown[number] = (m.perms, m.backing, index)
+            shown[number] = (m.perms, m.backing._replace(was_writable=False), index)
     assert shown == {number: page[:3] for number, page in space.items()}
     assert instant.is_exact
     past = Past(instant)
@@ -175,13 +176,34 @@ def assert_agrees(stored, time, pid, space, origins):
     assert len({origins[pair] for pair in pairs}) == len(pairs)
 
 
+def assert_objects_agree(stored, moments):
+    """As a stream of data samples would ask, with now and then one that is out of order."""
+    regions, processes = stored.regions()
+    for time, pid, space in moments:
+        instant, numbers = stored.instant(pid, time), sorted(space)
+        traced = regions.of_instant(instant, Past(instant), [n * PAGE for n in numbers])
+        for number, slow in zip(numbers, traced, strict=True):
+            quick, page = regions.at(processes, pid, time, number * PAGE), space[number]
+            assert quick[4:9] == slow[4:9]
+            if page.backing.device:
+                assert number * PAGE - quick.base == page.index * PAGE
+            if page.perms & SHARED or page.perms == 3 or page.was_writable:
+                assert quick.is_shared == bool(page.perms & SHARED)
+        assert not any(
+            regions.at(processes, pid, time, n * PAGE) for n in {*range(ROOM)} - {*space}
+        )
+        regions.forget_ended(time)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_every_moment_reads_back_page_by_page_from_its_own_segment_alone(seed, tmp_path):
     chance = random.Random(seed)
     kernel, stored, origins, moments = Kernel(chance), Stored(tmp_path), {}, []
+    lateness = [0] * 9 + [5 * MS]
 
     def check():
         stored.feed()
+        assert_objects_agree(stored, sorted(moments, key=lambda m: m[0] + chance.choice(lateness)))
         while moments:
             assert_agrees(stored, *moments.pop(), origins)
 

@@ -97,7 +97,7 @@ def journal_block(text, kind=8):
 @given(paths, st.text(max_size=15))
 def test_a_snapshot_passes_through_the_journal_unchanged(path, comm):
     maps = b"1000-2000 r-xp 00000000 08:01 5 " + path + b"\n"
-    (snapshot,) = decode_events(journal_block(snapshot_note(4, maps, {4: comm}, 5, 6, None)))
+    (snapshot,) = decode_events(journal_block(snapshot_note(4, maps, {4: comm}, 5, 6, None, {})))
     assert snapshot == (99, 4, parse_maps(maps, 99), {4: comm}, 5, 6, None)
 
 

@@ -21,6 +21,12 @@ def pids(text: str) -> list[int]:
     return [pid(part) for part in text.split(",")]
 
 
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def _time(text: str) -> str:
     parse_time(text)
     return text
@@ -42,6 +48,10 @@ def add_filters(parser: ArgumentParser) -> None:
     add("--cgroup", type=_cgroup, metavar="PATH", help="only this cgroup and those below it")
     add("--event", metavar="NAME", help="only this event")
     add_window(add)
+
+
+def add_object(parser: ArgumentParser) -> None:
+    parser.add_argument("--object", metavar="ID", help="only the object with this object_id")
 
 
 def add_lines(parser: ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """Answers from a recording's directory, with no daemon."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from perfmapd.symbols.elf import ElfNamer
 
 class DirectorySource:
     def __init__(self, directory: Path, vault: VaultWriter | None = None) -> None:
-        self._context = Context(Recording(directory), ElfNamer(), vault=vault)
+        self._context = Context(
+            Recording(directory), ElfNamer(), vault=vault, is_root=os.geteuid() == 0
+        )
 
     def status(self) -> Row:
         with reporting_damage():

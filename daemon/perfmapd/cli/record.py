@@ -1,7 +1,7 @@
 """perfmapd."""
 
 import sys
-from argparse import REMAINDER, ArgumentParser
+from argparse import REMAINDER, ArgumentParser, BooleanOptionalAction
 from collections.abc import MutableMapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -38,6 +38,9 @@ def _parser() -> ArgumentParser:
     )
     parser.add_version()
     for option in configuration.OPTIONS:
+        if not option.metavar:
+            parser.add_argument(option.flag, action=BooleanOptionalAction, help=option.help)
+            continue
         action = "append" if option.repeats else "store"
         parser.add_argument(option.flag, metavar=option.metavar, action=action, help=option.help)
     parser.add_argument(

@@ -32,3 +32,14 @@ def table(columns: list[Column], rows: Iterable[Row]) -> Iterator[str]:
     for line in chain(first, body):
         parts = zip(line, widths, columns, strict=True)
         yield "  ".join(t.rjust(w) if c.is_number else t.ljust(w) for t, w, c in parts).rstrip()
+
+
+def spell_size(size: int | None) -> str | None:
+    if size is None:
+        return None
+    unit = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**unit:.4g}{'BKMGT'[unit]}"
+
+
+def spell_pids(pids: list[int]) -> str:
+    return ",".join(map(str, pids)) if len(pids) <= 2 else f"{pids[0]} +{len(pids) - 1}"

@@ -3,20 +3,15 @@
 import errno
 import os
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import pmu, system
-from perfmapd.native.syscalls import Attributes, Role, open_event
+from perfmapd.kernel.data_plan import DataPlan, plan_data
+from perfmapd.kernel.trial import Source, first_accepted, refusal
+from perfmapd.native.syscalls import Attributes, Field, Role
 
 _SHORTEST_CLOCK_PERIOD_NS = 10_000  # the kernel silently takes this for anything less
-
-
-class Source(NamedTuple):
-    event: int  # an index into the plan's names
-    attributes: Attributes
-    cpus: list[int]
 
 
 @dataclass
@@ -24,9 +19,14 @@ class Plan:
     cpus: list[int]
     samples_kernel: bool
     counts_lost: bool  # PERF_FORMAT_LOST, from Linux 6.0
-    names: list[str] = field(default_factory=list)
+    data: DataPlan | None = None  # its sources are among these
     sources: list[Source] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # what differs from what was asked
+
+    @property
+    def names(self) -> list[str]:
+        """A sample's event is an index into this."""
+        return list(dict.fromkeys(source.event for source in self.sources))
 
     def attributes(self, role: Role) -> Attributes:
         return Attributes(
@@ -35,17 +35,6 @@ class Plan:
 
     def may_sample_cpus(self) -> bool:
         return not refusal(self.attributes(Role.RING), -1, self.cpus[0])
-
-
-def refusal(attributes: Attributes, pid: int, cpu: int) -> int:
-    """The errno with which the kernel refuses the event, or 0."""
-    try:
-        os.close(open_event(replace(attributes, disabled=True), pid, cpu))
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise
-        return error.errno or errno.EINVAL
-    return 0
 
 
 def make_plan(config: Config) -> Plan:
@@ -78,9 +67,22 @@ def make_plan(config: Config) -> Plan:
                 f"Use --event cpu-clock. {system.SEE_DOCTOR}"
             )
         if event.name not in plan.names:
-            plan.names.append(event.name)
             plan.sources += sources
+    if config.data:
+        _add_data(plan, plan_data(config, plan.attributes(Role.SAMPLES), cpus))
     return plan
+
+
+def _add_data(plan: Plan, data: DataPlan) -> None:
+    taken = plan.names
+    sources = [s._replace(event=s.event + ":data" * (s.event in taken)) for s in data.sources]
+    plan.data = data._replace(sources=sources)
+    plan.sources += sources
+    plan.notices.append(f"data addresses come from {data.method}")
+    if not data.has_physical:
+        plan.notices.append(
+            "physical addresses are not recorded. That needs root, with CAP_PERFMON"
+        )
 
 
 def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
@@ -100,12 +102,12 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
             frequency=config.freq or 0,
             period=config.period or 0,
             precise=event.modifiers.count("p"),
-            call_chain=config.call_graph == "fp",
+            fields=Field.CALL_CHAIN if config.call_graph == "fp" else 0,
             exclude_user=only_kernel,
             exclude_kernel=only_user or not plan.samples_kernel,
         )
         if cpus and (attributes := _accepted(wanted, cpus[0])):
-            sources.append(Source(len(plan.names), attributes, cpus))
+            sources.append(Source(event.name, attributes, cpus))
         else:
             refused += cpus
     if sources and refused:
@@ -118,12 +120,7 @@ def _accepted(wanted: Attributes, cpu: int) -> Attributes | None:
     if wanted.type in (pmu.HARDWARE, pmu.CACHE) and wanted.config[0] >> pmu.PMU_TYPE_SHIFT:
         # Before Linux 6.6, Arm takes no PMU type here, and picks the PMU by the CPU.
         forms.append(replace(wanted, config=(wanted.config[0] & 0xFFFFFFFF, 0, 0)))
-    for form in forms:
-        # A guest's addresses would be taken for the host's. Some PMUs cannot leave them out.
-        for attributes in (replace(form, exclude_guest=True), form):
-            if not refusal(attributes, 0, cpu):
-                return attributes
-    return None
+    return first_accepted(forms, 0, cpu)
 
 
 def _check_rate(event: pmu.Event, config: Config) -> None:

@@ -17,10 +17,13 @@ from perfmapd.native.syscalls import Attributes, Role
 _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 
 
-def _usual_sizes(cpus: int) -> dict[Role, int]:
-    """Rings are resident, so those for map events shrink as CPUs multiply."""
-    share = 1 << ((8 << 20) // cpus).bit_length() - 1
-    return {Role.SAMPLES: 512 << 10, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
+def _usual_sizes(plan: Plan) -> dict[Role, int]:
+    """Rings are resident, so those that meet bursts shrink as CPUs multiply."""
+    share = 1 << ((8 << 20) // len(plan.cpus)).bit_length() - 1
+    return {
+        Role.SAMPLES: min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10,
+        Role.MAPS: min(max(share, 256 << 10), 2 << 20),
+    }
 
 
 class Sampler:
@@ -34,7 +37,7 @@ class Sampler:
         self._events: dict[int, Role] = {}
         self._lost_by_closed: Counter[Role] = Counter()
         self._is_enabled = False
-        sizes = _usual_sizes(len(plan.cpus))
+        sizes = _usual_sizes(plan)
         if ring_size:
             sizes = dict.fromkeys(sizes, max(ring_size, system.PAGE_SIZE))
         self.rings_were_shrunk = False
@@ -89,10 +92,14 @@ class Sampler:
 
     @property
     def descriptors_per_thread(self) -> int:
-        return len(self.plan.cpus) + sum(len(source.cpus) for source in self.plan.sources)
+        return len(self.plan.cpus) + sum(
+            len(s.cpus) * (1 + bool(s.leader)) for s in self.plan.sources
+        )
 
-    def _open(self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool) -> int:
-        fd = syscalls.open_event(attributes, pid, cpu, is_cgroup)
+    def _open(
+        self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
+    ) -> int:
+        fd = syscalls.open_event(attributes, pid, cpu, is_cgroup, leader_fd)
         role = Role.SAMPLES if attributes.role is Role.SAMPLES else Role.MAPS
         with self._lock:
             self._events[fd] = role
@@ -106,14 +113,16 @@ class Sampler:
         def held(attributes: Attributes) -> Attributes:
             return replace(attributes, inherit=inherit, disabled=True, enable_on_exec=on_exec)
 
-        for event, sampling, cpus in self.plan.sources:
-            attributes = held(sampling)
+        names = self.plan.names
+        for name, sampling, cpus, leader in self.plan.sources:
+            event, attributes = names.index(name), held(sampling)
             for cpu in cpus:
-                fd = self._open(attributes, pid, cpu, is_cgroup)
+                group = [self._open(held(leader), pid, cpu, is_cgroup)] if leader else []
+                fd = self._open(attributes, pid, cpu, is_cgroup, *group)
                 id = syscalls.event_id(fd)
-                self.drain.add_event(id, event, sampling.period, sampling.call_chain, round)
-                if self._is_enabled:
-                    syscalls.enable_event(fd, True)
+                self.drain.add_event(id, event, sampling.period, sampling.fields, round)
+                for member in (fd, *group) if self._is_enabled else ():
+                    syscalls.enable_event(member, True)
         # These come last, so that a thread whose FORK is reported has inherited the others.
         for cpu in self.plan.cpus:
             fd = self._open(held(self.plan.attributes(Role.MAPS)), pid, cpu, is_cgroup)

@@ -46,6 +46,10 @@ def online_cpus() -> list[int]:
         return list(range(os.cpu_count() or 1))
 
 
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 

@@ -45,11 +45,12 @@ class Rename(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """The process was sampled. Only a notice says where."""
+    """The process was sampled. Only a notice says where, and only a data sample on which stack."""
 
     time_ns: int
     pid: int
     address: int = 0
+    stack_pointer: int = 0
 
 
 class Overflow(NamedTuple):
@@ -150,6 +151,15 @@ class Calling(NamedTuple):
     is_brk: bool = False
 
 
+class Attaching(NamedTuple):
+    """The space's next Mmap of a System V segment is of an shmat, in this IPC namespace."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    namespace: int
+
+
 class Forked(NamedTuple):
     """Follows a Fork, before the child has run."""
 
@@ -231,6 +241,16 @@ class Blind(NamedTuple):
     since_ns: int
 
 
-Note = Looking | Snapshot | Identified | Gone | Blind
-Report = Unmapped | Moved | Detached | Shrank | Expecting | Advised | Copying | Calling
+class Sighted(NamedTuple):
+    """The frames that pagemap showed behind some pages, at some moment between two times."""
+
+    time_ns: int
+    pid: int
+    since_ns: int
+    until_ns: int
+    frames: list[tuple[int, int]]  # virtual address, physical address
+
+
+Note = Looking | Snapshot | Identified | Gone | Blind | Sighted
+Report = Unmapped | Moved | Detached | Shrank | Expecting | Advised | Copying | Calling | Attaching
 Event = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow | Report | Forked | Loaded | Note

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from perfmapd.maps.changes import RawChange
-from perfmapd.maps.events import Identity
+from perfmapd.maps.events import Identity, Sighted
 from perfmapd.maps.mapping import Mapping
 from perfmapd.maps.memory import Extent
 
@@ -32,6 +32,7 @@ class SpaceFact(NamedTuple):
     parent: int | None
     born_ns: int
     met_ns: int = 0  # memory that it had by then may be older than the recording
+    heap: int = 0  # where it starts, if that is known
 
 
 class Tenancy(NamedTuple):
@@ -49,6 +50,17 @@ class SpaceNews(NamedTuple):
     ended: list[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
     changes: list[RawChange]
     held: list[Extent]  # its memory before any of its changes that a reader has
+
+
+class Label(NamedTuple):
+    """A name for part of the memory with this origin, and when it was first seen."""
+
+    born_ns: int
+    first: int
+    low: int  # offsets
+    high: int
+    name: bytes
+    seen_ns: int
 
 
 class ThreadName(NamedTuple):
@@ -92,6 +104,8 @@ class Facts:
     thread_names: list[ThreadName] = field(default_factory=list)
     identities: list[IdentityFact] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
+    labels: list[tuple[int, Label]] = field(default_factory=list)  # with their spaces
+    sightings: list[Sighted] = field(default_factory=list)
 
 
 @dataclass

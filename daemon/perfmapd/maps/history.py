@@ -1,9 +1,12 @@
 """One address space over time: applies events to it, and knows when not to be sure of it."""
 
 from perfmapd.maps import events
+from perfmapd.maps.backings import Backings
 from perfmapd.maps.changes import EVERYTHING, Kind
 from perfmapd.maps.doubts import Doubts
 from perfmapd.maps.facts import Cause, Facts, SpaceFact
+from perfmapd.maps.inodes import Inodes
+from perfmapd.maps.labels import Labels
 from perfmapd.maps.loader import Loader
 from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
@@ -17,10 +20,18 @@ _BRK_SHRANK = Kind.BRK_SHRANK
 
 
 class SpaceHistory:
-    def __init__(self, machine: Machine, space: AddressSpace, parent: int | None = None) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        inodes: Inodes,
+        space: AddressSpace,
+        parent: "SpaceHistory | None" = None,
+    ) -> None:
         self.present = space
+        self.backings = Backings(inodes, space)
+        self.labels: Labels = Labels(space, parent.labels if parent else None)
         self.doubts = Doubts()
-        self.fact = SpaceFact(0, parent, space.now)
+        self.fact: SpaceFact = SpaceFact(0, parent.fact.id if parent else None, space.now)
         self.tenants: list[int] = []  # the pids that use it, the longest first
         self.surprises = 0  # changes that were noticed but not explained
         self.is_unchecked = True  # something was mapped since the last snapshot began
@@ -36,8 +47,8 @@ class SpaceHistory:
         self._copies: dict[int, SpaceHistory] = {}
 
     @classmethod
-    def fresh(cls, machine: Machine, time_ns: int, cause: Cause) -> "SpaceHistory":
-        history = cls(machine, AddressSpace(time_ns))
+    def fresh(cls, machine: Machine, inodes: Inodes, time_ns: int, cause: Cause) -> "SpaceHistory":
+        history = cls(machine, inodes, AddressSpace(time_ns))
         history.doubts.add(cause, time_ns)
         if cause is Cause.LOADING:
             history._loader = Loader(history.present, machine.hook is Hook.LOCK)
@@ -89,6 +100,9 @@ class SpaceHistory:
         else:
             mapping = mapping._replace(born_ns=self.tick(time_ns))
         self.is_unchecked = True
+        if mapping[4][0]:
+            fixed = self._expected.get(event[2])
+            mapping = self.backings.settle(mapping, (fixed.start, fixed.end) if fixed else (0, 0))
         if self._loader:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):
@@ -132,12 +146,17 @@ class SpaceHistory:
 
     def _infer_unmap(self, mapping: Mapping) -> None:
         """An mprotect that changes nothing is silent, so the same again is other memory."""
+        if mapping.backing is HEAP and not self.fact.heap:
+            self.fact = self.fact._replace(heap=mapping.start)
         known = self.present.mappings.find(mapping.start)
         if known and known.perms == mapping.perms and mapping.end <= known.end:
             self.present.unmap(mapping.start, mapping.end, Kind.REPLACED)
 
     def on_expecting(self, event: events.Expecting) -> None:
         self._expected[event.tid] = event
+
+    def on_attaching(self, event: events.Attaching) -> None:
+        self.backings.namespace, self.backings.is_attaching = event.namespace, True
 
     def on_calling(self, event: events.Calling) -> None:
         self._races.begin(event.tid, event.is_brk)
@@ -245,9 +264,9 @@ class SpaceHistory:
 
     def _copy(self, time_ns: int) -> "SpaceHistory":
         self.tick(time_ns)
-        child = SpaceHistory(self._machine, self.present.copy(), self.fact.id)
+        child = SpaceHistory(self._machine, self.backings.inodes, self.present.copy(), self)
         child._skew = self._skew
-        child.fact = child.fact._replace(met_ns=self.fact.met_ns)
+        child.fact = child.fact._replace(met_ns=self.fact.met_ns, heap=self.fact.heap)
         child.doubts.inherit(self.doubts, self.present.now)
         if Cause.UNREAD in self.doubts.open:
             # Our own past is about to be filled in, so the child's cannot refer to it.
@@ -311,8 +330,10 @@ class SpaceHistory:
         now, size_before = self.tick(snapshot.time_ns), space.size
         if Cause.UNREAD in self.doubts.open:
             self.fact = self.fact._replace(met_ns=now)
+        snapshot = snapshot._replace(mappings=self.backings.settle_found(snapshot.mappings))
         # What no event has touched since we began to watch was there all along.
         added = survey.correct(space, snapshot, self.fact.born_ns if self._is_only_unread else None)
+        self.labels.read(snapshot.mappings, survey.looking_ns)
 
         # If /proc bears us out, it is the kernel's sum that is off, and it will stay so.
         is_borne_out = Cause.UNEXPLAINED in self.doubts.open and space.size == size_before
@@ -327,11 +348,13 @@ class SpaceHistory:
         """Report everything that lasts again, with no reference to another space."""
         self.fact = self.fact._replace(parent=None)
         self.present.tell_all_again()
+        self.labels.tell_all_again()
         for copy in self._copies.values():
             copy.stand_alone()
 
     def report(self, facts: Facts) -> None:
-        facts.spaces.append(self.fact)
+        facts.spaces.append(self.fact._replace(heap=self.present.heap[0] or self.fact.heap))
+        facts.labels += ((self.fact.id, label) for label in self.labels.take())
         facts.news.append(self.present.take_news(self.fact.id))
         facts.doubts += self.doubts.take(self.fact.id)
 

@@ -1,6 +1,6 @@
 """A mapping is a rectangle, addresses by time. It never changes; it only ends."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 READ, WRITE, EXECUTE, SHARED = 1, 2, 4, 8
 SMALLEST_PAGE_BITS = 12  # on any machine
@@ -13,6 +13,10 @@ class Backing(NamedTuple):
     device: int  # major << 20 | minor
     inode: int
     path: bytes
+    stamp: int = 0  # tells it from others that have had its number; see inodes.py
+    is_huge: bool = False  # it is on hugetlbfs
+    namespace: int = 0  # of a System V segment
+    was_writable: bool = False  # of a private mapping that no longer is
 
 
 ANONYMOUS = Backing(0, 0, b"")
@@ -23,12 +27,13 @@ _USUAL = {backing.path: backing for backing in (ANONYMOUS, HEAP, STACK, VDSO)}
 _USUAL[b"//anon"] = ANONYMOUS  # as perf_event spells it
 
 
-def backing_of(device: int, inode: int, path: bytes) -> Backing:
+def backing_of(device: int, inode: int, path: bytes, *more: Any) -> Backing:
     """Those above come back as themselves, so `is` tells them."""
-    return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path)
+    return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path, *more)
 
 
-_SHARED_ANONYMOUS = (b"/dev/zero", b"/SYSV", b"/anon_hugepage")
+SYSV_PREFIX = b"/SYSV"
+_SHARED_ANONYMOUS = (b"/dev/zero", SYSV_PREFIX, b"/anon_hugepage")
 
 
 def is_anonymous(backing: Backing) -> bool:
@@ -46,6 +51,11 @@ class Mapping(NamedTuple):
     backing: Backing
     born_ns: int
     reported_ns: int  # when the backing was seen; a remnant keeps that of the whole
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is private and has been writable, so that any page may be its own."""
+        return not self.perms & SHARED and (bool(self.perms & WRITE) or self.backing.was_writable)
 
     def cut_to(self, start: int, end: int) -> "Mapping":
         offset = self.offset + start - self.start if self.backing.device else 0

@@ -63,22 +63,22 @@ class Memory:
         if self._withholds and (extent := self._all().find(address)):
             self.withhold(start, end, extent[5])
 
-    def _parts(self, start: int, end: int) -> list[Extent]:
+    def parts(self, start: int, end: int) -> list[Extent]:
         return [_cut(e, max(e[0], start), min(e[1], end)) for e in self._all().within(start, end)]
 
     def duplicate(self, start: int, end: int, shift: int, time_ns: int) -> None:
-        for low, high, born_ns, first, moved, is_withheld, _, moves in self._parts(start, end):
+        for low, high, born_ns, first, moved, is_withheld, _, moves in self.parts(start, end):
             low, high = low + shift, high + shift
             extent = (low, high, born_ns, first, moved + shift, is_withheld, time_ns, moves + 1)
             self._sorted.swap(low, high, extent, _cut)
 
     def renew(self, start: int, end: int, born_ns: int) -> None:
-        for low, high, *_, is_withheld, _, _ in self._parts(start, end):
+        for low, high, *_, is_withheld, _, _ in self.parts(start, end):
             self._sorted.swap(low, high, (low, high, born_ns, start, 0, is_withheld, 0, 0), _cut)
 
     def withhold(self, start: int, end: int, is_withheld: bool) -> None:
         self._withholds |= is_withheld
-        for extent in self._parts(start, end):
+        for extent in self.parts(start, end):
             if extent[5] != is_withheld:
                 advised = (*extent[:5], is_withheld, *extent[6:])
                 self._sorted.swap(extent[0], extent[1], advised, _cut)
@@ -103,3 +103,40 @@ def trace(
         if start <= address < end:
             return Origin(born_ns, first, address - shift - first)
     return None
+
+
+class Replay:
+    """What `trace` finds, for many addresses: it plays the changes forwards.
+
+    Nothing is ever removed, so it answers only for an address that is known to be mapped.
+    """
+
+    __slots__ = ("_extents",)
+
+    def __init__(self, at_first: Iterable[Extent]) -> None:
+        self._extents: Ranges[Extent] = Ranges()
+        for extent in at_first:
+            self._extents.swap(extent[0], extent[1], extent, _cut)
+
+    def copy(self) -> "Replay":
+        twin = Replay(())
+        twin._extents = self._extents.copy()
+        return twin
+
+    def find(self, address: int) -> Extent | None:
+        return self._extents.find(address)
+
+    def play(self, change: Change) -> bool:
+        """Returns whether it is of a kind that matters."""
+        time_ns, kind, start, end, source, *_ = change
+        if kind in BIRTHS:
+            self._extents.swap(start, end, (start, end, time_ns, start, 0, False, 0, 0), _cut)
+        elif kind is Kind.MOVED_IN:
+            shift = start - source
+            parts = list(self._extents.within(source, end - shift))
+            self._extents.swap(start, end, None, _cut)
+            for low, high, born_ns, first, moved, *_ in parts:
+                low, high = max(low + shift, start), min(high + shift, end)
+                extent = (low, high, born_ns, first, moved + shift, False, 0, 0)
+                self._extents.swap(low, high, extent, _cut)
+        return kind in BIRTHS or kind is Kind.MOVED_IN

@@ -28,14 +28,18 @@ def spell_path(path: bytes) -> str:
     return path.replace(b"\n", b"\\012").decode(errors="backslashreplace")
 
 
-def parse_maps(text: bytes, time_ns: int) -> list[Mapping]:
+def parse_maps(
+    text: bytes, time_ns: int, traits: dict[int, tuple[int, bool, int]] | None = None
+) -> list[Mapping]:
+    """`traits` has more of a backing's fields, by the start of its mapping."""
+    more = (traits or {}).get
     return [
         Mapping(
-            int(start, 16),
+            at := int(start, 16),
             int(end, 16),
             int(offset, 16),
             _PERMS[perms],
-            backing_of(int(major, 16) << 20 | int(minor, 16), int(inode), path),
+            backing_of(int(major, 16) << 20 | int(minor, 16), int(inode), path, *more(at, ())),
             time_ns,
             time_ns,
         )

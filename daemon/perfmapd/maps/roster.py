@@ -1,6 +1,7 @@
 """The live processes, where each of them lives, and the facts about them that wait to be told."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,9 @@ from perfmapd.maps.facts import (
     ThreadName,
 )
 from perfmapd.maps.history import SpaceHistory
+from perfmapd.maps.inodes import Inodes
 from perfmapd.maps.machine import Machine
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.maps.mapping import FOREVER, Backing
 
 # A process is sampled for a while after its EXIT, and a setuid exec goes on living after one.
 _AFTERLIFE_NS = 5_000_000_000
@@ -45,8 +47,13 @@ class Roster:
         self.process_count = self.surprises = 0
         self.lossy_until_ns = 0  # a space that begins before this is in doubt
         self._machine = machine
+        self._inodes = Inodes(self._mapped_now)
         self._space_count = 0
         self._departed: OrderedDict[int, tuple[int, ProcessFact]] = OrderedDict()  # by pid
+
+    def _mapped_now(self) -> Iterator[Backing]:
+        for process in self.live.values():
+            yield from (mapping.backing for mapping in process.space.present.mappings)
 
     def take_facts(self) -> Facts:
         facts, self.facts = self.facts, Facts()
@@ -57,6 +64,7 @@ class Roster:
         return facts
 
     def checkpoint(self) -> None:
+        self._inodes.forget_unmapped()
         for process in self.live.values():
             self.facts.processes.append(process.fact)
             self.facts.thread_names += filter(None, process.threads.values())
@@ -68,7 +76,7 @@ class Roster:
     def number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
         """Gives an id to a fork's copy, or to a new space that starts with this doubt."""
         if isinstance(origin, Cause):
-            origin = SpaceHistory.fresh(self._machine, time_ns, origin)
+            origin = SpaceHistory.fresh(self._machine, self._inodes, time_ns, origin)
         self._space_count += 1
         origin.fact = origin.fact._replace(id=self._space_count)
         if time_ns <= self.lossy_until_ns:
@@ -90,6 +98,7 @@ class Roster:
         return time_ns
 
     def rehouse(self, process: Process, space: SpaceHistory, time_ns: int) -> None:
+        space.backings.namespace = process.space.backings.namespace
         process.space, process.tenancy = space, self._move_in(process.fact, space, time_ns)
 
     def start_afresh(self, process: Process, time_ns: int, doubt: Cause) -> int:
@@ -154,4 +163,5 @@ class Roster:
 
     def identify(self, process: Process, identity: IdentityFact) -> None:
         process.identity = identity
+        process.space.backings.namespace = identity.identity.namespaces.get("ipc", 0)
         self.facts.identities.append(identity)

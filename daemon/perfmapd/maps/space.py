@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from perfmapd.maps.changes import Kind, RawChange
 from perfmapd.maps.facts import SpaceNews
-from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, Backing, Mapping
+from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, SYSV_PREFIX, Backing, Mapping
 from perfmapd.maps.memory import Extent, Memory
 from perfmapd.maps.ranges import Ranges
 
@@ -148,7 +148,7 @@ class AddressSpace:
         strangers = 0
         for mapping in self.mappings.within(address, 1 << 64):
             is_placed = mapping.start - mapping.offset == address
-            is_segment = is_placed and mapping.backing.path.startswith(b"/SYSV")
+            is_segment = is_placed and mapping.backing.path.startswith(SYSV_PREFIX)
             if is_segment and (not parts or mapping.backing[:2] == parts[0].backing[:2]):
                 parts.append(mapping)
                 size -= mapping.end - mapping.start

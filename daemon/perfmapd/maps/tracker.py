@@ -28,6 +28,7 @@ _SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
     events.Advised: SpaceHistory.on_advised,
     events.Copying: SpaceHistory.on_copying,
     events.Calling: SpaceHistory.on_calling,
+    events.Attaching: SpaceHistory.on_attaching,
 }
 
 
@@ -51,6 +52,7 @@ class Tracker:
             events.Identified: self._on_identified,
             events.Gone: self._on_gone,
             events.Blind: self._on_blind,
+            events.Sighted: lambda event: self._roster.facts.sightings.append(event),
         }
 
     def apply(self, stream: Iterable[events.Event]) -> None:
@@ -208,8 +210,12 @@ class Tracker:
         process.stir(event.tid)
 
     def _on_seen(self, event: events.Seen) -> None:
-        if self._roster.unless_departed(event.pid, event.time_ns):
+        if process := self._roster.unless_departed(event.pid, event.time_ns):
             self._roster.errands.active.add(event.pid)
+            if event.stack_pointer:
+                space = process.space
+                space.labels.see_stack_pointer(event.stack_pointer, space.fact.met_ns)
+                self._roster.changed_spaces.add(space)
 
     def _on_overflow(self, event: events.Overflow) -> None:
         self._roster.lossy_until_ns = max(self._roster.lossy_until_ns, event.until_ns)

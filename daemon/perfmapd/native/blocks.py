@@ -24,6 +24,7 @@ COPYING: int = lib.PM_COPYING
 FORKED: int = lib.PM_FORKED
 LOADED: int = lib.PM_LOADED
 CALLING: int = lib.PM_CALLING
+ATTACHING: int = lib.PM_ATTACHING
 
 
 class Header(NamedTuple):

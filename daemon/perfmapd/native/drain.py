@@ -1,6 +1,7 @@
 """The drain: rings in, files of blocks out. It runs without the GIL."""
 
 import os
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ GAVE_BIRTH: int = lib.PM_GAVE_BIRTH
 # The channels of notices.
 FILES: int = lib.PM_FILES
 GENERATED: int = lib.PM_GENERATED
+_HOT_PAGE = struct.Struct("=QQII")
 
 
 class Progress(NamedTuple):
@@ -24,6 +26,8 @@ class Progress(NamedTuple):
     map_events: int
     waiting_samples: int
     waiting_map_events: int
+    data_samples: int
+    waiting_data_samples: int
     lost_samples: int
     lost_map_events: int
     overflows: int
@@ -63,8 +67,8 @@ class Drain:
     def add_ring(self, fd: int, size: int, cpu: int, holds_samples: bool) -> None:
         checked(lib.pm_drain_add_ring(self._drain, fd, size, cpu, holds_samples))
 
-    def add_event(self, id: int, event: int, period: int, call_chain: bool, round: int) -> None:
-        checked(lib.pm_drain_add_event(self._drain, id, event, period, call_chain, round))
+    def add_event(self, id: int, event: int, period: int, fields: int, round: int) -> None:
+        checked(lib.pm_drain_add_event(self._drain, id, event, period, fields, round))
 
     def forget_events(self) -> None:
         """Once they are all closed."""
@@ -109,6 +113,12 @@ class Drain:
     def spot(self, pid: int, round: int, steadily: bool = False) -> None:
         """Asks for notices of where a process runs. Another round starts over, and 0 stops it."""
         checked(lib.pm_drain_spot(self._drain, pid, round and round % 127 + 1, steadily))
+
+    def hot_pages(self) -> list[tuple[int, int, int]]:
+        """The pid, address and latest frame of the pages with the most data samples of late."""
+        to = ffi.new("struct pm_hot_page[]", lib.PM_HOT_PAGES)
+        found = ffi.buffer(to, lib.pm_drain_hot_pages(self._drain, to) * _HOT_PAGE.size)
+        return [(pid, page, frame) for page, frame, pid, _ in _HOT_PAGE.iter_unpack(found[:])]
 
     def take_notices(self, channel: int) -> bytes:
         room = 1 << 12

@@ -6,6 +6,8 @@ from typing import Any
 from perfmapd.native._c import checked, ffi, lib, owned
 
 Place = tuple[str | None, str | None, int | None]  # an inlined function, its file and its line
+# With this bit, an offset is instead the address of a variable, as the file states it.
+VARIABLE = 1 << 64
 
 
 def _text(pointer: Any) -> bytes:
@@ -31,13 +33,17 @@ class ElfSymbols:
         return int(lib.pm_elf_symbol_count(self._elf))
 
     def name(self, offset: int) -> str | None:
-        unversioned = _text(lib.pm_elf_name(self._elf, offset, self._is_stub)).partition(b"@")[0]
-        return demangle(unversioned) + "@plt" * self._is_stub[0] if unversioned else None
+        if offset & VARIABLE:
+            found, is_stub = lib.pm_elf_variable(self._elf, offset - VARIABLE), False
+        else:
+            found, is_stub = lib.pm_elf_name(self._elf, offset, self._is_stub), self._is_stub[0]
+        unversioned = _text(found).partition(b"@")[0]
+        return demangle(unversioned) + "@plt" * is_stub if unversioned else None
 
     def places(self, offset: int) -> list[Place]:
         """Innermost first. The last is in the function that has the symbol, and names none."""
         found = ffi.new("struct pm_place **")
-        count = lib.pm_elf_places(self._elf, offset, found)
+        count = 0 if offset & VARIABLE else lib.pm_elf_places(self._elf, offset, found)
         return [_place(found[0][index]) for index in range(count)]
 
 

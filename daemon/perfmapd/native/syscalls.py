@@ -1,7 +1,7 @@
-"""perf_event_open, bpf, kcmp and the CPU's counter. Every failure is an OSError."""
+"""perf_event_open, bpf, kcmp, file handles and the CPU's counter. Every failure is an OSError."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 from perfmapd.native._c import checked, ffi, lib
 
@@ -11,6 +11,15 @@ class Role(IntEnum):
     SAMPLES = lib.PM_ROLE_SAMPLES
     MAPS = lib.PM_ROLE_MAPS
     PROBE = lib.PM_ROLE_PROBE
+
+
+class Field(IntFlag):
+    CALL_CHAIN = lib.PM_CALL_CHAIN
+    DATA = lib.PM_DATA
+    PHYSICAL = lib.PM_PHYSICAL
+    PAGE_SIZE = lib.PM_PAGE_SIZE
+    COST = lib.PM_COST
+    MAJOR = lib.PM_MAJOR
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,7 @@ class Attributes:
     period: int = 0
     wakeup_bytes: int = 0
     precise: int = 0
-    call_chain: bool = False
+    fields: int = 0
     exclude_user: bool = False
     exclude_kernel: bool = False
     exclude_guest: bool = False
@@ -34,9 +43,11 @@ class Attributes:
     counts_lost: bool = False
 
 
-def open_event(attributes: Attributes, pid: int, cpu: int, cgroup: bool = False) -> int:
+def open_event(
+    attributes: Attributes, pid: int, cpu: int, cgroup: bool = False, leader_fd: int = -1
+) -> int:
     event = ffi.new("struct pm_event *", vars(attributes))
-    return checked(lib.pm_event_open(event, pid, cpu, cgroup))
+    return checked(lib.pm_event_open(event, pid, cpu, cgroup, leader_fd))
 
 
 def redirect_event(fd: int, ring_fd: int) -> None:
@@ -65,6 +76,11 @@ def bpf_get(map_fd: int, key: int) -> int:
 
 def have_one_space(pid: int, other_pid: int) -> bool:
     return checked(lib.pm_compare_spaces(pid, other_pid)) == 0
+
+
+def file_handle(path: bytes) -> list[int]:
+    words = ffi.new("uint32_t[]", lib.PM_HANDLE_WORDS)
+    return list(ffi.unpack(words, checked(lib.pm_file_handle(path, words))))
 
 
 def read_counter() -> tuple[int, int]:

@@ -41,6 +41,7 @@ class Context:
     notes: list[str] = field(default_factory=list)  # for the user, beside the answer
     asked_ns: int | None = None  # when that recorder was asked
     vault: VaultWriter | None = None  # a recorder's, to keep the debug files that it comes upon
+    is_root: bool = False  # whoever asks
 
     def take_notes(self) -> list[str]:
         notes = list(dict.fromkeys(self.notes + self.recording.damage))

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel.roots import Root
 from perfmapd.native import debuginfod
+from perfmapd.native.elf import VARIABLE
 from perfmapd.query.context import Context
 from perfmapd.query.names import Name
 from perfmapd.store.vault import DEBUG, SHARED_DEBUG, ChangedError, OverQuotaError, vault_path
@@ -34,6 +35,10 @@ class FileNames:
             self._names[key] = name = Name(path, is_backdated=is_backdated)
             self._unsettled[file].append((offset, source, name))
         return self._names[key]
+
+    def variable(self, file: str, address: int, path: str) -> Name:
+        """At an address that the file states."""
+        return self.name(file, VARIABLE | address, path, "elf")
 
     def settle(self) -> None:
         while self._unsettled:

@@ -1,16 +1,15 @@
 """Every change to a process's address space, or to one address in it."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 
 from perfmapd.maps.changes import Change, Kind
 from perfmapd.maps.facts import Tenancy
+from perfmapd.maps.mapping import SYSV_PREFIX
 from perfmapd.maps.procmaps import spell_path, spell_perms
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context, Row
 from perfmapd.query.instant import not_recorded
 from perfmapd.query.processes import Processes
-from perfmapd.store.segment import Segment
 
 _MAPPED, _UNMAPPED = "mapped", "unmapped"
 _SPELLINGS: dict[Kind, tuple[str, str | None]] = {
@@ -38,7 +37,6 @@ _SPELLINGS: dict[Kind, tuple[str, str | None]] = {
     Kind.LOSS: ("loss", None),
 }
 _OF_ONE_PROCESS = {Kind.FORK, Kind.EXEC, Kind.EXIT, Kind.LEFT}
-_BY_TIME = attrgetter("time_ns")
 
 
 def history(
@@ -55,23 +53,11 @@ def history(
             is_known = True
             for tenancy in process.tenancies:
                 first_ns, last_ns = max(since_ns, tenancy.since_ns), min(until_ns, tenancy.until_ns)
-                for change in _in_order(segment, tenancy.space, first_ns, last_ns, number):
+                for change in segment.changes_in_order(tenancy.space, first_ns, last_ns, number):
                     if first_ns <= change.time_ns <= last_ns and concerns(change, pid, tenancy):
                         yield row_of(change, pid)
     if not is_known and not any(s.processes(pid) for s, _, _ in context.window(None, None)):
         raise not_recorded(pid)
-
-
-def _in_order(
-    segment: Segment, space: int, since_ns: int, until_ns: int, address: int | None
-) -> Iterator[Change]:
-    """Batches overlap in time where something was learnt late."""
-    waiting: list[Change] = []
-    for batch in sorted(segment.batches(space, since_ns, until_ns), key=attrgetter("first_ns")):
-        yield from (change for change in waiting if change.time_ns < batch.first_ns)
-        waiting = [change for change in waiting if change.time_ns >= batch.first_ns]
-        waiting = sorted(waiting + segment.changes(batch, address), key=_BY_TIME)
-    yield from waiting
 
 
 def concerns(change: Change, pid: int, tenancy: Tenancy) -> bool:
@@ -82,7 +68,7 @@ def concerns(change: Change, pid: int, tenancy: Tenancy) -> bool:
 
 def row_of(change: Change, pid: int) -> Row:
     kind, effect = _SPELLINGS[change.kind]
-    if change.kind is Kind.MMAP and change.path and change.path.startswith(b"/SYSV"):
+    if change.kind is Kind.MMAP and change.path and change.path.startswith(SYSV_PREFIX):
         kind = "shmat"
     return {
         "time_ns": change.time_ns,

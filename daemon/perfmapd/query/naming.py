@@ -58,7 +58,7 @@ class Namer:
     def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
         self.kernel = KernelNames(context.recording.directory, segment)
         self._context, self._segment, self._with_lines = context, segment, with_lines
-        self._files = FileNames(context, with_lines)
+        self.files = FileNames(context, with_lines)
         self._atlas = Atlas(context.recording, segment)
         self._generated: dict[int, GeneratedCode] = {}
         self._images: dict[Backing, list[Image]] = {}
@@ -71,20 +71,27 @@ class Namer:
     def stack(self, sample: Sample, process: Process | None) -> list[Frame]:
         """Leaf first."""
         time_ns = sample.time_ns
+        code = self._code_of(process, time_ns)
+        return [
+            (address, self._of_call(code, call, in_kernel, time_ns))
+            for address, call, in_kernel in _calls(sample)
+        ]
+
+    def of_code(self, process: Process, address: int, in_kernel: bool, time_ns: int) -> Name:
+        return self._of_call(self._code_of(process, time_ns), address, in_kernel, time_ns)
+
+    def _code_of(self, process: Process | None, time_ns: int) -> Timeline | None:
         # Past what the tracker has seen, the map may be stale.
         is_tracked = time_ns <= self._segment.summary.tracked_ns
         tenancy = process.tenancy_at(time_ns) if process and is_tracked else None
-        code = process.code(tenancy) if process and tenancy else None
-        frames = []
-        for address, call, in_kernel in _calls(sample):
-            if in_kernel:
-                name = self.kernel.name(call, time_ns)
-            elif code and (life := code.holder(call, time_ns)):
-                name = self.of_mapped(code, life, call, time_ns)
-            else:
-                name = NOT_CODE
-            frames.append((address, name))
-        return frames
+        return process.code(tenancy) if process and tenancy else None
+
+    def _of_call(self, code: Timeline | None, call: int, in_kernel: bool, time_ns: int) -> Name:
+        if in_kernel:
+            return self.kernel.name(call, time_ns)
+        if code and (life := code.holder(call, time_ns)):
+            return self.of_mapped(code, life, call, time_ns)
+        return NOT_CODE
 
     def _generated_in(self, space: int) -> GeneratedCode:
         if space not in self._generated:
@@ -163,20 +170,20 @@ class Namer:
             path = own.path or "" if is_anon else spell_path(image.name or b"")
             offset += address - image.start
             source = "anon-elf" if is_anon else "elf"
-            yield self._files.name(file, offset, path, source, shown.is_backdated)
+            yield self.files.name(file, offset, path, source, shown.is_backdated)
 
     def _look_up(self, mapping: Mapping, address: int) -> Name:
         backing = mapping.backing
         name = Name(path := spell_path(backing.path))
         if not mapping.perms & EXECUTE:
-            name.reason = "the mapping is not executable, and only code is named"
+            name.reason = "the mapping is not executable, and no global variable is known there"
         elif backing == VDSO and not mapping.start >> 32:
             name.reason = "the vDSO of a 32-bit process is not kept"
         elif is_anonymous(backing):
             name.reason, name.is_generated = f"it is anonymous memory: {_UNANNOUNCED}", True
         elif backing != VDSO and not backing.inode:
             name.reason = "the kernel put it there, with no symbols"
-        elif not (image := self._image(backing, mapping.reported_ns)):
+        elif not (image := self.image_of(mapping)):
             name.reason = "the file was not secured in time"
         elif image.problem == NOT_ELF:
             name.reason, name.is_generated = _UNANNOUNCED, True
@@ -184,10 +191,11 @@ class Namer:
             name.reason = f"the file was not secured: {image.problem}"
         else:
             offset = mapping.offset + address - mapping.start
-            return self._files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")
+            return self.files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")
         return name
 
-    def _image(self, backing: Backing, mapped_ns: int) -> Image | None:
+    def image_of(self, mapping: Mapping) -> Image | None:
+        backing, mapped_ns = mapping.backing, mapping.reported_ns
         if backing not in self._images:
             key = VDSO_KEY if backing == VDSO else file_key(backing)
             self._images[backing] = self._segment.images(key)
@@ -199,7 +207,7 @@ class Namer:
         )
 
     def settle(self) -> None:
-        self._files.settle()
+        self.files.settle()
         if mangled := self._mangled:
             self._mangled = []
             symbols = self._context.elf.demangle([name.symbol or "" for name in mangled])

@@ -70,14 +70,14 @@ class Process:
 
 class Processes:
     def __init__(self, segment: Segment, window: Window = _ALWAYS) -> None:
-        self._segment, self._window = segment, window
+        self._segment, self.window = segment, window
         self._holders: dict[int, list[Process]] = {}
 
     def holders(self, pid: int) -> list[Process]:
         """Oldest first."""
         if pid not in self._holders:
             facts = self._segment.processes(pid)
-            self._holders[pid] = [Process(self._segment, fact, self._window) for fact in facts]
+            self._holders[pid] = [Process(self._segment, fact, self.window) for fact in facts]
         return self._holders[pid]
 
     def at(self, pid: int, time_ns: int) -> Process | None:

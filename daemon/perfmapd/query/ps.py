@@ -18,21 +18,23 @@ def ps(context: Context, selection: Selection) -> Iterator[Row]:
     for part in selection.parts(context):
         summary = part.segment.summary
         counts: Counter[int] = Counter()
-        for _, count, sampled in part.groups(None):
+        data_counts: Counter[int] = Counter()
+        for sample, count, sampled in part.groups(None, with_data=True):
             if sampled:
-                counts[sampled.fact.id] += count
+                kind = data_counts if sample.event in part.data_events else counts
+                kind[sampled.fact.id] += count
         for fact in part.segment.processes():
             process = Process(part.segment, fact)
             last_ns = min(fact.ended_ns or FOREVER, part.until_ns)
             was_there = fact.seen_ns <= last_ns >= part.since_ns and part.takes_pid(fact.pid)
-            if not counts[fact.id] and not (
+            if not counts[fact.id] + data_counts[fact.id] and not (
                 was_there and part.takes_thread(process, fact.pid, last_ns)
             ):
                 continue
             place, identity = (summary.setup.boot_id, fact.pid), (summary.run, fact.id)
             known, row = latest.get(place, (None, {}))
             if known != identity and not _goes_on_as(row, fact):
-                rows.append(row := {"samples": 0})
+                rows.append(row := {"samples": 0, "data_samples": 0})
             latest[place] = (identity, row)
             row |= {
                 "pid": fact.pid,
@@ -41,6 +43,7 @@ def ps(context: Context, selection: Selection) -> Iterator[Row]:
                 "started_ns": row.get("started_ns") or fact.started_ns,
                 "ended_ns": fact.ended_ns,
                 "samples": row.pop("samples") + counts[fact.id],
+                "data_samples": row.pop("data_samples") + data_counts[fact.id],
                 "cgroup": process.cgroup(last_ns),
             }
     yield from rows

@@ -10,11 +10,14 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context, Row
 from perfmapd.query.history import history
 from perfmapd.query.maps import maps
+from perfmapd.query.objects import objects
+from perfmapd.query.pages import pages
 from perfmapd.query.ps import ps
 from perfmapd.query.report import report
 from perfmapd.query.resolve import resolve
 from perfmapd.query.samples import samples
 from perfmapd.query.selection import Selection
+from perfmapd.query.shared import shared
 
 Question = Callable[..., Iterator[Row]]
 
@@ -34,6 +37,9 @@ QUESTIONS: dict[str, Question] = {
     "History": history,
     "Samples": _selecting(samples),
     "Report": _selecting(report),
+    "Objects": _selecting(objects),
+    "Shared": _selecting(shared),
+    "Pages": _selecting(pages),
 }
 
 

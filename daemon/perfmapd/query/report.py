@@ -29,11 +29,17 @@ def report(context: Context, selection: Selection) -> Iterator[Row]:
     events: dict[str, dict[Function, _Share]] = defaultdict(lambda: defaultdict(_Share))
     adviser = Adviser()
     for part in selection.parts(context):
-        groups = part.groups(namer := Namer(context, part.segment))
+        with_data = bool(selection.event and part.data_events)
+        if part.data_events and not with_data:
+            context.notes.append(
+                "data samples are left out. `report --by object` has them, and so has "
+                f"`report --event {part.events[min(part.data_events)]}`"
+            )
+        groups = part.groups(namer := Namer(context, part.segment), with_data)
         while batch := [(s, n, p, namer.stack(s, p)) for s, n, p in islice(groups, _BATCH)]:
             namer.settle()
             for sample, count, process, ((_, leaf), *callers) in batch:
-                if process:
+                if process and not with_data:
                     adviser.note(process, sample.time_ns, leaf, count)
                 shares = events[part.events[sample.event]]
                 share = shares[leaf.symbol, leaf.path]

@@ -1,16 +1,22 @@
 """What an address meant at a time, or why it has no name."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from perfmapd.maps.mapping import Lifetime
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context, Row
 from perfmapd.query.instant import EndedError, Instant, find_instant
 from perfmapd.query.names import Name
 from perfmapd.query.naming import Namer
 from perfmapd.query.past import Past
+from perfmapd.query.regions import Region, Regions, object_fields
 
-_NO_MEMORY: Row = {"object_id": None, "object_offset": None, "mapped_ns": None}
+
+class _Finding(NamedTuple):
+    is_mapped: bool
+    name: Name
+    region: Region | None = None
+    variable: Name | None = None
 
 
 def resolve(
@@ -21,56 +27,44 @@ def resolve(
         instant = find_instant(context, pid, at)
     except EndedError as error:
         name = Name(None, reason=f"the process {error.how} {error.since} earlier")
-        found, is_exact = [(False, name, _NO_MEMORY)] * len(numbers), error.has_exited
+        found, is_exact = [_Finding(False, name)] * len(numbers), error.has_exited
     else:
         namer, past = Namer(context, instant.segment, lines), Past(instant)
-        found = [_find(namer, instant, past, address) for address in numbers]
+        regions = Regions(context, instant.segment, namer)
+        found = [
+            _Finding(*_find(namer, instant, past, at), region, regions.variable(region, at))
+            for at, region in zip(numbers, regions.of_instant(instant, past, numbers), strict=True)
+        ]
         namer.settle()
         is_exact = instant.is_exact
-    for address, (mapped, name, memory) in zip(numbers, found, strict=True):
-        row = _row(address, mapped, name, memory, is_exact)
-        yield row | name.source_lines() if lines else row
+    for address, finding in zip(numbers, found, strict=True):
+        yield _row(address, finding, is_exact, lines)
 
 
-def _row(address: int, mapped: bool, name: Name, memory: Row, exact: bool) -> Row:
-    return {
+def _row(address: int, finding: _Finding, exact: bool, lines: bool) -> Row:
+    is_mapped, name, region, variable = finding
+    if variable and variable.symbol and not name.symbol:
+        name = Name(name.path, variable.symbol, variable.source)
+    row = {
         "address": hex(address),
-        "mapped": mapped,
+        "mapped": is_mapped,
         "symbol": name.symbol,
         "source": name.source,
         "backdated": name.is_backdated,
         "path": name.path,
-        **memory,
+        **object_fields(region, address, variable),
+        "mapped_ns": region.mapped_ns if region else None,
         "reason": name.reason,
         "exact": exact,
     }
+    return row | name.source_lines() if lines else row
 
 
-def _find(namer: Namer, instant: Instant, past: Past, address: int) -> tuple[bool, Name, Row]:
+def _find(namer: Namer, instant: Instant, past: Past, address: int) -> tuple[bool, Name]:
     timeline, time_ns = instant.timeline, instant.time_ns
     if life := timeline.holder(address, time_ns):
-        name = namer.of_mapped(timeline, life, address, time_ns)
-        return True, name, _memory(instant, past, life, address)
+        return True, namer.of_mapped(timeline, life, address, time_ns)
     if address >> 63:
         name = namer.kernel.name(address, time_ns)
-        return (
-            bool(name.symbol),
-            name if name.symbol else Name(None, reason=name.reason),
-            _NO_MEMORY,
-        )
-    return False, Name(None, reason=past.why_unmapped(address)), _NO_MEMORY
-
-
-def _memory(instant: Instant, past: Past, life: Lifetime, address: int) -> Row:
-    timeline = instant.timeline
-    if timeline.why_distrust(life, instant.time_ns) or not (origin := past.origin(address)):
-        return _NO_MEMORY
-    if life.mapping.backing.device:
-        return _NO_MEMORY | {"mapped_ns": origin.born_ns}
-    # A child's copy of private memory is another object.
-    space = f"{instant.segment.summary.run}.{timeline.tenancy.space}"
-    return {
-        "object_id": f"private:{space}:{origin.born_ns}:{origin.first:x}",
-        "object_offset": origin.offset,
-        "mapped_ns": origin.born_ns,
-    }
+        return bool(name.symbol), name if name.symbol else Name(None, reason=name.reason)
+    return False, Name(None, reason=past.why_unmapped(address))

@@ -3,36 +3,76 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from perfmapd.native.samples import Access, Sample
 from perfmapd.query.context import Context, Row
+from perfmapd.query.data_sources import spell_data_source
 from perfmapd.query.names import Name
-from perfmapd.query.naming import Namer
-from perfmapd.query.selection import Selection
+from perfmapd.query.naming import Frame, Namer
+from perfmapd.query.processes import Process
+from perfmapd.query.regions import Region, Regions, object_fields
+from perfmapd.query.selection import Part, Selection
+from perfmapd.query.touches import HIDDEN
 
 _BATCH = 2000
 
 
 def samples(context: Context, selection: Selection, lines: bool = False) -> Iterator[Row]:
     for part in selection.parts(context):
+        if part.data_events and part.segment.summary.setup.has_physical and not context.is_root:
+            context.notes.append(HIDDEN)
         namer, taken = Namer(context, part.segment, lines), part.samples()
-        while batch := [(*found, namer.stack(*found)) for found in islice(taken, _BATCH)]:
+        regions = Regions(context, part.segment, namer)
+        while batch := [
+            (sample, process, namer.stack(sample, process), _locate(regions, part, sample))
+            for sample, process in islice(taken, _BATCH)
+        ]:
             namer.settle()
-            for sample, process, stack in batch:
-                leaf = stack[0][1]
-                yield {
-                    "time_ns": sample.time_ns,
-                    "pid": sample.pid,
-                    "tid": sample.tid,
-                    "cpu": sample.cpu,
-                    "comm": process and process.comm(sample.tid, sample.time_ns),
-                    "event": part.events[sample.event],
-                    "period": sample.period,
-                    "ip": hex(sample.ip),
-                    "symbol": leaf.symbol,
-                    "path": leaf.path,
-                    "source": leaf.source,
-                    "backdated": leaf.is_backdated,
-                    "stack": [_frame(address, name, lines) for address, name in stack],
-                }
+            regions.forget_ended(batch[-1][0].time_ns)
+            for sample, process, stack, (region, variable) in batch:
+                row = _row(part, sample, process, stack, lines)
+                if access := sample.access:
+                    row["address"] = hex(access.address)
+                    row |= object_fields(region, access.address, variable)
+                    row |= _access_fields(access, context.is_root)
+                yield row
+
+
+def _locate(regions: Regions, part: Part, sample: Sample) -> tuple[Region | None, Name | None]:
+    if not sample.access:
+        return None, None
+    region = regions.at(part.processes, sample.pid, sample.time_ns, sample.access.address)
+    return region, regions.variable(region, sample.access.address)
+
+
+def _row(
+    part: Part, sample: Sample, process: Process | None, stack: list[Frame], lines: bool
+) -> Row:
+    leaf = stack[0][1]
+    return {
+        "time_ns": sample.time_ns,
+        "pid": sample.pid,
+        "tid": sample.tid,
+        "cpu": sample.cpu,
+        "comm": process and process.comm(sample.tid, sample.time_ns),
+        "event": part.events[sample.event],
+        "period": sample.period,
+        "ip": hex(sample.ip),
+        "symbol": leaf.symbol,
+        "path": leaf.path,
+        "source": leaf.source,
+        "backdated": leaf.is_backdated,
+        "stack": [_frame(address, name, lines) for address, name in stack],
+    }
+
+
+def _access_fields(access: Access, is_root: bool) -> Row:
+    fault = "major fault" if access.is_major else "minor fault"
+    return {
+        "physical": hex(access.physical) if access.physical and is_root else None,
+        "page_size": 1 << access.page_bits if access.page_bits else None,
+        "latency": access.latency or None,
+        "data_source": spell_data_source(access.data_source) if access.data_source else fault,
+    }
 
 
 def _frame(address: int, name: Name, lines: bool) -> Row:

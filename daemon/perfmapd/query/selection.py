@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from pathlib import PurePosixPath
 
 from perfmapd.errors import PerfmapdError
@@ -44,6 +46,12 @@ class Part:
         self.segment, self.since_ns, self.until_ns = segment, since_ns, until_ns
         self.processes = Processes(segment, (since_ns, until_ns))
         self.events = segment.summary.setup.events
+        data_events = segment.summary.setup.data_events
+        # Those that it takes, by number.
+        self.data_events = {
+            self.events.index(e) for e in data_events if selection.event in (None, e)
+        }
+        self.takes_every_thread = selection.comm is None and selection.cgroup is None
         self._selection = selection
         self._comm = selection.comm and (
             selection.comm.encode(errors="surrogateescape")[:_COMM_BYTES]
@@ -72,45 +80,51 @@ class Part:
 
     def samples(self) -> Iterator[tuple[Sample, Process | None]]:
         for block in self.segment.sample_blocks(self.since_ns, self.until_ns):
-            for sample in sorted(block):
+            for sample in sorted(block, key=itemgetter(0)):
                 if self.since_ns <= sample.time_ns <= self.until_ns:
                     taken, process = self._takes(sample)
                     if taken:
                         yield sample, process
 
-    def groups(self, namer: Namer | None) -> Iterator[tuple[Sample, int, Process | None]]:
+    def groups(
+        self, namer: Namer | None, with_data: bool
+    ) -> Iterator[tuple[Sample, int, Process | None]]:
         """Samples sure to be named alike: the first, with all their period, and a count.
 
         With no `namer`, their stacks are not told apart.
         """
-        by_stack = namer is not None
-        pids = {sample.pid for sample, _ in self._tally([], by_stack=False)}
+        by_stack, group = namer is not None, partial(self._tally, with_data)
+        pids = {sample.pid for sample, _ in group([], by_stack=False)}
         processes = [p for pid in filter(self.takes_pid, pids) for p in self.processes.holders(pid)]
         cuts = {(p.fact.pid, time_ns) for p in processes for time_ns in p.changes(of_code=by_stack)}
         cuts.add((EVERY_PID, self.segment.summary.tracked_ns + 1))
         if namer:
             cuts |= {(EVERY_PID, time_ns) for time_ns in namer.kernel.changes()}
-            cuts.update(self._renamings(namer, list(filter(namer.has_announcements, processes))))
-        for sample, count in self._tally(cuts, by_stack):
+            if announcers := list(filter(namer.has_announcements, processes)):
+                cuts.update(_renamings(namer, announcers, group([], by_stack=True)))
+        for sample, count in group(cuts, by_stack):
             taken, process = self._takes(sample)
             if taken:
                 yield sample, count, process
 
-    def _renamings(self, namer: Namer, processes: list[Process]) -> Iterator[tuple[int, int]]:
-        """Of the code that was sampled, which is a small part of all that a runtime names."""
-        stacks: dict[int, list[Sample]] = {process.fact.pid: [] for process in processes}
-        for sample, _ in self._tally([], by_stack=True) if processes else ():
-            if sample.pid in stacks:
-                stacks[sample.pid].append(sample)
-        for process in processes:
-            pid = process.fact.pid
-            yield from ((pid, time_ns) for time_ns in namer.changes(process, stacks[pid]))
-
     def _tally(
-        self, cuts: Iterable[tuple[int, int]], by_stack: bool
+        self, with_data: bool, cuts: Iterable[tuple[int, int]], by_stack: bool
     ) -> Iterator[tuple[Sample, int]]:
         blocks = self.segment.sample_blocks(self.since_ns, self.until_ns)
-        return tally(blocks, cuts, by_stack, self.since_ns, self.until_ns)
+        return tally(blocks, cuts, by_stack, with_data, self.since_ns, self.until_ns)
+
+
+def _renamings(
+    namer: Namer, processes: list[Process], groups: Iterable[tuple[Sample, int]]
+) -> Iterator[tuple[int, int]]:
+    """Of the code that was sampled, which is a small part of all that a runtime names."""
+    stacks: dict[int, list[Sample]] = {process.fact.pid: [] for process in processes}
+    for sample, _ in groups:
+        if sample.pid in stacks:
+            stacks[sample.pid].append(sample)
+    for process in processes:
+        pid = process.fact.pid
+        yield from ((pid, time_ns) for time_ns in namer.changes(process, stacks[pid]))
 
 
 def _from_root(cgroup: str) -> PurePosixPath:

@@ -8,9 +8,10 @@ def status(context: Context) -> Row:
     totals = summary.totals if context.live else context.latest.totals()
     first = next(context.recording.oldest_first()).summary
     setup = summary.setup
+    events = [event for event in setup.events if event not in setup.data_events]
     return {
         "recording": context.is_recording,
-        "event": ",".join(setup.events),
+        "event": ",".join(events),
         "unmap_source": setup.unmap_source,
         "samples": totals.samples,
         "map_events": totals.map_events,
@@ -23,11 +24,16 @@ def status(context: Context) -> Row:
         "jit_functions": totals.jit_functions,
         "skipped_jit_records": totals.skipped_jit_records,
         "refused_jit_files": totals.refused_jit_files,
-        "events": setup.events,
+        "events": events,
         "frequency": setup.frequency,
         "period": setup.period,
         "call_graph": setup.call_graph,
         "samples_kernel": setup.samples_kernel,
+        "data_samples": totals.data_samples,
+        "data_events": list(setup.data_events),
+        "data_method": setup.data_method,
+        "data_period": setup.data_period,
+        "records_physical": setup.has_physical,
         "unmap_hook": setup.unmap_hook,
         "unmap_reason": setup.unmap_reason,
         "target": setup.target,

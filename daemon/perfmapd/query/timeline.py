@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from perfmapd.maps.facts import Cause, Doubt, Tenancy
 from perfmapd.maps.mapping import SMALLEST_PAGE_BITS, Lifetime, Mapping
+from perfmapd.maps.ranges import Ranges
 
 
 class Timeline:
@@ -14,25 +15,25 @@ class Timeline:
         self._doubts = doubts
         self._losses = [doubt for doubt in doubts if doubt.cause is Cause.LOSS]
         self._loadings = [doubt for doubt in doubts if doubt.cause is Cause.LOADING]
-        self._lifetimes = sorted(lifetimes)
-        self._starts = [life.mapping.start for life in self._lifetimes]
-        self._reach = list(accumulate((life.mapping.end for life in self._lifetimes), max))
+        self.lifetimes = sorted(lifetimes)
+        self._starts = [life.mapping.start for life in self.lifetimes]
+        self._reach = list(accumulate((life.mapping.end for life in self.lifetimes), max))
         self._pages: dict[int, list[Lifetime]] = {}
 
     def changes(self) -> Iterator[int]:
         """Every time at which an answer may change."""
         yield from (self.tenancy.since_ns, self.tenancy.until_ns)
-        for life in self._lifetimes:
+        for life in self.lifetimes:
             yield from (life.mapping.born_ns, life.died_ns)
         for doubt in self._doubts:
             yield from (doubt.since_ns, doubt.until_ns)
 
     def mappings_at(self, time_ns: int) -> list[Mapping]:
-        alive = (life for life in self._lifetimes if life.mapping.born_ns <= time_ns < life.died_ns)
+        alive = (life for life in self.lifetimes if life.mapping.born_ns <= time_ns < life.died_ns)
         return [life.mapping for life in alive]
 
     def all_mappings(self) -> Iterator[Mapping]:
-        return (life.mapping for life in self._lifetimes)
+        return (life.mapping for life in self.lifetimes)
 
     def holders(self, address: int) -> list[Lifetime]:
         """Oldest first."""
@@ -40,8 +41,8 @@ class Timeline:
             holders = self._pages[page] = []
             index = bisect_right(self._starts, address)
             while (index := index - 1) >= 0 and self._reach[index] > address:
-                if self._lifetimes[index].mapping.end > address:
-                    holders.append(self._lifetimes[index])
+                if self.lifetimes[index].mapping.end > address:
+                    holders.append(self.lifetimes[index])
             holders.sort(key=_birth)
         return holders
 
@@ -52,16 +53,41 @@ class Timeline:
     def is_exact(self, time_ns: int) -> bool:
         return not any(doubt.since_ns <= time_ns < doubt.until_ns for doubt in self._doubts)
 
+    def trusted_until(self, life: Lifetime, time_ns: int) -> int:
+        """When the mapping ends, or may have been replaced unseen. That may be by this time."""
+        # One that /proc confirmed after a loss had been there throughout.
+        losses = (loss for loss in self._losses if time_ns < loss.until_ns >= life.died_ns)
+        return min([life.died_ns, *(loss.since_ns for loss in losses)])
+
     def why_distrust(self, life: Lifetime, time_ns: int) -> str | None:
         """Why the mapping must not lend its names to this moment, if so."""
-        for loss in self._losses:
-            # One that /proc confirmed after the loss had been there throughout.
-            if loss.since_ns <= time_ns < loss.until_ns >= life.died_ns:
-                return "map events were lost, so this mapping may have been replaced by then"
+        if self._losses and self.trusted_until(life, time_ns) <= time_ns:
+            return "map events were lost, so this mapping may have been replaced by then"
         for loading in self._loadings:
             if loading.since_ns <= time_ns < loading.until_ns:
                 return "exec was under way, so the address may be the old program's"
         return None
+
+
+class Sweep:
+    """For many addresses at times that only rise. A timeline's search slows where many overlap."""
+
+    def __init__(self, lifetimes: list[Lifetime]) -> None:
+        self._unborn = sorted(lifetimes, key=_birth, reverse=True)
+        self._latest: Ranges[tuple[int, int, Lifetime]] = Ranges()
+        self._time_ns = self._born_ns = 0
+
+    def advance(self, time_ns: int) -> bool:
+        """False if that time has gone by."""
+        self._time_ns = time_ns
+        while self._unborn and self._unborn[-1].mapping.born_ns <= time_ns:
+            start, end, *_, self._born_ns, _ = (life := self._unborn.pop()).mapping
+            self._latest.swap(start, end, (start, end, life), lambda old, *cut: (*cut, old[2]))
+        return time_ns >= self._born_ns
+
+    def holder(self, address: int) -> Lifetime | None:
+        found = self._latest.find(address)
+        return found[2] if found and self._time_ns < found[2].died_ns else None
 
 
 def _birth(life: Lifetime) -> int:

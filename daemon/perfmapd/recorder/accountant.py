@@ -42,6 +42,7 @@ class Accountant:
         probe = self._tools.probe
         return Totals(
             samples=progress.samples,
+            data_samples=progress.data_samples,
             map_events=progress.map_events,
             processes=self._tracker.process_count,
             skipped_samples=progress.skipped,

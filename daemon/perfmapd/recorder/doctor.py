@@ -43,6 +43,7 @@ def examine() -> Iterator[Finding]:
         yield _failure("perf_events", error)
     else:
         yield from _sampling(plan)
+        yield from _data()
         yield from _limits(plan)
     try:
         (probe := loader.result()).close()
@@ -97,6 +98,23 @@ def _sampling(plan: Plan) -> Iterator[Finding]:
         "neither the machine nor a cgroup can be recorded",
         "sudo sysctl kernel.perf_event_paranoid=0",
     )
+
+
+def _data() -> Iterator[Finding]:
+    try:
+        data = make_plan(Config(data=True, command=("",))).data
+    except PerfmapdError as error:
+        yield _failure("data_addresses", error)
+        return
+    if data:
+        yield Finding("data_addresses", True, f"--data samples {data.method}")
+        yield _finding(
+            "physical_addresses",
+            data.has_physical,
+            "--data records them",
+            "--data does without them",
+            _AS_ROOT,
+        )
 
 
 def _limits(plan: Plan) -> Iterator[Finding]:

@@ -23,6 +23,7 @@ from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.jit.watch import JitWatch
 from perfmapd.recorder.ledger import Ledger
+from perfmapd.recorder.rechecker import Rechecker
 from perfmapd.recorder.surveyor import Surveyor
 from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Setup, Summary
@@ -41,6 +42,7 @@ log = structlog.get_logger()
 
 class _Request(NamedTuple):
     pid: int | None
+    wants_frames: bool
     done: threading.Event
 
 
@@ -60,7 +62,11 @@ class Recorder:
         self._target, self._drain = target, drain
         machine = system.describe_machine(probe.hook if probe else None, target.has_task_events)
         self._tracker = tracker = Tracker(machine)
-        self._tools = Tools(sampler, probe, Surveyor(drain.note, tracker, probe is not None))
+        surveyor = Surveyor(drain.note, tracker, probe is not None, config.data)
+        self._tools = Tools(sampler, probe, surveyor)
+        self._rechecker = (
+            Rechecker(drain, surveyor.send, tracker.is_live) if setup.has_physical else None
+        )
         self.vault = vault = VaultWriter(store.directory, config.binary_quota)
         self._search = search = DebugSearch(vault, config.debug_dir)
         self._jit = jit = JitWatch(drain, vault, search, store.listings_path, tracker.is_live)
@@ -113,6 +119,8 @@ class Recorder:
         self._hotplug.check()
         # While map events still flow, a last look can settle what is in doubt.
         self._tools.surveyor.look_at_doubted()
+        if self._rechecker:
+            self._rechecker.check()
         self._drain.stop()
         self._drain_thread.join()
         last = self._drain.flush()
@@ -167,6 +175,8 @@ class Recorder:
         errands = self._tracker.take_errands()
         self._target.tend(self._tools, self._tracker.live_pids(), errands)
         self._tools.surveyor.do_rounds(errands)
+        if self._rechecker:
+            self._rechecker.check_if_due()
 
     def _serve(self, requests: list[_Request]) -> None:
         surveyor = self._tools.surveyor
@@ -174,6 +184,8 @@ class Recorder:
         notes_followed = surveyor.notes_sent
         self._follow(self._drain.flush())
         self._hotplug.check()
+        if self._rechecker and any(request.wants_frames for request in requests):
+            self._rechecker.check()
         if pids:
             self._target.take_roll(self._tools, self._tracker.live_pids())
         for _ in range(_MOST_LOOKS):
@@ -193,13 +205,14 @@ class Recorder:
         return self._ledger.summarise(
             progress._replace(
                 samples=progress.samples + progress.waiting_samples,
+                data_samples=progress.data_samples + progress.waiting_data_samples,
                 map_events=progress.map_events + progress.waiting_map_events,
             )
         )
 
-    def catch_up(self, pid: int | None) -> tuple[Summary, str | None]:
+    def catch_up(self, pid: int | None, wants_frames: bool) -> tuple[Summary, str | None]:
         deadline = time.monotonic() + _ANSWER_PATIENCE_SECONDS
-        if not self._request(pid, deadline):
+        if not self._request(pid, wants_frames, deadline):
             summary = self._ledger.committed
             behind = spell_duration(time.monotonic_ns() - summary.tracked_ns)
             return (
@@ -214,10 +227,10 @@ class Recorder:
         if not self._search.wait(deadline - time.monotonic()):
             note = note or "some debug files are still being secured, and give no names yet"
         # What they have just found is checked against the map as of the finding.
-        self._request(None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
+        self._request(None, False, deadline + _ANSWER_PATIENCE_SECONDS / 4)
         return summary, note
 
-    def _request(self, pid: int | None, deadline: float) -> bool:
-        self._requests.put(request := _Request(pid, threading.Event()))
+    def _request(self, pid: int | None, wants_frames: bool, deadline: float) -> bool:
+        self._requests.put(request := _Request(pid, wants_frames, threading.Event()))
         self._wake()
         return request.done.wait(max(deadline - time.monotonic(), 0))

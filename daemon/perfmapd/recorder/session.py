@@ -17,7 +17,7 @@ import structlog
 from perfmapd import locations
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
-from perfmapd.kernel import system
+from perfmapd.kernel import frames, system
 from perfmapd.kernel.plan import Plan, make_plan
 from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.sampler import Sampler
@@ -58,7 +58,7 @@ def _record(
 ) -> Outcome:
     system.check_namespaces()
     # For each CPU: two rings, the probe's output, map events, and each event.
-    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * (4 + len(config.event))
+    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * (4 + len(config.event) + 5 * config.data)
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
     target = choose_target(config, plan, signals.original_mask)
@@ -158,7 +158,7 @@ def _describe(
     config: Config, plan: Plan, target: Target, probe: Probe | None, reason: str
 ) -> Setup:
     machine = os.uname()
-    return Setup(
+    setup = Setup(
         host=machine.nodename,
         boot_id=system.boot_id(),
         architecture=machine.machine,
@@ -173,6 +173,16 @@ def _describe(
         unmap_source="bcc" if probe else "procfs",
         unmap_hook=probe.hook if probe else None,
         unmap_reason=reason,
+        page_size=system.PAGE_SIZE,
+    )
+    if not (data := plan.data):
+        return setup
+    return setup._replace(
+        data_events=list(dict.fromkeys(source.event for source in data.sources)),
+        data_method=data.method,
+        data_period=config.data_period,
+        has_physical=data.has_physical,
+        zones=frames.zones() if data.has_physical else (),
     )
 
 

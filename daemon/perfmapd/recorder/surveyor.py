@@ -1,17 +1,20 @@
 """Reads from /proc what events do not tell, and puts it into the journal among them."""
 
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from graphlib import TopologicalSorter
 
 from perfmapd.kernel import proc
+from perfmapd.kernel.inode_facts import InodeFacts
 from perfmapd.maps.facts import Errands
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store import journal
 
 _RETRY_REFUSED_SECONDS = 10.0
 _IDENTITY_SECONDS = 5.0
+_NAMED = re.compile(rb"^(\S+) \S+ \S+ \S+ \S+ +(\[anon.*)$", re.MULTILINE)
 
 
 class Pace:
@@ -30,36 +33,42 @@ class Pace:
 
 
 class Surveyor:
-    def __init__(self, note: Callable[[bytes], None], tracker: Tracker, has_probe: bool) -> None:
+    def __init__(
+        self, note: Callable[[bytes], None], tracker: Tracker, has_probe: bool, seeks_names: bool
+    ) -> None:
         self.notes_sent = 0
         self._note, self._tracker, self._has_probe = note, tracker, has_probe
         self._doubt_pace = Pace(0.1, 0.03)
         self._rescan_pace = Pace(0.005, 0.25)
         self._identity_pace = Pace(0.002, _IDENTITY_SECONDS)
+        self._name_pace = Pace(0.002, 0.25) if seeks_names else None
+        self._inode_facts = InodeFacts()
         self._active: set[int] = set()
+        self._unsought: set[int] = set()  # sampled since they were last searched for names
+        self._names: dict[int, int] = {}  # pid: a digest of them, if it has any
         self._refused: dict[int, float] = {}  # pid: when
         self._digests: dict[int, int] = {}  # pid: of its maps at the last look
 
-    def _send(self, note: bytes) -> None:
+    def send(self, note: bytes) -> None:
         self.notes_sent += 1
         self._note(note)
 
     def identify(self, pid: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             stat, identity = proc.stat(pid, pid), proc.identity(pid)
-            self._send(
+            self.send(
                 journal.identified_note(pid, stat.parent_pid, stat.started_ns, stat.comm, identity)
             )
 
     def gone(self, pid: int, exited: bool = True, unseen_ns: int = 0) -> None:
-        self._send(journal.gone_note(pid, exited, unseen_ns))
+        self.send(journal.gone_note(pid, exited, unseen_ns))
 
     def was_blind(self, since_ns: int) -> None:
-        self._send(journal.blind_note(since_ns))
+        self.send(journal.blind_note(since_ns))
 
     def look(self, pid: int, resumed: bool = False) -> None:
         """Take a snapshot. Unless the process's events are flowing already, there is a gap."""
-        self._send(journal.looking_note(pid, resumed))
+        self.send(journal.looking_note(pid, resumed))
         try:
             threads = proc.live_threads(pid)
             maps, stat = proc.maps(pid, list(threads))
@@ -69,8 +78,11 @@ class Surveyor:
             self._refused[pid] = time.monotonic()
         else:
             sharing = self._sharing(pid, stat.parent_pid) if maps else None  # or a kernel thread
-            self._send(
-                journal.snapshot_note(pid, maps, threads, stat.heap, stat.stack_top, sharing)
+            traits = self._inode_facts.read(next(iter(threads)), maps)
+            self.send(
+                journal.snapshot_note(
+                    pid, maps, threads, stat.heap, stat.stack_top, sharing, traits
+                )
             )
             if not self._has_probe:
                 self._digests[pid] = hash(maps)
@@ -100,6 +112,9 @@ class Surveyor:
             self.identify(pid)
         self._active |= errands.active
         self._identity_pace.run(self._identify_active)
+        if self._name_pace:
+            self._unsought |= errands.active
+            self._name_pace.run(self._seek_all_names)
         if self.doubted():
             self._doubt_pace.run(self.look_at_doubted)
         if not self._has_probe:
@@ -112,6 +127,8 @@ class Surveyor:
                 self.look(tenant)
         elif not self._has_probe and pid in self._tracker.live_pids():
             self._rescan(pid)
+        if self._name_pace and self._tracker.is_live(pid):
+            self._seek_names(pid)
 
     def look_at_doubted(self) -> None:
         for pid in self.doubted():
@@ -120,6 +137,20 @@ class Surveyor:
     def _identify_active(self) -> None:
         while self._active:
             self.identify(self._active.pop())
+
+    def _seek_all_names(self) -> None:
+        self._names = {pid: d for pid, d in self._names.items() if self._tracker.is_live(pid)}
+        while self._unsought:
+            if self._tracker.is_live(pid := self._unsought.pop()):
+                self._seek_names(pid)
+
+    def _seek_names(self, pid: int) -> None:
+        """Naming memory with prctl makes no event."""
+        with suppress(ProcessLookupError, PermissionError):
+            maps, _ = proc.maps(pid, [pid])
+            if b"[anon" in maps and (d := hash((*_NAMED.findall(maps),))) != self._names.get(pid):
+                self._names[pid] = d
+                self.look(pid)
 
     def _rescan_all(self) -> None:
         live = self._tracker.live_pids()

@@ -2,10 +2,12 @@
 
 import errno
 import socket
+import struct
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
@@ -27,6 +29,7 @@ _MOST_CONNECTIONS = 64
 _ROWS_A_BATCH = 250
 _ROWS_WITHOUT_MORE = 20_000
 _LAST_WORDS_SECONDS = 2.0
+_PEER = struct.Struct("iII")  # pid, uid, gid
 
 log = structlog.get_logger()
 
@@ -39,7 +42,7 @@ class Live(Protocol):
     def summary(self) -> Summary:
         """The counts as of now. Never waits."""
 
-    def catch_up(self, pid: int | None) -> tuple[Summary, str | None]:
+    def catch_up(self, pid: int | None, wants_frames: bool) -> tuple[Summary, str | None]:
         """Wait for the store to hold all up to now. If it is slow to, give a note that says so."""
 
 
@@ -56,7 +59,7 @@ class Server:
         self._is_over = threading.Event()
         self._watchers: set[threading.Thread] = set()
         text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
-        self._service = Service(text, _info, self._handle)
+        self._service = Service(text, _info)
 
     def start(self, listening: socket.socket) -> None:
         threading.Thread(target=self._accept, args=[listening], name="accept", daemon=True).start()
@@ -85,17 +88,19 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         try:
             with connection, suppress(OSError):
-                self._service.serve(connection)
+                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
+                _, uid, _ = _PEER.unpack(peer)
+                self._service.serve(connection, partial(self._handle, uid))
         finally:
             self._watchers.discard(threading.current_thread())
             self._places.release()
 
     def _handle(
-        self, method: str, parameters: Parameters, more: bool
+        self, uid: int, method: str, parameters: Parameters, more: bool
     ) -> Iterator[Parameters | None]:
         try:
             with reporting_damage():
-                yield from self._answer(method, parameters, more)
+                yield from self._answer(uid, method, parameters, more)
         except PerfmapdError as error:
             name = "BadRequest" if isinstance(error, UsageError) else "Failed"
             raise VarlinkError(f"io.perfmapd.{name}", message=str(error)) from None
@@ -107,17 +112,19 @@ class Server:
             raise VarlinkError("io.perfmapd.Failed", message=message) from None
 
     def _answer(
-        self, method: str, parameters: Parameters, more: bool
+        self, uid: int, method: str, parameters: Parameters, more: bool
     ) -> Iterator[Parameters | None]:
         if method == "Status":
             with Recording(self._directory) as recording:
                 yield status(Context(recording, self._elf, self._live.summary()))
             return
         asked_ns = time.monotonic_ns()
-        summary, behind = self._live.catch_up(parameters.get("pid"))
+        summary, behind = self._live.catch_up(parameters.get("pid"), method == "Pages")
         with Recording(self._directory) as recording:
             notes = [behind] if behind else []
-            context = Context(recording, self._elf, summary, notes, asked_ns, self._live.vault)
+            context = Context(
+                recording, self._elf, summary, notes, asked_ns, self._live.vault, is_root=uid == 0
+            )
             if method == "Watch":
                 yield from self._watch(context, parameters, more)
                 return

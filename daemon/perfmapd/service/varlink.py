@@ -50,8 +50,8 @@ def _fits(value: object, kind: str) -> bool:
 
 
 class Service:
-    def __init__(self, text: str, info: Callable[[], Parameters], handler: Handler) -> None:
-        self._info, self._handler = info, handler
+    def __init__(self, text: str, info: Callable[[], Parameters]) -> None:
+        self._info = info
         self._texts: dict[str, str] = {}
         self._signatures: dict[str, dict[str, str]] = {}
         for source in (_SERVICE_TEXT, text):
@@ -62,7 +62,7 @@ class Service:
                     re.findall(r"(\w+): ([^,\s]+)", fields)
                 )
 
-    def serve(self, connection: socket.socket) -> None:
+    def serve(self, connection: socket.socket, handler: Handler) -> None:
         """Until the peer leaves, or sends what is not varlink."""
         received = b""
         while len(received) <= LONGEST_CALL and (chunk := connection.recv(1 << 16)):
@@ -74,15 +74,15 @@ class Service:
                     return
                 if not isinstance(call, dict) or not isinstance(call.get("method"), str):
                     return
-                for reply in () if call.get("oneway") else self._replies(call):
+                for reply in () if call.get("oneway") else self._replies(call, handler):
                     # Sending nothing still fails if the peer has left.
                     text = json.dumps(reply).encode() + b"\0" if reply else b""
                     connection.sendall(text, socket.MSG_NOSIGNAL)
 
-    def _replies(self, call: Parameters) -> Iterator[Parameters | None]:
+    def _replies(self, call: Parameters, handler: Handler) -> Iterator[Parameters | None]:
         held = None  # until it is known whether another follows
         try:
-            for parameters in self._answer(call):
+            for parameters in self._answer(call, handler):
                 if held is not None:
                     yield {"parameters": held, "continues": True}
                 elif parameters is None:
@@ -93,7 +93,7 @@ class Service:
         else:
             yield {"parameters": held}
 
-    def _answer(self, call: Parameters) -> Iterator[Parameters | None]:
+    def _answer(self, call: Parameters, handler: Handler) -> Iterator[Parameters | None]:
         interface, _, method = call["method"].rpartition(".")
         if interface not in self._texts:
             raise VarlinkError("InterfaceNotFound", interface=interface)
@@ -106,7 +106,7 @@ class Service:
             if name not in signature or not _fits(parameters.get(name), signature[name]):
                 raise VarlinkError("InvalidParameter", parameter=name)
         if interface != _SERVICE:
-            yield from self._handler(method, parameters, bool(call.get("more")))
+            yield from handler(method, parameters, bool(call.get("more")))
         elif method == "GetInfo":
             yield self._info() | {"interfaces": list(self._texts)}
         elif (text := self._texts.get(parameters["interface"])) is None:

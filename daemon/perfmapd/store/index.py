@@ -22,7 +22,7 @@ CREATE TABLE thread_names (
 CREATE TABLE identities (
     process INT, since_ns INT, json TEXT, inherited INT, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
-CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT, met_ns INT);
+CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT, met_ns INT, heap INT);
 CREATE TABLE tenancies (
     process INT, since_ns INT, space INT, until_ns INT, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
@@ -30,7 +30,10 @@ CREATE INDEX tenancies_by_space ON tenancies (space);
 CREATE TABLE doubts (
     space INT, cause TEXT, since_ns INT, until_ns INT, PRIMARY KEY (space, cause, since_ns)
 ) WITHOUT ROWID;
-CREATE TABLE backings (id INTEGER PRIMARY KEY, device INT, inode INT, path BLOB);
+CREATE TABLE backings (
+    id INTEGER PRIMARY KEY, device INT, inode INT, path BLOB, stamp INT, is_huge INT,
+    namespace INT, was_writable INT
+);
 CREATE TABLE lifetimes (
     space INT, executable INT, born_ns INT, start INT, size INT, offset INT, perms INT,
     backing INT, reported_ns INT, died_ns INT,
@@ -41,6 +44,9 @@ CREATE TABLE changes (
 );
 CREATE INDEX changes_by_space ON changes (space);
 CREATE TABLE memory (space INTEGER PRIMARY KEY, count INT, packed BLOB);
+CREATE TABLE labels (space INT, born_ns INT, first INT, low INT, high INT, name BLOB, seen_ns INT);
+CREATE INDEX labels_by_space ON labels (space);
+CREATE TABLE sightings (pid INT, since_ns INT, until_ns INT, count INT, packed BLOB);
 CREATE TABLE images (
     key TEXT, id INT, first_ns INT, last_ns INT, file TEXT, problem TEXT, PRIMARY KEY (key, id)
 ) WITHOUT ROWID;
@@ -89,7 +95,7 @@ class _Numbers(dict[Backing, int]):
 
     def __missing__(self, backing: Backing) -> int:
         self[backing] = number = len(self)
-        self.new_rows.append((number, backing.device, _signed(backing.inode), backing.path))
+        self.new_rows.append((number, backing.device, _signed(backing.inode), *backing[2:]))
         return number
 
 
@@ -108,18 +114,23 @@ class IndexWriter:
             for fact in facts.identities
         )
         memory = ((n.space, len(n.held), packing.pack_memory(n.held)) for n in facts.news if n.held)
+        sightings = (
+            (*s[1:4], len(s.frames), packing.pack_frames(s.frames)) for s in facts.sightings
+        )
         with self._db:
             self._put("summary", 2, [(0, json.dumps(document))])
             self._put("processes", 7, facts.processes)
             self._put("thread_names", 4, facts.thread_names)
             self._put("identities", 4, identities)
-            self._put("spaces", 4, facts.spaces)
+            self._put("spaces", 5, facts.spaces)
             self._put("tenancies", 4, facts.tenancies)
             self._put("doubts", 4, facts.doubts)
             self._put("lifetimes", 10, self._lifetime_rows(facts.news))
             self._put("changes", 6, self._change_rows(facts.news))
             self._put("memory", 3, memory)
-            self._put("backings", 4, self._backings.new_rows)
+            self._put("backings", 8, self._backings.new_rows)
+            self._put("labels", 7, ((space, *label) for space, label in facts.labels))
+            self._put("sightings", 5, sightings)
             self._put("images", 6, images)
         self._backings.new_rows.clear()
 

@@ -16,6 +16,7 @@ _ENTRY = struct.Struct("<HHIIIQ5Q")
 # The probe's names for system calls, in native/bpf/calls.h.
 _MUNMAP, _MREMAP, _BRK = 1, 2, 3
 _UNMAPPED_BY = {_MUNMAP: Kind.MUNMAP, _MREMAP: Kind.MREMAP_SHRANK, _BRK: Kind.BRK_SHRANK}
+_PERMS, _HUGE = 15, 16  # in an mmap's flags
 _new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
 
@@ -31,9 +32,11 @@ def snapshot_note(
     heap: int,
     stack_top: int,
     shares_with: int | None,
+    traits: dict[int, tuple[int, bool, int]],
 ) -> bytes:
-    text = maps.decode("latin-1")
-    return _note("snapshot", pid, text, list(threads.items()), heap, stack_top, shares_with)
+    """`traits` has a stamp, is_huge and a namespace for the backing at each address."""
+    text, lists = maps.decode("latin-1"), (list(traits.items()), list(threads.items()))
+    return _note("snapshot", pid, text, *lists, heap, stack_top, shares_with)
 
 
 def identified_note(
@@ -50,6 +53,10 @@ def blind_note(since_ns: int) -> bytes:
     return _note("blind", since_ns)
 
 
+def sighted_note(pid: int, since_ns: int, until_ns: int, frames: dict[int, int]) -> bytes:
+    return _note("sighted", pid, since_ns, until_ns, list(frames.items()))
+
+
 def _note(*fields: object) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -58,8 +65,8 @@ def _decode_note(time_ns: int, text: bytes) -> events.Note:
     match json.loads(text):
         case ["looking", pid, resumed]:
             return events.Looking(time_ns, pid, resumed)
-        case ["snapshot", pid, maps, threads, *rest]:
-            mappings = parse_maps(maps.encode("latin-1"), time_ns)
+        case ["snapshot", pid, maps, traits, threads, *rest]:
+            mappings = parse_maps(maps.encode("latin-1"), time_ns, dict(traits))
             return events.Snapshot(time_ns, pid, mappings, dict(threads), *rest)
         case ["identified", pid, parent_pid, started_ns, comm, [uids, gids, *rest]]:
             identity = events.Identity(tuple(uids), tuple(gids), *rest)
@@ -68,6 +75,8 @@ def _decode_note(time_ns: int, text: bytes) -> events.Note:
             return events.Gone(time_ns, pid, exited, unseen_ns)
         case ["blind", since_ns]:
             return events.Blind(time_ns, since_ns)
+        case ["sighted", pid, since_ns, until_ns, frames]:
+            return events.Sighted(time_ns, pid, since_ns, until_ns, list(dict(frames).items()))
     raise ValueError("unknown note")
 
 
@@ -86,6 +95,8 @@ def _decode_report(
             )
         case kinds.CALLING:
             return events.Calling(time_ns, pid, tid, flags == _BRK)
+        case kinds.ATTACHING:
+            return events.Attaching(time_ns, pid, tid, a)
         case kinds.COPYING:
             return events.Copying(time_ns, pid, tid)
         case kinds.FORKED:
@@ -104,7 +115,7 @@ def _decode_other(
 ) -> events.Event:
     match kind:
         case kinds.SEEN:
-            return events.Seen(time_ns, pid, values[0])
+            return events.Seen(time_ns, pid, *values[:2])
         case kinds.FORK:
             return events.Fork(time_ns, pid, tid, *values[:2])
         case kinds.EXIT:
@@ -129,9 +140,12 @@ def _decode(plain: bytes) -> Iterator[events.Event]:
     for kind, flags, pid, tid, text, time_ns, a, b, c, d, e in entries:
         if kind == kinds.MMAP:
             path, device = texts[text], e & 0xFFFFFFFF
-            backing = ANONYMOUS if path == b"//anon" else backing_of(device, d, path)
+            if path == b"//anon":
+                backing = ANONYMOUS
+            else:
+                backing = backing_of(device, d, path, e >> 32, bool(flags & _HUGE))
             # An anonymous mapping's offset is its first address, where /proc shows 0.
-            shown = (a, b, c if device else 0, flags, backing, time_ns, time_ns)
+            shown = (a, b, c if device else 0, flags & _PERMS, backing, time_ns, time_ns)
             yield _new_tuple(events.Mmap, (time_ns, pid, tid, _new_tuple(Mapping, shown), e >> 32))
         elif kind == kinds.UNMAPPED:
             yield _new_tuple(events.Unmapped, (time_ns, pid, tid, a, b, _UNMAPPED_BY[flags], e))

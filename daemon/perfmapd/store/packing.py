@@ -1,4 +1,4 @@
-"""Changes and extents of memory, as the index's blobs hold them: too many for a row each."""
+"""Changes, extents and frames, as the index's blobs hold them: too many for a row each."""
 
 import sqlite3
 import struct
@@ -13,6 +13,7 @@ from perfmapd.native.blocks import compress, decompress
 
 _CHANGE = struct.Struct("<QHhiQQQ")
 _EXTENT = struct.Struct("<QQQQq?QQ")
+_FRAME = struct.Struct("<QQ")
 _KINDS = {int(kind): kind for kind in Kind}
 
 
@@ -47,6 +48,14 @@ def pack_memory(extents: list[Extent]) -> bytes:
 
 def unpack_memory(packed: bytes, count: int) -> Iterator[Extent]:
     return _unpack(_EXTENT, packed, count)
+
+
+def pack_frames(frames: list[tuple[int, int]]) -> bytes:
+    return compress(b"".join([_FRAME.pack(*pair) for pair in frames]))
+
+
+def unpack_frames(packed: bytes, count: int) -> Iterator[tuple[int, int]]:
+    return _unpack(_FRAME, packed, count)
 
 
 def _unpack(layout: struct.Struct, packed: bytes, count: int) -> Iterator[Any]:

@@ -3,18 +3,20 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from perfmapd.maps.changes import Change
-from perfmapd.maps.events import Identity
+from perfmapd.maps.events import Identity, Sighted
 from perfmapd.maps.facts import (
     EVERY_SPACE,
     Cause,
     Doubt,
     IdentityFact,
+    Label,
     ProcessFact,
     SpaceFact,
     Tenancy,
@@ -76,22 +78,33 @@ class Segment:
         # A recorder that was killed may have stored samples since its last commit.
         with (self._folder / layout.SAMPLES).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            later = scan_blocks(file.fileno(), self.summary.sample_bytes, size)
-            return self.summary.totals.plus(Totals(sum(block.header.items for block in later)))
+            later = list(scan_blocks(file.fileno(), self.summary.sample_bytes, size))
+            samples = sum(block.header.items for block in later)
+            with_data = self._read(file, later if self.summary.setup.data_events else [])
+            more = Totals(samples, data_samples=sum(len(block.touches()) for block in with_data))
+            return self.summary.totals.plus(more)
 
     def sample_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
         """The blocks that may hold samples from between these times."""
         with (self._folder / layout.SAMPLES).open("rb") as file:
-            for block in self._blocks:
-                if block.header.last_ns < since_ns or block.header.first_ns > until_ns:
-                    continue
-                try:
-                    yield SampleBlock(block.read(file.fileno()) or bytearray())
-                except ValueError:
-                    self._damage.append(
-                        f"{block.header.items} samples at byte {block.offset} of {file.name} "
-                        "are damaged, and are left out"
-                    )
+            yield from self._read(
+                file,
+                (
+                    b
+                    for b in self._blocks
+                    if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns
+                ),
+            )
+
+    def _read(self, file: BinaryIO, blocks: Iterable[Block]) -> Iterator[SampleBlock]:
+        for block in blocks:
+            try:
+                yield SampleBlock(block.read(file.fileno()) or bytearray())
+            except ValueError:
+                self._damage.append(
+                    f"{block.header.items} samples at byte {block.offset} of {file.name} "
+                    "are damaged, and are left out"
+                )
 
     def processes(self, pid: int | None = None) -> list[ProcessFact]:
         where, arguments = ("", ()) if pid is None else ("WHERE pid = ?", (pid,))
@@ -131,6 +144,9 @@ class Segment:
             line.append(SpaceFact._make(row))
             next_id = line[-1].parent
         return line
+
+    def spaces(self) -> Iterator[SpaceFact]:
+        return map(SpaceFact._make, self._db.execute("SELECT * FROM spaces"))
 
     def doubts(self, space: int) -> list[Doubt]:
         query = "SELECT cause, since_ns, until_ns FROM doubts WHERE space IN (?, ?)"
@@ -198,16 +214,37 @@ class Segment:
         packed, count = self._db.execute(query, (batch.id,)).fetchone()
         return packing.unpack_changes(packed, count, self._backing, address)
 
+    def changes_in_order(
+        self, space: int, since_ns: int, until_ns: int, address: int | None = None
+    ) -> Iterator[Change]:
+        """At least those between two times. Batches overlap where something was learnt late."""
+        waiting: list[Change] = []
+        for batch in sorted(self.batches(space, since_ns, until_ns), key=attrgetter("first_ns")):
+            yield from (change for change in waiting if change.time_ns < batch.first_ns)
+            waiting = [change for change in waiting if change.time_ns >= batch.first_ns]
+            waiting = sorted(waiting + self.changes(batch, address), key=attrgetter("time_ns"))
+        yield from waiting
+
     def memory(self, space: int) -> Iterator[Extent]:
         """What a space with no parent held before its first change here."""
         for row in self._db.execute("SELECT packed, count FROM memory WHERE space = ?", (space,)):
             yield from packing.unpack_memory(*row)
 
+    def labels(self, space: int) -> list[Label]:
+        query = "SELECT * FROM labels WHERE space = ? ORDER BY seen_ns"
+        return [Label._make(row[1:]) for row in self._db.execute(query, (space,))]
+
+    def sightings(self, since_ns: int, until_ns: int) -> Iterator[Sighted]:
+        """In time order."""
+        query = "SELECT * FROM sightings WHERE since_ns >= ? AND until_ns <= ? ORDER BY since_ns"
+        for pid, since, until, count, packed in self._db.execute(query, (since_ns, until_ns)):
+            yield Sighted(until, pid, since, until, list(packing.unpack_frames(packed, count)))
+
     def _backing(self, number: int) -> Backing:
         if number not in self._backings:
-            query = "SELECT device, inode, path FROM backings WHERE id = ?"
-            device, inode, path = self._db.execute(query, (number,)).fetchone()
-            self._backings[number] = backing_of(device, inode & _UNSIGNED, path)
+            query = "SELECT * FROM backings WHERE id = ?"
+            _, device, inode, *rest = self._db.execute(query, (number,)).fetchone()
+            self._backings[number] = backing_of(device, inode & _UNSIGNED, *rest)
         return self._backings[number]
 
     def images(self, key: str) -> list[Image]:

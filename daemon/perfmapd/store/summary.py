@@ -1,6 +1,7 @@
 """What a segment says of itself."""
 
 from collections import Counter
+from collections.abc import Sequence
 from operator import add
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Totals(NamedTuple):
     jit_functions: int = 0
     skipped_jit_records: int = 0
     refused_jit_files: int = 0
+    data_samples: int = 0  # among the samples
     lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
 
     def plus(self, more: "Totals") -> "Totals":
@@ -42,6 +44,12 @@ class Setup(NamedTuple):
     unmap_source: str
     unmap_hook: str | None  # the probe's
     unmap_reason: str  # why this source
+    page_size: int = 4096
+    data_events: Sequence[str] = ()  # among the events
+    data_method: str | None = None
+    data_period: int | None = None
+    has_physical: bool = False
+    zones: Sequence[Sequence[int]] = ()  # a NUMA node, and physical addresses that it spans
 
 
 class Summary(NamedTuple):

@@ -28,6 +28,11 @@ class Segment(NamedTuple):
     offset: int
     address: int
     size: int  # in the file
+    size_in_memory: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
 
 
 class Section(NamedTuple):
@@ -54,9 +59,9 @@ class Headers:
         if version != 1 or size != (64 if self.is_wide else 52) or count > _MOST_SEGMENTS:
             raise ValueError("a damaged ELF header")
         self.segments = [
-            Segment(*row) if self.is_wide else Segment(row[0], row[4], *row[1:4])
+            Segment(*row) if self.is_wide else Segment(row[0], row[5], *row[1:5])
             for row in self._table(
-                "IIQQ8xQ16x" if self.is_wide else "III4xI4xI4x", at, stride, count
+                "IIQQ8xQQ8x" if self.is_wide else "III4xIII4x", at, stride, count
             )
         ]
         self.loads = [segment for segment in self.segments if segment.kind == LOAD]
@@ -87,7 +92,7 @@ class Headers:
 
     @property
     def file_size(self) -> int:
-        ends = [segment.offset + segment.size for segment in self.loads]
+        ends = [segment.end for segment in self.loads]
         if self.sections:
             ends.append(self.sections_at + self._section_count * self._section_stride)
             ends += (s.offset + s.size for s in self.sections if s.kind != NO_BITS)

@@ -4,7 +4,19 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from perfmapd.cli.commands import doctor, history, maps, ps, report, resolve, samples, status, watch
+from perfmapd.cli.commands import (
+    doctor,
+    history,
+    maps,
+    pages,
+    ps,
+    report,
+    resolve,
+    samples,
+    shared,
+    status,
+    watch,
+)
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 
@@ -28,5 +40,7 @@ COMMANDS: dict[str, Command] = {
     "watch": watch,
     "samples": samples,
     "report": report,
+    "shared": shared,
+    "pages": pages,
     "doctor": doctor,
 }

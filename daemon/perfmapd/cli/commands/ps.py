@@ -25,6 +25,11 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         Column("STARTED", lambda row: wall_clock(status, row["started_ns"])),
         Column("ENDED", lambda row: wall_clock(status, row["ended_ns"])),
         column("samples", True),
+        *(
+            [Column("DATA", lambda row: row["data_samples"], True)]
+            if status["data_samples"]
+            else []
+        ),
         column("comm"),
     ]
     return table(columns, rows)

@@ -2,7 +2,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_lines, add_moment
-from perfmapd.cli.commands.samples import spell_frame
+from perfmapd.cli.commands.samples import spell_frame, spell_object
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
@@ -11,6 +11,7 @@ HELP = "what an address meant at a time, or why it has no name"
 _COLUMNS = [
     column("address"),
     column("path"),
+    Column("OBJECT", spell_object),
     Column("SYMBOL", lambda row: _name(row) if row["symbol"] else f"({row['reason']})"),
 ]
 

@@ -29,6 +29,14 @@ def spell_frame(frame: Row) -> str:
     return " < ".join([*inlined, spell(frame, frame["address"])])
 
 
+def spell_object(row: Row) -> str | None:
+    if not row.get("object_id"):
+        return None
+    name = row["object_name"]
+    short = name if name.startswith("[") else name.rpartition("/")[2]
+    return str(row["variable"] or f"{short}+{row['object_offset']:#x}")
+
+
 def _stack(row: Row) -> str:
     return " < ".join(map(spell_frame, row["stack"]))
 
@@ -42,6 +50,12 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         column("cpu", True),
         column("comm"),
         column("event"),
-        Column("STACK", _stack),
     ]
+    if status["data_samples"]:
+        columns += [
+            Column("ADDRESS", lambda row: row.get("address")),
+            Column("PHYSICAL", lambda row: row.get("physical")),
+            Column("OBJECT", spell_object),
+        ]
+    columns.append(Column("STACK", _stack))
     return table(columns, rows)

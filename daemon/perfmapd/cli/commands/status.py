@@ -22,6 +22,14 @@ def spell_losses(by_cause: dict[str, int]) -> str:
     return f"{sum(by_cause.values())} ({causes})" if causes else "0"
 
 
+def _data(row: Row) -> str:
+    if not row["data_method"]:
+        return "off"
+    rate = f"one fault in {row['data_period']}" if row["data_period"] > 1 else "every fault"
+    physical = "with" if row["records_physical"] else "without"
+    return f"{row['data_method']}; {rate}; {physical} physical addresses"
+
+
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
@@ -31,9 +39,11 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "state directory": row["state_dir"],
         "holds up to": wall_clock(row, row["tracked_ns"]),
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
+        "data": _data(row),
         "call graph": row["call_graph"],
         "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
-        "samples": row["samples"],
+        "samples": row["samples"] - row["data_samples"],
+        "data samples": row["data_samples"],
         "map events": row["map_events"],
         "processes": row["processes"],
         "lost": spell_losses(row["lost_by_cause"]),

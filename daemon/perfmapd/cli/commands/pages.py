@@ -1,0 +1,37 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+
+from perfmapd.cli.arguments import add_filters, add_object, filters
+from perfmapd.cli.clock import wall_clock
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Column, Row, column, spell_pids, spell_size, table
+
+HELP = "sampled pages, and their physical frames over time"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--physical", metavar="ADDRESS", help="only what was in this frame, in hex")
+    add_object(parser)
+    add_filters(parser)
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    own = {"physical": arguments.physical, "object_id": arguments.object}
+    return source.rows("Pages", filters(arguments) | own)
+
+
+def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+    status = source.status()
+    columns = [
+        Column("OBJECT", lambda row: row["object_id"]),
+        Column("OFFSET", lambda row: hex(row["object_offset"]), True),
+        column("physical", True),
+        Column("PAGE", lambda row: spell_size(row["page_size"]), True),
+        column("node", True),
+        Column("FIRST SEEN", lambda row: wall_clock(status, row["first_ns"], digits=6)),
+        Column("LAST SEEN", lambda row: wall_clock(status, row["last_ns"], digits=6)),
+        column("samples", True),
+        Column("PIDS", lambda row: spell_pids(row["pids"])),
+        column("name"),
+    ]
+    return table(columns, rows)

@@ -1,0 +1,78 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+
+from perfmapd.cli.arguments import add_filters, add_object, count, filters
+from perfmapd.cli.commands.status import spell_losses
+from perfmapd.cli.shell import printable
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Column, Row, column, spell_size, table
+
+HELP = "memory objects that several processes map or touch"
+
+_DETAILED_OBJECTS = 3
+
+
+def _name(row: Row) -> str:
+    return str(row["name"]) + ("" if row["shmid"] is None else f" (id {row['shmid']})")
+
+
+def _places(row: Row) -> str:
+    return ", ".join(
+        f"{place['start'][2:]}-{place['end'][2:]}"
+        + (f" from {place['object_offset']:#x}" if place["object_offset"] else "")
+        for place in row["mappings"]
+    )
+
+
+def _function(row: Row) -> str:
+    file = (row["path"] or "").rpartition("/")[2]
+    return str(row["symbol"] or (f"(in {file})" if file else "(no name)"))
+
+
+def _functions(row: Row) -> str:
+    return ", ".join(f"{_function(f)} {f['samples']}" for f in row["functions"][:3])
+
+
+_OBJECTS = [
+    column("samples", True),
+    Column("MAPPED BY", lambda row: len(row["pids"]), True),
+    Column("TOUCHED BY", lambda row: len(row["touched_by"]), True),
+    Column("SIZE", lambda row: spell_size(row["size"]), True),
+    column("kind"),
+    Column("OBJECT", lambda row: row["object_id"]),
+    Column("NAME", _name),
+]
+_PROCESSES = [column("samples", True), column("pid", True), column("comm"), Column("AT", _places)]
+_FUNCTIONS = [column("samples", True), Column("FUNCTION", _function)]
+_OFFSETS = [
+    column("samples", True),
+    Column("OFFSET", lambda row: hex(row["object_offset"]), True),
+    Column("PROCESSES", lambda row: len(row["pids"]), True),
+    Column("FUNCTIONS", _functions),
+]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--by", choices=("page", "cacheline"), help="how offsets are counted (default page)")
+    add("--top", type=count, metavar="N", help="this many of the hottest offsets (default 20)")
+    add_object(parser)
+    add_filters(parser)
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    own = {"by": arguments.by, "top": arguments.top, "object_id": arguments.object}
+    return source.rows("Shared", filters(arguments) | own)
+
+
+def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+    objects, lost = list(rows), spell_losses(source.status()["lost_by_cause"])
+    yield f"{len(objects)} shared {'object' if len(objects) == 1 else 'objects'}; lost: {lost}"
+    if objects:
+        yield from table(_OBJECTS, objects)
+    for row in objects[:_DETAILED_OBJECTS]:
+        if row["samples"] or arguments.object:
+            yield from ("", f"{printable(_name(row))}, {row['object_id']}")
+            parts = {"processes": _PROCESSES, "functions": _FUNCTIONS, "hottest": _OFFSETS}
+            for field, columns in parts.items():
+                yield from ("  " + line for line in table(columns, row[field]) if row[field])

@@ -1,0 +1,72 @@
+"""Tells apart the files and segments that have had one device and number."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from perfmapd.maps.mapping import SYSV_PREFIX, Backing
+
+# Stamps of our own lie above every generation.
+_BY_PATH, _BY_TIME = 1 << 32, 1 << 33
+_LOOP = 7  # the major number of devices that show one image after another
+
+
+class _Known(NamedTuple):
+    stamp: int
+    generation: int
+    path: bytes
+    is_huge: bool
+
+
+def _key(backing: Backing) -> tuple[int, int, int]:
+    # A segment's number is its id, which a memfd on the same device may have too.
+    return backing[0], backing[1], backing.namespace if backing[2].startswith(SYSV_PREFIX) else -1
+
+
+def _needs_no_generation(backing: Backing) -> bool:
+    """hugetlbfs never uses a number twice, and on a disk its second use has a generation."""
+    is_segment = backing.path.startswith(SYSV_PREFIX)
+    return not is_segment and (backing.is_huge or backing.device >> 20 not in (0, _LOOP))
+
+
+def _first_stamp(backing: Backing, earlier: _Known | None, time_ns: int) -> int:
+    if backing.stamp or _needs_no_generation(backing):
+        return backing.stamp
+    by_path = _BY_PATH + zlib.crc32(backing.path.removesuffix(b" (deleted)"))
+    is_telling = not backing.path.startswith(SYSV_PREFIX) and not (
+        earlier and earlier.stamp == by_path
+    )
+    return by_path if is_telling else _BY_TIME + time_ns
+
+
+class Inodes:
+    """An inode's generation is the stamp. Some filesystems have none, and /proc may hide it."""
+
+    def __init__(self, mapped_now: Callable[[], Iterable[Backing]]) -> None:
+        self._mapped_now = mapped_now
+        self._known: dict[tuple[int, int, int], _Known] = {}
+
+    def stamp(self, backing: Backing, time_ns: int) -> Backing:
+        """Takes one whose stamp is its generation, or 0."""
+        key, generation = _key(backing), backing.stamp
+        known = self._known.get(key)
+        if not (known and self._is_the_same(known, backing)):
+            stamp = _first_stamp(backing, known, time_ns)
+            known = self._known[key] = _Known(stamp, generation, backing.path, backing.is_huge)
+        elif generation != known.generation and generation:
+            self._known[key] = known._replace(generation=generation)
+        return backing if known.stamp == generation else backing._replace(stamp=known.stamp)
+
+    def _is_the_same(self, known: _Known, backing: Backing) -> bool:
+        if known.generation and backing.stamp:
+            return known.generation == backing.stamp
+        key = _key(backing)
+        if key[2] < 0 and not backing.stamp:
+            is_sure = known.is_huge or _needs_no_generation(backing)
+            return is_sure or backing.path in (known.path, known.path + b" (deleted)")
+        # A number is not given out again while something has it mapped.
+        return any(b.stamp == known.stamp and _key(b) == key for b in self._mapped_now())
+
+    def forget_unmapped(self) -> None:
+        mapped = {_key(backing) for backing in self._mapped_now() if backing.device}
+        self._known = {key: known for key, known in self._known.items() if key in mapped}

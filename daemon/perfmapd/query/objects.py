@@ -1,0 +1,76 @@
+"""Memory objects by their share of the data samples. Events are never added together."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from perfmapd.maps.objects import SHARED_KINDS, MemoryObject
+from perfmapd.query.context import Context, Row
+from perfmapd.query.names import Name
+from perfmapd.query.selection import Selection
+from perfmapd.query.touches import Touches, touches_of
+
+_Key = tuple[MemoryObject | None, str | None]  # with a variable in it
+
+
+@dataclass(slots=True)
+class _Share:
+    count: int = 0
+    period: int = 0
+    latency: int = 0
+    timed: int = 0  # the samples that have a latency
+    pids: set[int] = field(default_factory=set)
+
+    def add(self, other: "_Share") -> None:
+        self.count += other.count
+        self.period += other.period
+        self.latency += other.latency
+        self.timed += other.timed
+        self.pids |= other.pids
+
+
+def _shares(touches: Touches, known: dict[str, MemoryObject]) -> Iterator[tuple[str, _Key, _Share]]:
+    shares: dict[tuple[int, MemoryObject | None, Name | None], _Share] = defaultdict(_Share)
+    for (_, address, _, _, period, pid, _, event, _, _, latency), region in touches.located():
+        variable = None
+        if region and region.data and not region.is_shared:
+            variable = touches.regions.variable(region, address)
+        share = shares[event, region.object if region else None, variable]
+        share.count += 1
+        share.period += period
+        share.pids.add(pid)
+        if latency:
+            share.latency += latency
+            share.timed += 1
+    for (event, object, variable), share in shares.items():
+        if object and object.kind in SHARED_KINDS:  # one row, by whichever path it was mapped
+            object = known.setdefault(object.id, object)
+        yield touches.part.events[event], (object, variable.symbol if variable else None), share
+
+
+def objects(context: Context, selection: Selection) -> Iterator[Row]:
+    events: dict[str, dict[_Key, _Share]] = defaultdict(lambda: defaultdict(_Share))
+    known: dict[str, MemoryObject] = {}
+    for touches in touches_of(context, selection):
+        for event, key, share in _shares(touches, known):
+            events[event][key].add(share)
+    for event, shares in sorted(events.items()):
+        whole = sum(share.period for share in shares.values()) or 1
+        for key, share in sorted(shares.items(), key=lambda item: (-item[1].period, str(item[0]))):
+            yield _row(event, key, share, whole)
+
+
+def _row(event: str, key: _Key, share: _Share, whole: int) -> Row:
+    object, variable = key
+    return {
+        "object_id": object.id if object else None,
+        "kind": object.kind if object else None,
+        "name": variable or (object.name if object else None),
+        "variable": variable,
+        "path": object.name if object and object.name.startswith("/") else None,
+        "pids": sorted(share.pids),
+        "samples": share.count,
+        "share": share.period / whole,
+        "latency": share.latency / share.timed if share.timed else None,
+        "event": event,
+    }

@@ -1,0 +1,124 @@
+"""Sampled pages, and the physical frames that each was seen to have over time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.maps.objects import MemoryObject
+from perfmapd.query.addresses import parse_address
+from perfmapd.query.context import Context, Row
+from perfmapd.query.selection import Selection
+from perfmapd.query.touches import HIDDEN, SIGHTING, Touches, touches_of
+from perfmapd.store.summary import Setup
+
+_UNRECORDED = "physical addresses were not recorded"
+
+
+@dataclass(slots=True)
+class _Stay:
+    """An unbroken run of sights of one frame."""
+
+    object: MemoryObject
+    frame: int  # 0 if it is not known
+    page_bits: int
+    first_ns: int
+    last_ns: int
+    pids: tuple[int, ...]
+    samples: int
+    setup: Setup
+    earlier: "_Stay | None"
+
+    def holds(self, physical: int) -> bool:
+        return _holds(self.frame, self.page_bits, self.setup.page_size, physical)
+
+    def history(self) -> list["_Stay"]:
+        stays = [self]
+        while earlier := stays[-1].earlier:
+            stays.append(earlier)
+        return stays[::-1]
+
+
+_Pages = dict[tuple[str, int], _Stay]  # the latest stay, by object and offset
+
+
+def _holds(frame: int, page_bits: int, page_size: int, physical: int) -> bool:
+    return bool(frame) and frame ^ physical < max(1 << page_bits, page_size)
+
+
+def _follow(
+    touches: Touches, pages: _Pages, shows: bool, object_id: str | None, sought: int | None
+) -> int:
+    """Returns how many samples are in no known object."""
+    setup, astray = touches.part.segment.summary.setup, 0
+    mask = -setup.page_size
+    for touch, region in touches.located(with_sightings=shows):
+        time_ns, address, frame, _, period, pid, _, event, page_bits, _, _ = touch
+        is_sample = event != SIGHTING
+        # A look into pagemap counts only if the same memory was there throughout.
+        sure_ns = time_ns if is_sample else time_ns + period
+        if not region or region.until_ns <= sure_ns:
+            astray += is_sample
+            continue
+        if object_id and region.object.id != object_id:
+            continue
+        frame = frame & mask if shows else 0
+        stay = pages.get(key := (region.object.id, address - region.base & mask))
+        if stay and stay.frame == frame:
+            stay.first_ns, stay.last_ns = min(stay.first_ns, sure_ns), max(stay.last_ns, time_ns)
+            stay.samples += is_sample
+            stay.page_bits = page_bits or stay.page_bits
+            if pid not in stay.pids:
+                stay.pids += (pid,)
+        elif stay or (is_sample if sought is None else _holds(frame, page_bits, -mask, sought)):
+            pages[key] = _Stay(
+                *(region.object, frame, page_bits, sure_ns, sure_ns),
+                *((pid,), int(is_sample), setup, stay),
+            )
+    return astray
+
+
+def pages(
+    context: Context,
+    selection: Selection,
+    physical: str | None = None,
+    object_id: str | None = None,
+) -> Iterator[Row]:
+    sought = None if physical is None else parse_address(physical)
+    found: _Pages = {}
+    lacks, astray = set(), 0
+    for touches in touches_of(context, selection):
+        if (setup := touches.part.segment.summary.setup).data_events:
+            lacks.add(_UNRECORDED if not setup.has_physical else "" if context.is_root else HIDDEN)
+        astray += _follow(touches, found, context.is_root, object_id, sought)
+    if sought is not None and lacks and "" not in lacks:
+        raise PerfmapdError(f"{min(lacks)}.\nBoth record and ask with sudo.")
+    context.notes += filter(None, lacks)
+    if astray:
+        context.notes.append(f"{astray} data samples are in no known object, and are left out")
+    counts = {key: sum(stay.samples for stay in last.history()) for key, last in found.items()}
+    for key in sorted(found, key=lambda key: (-counts[key], key)):
+        for stay in found[key].history():
+            if sought is None or stay.holds(sought):
+                yield _row(key[1], stay)
+
+
+def node_of(physical: int, zones: Sequence[Sequence[int]]) -> int | None:
+    """Where nodes are interleaved their zones overlap, and tell nothing."""
+    nodes = {node for node, start, end in zones if start <= physical < end}
+    return nodes.pop() if physical and len(nodes) == 1 else None
+
+
+def _row(offset: int, stay: _Stay) -> Row:
+    return {
+        "object_id": stay.object.id,
+        "object_offset": offset,
+        "physical": hex(stay.frame) if stay.frame else None,
+        "first_ns": stay.first_ns,
+        "last_ns": stay.last_ns,
+        "pids": sorted(stay.pids),
+        "samples": stay.samples,
+        "kind": stay.object.kind,
+        "name": stay.object.name,
+        "page_size": 1 << stay.page_bits if stay.page_bits else None,
+        "node": node_of(stay.frame, stay.setup.zones),
+    }

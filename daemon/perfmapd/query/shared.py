@@ -1,0 +1,168 @@
+"""Memory objects that several processes map or touch: who, where, and from which functions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from heapq import nsmallest
+
+from perfmapd.errors import UsageError
+from perfmapd.maps.mapping import Backing, Mapping
+from perfmapd.maps.objects import MemoryObject, shared_object
+from perfmapd.query.context import Context, Row
+from perfmapd.query.names import Name
+from perfmapd.query.processes import Process
+from perfmapd.query.selection import Part, Selection
+from perfmapd.query.touches import Touches, touches_of
+
+_CACHE_LINE = 64
+_USUAL_TOP = 20
+_MOST_PLACES = 16  # for one process
+_MOST_FUNCTIONS = 10
+
+
+@dataclass(slots=True)
+class _User:
+    comm: str | None = None
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by where offset 0 would be
+
+    def add(self, mapping: Mapping) -> None:
+        base = mapping.start - mapping.offset
+        if base in self.places or len(self.places) < _MOST_PLACES:
+            start, end = self.places.get(base, mapping[:2])
+            self.places[base] = min(start, mapping.start), max(end, mapping.end)
+
+
+@dataclass(slots=True)
+class _Sharing:
+    object: MemoryObject
+    backing: Backing
+    is_chosen: bool = False  # a process that the filters take has it mapped
+    size: int = 0
+    users: dict[int, _User] = field(default_factory=lambda: defaultdict(_User))  # by pid
+    counts: Counter[tuple[int, int, Name]] = field(default_factory=Counter)  # offset, pid, code
+
+
+def _add_mappers(part: Part, sharings: dict[str, _Sharing]) -> None:
+    segment = part.segment
+    for fact in segment.processes():
+        for tenancy in (process := Process(segment, fact)).tenancies:
+            since_ns = max(part.since_ns, tenancy.since_ns)
+            last_ns = min(part.until_ns, tenancy.until_ns - 1)
+            if since_ns > last_ns:
+                continue
+            is_chosen = part.takes_pid(fact.pid) and part.takes_thread(process, fact.pid, last_ns)
+            for mapping, died_ns in segment.lifetimes(tenancy.space, False, since_ns, last_ns):
+                object = shared_object(mapping, segment.summary.setup.boot_id)
+                if not object or mapping.born_ns > last_ns or died_ns <= since_ns:
+                    continue
+                if not (sharing := sharings.get(object.id)):
+                    sharing = sharings[object.id] = _Sharing(object, mapping.backing)
+                sharing.is_chosen |= is_chosen
+                sharing.size = max(sharing.size, mapping.offset + mapping.end - mapping.start)
+                (user := sharing.users[fact.pid]).add(mapping)
+                user.comm = fact.comm
+
+
+def _add_touches(touches: Touches, sharings: dict[str, _Sharing], grain: int) -> None:
+    name_of = touches.namer.of_code
+    for (time_ns, address, _, ip, _, pid, _, _, _, in_kernel, _), region in touches.located():
+        if region and region.is_shared and (sharing := sharings.get(region.object.id)):
+            code = name_of(region.process, ip, in_kernel, time_ns)
+            sharing.counts[address - region.base & -grain, pid, code] += 1
+            sharing.object = region.object  # which may have a name from prctl
+
+
+def shared(
+    context: Context,
+    selection: Selection,
+    by: str | None = None,
+    top: int | None = None,
+    object_id: str | None = None,
+) -> Iterator[Row]:
+    if by not in (None, "page", "cacheline"):
+        raise UsageError(f"offsets cannot be counted by {by!r}.\nChoose page or cacheline.")
+    if top is not None and top < 0:
+        raise UsageError(f"there cannot be {top} hottest offsets.\nAsk for 0 or more.")
+    sharings: dict[str, _Sharing] = {}
+    for touches in touches_of(context, selection, insists=False):
+        _add_mappers(touches.part, sharings)
+        page_size = touches.part.segment.summary.setup.page_size
+        _add_touches(touches, sharings, _CACHE_LINE if by == "cacheline" else page_size)
+    chosen = [
+        sharing
+        for id, sharing in sharings.items()
+        if len(sharing.users) > 1 and (sharing.is_chosen or sharing.counts)
+        if object_id in (None, id)
+    ]
+    if object_id and not chosen:
+        context.notes.append(
+            f"no object {object_id} is shared there. `shared` lists those that are"
+        )
+    chosen.sort(key=lambda s: (-s.counts.total(), s.object.kind == "file", -len(s.users), s.object))
+    for sharing in chosen:
+        yield _row(sharing, _USUAL_TOP if top is None else top)
+
+
+def _functions(counts: Counter[Name]) -> list[Row]:
+    functions: Counter[tuple[str | None, str | None]] = Counter()
+    for name, count in counts.items():
+        functions[name.symbol, name.path] += count
+    return [
+        {"symbol": symbol, "path": path, "samples": count}
+        for (symbol, path), count in functions.most_common(_MOST_FUNCTIONS)
+    ]
+
+
+def _hottest(counts: Counter[tuple[int, int, Name]], top: int) -> list[Row]:
+    totals: Counter[int] = Counter()
+    for (offset, _, _), count in counts.items():
+        totals[offset] += count
+    offsets = nsmallest(top, totals, key=lambda offset: (-totals[offset], offset))
+    details: dict[int, tuple[set[int], Counter[Name]]] = {o: (set(), Counter()) for o in offsets}
+    for (offset, pid, code), count in counts.items():
+        if detail := details.get(offset):
+            detail[0].add(pid)
+            detail[1][code] += count
+    return [
+        {
+            "object_offset": offset,
+            "samples": totals[offset],
+            "pids": sorted(pids),
+            "functions": _functions(codes),
+        }
+        for offset, (pids, codes) in details.items()
+    ]
+
+
+def _row(sharing: _Sharing, top: int) -> Row:
+    by_pid: Counter[int] = Counter()
+    by_code: Counter[Name] = Counter()
+    for (_, pid, code), count in sharing.counts.items():
+        by_pid[pid] += count
+        by_code[code] += count
+    object, is_segment = sharing.object, sharing.object.kind == "sysv"
+    return {
+        "object_id": object.id,
+        "kind": object.kind,
+        "name": object.name,
+        "pids": sorted(sharing.users),
+        "samples": by_pid.total(),
+        "touched_by": sorted(by_pid),
+        "size": sharing.size,
+        "shmid": sharing.backing.inode if is_segment else None,
+        "ipc_namespace": sharing.backing.namespace or None,
+        "processes": [
+            {
+                "pid": pid,
+                "comm": user.comm,
+                "samples": by_pid[pid],
+                "mappings": [
+                    {"start": hex(start), "end": hex(end), "object_offset": start - base}
+                    for base, (start, end) in sorted(user.places.items())
+                ],
+            }
+            for pid, user in sorted(sharing.users.items(), key=lambda u: (-by_pid[u[0]], u[0]))
+        ],
+        "functions": _functions(by_code),
+        "hottest": _hottest(sharing.counts, top),
+    }

@@ -1,0 +1,273 @@
+"""Which memory is one object, and which only looks like it."""
+
+import os
+from mmap import MAP_PRIVATE, MAP_SHARED
+from pathlib import Path
+
+import pytest
+
+from harness import (
+    NO_PROBE,
+    PAGE,
+    PROGRAMS,
+    SHORT_SEGMENTS,
+    output,
+    perfmapctl,
+    require,
+    require_program,
+    run,
+    spare_huge_pages,
+    wait_until,
+)
+from touching import (
+    CLONE_NEWIPC,
+    HUGE,
+    MAP_HUGETLB,
+    SHARED_ANONYMOUS,
+    SHM_HUGETLB,
+    place,
+    touches,
+)
+
+SIZE = 2 * HUGE
+
+
+@pytest.fixture
+def mounted(tmp_path):
+    points = []
+
+    def mounted(kind, *options):
+        (point := tmp_path / f"{kind}{len(points)}").mkdir()
+        require(run("mount", "-t", kind, *options, "none", point).returncode == 0, f"needs {kind}")
+        points.append(point)
+        return point
+
+    yield mounted
+    for point in points:
+        output("umount", "--lazy", point)
+
+
+def new_file(path, size=SIZE):
+    path.touch()
+    os.truncate(path, size)
+    return path
+
+
+@pytest.mark.parametrize("source", ["bcc", "procfs"])
+@pytest.mark.parametrize("already_mapped", [0, 1, 2])
+def test_each_kind_is_one_object_at_two_addresses_as_pagemap_agrees(
+    already_mapped, source, toucher, record, mounted, tmp_path, request
+):
+    one, other = toucher(), toucher()
+    posix = new_file(Path(f"/dev/shm/perfmapd-test-{os.getpid()}"))
+    request.addfinalizer(posix.unlink)
+    files = {
+        "posix": posix,
+        "memfd": one.new_memfd("pool", SIZE),
+        "hugetlb": new_file(mounted("hugetlbfs") / "huge"),
+        "file": new_file(tmp_path / "file"),
+    }
+    shmid = one.call("shmget", 0, SIZE, 0o600)
+    request.addfinalizer(lambda: output("ipcrm", "-m", shmid))
+    bases, recorder = {}, None
+    with spare_huge_pages(2):
+        for turn, process in enumerate([one, other, None]):
+            if turn == already_mapped:
+                pids = f"{one.pid},{other.pid}"
+                recorder = record("--data", "--unmap-source", source, "--pid", pids).begun()
+            if process:
+                bases[process] = {k: process.map_file(path, SIZE) for k, path in files.items()}
+                bases[process]["sysv"] = process.attach(shmid)
+        offsets = [5 * PAGE + 72, HUGE + 9 * PAGE]
+        for process, at in bases.items():
+            for address in (base + offset for base in at.values() for offset in offsets):
+                process.poke(address)
+        found, shared = touches(recorder), {r["object_id"]: r for r in recorder.ask("shared")}
+        pages = {place(row): row for row in recorder.ask("pages")}
+        for kind in bases[one]:
+            assert bases[one][kind] != bases[other][kind]
+            (resolved,) = recorder.ask("resolve", one.pid, hex(bases[one][kind] + 1))
+            row = shared[id := resolved["object_id"]]
+            assert (row["kind"], row["samples"], resolved["object_offset"]) == (kind, 4, 1)
+            assert row["pids"] == row["touched_by"] == sorted([one.pid, other.pid])
+            assert [(f["symbol"], f["samples"]) for f in row["functions"]] == [("poke", 4)]
+            for process, offset in ((p, o) for p in bases for o in offsets):
+                sample = found[process.pid, address := bases[process][kind] + offset]
+                assert place(sample) == (id, offset)
+                assert sample["physical"] == process.physical(address)
+                assert sample["page_size"] == (HUGE if kind == "hugetlb" else PAGE)
+                page = pages[id, offset & -PAGE]
+                assert (page["physical"], page["pids"]) == (
+                    process.physical(address & -PAGE),
+                    row["pids"],
+                )
+                (user,) = (user for user in row["processes"] if user["pid"] == process.pid)
+                assert [m["start"] for m in user["mappings"]] == [hex(bases[process][kind])]
+        one.quit(), other.quit(), recorder.wait()
+
+
+@pytest.mark.parametrize(("kind", "flags"), [("anon", 0), ("hugetlb", MAP_HUGETLB)])
+def test_shared_anonymous_memory_is_one_object_across_fork_and_mremap(kind, flags, data_run):
+    recorder, parent = data_run()
+    with spare_huge_pages(4):
+        at, twin = (parent.map(SIZE, SHARED_ANONYMOUS | flags) for _ in range(2))
+        parent.poke(at + HUGE), parent.poke(twin + HUGE)
+        child = parent.descend()
+        room = child.map(2 * SIZE, prot=0) + HUGE & -HUGE
+        moved = child.poke(child.do("mremap", at, SIZE, SIZE, 3, room) + HUGE)
+        found = touches(recorder)
+        sample = found[child.pid, moved]
+        assert place(sample) == place(found[parent.pid, at + HUGE]) == (sample["object_id"], HUGE)
+        assert sample["object_id"] != found[parent.pid, twin + HUGE]["object_id"]
+        assert sample["physical"] == child.physical(moved) == parent.physical(at + HUGE)
+        (row,) = recorder.ask("shared", "--object", sample["object_id"])
+        assert (row["kind"], row["touched_by"]) == (kind, [parent.pid, child.pid])
+        child.leave(), parent.quit(), recorder.wait()
+
+
+@pytest.mark.parametrize("flags", [0, SHM_HUGETLB], ids=["small", "huge"])
+@pytest.mark.parametrize("is_found", [False, True], ids=["reported", "found"])
+def test_segments_and_memfds_that_look_alike_stay_apart(is_found, flags, toucher, record):
+    processes = [toucher(), toucher()]
+    arguments = ("--data", "--pid", ",".join(str(process.pid) for process in processes))
+    recorder = None if is_found else record(*arguments).begun()
+    with spare_huge_pages(2):
+        addresses = []
+        for process in processes:
+            process.call("unshare", CLONE_NEWIPC)
+            shmid, segment = process.new_segment(HUGE, flags)
+            assert shmid == 0
+            addresses.append((segment, process.map_file(process.new_memfd("twin", PAGE), PAGE)))
+        recorder = recorder or record(*arguments).begun()
+        # Each has a second view of its own segment, which is the same object.
+        keys = [
+            (process.pid, process.poke(address))
+            for process, own in zip(processes, addresses, strict=True)
+            for address in (*own, process.attach(0))
+        ]
+        found = touches(recorder)
+        ids = [found[key]["object_id"] for key in keys]
+        assert [ids.index(id) for id in ids] == [0, 1, 0, 3, 4, 3]
+        assert [row for row in recorder.ask("shared") if row["kind"] != "file"] == []
+        [process.quit() for process in processes], recorder.wait()
+
+
+@pytest.mark.parametrize("flags", [0, SHM_HUGETLB], ids=["small", "huge"])
+def test_a_reused_shmid_is_a_new_object(flags, data_run):
+    recorder, process = data_run()
+    with spare_huge_pages(1):
+        for _ in range(2):  # the second namespace may well get the first one's number
+            process.call("unshare", CLONE_NEWIPC)
+            process.call("unshare", CLONE_NEWIPC)
+            shmid, address = process.new_segment(HUGE, flags)
+            assert (shmid, process.call("shmdt", process.poke(address))) == (0, 0)
+    rows = [row for row in recorder.ask("report", "--by", "object") if row["kind"] == "sysv"]
+    assert [row["samples"] for row in rows] == [1, 1]
+
+
+def test_a_reused_inode_is_a_new_object_and_a_renamed_one_is_not(data_run, tmp_path):
+    recorder, process = data_run(prefix=SHORT_SEGMENTS)
+
+    def object_of(path):
+        address = process.poke(process.map_file(path, PAGE))
+        (row,) = recorder.ask("resolve", process.pid, hex(address))
+        process.call("munmap", address, PAGE)
+        return row["object_id"]
+
+    seen, path = {}, tmp_path / "file"
+    while (inode := new_file(path, PAGE).stat().st_ino) not in seen:
+        require(len(seen) < 10, "needs a filesystem that reuses inodes")
+        seen[inode] = object_of(path)
+        path.unlink()
+    assert (id := object_of(path)) not in seen.values()
+    segments = len(list((recorder.state / "segments").iterdir()))
+    wait_until(lambda: len(list((recorder.state / "segments").iterdir())) > segments + 1)
+    assert object_of(path.rename(tmp_path / "renamed")) == id
+
+
+def test_files_on_overlayfs_are_told_apart_with_no_generation(data_run, mounted, tmp_path):
+    recorder, process = data_run()
+    for name in ("lower", "upper", "work"):
+        (tmp_path / name).mkdir()
+    layers = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+    folder = mounted("overlay", "-o", layers)
+    for name, times in (("first", 2), ("second", 1)):
+        path = new_file(folder / name, PAGE)
+        for _ in range(times):
+            process.call("munmap", process.poke(process.map_file(path, PAGE)), PAGE)
+        path.unlink()
+    rows = recorder.ask("report", "--by", "object")
+    assert [r["samples"] for r in rows if r["name"].endswith(("/first", "/second"))] == [2, 1]
+
+
+@pytest.mark.parametrize("options", [(), NO_PROBE], ids=["bcc", "procfs"])
+def test_a_private_copy_is_not_shared_even_once_it_is_read_only(options, data_run, tmp_path):
+    recorder, parent = data_run(*options)
+    path = new_file(tmp_path / "file")
+    anonymous, copy = parent.map(PAGE), parent.map_file(path, PAGE, MAP_PRIVATE, offset=PAGE)
+    view = parent.map_file(path, PAGE, MAP_PRIVATE, prot=1, offset=PAGE)
+    whole = parent.map_file(path, SIZE, MAP_SHARED)
+    parent.poke(anonymous), parent.poke(copy)
+    child = parent.descend()
+    child.poke(anonymous), child.poke(copy)
+    child.call("mprotect", copy, PAGE, 1)
+    asked = list(map(hex, (anonymous, copy, view, whole + PAGE)))
+    ours, theirs = ([*map(place, recorder.ask("resolve", p.pid, *asked))] for p in (parent, child))
+    assert ours[2] == ours[3] == theirs[2] == theirs[3]
+    assert len({*ours, *theirs}) == 5
+    assert ours[1][1] == theirs[1][1] == PAGE
+    (row,) = (row for row in recorder.ask("shared") if row["name"] == str(path))
+    assert row["samples"] == 0
+
+
+def test_what_the_loader_wrote_and_then_protected_is_private_in_a_process_met_late(toucher, record):
+    processes = [toucher(), toucher()]
+    recorder = record(*NO_PROBE, "--pid", ",".join(str(p.pid) for p in processes)).begun()
+    ids = []
+    for process in processes:
+        rows = recorder.ask("maps", process.pid)
+        resolved = recorder.ask("resolve", process.pid, *(row["start"] for row in rows))
+        assert all(row["object_id"] and row["object_offset"] >= 0 for row in resolved)
+        ids.append([row["object_id"] for row in resolved if "libc" in row["path"]])
+    assert [ours == theirs for ours, theirs in zip(*ids, strict=True)] == [True] * 3 + [False] * 2
+
+
+def test_the_hottest_offsets_by_page_and_by_cache_line(data_run):
+    recorder, parent = data_run()
+    at = parent.map(SIZE, SHARED_ANONYMOUS)
+    parent.poke(at + 3 * PAGE + 130)
+    child = parent.descend()
+    for offset in (3 * PAGE + 70, PAGE, 3 * PAGE + 80):
+        child.poke(at + offset)
+        child.call("madvise", at, SIZE, 4)
+
+    def hottest(*options):
+        (row,) = (row for row in recorder.ask("shared", *options) if row["kind"] == "anon")
+        assert row["pids"] == [parent.pid, child.pid]
+        return [(o["object_offset"], o["samples"], len(o["pids"])) for o in row["hottest"]]
+
+    assert hottest() == [(3 * PAGE, 3, 2), (PAGE, 1, 1)]
+    assert hottest("--by", "cacheline", "--top", 2) == [(3 * PAGE + 64, 2, 1), (PAGE, 1, 1)]
+    assert hottest("--pid", parent.pid) == [(3 * PAGE, 1, 1)]
+    (row,) = (row for row in recorder.ask("shared") if row["kind"] == "anon")
+    text = perfmapctl(*recorder.where(), "shared", "--object", row["object_id"]).stdout
+    assert all(phrase in text for phrase in (f"{at:x}-", f"{3 * PAGE:#x}", "poke 3", "lost: 0"))
+
+
+def test_postgresqls_buffers_are_one_object_that_every_backend_touches(record, public):
+    require_program("setpriv")
+    (folder := public / "pgbench").mkdir()
+    folder.chmod(0o777)
+    script = PROGRAMS / "runtimes/run"
+    prepared = run(script, "prepare", "pgbench", cwd=folder)
+    require(prepared.returncode != 77, prepared.stdout)
+    recorder = record("--data", "--", script, "play", "pgbench", cwd=folder).wait()
+    backends = {int(pid) for pid in (folder / "backends").read_text().split()}
+    buffers, *others = recorder.ask("shared", "--comm", "postgres")
+    assert len(backends) == 4
+    assert backends <= set(buffers["touched_by"])
+    assert (buffers["kind"], buffers["size"] > 128 << 20) == ("anon", True)
+    assert all(row["size"] < 128 << 20 for row in others if row["kind"] != "file")
+    assert {"sysv", "posix"} <= {row["kind"] for row in others}
+    assert recorder.status()["lost"] == 0
+    assert all(row["object_id"] for row in recorder.ask("report", "--by", "object"))
