@@ -89,7 +89,7 @@ struct pm_progress {
     uint64_t lost_samples, lost_map_events, overflows, throttles;
     uint64_t malformed, unstored;
     uint64_t lost_notices, lost_generated;  // on each channel
-    uint64_t skipped;  // samples of tasks that have no pid here
+    uint64_t skipped;  // samples of tasks that have no pid here, and loads and stores with no address
     int error;         // the errno of the latest failed write
 };
 

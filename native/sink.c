@@ -97,7 +97,10 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     }
     if (is_duplicate(sink, sample.tid, source->round)) return;
     // AMD's IBS samples every kind of instruction, and gives an address for those that have one.
-    if ((source->fields & PM_COST) && !sample.address) return;
+    if ((source->fields & PM_COST) && !sample.address) {
+        sink->progress.skipped++;
+        return;
+    }
     sample.cpu = ring->cpu;
     sample.event = source->event;
     notices_take_sample(&sink->notices, &sample);

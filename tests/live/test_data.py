@@ -14,6 +14,8 @@ from harness import (
     PAGE,
     SHORT_SEGMENTS,
     assert_refused,
+    in_own_pid_namespace,
+    output,
     perfmapctl,
     require,
     require_root,
@@ -192,6 +194,20 @@ def test_every_nth_fault_is_sampled_and_never_added_to_cpu_samples(period, recor
     assert (by_function[0]["symbol"], by_object[0]["object_id"]) == ("fault", hottest["object_id"])
     wrong = perfmapctl(*recorder.where(), "pages", "--event", status["event"])
     assert_refused(wrong, 1, "no data addresses", "page-faults")
+
+
+def test_a_cgroup_and_the_whole_machine_have_every_fault(record, build, cgroup, tmp_path):
+    recorder = record("--data", "--cgroup", cgroup).begun()
+    storm = f"{build('faults.c')} 2 0.2 50000"
+    faults = output("sh", "-c", f"echo $$ >{cgroup}/cgroup.procs; exec {storm}").split()[0]
+    assert recorder.ask("shared")[0]["samples"] == int(faults)
+    script = f"""
+        perfmapd --data --state-dir all --socket all.sock 2>log &
+        until [ -e all.sock ]; do sleep 0.05; done
+        {storm}; kill $!; wait $!
+        perfmapctl --state-dir all shared --json --comm faults"""
+    made, hottest, *_ = in_own_pid_namespace(script, tmp_path).splitlines()
+    assert json.loads(hottest)["samples"] == int(made.split()[0])
 
 
 def test_without_data_samples_the_cure_is_named(record, puppet):

@@ -49,6 +49,18 @@ def test_a_flag_beats_the_file(file):
     assert loaded == Config(pid=(1, 2, 3), event=("a", "b/c=1,d=2/"), freq=7, call_graph="none")
 
 
+def test_data_is_a_switch_that_only_the_period_flag_implies(file):
+    file.write_text("data_period = 4")
+    assert not config.load({}, [], file).data
+    assert config.load({"data_period": "2"}, [], file).data
+    file.write_text("data = true")
+    assert config.load({}, [], file).data
+    assert not config.load({"data": False}, [], file).data
+    file.write_text("data = 1")
+    with pytest.raises(UsageError, match="true or false"):
+        config.load({}, [], file)
+
+
 def test_a_run_with_targets_never_takes_the_services_places(file):
     file.write_text('state_dir = "/srv/profile"\nsocket = "/srv/socket"\nfreq = 49')
     assert config.load({}, ["true"], None) == Config(command=("true",), freq=49)

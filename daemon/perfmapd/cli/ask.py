@@ -1,5 +1,6 @@
 """perfmapctl."""
 
+import gc
 import io
 import json
 import re
@@ -83,4 +84,5 @@ def _ask(argv: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # a question makes many tuples, and few cycles
     shell.run(_PROGRAM, _ask)

@@ -83,11 +83,12 @@ class InodeFacts:
                 namespace = os.stat(f"/proc/{tid}/ns/ipc").st_ino
         # A filesystem with a server behind it could keep us waiting for ever.
         if kind in (b"disk", b"tmpfs", b"btrfs"):
-            link = b"/proc/%d/map_files/%x-%x" % (tid, mapping.start, mapping.end)  # root only
-            for way in (link, b"/proc/%d/root%s" % (tid, path)):
-                with suppress(OSError):
-                    generation = generation_in(file_handle(way), inode)
-                    break
+            with suppress(OSError):
+                try:
+                    handle = file_handle(b"/proc/%d/map_files/%x-%x" % (tid, *mapping[:2]))
+                except PermissionError:  # that way is for root
+                    handle = file_handle(b"/proc/%d/root%s" % (tid, path))
+                generation = generation_in(handle, inode)
         return generation, kind == b"hugetlbfs", namespace
 
     def _kind(self, tid: int, device: int) -> bytes | None:

@@ -38,6 +38,8 @@ def _name(backing: Backing) -> str:
 
 
 def _kind(backing: Backing) -> str:
+    if backing.device >> 20:  # a disk's, whatever it is called
+        return "file"
     if backing.path.startswith(SYSV_PREFIX):
         return "sysv"
     if backing.is_huge:

@@ -44,13 +44,18 @@ class Origins:
         self._inheritances: dict[int, Replay] = {}
 
     def _cursor(self, space: int) -> _Cursor:
+        line = self._segment.lineage(space)
+        # From the nearest ancestor that is at hand, or else from the first.
+        known = (
+            i for i, f in enumerate(line) if f.id in self._cursors or f.id in self._inheritances
+        )
         parent: _Cursor | None = None
-        for fact in reversed(self._segment.lineage(space)):
-            if parent and fact.id not in self._inheritances:
+        for fact in reversed(line[: next(known, len(line)) + 1]):
+            if parent:
                 parent.advance(fact.born_ns, self._inheritances)
             if fact.id not in self._cursors:
-                held = self._inheritances[fact.id].copy() if parent else None
-                replay = held or Replay(self._segment.memory(fact.id))
+                inherited = self._inheritances.get(fact.id)
+                replay = inherited.copy() if inherited else Replay(self._segment.memory(fact.id))
                 children = self._children[fact.id]
                 self._cursors[fact.id] = _Cursor(self._segment, fact.id, replay, children)
             parent = self._cursors[fact.id]

@@ -36,6 +36,7 @@ class _User:
 class _Sharing:
     object: MemoryObject
     backing: Backing
+    is_probed: bool  # or else a segment's namespace may be out of date
     is_chosen: bool = False  # a process that the filters take has it mapped
     size: int = 0
     users: dict[int, _User] = field(default_factory=lambda: defaultdict(_User))  # by pid
@@ -44,6 +45,7 @@ class _Sharing:
 
 def _add_mappers(part: Part, sharings: dict[str, _Sharing]) -> None:
     segment = part.segment
+    is_probed = bool(segment.summary.setup.unmap_hook)
     for fact in segment.processes():
         for tenancy in (process := Process(segment, fact)).tenancies:
             since_ns = max(part.since_ns, tenancy.since_ns)
@@ -56,7 +58,7 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing]) -> None:
                 if not object or mapping.born_ns > last_ns or died_ns <= since_ns:
                     continue
                 if not (sharing := sharings.get(object.id)):
-                    sharing = sharings[object.id] = _Sharing(object, mapping.backing)
+                    sharing = sharings[object.id] = _Sharing(object, mapping.backing, is_probed)
                 sharing.is_chosen |= is_chosen
                 sharing.size = max(sharing.size, mapping.offset + mapping.end - mapping.start)
                 (user := sharing.users[fact.pid]).add(mapping)
@@ -64,7 +66,7 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing]) -> None:
 
 
 def _add_touches(touches: Touches, sharings: dict[str, _Sharing], grain: int) -> None:
-    name_of = touches.namer.of_code
+    name_of = touches.code
     for (time_ns, address, _, ip, _, pid, _, _, _, in_kernel, _), region in touches.located():
         if region and region.is_shared and (sharing := sharings.get(region.object.id)):
             code = name_of(region.process, ip, in_kernel, time_ns)
@@ -150,7 +152,7 @@ def _row(sharing: _Sharing, top: int) -> Row:
         "touched_by": sorted(by_pid),
         "size": sharing.size,
         "shmid": sharing.backing.inode if is_segment else None,
-        "ipc_namespace": sharing.backing.namespace or None,
+        "ipc_namespace": sharing.backing.namespace if is_segment and sharing.is_probed else None,
         "processes": [
             {
                 "pid": pid,

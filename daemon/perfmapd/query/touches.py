@@ -1,5 +1,6 @@
 """The data samples of a selection, each with the region that it fell in."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import chain
 
@@ -7,7 +8,9 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.native.samples import Touch
 from perfmapd.query.context import Context
+from perfmapd.query.names import Name
 from perfmapd.query.naming import Namer
+from perfmapd.query.processes import Process
 from perfmapd.query.regions import Region, Regions
 from perfmapd.query.selection import Part, Selection
 
@@ -21,6 +24,19 @@ class Touches:
     def __init__(self, context: Context, part: Part) -> None:
         self.part, self.namer = part, Namer(context, part.segment)
         self.regions = Regions(context, part.segment, self.namer)
+        self._cuts: dict[Process, list[int] | None] = {}
+        self._code: dict[tuple[Process, int, int], Name] = {}
+
+    def code(self, process: Process, ip: int, in_kernel: bool, time_ns: int) -> Name:
+        """The function that touched. Few instructions make most of the samples."""
+        if process not in self._cuts:
+            times = {*process.changes(of_code=True), *self.namer.kernel.changes()}
+            self._cuts[process] = None if self.namer.has_announcements(process) else sorted(times)
+        if (cuts := self._cuts[process]) is None:
+            return self.namer.of_code(process, ip, in_kernel, time_ns)
+        if not (name := self._code.get(key := (process, ip, bisect_right(cuts, time_ns)))):
+            name = self._code[key] = self.namer.of_code(process, ip, in_kernel, time_ns)
+        return name
 
     def _batches(self, with_sightings: bool) -> Iterator[list[Touch]]:
         part = self.part

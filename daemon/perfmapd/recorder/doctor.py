@@ -102,7 +102,7 @@ def _sampling(plan: Plan) -> Iterator[Finding]:
 
 def _data() -> Iterator[Finding]:
     try:
-        data = make_plan(Config(data=True, command=("",))).data
+        data = make_plan(Config(data=True, pid=(os.getpid(),))).data
     except PerfmapdError as error:
         yield _failure("data_addresses", error)
         return
