@@ -26,7 +26,7 @@ from perfmapd.store.summary import Setup, Summary, Totals
 
 PAGE, SLOT, BASE, PID = 4096, 16 * 4096, 0x7F0000000000, 1
 EVENTS, A_COMMIT = 200_000, 10_000
-LIBRARY = Backing(8, 1, b"/usr/lib/library.so")
+LIBRARY = Backing(8, 1, b"/usr/lib/library.so", stamp=1)
 SETUP = Setup("", "", "", "", "", None, [], None, None, "fp", False, "bcc", "lock", "")
 
 Events = list[events.Event]

@@ -1,7 +1,7 @@
-"""Settles which file each of one space's mappings shows, and whether it may be a copy of it."""
+"""Settles which file each of one space's mappings shows."""
 
 from perfmapd.maps.inodes import Inodes
-from perfmapd.maps.mapping import READ, SHARED, SYSV_PREFIX, WRITE, Mapping
+from perfmapd.maps.mapping import READ, SYSV_PREFIX, WRITE, Mapping, as_copy
 from perfmapd.maps.space import AddressSpace
 
 
@@ -11,26 +11,17 @@ class Backings:
         self.namespace = 0  # of IPC, as far as is known
         self.is_attaching = False  # the next segment to be reported is of an shmat
 
-    def settle(self, mapping: Mapping, replaced: tuple[int, int] = (0, 0)) -> Mapping:
-        """Before a file's mapping is reported, which may be for an mprotect or a merge."""
+    def settle(self, mapping: Mapping, is_new: bool = False) -> Mapping:
+        """Before a file's mapping is reported. Unless `is_new`, that may be for an mprotect."""
         start, end, _, perms, backing, time_ns, _ = mapping
         if backing.path.startswith(SYSV_PREFIX) and not backing.namespace:
             backing = backing._replace(namespace=self.namespace)
-            replaced = (start, end) if self.is_attaching else replaced
-            self.is_attaching = False
-        parts = [
-            part
-            for part in self._space.mappings.within(start, end)
-            if part.backing[:2] == backing[:2]
-            and not replaced[0] <= max(part.start, start) < min(part.end, end) <= replaced[1]
-        ]
-        if not backing.stamp and (old := next((p for p in parts if p.perms != perms), None)):
-            backing = backing._replace(stamp=old.backing.stamp, namespace=old.backing.namespace)
-        else:
-            backing = self.inodes.stamp(backing, time_ns)
-        if parts and not perms & (WRITE | SHARED) and any(part.is_copy for part in parts):
-            backing = backing._replace(was_writable=True)
-        return mapping if backing is mapping.backing else mapping._replace(backing=backing)
+            is_new, self.is_attaching = is_new or self.is_attaching, False
+        for old in () if is_new or backing.stamp else self._space.mappings.within(start, end):
+            if old.perms != perms and old.backing[:2] == backing[:2]:
+                same = backing._replace(stamp=old.backing.stamp, namespace=old.backing.namespace)
+                return mapping._replace(backing=same)
+        return mapping._replace(backing=self.inodes.stamp(backing, time_ns))
 
     def settle_found(self, mappings: list[Mapping]) -> list[Mapping]:
         """/proc does not say what was once writable, but a loader's RELRO lies just below data."""
@@ -40,7 +31,7 @@ class Backings:
             mapping = self.settle(found) if found.backing.device else found
             is_below_data = above and above.perms == READ | WRITE and above.backing == found.backing
             if is_below_data and found.perms == READ and found.backing.device:
-                mapping = mapping._replace(backing=mapping.backing._replace(was_writable=True))
+                mapping = mapping._replace(backing=as_copy(mapping.backing))
             settled.append(mapping)
             above = found if found.perms else above
         return settled[::-1]

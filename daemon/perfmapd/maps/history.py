@@ -28,7 +28,7 @@ class SpaceHistory:
         parent: "SpaceHistory | None" = None,
     ) -> None:
         self.present = space
-        self.backings = Backings(inodes, space)
+        self.backings, self._settled = Backings(inodes, space), inodes.settled
         self.labels: Labels = Labels(space, parent.labels if parent else None)
         self.doubts = Doubts()
         self.fact: SpaceFact = SpaceFact(0, parent.fact.id if parent else None, space.now)
@@ -100,9 +100,8 @@ class SpaceHistory:
         else:
             mapping = mapping._replace(born_ns=self.tick(time_ns))
         self.is_unchecked = True
-        if mapping[4][0]:
-            fixed = self._expected.get(event[2])
-            mapping = self.backings.settle(mapping, (fixed.start, fixed.end) if fixed else (0, 0))
+        if (backing := mapping[4])[0] and self._settled.get(backing[1]) != backing:
+            mapping = self.backings.settle(mapping, is_new=event[2] in self._expected)
         if self._loader:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):

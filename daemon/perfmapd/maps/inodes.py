@@ -45,6 +45,7 @@ class Inodes:
     def __init__(self, mapped_now: Callable[[], Iterable[Backing]]) -> None:
         self._mapped_now = mapped_now
         self._known: dict[tuple[int, int, int], _Known] = {}
+        self.settled: dict[int, Backing] = {}  # by inode: those that need nothing done
 
     def stamp(self, backing: Backing, time_ns: int) -> Backing:
         """Takes one whose stamp is its generation, or 0."""
@@ -55,7 +56,11 @@ class Inodes:
             known = self._known[key] = _Known(stamp, generation, backing.path, backing.is_huge)
         elif generation != known.generation and generation:
             self._known[key] = known._replace(generation=generation)
-        return backing if known.stamp == generation else backing._replace(stamp=known.stamp)
+        if known.stamp != generation:
+            self.settled.pop(backing.inode, None)
+            return backing._replace(stamp=known.stamp)
+        self.settled[backing.inode] = backing
+        return backing
 
     def _is_the_same(self, known: _Known, backing: Backing) -> bool:
         if known.generation and backing.stamp:
@@ -70,3 +75,4 @@ class Inodes:
     def forget_unmapped(self) -> None:
         mapped = {_key(backing) for backing in self._mapped_now() if backing.device}
         self._known = {key: known for key, known in self._known.items() if key in mapped}
+        self.settled.clear()

@@ -32,6 +32,10 @@ def backing_of(device: int, inode: int, path: bytes, *more: Any) -> Backing:
     return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path, *more)
 
 
+def as_copy(backing: Backing) -> Backing:
+    return tuple.__new__(Backing, (*backing[:-1], True))
+
+
 SYSV_PREFIX = b"/SYSV"
 _SHARED_ANONYMOUS = (b"/dev/zero", SYSV_PREFIX, b"/anon_hugepage")
 

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 from perfmapd.maps.changes import Kind, RawChange
 from perfmapd.maps.facts import SpaceNews
-from perfmapd.maps.mapping import ANONYMOUS, HEAP, SHARED, STACK, SYSV_PREFIX, Backing, Mapping
+from perfmapd.maps.mapping import (
+    ANONYMOUS,
+    HEAP,
+    SHARED,
+    STACK,
+    SYSV_PREFIX,
+    WRITE,
+    Backing,
+    Mapping,
+    as_copy,
+)
 from perfmapd.maps.memory import Extent, Memory
 from perfmapd.maps.ranges import Ranges
 
@@ -71,10 +81,12 @@ class AddressSpace:
     def report(self, mapping: Mapping, kind: Kind = _MMAP) -> None:
         """The kernel reports the whole merged VMA, so only the gaps in it are new memory."""
         start, end, offset, perms, backing, time_ns, _ = mapping
-        self._begun.append(mapping)
+        at, device = start, backing[0]
         if old := self.mappings.swap(start, end, mapping, self._remnant):
             self._ended.append((time_ns, old))
-        at, device = start, backing[0]
+            if device and not perms & (WRITE | SHARED):
+                mapping = self._remember_writes(mapping, old)
+        self._begun.append(mapping)
         for part in old:
             low, high, its_offset, its_perms, its_backing, _, _ = part
             if (device or its_backing[0]) and (
@@ -94,6 +106,15 @@ class AddressSpace:
             self.size += end - at
             self.memory.add(at, end, time_ns)
             self._changes.append((time_ns, kind, at, end, 0, mapping))
+
+    def _remember_writes(self, mapping: Mapping, old: Sequence[Mapping]) -> Mapping:
+        """Pages that were copied on write stay private when they are protected."""
+        for part in old:
+            if part.is_copy and part[4][:2] == mapping[4][:2]:
+                copy = _new_tuple(Mapping, (*mapping[:4], as_copy(mapping[4]), *mapping[5:]))
+                self.mappings.swap(copy[0], copy[1], copy, self._remnant)
+                return copy
+        return mapping
 
     def _displace(self, part: Mapping, start: int, end: int, time_ns: int, kind: Kind) -> None:
         self.size -= end - start
