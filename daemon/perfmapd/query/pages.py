@@ -95,6 +95,8 @@ def pages(
     context.notes += filter(None, lacks)
     if astray:
         context.notes.append(f"{astray} data samples are in no known object, and are left out")
+    if not found and (object_id or sought is not None):
+        context.notes.append("no sampled page was seen there. Plain `pages` lists those that were")
     counts = {key: sum(stay.samples for stay in last.history()) for key, last in found.items()}
     for key in sorted(found, key=lambda key: (-counts[key], key)):
         for stay in found[key].history():

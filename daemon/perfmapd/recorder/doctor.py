@@ -109,7 +109,7 @@ def _data() -> Iterator[Finding]:
     if data:
         yield Finding("data_addresses", True, f"--data samples {data.method}")
         yield _finding(
-            "physical_addresses",
+            "physical_pages",
             data.has_physical,
             "--data records them",
             "--data does without them",

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from perfmapd.kernel.frames import frames_of
@@ -36,27 +36,31 @@ class Rechecker:
         sampled: dict[int, dict[int, int]] = defaultdict(dict)
         for pid, page, frame in self._drain.hot_pages():
             sampled[pid][page] = frame
-        self._latest = {
-            pid: self._read(pid, pages, stores_all)
-            for pid, pages in sampled.items()
-            if self._is_live(pid)
-        }
+        earlier, self._latest = self._latest, {}
+        for pid, pages in sampled.items():
+            if self._is_live(pid):
+                before = earlier.pop(pid, None) or _Reading(0, 0, {})
+                self._latest[pid] = self._read(pid, pages, before, stores_all)
+        for pid, last in earlier.items():
+            self._store(pid, last, last.pages)
 
-    def _read(self, pid: int, sampled: dict[int, int], stores_all: bool) -> _Reading:
-        before = self._latest.get(pid) or _Reading(0, 0, {})
+    def _read(
+        self, pid: int, sampled: dict[int, int], before: _Reading, stores_all: bool
+    ) -> _Reading:
         since_ns, frames = time.monotonic_ns(), frames_of(pid, sorted(sampled))
-        reading = _Reading(since_ns, time.monotonic_ns(), {})
-        left = {page: old for page, (old, _) in before.pages.items() if frames.get(page) != old}
-        news = {}
+        reading, news = _Reading(since_ns, time.monotonic_ns(), {}), []
         for page, frame in frames.items():
             old, rounds = before.pages.get(page) or (sampled[page], 0)
             rounds = rounds + 1 if frame == old else 0
             reading.pages[page] = (frame, rounds)
             if stores_all or rounds in (2, 8) or rounds % _LONGEST_SILENCE == 0:
-                news[page] = frame
+                news.append(page)
         # A page that has merely cooled has not left its frame.
-        left = {page: old for page, old in left.items() if page in sampled}
-        for when, pages in ((before, left), (reading, news)):
-            if pages:
-                self._note(sighted_note(pid, when.since_ns, when.until_ns, pages))
+        left = [p for p, (old, _) in before.pages.items() if p in sampled and frames.get(p) != old]
+        self._store(pid, before, left)
+        self._store(pid, reading, news)
         return reading
+
+    def _store(self, pid: int, reading: _Reading, pages: Iterable[int]) -> None:
+        if frames := {page: reading.pages[page][0] for page in pages}:
+            self._note(sighted_note(pid, reading.since_ns, reading.until_ns, frames))

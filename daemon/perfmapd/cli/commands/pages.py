@@ -3,6 +3,7 @@ from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, add_object, filters
 from perfmapd.cli.clock import wall_clock
+from perfmapd.cli.commands.status import spell_losses
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, spell_pids, spell_size, table
 
@@ -34,4 +35,6 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         Column("PIDS", lambda row: spell_pids(row["pids"])),
         column("name"),
     ]
-    return table(columns, rows)
+    yield from table(columns, rows)
+    if status["lost"]:
+        yield f"lost: {spell_losses(status['lost_by_cause'])}"
