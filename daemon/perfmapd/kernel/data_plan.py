@@ -29,9 +29,10 @@ class _Precise(NamedTuple):
     leader: pmu.Counter | None = None
 
 
-def plan_data(config: Config, base: Attributes, cpus: list[int]) -> DataPlan:
-    fields = Field.DATA | (Field.CALL_CHAIN if config.call_graph == "fp" else 0)
-    base = replace(base, type=pmu.SOFTWARE, period=config.data_period)
+def plan_data(config: Config, sampling: Attributes, cpus: list[int]) -> DataPlan:
+    """`sampling` has the rate and the stacks that were asked for."""
+    fields = sampling.fields | Field.DATA
+    base = replace(sampling, type=pmu.SOFTWARE, frequency=0, period=config.data_period)
     # Only root is shown physical addresses, so nobody else's recording holds any.
     for extra in [Field.PAGE_SIZE] + [Field.PHYSICAL] * (os.geteuid() == 0):
         if not refusal(replace(base, fields=fields | extra), 0, cpus[0]):
@@ -46,14 +47,12 @@ def plan_data(config: Config, base: Attributes, cpus: list[int]) -> DataPlan:
             f"cannot sample page faults: {os.strerror(code)}.\n"
             f"Leave --data out. {system.SEE_DOCTOR}"
         )
-    base = replace(
-        base, frequency=config.freq or 0, period=config.period or 0, fields=fields | Field.COST
-    )
+    precise = replace(sampling, fields=fields | Field.COST)
     # Older kernels have IBS for a CPU, and not for a task.
     pid = 0 if config.pid or config.command else -1
     method = "page faults alone, since no PMU here samples loads and stores for us"
     for event in _precise_events():
-        if source := _precise_source(event, base, pid, cpus):
+        if source := _precise_source(event, precise, pid, cpus):
             sources.append(source)
             method = f"page faults, and loads and stores by {event.method}"
     return DataPlan(sources, method, bool(fields & Field.PHYSICAL))
@@ -80,7 +79,7 @@ def _precise_events() -> Iterator[_Precise]:
 
 def _precise_source(event: _Precise, base: Attributes, pid: int, cpus: list[int]) -> Source | None:
     counter, leader = event.counter, None
-    cpus = [cpu for cpu in cpus if counter.cpus is None or cpu in counter.cpus]
+    cpus = counter.among(cpus)
     wanted = replace(base, type=counter.type, config=counter.config)
     user_only = replace(wanted, exclude_kernel=True)
     if event.name == "mem-ops":

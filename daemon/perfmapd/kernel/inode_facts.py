@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from perfmapd.maps.mapping import SYSV_PREFIX, Mapping
+from perfmapd.maps.mapping import SYSV_PREFIX, Mapping, device_of
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.native.syscalls import file_handle
 
@@ -36,7 +36,7 @@ def _device_of_memfd(flags: int) -> int:
     fd = os.memfd_create("", flags)
     device = os.fstat(fd).st_dev
     os.close(fd)
-    return os.major(device) << 20 | os.minor(device)
+    return device_of(os.major(device), os.minor(device))
 
 
 @cache
@@ -98,7 +98,7 @@ class InodeFacts:
             with suppress(OSError):
                 if (namespace := os.stat(f"/proc/{task}/ns/mnt").st_ino) not in self._mounts:
                     mounts = _MOUNT.findall(Path(f"/proc/{task}/mountinfo").read_bytes())
-                    self._mounts[namespace] = {int(a) << 20 | int(b): k for a, b, k in mounts}
+                    self._mounts[namespace] = {device_of(int(a), int(b)): k for a, b, k in mounts}
                 if kind := self._mounts[namespace].get(device):
                     return kind
         return None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from perfmapd.kernel import proc
 from perfmapd.maps.events import Mmap
+from perfmapd.maps.mapping import device_of, undeleted
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.native.lookout import FILE_CLOCK_LAG_NS
 
@@ -17,7 +18,7 @@ _FS_IOC_GETVERSION = 0x80087601
 def _ways_to(event: Mmap) -> Iterator[tuple[str | bytes, bool]]:
     """Paths that may lead to it, each with whether it does so by the process's own lights."""
     mapping = event.mapping
-    path = mapping.backing.path.removesuffix(b" (deleted)")
+    path = undeleted(mapping.backing.path)
     for task in dict.fromkeys((event.tid, event.pid)):
         yield f"/proc/{task}/map_files/{mapping.start:x}-{mapping.end:x}", True  # root only
         yield b"/proc/%d/root%s" % (task, path), True
@@ -43,7 +44,7 @@ def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
     backing = event.mapping.backing
     major, minor = os.major(found.st_dev), os.minor(found.st_dev)
     # On overlayfs and btrfs, stat gives a made-up device, and mappings the one beneath.
-    is_on_device = major << 20 | minor == backing.device or (is_own_view and not major)
+    is_on_device = device_of(major, minor) == backing.device or (is_own_view and not major)
     return stat.S_ISREG(found.st_mode) and found.st_ino == backing.inode and is_on_device
 
 

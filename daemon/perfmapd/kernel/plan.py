@@ -69,8 +69,17 @@ def make_plan(config: Config) -> Plan:
         if event.name not in plan.names:
             plan.sources += sources
     if config.data:
-        _add_data(plan, plan_data(config, plan.attributes(Role.SAMPLES), cpus))
+        _add_data(plan, plan_data(config, _sampling(plan, config), cpus))
     return plan
+
+
+def _sampling(plan: Plan, config: Config) -> Attributes:
+    return replace(
+        plan.attributes(Role.SAMPLES),
+        frequency=config.freq or 0,
+        period=config.period or 0,
+        fields=Field.CALL_CHAIN if config.call_graph == "fp" else 0,
+    )
 
 
 def _add_data(plan: Plan, data: DataPlan) -> None:
@@ -94,15 +103,12 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
         )
     sources, refused = [], []
     for counter in event.counters:
-        cpus = [cpu for cpu in plan.cpus if counter.cpus is None or cpu in counter.cpus]
+        cpus = counter.among(plan.cpus)
         wanted = replace(
-            plan.attributes(Role.SAMPLES),
+            _sampling(plan, config),
             type=counter.type,
             config=counter.config,
-            frequency=config.freq or 0,
-            period=config.period or 0,
             precise=event.modifiers.count("p"),
-            fields=Field.CALL_CHAIN if config.call_graph == "fp" else 0,
             exclude_user=only_kernel,
             exclude_kernel=only_user or not plan.samples_kernel,
         )

@@ -39,6 +39,9 @@ class Counter(NamedTuple):
     config: tuple[int, ...]
     cpus: frozenset[int] | None = None  # None: on all of them
 
+    def among(self, cpus: list[int]) -> list[int]:
+        return [cpu for cpu in cpus if self.cpus is None or cpu in self.cpus]
+
 
 class Event(NamedTuple):
     name: str

@@ -59,7 +59,7 @@ class ProcessMemory:
         """Zeros where there is nothing."""
         if view := self._view(address, address + size):
             mapping, fd = view
-            return os.pread(fd, size, mapping.offset + address - mapping.start).ljust(size, b"\0")
+            return os.pread(fd, size, mapping.offset_of(address)).ljust(size, b"\0")
         data = bytearray(size)
         for start, end in self.populated(address, address + size):
             count = -1

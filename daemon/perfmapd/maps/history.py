@@ -109,6 +109,8 @@ class SpaceHistory:
         else:
             if self._infers_unmaps:
                 self._infer_unmap(mapping)
+                if backing is HEAP and not self.fact.heap:  # no probe says where it starts
+                    self.fact = self.fact._replace(heap=mapping.start)
             space.report(mapping)
         if self._survey or self._races.calls:
             self._note(mapping)
@@ -145,8 +147,6 @@ class SpaceHistory:
 
     def _infer_unmap(self, mapping: Mapping) -> None:
         """An mprotect that changes nothing is silent, so the same again is other memory."""
-        if mapping.backing is HEAP and not self.fact.heap:
-            self.fact = self.fact._replace(heap=mapping.start)
         known = self.present.mappings.find(mapping.start)
         if known and known.perms == mapping.perms and mapping.end <= known.end:
             self.present.unmap(mapping.start, mapping.end, Kind.REPLACED)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from perfmapd.maps.mapping import SYSV_PREFIX, Backing
+from perfmapd.maps.mapping import SYSV_PREFIX, Backing, undeleted
 
 # Stamps of our own lie above every generation.
 _BY_PATH, _BY_TIME = 1 << 32, 1 << 33
@@ -32,7 +32,7 @@ def _needs_no_generation(backing: Backing) -> bool:
 def _first_stamp(backing: Backing, earlier: _Known | None, time_ns: int) -> int:
     if backing.stamp or _needs_no_generation(backing):
         return backing.stamp
-    by_path = _BY_PATH + zlib.crc32(backing.path.removesuffix(b" (deleted)"))
+    by_path = _BY_PATH + zlib.crc32(undeleted(backing.path))
     is_telling = not backing.path.startswith(SYSV_PREFIX) and not (
         earlier and earlier.stamp == by_path
     )

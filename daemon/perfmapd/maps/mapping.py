@@ -32,6 +32,14 @@ def backing_of(device: int, inode: int, path: bytes, *more: Any) -> Backing:
     return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path, *more)
 
 
+def device_of(major: int, minor: int) -> int:
+    return major << 20 | minor
+
+
+def undeleted(path: bytes) -> bytes:
+    return path.removesuffix(b" (deleted)")
+
+
 def as_copy(backing: Backing) -> Backing:
     return tuple.__new__(Backing, (*backing[:-1], True))
 
@@ -61,8 +69,12 @@ class Mapping(NamedTuple):
         """Whether it is private and has been writable, so that any page may be its own."""
         return not self.perms & SHARED and (bool(self.perms & WRITE) or self.backing.was_writable)
 
+    def offset_of(self, address: int) -> int:
+        """In its file."""
+        return self.offset + address - self.start
+
     def cut_to(self, start: int, end: int) -> "Mapping":
-        offset = self.offset + start - self.start if self.backing.device else 0
+        offset = self.offset_of(start) if self.backing.device else 0
         return Mapping(start, end, offset, *self[3:])
 
     def shows_the_same(self, other: "Mapping") -> bool:

@@ -23,6 +23,22 @@ def _cut(extent: Extent, start: int, end: int) -> Extent:
     return start, end, extent[2], extent[3], extent[4], extent[5], extent[6], extent[7]
 
 
+def origin_in(extent: Extent, address: int) -> Origin:
+    _, _, born_ns, first, shift, *_ = extent
+    return Origin(born_ns, first, address - shift - first)
+
+
+def _parts(extents: Ranges[Extent], start: int, end: int) -> list[Extent]:
+    return [_cut(e, max(e[0], start), min(e[1], end)) for e in extents.within(start, end)]
+
+
+def _duplicate(extents: Ranges[Extent], start: int, end: int, shift: int, time_ns: int) -> None:
+    for low, high, born_ns, first, moved, is_withheld, _, moves in _parts(extents, start, end):
+        low, high = low + shift, high + shift
+        extent = (low, high, born_ns, first, moved + shift, is_withheld, time_ns, moves + 1)
+        extents.swap(low, high, extent, _cut)
+
+
 class Memory:
     """The extents of one address space."""
 
@@ -64,13 +80,10 @@ class Memory:
             self.withhold(start, end, extent[5])
 
     def parts(self, start: int, end: int) -> list[Extent]:
-        return [_cut(e, max(e[0], start), min(e[1], end)) for e in self._all().within(start, end)]
+        return _parts(self._all(), start, end)
 
     def duplicate(self, start: int, end: int, shift: int, time_ns: int) -> None:
-        for low, high, born_ns, first, moved, is_withheld, _, moves in self.parts(start, end):
-            low, high = low + shift, high + shift
-            extent = (low, high, born_ns, first, moved + shift, is_withheld, time_ns, moves + 1)
-            self._sorted.swap(low, high, extent, _cut)
+        _duplicate(self._all(), start, end, shift, time_ns)
 
     def renew(self, start: int, end: int, born_ns: int) -> None:
         for low, high, *_, is_withheld, _, _ in self.parts(start, end):
@@ -99,10 +112,7 @@ def trace(
                 return Origin(change.time_ns, change.start, address - change.start)
             if change.kind is Kind.MOVED_IN:
                 address += change.other - change.start
-    for start, end, born_ns, first, shift, *_ in at_first():
-        if start <= address < end:
-            return Origin(born_ns, first, address - shift - first)
-    return None
+    return next((origin_in(e, address) for e in at_first() if e[0] <= address < e[1]), None)
 
 
 class Replay:
@@ -132,11 +142,6 @@ class Replay:
         if kind in BIRTHS:
             self._extents.swap(start, end, (start, end, time_ns, start, 0, False, 0, 0), _cut)
         elif kind is Kind.MOVED_IN:
-            shift = start - source
-            parts = list(self._extents.within(source, end - shift))
             self._extents.swap(start, end, None, _cut)
-            for low, high, born_ns, first, moved, *_ in parts:
-                low, high = max(low + shift, start), min(high + shift, end)
-                extent = (low, high, born_ns, first, moved + shift, False, 0, 0)
-                self._extents.swap(low, high, extent, _cut)
+            _duplicate(self._extents, source, source + end - start, start - source, time_ns)
         return kind in BIRTHS or kind is Kind.MOVED_IN

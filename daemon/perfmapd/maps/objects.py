@@ -11,6 +11,7 @@ from perfmapd.maps.mapping import (
     Backing,
     Mapping,
     is_anonymous,
+    undeleted,
 )
 from perfmapd.maps.memory import Origin
 from perfmapd.maps.procmaps import spell_path
@@ -34,7 +35,7 @@ class MemoryObject(NamedTuple):
 
 
 def _name(backing: Backing) -> str:
-    return spell_path(backing.path.removesuffix(b" (deleted)"))
+    return spell_path(undeleted(backing.path))
 
 
 def _kind(backing: Backing) -> str:
@@ -77,4 +78,4 @@ def own_object(
     if not backing.device:
         return MemoryObject(id, "kernel", _name(backing)), origin.offset
     kind = "device" if _kind(backing) == "device" else "copy"
-    return MemoryObject(id, kind, _name(backing)), mapping.offset + address - mapping.start
+    return MemoryObject(id, kind, _name(backing)), mapping.offset_of(address)

@@ -2,7 +2,7 @@
 
 import re
 
-from perfmapd.maps.mapping import EXECUTE, READ, SHARED, WRITE, Mapping, backing_of
+from perfmapd.maps.mapping import EXECUTE, READ, SHARED, WRITE, Mapping, backing_of, device_of
 
 _LINE = re.compile(
     rb"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) ([r-][w-][x-][sp]) ([0-9a-f]{1,16}) "
@@ -39,7 +39,7 @@ def parse_maps(
             int(end, 16),
             int(offset, 16),
             _PERMS[perms],
-            backing_of(int(major, 16) << 20 | int(minor, 16), int(inode), path, *more(at, ())),
+            backing_of(device_of(int(major, 16), int(minor, 16)), int(inode), path, *more(at, ())),
             time_ns,
             time_ns,
         )

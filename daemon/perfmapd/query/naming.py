@@ -190,7 +190,7 @@ class Namer:
         elif not image.file:
             name.reason = f"the file was not secured: {image.problem}"
         else:
-            offset = mapping.offset + address - mapping.start
+            offset = mapping.offset_of(address)
             return self.files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")
         return name
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perfmapd.maps.facts import Label
 from perfmapd.maps.labels import THREAD_STACK
 from perfmapd.maps.mapping import FOREVER, Lifetime, Mapping
-from perfmapd.maps.memory import Origin
+from perfmapd.maps.memory import Origin, origin_in
 from perfmapd.maps.objects import MemoryObject, own_object, shared_object
 from perfmapd.maps.procmaps import spell_path
 from perfmapd.maps.ranges import Ranges
@@ -62,7 +62,7 @@ class _Tenant:
         self.process, self.timeline, self.tenancy = process, timeline, timeline.tenancy
         self.known: Ranges[Region] = Ranges()
         self._segment, self._space = segment, segment.lineage(self.tenancy.space)[0]
-        self._layout = Layout(segments, process.code(self.tenancy))
+        self._layout = Layout(segments, timeline)
         self._labels: dict[tuple[int, int], list[Label]] = defaultdict(list)
         for label in segment.labels(self._space.id):
             self._labels[label[:2]].append(label)
@@ -92,7 +92,7 @@ class _Tenant:
         until_ns = min(until_ns, summary.tracked_ns + 1)
         start, end = max(span[0], mapping.start), min(span[1], mapping.end)
         if shared := shared_object(mapping, summary.setup.boot_id):
-            object, offset = shared, mapping.offset + address - mapping.start
+            object, offset = shared, mapping.offset_of(address)
         else:
             object, offset = own_object(mapping, address, origin, summary.run, self._space)
         # Memory that was first seen in /proc may be .bss merged with the heap, or with a neighbour.
@@ -161,12 +161,8 @@ class Regions:
             if not (life := tenant.sweep.holder(address)):
                 return None
             if extent := self._origins.extent(tenant.tenancy.space, address, time_ns):
-                start, end, born_ns, first, shift, *_ = extent
-                origin, holder = (
-                    Origin(born_ns, first, address - shift - first),
-                    tenant.sweep.holder,
-                )
-                if region := tenant.region(address, time_ns, life, origin, (start, end), holder):
+                origin, holder = origin_in(extent, address), tenant.sweep.holder
+                if region := tenant.region(address, time_ns, life, origin, extent[:2], holder):
                     tenant.known.swap(region.start, region.end, region, _cut)
                 return region
         past = Past(Instant(self._segment, tenant.process, tenant.timeline, time_ns))

@@ -43,7 +43,7 @@ class _Sharing:
     counts: Counter[tuple[int, int, Name]] = field(default_factory=Counter)  # offset, pid, code
 
 
-def _add_mappers(part: Part, sharings: dict[str, _Sharing]) -> None:
+def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) -> None:
     segment = part.segment
     is_probed = bool(segment.summary.setup.unmap_hook)
     for fact in segment.processes():
@@ -54,13 +54,15 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing]) -> None:
                 continue
             is_chosen = part.takes_pid(fact.pid) and part.takes_thread(process, fact.pid, last_ns)
             for mapping, died_ns in segment.lifetimes(tenancy.space, False, since_ns, last_ns):
+                if mapping.born_ns > last_ns or died_ns <= since_ns:
+                    continue
                 object = shared_object(mapping, segment.summary.setup.boot_id)
-                if not object or mapping.born_ns > last_ns or died_ns <= since_ns:
+                if not object or only not in (None, object.id):
                     continue
                 if not (sharing := sharings.get(object.id)):
                     sharing = sharings[object.id] = _Sharing(object, mapping.backing, is_probed)
                 sharing.is_chosen |= is_chosen
-                sharing.size = max(sharing.size, mapping.offset + mapping.end - mapping.start)
+                sharing.size = max(sharing.size, mapping.offset_of(mapping.end))
                 (user := sharing.users[fact.pid]).add(mapping)
                 user.comm = fact.comm
 
@@ -87,15 +89,10 @@ def shared(
         raise UsageError(f"there cannot be {top} hottest offsets.\nAsk for 0 or more.")
     sharings: dict[str, _Sharing] = {}
     for touches in touches_of(context, selection, insists=False):
-        _add_mappers(touches.part, sharings)
+        _add_mappers(touches.part, sharings, object_id)
         page_size = touches.part.segment.summary.setup.page_size
         _add_touches(touches, sharings, _CACHE_LINE if by == "cacheline" else page_size)
-    chosen = [
-        sharing
-        for id, sharing in sharings.items()
-        if len(sharing.users) > 1 and (sharing.is_chosen or sharing.counts)
-        if object_id in (None, id)
-    ]
+    chosen = [s for s in sharings.values() if len(s.users) > 1 and (s.is_chosen or s.counts)]
     if object_id and not chosen:
         context.notes.append(
             f"no object {object_id} is shared there. `shared` lists those that are"

@@ -49,13 +49,13 @@ class Touches:
         )
         for touches in chain(filter(None, (block.touches() for block in blocks)), [[]]):
             last_ns = touches[-1][0] if touches else FOREVER
+            due: list[Touch] = []
             while sighting and sighting.since_ns <= last_ns:
                 _, pid, since_ns, until_ns, frames = sighting
                 rest = (0, until_ns - since_ns, pid, pid, SIGHTING, 0, False, 0)
-                touches += [(since_ns, address, frame, *rest) for address, frame in frames]
+                due += [(since_ns, address, frame, *rest) for address, frame in frames]
                 sighting = next(sightings, None)
-            touches.sort()
-            yield touches
+            yield sorted(touches + due) if due else touches
 
     def _taken(self, touches: list[Touch]) -> list[Touch]:
         part, events = self.part, {*self.part.data_events, SIGHTING}

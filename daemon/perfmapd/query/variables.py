@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from perfmapd.maps.mapping import Backing, Lifetime, Mapping
+from perfmapd.maps.mapping import EXECUTE, Backing, Lifetime, Mapping
 from perfmapd.maps.procmaps import spell_path
 from perfmapd.query.context import Context
 from perfmapd.query.naming import Namer
@@ -68,13 +68,13 @@ class Segments:
 class Layout:
     """Those of one address space."""
 
-    def __init__(self, segments: Segments, code: Timeline) -> None:
+    def __init__(self, segments: Segments, timeline: Timeline) -> None:
         self._loaded: dict[Lifetime, _Loaded] = {}
-        for mapping, died_ns in code.lifetimes:
-            for loaded in segments.beside(mapping):
+        for mapping, died_ns in timeline.lifetimes:
+            for loaded in segments.beside(mapping) if mapping.perms & EXECUTE else ():
                 place = mapping._replace(start=loaded.data.start, end=loaded.data.end)
                 self._loaded[Lifetime(place, died_ns)] = loaded
-        self._places = Timeline(code.tenancy, list(self._loaded), [])
+        self._places = Timeline(timeline.tenancy, list(self._loaded), [])
 
     def data_at(
         self, address: int, time_ns: int, mapping_at: Callable[[int], Mapping | None]

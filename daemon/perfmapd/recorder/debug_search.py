@@ -13,6 +13,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 
 from perfmapd.kernel.roots import Root
+from perfmapd.maps.mapping import undeleted
 from perfmapd.store.vault import (
     DEBUG,
     SHARED_DEBUG,
@@ -47,7 +48,7 @@ class DebugSearch:
         self, file: str, path: bytes, root: Root | None, leads: Iterable[bytes] = ()
     ) -> None:
         """Takes the root. For an image, `leads` are files that it may be of, or their folders/."""
-        self._jobs.put(partial(self._secure, file, path.removesuffix(b" (deleted)"), root, leads))
+        self._jobs.put(partial(self._secure, file, undeleted(path), root, leads))
 
     def wait(self, seconds: float) -> bool:
         self._jobs.put((done := threading.Event()).set)

@@ -102,7 +102,7 @@ def _laid_out(
     def piece(segment: Segment) -> Piece:
         return Piece(bias + segment.address, bias + segment.address + segment.size, segment.offset)
 
-    if (size := max(segment.offset + segment.size for segment in headers.loads)) > LARGEST:
+    if (size := max(segment.end for segment in headers.loads)) > LARGEST:
         return None
     # The program's data is no business of ours.
     parts = [piece(s) for s in headers.loads if s.flags & 3 != elf.WRITABLE or not s.offset]

@@ -17,7 +17,7 @@ def likely_places(loads: list[Segment], neighbour: Mapping, region: Mapping) -> 
     biases = {
         neighbour.start - neighbour.offset + segment.offset - segment.address
         for segment in loads
-        if segment.offset - _LARGEST_PAGE < neighbour.offset < segment.offset + segment.size
+        if segment.offset - _LARGEST_PAGE < neighbour.offset < segment.end
     }
     places = []
     for bias in sorted(biases):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from perfmapd.maps.mapping import undeleted
+
 
 class Runtime(NamedTuple):
     file: str  # a pattern for the name of its program or library
@@ -37,8 +39,6 @@ _UNKNOWN = Runtime("", "Have its runtime write /tmp/perf-{pid}.map or a jitdump"
 
 
 def runtime_of(paths: Iterable[bytes]) -> Runtime:
-    names = {
-        path.removesuffix(b" (deleted)").rpartition(b"/")[2].decode("latin-1") for path in paths
-    }
+    names = {undeleted(path).rpartition(b"/")[2].decode("latin-1") for path in paths}
     fitting = (r for r in _RUNTIMES if any(re.fullmatch(r.file, name) for name in names))
     return next(fitting, _UNKNOWN)
