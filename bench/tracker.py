@@ -150,7 +150,7 @@ def tracker_rate(live: int, work: str, count: int = EVENTS, stores: bool = False
             tracker.apply(batch)
             facts = tracker.take_facts()
             if stores:
-                index.commit(facts, [], Summary(SETUP, 0, 0, 0, 0, 0, Totals()))
+                index.commit(facts, [], Summary(SETUP, 0, [], 0, 0, 0, Totals()))
 
         gc.freeze()  # as in the recorder
         rate = count / seconds(take, batches(getattr(script, work)(), count))

@@ -235,7 +235,9 @@ void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, stru
     struct sink *sink = &drain->sink;
     store(drain, true);
     report_progress(drain, progress);
-    if (samples_fd >= 0 && journal_fd >= 0) {
+    if (journal_fd >= 0) {
+        sink->is_halted = false;
+        sink->progress.error = 0;
         sink->sample_file.fd = samples_fd;
         sink->journal_file.fd = journal_fd;
         sink->sample_file.size = sink->journal_file.size = 0;
@@ -249,11 +251,18 @@ void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress) {
     pthread_mutex_unlock(&drain->lock);
 }
 
+void pm_drain_halt(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->sink.is_halted = true;
+    pthread_mutex_unlock(&drain->lock);
+}
+
 void pm_drain_run(struct pm_drain *drain) {
     struct buffer polls = {0};  // a copy, since rings may be added while we wait
     for (bool stopping = false; !stopping;) {
         pthread_mutex_lock(&drain->lock);
         pass(drain);
+        sink_check_clock(&drain->sink, drain->horizon_ns);
         store(drain, false);
         if (drain->sink.stored) eventfd_write(drain->stored_fd, 1);
         drain->sink.stored = false;

@@ -55,6 +55,9 @@ int pm_compare_spaces(int pid, int other_pid);
 enum { PM_HANDLE_WORDS = 32 };
 int pm_file_handle(const char *path, uint32_t *words);
 
+// Opens the directory of the cgroup with this id, in the hierarchy that `mount_fd` is of.
+int pm_cgroup_open(int mount_fd, uint64_t id);
+
 // Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.
 uint64_t pm_read_counter(uint64_t *count);
 
@@ -78,7 +81,9 @@ int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room
 enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM_NOTE,
        // The probe's:
        PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_SHRANK, PM_EXPECTING, PM_ADVISED, PM_COPYING,
-       PM_FORKED, PM_LOADED, PM_CALLING, PM_ATTACHING };
+       PM_FORKED, PM_LOADED, PM_CALLING, PM_ATTACHING, PM_OBSERVED,
+       // The drain's:
+       PM_CLOCK };
 
 struct pm_progress {
     uint64_t journalled_ns;                // the journal holds every map event up to this time
@@ -90,7 +95,7 @@ struct pm_progress {
     uint64_t malformed, unstored;
     uint64_t lost_notices, lost_generated;  // on each channel
     uint64_t skipped;  // samples of tasks that have no pid here, and loads and stores with no address
-    int error;         // the errno of the latest failed write
+    int error;         // the errno of the latest failed write to the present files
 };
 
 struct pm_drain;
@@ -122,10 +127,13 @@ int pm_drain_watch_births(struct pm_drain *drain, bool on);
 enum { PM_WAS_BORN = 1, PM_GAVE_BIRTH = 2 };
 uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
 
-// Stores all that has happened, then, unless the descriptors are negative, turns to these empty
-// files. `progress` is as of the moment before the turn.
+// Stores all that has happened, then, unless `journal_fd` is negative, turns to these empty files.
+// With no `samples_fd` the journal is for the tracker alone, and everything counts as unstored.
+// `progress` is as of the moment before the turn.
 void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress);
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
+// Writes nothing more until the next turn.
+void pm_drain_halt(struct pm_drain *drain);
 
 // Drains until pm_drain_stop.
 void pm_drain_run(struct pm_drain *drain);

@@ -119,7 +119,7 @@ static bool parse_report(const struct perf_event_header *record, struct map_even
         uint16_t kind, flags;
         uint64_t values[5];
     } *r = (const void *)record;
-    if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_ATTACHING) return false;
+    if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_OBSERVED) return false;
     event->entry = (struct entry){.kind = r->kind, .flags = r->flags, .pid = r->start.pid, .tid = r->start.tid};
     memcpy(event->entry.values, r->values, sizeof r->values);
     return true;

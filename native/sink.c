@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sys/mman.h>
 
+#include "clock.h"
 #include "records.h"
 
 #define FULL_JOURNAL (256 << 10)
@@ -166,12 +167,20 @@ void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns)
     journal_add(&sink->journal, overflow, NULL, 0);
 }
 
-static bool append(struct sink *sink, struct block_file *file, const struct pm_block *block, uint64_t items) {
+// NTP's gradual corrections move CLOCK_MONOTONIC too, so the offset changes only in steps.
+void sink_check_clock(struct sink *sink, uint64_t time_ns) {
+    uint64_t before_ns = now_ns(), offset_ns = clock_ns(CLOCK_REALTIME) - before_ns;
+    if (offset_ns - sink->wall_offset_ns + MS < 2 * MS) return;
+    uint64_t slept_ns = clock_ns(CLOCK_BOOTTIME) - before_ns;
+    if (now_ns() - before_ns > MS / 4) return;  // we were interrupted
+    sink->wall_offset_ns = offset_ns;
+    add_entry(sink, (struct entry){.kind = PM_CLOCK, .time_ns = time_ns, .values = {offset_ns, slept_ns}}, NULL, 0);
+}
+
+static bool append(struct sink *sink, struct block_file *file, const struct pm_block *block) {
+    if (sink->is_halted || file->fd < 0) return false;
     int error = block_file_append(file, block, &sink->plain);
-    if (error) {
-        sink->progress.error = -error;
-        sink->progress.unstored += items;
-    }
+    if (error) sink->progress.error = -error;
     sink->stored = true;
     return !error;
 }
@@ -182,8 +191,11 @@ void sink_store_journal(struct sink *sink) {
     uint64_t events = sink->journal_events;
     sink->journal_events = 0;
     journal_finish(&sink->journal, &sink->plain);
-    if (append(sink, &sink->journal_file, &block, events)) sink->progress.map_events += events;
-    else sink_take_overflow(sink, block.first_ns, block.last_ns);  // the next block tells of the gap
+    bool is_written = append(sink, &sink->journal_file, &block);
+    *(is_written && sink->sample_file.fd >= 0 ? &sink->progress.map_events : &sink->progress.unstored) += events;
+    if (is_written) return;
+    sink_take_overflow(sink, block.first_ns, now_ns());  // the next block tells of the gap
+    sink->wall_offset_ns = 0;
 }
 
 void sink_store_samples(struct sink *sink) {
@@ -191,9 +203,11 @@ void sink_store_samples(struct sink *sink) {
     struct pm_block block = sink->samples.block;
     if (!block.count) return;
     sample_writer_finish(&sink->samples, &sink->plain);
-    if (append(sink, &sink->sample_file, &block, block.count)) {
+    if (append(sink, &sink->sample_file, &block)) {
         sink->progress.samples += block.count;
         sink->progress.data_samples += sink->progress.waiting_data_samples;
+    } else {
+        sink->progress.unstored += block.count;
     }
     sink->progress.waiting_data_samples = 0;
 }

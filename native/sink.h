@@ -21,6 +21,8 @@ struct sink {
     uint64_t journal_events;  // how many of the journal's entries are the kernel's
     struct block_file sample_file, journal_file;
     struct buffer plain;
+    bool is_halted;
+    uint64_t wall_offset_ns;  // as the journal last gave it
 
     struct pm_progress progress;
     uint64_t launch_ns;  // the latest fork or executable file mapping
@@ -36,6 +38,8 @@ void sink_take(struct sink *sink, struct ring *ring);
 void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size);
 // Map events may be missing from this interval.
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns);
+// Tells the journal if the wall clock has been set, or the machine has slept.
+void sink_check_clock(struct sink *sink, uint64_t time_ns);
 
 void sink_store_journal(struct sink *sink);
 // Stores the journal too, and first: a stored sample is never ahead of the events that explain it.

@@ -126,6 +126,15 @@ int pm_file_handle(const char *path, uint32_t *words) {
     return (int)(found.handle.handle_bytes / sizeof *words);
 }
 
+int pm_cgroup_open(int mount_fd, uint64_t id) {
+    union {
+        struct file_handle handle;
+        char room[sizeof(struct file_handle) + sizeof id];
+    } sought = {.handle = {.handle_bytes = sizeof id, .handle_type = 0xfe}};  // FILEID_KERNFS
+    memcpy(sought.room + sizeof(struct file_handle), &id, sizeof id);
+    return checked(open_by_handle_at(mount_fd, &sought.handle, O_PATH | O_CLOEXEC));
+}
+
 static uint64_t counter(void) {
 #if defined(__x86_64__)
     return __builtin_ia32_rdtsc();

@@ -61,7 +61,9 @@ class Stored:
     def feed(self, *events):
         self.tracker.apply(events)
         self._index.commit(
-            self.tracker.take_facts(), [], Summary(SETUP, 1, 0, 0, 2**62, 0, Totals())
+            self.tracker.take_facts(),
+            [],
+            Summary(SETUP, 1, [e.Era(0, 0, 0)], 0, 2**62, 0, Totals()),
         )
         self.segment = Segment(self._segment, [])
 

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,8 @@ class Client:
     """A connection to a recorder's socket, for one thread.
 
     Rows are the dictionaries that `perfmapctl --json` prints, and times are its TIMEs. The filters
-    are `pids`, `comm`, `cgroup`, `event`, `since` and `until`. Every failure raises `Client.Error`.
+    are `pids`, `comm`, `cgroup`, `unit`, `container`, `event`, `since` and `until`.
+    Every failure raises `Client.Error`.
     """
 
     Error = PerfmapdError
@@ -119,7 +121,7 @@ class Client:
         except PermissionError:
             raise PerfmapdError(
                 f"cannot use {self._path}: permission denied.\n"
-                "Run as the user who started perfmapd, or with sudo."
+                "Its directory is private. Run as the user who started perfmapd, or with sudo."
             ) from None
         except OSError as error:
             raise PerfmapdError(
@@ -129,6 +131,8 @@ class Client:
 
     def _call(self, method: str, parameters: dict[str, Any], more: bool) -> Iterator[Row]:
         # A connection is busy until its last reply is read, and a stream may be abandoned.
+        if self._idle and _is_closed(self._idle):  # the recorder does that to one that is idle
+            self.close()
         connection, self._idle = self._idle or self._connect(), None
         call = {"method": f"io.perfmapd.{method}", "parameters": parameters, "more": more}
         try:
@@ -145,7 +149,8 @@ class Client:
     def _exchange(self, connection: socket.socket, call: Row) -> Iterator[Row]:
         received = bytearray()
         try:
-            connection.sendall(json.dumps(call).encode() + b"\0", socket.MSG_NOSIGNAL)
+            with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be waiting
+                connection.sendall(json.dumps(call).encode() + b"\0", socket.MSG_NOSIGNAL)
             while chunk := connection.recv(1 << 18):
                 received += chunk
                 if b"\0" in chunk:
@@ -160,6 +165,13 @@ class Client:
             f"the recorder at {self._path} went away before it had answered.\n"
             "If it has ended, read its recording with `perfmapctl --state-dir DIR`."
         )
+
+
+def _is_closed(connection: socket.socket) -> bool:
+    try:
+        return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
 
 
 def _error_from(reply: Row) -> PerfmapdError:

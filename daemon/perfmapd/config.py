@@ -36,6 +36,11 @@ class Config:
     ring_size: int | None = None
     binary_quota: int = 4 << 30
     debug_dir: tuple[Path, ...] = (Path("/usr/lib/debug"),)
+    max_size: int | None = None  # None: it goes by the size of the file system
+    max_age: int | None = None  # nanoseconds
+    access_group: str | None = None
+    metrics: tuple[str, int] | None = None
+    log_format: str = "auto"
 
     @property
     def has_targets(self) -> bool:
@@ -89,6 +94,34 @@ def _ring_size(text: str) -> int | None:
     if size & (size - 1) or not 8 << 10 <= size <= 1 << 30:
         raise ValueError("write auto, or a power of two from 8K to 1G")
     return size
+
+
+def _max_size(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if (size := _size(text)) < 8 << 20:
+        raise ValueError("write auto, or a size of 8M or more, with its unit")
+    return size
+
+
+def _max_age(text: str) -> int | None:
+    if text.lower() in ("none", "off"):
+        return None
+    if not text.strip()[-1:].isalpha():  # whoever writes 7 does not mean seconds
+        raise ValueError("write none, or a duration with its unit, such as 7d or 12h")
+    return _duration(text)
+
+
+def _loopback(text: str) -> tuple[str, int] | None:
+    if text.lower() in ("none", "off"):
+        return None
+    host, _, port = text.strip().rpartition(":")
+    host = "127.0.0.1" if host in ("", "localhost") else host.strip("[]")
+    if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
+        raise ValueError("write off, a port such as 9464, or an address such as 127.0.0.1:9464")
+    if host != "::1" and not re.fullmatch(r"127(\.[0-9]{1,3}){3}", host):
+        raise ValueError("metrics have no access control, so write a loopback address, or a port")
+    return host, int(port)
 
 
 def _switch(text: str) -> bool:
@@ -145,6 +178,18 @@ OPTIONS = [
         lambda text: [_path(text)],
         "look here for debug files (repeatable; default /usr/lib/debug)",
         True,
+    ),
+    Option("max_size", "SIZE", _max_size, "drop the oldest data beyond this size (default auto)"),
+    Option("max_age", "TIME", _max_age, "drop data that is older, such as 7d (default none)"),
+    Option("access_group", "GROUP", _text, "its members see everything, as root does"),
+    Option(
+        "metrics", "[HOST:]PORT", _loopback, "serve Prometheus metrics on loopback (default off)"
+    ),
+    Option(
+        "log_format",
+        "auto|text|json",
+        _one_of("auto", "text", "json"),
+        "auto is the journal's own fields under systemd, and otherwise text",
     ),
 ]
 
@@ -232,6 +277,8 @@ def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config
         for key, services in (("state_dir", locations.STATE_DIR), ("socket", locations.SOCKET)):
             if file is None or settings.get(key) == services:
                 settings.pop(key, None)
+        for key in ("max_size", "max_age", "metrics") if file is None else ():
+            settings.pop(key, None)
     if "data_period" in chosen:
         chosen.setdefault("data", True)
     if "freq" in chosen:

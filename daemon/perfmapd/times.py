@@ -71,3 +71,8 @@ def spell_duration(ns: int) -> str:
         if ns >= _UNITS[unit]:
             return f"{float(f'{ns / _UNITS[unit]:.3g}'):g} {name}"
     return f"{ns} ns"
+
+
+def spell_stamp(wall_ns: int) -> str:
+    """As a TIME, in the local zone."""
+    return datetime.fromtimestamp(wall_ns / SECOND).astimezone().isoformat(timespec="milliseconds")

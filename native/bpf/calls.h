@@ -10,7 +10,8 @@ enum { OTHER, MUNMAP, MREMAP, BRK, SHMDT, MMAP, MADVISE, CLONE, IO_DESTROY, SHMA
 
 // What is reported. The same values as PM_UNMAPPED and those after it in perfmapd.h.
 // docs/format.md explains them.
-enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING, ATTACHING };
+enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING, ATTACHING,
+       OBSERVED };
 
 // A call under way, and how things stood when it began.
 struct call {

@@ -23,8 +23,13 @@ INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 STRUCTURES = (
     "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
-    "nsproxy ipc_namespace"
+    "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node"
 )
+PROCESS_HOOKS = {
+    "forked": "sched_process_fork",
+    "loaded": "sched_process_exec",
+    "exited": "sched_process_exit",
+}
 LOCK_HOOKS = {
     "released": "mmap_lock_released",
     "searched": "vm_unmapped_area",
@@ -102,8 +107,9 @@ def attach(bcc: Any, program: Any, function: str, tracepoint: str) -> int:
 def load(follow_pids: bool) -> tuple[str, list[int]]:
     bcc, btf = import_bcc(), read_btf()
     under_lock = can_hook_the_lock(btf)
-    hooks = {"forked": "sched_process_fork", "loaded": "sched_process_exec"}
-    hooks |= LOCK_HOOKS if under_lock else SYSCALL_HOOKS
+    hooks = PROCESS_HOOKS | (LOCK_HOOKS if under_lock else SYSCALL_HOOKS)
+    if btf.has_name("btf_trace_cgroup_attach_task"):
+        hooks["moved"] = "cgroup_attach_task"
     flags = [
         *("-w", f"-I{HERE}", f"-DTARGET_{os.uname().machine}", *offsets(btf)),
         *("-Xclang", "-disable-llvm-passes"),  # bcc runs the optimiser itself, and twice is slow
@@ -114,7 +120,6 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
         flags.append(f"-DLOCK_ARGUMENTS={btf.tracepoint_arguments(LOCK_HOOKS['acquired'])}")
     if follow_pids:
         flags.append("-DFOLLOW_PIDS")
-        hooks["exited"] = "sched_process_exit"
     if (namespace := os.stat("/proc/self/ns/pid").st_ino) != INITIAL_PID_NAMESPACE:
         flags.append(f"-DPID_NAMESPACE={namespace}u")
     os.environ["BCC_KERNEL_SOURCE"] = str(HERE / "shim")

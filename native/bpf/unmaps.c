@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Reports the changes to an address space of which perf_event says nothing.
+// Reports the changes to an address space of which perf_event says nothing, and who each process is.
 //
 // A call is noted when it has won the mmap write lock. What it did is reported just before it lets
 // go, so the report is in order with other threads' changes, and is of what happened, not of what
@@ -16,6 +16,7 @@
 #define BPF_LICENSE GPL
 
 #include "calls.h"
+#include "identity.h"
 #include "mremap.h"
 #include "vmas.h"
 
@@ -61,7 +62,13 @@ static void send(void *ctx, u16 kind, u16 flags, u64 *values) {
         send(ctx, kind, flags, values_);         \
     } while (0)
 
-static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
+static void observe(void *ctx, u64 task, u64 mm, u16 occasion) {
+    u64 values[5];
+    u16 flags = read_identity(task, mm, values);
+    send(ctx, OBSERVED, flags | occasion, values);
+}
+
+static void begin(void *ctx, u64 task, u64 regs, u64 mm) {
     struct call call = {};
     u64 *args = call.args;
     u32 name = call.name = read_call(task, regs, args);
@@ -69,9 +76,8 @@ static void begin(void *ctx, u64 task, u64 regs, u64 locked_mm) {
     if (name == MMAP && !(args[3] & MAP_FIXED)) return;
     if (name == MADVISE && (u32)args[2] != MADV_DONTFORK && (u32)args[2] != MADV_DOFORK) return;
     if (name == BRK && !args[0]) return;  // only asks where the break is
-    // Fork locks the child's space too, and a dying task its old one with a call still in its registers.
-    u64 mm = call.mm = mm_of(task);
-    if ((UNDER_LOCK && mm != locked_mm) || !is_wanted(task)) return;
+    if (!is_wanted(task)) return;
+    call.mm = mm = UNDER_LOCK ? mm : mm_of(task);
 
     if (name == SHMAT) {  // a segment's id means nothing without its namespace
         SEND(ATTACHING, 0, ipc_namespace(task));
@@ -141,7 +147,16 @@ static void finish(void *ctx, struct call *call, u64 result) {
 
 static int locked(void *ctx, u64 mm) {
     void *current = (void *)bpf_get_current_task_btf();
-    begin(ctx, bpf_get_current_task(), bpf_task_pt_regs(current), mm);
+    u64 task = bpf_get_current_task(), own = mm_of(task);
+    // Fork locks the child's space too, and a dying task its old one with a call still in its registers.
+    if (own == mm) {
+        begin(ctx, task, bpf_task_pt_regs(current), mm);
+        return 0;
+    }
+    // An exec begins by locking an empty space. Before Linux 6.16 a dying task lets go of its own
+    // ahead of sched_process_exit, and locks it to take it down.
+    int is_ending = own ? !total_of(mm) : !DUMPABLE_IS_OF_TASK;
+    if (is_ending && is_wanted(task)) observe(ctx, task, own ? own : mm, IS_ENDING);
     return 0;
 }
 
@@ -198,6 +213,7 @@ int forked(struct bpf_raw_tracepoint_args *ctx) {
     if (targets.update(&pid, &yes)) is_unprobed = 1, count_miss();
 #endif
     SEND(FORKED, shares | is_unprobed << 1, pid, page_up(word(mm + AT_mm_struct_brk)), 0, 0, shares ? 0 : total_of(mm));
+    observe(ctx, child, mm, IS_BEGINNING);
     return 0;
 }
 
@@ -206,18 +222,25 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[0], mm = mm_of(task);
     if (!is_wanted(task)) return 0;
     SEND(LOADED, 0, word(mm + AT_mm_struct_start_brk), word(mm + AT_mm_struct_start_stack), 0, 0, total_of(mm));
+    observe(ctx, task, mm, IS_BEGINNING);
     return 0;
 }
 
-#ifdef FOLLOW_PIDS
+// cgroup_attach_task(cgroup, path, task, whole_group), after the move.
+int moved(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = ctx->args[2], mm = mm_of(task);
+    if (mm && word(task + AT_task_struct_group_leader) == task && is_wanted(task)) observe(ctx, task, mm, 0);
+    return 0;
+}
 
 // sched_process_exit(task), for each thread.
 int exited(struct bpf_raw_tracepoint_args *ctx) {
-    u64 task = ctx->args[0];
-    if (half(word(task + AT_task_struct_signal) + AT_signal_struct_live)) return 0;
+    u64 task = ctx->args[0], mm = mm_of(task);
+    if (half(word(task + AT_task_struct_signal) + AT_signal_struct_live) || !is_wanted(task)) return 0;
+    if (mm || DUMPABLE_IS_OF_TASK) observe(ctx, task, mm, IS_ENDING);
+#ifdef FOLLOW_PIDS
     u32 pid = process_id(task);
     targets.delete(&pid);
+#endif
     return 0;
 }
-
-#endif

@@ -6,6 +6,7 @@ from perfmapd.kernel import system
 from perfmapd.recorder.images import ImageBook
 from perfmapd.recorder.kernel_code import KernelCode
 from perfmapd.store.index import parse_kernel_key
+from perfmapd.store.syncer import Syncer
 from perfmapd.store.vault import VaultWriter, read_table
 from perfmapd.symbols.kallsyms import name_at
 
@@ -16,7 +17,7 @@ ADDRESS = 0xFFFFFFFFC0001000
 def test_modules_that_take_turns_at_an_address_each_have_their_own_time(tmp_path, monkeypatch):
     (tmp_path / "binaries").mkdir()
     book, times = ImageBook(), []
-    code = KernelCode(VaultWriter(tmp_path, 1 << 20), book, with_kernel=True)
+    code = KernelCode(VaultWriter(tmp_path, 1 << 20, Syncer()), book, with_kernel=True)
     for module in ("wifi", "wifi", "disk"):
         line = f"{ADDRESS:x} t {module}_work\t[{module}]\n".encode()
         monkeypatch.setattr(system, "loaded_modules", lambda m=module: {(m, hex(ADDRESS))})

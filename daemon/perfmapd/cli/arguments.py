@@ -46,6 +46,8 @@ def add_filters(parser: ArgumentParser) -> None:
     add("--pid", type=pids, action="extend", help="only this process (repeatable)")
     add("--comm", metavar="NAME", help="only processes or threads of this name")
     add("--cgroup", type=_cgroup, metavar="PATH", help="only this cgroup and those below it")
+    add("--unit", metavar="NAME", help="only this systemd unit, such as nginx or user.slice")
+    add("--container", metavar="ID", help="only this container; the start of an id will do")
     add("--event", metavar="NAME", help="only this event")
     add_window(add)
 
@@ -66,5 +68,5 @@ def add_window(add: Callable[..., object]) -> None:
 
 
 def filters(arguments: Namespace) -> dict[str, Any]:
-    names = ("comm", "cgroup", "event", "since", "until")
+    names = ("comm", "cgroup", "unit", "container", "event", "since", "until")
     return {"pids": arguments.pid} | {name: getattr(arguments, name) for name in names}

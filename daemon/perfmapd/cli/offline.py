@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.context import Context, Row
-from perfmapd.query.questions import QUESTIONS, reporting_damage
+from perfmapd.maps.mapping import FOREVER
+from perfmapd.query.context import Context, Row, Viewer
+from perfmapd.query.questions import answer, reporting_damage
 from perfmapd.query.status import status
 from perfmapd.query.watch import watch
 from perfmapd.store.recording import Recording
@@ -18,7 +19,7 @@ from perfmapd.symbols.elf import ElfNamer
 class DirectorySource:
     def __init__(self, directory: Path, vault: VaultWriter | None = None) -> None:
         self._context = Context(
-            Recording(directory), ElfNamer(), vault=vault, is_root=os.geteuid() == 0
+            Recording(directory), ElfNamer(), vault=vault, viewer=Viewer(None, os.geteuid() == 0)
         )
 
     def status(self) -> Row:
@@ -27,7 +28,7 @@ class DirectorySource:
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
         with reporting_damage():
-            yield from QUESTIONS[method](self._context, **parameters)
+            yield from answer(self._context, method, parameters)
 
     def watch(self, pids: list[int]) -> Iterator[Row]:
         recording = self._context.recording
@@ -37,7 +38,10 @@ class DirectorySource:
                 "`perfmapctl history PID` shows what did."
             )
         with reporting_damage():
-            for rows in watch(self._context, lambda: not recording.is_being_written(), pids):
+            news = watch(
+                self._context, lambda: FOREVER if recording.is_being_written() else None, pids
+            )
+            for rows in news:
                 yield from rows
 
     def notes(self) -> list[str]:

@@ -2,21 +2,23 @@
 
 import sys
 from argparse import REMAINDER, ArgumentParser, BooleanOptionalAction
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from perfmapd import config as configuration
 from perfmapd import locations
-from perfmapd.cli import shell
+from perfmapd.cli import logs, shell
+from perfmapd.cli.logs import PROGRAM
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.kernel.probe import ProbeLoader
 from perfmapd.recorder.signals import SignalWatch
+from perfmapd.service.systemd import Manager
 
 if TYPE_CHECKING:
     from perfmapd.recorder.session import Outcome
 
-_PROGRAM = "perfmapd"
 _TOP_FUNCTIONS = 15
 _EXAMPLES = """\
 Every flag is also a key of the config file; see config.example.toml.
@@ -31,7 +33,7 @@ examples:
 
 def _parser() -> ArgumentParser:
     parser = shell.Parser(
-        prog=_PROGRAM,
+        prog=PROGRAM,
         usage="%(prog)s [OPTION ...] [-- COMMAND [ARGUMENT ...]]",
         description="Record samples, with the history of every address space.",
         epilog=_EXAMPLES,
@@ -50,18 +52,6 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _log_to_stderr() -> None:
-    import structlog
-
-    def emit(_: Any, level: str, event: MutableMapping[str, Any]) -> NoReturn:
-        message = shell.printable(event.pop("event"))
-        details = "".join(f"\n  {key}: {value}" for key, value in event.items())
-        shell.say(_PROGRAM, ("" if level == "info" else f"{level}: ") + message + details)
-        raise structlog.DropEvent
-
-    structlog.configure(processors=[structlog.processors.format_exc_info, emit])
-
-
 def _print_profile(outcome: "Outcome") -> None:
     from perfmapd.cli.commands.report import tables
     from perfmapd.cli.offline import DirectorySource
@@ -74,7 +64,7 @@ def _print_profile(outcome: "Outcome") -> None:
     except (PerfmapdError, OSError) as error:  # it must not cost the command its exit status
         lines = [str(error)]
     line = locations.reading_command(outcome.directory)
-    shell.say(_PROGRAM, "\n".join([*lines, f"Read it all with: {line}"]))
+    shell.say(PROGRAM, "\n".join([*lines, f"Read it all with: {line}"]))
 
 
 def _record(argv: Sequence[str]) -> int:
@@ -82,8 +72,8 @@ def _record(argv: Sequence[str]) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command and "--" in argv:
         raise UsageError("there is no command after --.\nAdd one, or leave the -- out.")
-    config = configuration.load(vars(arguments), command, arguments.config)
-    signals = SignalWatch()
+    load = partial(configuration.load, vars(arguments), command, arguments.config)
+    config, signals, manager = load(), SignalWatch(), Manager()
     loader = None
     if config.unmap_source != "procfs":
         loader = ProbeLoader(follows_pids=bool(config.pid or config.command))
@@ -93,15 +83,20 @@ def _record(argv: Sequence[str]) -> int:
         # The rest is imported while the probe compiles.
         from perfmapd.recorder.session import record
 
-        _log_to_stderr()
-        outcome = record(config, signals, loader)
+        logs.configure(config.log_format)
+        outcome = record(config, load, signals, manager, loader)
+    except PerfmapdError as error:
+        if logs.is_plain(config.log_format):
+            raise
+        logs.tell_failure(str(error))
+        return error.exit_status
     finally:
         if loader:
             loader.cancel()
-    if config.has_targets:
+    if config.has_targets and logs.is_plain(config.log_format):
         _print_profile(outcome)
     return outcome.exit_status
 
 
 def main() -> NoReturn:
-    shell.run(_PROGRAM, _record)
+    shell.run(PROGRAM, _record)

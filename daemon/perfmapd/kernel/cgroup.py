@@ -2,10 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.native import syscalls
 
 
 def _mounts() -> list[tuple[Path, Path]]:
@@ -32,6 +34,21 @@ def name_of(folder: Path) -> str | None:
         if folder.is_relative_to(point):
             return str(root / folder.relative_to(point))
     return None
+
+
+def names_by_id(ids: Iterable[int]) -> dict[int, str]:
+    """Of those that still exist. It needs CAP_DAC_READ_SEARCH."""
+    names = {}
+    for point, root in _mounts()[:1]:
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, mount := os.open(point, os.O_RDONLY | os.O_DIRECTORY))
+            for id in ids:
+                with suppress(OSError, ValueError):
+                    stack.callback(os.close, fd := syscalls.open_cgroup(mount, id))
+                    folder = Path(os.readlink(f"/proc/self/fd/{fd}").removesuffix(" (deleted)"))
+                    name = os.fsencode(root / folder.relative_to(point))
+                    names[id] = name.decode(errors="backslashreplace")
+    return names
 
 
 class Cgroup:

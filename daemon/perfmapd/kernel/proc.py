@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from perfmapd.maps.events import Identity
+from perfmapd.maps.events import Credentials, Identity
 from perfmapd.native import syscalls
 
 _PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
@@ -120,17 +120,18 @@ def leader_of(tid: int) -> int:
 
 def identity(pid: int) -> Identity:
     status = _status(pid)
-    uids, gids = (tuple(map(int, status[key].split())) for key in (b"Uid", b"Gid"))
+    uids, gids = (tuple(map(int, status[key].split()[:3])) for key in (b"Uid", b"Gid"))
     cgroup = re.search(rb"^0::(.*)$", _read(f"/proc/{pid}/cgroup"), re.MULTILINE)
     namespaces = {}
-    dumpable = None
+    is_dumpable = False
     with suppress(OSError):
         # The files of a process that is not dumpable are root's. Of root's own that tells nothing.
-        dumpable = os.stat(f"/proc/{pid}/status").st_uid == uids[1] if uids[1] else None
+        is_dumpable = os.stat(f"/proc/{pid}/status").st_uid == uids[1] != 0
         for name in _NAMESPACES:
             namespaces[name] = os.stat(f"/proc/{pid}/ns/{name}").st_ino
     path = cgroup[1].decode(errors="backslashreplace") if cgroup else None
-    return Identity(uids, gids, int(status[b"CapPrm"], 16), dumpable, path, namespaces)
+    credentials = Credentials(uids, gids, bool(int(status[b"CapPrm"], 16)), is_dumpable)
+    return Identity(credentials, path, namespaces)
 
 
 def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:

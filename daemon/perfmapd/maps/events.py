@@ -182,6 +182,37 @@ class Loaded(NamedTuple):
     total: int = 0
 
 
+class Credentials(NamedTuple):
+    """What decides who may ptrace a process."""
+
+    uids: tuple[int, ...]  # real, effective, saved
+    gids: tuple[int, ...]
+    is_capable: bool  # it has some permitted capability
+    is_dumpable: bool  # and is not root's
+
+
+class Observed(NamedTuple):
+    """Who a process is as its program begins or is about to end, or after a move of cgroup."""
+
+    time_ns: int
+    pid: int
+    credentials: Credentials
+    cgroup_id: int
+    is_beginning: bool = False
+    is_ending: bool = False
+
+
+# From the drain.
+
+
+class Era(NamedTuple):
+    """How the other clocks stand to CLOCK_MONOTONIC, from a time on."""
+
+    time_ns: int
+    wall_offset_ns: int
+    slept_ns: int  # CLOCK_BOOTTIME's offset
+
+
 # From /proc.
 
 
@@ -206,23 +237,29 @@ class Snapshot(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """Who a process is and where it lives: what decides who may see it. None is unknown."""
+    """Who a process is and where it lives."""
 
-    uids: tuple[int, ...]  # real, effective, saved, filesystem
-    gids: tuple[int, ...]
-    capabilities: int  # permitted
-    dumpable: bool | None
+    credentials: Credentials
     cgroup: str | None
     namespaces: dict[str, int]
 
 
 class Identified(NamedTuple):
+    """What /proc showed, at some moment since `looking_ns`."""
+
     time_ns: int
     pid: int
+    looking_ns: int
     parent_pid: int
     started_ns: int
     comm: str
     identity: Identity
+
+
+class CgroupNamed(NamedTuple):
+    time_ns: int
+    id: int
+    name: str | None  # None if it has gone
 
 
 class Gone(NamedTuple):
@@ -251,6 +288,7 @@ class Sighted(NamedTuple):
     frames: list[tuple[int, int]]  # virtual address, physical address
 
 
-Note = Looking | Snapshot | Identified | Gone | Blind | Sighted
+Note = Looking | Snapshot | Identified | CgroupNamed | Gone | Blind | Sighted
 Report = Unmapped | Moved | Detached | Shrank | Expecting | Advised | Copying | Calling | Attaching
-Event = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow | Report | Forked | Loaded | Note
+Milestone = Forked | Loaded | Observed
+Event = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow | Report | Milestone | Era | Note

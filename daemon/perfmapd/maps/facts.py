@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from perfmapd.maps.changes import RawChange
-from perfmapd.maps.events import Identity, Sighted
+from perfmapd.maps.events import Era, Identity, Sighted
 from perfmapd.maps.mapping import Mapping
 from perfmapd.maps.memory import Extent
 
@@ -74,7 +74,17 @@ class IdentityFact(NamedTuple):
     process: int
     since_ns: int
     identity: Identity
-    inherited: bool  # the parent's at the fork, not read from this process
+
+
+class Ownership(NamedTuple):
+    """An interval in which this user, with this group and no privilege, could have ptraced it."""
+
+    process: int
+    since_ns: int
+    until_ns: int
+    uid: int
+    gid: int
+    is_open: bool = True  # it may last longer, but has not been seen to
 
 
 class Cause(StrEnum):
@@ -103,9 +113,11 @@ class Facts:
     news: list[SpaceNews] = field(default_factory=list)
     thread_names: list[ThreadName] = field(default_factory=list)
     identities: list[IdentityFact] = field(default_factory=list)
+    ownerships: list[Ownership] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     labels: list[tuple[int, Label]] = field(default_factory=list)  # with their spaces
     sightings: list[Sighted] = field(default_factory=list)
+    eras: list[Era] = field(default_factory=list)
 
 
 @dataclass
@@ -115,4 +127,5 @@ class Errands:
     newcomers: set[int] = field(default_factory=set)  # pids whose identity may have changed
     active: set[int] = field(default_factory=set)  # pids that were sampled
     exited: dict[int, int] = field(default_factory=dict)  # pid: time
+    cgroups: set[int] = field(default_factory=set)  # ids that it cannot name
     has_lost: bool = False  # so there may be processes of which it has not heard

@@ -11,6 +11,7 @@ from perfmapd.maps.facts import (
     Errands,
     Facts,
     IdentityFact,
+    Ownership,
     ProcessFact,
     Tenancy,
     ThreadName,
@@ -31,6 +32,11 @@ class Process:
     tenancy: Tenancy
     threads: dict[int, ThreadName | None]
     identity: IdentityFact | None = None
+    ownership: Ownership | None = None
+    # As of the probe's latest word on it:
+    observed_ns: int = 0
+    cgroup_id: int = 0
+    is_ending: bool = False  # its program was about to exit or exec
     # While a snapshot is being read: the threads of which events have told since it began.
     stirred: set[int] | None = None
 
@@ -69,6 +75,7 @@ class Roster:
             self.facts.processes.append(process.fact)
             self.facts.thread_names += filter(None, process.threads.values())
             self.facts.identities += filter(None, [process.identity])
+            self.facts.ownerships += filter(None, [process.ownership])
             self.facts.tenancies.append(process.tenancy)
             process.space.stand_alone()
             self.changed_spaces.add(process.space)
@@ -104,6 +111,7 @@ class Roster:
     def start_afresh(self, process: Process, time_ns: int, doubt: Cause) -> int:
         """Moves it to an empty space, as exec does, and returns the moment of the move."""
         time_ns = self.move_out(process, time_ns)
+        self.disown(process, time_ns)
         self.rehouse(process, self.number(doubt, time_ns), time_ns)
         self.errands.newcomers.add(process.fact.pid)
         return time_ns
@@ -140,7 +148,10 @@ class Roster:
     def end(
         self, process: Process, time_ns: int, exited: bool = True, kind: Kind = Kind.EXIT
     ) -> None:
-        self.tell(process, self.move_out(process, time_ns), kind if exited else Kind.LEFT)
+        self.tell(
+            process, last_ns := self.move_out(process, time_ns), kind if exited else Kind.LEFT
+        )
+        self.disown(process, last_ns if exited else 0)
         if exited:
             self.amend(process, ended_ns=time_ns)
         del self.live[process.fact.pid]
@@ -161,7 +172,10 @@ class Roster:
         if tid == process.fact.pid:
             self.amend(process, comm=comm)
 
-    def identify(self, process: Process, identity: IdentityFact) -> None:
-        process.identity = identity
-        process.space.backings.namespace = identity.identity.namespaces.get("ipc", 0)
-        self.facts.identities.append(identity)
+    def disown(self, process: Process, ended_ns: int = 0) -> None:
+        """Its ownership lasts to `ended_ns` only if the probe saw that end coming."""
+        if known := process.ownership:
+            is_whole = ended_ns and process.is_ending and known.until_ns > self.lossy_until_ns
+            until_ns = ended_ns if is_whole else known.until_ns
+            self.facts.ownerships.append(known._replace(until_ns=until_ns, is_open=False))
+        process.ownership, process.is_ending = None, False

@@ -5,15 +5,9 @@ from typing import Any
 
 from perfmapd.maps import events
 from perfmapd.maps.changes import Kind
-from perfmapd.maps.facts import (
-    EVERY_SPACE,
-    Cause,
-    Doubt,
-    Errands,
-    Facts,
-    IdentityFact,
-)
+from perfmapd.maps.facts import EVERY_SPACE, Cause, Doubt, Errands, Facts
 from perfmapd.maps.history import SpaceHistory
+from perfmapd.maps.identities import Identities
 from perfmapd.maps.machine import Machine
 from perfmapd.maps.mapping import EXECUTE, Mapping, is_anonymous
 from perfmapd.maps.roster import Process, Roster
@@ -37,6 +31,7 @@ class Tracker:
         self._machine = machine
         self._roster = Roster(machine)
         self._live = self._roster.live
+        self._identities = Identities(self._roster)
         self._code: list[events.Mmap] = []
         self._handlers: dict[type, Callable[[Any], None]] = {
             events.Forked: self._on_forked,
@@ -50,6 +45,9 @@ class Tracker:
             events.Looking: self._on_looking,
             events.Snapshot: self._on_snapshot,
             events.Identified: self._on_identified,
+            events.Observed: self._on_observed,
+            events.CgroupNamed: self._identities.on_cgroup_named,
+            events.Era: lambda event: self._roster.facts.eras.append(event),
             events.Gone: self._on_gone,
             events.Blind: self._on_blind,
             events.Sighted: lambda event: self._roster.facts.sightings.append(event),
@@ -104,9 +102,15 @@ class Tracker:
     def has_mapped_since_snapshot(self, pid: int) -> bool:
         return pid in self._live and self._live[pid].space.is_unchecked
 
-    def live_code(self) -> Iterator[Mapping]:
-        for process in self._live.values():
-            yield from filter(_is_code, process.space.present.mappings)
+    def owned_pids(self, uid: int | None = None) -> set[int]:
+        """Those that this user, or else any ordinary one, could ptrace when last seen."""
+        owners = ((pid, process.ownership) for pid, process in self._live.items())
+        return {pid for pid, known in owners if known and uid in (None, known.uid)}
+
+    def live_code(self) -> Iterator[events.Mmap]:
+        for pid, process in self._live.items():
+            for mapping in filter(_is_code, process.space.present.mappings):
+                yield events.Mmap(mapping.reported_ns, pid, pid, mapping)
 
     def take_code(self) -> list[events.Mmap]:
         """The executable mappings of which only /proc has told."""
@@ -115,6 +119,7 @@ class Tracker:
 
     def take_errands(self) -> Errands:
         errands, self._roster.errands = self._roster.errands, Errands()
+        errands.cgroups = self._identities.unnamed_cgroups()
         return errands
 
     def take_facts(self) -> Facts:
@@ -142,9 +147,8 @@ class Tracker:
             child = self._roster.begin(event.pid, time_ns, origin)
             self._roster.amend(child, ppid=event.parent_pid, started_ns=time_ns)
             self._roster.tell(child, time_ns, Kind.FORK)
-            if parent and parent.identity:
-                inherited = IdentityFact(child.fact.id, time_ns, parent.identity.identity, True)
-                self._roster.identify(child, inherited)
+            if parent:
+                self._identities.inherit(child, parent, time_ns)
         if parent and (name := parent.threads.get(event.parent_tid)):
             self._roster.name_thread(child, event.tid, time_ns, name.comm)
 
@@ -283,13 +287,11 @@ class Tracker:
             self._roster.amend(process, ppid=event.parent_pid, started_ns=started_ns)
         if fact.comm is None:
             self._roster.amend(process, comm=event.comm)
-        known = process.identity
-        is_current = known and not known.inherited and known.since_ns > process.tenancy.since_ns
-        if not (known and is_current and known.identity == event.identity):
-            self._roster.identify(
-                process, IdentityFact(fact.id, event.time_ns, event.identity, False)
-            )
-        self._roster.errands.newcomers.discard(event.pid)
+        self._identities.on_identified(process, event)
+
+    def _on_observed(self, event: events.Observed) -> None:
+        if process := self._live.get(event.pid):
+            self._identities.on_observed(process, event)
 
     def _on_gone(self, event: events.Gone) -> None:
         if process := self._live.get(event.pid):

@@ -25,6 +25,8 @@ FORKED: int = lib.PM_FORKED
 LOADED: int = lib.PM_LOADED
 CALLING: int = lib.PM_CALLING
 ATTACHING: int = lib.PM_ATTACHING
+OBSERVED: int = lib.PM_OBSERVED
+CLOCK: int = lib.PM_CLOCK
 
 
 class Header(NamedTuple):

@@ -103,6 +103,10 @@ class Drain:
     def progress(self) -> Progress:
         return _progress_from(lambda to: lib.pm_drain_progress(self._drain, to))
 
+    def halt(self) -> None:
+        """Write nothing more, until it is turned to new files."""
+        lib.pm_drain_halt(self._drain)
+
     def note(self, text: bytes) -> None:
         checked(lib.pm_drain_note(self._drain, text, len(text)))
 

@@ -83,6 +83,10 @@ def file_handle(path: bytes) -> list[int]:
     return list(ffi.unpack(words, checked(lib.pm_file_handle(path, words))))
 
 
+def open_cgroup(mount_fd: int, id: int) -> int:
+    return checked(lib.pm_cgroup_open(mount_fd, id))
+
+
 def read_counter() -> tuple[int, int]:
     """The CPU's counter, and CLOCK_MONOTONIC at that moment."""
     count = ffi.new("uint64_t *")

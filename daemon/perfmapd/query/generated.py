@@ -14,9 +14,11 @@ from perfmapd.maps.tenures import Tenure, bind, candidates, index_at
 from perfmapd.query.whereabouts import Whereabouts
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Ending
 from perfmapd.symbols.runtimes import runtime_of
 
 _MOST_MOVES = 64
+_UNSTORED_NS = 400_000_000  # announcements may wait this long to be stored
 _SKEW_NS = 10_000  # between the tracker's time for an exec, and the kernel's
 
 
@@ -34,6 +36,18 @@ class Atlas:
         self.recording, self.here = recording, Whereabouts(segment)
         self.listings = recording.listings(segment.summary.run)
         self._later: dict[int, Whereabouts] = {}
+
+    @cached_property
+    def unread_ns(self) -> int:
+        """From when any program's announcements may be missing."""
+        segment = self.here.segment
+        if self.listings.has_expired(segment.number):
+            return 0
+        last = self.recording.following(segment) or segment
+        is_cut_short = last.summary.ending is Ending.CRASHED or (
+            last.summary.ending is Ending.PAUSED and not self.recording.following(last)
+        )
+        return last.summary.tracked_ns - _UNSTORED_NS if is_cut_short else FOREVER
 
     @cached_property
     def _following(self) -> list[Segment]:
@@ -66,7 +80,7 @@ class GeneratedCode:
             for listing in atlas.listings.of_pid(pid)
             if _overlap(listing, tenancy)
         ]
-        self._unread_ns = min((listing.unread_ns for listing in own), default=FOREVER)
+        self._unread_ns = min(atlas.unread_ns, *(li.unread_ns for li in own)) if own else FOREVER
         # Each listing that applies, the oldest first, with the fork at which it ceases to.
         self._sources = {listing.id: FOREVER for listing in own}
         for listing in own:

@@ -6,10 +6,12 @@ from perfmapd.maps.changes import Change, Kind
 from perfmapd.maps.facts import Tenancy
 from perfmapd.maps.mapping import SYSV_PREFIX
 from perfmapd.maps.procmaps import spell_path, spell_perms
+from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context, Row
-from perfmapd.query.instant import not_recorded
 from perfmapd.query.processes import Processes
+from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Summary
 
 _MAPPED, _UNMAPPED = "mapped", "unmapped"
 _SPELLINGS: dict[Kind, tuple[str, str | None]] = {
@@ -49,15 +51,33 @@ def history(
     number = None if address is None else parse_address(address)
     is_known = False
     for segment, since_ns, until_ns in context.window(since, until):
-        for process in Processes(segment).holders(pid):
+        for tenancy, first_ns, last_ns in visible_tenancies(context, segment, pid):
             is_known = True
-            for tenancy in process.tenancies:
-                first_ns, last_ns = max(since_ns, tenancy.since_ns), min(until_ns, tenancy.until_ns)
-                for change in segment.changes_in_order(tenancy.space, first_ns, last_ns, number):
-                    if first_ns <= change.time_ns <= last_ns and concerns(change, pid, tenancy):
-                        yield row_of(change, pid)
-    if not is_known and not any(s.processes(pid) for s, _, _ in context.window(None, None)):
-        raise not_recorded(pid)
+            first_ns, last_ns = max(since_ns, first_ns), min(until_ns, last_ns)
+            for change in segment.changes_in_order(tenancy.space, first_ns, last_ns, number):
+                if first_ns <= change.time_ns <= last_ns and concerns(change, pid, tenancy):
+                    yield row_of(change, pid, segment.summary)
+    for segment in () if is_known else context.segments:
+        is_known = is_known or any(visible_tenancies(context, segment, pid))
+        segment.close()
+    if not is_known:
+        raise not_recorded(context, pid)
+
+
+def visible_tenancies(
+    context: Context, segment: Segment, pid: int
+) -> Iterator[tuple[Tenancy, int, int]]:
+    """Each with a first and a last time that the viewer may see."""
+    if holders := Processes(segment).holders(pid):
+        access = Access(context, segment)
+        for process in holders:
+            yield from ((t, *seen) for t in process.tenancies for seen in visible_parts(access, t))
+
+
+def visible_parts(access: Access, tenancy: Tenancy) -> list[tuple[int, int]]:
+    parts = access.intervals(tenancy.process, tenancy.since_ns, tenancy.until_ns)
+    # An exec's moment is the last of one program and the first of the next.
+    return [(low, high) for low, high in parts if low < high or access.is_whole]
 
 
 def concerns(change: Change, pid: int, tenancy: Tenancy) -> bool:
@@ -66,12 +86,13 @@ def concerns(change: Change, pid: int, tenancy: Tenancy) -> bool:
     return change.kind not in _OF_ONE_PROCESS or change.other == pid
 
 
-def row_of(change: Change, pid: int) -> Row:
+def row_of(change: Change, pid: int, summary: Summary) -> Row:
     kind, effect = _SPELLINGS[change.kind]
     if change.kind is Kind.MMAP and change.path and change.path.startswith(SYSV_PREFIX):
         kind = "shmat"
     return {
         "time_ns": change.time_ns,
+        "wall_ns": summary.wall_ns(change.time_ns),
         "pid": pid,
         "kind": kind,
         "effect": effect,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.maps.mapping import FOREVER
+from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.timeline import Timeline
@@ -20,11 +21,16 @@ class Instant(NamedTuple):
     timeline: Timeline
     time_ns: int
     is_stale: bool = False  # a later time was meant, which the recorder has yet to store
+    horizon_ns: int = 0  # the viewer may see nothing earlier
 
     @property
     def is_exact(self) -> bool:
         is_probed = self.segment.summary.setup.unmap_source == "bcc"
         return is_probed and not self.is_stale and self.timeline.is_exact(self.time_ns)
+
+
+class _UnwatchedError(PerfmapdError):
+    pass
 
 
 class EndedError(PerfmapdError):
@@ -36,17 +42,39 @@ class EndedError(PerfmapdError):
 
 def find_instant(context: Context, pid: int, at: str | None) -> Instant:
     """With no TIME: now, or the last moment at which the pid was watched."""
-    segment, process, time_ns = _last(context, pid) if at is None else _at(context, pid, at)
+    try:
+        segment, process, time_ns = _last(context, pid) if at is None else _at(context, pid, at)
+    except _UnwatchedError:
+        if context.viewer.user:
+            raise not_recorded(context, pid) from None
+        raise
     tracked_ns, is_stale = segment.summary.tracked_ns, False
     if time_ns >= tracked_ns and context.is_recording and segment is context.latest:
         is_stale = _is_behind(context, None if at is None else time_ns)
         time_ns = tracked_ns if at else time_ns
+    horizon_ns = 0
+    if context.viewer.user:
+        horizon_ns, time_ns = _permitted(context, segment, process, time_ns, at is None)
     if (tenancy := process.tenancy_at(time_ns)) is None:
         if not (ends := [t.until_ns for t in process.tenancies if t.until_ns <= time_ns]):
             raise _not_watched(pid, "was not being recorded at")
         raise EndedError(pid, time_ns - max(ends), max(ends) >= (process.fact.ended_ns or FOREVER))
     timeline = process.timeline(tenancy, False, time_ns, time_ns)
-    return Instant(segment, process, timeline, time_ns, is_stale)
+    return Instant(segment, process, timeline, time_ns, is_stale, horizon_ns)
+
+
+def _permitted(
+    context: Context, segment: Segment, process: Process, time_ns: int, is_last: bool
+) -> tuple[int, int]:
+    """Since when the viewer has been able to see it, and the time at which to answer."""
+    access, id = Access(context, segment), process.fact.id
+    meant_ns = min(time_ns, process.fact.ended_ns or FOREVER)
+    seen_ns = access.last_by(id, meant_ns)
+    if seen_ns is None or not (is_last or seen_ns >= min(meant_ns, context.asked_ns or FOREVER)):
+        raise not_recorded(context, process.fact.pid)
+    if meant_ns - seen_ns > SECOND:
+        context.notes.append(f"this holds up to mono:{seen_ns}, when it was last seen to be yours")
+    return max(access.intervals(id, 0, seen_ns))[0], time_ns if seen_ns == meant_ns else seen_ns
 
 
 def _is_behind(context: Context, meant_ns: int | None) -> bool:
@@ -59,12 +87,6 @@ def _is_behind(context: Context, meant_ns: int | None) -> bool:
     return is_behind
 
 
-def not_recorded(pid: int) -> PerfmapdError:
-    return PerfmapdError(
-        f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are."
-    )
-
-
 def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
     for segment in context.recording.newest_first():
         if holders := Processes(segment).holders(pid):
@@ -75,19 +97,24 @@ def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
             time_ns = min(tenancy.until_ns - 1, segment.summary.tracked_ns)
             return segment, process, max(time_ns, tenancy.since_ns)
         segment.close()
-    raise not_recorded(pid)
+    raise not_recorded(context, pid)
 
 
 def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
     moment = context.moment(at)
-    for segment in context.recording.newest_first():
-        summary = segment.summary
-        time_ns = moment.within(summary)
-        if time_ns >= summary.started_ns:
-            break
-        segment.close()
-    else:
+    begun = [
+        (s, ns)
+        for s in context.segments
+        if (ns := moment.within(s.summary)) >= s.summary.started_ns
+    ]
+    if not begun:
+        if context.segments[0].summary.earlier_samples:
+            raise _not_watched(pid, "is not in what is left: retention has dropped")
         raise _not_watched(pid, "was not yet being recorded at")
+    # After the clock has been set back, a later segment may begin sooner.
+    holding = [(s, ns) for s, ns in begun if ns <= s.summary.tracked_ns]
+    segment, time_ns = (holding or begun)[-1]
+    summary = segment.summary
     may_follow = segment is context.latest and context.is_recording
     if (beyond_ns := time_ns - summary.tracked_ns) > (2 * SECOND if may_follow else 0):
         raise _not_watched(pid, f"was last recorded {spell_duration(beyond_ns)} or more before")
@@ -97,7 +124,7 @@ def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
 
 
 def _not_watched(pid: int, what: str) -> PerfmapdError:
-    return PerfmapdError(
+    return _UnwatchedError(
         f"pid {pid} {what} that time.\n"
         "`perfmapctl ps` shows when it lived. Without --at you get its last recorded moment."
     )

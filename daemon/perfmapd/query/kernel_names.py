@@ -3,16 +3,19 @@
 from functools import cached_property
 from pathlib import Path
 
+from perfmapd.query.access import HIDDEN_KERNEL
 from perfmapd.query.names import Name
 from perfmapd.store.index import Image, parse_kernel_key
 from perfmapd.store.segment import Segment
 from perfmapd.store.vault import read_table
 from perfmapd.symbols import kallsyms
 
+HIDDEN = Name("[kernel]", reason=HIDDEN_KERNEL)
+
 
 class KernelNames:
-    def __init__(self, directory: Path, segment: Segment) -> None:
-        self._directory, self._segment = directory, segment
+    def __init__(self, directory: Path, segment: Segment, is_hidden: bool) -> None:
+        self._directory, self._segment, self._is_hidden = directory, segment, is_hidden
         self._names: dict[tuple[int, int], Name] = {}
         self._tables: dict[str, bytearray | None] = {}
 
@@ -24,6 +27,8 @@ class KernelNames:
         return {t for *_, image in self._code for t in (image.first_ns, image.last_ns + 1)}
 
     def name(self, address: int, time_ns: int) -> Name:
+        if self._is_hidden:  # even a name for a guessed address tells where the kernel lies
+            return HIDDEN
         for module, start, end, image in self._code:
             if start <= address < end and image.first_ns <= time_ns <= image.last_ns and image.file:
                 key = (image.id, address)

@@ -56,7 +56,7 @@ class Namer:
     """For one segment. What needs the ELF worker is gathered, and filled in by `settle`."""
 
     def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
-        self.kernel = KernelNames(context.recording.directory, segment)
+        self.kernel = KernelNames(context.recording.directory, segment, bool(context.viewer.user))
         self._context, self._segment, self._with_lines = context, segment, with_lines
         self.files = FileNames(context, with_lines)
         self._atlas = Atlas(context.recording, segment)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.maps.objects import MemoryObject
+from perfmapd.query.access import HIDDEN_PHYSICAL
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context, Row
 from perfmapd.query.selection import Selection
-from perfmapd.query.touches import HIDDEN, SIGHTING, Touches, touches_of
-from perfmapd.store.summary import Setup
+from perfmapd.query.touches import SIGHTING, Touches, touches_of
+from perfmapd.store.summary import Summary
 
 _UNRECORDED = "physical addresses were not recorded"
 
@@ -25,11 +26,12 @@ class _Stay:
     last_ns: int
     pids: tuple[int, ...]
     samples: int
-    setup: Setup
+    first: Summary  # of the segments of those two times
+    last: Summary
     earlier: "_Stay | None"
 
     def holds(self, physical: int) -> bool:
-        return _holds(self.frame, self.page_bits, self.setup.page_size, physical)
+        return _holds(self.frame, self.page_bits, self.first.setup.page_size, physical)
 
     def history(self) -> list["_Stay"]:
         stays = [self]
@@ -49,8 +51,8 @@ def _follow(
     touches: Touches, pages: _Pages, shows: bool, object_id: str | None, sought: int | None
 ) -> int:
     """Returns how many samples are in no known object."""
-    setup, astray = touches.part.segment.summary.setup, 0
-    mask = -setup.page_size
+    summary, astray = touches.part.segment.summary, 0
+    mask = -summary.setup.page_size
     for touch, region in touches.located(with_sightings=shows):
         time_ns, address, frame, _, period, pid, _, event, page_bits, _, _ = touch
         is_sample = event != SIGHTING
@@ -66,13 +68,14 @@ def _follow(
         if stay and stay.frame == frame:
             stay.first_ns, stay.last_ns = min(stay.first_ns, sure_ns), max(stay.last_ns, time_ns)
             stay.samples += is_sample
+            stay.last = summary
             stay.page_bits = page_bits or stay.page_bits
             if pid not in stay.pids:
                 stay.pids += (pid,)
         elif stay or (is_sample if sought is None else _holds(frame, page_bits, -mask, sought)):
             pages[key] = _Stay(
                 *(region.object, frame, page_bits, sure_ns, sure_ns),
-                *((pid,), int(is_sample), setup, stay),
+                *((pid,), int(is_sample), summary, summary, stay),
             )
     return astray
 
@@ -85,11 +88,11 @@ def pages(
 ) -> Iterator[Row]:
     sought = None if physical is None else parse_address(physical)
     found: _Pages = {}
-    lacks, astray = set(), 0
+    lacks, astray, shows = set(), 0, context.viewer.sees_physical
     for touches in touches_of(context, selection):
         if (setup := touches.part.segment.summary.setup).data_events:
-            lacks.add(_UNRECORDED if not setup.has_physical else "" if context.is_root else HIDDEN)
-        astray += _follow(touches, found, context.is_root, object_id, sought)
+            lacks.add(_UNRECORDED if not setup.has_physical else "" if shows else HIDDEN_PHYSICAL)
+        astray += _follow(touches, found, shows, object_id, sought)
     if sought is not None and lacks and "" not in lacks:
         raise PerfmapdError(f"{min(lacks)}.\nBoth record and ask with sudo.")
     context.notes += filter(None, lacks)
@@ -117,10 +120,12 @@ def _row(offset: int, stay: _Stay) -> Row:
         "physical": hex(stay.frame) if stay.frame else None,
         "first_ns": stay.first_ns,
         "last_ns": stay.last_ns,
+        "first_wall_ns": stay.first.wall_ns(stay.first_ns),
+        "last_wall_ns": stay.last.wall_ns(stay.last_ns),
         "pids": sorted(stay.pids),
         "samples": stay.samples,
         "kind": stay.object.kind,
         "name": stay.object.name,
         "page_size": 1 << stay.page_bits if stay.page_bits else None,
-        "node": node_of(stay.frame, stay.setup.zones),
+        "node": node_of(stay.frame, stay.first.setup.zones),
     }

@@ -47,12 +47,14 @@ class Past:
     def why_unmapped(self, address: int) -> str:
         instant = self._instant
         for change in self._newest_first(instant.time_ns):
+            if change.time_ns < instant.horizon_ns:
+                break
             if change.start <= address < change.end and change.kind in REMOVALS:
                 to = address - change.start + change.other
                 how = _HOW.get(change.kind, f" by mremap, which moved it to {to:#x}")
                 return f"unmapped {spell_duration(instant.time_ns - change.time_ns)} earlier{how}"
         since_ns = instant.timeline.tenancy.since_ns
-        if earlier := instant.process.tenancy_at(since_ns - 1):
+        if since_ns > instant.horizon_ns and (earlier := instant.process.tenancy_at(since_ns - 1)):
             before = instant.process.timeline(earlier, False, since_ns - 1, since_ns - 1)
             if before.holder(address, since_ns - 1):
                 return f"unmapped {spell_duration(instant.time_ns - since_ns)} earlier by exec"

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
+from perfmapd.maps.events import Identity
 from perfmapd.maps.facts import IdentityFact, ProcessFact, Tenancy, ThreadName
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.timeline import Timeline
@@ -41,9 +42,12 @@ class Process:
             return names[max(index - 1, 0)].comm
         return self.fact.comm
 
-    def cgroup(self, time_ns: int) -> str | None:
+    def identity(self, time_ns: int) -> Identity | None:
         index = bisect_right(self._identities, time_ns, key=lambda known: known.since_ns)
-        return self._identities[max(index - 1, 0)].identity.cgroup if self._identities else None
+        return self._identities[max(index - 1, 0)].identity if self._identities else None
+
+    def cgroup(self, time_ns: int) -> str | None:
+        return known.cgroup if (known := self.identity(time_ns)) else None
 
     def tenancy_at(self, time_ns: int) -> Tenancy | None:
         return next((t for t in self.tenancies if t.since_ns <= time_ns < t.until_ns), None)

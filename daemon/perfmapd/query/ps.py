@@ -3,13 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from perfmapd.maps.events import Identity
 from perfmapd.maps.facts import ProcessFact
 from perfmapd.maps.mapping import FOREVER
+from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context, Row
 from perfmapd.query.processes import Process
 from perfmapd.query.selection import Selection
+from perfmapd.store.summary import Summary
 
 _TICK_NS = 20_000_000  # /proc gives a start time to the tick, and a fork gives it exactly
+_BLANK: Row = dict.fromkeys(("pid", "ppid", "comm", "started_ns", "ended_ns"))
+_BLANK |= {"samples": 0, "data_samples": 0}
 
 
 def ps(context: Context, selection: Selection) -> Iterator[Row]:
@@ -24,29 +29,47 @@ def ps(context: Context, selection: Selection) -> Iterator[Row]:
                 kind = data_counts if sample.event in part.data_events else counts
                 kind[sampled.fact.id] += count
         for fact in part.segment.processes():
-            process = Process(part.segment, fact)
-            last_ns = min(fact.ended_ns or FOREVER, part.until_ns)
-            was_there = fact.seen_ns <= last_ns >= part.since_ns and part.takes_pid(fact.pid)
-            if not counts[fact.id] + data_counts[fact.id] and not (
-                was_there and part.takes_thread(process, fact.pid, last_ns)
+            if not part.takes_pid(fact.pid):
+                continue
+            process, end_ns = Process(part.segment, fact), fact.ended_ns or FOREVER
+            last_ns = part.access.last_by(fact.id, min(end_ns, part.until_ns))
+            if counts[fact.id] + data_counts[fact.id]:
+                last_ns = last_ns or max(part.access.intervals(fact.id, 0, part.until_ns))[1]
+            elif not (
+                last_ns
+                and fact.seen_ns <= last_ns
+                and end_ns >= part.since_ns
+                and part.takes_thread(process, fact.pid, last_ns)
             ):
                 continue
+            ended_ns = fact.ended_ns if part.access.allows(fact.id, end_ns) else None
             place, identity = (summary.setup.boot_id, fact.pid), (summary.run, fact.id)
             known, row = latest.get(place, (None, {}))
             if known != identity and not _goes_on_as(row, fact):
-                rows.append(row := {"samples": 0, "data_samples": 0})
+                rows.append(row := _BLANK | {"pid": fact.pid})
             latest[place] = (identity, row)
-            row |= {
-                "pid": fact.pid,
-                "ppid": fact.ppid,
-                "comm": fact.comm,
-                "started_ns": row.get("started_ns") or fact.started_ns,
-                "ended_ns": fact.ended_ns,
-                "samples": row.pop("samples") + counts[fact.id],
-                "data_samples": row.pop("data_samples") + data_counts[fact.id],
-                "cgroup": process.cgroup(last_ns),
-            }
+            if row.get("started_ns") is None:
+                row["started_ns"], row["started_wall_ns"] = _twice(summary, fact.started_ns)
+            row["ended_ns"], row["ended_wall_ns"] = _twice(summary, ended_ns)
+            row["samples"] += counts[fact.id]
+            row["data_samples"] += data_counts[fact.id]
+            row["comm"] = fact.comm if part.access.is_whole else process.comm(fact.pid, last_ns)
+            row |= {"ppid": fact.ppid, **_whereabouts(process.identity(last_ns))}
     yield from rows
+
+
+def _twice(summary: Summary, time_ns: int | None) -> tuple[int | None, int | None]:
+    return time_ns, None if time_ns is None else summary.wall_ns(time_ns)
+
+
+def _whereabouts(identity: Identity | None) -> Row:
+    cgroup = identity.cgroup if identity else None
+    return {
+        "uid": identity.credentials.uids[1] if identity else None,
+        "cgroup": cgroup,
+        "unit": unit_of(cgroup),
+        "container_id": container_of(cgroup),
+    }
 
 
 def _goes_on_as(row: Row, fact: ProcessFact) -> bool:

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import chain, islice
 from typing import Any
 
 from perfmapd.errors import PerfmapdError
@@ -30,7 +31,7 @@ def _selecting(question: Callable[..., Iterator[Row]]) -> Question:
     return ask
 
 
-QUESTIONS: dict[str, Question] = {
+_QUESTIONS: dict[str, Question] = {
     "Ps": _selecting(ps),
     "Maps": maps,
     "Resolve": resolve,
@@ -41,6 +42,20 @@ QUESTIONS: dict[str, Question] = {
     "Shared": _selecting(shared),
     "Pages": _selecting(pages),
 }
+
+
+def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    """Until there is a first row, a damaged index can be done without."""
+    while True:
+        rows = _QUESTIONS[method](context, **parameters)
+        try:
+            first = list(islice(rows, 1))
+        except sqlite3.DatabaseError:
+            if not context.recording.give_up_damaged_indexes():
+                raise
+        else:
+            yield from chain(first, rows)
+            return
 
 
 @contextmanager

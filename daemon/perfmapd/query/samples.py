@@ -4,22 +4,25 @@ from collections.abc import Iterator
 from itertools import islice
 
 from perfmapd.native.samples import Access, Sample
+from perfmapd.query.access import HIDDEN_PHYSICAL
 from perfmapd.query.context import Context, Row
 from perfmapd.query.data_sources import spell_data_source
+from perfmapd.query.kernel_names import HIDDEN
 from perfmapd.query.names import Name
 from perfmapd.query.naming import Frame, Namer
 from perfmapd.query.processes import Process
 from perfmapd.query.regions import Region, Regions, object_fields
 from perfmapd.query.selection import Part, Selection
-from perfmapd.query.touches import HIDDEN
 
 _BATCH = 2000
 
 
 def samples(context: Context, selection: Selection, lines: bool = False) -> Iterator[Row]:
+    viewer = context.viewer
     for part in selection.parts(context):
-        if part.data_events and part.segment.summary.setup.has_physical and not context.is_root:
-            context.notes.append(HIDDEN)
+        has_physical = part.data_events and part.segment.summary.setup.has_physical
+        if has_physical and not viewer.sees_physical:
+            context.notes.append(HIDDEN_PHYSICAL)
         namer, taken = Namer(context, part.segment, lines), part.samples()
         regions = Regions(context, part.segment, namer)
         while batch := [
@@ -33,8 +36,21 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
                 if access := sample.access:
                     row["address"] = hex(access.address)
                     row |= object_fields(region, access.address, variable)
-                    row |= _access_fields(access, context.is_root)
-                yield row
+                    row |= _access_fields(access, viewer.sees_physical)
+                yield _without_kernel(row, stack) if viewer.user else row
+
+
+def _without_kernel(row: Row, stack: list[Frame]) -> Row:
+    """Its frames become one, with no address."""
+    frames: list[Row] = []
+    for frame, (address, name) in zip(row["stack"], stack, strict=True):
+        if name is not HIDDEN and not address >> 63:
+            frames.append(frame)
+        elif name is not HIDDEN or not frames:
+            frames.append(frame | {"address": None})
+    if int(row.get("address", "0"), 16) >> 63:
+        row |= {"address": None, "object_offset": None}
+    return row | {"ip": frames[0]["address"], "stack": frames}
 
 
 def _locate(regions: Regions, part: Part, sample: Sample) -> tuple[Region | None, Name | None]:
@@ -50,6 +66,7 @@ def _row(
     leaf = stack[0][1]
     return {
         "time_ns": sample.time_ns,
+        "wall_ns": part.segment.summary.wall_ns(sample.time_ns),
         "pid": sample.pid,
         "tid": sample.tid,
         "cpu": sample.cpu,
@@ -65,10 +82,10 @@ def _row(
     }
 
 
-def _access_fields(access: Access, is_root: bool) -> Row:
+def _access_fields(access: Access, sees_physical: bool) -> Row:
     fault = "major fault" if access.is_major else "minor fault"
     return {
-        "physical": hex(access.physical) if access.physical and is_root else None,
+        "physical": hex(access.physical) if access.physical and sees_physical else None,
         "page_size": 1 << access.page_bits if access.page_bits else None,
         "latency": access.latency or None,
         "data_source": spell_data_source(access.data_source) if access.data_source else fault,

@@ -1,20 +1,21 @@
-"""Chooses samples by process, name, cgroup, event and time."""
+"""Chooses samples by process, name, cgroup, event and time, among those that may be seen."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from pathlib import PurePosixPath
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.native.samples import EVERY_PID, Sample, tally
+from perfmapd.query import cgroups
+from perfmapd.query.access import ONLY_OWN, Access
 from perfmapd.query.context import Context
 from perfmapd.query.naming import Namer
 from perfmapd.query.processes import Process, Processes
 from perfmapd.store.segment import Segment
 
 _COMM_BYTES = 15  # the kernel keeps no more
-_CGROUP_MOUNTS = ("/sys/fs/cgroup/unified", "/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,28 @@ class Selection:
     event: str | None = None
     since: str | None = None
     until: str | None = None
+    unit: str | None = None
+    container: str | None = None
+
+    @property
+    def is_by_cgroup(self) -> bool:
+        return (self.cgroup, self.unit, self.container) != (None, None, None)
+
+    def takes_cgroup(self, path: str) -> bool:
+        cgroup, unit, container = self.cgroup, self.unit, self.container
+        return (
+            (cgroup is None or PurePosixPath(path).is_relative_to(cgroups.from_root(cgroup)))
+            and (unit is None or cgroups.is_in_unit(path, unit))
+            and (container is None or cgroups.is_in_container(path, container))
+        )
 
     def parts(self, context: Context) -> Iterator["Part"]:
         recorded: dict[str, None] = {}
+        if context.viewer.user:
+            context.notes.append(ONLY_OWN)
         for segment, since_ns, until_ns in context.window(self.since, self.until):
             recorded |= dict.fromkeys(segment.summary.setup.events)
-            yield Part(self, segment, since_ns, until_ns)
+            yield Part(self, segment, Access(context, segment), since_ns, until_ns)
         if self.event is not None and recorded and self.event not in recorded:
             raise PerfmapdError(
                 f"the event {self.event} was not recorded.\nChoose from: {', '.join(recorded)}."
@@ -41,9 +58,10 @@ class Part:
     """What a selection takes of one segment."""
 
     def __init__(
-        self, selection: Selection, segment: Segment, since_ns: int, until_ns: int
+        self, selection: Selection, segment: Segment, access: Access, since_ns: int, until_ns: int
     ) -> None:
         self.segment, self.since_ns, self.until_ns = segment, since_ns, until_ns
+        self.access = access
         self.processes = Processes(segment, (since_ns, until_ns))
         self.events = segment.summary.setup.events
         data_events = segment.summary.setup.data_events
@@ -51,25 +69,31 @@ class Part:
         self.data_events = {
             self.events.index(e) for e in data_events if selection.event in (None, e)
         }
-        self.takes_every_thread = selection.comm is None and selection.cgroup is None
+        self.takes_every_thread = (
+            access.is_whole and selection.comm is None and not selection.is_by_cgroup
+        )
         self._selection = selection
         self._comm = selection.comm and (
             selection.comm.encode(errors="surrogateescape")[:_COMM_BYTES]
         ).decode(errors="backslashreplace")
-        self._cgroup = None if selection.cgroup is None else _from_root(selection.cgroup)
+        self._takes_cgroup = cache(selection.takes_cgroup) if selection.is_by_cgroup else None
 
     def takes_pid(self, pid: int) -> bool:
         return not self._selection.pids or pid in self._selection.pids
 
     def takes_thread(self, process: Process | None, tid: int, time_ns: int) -> bool:
+        if not self.access.is_whole and not (
+            process and self.access.allows(process.fact.id, time_ns)
+        ):
+            return False
         if self._comm is not None and not (
             process and self._comm in (process.comm(t, time_ns) for t in (tid, process.fact.pid))
         ):
             return False
-        if self._cgroup is None:
+        if not self._takes_cgroup:
             return True
         known = (process and process.cgroup(time_ns), self.segment.summary.setup.cgroup)
-        return any(path and PurePosixPath(path).is_relative_to(self._cgroup) for path in known)
+        return any(path and self._takes_cgroup(path) for path in known)
 
     def _takes(self, sample: Sample) -> tuple[bool, Process | None]:
         if not self.takes_pid(sample.pid):
@@ -97,6 +121,7 @@ class Part:
         pids = {sample.pid for sample, _ in group([], by_stack=False)}
         processes = [p for pid in filter(self.takes_pid, pids) for p in self.processes.holders(pid)]
         cuts = {(p.fact.pid, time_ns) for p in processes for time_ns in p.changes(of_code=by_stack)}
+        cuts |= {(p.fact.pid, ns) for p in processes for ns in self.access.changes(p.fact.id)}
         cuts.add((EVERY_PID, self.segment.summary.tracked_ns + 1))
         if namer:
             cuts |= {(EVERY_PID, time_ns) for time_ns in namer.kernel.changes()}
@@ -125,12 +150,3 @@ def _renamings(
     for process in processes:
         pid = process.fact.pid
         yield from ((pid, time_ns) for time_ns in namer.changes(process, stacks[pid]))
-
-
-def _from_root(cgroup: str) -> PurePosixPath:
-    """As /proc/PID/cgroup spells it. The recording may be another machine's, so ask no mount."""
-    path = PurePosixPath("/", cgroup)
-    for mount in _CGROUP_MOUNTS:
-        if path.is_relative_to(mount):
-            return "/" / path.relative_to(mount)
-    return path

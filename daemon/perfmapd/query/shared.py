@@ -43,28 +43,34 @@ class _Sharing:
     counts: Counter[tuple[int, int, Name]] = field(default_factory=Counter)  # offset, pid, code
 
 
+def _uses(part: Part) -> Iterator[tuple[Process, int, int, int]]:
+    """Each process that may be seen, with a space, and the first and last time that it had it."""
+    for fact in part.segment.processes():
+        for tenancy in (process := Process(part.segment, fact)).tenancies:
+            since_ns = max(part.since_ns, tenancy.since_ns)
+            last_ns = min(part.until_ns, tenancy.until_ns - 1)
+            for seen in part.access.intervals(fact.id, since_ns, last_ns):
+                yield process, tenancy.space, *seen
+
+
 def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) -> None:
     segment = part.segment
     is_probed = bool(segment.summary.setup.unmap_hook)
-    for fact in segment.processes():
-        for tenancy in (process := Process(segment, fact)).tenancies:
-            since_ns = max(part.since_ns, tenancy.since_ns)
-            last_ns = min(part.until_ns, tenancy.until_ns - 1)
-            if since_ns > last_ns:
+    for process, space, since_ns, last_ns in _uses(part):
+        pid = process.fact.pid
+        is_chosen = part.takes_pid(pid) and part.takes_thread(process, pid, last_ns)
+        for mapping, died_ns in segment.lifetimes(space, False, since_ns, last_ns):
+            if mapping.born_ns > last_ns or died_ns <= since_ns:
                 continue
-            is_chosen = part.takes_pid(fact.pid) and part.takes_thread(process, fact.pid, last_ns)
-            for mapping, died_ns in segment.lifetimes(tenancy.space, False, since_ns, last_ns):
-                if mapping.born_ns > last_ns or died_ns <= since_ns:
-                    continue
-                object = shared_object(mapping, segment.summary.setup.boot_id)
-                if not object or only not in (None, object.id):
-                    continue
-                if not (sharing := sharings.get(object.id)):
-                    sharing = sharings[object.id] = _Sharing(object, mapping.backing, is_probed)
-                sharing.is_chosen |= is_chosen
-                sharing.size = max(sharing.size, mapping.offset_of(mapping.end))
-                (user := sharing.users[fact.pid]).add(mapping)
-                user.comm = fact.comm
+            object = shared_object(mapping, segment.summary.setup.boot_id)
+            if not object or only not in (None, object.id):
+                continue
+            if not (sharing := sharings.get(object.id)):
+                sharing = sharings[object.id] = _Sharing(object, mapping.backing, is_probed)
+            sharing.is_chosen |= is_chosen
+            sharing.size = max(sharing.size, mapping.offset_of(mapping.end))
+            (user := sharing.users[pid]).add(mapping)
+            user.comm = process.fact.comm if part.access.is_whole else process.comm(pid, last_ns)
 
 
 def _add_touches(touches: Touches, sharings: dict[str, _Sharing], grain: int) -> None:

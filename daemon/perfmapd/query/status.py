@@ -1,14 +1,28 @@
 """Is it recording, with what, and what was lost."""
 
+from typing import NamedTuple
+
 from perfmapd.query.context import Context, Row
+from perfmapd.query.gaps import gaps
 
 
-def status(context: Context) -> Row:
-    summary = context.live or context.latest.summary
-    totals = summary.totals if context.live else context.latest.totals()
-    first = next(context.recording.oldest_first()).summary
+class Vitals(NamedTuple):
+    """What only a running recorder knows."""
+
+    paused: str | None = None  # why nothing is being stored
+    lag_ns: int | None = None  # of the tracker
+    disk_bytes: int | None = None
+    max_size: int | None = None
+    max_age_ns: int | None = None
+
+
+def status(context: Context, vitals: Vitals | None = None) -> Row:
+    summary = context.live or context.latest.whole_summary()
+    stored = [segment.summary for segment in context.segments]
+    totals, first = summary.totals, stored[0]
     setup = summary.setup
     events = [event for event in setup.events if event not in setup.data_events]
+    is_private = context.viewer.user and setup.target.startswith("the command")
     return {
         "recording": context.is_recording,
         "event": ",".join(events),
@@ -36,10 +50,16 @@ def status(context: Context) -> Row:
         "records_physical": setup.has_physical,
         "unmap_hook": setup.unmap_hook,
         "unmap_reason": setup.unmap_reason,
-        "target": setup.target,
+        "target": "a command" if is_private else setup.target,
         "state_dir": str(context.recording.directory.absolute()),
         "host": setup.host,
         "started_ns": first.started_ns,
         "tracked_ns": summary.tracked_ns,
-        "wall_offset_ns": summary.wall_offset_ns,
+        "wall_offset_ns": summary.eras[-1].wall_offset_ns,
+        "started_wall_ns": first.wall_ns(first.started_ns),
+        "tracked_wall_ns": summary.wall_ns(summary.tracked_ns),
+        "expired_samples": first.earlier_samples,
+        "gaps": [gap._asdict() for gap in gaps(stored)],
+        "sees_everything": not context.viewer.user,
+        **(vitals or Vitals())._asdict(),
     }

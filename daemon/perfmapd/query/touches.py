@@ -15,7 +15,6 @@ from perfmapd.query.regions import Region, Regions
 from perfmapd.query.selection import Part, Selection
 
 SIGHTING = -1  # in place of an event. Its period is how long the look into pagemap took
-HIDDEN = "physical addresses are shown to root only"
 
 
 class Touches:

@@ -89,7 +89,7 @@ class Attachment:
 
 def _whose(pid: int) -> str:
     with suppress(OSError):
-        if (uid := proc.identity(pid).uids[1]) != os.geteuid():
+        if (uid := proc.identity(pid).credentials.uids[1]) != os.geteuid():
             with suppress(KeyError):
                 return f"pid {pid}: it belongs to user {pwd.getpwuid(uid).pw_name}"
             return f"pid {pid}: it belongs to uid {uid}"

@@ -60,6 +60,7 @@ class Collector:
         self._large_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
         # By device and inode: the state of the file when it was last met, and its image then.
         self._known: OrderedDict[tuple[int, int], tuple[tuple[int, ...], int]] = OrderedDict()
+        self._unstored: set[int] = set()  # the images that the disk would not take
         self._has_warned = False
 
     def start(self) -> None:
@@ -69,6 +70,15 @@ class Collector:
     def request(self, code: list[Mmap]) -> None:
         """For mappings that the drain never saw."""
         self._send(code)
+
+    def retry(self, code: Iterable[Mmap]) -> None:
+        """What could not be copied, and is among this code."""
+        if unstored := self._unstored:
+            self._unstored = set()
+            files = {file for file, (_, id) in list(self._known.items()) if id in unstored}
+            for file in files:
+                self._known.pop(file, None)
+            self.request([event for event in code if event.mapping.backing[:2] in files])
 
     def wait(self, seconds: float) -> bool:
         """For everything that the drain has met so far."""
@@ -186,9 +196,10 @@ class Collector:
             return
         except ChangedError:
             problem = "it was changed while it was copied"
-        except OverQuotaError:
-            problem = f"the binaries of uid {found.st_uid} have filled binary_quota"
+        except OverQuotaError as error:
+            problem = str(error)
         except OSError as error:
+            self._unstored.add(id)
             problem = f"it could not be copied ({error.strerror})"
         finally:
             os.close(fd)

@@ -21,18 +21,25 @@ class KernelCode:
         self._vault, self._images, self._with_kernel = vault, images, with_kernel
         self._modules: dict[tuple[str, str], int | None] = {}  # each loaded one's image
         self._looked_ns = 0
+        self._has_vdso = self._has_warned = False
 
     def refresh(self) -> None:
         """A module's names hold from when it is first seen until it is last seen."""
         now_ns = time.monotonic_ns()
         try:
-            if not self._looked_ns and (vdso := system.read_vdso()):
-                self._images.add(VDSO_KEY, 0, _STILL, self._vault.add(0, len(vdso), [vdso]))
+            if not self._has_vdso and (vdso := system.read_vdso()):
+                self._images.add(VDSO_KEY, 0, _STILL, self._vault.add(0, len(vdso), lambda: [vdso]))
+            self._has_vdso = True
             if self._with_kernel:
                 self._refresh_tables(now_ns if self._looked_ns else 0)
         except (OSError, OverQuotaError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "binary_quota is full"
-            log.warning(f"some of the kernel's code will have no names: {cause}")
+            if not self._has_warned:
+                cause = error.strerror if isinstance(error, OSError) else error
+                log.warning(f"some of the kernel's code has no names: {cause}")
+            self._has_warned = True
+            if isinstance(error, OSError):  # the disk may have room next time
+                self._modules = {module: id for module, id in self._modules.items() if id}
+                now_ns = now_ns if self._looked_ns else 0
         self._looked_ns = now_ns
 
     def _refresh_tables(self, since_ns: int) -> None:

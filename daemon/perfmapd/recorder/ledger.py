@@ -1,57 +1,80 @@
-"""Feeds the journal to the tracker, and the tracker's facts to the present segment."""
+"""Feeds the journal to the tracker, and the tracker's facts to the present segment.
 
+When storing fails there is no segment. The tracker goes on from a journal in memory, so the next
+segment can begin with a checkpoint as any other does.
+"""
+
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
+from perfmapd.maps.events import Era
+from perfmapd.maps.facts import Facts
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.recorder.collector import Collector
-from perfmapd.store.index import file_key
-from perfmapd.store.summary import Setup, Summary, Totals
-from perfmapd.store.writer import SegmentWriter, StoreWriter
+from perfmapd.recorder.pause import Pause
+from perfmapd.store import database, layout
+from perfmapd.store.index import IndexWriter, file_key
+from perfmapd.store.retention import Retention
+from perfmapd.store.summary import Ending, Setup, Summary, Totals, write_summary
+from perfmapd.store.vault import VaultWriter
+from perfmapd.store.writer import SCRATCH_BYTES, Journal, SegmentWriter, StoreWriter
 from perfmapd.times import SECOND
 
 SEGMENT_NS = 900 * SECOND
-SEGMENT_BYTES = 32 << 20
+SEGMENT_BYTES = 32 << 20  # of blocks
+# Retention drops whole segments, so each is a small part of its limits.
+_SEGMENTS_IN_SIZE, _SEGMENTS_IN_AGE = 12, 4
+_MOST_ERAS = 16
+_SAME_OFFSET_NS = 1_000_000
 _QUIET_COMMIT_NS, _BUSY_COMMIT_NS = SECOND, SECOND // 5
 _EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
 _COLLECTOR_PATIENCE_SECONDS = 30
+_LEAST_ROOM = 512 << 10
+
+
+def _present_era() -> Era:
+    wall_ns, now_ns = time.time_ns(), time.monotonic_ns()
+    return Era(now_ns, wall_ns - now_ns, time.clock_gettime_ns(time.CLOCK_BOOTTIME) - now_ns)
 
 
 class Ledger:
-    """For the tracker's thread, but for `committed` and `summarise`."""
+    """For the tracker's thread. Others may read its attributes, and call `summarise`."""
 
     def __init__(
         self,
         store: StoreWriter,
+        vault: VaultWriter,
+        retention: Retention,
         drain: Drain,
         tracker: Tracker,
         collector: Collector,
         setup: Setup,
         count: Callable[[Progress], Totals],
     ) -> None:
-        self._store, self._drain, self._tracker, self._collector = store, drain, tracker, collector
-        self._count = count
-        self._uncommitted = 0
-        self._segment = store.new_segment()
-        self._progress = drain.flush(self._segment.samples_fd, self._segment.journal_fd)
-        self._tracked_ns = now_ns = self._progress.journalled_ns
-        self.committed = Summary(setup, self._segment.number, 0, now_ns, now_ns, 0, Totals())
-        self._begin(self._segment)
-
-    def _begin(self, segment: SegmentWriter) -> None:
-        self._segment, self._progress = segment, self._progress._replace(sample_bytes=0)
-        wall_offset_ns = time.time_ns() - time.monotonic_ns()
-        self.committed = self.summarise(self._progress)._replace(
-            wall_offset_ns=wall_offset_ns, started_ns=self._tracked_ns
-        )
-        segment.open_index(
-            self._tracker.take_facts(), self._collector.images.take(), self.committed
-        )
+        self.pause = Pause()
+        self._store, self._vault, self._retention = store, vault, retention
+        self._drain, self._tracker, self._collector, self._count = drain, tracker, collector, count
+        self._segment: SegmentWriter | None = None
+        self._is_index_whole = False
+        self._uncommitted = self._checkpoint_bytes = 0
+        self._eras = [_present_era()]
+        self._journal = Journal.in_memory()
+        self._progress = drain.flush()
+        self.tracked_ns = now_ns = self._progress.journalled_ns
+        self.committed = Summary(setup, store.run, self._eras, now_ns, now_ns, 0, Totals())
+        self._turn()
+        if self.pause.error and not store.has_segments:
+            raise self.pause.error
+        if not self._segment:
+            drain.flush(-1, self._journal.fd)
 
     def summarise(self, progress: Progress) -> Summary:
         return self.committed._replace(
-            tracked_ns=self._tracked_ns,
+            eras=self._eras,
+            tracked_ns=self.tracked_ns if self._is_index_whole else self.committed.tracked_ns,
             sample_bytes=progress.sample_bytes,
             totals=self._store.earlier_totals.plus(self._count(progress)),
         )
@@ -59,50 +82,162 @@ class Ledger:
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
         """Track all that the journal held at `progress`, however long that takes."""
         self._progress = progress
-        for events, last_ns in self._segment.follow_journal(progress.journal_bytes):
+        if progress.error:
+            self.fail(OSError(progress.error, os.strerror(progress.error)))
+        for events, last_ns in self._journal.follow(progress.journal_bytes):
             self._tracker.apply(events)
-            self._tracked_ns = max(self._tracked_ns, last_ns)
+            self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
             self._uncommitted += len(events)
             if self._uncommitted >= _EVENTS_A_COMMIT:
                 self.commit()
+                # A segment cannot end until the tracker has caught up.
+                if self._retention.size > self._retention.max_size and self._is_large():
+                    self.fail(OSError("map events have outrun the tracker, and filled max_size"))
+                    self._is_index_whole = False
                 if between_commits:
                     between_commits()
-        self._tracked_ns = max(self._tracked_ns, progress.journalled_ns)
+        self.tracked_ns = max(self.tracked_ns, progress.journalled_ns)
+
+    def fail(self, error: Exception) -> None:
+        """Nothing more is stored until it has passed."""
+        if self._segment:
+            self._drain.halt()
+            self.pause.begin(error)
+
+    @property
+    def followed_bytes(self) -> int:
+        return self._journal.read_bytes
 
     @property
     def has_news(self) -> bool:
         return self._uncommitted > 0
 
+    def _take_facts(self) -> Facts:
+        facts, self._uncommitted = self._tracker.take_facts(), 0
+        for era in facts.eras:
+            if abs(era.wall_offset_ns - self._eras[-1].wall_offset_ns) >= _SAME_OFFSET_NS:
+                self._eras = [*self._eras[-2 * _MOST_ERAS :], era]
+        return facts
+
     def commit(self) -> None:
-        summary = self.summarise(self._progress)
-        self._segment.index.commit(
-            self._tracker.take_facts(), self._collector.images.take(), summary
-        )
-        self.committed, self._uncommitted = summary, 0
+        facts, segment = self._take_facts(), self._segment
+        if not segment or not self._is_index_whole:
+            return
+        summary, images = self.summarise(self._progress), self._collector.images.take()
+        self._vault.need((image.file for image in images if image.file), segment.number)
+        try:
+            path = segment.folder / layout.INDEX
+            segment.index = segment.index or IndexWriter(path, self._retention.log_bytes)
+            segment.index.commit(facts, images, summary)
+        except database.ERRORS as error:
+            self._is_index_whole = False
+            self.fail(error)
+            return
+        if summary.sample_bytes != self.committed.sample_bytes:
+            self._store.syncer.hurry()
+        self.committed = summary
 
-    def commit_if_due(self) -> None:
+    def commit_if_due(self) -> bool:
+        """Returns whether a segment has begun."""
         progress, committed = self._progress, self.committed
+        if self.pause.error:
+            return self._tend_pause()
         wait_ns = _BUSY_COMMIT_NS if self._uncommitted else _QUIET_COMMIT_NS
-        is_old = self._tracked_ns - committed.started_ns >= SEGMENT_NS
-        if is_old or progress.sample_bytes + progress.journal_bytes >= SEGMENT_BYTES:
-            self._rotate()
-        elif (
-            progress.sample_bytes != committed.sample_bytes
-            or self._tracked_ns - committed.tracked_ns >= wait_ns
-        ):
+        has_samples = progress.sample_bytes != committed.sample_bytes
+        longest_ns = SEGMENT_NS
+        if max_age_ns := self._retention.max_age_ns:
+            longest_ns = min(longest_ns, max(max_age_ns // _SEGMENTS_IN_AGE, SECOND))
+        is_over = self.tracked_ns - committed.started_ns >= longest_ns
+        if not is_over and (has_samples or self.tracked_ns - committed.tracked_ns >= wait_ns):
             self.commit()
+            is_full = progress.sample_bytes + progress.journal_bytes >= SEGMENT_BYTES
+            is_over = is_full or self._is_large() or len(self._eras) > _MOST_ERAS
+        return is_over and not self.pause.error and self._turn()
 
-    def _rotate(self) -> None:
-        following = self._store.new_segment()
-        self.close(self._drain.flush(following.samples_fd, following.journal_fd))
+    def _is_large(self) -> bool:
+        """It may always grow to twice its checkpoint, or there would be little else."""
+        size = layout.size_of(self._segment.folder) if self._segment else 0
+        return size > max(self._retention.max_size // _SEGMENTS_IN_SIZE, 2 * self._checkpoint_bytes)
+
+    def _tend_pause(self) -> bool:
+        progress = self._progress
+        if self._segment or progress.error or progress.journal_bytes > SCRATCH_BYTES // 8:
+            journal = Journal.in_memory()
+            self._leave(self._drain.flush(-1, journal.fd), Ending.PAUSED)
+            self._enter(journal)
+        self.commit()
+        if not self.pause.is_time_to_look():
+            return False
+        self._count_late()
+        room = _LEAST_ROOM + 2 * self._checkpoint_bytes
+        return self.pause.may_end() and self._store.has_room(room) and self._turn()
+
+    def _count_late(self) -> None:
+        with suppress(OSError):
+            self._store.count_late(self.summarise(self._progress).totals)
+
+    def _first_summary(self, progress: Progress) -> Summary:
+        now_ns, summary = max(self.tracked_ns, progress.journalled_ns), self.summarise(progress)
+        return summary._replace(
+            eras=self._eras[-1:],
+            started_ns=now_ns,
+            tracked_ns=now_ns,
+            sample_bytes=0,
+            earlier_samples=summary.totals.samples,
+        )
+
+    def _turn(self) -> bool:
+        """To a new segment."""
+        try:
+            following = self._store.new_segment(self._first_summary(self._progress))
+        except OSError as error:
+            self.pause.begin(error)
+            return False
+        last = self._drain.flush(following.samples_fd, following.journal.fd)
+        with suppress(OSError):  # should we die before it has an index, this is all there is
+            write_summary(following.folder, self._first_summary(last))
+        was_paused, before_ns = not self._segment, self.committed.started_ns
+        self._leave(last, Ending.CONTINUED)
+        if was_paused:
+            self.pause.end()
         self._tracker.checkpoint()
-        in_use = {file_key(mapping.backing) for mapping in self._tracker.live_code()}
-        self._collector.images.checkpoint(in_use, self.committed.started_ns)
-        self._begin(following)
+        in_use = {file_key(event.mapping.backing) for event in self._tracker.live_code()}
+        self._collector.images.checkpoint(in_use, before_ns)
+        self.committed = self._first_summary(last)
+        self._segment, self._is_index_whole, self._eras = following, True, self._eras[-1:]
+        self._enter(following.journal)
+        self.commit()
+        self._vault.segment = following.number
+        self._checkpoint_bytes = layout.size_of(following.folder)
+        return not self.pause.error
 
-    def close(self, last: Progress) -> None:
+    def _enter(self, journal: Journal) -> None:
+        self._journal = journal
+        self._progress = self._progress._replace(sample_bytes=0, journal_bytes=0, error=0)
+
+    def _leave(self, last: Progress, ending: Ending) -> None:
+        """The drain has finished with the journal, and with the segment if there is one."""
         self.follow(last)
+        if not (segment := self._segment):
+            self.commit()
+            self._journal.close()
+            return
         self._collector.request(self._tracker.take_code())
         self._collector.wait(_COLLECTOR_PATIENCE_SECONDS)
         self.commit()
-        self._segment.close()
+        summary = self.summarise(last)._replace(
+            ending=Ending.PAUSED if self.pause.error else ending,
+            ended_ns=max(self.tracked_ns, self.pause.since_ns if self.pause.error else 0),
+        )
+        try:
+            self._store.close_segment(segment, summary)
+        except OSError as error:
+            self.fail(error)
+        self._segment, self._is_index_whole = None, False
+
+    def close(self, last: Progress) -> None:
+        self._leave(last, Ending.STOPPED)
+        if self.pause.error:
+            self._count_late()
+        with suppress(OSError):
+            self._store.syncer.sync()

@@ -17,15 +17,18 @@ from perfmapd.kernel.probe import Probe
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
+from perfmapd.query.status import Vitals
 from perfmapd.recorder.accountant import Accountant
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.jit.watch import JitWatch
 from perfmapd.recorder.ledger import Ledger
+from perfmapd.recorder.pruner import Pruner
 from perfmapd.recorder.rechecker import Rechecker
 from perfmapd.recorder.surveyor import Surveyor
 from perfmapd.recorder.targets import Target, Tools
+from perfmapd.service.systemd import Manager
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
@@ -43,11 +46,12 @@ log = structlog.get_logger()
 class _Request(NamedTuple):
     pid: int | None
     wants_frames: bool
+    uid: int | None  # of an ordinary user
     done: threading.Event
 
 
 class Recorder:
-    """`stop`, `summary` and `catch_up` are for other threads."""
+    """`stop`, `set_limits`, `summary`, `vitals` and `catch_up` are for other threads."""
 
     def __init__(
         self,
@@ -58,8 +62,10 @@ class Recorder:
         sampler: Sampler,
         probe: Probe | None,
         setup: Setup,
+        manager: Manager,
     ) -> None:
-        self._target, self._drain = target, drain
+        self._target, self._drain, self._manager = target, drain, manager
+        self._syncer = store.syncer
         machine = system.describe_machine(probe.hook if probe else None, target.has_task_events)
         self._tracker = tracker = Tracker(machine)
         surveyor = Surveyor(drain.note, tracker, probe is not None, config.data)
@@ -67,18 +73,30 @@ class Recorder:
         self._rechecker = (
             Rechecker(drain, surveyor.send, tracker.is_live) if setup.has_physical else None
         )
-        self.vault = vault = VaultWriter(store.directory, config.binary_quota)
+        self.vault = vault = VaultWriter(store.directory, config.binary_quota, store.syncer)
+        self._pruner = pruner = Pruner(vault, store.run, setup.boot_id)
+        self.set_limits(config)
+        pruner.prune()  # which may make the room to begin
         self._search = search = DebugSearch(vault, config.debug_dir)
-        self._jit = jit = JitWatch(drain, vault, search, store.listings_path, tracker.is_live)
+        self._jit = jit = JitWatch(
+            drain, vault, pruner.retention, search, store.listings_path, tracker.is_live
+        )
         collector = Collector(drain, vault, search, jit.request, setup.samples_kernel)
         self._collector = collector
         self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
         self._accountant = Accountant(self._tools, target, tracker, collector, jit, self._hotplug)
-        self._ledger = Ledger(store, drain, tracker, collector, setup, self._accountant.count)
+        self._ledger = Ledger(
+            store, vault, pruner.retention, drain, tracker, collector, setup, self._accountant.count
+        )
+        self._ledger.pause.is_held = lambda: jit.error is not None
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._stopping = threading.Event()
-        self._has_warned = self._has_told_of_lag = False
+        self._has_told_of_lag = False
         self._drain_thread = threading.Thread(target=self._run_drain, name="drain", daemon=True)
+
+    def set_limits(self, config: Config) -> None:
+        self.vault.quota = config.binary_quota
+        self._pruner.set_limits(config.max_size, config.max_age)
 
     def _run_drain(self) -> None:
         system.raise_thread_priority()  # or a ring may fill first
@@ -89,6 +107,8 @@ class Recorder:
         self._collector.start()
         self._jit.start()
         self._search.start()
+        self._syncer.start()
+        self._pruner.start()
         self._target.attach(self._tools)
         self._follow(self._drain.flush())
         self._ledger.commit()
@@ -105,7 +125,16 @@ class Recorder:
             else:
                 self._follow(self._drain.progress())
                 self._hotplug.check_if_due()
-            self._ledger.commit_if_due()
+            if self._ledger.commit_if_due():
+                self._tools.surveyor.confirm_owners()
+                self._collector.retry(self._tracker.live_code())
+            self._beat()
+
+    def _beat(self) -> None:
+        reason = self._ledger.pause.reason
+        self._manager.beat(
+            f"Paused: {reason}" if reason else f"Recording {self._target.description}"
+        )
 
     def stop(self) -> None:
         self._tools.sampler.pause()
@@ -119,6 +148,7 @@ class Recorder:
         self._hotplug.check()
         # While map events still flow, a last look can settle what is in doubt.
         self._tools.surveyor.look_at_doubted()
+        self._tools.surveyor.confirm_owners()
         if self._rechecker:
             self._rechecker.check()
         self._drain.stop()
@@ -131,6 +161,7 @@ class Recorder:
             log.warning("some perf maps or jitdumps are too long to finish reading")
         self._search.wait(_LAST_PATIENCE_SECONDS)
         self._ledger.close(last)
+        self._pruner.finish()
         while not self._requests.empty():
             self._requests.get().done.set()
 
@@ -142,10 +173,11 @@ class Recorder:
         for fd in (self._drain.stored_fd, *self._target.wake_fds):
             poller.register(fd, select.POLLIN)
         if self._tools.surveyor.doubted():
-            poller.poll(_DOUBT_WAIT_MS)
+            wait_ms = _DOUBT_WAIT_MS
         else:
             needs_polling = self._target.cgroup or not self._tools.probe or self._ledger.has_news
-            poller.poll(_RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS)
+            wait_ms = _RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS
+        poller.poll(min(wait_ms, self._manager.beat_seconds * 1000 or wait_ms))
         with suppress(BlockingIOError):
             os.eventfd_read(self._drain.stored_fd)
 
@@ -153,15 +185,14 @@ class Recorder:
         self._accountant.ask_kernel(progress)
         self._ledger.follow(progress, self._while_behind)
         self._run_errands()
-        if progress.error and not self._has_warned:
-            self._has_warned = True
-            log.error(
-                f"cannot store all samples: {os.strerror(progress.error)}. `status` counts them"
-            )
+        if error := self._syncer.error or self._jit.error:
+            self._syncer.error = None
+            self._ledger.fail(error)
 
     def _while_behind(self) -> None:
         self._run_errands()
-        behind_ns = time.monotonic_ns() - self._ledger.committed.tracked_ns
+        self._beat()
+        behind_ns = time.monotonic_ns() - self._ledger.tracked_ns
         if behind_ns > _NOTICEABLE_LAG_NS and not self._has_told_of_lag:
             self._has_told_of_lag = True
             log.info(
@@ -184,6 +215,11 @@ class Recorder:
         notes_followed = surveyor.notes_sent
         self._follow(self._drain.flush())
         self._hotplug.check()
+        for pid, uid in {(request.pid, request.uid) for request in requests if request.uid}:
+            if pid and self._tracker.is_live(pid):
+                surveyor.identify(pid)
+            elif not pid:
+                surveyor.confirm_owners(uid)
         if self._rechecker and any(request.wants_frames for request in requests):
             self._rechecker.check()
         if pids:
@@ -210,9 +246,20 @@ class Recorder:
             )
         )
 
-    def catch_up(self, pid: int | None, wants_frames: bool) -> tuple[Summary, str | None]:
+    def vitals(self) -> Vitals:
+        retention = self._pruner.retention
+        # The tracker sleeps while nothing happens, and is not behind for that.
+        progress = self._drain.progress()
+        is_behind = progress.journal_bytes != self._ledger.followed_bytes
+        lag_ns = max(progress.journalled_ns - self._ledger.tracked_ns, 0) if is_behind else 0
+        limits = (retention.max_size, retention.max_age_ns)
+        return Vitals(self._ledger.pause.reason, lag_ns, retention.size, *limits)
+
+    def catch_up(
+        self, pid: int | None, wants_frames: bool, uid: int | None
+    ) -> tuple[Summary, str | None]:
         deadline = time.monotonic() + _ANSWER_PATIENCE_SECONDS
-        if not self._request(pid, wants_frames, deadline):
+        if not self._request(pid, wants_frames, uid, deadline):
             summary = self._ledger.committed
             behind = spell_duration(time.monotonic_ns() - summary.tracked_ns)
             return (
@@ -220,6 +267,11 @@ class Recorder:
                 f"the recorder is {behind} behind; this holds up to mono:{summary.tracked_ns}",
             )
         summary, note = self._ledger.committed, None
+        if reason := self._ledger.pause.reason:
+            return (
+                summary,
+                f"storing is paused ({reason}); this holds up to mono:{summary.tracked_ns}",
+            )
         if not self._collector.wait(deadline - time.monotonic()):
             note = "some binaries are still being secured, and give no names yet"
         if not self._jit.wait(deadline - time.monotonic(), pid):
@@ -227,10 +279,12 @@ class Recorder:
         if not self._search.wait(deadline - time.monotonic()):
             note = note or "some debug files are still being secured, and give no names yet"
         # What they have just found is checked against the map as of the finding.
-        self._request(None, False, deadline + _ANSWER_PATIENCE_SECONDS / 4)
+        self._request(None, False, None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
         return summary, note
 
-    def _request(self, pid: int | None, wants_frames: bool, deadline: float) -> bool:
-        self._requests.put(request := _Request(pid, wants_frames, threading.Event()))
+    def _request(
+        self, pid: int | None, wants_frames: bool, uid: int | None, deadline: float
+    ) -> bool:
+        self._requests.put(request := _Request(pid, wants_frames, uid, threading.Event()))
         self._wake()
         return request.done.wait(max(deadline - time.monotonic(), 0))

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sqlite3
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,14 +24,15 @@ from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.recorder import Recorder
+from perfmapd.recorder.settings import Settings
 from perfmapd.recorder.signals import SignalWatch
 from perfmapd.recorder.targets import Target, choose_target
-from perfmapd.service.listener import Listener
+from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
+from perfmapd.service.systemd import Manager
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
-from perfmapd.symbols.elf import ElfNamer
 
 _OWN_DESCRIPTORS = 26
 
@@ -45,16 +47,28 @@ class Outcome(NamedTuple):
     vault: VaultWriter
 
 
-def record(config: Config, signals: SignalWatch, loader: ProbeLoader | None) -> Outcome:
+def record(
+    config: Config,
+    load: Callable[[], Config],
+    signals: SignalWatch,
+    manager: Manager,
+    loader: ProbeLoader | None,
+) -> Outcome:
+    """`load` reads the config again."""
     try:
         with ExitStack() as stack:
-            return _record(config, signals, loader, stack)
+            return _record(config, load, signals, manager, loader, stack)
     except (OSError, sqlite3.Error) as error:
         raise _explained(error) from None
 
 
 def _record(
-    config: Config, signals: SignalWatch, loader: ProbeLoader | None, stack: ExitStack
+    config: Config,
+    load: Callable[[], Config],
+    signals: SignalWatch,
+    manager: Manager,
+    loader: ProbeLoader | None,
+    stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
     # For each CPU: two rings, the probe's output, map events, and each event.
@@ -69,6 +83,7 @@ def _record(
     # After the fork, so that the command keeps the caller's limits.
     system.raise_limit(resource.RLIMIT_NOFILE)
     system.raise_limit(resource.RLIMIT_MEMLOCK)
+    settings = Settings(config, load, manager)
 
     is_fresh = config.has_targets and not config.state_dir
     directory = locations.new_run() if is_fresh else config.state_dir or locations.STATE_DIR
@@ -78,13 +93,13 @@ def _record(
         if_it_never_begins.callback(store.discard_run)
         if is_fresh:
             if_it_never_begins.callback(shutil.rmtree, directory, ignore_errors=True)
-        listener = _listen(config, directory)
+        listener = Inherited(manager.socket) if manager.socket else _listen(config, directory)
         stack.callback(listener.close)
         drain = Drain()
         sampler = Sampler(plan, drain, config.ring_size)
         probe, reason = _load_probe(config, loader, sampler, target)
         setup = _describe(config, plan, target, probe, reason)
-        recorder = Recorder(config, target, store, drain, sampler, probe, setup)
+        recorder = Recorder(config, target, store, drain, sampler, probe, setup, manager)
         first = recorder.summary()
 
         def on_recording() -> None:
@@ -94,9 +109,10 @@ def _record(
         recorder.start(on_recording)
         if_it_never_begins.pop_all()
 
-    stack.callback((elf := ElfNamer()).close)
-    (server := Server(directory, recorder, elf)).start(listener.socket)
-    signals.start(recorder.stop, launch, config.duration)
+    (server := Server(directory, recorder, settings.access_group)).start(listener.socket)
+    settings.start(recorder, server)
+    signals.start(recorder.stop, settings.reload, launch, config.duration)
+    manager.ready()
     _tune_interpreter()
     try:
         recorder.run()
@@ -105,6 +121,7 @@ def _record(
         if launch:
             log.error(f"recording has stopped ({error}). The command goes on")
         raise
+    manager.stopping()
     recorder.finish()
     listener.close()
     server.finish()

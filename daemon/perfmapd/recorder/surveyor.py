@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from graphlib import TopologicalSorter
 
-from perfmapd.kernel import proc
+from perfmapd.kernel import cgroup, proc
 from perfmapd.kernel.inode_facts import InodeFacts
 from perfmapd.maps.facts import Errands
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store import journal
 
 _RETRY_REFUSED_SECONDS = 10.0
-_IDENTITY_SECONDS = 5.0
 _NAMED = re.compile(rb"^(\S+) \S+ \S+ \S+ \S+ +(\[anon.*)$", re.MULTILINE)
 
 
@@ -40,7 +39,7 @@ class Surveyor:
         self._note, self._tracker, self._has_probe = note, tracker, has_probe
         self._doubt_pace = Pace(0.1, 0.03)
         self._rescan_pace = Pace(0.005, 0.25)
-        self._identity_pace = Pace(0.002, _IDENTITY_SECONDS)
+        self._identity_pace = Pace(0.002, 5.0 if has_probe else 0.25)
         self._name_pace = Pace(0.002, 0.25) if seeks_names else None
         self._inode_facts = InodeFacts()
         self._active: set[int] = set()
@@ -55,10 +54,17 @@ class Surveyor:
 
     def identify(self, pid: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            stat, identity = proc.stat(pid, pid), proc.identity(pid)
+            looking_ns, who, stat = time.monotonic_ns(), proc.identity(pid), proc.stat(pid, pid)
             self.send(
-                journal.identified_note(pid, stat.parent_pid, stat.started_ns, stat.comm, identity)
+                journal.identified_note(
+                    pid, looking_ns, stat.parent_pid, stat.started_ns, stat.comm, who
+                )
             )
+
+    def confirm_owners(self, uid: int | None = None) -> None:
+        """Ordinary users see their processes only up to the latest such look."""
+        for pid in self._tracker.owned_pids(uid):
+            self.identify(pid)
 
     def gone(self, pid: int, exited: bool = True, unseen_ns: int = 0) -> None:
         self.send(journal.gone_note(pid, exited, unseen_ns))
@@ -110,6 +116,9 @@ class Surveyor:
     def do_rounds(self, errands: Errands) -> None:
         for pid in errands.newcomers - errands.exited.keys():
             self.identify(pid)
+        names = cgroup.names_by_id(errands.cgroups) if errands.cgroups else {}
+        for id in errands.cgroups:
+            self.send(journal.cgroup_note(id, names.get(id)))
         self._active |= errands.active
         self._identity_pace.run(self._identify_active)
         if self._name_pace:

@@ -1,4 +1,7 @@
-"""The socket's file. It appears listening and private, and only when recording has begun."""
+"""The socket's file, which appears only when recording has begun; or systemd's socket.
+
+Anyone may connect. What they may see goes by their credentials.
+"""
 
 import os
 import socket
@@ -18,11 +21,13 @@ class Listener:
         self.socket = socket.socket(socket.AF_UNIX)
         self._draft = path.with_name(f".perfmapd-{os.urandom(4).hex()}")
         try:
-            path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.parent.chmod(0o755)  # whatever the umask
             self._clear_the_way()
-            os.fchmod(self.socket.fileno(), 0o600)  # bind gives the file the socket's mode
             with locations.socket_address(self._draft) as address:
                 self.socket.bind(address)
+            self._draft.chmod(0o666)
             self._inode = self._draft.stat().st_ino
         except OSError as error:
             raise PerfmapdError(f"cannot listen at {path}: {error.strerror}.\n{_CURE}") from None
@@ -57,5 +62,16 @@ class Listener:
             with suppress(OSError):
                 if path.lstat().st_ino == self._inode:
                     path.unlink()
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # wakes whoever waits in accept
+
+
+class Inherited:
+    """It is systemd's, and goes on listening when we have gone."""
+
+    def __init__(self, listening: socket.socket) -> None:
+        self.socket, self.path = listening, Path(os.fsdecode(listening.getsockname()))
+
+    def publish(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

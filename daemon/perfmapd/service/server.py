@@ -1,35 +1,35 @@
-"""Answers io.perfmapd from the store, on a thread for each connection."""
+"""Serves io.perfmapd, on a thread for each connection. All but Status goes to an answerer."""
 
-import errno
+import json
+import os
+import select
 import socket
-import struct
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
 import structlog
 
-from perfmapd.errors import PerfmapdError, UsageError
-from perfmapd.query.context import Context
-from perfmapd.query.questions import QUESTIONS, reporting_damage
-from perfmapd.query.status import status
-from perfmapd.query.watch import watch
-from perfmapd.service.varlink import Parameters, Service, VarlinkError
+from perfmapd.query.context import Context, Viewer
+from perfmapd.query.status import Vitals, status
+from perfmapd.service import varlink
+from perfmapd.service.jobs import FAULT, KEEP, LAST, Answerers, Job
+from perfmapd.service.peers import Peer, Shares
+from perfmapd.service.varlink import Call, Parameters, RefusedError, VarlinkError, encode
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
-from perfmapd.store.vault import VaultWriter
+from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 
-_MOST_CONNECTIONS = 64
-_ROWS_A_BATCH = 250
-_ROWS_WITHOUT_MORE = 20_000
+STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
 _LAST_WORDS_SECONDS = 2.0
-_PEER = struct.Struct("iII")  # pid, uid, gid
+_VOUCH_SECONDS = 0.4
+_TIDY_MS = 5000
+_WAIT_SHARE = 0.25  # of the time, for which one ordinary user may keep the tracker at work
+_DIED = "the process that was answering ended, perhaps for lack of memory.\nAsk about less time."
 
 log = structlog.get_logger()
 
@@ -40,10 +40,17 @@ class Live(Protocol):
     vault: VaultWriter
 
     def summary(self) -> Summary:
-        """The counts as of now. Never waits."""
+        """The counts as of now. Never waits, and nor does the next."""
 
-    def catch_up(self, pid: int | None, wants_frames: bool) -> tuple[Summary, str | None]:
-        """Wait for the store to hold all up to now. If it is slow to, give a note that says so."""
+    def vitals(self) -> Vitals: ...
+
+    def catch_up(
+        self, pid: int | None, wants_frames: bool, uid: int | None
+    ) -> tuple[Summary, str | None]:
+        """Wait for the store to hold all up to now, with a fresh look at this user's processes.
+
+        If it is slow to, give a note that says so.
+        """
 
 
 def _info() -> Parameters:
@@ -52,100 +59,190 @@ def _info() -> Parameters:
     return {"vendor": "perfmapd", "product": "perfmapd", "version": version("perfmapd"), "url": ""}
 
 
+def _uid_of(viewer: Viewer) -> int | None:
+    return viewer.user[0] if viewer.user else None
+
+
 class Server:
-    def __init__(self, directory: Path, live: Live, elf: ElfNamer) -> None:
-        self._directory, self._live, self._elf = directory, live, elf
-        self._places = threading.BoundedSemaphore(_MOST_CONNECTIONS)
-        self._is_over = threading.Event()
-        self._watchers: set[threading.Thread] = set()
+    def __init__(self, directory: Path, live: Live, access_group: int | None) -> None:
+        self.access_group = access_group
+        self._directory, self._live = directory, live
+        self._shares, self._answerers = Shares(), Answerers(directory)
+        self._over_fd = os.eventfd(0, os.EFD_CLOEXEC)  # readable once the recording is complete
+        self._busy: set[threading.Thread] = set()
         text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
-        self._service = Service(text, _info)
+        self._service = varlink.Service(text, _info)
 
     def start(self, listening: socket.socket) -> None:
         threading.Thread(target=self._accept, args=[listening], name="accept", daemon=True).start()
 
     def finish(self) -> None:
-        """The recording is complete. Let those who watch it hear the last of it."""
-        self._is_over.set()
+        """The recording is complete. Let those who are being answered hear the last of it."""
+        os.eventfd_write(self._over_fd, 1)
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        for watcher in list(self._watchers):
-            watcher.join(max(deadline - time.monotonic(), 0))
+        for thread in list(self._busy):
+            thread.join(max(deadline - time.monotonic(), 0))
+        self._answerers.close()
 
     def _accept(self, listening: socket.socket) -> None:
-        while True:
+        listening.setblocking(False)
+        poller = select.poll()
+        for fd in (listening.fileno(), self._over_fd):
+            poller.register(fd, select.POLLIN)
+        while self._over_fd not in dict(poller.poll(_TIDY_MS)):
+            self._answerers.end_idle()
             try:
-                connection, _ = listening.accept()
-            except OSError as error:
-                if error.errno == errno.EINVAL:
-                    return  # it has been shut down
-                time.sleep(0.1)  # for descriptors to come free
+                self._admit(listening.accept()[0])
+            except BlockingIOError:
                 continue
-            if self._places.acquire(blocking=False):
-                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
-            else:
-                connection.close()
+            except (OSError, RuntimeError):
+                time.sleep(0.1)  # for descriptors or threads to come free
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _admit(self, connection: socket.socket) -> None:
+        peer = Peer.of(connection)
+        uid = _uid_of(peer.viewer(self.access_group))
+        try:
+            self._shares.admit(uid)
+        except RefusedError as error:
+            with connection, suppress(OSError):
+                connection.send(encode(error.reply), socket.MSG_DONTWAIT)
+            return
+        try:
+            threading.Thread(target=self._serve, args=[connection, peer, uid], daemon=True).start()
+        except RuntimeError:
+            self._shares.release(uid)
+            raise
+
+    def _serve(self, connection: socket.socket, peer: Peer, uid: int | None) -> None:
         try:
             with connection, suppress(OSError):
-                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
-                _, uid, _ = _PEER.unpack(peer)
-                self._service.serve(connection, partial(self._handle, uid))
+                try:
+                    time.sleep(self._shares.spend(uid))
+                    self._take_calls(connection, peer)
+                except RefusedError as error:
+                    connection.sendall(encode(error.reply))
         finally:
-            self._watchers.discard(threading.current_thread())
-            self._places.release()
+            self._shares.release(uid)
 
-    def _handle(
-        self, uid: int, method: str, parameters: Parameters, more: bool
-    ) -> Iterator[Parameters | None]:
-        try:
-            with reporting_damage():
-                yield from self._answer(uid, method, parameters, more)
-        except PerfmapdError as error:
-            name = "BadRequest" if isinstance(error, UsageError) else "Failed"
-            raise VarlinkError(f"io.perfmapd.{name}", message=str(error)) from None
-        except VarlinkError:
-            raise
-        except Exception as error:  # a fault in a question must not end the recording
-            log.exception("a question failed", method=method)
-            message = f"the recorder could not answer: {error!r}.\nIts log has the details."
-            raise VarlinkError("io.perfmapd.Failed", message=message) from None
-
-    def _answer(
-        self, uid: int, method: str, parameters: Parameters, more: bool
-    ) -> Iterator[Parameters | None]:
-        if method == "Status":
-            with Recording(self._directory) as recording:
-                yield status(Context(recording, self._elf, self._live.summary()))
-            return
-        asked_ns = time.monotonic_ns()
-        summary, behind = self._live.catch_up(parameters.get("pid"), method == "Pages")
-        with Recording(self._directory) as recording:
-            notes = [behind] if behind else []
-            context = Context(
-                recording, self._elf, summary, notes, asked_ns, self._live.vault, is_root=uid == 0
-            )
-            if method == "Watch":
-                yield from self._watch(context, parameters, more)
+    def _take_calls(self, connection: socket.socket, peer: Peer) -> None:
+        for message in varlink.messages(connection):
+            viewer = peer.viewer(self.access_group)
+            time.sleep(self._shares.spend(_uid_of(viewer)))
+            connection.settimeout(STALL_SECONDS)
+            if not (call := varlink.parse(message)):
                 return
-            rows = QUESTIONS[method](context, **parameters)
-            size = _ROWS_A_BATCH if more else _ROWS_WITHOUT_MORE
-            while len(batch := list(islice(rows, size))) == size:
-                if not more:
-                    raise VarlinkError("ExpectedMore")
-                yield {"rows": batch, "notes": []}
-            yield {"rows": batch, "notes": context.take_notes()}
+            if call.get("oneway"):
+                continue
+            self._busy.add(threading.current_thread())
+            try:
+                self._answer(connection, call, viewer)
+            except RefusedError:
+                raise
+            except VarlinkError as error:
+                connection.sendall(encode(error.reply))
+            finally:
+                self._busy.discard(threading.current_thread())
 
-    def _watch(
-        self, context: Context, parameters: Parameters, more: bool
-    ) -> Iterator[Parameters | None]:
-        if not more:
-            raise VarlinkError("ExpectedMore")
-        self._watchers.add(threading.current_thread())
-        news = watch(context, self._is_over.is_set, **parameters)
-        yield {"rows": [], "notes": []}
-        for rows in news:
-            for at in range(0, len(rows), _ROWS_A_BATCH):
-                yield {"rows": rows[at : at + _ROWS_A_BATCH], "notes": []}
-            yield None
-        yield {"rows": [], "notes": []}
+    def _answer(self, connection: socket.socket, message: Parameters, viewer: Viewer) -> None:
+        call = self._service.check(message)
+        if not isinstance(call, Call):
+            connection.sendall(encode({"parameters": call}))
+        elif call.method == "Status":
+            connection.sendall(encode({"parameters": self._status(viewer)}))
+        else:
+            with self._answerers.channel(_uid_of(viewer)) as channel:
+                self._relay(connection, channel, call, viewer)
+
+    def _status(self, viewer: Viewer) -> Parameters:
+        began = time.thread_time()
+        with varlink.typed_errors(), Recording(self._directory) as recording:
+            context = Context(recording, ElfNamer(), self._live.summary(), viewer=viewer)
+            row = status(context, self._live.vitals())
+        self._shares.spend(_uid_of(viewer), (time.thread_time() - began) / _WAIT_SHARE)
+        return row
+
+    def _catch_up(self, call: Call, viewer: Viewer) -> Job:
+        uid, asked_ns = _uid_of(viewer), time.monotonic_ns()
+        wants_frames = call.method == "Pages" and viewer.sees_physical
+        summary, note = self._live.catch_up(call.parameters.get("pid"), wants_frames, uid)
+        self._shares.spend(uid, min((time.monotonic_ns() - asked_ns) / 1e9 / _WAIT_SHARE, 2))
+        return Job(*call, *viewer, summary.encode(), [note] if note else [], asked_ns)
+
+    def _relay(
+        self, connection: socket.socket, channel: socket.socket, call: Call, viewer: Viewer
+    ) -> None:
+        job = self._catch_up(call, viewer)
+        try:
+            with suppress(BrokenPipeError):  # and its silence is noticed below
+                channel.sendall(job.encode())
+            for tag, text, fds in _messages(
+                channel, self._waiter(connection, channel, call, viewer)
+            ):
+                if tag == KEEP and fds:
+                    with suppress(OverQuotaError, ChangedError, OSError):
+                        self._live.vault.add_beside(**json.loads(text), fd=fds[0])
+                    os.close(fds.pop(0))
+                elif tag == FAULT:
+                    log.error("a question failed", method=call.method, **json.loads(text))
+                else:
+                    connection.sendall(text + b"\0")
+                    if tag == LAST:
+                        return
+        except OSError:
+            # It holds its place until the answerer has stopped, or leaving would lift every limit.
+            channel.shutdown(socket.SHUT_RD)
+            poller = select.poll()
+            poller.register(channel, 0)
+            poller.poll()
+            raise
+        raise VarlinkError("io.perfmapd.Failed", message=_DIED)
+
+    def _waiter(
+        self, connection: socket.socket, channel: socket.socket, call: Call, viewer: Viewer
+    ) -> Iterator[None]:
+        """Yields whenever the channel can be read. Raises OSError if the client has left."""
+        poller = select.poll()
+        poller.register(channel, select.POLLIN)
+        poller.register(connection, 0)
+        is_watching = call.method == "Watch"
+        if is_watching:
+            poller.register(self._over_fd, select.POLLIN)
+        due = time.monotonic() + _VOUCH_SECONDS
+        while True:
+            must_vouch = is_watching and viewer.user
+            ready = dict(poller.poll(max(due - time.monotonic(), 0) * 1000 if must_vouch else None))
+            if connection.fileno() in ready:
+                raise BrokenPipeError
+            if self._over_fd in ready:
+                poller.unregister(self._over_fd)
+                channel.shutdown(socket.SHUT_WR)
+                is_watching = False
+            elif must_vouch and time.monotonic() >= due:
+                job = self._catch_up(call, viewer)
+                with suppress(BrokenPipeError, BlockingIOError):
+                    vouched_ns = min(job.asked_ns, Summary.decode(job.summary).tracked_ns)
+                    channel.send(b"%d\n" % vouched_ns, socket.MSG_DONTWAIT)
+                due = time.monotonic() + _VOUCH_SECONDS + self._shares.spend(_uid_of(viewer))
+            if channel.fileno() in ready:
+                yield
+
+
+def _messages(
+    channel: socket.socket, readable: Iterator[None]
+) -> Iterator[tuple[bytes, bytes, list[int]]]:
+    """Each with its tag, and the descriptors that have come and have yet to be taken."""
+    received = bytearray()
+    fds: list[int] = []
+    for _ in readable:
+        try:
+            chunk, more, _, _ = socket.recv_fds(channel, 1 << 18, 1)
+        except ConnectionResetError:
+            return
+        if not chunk:
+            return
+        for fd in more:
+            os.set_inheritable(fd, False)
+        received, fds = received + chunk, fds + more
+        if b"\0" in chunk:
+            *whole, received = received.split(b"\0")
+            yield from ((bytes(message[:1]), bytes(message[1:]), fds) for message in whole)

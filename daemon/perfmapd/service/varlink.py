@@ -3,15 +3,21 @@
 import json
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from perfmapd.errors import PerfmapdError, UsageError
 
 Parameters = dict[str, Any]
-# Takes a method's short name, its parameters, and whether it may reply more than once.
-# Before it waits it yields None, which promises another reply.
-Handler = Callable[[str, Parameters, bool], Iterator[Parameters | None]]
 
 LONGEST_CALL = 1 << 20
+DEEPEST_CALL = 8
+IDLE_SECONDS = 30.0  # for the whole of the next call to arrive
+_MOST_BRACKETS = 256
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SERVICE = "org.varlink.service"
 _SERVICE_TEXT = """\
 interface org.varlink.service
@@ -35,6 +41,94 @@ class VarlinkError(Exception):
             "error": name if "." in name else f"{_SERVICE}.{name}",
             "parameters": parameters,
         }
+
+
+class RefusedError(VarlinkError):
+    """It ends the connection."""
+
+    def __init__(self, limit: str, message: str) -> None:
+        super().__init__("io.perfmapd.Refused", limit=limit, message=message)
+
+
+class Call(NamedTuple):
+    method: str  # its short name
+    parameters: Parameters
+    more: bool
+
+
+@contextmanager
+def typed_errors() -> Iterator[None]:
+    try:
+        yield
+    except PerfmapdError as error:
+        name = "BadRequest" if isinstance(error, UsageError) else "Failed"
+        raise VarlinkError(f"io.perfmapd.{name}", message=str(error)) from None
+
+
+def encode(reply: Parameters) -> bytes:
+    return json.dumps(reply).encode() + b"\0"
+
+
+def replies(answers: Iterator[Parameters | None]) -> Iterator[Parameters | None]:
+    """Before `answers` waits it yields None, which promises another."""
+    held = None  # until it is known whether another follows
+    try:
+        for parameters in answers:
+            if held is not None:
+                yield {"parameters": held, "continues": True}
+            elif parameters is None:
+                yield None
+            held = parameters
+    except VarlinkError as error:
+        yield error.reply
+    else:
+        yield {"parameters": held}
+
+
+def messages(connection: socket.socket) -> Iterator[bytes]:
+    """Until the peer leaves or, between calls, falls silent. Raises RefusedError."""
+    received = bytearray()
+    while True:
+        deadline, end = time.monotonic() + IDLE_SECONDS, received.find(0)
+        while end < 0 and len(received) <= LONGEST_CALL:
+            connection.settimeout(max(deadline - time.monotonic(), 1e-6))
+            try:
+                if not (chunk := connection.recv(1 << 16)):
+                    return
+            except TimeoutError:
+                if not received:
+                    return
+                text = f"a call must arrive within {IDLE_SECONDS:g} s.\nEnd it with a NUL."
+                raise RefusedError("idle", text) from None
+            received += chunk
+            end = received.find(0, len(received) - len(chunk))
+        if not 0 <= end <= LONGEST_CALL:
+            raise RefusedError("size", "a call may be up to 1 MiB long.\nAsk about less at a time.")
+        yield bytes(received[:end])
+        del received[: end + 1]
+
+
+def _check_nesting(message: bytes) -> None:
+    """Before it is parsed, which is slow for many lists and fails for deep ones."""
+    plain = message.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets = b"".join(plain.split(b'"')[::2]).translate(None, _NOT_BRACKETS)
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if len(brackets) > _MOST_BRACKETS or max(depths, default=0) > DEEPEST_CALL:
+        raise RefusedError(
+            "nesting",
+            f"a call may nest {DEEPEST_CALL} deep, with {_MOST_BRACKETS // 2} lists and objects.\n"
+            "No method needs more.",
+        )
+
+
+def parse(message: bytes) -> Parameters | None:
+    """None if it is not varlink. Raises RefusedError."""
+    _check_nesting(message)
+    try:
+        call = json.loads(message.decode(errors="surrogatepass"))
+    except ValueError:
+        return None
+    return call if isinstance(call, dict) and isinstance(call.get("method"), str) else None
 
 
 def _fits(value: object, kind: str) -> bool:
@@ -62,38 +156,8 @@ class Service:
                     re.findall(r"(\w+): ([^,\s]+)", fields)
                 )
 
-    def serve(self, connection: socket.socket, handler: Handler) -> None:
-        """Until the peer leaves, or sends what is not varlink."""
-        received = b""
-        while len(received) <= LONGEST_CALL and (chunk := connection.recv(1 << 16)):
-            *messages, received = (received + chunk).split(b"\0")
-            for message in messages:
-                try:
-                    call = json.loads(message)
-                except (ValueError, RecursionError):
-                    return
-                if not isinstance(call, dict) or not isinstance(call.get("method"), str):
-                    return
-                for reply in () if call.get("oneway") else self._replies(call, handler):
-                    # Sending nothing still fails if the peer has left.
-                    text = json.dumps(reply).encode() + b"\0" if reply else b""
-                    connection.sendall(text, socket.MSG_NOSIGNAL)
-
-    def _replies(self, call: Parameters, handler: Handler) -> Iterator[Parameters | None]:
-        held = None  # until it is known whether another follows
-        try:
-            for parameters in self._answer(call, handler):
-                if held is not None:
-                    yield {"parameters": held, "continues": True}
-                elif parameters is None:
-                    yield None
-                held = parameters
-        except VarlinkError as error:
-            yield error.reply
-        else:
-            yield {"parameters": held}
-
-    def _answer(self, call: Parameters, handler: Handler) -> Iterator[Parameters | None]:
+    def check(self, call: Parameters) -> Call | Parameters:
+        """Gives the answer itself if the call is about the service. Raises VarlinkError."""
         interface, _, method = call["method"].rpartition(".")
         if interface not in self._texts:
             raise VarlinkError("InterfaceNotFound", interface=interface)
@@ -106,10 +170,9 @@ class Service:
             if name not in signature or not _fits(parameters.get(name), signature[name]):
                 raise VarlinkError("InvalidParameter", parameter=name)
         if interface != _SERVICE:
-            yield from handler(method, parameters, bool(call.get("more")))
-        elif method == "GetInfo":
-            yield self._info() | {"interfaces": list(self._texts)}
-        elif (text := self._texts.get(parameters["interface"])) is None:
+            return Call(method, parameters, bool(call.get("more")))
+        if method == "GetInfo":
+            return self._info() | {"interfaces": list(self._texts)}
+        if (text := self._texts.get(parameters["interface"])) is None:
             raise VarlinkError("InterfaceNotFound", interface=parameters["interface"])
-        else:
-            yield {"description": text}
+        return {"description": text}

@@ -1,5 +1,6 @@
 """Finds the blocks in a file that the drain wrote."""
 
+import errno
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +8,16 @@ from typing import NamedTuple
 from perfmapd.native.blocks import HEADER_SIZE, Header, decompress, parse_header
 
 _MAGIC = b"PMBK"
-_STRIDE = 1 << 16
+_STRIDE = 1 << 12
+
+
+def _read(fd: int, size: int, offset: int) -> bytes:
+    try:
+        return os.pread(fd, size, offset)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return b""  # a bad sector
 
 
 class Block(NamedTuple):
@@ -20,19 +30,19 @@ class Block(NamedTuple):
 
     def read(self, fd: int) -> bytearray | None:
         """None if the block is damaged."""
-        stored = os.pread(fd, self.header.stored_size, self.offset + HEADER_SIZE)
+        stored = _read(fd, self.header.stored_size, self.offset + HEADER_SIZE)
         return decompress(stored, self.header.plain_size)
 
 
 def scan_blocks(fd: int, start: int, end: int) -> Iterator[Block]:
     """Every whole block between two offsets. Damage is stepped over."""
     while start + HEADER_SIZE <= end:
-        if header := parse_header(os.pread(fd, HEADER_SIZE, start)):
+        if header := parse_header(_read(fd, HEADER_SIZE, start)):
             block = Block(header, start)
             if block.end > end:
                 return  # still being written, or cut short by a crash
             yield block
             start = block.end
         else:
-            found = os.pread(fd, _STRIDE + len(_MAGIC), start + 1).find(_MAGIC)
+            found = _read(fd, _STRIDE + len(_MAGIC), start + 1).find(_MAGIC)
             start += 1 + (found if found >= 0 else _STRIDE)

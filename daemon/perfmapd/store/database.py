@@ -5,16 +5,42 @@ import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
+ERRORS = (OSError, sqlite3.Error)  # of storing anything
+LARGEST_LOG = 4 << 20
 
-def create(path: Path, schema: str) -> sqlite3.Connection:
+
+def create(path: Path, schema: str, log_bytes: int = LARGEST_LOG) -> sqlite3.Connection:
+    """Readers see whole commits, and never block us. Syncing `log_of` makes them durable."""
     path.touch(mode=0o600)
-    db = sqlite3.connect(path)
-    # Readers see whole commits, and never block us.
+    db = edit(path)
+    try:
+        db.executescript(
+            "PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+            f"PRAGMA wal_autocheckpoint = {log_bytes // 4096};"
+            f"PRAGMA journal_size_limit = {log_bytes}; BEGIN; {schema} COMMIT;"
+        )
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def edit(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path.absolute().as_uri() + "?mode=rw", uri=True)
     db.executescript(
-        "PRAGMA page_size = 4096; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
-        f"BEGIN; {schema} COMMIT; PRAGMA synchronous = NORMAL;"
+        "PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF;"
     )
     return db
+
+
+def log_of(path: Path) -> Path:
+    """Unlike the file itself, it bears no POSIX lock, which closing any descriptor would drop."""
+    return Path(f"{path}-wal")
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """As against a lack of space, memory or descriptors, which may pass."""
+    return not isinstance(error, sqlite3.OperationalError) or "no such table" in str(error)
 
 
 def close(db: sqlite3.Connection) -> None:
@@ -28,9 +54,10 @@ def close(db: sqlite3.Connection) -> None:
 def read(path: Path) -> sqlite3.Connection:
     """It shows the file as it stands at the first question."""
     uri = path.absolute().as_uri() + "?mode=ro"
-    if not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
+    if not os.access(path.parent, os.W_OK) and not log_of(path).exists():
         uri += "&immutable=1"  # else a file left in WAL mode wants to create others
     db = sqlite3.connect(uri, uri=True)
+    db.execute("PRAGMA temp_store = MEMORY")  # a service may write nowhere else
     db.execute("BEGIN")
     return db
 

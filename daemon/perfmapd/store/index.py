@@ -10,7 +10,7 @@ from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing
 from perfmapd.store import database, packing
 from perfmapd.store.summary import Summary
 
-_SCHEMA = """
+SCHEMA = """
 CREATE TABLE summary (id INTEGER PRIMARY KEY, json TEXT);
 CREATE TABLE processes (
     id INTEGER PRIMARY KEY, pid INT, ppid INT, comm TEXT, seen_ns INT, started_ns INT, ended_ns INT
@@ -20,7 +20,11 @@ CREATE TABLE thread_names (
     process INT, tid INT, since_ns INT, comm TEXT, PRIMARY KEY (process, tid, since_ns)
 ) WITHOUT ROWID;
 CREATE TABLE identities (
-    process INT, since_ns INT, json TEXT, inherited INT, PRIMARY KEY (process, since_ns)
+    process INT, since_ns INT, json TEXT, PRIMARY KEY (process, since_ns)
+) WITHOUT ROWID;
+CREATE TABLE ownerships (
+    process INT, since_ns INT, until_ns INT, uid INT, gid INT, is_open INT,
+    PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
 CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT, met_ns INT, heap INT);
 CREATE TABLE tenancies (
@@ -100,28 +104,22 @@ class _Numbers(dict[Backing, int]):
 
 
 class IndexWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, log_bytes: int = database.LARGEST_LOG) -> None:
         self._backings = _Numbers()
-        self._db = database.create(path, _SCHEMA)
+        self._db = database.create(path, SCHEMA, log_bytes)
 
     def commit(self, facts: Facts, images: Iterable[Image], summary: Summary) -> None:
-        document = summary._asdict() | {
-            "setup": summary.setup._asdict(),
-            "totals": summary.totals._asdict(),
-        }
-        identities = (
-            (fact.process, fact.since_ns, json.dumps(fact.identity._asdict()), fact.inherited)
-            for fact in facts.identities
-        )
+        identities = ((*fact[:2], json.dumps(fact.identity)) for fact in facts.identities)
         memory = ((n.space, len(n.held), packing.pack_memory(n.held)) for n in facts.news if n.held)
         sightings = (
             (*s[1:4], len(s.frames), packing.pack_frames(s.frames)) for s in facts.sightings
         )
         with self._db:
-            self._put("summary", 2, [(0, json.dumps(document))])
+            self._put("summary", 2, [(0, summary.encode())])
             self._put("processes", 7, facts.processes)
             self._put("thread_names", 4, facts.thread_names)
-            self._put("identities", 4, identities)
+            self._put("identities", 3, identities)
+            self._put("ownerships", 6, {fact[:2]: fact for fact in facts.ownerships}.values())
             self._put("spaces", 5, facts.spaces)
             self._put("tenancies", 4, facts.tenancies)
             self._put("doubts", 4, facts.doubts)

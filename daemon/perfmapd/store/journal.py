@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 from perfmapd.maps import events
 from perfmapd.maps.changes import Kind
@@ -17,6 +18,7 @@ _ENTRY = struct.Struct("<HHIIIQ5Q")
 _MUNMAP, _MREMAP, _BRK = 1, 2, 3
 _UNMAPPED_BY = {_MUNMAP: Kind.MUNMAP, _MREMAP: Kind.MREMAP_SHRANK, _BRK: Kind.BRK_SHRANK}
 _PERMS, _HUGE = 15, 16  # in an mmap's flags
+_LOW = 0xFFFFFFFF
 _new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
 
@@ -40,9 +42,18 @@ def snapshot_note(
 
 
 def identified_note(
-    pid: int, parent_pid: int, started_ns: int, comm: str, identity: events.Identity
+    pid: int,
+    looking_ns: int,
+    parent_pid: int,
+    started_ns: int,
+    comm: str,
+    identity: events.Identity,
 ) -> bytes:
-    return _note("identified", pid, parent_pid, started_ns, comm, identity)
+    return _note("identified", pid, looking_ns, parent_pid, started_ns, comm, identity)
+
+
+def cgroup_note(id: int, name: str | None) -> bytes:
+    return _note("cgroup", id, name)
 
 
 def gone_note(pid: int, exited: bool, unseen_ns: int) -> bytes:
@@ -61,6 +72,12 @@ def _note(*fields: object) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
+def identity_from(fields: Any) -> events.Identity:
+    """As JSON gives it back."""
+    (uids, gids, *flags), cgroup, namespaces = fields
+    return events.Identity(events.Credentials(tuple(uids), tuple(gids), *flags), cgroup, namespaces)
+
+
 def _decode_note(time_ns: int, text: bytes) -> events.Note:
     match json.loads(text):
         case ["looking", pid, resumed]:
@@ -68,9 +85,11 @@ def _decode_note(time_ns: int, text: bytes) -> events.Note:
         case ["snapshot", pid, maps, traits, threads, *rest]:
             mappings = parse_maps(maps.encode("latin-1"), time_ns, dict(traits))
             return events.Snapshot(time_ns, pid, mappings, dict(threads), *rest)
-        case ["identified", pid, parent_pid, started_ns, comm, [uids, gids, *rest]]:
-            identity = events.Identity(tuple(uids), tuple(gids), *rest)
-            return events.Identified(time_ns, pid, parent_pid, started_ns, comm, identity)
+        case ["identified", pid, looking_ns, parent_pid, started_ns, comm, fields]:
+            who = identity_from(fields)
+            return events.Identified(time_ns, pid, looking_ns, parent_pid, started_ns, comm, who)
+        case ["cgroup", id, name]:
+            return events.CgroupNamed(time_ns, id, name)
         case ["gone", pid, exited, unseen_ns]:
             return events.Gone(time_ns, pid, exited, unseen_ns)
         case ["blind", since_ns]:
@@ -107,6 +126,12 @@ def _decode_report(
             return events.Detached(time_ns, pid, tid, a, b, c, total)
         case kinds.ADVISED:
             return events.Advised(time_ns, pid, tid, a, b, bool(flags))
+        case kinds.OBSERVED:
+            uids, gids = (b & _LOW, d & _LOW, c & _LOW), (b >> 32, d >> 32, c >> 32)
+            who = events.Credentials(uids, gids, bool(flags & 2), bool(flags & 1 and uids[1]))
+            return events.Observed(time_ns, a, who, total, bool(flags & 4), bool(flags & 8))
+        case kinds.CLOCK:
+            return events.Era(time_ns, a - (a >> 63 << 64), b - (b >> 63 << 64))
     raise ValueError(f"unknown kind of entry {kind}")
 
 
@@ -139,7 +164,7 @@ def _decode(plain: bytes) -> Iterator[events.Event]:
     entries = _ENTRY.iter_unpack(plain[base + ends[-1] :])
     for kind, flags, pid, tid, text, time_ns, a, b, c, d, e in entries:
         if kind == kinds.MMAP:
-            path, device = texts[text], e & 0xFFFFFFFF
+            path, device = texts[text], e & _LOW
             if path == b"//anon":
                 backing = ANONYMOUS
             else:

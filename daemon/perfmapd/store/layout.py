@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
@@ -15,11 +16,14 @@ LOCK = "lock"
 BINARIES = "binaries"
 SEGMENTS = "segments"
 LISTINGS = "listings"
+NAMES = (MARKER, LOCK, BINARIES, SEGMENTS, LISTINGS)
 # In each segment:
 SAMPLES = "samples"
 JOURNAL = "journal"
 INDEX = "index.db"
+SUMMARY = "summary"
 
+BLOCK = 4096  # the least that a file takes
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -33,6 +37,23 @@ def listings_path(directory: Path, run: int) -> Path:
 
 def segment_numbers(directory: Path) -> list[int]:
     return sorted(int(name) for name in os.listdir(directory / SEGMENTS) if name.isdecimal())
+
+
+def size_of(folder: Path) -> int:
+    """With its files, as `du` counts or as `du --apparent-size` does, whichever is more."""
+    size = BLOCK
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                found = entry.stat(follow_symlinks=False)
+                size += max(found.st_size, found.st_blocks * 512)
+    return size
+
+
+def free_space(directory: Path) -> int:
+    """Without what is kept back for root, which is for emergencies."""
+    found = os.statvfs(directory)
+    return found.f_bavail * found.f_frsize if found.f_blocks else 1 << 62  # ramfs does not say
 
 
 def check_format(directory: Path) -> None:

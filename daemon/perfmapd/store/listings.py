@@ -4,10 +4,12 @@ It is kept apart from the segments, since a name holds for as long as its memory
 is written at exit holds for all the segments before.
 """
 
+import json
 import sqlite3
+from collections import Counter
 from pathlib import Path
 
-from perfmapd.maps.announcements import Announcement, Listing
+from perfmapd.maps.announcements import IMAGES, Announcement, Listing
 from perfmapd.store import database
 
 # An announcement's scale bounds its size, and so how far below an address a search need begin.
@@ -21,7 +23,16 @@ CREATE TABLE announcements (
     listing INT, scale INT, serial INT, start INT, size INT, since_ns INT, seen_ns INT, source INT,
     name BLOB, detail TEXT, PRIMARY KEY (listing, scale, start, serial)
 ) WITHOUT ROWID;
+CREATE TABLE files (listing INT, file TEXT, PRIMARY KEY (listing, file)) WITHOUT ROWID;
+CREATE TABLE charges (
+    listing INT, owner INT, bytes INT, PRIMARY KEY (listing, owner)
+) WITHOUT ROWID;
 """
+_CHARGE = (
+    "INSERT INTO charges VALUES (?,?,?) "
+    "ON CONFLICT (listing, owner) DO UPDATE SET bytes = bytes + excluded.bytes"
+)
+ROW_BYTES = 50  # with the name and the detail, what an announcement is charged
 _COLUMNS = 10
 _SCALES = range(17)  # a size is below 16 to the power of its scale
 # Python gives up the GIL for each statement, and may wait a millisecond to have it back.
@@ -31,17 +42,20 @@ _ROWS_A_STATEMENT = 500
 class ListingWriter:
     """For one thread. The file is made when there is first something to put in it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, log_bytes: int) -> None:
+        self._path, self._log_bytes = path, log_bytes
         self._db: sqlite3.Connection | None = None
         self._listings: dict[int, Listing] = {}
         self._values: list[object] = []  # of the rows that wait, end to end
+        self._files: set[tuple[int, str]] = set()
+        self._charges: Counter[tuple[int, int]] = Counter()  # by listing and owner
         self._serial = 0
 
     def put(self, listing: Listing) -> None:
         self._listings[listing.id] = listing
 
-    def add(self, listing: int, announcements: list[Announcement]) -> None:
+    def add(self, listing: int, announcements: list[Announcement], owner: int, cost: int) -> None:
+        self._charges[listing, owner] += cost
         add, serial = self._values.extend, self._serial
         for start, size, since_ns, seen_ns, source, name, detail in announcements:
             serial += 1
@@ -60,20 +74,32 @@ class ListingWriter:
                 )
             )
             add(texts)
+            if detail and source in IMAGES:
+                self._files.add((listing, json.loads(detail)[0]))
         self._serial = serial
 
     @property
     def has_news(self) -> bool:
         return bool(self._values or self._listings)
 
+    @property
+    def waiting_bytes(self) -> int:
+        return self._charges.total()
+
+    def discard(self) -> None:
+        """The announcements that wait."""
+        self._values, self._files, self._charges = [], set(), Counter()
+
     def commit(self) -> None:
-        """If it fails, the announcements since the last are lost."""
-        values, self._values = self._values, []
-        if not values and not self._listings:
+        """If it fails, they go on waiting."""
+        if not self.has_news:
             return
-        db = self._db = self._db or database.create(self._path, _SCHEMA)
+        values = self._values
+        db = self._db = self._db or database.create(self._path, _SCHEMA, self._log_bytes)
         with db:
             db.executemany("REPLACE INTO listings VALUES (?,?,?,?,?,?,?)", self._listings.values())
+            db.executemany("REPLACE INTO files VALUES (?,?)", self._files)
+            db.executemany(_CHARGE, ((*key, cost) for key, cost in self._charges.items()))
             at = 0
             while left := (len(values) - at) // _COLUMNS:
                 # Few lengths of statement, since each is compiled and cached.
@@ -83,6 +109,7 @@ class ListingWriter:
                 db.execute(f"INSERT INTO announcements VALUES {rows}", values[at:end])
                 at = end
         self._listings.clear()
+        self.discard()
 
     def close(self) -> None:
         if self._db:
@@ -116,6 +143,10 @@ class Listings:
                     f"{self._path} cannot be read, so JIT code has no names: {error}"
                 )
             return []
+
+    def has_expired(self, segment: int) -> bool:
+        """Whether names that the segment needs may have gone, since it has."""
+        return bool(self._ask("SELECT 1 FROM pragma_user_version WHERE user_version > ?", segment))
 
     def of_pid(self, pid: int) -> list[Listing]:
         return list(map(Listing._make, self._ask("SELECT * FROM listings WHERE pid = ?", pid)))

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -9,18 +10,20 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.store import layout
 from perfmapd.store.listings import Listings
 from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Ending
 
 
 class Recording:
     """For one thread. Each segment is read as it stood when first asked for."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, holds_lock: bool = False) -> None:
         self.directory = directory
         self.damage: list[str] = []  # what could not be read, for the user's eyes
         self._segments: dict[int, Segment | None] = {}
         self._listings: dict[int, Listings] = {}
         try:
             layout.check_format(directory)
+            self._was_being_written = not holds_lock and self.is_being_written()
             self._numbers = layout.segment_numbers(directory)
         except (FileNotFoundError, NotADirectoryError):
             raise PerfmapdError(
@@ -56,15 +59,30 @@ class Recording:
     def oldest_first(self) -> Iterator[Segment]:
         return filter(None, map(self._segment, self._numbers))
 
+    def following(self, segment: Segment) -> Segment | None:
+        """In the same run."""
+        later = self._segment(segment.number + 1) if segment.number < self._numbers[-1] else None
+        return later if later and later.summary.run == segment.summary.run else None
+
+    def give_up_damaged_indexes(self) -> bool:
+        """After a question has failed. Says whether there was one."""
+        return sum(s.give_up_index_if_damaged() for s in self._segments.values() if s) > 0
+
     def _segment(self, number: int) -> Segment | None:
         if number not in self._segments:
-            folder = layout.segment_folder(self.directory, number)
-            try:
-                self._segments[number] = Segment(folder, self.damage)
-            except (OSError, sqlite3.Error, ValueError, TypeError, KeyError) as error:
-                self._segments[number] = None
-                samples = folder / layout.SAMPLES
-                is_starting = number == self._numbers[-1] and self.is_being_written()
-                if not is_starting and samples.exists() and samples.stat().st_size:
-                    self.damage.append(f"{folder} cannot be read, and is left out: {error}")
+            self._segments[number] = self._open(number)
         return self._segments[number]
+
+    def _open(self, number: int) -> Segment | None:
+        folder = layout.segment_folder(self.directory, number)
+        may_be_starting = number == self._numbers[-1] and self._was_being_written
+        try:
+            segment = Segment(folder, self.damage, may_be_starting)
+        except (OSError, sqlite3.Error, ValueError) as error:
+            with suppress(OSError):
+                if not may_be_starting and (folder / layout.SAMPLES).stat().st_size:
+                    self.damage.append(f"{folder} cannot be read, and is left out: {error}")
+            return None
+        if not segment.summary.ending and not self._was_being_written:
+            segment.summary = segment.whole_summary()._replace(ending=Ending.CRASHED)
+        return segment

@@ -4,19 +4,21 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from perfmapd.maps.changes import Change
-from perfmapd.maps.events import Identity, Sighted
+from perfmapd.maps.events import Sighted
 from perfmapd.maps.facts import (
     EVERY_SPACE,
     Cause,
     Doubt,
     IdentityFact,
     Label,
+    Ownership,
     ProcessFact,
     SpaceFact,
     Tenancy,
@@ -27,10 +29,12 @@ from perfmapd.maps.memory import Extent
 from perfmapd.native.samples import SampleBlock
 from perfmapd.store import database, layout, packing
 from perfmapd.store.blocks import Block, scan_blocks
-from perfmapd.store.index import KERNEL_KEY_PREFIX, Image
-from perfmapd.store.summary import Setup, Summary, Totals
+from perfmapd.store.index import KERNEL_KEY_PREFIX, SCHEMA, Image
+from perfmapd.store.journal import identity_from
+from perfmapd.store.summary import Summary, Totals, read_summary
 
 _UNSIGNED = 2**64 - 1
+_EXPIRED = "the oldest data expired while it was being read, and some of it is left out"
 
 
 class Batch(NamedTuple):
@@ -43,21 +47,60 @@ class Batch(NamedTuple):
 
 
 class Segment:
-    def __init__(self, folder: Path, damage: list[str]) -> None:
+    """With no index it still has its samples, but nothing to name them by."""
+
+    def __init__(self, folder: Path, damage: list[str], may_be_starting: bool = False) -> None:
+        """Raises OSError, ValueError or sqlite3.Error if it has no summary."""
         self._folder, self._damage = folder, damage
         self.number = int(folder.name)
         self._connection: sqlite3.Connection | None = None
+        self._is_bare = False
         self._backings: dict[int, Backing] = {}
-        ((text,),) = self._db.execute("SELECT json FROM summary")
-        found = json.loads(text)
-        self.summary = Summary(
-            **found | {"setup": Setup(**found["setup"]), "totals": Totals(**found["totals"])}
-        )
+        summary = read_summary(folder)
+        if not (summary and summary.ending):
+            try:
+                self._connection, text = self._open()
+                summary = Summary.decode(text)
+            except (sqlite3.Error, ValueError):
+                if not summary or may_be_starting:
+                    raise
+        self.summary: Summary = summary
+
+    def _open(self) -> tuple[sqlite3.Connection, str]:
+        db = database.read(self._folder / layout.INDEX)
+        ((text,),) = db.execute("SELECT json FROM summary")
+        return db, text
 
     @property
     def _db(self) -> sqlite3.Connection:
-        self._connection = self._connection or database.read(self._folder / layout.INDEX)
+        if not self._connection and not self._is_bare:
+            try:
+                self._connection, _ = self._open()
+            except (sqlite3.Error, ValueError) as error:
+                self._give_up_index(error)
+        if not self._connection:
+            self._connection = sqlite3.connect(":memory:")
+            self._connection.executescript(SCHEMA)
         return self._connection
+
+    def _give_up_index(self, cause: object) -> None:
+        self.close()
+        self._is_bare = True
+        if self._folder.exists():
+            index = self._folder / layout.INDEX
+            self._damage.append(f"{index} cannot be read, so its samples have no names: {cause}")
+        else:
+            self._damage.append(_EXPIRED)
+
+    def give_up_index_if_damaged(self) -> bool:
+        """It checks only one that is open."""
+        if not self._connection or self._is_bare:
+            return False
+        with suppress(sqlite3.Error):
+            if self._connection.execute("PRAGMA quick_check(1)").fetchone() == ("ok",):
+                return False
+        self._give_up_index("it is damaged")
+        return True
 
     def close(self) -> None:
         """Give back the descriptors. The segment opens again if it is asked more."""
@@ -65,36 +108,49 @@ class Segment:
             self._connection.close()
             self._connection = None
 
+    def _samples_file(self) -> BinaryIO:
+        try:
+            return (self._folder / layout.SAMPLES).open("rb")
+        except OSError as error:
+            is_there = self._folder.exists()
+            self._damage.append(f"{error.filename}: {error.strerror}" if is_there else _EXPIRED)
+            return open(os.devnull, "rb")
+
     @cached_property
     def _blocks(self) -> list[Block]:
-        with (self._folder / layout.SAMPLES).open("rb") as file:
+        with self._samples_file() as file:
             blocks = list(scan_blocks(file.fileno(), 0, os.fstat(file.fileno()).st_size))
         counted = self.summary.sample_bytes
-        if missing := counted - sum(b.end - b.offset for b in blocks if b.end <= counted):
+        missing = counted - sum(b.end - b.offset for b in blocks if b.end <= counted)
+        if missing and file.name != os.devnull:
             self._damage.append(f"{missing} bytes of {file.name} are damaged, and are left out")
         return blocks
 
-    def totals(self) -> Totals:
-        # A recorder that was killed may have stored samples since its last commit.
-        with (self._folder / layout.SAMPLES).open("rb") as file:
+    def whole_summary(self) -> Summary:
+        """With the samples that were stored since the last commit."""
+        if (summary := self.summary).ending:
+            return summary
+        with self._samples_file() as file:
             size = os.fstat(file.fileno()).st_size
-            later = list(scan_blocks(file.fileno(), self.summary.sample_bytes, size))
+            later = list(scan_blocks(file.fileno(), summary.sample_bytes, size))
             samples = sum(block.header.items for block in later)
-            with_data = self._read(file, later if self.summary.setup.data_events else [])
+            with_data = self._read(file, later if summary.setup.data_events else [])
             more = Totals(samples, data_samples=sum(len(block.touches()) for block in with_data))
-            return self.summary.totals.plus(more)
+        return summary._replace(
+            totals=summary.totals.plus(more),
+            sample_bytes=later[-1].end if later else summary.sample_bytes,
+            ended_ns=max([summary.tracked_ns, *(block.header.last_ns for block in later)]),
+        )
 
     def sample_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
         """The blocks that may hold samples from between these times."""
-        with (self._folder / layout.SAMPLES).open("rb") as file:
-            yield from self._read(
-                file,
-                (
-                    b
-                    for b in self._blocks
-                    if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns
-                ),
-            )
+        wanted = [
+            b
+            for b in self._blocks
+            if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns
+        ]
+        with self._samples_file() as file:
+            yield from self._read(file, wanted if file.name != os.devnull else [])
 
     def _read(self, file: BinaryIO, blocks: Iterable[Block]) -> Iterator[SampleBlock]:
         for block in blocks:
@@ -116,11 +172,15 @@ class Segment:
         return list(map(ThreadName._make, self._db.execute(query, (process,))))
 
     def identities(self, process: int) -> list[IdentityFact]:
-        query = "SELECT since_ns, json, inherited FROM identities WHERE process = ? ORDER BY 1"
+        query = "SELECT since_ns, json FROM identities WHERE process = ? ORDER BY since_ns"
         return [
-            IdentityFact(process, since_ns, Identity(**json.loads(text)), bool(inherited))
-            for since_ns, text, inherited in self._db.execute(query, (process,))
+            IdentityFact(process, since_ns, identity_from(json.loads(text)))
+            for since_ns, text in self._db.execute(query, (process,))
         ]
+
+    def ownerships(self, uid: int, gid: int) -> list[Ownership]:
+        query = "SELECT * FROM ownerships WHERE uid = ? AND gid = ? ORDER BY process, since_ns"
+        return list(map(Ownership._make, self._db.execute(query, (uid, gid))))
 
     def tenancies(self, process: int) -> list[Tenancy]:
         query = "SELECT * FROM tenancies WHERE process = ? ORDER BY since_ns"

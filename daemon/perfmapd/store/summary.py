@@ -1,9 +1,23 @@
 """What a segment says of itself."""
 
+import errno
+import json
+import os
+import zlib
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from operator import add
+from contextlib import suppress
+from enum import StrEnum
+from operator import add, itemgetter
+from pathlib import Path
 from typing import NamedTuple
+
+from perfmapd.maps.events import Era
+from perfmapd.maps.mapping import FOREVER
+from perfmapd.store import layout
+
+_SPARE_BYTES = 2048
 
 
 class Totals(NamedTuple):
@@ -52,11 +66,67 @@ class Setup(NamedTuple):
     zones: Sequence[Sequence[int]] = ()  # a NUMA node, and physical addresses that it spans
 
 
+class Ending(StrEnum):
+    """Why a segment ends. The values are stored."""
+
+    CONTINUED = "continued"  # in the next
+    STOPPED = "stopped"
+    PAUSED = "paused"  # nothing more could be stored
+    CRASHED = "crashed"
+
+
 class Summary(NamedTuple):
     setup: Setup
     run: int  # the number of the run's first segment. Process and space ids are the run's own.
-    wall_offset_ns: int  # CLOCK_REALTIME less CLOCK_MONOTONIC, when the segment began
+    eras: Sequence[Era]  # the first reaches back before the segment
     started_ns: int
     tracked_ns: int  # the index holds all that happened up to here
     sample_bytes: int  # the part of the samples file that `totals` has counted
     totals: Totals
+    earlier_samples: int = 0  # among the totals
+    ending: Ending | None = None
+    ended_ns: int = FOREVER  # no sample is later
+
+    def era_at(self, time_ns: int) -> Era:
+        return self.eras[bisect_right(self.eras, time_ns, 1, key=itemgetter(0)) - 1]
+
+    def wall_ns(self, time_ns: int) -> int:
+        return time_ns + self.era_at(time_ns).wall_offset_ns
+
+    def encode(self) -> str:
+        parts = {"setup": self.setup._asdict(), "totals": self.totals._asdict()}
+        return json.dumps(self._asdict() | parts)
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "Summary":
+        """Raises ValueError."""
+        try:
+            found = json.loads(text)
+            found["setup"], found["totals"] = Setup(**found["setup"]), Totals(**found["totals"])
+            found["eras"] = [Era(*era) for era in found["eras"]]
+            found["ending"] = found["ending"] and Ending(found["ending"])
+            return cls(**found)
+        except (TypeError, KeyError) as error:
+            raise ValueError("its summary is malformed") from error
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    """In place, with room to spare, so that a loss can be counted on a full disk."""
+    text = summary.encode().encode()
+    fd = os.open(folder / layout.SUMMARY, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        lines = b"%s\n%08x\n" % (text, zlib.crc32(text))
+        padded = lines.ljust(os.fstat(fd).st_size or len(lines) + _SPARE_BYTES)
+        if os.write(fd, padded) < len(padded):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    finally:
+        os.close(fd)
+
+
+def read_summary(folder: Path) -> Summary | None:
+    """None if it is missing or damaged, or is being written this moment."""
+    with suppress(FileNotFoundError, ValueError):
+        text, crc, _ = (folder / layout.SUMMARY).read_bytes().split(b"\n", 2)
+        if int(crc, 16) == zlib.crc32(text):
+            return Summary.decode(text)
+    return None

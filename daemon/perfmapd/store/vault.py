@@ -1,93 +1,199 @@
 """Copies of the code that ran, named by their content: OWNER/SHA256. Debug files lie beside."""
 
+import errno
 import os
 import re
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from perfmapd.native.blocks import compress, decompress
 from perfmapd.store import layout
+from perfmapd.store.syncer import Syncer
 
 _NAME = re.compile(r"\d+/[0-9a-f]{64}")
 _LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
+_LEFT_FREE = 256 << 10  # on the disk, for samples
 DEBUG, SHARED_DEBUG = ".debug", ".alt"  # added to a file's name
+
+Chunks = Callable[[], Iterable[bytes]]
 
 
 class OverQuotaError(Exception):
-    pass
+    """Says which limit."""
 
 
 class ChangedError(Exception):
     pass
 
 
+def _stem(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _owner(name: str) -> int:
+    return int(name.partition("/")[0])
+
+
 class VaultWriter:
-    """Several threads may add at once, which can pass the quota by a file for each."""
+    """For any thread."""
 
-    def __init__(self, directory: Path, quota: int) -> None:
-        self.directory = directory
-        self._folder = directory / layout.BINARIES
-        self._quota = quota
+    def __init__(self, directory: Path, quota: int, syncer: Syncer) -> None:
+        self.directory, self.quota = directory, quota
+        self.size = 0  # with the files that are on their way in
+        self.segment = 0  # the number of the one that is being written
+        # For a file that `size` has just been raised by. It is told if that is a debug file.
+        self.make_room: Callable[[bool], bool] = lambda is_debug: True
+        self._folder, self._syncer = directory / layout.BINARIES, syncer
+        self._lock = threading.Lock()
+        self._sizes: dict[str, int] = {}  # by name
+        self._needed: dict[str, int] = {}  # by name: the last segment known to need it
+        self._alike: Counter[tuple[int, int]] = Counter()  # how many have an owner and a size
+        self._used: Counter[int] = Counter()  # by owner, like the next
+        self._charged: Counter[int] = Counter()
         self._large_files: dict[tuple[int, ...], str] = {}  # that are not worth reading twice
-        self._used: Counter[str] = Counter()
+        for draft in self._folder.glob("draft-*"):
+            draft.unlink()
         for file in self._folder.glob("*/*"):
-            self._used[file.parent.name] += file.stat().st_size
+            if _NAME.fullmatch(_stem(name := f"{file.parent.name}/{file.name}")):
+                self._sizes[name] = size = file.stat().st_size
+                self._count(_owner(name), size, 1)
 
-    def add(self, owner: int, size: int, chunks: Iterable[bytes], name: str = "") -> str:
+    def _count(self, owner: int, size: int, sign: int) -> None:
+        self._used[owner] += sign * size
+        self.size += sign * (size + layout.BLOCK)
+        self._alike[owner, size] += sign
+        if not self._alike[owner, size]:
+            del self._alike[owner, size]
+
+    def _claim(self, name: str, size: int) -> bool:
+        """Whether it is here, and whole, which a power cut may have prevented."""
+        with self._lock:
+            if is_here := self._sizes.get(name) == size:
+                # Its name may not reach an index before the next segment.
+                self._needed[_stem(name)] = self.segment + 1
+            return is_here
+
+    def add(self, owner: int, size: int, chunks: Chunks) -> str:
         """Keep the bytes, at their owner's expense, and return their name."""
         import hashlib  # brings in OpenSSL, which readers of the vault do without
 
-        digest = hashlib.sha256()
-        folder, draft = (
-            self._folder / str(owner),
-            self._folder / f"draft-{threading.current_thread().name}",
-        )
-        # With no room for it, it may still be here already.
-        fits = self._used[folder.name] + size <= self._quota
-        if size > self._quota or (name and not fits):
-            raise OverQuotaError
+        def name_of(parts: Iterable[bytes]) -> str:
+            digest = hashlib.sha256()
+            for part in parts:
+                digest.update(part)
+            return f"{owner}/{digest.hexdigest()}"
+
+        if (owner, size) in self._alike and self._claim(name := name_of(chunks()), size):
+            return name
+        return self._copy(owner, size, chunks, name_of, is_debug=False)
+
+    def _copy(
+        self,
+        owner: int,
+        size: int,
+        chunks: Chunks,
+        name_of: Callable[[Iterable[bytes]], str],
+        is_debug: bool,
+    ) -> str:
+        draft = self._folder / f"draft-{threading.get_native_id()}"
+        with self._lock:
+            if self._used[owner] + self._charged[owner] + size > self.quota:
+                raise OverQuotaError(f"the binaries of uid {owner} have filled binary_quota")
+            self._count(owner, size, 1)
         try:
+            if not self.make_room(is_debug):
+                raise OverQuotaError("the binaries in use have filled their half of max_size")
+            if layout.free_space(self._folder) < size + _LEFT_FREE:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                for chunk in chunks:
-                    digest.update(chunk)
-                    if fits:
-                        file.write(chunk)
-            if not (kept := folder / (name or digest.hexdigest())).exists():
-                if not fits:
-                    raise OverQuotaError
-                folder.mkdir(mode=0o700, exist_ok=True)
-                draft.rename(kept)
-                self._used[folder.name] += size
+                name = name_of(chunk for chunk in chunks() if file.write(chunk))
+                file.flush()
+                if is_debug:  # nothing would replace one that a power cut had emptied
+                    os.fsync(file.fileno())
+            self._keep(draft, name)
+            return name
         finally:
             draft.unlink(missing_ok=True)
-        return f"{folder.name}/{kept.name}"
+            with self._lock:
+                self._count(owner, size, -1)
+
+    def _keep(self, draft: Path, name: str) -> None:
+        kept, size = self._folder / name, draft.stat().st_size
+        with self._lock:
+            kept.parent.mkdir(mode=0o700, exist_ok=True)
+            if self._sizes.get(name) != size:
+                draft.rename(kept)
+                if name in self._sizes:
+                    self._count(_owner(name), self._sizes[name], -1)
+                self._count(_owner(name), size, 1)
+            self._sizes[name], self._needed[_stem(name)] = size, self.segment + 1
+        self._syncer.add(kept, kept.parent, self._folder)
 
     def add_file(self, fd: int, found: os.stat_result) -> str:
         """Raises ChangedError unless it stays as it was found."""
         key = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-        if not (name := self._large_files.get(key)):
-            name = self.add(found.st_uid, found.st_size, _read(fd, found))
+        if not self._claim(name := self._large_files.get(key, ""), found.st_size):
+            name = self.add(found.st_uid, found.st_size, partial(_read, fd, found))
             if found.st_size >= _LARGE_FILE:
-                self._large_files[key] = name
+                with self._lock:
+                    self._large_files[key] = name
         return name
 
     def add_beside(self, file: str, suffix: str, fd: int) -> None:
-        owner, name = file.split("/")
+        def name_of(parts: Iterable[bytes]) -> str:
+            deque(parts, maxlen=0)
+            return file + suffix
+
         found = os.fstat(fd)
-        self.add(int(owner), found.st_size, _read(fd, found), name + suffix)
+        if not self._claim(file + suffix, found.st_size):
+            chunks = partial(_read, fd, found)
+            self._copy(_owner(file), found.st_size, chunks, name_of, is_debug=True)
 
     def charge(self, owner: int, size: int) -> bool:
-        """For what is kept elsewhere in this run. False if it does not fit."""
-        if fits := self._used[str(owner)] + size <= self._quota:
-            self._used[str(owner)] += size
-        return fits
+        """For what is kept in a listing. False if it does not fit."""
+        with self._lock:
+            if fits := self._used[owner] + self._charged[owner] + size <= self.quota:
+                self._charged[owner] += size
+            return fits
+
+    def set_charges(self, charges: Counter[int]) -> None:
+        self._charged = charges
+
+    def need(self, names: Iterable[str], segment: int) -> None:
+        with self._lock:
+            for name in names:
+                self._needed[name] = max(self._needed.get(name, 0), segment)
+
+    def _unneeded(self, oldest: int, spared: Container[str]) -> list[str]:
+        stems = ((name, _stem(name)) for name in self._sizes)
+        return [n for n, stem in stems if self._needed.get(stem, 0) < oldest and stem not in spared]
+
+    def size_in_use(self, spared: Container[str]) -> int:
+        """What would be left if only the present segment were."""
+        with self._lock:
+            unneeded = self._unneeded(self.segment, spared)
+            return self.size - sum(self._sizes[name] + layout.BLOCK for name in unneeded)
+
+    def remove_unneeded(self, oldest: int, spared: Container[str]) -> None:
+        """Once `need` has been told of every segment from `oldest` on."""
+        with self._lock:
+            unneeded = self._unneeded(oldest, spared)
+        for name in unneeded:
+            with self._lock:  # a file at a time, since the collector is racing
+                if self._needed.get(_stem(name), 0) < oldest:
+                    (self._folder / name).unlink(missing_ok=True)
+                    self._count(_owner(name), self._sizes.pop(name), -1)
+        with self._lock:
+            self._needed = {name: n for name, n in self._needed.items() if n >= oldest}
+            self._large_files = {k: n for k, n in self._large_files.items() if n in self._sizes}
 
     def add_table(self, text: bytes | memoryview) -> str:
         """Keep a table of kernel symbols."""
         packed = len(text).to_bytes(4, "little") + compress(text)
-        return self.add(0, len(packed), [packed])
+        return self.add(0, len(packed), lambda: [packed])
 
 
 def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:

@@ -1,54 +1,92 @@
 """Holds a state directory, and adds segments to the recording in it."""
 
+import fcntl
 import os
 import shutil
+import sqlite3
+import stat
+import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.maps.events import Event
-from perfmapd.maps.facts import Facts
 from perfmapd.store import database, layout
 from perfmapd.store.blocks import scan_blocks
-from perfmapd.store.index import Image, IndexWriter
+from perfmapd.store.index import IndexWriter
 from perfmapd.store.journal import read_events
 from perfmapd.store.recording import Recording
-from perfmapd.store.summary import Summary, Totals
+from perfmapd.store.summary import Summary, Totals, read_summary, write_summary
+from perfmapd.store.syncer import Syncer, sync
+
+SCRATCH_BYTES = 8 << 20
+
+
+class Journal:
+    """The drain writes to the descriptor, and the tracker reads it back."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd, self.read_bytes = fd, 0
+
+    @classmethod
+    def in_memory(cls) -> "Journal":
+        """For when nothing can be stored. Writing fails beyond SCRATCH_BYTES."""
+        fd = os.memfd_create("journal", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(fd, SCRATCH_BYTES)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+        return cls(fd)
+
+    def follow(self, size: int) -> Iterator[tuple[list[Event], int]]:
+        """The blocks not yet read, each with the time of its last event."""
+        for block in scan_blocks(self.fd, self.read_bytes, size):
+            self.read_bytes = block.end
+            yield read_events(self.fd, block), block.header.last_ns
+
+    def close(self) -> None:
+        os.close(self.fd)
 
 
 class SegmentWriter:
-    """The drain writes to the descriptors; the tracker reads the journal and fills the index."""
-
-    def __init__(self, directory: Path, number: int) -> None:
+    def __init__(self, directory: Path, number: int, summary: Summary) -> None:
+        """If it fails, it leaves nothing behind."""
         self.number = number
-        self._folder = layout.segment_folder(directory, number)
-        self._folder.mkdir(mode=0o700)
+        self.folder = folder = layout.segment_folder(directory, number)
+        self.index: IndexWriter | None = None
+        folder.mkdir(mode=0o700)
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        self.samples_fd = os.open(self._folder / layout.SAMPLES, flags, 0o600)
-        self.journal_fd = os.open(self._folder / layout.JOURNAL, flags, 0o600)
-        self._journal_read = 0
+        with ExitStack() as undo:
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            self.samples_fd = os.open(folder / layout.SAMPLES, flags, 0o600)
+            undo.callback(os.close, self.samples_fd)
+            self.journal = Journal(os.open(folder / layout.JOURNAL, flags, 0o600))
+            undo.callback(self.journal.close)
+            write_summary(folder, summary)
+            undo.pop_all()
 
-    def open_index(self, facts: Facts, images: list[Image], summary: Summary) -> None:
-        """Readers see the segment from here on, starting with this checkpoint."""
-        self.index = IndexWriter(self._folder / layout.INDEX)
-        self.index.commit(facts, images, summary)
+    def close(self, summary: Summary) -> None:
+        """The summary goes last, since one with an ending vouches for the rest."""
+        with ExitStack() as stack:
+            stack.callback(sync, self.folder / layout.SUMMARY)
+            stack.callback(write_summary, self.folder, summary)
+            if self.index:
+                stack.callback(self.index.close)
+            for fd in (self.samples_fd, self.journal.fd):
+                stack.callback(os.close, fd)
+                stack.callback(os.fsync, fd)
 
-    def follow_journal(self, size: int) -> Iterator[tuple[list[Event], int]]:
-        """The blocks not yet read, each with the time of its last event."""
-        for block in scan_blocks(self.journal_fd, self._journal_read, size):
-            self._journal_read = block.end
-            yield read_events(self.journal_fd, block), block.header.last_ns
 
-    def close(self) -> None:
-        for fd in (self.samples_fd, self.journal_fd):
-            os.fsync(fd)
-            os.close(fd)
-        self.index.close()
+def _make_private(folder: Path) -> None:
+    if (mode := folder.stat().st_mode) & 0o077 and not mode & stat.S_ISVTX:
+        with suppress(PermissionError):  # it is another's, or its file system has no modes
+            folder.chmod(0o700)
 
 
 class StoreWriter:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._last_closed: tuple[int, Summary] | None = None
         try:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock()
@@ -58,6 +96,10 @@ class StoreWriter:
                 layout.write_marker(directory)
             for name in (layout.SEGMENTS, layout.BINARIES, layout.LISTINGS):
                 (directory / name).mkdir(mode=0o700, exist_ok=True)
+                _make_private(directory / name)
+            # Someone else's directory, such as /tmp, is left as it is.
+            if all(name in layout.NAMES for name in os.listdir(directory)):
+                _make_private(directory)
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             cause = error.strerror if isinstance(error, PermissionError) else "not a directory"
             raise PerfmapdError(
@@ -67,9 +109,28 @@ class StoreWriter:
         self._earlier = self._latest = max(layout.segment_numbers(directory), default=0)
         self.listings_path = layout.listings_path(directory, self._earlier + 1)
         database.remove(self.listings_path)  # a run that failed to begin may have left one
-        with Recording(directory) as recording:
-            latest = next(recording.newest_first(), None)
-            self.earlier_totals = latest.totals() if latest else Totals()
+        self.run = self._earlier + 1
+        self.syncer = Syncer()
+        self.syncer.add(directory, directory.parent)
+        self.earlier_totals = self._mend()
+
+    def _mend(self) -> Totals:
+        """Ends the segments that a crash left open, and returns the totals of the last."""
+        with Recording(self.directory, holds_lock=True) as recording:
+            latest = list(islice(recording.newest_first(), 2))  # both are open as one turns
+        for segment in latest:
+            folder = layout.segment_folder(self.directory, segment.number)
+            if read_summary(folder) != segment.summary:
+                with suppress(*database.ERRORS):
+                    write_summary(folder, segment.summary)
+                    database.close(database.edit(folder / layout.INDEX))
+        if not latest:
+            return Totals()
+        with suppress(sqlite3.Error):
+            listings = layout.listings_path(self.directory, latest[0].summary.run)
+            database.close(database.edit(listings))
+        self._last_closed = latest[0].number, latest[0].summary
+        return latest[0].summary.totals
 
     def _lock(self) -> None:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -83,9 +144,38 @@ class StoreWriter:
             )
         os.pwrite(fd, b"%-15d\n" % os.getpid(), 0)
 
-    def new_segment(self) -> SegmentWriter:
+    @property
+    def has_segments(self) -> bool:
+        return self._last_closed is not None
+
+    def new_segment(self, summary: Summary) -> SegmentWriter:
+        segment = SegmentWriter(self.directory, self._latest + 1, summary)
         self._latest += 1
-        return SegmentWriter(self.directory, self._latest)
+        folder = segment.folder
+        self.syncer.add(folder / layout.SUMMARY, folder, folder.parent)
+        logs = map(database.log_of, (folder / layout.INDEX, self.listings_path))
+        self.syncer.follow([folder / layout.SAMPLES, *logs])
+        return segment
+
+    def close_segment(self, segment: SegmentWriter, summary: Summary) -> None:
+        self._last_closed = segment.number, summary
+        segment.close(summary)
+
+    def count_late(self, totals: Totals) -> None:
+        """With no segment open, the last one takes the count of what is lost."""
+        if self._last_closed:
+            number, summary = self._last_closed
+            folder = layout.segment_folder(self.directory, number)
+            write_summary(folder, summary._replace(totals=totals))
+            self.syncer.add(folder / layout.SUMMARY)
+
+    def has_room(self, size: int) -> bool:
+        """Trying heeds quotas and limits too, which statvfs does not."""
+        with suppress(OSError), tempfile.TemporaryFile(dir=self.directory) as file:
+            if layout.free_space(self.directory) >= size:
+                os.posix_fallocate(file.fileno(), 0, size)
+                return True
+        return False
 
     def discard_run(self) -> None:
         """Remove the segments of a run that failed to begin."""

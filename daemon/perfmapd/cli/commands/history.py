@@ -40,7 +40,6 @@ def _what(row: Row) -> str:
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
     """A line at a time, with no table to fill, since `watch` shows these too."""
-    status = source.status()
     for row in rows:
-        when = wall_clock(status, row["time_ns"], digits=6)
+        when = wall_clock(row["wall_ns"], digits=6)
         yield printable(f"{when}  {row['pid']:>7}  {row['kind']:14}  {_what(row)}").rstrip()

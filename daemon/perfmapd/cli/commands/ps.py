@@ -17,19 +17,26 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     return source.rows("Ps", filters(arguments))
 
 
+def _short(container: str | None) -> str | None:
+    return container[:12] if container and len(container) == 64 else container
+
+
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
     status = source.status()
     columns = [
         column("pid", True),
         column("ppid", True),
-        Column("STARTED", lambda row: wall_clock(status, row["started_ns"])),
-        Column("ENDED", lambda row: wall_clock(status, row["ended_ns"])),
+        Column("STARTED", lambda row: wall_clock(row["started_wall_ns"])),
+        Column("ENDED", lambda row: wall_clock(row["ended_wall_ns"])),
         column("samples", True),
         *(
             [Column("DATA", lambda row: row["data_samples"], True)]
             if status["data_samples"]
             else []
         ),
+        column("uid", True),
+        column("unit"),
+        Column("CONTAINER", lambda row: _short(row["container_id"])),
         column("comm"),
     ]
     return table(columns, rows)

@@ -26,7 +26,7 @@ def spell_frame(frame: Row) -> str:
         return f"{place['symbol'] or unnamed}{where}"
 
     inlined = (spell(place, "?") + " (inlined)" for place in frame.get("inlined", ()))
-    return " < ".join([*inlined, spell(frame, frame["address"])])
+    return " < ".join([*inlined, spell(frame, frame["address"] or frame["path"] or "?")])
 
 
 def spell_object(row: Row) -> str | None:
@@ -44,7 +44,7 @@ def _stack(row: Row) -> str:
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
     status = source.status()
     columns = [
-        Column("TIME", lambda row: wall_clock(status, row["time_ns"], digits=6)),
+        Column("TIME", lambda row: wall_clock(row["wall_ns"], digits=6)),
         column("pid", True),
         column("tid", True),
         column("cpu", True),

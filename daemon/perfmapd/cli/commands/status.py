@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.shell import printable
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
+from perfmapd.cli.table import Row, spell_size
+from perfmapd.times import spell_duration
 
 HELP = "is it recording, with what, and what was lost"
 
@@ -22,6 +23,19 @@ def spell_losses(by_cause: dict[str, int]) -> str:
     return f"{sum(by_cause.values())} ({causes})" if causes else "0"
 
 
+def _recording(row: Row) -> str:
+    if row["paused"]:
+        return f"paused, and losing what is sampled: {row['paused']}"
+    return "yes" if row["recording"] else "no"
+
+
+def _disk(row: Row) -> str | None:
+    if row["disk_bytes"] is None:
+        return None
+    age = f", for at most {spell_duration(row['max_age_ns'])}" if row["max_age_ns"] else ""
+    return f"{spell_size(row['disk_bytes'])} of {spell_size(row['max_size'])}{age}"
+
+
 def _data(row: Row) -> str:
     if not row["data_method"]:
         return "off"
@@ -34,16 +48,19 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
     lines = {
-        "recording": "yes" if row["recording"] else "no",
+        "recording": _recording(row),
         "target": f"{row['target']}, on {row['host']}",
         "state directory": row["state_dir"],
-        "holds up to": wall_clock(row, row["tracked_ns"]),
+        "disk": _disk(row),
+        "holds from": wall_clock(row["started_wall_ns"]),
+        "holds up to": wall_clock(row["tracked_wall_ns"]),
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
         "data": _data(row),
         "call graph": row["call_graph"],
         "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
         "samples": row["samples"] - row["data_samples"],
         "data samples": row["data_samples"],
+        "expired samples": row["expired_samples"],
         "map events": row["map_events"],
         "processes": row["processes"],
         "lost": spell_losses(row["lost_by_cause"]),
@@ -54,4 +71,10 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "refused JIT files": row["refused_jit_files"],
     }
     for name, value in lines.items():
-        yield f"{name:21}{printable(str(value))}"
+        if value is not None:
+            yield f"{name:21}{printable(str(value))}"
+    for gap in row["gaps"]:
+        since_ns, until_ns = gap["since_wall_ns"], gap["until_wall_ns"]
+        length = spell_duration(max(until_ns - since_ns, 0))
+        span = f"{wall_clock(since_ns)} to {wall_clock(until_ns)}"
+        yield f"{'gap':21}{span}, {length}: {gap['cause']}"

@@ -110,7 +110,9 @@ class Finder:
     def _secure_image(self, image: Image) -> str | None:
         program, tools = self._program, self._tools
         try:
-            file = tools.vault.add(program.owner, image.size, image.chunks(self._memory.read))
+            file = tools.vault.add(
+                program.owner, image.size, partial(image.chunks, self._memory.read)
+            )
         except (OverQuotaError, OSError):
             tools.unsecured += 1
             return None

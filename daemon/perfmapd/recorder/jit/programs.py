@@ -14,12 +14,14 @@ import structlog
 from perfmapd.kernel import proc
 from perfmapd.maps.announcements import Announcement, Listing
 from perfmapd.maps.mapping import FOREVER
-from perfmapd.store.listings import ListingWriter
+from perfmapd.store import database
+from perfmapd.store.listings import ROW_BYTES, ListingWriter
+from perfmapd.store.retention import Retention
 from perfmapd.store.vault import VaultWriter
 
 _MOST_BIRTHS = 4096
 _MOST_WARNINGS = 5
-_ROW_BYTES = 50
+_MOST_WAITING_BYTES = 4 << 20  # while nothing can be stored
 
 log = structlog.get_logger()
 
@@ -84,13 +86,14 @@ class Counts:
 
 
 class Programs:
-    def __init__(self, writer: ListingWriter, vault: VaultWriter) -> None:
+    def __init__(self, writer: ListingWriter, vault: VaultWriter, retention: Retention) -> None:
         self.live: dict[int, Program] = {}  # by pid
         self.exits: dict[int, Program] = {}  # by pidfd
         self.begun: list[Program] = []  # the owner empties these two
         self.ended: list[Program] = []
         self.counts = Counts()
-        self._writer, self._vault = writer, vault
+        self.error: Exception | None = None  # for which announcements are waiting to be stored
+        self._writer, self._vault, self._retention = writer, vault, retention
         self._births: OrderedDict[int, Birth] = OrderedDict()
         self._uncommitted: dict[Program, int] = {}  # from when
         self._count = self._warnings = 0
@@ -191,12 +194,15 @@ class Programs:
     def announce(self, program: Program, announcements: list[Announcement]) -> bool:
         if not announcements or program.is_full:
             return False
-        size = sum(_ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+        size = sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+        if not self._retention.has_room_for_names:
+            self.give_up(program, announcements[0].since_ns, "max_size has no room for them")
+            return False
         if not self._vault.charge(program.owner, size):
             problem = f"the code of uid {program.owner} has filled binary_quota"
             self.give_up(program, announcements[0].since_ns, problem)
             return False
-        self._writer.add(program.listing.id, announcements)
+        self._writer.add(program.listing.id, announcements, program.owner, size)
         self._uncommitted.setdefault(program, announcements[0].since_ns)
         return True
 
@@ -226,9 +232,16 @@ class Programs:
             log.warning(message + (". `status` counts any more" if is_last else ""))
 
     def commit(self) -> None:
-        uncommitted, self._uncommitted = self._uncommitted, {}
         try:
             self._writer.commit()
-        except (OSError, sqlite3.Error) as error:
-            for program, since_ns in uncommitted.items():
+        except database.ERRORS as error:
+            is_lasting = isinstance(error, sqlite3.Error) and database.is_damage(error)
+            self.error = None if is_lasting else error
+            if not is_lasting and self._writer.waiting_bytes < _MOST_WAITING_BYTES:
+                return
+            self._writer.discard()
+            for program, since_ns in self._uncommitted.items():
                 self.give_up(program, since_ns, f"they cannot be stored ({error})")
+        else:
+            self.error = None
+        self._uncommitted = {}

@@ -27,6 +27,7 @@ from perfmapd.recorder.jit.perf_maps import PerfMaps
 from perfmapd.recorder.jit.programs import Counts, Program, Programs
 from perfmapd.store.journal import decode_events
 from perfmapd.store.listings import ListingWriter
+from perfmapd.store.retention import Retention
 from perfmapd.store.vault import VaultWriter
 
 # Between two turns, unless there is a backlog. The longer is for when they have been costing much.
@@ -50,13 +51,14 @@ class JitWatch:
         self,
         drain: Drain,
         vault: VaultWriter,
+        retention: Retention,
         debug_search: DebugSearch,
         path: Path,
         is_recorded: Callable[[int], bool],
     ) -> None:
         self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
-        self._writer = ListingWriter(path)
-        self._programs = programs = Programs(self._writer, vault)
+        self._writer = ListingWriter(path, retention.log_bytes)
+        self._programs = programs = Programs(self._writer, vault, retention)
         self._lookout = Lookout(self._wake_fd, WAKE_NS)
         self._maps, self._dumps = PerfMaps(programs, self._lookout, is_recorded), Dumps(programs)
         self._tools = Tools(vault, debug_search)
@@ -69,6 +71,11 @@ class JitWatch:
     @property
     def counts(self) -> Counts:
         return self._programs.counts
+
+    @property
+    def error(self) -> Exception | None:
+        """Why names cannot be stored at present."""
+        return self._programs.error
 
     @property
     def unsecured(self) -> int:

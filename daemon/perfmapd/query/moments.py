@@ -1,0 +1,93 @@
+"""What a TIME means in a recording, whose clocks may have been set, slept or begun again."""
+
+from collections.abc import Iterator
+from datetime import datetime, time, timedelta
+from itertools import takewhile
+from time import monotonic_ns, time_ns
+from typing import NamedTuple
+
+from perfmapd.maps.events import Era
+from perfmapd.maps.mapping import FOREVER
+from perfmapd.store.summary import Summary
+from perfmapd.times import SECOND, Ago, Mono, Time
+
+
+class Moment(NamedTuple):
+    """A time by the wall clock and, if it was given so, by one boot's monotonic clock."""
+
+    wall_ns: int
+    boot_id: str | None = None
+    mono_ns: int = 0
+
+    def during(self, summary: Summary, era: Era) -> int:
+        if summary.setup.boot_id == self.boot_id:
+            return self.mono_ns
+        return min(self.wall_ns - era.wall_offset_ns, FOREVER - 1)
+
+    def within(self, summary: Summary) -> int:
+        """By a segment's clock: the later, if the wall clock showed it twice."""
+        for era, since_ns, until_ns in reversed(list(_extents(summary))):
+            if (ns := self.during(summary, era)) >= since_ns:
+                return min(ns, until_ns)
+        return 0
+
+
+def _extents(summary: Summary) -> Iterator[tuple[Era, int, int]]:
+    starts = [era.time_ns for era in summary.eras[1:]]
+    ends = [ns - 1 for ns in starts]
+    return zip(summary.eras, [0, *starts], [*ends, FOREVER], strict=True)
+
+
+def stretches(summary: Summary, first: Moment | None, last: Moment | None) -> list[tuple[int, int]]:
+    """What a segment has between two moments. It is in pieces only if the clock was set back."""
+    found: list[tuple[int, int]] = []
+    for era, since_ns, until_ns in _extents(summary):
+        since_ns = max(since_ns, first.during(summary, era) if first else 0)
+        until_ns = min(until_ns, last.during(summary, era) if last else FOREVER)
+        if since_ns <= until_ns:
+            found.append(
+                (found.pop()[0] if found and found[-1][1] + 1 == since_ns else since_ns, until_ns)
+            )
+    # A sample that was published late may lie just before its segment's start.
+    earliest_ns = summary.started_ns - SECOND
+    return [(low, high) for low, high in found if high >= earliest_ns and low <= summary.ended_ns]
+
+
+def moment_of(when: Time, newest_first: list[Summary], is_recording: bool) -> Moment:
+    latest = newest_first[0]
+    match when:
+        case Ago(ns):
+            now_ns = monotonic_ns() if is_recording else latest.tracked_ns
+            wall_ns = time_ns() if is_recording else latest.wall_ns(now_ns)
+            return Moment(wall_ns - ns, latest.setup.boot_id, _before(now_ns, ns, newest_first))
+        case Mono(ns):
+            holder = next((s for s in newest_first if s.started_ns <= ns <= s.tracked_ns), latest)
+            return Moment(holder.wall_ns(ns), holder.setup.boot_id, ns)
+        case datetime() as stamp:
+            return Moment(_wall_ns(stamp))
+        case time() as clock:
+            return Moment(_nearest(clock, newest_first[-1], latest))
+
+
+def _before(now_ns: int, ns: int, newest_first: list[Summary]) -> int:
+    """Time that the machine slept through counts, and a setting of the clock does not."""
+    latest = newest_first[0]
+    uptime_ns, ceiling_ns = now_ns + latest.eras[-1].slept_ns - ns, FOREVER
+    for summary in takewhile(lambda s: s.setup.boot_id == latest.setup.boot_id, newest_first):
+        for era in reversed(summary.eras):
+            if (then_ns := min(uptime_ns - era.slept_ns, ceiling_ns)) >= era.time_ns:
+                return then_ns
+            ceiling_ns = era.time_ns
+    return then_ns
+
+
+def _nearest(clock: time, first: Summary, last: Summary) -> int:
+    """The latest time that the clock showed this while recording, or else the nearest."""
+    start, end = first.wall_ns(first.started_ns), last.wall_ns(last.tracked_ns)
+    last_day = datetime.fromtimestamp(end / SECOND, clock.tzinfo).date()
+    times = [_wall_ns(datetime.combine(last_day + timedelta(n), clock)) for n in (1, 0, -1)]
+    return min(times, key=lambda ns: max(start - ns, ns - end, 0))
+
+
+def _wall_ns(stamp: datetime) -> int:
+    return round(stamp.timestamp() * 1e6) * 1000

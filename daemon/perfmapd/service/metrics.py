@@ -1,0 +1,113 @@
+"""Prometheus metrics over HTTP, on the loopback interface. It is imported only if they are on."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+import psutil
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.service.server import Live
+from perfmapd.times import SECOND
+
+_MOST_CONNECTIONS = 16
+_PATIENCE_SECONDS = 5
+_COUNTERS = {
+    "samples": "Samples stored, since the recording began",
+    "map_events": "Map events stored",
+    "processes": "Processes seen",
+    "unsecured_binaries": "Files that could not be copied, and give no names",
+}
+
+
+class _Figures(Collector):
+    def __init__(self, live: Live) -> None:
+        self._live, self._process = live, psutil.Process()
+
+    def collect(self) -> Iterator[Metric]:
+        totals, vitals = self._live.summary().totals, self._live.vitals()
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"perfmapd_{name}", meaning, getattr(totals, name))
+        lost = CounterMetricFamily(
+            "perfmapd_lost", "Losses, as status counts them", labels=["cause"]
+        )
+        for cause, count in totals.lost.items():
+            lost.add_metric([cause], count)
+        yield lost
+        cpu_seconds = sum(self._process.cpu_times()[:4])
+        yield CounterMetricFamily("perfmapd_cpu_seconds", "Used by it and its helpers", cpu_seconds)
+        for name, meaning, value in (
+            ("lag_seconds", "How far behind the tracker is", (vitals.lag_ns or 0) / SECOND),
+            ("paused", "1 while nothing can be stored", bool(vitals.paused)),
+            ("disk_bytes", "The size of the recording", vitals.disk_bytes or 0),
+            ("disk_limit_bytes", "max_size", vitals.max_size or 0),
+            ("resident_bytes", "The recorder's memory", self._process.memory_info().rss),
+            ("open_fds", "The recorder's file descriptors", self._process.num_fds()),
+        ):
+            yield GaugeMetricFamily(f"perfmapd_{name}", meaning, value)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: "MetricsServer"
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] not in ("/", "/metrics"):
+            self.send_error(404, "Ask for /metrics")
+            return
+        body = generate_latest(self.server.registry)
+        self.send_response(200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+class MetricsServer(ThreadingTCPServer):
+    """Anyone on the machine can connect, and so the oldest connection makes way for the newest."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, address: tuple[str, int]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        self.registry = CollectorRegistry()
+        self._open: list[socket.socket] = []
+        self._is_serving = False
+        try:
+            super().__init__(address, _Handler)
+        except OSError as error:
+            raise PerfmapdError(
+                f"cannot serve metrics on port {address[1]} of {address[0]}: {error.strerror}.\n"
+                "Name another port with --metrics."
+            ) from None
+
+    def start(self, live: Live) -> None:
+        self.registry.register(_Figures(live))
+        self._is_serving = True
+        threading.Thread(target=self.serve_forever, args=[1.0], name="metrics", daemon=True).start()
+
+    def close(self) -> None:
+        if self._is_serving:
+            self.shutdown()
+        self.server_close()
+
+    def verify_request(self, request: Any, _: Any) -> bool:
+        request.settimeout(_PATIENCE_SECONDS)
+        self._open = [*(known for known in self._open if known.fileno() >= 0), request]
+        if len(self._open) > _MOST_CONNECTIONS:
+            with suppress(OSError):
+                self._open.pop(0).shutdown(socket.SHUT_RDWR)
+        return True
+
+    def handle_error(self, *_: Any) -> None:
+        pass  # a client that leaves is no news

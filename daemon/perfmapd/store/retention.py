@@ -1,0 +1,181 @@
+"""Keeps a recording within its size and age, by dropping whole segments from its old end.
+
+A binary or a JIT name goes with the last segment that needs it.
+"""
+
+import os
+import shutil
+import sqlite3
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from perfmapd.store import database, layout
+from perfmapd.store.expiry import Expiry
+from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Summary, read_summary
+from perfmapd.store.vault import VaultWriter
+
+# Shares of the largest size. What is left above the first is for growth between two looks.
+_USUAL_SHARE = 7 / 8
+_BINARIES_SHARE, _WITH_DEBUG_SHARE = 1 / 2, 1 / 4  # for those in use
+_LISTINGS_SHARE, _MOST_LISTINGS_SHARE = 1 / 4, 3 / 8
+_LEAST_AUTO, _MOST_AUTO = 1 << 30, 10 << 30
+_EXPIRED = "expired"  # a segment's name while it is being removed
+
+
+def _ask(path: Path, query: str) -> list[Any]:
+    """Nothing, if the file is missing or damaged. Any other failure may pass, and is raised."""
+    try:
+        with closing(database.read(path)) as db:
+            return db.execute(query).fetchall()
+    except sqlite3.Error as error:
+        if path.exists() and not database.is_damage(error):
+            raise
+        return []
+
+
+class Retention:
+    """For any thread."""
+
+    def __init__(
+        self, vault: VaultWriter, run: int, boot_id: str, on_expiry: Callable[[], None]
+    ) -> None:
+        self.max_size = _MOST_AUTO
+        self.max_age_ns: int | None = None
+        self.size = 0  # as of the last look
+        self._directory, self._vault = vault.directory, vault
+        self._run, self._boot_id, self._on_expiry = run, boot_id, on_expiry
+        self._lock = threading.Lock()
+        self._sizes: dict[int, int] = {}  # of the segments, oldest first
+        self._listings_size = 0
+        self._listed: set[str] = set()  # the binaries that listings name
+        self._knows_earlier_needs = False
+        self._is_swept = True  # of what only dropped segments needed
+        self._expiry = Expiry()
+        shutil.rmtree(self._directory / layout.SEGMENTS / _EXPIRED, ignore_errors=True)
+        vault.make_room, vault.segment = self._make_room, run
+
+    def set_limits(self, max_size: int | None, max_age_ns: int | None) -> None:
+        """With no size given, a tenth of the file system, within bounds."""
+        tenth = shutil.disk_usage(self._directory).total // 10
+        self.max_size = max_size or min(max(tenth, _LEAST_AUTO), _MOST_AUTO)
+        self.max_age_ns = max_age_ns
+
+    @property
+    def log_bytes(self) -> int:
+        """How large an SQLite log may grow."""
+        return min(self.max_size // 64, database.LARGEST_LOG)
+
+    @property
+    def has_room_for_names(self) -> bool:
+        return self._listings_size <= self.max_size * _MOST_LISTINGS_SHARE
+
+    def _make_room(self, is_debug: bool) -> bool:
+        most = self.max_size * (_WITH_DEBUG_SHARE if is_debug else _BINARIES_SHARE)
+        if self._vault.size > most and self._vault.size_in_use(self._listed) > most:
+            return False
+        if self._sum() > self.max_size * _USUAL_SHARE:
+            with suppress(*database.ERRORS):
+                self.enforce()
+        return True
+
+    def _sum(self) -> int:
+        return self._vault.size + self._listings_size + sum(list(self._sizes.values()))
+
+    def _measure(self) -> None:
+        numbers = layout.segment_numbers(self._directory)
+        settled = {number: self._sizes.get(number) for number in numbers[:-3]}
+        self._sizes = {n: settled.get(n) or layout.size_of(self._folder(n)) for n in numbers}
+        self._listings_size = layout.size_of(self._directory / layout.LISTINGS)
+        self.size = self._sum()
+
+    def _folder(self, number: int) -> Path:
+        return layout.segment_folder(self._directory, number)
+
+    def enforce(self) -> None:
+        """Raises OSError or sqlite3.Error."""
+        with self._lock:
+            if not self._sizes:
+                self._read_listings()
+            self._measure()
+            if not self._is_swept:
+                self._sweep()
+            while dropping := list(self._due()):
+                self._is_swept = False
+                for number in dropping:
+                    # A reader must find all of a segment, or none.
+                    expired = self._folder(number).rename(self._folder(number).with_name(_EXPIRED))
+                    shutil.rmtree(expired)
+                self._measure()
+                self._sweep()
+                self._on_expiry()
+
+    def _due(self) -> Iterator[int]:
+        """Those that are too old or, failing that, the oldest if the whole is too large."""
+        # The newest has the totals, and the one before it is open until the turn is over.
+        closed = [n for n in list(self._sizes)[:-1] if n < self._vault.segment]
+        old = list(takewhile(self._is_too_old, closed)) if self.max_age_ns else []
+        has_many_names = self._listings_size > self.max_size * _LISTINGS_SHARE
+        is_too_large = self.size > self.max_size * _USUAL_SHARE or has_many_names
+        yield from old or closed[: int(is_too_large)]
+
+    def _is_too_old(self, number: int) -> bool:
+        if not (summary := self._summary(number)):
+            return True
+        end_ns = summary.ended_ns if summary.ending else summary.tracked_ns
+        if summary.setup.boot_id == self._boot_id:  # then no setting of the clock can mislead
+            now_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+            age_ns = now_ns - end_ns - summary.era_at(end_ns).slept_ns
+        else:
+            age_ns = time.time_ns() - summary.wall_ns(end_ns)
+        return self.max_age_ns is not None and age_ns > self.max_age_ns
+
+    def _summary(self, number: int) -> Summary | None:
+        if not (summary := read_summary(self._folder(number))):
+            with (
+                suppress(sqlite3.Error, ValueError),
+                closing(Segment(self._folder(number), [])) as s,
+            ):
+                return s.summary
+        return summary
+
+    def _sweep(self) -> None:
+        oldest = min(self._sizes)
+        if summary := self._summary(oldest):
+            for path in (self._directory / layout.LISTINGS).glob("*.db"):
+                if path.stem.isdecimal() and int(path.stem) < summary.run:
+                    database.remove(path)
+            if (path := layout.listings_path(self._directory, summary.run)).exists():
+                self._expire_names(path, oldest)
+        self._read_listings()
+        if not self._knows_earlier_needs:
+            for number in (number for number in self._sizes if number < self._run):
+                query = "SELECT DISTINCT file FROM images WHERE file NOTNULL"
+                rows = _ask(self._folder(number) / layout.INDEX, query)
+                self._vault.need((file for (file,) in rows), number)
+            self._knows_earlier_needs = True
+        self._vault.remove_unneeded(oldest, self._listed)
+        self._is_swept = True
+        self._measure()
+
+    def _expire_names(self, path: Path, oldest: int) -> None:
+        # If it fails, there are only more names than are needed, until the next time.
+        with suppress(sqlite3.Error, ValueError), closing(Segment(self._folder(oldest), [])) as s:
+            self._expiry.apply(path, s)
+
+    def _read_listings(self) -> None:
+        listed: set[str] = set()
+        charges: Counter[int] = Counter()
+        for name in os.listdir(folder := self._directory / layout.LISTINGS):
+            if name.endswith(".db"):
+                listed.update(file for (file,) in _ask(folder / name, "SELECT file FROM files"))
+                query = "SELECT owner, sum(bytes) FROM charges GROUP BY owner"
+                charges.update(dict(_ask(folder / name, query)))
+        self._listed = listed
+        self._vault.set_charges(charges)
