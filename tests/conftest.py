@@ -5,21 +5,25 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import hypothesis
 import pytest
 
 from harness import (
+    OBEY,
     PIPES,
     PROGRAMS,
     ROOT,
     Puppet,
     Run,
+    Runtime,
     output,
     require,
     require_program,
     require_root,
+    run,
     wait_until,
 )
 from touching import Toucher
@@ -43,6 +47,13 @@ def public():
     with tempfile.TemporaryDirectory(prefix="perfmapd-test-") as name:
         os.chmod(name, 0o755)
         yield Path(name)
+
+
+@pytest.fixture
+def open_folder(public):
+    """One of the test's own, through which every user can reach a socket."""
+    os.chmod(name := tempfile.mkdtemp(dir=public), 0o755)
+    return Path(name)
 
 
 @pytest.fixture(autouse=True)
@@ -90,17 +101,17 @@ def record(tmp_path):
     require(os.geteuid() == 0 or int(paranoid.read_text()) <= 2, "needs root")
     runs, numbers = [], itertools.count()
 
-    def record(*arguments, **options):
-        runs.append(Run(tmp_path / f"run{next(numbers)}", arguments, **options))
+    def record(*arguments, folder=None, **options):
+        runs.append(Run(folder or tmp_path / f"run{next(numbers)}", arguments, **options))
         return runs[-1]
 
     yield record
-    for run in runs:
-        run.process.terminate()
+    for started in runs:
+        started.process.terminate()
         try:
-            run.process.wait(20)
+            started.process.wait(20)
         finally:
-            run.process.kill()
+            started.process.kill()
 
 
 @pytest.fixture
@@ -128,6 +139,30 @@ def data_run(record, build):
 
 
 @pytest.fixture
+def mounted(tmp_path):
+    points = []
+
+    def mounted(kind, *options, source="none"):
+        (point := tmp_path / f"{kind}{len(points)}").mkdir()
+        require(run("mount", "-t", kind, *options, source, point).returncode == 0, f"needs {kind}")
+        points.append(point)
+        return point
+
+    yield mounted
+    for point in filter(os.path.ismount, points):
+        output("umount", "--lazy", point)
+
+
+@pytest.fixture
+def runtime(spawn, tmp_path):
+    require_root()
+    yield (runtime := Runtime(spawn(*OBEY, cwd=tmp_path, **PIPES)))
+    if runtime.map.is_dir():
+        runtime.map.rmdir()
+    runtime.map.unlink(missing_ok=True)
+
+
+@pytest.fixture
 def cgroup():
     require_root()
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
@@ -136,12 +171,13 @@ def cgroup():
     (path := roots[0] / f"perfmapd-test-{os.getpid()}").mkdir()
     (path / "inner").mkdir()
     yield path
-    for folder in (path / "inner", path):
-        if folder.exists():
-            for pid in (folder / "cgroup.procs").read_text().split():
+    for name, _, _ in os.walk(path, topdown=False):
+        members = Path(name, "cgroup.procs")
+        for pid in members.read_text().split():
+            with suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
-            wait_until(lambda folder=folder: not (folder / "cgroup.procs").read_text())
-            folder.rmdir()
+        wait_until(lambda members=members: not members.read_text())
+        os.rmdir(name)
 
 
 @pytest.fixture(params=["attached", "launched"])

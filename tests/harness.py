@@ -19,13 +19,15 @@ PAGE = os.sysconf("SC_PAGESIZE")
 NOBODY = 65534
 # For tests that are not about unmaps, and need not wait for the probe to compile.
 NO_PROBE = ("--unmap-source", "procfs")
-# A perfmapd that starts five segments a second.
-SHORT_SEGMENTS = (
-    sys.executable,
-    "-c",
-    "from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"
-    "from perfmapd.cli.record import main; main()",
-)
+
+
+def patched(code):
+    """A perfmapd that runs this first."""
+    return sys.executable, "-c", f"{code}\nfrom perfmapd.cli.record import main; main()"
+
+
+# One that starts five segments a second.
+SHORT_SEGMENTS = patched("from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000")
 
 
 def require(condition, reason):
@@ -104,6 +106,20 @@ def now():
     return f"mono:{time.monotonic_ns()}"
 
 
+def disk_usage(folder):
+    """Files come and go as it counts."""
+    return int(run("du", "--summarize", "--block-size=1", folder).stdout.split()[0])
+
+
+def inside(cgroup, *command):
+    return "sh", "-c", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "-", *command
+
+
+def as_user(uid, *command, groups=()):
+    membership = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
+    return "setpriv", f"--reuid={uid}", f"--regid={uid}", membership, *command
+
+
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -113,7 +129,7 @@ class Run:
     """One perfmapd. Questions go to its socket while it lives, and then to its directory."""
 
     def __init__(self, folder, arguments, prefix=(BIN / "perfmapd",), state=None, **options):
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         self.state, self.socket = state or folder / "state", folder / "socket"
         self._log = folder / "log"
         command = [*prefix, "--state-dir", self.state, "--socket", self.socket, *arguments]
@@ -138,9 +154,19 @@ class Run:
         self.process.send_signal(signal.SIGTERM)
         return self.wait(status)
 
+    def kill(self):
+        """Returns when."""
+        killed_ns = time.monotonic_ns()
+        self.process.kill()
+        self.process.wait()
+        return killed_ns
+
     def where(self):
         is_live = self.process.poll() is None
         return ("--socket", self.socket) if is_live else ("--state-dir", self.state)
+
+    def offline(self, *question):
+        return BIN / "perfmapctl", "--state-dir", self.state, *question, "--json"
 
     def ask(self, *question):
         return rows_of(output(BIN / "perfmapctl", *self.where(), *question, "--json"))
@@ -177,6 +203,21 @@ class Puppet:
 
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+
+OBEY = (sys.executable, "-S", PROGRAMS / "plays.py", "obey")
+
+
+class Runtime(Puppet):
+    """Evaluates Python among the names of programs/plays.py."""
+
+    def __init__(self, process):
+        self.process = process
+        self.pid = self.do("os.getpid()")
+        self.map = Path(f"/tmp/perf-{self.pid}.map")
+
+    def name(self, recorder, address, *more):
+        return recorder.ask("resolve", self.pid, hex(address), *more)[0]
 
 
 def _runs(mappings):

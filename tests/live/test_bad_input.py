@@ -104,9 +104,10 @@ def test_a_full_disk_is_reported_and_the_command_is_seen_through(build, tmp_path
         echo $?; rm {tmp_path}/fill; {BIN}/perfmapctl --state-dir {tmp_path}/state ps
     """
     done = run("unshare", "--mount", "sh", "-c", script)
-    assert done.stdout.startswith("finished\n1\n")
+    assert done.stdout.startswith("finished\n0\n")
     assert " sh\n" in done.stdout
     assert "Free some space" in done.stderr
+    assert " unstored)" in done.stderr
     assert "Traceback" not in done.stderr
 
 

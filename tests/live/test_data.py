@@ -247,29 +247,21 @@ def test_the_socket_and_the_client_give_the_described_fields(data_run):
         assert perfmapctl(*recorder.where(), *question).returncode == 0
 
 
-def test_only_root_is_shown_physical_addresses(record, build, wheel_bin, public):
+def test_from_a_directory_only_root_is_shown_physical_addresses(record, wheel_bin, open_folder):
     require_root()
-    (folder := public / "lent").mkdir()
-    state, socket = folder / "state", folder / "socket"
-    recorder = record("--data", *NO_PROBE, "--socket", socket, "--", "sleep", 60, state=state)
-    wait_until(socket.exists)
-    socket.chmod(0o666)
-
-    def check(*where):
-        def ask(*question):
-            return run(wheel_bin / "perfmapctl", *where, *question, user=NOBODY, cwd="/")
-
-        for question in ("samples", "pages"):
-            rows = wait_until(lambda q=question: rows_of(ask(q, "--json").stdout))
-            assert not any(row.get("physical") or row.get("node") is not None for row in rows)
-            assert "root only" in ask(question).stderr
-        assert_refused(ask("pages", "--physical", "0x1000"), 1, "root only", "sudo")
-
-    check("--socket", socket)
-    recorder.stop(143)
+    recorder = record("--data", *NO_PROBE, "--", "sleep", 0.1, folder=open_folder).wait()
     assert any(row["physical"] for row in recorder.ask("pages"))
-    run("chown", "-R", NOBODY, state)
-    check("--state-dir", state)
+    run("chown", "-R", NOBODY, recorder.state)
+
+    def ask(*question):
+        return run(wheel_bin / "perfmapctl", *recorder.where(), *question, user=NOBODY, cwd="/")
+
+    for question in ("samples", "pages"):
+        rows = rows_of(ask(question, "--json").stdout)
+        assert rows
+        assert not any(row.get("physical") or row.get("node") is not None for row in rows)
+        assert "only to root" in ask(question).stderr
+    assert_refused(ask("pages", "--physical", "0x1000"), 1, "only to root", "sudo")
 
 
 def test_the_path_of_precise_events_with_software_ones_in_their_place(data_run, tmp_path):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -12,9 +11,8 @@ import pytest
 from harness import (
     NO_PROBE,
     NOBODY,
-    PIPES,
+    OBEY,
     PROGRAMS,
-    Puppet,
     in_own_pid_namespace,
     now,
     perfmapctl,
@@ -23,29 +21,6 @@ from harness import (
     run,
     spare_huge_pages,
 )
-
-OBEY = (sys.executable, "-S", PROGRAMS / "plays.py", "obey")
-
-
-class Runtime(Puppet):
-    """Evaluates Python among the names of programs/plays.py."""
-
-    def __init__(self, process):
-        self.process = process
-        self.pid = self.do("os.getpid()")
-        self.map = Path(f"/tmp/perf-{self.pid}.map")
-
-    def name(self, recorder, address, *more):
-        return recorder.ask("resolve", self.pid, hex(address), *more)[0]
-
-
-@pytest.fixture
-def runtime(spawn, tmp_path):
-    require_root()
-    yield (runtime := Runtime(spawn(*OBEY, cwd=tmp_path, **PIPES)))
-    if runtime.map.is_dir():
-        runtime.map.rmdir()
-    runtime.map.unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize("source", ["bcc", "procfs"])

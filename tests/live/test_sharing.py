@@ -32,21 +32,6 @@ from touching import (
 SIZE = 2 * HUGE
 
 
-@pytest.fixture
-def mounted(tmp_path):
-    points = []
-
-    def mounted(kind, *options):
-        (point := tmp_path / f"{kind}{len(points)}").mkdir()
-        require(run("mount", "-t", kind, *options, "none", point).returncode == 0, f"needs {kind}")
-        points.append(point)
-        return point
-
-    yield mounted
-    for point in points:
-        output("umount", "--lazy", point)
-
-
 def new_file(path, size=SIZE):
     path.touch()
     os.truncate(path, size)

@@ -68,8 +68,8 @@ def test_a_recorder_that_is_behind_says_up_to_when_its_answer_holds(record, pupp
         assert client.status()["map_events"] == 500
 
 
-def test_the_socket_and_the_recording_are_private(run):
-    assert stat.S_IMODE(run.socket.stat().st_mode) == 0o600
+def test_the_socket_is_open_to_all_and_the_recording_to_none(run):
+    assert stat.S_IMODE(run.socket.stat().st_mode) == 0o666
     assert not any(path.stat().st_mode & 0o077 for path in [run.state, *run.state.glob("*/**/*")])
 
 

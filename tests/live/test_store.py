@@ -95,8 +95,28 @@ def test_a_damaged_block_costs_that_block_and_is_reported(record, puppet):
         done = perfmapctl(*run.where(), "samples", "--json")
         assert len(rows_of(done.stdout)) == whole - block.header.items
         assert "damaged" in done.stderr
-    path.with_name("index.db").write_bytes(b"oops" * 2000)
-    assert_refused(perfmapctl(*run.where(), "status"), 1, "cannot be read")
+
+
+def test_damage_anywhere_in_a_segment_costs_no_other_segment(record, puppet):
+    first = record(*NO_PROBE, "--freq", 499, "--pid", puppet.pid).begun()
+    puppet.do("burn", 100)
+    run = record(*NO_PROBE, "--freq", 499, "--pid", puppet.pid, state=first.stop().state).begun()
+    puppet.do("child", 100)
+    whole = len(run.stop().ask("samples"))
+    index, summary = (run.state / "segments/00000001" / name for name in ("index.db", "summary"))
+    original = index.read_bytes()
+    for damaged in (b"oops" * 2000, original[:12288].ljust(len(original), b"?")):
+        index.write_bytes(damaged)
+        done = perfmapctl(*run.where(), "report", "--json")
+        assert "index.db cannot be read" in done.stderr
+        assert sum(row["self"] for row in rows_of(done.stdout)) == whole
+        assert run.shares().keys() & {"burn", "burn_in_child"} == {"burn_in_child"}
+    index.write_bytes(original)
+    summary.write_bytes(summary.read_bytes().replace(b"1", b"2"))
+    assert {"burn", "burn_in_child"} <= run.shares().keys()  # since the index has a copy
+    index.unlink()
+    assert "is left out" in perfmapctl(*run.where(), "report").stderr
+    assert "burn_in_child" in run.shares()
 
 
 def test_a_newer_format_is_refused_and_left_alone(record):

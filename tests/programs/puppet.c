@@ -124,6 +124,7 @@ static void *obey(void *unused) {
         }
         ON("share") result = clone(obey_in_clone, clone_stack + sizeof clone_stack, CLONE_VM | SIGCHLD, NULL);
         ON("share-mmap") result = ask_clone();
+        ON("dumpable") result = prctl(PR_SET_DUMPABLE, a);
         ON("sbrk") result = (long)sbrk(a);
         ON("storm") while (a--) munmap((void *)map(0, getpagesize(), PROT_READ | PROT_EXEC, "", 0), getpagesize());
         ON("burn") burn((void *)a);

@@ -63,6 +63,7 @@ def test_data_is_a_switch_that_only_the_period_flag_implies(file):
 
 def test_a_run_with_targets_never_takes_the_services_places(file):
     file.write_text('state_dir = "/srv/profile"\nsocket = "/srv/socket"\nfreq = 49')
+    file.write_text(file.read_text() + '\nmetrics = 9464\nmax_age = "1d"')
     assert config.load({}, ["true"], None) == Config(command=("true",), freq=49)
     assert config.load({}, [], None).state_dir == Path("/srv/profile")
     assert config.load({}, ["true"], file).state_dir == Path("/srv/profile")
@@ -88,6 +89,10 @@ def test_a_file_saved_on_windows_is_read(file, encoding):
         ("call_graph = 'lbr'", "fp, none"),
         ("duration = 'soon'", "such as 30s"),
         ("ring_size = '100K'", "power of two"),
+        ("max_size = 500", "8M or more"),
+        ("max_age = 7", "with its unit"),
+        ("metrics = true", "as a string or a number"),
+        ("metrics = '0.0.0.0:9464'", "loopback"),
         ("state_dir = 'a'\nstate-dir = 'b'", "twice"),
     ],
 )

@@ -37,12 +37,13 @@ def _find_user(name: str) -> pwd.struct_passwd:
 
 
 def _original_environment() -> dict[bytes, bytes]:
-    """Python adds LC_CTYPE to its own in the C locale."""
+    """Python adds LC_CTYPE to its own in the C locale. What was taken out of that stays out."""
     try:
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     except OSError:
         return dict(os.environb)
-    return {name: value for name, _, value in (e.partition(b"=") for e in entries) if name}
+    pairs = (entry.partition(b"=") for entry in entries)
+    return {name: value for name, _, value in pairs if name in os.environb}
 
 
 class Launch:

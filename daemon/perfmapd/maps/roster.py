@@ -111,7 +111,7 @@ class Roster:
     def start_afresh(self, process: Process, time_ns: int, doubt: Cause) -> int:
         """Moves it to an empty space, as exec does, and returns the moment of the move."""
         time_ns = self.move_out(process, time_ns)
-        self.disown(process, time_ns)
+        self.disown(process, time_ns - 1)
         self.rehouse(process, self.number(doubt, time_ns), time_ns)
         self.errands.newcomers.add(process.fact.pid)
         return time_ns

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.facts import Ownership
+from perfmapd.maps.facts import Ownership, Tenancy
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.context import Context
 from perfmapd.store.segment import Segment
@@ -49,6 +49,11 @@ class Access:
         for low, high in spans:
             if max(low, since_ns) <= min(high, until_ns):
                 yield max(low, since_ns), min(high, until_ns)
+
+    def parts_of(self, tenancy: Tenancy) -> Iterator[tuple[int, int]]:
+        """Its last moment is that of its exit, or else the first of the next program."""
+        parts = self.intervals(tenancy.process, tenancy.since_ns, tenancy.until_ns)
+        return (part for part in parts if self.is_whole or part[0] < tenancy.until_ns)
 
     def allows(self, process: int, time_ns: int) -> bool:
         return self.is_whole or any(self.intervals(process, time_ns, time_ns))

@@ -71,13 +71,7 @@ def visible_tenancies(
     if holders := Processes(segment).holders(pid):
         access = Access(context, segment)
         for process in holders:
-            yield from ((t, *seen) for t in process.tenancies for seen in visible_parts(access, t))
-
-
-def visible_parts(access: Access, tenancy: Tenancy) -> list[tuple[int, int]]:
-    parts = access.intervals(tenancy.process, tenancy.since_ns, tenancy.until_ns)
-    # An exec's moment is the last of one program and the first of the next.
-    return [(low, high) for low, high in parts if low < high or access.is_whole]
+            yield from ((t, *seen) for t in process.tenancies for seen in access.parts_of(t))
 
 
 def concerns(change: Change, pid: int, tenancy: Tenancy) -> bool:

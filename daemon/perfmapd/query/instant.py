@@ -7,6 +7,7 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
+from perfmapd.query.moments import stretches
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
@@ -112,7 +113,12 @@ def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
             raise _not_watched(pid, "is not in what is left: retention has dropped")
         raise _not_watched(pid, "was not yet being recorded at")
     # After the clock has been set back, a later segment may begin sooner.
-    holding = [(s, ns) for s, ns in begun if ns <= s.summary.tracked_ns]
+    holding = [
+        (s, ns)
+        for s, _ in begun
+        for ns, _ in stretches(s.summary, moment, moment)
+        if s.summary.started_ns <= ns <= s.summary.tracked_ns
+    ]
     segment, time_ns = (holding or begun)[-1]
     summary = segment.summary
     may_follow = segment is context.latest and context.is_recording

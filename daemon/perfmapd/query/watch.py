@@ -9,7 +9,7 @@ from typing import NamedTuple
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context, Row
-from perfmapd.query.history import concerns, row_of, visible_parts, visible_tenancies
+from perfmapd.query.history import concerns, row_of, visible_tenancies
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Batch, Segment
 
@@ -85,7 +85,7 @@ def _rows(segment: Segment, access: Access, batch: Batch, pids: set[int]) -> lis
         (pid, tenancy, first_ns, last_ns)
         for pid, tenancy in segment.tenants(batch.space, batch.first_ns, batch.last_ns)
         if not pids or pid in pids
-        for first_ns, last_ns in visible_parts(access, tenancy)
+        for first_ns, last_ns in access.parts_of(tenancy)
     ]
     return [
         row_of(change, pid, segment.summary)

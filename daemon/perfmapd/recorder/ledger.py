@@ -59,7 +59,7 @@ class Ledger:
         self._drain, self._tracker, self._collector, self._count = drain, tracker, collector, count
         self._segment: SegmentWriter | None = None
         self._is_index_whole = False
-        self._uncommitted = self._checkpoint_bytes = 0
+        self._uncommitted = self._checkpoint_bytes = self._added_before = 0
         self._eras = [_present_era()]
         self._journal = Journal.in_memory()
         self._progress = drain.flush()
@@ -91,7 +91,7 @@ class Ledger:
             if self._uncommitted >= _EVENTS_A_COMMIT:
                 self.commit()
                 # A segment cannot end until the tracker has caught up.
-                if self._retention.size > self._retention.max_size and self._is_large():
+                if self._is_large() and not self._retention.has_room_for(self._size()):
                     self.fail(OSError("map events have outrun the tracker, and filled max_size"))
                     self._is_index_whole = False
                 if between_commits:
@@ -154,9 +154,12 @@ class Ledger:
             is_over = is_full or self._is_large() or len(self._eras) > _MOST_ERAS
         return is_over and not self.pause.error and self._turn()
 
+    def _size(self) -> int:
+        return layout.size_of(self._segment.folder) if self._segment else 0
+
     def _is_large(self) -> bool:
-        """It may always grow to twice its checkpoint, or there would be little else."""
-        size = layout.size_of(self._segment.folder) if self._segment else 0
+        """With the binaries that it has brought. It may always grow to twice its checkpoint."""
+        size = self._size() + self._vault.added - self._added_before if self._segment else 0
         return size > max(self._retention.max_size // _SEGMENTS_IN_SIZE, 2 * self._checkpoint_bytes)
 
     def _tend_pause(self) -> bool:
@@ -208,7 +211,7 @@ class Ledger:
         self._enter(following.journal)
         self.commit()
         self._vault.segment = following.number
-        self._checkpoint_bytes = layout.size_of(following.folder)
+        self._checkpoint_bytes, self._added_before = self._size(), self._vault.added
         return not self.pause.error
 
     def _enter(self, journal: Journal) -> None:

@@ -68,7 +68,9 @@ class Recorder:
         self._syncer = store.syncer
         machine = system.describe_machine(probe.hook if probe else None, target.has_task_events)
         self._tracker = tracker = Tracker(machine)
-        surveyor = Surveyor(drain.note, tracker, probe is not None, config.data)
+        surveyor = Surveyor(
+            drain.note, tracker, probe is not None, config.data, bool(target.cgroup)
+        )
         self._tools = Tools(sampler, probe, surveyor)
         self._rechecker = (
             Rechecker(drain, surveyor.send, tracker.is_live) if setup.has_physical else None

@@ -33,13 +33,19 @@ class Pace:
 
 class Surveyor:
     def __init__(
-        self, note: Callable[[bytes], None], tracker: Tracker, has_probe: bool, seeks_names: bool
+        self,
+        note: Callable[[bytes], None],
+        tracker: Tracker,
+        has_probe: bool,
+        seeks_names: bool,
+        is_of_cgroup: bool,
     ) -> None:
         self.notes_sent = 0
         self._note, self._tracker, self._has_probe = note, tracker, has_probe
         self._doubt_pace = Pace(0.1, 0.03)
         self._rescan_pace = Pace(0.005, 0.25)
-        self._identity_pace = Pace(0.002, 5.0 if has_probe else 0.25)
+        # The probe of a cgroup does not hear of a move that is made from outside it.
+        self._identity_pace = Pace(0.002, 5.0 if has_probe and not is_of_cgroup else 0.25)
         self._name_pace = Pace(0.002, 0.25) if seeks_names else None
         self._inode_facts = InodeFacts()
         self._active: set[int] = set()

@@ -76,6 +76,11 @@ class Retention:
     def has_room_for_names(self) -> bool:
         return self._listings_size <= self.max_size * _MOST_LISTINGS_SHARE
 
+    def has_room_for(self, segment_size: int) -> bool:
+        """For the present segment, if all the others were to go."""
+        rest = self._vault.size_in_use(self._listed) + self._listings_size
+        return segment_size + rest <= self.max_size * _USUAL_SHARE
+
     def _make_room(self, is_debug: bool) -> bool:
         most = self.max_size * (_WITH_DEBUG_SHARE if is_debug else _BINARIES_SHARE)
         if self._vault.size > most and self._vault.size_in_use(self._listed) > most:

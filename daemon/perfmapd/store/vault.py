@@ -43,6 +43,7 @@ class VaultWriter:
     def __init__(self, directory: Path, quota: int, syncer: Syncer) -> None:
         self.directory, self.quota = directory, quota
         self.size = 0  # with the files that are on their way in
+        self.added = 0  # bytes, in this run
         self.segment = 0  # the number of the one that is being written
         # For a file that `size` has just been raised by. It is told if that is a debug file.
         self.make_room: Callable[[bool], bool] = lambda is_debug: True
@@ -129,6 +130,7 @@ class VaultWriter:
                 if name in self._sizes:
                     self._count(_owner(name), self._sizes[name], -1)
                 self._count(_owner(name), size, 1)
+                self.added += size
             self._sizes[name], self._needed[_stem(name)] = size, self.segment + 1
         self._syncer.add(kept, kept.parent, self._folder)
 

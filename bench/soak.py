@@ -1,0 +1,111 @@
+"""Records a whole machine that starts short processes without a break, and watches for growth.
+
+Usage, as root: .venv/bin/python bench/soak.py [MINUTES [PROCESSES [MAX_SIZE]]]
+
+The machine is a pid namespace of its own. One process in 100 is a binary that has never run before,
+and one in 200 writes a perf map. Once a minute it is asked for that minute's report.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from perfmapd import Client
+
+BIN = Path(sys.executable).parent
+TRUE = Path("/bin/true")
+ROWS = 10
+JIT = """
+import mmap, ctypes, os
+memory = mmap.mmap(-1, 1 << 16, mmap.MAP_PRIVATE, prot=7)
+at = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+with open(f"/tmp/perf-{os.getpid()}.map", "w") as file:
+    file.writelines(f"{at + 64 * n:x} 40 function_{n}\\n" for n in range(500))
+"""
+
+
+class Reading(NamedTuple):
+    memory: float  # MB, like the next two
+    with_helpers: float
+    disk: float
+    descriptors: int
+    lag: float  # seconds
+
+
+def run_one(number: int, folder: Path) -> None:
+    if number % 100 == 0:
+        (fresh := folder / "fresh").write_bytes(TRUE.read_bytes() + os.urandom(50_000))
+        fresh.chmod(0o755)
+        subprocess.run([fresh], check=True)
+        fresh.unlink()
+    elif number % 200 == 1:
+        with subprocess.Popen([sys.executable, "-S", "-c", JIT]) as runtime:
+            pass
+        os.unlink(f"/tmp/perf-{runtime.pid}.map")
+    else:
+        subprocess.run([TRUE], check=True, user=number % 3 * 1000)
+
+
+def read(recorder: psutil.Process, state: Path, status: dict[str, Any]) -> Reading:
+    memory = helpers = recorder.memory_info().rss / 1e6
+    for child in recorder.children(recursive=True):
+        try:
+            helpers += child.memory_info().rss / 1e6
+        except psutil.NoSuchProcess:
+            continue
+    usage = subprocess.run(["du", "-sB1", state], capture_output=True, check=False).stdout
+    disk = int(usage.split()[0]) / 1e6
+    return Reading(memory, helpers, disk, recorder.num_fds(), status["lag_ns"] / 1e9)
+
+
+def soak(folder: Path, seconds: int, processes: int, max_size: str) -> None:
+    state, socket = folder / "state", folder / "socket"
+    places = ["--state-dir", str(state), "--socket", str(socket), "--max-size", max_size]
+    recorder = psutil.Popen([str(BIN / "perfmapd"), *places])
+    while not socket.exists():
+        time.sleep(0.01)
+    print("minute  MB: recorder  with helpers   disk   descriptors   most lag (s)")
+    began, started, readings = time.monotonic(), 0, []
+    with Client(socket) as client:
+        for second in range(1, seconds + 1):
+            while started < processes * second // seconds:
+                run_one(started := started + 1, folder)
+            if second % 60 == 30:
+                client.report(since="-1m")
+            readings.append(read(recorder, state, client.status()))
+            time.sleep(max(began + second - time.monotonic(), 0))
+            if second % (seconds // ROWS) == 0:
+                most, least = (Reading(*map(f, *readings)) for f in (max, min))
+                print(
+                    f"{(time.monotonic() - began) / 60:6.1f}{most.memory:14.1f}"
+                    f"{most.with_helpers:14.1f}{most.disk:7.1f}"
+                    f"{least.descriptors:8} to {most.descriptors}{most.lag:13.2f}",
+                    flush=True,
+                )
+                readings.clear()
+        status = client.status()
+    cores = sum(recorder.cpu_times()[:2]) / (time.monotonic() - began)
+    shown = ("processes", "samples", "expired_samples", "lost", "unsecured_binaries", "max_size")
+    print(json.dumps({key: status[key] for key in shown} | {"cores": round(cores, 3)}))
+    recorder.terminate()
+    recorder.wait()
+
+
+def main() -> None:
+    if os.getpid() != 1:
+        unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        os.execvp("unshare", [*unshare, sys.executable, *sys.argv])
+    minutes, processes, max_size = [*sys.argv[1:], *("20", "100000", "64M")[len(sys.argv) - 1 :]]
+    with tempfile.TemporaryDirectory() as name:
+        soak(Path(name), round(float(minutes) * 60), int(processes), max_size)
+
+
+if __name__ == "__main__":
+    main()

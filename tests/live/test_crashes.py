@@ -1,0 +1,131 @@
+"""A recorder that is killed, or whose machine loses power, has stored all but its last moments."""
+
+import fcntl
+import os
+import random
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import pytest
+
+from harness import (
+    BIN,
+    NO_PROBE,
+    SHORT_SEGMENTS,
+    output,
+    patched,
+    perfmapctl,
+    require_program,
+    require_root,
+    rows_of,
+)
+
+SECOND = 10**9
+FUNCTIONS = {"sixty", "thirty", "ten"}
+SHUT_DOWN, WITHOUT_FLUSHING = 0x8004587D, 2  # FS_IOC_SHUTDOWN
+
+
+@pytest.fixture
+def busy(build, spawn):
+    """It is always running, so a stretch with no sample of it is one that was lost."""
+    return spawn(build("split.c"), 1000)
+
+
+def named_times(state):
+    done = perfmapctl("--state-dir", state, "samples", "--json")
+    assert done.returncode == 0, done.stderr
+    return [row["time_ns"] for row in rows_of(done.stdout) if row["symbol"] in FUNCTIONS]
+
+
+def check_run(state, earlier, begun_ns, ended_ns):
+    """Returns every named sample's time, and how long before the end the last of them is."""
+    times = named_times(state)
+    assert times[: len(earlier)] == earlier
+    new = [begun_ns, *times[len(earlier) :]]
+    assert ended_ns - new[-1] < 2 * SECOND
+    assert all(later - sooner < SECOND for sooner, later in pairwise(new))
+    return times, (ended_ns - new[-1]) / SECOND
+
+
+def test_fifty_kills_at_random_moments_lose_nothing_older_than_two_seconds(record, busy):
+    def kill_ten_times(seed):
+        dice, losses = random.Random(seed), []
+        prefix = SHORT_SEGMENTS if seed % 2 else (BIN / "perfmapd",)
+        options = ("--pid", busy.pid, *(NO_PROBE if seed else ()))
+        first = record(*options).begun()
+        state, times = first.stop().state, named_times(first.state)
+        for _ in range(10):
+            run, begun_ns = record(*options, prefix=prefix, state=state), None
+            deadline = time.monotonic() + dice.uniform(0, 5)
+            while time.monotonic() < deadline:
+                begun_ns = begun_ns or (run.socket.exists() and time.monotonic_ns())
+                time.sleep(0.005)
+            assert run.process.poll() is None, run.log
+            killed_ns = run.kill()
+            times, loss = check_run(state, times, begun_ns or killed_ns, killed_ns)
+            losses.append(loss)
+        last = record(*options, state=state).begun().stop()
+        assert last.status()["samples"] == len(last.ask("samples"))
+        causes = [gap["cause"] for gap in last.status()["gaps"]]
+        assert (causes[0], set(causes[1:])) == ("stopped", {"crashed"})
+        return losses
+
+    with ThreadPoolExecutor(5) as pool:
+        losses = sorted(loss for lane in pool.map(kill_ten_times, range(5)) for loss in lane)
+    print(f"lost at a kill: median {losses[25]:.2f} s, most {losses[-1]:.2f} s")
+
+
+def test_a_power_cut_loses_nothing_older_than_two_seconds(mounted, record, busy, tmp_path):
+    require_root()
+    require_program("mkfs.ext4")
+    output("mkfs.ext4", "-q", image := tmp_path / "disk", "128M")
+    # Left to itself, the file system would write nothing for a minute.
+    disk = mounted("ext4", "-o", "loop,commit=60", source=image)
+    dice, times, losses = random.Random(1), [], []
+    for turn in range(int(os.environ.get("PERFMAPD_POWER_CUTS", 4))):
+        prefix = SHORT_SEGMENTS if turn % 2 else (BIN / "perfmapd",)
+        run = record(*NO_PROBE, "--pid", busy.pid, prefix=prefix, state=disk / "state").begun()
+        begun_ns = time.monotonic_ns()
+        time.sleep(dice.uniform(2.5, 3.5))
+        fd, cut_ns = os.open(disk, os.O_RDONLY), time.monotonic_ns()
+        fcntl.ioctl(fd, SHUT_DOWN, struct.pack("I", WITHOUT_FLUSHING))
+        os.close(fd)
+        run.kill()
+        output("umount", disk)
+        output("mount", "-o", "loop,commit=60", image, disk)
+        times, loss = check_run(run.state, times, begun_ns, cut_ns)
+        losses.append(loss)
+    print(
+        f"lost at a power cut: median {sorted(losses)[turn // 2]:.2f} s, most {max(losses):.2f} s"
+    )
+
+
+def test_a_restart_shows_the_gap(record, busy):
+    first = record(*NO_PROBE, "--pid", busy.pid).begun()
+    time.sleep(1.2)
+    first.kill()
+    killed = time.time_ns()
+    second = record(*NO_PROBE, "--pid", busy.pid, state=first.state).begun()
+    (gap,) = second.status()["gaps"]
+    assert (
+        killed - 2 * SECOND < gap["since_wall_ns"] < killed < gap["until_wall_ns"] < time.time_ns()
+    )
+    assert ": crashed" in perfmapctl(*second.where(), "status").stdout
+    assert "there is a gap" in perfmapctl(*second.where(), "report").stderr
+    assert "gap" not in perfmapctl(*second.where(), "report", "--since", "-1ms").stderr
+
+
+def test_samples_outlive_a_kill_between_two_segments(record, busy):
+    stuck = (
+        "import time; from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"
+        "ledger.Collector.wait = lambda *_: time.sleep(100)"
+    )
+    run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(stuck)).begun()
+    time.sleep(3.2)
+    killed_ns = run.kill()
+    done = perfmapctl(*run.where(), "samples", "--json")
+    assert killed_ns - rows_of(done.stdout)[-1]["time_ns"] < 2 * SECOND
+    assert "no names" in done.stderr
+    assert run.status()["samples"] == len(rows_of(done.stdout))
