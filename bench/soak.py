@@ -40,11 +40,13 @@ class Reading(NamedTuple):
 
 
 def run_one(number: int, folder: Path) -> None:
-    if number % 100 == 0:
-        (fresh := folder / "fresh").write_bytes(TRUE.read_bytes() + os.urandom(50_000))
+    fresh = folder / "fresh"
+    if number % 100 == 50:
+        fresh.unlink(missing_ok=True)
+        fresh.write_bytes(TRUE.read_bytes() + os.urandom(50_000))
         fresh.chmod(0o755)
+    if number % 100 == 0:
         subprocess.run([fresh], check=True)
-        fresh.unlink()
     elif number % 200 == 1:
         with subprocess.Popen([sys.executable, "-S", "-c", JIT]) as runtime:
             pass

@@ -151,7 +151,7 @@ def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build
         for question in status report; do
             perfmapctl --socket {writable}/socket $question --json >$question
         done
-        for pid in $(pgrep -f elf_worker); do stat -c %u /proc/$pid/task; done >worker
+        for pid in $(pgrep -f 'elf_worke[r]'); do stat -c %u /proc/$pid/task; done >worker
         kill $! && wait $!
     """
     in_own_pid_namespace(script, open_folder)

@@ -2,34 +2,43 @@
 
 import os
 import sqlite3
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ERRORS = (OSError, sqlite3.Error)  # of storing anything
 LARGEST_LOG = 4 << 20
 
 
+@contextmanager
+def closed_on_failure(db: sqlite3.Connection) -> Iterator[None]:
+    """A connection refers to itself, so one that is only dropped keeps its descriptors."""
+    try:
+        yield
+    except BaseException:
+        db.close()
+        raise
+
+
 def create(path: Path, schema: str, log_bytes: int = LARGEST_LOG) -> sqlite3.Connection:
     """Readers see whole commits, and never block us. Syncing `log_of` makes them durable."""
     path.touch(mode=0o600)
     db = edit(path)
-    try:
+    with closed_on_failure(db):
         db.executescript(
             "PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
             f"PRAGMA wal_autocheckpoint = {log_bytes // 4096};"
             f"PRAGMA journal_size_limit = {log_bytes}; BEGIN; {schema} COMMIT;"
         )
-    except sqlite3.Error:
-        db.close()
-        raise
     return db
 
 
 def edit(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path.absolute().as_uri() + "?mode=rw", uri=True)
-    db.executescript(
-        "PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF;"
-    )
+    with closed_on_failure(db):
+        db.executescript(
+            "PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF;"
+        )
     return db
 
 

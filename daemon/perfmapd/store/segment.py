@@ -62,13 +62,15 @@ class Segment:
                 self._connection, text = self._open()
                 summary = Summary.decode(text)
             except (sqlite3.Error, ValueError):
+                self.close()
                 if not summary or may_be_starting:
                     raise
         self.summary: Summary = summary
 
     def _open(self) -> tuple[sqlite3.Connection, str]:
         db = database.read(self._folder / layout.INDEX)
-        ((text,),) = db.execute("SELECT json FROM summary")
+        with database.closed_on_failure(db):
+            ((text,),) = db.execute("SELECT json FROM summary")
         return db, text
 
     @property
