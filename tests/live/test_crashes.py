@@ -117,6 +117,19 @@ def test_a_restart_shows_the_gap(record, busy):
     assert "gap" not in perfmapctl(*second.where(), "report", "--since", "-1ms").stderr
 
 
+def test_samples_outlive_a_kill_while_the_tracker_is_behind(record, busy):
+    stuck = (
+        "import time; from perfmapd.recorder.recorder import Recorder\n"
+        "Recorder.run = lambda _: time.sleep(100)"
+    )
+    run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(stuck)).begun()
+    time.sleep(3.6)
+    killed_ns = run.kill()
+    done = perfmapctl(*run.where(), "samples", "--json")
+    assert killed_ns - rows_of(done.stdout)[-1]["time_ns"] < 2 * SECOND
+    assert "no maps to name them by" in done.stderr
+
+
 def test_samples_outlive_a_kill_between_two_segments(record, busy):
     stuck = (
         "import time; from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"

@@ -50,6 +50,12 @@ def notes_on_gaps(oldest_first: Sequence[Summary], since_ns: int, until_ns: int)
     first = oldest_first[0]
     if first.earlier_samples and since_ns < (start_ns := first.wall_ns(first.started_ns)):
         yield f"what was recorded before {spell_stamp(start_ns)} has expired"
+    for summary in oldest_first:
+        is_cut_short = summary.ending and summary.ended_ns - summary.tracked_ns > 2 * SECOND
+        walls = (summary.wall_ns(summary.tracked_ns), summary.wall_ns(summary.ended_ns))
+        if is_cut_short and walls[1] > since_ns and walls[0] < until_ns:
+            span = " to ".join(map(spell_stamp, walls))
+            yield f"from {span} there are samples, but no maps to name them by"
     met = [
         g for g in gaps(oldest_first) if g.until_wall_ns > since_ns and g.since_wall_ns < until_ns
     ]

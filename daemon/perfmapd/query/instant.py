@@ -56,6 +56,8 @@ def find_instant(context: Context, pid: int, at: str | None) -> Instant:
     horizon_ns = 0
     if context.viewer.user:
         horizon_ns, time_ns = _permitted(context, segment, process, time_ns, at is None)
+        if at is None and time_ns < segment.summary.started_ns:
+            return find_instant(context, pid, f"mono:{time_ns}")
     if (tenancy := process.tenancy_at(time_ns)) is None:
         if not (ends := [t.until_ns for t in process.tenancies if t.until_ns <= time_ns]):
             raise _not_watched(pid, "was not being recorded at")

@@ -36,8 +36,11 @@ _LEAST_ROOM = 512 << 10
 
 
 def _present_era() -> Era:
-    wall_ns, now_ns = time.time_ns(), time.monotonic_ns()
-    return Era(now_ns, wall_ns - now_ns, time.clock_gettime_ns(time.CLOCK_BOOTTIME) - now_ns)
+    """The clocks are read as nearly at once as a few tries allow."""
+    clocks = (time.CLOCK_MONOTONIC, time.CLOCK_REALTIME, time.CLOCK_BOOTTIME, time.CLOCK_MONOTONIC)
+    readings = ([*map(time.clock_gettime_ns, clocks)] for _ in range(5))
+    now_ns, wall_ns, uptime_ns, _ = min(readings, key=lambda reading: reading[-1] - reading[0])
+    return Era(now_ns, wall_ns - now_ns, uptime_ns - now_ns)
 
 
 class Ledger:

@@ -16,21 +16,26 @@ _CURE = "Name another path with --socket."
 
 
 class Listener:
+    """It changes the umask for a moment, so make it before any thread."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.socket = socket.socket(socket.AF_UNIX)
         self._draft = path.with_name(f".perfmapd-{os.urandom(4).hex()}")
+        umask = os.umask(0)  # a chmod afterwards could be led along a link
         try:
-            if not path.parent.is_dir():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.parent.chmod(0o755)  # whatever the umask
+            for folder in reversed(path.parents):
+                if not folder.is_dir():
+                    folder.mkdir(mode=0o755, exist_ok=True)
             self._clear_the_way()
+            os.fchmod(self.socket.fileno(), 0o666)  # bind gives the file the socket's mode
             with locations.socket_address(self._draft) as address:
                 self.socket.bind(address)
-            self._draft.chmod(0o666)
             self._inode = self._draft.stat().st_ino
         except OSError as error:
             raise PerfmapdError(f"cannot listen at {path}: {error.strerror}.\n{_CURE}") from None
+        finally:
+            os.umask(umask)
         self.socket.listen(128)
 
     def _clear_the_way(self) -> None:

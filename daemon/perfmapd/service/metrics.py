@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
@@ -19,6 +20,7 @@ from perfmapd.times import SECOND
 
 _MOST_CONNECTIONS = 16
 _PATIENCE_SECONDS = 5
+_PAUSE_SECONDS = 0.01  # for each connection, so that a flood cannot keep the recorder busy
 _COUNTERS = {
     "samples": "Samples stored, since the recording began",
     "map_events": "Map events stored",
@@ -102,6 +104,7 @@ class MetricsServer(ThreadingTCPServer):
         self.server_close()
 
     def verify_request(self, request: Any, _: Any) -> bool:
+        time.sleep(_PAUSE_SECONDS)
         request.settimeout(_PATIENCE_SECONDS)
         self._open = [*(known for known in self._open if known.fileno() >= 0), request]
         if len(self._open) > _MOST_CONNECTIONS:

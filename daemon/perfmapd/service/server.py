@@ -28,7 +28,8 @@ STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow
 _LAST_WORDS_SECONDS = 2.0
 _VOUCH_SECONDS = 0.4
 _TIDY_MS = 5000
-_WAIT_SHARE = 0.25  # of the time, for which one ordinary user may keep the tracker at work
+_USERS_SHARE = 0.25  # of the time, for which one ordinary user may keep the recorder at work
+_LARGEST_CHARGE_SECONDS = 2.0  # since a wait for a tracker that is behind is not their doing
 _DIED = "the process that was answering ended, perhaps for lack of memory.\nAsk about less time."
 
 log = structlog.get_logger()
@@ -126,22 +127,26 @@ class Server:
 
     def _take_calls(self, connection: socket.socket, peer: Peer) -> None:
         for message in varlink.messages(connection):
-            viewer = peer.viewer(self.access_group)
-            time.sleep(self._shares.spend(_uid_of(viewer)))
+            uid = _uid_of(viewer := peer.viewer(self.access_group))
+            time.sleep(self._shares.spend(uid))
             connection.settimeout(STALL_SECONDS)
-            if not (call := varlink.parse(message)):
-                return
-            if call.get("oneway"):
-                continue
+            began = time.thread_time()
             self._busy.add(threading.current_thread())
             try:
-                self._answer(connection, call, viewer)
+                if not (call := varlink.parse(message)):
+                    return
+                if not call.get("oneway"):
+                    self._answer(connection, call, viewer)
             except RefusedError:
                 raise
             except VarlinkError as error:
                 connection.sendall(encode(error.reply))
             finally:
                 self._busy.discard(threading.current_thread())
+                self._charge(uid, time.thread_time() - began)
+
+    def _charge(self, uid: int | None, seconds: float) -> None:
+        self._shares.spend(uid, min(seconds / _USERS_SHARE, _LARGEST_CHARGE_SECONDS))
 
     def _answer(self, connection: socket.socket, message: Parameters, viewer: Viewer) -> None:
         call = self._service.check(message)
@@ -154,18 +159,15 @@ class Server:
                 self._relay(connection, channel, call, viewer)
 
     def _status(self, viewer: Viewer) -> Parameters:
-        began = time.thread_time()
         with varlink.typed_errors(), Recording(self._directory) as recording:
             context = Context(recording, ElfNamer(), self._live.summary(), viewer=viewer)
-            row = status(context, self._live.vitals())
-        self._shares.spend(_uid_of(viewer), (time.thread_time() - began) / _WAIT_SHARE)
-        return row
+            return status(context, self._live.vitals())
 
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
         uid, asked_ns = _uid_of(viewer), time.monotonic_ns()
         wants_frames = call.method == "Pages" and viewer.sees_physical
         summary, note = self._live.catch_up(call.parameters.get("pid"), wants_frames, uid)
-        self._shares.spend(uid, min((time.monotonic_ns() - asked_ns) / 1e9 / _WAIT_SHARE, 2))
+        self._charge(uid, (time.monotonic_ns() - asked_ns) / 1e9)
         return Job(*call, *viewer, summary.encode(), [note] if note else [], asked_ns)
 
     def _relay(
