@@ -122,13 +122,17 @@ def test_jit_names_last_as_long_as_a_remaining_sample_can_need_them(record, runt
     moved = runtime.do(f"move({left})")
     runtime.do(f"rest() or announce(put(memory(at={left})), 'newcomer')")
     reused = runtime.do("put(memory())")
-    runtime.do(f"write_map(b''.join(line({reused}, 'old') for _ in range(3000))) or rest()")
+    runtime.do(f"write_map(line({reused}, 'old') * 3000) or rest()")
     runtime.do(f"announce({reused}, 'new')")
+    gone = runtime.do("announce(memory(), 'unmapped')")
+    runtime.do(f"rest() or unmap({gone})")
     addresses = (lasting, image, moved, left, reused)
     names = ["lasting", "alpha", "moved", "newcomer", "new"]
     assert [runtime.name(run, at)["symbol"] for at in addresses] == names
-    assert "of a child" in announcements(run)
+    assert {"old", "of a child", "unmapped"} <= {*announcements(run)}
     wait_until(lambda: not {"old", "of a child"} & {*announcements(run)})
+    runtime.do(f"write_map(line({reused}, 'old') * 3000) or rest() or announce({reused}, 'new')")
+    wait_until(lambda: not {"old", "unmapped"} & {*announcements(run)})
     assert [runtime.name(run, at)["symbol"] for at in addresses] == names
     os.unlink(f"/tmp/perf-{child}.map")
 

@@ -1,22 +1,24 @@
 """Takes out of a run's listings the names that no remaining segment can need."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from perfmapd.maps.announcements import IMAGES, JITDUMP
-from perfmapd.maps.mapping import FOREVER
 from perfmapd.maps.ranges import Ranges
 from perfmapd.store import database
-from perfmapd.store.listings import ROW_BYTES
+from perfmapd.store.listings import ROW_BYTES, SCALES
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND
 
 _WORTH_SIFTING = 64 << 10  # of one listing
-_ROWS_A_COMMIT, _PAGES_A_COMMIT = 1000, 64
+_STRETCH_BITS = 20  # names are sifted a stretch of addresses at a time, which bounds the memory
+_PAGES_A_COMMIT = 64
 _OLD = "FROM announcements WHERE listing = ? AND seen_ns < ?"
-_WANTED = """
+_KEEP_WANTED = """
 WITH RECURSIVE wanted(id) AS (
     SELECT id FROM listings WHERE until_ns >= ?
     UNION SELECT parent FROM listings JOIN wanted USING (id) WHERE parent NOTNULL
@@ -24,10 +26,7 @@ WITH RECURSIVE wanted(id) AS (
 """
 
 Span = tuple[int, int]
-
-
-def _cut(_: Span, start: int, end: int) -> Span:
-    return start, end
+_Row = tuple[int, int, int, int]  # scale, start, serial and cost
 
 
 def _cover(spans: Ranges[Span], start: int, end: int) -> bool:
@@ -37,19 +36,27 @@ def _cover(spans: Ranges[Span], start: int, end: int) -> bool:
         return True
     if touching:
         start, end = min(start, touching[0][0]), max(end, touching[-1][1])
-    spans.swap(start, end, (start, end), _cut)
+    spans.swap(start, end, (start, end), lambda _, low, high: (low, high))
     return False
 
 
-def _moved_from(segment: Segment, pid: int) -> Ranges[Span]:
-    """Memory takes its names along, so later names for its old addresses do not replace them."""
-    spans: Ranges[Span] = Ranges()
-    for process in segment.processes(pid):
-        for tenancy in segment.tenancies(process.id):
-            for start, end, _, _, shift, *_ in segment.memory(tenancy.space):
-                if shift:
-                    _cover(spans, start - shift, end - shift)
-    return spans
+class _Memory(NamedTuple):
+    """A program's, as the oldest segment began."""
+
+    held: Ranges[Span] | None  # None if names outside it may matter too
+    moved_from: Ranges[Span]  # memory takes its names along, whatever its old place is called next
+
+    @classmethod
+    def of(cls, segment: Segment, pid: int, has_children: bool) -> "_Memory":
+        held: Ranges[Span] = Ranges()
+        moved_from: Ranges[Span] = Ranges()
+        spaces = [t.space for p in segment.processes(pid) for t in segment.tenancies(p.id)]
+        for start, end, _, _, shift, *_ in (e for space in spaces for e in segment.memory(space)):
+            _cover(held, start, end)
+            if shift:
+                _cover(moved_from, start - shift, end - shift)
+        is_known = any(held) and not any(map(segment.doubts, spaces))
+        return cls(held if is_known and not has_children else None, moved_from)
 
 
 class Expiry:
@@ -65,59 +72,59 @@ class Expiry:
         with closing(database.edit(path)) as db:
             with db:
                 db.execute(f"PRAGMA user_version = {oldest.number}")
-                db.execute(_WANTED, (horizon_ns,))
+                db.execute(_KEEP_WANTED, (horizon_ns,))
             ended = "SELECT listing FROM charges WHERE listing NOT IN (SELECT id FROM listings)"
-            with db:
-                for table in ("announcements", "files", "charges"):
-                    db.execute(f"DELETE FROM {table} WHERE listing IN ({ended})")
-            self._sift_all(db, horizon_ns, lambda pid: _moved_from(oldest, pid))
-            while db.execute("PRAGMA freelist_count").fetchone()[0]:
+            for (listing,) in db.execute(ended).fetchall():
+                with db:
+                    for table in ("announcements", "files", "charges"):
+                        db.execute(f"DELETE FROM {table} WHERE listing = ?", (listing,))
+            self._sift_all(db, oldest, horizon_ns)
+            ((free_pages,),) = db.execute("PRAGMA freelist_count")
+            for _ in range(0, free_pages, _PAGES_A_COMMIT):
                 db.executescript(
                     f"PRAGMA incremental_vacuum({_PAGES_A_COMMIT}); PRAGMA wal_checkpoint;"
                 )
             db.executescript("PRAGMA busy_timeout = 50; PRAGMA wal_checkpoint(TRUNCATE);")
 
-    def _sift_all(
-        self, db: sqlite3.Connection, horizon_ns: int, moved_from: Callable[[int], Ranges[Span]]
-    ) -> None:
+    def _sift_all(self, db: sqlite3.Connection, oldest: Segment, horizon_ns: int) -> None:
         """Each time that a listing's old names have grown by a quarter, which bounds the work."""
         query = "SELECT DISTINCT id, pid FROM charges JOIN listings ON id = listing WHERE bytes > ?"
         earlier, self._kept = self._kept, {}
         for listing, pid in db.execute(query, (_WORTH_SIFTING,)).fetchall():
             # A child has the names that held at its fork.
             forks = "SELECT min(forked_ns) FROM listings WHERE parent = ?"
-            forked_ns = db.execute(forks, (listing,)).fetchone()[0] or FOREVER
-            before_ns = min(horizon_ns, forked_ns - SECOND)
-            ((count,),) = db.execute(f"SELECT count(*) {_OLD}", (listing, before_ns))
+            ((forked_ns,),) = db.execute(forks, (listing,))
+            old = (listing, min(horizon_ns, forked_ns - SECOND) if forked_ns else horizon_ns)
+            ((count,),) = db.execute(f"SELECT count(*) {_OLD}", old)
             if count > 1.25 * (kept := earlier.get(listing, 0)):
-                replaced = sorted(_replaced(db, listing, before_ns, moved_from(pid)))
-                for at in range(0, len(replaced), _ROWS_A_COMMIT):
-                    _remove(db, listing, replaced[at : at + _ROWS_A_COMMIT])
-                kept = count - len(replaced)
+                memory = _Memory.of(oldest, pid, has_children=forked_ns is not None)
+                stretches = db.execute(f"SELECT DISTINCT start >> {_STRETCH_BITS} {_OLD}", old)
+                kept = count
+                for (stretch,) in stretches.fetchall():
+                    _remove(db, listing, dead := sorted(_dead(db, old, stretch, memory)))
+                    kept -= len(dead)
             self._kept[listing] = kept
 
 
-_Row = tuple[int, int, int, int]  # scale, start, serial and cost
-
-
-def _replaced(
-    db: sqlite3.Connection, listing: int, before_ns: int, moved: Ranges[Span]
+def _dead(
+    db: sqlite3.Connection, old: tuple[int, int], stretch: int, memory: _Memory
 ) -> Iterator[_Row]:
-    """Those of which every byte had been given another name, by the same kind of source."""
+    """Those whose memory had gone, or had all been renamed by the same kind of source."""
     query = (
-        "SELECT scale, start, serial, size, source, length(name) + length(detail) "
-        f"{_OLD} ORDER BY seen_ns DESC, serial DESC"
+        f"SELECT scale, start, serial, size, source, length(name) + length(detail) {_OLD} "
+        f"AND scale IN {(*SCALES,)} AND start BETWEEN ? AND ? ORDER BY seen_ns DESC, serial DESC"
     )
-    named: dict[tuple[bool, bool], Ranges[Span]] = {}
-    for scale, start, serial, size, source, length in db.execute(query, (listing, before_ns)):
-        spans = named.setdefault((source in IMAGES, source == JITDUMP), Ranges())
-        end = start + size
-        if size and _cover(spans, start, end) and not any(moved.within(start, end)):
+    limits = (stretch << _STRETCH_BITS, (stretch + 1 << _STRETCH_BITS) - 1)
+    named: dict[tuple[bool, bool], Ranges[Span]] = defaultdict(Ranges)
+    for scale, start, serial, size, source, length in db.execute(query, (*old, *limits)):
+        kind, end = (source in IMAGES, source == JITDUMP), start + size
+        is_renamed = not size or _cover(named[kind], start, end)
+        has_gone = memory.held is not None and not any(memory.held.within(start, end))
+        if (is_renamed or has_gone) and not any(memory.moved_from.within(start, end)):
             yield scale, start, serial, ROW_BYTES + length
 
 
 def _remove(db: sqlite3.Connection, listing: int, rows: list[_Row]) -> None:
-    cost = sum(row[3] for row in rows)
     with db:
         db.executemany(
             "DELETE FROM announcements WHERE (listing, scale, start, serial) = (?,?,?,?)",
@@ -126,5 +133,5 @@ def _remove(db: sqlite3.Connection, listing: int, rows: list[_Row]) -> None:
         db.execute(
             "UPDATE charges SET bytes = max(bytes - ?1, 0) WHERE listing = ?2 "
             "AND owner = (SELECT max(owner) FROM charges WHERE listing = ?2)",
-            (cost, listing),
+            (sum(row[3] for row in rows), listing),
         )

@@ -34,7 +34,7 @@ _CHARGE = (
 )
 ROW_BYTES = 50  # with the name and the detail, what an announcement is charged
 _COLUMNS = 10
-_SCALES = range(17)  # a size is below 16 to the power of its scale
+SCALES = range(17)  # a size is below 16 to the power of its scale
 # Python gives up the GIL for each statement, and may wait a millisecond to have it back.
 _ROWS_A_STATEMENT = 500
 
@@ -165,7 +165,7 @@ class Listings:
     def _search(self, listing: int) -> str:
         if listing not in self._searches:
             first = "SELECT 1 FROM announcements WHERE listing = ? AND scale BETWEEN ? AND ?"
-            scales = _SCALES if self._ask(f"{first} LIMIT 1", listing, 0, _SCALES[-1]) else ()
+            scales = SCALES if self._ask(f"{first} LIMIT 1", listing, 0, SCALES[-1]) else ()
             self._searches[listing] = " UNION ALL ".join(
                 "SELECT serial, start, size, since_ns, seen_ns, source, "
                 "nullif(name, x''), nullif(detail, '') "
