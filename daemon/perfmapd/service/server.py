@@ -27,6 +27,7 @@ from perfmapd.symbols.elf import ElfNamer
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
 _LAST_WORDS_SECONDS = 2.0
 _VOUCH_SECONDS = 0.4
+_REFUSAL_SECONDS = 0.0002  # so that a flood of connections cannot take a whole core
 _TIDY_MS = 5000
 _USERS_SHARE = 0.25  # of the time, for which one ordinary user may keep the recorder at work
 _LARGEST_CHARGE_SECONDS = 2.0  # since a wait for a tracker that is behind is not their doing
@@ -107,6 +108,7 @@ class Server:
         except RefusedError as error:
             with connection, suppress(OSError):
                 connection.send(encode(error.reply), socket.MSG_DONTWAIT)
+            time.sleep(_REFUSAL_SECONDS)
             return
         try:
             threading.Thread(target=self._serve, args=[connection, peer, uid], daemon=True).start()
