@@ -20,6 +20,7 @@ from harness import (
     require_program,
     require_root,
     rows_of,
+    wait_until,
 )
 
 SECOND = 10**9
@@ -117,28 +118,45 @@ def test_a_restart_shows_the_gap(record, busy):
     assert "gap" not in perfmapctl(*second.where(), "report", "--since", "-1ms").stderr
 
 
-def test_samples_outlive_a_kill_while_the_tracker_is_behind(record, busy):
-    stuck = (
-        "import time; from perfmapd.recorder.recorder import Recorder\n"
-        "Recorder.run = lambda _: time.sleep(100)"
-    )
-    run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(stuck)).begun()
+@pytest.mark.parametrize(
+    ("stall", "note"),
+    [
+        ("recorder.Recorder.run = stall", "no maps to name them by"),
+        ("ledger.SEGMENT_NS = 200_000_000; ledger.Collector.wait = stall", "have no names"),
+    ],
+    ids=["the tracker is behind", "between two segments"],
+)
+def test_samples_outlive_a_kill_when(record, busy, stall, note):
+    code = "import time; from perfmapd.recorder import ledger, recorder\n"
+    code += f"def stall(*_): time.sleep(100)\n{stall}"
+    run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(code)).begun()
     time.sleep(3.6)
     killed_ns = run.kill()
     done = perfmapctl(*run.where(), "samples", "--json")
     assert killed_ns - rows_of(done.stdout)[-1]["time_ns"] < 2 * SECOND
-    assert "no maps to name them by" in done.stderr
-
-
-def test_samples_outlive_a_kill_between_two_segments(record, busy):
-    stuck = (
-        "import time; from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"
-        "ledger.Collector.wait = lambda *_: time.sleep(100)"
-    )
-    run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(stuck)).begun()
-    time.sleep(3.2)
-    killed_ns = run.kill()
-    done = perfmapctl(*run.where(), "samples", "--json")
-    assert killed_ns - rows_of(done.stdout)[-1]["time_ns"] < 2 * SECOND
-    assert "no names" in done.stderr
+    assert note in done.stderr
     assert run.status()["samples"] == len(rows_of(done.stdout))
+
+
+def test_the_count_of_samples_is_right_after_a_kill_as_a_segment_is_made(record, busy):
+    code = (
+        "import time; from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000\n"
+        "make = ledger.StoreWriter.new_segment\n"
+        "def stall(*a): made = make(*a); time.sleep(99 * (made.number > 1)); return made\n"
+        "ledger.StoreWriter.new_segment = stall"
+    )
+    run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(code)).begun()
+    time.sleep(2.6)
+    run.kill()
+    assert run.status()["samples"] == len(run.ask("samples")) > 50
+
+
+def test_an_index_that_the_next_run_could_not_open_gives_its_names_once_it_can_be(record, busy):
+    first = record(*NO_PROBE, "--pid", busy.pid).begun()
+    wait_until(lambda: named_times(first.state))
+    first.kill()
+    times, index = named_times(first.state), first.state / "segments/00000001/index.db"
+    aside = index.rename(index.with_name("aside"))
+    record(*NO_PROBE, "--", "true", state=first.state).wait()
+    aside.rename(index)
+    assert named_times(first.state) == times

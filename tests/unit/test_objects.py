@@ -83,7 +83,9 @@ def test_a_prctl_name_covers_its_memory_from_the_start_and_wherever_it_goes(stor
 def test_proc_is_read_again_only_when_names_have_changed(stored, monkeypatch):
     stored.feed(*launch(10, pid := os.getpid()))
     notes, (maps, stat) = [], proc.maps(pid, [pid])
-    surveyor = Surveyor(notes.append, stored.tracker, has_probe=True, seeks_names=True)
+    surveyor = Surveyor(
+        notes.append, stored.tracker, has_probe=True, seeks_names=True, is_of_cgroup=False
+    )
     for name, looks in ((b"", 0), (b"[anon:a b]", 1), (b"[anon:a b]", 1), (b"[anon:c]", 2)):
         text = b"1000-2000 rw-p 00000000 00:00 0     %s\n%s" % (name, maps)
         monkeypatch.setattr(proc, "maps", lambda *_, text=text: (text, stat))

@@ -223,11 +223,14 @@ class Ledger:
 
     def _leave(self, last: Progress, ending: Ending) -> None:
         """The drain has finished with the journal, and with the segment if there is one."""
+        if segment := self._segment:  # the syncer has turned to the next, and the waits may be long
+            self._store.syncer.add(segment.folder / layout.SAMPLES)
         self.follow(last)
-        if not (segment := self._segment):
-            self.commit()
+        self.commit()
+        if not segment:
             self._journal.close()
             return
+        self._store.syncer.add(database.log_of(segment.folder / layout.INDEX))
         self._collector.request(self._tracker.take_code())
         self._collector.wait(_COLLECTOR_PATIENCE_SECONDS)
         self.commit()

@@ -4,7 +4,6 @@ import threading
 
 import structlog
 
-from perfmapd.store import database
 from perfmapd.store.retention import Retention
 from perfmapd.store.vault import VaultWriter
 
@@ -37,7 +36,7 @@ class Pruner:
     def prune(self) -> None:
         try:
             self.retention.enforce()
-        except database.ERRORS as error:
+        except Exception as error:  # if this thread ended, the disk would fill
             if not self._has_warned:
                 log.warning(f"cannot drop the oldest data: {error}. It will be tried again")
             self._has_warned = True

@@ -1,6 +1,6 @@
 """The process that answers one user's questions, so that none can slow or bloat the recorder.
 
-Each question comes as a socket of its own, on the descriptor CONTROL_FD. On that the recorder sends
+Each question comes as a socket of its own, over the channel from the recorder. On that it sends
 a JSON line, a `Job`, and during a watch a line for each time up to which the asker's processes have
 been looked at; it shuts its side when the recording ends. A message back is a tag, JSON and NUL.
 """
@@ -17,11 +17,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from perfmapd.children import CHANNEL_FD
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.questions import answer, reporting_damage
 from perfmapd.query.watch import watch
-from perfmapd.service.jobs import CONTROL_FD, FAULT, KEEP, LAST, MORE, Job
+from perfmapd.service.jobs import FAULT, KEEP, LAST, MORE, Job
 from perfmapd.service.varlink import Parameters, VarlinkError, encode, replies, typed_errors
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
@@ -103,7 +104,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("900" if is_trusted else "1000")
     os.nice(0 if is_trusted else 10)
     gc.set_threshold(50_000)
-    control, elf = socket.socket(fileno=CONTROL_FD), ElfNamer()
+    control, elf = socket.socket(fileno=CHANNEL_FD), ElfNamer()
     control.set_inheritable(False)
     while fds := socket.recv_fds(control, 1, 1)[1]:
         os.set_inheritable(fds[0], False)

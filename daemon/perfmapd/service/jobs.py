@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from perfmapd import children
 from perfmapd.service.varlink import Parameters, RefusedError
 
-CONTROL_FD = 3
 # The tags of an answerer's messages: a reply, the last reply, a debug file, and a traceback.
 MORE, LAST, KEEP, FAULT = b"+", b".", b"K", b"!"
 MOST_USERS = 8
@@ -80,28 +79,11 @@ class Answerers:
                 text = f"{MOST_USERS} other users are being answered.\nTry again in a moment."
                 raise RefusedError("connections", text)
             self._end(spare)
-        answerer = self._running[uid] = self._start(uid is None)
+        arguments = [str(self._directory), "trusted" if uid is None else "ordinary"]
+        started = children.start("perfmapd.service.answerer", arguments, os.environ)
+        answerer = self._running[uid] = _Answerer(*started)
         socket.send_fds(answerer.control, [b"?"], [theirs.fileno()])
         return answerer
-
-    def _start(self, is_trusted: bool) -> _Answerer:
-        ours, theirs = socket.socketpair()
-        arguments = [str(self._directory), "trusted" if is_trusted else "ordinary"]
-        with theirs:
-            pid = os.posix_spawn(
-                sys.executable,
-                [sys.executable, "-P", "-m", "perfmapd.service.answerer", *arguments],
-                os.environ,
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), CONTROL_FD),
-                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, 1, 2),
-                ],
-                setsid=True,  # away from the terminal and its signals
-                setsigmask=[],
-            )
-        return _Answerer(pid, ours)
 
     def _end(self, uid: int | None) -> None:
         answerer = self._running.pop(uid)

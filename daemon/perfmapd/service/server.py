@@ -1,39 +1,33 @@
 """Serves io.perfmapd, on a thread for each connection. All but Status goes to an answerer."""
 
-import json
 import os
 import select
 import socket
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
-
-import structlog
 
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.status import Vitals, status
 from perfmapd.service import varlink
-from perfmapd.service.jobs import FAULT, KEEP, LAST, Answerers, Job
+from perfmapd.service.jobs import Answerers, Job
 from perfmapd.service.peers import Peer, Shares
+from perfmapd.service.relay import Relay
 from perfmapd.service.varlink import Call, Parameters, RefusedError, VarlinkError, encode
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
-from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
+from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
 _LAST_WORDS_SECONDS = 2.0
-_VOUCH_SECONDS = 0.4
 _REFUSAL_SECONDS = 0.0002  # so that a flood of connections cannot take a whole core
 _TIDY_MS = 5000
 _USERS_SHARE = 0.25  # of the time, for which one ordinary user may keep the recorder at work
 _LARGEST_CHARGE_SECONDS = 2.0  # since a wait for a tracker that is behind is not their doing
-_DIED = "the process that was answering ended, perhaps for lack of memory.\nAsk about less time."
-
-log = structlog.get_logger()
 
 
 class Live(Protocol):
@@ -158,7 +152,8 @@ class Server:
             connection.sendall(encode({"parameters": self._status(viewer)}))
         else:
             with self._answerers.channel(_uid_of(viewer)) as channel:
-                self._relay(connection, channel, call, viewer)
+                catch_up = partial(self._catch_up, call, viewer)
+                Relay(connection, channel, self._live.vault, self._over_fd).run(catch_up)
 
     def _status(self, viewer: Viewer) -> Parameters:
         with varlink.typed_errors(), Recording(self._directory) as recording:
@@ -166,87 +161,9 @@ class Server:
             return status(context, self._live.vitals())
 
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
-        uid, asked_ns = _uid_of(viewer), time.monotonic_ns()
+        time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))
+        asked_ns = time.monotonic_ns()
         wants_frames = call.method == "Pages" and viewer.sees_physical
         summary, note = self._live.catch_up(call.parameters.get("pid"), wants_frames, uid)
         self._charge(uid, (time.monotonic_ns() - asked_ns) / 1e9)
         return Job(*call, *viewer, summary.encode(), [note] if note else [], asked_ns)
-
-    def _relay(
-        self, connection: socket.socket, channel: socket.socket, call: Call, viewer: Viewer
-    ) -> None:
-        job = self._catch_up(call, viewer)
-        try:
-            with suppress(BrokenPipeError):  # and its silence is noticed below
-                channel.sendall(job.encode())
-            for tag, text, fds in _messages(
-                channel, self._waiter(connection, channel, call, viewer)
-            ):
-                if tag == KEEP and fds:
-                    with suppress(OverQuotaError, ChangedError, OSError):
-                        self._live.vault.add_beside(**json.loads(text), fd=fds[0])
-                    os.close(fds.pop(0))
-                elif tag == FAULT:
-                    log.error("a question failed", method=call.method, **json.loads(text))
-                else:
-                    connection.sendall(text + b"\0")
-                    if tag == LAST:
-                        return
-        except OSError:
-            # It holds its place until the answerer has stopped, or leaving would lift every limit.
-            channel.shutdown(socket.SHUT_RD)
-            poller = select.poll()
-            poller.register(channel, 0)
-            poller.poll()
-            raise
-        raise VarlinkError("io.perfmapd.Failed", message=_DIED)
-
-    def _waiter(
-        self, connection: socket.socket, channel: socket.socket, call: Call, viewer: Viewer
-    ) -> Iterator[None]:
-        """Yields whenever the channel can be read. Raises OSError if the client has left."""
-        poller = select.poll()
-        poller.register(channel, select.POLLIN)
-        poller.register(connection, 0)
-        is_watching = call.method == "Watch"
-        if is_watching:
-            poller.register(self._over_fd, select.POLLIN)
-        due = time.monotonic() + _VOUCH_SECONDS
-        while True:
-            must_vouch = is_watching and viewer.user
-            ready = dict(poller.poll(max(due - time.monotonic(), 0) * 1000 if must_vouch else None))
-            if connection.fileno() in ready:
-                raise BrokenPipeError
-            if self._over_fd in ready:
-                poller.unregister(self._over_fd)
-                channel.shutdown(socket.SHUT_WR)
-                is_watching = False
-            elif must_vouch and time.monotonic() >= due:
-                job = self._catch_up(call, viewer)
-                with suppress(BrokenPipeError, BlockingIOError):
-                    vouched_ns = min(job.asked_ns, Summary.decode(job.summary).tracked_ns)
-                    channel.send(b"%d\n" % vouched_ns, socket.MSG_DONTWAIT)
-                due = time.monotonic() + _VOUCH_SECONDS + self._shares.spend(_uid_of(viewer))
-            if channel.fileno() in ready:
-                yield
-
-
-def _messages(
-    channel: socket.socket, readable: Iterator[None]
-) -> Iterator[tuple[bytes, bytes, list[int]]]:
-    """Each with its tag, and the descriptors that have come and have yet to be taken."""
-    received = bytearray()
-    fds: list[int] = []
-    for _ in readable:
-        try:
-            chunk, more, _, _ = socket.recv_fds(channel, 1 << 18, 1)
-        except ConnectionResetError:
-            return
-        if not chunk:
-            return
-        for fd in more:
-            os.set_inheritable(fd, False)
-        received, fds = received + chunk, fds + more
-        if b"\0" in chunk:
-            *whole, received = received.split(b"\0")
-            yield from ((bytes(message[:1]), bytes(message[1:]), fds) for message in whole)

@@ -26,7 +26,8 @@ def create(path: Path, schema: str, log_bytes: int = LARGEST_LOG) -> sqlite3.Con
     db = edit(path)
     with closed_on_failure(db):
         db.executescript(
-            "PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+            "PRAGMA page_size = 4096; PRAGMA journal_mode = MEMORY;"
+            "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
             f"PRAGMA wal_autocheckpoint = {log_bytes // 4096};"
             f"PRAGMA journal_size_limit = {log_bytes}; BEGIN; {schema} COMMIT;"
         )
@@ -54,9 +55,10 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 def close(db: sqlite3.Connection) -> None:
     # Out of WAL mode it is one file, and opens on read-only media. A reader who has it open
-    # prevents the change, and then it stays as it is.
+    # prevents the change, and then it stays as it is. The change is of a few bytes, and is made
+    # with no rollback journal, since one that a crash left behind would keep readers out.
     with suppress(sqlite3.Error):
-        db.executescript("PRAGMA busy_timeout = 200; PRAGMA journal_mode = DELETE;")
+        db.executescript("PRAGMA busy_timeout = 200; PRAGMA journal_mode = MEMORY;")
     db.close()
 
 

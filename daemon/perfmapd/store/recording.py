@@ -10,7 +10,7 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.store import layout
 from perfmapd.store.listings import Listings
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Ending
+from perfmapd.store.summary import Ending, Summary, Totals
 
 
 class Recording:
@@ -84,5 +84,14 @@ class Recording:
                     self.damage.append(f"{folder} cannot be read, and is left out: {error}")
             return None
         if not segment.summary.ending and not self._was_being_written:
-            segment.summary = segment.whole_summary()._replace(ending=Ending.CRASHED)
+            segment.summary = self._after_crash(segment)
         return segment
+
+    def _after_crash(self, segment: Segment) -> Summary:
+        summary = segment.whole_summary()._replace(ending=Ending.CRASHED)
+        # A segment is made a moment before the drain leaves the last, which may store more by then.
+        earlier = self._segment(segment.number - 1) if segment.number - 1 in self._numbers else None
+        if earlier and (count := earlier.summary.totals.samples) > summary.earlier_samples:
+            more = Totals(samples=count - summary.earlier_samples)
+            return summary._replace(totals=summary.totals.plus(more), earlier_samples=count)
+        return summary

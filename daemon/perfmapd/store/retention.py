@@ -26,7 +26,6 @@ _USUAL_SHARE = 7 / 8
 _BINARIES_SHARE, _WITH_DEBUG_SHARE = 1 / 2, 1 / 4  # for those in use
 _LISTINGS_SHARE, _MOST_LISTINGS_SHARE = 1 / 4, 3 / 8
 _LEAST_AUTO, _MOST_AUTO = 1 << 30, 10 << 30
-_EXPIRED = "expired"  # a segment's name while it is being removed
 
 
 def _ask(path: Path, query: str) -> list[Any]:
@@ -58,7 +57,10 @@ class Retention:
         self._knows_earlier_needs = False
         self._is_swept = True  # of what only dropped segments needed
         self._expiry = Expiry()
-        shutil.rmtree(self._directory / layout.SEGMENTS / _EXPIRED, ignore_errors=True)
+        self._expired = self._directory / layout.SEGMENTS / "expired"  # while it is being removed
+        shutil.rmtree(self._expired, ignore_errors=True)
+        with suppress(*database.ERRORS):
+            self._read_listings()
         vault.make_room, vault.segment = self._make_room, run
 
     def set_limits(self, max_size: int | None, max_age_ns: int | None) -> None:
@@ -106,20 +108,19 @@ class Retention:
     def enforce(self) -> None:
         """Raises OSError or sqlite3.Error."""
         with self._lock:
-            if not self._sizes:
-                self._read_listings()
             self._measure()
-            if not self._is_swept:
-                self._sweep()
             while dropping := list(self._due()):
                 self._is_swept = False
                 for number in dropping:
                     # A reader must find all of a segment, or none.
-                    expired = self._folder(number).rename(self._folder(number).with_name(_EXPIRED))
-                    shutil.rmtree(expired)
+                    shutil.rmtree(self._expired, ignore_errors=True)
+                    shutil.rmtree(self._folder(number).rename(self._expired))
                 self._measure()
-                self._sweep()
                 self._on_expiry()
+                with suppress(*database.ERRORS):  # which must not keep the segments from going
+                    self._sweep()
+            if not self._is_swept:
+                self._sweep()
 
     def _due(self) -> Iterator[int]:
         """Those that are too old or, failing that, the oldest if the whole is too large."""

@@ -1,14 +1,12 @@
 """Reads one segment, which needs no other."""
 
 import json
-import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from perfmapd.maps.changes import Change
 from perfmapd.maps.events import Sighted
@@ -28,13 +26,12 @@ from perfmapd.maps.mapping import FOREVER, Backing, Lifetime, Mapping, backing_o
 from perfmapd.maps.memory import Extent
 from perfmapd.native.samples import SampleBlock
 from perfmapd.store import database, layout, packing
-from perfmapd.store.blocks import Block, scan_blocks
 from perfmapd.store.index import KERNEL_KEY_PREFIX, SCHEMA, Image
 from perfmapd.store.journal import identity_from
-from perfmapd.store.summary import Summary, Totals, read_summary
+from perfmapd.store.sample_file import EXPIRED, SampleFile
+from perfmapd.store.summary import Ending, Summary, read_summary
 
 _UNSIGNED = 2**64 - 1
-_EXPIRED = "the oldest data expired while it was being read, and some of it is left out"
 
 
 class Batch(NamedTuple):
@@ -56,16 +53,25 @@ class Segment:
         self._connection: sqlite3.Connection | None = None
         self._is_bare = False
         self._backings: dict[int, Backing] = {}
-        summary = read_summary(folder)
-        if not (summary and summary.ending):
-            try:
-                self._connection, text = self._open()
-                summary = Summary.decode(text)
-            except (sqlite3.Error, ValueError):
-                self.close()
-                if not summary or may_be_starting:
-                    raise
-        self.summary: Summary = summary
+        self.summary = self._read_summary(may_be_starting)
+        self._samples = SampleFile(folder, self.summary.sample_bytes, damage)
+
+    def _read_summary(self, may_be_starting: bool) -> Summary:
+        own = read_summary(self._folder)
+        # The run that ended it after a crash may have been unable to open its index.
+        if own and own.ending and (own.tracked_ns, own.ending) != (own.started_ns, Ending.CRASHED):
+            return own
+        try:
+            self._connection, text = self._open()
+            indexed = Summary.decode(text)
+        except (sqlite3.Error, ValueError):
+            self.close()
+            if not own or (may_be_starting and not own.ending):
+                raise
+            return own
+        if own and own.ending:
+            return own._replace(tracked_ns=indexed.tracked_ns, eras=indexed.eras)
+        return indexed
 
     def _open(self) -> tuple[sqlite3.Connection, str]:
         db = database.read(self._folder / layout.INDEX)
@@ -92,7 +98,7 @@ class Segment:
             index = self._folder / layout.INDEX
             self._damage.append(f"{index} cannot be read, so its samples have no names: {cause}")
         else:
-            self._damage.append(_EXPIRED)
+            self._damage.append(EXPIRED)
 
     def give_up_index_if_damaged(self) -> bool:
         """It checks only one that is open."""
@@ -110,59 +116,13 @@ class Segment:
             self._connection.close()
             self._connection = None
 
-    def _samples_file(self) -> BinaryIO:
-        try:
-            return (self._folder / layout.SAMPLES).open("rb")
-        except OSError as error:
-            is_there = self._folder.exists()
-            self._damage.append(f"{error.filename}: {error.strerror}" if is_there else _EXPIRED)
-            return open(os.devnull, "rb")
-
-    @cached_property
-    def _blocks(self) -> list[Block]:
-        with self._samples_file() as file:
-            blocks = list(scan_blocks(file.fileno(), 0, os.fstat(file.fileno()).st_size))
-        counted = self.summary.sample_bytes
-        missing = counted - sum(b.end - b.offset for b in blocks if b.end <= counted)
-        if missing and file.name != os.devnull:
-            self._damage.append(f"{missing} bytes of {file.name} are damaged, and are left out")
-        return blocks
-
     def whole_summary(self) -> Summary:
         """With the samples that were stored since the last commit."""
-        if (summary := self.summary).ending:
-            return summary
-        with self._samples_file() as file:
-            size = os.fstat(file.fileno()).st_size
-            later = list(scan_blocks(file.fileno(), summary.sample_bytes, size))
-            samples = sum(block.header.items for block in later)
-            with_data = self._read(file, later if summary.setup.data_events else [])
-            more = Totals(samples, data_samples=sum(len(block.touches()) for block in with_data))
-        return summary._replace(
-            totals=summary.totals.plus(more),
-            sample_bytes=later[-1].end if later else summary.sample_bytes,
-            ended_ns=max([summary.tracked_ns, *(block.header.last_ns for block in later)]),
-        )
+        return self.summary if self.summary.ending else self._samples.add_to(self.summary)
 
     def sample_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
         """The blocks that may hold samples from between these times."""
-        wanted = [
-            b
-            for b in self._blocks
-            if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns
-        ]
-        with self._samples_file() as file:
-            yield from self._read(file, wanted if file.name != os.devnull else [])
-
-    def _read(self, file: BinaryIO, blocks: Iterable[Block]) -> Iterator[SampleBlock]:
-        for block in blocks:
-            try:
-                yield SampleBlock(block.read(file.fileno()) or bytearray())
-            except ValueError:
-                self._damage.append(
-                    f"{block.header.items} samples at byte {block.offset} of {file.name} "
-                    "are damaged, and are left out"
-                )
+        return self._samples.between(since_ns, until_ns)
 
     def processes(self, pid: int | None = None) -> list[ProcessFact]:
         where, arguments = ("", ()) if pid is None else ("WHERE pid = ?", (pid,))

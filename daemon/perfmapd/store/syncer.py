@@ -56,6 +56,7 @@ class Syncer:
     def add(self, *paths: Path) -> None:
         for path in paths:
             self._once.put(path)
+        self._has_news.set()
 
     def hurry(self) -> None:
         self._has_news.set()

@@ -4,16 +4,15 @@ import json
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from perfmapd import children
 from perfmapd.native.elf import Place
 
-_WORKER_FD = 3
 _PATIENCE_SECONDS = 20.0
 _LONGEST_ANSWER = 1 << 28
 
@@ -98,25 +97,10 @@ class ElfNamer:
             return None
 
     def _start(self) -> tuple[int, socket.socket]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            pid = os.posix_spawn(
-                sys.executable,
-                [sys.executable, "-P", "-m", "perfmapd.symbols.elf_worker", str(_WORKER_FD)],
-                {
-                    key: value
-                    for key, value in os.environ.items()
-                    if key.startswith(("PYTHON", "LD_"))
-                },
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), _WORKER_FD),
-                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, 1, 2),
-                ],
-                setsid=True,  # away from the terminal and its signals
-                setsigmask=[],
-            )
+        kept = {
+            key: value for key, value in os.environ.items() if key.startswith(("PYTHON", "LD_"))
+        }
+        pid, ours = children.start("perfmapd.symbols.elf_worker", [], kept)
         ours.settimeout(self._patience_seconds)
         return pid, ours
 

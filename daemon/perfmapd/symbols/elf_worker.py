@@ -11,10 +11,10 @@ import lzma
 import os
 import resource
 import socket
-import sys
 from collections import OrderedDict
 from contextlib import suppress
 
+from perfmapd.children import CHANNEL_FD
 from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges
 from perfmapd.symbols.elf_headers import Headers
 
@@ -65,7 +65,7 @@ def _answer(
 
 
 def main() -> None:
-    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel = socket.socket(fileno=CHANNEL_FD)
     channel.settimeout(IDLE_SECONDS)
     _confine()
     cache: OrderedDict[str, ElfSymbols] = OrderedDict()

@@ -1,0 +1,80 @@
+"""Reads a segment's samples. Damage costs the blocks that it is in, and is told."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+from perfmapd.native.samples import SampleBlock
+from perfmapd.store import layout
+from perfmapd.store.blocks import Block, scan_blocks
+from perfmapd.store.summary import Summary, Totals
+
+EXPIRED = "the oldest data expired while it was being read, and some of it is left out"
+
+
+class SampleFile:
+    def __init__(self, folder: Path, counted_bytes: int, damage: list[str]) -> None:
+        self._path, self._counted_bytes, self._damage = (
+            folder / layout.SAMPLES,
+            counted_bytes,
+            damage,
+        )
+
+    def _open(self) -> BinaryIO | None:
+        try:
+            return self._path.open("rb")
+        except OSError as error:
+            is_there = self._path.parent.exists()
+            self._damage.append(f"{self._path}: {error.strerror}" if is_there else EXPIRED)
+            return None
+
+    def _scan(self, start: int) -> list[Block] | None:
+        if not (file := self._open()):
+            return None
+        with file:
+            return list(scan_blocks(file.fileno(), start, os.fstat(file.fileno()).st_size))
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        if (blocks := self._scan(0)) is None:
+            return []
+        counted = self._counted_bytes
+        if missing := counted - sum(b.end - b.offset for b in blocks if b.end <= counted):
+            self._damage.append(f"{missing} bytes of {self._path} are damaged, and are left out")
+        return blocks
+
+    def add_to(self, summary: Summary) -> Summary:
+        """The blocks that it has not counted."""
+        later = self._scan(summary.sample_bytes) or []
+        with_data = self._read(later) if summary.setup.data_events else ()
+        more = Totals(
+            samples=sum(block.header.items for block in later),
+            data_samples=sum(len(block.touches()) for block in with_data),
+        )
+        return summary._replace(
+            totals=summary.totals.plus(more),
+            sample_bytes=later[-1].end if later else summary.sample_bytes,
+            ended_ns=max([summary.tracked_ns, *(block.header.last_ns for block in later)]),
+        )
+
+    def between(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
+        return self._read(
+            b
+            for b in self._blocks
+            if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns
+        )
+
+    def _read(self, blocks: Iterable[Block]) -> Iterator[SampleBlock]:
+        if not (file := self._open()):
+            return
+        with file:
+            for block in blocks:
+                try:
+                    yield SampleBlock(block.read(file.fileno()) or bytearray())
+                except ValueError:
+                    self._damage.append(
+                        f"{block.header.items} samples at byte {block.offset} of {self._path} "
+                        "are damaged, and are left out"
+                    )
