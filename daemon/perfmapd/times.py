@@ -11,6 +11,7 @@ _UNITS = {
     "ns": 1, "us": 1000, "ms": 1_000_000, "s": SECOND, "sec": SECOND, "m": 60 * SECOND,
     "min": 60 * SECOND, "h": 3600 * SECOND, "d": 86400 * SECOND, "w": 7 * 86400 * SECOND,
 }  # fmt: skip
+_UNITS |= {word + end: _UNITS[word[0]] for word in ("hour", "day", "week") for end in ("", "s")}
 _PART = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*")
 _CLOCK = re.compile(r"\d{1,2}:\d\d.*")
 _LATEST = 2**63 - 2

@@ -14,6 +14,7 @@ from harness import (
     BIN,
     NO_PROBE,
     SHORT_SEGMENTS,
+    now,
     output,
     patched,
     perfmapctl,
@@ -101,6 +102,20 @@ def test_a_power_cut_loses_nothing_older_than_two_seconds(mounted, record, busy,
     print(
         f"lost at a power cut: median {sorted(losses)[turn // 2]:.2f} s, most {max(losses):.2f} s"
     )
+
+
+def test_a_jit_name_that_may_have_been_replaced_just_before_a_kill_is_not_given(record, runtime):
+    run = record("--pid", runtime.pid).begun()
+    at = runtime.do("announce(put(memory()), 'old')")
+    time.sleep(0.1)
+    earlier = now()
+    time.sleep(0.6)
+    assert runtime.name(run, at)["symbol"] == "old"
+    run.kill()
+    assert [runtime.name(run, at, *when)["symbol"] for when in (("--at", earlier), ())] == [
+        "old",
+        None,
+    ]
 
 
 def test_a_restart_shows_the_gap(record, busy):

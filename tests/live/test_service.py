@@ -105,12 +105,12 @@ def test_one_command_installs_and_starts_it(tmp_path):
             mount -t overlay none $folder \
                 -o lowerdir=$folder,upperdir=$PWD/upper$folder,workdir=$PWD/work$folder
         done
-        mount -t tmpfs none /run
+        [ -d /run/systemd/system ] || mount -t tmpfs none /run
         mkdir -p /run/systemd/system
         PATH=$PWD:$PATH {ROOT}/scripts/install
         systemd-analyze verify /etc/systemd/system/perfmapd.s*t /etc/systemd/system/perfmapd.service
         getent group perfmapd >/dev/null
-        /usr/local/bin/perfmapd --state-dir state --duration 0.2
+        /usr/local/bin/perfmapd --state-dir state --socket socket --duration 0.2
         /usr/local/bin/perfmapctl --state-dir state status --json
     """
     (status,) = rows_of(in_own_pid_namespace(script, tmp_path))

@@ -69,6 +69,12 @@ def test_a_run_with_targets_never_takes_the_services_places(file):
     assert config.load({}, ["true"], file).state_dir == Path("/srv/profile")
 
 
+def test_limits_are_read_as_operators_write_them(file):
+    file.write_text('max_age = "2 weeks"\nmax_size = "1.5 GB"\nmetrics = "localhost:9464"')
+    expected = Config(max_age=14 * 86400 * 10**9, max_size=3 << 29, metrics=("127.0.0.1", 9464))
+    assert config.load({}, [], file) == expected
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_is_read(file, encoding):
     file.write_bytes('# réglages\r\nfreq = 49\r\nevent = "cs"\r\n'.encode(encoding))
