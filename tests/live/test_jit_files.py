@@ -21,6 +21,7 @@ from harness import (
     run,
     spare_huge_pages,
 )
+from perfmapd.store.recording import Recording
 
 
 @pytest.mark.parametrize("source", ["bcc", "procfs"])
@@ -206,3 +207,19 @@ def test_a_damaged_listing_costs_only_its_names(record, runtime):
     done = perfmapctl(*recorder.where(), "resolve", runtime.pid, hex(at), "--json")
     assert rows_of(done.stdout)[0]["symbol"] is None
     assert "cannot be read" in done.stderr
+
+
+def test_while_a_line_is_arriving_over_an_image_neither_gives_the_name(record, runtime, build):
+    library = build("image.c", "-fPIC", "-shared", "-DNAME=alpha")
+    recorder = record("--pid", runtime.pid).begun()
+    at = runtime.do(f"put(memory(64 * PAGE), Path('{library}').read_bytes())")
+    at += runtime.do(f"offset_of('alpha', '{library}')")
+    assert runtime.name(recorder, at)["symbol"] == "alpha"
+    runtime.do(f"announce({at}, 'said')")
+    assert runtime.name(recorder, at)["symbol"] == "said"
+    with Recording(recorder.stop().state) as recording:
+        (listing,) = (listings := recording.listings(1)).of_pid(runtime.pid)
+        (line,) = (said for said in listings.covering(listing.id, at) if said.name == b"said")
+    moments = (line.since_ns - 1, line.since_ns, line.seen_ns - 1, line.seen_ns)
+    found = [runtime.name(recorder, at, "--at", f"mono:{ns}")["symbol"] for ns in moments]
+    assert found == ["alpha", None, None, "said"]

@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     announcement: Announcement | None  # that names it
     is_backdated: bool = False
     is_contended: bool = False
+    is_arriving: bool = False  # it is the first, and may or may not have been made by then
 
 
 SILENT, CONTENDED = Verdict(None), Verdict(None, is_contended=True)
@@ -60,7 +61,8 @@ class Story:
                 return CONTENDED
         if chosen.name is None:
             return CONTENDED if chosen.since_ns < chosen.seen_ns else SILENT
-        return Verdict(chosen, time_ns < chosen.since_ns)
+        is_backdated = time_ns < chosen.since_ns
+        return Verdict(chosen, is_backdated, is_arriving=not count and not is_backdated)
 
     def of_image_at(self, time_ns: int, life: Lifetime) -> Verdict:
         """Images are found by looking, and a look tells only of memory as it was last mapped."""

@@ -141,7 +141,7 @@ class Namer:
         if (name := self._announced_names.get(key)) is None:
             name = self._announced_names[key] = replace(own)
             is_mutable = own.is_generated or _is_mutable(mapping)
-            if is_unread or said.is_contended:
+            if is_unread or said.is_contended or (said.is_arriving and shown.announcement):
                 doubt = Name(own.path, reason=_UNREAD if is_unread else _CONTENDED)
                 options = [doubt] if is_mutable else [own]
             else:
