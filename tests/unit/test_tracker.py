@@ -2,7 +2,7 @@ import pytest
 
 from perfmapd.maps import events as e
 from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import ANONYMOUS, VDSO
+from perfmapd.maps.mapping import ANONYMOUS, STACK, VDSO
 from perfmapd.maps.tracker import Tracker
 from stored import OTHER, PAGE, Stored, fork, launch, mmap, munmap, pages
 
@@ -196,3 +196,11 @@ def test_a_move_while_proc_is_read_must_be_borne_out_by_it(stored, shown_at, is_
     stored.feed(e.Snapshot(400, 1, [pages(shown_at, shown_at + 1, 400)], {1: "p"}))
     assert stored.is_exact(1, 450) == is_settled
     assert not is_settled or stored.spans(1, 450) == [(5, 6)]
+
+
+def test_what_is_cut_off_the_stack_while_proc_is_read_is_not_the_stack(tmp_path):
+    stored, whole = Stored(tmp_path), pages(10, 20, 400, STACK, 3)
+    stored.feed(e.Looking(100, 1), mmap(200, 1, 14, 15, ANONYMOUS, 7))
+    stored.feed(e.Snapshot(400, 1, [whole], {1: "program"}, 0, 19 * PAGE))
+    found = stored.timeline(1, 500).mappings_at(500)
+    assert [mapping.backing for mapping in found] == [ANONYMOUS, ANONYMOUS, STACK]

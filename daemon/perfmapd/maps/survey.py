@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perfmapd.maps.changes import Kind
 from perfmapd.maps.events import Snapshot
-from perfmapd.maps.mapping import HEAP, Mapping
+from perfmapd.maps.mapping import ANONYMOUS, HEAP, STACK, Mapping
 from perfmapd.maps.ranges import Ranges
 from perfmapd.maps.space import AddressSpace, parts_of
 
@@ -56,6 +56,8 @@ class Survey:
         for mapping in truth:
             space.unmap(at, mapping.start, Kind.MISSING)
             at = mapping.end
+            if mapping.backing is STACK and at < space.stack_top:  # a change has cut it off
+                mapping = mapping._replace(backing=ANONYMOUS)
             known = next(space.mappings.within(mapping.start, at), None)
             if not (known and known.shows_the_same(mapping)):
                 is_untold = not known and mapping.reported_ns == snapshot.time_ns
