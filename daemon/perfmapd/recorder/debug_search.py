@@ -20,6 +20,7 @@ from perfmapd.store.vault import (
     ChangedError,
     OverQuotaError,
     VaultWriter,
+    owner_of,
     vault_path,
 )
 from perfmapd.symbols import debug_files
@@ -65,7 +66,7 @@ class DebugSearch:
                 wanted = debug_files.debug_file(headers, path, self._folders)
                 shared = debug_files.shared_file(headers, path, self._folders)
                 if headers.build_id and headers.sections:
-                    self._builds[_owner(file), headers.build_id] = file
+                    self._builds[owner_of(file), headers.build_id] = file
                     if len(self._builds) > _MOST_BUILDS:
                         self._builds.popitem(last=False)
                 elif wanted and root:
@@ -97,7 +98,7 @@ class DebugSearch:
         self, file: str, wanted: Wanted, root: Root | None
     ) -> Iterator[tuple[bytes, int]]:
         # Everyone who maps the file will get these names, so no third user may supply them.
-        owners = {_owner(file), os.geteuid()}
+        owners = {owner_of(file), os.geteuid()}
         with Root() as own_root:
             for place in filter(None, (root, own_root)):
                 for path in wanted.paths:
@@ -108,10 +109,6 @@ class DebugSearch:
             for suffix in (DEBUG, ""):
                 if (kept := vault_path(self._vault.directory, build, suffix)).exists():
                     yield b"/", os.open(kept, os.O_RDONLY)
-
-
-def _owner(file: str) -> int:
-    return int(file.partition("/")[0])
 
 
 def _follow(leads: Iterable[bytes], root: Root) -> Iterator[bytes]:

@@ -33,7 +33,7 @@ def _stem(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _owner(name: str) -> int:
+def owner_of(name: str) -> int:
     return int(name.partition("/")[0])
 
 
@@ -60,7 +60,7 @@ class VaultWriter:
         for file in self._folder.glob("*/*"):
             if _NAME.fullmatch(_stem(name := f"{file.parent.name}/{file.name}")):
                 self._sizes[name] = size = file.stat().st_size
-                self._count(_owner(name), size, 1)
+                self._count(owner_of(name), size, 1)
 
     def _count(self, owner: int, size: int, sign: int) -> None:
         self._used[owner] += sign * size
@@ -128,8 +128,8 @@ class VaultWriter:
             if self._sizes.get(name) != size:
                 draft.rename(kept)
                 if name in self._sizes:
-                    self._count(_owner(name), self._sizes[name], -1)
-                self._count(_owner(name), size, 1)
+                    self._count(owner_of(name), self._sizes[name], -1)
+                self._count(owner_of(name), size, 1)
                 self.added += size
             self._sizes[name], self._needed[_stem(name)] = size, self.segment + 1
         self._syncer.add(kept, kept.parent, self._folder)
@@ -152,7 +152,7 @@ class VaultWriter:
         found = os.fstat(fd)
         if not self._claim(file + suffix, found.st_size):
             chunks = partial(_read, fd, found)
-            self._copy(_owner(file), found.st_size, chunks, name_of, is_debug=True)
+            self._copy(owner_of(file), found.st_size, chunks, name_of, is_debug=True)
 
     def charge(self, owner: int, size: int) -> bool:
         """For what is kept in a listing. False if it does not fit."""
@@ -187,7 +187,7 @@ class VaultWriter:
             with self._lock:  # a file at a time, since the collector is racing
                 if self._needed.get(_stem(name), 0) < oldest:
                     (self._folder / name).unlink(missing_ok=True)
-                    self._count(_owner(name), self._sizes.pop(name), -1)
+                    self._count(owner_of(name), self._sizes.pop(name), -1)
         with self._lock:
             self._needed = {name: n for name, n in self._needed.items() if n >= oldest}
             self._large_files = {k: n for k, n in self._large_files.items() if n in self._sizes}
