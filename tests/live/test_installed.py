@@ -69,6 +69,17 @@ def test_an_ordinary_user_records_their_command_and_is_told_what_is_reduced(as_u
     assert (status["unmap_source"], status["samples_kernel"]) == ("procfs", False)
 
 
+def test_a_recording_may_lie_in_a_folder_that_cannot_be_listed(as_user, build, open_folder):
+    (state := open_folder / "state").mkdir()
+    os.chown(state, NOBODY, NOBODY)
+    open_folder.chmod(0o711)
+    done = as_user("perfmapd", "--state-dir", state, "--", build("split.c"), 1)
+    assert " sixty\n" in done.stderr
+    (status,) = rows_of(as_user("perfmapctl", "--state-dir", state, "status", "--json").stdout)
+    assert (status["gaps"], status["lost"]) == ([], 0)
+    assert "Permission denied" not in done.stderr
+
+
 def test_an_ordinary_user_attaches_to_their_own_process(as_user, build):
     done = as_user("sh", "-c", f"{build('split.c')} 60 & perfmapd --duration 0.5 --pid $!; kill $!")
     assert " sixty\n" in done.stderr

@@ -16,10 +16,10 @@ _SHORTEST_WAIT_SECONDS = 0.2
 
 
 def sync(path: Path) -> None:
-    """A file or a folder, if it is still there."""
+    """A file or a folder, if it is still there. The one above a recording may be closed to us."""
     try:
         fd = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):
         return
     try:
         os.fsync(fd)
