@@ -1,5 +1,6 @@
 """A recording keeps opening: continued, cut into segments, killed, damaged or moved."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -117,6 +118,20 @@ def test_damage_anywhere_in_a_segment_costs_no_other_segment(record, puppet):
     index.unlink()
     assert "is left out" in perfmapctl(*run.where(), "report").stderr
     assert "burn_in_child" in run.shares()
+
+
+def test_a_damaged_copy_of_a_binary_gives_no_names_until_it_is_replaced(record, build):
+    program = build("split.c")
+    run = record(*NO_PROBE, "--freq", 499, "--", program, 0.2).wait()
+    original = program.read_bytes()
+    (copy,) = run.state.glob(f"binaries/*/{hashlib.sha256(original).hexdigest()}")
+    copy.write_bytes(original.replace(b"sixty", b"fifty"))
+    done = perfmapctl(*run.where(), "report", "--json")
+    assert {row["symbol"] for row in rows_of(done.stdout) if row["path"] == str(program)} == {None}
+    assert sum(row["self"] for row in rows_of(done.stdout)) == run.status()["samples"]
+    assert f"is damaged; put the original at {copy}" in done.stderr
+    copy.write_bytes(original)
+    assert "sixty" in run.shares()
 
 
 def test_a_newer_format_is_refused_and_left_alone(record):

@@ -10,7 +10,14 @@ from perfmapd.native import debuginfod
 from perfmapd.native.elf import VARIABLE
 from perfmapd.query.context import Context
 from perfmapd.query.names import Name
-from perfmapd.store.vault import DEBUG, SHARED_DEBUG, ChangedError, OverQuotaError, vault_path
+from perfmapd.store.vault import (
+    DEBUG,
+    SHARED_DEBUG,
+    ChangedError,
+    OverQuotaError,
+    is_damaged,
+    vault_path,
+)
 from perfmapd.symbols import debug_files
 from perfmapd.symbols.debug_files import USUAL_FOLDER, Wanted
 from perfmapd.symbols.elf import Answer, UnreadableError
@@ -62,6 +69,9 @@ class FileNames:
         elf, directory = self._context.elf, self._context.recording.directory
         path = vault_path(directory, file)
         with ExitStack() as stack:
+            with suppress(OSError):  # the look-up says that it is lost
+                if is_damaged(file, _held(stack, elf.open(path))):
+                    raise UnreadableError(f"its copy is damaged; put the original at {path}")
             companions: list[int] = []
             with suppress(OSError):
                 for suffix in (DEBUG, SHARED_DEBUG):

@@ -6,6 +6,7 @@ import re
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,8 @@ _NAME = re.compile(r"\d+/[0-9a-f]{64}")
 _LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
 _LEFT_FREE = 256 << 10  # on the disk, for samples
 DEBUG, SHARED_DEBUG = ".debug", ".alt"  # added to a file's name
+_MOST_REMEMBERED = 4096
+_sound: dict[str, tuple[int, ...]] = {}  # the copies that have been checked, by name
 
 Chunks = Callable[[], Iterable[bytes]]
 
@@ -35,6 +38,15 @@ def _stem(name: str) -> str:
 
 def owner_of(name: str) -> int:
     return int(name.partition("/")[0])
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    import hashlib  # brings in OpenSSL, which many questions do without
+
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 class VaultWriter:
@@ -79,13 +91,9 @@ class VaultWriter:
 
     def add(self, owner: int, size: int, chunks: Chunks) -> str:
         """Keep the bytes, at their owner's expense, and return their name."""
-        import hashlib  # brings in OpenSSL, which readers of the vault do without
 
         def name_of(parts: Iterable[bytes]) -> str:
-            digest = hashlib.sha256()
-            for part in parts:
-                digest.update(part)
-            return f"{owner}/{digest.hexdigest()}"
+            return f"{owner}/{_digest(parts)}"
 
         if (owner, size) in self._alike and self._claim(name := name_of(chunks()), size):
             return name
@@ -136,7 +144,7 @@ class VaultWriter:
 
     def add_file(self, fd: int, found: os.stat_result) -> str:
         """Raises ChangedError unless it stays as it was found."""
-        key = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        key = _version(found)
         if not self._claim(name := self._large_files.get(key, ""), found.st_size):
             name = self.add(found.st_uid, found.st_size, partial(_read, fd, found))
             if found.st_size >= _LARGE_FILE:
@@ -198,6 +206,10 @@ class VaultWriter:
         return self.add(0, len(packed), lambda: [packed])
 
 
+def _version(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:
     for offset in range(0, expected.st_size, 1 << 20):
         yield os.pread(fd, min(1 << 20, expected.st_size - offset), offset)
@@ -210,6 +222,20 @@ def vault_path(directory: Path, name: str, suffix: str = "") -> Path:
     # The name comes from a recording, which may come from anyone.
     known = name + suffix if _NAME.fullmatch(name) else "no/such/file"
     return directory / layout.BINARIES / known
+
+
+def is_damaged(name: str, fd: int) -> bool:
+    """Whether a copy no longer holds what it is named after. One that is sound is read once."""
+    found = os.fstat(fd)
+    if _sound.get(name) == _version(found):
+        return False
+    with suppress(OSError, ChangedError):
+        if name.endswith(_digest(_read(fd, found))):
+            if len(_sound) >= _MOST_REMEMBERED:
+                _sound.clear()
+            _sound[name] = _version(found)
+            return False
+    return True
 
 
 def read_table(directory: Path, name: str) -> bytearray | None:
