@@ -173,6 +173,9 @@ def test_a_major_fault_has_its_frame_too(data_run, tmp_path):
     assert (sample["data_source"], sample["physical"]) == ("major fault", process.physical(at))
 
 
+REPEATED = 5  # the kernel may end a fault with no page in place, and then take it again
+
+
 @pytest.mark.parametrize("period", [1, 7])
 def test_every_nth_fault_is_sampled_and_never_added_to_cpu_samples(period, record, build, tmp_path):
     with (tmp_path / "out").open("w") as out:
@@ -183,7 +186,7 @@ def test_every_nth_fault_is_sampled_and_never_added_to_cpu_samples(period, recor
     assert "page faults" in recorder.log
     assert (status["data_events"], status["lost"]) == (["page-faults"], 0)
     hottest = recorder.ask("shared")[0]
-    assert hottest["samples"] == pytest.approx(faults / period, abs=0 if period == 1 else 5)
+    assert (0 if period == 1 else -5) <= hottest["samples"] - faults / period <= REPEATED
     cpu_samples = status["samples"] - status["data_samples"]
     assert sum(row["self"] for row in recorder.ask("report")) == cpu_samples > 0
     assert sum(row["samples"] for row in recorder.ask("ps")) == cpu_samples
@@ -200,14 +203,14 @@ def test_a_cgroup_and_the_whole_machine_have_every_fault(record, build, cgroup, 
     recorder = record("--data", "--cgroup", cgroup).begun()
     storm = f"{build('faults.c')} 2 0.2 50000"
     faults = output("sh", "-c", f"echo $$ >{cgroup}/cgroup.procs; exec {storm}").split()[0]
-    assert recorder.ask("shared")[0]["samples"] == int(faults)
+    assert 0 <= recorder.ask("shared")[0]["samples"] - int(faults) <= REPEATED
     script = f"""
         perfmapd --data --state-dir all --socket all.sock 2>log &
         until [ -e all.sock ]; do sleep 0.05; done
         {storm}; kill $!; wait $!
         perfmapctl --state-dir all shared --json --comm faults"""
     made, hottest, *_ = in_own_pid_namespace(script, tmp_path).splitlines()
-    assert json.loads(hottest)["samples"] == int(made.split()[0])
+    assert 0 <= json.loads(hottest)["samples"] - int(made.split()[0]) <= REPEATED
 
 
 def test_without_data_samples_the_cure_is_named(record, puppet):
