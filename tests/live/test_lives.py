@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from mmap import PROT_READ
 from pathlib import Path
 
@@ -49,6 +50,29 @@ def test_a_process_whose_leader_has_exited_is_followed_through_an_exec(watched, 
     oracle.check(puppet.pid)
     assert [row["ended_ns"] for row in run.ask("ps")] == [None]
     finish(run, puppet, oracle)
+
+
+LONG_ARGUMENTS = """
+import contextlib, os, sys
+arguments = ["true", *["x" * 100_000] * 3]
+os.waitpid(os.posix_spawnp("true", arguments, {}), 0)
+with contextlib.suppress(OSError):
+    os.execv(sys.argv[1], arguments)
+print(os.getpid(), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("layout", [(), ("setarch", "-R")], ids=["random", "fixed"])
+def test_long_arguments_leave_no_mark_on_a_spawner_or_after_a_failed_exec(record, tmp_path, layout):
+    require_root()
+    (no_program := tmp_path / "text").write_text("text")
+    no_program.chmod(0o755)
+    run = record("--", *layout, sys.executable, "-c", LONG_ARGUMENTS, no_program, **PIPES)
+    pid = int(run.process.stdout.readline())
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
+    Oracle(run).check(pid)
+    assert run.status()["unexplained_changes"] == 0
 
 
 @pytest.fixture

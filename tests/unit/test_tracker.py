@@ -137,6 +137,15 @@ def test_a_vfork_child_whose_exec_was_lost_is_parted_from_its_parent(stored):
     assert (stored.spans(1, 90), stored.spans(2, 90)) == ([(1, 9)], [(20, 22)])
 
 
+@pytest.mark.parametrize("hook", [Hook.LOCK, None])
+@pytest.mark.parametrize("top", [2**47 - 4096, 2**56 - 4096, 2**39, 2**48, 2**52])
+def test_only_memory_above_all_else_is_taken_for_an_execs_arguments(tmp_path, hook, top):
+    stored, last, arena = Stored(tmp_path, hook), top // PAGE, 2**36 // PAGE
+    stored.feed(*launch(10, 1), mmap(20, 1, last - 90, last - 80, STACK, 3))
+    stored.feed(mmap(30, 1, last - 2, last, ANONYMOUS, 3), mmap(40, 1, 1, arena, ANONYMOUS, 3))
+    assert stored.spans(1, 50) == [(1, arena), (last - 90, last - 80)]
+
+
 def test_a_loss_that_is_learnt_late_reaches_those_that_have_ended(stored):
     stored.feed(*launch(10, 1), e.Exit(50, 1, 1, 0), e.Blind(100, 30))
     assert [stored.is_exact(1, time) for time in (20, 40)] == [True, False]

@@ -7,7 +7,7 @@ from perfmapd.maps.doubts import Doubts
 from perfmapd.maps.facts import Cause, Facts, SpaceFact
 from perfmapd.maps.inodes import Inodes
 from perfmapd.maps.labels import Labels
-from perfmapd.maps.loader import Loader
+from perfmapd.maps.loader import CEILINGS, Loader, holds_arguments
 from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
 from perfmapd.maps.races import Races
@@ -106,6 +106,8 @@ class SpaceHistory:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):
             mapping = self._fulfil(expected, mapping)
+        elif mapping[1] in CEILINGS and holds_arguments(mapping, space):
+            return
         else:
             if self._infers_unmaps:
                 self._infer_unmap(mapping)

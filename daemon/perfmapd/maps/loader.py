@@ -1,8 +1,24 @@
 """Follows what exec does to the new address space without a word."""
 
 from perfmapd.maps.changes import Kind
-from perfmapd.maps.mapping import STACK, Mapping
+from perfmapd.maps.mapping import ANONYMOUS, STACK, Mapping
 from perfmapd.maps.space import AddressSpace
+
+# Where user memory may end: at a power of two on arm64, and a page below one on x86_64.
+CEILINGS = frozenset((1 << bits) - guard for bits in range(36, 57) for guard in (0, 4096))
+
+
+def holds_arguments(mapping: Mapping, space: AddressSpace) -> bool:
+    """Whether a report that ends at one of the CEILINGS is of a program that is yet to start.
+
+    An exec gathers its arguments at the very top of the new address space. Their growth past a
+    page is reported as the old one's, which lives on if the exec fails or follows a vfork.
+    """
+    if mapping.backing is not ANONYMOUS:
+        return False
+    # An mprotect at the top of our own stack would differ from it.
+    near = space.mappings.within(mapping.start, max(CEILINGS))
+    return all(known.end <= mapping.end and known.perms == mapping.perms for known in near)
 
 
 class Loader:
