@@ -161,7 +161,7 @@ struct pm_hot_page {
 enum { PM_HOT_PAGES = 4096 };
 size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to);
 
-// ---- Reading samples (sample_reader.c, tally.c) ----
+// ---- Reading samples (sample_reader.c) ----
 
 struct pm_sample {
     uint64_t time_ns, period, ip;
@@ -197,26 +197,79 @@ struct pm_touch {
 // Reads on, until the block ends or `to` is full.
 size_t pm_samples_touches(struct pm_samples *samples, struct pm_touch *to, size_t room);
 
-// A moment at which a process's samples may come to mean something else.
-struct pm_cut {
-    uint64_t pid, time_ns;
+// ---- Storing samples that come from no ring (sample_store.c) ----
+
+struct pm_sample_store;
+
+// The file is empty. `callers` are as in pm_sample, but need not be aligned.
+struct pm_sample_store *pm_sample_store_new(int fd);
+void pm_sample_store_free(struct pm_sample_store *store);
+int pm_sample_store_add(struct pm_sample_store *store, uint64_t time_ns, uint32_t pid, uint32_t tid, uint32_t cpu,
+                        uint16_t event, uint64_t period, bool in_kernel, uint64_t ip, const char *callers,
+                        uint32_t depth);
+int pm_sample_store_flush(struct pm_sample_store *store);
+
+// ---- Labelled stacks (stacker.c) ----
+//
+// It works in rounds: clear, add blocks, cut and label the threads, cut and label the sites, read.
+// To cut is to give each key its span of `cuts`, which are sorted times. That makes PM_PIECES, the
+// stretches between cuts that were sampled. To label is to give each piece a number.
+
+struct pm_thread {
+    uint32_t pid, tid, event;
 };
 
-// Samples alike in thread, event and, if asked, stack, with no cut between them.
-struct pm_group {
-    struct pm_sample first;  // its period is the sum of them all
-    uint64_t count;
+// A caller's address is within its call. The kernel's sites have pid 0.
+struct pm_site {
+    uint64_t address;
+    uint32_t pid;
+    uint16_t in_kernel, is_caller;
 };
 
-struct pm_tally;
+struct pm_span {
+    uint32_t start, end;
+};
 
-// `cuts` is sorted and must outlive the tally.
-struct pm_tally *pm_tally_new(const struct pm_cut *cuts, size_t count, bool by_stack, bool with_data,
-                              uint64_t since_ns, uint64_t until_ns);
-void pm_tally_free(struct pm_tally *tally);
-int pm_tally_add(struct pm_tally *tally, struct pm_samples *samples);
-// `group->first.callers` lasts until the tally next changes.
-bool pm_tally_group(const struct pm_tally *tally, size_t index, struct pm_group *group);
+struct pm_piece {
+    uint64_t time_ns, key;
+};
+
+// Nodes are numbered from 1, each after its parent. 0 is the root.
+struct pm_node {
+    uint32_t parent, label;
+};
+
+struct pm_total {
+    uint32_t thread, node;
+    uint64_t count, period;
+};
+
+struct pm_stacked {
+    uint64_t time_ns, period, ip, address;
+    uint32_t thread, node;
+    uint64_t cpu;
+};
+
+enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_STACKED };
+// A label that drops a sample or a frame, and a flag for one that drops a frame with no caller.
+enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000 };
+
+struct pm_stacker;
+
+// It keeps `depth` frames from the leaf.
+struct pm_stacker *pm_stacker_new(uint32_t depth, bool hides_kernel);
+void pm_stacker_free(struct pm_stacker *stacker);
+// PM_NODES stay.
+void pm_stacker_clear(struct pm_stacker *stacker);
+// 1 if it has enough for a round.
+int pm_stacker_add(struct pm_stacker *stacker, struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
+                   bool with_data);
+int pm_stacker_cut_threads(struct pm_stacker *stacker, const struct pm_span *spans, const uint64_t *cuts);
+int pm_stacker_label_threads(struct pm_stacker *stacker, const uint32_t *labels);
+int pm_stacker_cut_sites(struct pm_stacker *stacker, const struct pm_span *spans, const uint64_t *cuts);
+int pm_stacker_label_sites(struct pm_stacker *stacker, const uint32_t *labels);
+// An array, and its size in bytes. It lasts until the next call of another kind.
+const void *pm_stacker_view(const struct pm_stacker *stacker, enum pm_view view, size_t *size);
 
 // ---- The growth of perf maps (lookout.c) ----
 

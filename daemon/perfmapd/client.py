@@ -86,8 +86,16 @@ class Client:
         """Streams, since there may be millions."""
         return self._rows("Samples", filters | {"lines": lines})
 
-    def report(self, **filters: Any) -> list[Row]:
-        return list(self._rows("Report", filters))
+    def report(
+        self,
+        *,
+        by: str = "function",
+        callers: str | None = None,
+        callees: str | None = None,
+        **filters: Any,
+    ) -> list[Row]:
+        view = {"by": by, "callers": callers, "callees": callees}
+        return list(self._rows("Report", filters | view))
 
     def objects(self, **filters: Any) -> list[Row]:
         """`report --by object`."""

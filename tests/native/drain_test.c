@@ -292,6 +292,24 @@ static void garbage_in_a_ring_harms_nothing(void) {
     assert(progress.malformed && progress.samples && progress.map_events);
 }
 
+// Every key is cut in two, and every sample must be in some total.
+static void stack(struct pm_samples *samples) {
+    static struct pm_span spans[1024];
+    static uint32_t labels[2048];
+    for (uint32_t i = 0; !spans[0].end && i < 2048; i++) labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
+    for (int i = 1023; !spans[0].end; i--) spans[i].end = 1;
+    struct pm_stacker *stacker = pm_stacker_new(UINT32_MAX, false);
+    assert(!pm_stacker_add(stacker, samples, 0, UINT64_MAX, true));
+    assert(!pm_stacker_cut_threads(stacker, spans, &(uint64_t){30}) && !pm_stacker_label_threads(stacker, labels));
+    assert(!pm_stacker_cut_sites(stacker, spans, &(uint64_t){20}) && !pm_stacker_label_sites(stacker, labels));
+    size_t size, count = 0;
+    const struct pm_total *totals = pm_stacker_view(stacker, PM_TOTALS, &size);
+    for (size_t i = 0; i < size / sizeof *totals; i++) count += totals[i].count;
+    pm_stacker_view(stacker, PM_STACKED, &size);
+    assert(count == size / sizeof(struct pm_stacked));
+    pm_stacker_free(stacker);
+}
+
 static void a_damaged_block_of_samples_harms_nothing(void) {
     assert(!pm_drain_add_event(drain, 9, 1, 5, DATA_FIELDS, 0));
     for (uint64_t time = 1; time <= 60; time++) assert(time % 2 ? publish_sample(0, 7, time) : publish_data_sample(time));
@@ -304,12 +322,8 @@ static void a_damaged_block_of_samples_harms_nothing(void) {
         uint8_t *copy = memcpy(malloc(size + 1), plain.bytes, size);
         for (int i = 0; i < 3 && size; i++) copy[random_word() % size] = (uint8_t)random_word();
         struct pm_samples *samples = pm_samples_open(copy, size);
-        struct pm_tally *tally = pm_tally_new(&(struct pm_cut){2, 30}, 1, true, true, 0, UINT64_MAX);
-        if (samples) assert(!pm_tally_add(tally, samples));
-        struct pm_group group;
-        for (size_t i = 0; pm_tally_group(tally, i, &group); i++) assert(group.count);
+        if (samples) stack(samples);
         *(samples ? &opened : &refused) += 1;
-        pm_tally_free(tally);
         pm_samples_free(samples);
         free(copy);
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perfmapd.kernel import cgroup
-from perfmapd.times import parse_time
+from perfmapd.times import parse_duration, parse_time
 
 TIME_FLAGS = ("--at", "--since", "--until")
 
@@ -25,6 +25,15 @@ def count(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 19):
         raise ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def duration(text: str) -> int:
+    try:
+        if ns := parse_duration(text):
+            return ns
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text!r} is not a duration: {error}") from None
+    raise ArgumentTypeError("it must be longer than 0")
 
 
 def _time(text: str) -> str:

@@ -22,9 +22,13 @@ With neither --socket nor --state-dir it asks the service, or else your latest r
 
 examples:
   perfmapctl report --since -5m
+  perfmapctl top
+  perfmapctl export --format html -o profile.html
   perfmapctl maps 4242 --at 14:05
   perfmapctl --state-dir ./recording resolve 4242 0x7f12345678a0
   perfmapctl samples --json | jq .symbol
+
+`perfmapctl COMMAND --help` has more.
 """
 
 
@@ -44,20 +48,24 @@ def _parser() -> ArgumentParser:
     _add_common(parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
-        own = commands.add_parser(name, help=command.HELP, description=command.HELP)
+        examples = "examples:\n" + "".join(f"  {line}\n" for line in command.EXAMPLES)
+        own = commands.add_parser(
+            name, help=command.HELP, description=command.HELP, epilog=examples
+        )
         _add_common(own)
         command.add_arguments(own)
+    parser.set_defaults(parser=parser)
     return parser
 
 
 def _join_times(argv: Sequence[str]) -> list[str]:
-    """argparse would take the -5m of `--since -5m` for a flag."""
+    """argparse would take the -5m of `--since -5m` for a flag, and `-9m..-5m` for another."""
     joined: list[str] = []
     for word in argv:
         if joined and joined[-1] in TIME_FLAGS and re.match(r"-[\d.]", word):
             joined[-1] += f"={word}"
         else:
-            joined.append(word)
+            joined.append(f" {word}" if re.match(r"-[\d.].*\.\.", word) else word)
     return joined
 
 
@@ -71,11 +79,14 @@ def _ask(argv: Sequence[str]) -> int:
     command = COMMANDS[arguments.command]
     source = Source(socket, directory, lambda choice: shell.say(_PROGRAM, choice))
     try:
+        source.progress.start()
         rows = command.ask(arguments, source)
         is_json = hasattr(arguments, "json")
         for line in map(json.dumps, rows) if is_json else command.show(rows, arguments, source):
+            source.progress.stop()
             sys.stdout.write(line + "\n")
     finally:
+        source.progress.stop()
         source.close()
         sys.stdout.flush()
     for note in source.notes():

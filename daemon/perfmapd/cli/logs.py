@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from perfmapd.cli import shell
+from perfmapd.escapes import printable
 
 PROGRAM = "perfmapd"
 _JOURNAL = "/run/systemd/journal/socket"
@@ -65,7 +66,7 @@ def configure(log_format: str) -> None:
     write = _as_text if is_plain(log_format) else write
 
     def emit(_: Any, level: str, event: MutableMapping[str, Any]) -> NoReturn:
-        message = shell.printable(event.pop("event"))
+        message = printable(event.pop("event"))
         fields = {key: str(value) for key, value in event.items()}
         write(level if level in _PRIORITIES else "error", message, fields)
         raise structlog.DropEvent

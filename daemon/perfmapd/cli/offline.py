@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ class DirectorySource:
             )
             for rows in news:
                 yield from rows
+
+    def refresh(self) -> None:
+        with self._context.recording as old:
+            self._context = replace(self._context, recording=Recording(old.directory))
 
     def notes(self) -> list[str]:
         return self._context.take_notes()

@@ -31,35 +31,35 @@ examples:
 """
 
 
-def _parser() -> ArgumentParser:
-    parser = shell.Parser(
+def parser() -> ArgumentParser:
+    own = shell.Parser(
         prog=PROGRAM,
         usage="%(prog)s [OPTION ...] [-- COMMAND [ARGUMENT ...]]",
         description="Record samples, with the history of every address space.",
         epilog=_EXAMPLES,
     )
-    parser.add_version()
+    own.add_version()
     for option in configuration.OPTIONS:
         if not option.metavar:
-            parser.add_argument(option.flag, action=BooleanOptionalAction, help=option.help)
+            own.add_argument(option.flag, action=BooleanOptionalAction, help=option.help)
             continue
         action = "append" if option.repeats else "store"
-        parser.add_argument(option.flag, metavar=option.metavar, action=action, help=option.help)
-    parser.add_argument(
+        own.add_argument(option.flag, metavar=option.metavar, action=action, help=option.help)
+    own.add_argument(
         "--config", type=Path, metavar="FILE", help=f"default {configuration.DEFAULT_FILE}"
     )
-    parser.add_argument("command", nargs=REMAINDER, metavar="COMMAND", help="run and record this")
-    return parser
+    own.add_argument("command", nargs=REMAINDER, metavar="COMMAND", help="run and record this")
+    return own
 
 
 def _print_profile(outcome: "Outcome") -> None:
-    from perfmapd.cli.commands.report import tables
     from perfmapd.cli.offline import DirectorySource
+    from perfmapd.cli.shares import tables
 
     try:
         source = DirectorySource(outcome.directory, outcome.vault)
         rows = source.rows("Report", {"since": f"mono:{outcome.started_ns}"})
-        lines = [*tables(rows, outcome.lost, _TOP_FUNCTIONS), *source.notes()]
+        lines = [*tables(rows, outcome.lost, top=_TOP_FUNCTIONS), *source.notes()]
         source.close()
     except (PerfmapdError, OSError) as error:  # it must not cost the command its exit status
         lines = [str(error)]
@@ -68,7 +68,7 @@ def _print_profile(outcome: "Outcome") -> None:
 
 
 def _record(argv: Sequence[str]) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command and "--" in argv:
         raise UsageError("there is no command after --.\nAdd one, or leave the -- out.")

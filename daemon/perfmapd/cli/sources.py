@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from perfmapd import locations
+from perfmapd.cli.progress import Progress
 from perfmapd.cli.table import Row
 from perfmapd.client import Client
 from perfmapd.errors import PerfmapdError
@@ -18,6 +19,8 @@ class _Answerer(Protocol):
 
     def watch(self, pids: list[int]) -> Iterator[Row]: ...
 
+    def refresh(self) -> None: ...
+
     def notes(self) -> list[str]: ...
 
     def close(self) -> None: ...
@@ -26,18 +29,24 @@ class _Answerer(Protocol):
 class _SocketSource:
     def __init__(self, path: Path) -> None:
         self._client = Client(path)
+        self._notes: list[str] = []
 
     def status(self) -> Row:
         return self._client.status()
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
-        return self._client._rows(method, parameters)
+        yield from self._client._rows(method, parameters)
+        self._notes += self._client.notes
 
     def watch(self, pids: list[int]) -> Iterator[Row]:
         return self._client.watch(pids)
 
+    def refresh(self) -> None:
+        pass
+
     def notes(self) -> list[str]:
-        return self._client.notes
+        notes, self._notes = self._notes, []
+        return notes
 
     def close(self) -> None:
         self._client.close()
@@ -49,14 +58,16 @@ class Source:
     def __init__(
         self, socket: Path | None, directory: Path | None, announce: Callable[[str], None]
     ) -> None:
-        self._socket, self._directory, self._announce = socket, directory, announce
+        self.progress, self.announce = Progress(), announce
+        self._socket, self._directory = socket, directory
+        self._notes: list[str] = []
         self._found: _Answerer | None = None
 
     def _find(self) -> _Answerer:
         if self._found is None:
             self._found, choice = _choose(self._socket, self._directory)
             if choice:
-                self._announce(choice)
+                self.announce(choice)
         return self._found
 
     def status(self) -> Row:
@@ -68,8 +79,17 @@ class Source:
     def watch(self, pids: list[int]) -> Iterator[Row]:
         return self._find().watch(pids)
 
+    def refresh(self) -> None:
+        """A directory is otherwise read as it stood at the first question."""
+        self._find().refresh()
+
+    def add_note(self, note: str) -> None:
+        self._notes.append(note)
+
     def notes(self) -> list[str]:
-        return self._found.notes() if self._found else []
+        """Those that have come since the last call."""
+        own, self._notes = self._notes, []
+        return list(dict.fromkeys([*(self._found.notes() if self._found else []), *own]))
 
     def close(self) -> None:
         if self._found:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from perfmapd.cli.shell import printable
+from perfmapd.escapes import printable
 
 Row = dict[str, Any]
 _MEASURED_ROWS = 1000
@@ -21,12 +21,13 @@ def column(field: str, is_number: bool = False) -> Column:
     return Column(field.upper(), lambda row: row[field], is_number)
 
 
-def table(columns: list[Column], rows: Iterable[Row]) -> Iterator[str]:
-    def cells(row: Row) -> list[str]:
-        values = (column.cell(row) for column in columns)
-        return ["-" if value is None else printable(str(value)) for value in values]
+def cells(columns: list[Column], row: Row) -> list[str]:
+    values = (column.cell(row) for column in columns)
+    return ["-" if value is None else printable(str(value)) for value in values]
 
-    body = map(cells, rows)
+
+def table(columns: list[Column], rows: Iterable[Row]) -> Iterator[str]:
+    body = (cells(columns, row) for row in rows)
     first = [[column.title for column in columns], *islice(body, _MEASURED_ROWS)]
     widths = [min(max(map(len, texts)), _WIDEST) for texts in zip(*first, strict=True)]
     for line in chain(first, body):
@@ -43,3 +44,8 @@ def spell_size(size: int | None) -> str | None:
 
 def spell_pids(pids: list[int]) -> str:
     return ",".join(map(str, pids)) if len(pids) <= 2 else f"{pids[0]} +{len(pids) - 1}"
+
+
+def spell_losses(by_cause: dict[str, int]) -> str:
+    causes = ", ".join(f"{count} {cause}" for cause, count in by_cause.items() if count)
+    return f"{sum(by_cause.values())} ({causes})" if causes else "0"

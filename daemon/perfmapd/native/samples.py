@@ -1,7 +1,7 @@
-"""Reads blocks of samples, one sample at a time or tallied."""
+"""Reads and writes blocks of samples."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
@@ -9,7 +9,6 @@ from perfmapd.native._c import checked, ffi, lib, owned
 # Among a sample's callers: what follows is where user code entered the kernel, and its callers.
 USER_MARKER = 2**64 - 512
 LOWEST_MARKER = 2**64 - 4095
-EVERY_PID = 0
 
 # struct pm_touch: time, address, physical, ip, period; pid, tid; event, page bits, in the kernel;
 # and latency. There are millions, so they stay plain tuples.
@@ -59,43 +58,32 @@ class SampleBlock:
         samples = lib.pm_samples_open(ffi.from_buffer("uint8_t[]", plain), len(plain))
         if samples == ffi.NULL:
             raise ValueError("malformed block of samples")
-        self._samples = owned(samples, lib.pm_samples_free)
+        self.c = owned(samples, lib.pm_samples_free)
 
     def __iter__(self) -> Iterator[Sample]:
         sample = ffi.new("struct pm_sample *")
-        while lib.pm_samples_next(self._samples, sample):
+        while lib.pm_samples_next(self.c, sample):
             yield _sample_from(sample)
 
     def touches(self) -> list[Touch]:
         """Its data samples, in time order."""
         to = ffi.new("struct pm_touch[]", _TOUCHES_A_READ)
         found: list[Touch] = []
-        while count := lib.pm_samples_touches(self._samples, to, _TOUCHES_A_READ):
+        while count := lib.pm_samples_touches(self.c, to, _TOUCHES_A_READ):
             found += _TOUCH.iter_unpack(ffi.buffer(to, count * _TOUCH.size)[:])
         found.sort()
         return found
 
 
-def tally(
-    blocks: Iterable[SampleBlock],
-    cuts: Iterable[tuple[int, int]],
-    by_stack: bool,
-    with_data: bool,
-    since_ns: int,
-    until_ns: int,
-) -> Iterator[tuple[Sample, int]]:
-    """Group samples alike in thread, event and perhaps stack, with no (pid, time) cut between.
+class SampleStore:
+    """Fills an empty file of samples."""
 
-    Gives each group's first sample, with the sum of the periods, and the number of samples.
-    """
-    ordered = ffi.new("struct pm_cut[]", sorted(cuts))
-    groups = owned(
-        lib.pm_tally_new(ordered, len(ordered), by_stack, with_data, since_ns, until_ns),
-        lib.pm_tally_free,
-    )
-    for block in blocks:
-        checked(lib.pm_tally_add(groups, block._samples))
-    group, index = ffi.new("struct pm_group *"), 0
-    while lib.pm_tally_group(groups, index, group):
-        yield _sample_from(group.first), group.count
-        index += 1
+    def __init__(self, fd: int) -> None:
+        self._c = owned(lib.pm_sample_store_new(fd), lib.pm_sample_store_free)
+
+    def add(self, sample: tuple[int, int, int, int, int, int, bool, int], callers: bytes) -> None:
+        """The fields of a Sample up to its callers, which come packed."""
+        checked(lib.pm_sample_store_add(self._c, *sample, callers, len(callers) >> 3))
+
+    def flush(self) -> None:
+        checked(lib.pm_sample_store_flush(self._c))

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from perfmapd.query.names import Name
 from perfmapd.query.processes import Process
 from perfmapd.symbols.runtimes import Runtime, runtime_of
 
@@ -17,13 +16,18 @@ class Adviser:
         self._unnamed: Counter[int] = Counter()
         self._programs: dict[int, tuple[str | None, Runtime]] = {}
 
-    def note(self, process: Process, time_ns: int, leaf: Name, count: int) -> None:
-        self._samples[pid := process.fact.pid] += count
-        if leaf.is_generated:
+    def meet(self, process: Process, time_ns: int) -> None:
+        """One that was seen in JIT code with no name."""
+        if (pid := process.fact.pid) not in self._programs and (
+            tenancy := process.tenancy_at(time_ns)
+        ):
+            paths = (m.backing.path for m in process.code(tenancy).all_mappings())
+            self._programs[pid] = process.comm(pid, time_ns), runtime_of(paths)
+
+    def note(self, pid: int, is_generated: bool, count: int) -> None:
+        self._samples[pid] += count
+        if is_generated and pid in self._programs:
             self._unnamed[pid] += count
-            if pid not in self._programs and (tenancy := process.tenancy_at(time_ns)):
-                paths = (m.backing.path for m in process.code(tenancy).all_mappings())
-                self._programs[pid] = process.comm(pid, time_ns), runtime_of(paths)
 
     def advice(self) -> Iterator[str]:
         """Once for each runtime, about its busiest process."""

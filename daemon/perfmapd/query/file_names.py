@@ -32,6 +32,7 @@ class FileNames:
         self._names: dict[tuple[object, ...], Name] = {}
         self._unsettled: dict[str, list[tuple[int, str, Name]]] = defaultdict(list)
         self._has_no_debug_file: set[str] = set()
+        self._build_ids: dict[str, str | None] = {}
 
     def name(
         self, file: str, offset: int, path: str, source: str, is_backdated: bool = False
@@ -39,13 +40,22 @@ class FileNames:
         """Every process that maps this file shares the one look-up."""
         key = (file, offset, path, source, is_backdated)
         if key not in self._names:
-            self._names[key] = name = Name(path, is_backdated=is_backdated)
+            self._names[key] = name = Name(path, is_backdated=is_backdated, origin=(file, offset))
             self._unsettled[file].append((offset, source, name))
         return self._names[key]
 
     def variable(self, file: str, address: int, path: str) -> Name:
         """At an address that the file states."""
         return self.name(file, VARIABLE | address, path, "elf")
+
+    def build_id(self, file: str) -> str | None:
+        if file not in self._build_ids:
+            found = None
+            with ExitStack() as stack, suppress(OSError, ValueError):
+                fd = self._context.elf.open(vault_path(self._context.recording.directory, file))
+                found = Headers.of_file(_held(stack, fd)).build_id
+            self._build_ids[file] = found.hex() if found else None
+        return self._build_ids[file]
 
     def settle(self) -> None:
         while self._unsettled:

@@ -197,6 +197,7 @@ class GeneratedCode:
         yield self._unread_ns
         for index, tenure in enumerate(self._atlas.here.tenures(self._space, address)):
             if tenure.is_code:
+                yield from (tenure.since_ns, tenure.until_ns)
                 for story in self._stories_of(address, index):
                     yield from story.changes()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from perfmapd.maps.mapping import Mapping
 from perfmapd.maps.procmaps import spell_device, spell_path, spell_perms
 from perfmapd.query.context import Context, Row
 from perfmapd.query.instant import find_instant
@@ -13,13 +14,16 @@ def maps(context: Context, pid: int, at: str | None = None) -> Iterator[Row]:
     if not (mappings := instant.timeline.mappings_at(instant.time_ns)):
         context.notes.append(f"nothing is known of the map of pid {pid} at that moment")
     for mapping in mappings:
-        yield {
-            "start": hex(mapping.start),
-            "end": hex(mapping.end),
-            "perms": spell_perms(mapping.perms),
-            "offset": mapping.offset,
-            "device": spell_device(mapping.backing.device),
-            "inode": mapping.backing.inode,
-            "path": spell_path(mapping.backing.path),
-            "exact": exact,
-        }
+        yield mapping_fields(mapping) | {"exact": exact}
+
+
+def mapping_fields(mapping: Mapping) -> Row:
+    return {
+        "start": hex(mapping.start),
+        "end": hex(mapping.end),
+        "perms": spell_perms(mapping.perms),
+        "offset": mapping.offset,
+        "device": spell_device(mapping.backing.device),
+        "inode": mapping.backing.inode,
+        "path": spell_path(mapping.backing.path),
+    }

@@ -17,6 +17,8 @@ class Name:
     is_backdated: bool = False
     is_generated: bool = False  # it is code that only its runtime can name
     places: tuple[Place, ...] = ()  # innermost first; the last is in `symbol` itself
+    origin: tuple[str, int] | None = None  # a file in the vault, and the offset in it
+    function: tuple[int, int, int] | None = None  # a JIT's: its start, size, and when it was told
 
     def become(self, other: "Name") -> None:
         for field in fields(self):

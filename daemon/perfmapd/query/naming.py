@@ -1,7 +1,7 @@
 """Turns (address space, time, address) into a name, or into the reason that there is none."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from perfmapd.maps.announcements import ANON_ELF, JITDUMP, UNTIMED_JITDUMP
@@ -39,8 +39,9 @@ _UNREAD = "its perf map or jitdump has not been read as far as that time"
 
 def _calls(sample: Sample) -> Iterator[tuple[int, int, bool]]:
     """Leaf first: each frame's address, the address to name it by, and if it is the kernel's."""
-    in_kernel, back = sample.in_kernel, 0
-    for address in (sample.ip, *sample.callers):
+    in_kernel, back = sample.in_kernel, 1
+    yield sample.ip, sample.ip, in_kernel
+    for address in sample.callers:
         if address >= LOWEST_MARKER:
             in_kernel, back = address != USER_MARKER, 0
         else:
@@ -80,6 +81,13 @@ class Namer:
     def of_code(self, process: Process, address: int, in_kernel: bool, time_ns: int) -> Name:
         return self._of_call(self._code_of(process, time_ns), address, in_kernel, time_ns)
 
+    def locate(
+        self, process: Process | None, call: int, in_kernel: bool, time_ns: int
+    ) -> tuple[Name, Mapping | None]:
+        code = self._code_of(process, time_ns)
+        life = code.holder(call, time_ns) if code else None
+        return self._of_call(code, call, in_kernel, time_ns), life.mapping if life else None
+
     def _code_of(self, process: Process | None, time_ns: int) -> Timeline | None:
         # Past what the tracker has seen, the map may be stale.
         is_tracked = time_ns <= self._segment.summary.tracked_ns
@@ -101,20 +109,19 @@ class Namer:
     def has_announcements(self, process: Process) -> bool:
         return any(self._generated_in(tenancy.space) for tenancy in process.tenancies)
 
-    def changes(self, process: Process, samples: Iterable[Sample]) -> Iterator[int]:
-        """Every time at which an announcement may rename a frame of these samples."""
-        calls = {
-            call for sample in samples for _, call, in_kernel in _calls(sample) if not in_kernel
-        }
+    def prepare(self, process: Process, address: int) -> None:
+        """For `changes`, with a `settle` in between."""
+        for tenancy in process.tenancies:
+            if self._generated_in(tenancy.space):
+                self._fixed_names(process.code(tenancy), address)
+
+    def changes(self, process: Process, address: int) -> Iterator[int]:
+        """Every time at which an announcement may rename it."""
         for tenancy in process.tenancies:
             if generated := self._generated_in(tenancy.space):
-                code = process.code(tenancy)
-                # Most are in files that have names of their own, which is quick to learn.
-                fixed = {call: self._fixed_names(code, call) for call in calls}
-                self.settle()
-                for call, names in fixed.items():
-                    if names is None or not all(name.symbol for name in names):
-                        yield from generated.changes(call)
+                names = self._fixed_names(process.code(tenancy), address)
+                if names is None or not all(name.symbol for name in names):
+                    yield from generated.changes(address)
 
     def _fixed_names(self, code: Timeline, address: int) -> list[Name] | None:
         mappings = [life.mapping for life in code.holders(address)]
@@ -157,6 +164,7 @@ class Namer:
             symbol = (function.name or b"").decode(errors="backslashreplace")
             source = "jitdump" if function.source in (JITDUMP, UNTIMED_JITDUMP) else "perf-map"
             name = Name(own.path, symbol, source, is_backdated=said.is_backdated)
+            name.function = function.start, function.size, function.seen_ns
             if self._with_lines and function.detail:
                 name.places = ((None, *jitdump.line_at(function.detail, address - function.start)),)
             if symbol.startswith(("_Z", "_R")):

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from perfmapd.maps.events import Identity
 from perfmapd.maps.facts import ProcessFact
 from perfmapd.maps.mapping import FOREVER
+from perfmapd.native.stacker import TOTAL
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context, Row
 from perfmapd.query.processes import Process
 from perfmapd.query.selection import Selection
+from perfmapd.query.stacks import Detail, Stacks
 from perfmapd.store.summary import Summary
 
 _TICK_NS = 20_000_000  # /proc gives a start time to the tick, and a fork gives it exactly
@@ -20,14 +22,16 @@ _BLANK |= {"samples": 0, "data_samples": 0}
 def ps(context: Context, selection: Selection) -> Iterator[Row]:
     rows: list[Row] = []
     latest: dict[tuple[str, int], tuple[tuple[int, int], Row]] = {}  # by boot and pid
+    stacks = Stacks(context, Detail(depth=0))
     for part in selection.parts(context):
         summary = part.segment.summary
-        counts: Counter[int] = Counter()
-        data_counts: Counter[int] = Counter()
-        for sample, count, sampled in part.groups(None, with_data=True):
-            if sampled:
-                kind = data_counts if sample.event in part.data_events else counts
-                kind[sampled.fact.id] += count
+        counts: Counter[int | None] = Counter()
+        data_counts: Counter[int | None] = Counter()
+        for _ in stacks.rounds(part, with_data=True):
+            for number, _, count, _ in TOTAL.iter_unpack(stacks.stacker.totals()):
+                thread = stacks.threads[number]
+                kind = data_counts if thread.event in summary.setup.data_events else counts
+                kind[thread.holder] += count
         for fact in part.segment.processes():
             if not part.takes_pid(fact.pid):
                 continue

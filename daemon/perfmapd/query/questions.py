@@ -10,9 +10,11 @@ from typing import Any
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context, Row
 from perfmapd.query.history import history
+from perfmapd.query.lifetimes import lifetimes
 from perfmapd.query.maps import maps
 from perfmapd.query.objects import objects
 from perfmapd.query.pages import pages
+from perfmapd.query.profile import profile
 from perfmapd.query.ps import ps
 from perfmapd.query.report import report
 from perfmapd.query.resolve import resolve
@@ -38,6 +40,8 @@ _QUESTIONS: dict[str, Question] = {
     "History": history,
     "Samples": _selecting(samples),
     "Report": _selecting(report),
+    "Profile": _selecting(profile),
+    "Lifetimes": _selecting(lifetimes),
     "Objects": _selecting(objects),
     "Shared": _selecting(shared),
     "Pages": _selecting(pages),

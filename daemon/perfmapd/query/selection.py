@@ -1,17 +1,16 @@
 """Chooses samples by process, name, cgroup, event and time, among those that may be seen."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from operator import itemgetter
 from pathlib import PurePosixPath
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.native.samples import EVERY_PID, Sample, tally
+from perfmapd.native.samples import Sample
 from perfmapd.query import cgroups
 from perfmapd.query.access import ONLY_OWN, Access
 from perfmapd.query.context import Context
-from perfmapd.query.naming import Namer
 from perfmapd.query.processes import Process, Processes
 from perfmapd.store.segment import Segment
 
@@ -69,6 +68,7 @@ class Part:
         self.data_events = {
             self.events.index(e) for e in data_events if selection.event in (None, e)
         }
+        self.is_of_one_event = selection.event is not None
         self.takes_every_thread = (
             access.is_whole and selection.comm is None and not selection.is_by_cgroup
         )
@@ -95,58 +95,25 @@ class Part:
         known = (process and process.cgroup(time_ns), self.segment.summary.setup.cgroup)
         return any(path and self._takes_cgroup(path) for path in known)
 
-    def _takes(self, sample: Sample) -> tuple[bool, Process | None]:
-        if not self.takes_pid(sample.pid):
+    def takes(self, pid: int, tid: int, event: int, time_ns: int) -> tuple[bool, Process | None]:
+        if not self.takes_pid(pid):
             return False, None
-        process = self.processes.at(sample.pid, sample.time_ns)
-        is_the_event = self._selection.event in (None, self.events[sample.event])
-        return is_the_event and self.takes_thread(process, sample.tid, sample.time_ns), process
+        process = self.processes.at(pid, time_ns)
+        is_the_event = self._selection.event in (None, self.events[event])
+        return is_the_event and self.takes_thread(process, tid, time_ns), process
+
+    def changes(self, pid: int) -> list[int]:
+        """The times, sorted, at which its threads may change in name, cgroup or visibility."""
+        holders = self.processes.holders(pid) if self.takes_pid(pid) else []
+        times = {ns for process in holders for ns in process.changes(of_code=False)}
+        return sorted(times.union(*(self.access.changes(process.fact.id) for process in holders)))
 
     def samples(self) -> Iterator[tuple[Sample, Process | None]]:
         for block in self.segment.sample_blocks(self.since_ns, self.until_ns):
             for sample in sorted(block, key=itemgetter(0)):
                 if self.since_ns <= sample.time_ns <= self.until_ns:
-                    taken, process = self._takes(sample)
+                    taken, process = self.takes(
+                        sample.pid, sample.tid, sample.event, sample.time_ns
+                    )
                     if taken:
                         yield sample, process
-
-    def groups(
-        self, namer: Namer | None, with_data: bool
-    ) -> Iterator[tuple[Sample, int, Process | None]]:
-        """Samples sure to be named alike: the first, with all their period, and a count.
-
-        With no `namer`, their stacks are not told apart.
-        """
-        by_stack, group = namer is not None, partial(self._tally, with_data)
-        pids = {sample.pid for sample, _ in group([], by_stack=False)}
-        processes = [p for pid in filter(self.takes_pid, pids) for p in self.processes.holders(pid)]
-        cuts = {(p.fact.pid, time_ns) for p in processes for time_ns in p.changes(of_code=by_stack)}
-        cuts |= {(p.fact.pid, ns) for p in processes for ns in self.access.changes(p.fact.id)}
-        cuts.add((EVERY_PID, self.segment.summary.tracked_ns + 1))
-        if namer:
-            cuts |= {(EVERY_PID, time_ns) for time_ns in namer.kernel.changes()}
-            if announcers := list(filter(namer.has_announcements, processes)):
-                cuts.update(_renamings(namer, announcers, group([], by_stack=True)))
-        for sample, count in group(cuts, by_stack):
-            taken, process = self._takes(sample)
-            if taken:
-                yield sample, count, process
-
-    def _tally(
-        self, with_data: bool, cuts: Iterable[tuple[int, int]], by_stack: bool
-    ) -> Iterator[tuple[Sample, int]]:
-        blocks = self.segment.sample_blocks(self.since_ns, self.until_ns)
-        return tally(blocks, cuts, by_stack, with_data, self.since_ns, self.until_ns)
-
-
-def _renamings(
-    namer: Namer, processes: list[Process], groups: Iterable[tuple[Sample, int]]
-) -> Iterator[tuple[int, int]]:
-    """Of the code that was sampled, which is a small part of all that a runtime names."""
-    stacks: dict[int, list[Sample]] = {process.fact.pid: [] for process in processes}
-    for sample, _ in groups:
-        if sample.pid in stacks:
-            stacks[sample.pid].append(sample)
-    for process in processes:
-        pid = process.fact.pid
-        yield from ((pid, time_ns) for time_ns in namer.changes(process, stacks[pid]))

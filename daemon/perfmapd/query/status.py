@@ -16,6 +16,13 @@ class Vitals(NamedTuple):
     max_age_ns: int | None = None
 
 
+def lost_share(context: Context) -> float:
+    """Of the samples of the whole recording. What a lost one was of, and when, is not known."""
+    totals = (context.live or context.latest.summary).totals
+    lost = sum(totals.lost.get(cause, 0) for cause in ("sample_ring", "unstored"))
+    return lost / ((totals.samples + lost) or 1)
+
+
 def status(context: Context, vitals: Vitals | None = None) -> Row:
     summary = context.live or context.latest.whole_summary()
     stored = [segment.summary for segment in context.segments]

@@ -20,10 +20,10 @@ class Timeline:
         self._reach = list(accumulate((life.mapping.end for life in self.lifetimes), max))
         self._pages: dict[int, list[Lifetime]] = {}
 
-    def changes(self) -> Iterator[int]:
-        """Every time at which an answer may change."""
+    def changes(self, address: int | None = None) -> Iterator[int]:
+        """Every time at which an answer may change: about any address, or this one's page."""
         yield from (self.tenancy.since_ns, self.tenancy.until_ns)
-        for life in self.lifetimes:
+        for life in self.lifetimes if address is None else self.holders(address):
             yield from (life.mapping.born_ns, life.died_ns)
         for doubt in self._doubts:
             yield from (doubt.since_ns, doubt.until_ns)

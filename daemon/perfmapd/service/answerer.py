@@ -91,6 +91,8 @@ class _Question:
 def _batches(context: Context, job: Job) -> Iterator[Parameters | None]:
     rows = answer(context, job.method, job.parameters)
     size = _ROWS_A_BATCH if job.more else _ROWS_WITHOUT_MORE
+    if job.method == "Profile":  # its rows are large
+        size = 1
     while len(batch := list(islice(rows, size))) == size:
         if not job.more:
             raise VarlinkError("ExpectedMore")

@@ -59,12 +59,12 @@ class SampleFile:
             ended_ns=max([summary.tracked_ns, *(block.header.last_ns for block in later)]),
         )
 
+    def blocks_between(self, since_ns: int, until_ns: int) -> list[Block]:
+        blocks = self._blocks
+        return [b for b in blocks if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns]
+
     def between(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
-        return self._read(
-            b
-            for b in self._blocks
-            if b.header.last_ns >= since_ns and b.header.first_ns <= until_ns
-        )
+        return self._read(self.blocks_between(since_ns, until_ns))
 
     def _read(self, blocks: Iterable[Block]) -> Iterator[SampleBlock]:
         if not (file := self._open()):

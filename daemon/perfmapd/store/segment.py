@@ -124,6 +124,9 @@ class Segment:
         """The blocks that may hold samples from between these times."""
         return self._samples.between(since_ns, until_ns)
 
+    def block_count(self, since_ns: int, until_ns: int) -> int:
+        return len(self._samples.blocks_between(since_ns, until_ns))
+
     def processes(self, pid: int | None = None) -> list[ProcessFact]:
         where, arguments = ("", ()) if pid is None else ("WHERE pid = ?", (pid,))
         rows = self._db.execute(f"SELECT * FROM processes {where} ORDER BY id", arguments)

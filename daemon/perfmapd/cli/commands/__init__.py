@@ -5,8 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from perfmapd.cli.commands import (
+    completion,
+    diff,
     doctor,
+    export,
     history,
+    import_,
     maps,
     pages,
     ps,
@@ -15,6 +19,7 @@ from perfmapd.cli.commands import (
     samples,
     shared,
     status,
+    top,
     watch,
 )
 from perfmapd.cli.sources import Source
@@ -23,6 +28,7 @@ from perfmapd.cli.table import Row
 
 class Command(Protocol):
     HELP: str
+    EXAMPLES: list[str]
 
     def add_arguments(self, parser: ArgumentParser) -> None: ...
 
@@ -40,7 +46,12 @@ COMMANDS: dict[str, Command] = {
     "watch": watch,
     "samples": samples,
     "report": report,
+    "diff": diff,
+    "top": top,
     "shared": shared,
     "pages": pages,
+    "export": export,
+    "import": import_,
     "doctor": doctor,
+    "completion": completion,
 }

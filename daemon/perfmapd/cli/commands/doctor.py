@@ -5,6 +5,7 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 
 HELP = "what this machine allows, and the command that fixes each lack"
+EXAMPLES = ["perfmapctl doctor"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

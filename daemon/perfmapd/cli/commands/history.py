@@ -3,11 +3,12 @@ from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_window, pid
 from perfmapd.cli.clock import wall_clock
-from perfmapd.cli.shell import printable
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
+from perfmapd.escapes import printable
 
 HELP = "every change to a process's address space, or to one address"
+EXAMPLES = ["perfmapctl history 4242 --since -5m", "perfmapctl history 4242 0x7f12345678a0"]
 
 _SIGNS = {"mapped": "+", "unmapped": "-", "protected": "~"}
 _WHOLE = {

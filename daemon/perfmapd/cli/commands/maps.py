@@ -6,6 +6,7 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
 HELP = "/proc/PID/maps as it was at a time"
+EXAMPLES = ["perfmapctl maps 4242", "perfmapctl maps 4242 --at 14:05"]
 
 _COLUMNS = [
     Column("ADDRESSES", lambda row: f"{row['start'][2:]}-{row['end'][2:]}"),

@@ -3,11 +3,11 @@ from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, add_object, filters
 from perfmapd.cli.clock import wall_clock
-from perfmapd.cli.commands.status import spell_losses
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, spell_pids, spell_size, table
+from perfmapd.cli.table import Column, Row, column, spell_losses, spell_pids, spell_size, table
 
 HELP = "sampled pages, and their physical frames over time"
+EXAMPLES = ["perfmapctl pages --pid 4242", "perfmapctl pages --physical 0x1a2b3c000"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

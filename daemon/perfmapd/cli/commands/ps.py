@@ -7,6 +7,7 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
 HELP = "the processes seen, dead ones too"
+EXAMPLES = ["perfmapctl ps --since -1h", "perfmapctl ps --unit nginx"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

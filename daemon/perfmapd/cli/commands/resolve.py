@@ -7,6 +7,10 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
 HELP = "what an address meant at a time, or why it has no name"
+EXAMPLES = [
+    "perfmapctl resolve 4242 0x7f12345678a0 --at -30s",
+    "perfmapctl resolve 4242 0x401136 --lines",
+]
 
 _COLUMNS = [
     column("address"),

@@ -7,6 +7,7 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
 HELP = "raw samples, named"
+EXAMPLES = ["perfmapctl samples --pid 4242 --since -10s", "perfmapctl samples --json | jq .symbol"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:

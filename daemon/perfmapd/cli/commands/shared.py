@@ -2,12 +2,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, add_object, count, filters
-from perfmapd.cli.commands.status import spell_losses
-from perfmapd.cli.shell import printable
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, spell_size, table
+from perfmapd.cli.table import Column, Row, column, spell_losses, spell_size, table
+from perfmapd.escapes import printable
 
 HELP = "memory objects that several processes map or touch"
+EXAMPLES = ["perfmapctl shared --comm postgres", "perfmapctl shared --by cacheline --top 5"]
 
 _DETAILED_OBJECTS = 3
 

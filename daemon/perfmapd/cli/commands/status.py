@@ -2,12 +2,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.clock import wall_clock
-from perfmapd.cli.shell import printable
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row, spell_size
+from perfmapd.cli.table import Row, spell_losses, spell_size
+from perfmapd.escapes import printable
 from perfmapd.times import spell_duration
 
 HELP = "is it recording, with what, and what was lost"
+EXAMPLES = ["perfmapctl status", "perfmapctl status --json | jq .lost_by_cause"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,11 +17,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     return [source.status()]
-
-
-def spell_losses(by_cause: dict[str, int]) -> str:
-    causes = ", ".join(f"{count} {cause}" for cause, count in by_cause.items() if count)
-    return f"{sum(by_cause.values())} ({causes})" if causes else "0"
 
 
 def _recording(row: Row) -> str:

@@ -9,6 +9,7 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 
 HELP = "changes to address spaces, as they happen"
+EXAMPLES = ["perfmapctl watch 4242", "perfmapctl watch --json | jq .kind"]
 
 show = history.show
 
@@ -19,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    source.progress.stop()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     return source.watch(arguments.pids + arguments.pid)

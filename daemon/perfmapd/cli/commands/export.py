@@ -1,0 +1,59 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+
+from perfmapd.cli.arguments import add_filters, filters
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Row, spell_losses
+from perfmapd.errors import UsageError
+from perfmapd.escapes import printable
+from perfmapd.export import FORMATS, Request
+
+HELP = "write the samples for another tool, or as a page for a browser"
+EXAMPLES = [
+    "perfmapctl export --format html -o profile.html --since -5m",
+    "perfmapctl export --format folded -o - | flamegraph.pl > flames.svg",
+    "perfmapctl export --format pprof --lines -o profile.pb.gz",
+    "perfmapctl export --format parquet --since -2h -o /srv/profiles",
+]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=FORMATS, required=True)
+    add(
+        "-o", "--output", metavar="FILE", required=True, help="- for stdout; parquet takes a folder"
+    )
+    add("--lines", action="store_true", help="pprof: add source lines and inlined functions")
+    add("--host", metavar="NAME", help="parquet: label it so, and not with the recorded host name")
+    add_filters(parser)
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    for flag, format in (("lines", "pprof"), ("host", "parquet")):
+        if getattr(arguments, flag) and arguments.format != format:
+            raise UsageError(f"--{flag} is only for --format {format}.\nLeave it out.")
+    if not arguments.output:
+        raise UsageError("the name of the output is empty.\nGive one after -o.")
+    status, selection = source.status(), filters(arguments)
+    request = Request(
+        arguments.output,
+        lambda method, more: source.rows(method, selection | more),
+        status,
+        source.progress.update,
+        source.add_note,
+        arguments.lines,
+        arguments.host,
+    )
+    # Each needs libraries that are slow to import.
+    count = import_module(f"perfmapd.export.{arguments.format}").write(request)
+    if not count:
+        source.add_note("there were no samples to export")
+    if status["lost"]:
+        source.add_note(f"the recording has lost {spell_losses(status['lost_by_cause'])}")
+    row = {"format": arguments.format, "output": arguments.output, "samples": count}
+    return [] if request.is_to_stdout else [row]
+
+
+def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+    return (printable(f"Wrote {row['samples']} samples to {row['output']}") for row in rows)

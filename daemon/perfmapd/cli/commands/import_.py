@@ -1,0 +1,36 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from perfmapd import locations
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Row
+from perfmapd.errors import UsageError
+from perfmapd.escapes import printable
+
+HELP = "make a recording, in --state-dir, from a perf.data file"
+EXAMPLES = [
+    "perfmapctl --state-dir ./recording import perf.data",
+    "perf record -g -o - -- make | perfmapctl import -",
+]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="- for stdin")
+
+
+def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+    from perfmapd.importer.job import import_file  # too slow to import for every command
+
+    if hasattr(arguments, "socket"):
+        raise UsageError("a running recorder cannot take an import.\nUse --state-dir instead.")
+    directory = getattr(arguments, "state_dir", None) or locations.new_run()
+    totals = import_file(arguments.file, directory, source.progress.update, source.add_note)
+    counts = {name: getattr(totals, name) for name in ("samples", "map_events", "processes")}
+    return [counts | {"lost": sum(totals.lost.values()), "state_dir": str(directory.absolute())}]
+
+
+def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+    for row in rows:
+        yield f"Imported {row['samples']} samples and {row['map_events']} map events."
+        yield printable(f"Read them with: {locations.reading_command(Path(row['state_dir']))}")

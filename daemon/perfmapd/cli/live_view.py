@@ -1,0 +1,157 @@
+"""The screen of `top`: processes, then one's functions, then their callers, and theirs."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, NamedTuple
+
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import DataTable, Footer, Static
+
+from perfmapd.cli import shares
+from perfmapd.cli.lookback import Lookback
+from perfmapd.cli.table import Row, cells
+from perfmapd.errors import PerfmapdError
+from perfmapd.escapes import printable
+
+_MOST_ROWS = 300
+
+
+class _Level(NamedTuple):
+    title: str
+    view: dict[str, Any]  # parameters of Report
+
+
+def _identity(row: Row) -> tuple[object, ...]:
+    return row["symbol"], row["path"], row.get("pid"), row.get("comm")
+
+
+class LiveView(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    CSS = "#trail { text-style: bold reverse } #notes { color: $warning } DataTable { height: 1fr }"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter,right,l", "descend", "open", priority=True),
+        Binding("escape,left,h,backspace", "ascend", "back", priority=True),
+        Binding("f", "functions", "all functions"),
+        Binding("e", "event", "next event"),
+        Binding("space", "pause", "pause"),
+        Binding("q,ctrl+c", "quit", "quit", priority=True),
+    ]
+
+    def __init__(self, lookback: Lookback, asker: ThreadPoolExecutor, seconds: float) -> None:
+        super().__init__()
+        self._lookback, self._asker, self._seconds = lookback, asker, seconds
+        self._levels = [_Level("processes", {"by": "process"})]
+        self._shown: _Level | None = None
+        self._rows: list[Row] = []
+        self._cursors: dict[int, tuple[object, ...]] = {}  # by depth: the row that it is on
+        self._event = 0
+        self._is_paused = False
+        self._wake = asyncio.Event()
+        self._table: DataTable[Text] = DataTable(cursor_type="row")
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="trail")
+        yield Static(id="heading")
+        yield self._table
+        yield Static(id="notes")
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.run_worker(self._follow())
+
+    def _say(self, where: str, *lines: str) -> None:
+        """As Text, since a string would be read as markup."""
+        self.query_one(where, Static).update(Text("\n".join(map(printable, lines))))
+
+    def _ask(self, level: _Level) -> tuple[Row, list[Row], list[str]]:
+        return *self._lookback.ask(level.view), self._lookback.source.notes()
+
+    async def _follow(self) -> None:
+        while True:
+            self._wake.clear()
+            level, is_live = self._levels[-1], False
+            try:
+                answer = await asyncio.wrap_future(self._asker.submit(self._ask, level))
+            except (PerfmapdError, OSError) as error:
+                self._say("#notes", *str(error).split("\n"))
+            else:
+                is_live = answer[0]["recording"] and not self._is_paused
+                if level is self._levels[-1]:
+                    self._show(level, *answer)
+            try:
+                await asyncio.wait_for(self._wake.wait(), self._seconds if is_live else None)
+            except TimeoutError:
+                continue
+
+    def _show(self, level: _Level, status: Row, rows: list[Row], notes: list[str]) -> None:
+        if events := sorted({row["event"] for row in rows}):
+            rows = [row for row in rows if row["event"] == events[self._event % len(events)]]
+        if "callers" in level.view:
+            rows.sort(key=lambda row: -row["total_share"])
+        if level is self._shown and self._table.cursor_row:
+            self._remember_cursor()
+        elif level is self._shown:
+            self._cursors.pop(len(self._levels), None)
+        self._shown, self._rows = level, rows[:_MOST_ROWS]
+        self._say("#trail", " > ".join(each.title for each in self._levels))
+        heading = shares.heading(rows) if rows else "No samples"
+        losses = shares.losses(status["lost_by_cause"], rows)
+        self._say("#heading", f"{heading}; {losses}; {self._lookback.describe(status)}")
+        self._say("#notes", *notes)
+        columns, scrolled = shares.columns(level.view["by"]), self._table.scroll_y
+        self._table.clear(columns=True).add_columns(*(column.title for column in columns))
+        for row in self._rows:
+            texts = zip(cells(columns, row), columns, strict=True)
+            self._table.add_row(
+                *(Text(t, justify="right" if c.is_number else None) for t, c in texts)
+            )
+        places = {_identity(row): index for index, row in enumerate(self._rows)}
+        self._table.scroll_y = scrolled
+        self._table.move_cursor(row=places.get(self._cursors.get(len(self._levels), ()), 0))
+
+    def _remember_cursor(self) -> Row | None:
+        if not self._rows or self._shown is not self._levels[-1]:
+            return None
+        self._cursors[len(self._levels)] = _identity(row := self._rows[self._table.cursor_row])
+        return row
+
+    def _enter(self, level: _Level) -> None:
+        self._levels.append(level)
+        self._cursors.pop(len(self._levels), None)
+        self._wake.set()
+
+    def action_descend(self) -> None:
+        if not (row := self._remember_cursor()):
+            return
+        if "pid" in row:
+            view = {"by": "function", "pids": [row["pid"]]}
+            self._enter(_Level(f"{row['comm'] or '?'} ({row['pid']})", view))
+        elif row["symbol"]:
+            view = self._levels[-1].view | {"callers": row["symbol"]}
+            self._enter(_Level(f"callers of {row['symbol']}", view))
+
+    def action_ascend(self) -> None:
+        if len(self._levels) > 1:
+            self._levels.pop()
+            self._wake.set()
+
+    def action_functions(self) -> None:
+        del self._levels[1:]
+        self._enter(_Level("all functions", {"by": "function"}))
+
+    def action_event(self) -> None:
+        self._event += 1
+        self._wake.set()
+
+    def action_pause(self) -> None:
+        self._is_paused = not self._is_paused
+        self._wake.set()
+
+
+def browse(lookback: Lookback, seconds: float) -> None:
+    asker = ThreadPoolExecutor(1)
+    asker.submit(lookback.ask, {"by": "process"}).result()  # to fail before the screen is taken
+    LiveView(lookback, asker, seconds).run()
+    asker.submit(lookback.source.notes).result()

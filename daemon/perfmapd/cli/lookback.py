@@ -1,0 +1,35 @@
+"""Reports on the last few seconds, or on the whole of a recording that has ended."""
+
+from typing import Any
+
+from perfmapd.cli.sources import Source
+from perfmapd.cli.table import Row
+from perfmapd.errors import PerfmapdError
+from perfmapd.times import spell_duration
+
+
+class Lookback:
+    """For one thread."""
+
+    def __init__(self, source: Source, filters: dict[str, Any], window_ns: int) -> None:
+        self.source, self._filters, self._window_ns = source, filters, window_ns
+
+    def _slides(self, status: Row) -> bool:
+        return status["recording"] and not (self._filters["since"] or self._filters["until"])
+
+    def ask(self, view: dict[str, Any]) -> tuple[Row, list[Row]]:
+        self.source.refresh()
+        status = self.source.status()
+        window = {"since": f"-{self._window_ns}ns"} if self._slides(status) else {}
+        return status, list(self.source.rows("Report", self._filters | window | view))
+
+    def describe(self, status: Row) -> str:
+        if self._slides(status):
+            return f"the last {spell_duration(self._window_ns)}"
+        return "live" if status["recording"] else "the recording has ended"
+
+    def has_ended(self) -> bool:
+        try:
+            return not self.source.status()["recording"]
+        except PerfmapdError:
+            return True

@@ -1,0 +1,105 @@
+"""One page that needs nothing else. What it does in a browser is in page/."""
+
+import gzip
+import json
+from base64 import b64encode
+from hashlib import sha256
+from pathlib import Path
+from string import Template
+
+import numpy as np
+
+from perfmapd.escapes import printable
+from perfmapd.export import Request, Row
+from perfmapd.export.output import opened
+from perfmapd.export.profile import Array, Profile, name_of, numbered, pairs, split, summed
+from perfmapd.export.spaces import spaces
+
+_BUCKETS = 600  # of time
+_SCRIPTS = ("data.js", "strip.js", "flames.js", "space.js", "page.js")
+
+
+def _named_frames(profile: Profile) -> tuple[list[tuple[str, str, str]], Array, Array]:
+    """Sorted, as they are drawn. Also the place of each frame, and of each thread's process."""
+    frames = [
+        (printable(name_of(f)), printable(f["path"] or ""), f["kind"]) for f in profile.frames
+    ]
+    roots = [(printable(t["process"] or "[unknown]"), "", "process") for t in profile.threads]
+    ordered = sorted({*frames, *roots})
+    places = {frame: place for place, frame in enumerate(ordered)}
+    of_frame, of_thread = (
+        np.array([places[f] for f in some], np.int64) for some in (frames, roots)
+    )
+    return ordered, of_frame, of_thread
+
+
+def _flames(
+    profile: Profile, samples: Array, of_frame: Array, of_thread: Array
+) -> dict[str, Array]:
+    """A tree under each process name, and by bucket of time the nodes at which samples end."""
+    groups, times = of_thread[samples["thread"]], samples["time_ns"]
+    forest = profile.forest(groups, samples["node"])
+    group, node = split(forest)
+    above = np.searchsorted(forest, pairs(group, profile.parents[node])) + 1
+    span = int(times[-1] - times[0]) + 1 if len(times) else 1
+    buckets = np.minimum((times - times[:1]) * (_BUCKETS / span), _BUCKETS - 1)
+    leaves = np.searchsorted(forest, pairs(groups, samples["node"])) + 1
+    ones = np.ones(len(samples), np.uint64)
+    cells, counts, periods = summed(pairs(buckets, leaves), ones, samples["period"])
+    labels = np.where(node > 0, of_frame[profile.labels[node]], group)
+    return {
+        "parents": np.concatenate([[0], np.where(node > 0, above, 0)]).astype("<u4"),
+        "labels": np.concatenate([[0], labels]).astype("<u4"),
+        "bucketStarts": np.searchsorted(split(cells)[0], np.arange(_BUCKETS + 1)).astype("<u4"),
+        "cellNodes": split(cells)[1].astype("<u4"),
+        "cellCounts": counts.astype("<u4"),
+        "cellPeriods": periods.astype("<f4"),
+    }
+
+
+def _packed(facts: Row, arrays: dict[str, Array]) -> str:
+    """The length of some JSON, that JSON, and the arrays that it lists, all of 4-byte items."""
+    listed = [(name, array.dtype.kind, len(array)) for name, array in arrays.items()]
+    text = json.dumps(facts | {"arrays": listed}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 4)
+    parts = [len(text).to_bytes(4, "little"), text, *(array.tobytes() for array in arrays.values())]
+    return b64encode(gzip.compress(b"".join(parts), 3, mtime=0)).decode()
+
+
+def _page(data: str) -> str:
+    """Every name is inside the base64, so none can be taken for markup."""
+    folder = Path(__file__).with_name("page")
+    script = "\n".join(['"use strict";', *((folder / name).read_text() for name in _SCRIPTS)])
+    style = (folder / "page.css").read_text()
+    hashes = {
+        f"{name}_hash": b64encode(sha256(text.encode()).digest()).decode()
+        for name, text in (("script", script), ("style", style))
+    }
+    template = Template((folder / "page.html").read_text())
+    return template.substitute(hashes, script=script, style=style, data=data)
+
+
+def write(request: Request) -> int:
+    with opened(request) as file:
+        event, samples = (profile := Profile(request)).samples()
+        frames, of_frame, of_thread = _named_frames(profile)
+        first_ns, last_ns = samples["time_ns"][[0, -1]].tolist() if len(samples) else (0, 0)
+        described, arrays = spaces(request, profile, event, samples, of_frame)
+        paths, of_path = numbered([path for _, path, _ in frames])
+        is_unnamed = np.array([not frame["symbol"] for frame in profile.frames], bool)
+        unnamed = samples["period"][is_unnamed[profile.labels[samples["node"]]]].sum()
+        facts = {
+            "event": event,
+            "host": printable(request.status["host"]),
+            "samples": len(samples),
+            "unnamedShare": float(unnamed / max(samples["period"].sum(), 1)),
+            "lost": {cause: n for cause, n in request.status["lost_by_cause"].items() if n},
+            "startMs": (first_ns + profile.wall_offset_ns) / 1e6 if len(samples) else None,
+            "seconds": (last_ns - first_ns + 1) / 1e9,
+            "paths": paths,
+            "frames": [(f[0], at, f[2]) for f, at in zip(frames, of_path.tolist(), strict=True)],
+            "spaces": described,
+        }
+        arrays |= _flames(profile, samples, of_frame, of_thread)
+        file.write(_page(_packed(facts, arrays)).encode())
+    return len(samples)

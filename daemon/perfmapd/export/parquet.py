@@ -1,0 +1,206 @@
+"""Tables of samples, stacks and lifetimes, by host and hour: see docs/exports.md.
+
+A file holds one hour of one segment. A second run adds to it, and drops nothing that it has.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from hashlib import blake2b
+from itertools import groupby, islice
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from perfmapd.errors import UsageError
+from perfmapd.export import Request, Row
+from perfmapd.export.output import explaining_failure
+from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
+from perfmapd.export.profile import Array, Profile
+from perfmapd.query.cgroups import container_of, unit_of
+
+_HOUR_NS = 3600 * 10**9
+_ROWS_A_GROUP = 1 << 17
+_STACKS_A_GROUP = 1 << 14
+
+
+def _segment_of(row: Row) -> tuple[str, str, int]:
+    return row["host"], row["boot_id"], row["segment_ns"]
+
+
+def _path(request: Request, table: str, segment: tuple[str, str, int], hour: int) -> Path:
+    host, boot_id, segment_ns = segment
+    return Path(
+        request.output,
+        table,
+        f"host={quote(request.host or host or 'unknown', '', errors='replace')}",
+        f"hour={datetime.fromtimestamp(hour * 3600, UTC):%Y-%m-%dT%H}",
+        f"part-{quote(boot_id, '', errors='replace')}-{segment_ns}.parquet",
+    )
+
+
+def _texts(values: list[str | None]) -> pa.StringArray:
+    spelt = [text and text.encode(errors="backslashreplace").decode() for text in values]
+    return pa.array(spelt, pa.string())
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def _mixed(values: Array) -> Array:
+    """A bijection on 64 bits in which each bit depends on all."""
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        values = (values ^ values >> np.uint64(31)) * np.uint64(factor)
+    return values
+
+
+class _Tables:
+    """Of the profile as it stands."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        frames, threads = profile.frames, profile.threads
+        self._code = {field: _texts([f[field] for f in frames]) for field in ("symbol", "path")}
+        self._digests = np.array([_digest(repr((f["symbol"], f["path"]))) for f in frames], "u8")
+        cgroups = [thread["cgroup"] for thread in threads]
+        self._owners = {
+            field: _texts([thread[field] for thread in threads])
+            for field in ("comm", "process", "cgroup", "event")
+        }
+        self._owners["unit"] = _texts(list(map(unit_of, cgroups)))
+        self._owners["container_id"] = _texts(list(map(container_of, cgroups)))
+        self._ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
+
+    def stack_ids(self, nodes: Array, salt: int) -> Array:
+        """The same names give the same id in the same file, and in no other."""
+        ids, places = np.full(len(nodes), salt, np.uint64), np.arange(len(nodes))
+        while len(nodes):
+            ids[places] = _mixed(ids[places] ^ self._digests[self._profile.labels[nodes]])
+            goes_on = (nodes := self._profile.parents[nodes]) > 0
+            nodes, places = nodes[goes_on], places[goes_on]
+        return ids.view(np.int64)
+
+    def stacks(self, nodes: Array, ids: Array, boot_id: str) -> Iterator[pa.Table]:
+        for at in range(0, len(nodes), _STACKS_A_GROUP):
+            frames, starts = self._profile.stacks(nodes[at : at + _STACKS_A_GROUP])
+            offsets = pa.array(starts, pa.int32())
+            columns = [
+                pa.ListArray.from_arrays(offsets, t.take(frames)) for t in self._code.values()
+            ]
+            own = pa.array(ids[at : at + _STACKS_A_GROUP])
+            yield pa.table([own, pa.repeat(boot_id, len(own)), *columns], schema=STACKS)
+
+    def samples(self, rows: Array, walls: Array, ids: Array, boot_id: str) -> Iterator[pa.Table]:
+        for at in range(0, len(rows), _ROWS_A_GROUP):
+            own = rows[part := slice(at, at + _ROWS_A_GROUP)]
+            threads, leaves = pa.array(own["thread"]), pa.array(self._profile.labels[own["node"]])
+            ips, addresses = (own[field].astype(np.int64) for field in ("ip", "address"))
+            columns = {
+                "time": pa.array(walls[part] // 1000),
+                "time_ns": pa.array(own["time_ns"]),
+                "boot_id": pa.repeat(boot_id, len(own)),
+                "pid": pa.array(self._ids[own["thread"], 0]),
+                "tid": pa.array(self._ids[own["thread"], 1]),
+                "cpu": pa.array(own["cpu"].astype(np.int32)),
+                "period": pa.array(own["period"].astype(np.int64)),
+                "ip": pa.array(ips, mask=ips == 0),
+                "address": pa.array(addresses, mask=addresses == 0),
+                "stack_id": pa.array(ids[part]),
+                **{field: texts.take(threads) for field, texts in self._owners.items()},
+                **{field: texts.take(leaves) for field, texts in self._code.items()},
+            }
+            yield pa.table({name: columns[name] for name in SAMPLES.names}).cast(SAMPLES)
+
+
+def _sample_keys(table: pa.Table) -> Array:
+    events = table["event"].combine_chunks().dictionary_encode()
+    codes = np.array([_digest(str(name)) for name in events.dictionary.to_pylist()], "u8")
+    keys: Array = codes[events.indices.to_numpy()]
+    for field in ("time_ns", "tid", "cpu"):
+        keys = _mixed(keys ^ table[field].to_numpy().astype(np.uint64))
+    return keys
+
+
+def _write_hour(
+    request: Request, tables: _Tables, segment: tuple[str, str, int], rows: Array, walls: Array
+) -> None:
+    """Stacks go first and are pruned last, so that whenever it stops each sample has its own."""
+    hour, boot_id = int(walls[0] // _HOUR_NS), segment[1]
+    samples, stacks = (_path(request, table, segment, hour) for table in ("samples", "stacks"))
+    nodes, of_row = np.unique(rows["node"], return_inverse=True)
+    ids = tables.stack_ids(nodes, _digest("/".join(samples.parts[-3:])))
+    distinct, firsts = np.unique(ids, return_index=True)
+    order = np.argsort(nodes[firsts])  # like stacks side by side, which packs better
+
+    def stack_keys(table: pa.Table) -> Array:
+        return table["stack_id"].to_numpy()
+
+    new_stacks = nodes[firsts][order], distinct[order], boot_id
+    had_others = merge(stacks, STACKS, tables.stacks(*new_stacks), stack_keys)
+    merge(samples, SAMPLES, tables.samples(rows, walls, ids[of_row], boot_id), _sample_keys)
+    if had_others:
+        used = pa.array(np.unique(np.concatenate(list(map(stack_keys, read(samples, SAMPLES))))))
+        kept = (t.filter(pc.is_in(t["stack_id"], used)) for t in read(stacks, STACKS))
+        merge(stacks, STACKS, kept)
+
+
+def _write_samples(request: Request) -> int:
+    profile, count = Profile(request), 0
+    for segment, group in groupby(profile.batches(True), lambda batch: _segment_of(batch[0])):
+        slices, batches = zip(*group, strict=True)
+        rows, eras = np.concatenate(batches), slices[-1]["eras"]
+        del batches
+        starts = [era["since_ns"] for era in eras[1:]]
+        offsets = np.array([era["wall_offset_ns"] for era in eras])
+        walls = rows["time_ns"] + offsets[np.searchsorted(starts, rows["time_ns"], "right")]
+        tables, hours = _Tables(profile), walls // _HOUR_NS
+        for hour in np.unique(hours):
+            chosen = slice(None) if (is_in := hours == hour).all() else is_in
+            _write_hour(request, tables, segment, rows[chosen], walls[chosen])
+        count += len(rows)
+    return count
+
+
+def _lifetimes(rows: list[Row]) -> pa.Table:
+    for row in rows:
+        row["since"], row["until"] = row["since_wall_ns"] // 1000, row["until_wall_ns"] // 1000
+        row["start"], row["end"] = int(row["start"], 16), int(row["end"], 16)
+        for field in ("start", "end", "offset", "inode"):
+            row[field] -= row[field] >> 63 << 64
+        row["pid"] -= row["pid"] >> 31 << 32
+    return pa.Table.from_pylist(rows, LIFETIMES)
+
+
+def _lifetime_keys(table: pa.Table) -> Array:
+    keys = np.zeros(len(table), np.uint64)
+    for field in ("pid", "start", "since_ns"):
+        keys = _mixed(keys ^ table[field].to_numpy().astype(np.uint64))
+    return keys
+
+
+def _write_lifetimes(request: Request) -> None:
+    for segment, rows in groupby(request.ask("Lifetimes", {}), _segment_of):
+        hours: dict[int, list[pa.Table]] = {}
+        while batch := sorted(islice(rows, _ROWS_A_GROUP // 4), key=lambda r: r["since_wall_ns"]):
+            for hour, own in groupby(batch, lambda row: row["since_wall_ns"] // _HOUR_NS):
+                hours.setdefault(hour, []).append(_lifetimes(list(own)))
+        for hour, tables in hours.items():
+            path = _path(request, "lifetimes", segment, hour)
+            merge(path, LIFETIMES, tables, _lifetime_keys)
+
+
+def write(request: Request) -> int:
+    if request.is_to_stdout:
+        raise UsageError("parquet is a folder of files.\nGive -o its name.")
+    with explaining_failure(folder := Path(request.output)):
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            count = _write_samples(request)
+            _write_lifetimes(request)
+    return count

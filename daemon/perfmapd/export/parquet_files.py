@@ -1,0 +1,68 @@
+"""The schemas, and how rows are added to a file."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.export.output import replacing
+from perfmapd.export.profile import Array
+
+
+def _schema(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema(list(columns.items()))
+
+
+# Spark and Trino have no unsigned integers, and Spark reads no nanosecond timestamps.
+_TEXT, _INT, _LONG, _TIME = pa.string(), pa.int32(), pa.int64(), pa.timestamp("us", "UTC")
+_TEXTS = pa.list_(pa.field("element", _TEXT))
+SAMPLES = _schema(
+    time=_TIME, time_ns=_LONG, boot_id=_TEXT, pid=_INT, tid=_INT, cpu=_INT, comm=_TEXT,
+    process=_TEXT, cgroup=_TEXT, unit=_TEXT, container_id=_TEXT, event=_TEXT, period=_LONG,
+    ip=_LONG, address=_LONG, symbol=_TEXT, path=_TEXT, stack_id=_LONG,
+)  # fmt: skip
+STACKS = _schema(stack_id=_LONG, boot_id=_TEXT, symbols=_TEXTS, paths=_TEXTS)
+LIFETIMES = _schema(
+    since=_TIME, until=_TIME, since_ns=_LONG, until_ns=_LONG, boot_id=_TEXT, pid=_INT, comm=_TEXT,
+    start=_LONG, end=_LONG, perms=_TEXT, offset=_LONG, device=_TEXT, inode=_LONG, path=_TEXT,
+    ended=pa.bool_(), exact=pa.bool_(),
+)  # fmt: skip
+
+
+def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    """A group of rows at a time."""
+    try:
+        with pq.ParquetFile(path) as file:
+            for group in range(file.num_row_groups):
+                yield file.read_row_group(group, use_threads=False).cast(schema)
+    except (pa.ArrowException, ValueError, OSError) as error:
+        raise PerfmapdError(
+            f"{path} cannot be added to: {error}\nRemove it, and export that hour again."
+        ) from None
+
+
+def merge(
+    path: Path,
+    schema: pa.Schema,
+    new: Iterable[pa.Table],
+    keys_of: Callable[[pa.Table], Array] | None = None,
+) -> bool:
+    """Given keys, the rows of the file stay unless a new one has theirs. Says whether any did."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    keys, has_kept = [np.zeros(0, np.int64)], False
+    with replacing(path) as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for table in filter(len, new):
+            writer.write_table(table)
+            if keys_of:
+                keys.append(keys_of(table).view(np.int64))
+        if keys_of and path.exists():
+            known = np.concatenate(keys)
+            for table in read(path, schema):
+                is_kept = ~np.isin(keys_of(table).view(np.int64), known)
+                if is_kept.any():
+                    writer.write_table(table.filter(pa.array(is_kept)))
+                    has_kept = True
+    return has_kept

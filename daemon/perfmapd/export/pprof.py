@@ -1,0 +1,154 @@
+"""A gzipped perftools.profiles.Profile, which pprof's profile.proto describes."""
+
+import gzip
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from perfmapd.export import Request, Row
+from perfmapd.export.output import opened
+from perfmapd.export.profile import Array, Profile, name_of
+from perfmapd.query.cgroups import container_of, unit_of
+from perfmapd.query.stacks import Numbered
+
+_SAMPLES_A_MESSAGE = 20_000
+# The fields that we fill, by number. A star marks a repeated one. Strings are indexes.
+_MESSAGES = {
+    "Profile": {
+        1: "sample_type *ValueType", 2: "sample *Sample", 3: "mapping *Mapping",
+        4: "location *Location", 5: "function *Function", 6: "string_table *string",
+        9: "time_nanos int64", 10: "duration_nanos int64", 11: "period_type ValueType",
+        12: "period int64", 13: "comment *int64",
+    },
+    "ValueType": {1: "type int64", 2: "unit int64"},
+    "Sample": {1: "location_id *uint64", 2: "value *int64", 3: "label *Label"},
+    "Label": {1: "key int64", 2: "str int64", 3: "num int64"},
+    "Mapping": {
+        1: "id uint64", 2: "memory_start uint64", 3: "memory_limit uint64", 4: "file_offset uint64",
+        5: "filename int64", 6: "build_id int64", 7: "has_functions bool", 8: "has_filenames bool",
+        9: "has_line_numbers bool", 10: "has_inline_frames bool",
+    },
+    "Location": {1: "id uint64", 2: "mapping_id uint64", 3: "address uint64", 4: "line *Line"},
+    "Line": {1: "function_id uint64", 2: "line int64"},
+    "Function": {1: "id uint64", 2: "name int64", 4: "filename int64"},
+}  # fmt: skip
+
+
+def _profile_class() -> Any:
+    field_kind = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="profile.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for number, text in fields.items():
+            field_name, kind = text.replace("*", "").split()
+            field = message.field.add(name=field_name, number=number)
+            field.label = field_kind.LABEL_REPEATED if "*" in text else field_kind.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = field_kind.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field_kind, f"TYPE_{kind.upper()}")
+    (pool := descriptor_pool.DescriptorPool()).Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Profile"))
+
+
+_Profile = _profile_class()
+
+
+def _mapping_key(frame: Row) -> tuple[Any, ...]:
+    return frame["path"], *frame.get("module", {}).values()
+
+
+def _add_mappings(to: Any, frames: list[Row], strings: Numbered[str], has_lines: bool) -> list[int]:
+    """Returns each frame's. `has_functions` keeps pprof from naming addresses by its own guess."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for frame in frames:
+        if frame["path"] is not None:
+            groups.setdefault(_mapping_key(frame), []).append(frame)
+    ids: dict[tuple[Any, ...], int] = {}
+    # pprof takes the first for the program.
+    for key in sorted(groups, key=lambda key: not key[0].startswith("/") or ".so" in key[0]):
+        ids[key] = len(ids) + 1
+        mapping = to.mapping.add(id=ids[key], filename=strings[key[0] or "[anonymous]"])
+        if module := groups[key][0].get("module"):
+            mapping.memory_start, mapping.memory_limit = (int(a, 16) for a in key[1:3])
+            mapping.file_offset = module["offset"]
+            mapping.build_id = strings[module["build_id"] or ""]
+        else:
+            addresses = [int(frame.get("address", "0"), 16) for frame in groups[key]]
+            mapping.memory_start = min(addresses)
+            mapping.memory_limit = min(max(addresses) + 1, 2**64 - 1)
+        mapping.has_functions = True
+        mapping.has_filenames = mapping.has_line_numbers = mapping.has_inline_frames = has_lines
+    return [ids.get(_mapping_key(frame), 0) for frame in frames]
+
+
+def _code(frames: list[Row], strings: Numbered[str], has_lines: bool) -> Any:
+    message = _Profile()
+    functions: Numbered[tuple[str, str]] = Numbered()
+    mappings = _add_mappings(message, frames, strings, has_lines)
+    for id, (frame, mapping_id) in enumerate(zip(frames, mappings, strict=True), 1):
+        address = int(frame.get("address", "0"), 16)
+        location = message.location.add(id=id, mapping_id=mapping_id, address=address)
+        *inlined, own = frame.get("places") or [{}]
+        for place in (*inlined, own | {"symbol": name_of(frame)}):
+            function = functions[place["symbol"] or "[inlined]", place.get("file") or ""]
+            location.line.add(function_id=function + 1, line=place.get("line") or 0)
+    # With no system name, pprof leaves a name as it is.
+    for (name, file), function in functions.items():
+        message.function.add(id=function + 1, name=strings[name], filename=strings[file])
+    return message
+
+
+def _labels(thread: Row, strings: Numbered[str]) -> Any:
+    sample, cgroup = _Profile().sample.add(), thread["cgroup"]
+    texts = {"pid": str(thread["pid"]), "tid": str(thread["tid"]), "cgroup": cgroup}
+    texts |= {"comm": thread["comm"], "process": thread["process"]}
+    texts |= {"unit": unit_of(cgroup), "container_id": container_of(cgroup)}
+    for key, text in texts.items():
+        if text:
+            sample.label.add(key=strings[key], str=strings[text])
+    return sample
+
+
+def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterator[Any]:
+    labels = [_labels(thread, strings) for thread in profile.threads]
+    stacks = profile.listed(totals["node"], np.arange(1, len(profile.frames) + 1))
+    for at in range(0, len(totals), _SAMPLES_A_MESSAGE):
+        add = (message := _Profile()).sample.add
+        for thread, _, count, period in totals[at : at + _SAMPLES_A_MESSAGE].tolist():
+            values = count, min(period, 2**63 - 1)
+            add(location_id=next(stacks), value=values).MergeFrom(labels[thread])
+        yield message
+
+
+def _header(
+    profile: Profile, event: str, totals: Array, strings: Numbered[str], status: Row
+) -> Any:
+    unit = "nanoseconds" if event.partition(":")[0].endswith("-clock") else "count"
+    kind = {"type": strings[event], "unit": strings[unit]}
+    comments = [f"recorded by perfmapd on {status['host']}", f"lost: {status['lost']}"]
+    return _Profile(
+        sample_type=[{"type": strings["samples"], "unit": strings["count"]}, kind],
+        period_type=kind,
+        period=min(int(totals["period"].sum()) // max(int(totals["count"].sum()), 1), 2**63 - 1),
+        time_nanos=profile.first_wall_ns,
+        duration_nanos=max(profile.last_wall_ns - profile.first_wall_ns, 0),
+        comment=[strings[comment] for comment in comments],
+    )
+
+
+def write(request: Request) -> int:
+    """Messages that follow one another read as one, so it is never all in memory."""
+    with opened(request, False) as file, gzip.GzipFile("", "wb", 3, file, 0) as packed:
+        event, totals = (profile := Profile(request)).totals(addresses=True, lines=request.lines)
+        strings: Numbered[str] = Numbered()
+        strings[""]
+        packed.write(_header(profile, event, totals, strings, request.status).SerializeToString())
+        packed.write(_code(profile.frames, strings, request.lines).SerializeToString())
+        for message in _samples(profile, totals, strings):
+            packed.write(message.SerializeToString())
+        table = [text.encode(errors="backslashreplace") for text in strings]
+        packed.write(_Profile(string_table=table).SerializeToString())
+    return int(totals["count"].sum())

@@ -1,0 +1,197 @@
+"""The answer to `Profile`, as arrays."""
+
+from base64 import b64decode
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from perfmapd.export import Request, Row
+
+Array = NDArray[Any]
+
+_IDS = [("thread", "<u4"), ("node", "<u4")]
+TOTALS = np.dtype([*_IDS, ("count", "<u8"), ("period", "<u8")])
+SAMPLES = np.dtype(
+    [
+        ("time_ns", "<i8"),
+        ("period", "<u8"),
+        ("ip", "<u8"),
+        ("address", "<u8"),
+        *_IDS,
+        ("cpu", "<u8"),
+    ]
+)
+_STACKS_A_BATCH = 1 << 15
+
+
+def binary_of(frame: Row) -> str:
+    if (path := frame["path"]) is None:
+        return "[unknown]"
+    return path.rpartition("/")[2] or "[anonymous]"
+
+
+def name_of(frame: Row) -> str:
+    """What has no name goes by where it is, in brackets."""
+    if frame["symbol"]:
+        return str(frame["symbol"])
+    binary = "[unnamed JIT code]" if frame["kind"] == "jit" else binary_of(frame)
+    return binary if binary.startswith("[") else f"[{binary}]"
+
+
+def numbered(items: list[Any]) -> tuple[list[Any], Array]:
+    """The distinct ones, and each item's place among them."""
+    numbers: dict[Any, int] = {}
+    places = [numbers.setdefault(item, len(numbers)) for item in items]
+    return list(numbers), np.array(places, np.int64)
+
+
+def pairs(high: Array, low: Array) -> Array:
+    """Each as one number, which sorts as the pair would."""
+    both: Array = high.astype(np.int64) << 32 | low
+    return both
+
+
+def split(both: Array) -> tuple[Array, Array]:
+    return both >> 32, both & 0xFFFFFFFF
+
+
+def distinct(values: Array) -> Array:
+    """Sorted. np.unique hashes instead, which is many times slower for millions."""
+    ordered = np.sort(values)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_first]
+
+
+def summed(keys: Array, *columns: Array) -> tuple[Array, ...]:
+    """The distinct keys, sorted, and each column's sums for them."""
+    found, places = np.unique(keys, return_inverse=True)
+    sums = [np.zeros(len(found), np.uint64) for _ in columns]
+    for to, column in zip(sums, columns, strict=True):
+        np.add.at(to, places, column)
+    return found, *sums
+
+
+class Profile:
+    """Threads, frames and nodes grow as it is read. Node 0 is the root, which has no frame."""
+
+    def __init__(self, request: Request) -> None:
+        self.threads: list[Row] = []
+        self.frames: list[Row] = []
+        self.functions: list[Row] = []
+        self.parents = self.labels = self._depths = np.zeros(1, np.uint32)
+        self.wall_offset_ns: int = request.status["wall_offset_ns"]  # of the first boot
+        self.first_wall_ns = self.last_wall_ns = 0  # of the time that it covers
+        self._request = request
+        self._shifts: dict[str, int] = {}  # by boot
+
+    def shift_of(self, boot_id: str) -> int:
+        """What puts a later boot's times on the clock of the first."""
+        return self._shifts.get(boot_id, 0)
+
+    def batches(self, samples: bool, **detail: bool) -> Iterator[tuple[Row, Array]]:
+        """Of SAMPLES or TOTALS, each with the slice that it came in."""
+        field, kind = ("samples", SAMPLES) if samples else ("totals", TOTALS)
+        for slice in self._request.ask("Profile", {"samples": samples, **detail}):
+            self._request.progress("Reading", slice["done"])
+            offset_ns = slice["eras"][0]["wall_offset_ns"]
+            if not self._shifts:
+                self.wall_offset_ns, self.first_wall_ns = offset_ns, slice["since_ns"] + offset_ns
+            self.last_wall_ns = slice["until_ns"] + slice["eras"][-1]["wall_offset_ns"]
+            shift_ns = self._shifts.setdefault(slice["boot_id"], offset_ns - self.wall_offset_ns)
+            self.threads += slice["threads"]
+            self.frames += slice["frames"]
+            self.functions += (function | {"shift_ns": shift_ns} for function in slice["functions"])
+            if slice["nodes"]:
+                self._add_nodes(np.frombuffer(b64decode(slice["nodes"]), "<u4"))
+            if slice[field]:
+                yield slice, np.frombuffer(b64decode(slice[field]), kind)
+        self._request.progress("Writing", None)
+
+    def _add_nodes(self, fields: Array) -> None:
+        above, known = fields[::2], len(self.parents)
+        self.parents = np.concatenate([self.parents, above])
+        self.labels = np.concatenate([self.labels, fields[1::2]])
+        depths = np.ones(len(above), np.uint32)
+        while (is_new := above >= known).any():
+            depths += is_new
+            above = np.where(is_new, self.parents[above], above)
+        self._depths = np.concatenate([self._depths, depths + self._depths[above]])
+
+    def totals(self, **detail: bool) -> tuple[str, Array]:
+        """Of one event, with a row for each thread and stack."""
+        found = np.zeros(0, TOTALS)
+        waiting: list[Array] = []
+        for _, batch in self.batches(False, **detail):
+            waiting.append(batch)
+            if sum(map(len, waiting)) > 1_000_000 + len(found):
+                found, waiting = _merged([found, *waiting]), []
+        found = _merged([found, *waiting])
+        return self._of_one_event(found, found["count"])
+
+    def samples(self) -> tuple[str, Array]:
+        """Of one event, in time order, by the first boot's clock."""
+        packed = bytearray()
+        for slice, batch in self.batches(True):
+            shifted = batch.copy()
+            shifted["time_ns"] += self.shift_of(slice["boot_id"])
+            packed += shifted.tobytes()
+        event, found = self._of_one_event(np.frombuffer(packed, SAMPLES), None)
+        if (found["time_ns"][1:] < found["time_ns"][:-1]).any():
+            found = found[np.argsort(found["time_ns"], kind="stable")]
+        return event, found
+
+    def _of_one_event(self, rows: Array, counts: Array | None) -> tuple[str, Array]:
+        events, of_thread = numbered([thread["event"] for thread in self.threads])
+        if len(events) < 2:
+            return next(iter(events + self._request.status["events"]), "samples"), rows
+        of_row = of_thread[rows["thread"]]
+        chosen = int(np.bincount(of_row, None if counts is None else counts.astype(float)).argmax())
+        others = ", ".join(sorted({*events} - {events[chosen]}))
+        self._request.note(f"this holds {events[chosen]} alone. --event chooses among: {others}")
+        return events[chosen], rows[of_row == chosen]
+
+    def stacks(self, nodes: Array) -> tuple[Array, Array]:
+        """The frames of them all, leaf first, and where each stack begins and the last ends."""
+        starts = np.concatenate([[0], np.cumsum(self._depths[nodes], dtype=np.int64)])
+        frames, places = np.empty(starts[-1], np.uint32), starts[:-1]
+        while len(nodes):
+            frames[places] = self.labels[nodes]
+            goes_on = (nodes := self.parents[nodes]) > 0
+            nodes, places = nodes[goes_on], places[goes_on] + 1
+        return frames, starts
+
+    def listed(self, nodes: Array, of_frame: Array) -> Iterator[list[Any]]:
+        """Each stack, leaf first, with something else for each frame."""
+        for at in range(0, len(nodes), _STACKS_A_BATCH):
+            self._request.progress("Writing", at / len(nodes))
+            frames, starts = self.stacks(nodes[at : at + _STACKS_A_BATCH])
+            items, bounds = of_frame[frames].tolist(), starts.tolist()
+            yield from map(items.__getitem__, map(slice, bounds, bounds[1:]))
+
+    def forest(self, groups: Array, nodes: Array) -> Array:
+        """A tree for each group, with a root: `pairs` of group and node, sorted, parents first."""
+        level = distinct(pairs(groups, nodes))
+        depths = self._depths[split(level)[1]]
+        order = np.argsort(depths, kind="stable")
+        bounds = np.searchsorted(depths[order], np.arange(int(depths.max(initial=0)) + 2))
+        tips, level, levels = level[order], level[:0], []
+        for depth in reversed(range(len(bounds) - 1)):
+            group, node = split(level)
+            ending_here = tips[bounds[depth] : bounds[depth + 1]]
+            level = distinct(np.concatenate([pairs(group, self.parents[node]), ending_here]))
+            levels.append(level)
+        return np.sort(np.concatenate(levels))
+
+
+def _merged(batches: list[Array]) -> Array:
+    rows = np.concatenate(batches)
+    keys, counts, periods = summed(
+        pairs(rows["thread"], rows["node"]), rows["count"], rows["period"]
+    )
+    merged = np.empty(len(keys), TOTALS)
+    merged["thread"], merged["node"] = split(keys)
+    merged["count"], merged["period"] = counts, periods
+    return merged

@@ -1,0 +1,127 @@
+"""The page's picture of an address space over time. Both axes run from 0 to 1.
+
+A space is nearly all gaps, so height goes by what is mapped and sampled. Order is kept.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from perfmapd.escapes import printable
+from perfmapd.export import Request, Row
+from perfmapd.export.profile import Array, Profile, distinct
+
+_MOST_PROCESSES, _MOST_BOXES, _MOST_POINTS = 12, 20_000, 30_000
+_SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
+
+
+class _Box(NamedTuple):
+    start: int
+    end: int
+    name: str
+    kind: str  # file, anonymous or function
+    perms: str
+    since_ns: int
+    until_ns: int
+
+
+def _joined(boxes: Iterable[_Box]) -> list[_Box]:
+    """One that lasts through several segments has come in parts."""
+    found: list[_Box] = []
+    for box in sorted(boxes):
+        if found and found[-1][:5] == box[:5] and box.since_ns <= found[-1].until_ns:
+            found[-1] = found[-1]._replace(until_ns=max(box.until_ns, found[-1].until_ns))
+        else:
+            found.append(box)
+    return found
+
+
+def _box(row: Row, name: str, kind: str, shift_ns: int) -> _Box:
+    start, end = int(row["start"], 16), int(row["end"], 16)
+    times = row["since_ns"] + shift_ns, row["until_ns"] + shift_ns
+    return _Box(start, end, printable(name), kind, row.get("perms", ""), *times)
+
+
+def _boxes(
+    request: Request, profile: Profile, pids: list[int], is_data: bool
+) -> dict[int, list[_Box]]:
+    boxes = defaultdict(list)
+    for row in request.ask("Lifetimes", {"pids": pids, "code": not is_data}) if pids else ():
+        kind = "file" if row["path"].startswith("/") else "anonymous"
+        box = _box(row, row["path"] or "[anonymous]", kind, profile.shift_of(row["boot_id"]))
+        if not box.end >> 63:
+            boxes[row["pid"]].append(box)
+    for row in () if is_data else profile.functions:
+        if row["pid"] in pids:
+            boxes[row["pid"]].append(_box(row, row["symbol"], "function", row["shift_ns"]))
+    return {pid: _joined(boxes[pid]) for pid in pids}
+
+
+def _some(count: int, most: int) -> Array:
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
+
+
+class _Heights:
+    def __init__(self, starts: Array, ends: Array, points: Array) -> None:
+        self._edges = edges = distinct(np.concatenate([starts, ends, [0, 2**63 - 1]]))
+        opened = np.searchsorted(np.sort(starts), edges[:-1], "right")
+        is_mapped = opened > np.searchsorted(np.sort(ends), edges[:-1], "right")
+        sizes = np.log2(np.diff(edges) + 1.0)
+        mapped = np.where(is_mapped, sizes, 3.0)
+        sampled = np.sqrt(np.bincount(self._stretch(points), minlength=len(sizes)))
+        weights = (1 - _SAMPLED_PART) * mapped / mapped.sum()
+        weights += _SAMPLED_PART * sampled / max(sampled.sum(), 1)
+        self._heights = np.concatenate([[0], np.cumsum(weights / weights.sum())])
+
+    def _stretch(self, addresses: Array) -> Array:
+        return (
+            np.minimum(np.searchsorted(self._edges, addresses, "right"), len(self._edges) - 1) - 1
+        )
+
+    def of(self, addresses: Array) -> Array:
+        at = self._stretch(addresses)
+        part = (addresses - self._edges[at]) / (self._edges[at + 1] - self._edges[at])
+        heights: Array = self._heights[at] + part * (self._heights[at + 1] - self._heights[at])
+        return heights
+
+
+def spaces(
+    request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
+) -> tuple[list[Row], dict[str, Array]]:
+    """Of the busiest processes. A point is a sample's code address, or else its data's."""
+    if not len(samples):
+        return [], {}
+    first_ns, last_ns = samples["time_ns"][[0, -1]].tolist()
+    span = last_ns - first_ns + 1
+    is_data = event in request.status["data_events"]
+    addresses = samples["address" if is_data else "ip"].astype(np.int64)
+    of_sample = np.array([thread["pid"] for thread in profile.threads])[samples["thread"]]
+    of_sample[addresses <= 0] = 0  # in the kernel
+    pids, counts = np.unique(of_sample[(of_sample > 0) & (of_sample < 2**31)], return_counts=True)
+    busiest = pids[np.argsort(-counts, kind="stable")[:_MOST_PROCESSES]].tolist()
+    described, arrays = [], {}
+    for pid, every in _boxes(request, profile, busiest, is_data).items():
+        every = [box for box in every if box.until_ns > first_ns and box.since_ns <= last_ns]
+        boxes = [every[at] for at in _some(len(every), _MOST_BOXES)]
+        own = np.flatnonzero(of_sample == pid)
+        shown = own[_some(len(own), _MOST_POINTS)]
+        starts, ends = (np.array([box[side] for box in boxes], np.int64) for side in (0, 1))
+        heights = _Heights(starts, ends, addresses[shown])
+        times = np.array([box[-2:] for box in boxes], np.int64).reshape(-1, 2).T
+        corners = [*(times - first_ns) / span, heights.of(starts), heights.of(ends)]
+        points = [(samples["time_ns"][shown] - first_ns) / span, heights.of(addresses[shown])]
+        arrays[f"boxes{pid}"] = np.stack(corners, 1).ravel().astype("<f4")
+        arrays[f"points{pid}"] = np.stack(points, 1).ravel().astype("<f4")
+        arrays[f"leaves{pid}"] = of_frame[profile.labels[samples["node"][shown]]].astype("<u4")
+        described.append(
+            {
+                "pid": pid,
+                "name": printable(profile.threads[samples["thread"][own[-1]]]["process"] or "?"),
+                "samples": len(own),
+                "boxCount": len(every),
+                "boxes": [(hex(box.start), hex(box.end), *box[2:5]) for box in boxes],
+            }
+        )
+    return described, arrays

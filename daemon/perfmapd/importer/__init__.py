@@ -1,0 +1,1 @@
+"""Replays a perf.data file into a recording."""
