@@ -19,6 +19,15 @@ INLINE u32 half(u64 address) {
     return value;
 }
 
+// Keeps the compiler from turning arithmetic back into a branch.
+INLINE u64 opaque(u64 value) {
+    __asm__("" : "+r"(value));
+    return value;
+}
+
+// 1 or 0, with no branch. The two must be less than 2 to the 63 apart.
+INLINE u64 is_less(u64 one, u64 other) { return opaque(opaque(one - other) >> 63); }
+
 INLINE u64 page_up(u64 address) { return address + (-address & (PAGE_BYTES - 1)); }
 
 INLINE u64 mm_of(u64 task) { return word(task + AT_task_struct_mm); }

@@ -18,22 +18,30 @@ struct place {
 #ifdef AT_mm_struct_mm_mt  // a maple tree, from Linux 6.1
 
 enum { LEAF_NODE = 1, RANGE_NODE, GAP_NODE };  // enum maple_type
+#define WIDEST_PIVOTS (AT_maple_range_64_slot - AT_maple_range_64_pivot)
 
+// A pivot that is unused is 0, and the rest are odd.
+INLINE u64 is_below(u64 pivot, u64 address) { return is_less(pivot - 1 >> 1, address >> 1); }
+
+// A node is bisected with no branch. With branches in a third nested loop, the verifier of Linux 6.18
+// forgets which states it has seen, and runs out of steps.
 INLINE struct place place_of(u64 mm, u64 address) {
-    u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root), last = ~0ull - 1;
+    u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root), last = ~0ull - 2;
     ROLLED for (int depth = 0; depth < 10; depth++) {
-        u64 type = entry >> 3 & 15, pivot = (entry & ~255ull) + AT_maple_range_64_pivot;
-        if (type < LEAF_NODE || type > GAP_NODE) break;
-        // A slot holds the range that ends at its pivot. The last in use ends where the node does.
-        u64 slots = (type == GAP_NODE ? AT_maple_arange_64_slot : AT_maple_range_64_slot) - AT_maple_range_64_pivot;
-        u64 at = 0;
-        ROLLED for (; at < slots; at += sizeof(u64)) {
-            u64 limit = word(pivot + at);
-            if (limit >= address && limit < last) last = limit;
-            if (limit >= address || !limit) break;
+        u64 type = entry >> 3 & 15, pivot = (entry & ~255ull) + AT_maple_range_64_pivot, at = 0;
+        u64 slots = WIDEST_PIVOTS - is_less(RANGE_NODE, type) * (AT_maple_range_64_slot - AT_maple_arange_64_slot);
+        ROLLED for (u64 step = 8 * sizeof(u64); step >= sizeof(u64); step /= 2) {
+            u64 tried = at + step - sizeof(u64);
+            at += step * (is_below(word(pivot + tried), address) & is_less(tried, slots));
         }
+        // A slot holds the range that ends at its pivot. The last in use ends where the node does.
+        u64 limit = word(pivot + at);
+        last += (limit - last) * opaque(is_below(limit, last) & is_less(at, slots));
         entry = word(pivot + slots + at);
-        if (type == LEAF_NODE) return (struct place){entry, last + 1};
+        if (opaque(type - RANGE_NODE) > GAP_NODE - RANGE_NODE) {
+            u64 is_leaf = is_less(type ^ LEAF_NODE, 1);
+            return (struct place){entry * is_leaf, (last + 1) * is_leaf};
+        }
     }
     return (struct place){};
 }
