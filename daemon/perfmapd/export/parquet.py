@@ -171,7 +171,7 @@ def _lifetimes(rows: list[Row]) -> pa.Table:
         row["since"], row["until"] = row["since_wall_ns"] // 1000, row["until_wall_ns"] // 1000
         row["start"], row["end"] = int(row["start"], 16), int(row["end"], 16)
         for field in ("start", "end", "offset", "inode"):
-            row[field] -= row[field] >> 63 << 64
+            row[field] = row[field] and row[field] - (row[field] >> 63 << 64)
         row["pid"] -= row["pid"] >> 31 << 32
     return pa.Table.from_pylist(rows, LIFETIMES)
 

@@ -29,7 +29,7 @@ from perfmapd.export.profile import (
     split,
 )
 from perfmapd.export.symbol_file import offset_of, symbol_file
-from perfmapd.query.stacks import Numbered
+from perfmapd.numbered import Numbered
 
 _MMAP, _COMM, _SAMPLE, _LOST_SAMPLES, _FINISHED_ROUND = 1, 3, 9, 13, 68
 _BUILD_ID, _HOSTNAME, _ARCH, _EVENT_DESC = 2, 3, 6, 12

@@ -10,8 +10,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from perfmapd.export import Request, Row
 from perfmapd.export.output import opened
 from perfmapd.export.profile import Array, Profile, name_of
+from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
-from perfmapd.query.stacks import Numbered
 
 _SAMPLES_A_MESSAGE = 20_000
 # The fields that we fill, by number. A star marks a repeated one. Strings are indexes.

@@ -12,7 +12,9 @@ JITDUMP = 3
 UNTIMED_JITDUMP = 4  # its clock is none that we know, so it is timed as a perf map is
 ANON_ELF = 5
 COPIED_TEXT = 6
+IMPORTED_MAP, IMPORTED_DUMP = 7, 8  # nothing says when in its program's life each was made
 IMAGES = (ANON_ELF, COPIED_TEXT)
+DUMPS = (JITDUMP, UNTIMED_JITDUMP, IMPORTED_DUMP)
 
 # A perf map line's interval opens this long before its watcher was woken. That is mostly within
 # 100 microseconds of the write.

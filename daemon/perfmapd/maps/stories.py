@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from perfmapd.maps.announcements import (
     IMAGES,
+    IMPORTED_DUMP,
+    IMPORTED_MAP,
     JITDUMP,
     PERF_MAP,
     REWRITTEN_MAP,
@@ -61,7 +63,7 @@ class Story:
                 return CONTENDED
         if chosen.name is None:
             return CONTENDED if chosen.since_ns < chosen.seen_ns else SILENT
-        is_backdated = time_ns < chosen.since_ns
+        is_backdated = time_ns < chosen.since_ns or chosen.source in (IMPORTED_MAP, IMPORTED_DUMP)
         return Verdict(chosen, is_backdated, is_arriving=not count and not is_backdated)
 
     def of_image_at(self, time_ns: int, life: Lifetime) -> Verdict:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perfmapd.maps.mapping import Mapping
+from perfmapd.maps.mapping import NO_DEVICE, Mapping
 from perfmapd.maps.procmaps import spell_device, spell_path, spell_perms
 from perfmapd.query.context import Context, Row
 from perfmapd.query.instant import find_instant
@@ -18,12 +18,13 @@ def maps(context: Context, pid: int, at: str | None = None) -> Iterator[Row]:
 
 
 def mapping_fields(mapping: Mapping) -> Row:
+    is_known = mapping.backing.device != NO_DEVICE
     return {
         "start": hex(mapping.start),
         "end": hex(mapping.end),
         "perms": spell_perms(mapping.perms),
         "offset": mapping.offset,
-        "device": spell_device(mapping.backing.device),
-        "inode": mapping.backing.inode,
+        "device": spell_device(mapping.backing.device) if is_known else None,
+        "inode": mapping.backing.inode if is_known else None,
         "path": spell_path(mapping.backing.path),
     }

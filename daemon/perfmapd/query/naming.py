@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from perfmapd.maps.announcements import ANON_ELF, JITDUMP, UNTIMED_JITDUMP
+from perfmapd.maps.announcements import ANON_ELF, DUMPS
 from perfmapd.maps.mapping import (
     ANONYMOUS,
     EXECUTE,
@@ -162,7 +162,7 @@ class Namer:
     def _of_function(self, own: Name, address: int, said: Verdict) -> Iterator[Name]:
         if function := said.announcement:
             symbol = (function.name or b"").decode(errors="backslashreplace")
-            source = "jitdump" if function.source in (JITDUMP, UNTIMED_JITDUMP) else "perf-map"
+            source = "jitdump" if function.source in DUMPS else "perf-map"
             name = Name(own.path, symbol, source, is_backdated=said.is_backdated)
             name.function = function.start, function.size, function.seen_ns
             if self._with_lines and function.detail:

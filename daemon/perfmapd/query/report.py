@@ -8,10 +8,11 @@ from typing import Any
 
 from perfmapd.errors import UsageError
 from perfmapd.native.stacker import TOTAL
+from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context, Row
 from perfmapd.query.selection import Selection
-from perfmapd.query.stacks import Detail, Frame, Numbered, Stacks, Thread, wants_data
+from perfmapd.query.stacks import Detail, Frame, Stacks, Thread, wants_data
 from perfmapd.query.status import lost_share
 
 _Key = tuple[Any, ...]

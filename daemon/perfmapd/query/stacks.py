@@ -2,12 +2,14 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from perfmapd.maps.mapping import FOREVER, Mapping
 from perfmapd.native.elf import Place
+from perfmapd.native.samples import SampleBlock
 from perfmapd.native.stacker import SKIP, TOTAL, UNLESS_OUTERMOST, WHOLE_STACKS, Site, Stacker
+from perfmapd.numbered import Numbered
 from perfmapd.query.advice import Adviser
 from perfmapd.query.context import Context
 from perfmapd.query.kernel_names import HIDDEN
@@ -17,8 +19,6 @@ from perfmapd.query.renamings import Renamings
 from perfmapd.query.selection import Part
 
 NATIVE, JIT, KERNEL = "native", "jit", "kernel"
-
-Item = TypeVar("Item", bound=Hashable)
 
 
 class Detail(NamedTuple):
@@ -57,18 +57,6 @@ class Frame(NamedTuple):
     module: Module | None = None
 
 
-class Numbered(dict[Item, int]):
-    """Numbers each item when it is first looked up."""
-
-    def __init__(self) -> None:
-        self.items_in_order: list[Item] = []
-
-    def __missing__(self, item: Item) -> int:
-        self[item] = number = len(self)
-        self.items_in_order.append(item)
-        return number
-
-
 class Stacks:
     """Threads, frames and nodes keep their numbers from one round to the next."""
 
@@ -96,7 +84,7 @@ class Stacks:
                 self._advise()
             yield
 
-    def _counted(self, block: Item) -> Item:
+    def _counted(self, block: SampleBlock) -> SampleBlock:
         self.blocks_read += 1
         return block
 

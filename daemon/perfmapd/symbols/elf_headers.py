@@ -43,6 +43,17 @@ class Section(NamedTuple):
     size: int
 
 
+def build_id_among(notes: bytes, order: str) -> bytes | None:
+    at = 0
+    while at + 12 <= len(notes):
+        name_size, size, kind = struct.unpack_from(order + "3I", notes, at)
+        name, at = notes[at + 12 : at + 12 + name_size], at + 12 + (name_size + 3 & ~3)
+        if kind == 3 and name == b"GNU\0" and 4 <= size <= min(64, len(notes) - at):
+            return notes[at : at + size]
+        at += size + 3 & ~3
+    return None
+
+
 class Headers:
     """Raises ValueError if there is no sound ELF header."""
 
@@ -110,15 +121,8 @@ class Headers:
         # A debug file keeps its program's segments, whose offsets no longer hold.
         places = [(s.offset, s.size) for s in self.sections if s.kind == NOTES]
         places = places or [(s.offset, s.size) for s in self.segments if s.kind == NOTE]
-        for offset, size in places[:32]:
-            notes, at = self._bytes(offset, size, _LONGEST_NOTES), 0
-            while at + 12 <= len(notes):
-                name_size, size, kind = struct.unpack_from(self.order + "3I", notes, at)
-                name, at = notes[at + 12 : at + 12 + name_size], at + 12 + (name_size + 3 & ~3)
-                if kind == 3 and name == b"GNU\0" and 4 <= size <= min(64, len(notes) - at):
-                    return notes[at : at + size]
-                at += size + 3 & ~3
-        return None
+        notes = (self._bytes(offset, size, _LONGEST_NOTES) for offset, size in places[:32])
+        return next(filter(None, (build_id_among(some, self.order) for some in notes)), None)
 
     @property
     def debug_link(self) -> tuple[bytes, int] | None:

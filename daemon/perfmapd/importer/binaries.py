@@ -1,0 +1,142 @@
+"""Finds the code that a perf.data ran. A path proves nothing; a build id does."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+from perfmapd.importer.description import Description, padded
+from perfmapd.importer.sideband import Sideband
+from perfmapd.kernel import system
+from perfmapd.kernel.roots import Root
+from perfmapd.maps.events import Event, Mmap
+from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing, is_anonymous
+from perfmapd.maps.procmaps import spell_path
+from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.recorder.images import ImageBook
+from perfmapd.store.index import VDSO_KEY, file_key, kernel_key
+from perfmapd.store.vault import ChangedError, VaultWriter
+from perfmapd.symbols import kallsyms
+from perfmapd.symbols.debug_files import USUAL_FOLDER
+from perfmapd.symbols.elf_headers import Headers, build_id_among
+
+_KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
+_ANYONE = range(2**32)
+_PATIENCE_SECONDS = 600
+
+
+def _build_id(fd: int) -> bytes | None:
+    with suppress(ValueError, OSError):
+        return (found := Headers.of_file(fd).build_id) and padded(found)
+    return None
+
+
+def _in_perfs_cache(build_id: bytes) -> Iterator[bytes]:
+    """The folder that holds its files, or in old caches the file itself."""
+    top = os.environ.get("PERF_BUILDID_DIR") or os.path.expanduser("~/.debug")
+    for length in (20, 16, 8):
+        if not build_id[length:].strip(b"\0"):
+            yield os.fsencode(f"{top}/.build-id/{build_id[:1].hex()}/{build_id[1:length].hex()}")
+
+
+def _moved(text: bytes, shift: int) -> bytes:
+    def move(match: re.Match[bytes]) -> bytes:
+        return b"%016x" % (int(match[0], 16) + shift & 2**64 - 1) if match[0] >= b"8" else match[0]
+
+    return re.sub(rb"(?m)^[0-9a-f]{16}", move, text) if shift else text
+
+
+class Binaries:
+    def __init__(
+        self, description: Description, sideband: Sideband, vault: VaultWriter, beside: Path | None
+    ) -> None:
+        self.images = ImageBook()
+        self.missing: set[str] = set()  # the paths of those that have a build id
+        self.unidentified: set[str] = set()  # and of those that have none
+        self._description, self._sideband, self._vault = description, sideband, vault
+        self._beside = beside
+        self._search = DebugSearch(vault, [Path(os.fsdecode(USUAL_FOLDER))])
+        self._secure = cache(self._find)
+
+    def _listed(self, path: bytes) -> bytes | None:
+        ids = self._description.build_ids.get(path, set())
+        return next(iter(ids)) if len(ids) == 1 else None
+
+    def secure(self, events: Iterable[Event]) -> None:
+        self._search.start()
+        reports: dict[str, list[tuple[Backing, int]]] = defaultdict(list)
+        latest: dict[bytes, Backing] = {}
+        for event in events:
+            if isinstance(event, Mmap) and event.mapping.perms & EXECUTE:
+                backing = event.mapping.backing
+                if backing.device and not is_anonymous(backing):
+                    reports[file_key(backing)].append((backing, event.time_ns))
+                    latest[backing.path] = backing
+        for key, found in reports.items():
+            for backing, run in groupby(found, lambda report: report[0]):
+                # perf lists the build id of what was at the path when it ended.
+                listed = self._listed(backing.path) if latest[backing.path] == backing else None
+                outcome = self._secure(backing.path, self._sideband.build_ids.get(backing, listed))
+                times = [time_ns for _, time_ns in run]
+                self.images.add(key, times[0], times[-1], *outcome)
+        self._secure_vdso()
+        self._secure_kernel()
+        self._search.wait(_PATIENCE_SECONDS)
+
+    def _find(self, path: bytes, build_id: bytes | None) -> tuple[str | None, str | None]:
+        """A file in the vault, or why there is none."""
+        if not build_id:
+            self.unidentified.add(spell_path(path))
+            return None, "the perf.data has no build id for it"
+        places = [path]
+        if self._beside:
+            places.append(os.fsencode(self._beside) + b"/" + path.rpartition(b"/")[2])
+        places += (at + end for at in _in_perfs_cache(build_id) for end in (b"/elf", b"/vdso", b""))
+        with Root() as root:
+            for place in places:
+                if (fd := root.open(place, _ANYONE)) is not None:
+                    with open(fd, "rb"), suppress(ChangedError):
+                        if _build_id(fd) == build_id:
+                            file = self._vault.add_file(fd, os.fstat(fd))
+                            self._search.request(file, place, None)
+                            return file, None
+        self.missing.add(spell_path(path))
+        return None, "no file with its build id was found when it was imported"
+
+    def _secure_vdso(self) -> None:
+        build_id, own = self._listed(_VDSO), system.read_vdso()
+        found = Headers(lambda size, at: own[at : at + size]).build_id if own else None
+        if own and found and padded(found) == build_id:
+            self.images.add(VDSO_KEY, 0, FOREVER, self._vault.add(0, len(own), lambda: [own]))
+        elif build_id:
+            self.images.add(VDSO_KEY, 0, FOREVER, *self._find(_VDSO, build_id))
+
+    def _symbol_lists(self, build_id: bytes) -> Iterator[bytes]:
+        with suppress(OSError):
+            if (
+                padded(build_id_among(Path("/sys/kernel/notes").read_bytes(), "=") or b"")
+                == build_id
+            ):
+                yield system.read_kallsyms()
+        for folder in _in_perfs_cache(build_id):
+            with suppress(OSError):
+                yield Path(os.fsdecode(folder), "kallsyms").read_bytes()
+
+    def _secure_kernel(self) -> None:
+        """Its own text, which another boot has put somewhere else. Modules move apart from it."""
+        build_id = self._sideband.kernel_build_id or self._listed(_KERNEL)
+        if not build_id or not self._sideband.kernel_landmark:
+            return
+        symbol, then = self._sideband.kernel_landmark
+        for text in self._symbol_lists(build_id) if then else ():
+            line = re.search(rb"(?m)^([0-9a-f]{16}) \w %s$" % re.escape(symbol), text)
+            now = int(line[1], 16) if line else 0
+            if now and (table := kallsyms.core_table(_moved(text, then - now))):
+                key = kernel_key(table.name, table.start, table.end)
+                self.images.add(key, 0, FOREVER - 1, self._vault.add_table(table.text))
+                return
+        self.missing.add("the kernel")

@@ -1,0 +1,197 @@
+"""Reads the perf maps and jitdumps that go with a perf.data."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from perfmapd.kernel.roots import Root
+from perfmapd.maps.announcements import IMPORTED_DUMP, IMPORTED_MAP, JITDUMP, Announcement, Listing
+from perfmapd.maps.events import Event, Mmap
+from perfmapd.maps.facts import ProcessFact, Tenancy
+from perfmapd.maps.mapping import FOREVER, undeleted
+from perfmapd.recorder.jit.dumps import is_marker
+from perfmapd.store.listings import ROW_BYTES, ListingWriter
+from perfmapd.symbols import jitdump, perf_map
+
+_ANYONE = range(2**32)
+_SLACK_NS = 30 * 10**9  # the wall clock may be known only from when the perf.data was written
+_CHUNK = 1 << 22
+
+
+class Circumstances(NamedTuple):
+    beside: Path | None
+    is_this_host: bool
+    is_monotonic: bool  # whether perf's clock is that of jitdumps
+    first_ns: int  # of what did not come from /proc
+    last_ns: int
+    wall_offset_ns: int
+
+
+class JitFiles:
+    def __init__(self, writer: ListingWriter, circumstances: Circumstances) -> None:
+        self.functions = self.skipped = 0
+        self.notes: list[str] = []
+        self._writer, self._known = writer, circumstances
+        self._programs: dict[int, list[tuple[Listing, ProcessFact]]] = defaultdict(list)  # by pid
+        self._dumped: set[int] = set()  # the listings that have exact times, which a child inherits
+        self._untimed: set[int] = set()
+
+    def read(
+        self, processes: dict[int, ProcessFact], tenancies: Iterable[Tenancy], events: list[Event]
+    ) -> None:
+        for id, (process, since_ns, _, until_ns) in enumerate(sorted(tenancies, key=_start), 1):
+            listing = Listing(id, processes[process].pid, None, 0, since_ns, until_ns)
+            self._programs[listing.pid].append((listing, processes[process]))
+        markers = {
+            (event.pid, undeleted(event.mapping.backing.path)): event.mapping.backing.inode
+            for event in events
+            if isinstance(event, Mmap) and is_marker(event.mapping.backing)
+        }
+        marked = {pid for pid, _ in markers}
+        markers |= {(pid, b"jit-%d.dump" % pid): 0 for pid in self._programs.keys() - marked}
+        with Root() as root:
+            for (pid, path), inode in markers.items():
+                if file := self._find_dump(root, pid, path, inode):
+                    with file:
+                        self._read_dump(pid, file, path)
+            for pid in self._programs.keys() - self._pids_of(self._dumped):
+                if file := self._find_map(root, pid):
+                    with file:
+                        self._read_map(pid, file)
+        self._put_listings()
+
+    def _pids_of(self, listings: set[int]) -> set[int]:
+        return {pid for pid, own in self._programs.items() if any(p.id in listings for p, _ in own)}
+
+    def _open_beside(self, root: Root, name: bytes) -> BinaryIO | None:
+        beside = self._known.beside
+        fd = root.open(os.fsencode(beside) + b"/" + name, _ANYONE) if beside else None
+        return None if fd is None else open(fd, "rb")
+
+    def _find_dump(self, root: Root, pid: int, path: bytes, inode: int) -> BinaryIO | None:
+        if file := self._open_beside(root, name := path.rpartition(b"/")[2]):
+            return file
+        if inode and (file := self._open_in_place(root, pid, path)):
+            return file
+        if inode:
+            self.notes.append(f"{os.fsdecode(name)} was not found. Put it beside the perf.data")
+        return None
+
+    def _find_map(self, root: Root, pid: int) -> BinaryIO | None:
+        name = b"perf-%d.map" % pid
+        return self._open_beside(root, name) or self._open_in_place(root, pid, b"/tmp/" + name)
+
+    def _open_in_place(self, root: Root, pid: int, path: bytes) -> BinaryIO | None:
+        """Another process may have had the pid, so the file must date from this one's life."""
+        if not self._known.is_this_host or (fd := root.open(path, _ANYONE)) is None:
+            return None
+        found, (_, process) = os.fstat(fd), self._programs[pid][-1]
+        written_ns = found.st_mtime_ns - self._known.wall_offset_ns
+        earliest_ns, latest_ns = process.started_ns or 0, process.ended_ns or FOREVER
+        if found.st_uid in (0, os.geteuid()) and (
+            earliest_ns - _SLACK_NS <= written_ns <= latest_ns + _SLACK_NS
+        ):
+            return open(fd, "rb")
+        os.close(fd)
+        self.notes.append(
+            f"{os.fsdecode(path)} is not read: it is another user's, or from another time. "
+            "If it is the right one, put it beside the perf.data"
+        )
+        return None
+
+    def _read_map(self, pid: int, file: BinaryIO) -> None:
+        while chunk := file.read(_CHUNK) + file.readline(perf_map.LONGEST_LINE):
+            lines, damaged = perf_map.parse_lines(chunk)
+            self.skipped += damaged
+            self._add_untimed(pid, IMPORTED_MAP, [(*line, None) for line in lines])
+
+    def _add_untimed(
+        self, pid: int, source: int, found: list[tuple[int, int, bytes | None, str | None]]
+    ) -> None:
+        """Each was made at some moment in the life of the last program that had the pid."""
+        listing, _ = self._programs[pid][-1]
+        times = (
+            listing.since_ns,
+            max(min(listing.until_ns - 1, self._known.last_ns), listing.since_ns),
+        )
+        self._untimed.add(listing.id)
+        self._add(listing, [Announcement(*f[:2], *times, source, *f[2:]) for f in found])
+
+    def _add(self, listing: Listing, announcements: list[Announcement]) -> None:
+        self.functions += sum(known.name is not None for known in announcements)
+        cost = sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+        self._writer.add(listing.id, announcements, 0, cost)
+        self._writer.commit()
+
+    def _read_dump(self, pid: int, file: BinaryIO, path: bytes) -> None:
+        name = os.fsdecode(path.rpartition(b"/")[2])
+        try:
+            header = jitdump.parse_header(file.read(jitdump.HEADER_SIZE))
+        except ValueError as error:
+            self.notes.append(f"{name} is not read: {error}")
+            return
+        is_timed = self._known.is_monotonic and not header.has_counter_stamps
+        if not is_timed:
+            self.notes.append(
+                f"{name} is not by perf's clock, so an address that it names twice has no name. "
+                "Record with `perf record -k mono`"
+            )
+        reader = jitdump.Reader(header, partial(os.pread, file.fileno()))
+        for functions in _all_of(reader, os.fstat(file.fileno()).st_size):
+            by_pid = defaultdict(list)
+            for function in functions:  # in a container, its own pid is not the one that perf saw
+                by_pid[pid if function[0] == header.pid else function[0]].append(function)
+            for writer, own in by_pid.items():
+                if writer not in self._programs:
+                    self.skipped += len(own)
+                elif is_timed:
+                    self._add_timed(writer, own)
+                else:
+                    self._add_untimed(writer, IMPORTED_DUMP, [function[2:] for function in own])
+        self.skipped += reader.damaged
+
+    def _add_timed(self, pid: int, functions: list[jitdump.Function]) -> None:
+        for index, (listing, process) in enumerate(self._programs[pid]):
+            # One that was already running has had its code since before anything was recorded.
+            is_older = not index and process.started_ns is None
+            floor_ns = max(self._known.first_ns, listing.since_ns) if is_older else 0
+            own = []
+            for _, stamp, start, size, name, lines in functions:
+                time_ns = max(stamp, floor_ns)
+                if listing.since_ns <= time_ns < min(listing.until_ns, self._known.last_ns + 1):
+                    own.append(Announcement(start, size, time_ns, time_ns, JITDUMP, name, lines))
+            if own:
+                self._dumped.add(listing.id)
+                self._add(listing, own)
+
+    def _put_listings(self) -> None:
+        every = sorted(program for own in self._programs.values() for program in own)
+        for listing, process in every:
+            with suppress(StopIteration):
+                if listing.since_ns == process.started_ns:
+                    parent = next(
+                        known
+                        for known, _ in self._programs.get(process.ppid or 0, ())
+                        if known.id in self._dumped
+                        and known.since_ns <= listing.since_ns < known.until_ns
+                    )
+                    listing = listing._replace(parent=parent.id, forked_ns=listing.since_ns)
+                    self._dumped.add(listing.id)
+            if listing.id in self._dumped or listing.id in self._untimed:
+                self._writer.put(listing)
+        self._writer.commit()
+
+
+def _start(tenancy: Tenancy) -> int:
+    return tenancy.since_ns
+
+
+def _all_of(reader: jitdump.Reader, size: int) -> Iterator[list[jitdump.Function]]:
+    reached = 0
+    while reached < reader.offset:
+        reached = reader.offset
+        yield reader.read_on(size, is_whole=True)

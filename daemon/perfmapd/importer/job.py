@@ -1,0 +1,239 @@
+"""Makes a recording of a perf.data, or leaves nothing behind."""
+
+import os
+import shutil
+import sqlite3
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import BinaryIO
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.importer.attrs import CALLCHAIN, STACK_USER
+from perfmapd.importer.binaries import Binaries
+from perfmapd.importer.container import Container, NotPerfDataError
+from perfmapd.importer.description import Description
+from perfmapd.importer.jit_files import Circumstances, JitFiles
+from perfmapd.importer.reading import Reading
+from perfmapd.maps.events import Era, Event
+from perfmapd.maps.facts import ProcessFact, Tenancy
+from perfmapd.maps.machine import Machine
+from perfmapd.maps.mapping import FOREVER
+from perfmapd.maps.tracker import Tracker
+from perfmapd.store import database, layout
+from perfmapd.store.index import IndexWriter
+from perfmapd.store.listings import ListingWriter
+from perfmapd.store.summary import Ending, Setup, Summary, Totals
+from perfmapd.store.vault import VaultWriter
+from perfmapd.store.writer import SegmentWriter, StoreWriter
+
+_EVENTS_A_COMMIT = 50_000
+_PLAUSIBLE_WALL_NS = range(2**62)
+
+Progress = Callable[[str, float | None], None]
+
+
+def _setup(description: Description, name: str, events: list[str], mark: object) -> Setup:
+    first = description.attrs[0] if description.attrs else None
+    return Setup(
+        host=description.host or "unknown",
+        boot_id=f"import-{sha256(repr((description.host, mark)).encode()).hexdigest()[:16]}",
+        architecture=description.architecture,
+        kernel=description.release,
+        target=f"what perf recorded in {name}",
+        cgroup=None,
+        events=events,
+        frequency=first.frequency if first else None,
+        period=first.period if first else None,
+        call_graph="fp" if any(attr.fields & CALLCHAIN for attr in description.attrs) else "none",
+        samples_kernel=any(attr.samples_kernel for attr in description.attrs),
+        unmap_source="none",
+        unmap_hook=None,
+        unmap_reason="perf records no unmaps, so they are inferred from later mappings",
+    )
+
+
+class _Import:
+    def __init__(self, name: str, file: BinaryIO, progress: Progress) -> None:
+        self.notes: list[str] = []
+        self._name, self._file, self._progress = name, file, progress
+        self._beside = None if name == "-" else Path(name).absolute().parent
+        self._container = Container(file)
+        self._description = Description(self._container)
+        self._processes: dict[int, ProcessFact] = {}
+        self._tenancies: dict[tuple[int, int], Tenancy] = {}
+
+    def run(self, store: StoreWriter) -> Totals:
+        setup = _setup(self._description, self._name, [], None)
+        segment = store.new_segment(Summary(setup, store.run, [Era(0, 0, 0)], 0, 0, 0, Totals()))
+        reading = Reading(self._container, self._description, segment.samples_fd)
+        reading.run(self._progress)
+        if not self._description.attrs:
+            raise NotPerfDataError(
+                "it ends before its first event.\nCopy it again, or record again."
+            )
+        samples = reading.samples
+        times = [event[0] for event in reading.sideband.events if event[0]]
+        first_ns = min([samples.first_ns, *times]) if times or samples.count else 10**9
+        events = reading.sideband.in_order(samples.threads, first_ns)
+        summary = self._summary(store, segment, reading, events, first_ns)
+        segment.index = IndexWriter(segment.folder / layout.INDEX)
+        tracker = self._replay(events, segment.index, summary)
+
+        self._progress("Finding binaries", None)
+        vault = VaultWriter(store.directory, FOREVER, store.syncer)
+        binaries = Binaries(self._description, reading.sideband, vault, self._beside)
+        binaries.secure(events)
+        jit = self._read_jit_files(store, events, first_ns, summary)
+        totals = Totals(
+            samples=samples.count,
+            map_events=len(reading.sideband.events),
+            processes=tracker.process_count,
+            unsecured_binaries=len(binaries.missing | binaries.unidentified),
+            jit_functions=jit.functions,
+            skipped_jit_records=jit.skipped,
+            lost=reading.lost,
+        )
+        summary = summary._replace(totals=totals, ending=Ending.STOPPED)
+        segment.index.commit(tracker.take_facts(), binaries.images.take(), summary)
+        store.close_segment(segment, summary)
+        self.notes += [*self._warnings(reading, binaries), *jit.notes]
+        return totals
+
+    def _summary(
+        self,
+        store: StoreWriter,
+        segment: SegmentWriter,
+        reading: Reading,
+        events: list[Event],
+        first_ns: int,
+    ) -> Summary:
+        samples = reading.samples
+        started_ns = min([first_ns, *(event[0] for event in events[:1])])
+        # The tracker may move an event on by a nanosecond, to keep it apart from the last.
+        last_ns = max([first_ns, samples.last_ns, *(e[0] for e in events[-1:])]) + len(events)
+        offset_ns = self._description.wall_offset_ns
+        if offset_ns is None or offset_ns + last_ns not in _PLAUSIBLE_WALL_NS:
+            found = os.fstat(self._file.fileno())
+            offset_ns = (
+                found.st_mtime_ns if stat.S_ISREG(found.st_mode) else time.time_ns()
+            ) - last_ns
+        idle = (a for a in self._description.attrs if not a.name.startswith("dummy"))
+        names = [attr.name for attr in dict.fromkeys([*samples.events, *idle])]
+        setup = _setup(self._description, self._name, names, (first_ns, last_ns, samples.count))
+        size, eras = os.fstat(segment.samples_fd).st_size, [Era(started_ns, offset_ns, 0)]
+        return Summary(
+            setup, store.run, eras, started_ns, last_ns, size, Totals(), ended_ns=last_ns
+        )
+
+    def _replay(self, events: list[Event], index: IndexWriter, summary: Summary) -> Tracker:
+        tracker = Tracker(Machine())
+        for at in range(0, len(events), _EVENTS_A_COMMIT):
+            self._progress("Replaying mappings", at / len(events))
+            tracker.apply(events[at : at + _EVENTS_A_COMMIT])
+            facts = tracker.take_facts()
+            self._processes |= {fact.id: fact for fact in facts.processes}
+            self._tenancies |= {tenancy[:2]: tenancy for tenancy in facts.tenancies}
+            index.commit(facts, (), summary)
+        return tracker
+
+    def _read_jit_files(
+        self, store: StoreWriter, events: list[Event], first_ns: int, summary: Summary
+    ) -> JitFiles:
+        known = Circumstances(
+            self._beside,
+            self._description.host == os.uname().nodename,
+            all(attr.is_monotonic for attr in self._description.attrs),
+            first_ns,
+            summary.tracked_ns,
+            summary.eras[0].wall_offset_ns,
+        )
+        writer = ListingWriter(store.listings_path, database.LARGEST_LOG)
+        (jit := JitFiles(writer, known)).read(self._processes, self._tenancies.values(), events)
+        writer.close()
+        return jit
+
+    def _warnings(self, reading: Reading, binaries: Binaries) -> Iterator[str]:
+        if problem := self._container.problem:
+            yield f"warning: {self._name} is incomplete: {problem}. What it holds was imported"
+        if count := reading.lost["malformed"]:
+            yield f"warning: {count} records made no sense, and are left out"
+        if count := reading.lost["sample_ring"]:
+            yield (
+                f"warning: perf lost {count} records. If any told of a mapping, code that was "
+                "loaded over other code has the earlier one's names"
+            )
+        if missing := sorted(binaries.missing):
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            yield (
+                f"no file here has the build id of {', '.join(missing[:3])}{more}, so that code "
+                "has no names. Unpack what `perf archive` makes in ~/.debug, and import again"
+            )
+        is_listed = self._description.build_ids or reading.sideband.build_ids
+        if binaries.unidentified and not is_listed:
+            yield (
+                "it has no build ids, so no binary can be trusted to name it. Add them with "
+                "`perf inject -b -i OLD -o NEW`, or record with --buildid-mmap"
+            )
+        if reading.sideband.unaligned:
+            yield "what `perf inject --jit` added is left out. Import the original instead"
+        if any(attr.fields & STACK_USER for attr in self._description.attrs):
+            yield "stacks taken with `--call-graph dwarf` are not unwound, and have no user callers"
+
+
+@contextmanager
+def _new_store(directory: Path) -> Iterator[StoreWriter]:
+    with suppress(OSError):
+        if layout.segment_numbers(directory):
+            raise PerfmapdError(
+                f"{directory} already holds a recording.\nName a new directory with --state-dir."
+            )
+    is_new = not os.path.lexists(directory)
+    store = StoreWriter(directory)
+    try:
+        yield store
+    except BaseException:
+        store.discard_run()
+        database.remove(store.listings_path)
+        if is_new:
+            shutil.rmtree(directory, ignore_errors=True)
+        raise
+    finally:
+        store.close()
+
+
+def import_file(
+    name: str, directory: Path, progress: Progress, note: Callable[[str], None]
+) -> Totals:
+    try:
+        with ExitStack() as stack:
+            if name == "-" and sys.stdin.isatty():
+                raise NotPerfDataError("stdin is a terminal.\nPipe a perf.data in, or name a file.")
+            job = _Import(name, sys.stdin.buffer if name == "-" else _open(stack, name), progress)
+            totals = job.run(stack.enter_context(_new_store(directory)))
+    except NotPerfDataError as error:
+        raise PerfmapdError(f"cannot import {name}: {error}") from None
+    except (OSError, sqlite3.Error) as error:
+        raise PerfmapdError(
+            f"cannot import {name} into {directory}: {getattr(error, 'strerror', None) or error}.\n"
+            "Check that the disk has room, or name another directory with --state-dir."
+        ) from None
+    for text in job.notes:
+        note(text)
+    return totals
+
+
+def _open(stack: ExitStack, name: str) -> BinaryIO:
+    try:
+        return stack.enter_context(open(name, "rb"))
+    except IsADirectoryError:
+        cure = "Name a perf.data file. If `perf record --threads` made this, record without that"
+        raise NotPerfDataError(f"it is a directory.\n{cure}.") from None
+    except OSError as error:
+        raise NotPerfDataError(
+            f"{error.strerror}.\nName a perf.data that you can read: perf keeps each to its owner."
+        ) from None
