@@ -16,6 +16,7 @@ from harness import (
     PIPES,
     PROGRAMS,
     ROOT,
+    SHORT_SEGMENTS,
     Puppet,
     Run,
     Runtime,
@@ -112,6 +113,31 @@ def record(tmp_path):
             started.process.wait(20)
         finally:
             started.process.kill()
+
+
+@pytest.fixture(scope="session")
+def varied(tmp_path_factory, build):
+    """A finished recording, in many segments, of a C program and of JIT code with odd names."""
+    require_root()
+    folder = tmp_path_factory.mktemp("varied")
+    script = f"{build('split.c', '-g')} 0.4; {sys.executable} -S {PROGRAMS}/odd_names.py; true"
+    arguments = ("--freq", 1999, "--event", "cpu-clock", "--", "sh", "-c", script)
+    recorder = Run(
+        folder, arguments, prefix=SHORT_SEGMENTS, cwd=folder, stdout=subprocess.DEVNULL
+    ).wait()
+    recorder.samples, recorder.report = recorder.ask("samples"), recorder.ask("report")
+    return recorder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    require_program("chromium")
+    from playwright.sync_api import sync_playwright
+
+    quiet = "gpu quic background-networking component-update sync"
+    flags = ["--no-first-run", *(f"--disable-{feature}" for feature in quiet.split())]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
 @pytest.fixture

@@ -171,6 +171,10 @@ class Run:
     def ask(self, *question):
         return rows_of(output(BIN / "perfmapctl", *self.where(), *question, "--json"))
 
+    def export(self, format, path, *more):
+        output(BIN / "perfmapctl", *self.where(), "export", "--format", format, "-o", path, *more)
+        return path
+
     def status(self):
         return self.ask("status")[0]
 

@@ -7,6 +7,8 @@ import select
 import shutil
 import subprocess
 import time
+from array import array
+from base64 import b64decode
 
 import pytest
 
@@ -48,6 +50,14 @@ class Machine:
 
     def ask(self, uid, *question, groups=()):
         return rows_of(output(*self.command(uid, *question, groups=groups), cwd="/"))
+
+    def call(self, uid, method, parameters):
+        code = (
+            f"import json, perfmapd; client = perfmapd.Client('{self.recorder.socket}')\n"
+            f"print(json.dumps(list(client._rows({method!r}, {parameters!r}))))"
+        )
+        python = self._perfmapctl[0].with_name("python")
+        return json.loads(output(*as_user(uid, python, "-c", code), cwd="/"))
 
     def assert_hidden(self, uid, pid, *when):
         for question in (("maps", pid, *when), ("resolve", pid, "0x1000", *when)):
@@ -96,6 +106,12 @@ def test_no_method_shows_another_users_process_or_a_kernel_or_physical_address(m
         machine.ask(ANN, *question)
         for question in (("report",), ("maps", ann), ("history", ann), ("status",))
     ]
+    for method, more in (("Profile", {"samples": True, "addresses": True}), ("Lifetimes", {})):
+        answers.append(rows := machine.call(ANN, method, more))
+        assert pids_in(rows) == own
+    words = array("Q", b"".join(b64decode(row["samples"]) for row in answers[-2]))
+    assert words
+    assert not any(word >> 63 for word in words)
     text = json.dumps(answers)
     assert not KERNEL_ADDRESS.search(text)
     assert not re.search(r'"physical": "|"source": "kernel"|kallsyms', text)

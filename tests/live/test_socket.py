@@ -94,8 +94,14 @@ def test_the_interface_describes_exactly_the_fields_that_are_sent(run, puppet):
     kinds = ("Process", "Mapping", "Resolution", "Change", "Sample", "Function")
     for kind, question in zip(kinds, questions(puppet), strict=True):
         fields = list(members[kind].type.fields)
-        of_data = fields[fields.index("stack") + 1 :] if kind == "Sample" else []
-        assert set(fields) == {*run.ask(*question)[0], *of_data}
+        last = {"Sample": "stack", "Function": "lost_share"}.get(kind, fields[-1])
+        assert set(fields) == {*run.ask(*question)[0], *fields[fields.index(last) + 1 :]}
+    with varlink.Client(f"unix:{run.socket}") as client, client.open("io.perfmapd") as service:
+        slices = [row for reply in service.Profile(_more=True) for row in reply["rows"]]
+        sent = {"Slice": slices[0], "Lifetime": service.Lifetimes()["rows"][0]}
+    sent |= {"Thread": slices[0]["threads"][0], "Era": slices[0]["eras"][0]}
+    for kind, row in sent.items():
+        assert set(members[kind].type.fields) == set(row)
 
 
 def test_the_python_client(run, puppet):

@@ -8,9 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from perfmapd.escapes import printable
 from perfmapd.export import Request, Row
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Array, Profile, binary_of, name_of, numbered, pairs, split
+from perfmapd.export.profile import (
+    Array,
+    Profile,
+    binary_of,
+    is_clock,
+    name_of,
+    numbered,
+    pairs,
+    split,
+)
 
 _VERSION = 24
 _ROWS_A_WRITE = 1 << 16
@@ -43,7 +53,9 @@ def _table(name: str, fields: str, row: str, *columns: Array) -> Iterator[str]:
 
 def _location(frame: Row) -> str:
     """The profiler takes this form apart, and reads nothing more into the name."""
-    return f"{name_of(frame)} (in {binary_of(frame).replace(')', ']').replace('(', '[')})"
+    return (
+        f"{printable(name_of(frame))} (in {binary_of(frame).replace(')', ']').replace('(', '[')})"
+    )
 
 
 def _thread(profile: Profile, samples: Array, nodes: Array, first_ns: int) -> Iterator[str]:
@@ -56,7 +68,11 @@ def _thread(profile: Profile, samples: Array, nodes: Array, first_ns: int) -> It
     stacks, times = np.searchsorted(nodes, samples["node"]), (samples["time_ns"] - first_ns) / 1e6
     kinds = np.array([list(_CATEGORIES).index(frame["kind"]) for frame in frames])
     yield "{"
-    yield from _table("samples", "stack time responsiveness", "[%d,%.6f,0]", stacks, times)
+    fields, busy = "stack time eventDelay threadCPUDelta", samples["period"] // 1000
+    if is_clock(known["event"]):
+        yield from _table("samples", fields, "[%d,%.6f,0,%d]", stacks, times, busy)
+    else:
+        yield from _table("samples", "stack time eventDelay", "[%d,%.6f,0]", stacks, times)
     yield from _table("stackTable", "prefix frame", "[%d,%d]", prefixes, of_node)
     row = "[%d,false,0,null,null,null,null,%d,0]"
     yield from _table("frameTable", _FRAME_FIELDS, row, np.arange(len(frames)), kinds)
@@ -75,7 +91,7 @@ def _thread(profile: Profile, samples: Array, nodes: Array, first_ns: int) -> It
 
 
 def _interval_ms(event: str, samples: Array, status: Row) -> float:
-    if len(samples) and event.partition(":")[0].endswith("-clock"):
+    if len(samples) and is_clock(event):
         return float(np.median(samples["period"])) / 1e6 or 1.0
     return float(1000 / (status["frequency"] or 1000))
 
@@ -100,6 +116,8 @@ def _pieces(request: Request, profile: Profile, event: str, samples: Array) -> I
             for name, color in _CATEGORIES.values()
         ],
     }
+    if is_clock(event):
+        meta["sampleUnits"] = {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs"}
     yield _json({"meta": meta, "libs": [], "processes": [], "pausedRanges": []})[:-1]
     yield ',"threads":['
     _, of_thread = numbered([(thread["pid"], thread["tid"]) for thread in profile.threads])

@@ -24,6 +24,7 @@ from perfmapd.export.profile import (
     Profile,
     binary_of,
     distinct,
+    is_clock,
     name_of,
     pairs,
     split,
@@ -148,7 +149,7 @@ class _Records:
 
 def _attr(number: int, event: str) -> bytes:
     """A clock is told by its type, and anything else only by its name."""
-    kind, config = (1, 0) if event.partition(":")[0].endswith("-clock") else (4, number)
+    kind, config = (1, 0) if is_clock(event) else (4, number)
     flags = 1 << 8 | 1 << 9 | 1 << 10 | 1 << 18  # mmap, comm, freq, sample_id_all
     fields = struct.pack("<II5Q", kind, _ATTR_BYTES, config, 1000, _SAMPLE_TYPE, 0, flags)
     return fields.ljust(_ATTR_BYTES, b"\0")

@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from perfmapd.export import Request, Row
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Array, Profile, name_of
+from perfmapd.export.profile import Array, Profile, is_clock, name_of
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
 
@@ -126,7 +126,7 @@ def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterato
 def _header(
     profile: Profile, event: str, totals: Array, strings: Numbered[str], status: Row
 ) -> Any:
-    unit = "nanoseconds" if event.partition(":")[0].endswith("-clock") else "count"
+    unit = "nanoseconds" if is_clock(event) else "count"
     kind = {"type": strings[event], "unit": strings[unit]}
     comments = [f"recorded by perfmapd on {status['host']}", f"lost: {status['lost']}"]
     return _Profile(

@@ -26,6 +26,11 @@ SAMPLES = np.dtype(
 _STACKS_A_BATCH = 1 << 15
 
 
+def is_clock(event: str) -> bool:
+    """Whether its period is in nanoseconds."""
+    return event.partition(":")[0].endswith("-clock")
+
+
 def binary_of(frame: Row) -> str:
     if (path := frame["path"]) is None:
         return "[unknown]"

@@ -22,7 +22,7 @@ from perfmapd.store.index import VDSO_KEY, file_key, kernel_key
 from perfmapd.store.vault import ChangedError, VaultWriter
 from perfmapd.symbols import kallsyms
 from perfmapd.symbols.debug_files import USUAL_FOLDER
-from perfmapd.symbols.elf_headers import Headers, build_id_among
+from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
 _KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
 _ANYONE = range(2**32)
@@ -51,14 +51,22 @@ def _moved(text: bytes, shift: int) -> bytes:
 
 
 class Binaries:
+    """With `trusts_paths`, what has no build id is taken from its path, if it has the inode."""
+
     def __init__(
-        self, description: Description, sideband: Sideband, vault: VaultWriter, beside: Path | None
+        self,
+        description: Description,
+        sideband: Sideband,
+        vault: VaultWriter,
+        beside: Path | None,
+        trusts_paths: bool,
     ) -> None:
         self.images = ImageBook()
         self.missing: set[str] = set()  # the paths of those that have a build id
         self.unidentified: set[str] = set()  # and of those that have none
         self._description, self._sideband, self._vault = description, sideband, vault
-        self._beside = beside
+        self._beside, self.trusts_paths = beside, trusts_paths
+        self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL)
         self._search = DebugSearch(vault, [Path(os.fsdecode(USUAL_FOLDER))])
         self._secure = cache(self._find)
 
@@ -80,63 +88,74 @@ class Binaries:
             for backing, run in groupby(found, lambda report: report[0]):
                 # perf lists the build id of what was at the path when it ended.
                 listed = self._listed(backing.path) if latest[backing.path] == backing else None
-                outcome = self._secure(backing.path, self._sideband.build_ids.get(backing, listed))
+                build_id = self._sideband.build_ids.get(backing, listed)
+                outcome = self._secure(backing.path, build_id, backing.inode)
                 times = [time_ns for _, time_ns in run]
                 self.images.add(key, times[0], times[-1], *outcome)
         self._secure_vdso()
         self._secure_kernel()
         self._search.wait(_PATIENCE_SECONDS)
 
-    def _find(self, path: bytes, build_id: bytes | None) -> tuple[str | None, str | None]:
+    def _find(
+        self, path: bytes, build_id: bytes | None, inode: int
+    ) -> tuple[str | None, str | None]:
         """A file in the vault, or why there is none."""
+        places = [path] if build_id or self.trusts_paths else []
+        if build_id:
+            if self._beside:
+                places.append(os.fsencode(self._beside) + b"/" + path.rpartition(b"/")[2])
+            ends = (b"/elf", b"/vdso", b"")
+            places += (folder + end for folder in _in_perfs_cache(build_id) for end in ends)
+        with Root() as root:
+            for place in places:
+                if (fd := root.open(place, _ANYONE)) is None:
+                    continue
+                with open(fd, "rb"), suppress(ChangedError):
+                    found = os.fstat(fd)
+                    is_elf = os.pread(fd, len(MAGIC), 0) == MAGIC
+                    if _build_id(fd) == build_id if build_id else is_elf and found.st_ino == inode:
+                        self._search.request(file := self._vault.add_file(fd, found), place, None)
+                        return file, None
         if not build_id:
             self.unidentified.add(spell_path(path))
             return None, "the perf.data has no build id for it"
-        places = [path]
-        if self._beside:
-            places.append(os.fsencode(self._beside) + b"/" + path.rpartition(b"/")[2])
-        places += (at + end for at in _in_perfs_cache(build_id) for end in (b"/elf", b"/vdso", b""))
-        with Root() as root:
-            for place in places:
-                if (fd := root.open(place, _ANYONE)) is not None:
-                    with open(fd, "rb"), suppress(ChangedError):
-                        if _build_id(fd) == build_id:
-                            file = self._vault.add_file(fd, os.fstat(fd))
-                            self._search.request(file, place, None)
-                            return file, None
         self.missing.add(spell_path(path))
         return None, "no file with its build id was found when it was imported"
+
+    def _is_this_kernel(self) -> bool:
+        if not self._kernel_id:
+            here, there = os.uname(), self._description
+            return self.trusts_paths and (here[1], here[2]) == (there.host, there.release)
+        with suppress(OSError):
+            notes = Path("/sys/kernel/notes").read_bytes()
+            return padded(build_id_among(notes, "=") or b"") == self._kernel_id
+        return False
 
     def _secure_vdso(self) -> None:
         build_id, own = self._listed(_VDSO), system.read_vdso()
         found = Headers(lambda size, at: own[at : at + size]).build_id if own else None
-        if own and found and padded(found) == build_id:
+        if own and (padded(found or b"") == build_id or self._is_this_kernel()):
             self.images.add(VDSO_KEY, 0, FOREVER, self._vault.add(0, len(own), lambda: [own]))
         elif build_id:
-            self.images.add(VDSO_KEY, 0, FOREVER, *self._find(_VDSO, build_id))
+            self.images.add(VDSO_KEY, 0, FOREVER, *self._find(_VDSO, build_id, 0))
 
-    def _symbol_lists(self, build_id: bytes) -> Iterator[bytes]:
+    def _symbol_lists(self) -> Iterator[bytes]:
         with suppress(OSError):
-            if (
-                padded(build_id_among(Path("/sys/kernel/notes").read_bytes(), "=") or b"")
-                == build_id
-            ):
+            if self._is_this_kernel():
                 yield system.read_kallsyms()
-        for folder in _in_perfs_cache(build_id):
+        for folder in _in_perfs_cache(self._kernel_id) if self._kernel_id else ():
             with suppress(OSError):
                 yield Path(os.fsdecode(folder), "kallsyms").read_bytes()
 
     def _secure_kernel(self) -> None:
         """Its own text, which another boot has put somewhere else. Modules move apart from it."""
-        build_id = self._sideband.kernel_build_id or self._listed(_KERNEL)
-        if not build_id or not self._sideband.kernel_landmark:
-            return
-        symbol, then = self._sideband.kernel_landmark
-        for text in self._symbol_lists(build_id) if then else ():
+        symbol, then = self._sideband.kernel_landmark or (b"", 0)
+        for text in self._symbol_lists() if then else ():
             line = re.search(rb"(?m)^([0-9a-f]{16}) \w %s$" % re.escape(symbol), text)
             now = int(line[1], 16) if line else 0
             if now and (table := kallsyms.core_table(_moved(text, then - now))):
                 key = kernel_key(table.name, table.start, table.end)
                 self.images.add(key, 0, FOREVER - 1, self._vault.add_table(table.text))
                 return
-        self.missing.add("the kernel")
+        if self._kernel_id:
+            self.missing.add("the kernel")

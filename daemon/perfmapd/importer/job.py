@@ -67,7 +67,7 @@ class _Import:
         self._processes: dict[int, ProcessFact] = {}
         self._tenancies: dict[tuple[int, int], Tenancy] = {}
 
-    def run(self, store: StoreWriter) -> Totals:
+    def run(self, store: StoreWriter, trusts_paths: bool) -> Totals:
         setup = _setup(self._description, self._name, [], None)
         segment = store.new_segment(Summary(setup, store.run, [Era(0, 0, 0)], 0, 0, 0, Totals()))
         reading = Reading(self._container, self._description, segment.samples_fd)
@@ -86,7 +86,7 @@ class _Import:
 
         self._progress("Finding binaries", None)
         vault = VaultWriter(store.directory, FOREVER, store.syncer)
-        binaries = Binaries(self._description, reading.sideband, vault, self._beside)
+        binaries = Binaries(self._description, reading.sideband, vault, self._beside, trusts_paths)
         binaries.secure(events)
         jit = self._read_jit_files(store, events, first_ns, summary)
         totals = Totals(
@@ -174,10 +174,10 @@ class _Import:
                 "has no names. Unpack what `perf archive` makes in ~/.debug, and import again"
             )
         is_listed = self._description.build_ids or reading.sideband.build_ids
-        if binaries.unidentified and not is_listed:
+        if binaries.unidentified and not is_listed and not binaries.trusts_paths:
             yield (
-                "it has no build ids, so no binary can be trusted to name it. Add them with "
-                "`perf inject -b -i OLD -o NEW`, or record with --buildid-mmap"
+                "it has no build ids, so no binary is known to be the one that ran. Record with "
+                "--buildid-mmap or, if none has changed since, import with --trust-paths"
             )
         if reading.sideband.unaligned:
             yield "what `perf inject --jit` added is left out. Import the original instead"
@@ -207,14 +207,14 @@ def _new_store(directory: Path) -> Iterator[StoreWriter]:
 
 
 def import_file(
-    name: str, directory: Path, progress: Progress, note: Callable[[str], None]
+    name: str, directory: Path, trusts_paths: bool, progress: Progress, note: Callable[[str], None]
 ) -> Totals:
     try:
         with ExitStack() as stack:
             if name == "-" and sys.stdin.isatty():
                 raise NotPerfDataError("stdin is a terminal.\nPipe a perf.data in, or name a file.")
             job = _Import(name, sys.stdin.buffer if name == "-" else _open(stack, name), progress)
-            totals = job.run(stack.enter_context(_new_store(directory)))
+            totals = job.run(stack.enter_context(_new_store(directory)), trusts_paths)
     except NotPerfDataError as error:
         raise PerfmapdError(f"cannot import {name}: {error}") from None
     except (OSError, sqlite3.Error) as error:

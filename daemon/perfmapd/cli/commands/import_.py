@@ -11,12 +11,17 @@ from perfmapd.escapes import printable
 HELP = "make a recording, in --state-dir, from a perf.data file"
 EXAMPLES = [
     "perfmapctl --state-dir ./recording import perf.data",
-    "perf record -g -o - -- make | perfmapctl import -",
+    "perf record -g --buildid-mmap -o - -- make | perfmapctl import -",
 ]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="- for stdin")
+    parser.add_argument(
+        "--trust-paths",
+        action="store_true",
+        help="where it has no build id, take the binary that is now at that path, as perf does",
+    )
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
@@ -25,7 +30,9 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     if hasattr(arguments, "socket"):
         raise UsageError("a running recorder cannot take an import.\nUse --state-dir instead.")
     directory = getattr(arguments, "state_dir", None) or locations.new_run()
-    totals = import_file(arguments.file, directory, source.progress.update, source.add_note)
+    totals = import_file(
+        arguments.file, directory, arguments.trust_paths, source.progress.update, source.add_note
+    )
     counts = {name: getattr(totals, name) for name in ("samples", "map_events", "processes")}
     return [counts | {"lost": sum(totals.lost.values()), "state_dir": str(directory.absolute())}]
 

@@ -96,13 +96,16 @@ class Space {
       let text = kind === "file" ? name.slice(name.lastIndexOf("/") + 1) : name;
       const fitting = Math.floor((text.length * (right - left - 8)) / pen.measureText(text).width);
       if (fitting < text.length) text = `${text.slice(0, Math.max(fitting - 2, 1))}…`;
-      const place = { left, right: left + pen.measureText(text).width + 6, y: Math.max(top, 0) + 6.5 };
+      const width = pen.measureText(text).width + 6;
+      // A function is mostly sampled when it is new, so its name goes at the other end.
+      const x = kind === "function" ? right - width : left;
+      const place = { left: x, right: x + width, y: Math.max(top, 0) + 6.5 };
       if (written.some((w) => Math.abs(w.y - place.y) < 10 && w.left < place.right && place.left < w.right)) continue;
       written.push(place);
       pen.fillStyle = `${BOX_COLOURS[kind][0]}dd`;
-      pen.fillRect(left + 1, place.y - 5.5, place.right - left - 1, Math.min(11, bottom - top - 1.5));
+      pen.fillRect(x + 1, place.y - 5.5, width - 2, Math.min(11, bottom - top - 1.5));
       pen.fillStyle = "#1c2128";
-      pen.fillText(text, left + 3, place.y);
+      pen.fillText(text, x + 3, place.y);
     }
     pen.font = "10px monospace";
     pen.textAlign = "right";
