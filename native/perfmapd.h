@@ -250,7 +250,8 @@ struct pm_stacked {
     uint64_t cpu;
 };
 
-enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_STACKED };
+// PM_LEAVES are totals too, with the label of the leaf for a node.
+enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_LEAVES, PM_STACKED };
 // A label that drops a sample or a frame, and a flag for one that drops a frame with no caller.
 enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000 };
 
@@ -270,6 +271,22 @@ int pm_stacker_cut_sites(struct pm_stacker *stacker, const struct pm_span *spans
 int pm_stacker_label_sites(struct pm_stacker *stacker, const uint32_t *labels);
 // An array, and its size in bytes. It lasts until the next call of another kind.
 const void *pm_stacker_view(const struct pm_stacker *stacker, enum pm_view view, size_t *size);
+
+// ---- The figures of a report (shares.c) ----
+
+struct pm_sum {
+    uint64_t count, period;
+};
+
+struct pm_share {
+    struct pm_sum self, total;
+};
+
+// In both, what is by node starts with node 1.
+void pm_sum_by_node(const struct pm_total *totals, size_t count, const bool *takes_thread, struct pm_sum *sums);
+// A node whose row is out of range is in none. Recursion counts once in a row's total.
+int pm_shares(const struct pm_node *nodes, uint32_t count, const struct pm_sum *sums, const uint32_t *rows,
+              struct pm_share *shares, uint32_t row_count);
 
 // ---- The growth of perf maps (lookout.c) ----
 

@@ -26,14 +26,16 @@ struct pm_stacker {
     uint32_t depth;
     bool hides_kernel;
     struct intern nodes;  // it alone outlasts a round
-    struct intern threads, steps, sites, piece_numbers, routes, pairs, stacks_in_block;
-    struct buffer samples, states, pieces, totals, tops, scratch;
+    struct intern threads, steps, sites, piece_numbers, routes, pairs, leaf_pairs, stacks_in_block;
+    struct buffer samples, states, pieces, totals, leaves, tops, scratch;
+    struct buffer path;  // the numbers of the steps of the last stack, from the root
 };
 
 #define ITEMS(buffer, type) ((type *)(buffer).bytes)
 #define COUNT(buffer, type) ((buffer).size / sizeof(type))
-#define TABLES(s) {&s->threads, &s->steps, &s->sites, &s->piece_numbers, &s->routes, &s->pairs, &s->stacks_in_block}
-#define BUFFERS(s) {&s->samples, &s->states, &s->pieces, &s->totals, &s->tops, &s->scratch}
+#define TABLES(s) \
+    {&s->threads, &s->steps, &s->sites, &s->piece_numbers, &s->routes, &s->pairs, &s->leaf_pairs, &s->stacks_in_block}
+#define BUFFERS(s) {&s->samples, &s->states, &s->pieces, &s->totals, &s->leaves, &s->tops, &s->scratch, &s->path}
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 static int outcome(struct pm_stacker *s) {
@@ -68,7 +70,8 @@ void pm_stacker_free(struct pm_stacker *s) {
 const void *pm_stacker_view(const struct pm_stacker *s, enum pm_view view, size_t *size) {
     const struct buffer *views[] = {
         [PM_THREADS] = &s->threads.keys, [PM_SITES] = &s->sites.keys, [PM_PIECES] = &s->pieces,
-        [PM_NODES] = &s->nodes.keys,     [PM_TOTALS] = &s->totals,    [PM_STACKED] = &s->samples,
+        [PM_NODES] = &s->nodes.keys,     [PM_TOTALS] = &s->totals,    [PM_LEAVES] = &s->leaves,
+        [PM_STACKED] = &s->samples,
     };
     *size = views[view]->size;
     return views[view]->bytes;
@@ -88,8 +91,18 @@ static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) 
         else sites[count++] = (struct pm_site){address - is_return, in_kernel ? 0 : sample->pid, in_kernel, true};
         is_return = address < LOWEST_MARKER;
     }
-    uint32_t top = 0;
-    while (count--) top = 1 + intern(&s->steps, &(struct step){sites[count], top}, sizeof(struct step));
+    // It mostly begins as the last one did, and comparing is cheaper than looking up.
+    uint32_t top = 0, shared = 0;
+    for (const uint32_t *path = ITEMS(s->path, uint32_t); count && shared < COUNT(s->path, uint32_t); count--) {
+        if (memcmp(&ITEMS(s->steps.keys, struct step)[path[shared] - 1].site, &sites[count - 1], sizeof *sites)) break;
+        top = path[shared++];
+    }
+    s->path.size = shared * sizeof top;
+    while (count--) {
+        top = 1 + intern(&s->steps, &(struct step){sites[count], top}, sizeof(struct step));
+        if (s->steps.failed) return 0;
+        buffer_add_u32(&s->path, top);
+    }
     return top;
 }
 
@@ -118,7 +131,7 @@ int pm_stacker_add(struct pm_stacker *s, struct pm_samples *samples, uint64_t si
             .cpu = sample.cpu,
         };
         buffer_add(&s->samples, &stacked, sizeof stacked);
-        if (s->scratch.failed) return -ENOMEM;
+        if (s->scratch.failed || s->path.failed) return -ENOMEM;
     }
     return outcome(s) ?: COUNT(s->samples, struct pm_stacked) >= MOST_SAMPLES || s->steps.count >= MOST_STEPS;
 }
@@ -198,6 +211,15 @@ int pm_stacker_cut_sites(struct pm_stacker *s, const struct pm_span *spans, cons
     return outcome(s);
 }
 
+static void count_in(struct intern *keys, struct buffer *totals, const struct pm_stacked *sample, uint32_t node) {
+    struct pm_total total = {.thread = sample->thread, .node = node};
+    uint32_t number = intern(keys, &total, offsetof(struct pm_total, count));
+    if (number >= COUNT(*totals, struct pm_total)) buffer_add(totals, &total, sizeof total);
+    if (totals->failed) return;
+    ITEMS(*totals, struct pm_total)[number].count++;
+    ITEMS(*totals, struct pm_total)[number].period += sample->period;
+}
+
 int pm_stacker_label_sites(struct pm_stacker *s, const uint32_t *labels) {
     buffer_clear(&s->scratch);
     if (!buffer_reserve(&s->scratch, (s->routes.count + 1ull) * sizeof(uint32_t))) return -ENOMEM;
@@ -212,12 +234,10 @@ int pm_stacker_label_sites(struct pm_stacker *s, const uint32_t *labels) {
     }
     struct pm_stacked *samples = ITEMS(s->samples, struct pm_stacked);
     for (size_t i = 0; i < COUNT(s->samples, struct pm_stacked); i++) {
-        struct pm_total total = {.thread = samples[i].thread, .node = samples[i].node = nodes[samples[i].node]};
-        uint32_t number = intern(&s->pairs, &total, offsetof(struct pm_total, count));
-        if (number >= COUNT(s->totals, struct pm_total)) buffer_add(&s->totals, &total, sizeof total);
-        if (s->totals.failed) return -ENOMEM;
-        ITEMS(s->totals, struct pm_total)[number].count++;
-        ITEMS(s->totals, struct pm_total)[number].period += samples[i].period;
+        uint32_t node = samples[i].node = nodes[samples[i].node];
+        if (s->nodes.failed) break;
+        count_in(&s->pairs, &s->totals, &samples[i], node);
+        if (node) count_in(&s->leaf_pairs, &s->leaves, &samples[i], ITEMS(s->nodes.keys, struct pm_node)[node - 1].label);
     }
     return outcome(s);
 }

@@ -34,7 +34,7 @@ def perf(tmp_path, monkeypatch):
     def perf(*arguments):
         # Its thread for BPF events makes each run a second longer.
         command = "perf", "record", "-q", "--no-bpf-event", "-e", "cpu-clock", "-F", 1999
-        return output(*command, *arguments, text=False)
+        return output(*command, "-o", "perf.data", *arguments, text=False)
 
     return perf
 

@@ -58,7 +58,7 @@ def test_each_sample_of_user_code_lies_in_one_lifetime_of_its_path(varied, tmp_p
     assert len(rows) == sum(s["path"] is not None and len(s["ip"]) < 18 for s in varied.samples)
     assert all(ours == theirs for ours, theirs in rows)
     reused = "SELECT count(*) FROM lifetimes WHERE perms = 'rwxp' AND ended AND exact"
-    assert db.sql(reused).fetchone()[0] >= 5
+    assert db.sql(reused).fetchall()[0][0] >= 5
 
 
 def test_runs_whose_windows_overlap_neither_double_nor_drop(varied, tmp_path):

@@ -34,14 +34,14 @@ class Layout(NamedTuple):
     def record(self, kind, body, misc=2):
         return self.pack("IHH", kind, misc, 8 + len(body)) + body
 
-    def _fields(self, parts):
+    def _present(self, parts):
         return b"".join(self.pack(*part) for field, part in parts if self.fields & field)
 
     def other(self, kind, body, time_ns, misc=2):
         body += bytes(-len(body) % 8)
         parts = [(TID, ("II", PID, PID)), (TIME, ("Q", time_ns)), (ID, ("Q", 10))]
         parts += [(STREAM_ID, ("Q", 0)), (CPU, ("II", 0, 0)), (IDENTIFIER, ("Q", 10))]
-        return self.record(kind, body + self._fields(parts) * self.has_trailers, misc)
+        return self.record(kind, body + self._present(parts) * self.has_trailers, misc)
 
     def mmap(self, path, time_ns):
         head = self.pack("II3Q", PID, PID, TEXT, 0x10000, 0)
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
         parts += [(STREAM_ID, ("Q", 5)), (CPU, ("II", 3, 0)), (PERIOD, ("Q", 1234))]
         parts += [(READ, (f"{len(read)}Q", *read))]
         parts += [(CALLCHAIN, (f"{len(chain) + 1}Q", len(chain), *chain))]
-        return self.record(9, self._fields(parts), 1 if in_kernel else 2)
+        return self.record(9, self._present(parts), 1 if in_kernel else 2)
 
     def file(self, records):
         flags = self.has_trailers << (18 if self.order == "<" else 63 - 18)

@@ -20,11 +20,11 @@ from perfmapd.errors import UsageError
 from perfmapd.export import Request, Row
 from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
-from perfmapd.export.profile import Array, Profile
+from perfmapd.export.profile import Array, Profile, distinct
 from perfmapd.query.cgroups import container_of, unit_of
 
 _HOUR_NS = 3600 * 10**9
-_ROWS_A_GROUP = 1 << 17
+_ROWS_A_GROUP = 1 << 16
 _STACKS_A_GROUP = 1 << 14
 
 
@@ -134,17 +134,17 @@ def _write_hour(
     samples, stacks = (_path(request, table, segment, hour) for table in ("samples", "stacks"))
     nodes, of_row = np.unique(rows["node"], return_inverse=True)
     ids = tables.stack_ids(nodes, _digest("/".join(samples.parts[-3:])))
-    distinct, firsts = np.unique(ids, return_index=True)
+    unique, firsts = np.unique(ids, return_index=True)
     order = np.argsort(nodes[firsts])  # like stacks side by side, which packs better
 
     def stack_keys(table: pa.Table) -> Array:
         return table["stack_id"].to_numpy()
 
-    new_stacks = nodes[firsts][order], distinct[order], boot_id
+    new_stacks = nodes[firsts][order], unique[order], boot_id
     had_others = merge(stacks, STACKS, tables.stacks(*new_stacks), stack_keys)
     merge(samples, SAMPLES, tables.samples(rows, walls, ids[of_row], boot_id), _sample_keys)
     if had_others:
-        used = pa.array(np.unique(np.concatenate(list(map(stack_keys, read(samples, SAMPLES))))))
+        used = pa.array(distinct(np.concatenate(list(map(stack_keys, read(samples, SAMPLES))))))
         kept = (t.filter(pc.is_in(t["stack_id"], used)) for t in read(stacks, STACKS))
         merge(stacks, STACKS, kept)
 
@@ -159,7 +159,7 @@ def _write_samples(request: Request) -> int:
         offsets = np.array([era["wall_offset_ns"] for era in eras])
         walls = rows["time_ns"] + offsets[np.searchsorted(starts, rows["time_ns"], "right")]
         tables, hours = _Tables(profile), walls // _HOUR_NS
-        for hour in np.unique(hours):
+        for hour in distinct(hours):
             chosen = slice(None) if (is_in := hours == hour).all() else is_in
             _write_hour(request, tables, segment, rows[chosen], walls[chosen])
         count += len(rows)
@@ -197,6 +197,7 @@ def _write_lifetimes(request: Request) -> None:
 def write(request: Request) -> int:
     if request.is_to_stdout:
         raise UsageError("parquet is a folder of files.\nGive -o its name.")
+    pa.set_memory_pool(pa.system_memory_pool())  # its own holds on to what is freed
     with explaining_failure(folder := Path(request.output)):
         folder.mkdir(parents=True, exist_ok=True)
         with open(os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666), "rb") as lock:

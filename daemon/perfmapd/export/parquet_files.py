@@ -30,6 +30,7 @@ LIFETIMES = _schema(
     start=_LONG, end=_LONG, perms=_TEXT, offset=_LONG, device=_TEXT, inode=_LONG, path=_TEXT,
     ended=pa.bool_(), exact=pa.bool_(),
 )  # fmt: skip
+_ALL_DIFFERENT = ("time", "time_ns", "stack_id")
 
 
 def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -44,6 +45,15 @@ def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
         ) from None
 
 
+def _is_absent(keys: Array, known: Array) -> Array:
+    """From sorted ones. Searching in order is far kinder to the cache."""
+    order, found = np.argsort(keys), np.empty(len(keys), bool)
+    found[order] = np.searchsorted(known, keys[order]) == np.searchsorted(
+        known, keys[order], "right"
+    )
+    return found
+
+
 def merge(
     path: Path,
     schema: pa.Schema,
@@ -53,15 +63,26 @@ def merge(
     """Given keys, the rows of the file stay unless a new one has theirs. Says whether any did."""
     path.parent.mkdir(parents=True, exist_ok=True)
     keys, has_kept = [np.zeros(0, np.int64)], False
-    with replacing(path) as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+    repetitive = [name for name in schema.names if name not in _ALL_DIFFERENT]
+    repetitive += ("symbols.list.element", "paths.list.element")
+    with (
+        replacing(path) as file,
+        pq.ParquetWriter(
+            file,
+            schema,
+            compression="zstd",
+            use_dictionary=repetitive,  # type: ignore[arg-type]
+            write_statistics=schema.names,
+        ) as writer,
+    ):
         for table in filter(len, new):
             writer.write_table(table)
             if keys_of:
                 keys.append(keys_of(table).view(np.int64))
         if keys_of and path.exists():
-            known = np.concatenate(keys)
+            known = np.sort(np.concatenate(keys))
             for table in read(path, schema):
-                is_kept = ~np.isin(keys_of(table).view(np.int64), known)
+                is_kept = _is_absent(keys_of(table).view(np.int64), known)
                 if is_kept.any():
                     writer.write_table(table.filter(pa.array(is_kept)))
                     has_kept = True

@@ -137,7 +137,8 @@ class _Records:
                 yield _record(_COMM, body, pid, tid, int(times[index]))
 
     def _mappings(self, pids: Array, addresses: Array) -> Iterator[bytes]:
-        needed = distinct(pairs(addresses >> np.uint64(_BINARY_BITS), pids.astype(np.int64)))
+        keys = pairs(addresses >> np.uint64(_BINARY_BITS), pids.view(np.int64))
+        needed = distinct(keys[np.append(True, keys[1:] != keys[:-1])])
         for key, slot, pid in zip(
             needed.tolist(), *(a.tolist() for a in split(needed)), strict=True
         ):

@@ -2,6 +2,8 @@
 
 import gzip
 from collections.abc import Iterator
+from functools import cache, lru_cache
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from perfmapd.export.profile import Array, Profile, is_clock, name_of
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
 
-_SAMPLES_A_MESSAGE = 20_000
+_SAMPLES_A_WRITE = 20_000
 # The fields that we fill, by number. A star marks a repeated one. Strings are indexes.
 _MESSAGES = {
     "Profile": {
@@ -23,7 +25,7 @@ _MESSAGES = {
         12: "period int64", 13: "comment *int64",
     },
     "ValueType": {1: "type int64", 2: "unit int64"},
-    "Sample": {1: "location_id *uint64", 2: "value *int64", 3: "label *Label"},
+    "Sample": {3: "label *Label"},
     "Label": {1: "key int64", 2: "str int64", 3: "num int64"},
     "Mapping": {
         1: "id uint64", 2: "memory_start uint64", 3: "memory_limit uint64", 4: "file_offset uint64",
@@ -112,15 +114,32 @@ def _labels(thread: Row, strings: Numbered[str]) -> Any:
     return sample
 
 
-def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterator[Any]:
-    labels = [_labels(thread, strings) for thread in profile.threads]
-    stacks = profile.listed(totals["node"], np.arange(1, len(profile.frames) + 1))
-    for at in range(0, len(totals), _SAMPLES_A_MESSAGE):
-        add = (message := _Profile()).sample.add
-        for thread, _, count, period in totals[at : at + _SAMPLES_A_MESSAGE].tolist():
-            values = count, min(period, 2**63 - 1)
-            add(location_id=next(stacks), value=values).MergeFrom(labels[thread])
-        yield message
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterator[bytes]:
+    """Joined from parts that are encoded once. The library takes several times as long over them."""
+    labels = [_labels(thread, strings).SerializeToString() for thread in profile.threads]
+
+    @lru_cache(maxsize=1 << 14)
+    def rest(thread: int, count: int, period: int) -> bytes:
+        values = _varint(count) + _varint(min(period, 2**63 - 1))
+        return b"\x12%c%b%b" % (len(values), values, labels[thread])  # Sample's field 2, and 3
+
+    @cache
+    def start(stack_bytes: int, rest_bytes: int) -> bytes:
+        first = b"\x0a" + _varint(stack_bytes)  # Sample's field 1
+        return b"\x12" + _varint(len(first) + stack_bytes + rest_bytes) + first  # Profile's 2
+
+    ids = np.array([_varint(number + 1) for number in range(len(profile.frames))], object)
+    joined = map(b"".join, profile.listed(totals["node"], ids))
+    for at in range(0, len(totals), _SAMPLES_A_WRITE):
+        some = totals[at : at + _SAMPLES_A_WRITE]
+        stacks = list(islice(joined, len(some)))
+        rests = list(map(rest, *(some[field].tolist() for field in ("thread", "count", "period"))))
+        starts = map(start, map(len, stacks), map(len, rests))
+        yield b"".join(chain.from_iterable(zip(starts, stacks, rests, strict=True)))
 
 
 def _header(
@@ -141,14 +160,13 @@ def _header(
 
 def write(request: Request) -> int:
     """Messages that follow one another read as one, so it is never all in memory."""
-    with opened(request, False) as file, gzip.GzipFile("", "wb", 3, file, 0) as packed:
+    with opened(request, False) as file, gzip.GzipFile("", "wb", 2, file, 0) as packed:
         event, totals = (profile := Profile(request)).totals(addresses=True, lines=request.lines)
         strings: Numbered[str] = Numbered()
         strings[""]
         packed.write(_header(profile, event, totals, strings, request.status).SerializeToString())
         packed.write(_code(profile.frames, strings, request.lines).SerializeToString())
-        for message in _samples(profile, totals, strings):
-            packed.write(message.SerializeToString())
+        packed.writelines(_samples(profile, totals, strings))
         table = [text.encode(errors="backslashreplace") for text in strings]
         packed.write(_Profile(string_table=table).SerializeToString())
     return int(totals["count"].sum())

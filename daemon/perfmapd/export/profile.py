@@ -26,6 +26,11 @@ SAMPLES = np.dtype(
 _STACKS_A_BATCH = 1 << 15
 
 
+def _bytes(field: bytes | str) -> bytes:
+    """It is text if it has come through a socket."""
+    return b64decode(field) if isinstance(field, str) else field
+
+
 def is_clock(event: str) -> bool:
     """Whether its period is in nanoseconds."""
     return event.partition(":")[0].endswith("-clock")
@@ -110,9 +115,9 @@ class Profile:
             self.frames += slice["frames"]
             self.functions += (function | {"shift_ns": shift_ns} for function in slice["functions"])
             if slice["nodes"]:
-                self._add_nodes(np.frombuffer(b64decode(slice["nodes"]), "<u4"))
+                self._add_nodes(np.frombuffer(_bytes(slice["nodes"]), "<u4"))
             if slice[field]:
-                yield slice, np.frombuffer(b64decode(slice[field]), kind)
+                yield slice, np.frombuffer(_bytes(slice[field]), kind)
         self._request.progress("Writing", None)
 
     def _add_nodes(self, fields: Array) -> None:

@@ -90,6 +90,10 @@ class Stacker:
         """struct pm_total, which TOTAL unpacks."""
         return self._view(lib.PM_TOTALS)
 
+    def leaves(self) -> Iterator[Total]:
+        """With the label of the leaf for a node."""
+        return TOTAL.iter_unpack(self._view(lib.PM_LEAVES))
+
     def samples(self) -> bytes:
         """In time order: struct pm_stacked."""
         return self._view(lib.PM_STACKED)

@@ -1,6 +1,5 @@
 """Every selected sample with its named stack, packed, for exports. See io.perfmapd.varlink."""
 
-from base64 import b64encode
 from collections.abc import Iterator
 
 from perfmapd.native.stacker import NODE_BYTES, STACKED_BYTES, TOTAL
@@ -11,7 +10,7 @@ from perfmapd.query.stacks import Detail, Frame, Stacks, Thread, wants_data
 # They keep a row near a megabyte, since it passes through the recorder.
 _ITEMS_A_ROW, _BYTES_A_ROW = 2000, NODE_BYTES * STACKED_BYTES * TOTAL.size * 80
 _EMPTY: Row = {"threads": [], "frames": [], "functions": []}
-_EMPTY |= {"nodes": "", "totals": "", "samples": ""}
+_EMPTY |= {"nodes": b"", "totals": b"", "samples": b""}
 
 
 def profile(
@@ -46,7 +45,7 @@ def profile(
             nodes += len(packed["nodes"]) // NODE_BYTES
             for field, data in packed.items():
                 for at in range(0, len(data), _BYTES_A_ROW):
-                    yield header | {field: b64encode(data[at : at + _BYTES_A_ROW]).decode()}
+                    yield header | {field: data[at : at + _BYTES_A_ROW]}
     context.notes += stacks.adviser.advice()
 
 

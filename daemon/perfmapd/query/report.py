@@ -2,12 +2,12 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from operator import add
+from typing import Any, NamedTuple
 
 from perfmapd.errors import UsageError
-from perfmapd.native.stacker import TOTAL
+from perfmapd.native.shares import NO_ROW, NodeSums
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context, Row
@@ -16,7 +16,6 @@ from perfmapd.query.stacks import Detail, Frame, Stacks, Thread, wants_data
 from perfmapd.query.status import lost_share
 
 _Key = tuple[Any, ...]
-_NONE = -1  # for a node that is in no row
 
 
 def _innermost(frame: Frame) -> _Key:
@@ -39,8 +38,7 @@ _BY_THREAD: dict[str, tuple[tuple[str, ...], Callable[[Thread], _Key]]] = {
 }
 
 
-@dataclass(slots=True)
-class _Share:
+class _Share(NamedTuple):
     self_count: int = 0
     self_period: int = 0
     total_count: int = 0
@@ -49,13 +47,14 @@ class _Share:
 
 
 class _Sums:
-    """Of one event, by node or by thread."""
+    """Of one event. The counters are by thread."""
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
         self.periods: Counter[int] = Counter()
-        self.unnamed_period = 0
         self.backdated: Counter[int] = Counter()
+        self.unnamed_period = 0
+        self.by_node = NodeSums()
 
 
 def report(
@@ -71,7 +70,7 @@ def report(
     events: dict[str, _Sums] = defaultdict(_Sums)
     for part in selection.parts(context):
         for _ in stacks.rounds(part, wants_data(context, part)):
-            _add_round(stacks, events, by in _BY_THREAD)
+            _add_round(stacks, events)
     context.notes += stacks.adviser.advice()
     sought = callers or callees
     if sought and events and not any(frame.symbol == sought for frame in stacks.frames):
@@ -103,30 +102,25 @@ def _check(by: str, callers: str | None, callees: str | None) -> None:
         raise UsageError(f"a {by} has no callers or callees.\nLeave out --by.")
 
 
-def _add_round(stacks: Stacks, events: dict[str, _Sums], is_by_thread: bool) -> None:
-    labels, frames = memoryview(stacks.stacker.nodes()).cast("I")[1::2], stacks.frames
-    sums_of = [events[thread.event] for thread in stacks.threads]
-    for thread, node, count, period in TOTAL.iter_unpack(stacks.stacker.totals()):
-        sums, key, leaf = (
-            sums_of[thread],
-            thread if is_by_thread else node,
-            frames[labels[node - 1]],
-        )
-        sums.counts[key] += count
-        sums.periods[key] += period
-        if not leaf.symbol:
-            sums.unnamed_period += period
-        elif leaf.is_backdated:
-            sums.backdated[key] += count
+def _add_round(stacks: Stacks, events: dict[str, _Sums]) -> None:
+    met = set()
+    for thread, label, count, period in stacks.stacker.leaves():
+        met.add(event := stacks.threads[thread].event)
+        sums, leaf = events[event], stacks.frames[label]
+        sums.counts[thread] += count
+        sums.periods[thread] += period
+        sums.backdated[thread] += count * leaf.is_backdated
+        sums.unnamed_period += 0 if leaf.symbol else period
+    nodes, totals = stacks.stacker.nodes(), stacks.stacker.totals()
+    for event in met:
+        events[event].by_node.add(nodes, totals, (t.event == event for t in stacks.threads))
 
 
 def _by_thread(stacks: Stacks, sums: _Sums, key_of: Callable[[Thread], _Key]) -> dict[_Key, _Share]:
     shares: dict[_Key, _Share] = defaultdict(_Share)
     for thread, count in sums.counts.items():
-        share = shares[key_of(stacks.threads[thread])]
-        share.total_count = share.self_count = share.self_count + count
-        share.total_period = share.self_period = share.self_period + sums.periods[thread]
-        share.backdated += sums.backdated[thread]
+        key, own = key_of(stacks.threads[thread]), (count, sums.periods[thread])
+        shares[key] = _Share(*map(add, shares[key], (*own, *own, sums.backdated[thread])))
     return shares
 
 
@@ -137,52 +131,25 @@ def _by_frame(
     callers: str | None,
     callees: str | None,
 ) -> dict[_Key, _Share]:
-    nodes = array("I", bytes(8) + stacks.stacker.nodes())  # with the root
-    parents, labels = nodes[::2], nodes[1::2]
+    fields = array("I", nodes := stacks.stacker.nodes())
+    parents, labels = fields[::2], fields[1::2]
     keys: Numbered[_Key] = Numbered()
     row_of = [keys[key_of(frame)] for frame in stacks.frames]
     is_sought = [frame.symbol == (callers or callees) for frame in stacks.frames]
-    edges = zip(parents, labels, strict=True)
+    calls = ((labels[up - 1] if up else -1, own) for up, own in zip(parents, labels, strict=True))
     if callers:
-        rows = [row_of[labels[up]] if up and is_sought[label] else _NONE for up, label in edges]
+        rows = [row_of[up] if up >= 0 and is_sought[own] else NO_ROW for up, own in calls]
     elif callees:
-        rows = [row_of[label] if up and is_sought[labels[up]] else _NONE for up, label in edges]
+        rows = [row_of[own] if up >= 0 and is_sought[up] else NO_ROW for up, own in calls]
     else:
         rows = [row_of[label] for label in labels]
-    shares = [_Share() for _ in keys]
-    for node, count in sums.counts.items():
-        if rows[node] != _NONE:
-            share = shares[rows[node]]
-            share.self_count += count
-            share.self_period += sums.periods[node]
-            share.backdated += sums.backdated[node]
-    _add_totals(parents, rows, sums, shares)
-    return {key: share for key, share in zip(keys, shares, strict=True) if share.total_count}
-
-
-def _add_totals(parents: Sequence[int], rows: list[int], sums: _Sums, shares: list[_Share]) -> None:
-    """Recursion counts once: a row gets what is under its outermost nodes."""
-    counts, periods = [0] * len(parents), [0] * len(parents)
-    for node, count in sums.counts.items():
-        counts[node], periods[node] = count, sums.periods[node]
-    first_child, next_sibling = [0] * len(parents), [0] * len(parents)
-    for node in range(len(parents) - 1, 0, -1):  # a parent's number is the lower
-        counts[parent := parents[node]] += counts[node]
-        periods[parent] += periods[node]
-        first_child[parent], next_sibling[node] = node, first_child[parent]
-    outermost = [0] * len(shares)  # by row, on the way from the root to the present node
-    node = first_child[0]
-    while node:
-        if (row := rows[node]) != _NONE and not outermost[row]:
-            outermost[row] = node
-            shares[row].total_count += counts[node]
-            shares[row].total_period += periods[node]
-        following = first_child[node]
-        while node and not following:
-            if outermost[rows[node]] == node:
-                outermost[rows[node]] = 0
-            following, node = next_sibling[node], parents[node]
-        node = following
+    figures = sums.by_node.shares(nodes, rows, len(keys))
+    backdated: Counter[int] = Counter()
+    for index, label in enumerate(labels if sums.backdated.total() else ()):
+        if stacks.frames[label].is_backdated:
+            backdated[rows[index]] += sums.by_node.count_at(index + 1)
+    shares = {key: _Share._make((*figures[row], backdated[row])) for key, row in keys.items()}
+    return {key: share for key, share in shares.items() if share.total_count}
 
 
 def _rank(item: tuple[_Key, _Share]) -> tuple[int, int, str]:

@@ -1,14 +1,13 @@
 """The selected samples as a tree of named stacks. C walks them, and we name what it finds."""
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from perfmapd.maps.mapping import FOREVER, Mapping
 from perfmapd.native.elf import Place
 from perfmapd.native.samples import SampleBlock
-from perfmapd.native.stacker import SKIP, TOTAL, UNLESS_OUTERMOST, WHOLE_STACKS, Site, Stacker
+from perfmapd.native.stacker import SKIP, UNLESS_OUTERMOST, WHOLE_STACKS, Site, Stacker
 from perfmapd.numbered import Numbered
 from perfmapd.query.advice import Adviser
 from perfmapd.query.context import Context
@@ -165,13 +164,9 @@ class Stacks:
             self.functions[key] = min(since_ns, earliest_ns), max(until_ns, latest_ns)
 
     def _advise(self) -> None:
-        labels = memoryview(self.stacker.nodes()).cast("I")[1::2]
-        is_unnamed = [frame.kind == JIT and not frame.symbol for frame in self.frames]
-        counts: Counter[tuple[int, bool]] = Counter()
-        for thread, node, count, _ in TOTAL.iter_unpack(self.stacker.totals()):
-            counts[thread, is_unnamed[labels[node - 1]]] += count
-        for (thread, is_generated), count in counts.items():
-            self.adviser.note(self.threads[thread].pid, is_generated, count)
+        for thread, label, count, _ in self.stacker.leaves():
+            leaf = self.frames[label]
+            self.adviser.note(self.threads[thread].pid, leaf.kind == JIT and not leaf.symbol, count)
 
 
 def wants_data(context: Context, part: Part) -> bool:

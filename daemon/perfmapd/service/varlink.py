@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -66,7 +67,8 @@ def typed_errors() -> Iterator[None]:
 
 
 def encode(reply: Parameters) -> bytes:
-    return json.dumps(reply).encode() + b"\0"
+    """Bytes go as base64."""
+    return json.dumps(reply, default=lambda data: b64encode(data).decode()).encode() + b"\0"
 
 
 def replies(answers: Iterator[Parameters | None]) -> Iterator[Parameters | None]:
