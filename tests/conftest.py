@@ -33,6 +33,21 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+_UNTIMED = (
+    "tests/unit/",
+    "tests/native/",
+    *(f"tests/live/test_{name}.py" for name in ("bad_input", "formats", "names", "debug_files")),
+    *(f"tests/live/test_{name}.py" for name in ("exports", "parquet", "import")),
+    "tests/live/test_installed.py::test_an_install_from_git",
+    "tests/live/test_service.py::test_one_command_installs",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(_UNTIMED):
+        item.add_marker("untimed")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
@@ -224,7 +239,11 @@ def install(public):
     def install(name, requirement):
         require(Path("/usr/bin/python3").exists(), "needs the system's Python")
         output("/usr/bin/python3", "-m", "venv", public / name, umask=0o022)
-        output(public / name / "bin/pip", "install", requirement, umask=0o022, timeout=280)
+        # Compiling all of numpy and pyarrow would take as long again.
+        pip = public / name / "bin/pip", "install", "--no-compile"
+        output(*pip, requirement, umask=0o022, timeout=280)
+        ours = (public / name).glob("lib/*/site-packages/perfmapd")
+        output(public / name / "bin/python", "-m", "compileall", *ours, umask=0o022)
         return public / name / "bin"
 
     return install

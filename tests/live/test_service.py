@@ -107,7 +107,7 @@ def test_one_command_installs_and_starts_it(tmp_path):
         done
         [ -d /run/systemd/system ] || mount -t tmpfs none /run
         mkdir -p /run/systemd/system
-        PATH=$PWD:$PATH {ROOT}/scripts/install
+        PIP_COMPILE=no PATH=$PWD:$PATH {ROOT}/scripts/install
         systemd-analyze verify /etc/systemd/system/perfmapd.s*t /etc/systemd/system/perfmapd.service
         getent group perfmapd >/dev/null
         /usr/local/bin/perfmapd --state-dir state --socket socket --duration 0.2

@@ -36,7 +36,7 @@ class LiveView(App[None]):
         Binding("f", "functions", "all functions"),
         Binding("e", "event", "next event"),
         Binding("space", "pause", "pause"),
-        Binding("q,ctrl+c", "quit", "quit", priority=True),
+        Binding("q,ctrl+c", "quit", "quit", key_display="q", priority=True),
     ]
 
     def __init__(self, lookback: Lookback, asker: ThreadPoolExecutor, seconds: float) -> None:

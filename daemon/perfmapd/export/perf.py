@@ -33,7 +33,7 @@ from perfmapd.export.symbol_file import offset_of, symbol_file
 from perfmapd.numbered import Numbered
 
 _MMAP, _COMM, _SAMPLE, _LOST_SAMPLES, _FINISHED_ROUND = 1, 3, 9, 13, 68
-_BUILD_ID, _HOSTNAME, _ARCH, _EVENT_DESC = 2, 3, 6, 12
+_BUILD_ID, _HOSTNAME, _ARCH, _COMMAND, _EVENT_DESC = 2, 3, 6, 11, 12
 _USER, _USER_CONTEXT = 2, 2**64 - 512
 # IP, TID, TIME, CALLCHAIN, CPU, PERIOD and IDENTIFIER.
 _SAMPLE_TYPE = 1 | 2 | 4 | 32 | 128 | 256 | 1 << 16
@@ -163,6 +163,8 @@ def _finish(file: BinaryIO, events: list[str], build_ids: bytes, host: str) -> N
         for n, event in enumerate(events)
     )
     features = {_BUILD_ID: build_ids, _HOSTNAME: _string(host), _ARCH: _string(platform.machine())}
+    # hotspot crashes on a file with no command line.
+    features[_COMMAND] = struct.pack("<I", 2) + _string("perfmapctl") + _string("export")
     features[_EVENT_DESC] = described
     data_bytes, at = file.tell() - _HEADER_BYTES, file.tell() + 16 * len(features)
     for feature in features.values():

@@ -119,7 +119,7 @@ def _varint(number: int) -> bytes:
 
 
 def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterator[bytes]:
-    """Joined from parts that are encoded once. The library takes several times as long over them."""
+    """Joined from parts that are encoded once. The library takes several times as long."""
     labels = [_labels(thread, strings).SerializeToString() for thread in profile.threads]
 
     @lru_cache(maxsize=1 << 14)

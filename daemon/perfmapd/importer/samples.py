@@ -21,9 +21,17 @@ _time = itemgetter(0)
 @lru_cache(maxsize=1 << 14)
 def callers_of(chain: bytes, in_kernel: bool) -> bytes:
     """A chain begins with the sample's own address. A guest's part, and what follows it, is cut."""
+    words = array("Q", chain)
+    if (
+        words
+        and not in_kernel
+        and words[0] == USER_MARKER
+        and max(words[1:], default=0) < LOWEST_MARKER
+    ):
+        return chain[16:]
     parts = {_KERNEL_MARKER: array("Q"), USER_MARKER: array("Q")}
     part = parts[_KERNEL_MARKER if in_kernel else USER_MARKER]
-    for address in array("Q", chain):
+    for address in words:
         if address < LOWEST_MARKER:
             part.append(address)
         elif address in parts:

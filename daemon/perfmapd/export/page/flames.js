@@ -1,6 +1,7 @@
 // The flame graph, callers on top. Widths go by period, as shares do in `report`.
 
 const ROW_PIXELS = 18;
+const TRUNK_ROWS = 8;
 const NARROWEST_PIXELS = 1.5;
 
 class Flames {
@@ -73,6 +74,8 @@ class Flames {
   zoom(node) {
     this.focus = node;
     this.draw();
+    // A long trunk would fill the window, and hide where it branches.
+    byId("flames-window").scrollTop = Math.max(this.trunkDepth - TRUNK_ROWS, 0) * ROW_PIXELS;
   }
 
   frame(node) {
@@ -109,11 +112,12 @@ class Flames {
     above.forEach((node, depth) => boxes.appendChild(this.box(node, depth, 0, 1, pixels)).classList.add("above"));
     const whole = this.periods[this.focus];
     const waiting = whole ? [[this.focus, above.length, 0]] : [];
-    let deepest = 0;
+    let deepest = (this.trunkDepth = 0);
     while (waiting.length) {
       let [node, depth, left] = waiting.pop();
       boxes.appendChild(this.box(node, depth, left, this.periods[node] / whole, pixels));
       deepest = Math.max(deepest, depth);
+      if (this.periods[node] > 0.8 * whole) this.trunkDepth = depth;
       for (let child = this.firstChild[node]; child; child = this.nextSibling[child]) {
         const width = this.periods[child] / whole;
         if (width * pixels >= NARROWEST_PIXELS) waiting.push([child, depth + 1, left]);

@@ -23,6 +23,7 @@ async function main() {
   const [flames, space] = [new Flames(data), new Space(data)];
   const strip = new Strip(data, (window) => [flames, space].forEach((view) => view.setWindow(window)));
   strip.choose(0, 1);
+  flames.zoom(0);
   byId("search").addEventListener("input", ({ target: { value } }) => {
     const isSought = matcher(value);
     const matches = value ? Uint8Array.from(data.frames, ([name]) => isSought(name)) : null;
