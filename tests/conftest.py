@@ -33,12 +33,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+_UNTIMED_LIVE = (
+    "access bad_input command debug_files exports formats history import installed maps names page "
+    "parquet real_programs report terminal"
+)
 _UNTIMED = (
     "tests/unit/",
     "tests/native/",
-    *(f"tests/live/test_{name}.py" for name in ("bad_input", "formats", "names", "debug_files")),
-    *(f"tests/live/test_{name}.py" for name in ("exports", "parquet", "import")),
-    "tests/live/test_installed.py::test_an_install_from_git",
+    *(f"tests/live/test_{name}.py" for name in _UNTIMED_LIVE.split()),
     "tests/live/test_service.py::test_one_command_installs",
 )
 

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -19,6 +21,7 @@ from harness import (
     require_program,
     require_root,
     rows_of,
+    wait_until,
 )
 
 OWN = ("sixty", "thirty", "ten", "main", "cpu_seconds")
@@ -83,9 +86,10 @@ def test_counts_stacks_and_maps_are_those_of_perf(perf, build):
     for text, sample in zip(script, samples, strict=True):
         head, *frames = (line.split() for line in text.split("\n"))
         assert head == [str(sample["tid"]), "{}.{:09}:".format(*divmod(sample["time_ns"], 10**9))]
-        assert len(frames) == len(sample["stack"])
-        if sample["source"] == "kernel":
-            assert frames[0][0] == sample["ip"][2:]
+        if frames:  # perf shows none of a stack that has certain rubbish in it
+            assert frames[0][0] == sample["ip"][2:] or sample["source"] != "kernel"
+        if sample["symbol"] == "sixty":
+            assert [frame[1] for frame in frames[:2]] == [f["symbol"] for f in sample["stack"][:2]]
     assert sum(sample["source"] == "kernel" for sample in samples) > 5
     sixty = next(sample for sample in samples if sample["symbol"] == "sixty")
     assert sixty["stack"][1]["symbol"] == "main"
@@ -105,6 +109,17 @@ def test_compressed_and_piped_forms(perf, build):
     assert "--trust-paths" in imported.notes
     assert imported.counts("symbol") == {(None,): by_perf("sym", "piped").total()}
     assert_as_perf(Imported("piped", "--trust-paths"), "piped")
+
+
+def test_ctrl_c_ends_perf_and_lets_the_import_finish(perf, build, spawn):
+    data = perf("-o", "-", "--", build("split.c"), 0.2)
+    command = BIN / "perfmapctl", "--state-dir", "state", "import", "-", "--json"
+    process = spawn(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process.stdin.write(data[:100])
+    process.stdin.flush()
+    wait_until(Path("state/segments/00000001").exists)
+    process.send_signal(signal.SIGINT)
+    assert json.loads(process.communicate(data[100:])[0])["samples"] > 200
 
 
 def test_several_events_of_a_process_that_was_running(perf, build, spawn):

@@ -72,9 +72,10 @@ def test_it_zooms_and_searches_with_the_totals_of_report(page, varied):
 
 def test_the_strip_chooses_a_window(page, varied):
     first_ns, last_ns = (varied.samples[n]["time_ns"] for n in (0, -1))
-    drag(page, "#strip", (0.7, 0.5), (0.999, 0.5))
+    ten_ns = next(sample["time_ns"] for sample in varied.samples if sample["symbol"] == "ten")
+    drag(page, "#strip", (start := (ten_ns - first_ns) / (last_ns - first_ns), 0.5), (0.999, 0.5))
     since_ns, until_ns = (first_ns + float(page.input_value(s)) * 1e9 for s in ("#since", "#until"))
-    assert (since_ns - first_ns) / (last_ns - first_ns) == pytest.approx(0.7, abs=0.01)
+    assert (since_ns - first_ns) / (last_ns - first_ns) == pytest.approx(start, abs=0.01)
     within = sum(since_ns <= sample["time_ns"] < until_ns for sample in varied.samples)
     box(page, "all").hover()
     assert number_in(page, "#tip") == number_in(page, "#chosen") == pytest.approx(within, abs=2)

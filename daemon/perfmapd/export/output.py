@@ -27,7 +27,7 @@ def explaining_failure(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """The draft's name is one that the readers of a folder of Parquet files pass over."""
-    draft = path.with_name(f".perfmapd-{os.getpid()}.draft")
+    draft = path.with_name(f".perfmapd-{os.urandom(6).hex()}.draft")
     with explaining_failure(path):
         try:
             with draft.open("xb") as file:

@@ -1,3 +1,6 @@
+import os
+import signal
+import stat
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,6 +32,11 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
 
     if hasattr(arguments, "socket"):
         raise UsageError("a running recorder cannot take an import.\nUse --state-dir instead.")
+    if arguments.file == "-" and stat.S_ISFIFO(os.fstat(0).st_mode):
+        # Ctrl-C is how perf is stopped, and it has more to write then. A second one stops us.
+        signal.signal(
+            signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
     directory = getattr(arguments, "state_dir", None) or locations.new_run()
     totals = import_file(
         arguments.file, directory, arguments.trust_paths, source.progress.update, source.add_note
