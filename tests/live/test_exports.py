@@ -57,10 +57,11 @@ def test_folded_is_read_by_flamegraph_pl(varied, tmp_path):
     leaves = found((stack.rpartition(";")[2], count) for stack, count in lines)
     assert leaves == expected(varied.report, in_folded)
     assert any(re.match(r"split;.*main;sixty$", stack) for stack, _ in lines)
-    done = run("perl", FLAMEGRAPH, path)
+    done = run("perl", FLAMEGRAPH, "--minwidth", 0, path)
     assert done.stderr == ""
     assert f"<title>all ({len(varied.samples):,} samples" in done.stdout
-    assert f"<title>ends in_42 ({leaves['ends in_42']} samples" in done.stdout
+    boxes = re.findall(r"<title>ends in_42 \((\d+) samples", done.stdout)
+    assert sum(map(int, boxes)) == expected(varied.report, figure="total")["ends in 42"]
 
 
 def test_folded_is_read_by_speedscope(varied, browser, tmp_path):

@@ -62,10 +62,7 @@ def test_it_zooms_and_searches_with_the_totals_of_report(page, varied):
     page.click("#unzoom")
     page.fill("#search", "/^(six|thir)ty$/")
     assert number_in(page, "#matched") == totals["sixty"] + totals["thirty"]
-    assert page.locator("#flames .match").all_inner_texts() in (
-        ["sixty", "thirty"],
-        ["thirty", "sixty"],
-    )
+    assert {*page.locator("#flames .match").all_inner_texts()} - {""} == {"sixty", "thirty"}
     page.fill("#search", "[BOLD]")
     assert number_in(page, "#matched") == totals[NAMES[3]]
 
