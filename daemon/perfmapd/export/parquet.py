@@ -5,7 +5,7 @@ A file holds one hour of one segment. A second run adds to it, and drops nothing
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from hashlib import blake2b
 from itertools import groupby, islice
@@ -43,9 +43,10 @@ def _path(request: Request, table: str, segment: tuple[str, str, int], hour: int
     )
 
 
-def _texts(values: list[str | None]) -> pa.StringArray:
-    spelt = [text and text.encode(errors="backslashreplace").decode() for text in values]
-    return pa.array(spelt, pa.string())
+def _extend(columns: dict[str, pa.StringArray], field: str, more: Iterable[str | None]) -> None:
+    spelt = [text and text.encode(errors="backslashreplace").decode() for text in more]
+    added = pa.array(spelt, pa.string())
+    columns[field] = pa.concat_arrays([columns[field], added]) if field in columns else added
 
 
 def _digest(text: str) -> int:
@@ -60,21 +61,26 @@ def _mixed(values: Array) -> Array:
 
 
 class _Tables:
-    """Of the profile as it stands."""
-
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
-        frames, threads = profile.frames, profile.threads
-        self._code = {field: _texts([f[field] for f in frames]) for field in ("symbol", "path")}
-        self._digests = np.array([_digest(repr((f["symbol"], f["path"]))) for f in frames], "u8")
-        cgroups = [thread["cgroup"] for thread in threads]
-        self._owners = {
-            field: _texts([thread[field] for thread in threads])
-            for field in ("comm", "process", "cgroup", "event")
-        }
-        self._owners["unit"] = _texts(list(map(unit_of, cgroups)))
-        self._owners["container_id"] = _texts(list(map(container_of, cgroups)))
-        self._ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
+        self._code: dict[str, pa.StringArray] = {}  # by field: a text for each frame
+        self._owners: dict[str, pa.StringArray] = {}  # and for each thread
+        self._digests, self._ids = np.zeros(0, np.uint64), np.zeros((0, 2), np.int32)
+
+    def follow(self) -> None:
+        """Takes in the frames and threads that the profile has gained."""
+        frames = self._profile.frames[len(self._digests) :]
+        threads = self._profile.threads[len(self._ids) :]
+        for field in ("symbol", "path"):
+            _extend(self._code, field, (frame[field] for frame in frames))
+        for field in ("comm", "process", "cgroup", "event"):
+            _extend(self._owners, field, (thread[field] for thread in threads))
+        for field, of_cgroup in (("unit", unit_of), ("container_id", container_of)):
+            _extend(self._owners, field, (of_cgroup(thread["cgroup"]) for thread in threads))
+        digests = np.array([_digest(repr((f["symbol"], f["path"]))) for f in frames], np.uint64)
+        ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
+        self._digests = np.concatenate([self._digests, digests])
+        self._ids = np.concatenate([self._ids, ids.reshape(-1, 2)])
 
     def stack_ids(self, nodes: Array, salt: int) -> Array:
         """The same names give the same id in the same file, and in no other."""
@@ -117,13 +123,16 @@ class _Tables:
             yield pa.table({name: columns[name] for name in SAMPLES.names}).cast(SAMPLES)
 
 
+def _keys(table: pa.Table, fields: tuple[str, ...], keys: Array) -> Array:
+    for field in fields:
+        keys = _mixed(keys ^ table[field].to_numpy().astype(np.uint64))
+    return keys
+
+
 def _sample_keys(table: pa.Table) -> Array:
     events = table["event"].combine_chunks().dictionary_encode()
     codes = np.array([_digest(str(name)) for name in events.dictionary.to_pylist()], "u8")
-    keys: Array = codes[events.indices.to_numpy()]
-    for field in ("time_ns", "tid", "cpu"):
-        keys = _mixed(keys ^ table[field].to_numpy().astype(np.uint64))
-    return keys
+    return _keys(table, ("time_ns", "tid", "cpu"), codes[events.indices.to_numpy()])
 
 
 def _write_hour(
@@ -151,6 +160,7 @@ def _write_hour(
 
 def _write_samples(request: Request) -> int:
     profile, count = Profile(request), 0
+    tables = _Tables(profile)
     for segment, group in groupby(profile.batches(True), lambda batch: _segment_of(batch[0])):
         slices, batches = zip(*group, strict=True)
         rows, eras = np.concatenate(batches), slices[-1]["eras"]
@@ -158,7 +168,8 @@ def _write_samples(request: Request) -> int:
         starts = [era["since_ns"] for era in eras[1:]]
         offsets = np.array([era["wall_offset_ns"] for era in eras])
         walls = rows["time_ns"] + offsets[np.searchsorted(starts, rows["time_ns"], "right")]
-        tables, hours = _Tables(profile), walls // _HOUR_NS
+        hours = walls // _HOUR_NS
+        tables.follow()
         for hour in distinct(hours):
             chosen = slice(None) if (is_in := hours == hour).all() else is_in
             _write_hour(request, tables, segment, rows[chosen], walls[chosen])
@@ -177,10 +188,7 @@ def _lifetimes(rows: list[Row]) -> pa.Table:
 
 
 def _lifetime_keys(table: pa.Table) -> Array:
-    keys = np.zeros(len(table), np.uint64)
-    for field in ("pid", "start", "since_ns"):
-        keys = _mixed(keys ^ table[field].to_numpy().astype(np.uint64))
-    return keys
+    return _keys(table, ("pid", "start", "since_ns"), np.zeros(len(table), np.uint64))
 
 
 def _write_lifetimes(request: Request) -> None:

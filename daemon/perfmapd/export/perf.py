@@ -30,11 +30,12 @@ from perfmapd.export.profile import (
     split,
 )
 from perfmapd.export.symbol_file import offset_of, symbol_file
+from perfmapd.native.samples import USER_MARKER
 from perfmapd.numbered import Numbered
 
 _MMAP, _COMM, _SAMPLE, _LOST_SAMPLES, _FINISHED_ROUND = 1, 3, 9, 13, 68
 _BUILD_ID, _HOSTNAME, _ARCH, _COMMAND, _EVENT_DESC = 2, 3, 6, 11, 12
-_USER, _USER_CONTEXT = 2, 2**64 - 512
+_USER = 2
 # IP, TID, TIME, CALLCHAIN, CPU, PERIOD and IDENTIFIER.
 _SAMPLE_TYPE = 1 | 2 | 4 | 32 | 128 | 256 | 1 << 16
 _FIXED_WORDS = 9  # of a sample, before its frames
@@ -118,7 +119,7 @@ class _Records:
         is_frame = np.ones(len(words), bool)
         header = (depths + _FIXED_WORDS) * 8 << 48 | _USER << 32 | _SAMPLE
         fields = [header, ids, addresses[starts[:-1]], tids << np.uint64(32) | pids, times]
-        fields += [samples["cpu"], samples["period"], depths + 1, np.uint64(_USER_CONTEXT)]
+        fields += [samples["cpu"], samples["period"], depths + 1, np.uint64(USER_MARKER)]
         for index, field in enumerate(fields):
             words[firsts + index], is_frame[firsts + index] = field, False
         words[is_frame] = addresses

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfmapd.export import Request, Row
+from perfmapd.numbered import Numbered
 
 Array = NDArray[Any]
 
@@ -52,9 +53,9 @@ def name_of(frame: Row) -> str:
 
 def numbered(items: list[Any]) -> tuple[list[Any], Array]:
     """The distinct ones, and each item's place among them."""
-    numbers: dict[Any, int] = {}
-    places = [numbers.setdefault(item, len(numbers)) for item in items]
-    return list(numbers), np.array(places, np.int64)
+    numbers: Numbered[Any] = Numbered()
+    places = [numbers[item] for item in items]
+    return numbers.items_in_order, np.array(places, np.int64)
 
 
 def pairs(high: Array, low: Array) -> Array:

@@ -12,7 +12,7 @@ from pathlib import Path
 from perfmapd.importer.description import Description, padded
 from perfmapd.importer.sideband import Sideband
 from perfmapd.kernel import system
-from perfmapd.kernel.roots import Root
+from perfmapd.kernel.roots import ANYONE, Root
 from perfmapd.maps.events import Event, Mmap
 from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing, is_anonymous
 from perfmapd.maps.procmaps import spell_path
@@ -25,7 +25,6 @@ from perfmapd.symbols.debug_files import USUAL_FOLDER
 from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
 _KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
-_ANYONE = range(2**32)
 _PATIENCE_SECONDS = 600
 
 
@@ -108,7 +107,7 @@ class Binaries:
             places += (folder + end for folder in _in_perfs_cache(build_id) for end in ends)
         with Root() as root:
             for place in places:
-                if (fd := root.open(place, _ANYONE)) is None:
+                if (fd := root.open(place, ANYONE)) is None:
                     continue
                 with open(fd, "rb"), suppress(ChangedError):
                     found = os.fstat(fd)

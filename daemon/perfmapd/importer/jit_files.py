@@ -2,13 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from perfmapd.kernel.roots import Root
+from perfmapd.kernel.roots import ANYONE, Root
 from perfmapd.maps.announcements import IMPORTED_DUMP, IMPORTED_MAP, JITDUMP, Announcement, Listing
 from perfmapd.maps.events import Event, Mmap
 from perfmapd.maps.facts import ProcessFact, Tenancy
@@ -17,7 +17,6 @@ from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.store.listings import ROW_BYTES, ListingWriter
 from perfmapd.symbols import jitdump, perf_map
 
-_ANYONE = range(2**32)
 _SLACK_NS = 30 * 10**9  # the wall clock may be known only from when the perf.data was written
 _CHUNK = 1 << 22
 
@@ -43,7 +42,9 @@ class JitFiles:
     def read(
         self, processes: dict[int, ProcessFact], tenancies: Iterable[Tenancy], events: list[Event]
     ) -> None:
-        for id, (process, since_ns, _, until_ns) in enumerate(sorted(tenancies, key=_start), 1):
+        for id, (process, since_ns, _, until_ns) in enumerate(
+            sorted(tenancies, key=attrgetter("since_ns")), 1
+        ):
             listing = Listing(id, processes[process].pid, None, 0, since_ns, until_ns)
             self._programs[listing.pid].append((listing, processes[process]))
         markers = {
@@ -69,7 +70,7 @@ class JitFiles:
 
     def _open_beside(self, root: Root, name: bytes) -> BinaryIO | None:
         beside = self._known.beside
-        fd = root.open(os.fsencode(beside) + b"/" + name, _ANYONE) if beside else None
+        fd = root.open(os.fsencode(beside) + b"/" + name, ANYONE) if beside else None
         return None if fd is None else open(fd, "rb")
 
     def _find_dump(self, root: Root, pid: int, path: bytes, inode: int) -> BinaryIO | None:
@@ -87,7 +88,7 @@ class JitFiles:
 
     def _open_in_place(self, root: Root, pid: int, path: bytes) -> BinaryIO | None:
         """Another process may have had the pid, so the file must date from this one's life."""
-        if not self._known.is_this_host or (fd := root.open(path, _ANYONE)) is None:
+        if not self._known.is_this_host or (fd := root.open(path, ANYONE)) is None:
             return None
         found, (_, process) = os.fstat(fd), self._programs[pid][-1]
         written_ns = found.st_mtime_ns - self._known.wall_offset_ns
@@ -141,7 +142,7 @@ class JitFiles:
                 "Record with `perf record -k mono`"
             )
         reader = jitdump.Reader(header, partial(os.pread, file.fileno()))
-        for functions in _all_of(reader, os.fstat(file.fileno()).st_size):
+        for functions in reader.read_all(os.fstat(file.fileno()).st_size):
             by_pid = defaultdict(list)
             for function in functions:  # in a container, its own pid is not the one that perf saw
                 by_pid[pid if function[0] == header.pid else function[0]].append(function)
@@ -168,30 +169,20 @@ class JitFiles:
                 self._dumped.add(listing.id)
                 self._add(listing, own)
 
+    def _dumped_parent(self, listing: Listing, process: ProcessFact) -> Listing | None:
+        if listing.since_ns != process.started_ns:  # it began with an exec, or before the recording
+            return None
+        for known, _ in self._programs.get(process.ppid or 0, ()):
+            if known.id in self._dumped and known.since_ns <= listing.since_ns < known.until_ns:
+                return known
+        return None
+
     def _put_listings(self) -> None:
         every = sorted(program for own in self._programs.values() for program in own)
         for listing, process in every:
-            with suppress(StopIteration):
-                if listing.since_ns == process.started_ns:
-                    parent = next(
-                        known
-                        for known, _ in self._programs.get(process.ppid or 0, ())
-                        if known.id in self._dumped
-                        and known.since_ns <= listing.since_ns < known.until_ns
-                    )
-                    listing = listing._replace(parent=parent.id, forked_ns=listing.since_ns)
-                    self._dumped.add(listing.id)
+            if parent := self._dumped_parent(listing, process):
+                listing = listing._replace(parent=parent.id, forked_ns=listing.since_ns)
+                self._dumped.add(listing.id)
             if listing.id in self._dumped or listing.id in self._untimed:
                 self._writer.put(listing)
         self._writer.commit()
-
-
-def _start(tenancy: Tenancy) -> int:
-    return tenancy.since_ns
-
-
-def _all_of(reader: jitdump.Reader, size: int) -> Iterator[list[jitdump.Function]]:
-    reached = 0
-    while reached < reader.offset:
-        reached = reader.offset
-        yield reader.read_on(size, is_whole=True)

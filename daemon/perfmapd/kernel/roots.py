@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Self
 
+ANYONE = range(2**32)  # as the owners that a file may have
 _MOST_LINKS, _MOST_STEPS, _MOST_NAMES = 16, 256, 4096
 
 

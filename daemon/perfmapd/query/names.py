@@ -6,6 +6,10 @@ from typing import Any
 from perfmapd.native.elf import Place
 
 
+def place_fields(place: Place) -> dict[str, Any]:
+    return dict(zip(("symbol", "file", "line"), place, strict=True))
+
+
 @dataclass(slots=True, eq=False)
 class Name:
     """One that needs the ELF worker is filled in by Namer.settle."""
@@ -26,8 +30,7 @@ class Name:
 
     def source_lines(self) -> dict[str, Any]:
         *inlined, (_, file, line) = self.places or [(None, None, None)]
-        calls = [dict(zip(("symbol", "file", "line"), place, strict=True)) for place in inlined]
-        return {"file": file, "line": line, "inlined": calls}
+        return {"file": file, "line": line, "inlined": list(map(place_fields, inlined))}
 
 
 NOT_CODE = Name(None, reason="no executable mapping holds it")

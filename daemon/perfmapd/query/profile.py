@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from perfmapd.native.stacker import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.context import Context, Row
+from perfmapd.query.names import place_fields
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.stacks import Detail, Frame, Stacks, Thread, wants_data
 
@@ -73,8 +74,7 @@ def _thread(thread: Thread) -> Row:
 def _frame(frame: Frame) -> Row:
     row: Row = {"symbol": frame.symbol, "path": frame.path, "kind": frame.kind}
     if frame.places:
-        fields = ("symbol", "file", "line")
-        row["places"] = [dict(zip(fields, place, strict=True)) for place in frame.places]
+        row["places"] = list(map(place_fields, frame.places))
     if frame.address:
         row["address"] = hex(frame.address)
     if module := frame.module:

@@ -4,8 +4,8 @@ import json
 import re
 import struct
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from perfmapd.maps.announcements import LIMIT
@@ -99,6 +99,13 @@ class Reader:
         if is_whole and not self._is_lost and 0 < size - base - at < _PREFIX:
             self.damaged, self._is_lost = self.damaged + 1, True
         return self._stop(at, functions)
+
+    def read_all(self, size: int) -> Iterator[list[Function]]:
+        """The rest of a file that will grow no more."""
+        reached = 0
+        while reached < self.offset:
+            reached = self.offset
+            yield self.read_on(size, is_whole=True)
 
     def _stop(self, at: int, functions: list[Function]) -> list[Function]:
         self.offset += at
@@ -197,10 +204,7 @@ class Reader:
         if self._loads is None:
             again = Reader(self.header, self._read)
             self._loads = again._loads = {}
-            reached = 0
-            while reached < again.offset:
-                reached = again.offset
-                again.read_on(before, is_whole=True)
+            deque(again.read_all(before), maxlen=0)
         if (offset := self._loads.get((pid, index))) is None:
             return None
         name = self._read(256, offset + _LOAD_SIZE)
