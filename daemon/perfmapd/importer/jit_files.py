@@ -14,7 +14,7 @@ from perfmapd.maps.events import Event, Mmap
 from perfmapd.maps.facts import ProcessFact, Tenancy
 from perfmapd.maps.mapping import FOREVER, undeleted
 from perfmapd.recorder.jit.dumps import is_marker
-from perfmapd.store.listings import ROW_BYTES, ListingWriter
+from perfmapd.store.listings import ListingWriter, cost_of
 from perfmapd.symbols import jitdump, perf_map
 
 _SLACK_NS = 30 * 10**9  # the wall clock may be known only from when the perf.data was written
@@ -124,7 +124,7 @@ class JitFiles:
 
     def _add(self, listing: Listing, announcements: list[Announcement]) -> None:
         self.functions += sum(known.name is not None for known in announcements)
-        cost = sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+        cost = cost_of(announcements)
         self._writer.add(listing.id, announcements, 0, cost)
         self._writer.commit()
 

@@ -39,6 +39,10 @@ SCALES = range(17)  # a size is below 16 to the power of its scale
 _ROWS_A_STATEMENT = 500
 
 
+def cost_of(announcements: list[Announcement]) -> int:
+    return sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+
+
 class ListingWriter:
     """For one thread. The file is made when there is first something to put in it."""
 

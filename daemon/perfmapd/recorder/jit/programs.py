@@ -15,7 +15,7 @@ from perfmapd.kernel import proc
 from perfmapd.maps.announcements import Announcement, Listing
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.store import database
-from perfmapd.store.listings import ROW_BYTES, ListingWriter
+from perfmapd.store.listings import ListingWriter, cost_of
 from perfmapd.store.retention import Retention
 from perfmapd.store.vault import VaultWriter
 
@@ -194,7 +194,7 @@ class Programs:
     def announce(self, program: Program, announcements: list[Announcement]) -> bool:
         if not announcements or program.is_full:
             return False
-        size = sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in announcements)
+        size = cost_of(announcements)
         if not self._retention.has_room_for_names:
             self.give_up(program, announcements[0].since_ns, "max_size has no room for them")
             return False
