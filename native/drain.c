@@ -4,15 +4,14 @@
 // Whatever caused one of those was written before it was stamped, so before the heads were read:
 // cause always precedes effect. The horizon trails the clock a little, so that unrelated records
 // are in order too, unless a CPU stalls between stamping one and publishing it.
+#include "drain.h"
+
 #include <errno.h>
-#include <poll.h>
-#include <pthread.h>
 #include <sys/eventfd.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "clock.h"
-#include "sink.h"
 
 #define TRAIL_NS (MS / 5)
 // A wake-up for each map event would cost the target an interrupt each, so the rings are looked at
@@ -22,21 +21,11 @@
 #define LAUNCH_NS (100 * MS)
 #define JOURNAL_WAIT_NS (20 * MS)
 #define SAMPLE_WAIT_NS (1000 * MS)
+#define RULE_WAIT_NS (3000 * MS)
+#define FLUSH_WAIT_NS (1500 * MS)
 
 struct note {
     uint64_t time_ns, size;  // followed by the text
-};
-
-struct pm_drain {
-    pthread_mutex_t lock;  // guards all below
-    int stored_fd, notice_fds[PM_CHANNELS], stop_fd;
-    struct ring *rings, **heap;
-    struct pollfd *polls;  // stop_fd, then the rings
-    size_t ring_count;
-    struct buffer notes;
-    size_t notes_taken;
-    uint64_t horizon_ns;
-    struct sink sink;
 };
 
 struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
@@ -44,6 +33,7 @@ struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
     if (!drain) return NULL;
     *drain = (struct pm_drain){
         .lock = PTHREAD_MUTEX_INITIALIZER,
+        .unwound = PTHREAD_COND_INITIALIZER,
         .stored_fd = stored_fd,
         .notice_fds = {files_fd, generated_fd},
         .stop_fd = eventfd(0, EFD_CLOEXEC),
@@ -172,25 +162,40 @@ static void merge(struct pm_drain *drain) {
     take_notes(drain, drain->horizon_ns);
 }
 
+static void take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
+    sink_take_overflow(sink, since_ns, until_ns);
+    sink->unwinder.maps.lossy_until_ns = until_ns;
+}
+
+static void tend_unwinder(struct pm_drain *drain) {
+    struct sink *sink = &drain->sink;
+    sink_take_unwound(sink, drain->horizon_ns > RULE_WAIT_NS ? drain->horizon_ns - RULE_WAIT_NS : 0);
+    if (unwinder_has_batch(&sink->unwinder, drain->horizon_ns)) eventfd_write(drain->asking_fd, 1);
+    sink->stored |= sink->unwinder.maps.strangers.size > 0;  // which wakes the tracker
+}
+
 // The kernel's LOST comes only with the next record, which may be never, and does not say since
 // when. So a ring of map events that is found full is taken to have overflowed.
 static void pass(struct pm_drain *drain) {
     struct sink *sink = &drain->sink;
     uint64_t since_ns = drain->horizon_ns;
     drain->horizon_ns = now_ns() - TRAIL_NS;
-    bool maps_overflowed = false;
+    bool maps_overflowed = false, is_strained = false;
     for (size_t i = 0; i < drain->ring_count; i++) {
         ring_refresh(&drain->rings[i]);
         maps_overflowed |= !drain->rings[i].holds_samples && ring_is_full(&drain->rings[i]);
+        is_strained |= drain->rings[i].holds_samples && ring_is_half_full(&drain->rings[i]);
     }
-    if (maps_overflowed) sink_take_overflow(sink, since_ns, drain->horizon_ns);
+    if (is_strained && sink->unwinder.is_on) eventfd_write(drain->strained_fd, 1);
+    if (maps_overflowed) take_overflow(sink, since_ns, drain->horizon_ns);
     merge(drain);
     for (size_t i = 0; i < drain->ring_count; i++) {
         if (!ring_release(&drain->rings[i])) continue;
         sink->progress.overflows++;
         maps_overflowed |= !drain->rings[i].holds_samples;
     }
-    if (maps_overflowed) sink_take_overflow(sink, drain->horizon_ns, now_ns());
+    if (maps_overflowed) take_overflow(sink, drain->horizon_ns, now_ns());
+    tend_unwinder(drain);
     for (int channel = 0; channel < PM_CHANNELS; channel++) {
         if (sink->notices.has_news[channel]) eventfd_write(drain->notice_fds[channel], 1);
         sink->notices.has_news[channel] = false;
@@ -201,7 +206,9 @@ static void report_progress(struct pm_drain *drain, struct pm_progress *progress
     *progress = drain->sink.progress;
     progress->lost_notices = drain->sink.notices.lost[PM_FILES];
     progress->lost_generated = drain->sink.notices.lost[PM_GENERATED];
-    progress->waiting_samples = drain->sink.samples.block.count;
+    progress->waiting_samples = drain->sink.samples.block.count + drain->sink.unwinder.waiting;
+    progress->waiting_data_samples += drain->sink.unwinder.waiting_data;
+    progress->stacks = drain->sink.unwinder.counts;
     progress->waiting_map_events = drain->sink.journal_events;
     progress->sample_bytes = drain->sink.sample_file.size;
     progress->journal_bytes = drain->sink.journal_file.size;
@@ -230,9 +237,20 @@ void pm_drain_glance(struct pm_drain *drain) {
     pthread_mutex_unlock(&drain->lock);
 }
 
+static void finish_unwinding(struct pm_drain *drain) {
+    uint64_t deadline_ns = now_ns() + FLUSH_WAIT_NS;
+    struct timespec deadline = {(time_t)(deadline_ns / (1000 * MS)), (long)(deadline_ns % (1000 * MS))};
+    for (int error = 0; drain->sink.unwinder.first && !error;) {
+        eventfd_write(drain->asking_fd, 1);
+        error = pthread_cond_clockwait(&drain->unwound, &drain->lock, CLOCK_MONOTONIC, &deadline);
+    }
+    sink_take_unwound(&drain->sink, UINT64_MAX);
+}
+
 void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress) {
     lock_at_present(drain);
     struct sink *sink = &drain->sink;
+    finish_unwinding(drain);
     store(drain, true);
     report_progress(drain, progress);
     if (journal_fd >= 0) {

@@ -6,6 +6,7 @@
 
 #include "buffer.h"
 #include "perfmapd.h"
+#include "rule.h"
 
 // Addresses are those that the file states. An object file states none, and its offsets serve.
 struct symbol {
@@ -30,7 +31,31 @@ struct pm_elf {
     Dwarf *dwarf, *shared_dwarf;
     struct buffer units;   // the address ranges of the compilation units
     struct buffer places;  // the latest answer of pm_elf_places
+
+    bool has_sought_frames, has_sought_debug_frames;
+    bool is_go;  // its .debug_frame says nothing of frame pointers or of changing stacks, and is not used
+    Dwarf_CFI *frames;
+    Dwarf *frames_dwarf;
 };
+
+// A pc.
+struct spot {
+    uint64_t address, offset;
+    bool is_return;
+};
+
+static inline bool is_arm64(const struct pm_elf *file) { return file->header.e_machine == EM_AARCH64; }
+
+static inline bool is_plt(const char *section) { return !strncmp(section, ".plt", 4) || !strcmp(section, ".iplt"); }
+
+// The next that has a header and a name.
+static inline Elf_Scn *next_section(Elf *elf, Elf_Scn *scn, GElf_Shdr *header, const char **name) {
+    size_t names;
+    if (elf_getshdrstrndx(elf, &names)) return NULL;
+    while ((scn = elf_nextscn(elf, scn)))
+        if (gelf_getshdr(scn, header) && (*name = elf_strptr(elf, names, header->sh_name))) break;
+    return scn;
+}
 
 // elf_symbols.c
 bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address);
@@ -41,3 +66,8 @@ void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint
 void add_dynamic_symbols(struct pm_elf *file);
 // elf_plt.c: once the symbols are sorted.
 void add_stubs(struct pm_elf *file);
+
+// elf_code.c
+bool for_sigreturn(const struct pm_elf *file, struct spot spot, struct rule *rule);
+void for_bare_code(const struct pm_elf *file, struct spot spot, struct rule *rule);
+void check_call(const struct pm_elf *file, struct spot spot, struct rule *rule);

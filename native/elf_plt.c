@@ -92,23 +92,18 @@ static void add_entries(struct pm_elf *file, Elf_Scn *scn, uint64_t start, const
 
 void add_stubs(struct pm_elf *file) {
     int machine = file->header.e_machine;
-    size_t names;
-    if ((machine != EM_X86_64 && machine != EM_386 && machine != EM_AARCH64) || elf_getshdrstrndx(file->elf, &names))
-        return;
+    if (machine != EM_X86_64 && machine != EM_386 && machine != EM_AARCH64) return;
     struct buffer slots = {0};
     uint64_t got = 0;
     GElf_Shdr section;
     const char *name;
-    for (Elf_Scn *scn = NULL; (scn = elf_nextscn(file->elf, scn));) {
-        if (!gelf_getshdr(scn, &section) || !(name = elf_strptr(file->elf, names, section.sh_name))) continue;
+    for (Elf_Scn *scn = NULL; (scn = next_section(file->elf, scn, &section, &name));) {
         if (!strcmp(name, ".got.plt") || (!got && !strcmp(name, ".got"))) got = section.sh_addr;
         if ((section.sh_type == SHT_RELA || section.sh_type == SHT_REL) && (section.sh_flags & SHF_ALLOC))
             add_slots(file, scn, &section, &slots);
     }
     if (slots.size) qsort(slots.bytes, slots.size / sizeof(struct slot), sizeof(struct slot), compare_slots);
-    for (Elf_Scn *scn = NULL; slots.size && (scn = elf_nextscn(file->elf, scn));)
-        if (gelf_getshdr(scn, &section) && (name = elf_strptr(file->elf, names, section.sh_name)) &&
-            (!strncmp(name, ".plt", 4) || !strcmp(name, ".iplt")))
-            add_entries(file, scn, section.sh_addr, &slots, got);
+    for (Elf_Scn *scn = NULL; slots.size && (scn = next_section(file->elf, scn, &section, &name));)
+        if (is_plt(name)) add_entries(file, scn, section.sh_addr, &slots, got);
     buffer_deinit(&slots);
 }

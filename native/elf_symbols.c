@@ -124,6 +124,8 @@ struct pm_elf *pm_elf_open(int fd, int debug_fd, int shared_debug_fd, char *mini
 
 void pm_elf_free(struct pm_elf *file) {
     if (!file) return;
+    dwarf_cfi_end(file->frames);
+    dwarf_end(file->frames_dwarf);
     dwarf_end(file->dwarf);
     dwarf_end(file->shared_dwarf);
     elf_end(file->elf);

@@ -25,6 +25,8 @@ enum {
     PM_PAGE_SIZE = 8,
     PM_COST = 16,   // latency, and where the data came from
     PM_MAJOR = 32,  // nothing more, but they are of faults that waited for I/O
+    PM_STACK = 64,      // the user's registers, and the top of its stack
+    PM_STAND_IN = 128,  // nothing more, but the event takes the place of one that has PM_STACK
 };
 
 struct pm_event {
@@ -32,7 +34,7 @@ struct pm_event {
     uint32_t type;
     uint64_t config[3];
     uint64_t frequency, period;  // one of them is 0
-    uint32_t wakeup_bytes;
+    uint32_t wakeup_bytes, stack_bytes;
     uint8_t precise, fields;
     bool exclude_user, exclude_kernel, exclude_guest;
     bool inherit, disabled, enable_on_exec, counts_lost;
@@ -85,6 +87,12 @@ enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM
        // The drain's:
        PM_CLOCK };
 
+struct pm_stack_counts {
+    uint64_t complete, truncated;
+    uint64_t too_deep;  // among the truncated
+    uint64_t fallback;  // taken by frame pointers instead
+};
+
 struct pm_progress {
     uint64_t journalled_ns;                // the journal holds every map event up to this time
     uint64_t sample_bytes, journal_bytes;  // the sizes of the present files
@@ -95,6 +103,7 @@ struct pm_progress {
     uint64_t malformed, unstored;
     uint64_t lost_notices, lost_generated;  // on each channel
     uint64_t skipped;  // samples of tasks that have no pid here, and loads and stores with no address
+    struct pm_stack_counts stacks;
     int error;         // the errno of the latest failed write to the present files
 };
 
@@ -127,7 +136,8 @@ int pm_drain_watch_births(struct pm_drain *drain, bool on);
 enum { PM_WAS_BORN = 1, PM_GAVE_BIRTH = 2 };
 uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
 
-// Stores all that has happened, then, unless `journal_fd` is negative, turns to these empty files.
+// Stores all that has happened, with a short wait for any rules that are needed. Then, unless
+// `journal_fd` is negative, turns to these empty files.
 // With no `samples_fd` the journal is for the tracker alone, and everything counts as unstored.
 // `progress` is as of the moment before the turn.
 void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress);
@@ -161,11 +171,58 @@ struct pm_hot_page {
 enum { PM_HOT_PAGES = 4096 };
 size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to);
 
+// ---- Unwinding (drain_unwinding.c) ----
+
+enum { PM_MOST_RULES = 131072, PM_MOST_WAITING_BYTES = 33554432, PM_MOST_CODE = 8192 };
+
+// From now on it unwinds samples that have PM_STACK. It adds to the eventfd `asking_fd` when it has
+// questions, and to `strained_fd` when it finds a ring of samples half full.
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int strained_fd);
+
+// Binaries go by numbers that the caller gives, from PM_FIRST_BINARY up.
+enum { PM_UNSOUGHT, PM_NO_FILE, PM_FIRST_BINARY };
+enum { PM_VDSO_INODE = 1 };  // on device 0
+
+struct pm_code {
+    uint64_t start, end, offset, inode, mapped_ns;
+    uint32_t device, binary;
+};
+
+// Tells of a process's code as of a time that the drain has passed. What it has seen since then stands.
+void pm_drain_lay_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns, const struct pm_code *code, size_t count,
+                       bool is_whole);
+// Of a process that had ended by that time.
+void pm_drain_forget_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns);
+// The pids that were sampled, and of which it needs to be told.
+size_t pm_drain_take_strangers(struct pm_drain *drain, uint32_t *to, size_t room);
+
+// With PM_UNSOUGHT it asks which binary the inode `key` held when it was mapped. Otherwise it asks for
+// the rule at the site `key` of that binary.
+struct pm_question {
+    uint64_t key, mapped_ns;
+    uint32_t device, binary;
+};
+
+// Goes on with the samples that wait, as far as the answers allow, and gives what it must know next.
+size_t pm_drain_take_questions(struct pm_drain *drain, struct pm_question *to, size_t room);
+void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_question *question, uint32_t binary);
+// `rules` are from pm_elf_rules. A stack ends at a site whose rule is missing or malformed.
+void pm_drain_tell_rules(struct pm_drain *drain, uint32_t binary, const uint64_t *sites, size_t count,
+                         const uint8_t *rules, size_t size);
+void pm_drain_forget_rules(struct pm_drain *drain);
+
 // ---- Reading samples (sample_reader.c) ----
+
+// The last of an unwound sample's callers is one of these.
+enum {
+    PM_ENDS_AT_ENTRY = -4001,
+    PM_ENDS_DEEPER = -4002,   // than the copy of the stack reached
+    PM_ENDS_UNKNOWN = -4003,  // at a frame whose caller cannot be found
+};
 
 struct pm_sample {
     uint64_t time_ns, period, ip;
-    const uint64_t *callers;  // innermost first, with the kernel's PERF_CONTEXT_USER marker left in
+    const uint64_t *callers;  // innermost first; PERF_CONTEXT_USER precedes each that was interrupted
     uint32_t depth, pid, tid, cpu;
     uint16_t event;
     bool in_kernel, is_data;
@@ -219,7 +276,8 @@ struct pm_thread {
     uint32_t pid, tid, event;
 };
 
-// A caller's address is within its call. The kernel's sites have pid 0.
+// A caller's address is within its call. The kernel's sites have pid 0. A truncated stack has
+// PM_ENDS_UNKNOWN for its outermost.
 struct pm_site {
     uint64_t address;
     uint32_t pid;
@@ -340,6 +398,10 @@ struct pm_place {
 // Where in the source an offset is: in each inlined function, innermost first, and last in the one
 // that has the symbol. They last until the next call.
 size_t pm_elf_places(struct pm_elf *elf, uint64_t offset, const struct pm_place **places);
+
+// Writes how to unwind from each site, and returns the size. `to` has PM_RULE_SIZE for each.
+enum { PM_RULE_SIZE = 164 };
+size_t pm_elf_rules(struct pm_elf *elf, const uint64_t *sites, size_t count, uint8_t *to);
 
 // NULL if the name is not mangled. It lasts until the next call.
 const char *pm_demangle(const char *name);

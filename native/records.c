@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include "host.h"
+
 #define TRAILER 24  // pid and tid, time, id
 
 struct sample_start {
@@ -33,7 +35,23 @@ static void take_callers(struct words *words, struct pm_sample *sample) {
     sample->depth = (uint32_t)(words->at - at);
 }
 
-bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample) {
+static void take_stack(struct words *words, struct pm_sample *sample, struct user_state *state) {
+    uint64_t abi = next_word(words);
+    *state = (struct user_state){.is_present = abi, .is_narrow = abi == PERF_SAMPLE_REGS_ABI_32};
+    for (unsigned i = 0; abi && i < __builtin_popcountll(SAMPLED_REGISTERS); i++)
+        state->registers[sampled_register(i)] = next_word(words);
+    if (sample->is_data) sample->stack_pointer = state->registers[host_machine().sp];
+    uint64_t room = next_word(words);
+    if ((words->is_short |= room % 8 || room / 8 > (uint64_t)(words->end - words->at))) return;
+    state->stack = (const uint8_t *)words->at;
+    words->at += room / 8;
+    // The copy stops at the first page that is not there.
+    state->stack_size = room ? next_word(words) : 0;
+    words->is_short |= state->stack_size > room;
+}
+
+bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample,
+                  struct user_state *state) {
     const struct sample_start *start = (const void *)record;
     struct words words = {.at = (const uint64_t *)(start + 1), .end = (const uint64_t *)record + record->size / 8};
     *sample = (struct pm_sample){
@@ -48,8 +66,10 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8
     if (sample->is_data) sample->address = next_word(&words);
     sample->period = period ? period : next_word(&words);
     if (fields & PM_CALL_CHAIN) take_callers(&words, sample);
+    state->is_present = false;
     // Registers follow their ABI, unless that is 0: a kernel thread has none.
-    if (sample->is_data && next_word(&words)) sample->stack_pointer = next_word(&words);
+    if (fields & PM_STACK) take_stack(&words, sample, state);
+    else if (sample->is_data && next_word(&words)) sample->stack_pointer = next_word(&words);
     if (fields & PM_COST) {
         sample->latency = next_word(&words);
         sample->data_source = next_word(&words);

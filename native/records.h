@@ -5,6 +5,7 @@
 #include <linux/perf_event.h>
 
 #include "journal.h"
+#include "walk.h"
 
 static inline uint64_t sample_event_id(const struct perf_event_header *record) {
     return ((const uint64_t *)record)[1];
@@ -16,7 +17,8 @@ static inline uint64_t trailer_event_id(const struct perf_event_header *record) 
 }
 
 // Fills all but `cpu` and `event`. `period` is 0 if the record has its own.
-bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample);
+bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample,
+                  struct user_state *state);
 
 struct map_event {
     struct entry entry;  // kind 0 if the record is of no interest

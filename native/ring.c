@@ -5,8 +5,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-// Above any record we ask for, with a LOST in front: an MMAP2 with the longest path is the largest.
-#define LARGEST_RECORD (PATH_MAX + 256)
+// Above any record we ask for, with a LOST in front: an MMAP2 with the longest path, or a sample with
+// a copy of its stack.
+#define LARGEST_MAP_EVENT (PATH_MAX + 256)
+#define LARGEST_SAMPLE (UINT16_MAX + 256)
 
 int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples) {
     size_t page = (size_t)getpagesize();
@@ -63,7 +65,7 @@ bool ring_peek(struct ring *ring, uint64_t *malformed) {
 
 static bool was_full(const struct ring *ring, uint64_t tail) {
     uint64_t used = published_head(ring) - tail;
-    return used && used + LARGEST_RECORD > ring->size;
+    return used && used + (ring->holds_samples ? LARGEST_SAMPLE : LARGEST_MAP_EVENT) > ring->size;
 }
 
 bool ring_is_full(const struct ring *ring) { return was_full(ring, ring->released); }

@@ -36,3 +36,4 @@ static inline void ring_skip(struct ring *ring) { ring->tail += ring->record->si
 // ever too full to take one more record.
 bool ring_release(struct ring *ring);
 bool ring_is_full(const struct ring *ring);
+static inline bool ring_is_half_full(const struct ring *ring) { return ring->head - ring->released > ring->size / 2; }

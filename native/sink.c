@@ -85,10 +85,36 @@ static void add_entry(struct sink *sink, struct entry entry, const void *text, s
     if (journal_size(&sink->journal) >= FULL_JOURNAL) sink_store_journal(sink);
 }
 
+// This is how the tracker hears of a process that runs without ever mapping anything.
+static void add_seen(struct sink *sink, const struct pm_sample *sample) {
+    struct entry seen = {.kind = PM_SEEN, .pid = sample->pid, .tid = sample->tid, .time_ns = sample->time_ns};
+    seen.values[1] = sample->stack_pointer;
+    add_entry(sink, seen, NULL, 0);
+}
+
+static void write_sample(struct sink *sink, const struct pm_sample *sample, bool was_held) {
+    sink->progress.waiting_data_samples += sample->is_data;
+    if (sample_writer_add(&sink->samples, sample) && !was_held) add_seen(sink, sample);
+    if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
+}
+
+void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
+    for (const struct pm_sample *sample; (sample = unwinder_next(&sink->unwinder, overdue_ns));)
+        write_sample(sink, sample, true);
+}
+
+// The journal is in time order, and cannot wait for the sample.
+static void note_held(struct sink *sink, const struct pm_sample *sample) {
+    uint32_t count = sink->held_threads.count, thread[] = {sample->pid, sample->tid, sample->is_data};
+    if (intern(&sink->held_threads, thread, sizeof thread) == count) add_seen(sink, sample);
+    sink_take_unwound(sink, 0);
+}
+
 static void take_sample(struct sink *sink, const struct ring *ring) {
     const struct source *source = find_source(sink, sample_event_id(ring->record));
     struct pm_sample sample;
-    if (!source || !parse_sample(ring->record, source->period, source->fields, &sample)) {
+    struct user_state state;
+    if (!source || !parse_sample(ring->record, source->period, source->fields, &sample, &state)) {
         sink->progress.malformed++;
         return;
     }
@@ -106,12 +132,9 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     sample.event = source->event;
     notices_take_sample(&sink->notices, &sample);
     if (sample.is_data && (source->fields & PM_PHYSICAL)) hot_pages_add(&sink->hot_pages, &sample);
-    sink->progress.waiting_data_samples += sample.is_data;
-    // This is how the tracker hears of a process that runs without ever mapping anything.
-    struct entry seen = {
-        .kind = PM_SEEN, .pid = sample.pid, .tid = sample.tid, .time_ns = sample.time_ns, .values = {0, sample.stack_pointer}};
-    if (sample_writer_add(&sink->samples, &sample)) add_entry(sink, seen, NULL, 0);
-    if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
+    sink->unwinder.counts.fallback += (source->fields & PM_STAND_IN) != 0;
+    if (!sink->unwinder.is_on || unwinder_take(&sink->unwinder, &sample, &state)) write_sample(sink, &sample, false);
+    else note_held(sink, &sample);
 }
 
 // Such a thread also reports everything twice: at once, to the same ring, through another event.
@@ -144,6 +167,7 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         note_birth(sink, entry.values[1], PM_GAVE_BIRTH);
     }
     notices_take_event(&sink->notices, entry, event.text, event.text_size);
+    if (sink->unwinder.is_on) code_maps_take_event(&sink->unwinder.maps, &entry, event.text, event.text_size);
     sink->journal_events++;
     add_entry(sink, entry, event.text, event.text_size);
 }
@@ -202,6 +226,7 @@ void sink_store_samples(struct sink *sink) {
     sink_store_journal(sink);
     struct pm_block block = sink->samples.block;
     if (!block.count) return;
+    intern_clear(&sink->held_threads);
     sample_writer_finish(&sink->samples, &sink->plain);
     if (append(sink, &sink->sample_file, &block)) {
         sink->progress.samples += block.count;
@@ -216,6 +241,8 @@ void sink_deinit(struct sink *sink) {
     buffer_deinit(&sink->sources);
     free(sink->rounds);
     free(sink->births);
+    unwinder_deinit(&sink->unwinder);
+    intern_deinit(&sink->held_threads);
     sample_writer_deinit(&sink->samples);
     journal_deinit(&sink->journal);
     notices_deinit(&sink->notices);

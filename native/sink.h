@@ -7,6 +7,7 @@
 #include "notices.h"
 #include "ring.h"
 #include "sample_block.h"
+#include "unwinder.h"
 
 struct sink {
     struct buffer sources;  // the sampling events, sorted by id
@@ -14,6 +15,8 @@ struct sink {
     uint8_t *rounds;  // by tid, the latest round of attaching that has sampled it; NULL while there is one
     uint8_t *births;  // by tid, PM_WAS_BORN and PM_GAVE_BIRTH; NULL unless they are watched
 
+    struct unwinder unwinder;
+    struct intern held_threads;  // those that the journal has been told of, among the samples that it holds
     struct sample_writer samples;
     struct journal journal;
     struct notices notices;
@@ -40,6 +43,9 @@ void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, si
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns);
 // Tells the journal if the wall clock has been set, or the machine has slept.
 void sink_check_clock(struct sink *sink, uint64_t time_ns);
+
+// Takes what the unwinder has finished, and whatever it holds from before `overdue_ns`.
+void sink_take_unwound(struct sink *sink, uint64_t overdue_ns);
 
 void sink_store_journal(struct sink *sink);
 // Stores the journal too, and first: a stored sample is never ahead of the events that explain it.

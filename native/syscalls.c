@@ -14,15 +14,10 @@
 #include <unistd.h>
 
 #include "clock.h"
-#include "perfmapd.h"
+#include "host.h"
 
 #define FORMAT_LOST (1u << 4)  // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
 #define SAMPLE_DATA_PAGE_SIZE (1u << 22)  // likewise, before 5.11
-#if defined(__aarch64__)
-#define STACK_POINTER 31  // PERF_REG_ARM64_SP
-#else
-#define STACK_POINTER 7  // PERF_REG_X86_SP
-#endif
 
 static int checked(long result) { return result < 0 ? -errno : (int)result; }
 
@@ -40,7 +35,12 @@ static void set_sampling(struct perf_event_attr *attr, const struct pm_event *ev
     if (event->fields & PM_CALL_CHAIN) attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
     if (event->fields & PM_DATA) {
         attr->sample_type |= PERF_SAMPLE_ADDR | PERF_SAMPLE_REGS_USER;
-        attr->sample_regs_user = 1ull << STACK_POINTER;
+        attr->sample_regs_user = SAMPLED_STACK_POINTER;
+    }
+    if (event->fields & PM_STACK) {
+        attr->sample_type |= PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+        attr->sample_regs_user = SAMPLED_REGISTERS;
+        attr->sample_stack_user = event->stack_bytes;
     }
     if (event->fields & PM_PHYSICAL) attr->sample_type |= PERF_SAMPLE_PHYS_ADDR;
     if (event->fields & PM_PAGE_SIZE) attr->sample_type |= SAMPLE_DATA_PAGE_SIZE;

@@ -14,6 +14,7 @@ from perfmapd.errors import UsageError
 from perfmapd.times import parse_duration
 
 DEFAULT_FILE = Path("/etc/perfmapd/config.toml")
+_LARGEST_STACK_COPY = 65528  # the kernel's limit
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
@@ -28,7 +29,8 @@ class Config:
     event: tuple[str, ...] = ("cycles",)
     freq: int | None = 99
     period: int | None = None
-    call_graph: str = "fp"
+    call_graph: str = "auto"
+    stack_size: int | None = None  # None: it goes by the rate
     data: bool = False
     data_period: int = 1
     unmap_source: str = "auto"
@@ -96,6 +98,20 @@ def _ring_size(text: str) -> int | None:
     return size
 
 
+def _stack_size(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not 1 << 10 <= (size := _size(text)) <= 64 << 10:
+        raise ValueError("write auto, or a size from 1K to 64K")
+    return min(size, _LARGEST_STACK_COPY) & -8
+
+
+def _call_graph(text: str) -> str:
+    if text.startswith("dwarf,"):  # as perf takes it
+        raise ValueError("write dwarf alone, and give the size with --stack-size")
+    return _one_of("auto", "dwarf", "fp", "none")(text)
+
+
 def _max_size(text: str) -> int | None:
     if text == "auto":
         return None
@@ -159,7 +175,13 @@ OPTIONS = [
     Option("event", "NAME", _events, "sample on this event (repeatable; default cycles)", True),
     Option("freq", "HZ", _count, "samples a second (default 99)"),
     Option("period", "N", _count, "sample every Nth event instead"),
-    Option("call_graph", "fp|none", _one_of("fp", "none"), "how stacks are taken (default fp)"),
+    Option(
+        "call_graph",
+        "auto|dwarf|fp|none",
+        _call_graph,
+        "how stacks are taken; auto is dwarf for --pid and a command, and otherwise fp",
+    ),
+    Option("stack_size", "SIZE", _stack_size, "how much of a stack dwarf sees (default auto)"),
     Option("data", None, _switch, "also sample data addresses and physical pages"),
     Option("data_period", "N", _count, "sample every Nth page fault (default 1); implies --data"),
     Option(

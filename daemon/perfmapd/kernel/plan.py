@@ -8,6 +8,7 @@ from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import pmu, system
 from perfmapd.kernel.data_plan import DataPlan, plan_data
+from perfmapd.kernel.stack_plan import StackPlan, plan_stacks
 from perfmapd.kernel.trial import Source, first_accepted, refusal
 from perfmapd.native.syscalls import Attributes, Field, Role
 
@@ -20,6 +21,7 @@ class Plan:
     samples_kernel: bool
     counts_lost: bool  # PERF_FORMAT_LOST, from Linux 6.0
     data: DataPlan | None = None  # its sources are among these
+    stacks: StackPlan | None = None  # for those that are unwound
     sources: list[Source] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # what differs from what was asked
 
@@ -70,6 +72,7 @@ def make_plan(config: Config) -> Plan:
             plan.sources += sources
     if config.data:
         _add_data(plan, plan_data(config, _sampling(plan, config), cpus))
+    plan.stacks = plan_stacks(config, plan.sources, plan.notices)
     return plan
 
 
@@ -78,7 +81,7 @@ def _sampling(plan: Plan, config: Config) -> Attributes:
         plan.attributes(Role.SAMPLES),
         frequency=config.freq or 0,
         period=config.period or 0,
-        fields=Field.CALL_CHAIN if config.call_graph == "fp" else 0,
+        fields=0 if config.call_graph == "none" else Field.CALL_CHAIN,
     )
 
 

@@ -11,6 +11,7 @@ from perfmapd.kernel.system import parse_cpu_list
 SYSFS = Path("/sys/bus/event_source/devices")
 HARDWARE, SOFTWARE, CACHE, RAW = 0, 1, 3, 4
 PMU_TYPE_SHIFT = 32
+CLOCKS = (0, 1)  # among the software events
 
 _HARDWARE_NAMES = {
     "cycles": 0, "cpu-cycles": 0, "instructions": 1, "cache-references": 2, "cache-misses": 3,
@@ -50,7 +51,7 @@ class Event(NamedTuple):
 
     @property
     def is_a_clock(self) -> bool:
-        return self.counters[0].type == SOFTWARE and self.counters[0].config[0] in (0, 1)
+        return self.counters[0].type == SOFTWARE and self.counters[0].config[0] in CLOCKS
 
     @property
     def is_cycles(self) -> bool:

@@ -5,14 +5,16 @@ import select
 import struct
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
 from perfmapd.kernel.plan import Plan
+from perfmapd.kernel.trial import Source
 from perfmapd.native import syscalls
 from perfmapd.native.drain import Drain
-from perfmapd.native.syscalls import Attributes, Role
+from perfmapd.native.syscalls import Attributes, Field, Role
 
 _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 
@@ -20,14 +22,17 @@ _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 def _usual_sizes(plan: Plan) -> dict[Role, int]:
     """Rings are resident, so those that meet bursts shrink as CPUs multiply."""
     share = 1 << ((8 << 20) // len(plan.cpus)).bit_length() - 1
-    return {
-        Role.SAMPLES: min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10,
-        Role.MAPS: min(max(share, 256 << 10), 2 << 20),
-    }
+    samples = min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10
+    if plan.stacks:
+        samples = max(samples, plan.stacks.ring_size(len(plan.cpus)))
+    return {Role.SAMPLES: samples, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
 
 
 class Sampler:
-    """`pause` may be called from any thread."""
+    """`pause` and `use_stand_ins` may be called from any thread.
+
+    Where copies of stacks could fill a ring, each such event has a stand-in that makes none.
+    """
 
     def __init__(self, plan: Plan, drain: Drain, ring_size: int | None) -> None:
         self.plan = plan
@@ -36,7 +41,8 @@ class Sampler:
         self._rings: dict[tuple[Role, int], int] = {}
         self._events: dict[int, Role] = {}
         self._lost_by_closed: Counter[Role] = Counter()
-        self._is_enabled = False
+        self._is_enabled = self._uses_stand_ins = False
+        self._alternates: dict[int, bool] = {}  # by descriptor: whether it is the stand-in
         sizes = _usual_sizes(plan)
         if ring_size:
             sizes = dict.fromkeys(sizes, max(ring_size, system.PAGE_SIZE))
@@ -52,6 +58,8 @@ class Sampler:
             sizes = {role: min(size, largest) for role, size in sizes.items()}
             self.rings_were_shrunk = largest < 512 << 10
         self.ring_sizes = sizes
+        self.stacks = plan.stacks and plan.stacks.fitted_to(sizes[Role.SAMPLES])
+        self.has_stand_ins = bool(self.stacks and self.stacks.may_overflow(sizes[Role.SAMPLES]))
 
     def _open_ring(self, role: Role, cpu: int, size: int) -> None:
         # The rings belong to idle events on this process. One on a target would hang up when
@@ -93,8 +101,15 @@ class Sampler:
     @property
     def descriptors_per_thread(self) -> int:
         return len(self.plan.cpus) + sum(
-            len(s.cpus) * (1 + bool(s.leader)) for s in self.plan.sources
+            len(s.cpus) * (len(self._forms(s)) + bool(s.leader)) for s in self.plan.sources
         )
+
+    def _forms(self, source: Source) -> list[Attributes]:
+        plain = source.attributes
+        if not (self.stacks and source.is_unwound):
+            return [plain]
+        stand_in = replace(plain, fields=plain.fields | Field.STAND_IN)
+        return [self.stacks.applied_to(plain), stand_in][: 1 + self.has_stand_ins]
 
     def _open(
         self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
@@ -111,18 +126,23 @@ class Sampler:
         inherit = pid > 0 and not is_cgroup
 
         def held(attributes: Attributes) -> Attributes:
-            return replace(attributes, inherit=inherit, disabled=True, enable_on_exec=on_exec)
+            starts = on_exec and not attributes.fields & Field.STAND_IN
+            return replace(attributes, inherit=inherit, disabled=True, enable_on_exec=starts)
 
         names = self.plan.names
-        for name, sampling, cpus, leader in self.plan.sources:
-            event, attributes = names.index(name), held(sampling)
-            for cpu in cpus:
+        for source in self.plan.sources:
+            event, forms = names.index(source.event), [*map(held, self._forms(source))]
+            for cpu in source.cpus:
+                leader = source.leader
                 group = [self._open(held(leader), pid, cpu, is_cgroup)] if leader else []
-                fd = self._open(attributes, pid, cpu, is_cgroup, *group)
-                id = syscalls.event_id(fd)
-                self.drain.add_event(id, event, sampling.period, sampling.fields, round)
-                for member in (fd, *group) if self._is_enabled else ():
-                    syscalls.enable_event(member, True)
+                fds = [self._open(form, pid, cpu, is_cgroup, *group) for form in forms]
+                for fd, form in zip(fds, forms, strict=True):
+                    id = syscalls.event_id(fd)
+                    self.drain.add_event(id, event, form.period, form.fields, round)
+                with self._lock:
+                    if len(fds) > 1:
+                        self._alternates |= {fds[0]: False, fds[1]: True}
+                    self._settle((*fds, *group) if self._is_enabled else ())
         # These come last, so that a thread whose FORK is reported has inherited the others.
         for cpu in self.plan.cpus:
             fd = self._open(held(self.plan.attributes(Role.MAPS)), pid, cpu, is_cgroup)
@@ -152,22 +172,31 @@ class Sampler:
     def enable(self) -> None:
         with self._lock:
             self._is_enabled = True
-            self._switch(Role.SAMPLES, True)
+            self._settle(self._of_role(Role.SAMPLES))
 
     def pause(self) -> None:
         """Stop sampling. Map events go on."""
         with self._lock:
             self._is_enabled = False
-            self._switch(Role.SAMPLES, False)
+            self._settle(self._of_role(Role.SAMPLES))
+
+    def use_stand_ins(self, on: bool) -> None:
+        with self._lock:
+            self._uses_stand_ins = on
+            self._settle([*self._alternates] * 2)  # a thread born meanwhile may miss the first call
 
     def disable(self) -> None:
         with self._lock:
-            self._switch(Role.MAPS, False)
+            for fd in self._of_role(Role.MAPS):
+                syscalls.enable_event(fd, False)
 
-    def _switch(self, role: Role, on: bool) -> None:
-        for fd, its_role in self._events.items():
-            if its_role is role:
-                syscalls.enable_event(fd, on)
+    def _of_role(self, role: Role) -> list[int]:
+        return [fd for fd, its_role in self._events.items() if its_role is role]
+
+    def _settle(self, fds: Iterable[int]) -> None:
+        for fd in fds:
+            is_its_turn = self._alternates.get(fd) in (None, self._uses_stand_ins)
+            syscalls.enable_event(fd, self._is_enabled and is_its_turn)
 
     def _lost_by(self, fd: int) -> int:
         return int(struct.unpack("QQ", os.read(fd, 16))[1]) if self.plan.counts_lost else 0
@@ -191,4 +220,5 @@ class Sampler:
 
     def _close(self, fd: int) -> None:
         self._lost_by_closed[self._events.pop(fd)] += self._lost_by(fd)
+        self._alternates.pop(fd, None)
         os.close(fd)

@@ -15,6 +15,7 @@ class Source(NamedTuple):
     attributes: Attributes
     cpus: list[int]
     leader: Attributes | None = None  # of a group that it must be in
+    is_unwound: bool = False
 
 
 def refusal(attributes: Attributes, pid: int, cpu: int, leader: Attributes | None = None) -> int:

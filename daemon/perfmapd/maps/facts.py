@@ -127,5 +127,7 @@ class Errands:
     newcomers: set[int] = field(default_factory=set)  # pids whose identity may have changed
     active: set[int] = field(default_factory=set)  # pids that were sampled
     exited: dict[int, int] = field(default_factory=dict)  # pid: time
+    ended: set[int] = field(default_factory=set)  # pids that have left, in any way
+    surveyed: set[int] = field(default_factory=set)  # pids whose maps /proc has added to
     cgroups: set[int] = field(default_factory=set)  # ids that it cannot name
     has_lost: bool = False  # so there may be processes of which it has not heard

@@ -155,6 +155,7 @@ class Roster:
         if exited:
             self.amend(process, ended_ns=time_ns)
         del self.live[process.fact.pid]
+        self.errands.ended.add(process.fact.pid)
         self._departed[process.fact.pid] = (time_ns, process.fact)
         while time_ns - next(iter(self._departed.values()))[0] > _AFTERLIFE_NS:
             self._departed.popitem(last=False)

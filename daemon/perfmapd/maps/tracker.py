@@ -12,6 +12,7 @@ from perfmapd.maps.machine import Machine
 from perfmapd.maps.mapping import EXECUTE, Mapping, is_anonymous
 from perfmapd.maps.roster import Process, Roster
 
+_LACKING = {Cause.UNREAD, Cause.LOSS}
 _SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
     events.Mmap: SpaceHistory.on_mmap,
     events.Unmapped: SpaceHistory.on_unmapped,
@@ -111,6 +112,11 @@ class Tracker:
         for pid, process in self._live.items():
             for mapping in filter(_is_code, process.space.present.mappings):
                 yield events.Mmap(mapping.reported_ns, pid, pid, mapping)
+
+    def whole_map(self, pid: int) -> Iterable[Mapping] | None:
+        """None if it may lack some."""
+        space = self._live[pid].space
+        return None if space.doubts.open.keys() & _LACKING else space.present.mappings
 
     def take_code(self) -> list[events.Mmap]:
         """The executable mappings of which only /proc has told."""
@@ -250,7 +256,8 @@ class Tracker:
         for tid in event.threads.keys() - stirred:
             since_ns = event.time_ns if process.threads.get(tid) else process.fact.seen_ns
             self._roster.name_thread(process, tid, since_ns, event.threads[tid])
-        if process.space.doubts.open.keys() & {Cause.UNREAD, Cause.LOSS}:
+        if process.space.doubts.open.keys() & _LACKING:
+            self._roster.errands.surveyed.add(event.pid)
             for tid in process.threads.keys() - event.threads.keys() - stirred:
                 del process.threads[tid]
         if self._correct_sharing(process, event):
@@ -258,10 +265,9 @@ class Tracker:
         added = process.space.reconcile(event)
         self._roster.changed_spaces.add(process.space)
         tid = next(iter(event.threads), event.pid)
-        self._code += [
-            events.Mmap(mapping.reported_ns, event.pid, tid, mapping)
-            for mapping in filter(_is_code, added)
-        ]
+        for mapping in filter(_is_code, added):
+            self._code.append(events.Mmap(mapping.reported_ns, event.pid, tid, mapping))
+            self._roster.errands.surveyed.add(event.pid)
 
     def _correct_sharing(self, process: Process, event: events.Snapshot) -> bool:
         """Sharing may date from before we watched, or have ended in an exec that was lost."""

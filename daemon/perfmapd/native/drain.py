@@ -16,6 +16,15 @@ GENERATED: int = lib.PM_GENERATED
 _HOT_PAGE = struct.Struct("=QQII")
 
 
+class StackCounts(NamedTuple):
+    """struct pm_stack_counts."""
+
+    complete: int
+    truncated: int
+    too_deep: int
+    fallback: int
+
+
 class Progress(NamedTuple):
     """struct pm_progress."""
 
@@ -38,12 +47,14 @@ class Progress(NamedTuple):
     lost_generated: int
     skipped: int
     error: int
+    stacks: StackCounts
 
 
 def _progress_from(fill: Callable[[Any], None]) -> Progress:
     progress = ffi.new("struct pm_progress *")
     fill(progress)
-    return Progress(*(getattr(progress, field) for field in Progress._fields))
+    stacks = StackCounts(*(getattr(progress.stacks, field) for field in StackCounts._fields))
+    return Progress._make((*(getattr(progress, field) for field in Progress._fields[:-1]), stacks))
 
 
 class Drain:
@@ -57,78 +68,76 @@ class Drain:
         self._create()
 
     def _create(self) -> None:
-        self._drain = owned(lib.pm_drain_new(self.stored_fd, *self.notice_fds), lib.pm_drain_free)
+        self.c = owned(lib.pm_drain_new(self.stored_fd, *self.notice_fds), lib.pm_drain_free)
 
     def start_over(self) -> None:
         """Unmap every ring, giving back its locked memory. Only before `run`."""
-        ffi.release(self._drain)
+        ffi.release(self.c)
         self._create()
 
     def add_ring(self, fd: int, size: int, cpu: int, holds_samples: bool) -> None:
-        checked(lib.pm_drain_add_ring(self._drain, fd, size, cpu, holds_samples))
+        checked(lib.pm_drain_add_ring(self.c, fd, size, cpu, holds_samples))
 
     def add_event(self, id: int, event: int, period: int, fields: int, round: int) -> None:
-        checked(lib.pm_drain_add_event(self._drain, id, event, period, fields, round))
+        checked(lib.pm_drain_add_event(self.c, id, event, period, fields, round))
 
     def forget_events(self) -> None:
         """Once they are all closed."""
         self.flush()
-        lib.pm_drain_forget_events(self._drain)
+        lib.pm_drain_forget_events(self.c)
 
     @contextmanager
     def watching_births(self) -> Iterator[None]:
-        checked(lib.pm_drain_watch_births(self._drain, True))
+        checked(lib.pm_drain_watch_births(self.c, True))
         try:
             yield
         finally:
-            lib.pm_drain_watch_births(self._drain, False)
+            lib.pm_drain_watch_births(self.c, False)
 
     def take_births(self, tids: Iterable[int]) -> list[int]:
         """For each thread, WAS_BORN and GAVE_BIRTH as FORK records said since the last call."""
         self.flush()
-        return [lib.pm_drain_take_births(self._drain, tid) for tid in tids]
+        return [lib.pm_drain_take_births(self.c, tid) for tid in tids]
 
     def run(self) -> None:
-        lib.pm_drain_run(self._drain)
+        lib.pm_drain_run(self.c)
 
     def stop(self) -> None:
-        lib.pm_drain_stop(self._drain)
+        lib.pm_drain_stop(self.c)
 
     def flush(self, samples_fd: int = -1, journal_fd: int = -1) -> Progress:
         """Store all that has happened, then turn to the new files, if given."""
-        return _progress_from(
-            lambda to: lib.pm_drain_flush(self._drain, samples_fd, journal_fd, to)
-        )
+        return _progress_from(lambda to: lib.pm_drain_flush(self.c, samples_fd, journal_fd, to))
 
     def progress(self) -> Progress:
-        return _progress_from(lambda to: lib.pm_drain_progress(self._drain, to))
+        return _progress_from(lambda to: lib.pm_drain_progress(self.c, to))
 
     def halt(self) -> None:
         """Write nothing more, until it is turned to new files."""
-        lib.pm_drain_halt(self._drain)
+        lib.pm_drain_halt(self.c)
 
     def note(self, text: bytes) -> None:
-        checked(lib.pm_drain_note(self._drain, text, len(text)))
+        checked(lib.pm_drain_note(self.c, text, len(text)))
 
     def glance(self) -> None:
         """Brings the notices up to the present."""
-        lib.pm_drain_glance(self._drain)
+        lib.pm_drain_glance(self.c)
 
     def spot(self, pid: int, round: int, steadily: bool = False) -> None:
         """Asks for notices of where a process runs. Another round starts over, and 0 stops it."""
-        checked(lib.pm_drain_spot(self._drain, pid, round and round % 127 + 1, steadily))
+        checked(lib.pm_drain_spot(self.c, pid, round and round % 127 + 1, steadily))
 
     def hot_pages(self) -> list[tuple[int, int, int]]:
         """The pid, address and latest frame of the pages with the most data samples of late."""
         to = ffi.new("struct pm_hot_page[]", lib.PM_HOT_PAGES)
-        found = ffi.buffer(to, lib.pm_drain_hot_pages(self._drain, to) * _HOT_PAGE.size)
+        found = ffi.buffer(to, lib.pm_drain_hot_pages(self.c, to) * _HOT_PAGE.size)
         return [(pid, page, frame) for page, frame, pid, _ in _HOT_PAGE.iter_unpack(found[:])]
 
     def take_notices(self, channel: int) -> bytes:
         room = 1 << 12
         while True:
             to = ffi.new("uint8_t[]", room)
-            size = lib.pm_drain_take_notices(self._drain, channel, to, room)
+            size = lib.pm_drain_take_notices(self.c, channel, to, room)
             if size <= room:
                 return bytes(ffi.buffer(to, size))
             room = 2 * size

@@ -46,6 +46,11 @@ class ElfSymbols:
         count = 0 if offset & VARIABLE else lib.pm_elf_places(self._elf, offset, found)
         return [_place(found[0][index]) for index in range(count)]
 
+    def rules(self, sites: list[int]) -> bytes:
+        """How to unwind from each, in the form that the drain takes."""
+        to = ffi.new("uint8_t[]", len(sites) * lib.PM_RULE_SIZE)
+        return bytes(ffi.buffer(to, lib.pm_elf_rules(self._elf, sites, len(sites), to)))
+
 
 def _place(place: Any) -> Place:
     folder, file = _text(place.folder), _text(place.file)

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
 
-# Among a sample's callers: what follows is where user code entered the kernel, and its callers.
+# Among a sample's callers: what follows is user code that was interrupted, and made no call.
 USER_MARKER = 2**64 - 512
 LOWEST_MARKER = 2**64 - 4095
+# The last of an unwound sample's.
+ENDS_AT_ENTRY: int = 2**64 + lib.PM_ENDS_AT_ENTRY
+ENDS_DEEPER: int = 2**64 + lib.PM_ENDS_DEEPER
+ENDS_UNKNOWN: int = 2**64 + lib.PM_ENDS_UNKNOWN
 
 # struct pm_touch: time, address, physical, ip, period; pid, tid; event, page bits, in the kernel;
 # and latency. There are millions, so they stay plain tuples.

@@ -20,6 +20,8 @@ class Field(IntFlag):
     PAGE_SIZE = lib.PM_PAGE_SIZE
     COST = lib.PM_COST
     MAJOR = lib.PM_MAJOR
+    STACK = lib.PM_STACK
+    STAND_IN = lib.PM_STAND_IN
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Attributes:
     frequency: int = 0
     period: int = 0
     wakeup_bytes: int = 0
+    stack_bytes: int = 0
     precise: int = 0
     fields: int = 0
     exclude_user: bool = False

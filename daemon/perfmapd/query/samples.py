@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from perfmapd.native.samples import Access, Sample
+from perfmapd.native.samples import ENDS_AT_ENTRY, ENDS_DEEPER, ENDS_UNKNOWN, Access, Sample
 from perfmapd.query.access import HIDDEN_PHYSICAL
 from perfmapd.query.context import Context, Row
 from perfmapd.query.data_sources import spell_data_source
@@ -15,6 +15,11 @@ from perfmapd.query.regions import Region, Regions, object_fields
 from perfmapd.query.selection import Part, Selection
 
 _BATCH = 2000
+_ENDINGS = {
+    ENDS_AT_ENTRY: (False, None),
+    ENDS_DEEPER: (True, "too_deep"),
+    ENDS_UNKNOWN: (True, "no_rule"),
+}
 
 
 def samples(context: Context, selection: Selection, lines: bool = False) -> Iterator[Row]:
@@ -64,6 +69,7 @@ def _row(
     part: Part, sample: Sample, process: Process | None, stack: list[Frame], lines: bool
 ) -> Row:
     leaf = stack[0][1]
+    truncated, why = _ENDINGS.get(sample.callers[-1] if sample.callers else 0, (None, None))
     return {
         "time_ns": sample.time_ns,
         "wall_ns": part.segment.summary.wall_ns(sample.time_ns),
@@ -79,6 +85,8 @@ def _row(
         "source": leaf.source,
         "backdated": leaf.is_backdated,
         "stack": [_frame(address, name, lines) for address, name in stack],
+        "truncated": truncated,
+        "truncation": why,
     }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perfmapd.maps.mapping import FOREVER, Mapping
 from perfmapd.native.elf import Place
-from perfmapd.native.samples import SampleBlock
+from perfmapd.native.samples import ENDS_UNKNOWN, SampleBlock
 from perfmapd.native.stacker import SKIP, UNLESS_OUTERMOST, WHOLE_STACKS, Site, Stacker
 from perfmapd.numbered import Numbered
 from perfmapd.query.advice import Adviser
@@ -54,6 +54,10 @@ class Frame(NamedTuple):
     places: tuple[Place, ...] = ()
     address: int = 0
     module: Module | None = None
+
+
+# The root of every stack that ended early, so that its outermost frame does not pass for an entry.
+TRUNCATED = Frame(None, "[truncated]", NATIVE)
 
 
 class Stacks:
@@ -126,7 +130,9 @@ class Stacks:
     def _label(
         self, site: Site, name: Name, mapping: Mapping | None, build_id: Callable[[str], str | None]
     ) -> int:
-        address, _, in_kernel, is_caller = site
+        address, pid, in_kernel, is_caller = site
+        if address == ENDS_UNKNOWN and not pid and not in_kernel:
+            return self._frames[TRUNCATED]
         if name is HIDDEN and is_caller:
             return SKIP
         kind = KERNEL if in_kernel else JIT if name.is_generated or name.function else NATIVE

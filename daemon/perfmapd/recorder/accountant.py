@@ -53,6 +53,10 @@ class Accountant:
             jit_functions=self._jit.counts.functions,
             skipped_jit_records=self._jit.counts.skipped + progress.lost_generated,
             refused_jit_files=self._jit.counts.refused,
+            complete_stacks=progress.stacks.complete,
+            truncated_stacks=progress.stacks.truncated,
+            too_deep_stacks=progress.stacks.too_deep,
+            fallback_stacks=progress.stacks.fallback,
             lost={
                 "sample_ring": max(progress.lost_samples, self._kernel_lost[Role.SAMPLES]),
                 "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),

@@ -55,7 +55,7 @@ class Collector:
         self._drain, self._vault, self._debug_search = drain, vault, debug_search
         self._pass_on, self._notice_fd = pass_on, drain.notice_fds[FILES]
         self._kernel_code = KernelCode(vault, self.images, with_kernel)
-        self._requests: queue.SimpleQueue[list[Mmap] | threading.Event] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[list[Mmap] | Callable[[], None]] = queue.SimpleQueue()
         self._small_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
         self._large_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
         # By device and inode: the state of the file when it was last met, and its image then.
@@ -80,12 +80,14 @@ class Collector:
                 self._known.pop(file, None)
             self.request([event for event in code if event.mapping.backing[:2] in files])
 
-    def wait(self, seconds: float) -> bool:
-        """For everything that the drain has met so far."""
-        self._send(done := threading.Event())
+    def wait(self, seconds: float, for_copies: bool = True) -> bool:
+        """For everything that the drain has met so far to be secured, or else only opened."""
+        done = threading.Event()
+        after_copies = partial(self._small_jobs.put, partial(self._large_jobs.put, done.set))
+        self._send(after_copies if for_copies else done.set)
         return done.wait(max(seconds, 0))
 
-    def _send(self, request: list[Mmap] | threading.Event) -> None:
+    def _send(self, request: list[Mmap] | Callable[[], None]) -> None:
         self._requests.put(request)
         os.eventfd_write(self._notice_fd, 1)
 
@@ -101,7 +103,7 @@ class Collector:
                 if isinstance(request, list):
                     self._open_all(request)
                 else:
-                    self._small_jobs.put(partial(self._large_jobs.put, request.set))
+                    request()
 
     def _copy_small_forever(self) -> None:
         while True:
@@ -173,7 +175,9 @@ class Collector:
             if known_state == state and self.images.extend(id, events[0].time_ns, checked_ns):
                 return False
         problem = "it was still being copied" if is_elf else NOT_ELF
-        id = self.images.add(file_key(backing), events[0].time_ns, checked_ns, problem=problem)
+        id = self.images.add(
+            file_key(backing), events[0].time_ns, checked_ns, None, problem, fd if is_elf else None
+        )
         self._known[backing[:2]] = (state, id)
         if len(self._known) > _MOST_KNOWN_FILES:
             self._known.popitem(last=False)
@@ -189,11 +193,9 @@ class Collector:
     def _copy(
         self, fd: int, found: os.stat_result, id: int, path: bytes, root: Root | None
     ) -> None:
+        file = problem = None
         try:
-            self.images.settle(id, file=(file := self._vault.add_file(fd, found)))
-            self._debug_search.request(file, path, root)
-            root = None
-            return
+            file = self._vault.add_file(fd, found)
         except ChangedError:
             problem = "it was changed while it was copied"
         except OverQuotaError as error:
@@ -201,12 +203,14 @@ class Collector:
         except OSError as error:
             self._unstored.add(id)
             problem = f"it could not be copied ({error.strerror})"
-        finally:
-            os.close(fd)
-            if root:
-                root.close()
+        self.images.settle(id, file, problem)
+        os.close(fd)
+        if file:
+            self._debug_search.request(file, path, root)
+            return
+        if root:
+            root.close()
         self.unsecured += 1
-        self.images.settle(id, problem=problem)
         if not self._has_warned:
             self._has_warned = True
             log.warning(

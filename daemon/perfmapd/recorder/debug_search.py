@@ -37,6 +37,8 @@ class DebugSearch:
 
     def __init__(self, vault: VaultWriter, folders: Iterable[os.PathLike[str]]) -> None:
         self.unsecured = 0
+        self.with_frames: set[str] = set()  # the files whose debug files have .debug_frame
+        self.on_frames: Callable[[], None] = lambda: None  # for when there is one more
         self._vault, self._folders = vault, list(map(os.fsencode, folders))
         self._jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING)
         # By owner and build id: the files with section headers that have been secured.
@@ -77,6 +79,15 @@ class DebugSearch:
                     shared = debug_files.shared_file(headers, found, self._folders)
             if shared:
                 self._keep(file, SHARED_DEBUG, shared, root)
+            self._note_frames(file)
+
+    def _note_frames(self, file: str) -> None:
+        with vault_path(self._vault.directory, file, DEBUG).open("rb") as debug:
+            if file not in self.with_frames and Headers.of_file(debug.fileno()).has(
+                b".debug_frame"
+            ):
+                self.with_frames.add(file)
+                self.on_frames()
 
     def _keep(self, file: str, suffix: str, wanted: Wanted, root: Root | None) -> bytes | None:
         """Returns where it was found."""

@@ -1,5 +1,6 @@
 """What the collector has found, on its way from its threads to the index."""
 
+import os
 import threading
 
 from perfmapd.store.index import Image
@@ -9,6 +10,8 @@ class ImageBook:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._images: dict[int, Image] = {}
+        self._ids: dict[str, list[int]] = {}  # by key
+        self._originals: dict[int, int] = {}  # by id: the descriptor that is being copied
         self._changed: set[int] = set()
         self._count = 0
 
@@ -23,11 +26,29 @@ class ImageBook:
         last_ns: int,
         file: str | None = None,
         problem: str | None = None,
+        original: int | None = None,
     ) -> int:
+        """`original` is a descriptor that stays open until `settle`."""
         with self._lock:
             self._count += 1
+            self._ids.setdefault(key, []).append(self._count)
+            if original is not None:
+                self._originals[self._count] = original
             self._put(Image(key, self._count, first_ns, last_ns, file, problem))
             return self._count
+
+    def find(self, key: str, mapped_ns: int) -> Image | None:
+        """The latest that a file is known to have held at that time."""
+        with self._lock:
+            images = (self._images[id] for id in reversed(self._ids.get(key, ())))
+            return next((i for i in images if i.first_ns <= mapped_ns <= i.last_ns), None)
+
+    def borrow(self, id: int) -> int | str:
+        """A new descriptor while it is being copied, and then its name in the vault, if any."""
+        with self._lock:
+            if id in self._originals:
+                return os.dup(self._originals[id])
+            return (id in self._images and self._images[id].file) or ""
 
     def covers_from(self, id: int, time_ns: int) -> bool:
         image = self._images.get(id)
@@ -42,6 +63,7 @@ class ImageBook:
 
     def settle(self, id: int, file: str | None = None, problem: str | None = None) -> None:
         with self._lock:
+            self._originals.pop(id, None)
             if image := self._images.get(id):
                 self._put(image._replace(file=file, problem=problem))
 
@@ -58,4 +80,6 @@ class ImageBook:
                 for id, image in self._images.items()
                 if image.key in keys_in_use or image.last_ns >= since_ns
             }
-            self._changed = set(self._images)
+            self._changed, self._ids = set(self._images), {}
+            for image in self._images.values():
+                self._ids.setdefault(image.key, []).append(image.id)

@@ -17,6 +17,7 @@ from perfmapd.kernel.probe import Probe
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
+from perfmapd.native.unwinder import Unwinder
 from perfmapd.query.status import Vitals
 from perfmapd.recorder.accountant import Accountant
 from perfmapd.recorder.collector import Collector
@@ -28,6 +29,7 @@ from perfmapd.recorder.pruner import Pruner
 from perfmapd.recorder.rechecker import Rechecker
 from perfmapd.recorder.surveyor import Surveyor
 from perfmapd.recorder.targets import Target, Tools
+from perfmapd.recorder.unwinding import Unwinding
 from perfmapd.service.systemd import Manager
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
@@ -85,6 +87,10 @@ class Recorder:
         )
         collector = Collector(drain, vault, search, jit.request, setup.samples_kernel)
         self._collector = collector
+        self._unwinding = None
+        if sampler.stacks:
+            self._unwinding = Unwinding(Unwinder(drain), collector, vault, search)
+            jit.on_images = self._unwinding.show
         self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
         self._accountant = Accountant(self._tools, target, tracker, collector, jit, self._hotplug)
         self._ledger = Ledger(
@@ -112,7 +118,10 @@ class Recorder:
         self._syncer.start()
         self._pruner.start()
         self._target.attach(self._tools)
+        if self._unwinding:
+            self._unwinding.start(self._tools.sampler)
         self._follow(self._drain.flush())
+        self._target.begin(self._tools)
         self._ledger.commit()
         on_recording()
         self._target.release(self._tools)
@@ -206,6 +215,8 @@ class Recorder:
         if code := self._tracker.take_code():
             self._collector.request(code)
         errands = self._tracker.take_errands()
+        if self._unwinding:
+            self._unwinding.tend(self._tracker, errands, self._ledger.tracked_ns)
         self._target.tend(self._tools, self._tracker.live_pids(), errands)
         self._tools.surveyor.do_rounds(errands)
         if self._rechecker:

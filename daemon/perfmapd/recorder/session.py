@@ -19,7 +19,7 @@ from perfmapd import locations
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import frames, system
-from perfmapd.kernel.plan import Plan, make_plan
+from perfmapd.kernel.plan import make_plan
 from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.native.drain import Drain
@@ -34,7 +34,7 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
 
-_OWN_DESCRIPTORS = 26
+_OWN_DESCRIPTORS = 31
 
 log = structlog.get_logger()
 
@@ -98,7 +98,7 @@ def _record(
         drain = Drain()
         sampler = Sampler(plan, drain, config.ring_size)
         probe, reason = _load_probe(config, loader, sampler, target)
-        setup = _describe(config, plan, target, probe, reason)
+        setup = _describe(config, sampler, target, probe, reason)
         recorder = Recorder(config, target, store, drain, sampler, probe, setup, manager)
         first = recorder.summary()
 
@@ -172,9 +172,9 @@ def _load_probe(
 
 
 def _describe(
-    config: Config, plan: Plan, target: Target, probe: Probe | None, reason: str
+    config: Config, sampler: Sampler, target: Target, probe: Probe | None, reason: str
 ) -> Setup:
-    machine = os.uname()
+    machine, plan, stacks = os.uname(), sampler.plan, sampler.stacks
     setup = Setup(
         host=machine.nodename,
         boot_id=system.boot_id(),
@@ -185,7 +185,8 @@ def _describe(
         events=plan.names,
         frequency=config.freq,
         period=config.period,
-        call_graph=config.call_graph,
+        call_graph="dwarf" if stacks else "none" if config.call_graph == "none" else "fp",
+        stack_size=stacks.size if stacks else None,
         samples_kernel=plan.samples_kernel,
         unmap_source="bcc" if probe else "procfs",
         unmap_hook=probe.hook if probe else None,
@@ -211,6 +212,11 @@ def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path)
         log.info(
             f"there is no unmap probe: {setup.unmap_reason}. Unmaps are inferred from /proc, so "
             "`maps` may show memory that has just gone, and is marked inexact"
+        )
+    if sampler.plan.stacks and not sampler.stacks:
+        log.warning(
+            "stacks follow frame pointers, since the rings are too small for copies of them. "
+            "Raise --ring-size or `ulimit -l`, or lower --stack-size"
         )
     if sampler.rings_were_shrunk:
         log.info(

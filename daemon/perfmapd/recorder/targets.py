@@ -52,9 +52,11 @@ class Target:
         return self.cgroup.fd if self.cgroup else None
 
     def attach(self, tools: Tools) -> None:
-        """Map events first, then snapshots, then samples: so nothing falls between."""
+        """Map events first, then snapshots, and samples only at `begin`: nothing falls between."""
         tools.sampler.attach_cpus(self.cgroup_fd)
         tools.surveyor.meet(self._present(set()))
+
+    def begin(self, tools: Tools) -> None:
         tools.sampler.enable()
 
     def attach_again(self, tools: Tools, live: set[int]) -> None:
@@ -181,7 +183,6 @@ class PidTarget(_TaskTarget):
 
     def attach(self, tools: Tools) -> None:
         tools.surveyor.meet(self._attach_trees(tools, self._pids, {os.getpid()} - set(self._pids)))
-        tools.sampler.enable()
 
 
 class CommandTarget(_TaskTarget):
@@ -198,6 +199,9 @@ class CommandTarget(_TaskTarget):
         if tools.probe:
             tools.probe.follow(self.launch.pid)
         tools.sampler.attach_at_exec(self.launch.pid)
+
+    def begin(self, tools: Tools) -> None:
+        """Its exec does that."""
 
     def release(self, tools: Tools) -> None:
         # Told any sooner, the tracker would have this copy of the recorder read and secured.

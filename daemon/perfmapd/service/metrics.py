@@ -25,6 +25,8 @@ _COUNTERS = {
     "samples": "Samples stored, since the recording began",
     "map_events": "Map events stored",
     "processes": "Processes seen",
+    "truncated_stacks": "Stacks that were unwound only part of the way",
+    "fallback_stacks": "Stacks that followed frame pointers, for want of time to unwind them",
     "unsecured_binaries": "Files that could not be copied, and give no names",
 }
 

@@ -33,6 +33,10 @@ class Totals(NamedTuple):
     skipped_jit_records: int = 0
     refused_jit_files: int = 0
     data_samples: int = 0  # among the samples
+    complete_stacks: int = 0  # the next three are also of samples that were to be unwound
+    truncated_stacks: int = 0
+    too_deep_stacks: int = 0  # among the truncated
+    fallback_stacks: int = 0
     lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
 
     def plus(self, more: "Totals") -> "Totals":
@@ -64,6 +68,7 @@ class Setup(NamedTuple):
     data_period: int | None = None
     has_physical: bool = False
     zones: Sequence[Sequence[int]] = ()  # a NUMA node, and physical addresses that it spans
+    stack_size: int | None = None
 
 
 class Ending(StrEnum):

@@ -1,4 +1,4 @@
-"""Names from ELF files, asked of the worker."""
+"""Names and unwind rules from ELF files, asked of the worker."""
 
 import json
 import os
@@ -63,7 +63,8 @@ class ElfNamer:
             # A bad debug file, or bad DWARF, must not cost the names that there are without it.
             for fds, with_lines in dict.fromkeys([((fd, *debug_fds), lines), ((fd,), False)]):
                 key = f"{path.parent.name}/{path.name}:{len(fds)}"
-                answer = self._ask((key, with_lines), [key, offsets, with_lines], fds)
+                wanted = "lines" if with_lines else "names"
+                answer = self._ask((key, wanted), [key, offsets, wanted], fds)
                 if isinstance(answer, str):
                     raise UnreadableError(answer)
                 with suppress(TypeError, ValueError):
@@ -71,6 +72,13 @@ class ElfNamer:
         finally:
             os.close(fd)
         raise UnreadableError("reading its symbols failed or took too long")
+
+    def rules(self, key: str, fds: Sequence[int], sites: list[int]) -> bytes:
+        """Empty if the file gives none. `key` stands for what the descriptors hold."""
+        with suppress(TypeError, ValueError):
+            (text,) = self._ask((key, "rules"), [key, sites, "rules"], fds)
+            return bytes.fromhex(text)
+        return b""
 
     def demangle(self, names: list[str]) -> list[str]:
         answer = self._ask(hash(tuple(names)), names, ())

@@ -1,8 +1,9 @@
 """The process that reads ELF files, since libelf and the demanglers can crash or spin on a bad one.
 
 It has no privileges and opens nothing: each request brings descriptors, of a file and of its debug
-files. A request is a JSON line, `[key, offsets, with_lines]`, and the answer a symbol and places
-for each offset, or why the file has none. One with no descriptor is a list of names to demangle.
+files. A request is a JSON line, `[key, offsets, wanted]`. The answer says why the file is of no
+use, or else gives a symbol and places for each offset, or a list of one string: the rules for
+unwinding, in hex. A request with no descriptor is a list of names to demangle.
 """
 
 import array  # noqa: F401 - recv_fds imports it when called, and by then we may not read it
@@ -47,7 +48,7 @@ def _mini_debug(fd: int) -> bytes:
 
 
 def _answer(
-    cache: OrderedDict[str, ElfSymbols], fds: list[int], key: str, offsets: list[int], lines: bool
+    cache: OrderedDict[str, ElfSymbols], fds: list[int], key: str, offsets: list[int], wanted: str
 ) -> object:
     fd, debug_fd, shared_fd, *_ = *fds, -1, -1
     try:
@@ -61,6 +62,9 @@ def _answer(
         len(cache) > MOST_FILES or sum(map(len, cache.values())) > MOST_SYMBOLS
     ):
         cache.popitem(last=False)
+    if wanted == "rules":
+        return [symbols.rules(offsets).hex()]
+    lines = wanted == "lines"
     return [(symbols.name(offset), symbols.places(offset) if lines else ()) for offset in offsets]
 
 

@@ -39,7 +39,7 @@ def spell_object(row: Row) -> str | None:
 
 
 def _stack(row: Row) -> str:
-    return " < ".join(map(spell_frame, row["stack"]))
+    return " < ".join(map(spell_frame, row["stack"])) + " < [truncated]" * bool(row["truncated"])
 
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:

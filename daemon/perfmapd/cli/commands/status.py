@@ -40,6 +40,15 @@ def _data(row: Row) -> str:
     return f"{row['data_method']}; {rate}; {physical} physical addresses"
 
 
+def _stacks(row: Row) -> str | None:
+    if not row["stack_size"] and not row["complete_stacks"]:
+        return None
+    return (
+        f"{row['complete_stacks']} complete, {row['truncated_stacks']} truncated "
+        f"({row['too_deep_stacks']} too deep), {row['fallback_stacks']} by frame pointers instead"
+    )
+
+
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
@@ -52,9 +61,11 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "holds up to": wall_clock(row["tracked_wall_ns"]),
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
         "data": _data(row),
-        "call graph": row["call_graph"],
+        "call graph": row["call_graph"]
+        + (f", in the top {spell_size(row['stack_size'])} of a stack" if row["stack_size"] else ""),
         "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
         "samples": row["samples"] - row["data_samples"],
+        "unwound stacks": _stacks(row),
         "data samples": row["data_samples"],
         "expired samples": row["expired_samples"],
         "map events": row["map_events"],

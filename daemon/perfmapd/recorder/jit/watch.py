@@ -15,7 +15,7 @@ import structlog
 
 from perfmapd.kernel import system
 from perfmapd.maps import events
-from perfmapd.maps.announcements import WAKE_NS
+from perfmapd.maps.announcements import WAKE_NS, Announcement
 from perfmapd.native.drain import GENERATED, Drain
 from perfmapd.native.lookout import Lookout
 from perfmapd.recorder.debug_search import DebugSearch
@@ -56,6 +56,8 @@ class JitWatch:
         path: Path,
         is_recorded: Callable[[int], bool],
     ) -> None:
+        # It is told, with a pid, what is found in memory.
+        self.on_images: Callable[[int, list[Announcement]], None] = lambda pid, images: None
         self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
         self._writer = ListingWriter(path, retention.log_bytes)
         self._programs = programs = Programs(self._writer, vault, retention)
@@ -225,13 +227,17 @@ class JitWatch:
     def _greet(self) -> None:
         while self._programs.begun:
             program = self._programs.begun.pop(0)
-            announce = partial(self._programs.announce, program)
+            announce = partial(self._announce_images, program)
             self._inspectors[program] = inspector = Inspector(self._tools, program, announce)
             if parents := self._inspectors.get(program.parent) if program.parent else None:
                 inspector.own_files |= parents.own_files
             self._drain.spot(program.pid, inspector.round)
             self._maps.seek(program, insists=True)
             self._dumps.on_begun(program)
+
+    def _announce_images(self, program: Program, images: list[Announcement]) -> None:
+        self.on_images(program.pid, images)
+        self._programs.announce(program, images)
 
     def _part(self) -> None:
         while self._programs.ended:

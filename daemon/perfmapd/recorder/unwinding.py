@@ -1,0 +1,132 @@
+"""Tells the drain's unwinder what it cannot see in the rings: older mappings, files and rules."""
+
+import json
+import os
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import count
+
+from perfmapd.kernel.sampler import Sampler
+from perfmapd.maps.announcements import Announcement
+from perfmapd.maps.facts import Errands
+from perfmapd.maps.mapping import EXECUTE, VDSO, Backing, Mapping, is_anonymous
+from perfmapd.maps.tracker import Tracker
+from perfmapd.native import unwinder
+from perfmapd.native.unwinder import NO_FILE, UNSOUGHT, VDSO_INODE, Code, Unwinder
+from perfmapd.recorder.collector import Collector
+from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.recorder.relief import relieve_forever
+from perfmapd.store.index import NOT_ELF, VDSO_KEY, file_key
+from perfmapd.store.vault import DEBUG, VaultWriter, vault_path
+from perfmapd.symbols.elf import ElfNamer
+
+_WORKER_PATIENCE_SECONDS = 10.0
+_COLLECTOR_PATIENCE_SECONDS = 2.0
+_MOST_BINARIES = 20_000
+_HASTY_RATE = 2_000  # at which too many samples would pile up while the worker starts
+
+_Origin = int | str  # an image's id, or the vault's name for a file that was found in memory
+
+
+def _code_of(mapping: Mapping) -> Code:
+    start, end, offset, _, backing, _, reported_ns = mapping
+    if backing == VDSO:
+        return start, end, 0, VDSO_INODE, 0, 0, UNSOUGHT
+    if is_anonymous(backing) or not backing.inode:
+        return start, end, 0, 0, 0, 0, NO_FILE
+    return start, end, offset, backing.inode, reported_ns, backing.device, UNSOUGHT
+
+
+class Unwinding:
+    """It answers on its own thread. `tend` is for the tracker's, `show` for the JIT watch's."""
+
+    def __init__(
+        self, drains: Unwinder, collector: Collector, vault: VaultWriter, search: DebugSearch
+    ) -> None:
+        self._unwinder, self._collector = drains, collector
+        self._directory, self._search = vault.directory, search
+        self._worker = ElfNamer(_WORKER_PATIENCE_SECONDS)
+        self._lock = threading.Lock()
+        self._numbers: OrderedDict[_Origin, int] = OrderedDict()
+        self._origins: dict[int, _Origin] = {}
+        self._unused = count(unwinder.FIRST_BINARY)
+        search.on_frames = drains.forget_rules
+
+    def start(self, sampler: Sampler) -> None:
+        threading.Thread(target=self._run, name="rules", daemon=True).start()
+        if sampler.has_stand_ins:
+            relieve = partial(relieve_forever, sampler, self._unwinder.strained_fd)
+            threading.Thread(target=relieve, name="relief", daemon=True).start()
+        if sampler.stacks and sampler.stacks.rate >= _HASTY_RATE:
+            self._worker.demangle([])
+
+    def tend(self, tracker: Tracker, errands: Errands, tracked_ns: int) -> None:
+        """The collector has been told of all the tracker's code."""
+        strangers = self._unwinder.take_strangers()
+        for pid in {*errands.ended, *errands.surveyed, *strangers}:
+            if not tracker.is_live(pid):
+                self._unwinder.forget_code(pid, tracked_ns)
+            elif (mappings := tracker.whole_map(pid)) is not None:
+                code = [_code_of(mapping) for mapping in mappings if mapping.perms & EXECUTE]
+                if len(code) < unwinder.MOST_CODE:
+                    self._unwinder.lay_code(pid, tracked_ns, code, is_whole=True)
+
+    def show(self, pid: int, images: Iterable[Announcement]) -> None:
+        """What has been found in a process's memory, or is there no longer."""
+        for start, size, _, seen_ns, _, _, detail in images:
+            file, offset = json.loads(detail) if detail else (None, 0)
+            code = (start, start + size, offset, 0, 0, 0, self._number(file) if file else NO_FILE)
+            self._unwinder.lay_code(pid, seen_ns, [code], is_whole=False)
+
+    def _number(self, origin: _Origin) -> int:
+        with self._lock:
+            self._numbers[origin] = number = self._numbers.pop(origin, 0) or next(self._unused)
+            self._origins[number] = origin
+            if len(self._numbers) > _MOST_BINARIES:
+                del self._origins[self._numbers.popitem(last=False)[1]]
+            return number
+
+    def _run(self) -> None:
+        while os.eventfd_read(self._unwinder.asking_fd):
+            while questions := self._unwinder.take_questions():
+                self._answer(questions)
+
+    def _answer(self, questions: list[unwinder.Question]) -> None:
+        sites = defaultdict(list)
+        self._has_waited = False
+        for question in questions:
+            key, mapped_ns, device, binary = question
+            if binary == UNSOUGHT:
+                self._unwinder.tell_binary(question, self._binary_of(device, key, mapped_ns))
+            else:
+                sites[binary].append(key)
+        for binary, its_sites in sites.items():
+            self._unwinder.tell_rules(binary, its_sites, self._rules(binary, its_sites))
+
+    def _binary_of(self, device: int, inode: int, mapped_ns: int) -> int:
+        is_vdso = (device, inode) == (0, VDSO_INODE)
+        key = VDSO_KEY if is_vdso else file_key(Backing(device, inode, b""))
+        if not (image := self._collector.images.find(key, mapped_ns)) and not self._has_waited:
+            self._has_waited = True
+            self._collector.wait(_COLLECTOR_PATIENCE_SECONDS, for_copies=False)
+            image = self._collector.images.find(key, mapped_ns)
+        # It makes no image of shared memory.
+        return self._number(image.id) if image and image.problem != NOT_ELF else NO_FILE
+
+    def _rules(self, binary: int, sites: list[int]) -> bytes:
+        origin = self._origins.get(binary, "")
+        with ExitStack() as opened, suppress(OSError):
+            # A large file is not kept waiting for its copy.
+            found = self._collector.images.borrow(origin) if isinstance(origin, int) else origin
+            if isinstance(found, int):
+                opened.callback(os.close, found)
+                return self._worker.rules(f"original {binary}", [found], sites)
+            fds = []
+            for suffix in ("", DEBUG) if found in self._search.with_frames else ("",):
+                fds.append(ElfNamer.open(vault_path(self._directory, found, suffix)))
+                opened.callback(os.close, fds[-1])
+            return self._worker.rules(f"{found}:{len(fds)}", fds, sites)
+        return b""

@@ -1,0 +1,150 @@
+// What the instructions themselves say of a frame, for where no table does.
+#include "elf_file.h"
+
+#define ENTRY_STUB 96         // the most bytes from the entry point to the last call of what is there
+#define NEARBY (16 << 10)
+#define ARM64_CONTEXT 312     // from the stack pointer to the registers in a signal's frame
+#define X86_CONTEXT 40
+
+// Up to eight bytes at a distance from the spot, or 0 if the file has none there.
+static uint64_t bytes_at(const struct pm_elf *file, struct spot spot, int64_t distance, size_t size) {
+    size_t file_size = 0;
+    const char *content = elf_rawfile(file->elf, &file_size);
+    uint64_t at = spot.offset + (uint64_t)distance, bytes = 0;
+    if (content && at < file_size && size <= file_size - at) memcpy(&bytes, content + at, size);
+    return bytes;
+}
+
+static void add_load(struct rule *rule, unsigned target, unsigned base, int32_t offset) {
+    rule->saves[rule->count++] = (struct term){(uint8_t)target, (uint8_t)base, true, 0, offset};
+}
+
+// For a function that has pushed this much, and changed no register that its caller needs.
+static void as_leaf(const struct pm_elf *file, int32_t pushed, struct rule *rule) {
+    *rule = (struct rule){.kind = RULE_TERMS};
+    if (is_arm64(file)) {
+        rule->cfa = (struct term){.base = ARM64_SP, .offset = pushed};
+        rule->saves[rule->count++] = (struct term){.target = PC, .base = ARM64_LR};
+    } else {
+        rule->cfa = (struct term){.base = X86_SP, .offset = pushed + 8};
+        add_load(rule, PC, CFA, -8);
+    }
+}
+
+// mov x8, #139; svc #0, or mov rax, 15; syscall.
+static bool is_sigreturn(const struct pm_elf *file, struct spot spot, int64_t back) {
+    if (is_arm64(file)) return bytes_at(file, spot, -back, 8) == 0xd4000001d2801168;
+    return bytes_at(file, spot, -back, 7) == 0x0fc0c748 && bytes_at(file, spot, 7 - back, 2) == 0x050f;
+}
+
+// The trampolines of arm64's vDSO, of musl and of Go have no tables.
+bool for_sigreturn(const struct pm_elf *file, struct spot spot, struct rule *rule) {
+    int64_t second = is_arm64(file) ? 4 : 7, end = is_arm64(file) ? 8 : 9;
+    if (!is_sigreturn(file, spot, 0) &&
+        (spot.is_return || (!is_sigreturn(file, spot, second) && !is_sigreturn(file, spot, end))))
+        return false;
+    *rule = (struct rule){.kind = RULE_TERMS, .flags = RULE_IS_SIGNAL, .cfa.base = is_arm64(file) ? ARM64_SP : X86_SP};
+    static const uint8_t x86_order[] = {8, 9, 10, 11, 12, 13, 14, 15, 5, 4, X86_FP, 3, 1, 0, 2, X86_SP, PC};
+    if (is_arm64(file))
+        for (int reg = 19; reg <= PC; reg++) add_load(rule, (unsigned)reg, CFA, ARM64_CONTEXT + 8 * reg);
+    else
+        for (int i = 0; i < (int)sizeof x86_order; i++) add_load(rule, x86_order[i], CFA, X86_CONTEXT + 8 * i);
+    return true;
+}
+
+// The length of an x86 `call r/m` that begins here, or 0.
+static int64_t indirect_call_size(const struct pm_elf *file, struct spot spot, int64_t distance) {
+    uint64_t bytes = bytes_at(file, spot, distance, 2), mode = bytes >> 14, base = bytes >> 8 & 7;
+    if ((bytes & 0x38ff) != 0x10ff) return 0;
+    bool has_index = mode != 3 && base == 4;
+    if (has_index) base = bytes_at(file, spot, distance + 2, 1) & 7;
+    return 2 + has_index + (mode == 1 ? 1 : mode == 2 || (!mode && base == 5) ? 4 : 0);
+}
+
+// A return address follows a call. Bad tables, and a frame pointer that is none, seldom lead to one that does.
+void check_call(const struct pm_elf *file, struct spot spot, struct rule *rule) {
+    bool is_direct, is_indirect = false;
+    if (is_arm64(file)) {
+        uint64_t last = bytes_at(file, spot, -4, 4);
+        is_direct = (last & 0xfc000000) == 0x94000000;    // bl
+        is_indirect = (last & 0xfefff000) == 0xd63f0000;  // blr, and its authenticating forms
+    } else {
+        is_direct = bytes_at(file, spot, -5, 1) == 0xe8;
+        for (int64_t size = 2; size <= 7; size++) is_indirect |= indirect_call_size(file, spot, -size) == size;
+    }
+    if (is_indirect) rule->flags |= RULE_AFTER_INDIRECT;
+    else if (!is_direct) rule->kind = RULE_NO_FRAME;
+}
+
+// Only GNU ld on x86 writes tables for the PLT.
+static bool for_plt(const struct pm_elf *file, struct spot spot, struct rule *rule) {
+    GElf_Shdr section;
+    const char *name;
+    for (Elf_Scn *scn = NULL; (scn = next_section(file->elf, scn, &section, &name));) {
+        uint64_t within = spot.address - section.sh_addr;
+        if (!is_plt(name) || within >= section.sh_size) continue;
+        // The first entry of a lazy one pushes more, and goes to the dynamic linker.
+        if (is_arm64(file)) {
+            bool has_pushed = false;
+            for (uint64_t back = 4; within < 32 && back <= within; back += 4)
+                has_pushed |= bytes_at(file, spot, -(int64_t)back, 4) == 0xa9bf7bf0;  // stp x16, x30, [sp, #-16]!
+            as_leaf(file, has_pushed ? 16 : 0, rule);
+        } else if (within < 16 && bytes_at(file, spot, -(int64_t)within, 2) == 0x35ff) {
+            as_leaf(file, within ? 16 : 8, rule);
+        } else {
+            as_leaf(file, bytes_at(file, spot, -5, 1) == 0x68 && within % 16 >= 9 ? 8 : 0, rule);
+        }
+        return true;
+    }
+    return false;
+}
+
+// mov rbp, rsp, or add x29, sp, #n.
+static bool sets_frame_pointer(const struct pm_elf *file, struct spot spot, int64_t distance) {
+    if (is_arm64(file)) return (bytes_at(file, spot, distance, 4) & 0xffc003ff) == 0x910003fd;
+    uint64_t bytes = bytes_at(file, spot, distance, 3);
+    return bytes == 0xe58948 || bytes == 0xec8b48;
+}
+
+static bool has_prologues(const struct pm_elf *file, struct spot spot, int64_t from, int64_t to, int wanted) {
+    for (int64_t at = from; at < to && wanted; at += is_arm64(file) ? 4 : 1) wanted -= sets_frame_pointer(file, spot, at);
+    return !wanted;
+}
+
+static bool keeps_frame_pointer(const struct pm_elf *file, struct spot spot, const struct symbol *function) {
+    // Go always does, and V8's builtins either do or run in their caller's frame.
+    if (file->is_go || (function && !strncmp(function->name, "Builtins_", 9))) return true;
+    // The C runtime's start-up code brings one such prologue to any file.
+    if (!function) return has_prologues(file, spot, -NEARBY, NEARBY, 2);
+    int64_t start = (int64_t)(function->start - spot.address);
+    return has_prologues(file, spot, start, start < -NEARBY ? start + NEARBY : 0, 1);
+}
+
+static bool is_ret(const struct pm_elf *file, struct spot spot) {
+    if (!is_arm64(file)) return (bytes_at(file, spot, 0, 1) | 1) == 0xc3;
+    uint64_t word = bytes_at(file, spot, 0, 4);
+    return word == 0xd65f03c0 || (word | 0x400) == 0xd65f0fff;  // or retaa, retab
+}
+
+// Each goroutine begins as if called from between the nop and the call of runtime.goexit.
+static bool is_goexit(const struct pm_elf *file, struct spot spot) {
+    if (!is_arm64(file)) return bytes_at(file, spot, -1, 2) == 0xe890 && bytes_at(file, spot, 5, 1) == 0x90;
+    return bytes_at(file, spot, -4, 4) == 0xaa0003e0 && bytes_at(file, spot, 0, 4) >> 26 == 0x25;
+}
+
+void for_bare_code(const struct pm_elf *file, struct spot spot, struct rule *rule) {
+    const struct symbol *function = symbol_at(&file->symbols, spot.address - spot.is_return);
+    rule->kind = keeps_frame_pointer(file, spot, function) ? RULE_FRAME_POINTER : RULE_UNKNOWN;
+    if (spot.is_return) {
+        uint64_t entry = file->header.e_entry;
+        bool is_entry = entry && spot.address - entry <= ENTRY_STUB && function == symbol_at(&file->symbols, entry);
+        if (is_entry || (file->is_go && is_goexit(file, spot))) rule->kind = RULE_OUTERMOST;
+    } else if (for_plt(file, spot, rule)) {
+        return;
+    } else if ((function && function->start == spot.address) || is_ret(file, spot)) {
+        as_leaf(file, 0, rule);
+    } else if (!is_arm64(file)) {  // around `push rbp`
+        if (bytes_at(file, spot, 0, 1) == 0x55 && sets_frame_pointer(file, spot, 1)) as_leaf(file, 0, rule);
+        if (bytes_at(file, spot, -1, 1) == 0x55 && sets_frame_pointer(file, spot, 0)) as_leaf(file, 8, rule);
+    }
+}

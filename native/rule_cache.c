@@ -1,0 +1,73 @@
+#include "rule_cache.h"
+
+#define MOST_RULE_BYTES (1 << 20)
+
+// These have no saves to read.
+static const struct rule unknown = {.kind = RULE_UNKNOWN}, generated = {.kind = RULE_GENERATED};
+
+// NULL for want of memory.
+static uint32_t *answer_to(struct rule_cache *cache, const struct pm_question *question) {
+    uint32_t number = intern(&cache->questions, question, sizeof *question);
+    if (number * sizeof number >= cache->answers.size) buffer_add_u32(&cache->answers, 0);
+    return cache->questions.failed || cache->answers.failed ? NULL : (uint32_t *)cache->answers.bytes + number;
+}
+
+const struct rule *rule_cache_find(struct rule_cache *cache, struct pm_code *code, uint64_t pc, bool is_return) {
+    const uint32_t *answer;
+    if (code->binary == PM_UNSOUGHT) {
+        answer = answer_to(cache, &(struct pm_question){code->inode, code->mapped_ns, code->device, PM_UNSOUGHT});
+        if (!answer || !(code->binary = *answer)) return NULL;
+    }
+    if (code->binary == PM_NO_FILE) return &generated;
+    uint64_t site = site_of(pc - is_return - code->start + code->offset, is_return);
+    answer = answer_to(cache, &(struct pm_question){.key = site, .binary = code->binary});
+    size_t size;
+    return answer && *answer ? intern_key(&cache->rules, *answer - 1, &size) : NULL;
+}
+
+size_t rule_cache_take_questions(struct rule_cache *cache, struct pm_question *to, size_t room) {
+    size_t count = 0, size;
+    for (; count < room && cache->taken < cache->answers.size / sizeof(uint32_t); cache->taken++)
+        if (!((uint32_t *)cache->answers.bytes)[cache->taken])
+            memcpy(&to[count++], intern_key(&cache->questions, cache->taken, &size), sizeof *to);
+    return count;
+}
+
+void rule_cache_tell_binary(struct rule_cache *cache, const struct pm_question *question, uint32_t binary) {
+    uint32_t *answer = answer_to(cache, question);
+    if (answer) *answer = binary;
+}
+
+// The worker has read a stranger's file, so even its answer is checked.
+static bool read_rule(const uint8_t *from, size_t size, struct rule *rule) {
+    memcpy(rule, from, size < sizeof *rule ? size : sizeof *rule);
+    if (size < rule_size(&unknown) || rule->count > MOST_SAVES || rule_size(rule) > size) return false;
+    for (unsigned i = 0; i < rule->count; i++)
+        if (rule->saves[i].target > PC || rule->saves[i].base > CFA) return false;
+    return rule->kind < RULE_KINDS && rule->cfa.base <= PC && rule->record_offset != INT32_MIN;
+}
+
+void rule_cache_tell_rules(struct rule_cache *cache, uint32_t binary, const uint64_t *sites, size_t count,
+                           const uint8_t *rules, size_t size) {
+    for (size_t i = 0, at = 0; i < count; i++) {
+        struct rule rule;
+        if (at < size && read_rule(rules + at, size - at, &rule)) at += rule_size(&rule);
+        else rule = unknown, at = size;
+        uint32_t number = intern(&cache->rules, &rule, rule_size(&rule));
+        uint32_t *answer = answer_to(cache, &(struct pm_question){.key = sites[i], .binary = binary});
+        if (answer && !cache->rules.failed) *answer = number + 1;
+    }
+}
+
+void rule_cache_make_room(struct rule_cache *cache) {
+    if (cache->questions.count >= PM_MOST_RULES || cache->rules.keys.size >= MOST_RULE_BYTES ||
+        cache->questions.failed || cache->answers.failed || cache->rules.failed)
+        rule_cache_deinit(cache);
+}
+
+void rule_cache_deinit(struct rule_cache *cache) {
+    intern_deinit(&cache->questions);
+    intern_deinit(&cache->rules);
+    buffer_deinit(&cache->answers);
+    cache->taken = 0;
+}

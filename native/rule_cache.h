@@ -1,0 +1,24 @@
+// What the unwinder has asked, and been told: which binary a mapping shows, and the rule at each place
+// in one. It is emptied when it is full. All zeros is an empty one.
+#pragma once
+
+#include "intern.h"
+#include "perfmapd.h"
+#include "rule.h"
+
+struct rule_cache {
+    struct intern questions;
+    struct buffer answers;  // for each question: a binary, a rule's number plus one, or 0
+    uint32_t taken;         // how many questions have been handed over
+    struct intern rules;    // few are distinct
+};
+
+// The rule for a pc in this code, or NULL once it has been asked for. It lasts until anything is told.
+const struct rule *rule_cache_find(struct rule_cache *cache, struct pm_code *code, uint64_t pc, bool is_return);
+size_t rule_cache_take_questions(struct rule_cache *cache, struct pm_question *to, size_t room);
+// As pm_drain_tell_binary and pm_drain_tell_rules.
+void rule_cache_tell_binary(struct rule_cache *cache, const struct pm_question *question, uint32_t binary);
+void rule_cache_tell_rules(struct rule_cache *cache, uint32_t binary, const uint64_t *sites, size_t count,
+                           const uint8_t *rules, size_t size);
+void rule_cache_make_room(struct rule_cache *cache);
+void rule_cache_deinit(struct rule_cache *cache);

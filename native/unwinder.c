@@ -1,0 +1,172 @@
+#include "unwinder.h"
+
+#include <linux/perf_event.h>
+#include <malloc.h>
+
+#include "clock.h"
+#include "host.h"
+
+#define BATCH_BYTES (1 << 20)
+#define BATCH_NS (400 * MS)
+
+struct job {
+    struct code_map *map;
+    struct user_state state;
+    uint8_t stack[];
+};
+
+struct waiter {
+    struct waiter *next;
+    struct job *job;  // NULL once it has its callers
+    struct pm_sample sample;
+};
+
+struct search {
+    struct rule_cache *cache;
+    const struct code_map *map;
+    struct pm_code *latest;
+};
+
+void unwinder_start(struct unwinder *unwinder) {
+    unwinder->is_on = true;
+    unwinder->machine = host_machine();
+}
+
+static const struct rule *find_rule(void *context, uint64_t pc, bool is_return) {
+    static const struct rule no_frame = {.kind = RULE_NO_FRAME};
+    struct search *search = context;
+    uint64_t address = pc - is_return;
+    if (!search->latest || address < search->latest->start || address >= search->latest->end)
+        search->latest = code_at(search->map, address);
+    return search->latest ? rule_cache_find(search->cache, search->latest, pc, is_return) : &no_frame;
+}
+
+// On success, the callers are in `unwinder->callers`.
+static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample, struct user_state *state,
+                   const struct code_map *map) {
+    struct buffer *callers = &unwinder->callers;
+    uint32_t kernels = 0;
+    while (sample->in_kernel && kernels < sample->depth && sample->callers[kernels] != (uint64_t)PERF_CONTEXT_USER)
+        kernels++;
+    uint32_t users = !sample->in_kernel ? 0 : kernels + 2 < sample->depth ? kernels + 2 : sample->depth;
+    state->chain = sample->callers + users;
+    state->chain_size = sample->depth - users;
+    buffer_clear(callers);
+    buffer_add(callers, sample->callers, kernels * sizeof(uint64_t));
+    if (sample->in_kernel) buffer_add(callers, (uint64_t[]){PERF_CONTEXT_USER, state->registers[PC]}, 16);
+
+    rule_cache_make_room(&unwinder->cache);
+    struct search search = {&unwinder->cache, map, NULL};
+    int ending = walk(&(struct guide){find_rule, &search, unwinder->machine}, state, callers);
+    buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
+    if (!ending || callers->failed) return false;
+    ++*(ending == PM_ENDS_AT_ENTRY ? &unwinder->counts.complete : &unwinder->counts.truncated);
+    unwinder->counts.too_deep += ending == PM_ENDS_DEEPER;
+    return true;
+}
+
+static size_t size_of(const struct waiter *waiter) {
+    size_t job = waiter->job ? sizeof(struct job) + waiter->job->state.stack_size : 0;
+    return sizeof *waiter + waiter->sample.depth * sizeof(uint64_t) + job;
+}
+
+static void end_job(struct waiter *waiter) {
+    struct job *job = waiter->job;
+    if (!job) return;
+    code_map_release(job->map);
+    explicit_bzero(job, sizeof *job + job->state.stack_size);  // a stack can hold secrets
+    free(job);
+    waiter->job = NULL;
+}
+
+static void free_waiter(struct waiter *waiter) {
+    if (!waiter) return;
+    end_job(waiter);
+    free((void *)waiter->sample.callers);
+    free(waiter);
+}
+
+static const uint64_t *copy_of(const void *callers, size_t size) {
+    uint64_t *copy = malloc(size + 1);
+    return copy && size ? memcpy(copy, callers, size) : copy;
+}
+
+// `map` is NULL for a sample that has its callers.
+static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample, const struct user_state *state,
+                    struct code_map *map) {
+    struct waiter *waiter = malloc(sizeof *waiter);
+    if (!waiter) return false;
+    *waiter = (struct waiter){.sample = *sample};
+    waiter->sample.callers = copy_of(sample->callers, sample->depth * sizeof(uint64_t));
+    if (map && (waiter->job = malloc(sizeof(struct job) + state->stack_size))) {
+        *waiter->job = (struct job){map, *state};
+        map->holders++;
+        waiter->job->state.stack = memcpy(waiter->job->stack, state->stack, state->stack_size);
+    }
+    if (!waiter->sample.callers || (map && !waiter->job)) return free_waiter(waiter), false;
+    *(unwinder->first ? &unwinder->last->next : &unwinder->first) = waiter;
+    unwinder->last = waiter;
+    unwinder->waiting++;
+    unwinder->waiting_data += sample->is_data;
+    unwinder->waiting_bytes += size_of(waiter);
+    if (unwinder->waiting_bytes > unwinder->most_bytes) unwinder->most_bytes = unwinder->waiting_bytes;
+    return true;
+}
+
+bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state) {
+    struct code_map *map = state->is_present && !state->is_narrow ? code_maps_find(&unwinder->maps, sample->pid) : NULL;
+    if (map && unwind(unwinder, sample, state, map)) {
+        sample->callers = (const uint64_t *)unwinder->callers.bytes;
+        sample->depth = (uint32_t)(unwinder->callers.size / sizeof(uint64_t));
+    } else if (map && enqueue(unwinder, sample, state, map)) {
+        return false;
+    } else {
+        unwinder->counts.fallback += state->is_present;
+    }
+    return !unwinder->first || !enqueue(unwinder, sample, state, NULL);
+}
+
+const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdue_ns) {
+    free_waiter(unwinder->spent);
+    unwinder->spent = NULL;
+    struct waiter *waiter = unwinder->first;
+    if (!waiter) {
+        if (unwinder->most_bytes > 4 * BATCH_BYTES) malloc_trim(0);
+        unwinder->most_bytes = 0;
+        return NULL;
+    }
+    if (waiter->job && waiter->sample.time_ns >= overdue_ns && unwinder->waiting_bytes <= PM_MOST_WAITING_BYTES)
+        return NULL;
+    unwinder->counts.fallback += waiter->job != NULL;
+    unwinder->first = waiter->next;
+    unwinder->waiting--;
+    unwinder->waiting_data -= waiter->sample.is_data;
+    unwinder->waiting_bytes -= size_of(waiter);
+    unwinder->spent = waiter;
+    return &waiter->sample;
+}
+
+void unwinder_retry(struct unwinder *unwinder) {
+    for (struct waiter *waiter = unwinder->first; waiter; waiter = waiter->next) {
+        struct job *job = waiter->job;
+        if (!job || !unwind(unwinder, &waiter->sample, &job->state, job->map)) continue;
+        unwinder->waiting_bytes -= size_of(waiter);
+        end_job(waiter);
+        free((void *)waiter->sample.callers);
+        waiter->sample.callers = copy_of(unwinder->callers.bytes, unwinder->callers.size);
+        waiter->sample.depth = waiter->sample.callers ? (uint32_t)(unwinder->callers.size / sizeof(uint64_t)) : 0;
+        unwinder->waiting_bytes += size_of(waiter);
+    }
+}
+
+bool unwinder_has_batch(const struct unwinder *unwinder, uint64_t now_ns) {
+    const struct waiter *first = unwinder->first;
+    return first && (unwinder->waiting_bytes >= BATCH_BYTES || first->sample.time_ns + BATCH_NS <= now_ns);
+}
+
+void unwinder_deinit(struct unwinder *unwinder) {
+    while (unwinder_next(unwinder, UINT64_MAX)) continue;
+    code_maps_deinit(&unwinder->maps);
+    rule_cache_deinit(&unwinder->cache);
+    buffer_deinit(&unwinder->callers);
+}

@@ -1,0 +1,30 @@
+// Walks one copy of a stack. It knows nothing of files, or of the machine that it runs on.
+#pragma once
+
+#include "buffer.h"
+#include "perfmapd.h"
+#include "rule.h"
+
+struct machine {
+    uint8_t sp, fp, lr;     // `lr` is 0 where a call pushes its return address
+    uint64_t address_mask;  // takes pointer authentication's code off a return address
+};
+
+struct user_state {
+    uint64_t registers[PC + 1];
+    const uint8_t *stack;  // from the stack pointer up
+    uint64_t stack_size;
+    const uint64_t *chain;  // the return addresses that the kernel found by frame pointers
+    uint32_t chain_size;
+    bool is_present, is_narrow;  // a kernel thread has none; a 32-bit process's cannot be walked
+};
+
+struct guide {
+    // NULL if it is not known yet. A rule lasts until the walk ends.
+    const struct rule *(*find)(void *context, uint64_t pc, bool is_return);
+    void *context;
+    struct machine machine;
+};
+
+// Appends the callers, as in pm_sample, and returns one of the endings, or 0 if a rule is awaited.
+int walk(const struct guide *guide, const struct user_state *state, struct buffer *callers);
