@@ -76,24 +76,27 @@ void check_call(const struct pm_elf *file, struct spot spot, struct rule *rule) 
     else if (!is_direct) rule->kind = RULE_NO_FRAME;
 }
 
-// Only GNU ld on x86 writes tables for the PLT.
-static bool for_plt(const struct pm_elf *file, struct spot spot, struct rule *rule) {
+// Only GNU ld on x86 writes tables for the PLT. The first entry of a lazy one pushes more, and goes to
+// the dynamic linker.
+static int32_t pushed_in_plt(const struct pm_elf *file, struct spot spot, int64_t within) {
+    if (is_arm64(file)) {
+        for (int64_t back = 4; within < 32 && back <= within; back += 4)
+            if (bytes_at(file, spot, -back, 4) == 0xa9bf7bf0) return 16;  // stp x16, x30, [sp, #-16]!
+        return 0;
+    }
+    if (within < 16 && bytes_at(file, spot, -within, 2) == 0x35ff) return within ? 16 : 8;
+    return within % 16 >= 9 && bytes_at(file, spot, -5, 1) == 0x68 ? 8 : 0;
+}
+
+// .init and .fini are one function each, and are often the first of their file to be touched.
+static bool for_linkers_code(const struct pm_elf *file, struct spot spot, struct rule *rule) {
     GElf_Shdr section;
     const char *name;
     for (Elf_Scn *scn = NULL; (scn = next_section(file->elf, scn, &section, &name));) {
         uint64_t within = spot.address - section.sh_addr;
-        if (!is_plt(name) || within >= section.sh_size) continue;
-        // The first entry of a lazy one pushes more, and goes to the dynamic linker.
-        if (is_arm64(file)) {
-            bool has_pushed = false;
-            for (uint64_t back = 4; within < 32 && back <= within; back += 4)
-                has_pushed |= bytes_at(file, spot, -(int64_t)back, 4) == 0xa9bf7bf0;  // stp x16, x30, [sp, #-16]!
-            as_leaf(file, has_pushed ? 16 : 0, rule);
-        } else if (within < 16 && bytes_at(file, spot, -(int64_t)within, 2) == 0x35ff) {
-            as_leaf(file, within ? 16 : 8, rule);
-        } else {
-            as_leaf(file, bytes_at(file, spot, -5, 1) == 0x68 && within % 16 >= 9 ? 8 : 0, rule);
-        }
+        bool is_start = !within && (!strcmp(name, ".init") || !strcmp(name, ".fini"));
+        if (!is_start && !(is_plt(name) && within < section.sh_size)) continue;
+        as_leaf(file, is_start ? 0 : pushed_in_plt(file, spot, (int64_t)within), rule);
         return true;
     }
     return false;
@@ -132,14 +135,38 @@ static bool is_goexit(const struct pm_elf *file, struct spot spot) {
     return bytes_at(file, spot, -4, 4) == 0xaa0003e0 && bytes_at(file, spot, 0, 4) >> 26 == 0x25;
 }
 
+// Old linkers give any library an entry point. A dynamic linker is known by what it defines.
+static bool is_started(const struct pm_elf *file) {
+    const struct symbol *symbols = (const struct symbol *)file->symbols.bytes;
+    if (file->header.e_type == ET_EXEC || has_section(file->elf, ".interp")) return true;
+    for (size_t i = 0; i < pm_elf_symbol_count(file); i++)
+        if (!strncmp(symbols[i].name, "__tls_get_addr", 14)) return true;
+    return false;
+}
+
+static bool is_at_entry(const struct pm_elf *file, struct spot spot, const struct symbol *function) {
+    uint64_t entry = file->header.e_entry;
+    bool is_near = spot.address - entry <= (spot.is_return ? ENTRY_STUB : 0);
+    bool is_stub = !function || function == symbol_at(&file->symbols, entry) || !strcmp(function->name, "_dl_start_user");
+    return entry && is_near && is_stub && is_started(file);
+}
+
+bool follows_x86_syscall(const struct pm_elf *file, struct spot spot) {
+    return !is_arm64(file) && !spot.is_return && bytes_at(file, spot, -2, 2) == 0x050f;
+}
+
+// bti c, or the nop that stands for it.
+bool is_at_arm64_landing_pad(const struct pm_elf *file, struct spot spot) {
+    uint64_t word = bytes_at(file, spot, 0, 4);
+    return is_arm64(file) && !spot.is_return && (word == 0xd503245f || word == 0xd503201f);
+}
+
 void for_bare_code(const struct pm_elf *file, struct spot spot, struct rule *rule) {
     const struct symbol *function = symbol_at(&file->symbols, spot.address - spot.is_return);
     rule->kind = keeps_frame_pointer(file, spot, function) ? RULE_FRAME_POINTER : RULE_UNKNOWN;
-    if (spot.is_return) {
-        uint64_t entry = file->header.e_entry;
-        bool is_entry = entry && spot.address - entry <= ENTRY_STUB && function == symbol_at(&file->symbols, entry);
-        if (is_entry || (file->is_go && is_goexit(file, spot))) rule->kind = RULE_OUTERMOST;
-    } else if (for_plt(file, spot, rule)) {
+    if (is_at_entry(file, spot, function) || (spot.is_return && file->is_go && is_goexit(file, spot))) {
+        rule->kind = RULE_OUTERMOST;
+    } else if (spot.is_return || for_linkers_code(file, spot, rule)) {
         return;
     } else if ((function && function->start == spot.address) || is_ret(file, spot)) {
         as_leaf(file, 0, rule);

@@ -57,6 +57,14 @@ static inline Elf_Scn *next_section(Elf *elf, Elf_Scn *scn, GElf_Shdr *header, c
     return scn;
 }
 
+static inline bool has_section(Elf *elf, const char *sought) {
+    GElf_Shdr section;
+    const char *name;
+    for (Elf_Scn *scn = NULL; (scn = next_section(elf, scn, &section, &name));)
+        if (section.sh_type != SHT_NOBITS && !strcmp(name, sought)) return true;
+    return false;
+}
+
 // elf_symbols.c
 bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address);
 const struct symbol *symbol_at(const struct buffer *symbols, uint64_t address);
@@ -69,5 +77,7 @@ void add_stubs(struct pm_elf *file);
 
 // elf_code.c
 bool for_sigreturn(const struct pm_elf *file, struct spot spot, struct rule *rule);
+bool follows_x86_syscall(const struct pm_elf *file, struct spot spot);
+bool is_at_arm64_landing_pad(const struct pm_elf *file, struct spot spot);
 void for_bare_code(const struct pm_elf *file, struct spot spot, struct rule *rule);
 void check_call(const struct pm_elf *file, struct spot spot, struct rule *rule);

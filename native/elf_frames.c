@@ -106,6 +106,16 @@ static void note_record(const struct pm_elf *file, struct term address, struct r
     }
 }
 
+// glibc's table for lazy binding on arm64 leaves out the two words that the PLT has pushed. No sound
+// one has the return address above the frame.
+static void mend_resolver(const struct pm_elf *file, struct rule *rule) {
+    const struct term *address = &rule->saves[0];
+    if (!is_arm64(file) || rule->cfa.base != ARM64_SP || address->base != CFA || address->offset != 8) return;
+    rule->cfa_addend = 16;
+    for (struct term *save = rule->saves; save < rule->saves + rule->count; save++)
+        if (save->base == CFA && save->offset > INT32_MIN + 16) save->offset -= 16;
+}
+
 static enum rule_kind convert(const struct pm_elf *file, Dwarf_Frame *frame, uint64_t pc, struct rule *rule) {
     bool is_signal = false;
     int column = dwarf_frame_info(frame, NULL, NULL, &is_signal);
@@ -133,15 +143,8 @@ static enum rule_kind convert(const struct pm_elf *file, Dwarf_Frame *frame, uin
         if (saving == SAVED && !is_usual) rule->saves[rule->count++] = term_of((unsigned)reg, value);
     }
     note_record(file, address, rule);
+    mend_resolver(file, rule);
     return RULE_TERMS;
-}
-
-static bool has_section(Elf *elf, const char *sought) {
-    GElf_Shdr section;
-    const char *name;
-    for (Elf_Scn *scn = NULL; (scn = next_section(elf, scn, &section, &name));)
-        if (section.sh_type != SHT_NOBITS && !strcmp(name, sought)) return true;
-    return false;
 }
 
 // Opening DWARF unpacks all of it, so that is done only for a file that has the section.
@@ -175,7 +178,12 @@ static struct rule rule_at(struct pm_elf *file, uint64_t offset, bool is_return)
         return rule;
     spot.address += is_return;
     if (for_sigreturn(file, spot, &rule)) return rule;
-    if (!from_tables(file, spot.address - is_return, &rule)) for_bare_code(file, spot, &rule);
+    // It is only after its landing pad that the resolver's table shows what it is.
+    uint64_t address = spot.address - is_return + (is_at_arm64_landing_pad(file, spot) ? 4 : 0);
+    // glibc's table for clone stops short of the system call, since it would not hold for the child.
+    if (!from_tables(file, address, &rule) &&
+        !(follows_x86_syscall(file, spot) && from_tables(file, spot.address - 3, &rule)))
+        for_bare_code(file, spot, &rule);
     if (is_return && !(rule.flags & RULE_IS_SIGNAL) && !file->is_go) check_call(file, spot, &rule);
     if (rule.kind != RULE_TERMS) rule = (struct rule){.kind = rule.kind};
     return rule;

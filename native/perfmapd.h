@@ -216,8 +216,9 @@ void pm_drain_forget_rules(struct pm_drain *drain);
 // The last of an unwound sample's callers is one of these.
 enum {
     PM_ENDS_AT_ENTRY = -4001,
-    PM_ENDS_DEEPER = -4002,   // than the copy of the stack reached
-    PM_ENDS_UNKNOWN = -4003,  // at a frame whose caller cannot be found
+    PM_ENDS_DEEPER = -4002,    // than the copy of the stack had room for
+    PM_ENDS_UNCOPIED = -4003,  // what is needed next is elsewhere, or the kernel could not read it
+    PM_ENDS_UNKNOWN = -4004,   // at a frame whose caller cannot be found
 };
 
 struct pm_sample {

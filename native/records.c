@@ -47,6 +47,7 @@ static void take_stack(struct words *words, struct pm_sample *sample, struct use
     words->at += room / 8;
     // The copy stops at the first page that is not there.
     state->stack_size = room ? next_word(words) : 0;
+    state->is_cut = state->stack_size == room;
     words->is_short |= state->stack_size > room;
 }
 

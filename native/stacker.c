@@ -86,7 +86,7 @@ static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) 
     sites[count++] = (struct pm_site){sample->ip, in_kernel ? 0 : sample->pid, in_kernel, false};
     for (uint32_t i = 0; i < sample->depth && count < s->depth; i++) {
         uint64_t address = sample->callers[i];
-        if (address == (uint64_t)PM_ENDS_DEEPER || address == (uint64_t)PM_ENDS_UNKNOWN)
+        if (address >= (uint64_t)PM_ENDS_UNKNOWN && address <= (uint64_t)PM_ENDS_DEEPER)
             sites[count++] = (struct pm_site){(uint64_t)PM_ENDS_UNKNOWN, 0, false, true};
         else if (address >= LOWEST_MARKER) in_kernel = address != USER_MARKER;
         // A return address may lie past the end of the caller. Its call does not.

@@ -53,7 +53,9 @@ static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample, st
     state->chain_size = sample->depth - users;
     buffer_clear(callers);
     buffer_add(callers, sample->callers, kernels * sizeof(uint64_t));
-    if (sample->in_kernel) buffer_add(callers, (uint64_t[]){PERF_CONTEXT_USER, state->registers[PC]}, 16);
+    // During an exec, the registers are still those of the program that has gone.
+    if (sample->in_kernel && code_at(map, state->registers[PC]))
+        buffer_add(callers, (uint64_t[]){PERF_CONTEXT_USER, state->registers[PC]}, 2 * sizeof(uint64_t));
 
     rule_cache_make_room(&unwinder->cache);
     struct search search = {&unwinder->cache, map, NULL};

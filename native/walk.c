@@ -13,6 +13,7 @@ struct frame {
     uint64_t values[CFA + 1], known;  // the second has a bit for each
     uint64_t floor;                   // the stack pointer, or the least that it can be
     uint32_t link;                    // beyond the copy: how much of the kernel's chain has been used
+    int beyond;                       // and how it ends if that will not serve
     bool is_exact;                    // its pc is no return address
 };
 
@@ -39,10 +40,18 @@ static bool load(const struct walk *w, uint64_t address, uint64_t *value) {
     return true;
 }
 
+// Why an address is not in the copy.
+static int ending_at(const struct walk *w, uint64_t address) {
+    bool is_above = address - w->state->registers[w->guide->machine.sp] < LARGEST_STACK;
+    return is_above && w->state->is_cut ? PM_ENDS_DEEPER : PM_ENDS_UNCOPIED;
+}
+
+static bool lacks_bytes(int result) { return result == PM_ENDS_DEEPER || result == PM_ENDS_UNCOPIED; }
+
 static int evaluate(const struct walk *w, struct term term, uint64_t *value) {
     if (!knows(&w->frame, term.base)) return PM_ENDS_UNKNOWN;
     *value = w->frame.values[term.base] + (uint64_t)(int64_t)term.offset;
-    return !term.is_load || load(w, *value, value) ? STEPPED : PM_ENDS_DEEPER;
+    return !term.is_load || load(w, *value, value) ? STEPPED : ending_at(w, *value);
 }
 
 static const struct rule *find(const struct walk *w, uint64_t pc, bool is_return) {
@@ -77,7 +86,7 @@ static int by_terms(struct walk *w, const struct rule *rule) {
         if ((result = evaluate(w, save, &values[i])) == STEPPED) found |= 1ull << save.target;
         else if (save.target == PC || save.target == sp) return result;
         // In an epilogue, tables still point to the slots that have been popped.
-        else if (result != PM_ENDS_DEEPER || values[i] >= frame->floor) missing |= 1ull << save.target;
+        else if (result == PM_ENDS_UNKNOWN || values[i] >= frame->floor) missing |= 1ull << save.target;
     }
     if (!(found >> PC & 1)) return PM_ENDS_UNKNOWN;
     set(frame, sp, cfa);
@@ -100,6 +109,7 @@ static bool join_chain(struct walk *w, uint64_t record) {
     if (at != record || link == w->state->chain_size) return false;
     w->frame.known = 0;
     w->frame.link = link + 1;
+    w->frame.beyond = ending_at(w, record);
     return return_to(w, w->state->chain[link]);
 }
 
@@ -107,13 +117,13 @@ static int by_frame_pointer(struct walk *w, bool may_change_stacks) {
     const struct machine *m = &w->guide->machine;
     struct frame *frame = &w->frame;
     if (frame->link)
-        return frame->link < w->state->chain_size ? return_to(w, w->state->chain[frame->link++]) : PM_ENDS_DEEPER;
+        return frame->link < w->state->chain_size ? return_to(w, w->state->chain[frame->link++]) : frame->beyond;
     uint64_t record = frame->values[m->fp], outer, address;
     if (!knows(frame, m->fp) || record % 8) return PM_ENDS_UNKNOWN;
     bool is_above = record - frame->floor < LARGEST_STACK;
     if (!load(w, record, &outer) || !load(w, record + 8, &address)) {
         if ((is_above || may_change_stacks) && join_chain(w, record)) return STEPPED;
-        return is_above ? PM_ENDS_DEEPER : PM_ENDS_UNKNOWN;
+        return is_above ? ending_at(w, record) : PM_ENDS_UNKNOWN;
     }
     if (!is_above) return PM_ENDS_UNKNOWN;
     frame->known = 0;
@@ -162,10 +172,10 @@ static int step(struct walk *w, const struct rule *rule) {
         // Both ABIs mark the outermost frame with a frame pointer of 0.
         return !frame->is_exact && knows(frame, fp) && !frame->values[fp] ? PM_ENDS_AT_ENTRY : by_frame_pointer(w, true);
     case RULE_TERMS: {
-        int result = frame->link ? PM_ENDS_DEEPER : by_terms(w, rule);
+        int result = frame->link ? frame->beyond : by_terms(w, rule);
         // A prologue saves the record before it points to it.
         bool is_linked = rule->flags & RULE_HAS_RECORD && (!frame->is_exact || rule->cfa.base == fp);
-        return result == PM_ENDS_DEEPER && is_linked ? by_frame_pointer(w, true) : result;
+        return lacks_bytes(result) && is_linked ? by_frame_pointer(w, true) : result;
     }
     default: return PM_ENDS_UNKNOWN;
     }
@@ -197,7 +207,7 @@ int walk(const struct guide *guide, const struct user_state *state, struct buffe
     size_t size = callers->size;
     int ending = walk_once(&w, callers);
     // A dead return address can pass for a small frame's. What follows from it has to bear it out.
-    bool is_borne_out = ending == PM_ENDS_AT_ENTRY || (ending == PM_ENDS_DEEPER && w.depth > w.tried_at + PROOF_FRAMES);
+    bool is_borne_out = ending == PM_ENDS_AT_ENTRY || (lacks_bytes(ending) && w.depth > w.tried_at + PROOF_FRAMES);
     if (!w.tried_at || ending == AWAITED || is_borne_out) return ending;
     callers->size = size;
     w.tries_small_frames = false;

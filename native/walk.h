@@ -16,6 +16,7 @@ struct user_state {
     uint64_t stack_size;
     const uint64_t *chain;  // the return addresses that the kernel found by frame pointers
     uint32_t chain_size;
+    bool is_cut;                 // the copy filled its room
     bool is_present, is_narrow;  // a kernel thread has none; a 32-bit process's cannot be walked
 };
 

@@ -67,6 +67,7 @@ def test_an_ordinary_user_records_their_command_and_is_told_what_is_reduced(as_u
         assert phrase in done.stderr
     (status,) = rows_of(as_user("perfmapctl", "status", "--json").stdout)
     assert (status["unmap_source"], status["samples_kernel"]) == ("procfs", False)
+    assert status["complete_stacks"] > 0.9 * status["samples"]
 
 
 def test_a_recording_may_lie_in_a_folder_that_cannot_be_listed(as_user, build, open_folder):

@@ -157,5 +157,5 @@ def test_no_helper_outlives_a_recorder_that_is_killed(start):
     assert run.shares()
     helpers = psutil.Process(run.process.pid).children(recursive=True)
     run.kill()
-    assert len(helpers) == 2
+    assert len(helpers) == 3  # the answerer, its ELF worker, and the unwinder's
     wait_until(lambda: not any(h.is_running() and h.status() != "zombie" for h in helpers))

@@ -94,6 +94,7 @@ def test_functions_that_held_one_address_in_turn_stand_side_by_side(page, varied
     first_ns, last_ns = (varied.samples[n]["time_ns"] for n in (0, -1))
     own = {name: [s for s in varied.samples if s["symbol"] == name] for name in NAMES}
     page.select_option("#process", label="{comm} ({pid})".format(**own[NAMES[0]][0]))
+    page.locator("#space").scroll_into_view_if_needed()
     frame, axis = page.locator("#space").bounding_box(), 112
 
     def tip_at(name, y):

@@ -25,7 +25,7 @@ def assert_whole(db, varied, hosts):
     for time_ns, tid, symbol, path, symbols in rows:
         sample = samples[time_ns, tid]
         assert (symbol, path) == (sample["symbol"], sample["path"])
-        whole = [frame["symbol"] for frame in sample["stack"]]
+        whole = [frame["symbol"] for frame in sample["stack"]] + [None] * bool(sample["truncated"])
         assert (symbols, any(whole[len(symbols) :])) == (whole[: len(symbols)], False)
     assert not db.sql("FROM stacks ANTI JOIN samples USING (stack_id)").fetchall()
 

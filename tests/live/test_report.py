@@ -15,7 +15,7 @@ def functions_of(sample):
     stack = [(frame["symbol"], frame["path"]) for frame in sample["stack"]]
     while len(stack) > 1 and stack[-1] == (None, None):
         stack.pop()
-    return stack
+    return stack + [(None, "[truncated]")] * bool(sample["truncated"])
 
 
 def counts(rows, figure, *fields):

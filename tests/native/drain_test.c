@@ -278,11 +278,12 @@ static void garbage_in_a_ring_harms_nothing(void) {
     static const uint32_t types[] = {PERF_RECORD_SAMPLE, PERF_RECORD_MMAP2, PERF_RECORD_COMM, PERF_RECORD_FORK,
                                      PERF_RECORD_EXIT, PERF_RECORD_LOST, PERF_RECORD_LOST_SAMPLES, 77};
     assert(!pm_drain_add_event(drain, 8, 1, 0, DATA_FIELDS, 0));
+    assert(!pm_drain_add_event(drain, 9, 2, 1, PM_CALL_CHAIN | PM_STACK, 0));
     for (int turn = 0; turn < 200000; turn++) {
         uint64_t words[40];
         size_t count = 1 + random_word() % 40;
         for (size_t i = 0; i < count; i++) words[i] = random_word() >> (random_word() % 3 ? 59 : 0);
-        if (count > 4) words[1] = 7 + turn % 2, words[4] %= 1000;  // a known event, and a time that has come
+        if (count > 4) words[1] = 7 + turn % 3, words[4] %= 1000;  // a known event, and a time that has come
         if (count > 2) words[count - 2] %= 1000;
         int ring = (int)(random_word() % RINGS);
         if (!publish(ring, types[random_word() % 8], (uint16_t)random_word(), words, count) || turn % 50 == 0) flush();

@@ -1,7 +1,7 @@
-// A library whose frame has a size of its own. Build it with -DNAME=… -DROOM=…
+// A library whose frame has a size of its own. Build it with -DROOM=…
 static volatile long sink;
 
-__attribute__((noipa)) void NAME(void (*callee)(void)) {
+__attribute__((noipa)) void inner(void (*callee)(void)) {
     volatile char room[ROOM];
     room[0] = 1;
     callee();
@@ -9,6 +9,6 @@ __attribute__((noipa)) void NAME(void (*callee)(void)) {
 }
 
 void enter(void (*callee)(void)) {
-    NAME(callee);
+    inner(callee);
     sink++;
 }

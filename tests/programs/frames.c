@@ -98,6 +98,19 @@ KEPT void in_child(void) {
     wait(NULL), sink++;
 }
 
+// As programs do to put their text on huge pages.
+KEPT void in_copied_text(void) {
+    extern char _init[], etext[];
+    static char *copy;
+    size_t page = (size_t)getpagesize(), start = (size_t)_init & -page, size = ((size_t)etext - start + page - 1) & -page;
+    if (!copy) {
+        copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mprotect(memcpy(copy, (char *)start, size), size, PROT_READ | PROT_EXEC);
+        mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start);
+    }
+    spin(), sink++;
+}
+
 KEPT __attribute__((noreturn)) void leave(void) {
     for (int i = 0; i < 300; i++) spin();
     exit(0);
@@ -105,7 +118,12 @@ KEPT __attribute__((noreturn)) void leave(void) {
 
 KEPT void in_last_call(void) { leave(); }
 
-#if defined(__x86_64__)
+#if defined(__i386__)
+#define COUNT_DOWN ""
+#define FRAMED ""
+#define STUB ""
+#define UNTABLED ""
+#elif defined(__x86_64__)
 #define COUNT_DOWN "mov $200000, %eax; 1: dec %eax; jnz 1b;"
 #define FRAMED "push %rbp; mov %rsp, %rbp; push %rbx; push %r12; call *%rdi; pop %r12; pop %rbx; pop %rbp;"
 #define STUB "sub $8, %rsp; call *%rdi; add $8, %rsp;"
@@ -118,7 +136,7 @@ KEPT void in_last_call(void) { leave(); }
 #endif
 #define BARE(name, code)                                                                                 \
     void name(void (*)(void));                                                                           \
-    __asm__(".text; .p2align 4; .type " #name ", %function; " #name ":" code "ret; .size " #name ", .-" #name)
+    __asm__(".text; .p2align 4; .globl " #name "; .type " #name ", %function; " #name ":" code "ret; .size " #name ", .-" #name)
 BARE(leaf_code, COUNT_DOWN);
 BARE(framed_code, FRAMED);
 BARE(stub_code, STUB);
@@ -145,7 +163,7 @@ static const struct shape {
     void (*enter)(void);
 } shapes[] = {SHAPE(qsort),    SHAPE(signal),    SHAPE(other_stack), SHAPE(vdso),       SHAPE(plt),     SHAPE(kernel),
               SHAPE(realigned), SHAPE(depths),   SHAPE(secret),      SHAPE(library),    SHAPE(child),   SHAPE(last_call),
-              SHAPE(jit_leaf), SHAPE(jit_frame), SHAPE(jit_stub),    SHAPE(bare_frame), SHAPE(untabled)};
+              SHAPE(jit_leaf), SHAPE(jit_frame), SHAPE(jit_stub),    SHAPE(bare_frame), SHAPE(untabled), SHAPE(copied_text)};
 
 static double seconds;
 

@@ -93,6 +93,8 @@ def test_a_file_saved_on_windows_is_read(file, encoding):
         ("freq = 9\nperiod = 9", "exclude each other"),
         ("call_graph = fp", "line 1"),
         ("call_graph = 'lbr'", "fp, none"),
+        ("call_graph = 'dwarf,16384'", "--stack-size"),
+        ("stack_size = '1M'", "1K to 64K"),
         ("duration = 'soon'", "such as 30s"),
         ("ring_size = '100K'", "power of two"),
         ("max_size = 500", "8M or more"),

@@ -64,7 +64,7 @@ def test_loads_are_sampled_as_precisely_as_allowed_on_the_cores_that_can(hybrid,
     monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2, 3])
     refuse(monkeypatch, lambda attributes, *_: int(attributes.precise > 2))
     made = plan.make_plan(Config(data=True))
-    name, loads, cpus, leader = made.sources[-1]
+    name, loads, cpus, leader, _ = made.sources[-1]
     assert (name, cpus, leader, loads.precise) == ("mem-loads", [0, 1], None, 2)
     assert (loads.type, loads.config, loads.frequency) == (4, (0x1CD, 30, 0), 99)
     assert "Intel PEBS" in made.data.method

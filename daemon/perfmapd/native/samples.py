@@ -12,6 +12,7 @@ LOWEST_MARKER = 2**64 - 4095
 # The last of an unwound sample's.
 ENDS_AT_ENTRY: int = 2**64 + lib.PM_ENDS_AT_ENTRY
 ENDS_DEEPER: int = 2**64 + lib.PM_ENDS_DEEPER
+ENDS_UNCOPIED: int = 2**64 + lib.PM_ENDS_UNCOPIED
 ENDS_UNKNOWN: int = 2**64 + lib.PM_ENDS_UNKNOWN
 
 # struct pm_touch: time, address, physical, ip, period; pid, tid; event, page bits, in the kernel;

@@ -13,7 +13,7 @@ from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context, Row
 from perfmapd.query.selection import Selection
 from perfmapd.query.stacks import Detail, Frame, Stacks, Thread, wants_data
-from perfmapd.query.status import lost_share
+from perfmapd.query.status import lost_share, stack_advice
 
 _Key = tuple[Any, ...]
 
@@ -72,6 +72,7 @@ def report(
         for _ in stacks.rounds(part, wants_data(context, part)):
             _add_round(stacks, events)
     context.notes += stacks.adviser.advice()
+    context.notes += stack_advice(context) if by in _BY_FRAME else ()
     sought = callers or callees
     if sought and events and not any(frame.symbol == sought for frame in stacks.frames):
         context.notes.append(f"no stack has {sought}. Give a whole name, as `report` prints it")

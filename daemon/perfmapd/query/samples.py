@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from perfmapd.native.samples import ENDS_AT_ENTRY, ENDS_DEEPER, ENDS_UNKNOWN, Access, Sample
+from perfmapd.native.samples import (
+    ENDS_AT_ENTRY,
+    ENDS_DEEPER,
+    ENDS_UNCOPIED,
+    ENDS_UNKNOWN,
+    Access,
+    Sample,
+)
 from perfmapd.query.access import HIDDEN_PHYSICAL
 from perfmapd.query.context import Context, Row
 from perfmapd.query.data_sources import spell_data_source
@@ -18,6 +25,7 @@ _BATCH = 2000
 _ENDINGS = {
     ENDS_AT_ENTRY: (False, None),
     ENDS_DEEPER: (True, "too_deep"),
+    ENDS_UNCOPIED: (True, "not_copied"),
     ENDS_UNKNOWN: (True, "no_rule"),
 }
 

@@ -1,9 +1,12 @@
 """Is it recording, with what, and what was lost."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from perfmapd.query.context import Context, Row
 from perfmapd.query.gaps import gaps
+
+_NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
 
 
 class Vitals(NamedTuple):
@@ -21,6 +24,19 @@ def lost_share(context: Context) -> float:
     totals = (context.live or context.latest.summary).totals
     lost = sum(totals.lost.get(cause, 0) for cause in ("sample_ring", "unstored"))
     return lost / ((totals.samples + lost) or 1)
+
+
+def stack_advice(context: Context) -> Iterator[str]:
+    """Of the whole recording, where unwinding has often fallen short."""
+    totals = (context.live or context.latest.summary).totals
+    whole = totals.complete_stacks + totals.truncated_stacks + totals.fallback_stacks
+    for count, fate in (
+        (totals.too_deep_stacks, "were too deep, and are truncated. Raise --stack-size"),
+        (totals.truncated_stacks - totals.too_deep_stacks, "could be unwound only in part"),
+        (totals.fallback_stacks, "follow frame pointers, and may lack callers"),
+    ):
+        if count >= max(_NOTABLE_SHARE * whole, _NOTABLE_COUNT):
+            yield f"{count / whole:.0%} of the recording's stacks {fate}."
 
 
 def status(context: Context, vitals: Vitals | None = None) -> Row:

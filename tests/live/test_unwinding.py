@@ -1,0 +1,292 @@
+"""--call-graph dwarf, on a program whose stacks are known."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import time
+from itertools import pairwise
+
+import psutil
+import pytest
+
+from frame_shapes import OMITTING, PATHS, assert_right, names_in, own_path
+from harness import NO_PROBE, inside, output, patched, perfmapctl, require, require_root, wait_until
+from perfmapd.store.blocks import scan_blocks
+from perfmapd.symbols.elf_headers import Headers
+
+FAST = (*NO_PROBE, "--freq", 1999)
+USUAL = "qsort,thread,signal,vdso,plt,kernel,realigned,child,last_call"
+GENERATED = "jit_leaf,jit_frame,jit_stub,bare_frame"
+NO_TABLES = ("-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
+
+
+def of_shape(samples, shape):
+    own = (sample for sample in samples if sample["comm"] == shape)
+    return [sample for sample in own if shape != "thread" or sample["tid"] != sample["pid"]]
+
+
+def check(samples, shapes, **more):
+    for shape in shapes.split(","):
+        unwound = [s for s in of_shape(samples, shape) if s["truncated"] is not None]
+        assert_right(shape, [(names_in(s), s["truncated"]) for s in unwound], **more)
+
+
+def spinning(samples, shape):
+    found = [sample for sample in of_shape(samples, shape) if sample["symbol"] == "spin"]
+    assert len(found) > 20
+    return found
+
+
+def assert_all_counted(recorder, samples):
+    status, ends = recorder.status(), [sample["truncated"] for sample in samples]
+    assert status["complete_stacks"] == ends.count(False)
+    assert status["truncated_stacks"] == ends.count(True)
+    # A process that is exiting has no stack to unwind.
+    with_users = [s["truncated"] for s in samples if int(s["stack"][-1]["address"], 16) < 1 << 63]
+    assert with_users.count(None) <= status["fallback_stacks"] <= ends.count(None)
+    assert status["too_deep_stacks"] == sum(s["truncation"] == "too_deep" for s in samples)
+    return status
+
+
+def library(build, room, *flags):
+    return build("entered.c", *OMITTING, "-shared", "-fPIC", f"-DROOM={room}", *flags)
+
+
+@pytest.fixture
+def frames(build):
+    return build("frames.c", *OMITTING)
+
+
+def test_stacks_reach_the_entry_with_no_frame_pointers(record, frames):
+    recorder = record(*FAST, "--", frames, f"{USUAL},{GENERATED}", 0.12).wait()
+    check(samples := recorder.ask("samples"), f"{USUAL},{GENERATED}")
+    status = assert_all_counted(recorder, samples)
+    assert (status["call_graph"], status["fallback_stacks"], status["lost"]) == ("dwarf", 0, 0)
+    assert {names_in(sample)[-1] for sample in spinning(samples, "realigned")} == {"_start"}
+    assert any(sample["path"] == "[vdso]" for sample in of_shape(samples, "vdso"))
+    assert any((s["symbol"] or "").endswith("@plt") for s in of_shape(samples, "plt"))
+    times = [sample["time_ns"] for sample in samples]
+    assert times == sorted(times)
+    if status["samples_kernel"]:
+        paths = [[f["path"] for f in sample["stack"]] for sample in of_shape(samples, "kernel")]
+        assert any(stack[0].startswith("[kernel") and stack[-1] == str(frames) for stack in paths)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("-fuse-ld=lld", "-Wl,-z,lazy"),
+        ("-static",),
+        ("-g", *NO_TABLES),
+        ("-s", "-rdynamic", "-no-pie"),
+    ],
+    ids=["lld", "static", "debug_frame", "stripped"],
+)
+def test_however_it_was_built(record, build, flags):
+    program = build("frames.c", *OMITTING, *flags)
+    recorder = record(*FAST, "--", program, "qsort,signal,plt", 0.1).wait()
+    check(recorder.ask("samples"), "qsort,signal,plt")
+
+
+def test_the_tables_may_be_in_a_debug_file(record, build, tmp_path):
+    program = shutil.copy(build("frames.c", *OMITTING, "-g", *NO_TABLES), tmp_path / "frames")
+    output("objcopy", "--only-keep-debug", program, debug := tmp_path / "frames.debug")
+    output("objcopy", "--strip-all", f"--add-gnu-debuglink={debug}", program)
+    check(record(*FAST, "--", program, "vdso,qsort", 0.3).wait().ask("samples"), "qsort")
+
+
+def test_libraries_that_take_turns_at_one_address_and_are_deleted(record, build, frames, tmp_path):
+    copies = [shutil.copy(library(build, room), tmp_path / f"{room}.so") for room in (200, 900)]
+    script = '"$0" library 0.3 "$@"; rm "$@"'
+    samples = record(*FAST, "--", "sh", "-c", script, frames, *copies).wait().ask("samples")
+    check(samples, "library")
+    inner = [sample["stack"][1] for sample in spinning(samples, "library")]
+    assert {frame["path"] for frame in inner} == set(map(str, copies))
+    assert len({int(frame["address"], 16) >> 12 for frame in inner}) == 1
+
+
+def test_a_file_that_is_overwritten_gets_new_rules(record, build, frames, tmp_path):
+    script = 'for built; do cp "$built" same.so; "$0" library 0.15 ./same.so; done'
+    command = "sh", "-c", script, frames, library(build, 200), library(build, 900)
+    check(record(*FAST, "--", *command, cwd=tmp_path).wait().ask("samples"), "library")
+
+
+def test_text_that_was_copied_in_place_keeps_its_tables(record, frames):
+    require_root()
+    samples = record("--freq", 999, "--", frames, "copied_text", 1).wait().ask("samples")
+    check(spinning(samples, "copied_text")[-100:], "copied_text")
+
+
+def test_a_stack_that_ends_early_says_so(record, frames, tmp_path):
+    recorder = record(*FAST, "--", frames, "depths,untabled,other_stack,vdso", 0.1).wait()
+    check(samples := recorder.ask("samples"), "depths,untabled,other_stack", least_complete=0)
+    for shape, why, outermost in (
+        ("depths", "too_deep", "descend"),
+        ("untabled", "no_rule", "untabled_code"),
+        ("other_stack", "not_copied", "handler"),
+    ):
+        ends = {(s["truncation"], own_path(names_in(s))[0]) for s in spinning(samples, shape)}
+        assert ends == {(why, outermost)}
+    count = assert_all_counted(recorder, samples)["truncated_stacks"]
+    (root,) = (row for row in recorder.ask("report") if row["path"] == "[truncated]")
+    assert (root["symbol"], root["self"], root["total"]) == (None, 0, count)
+    folded = recorder.export("folded", tmp_path / "folded").read_text()
+    assert "untabled;[truncated];untabled_code;spin " in folded
+    assert f"{count} truncated" in perfmapctl(*recorder.where(), "status").stdout
+    assert "< untabled_code < [truncated]" in perfmapctl(*recorder.where(), "samples").stdout
+    assert "--stack-size" in perfmapctl(*recorder.where(), "report").stderr
+
+
+def test_stack_size_reaches_deeper(record, frames):
+    recorder = record(*FAST, "--stack-size", "64K", "--", frames, "depths", 0.1).wait()
+    check(recorder.ask("samples"), "depths")
+
+
+def test_frame_pointers_go_on_where_the_copy_ends(record, build):
+    program = build("frames.c", "-O2")
+    samples = (
+        record(*FAST, "--stack-size", "4K", "--", program, "depths", 0.1).wait().ask("samples")
+    )
+    for sample in spinning(samples, "depths"):
+        assert own_path(names_in(sample)) == PATHS["depths"].split()
+
+
+def test_code_with_frame_pointers_needs_no_tables(record, build):
+    program = build("frames.c", "-O0", *NO_TABLES)
+    check(record(*FAST, "--", program, "qsort", 0.2).wait().ask("samples"), "qsort")
+
+
+def test_a_32_bit_program_follows_frame_pointers(record, build):
+    require(os.uname().machine == "x86_64", "needs x86_64")
+    recorder = record(*FAST, "--", build("frames.c", "-m32", "-O0"), "realigned", 0.1).wait()
+    for sample in spinning(samples := recorder.ask("samples"), "realigned"):
+        assert sample["truncated"] is None
+        assert "in_realigned" in names_in(sample)
+    assert_all_counted(recorder, samples)
+
+
+def test_bad_tables_cost_only_the_stacks_that_need_them(record, build, frames, tmp_path):
+    sound, chance, copies = library(build, 200).read_bytes(), random.Random(8), []
+    sections = Headers(lambda size, at: sound[at : at + size]).sections
+    tables = [s for s in sections if s.name.startswith(b".eh_frame")]
+    for number in range(60):
+        damaged, section = bytearray(sound), chance.choice(tables)
+        for _ in range(chance.choice([1, 4, 100])):
+            damaged[section.offset + chance.randrange(section.size)] = chance.randrange(256)
+        copies.append(tmp_path / f"{number}.so")
+        copies[-1].write_bytes(damaged)
+    recorder = record(*FAST, "--", frames, "library,qsort", 0.5, *copies).wait()
+    check(samples := recorder.ask("samples"), "library", least_complete=0.1)
+    check(samples, "qsort")
+    assert {sample["truncated"] for sample in spinning(samples, "library")} == {True, False}
+    assert assert_all_counted(recorder, samples)["fallback_stacks"] == 0
+
+
+def test_nothing_of_a_stack_is_stored_but_its_calls(record, frames):
+    recorder = record(*FAST, "--", frames, "secret", 0.3).wait()
+    check(recorder.ask("samples"), "secret")
+    secret = bytes(ord("A") + i * 7 % 26 for i in range(8))
+    plain = b""
+    for path in recorder.state.rglob("*"):
+        if path.name in ("samples", "journal"):
+            with path.open("rb") as file:
+                blocks = scan_blocks(file.fileno(), 0, path.stat().st_size)
+                plain += b"".join(block.read(file.fileno()) for block in blocks)
+        assert not path.is_file() or secret not in path.read_bytes()
+    assert secret not in plain
+    assert 0 < len(plain) < 100 * recorder.status()["samples"]
+
+
+def test_a_running_process_is_unwound_from_its_first_sample(record, frames, spawn):
+    parent = spawn(frames, "thread", 5, start_new_session=True)
+    try:
+        wait_until(
+            lambda: [c for c in psutil.Process(parent.pid).children() if c.num_threads() > 1]
+        )
+        recorder = record(*FAST, "--pid", parent.pid).begun()
+        time.sleep(0.1)
+        check(recorder.ask("samples"), "thread")
+        assert recorder.stop().status()["fallback_stacks"] == 0
+    finally:
+        os.killpg(parent.pid, signal.SIGKILL)
+
+
+def test_a_cgroup_is_unwound_only_if_asked(record, frames, cgroup, spawn):
+    recorders = [
+        record(*FAST, *more, "--cgroup", cgroup).begun() for more in ([], ["--call-graph", "dwarf"])
+    ]
+    output(*inside(cgroup, frames, "realigned", 0.1))
+    outsider = psutil.Process(spawn(frames, "qsort", 1.2).pid)
+    (cgroup / "cgroup.procs").write_text(str(wait_until(outsider.children)[0].pid))
+    outsider.wait()
+    plain, unwinding = (recorder.stop() for recorder in recorders)
+    assert plain.status()["call_graph"] == "fp"
+    assert {sample["truncated"] for sample in plain.ask("samples")} == {None}
+    check(samples := unwinding.ask("samples"), "realigned,qsort")
+    assert of_shape(samples, "qsort")[-50]["truncated"] is False
+    assert_all_counted(unwinding, samples)
+
+
+def test_page_faults_are_unwound_only_if_asked(record, frames):
+    command = "--", frames, "child", 0.1
+    usual = record(*FAST, "--data", *command).wait()
+    assert "page-faults follow frame pointers" in usual.log
+    assert {sample["truncated"] for sample in usual.ask("samples") if "address" in sample} == {None}
+    asked = record(*FAST, "--data", "--call-graph", "dwarf", *command).wait()
+    faults = [sample for sample in of_shape(asked.ask("samples"), "child") if "address" in sample]
+    assert sum("in_child" in names_in(s) and not s["truncated"] for s in faults) > len(faults) / 2
+
+
+def worker_of(recorder):
+    children = psutil.Process(recorder.process.pid).children()
+    return next(child for child in children if "elf_worker" in child.cmdline()[-1])
+
+
+def test_a_worker_that_dies_is_replaced_and_one_that_stalls_costs_no_sample(record, frames):
+    script = 'for shape in qsort realigned; do read go; "$0" $shape 0.2; echo; done; cat'
+    command = "--freq", 2000, "--", "sh", "-c", script, frames
+    recorder = record(*NO_PROBE, *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE).begun()
+
+    def go_on():
+        os.write(recorder.process.stdin.fileno(), b"\n")
+        recorder.process.stdout.readline()
+        return recorder.ask("samples")
+
+    worker_of(recorder).kill()
+    check(samples := go_on(), "qsort")
+    assert None not in {sample["truncated"] for sample in samples}
+    (stalled := worker_of(recorder)).suspend()
+    go_on()
+    stalled.resume()
+    recorder.process.stdin.close()
+    samples = recorder.wait().ask("samples")
+    assert {sample["truncated"] for sample in spinning(samples, "realigned")} == {None}
+    assert assert_all_counted(recorder, samples)["lost"] == 0
+
+
+def test_a_strained_ring_turns_to_frame_pointers_and_back(record, frames):
+    arguments = *NO_PROBE, "--freq", 4000, "--ring-size", "4M", "--", frames, "realigned", 2
+    prefix = patched("from perfmapd.recorder import relief; relief.LONGEST_SECONDS = 0.25")
+    recorder = record(*arguments, prefix=prefix).begun()
+    time.sleep(0.4)
+    recorder.process.send_signal(signal.SIGSTOP)
+    time.sleep(0.3)
+    recorder.process.send_signal(signal.SIGCONT)
+    samples = spinning(everything := recorder.wait().ask("samples"), "realigned")
+    kinds = "".join("f" if sample["truncated"] is None else "u" for sample in samples)
+    assert re.search("u{100}f{100,}u{100}", kinds)
+    assert "follow frame pointers instead" in recorder.log
+    assert_all_counted(recorder, everything)
+    gaps = [b["time_ns"] - a["time_ns"] for a, b in pairwise(samples)]
+    assert sum(gap < 100_000 for gap in gaps) < len(gaps) / 20  # never by both events at once
+
+
+def test_rings_that_are_too_small_mean_frame_pointers(record, frames):
+    arguments = "--call-graph", "dwarf", "--ring-size", "32K", "--", frames, "qsort", 0.2
+    recorder = record(*NO_PROBE, *arguments).wait()
+    assert "rings are too small" in recorder.log
+    status = recorder.status()
+    assert (status["call_graph"], status["lost"], status["samples"] > 0) == ("fp", 0, True)
