@@ -172,6 +172,8 @@ class Recorder:
             log.warning("some perf maps or jitdumps are too long to finish reading")
         self._search.wait(_LAST_PATIENCE_SECONDS)
         self._ledger.close(last)
+        if self._unwinding:
+            self._unwinding.close()
         self._pruner.finish()
         while not self._requests.empty():
             self._requests.get().done.set()

@@ -63,6 +63,9 @@ class Unwinding:
         if sampler.stacks and sampler.stacks.rate >= _HASTY_RATE:
             self._worker.demangle([])
 
+    def close(self) -> None:
+        self._worker.close()
+
     def tend(self, tracker: Tracker, errands: Errands, tracked_ns: int) -> None:
         """The collector has been told of all the tracker's code."""
         strangers = self._unwinder.take_strangers()
