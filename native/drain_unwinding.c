@@ -30,13 +30,16 @@ size_t pm_drain_take_strangers(struct pm_drain *drain, uint32_t *to, size_t room
 }
 
 size_t pm_drain_take_questions(struct pm_drain *drain, struct pm_question *to, size_t room) {
-    pthread_mutex_lock(&drain->lock);
     struct unwinder *unwinder = &drain->sink.unwinder;
-    unwinder_retry(unwinder);
-    sink_take_unwound(&drain->sink, 0);
-    if (!unwinder->first) pthread_cond_broadcast(&drain->unwound);
-    size_t count = rule_cache_take_questions(&unwinder->cache, to, room);
-    pthread_mutex_unlock(&drain->lock);
+    size_t count = 0;
+    for (bool has_advanced = true; has_advanced && !count;) {
+        pthread_mutex_lock(&drain->lock);
+        has_advanced = unwinder_retry(unwinder);
+        sink_take_unwound(&drain->sink, 0);
+        if (!unwinder->first) pthread_cond_broadcast(&drain->unwound);
+        count = rule_cache_take_questions(&unwinder->cache, to, room);
+        pthread_mutex_unlock(&drain->lock);
+    }
     return count;
 }
 

@@ -8,6 +8,7 @@
 
 #define BATCH_BYTES (1 << 20)
 #define BATCH_NS (400 * MS)
+#define MOST_TRIES 256
 
 struct job {
     struct code_map *map;
@@ -148,10 +149,13 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
     return &waiter->sample;
 }
 
-void unwinder_retry(struct unwinder *unwinder) {
-    for (struct waiter *waiter = unwinder->first; waiter; waiter = waiter->next) {
+bool unwinder_retry(struct unwinder *unwinder) {
+    unsigned tries = 0, finished = 0;
+    for (struct waiter *waiter = unwinder->first; waiter && tries < MOST_TRIES; waiter = waiter->next) {
         struct job *job = waiter->job;
+        tries += job != NULL;
         if (!job || !unwind(unwinder, &waiter->sample, &job->state, job->map)) continue;
+        finished++;
         unwinder->waiting_bytes -= size_of(waiter);
         end_job(waiter);
         free((void *)waiter->sample.callers);
@@ -159,6 +163,7 @@ void unwinder_retry(struct unwinder *unwinder) {
         waiter->sample.depth = waiter->sample.callers ? (uint32_t)(unwinder->callers.size / sizeof(uint64_t)) : 0;
         unwinder->waiting_bytes += size_of(waiter);
     }
+    return finished;
 }
 
 bool unwinder_has_batch(const struct unwinder *unwinder, uint64_t now_ns) {

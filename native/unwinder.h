@@ -26,8 +26,9 @@ bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct u
 // The next of those that waited, likewise. One that is older than `overdue_ns`, or for which there is no
 // more room, keeps what frame pointers gave.
 const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdue_ns);
-// Once more rules are known.
-void unwinder_retry(struct unwinder *unwinder);
+// Once more rules are known. It tries the oldest few, whose rules mostly serve the rest too, and returns
+// whether it finished any.
+bool unwinder_retry(struct unwinder *unwinder);
 // Questions are cheaper by the batch.
 bool unwinder_has_batch(const struct unwinder *unwinder, uint64_t now_ns);
 void unwinder_deinit(struct unwinder *unwinder);

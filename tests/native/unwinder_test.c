@@ -112,7 +112,9 @@ static void sample_at(uint64_t pc, const uint64_t *stack, size_t size) {
 }
 
 static void answer(void (*make)(struct rule *)) {
-    for (struct pm_question q; unwinder_retry(&unwinder), rule_cache_take_questions(&unwinder.cache, &q, 1);) {
+    for (struct pm_question q;;) {
+        while (unwinder_retry(&unwinder)) continue;
+        if (!rule_cache_take_questions(&unwinder.cache, &q, 1)) break;
         struct rule rule = {.kind = RULE_OUTERMOST};
         if (make) make(&rule);
         if (q.binary == PM_UNSOUGHT) rule_cache_tell_binary(&unwinder.cache, &q, PM_FIRST_BINARY);

@@ -197,7 +197,8 @@ def write(request: Request) -> int:
             times = samples["time_ns"] + profile.shift_of(slice["boot_id"])
             file.writelines(records.of(samples, times))
             count += len(samples)
-        if lost := request.status["lost_by_cause"].get("sample_ring"):
+        causes = request.status["lost_by_cause"]
+        if lost := causes.get("sample_ring", 0) + causes.get("dropped", 0):
             file.write(_record(_LOST_SAMPLES, struct.pack("<Q", lost)))
         file.write(struct.pack("<IHH", _FINISHED_ROUND, 0, 8))
         (draft := Path(drafts, "symbols")).mkdir()

@@ -17,6 +17,7 @@ from perfmapd.native.drain import Drain
 from perfmapd.native.syscalls import Attributes, Field, Role
 
 _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
+_MOST_UNREAD = 1 << 20  # before the drain is woken
 
 
 def _usual_sizes(plan: Plan) -> dict[Role, int]:
@@ -64,7 +65,8 @@ class Sampler:
     def _open_ring(self, role: Role, cpu: int, size: int) -> None:
         # The rings belong to idle events on this process. One on a target would hang up when
         # that thread ended, and could no longer be polled.
-        owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=size // 4, disabled=True)
+        wakeup_bytes = min(size // 4, _MOST_UNREAD)
+        owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=wakeup_bytes, disabled=True)
         self._rings[role, cpu] = fd = syscalls.open_event(owner, 0, cpu)
         self.drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
 

@@ -22,7 +22,7 @@ class Vitals(NamedTuple):
 def lost_share(context: Context) -> float:
     """Of the samples of the whole recording. What a lost one was of, and when, is not known."""
     totals = (context.live or context.latest.summary).totals
-    lost = sum(totals.lost.get(cause, 0) for cause in ("sample_ring", "unstored"))
+    lost = sum(totals.lost.get(cause, 0) for cause in ("sample_ring", "dropped", "unstored"))
     return lost / ((totals.samples + lost) or 1)
 
 

@@ -9,6 +9,7 @@ from perfmapd.native.syscalls import Role
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.jit.watch import JitWatch
+from perfmapd.recorder.surveyor import Pace
 from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Totals
 
@@ -26,17 +27,25 @@ class Accountant:
         self._tools, self._target, self._tracker = tools, target, tracker
         self._collector, self._jit, self._hotplug = collector, jit, hotplug
         self._kernel_lost: Counter[Role] = Counter()
-        self._overflows = 0
+        self._overflows = self._dropped = 0
         self._asked = 0.0
+        self._pace = Pace(0.0005, 2.0)
 
-    def ask_kernel(self, progress: Progress | None = None) -> None:
-        """It costs a call for each event, so given `progress`, only if a ring has been full."""
-        if progress and (
-            progress.overflows == self._overflows or time.monotonic() < self._asked + 1
-        ):
-            return
-        self._kernel_lost, self._asked = self._tools.sampler.lost(), time.monotonic()
-        self._overflows = progress.overflows if progress else self._overflows
+    def ask_kernel_if_due(self, progress: Progress) -> None:
+        """It costs a call for each event, so it is seldom, unless a ring has been full."""
+        if progress.overflows == self._overflows:
+            self._pace.run(self.ask_kernel)
+        elif time.monotonic() >= self._asked + 1:
+            self.ask_kernel()
+
+    def ask_kernel(self) -> None:
+        """At high rates it drops some samples for reasons of its own, and adds them to the rest."""
+        sampler, before = self._tools.sampler, self._kernel_lost[Role.SAMPLES]
+        self._kernel_lost, self._asked = sampler.lost(), time.monotonic()
+        if (more := self._kernel_lost[Role.SAMPLES] - before) > 0:
+            sampler.drain.glance()  # which sees a ring that is full now
+        overflows, self._overflows = self._overflows, sampler.drain.progress().overflows
+        self._dropped += more if overflows == self._overflows else 0
 
     def count(self, progress: Progress) -> Totals:
         probe = self._tools.probe
@@ -58,7 +67,10 @@ class Accountant:
             too_deep_stacks=progress.stacks.too_deep,
             fallback_stacks=progress.stacks.fallback,
             lost={
-                "sample_ring": max(progress.lost_samples, self._kernel_lost[Role.SAMPLES]),
+                "sample_ring": max(
+                    progress.lost_samples, self._kernel_lost[Role.SAMPLES] - self._dropped
+                ),
+                "dropped": self._dropped,
                 "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),
                 "throttled": progress.throttles,
                 "unstored": progress.unstored,

@@ -195,7 +195,7 @@ class Recorder:
             os.eventfd_read(self._drain.stored_fd)
 
     def _follow(self, progress: Progress) -> None:
-        self._accountant.ask_kernel(progress)
+        self._accountant.ask_kernel_if_due(progress)
         self._ledger.follow(progress, self._while_behind)
         self._run_errands()
         if error := self._syncer.error or self._jit.error:

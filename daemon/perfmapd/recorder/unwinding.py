@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 
+from perfmapd.kernel import system
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.maps.announcements import Announcement
 from perfmapd.maps.facts import Errands
@@ -57,10 +58,11 @@ class Unwinding:
 
     def start(self, sampler: Sampler) -> None:
         threading.Thread(target=self._run, name="rules", daemon=True).start()
+        rate = sampler.stacks.rate if sampler.stacks else 0
         if sampler.has_stand_ins:
-            relieve = partial(relieve_forever, sampler, self._unwinder.strained_fd)
+            relieve = partial(relieve_forever, sampler, self._unwinder.strained_fd, rate)
             threading.Thread(target=relieve, name="relief", daemon=True).start()
-        if sampler.stacks and sampler.stacks.rate >= _HASTY_RATE:
+        if rate >= _HASTY_RATE:
             self._worker.demangle([])
 
     def close(self) -> None:
@@ -93,6 +95,7 @@ class Unwinding:
             return number
 
     def _run(self) -> None:
+        system.raise_thread_priority()  # it holds the drain's lock for much of its time
         while os.eventfd_read(self._unwinder.asking_fd):
             while questions := self._unwinder.take_questions():
                 self._answer(questions)

@@ -26,7 +26,7 @@ _COUNTERS = {
     "map_events": "Map events stored",
     "processes": "Processes seen",
     "truncated_stacks": "Stacks that were unwound only part of the way",
-    "fallback_stacks": "Stacks that followed frame pointers, for want of time to unwind them",
+    "fallback_stacks": "Stacks that were to be unwound, and followed frame pointers instead",
     "unsecured_binaries": "Files that could not be copied, and give no names",
 }
 

@@ -33,10 +33,10 @@ class Totals(NamedTuple):
     skipped_jit_records: int = 0
     refused_jit_files: int = 0
     data_samples: int = 0  # among the samples
-    complete_stacks: int = 0  # the next three are also of samples that were to be unwound
+    complete_stacks: int = 0
     truncated_stacks: int = 0
     too_deep_stacks: int = 0  # among the truncated
-    fallback_stacks: int = 0
+    fallback_stacks: int = 0  # that were to be unwound, and were not
     lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
 
     def plus(self, more: "Totals") -> "Totals":
