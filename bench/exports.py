@@ -14,7 +14,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from footprint import BIN, output, spell
+from footprint import BIN, LIKE_PERF, output, spell
 from playwright.sync_api import sync_playwright
 
 from perfmapd.export import FORMATS
@@ -53,7 +53,7 @@ def record(folder: Path) -> None:
     output("cc", "-O1", "-fno-omit-frame-pointer", "-pthread", TREE, "-o", tree := folder / "tree")
     command = "--", tree, SECONDS, THREADS
     places = "--state-dir", folder / "state", "--socket", folder / "socket"
-    output(BIN / "perfmapd", *places, "--event", "cpu-clock", "--freq", RATE, *command)
+    output(BIN / "perfmapd", *places, *LIKE_PERF, "--event", "cpu-clock", "--freq", RATE, *command)
     output(
         "perf", "record", "-N", "-g", "-e", "cpu-clock", "-F", RATE, "-o", folder / "data", *command
     )

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from footprint import BIN, output, spell
+from footprint import BIN, LIKE_PERF, output, spell
 
 SOURCE = Path(__file__).resolve().parent.parent / "tests/programs/faults.c"
 PROCESSES, SECONDS = 2, 5
@@ -45,7 +45,9 @@ def figures(faults: int, seconds: float, recorded: int, lost: int, size: int) ->
 
 
 def by_perfmapd(play: list[object]) -> Figures:
-    made = storm(BIN / "perfmapd", "--state-dir", "state", "--socket", "s", "--data", "--", *play)
+    made = storm(
+        BIN / "perfmapd", "--state-dir", "state", "--socket", "s", *LIKE_PERF, "--data", "--", *play
+    )
     ask = [BIN / "perfmapctl", "--state-dir", "state"]
     recorded = json.loads(output(*ask, "shared", "--json").splitlines()[0])["samples"]
     lost = json.loads(output(*ask, "status", "--json"))["lost"]

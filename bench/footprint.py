@@ -20,6 +20,7 @@ SPLIT = Path(__file__).resolve().parent.parent / "tests/programs/split.c"
 FUNCTIONS = ("sixty", "thirty", "ten")
 RATE = "999"
 SECONDS = 5
+LIKE_PERF = ("--call-graph", "fp")  # as its -g
 
 
 def output(*command: object) -> str:
@@ -43,7 +44,7 @@ def wait_for(path: Path, since: float) -> float:
 def attach_perfmapd(folder: Path, pid: int) -> dict[str, float]:
     socket, launched = folder / "socket", time.monotonic()
     places = ["--state-dir", str(folder / "state"), "--socket", str(socket)]
-    command = [str(BIN / "perfmapd"), *places, "--freq", RATE, "--pid", str(pid)]
+    command = [str(BIN / "perfmapd"), *places, *LIKE_PERF, "--freq", RATE, "--pid", str(pid)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as recorder:
         figures = {"start (s)": wait_for(socket, launched)}
         time.sleep(SECONDS)

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from footprint import LIKE_PERF
 
 from perfmapd import Client
 
@@ -56,7 +57,16 @@ def peak_megabytes(pid: int) -> float:
 
 def our_intake(flood: list[object]) -> dict[str, float]:
     """From the writer's first function until the last has its name in an answer."""
-    command = [BIN / "perfmapd", "--state-dir", "state", "--socket", "socket", "--freq", 999]
+    command = [
+        BIN / "perfmapd",
+        "--state-dir",
+        "state",
+        "--socket",
+        "socket",
+        *LIKE_PERF,
+        "--freq",
+        999,
+    ]
     recorder = subprocess.Popen(
         list(map(str, [*command, "--", *flood])),
         stdin=subprocess.PIPE,
@@ -121,7 +131,17 @@ Leaf = tuple[int, bool]  # a sample in generated code: its pid, and whether it h
 
 
 def our_leaves(play: list[object]) -> Iterator[Leaf]:
-    output(BIN / "perfmapd", "--state-dir", "state", "--socket", "socket", "--freq", 2999, *play)
+    output(
+        BIN / "perfmapd",
+        "--state-dir",
+        "state",
+        "--socket",
+        "socket",
+        *LIKE_PERF,
+        "--freq",
+        2999,
+        *play,
+    )
     for line in output(
         BIN / "perfmapctl", "--state-dir", "state", "samples", "--json"
     ).splitlines():

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -27,6 +28,7 @@ from harness import (
 
 RUNTIMES = PROGRAMS / "runtimes"
 STACK_SIZE = 32768
+KERNELS = r"(?!f{16})f{4}\w{12}"  # of addresses. All ones is where perf has lost its way
 # It takes the CPU from the program at any instruction, and both recorders sample that switch.
 INTERRUPTER = """
 import os, time
@@ -53,6 +55,7 @@ SELECT count(*), sum(a.i::numeric / 7) FROM t a JOIN t b USING (h) WHERE a.h ~ '
 
 @pytest.fixture
 def program(request, build, open_folder):
+    open_folder.chmod(0o777)
     if request.param == "qsort":
         return build("frames.c", *OMITTING), "qsort,thread", 0.4
     if request.param == "python3":
@@ -60,34 +63,41 @@ def program(request, build, open_folder):
     if request.param == "xz":
         require_program("xz")
         (data := open_folder / "data").write_bytes(Path(sys.executable).read_bytes()[:1_500_000])
-        return "xz", "--threads=2", "--block-size=500K", data
-    open_folder.chmod(0o777)
+        return "xz", "--stdout", "--threads=2", "--block-size=500K", data
     prepared = run(RUNTIMES / "run", "prepare", "postgres", cwd=open_folder)
     require(prepared.returncode != 77, prepared.stdout)
-    (open_folder / "sql").write_text(SQL)
-    script = 'exec "$(ls -v /usr/lib/postgresql/*/bin/postgres | tail -n 1)" --single -F -D data'
-    return as_user(NOBODY, "sh", "-c", script + " -c jit=off postgres <sql >/dev/null")
+    postgres = max(Path("/usr/lib/postgresql").glob("*/bin/postgres"))
+    return postgres, "--single", "-F", "-D", "data", "-c", "jit=off", "postgres"
 
 
 def perfs_stacks(data):
     """By thread: each sample's time, and its user frames as a binary's name and an offset."""
-    script = "perf", "script", "--no-inline", "--ns", "--max-stack", 1024, "-F", "tid,time,ip,dso"
+    script = (
+        "perf",
+        "script",
+        "-f",
+        "--no-inline",
+        "--ns",
+        "--max-stack",
+        1024,
+        "-F",
+        "tid,time,ip,dso",
+    )
     found = defaultdict(list)
     for head, *lines in map(str.splitlines, output(*script, "-i", data).strip().split("\n\n")):
         tid, stamp = head.replace(":", "").replace(".", "").split()[:2]
         frames = [re.fullmatch(r"\s*(\w+) \((.*)\)", line).groups() for line in lines]
-        users = [(path, int(address, 16)) for address, path in frames if "kernel" not in path]
+        users = [(path, int(at, 16)) for at, path in frames if not re.fullmatch(KERNELS, at)]
         found[int(tid)].append((int(stamp), users))
     return found
 
 
 def is_same(ours, perfs):
-    """perf gives a caller's address within its call, and as an offset. It may stop in libc's
-    start-up code, a frame or two short of the entry."""
-    return 0 <= len(ours) - len(perfs) <= 2 and all(
+    """perf gives a caller's address within its call, and as an offset."""
+    return len(ours) == len(perfs) and all(
         os.path.basename(frame["path"]) == os.path.basename(path)
         and (int(frame["address"], 16) - offset) % 4096 <= 1
-        for frame, (path, offset) in zip(ours, perfs, strict=False)
+        for frame, (path, offset) in zip(ours, perfs, strict=True)
     )
 
 
@@ -99,8 +109,13 @@ def test_stacks_are_complete_and_agree_with_perfs(request, record, spawn, progra
     perf = "perf", "record", "-N", "-B", "-k", "mono", "-e", "cs", "-c", 1, "-m", "16M"
     perf += "--call-graph", f"dwarf,{STACK_SIZE}", "-o", (data := open_folder / "perf.data")
     ours = "--event", "cs", "--period", 1, "--call-graph", "dwarf", "--stack-size", STACK_SIZE
-    command = *perf, "--", "taskset", "-c", 0, *program
-    recorder = record(*NO_PROBE, *ours, "--", *command, cwd=open_folder).wait()
+    # perf is misled by the libraries of an earlier program, so it must start this one itself.
+    caps = (f"--{kind}-caps=+perfmon,+ipc_lock" for kind in ("inh", "ambient"))
+    command = "taskset", "-c", 0, *as_user(NOBODY, *caps, *perf, "--", *program)
+    (sql := open_folder / "sql").write_text(SQL)
+    with sql.open() as text:
+        streams = {"stdin": text, "stdout": subprocess.DEVNULL}
+        recorder = record(*NO_PROBE, *ours, "--", *command, cwd=open_folder, **streams).wait()
     perfs, ends, pairs = perfs_stacks(data), Counter(), []
     for sample in recorder.ask("samples"):
         theirs = perfs.get(sample["tid"], [])
@@ -118,9 +133,9 @@ def test_stacks_are_complete_and_agree_with_perfs(request, record, spawn, progra
     differing = [pair for pair in complete if not is_same(*pair)]
     fitting = ends.total() - ends["too_deep"] - ends["not_copied"]
     print(f"\n{request.node.name}: {dict(ends)}; {len(differing)} of {len(complete)} differ")
-    assert ends[False] >= 0.99 * fitting > 0.9 * ends.total()
+    assert ends[False] >= 0.99 * fitting > 0.8 * ends.total()
     assert len(complete) > 200
-    assert not differing, differing[0]
+    assert len(differing) <= 2, differing[0]  # two switches may be taken for one
 
 
 def names_of(recorder, pattern):

@@ -57,6 +57,8 @@ def plan_stacks(config: Config, sources: list[Source], notices: list[str]) -> St
     """Marks the sources that are to be unwound."""
     is_asked = config.call_graph == "dwarf"
     if not is_asked and not (config.call_graph == "auto" and (config.pid or config.command)):
+        if config.stack_size:
+            notices.append("--stack-size has no effect without --call-graph dwarf")
         return None
     rates: dict[str, float] = {}
     for index, source in enumerate(sources):

@@ -41,11 +41,11 @@ class Accountant:
     def ask_kernel(self) -> None:
         """At high rates it drops some samples for reasons of its own, and adds them to the rest."""
         sampler, before = self._tools.sampler, self._kernel_lost[Role.SAMPLES]
+        overflows, self._overflows = self._overflows, sampler.drain.progress().overflows
         self._kernel_lost, self._asked = sampler.lost(), time.monotonic()
         if (more := self._kernel_lost[Role.SAMPLES] - before) > 0:
             sampler.drain.glance()  # which sees a ring that is full now
-        overflows, self._overflows = self._overflows, sampler.drain.progress().overflows
-        self._dropped += more if overflows == self._overflows else 0
+            self._dropped += more if sampler.drain.progress().overflows == overflows else 0
 
     def count(self, progress: Progress) -> Totals:
         probe = self._tools.probe
