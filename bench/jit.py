@@ -26,6 +26,7 @@ PROGRAMS = Path(__file__).resolve().parent.parent / "tests/programs"
 FUNCTIONS = 500_000
 FEW_FUNCTIONS = 10_000  # perf makes a file of each function in a jitdump
 RUNTIMES = "node-map node-dump java-exit java-jcmd python postgres wasmtime-dump wasmtime-map"
+RECORD = [BIN / "perfmapd", "--state-dir", "state", "--socket", "socket", *LIKE_PERF, "--freq"]
 PERF = ["perf", "--buildid-dir", "cache"]
 PERF_RECORD = [*PERF, "record", "-o", "perf.data", "-k", "mono", "-e", "cpu-clock", "-g", "-F"]
 
@@ -57,18 +58,8 @@ def peak_megabytes(pid: int) -> float:
 
 def our_intake(flood: list[object]) -> dict[str, float]:
     """From the writer's first function until the last has its name in an answer."""
-    command = [
-        BIN / "perfmapd",
-        "--state-dir",
-        "state",
-        "--socket",
-        "socket",
-        *LIKE_PERF,
-        "--freq",
-        999,
-    ]
     recorder = subprocess.Popen(
-        list(map(str, [*command, "--", *flood])),
+        list(map(str, [*RECORD, 999, "--", *flood])),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -131,17 +122,7 @@ Leaf = tuple[int, bool]  # a sample in generated code: its pid, and whether it h
 
 
 def our_leaves(play: list[object]) -> Iterator[Leaf]:
-    output(
-        BIN / "perfmapd",
-        "--state-dir",
-        "state",
-        "--socket",
-        "socket",
-        *LIKE_PERF,
-        "--freq",
-        2999,
-        *play,
-    )
+    output(*RECORD, 2999, *play)
     for line in output(
         BIN / "perfmapctl", "--state-dir", "state", "samples", "--json"
     ).splitlines():

@@ -23,8 +23,9 @@ IMPATIENT = patched(
 
 @pytest.fixture
 def start(record, puppet, open_folder):
-    def start(**options):
-        run = record(*NO_PROBE, "--freq", 9000, "--pid", puppet.pid, folder=open_folder, **options)
+    def start(call_graph="fp", **options):
+        flags = *NO_PROBE, "--freq", 9000, "--call-graph", call_graph
+        run = record(*flags, "--pid", puppet.pid, folder=open_folder, **options)
         run.begun()
         puppet.do("burn", 500)
         return run
@@ -153,7 +154,7 @@ def test_an_answerer_that_is_stuck_or_dies_costs_only_its_users_question(start, 
 
 
 def test_no_helper_outlives_a_recorder_that_is_killed(start):
-    run = start()
+    run = start("dwarf")
     assert run.shares()
     helpers = psutil.Process(run.process.pid).children(recursive=True)
     run.kill()

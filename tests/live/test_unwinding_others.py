@@ -164,7 +164,8 @@ def test_node_has_javascript_and_native_frames_in_one_stack(record, tmp_path):
 def test_pythons_stubs_are_crossed(record):
     python = BIN / "python-with-perf"
     require(python.exists(), "needs Python 3.12")
-    recorder = record(*NO_PROBE, "--freq", 499, "--", python, "-X", "perf", "-c", PYTHON).wait()
+    script = PYTHON + "import time\nwhile time.process_time() < 1.5: work()"
+    recorder = record(*NO_PROBE, "--freq", 999, "--", python, "-X", "perf", "-c", script).wait()
     remove_perf_maps(recorder)
     assert all("py::work" in stack for stack in names_of(recorder, "py::fib"))
 
