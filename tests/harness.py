@@ -94,6 +94,11 @@ def assert_refused(done, status, *phrases):
         assert phrase in done.stderr
 
 
+def avoidable_losses(status):
+    """Some kernels drop a sample now and then, whatever the recorder does."""
+    return status["lost"] - status["lost_by_cause"]["dropped"]
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

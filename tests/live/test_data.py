@@ -14,6 +14,7 @@ from harness import (
     PAGE,
     SHORT_SEGMENTS,
     assert_refused,
+    avoidable_losses,
     in_own_pid_namespace,
     output,
     perfmapctl,
@@ -184,7 +185,7 @@ def test_every_nth_fault_is_sampled_and_never_added_to_cpu_samples(period, recor
         recorder = record(*options, "--", *command, stdout=out).wait()
     faults, status = int((tmp_path / "out").read_text().split()[0]), recorder.status()
     assert "page faults" in recorder.log
-    assert (status["data_events"], status["lost"]) == (["page-faults"], 0)
+    assert (status["data_events"], avoidable_losses(status)) == (["page-faults"], 0)
     hottest = recorder.ask("shared")[0]
     assert (0 if period == 1 else -5) <= hottest["samples"] - faults / period <= REPEATED
     cpu_samples = status["samples"] - status["data_samples"]

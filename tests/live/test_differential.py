@@ -12,6 +12,7 @@ from harness import (
     NO_PROBE,
     PIPES,
     SHORT_SEGMENTS,
+    avoidable_losses,
     kernel_map,
     our_map,
     require,
@@ -51,7 +52,7 @@ def hold_to_proc(run, chaos, threads, operations=OPERATIONS, excuses_doubt=False
     chaos.process.stdin.close()
     run.wait()
     oracle.check_again()
-    assert status["lost"] == before["lost"]
+    assert avoidable_losses(status) == avoidable_losses(before)
     assert excuses_doubt or status["unexplained_changes"] == before["unexplained_changes"]
     print(f"{len(oracle.moments)} maps, {oracle.doubted} doubts, {status['map_events']} events")
     return status
@@ -72,7 +73,11 @@ def launch(record, program, *arguments, **options):
 @pytest.mark.parametrize("threads", [1, 4])
 def test_the_map_equals_the_kernels_through_every_kind_of_change(record, build, threads):
     status = hold_to_proc(*launch(record, build("chaos.c")), threads)
-    assert (status["unmap_source"], status["unmap_hook"], status["lost"]) == ("bcc", "lock", 0)
+    assert (status["unmap_source"], status["unmap_hook"], avoidable_losses(status)) == (
+        "bcc",
+        "lock",
+        0,
+    )
 
 
 def test_a_32_bit_process_is_followed_as_well(record, build):

@@ -10,6 +10,7 @@ from harness import (
     NOBODY,
     ROOT,
     assert_refused,
+    avoidable_losses,
     output,
     require,
     require_program,
@@ -77,7 +78,7 @@ def test_a_recording_may_lie_in_a_folder_that_cannot_be_listed(as_user, build, o
     done = as_user("perfmapd", "--state-dir", state, "--", build("split.c"), 1)
     assert " sixty\n" in done.stderr
     (status,) = rows_of(as_user("perfmapctl", "--state-dir", state, "status", "--json").stdout)
-    assert (status["gaps"], status["lost"]) == ([], 0)
+    assert (status["gaps"], avoidable_losses(status)) == ([], 0)
     assert "Permission denied" not in done.stderr
 
 

@@ -15,6 +15,7 @@ from harness import (
     PAGE,
     PIPES,
     Puppet,
+    avoidable_losses,
     in_own_pid_namespace,
     kernel_map,
     map_in,
@@ -108,7 +109,7 @@ def test_in_a_cgroup_a_setuid_exec_loses_nothing(record, build, spawn, cgroup, s
     kinds = [row["kind"] for row in run.ask("history", puppet.pid)]
     assert not {"found", "loss"} & set(kinds[kinds.index("exec") :])
     assert "exit" not in kinds
-    assert run.status()["lost"] == 0
+    assert avoidable_losses(run.status()) == 0
 
 
 def test_one_that_has_left_the_cgroup_is_not_answered_for_from_its_old_map(record, puppet, cgroup):

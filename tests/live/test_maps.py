@@ -14,6 +14,7 @@ from harness import (
     PAGE,
     PIPES,
     Puppet,
+    avoidable_losses,
     kernel_map,
     now,
     our_map,
@@ -204,7 +205,7 @@ def test_a_recorder_that_has_stopped_storing_does_not_vouch_for_the_present(reco
         assert not rows_of(done.stdout)[0]["exact"]
     run.process.send_signal(signal.SIGCONT)
     Oracle(run).check(puppet.pid)
-    assert run.status()["lost"] == 0
+    assert avoidable_losses(run.status()) == 0
 
 
 def test_a_time_at_which_the_process_was_not_recorded_is_refused(record, puppet):

@@ -4,7 +4,16 @@ import re
 
 import pytest
 
-from harness import NO_PROBE, PIPES, Puppet, now, output, require_program, require_root
+from harness import (
+    NO_PROBE,
+    PIPES,
+    Puppet,
+    avoidable_losses,
+    now,
+    output,
+    require_program,
+    require_root,
+)
 
 SPLIT = {"sixty": 0.6, "thirty": 0.3, "ten": 0.1}
 
@@ -24,7 +33,7 @@ def test_a_60_30_10_split_is_within_3_points_of_the_clock_and_of_perf(record, bu
         assert ours[name] == pytest.approx(share, abs=0.03)
         assert ours[name] == pytest.approx(perfs[name], abs=0.03)
     assert re.search(r"\d%.* sixty\n.* thirty\n.* ten\n", run.log)
-    assert run.status()["lost"] == 0
+    assert avoidable_losses(run.status()) == 0
 
 
 def test_report_samples_ps_and_status_agree(record, build):

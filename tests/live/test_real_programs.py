@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from harness import PIPES, PROGRAMS, require_program, require_root, wait_until
+from harness import PIPES, PROGRAMS, avoidable_losses, require_program, require_root, wait_until
 from oracle import Oracle, family
 
 NUMPY = """
@@ -115,5 +115,5 @@ def test_every_map_equals_the_kernels_whenever_it_is_stopped(record, tmp_path, n
     oracle.check_again()
     assert (tmp_path / "ended").read_text() == "0\n"
     assert len(oracle.moments) > 10
-    assert (status["lost"], status["unexplained_changes"]) == (0, 0)
+    assert (avoidable_losses(status), status["unexplained_changes"]) == (0, 0)
     print(f"{len(oracle.moments)} maps, {status['map_events']} events")

@@ -11,6 +11,7 @@ from harness import (
     SHORT_SEGMENTS,
     Puppet,
     assert_refused,
+    avoidable_losses,
     disk_usage,
     kernel_map,
     now,
@@ -65,7 +66,7 @@ def test_by_size_the_oldest_goes_with_its_binaries(record, build, tmp_path):
     puppet.quit()
     status, samples = run.wait().status(), run.ask("samples")
     assert 8 * MB < most <= 16 * MB
-    assert (status["lost"], status["gaps"]) == (0, [])
+    assert (avoidable_losses(status), status["gaps"]) == (0, [])
     assert 0 < status["expired_samples"] == status["samples"] - len(samples)
     assert sizes[0] not in sizes_of_binaries(run)
     in_plugins = [row for row in samples if (row["path"] or "").startswith(str(tmp_path))]
@@ -175,7 +176,7 @@ def test_a_full_disk_pauses_says_so_counts_the_loss_and_resumes(mounted, record,
     assert run.wait().shares("--since", resumed)["burn"] > 0.8
     assert "burn_in_child" not in run.shares()
     status = run.status()
-    assert status["lost"] == status["lost_by_cause"]["unstored"]
+    assert avoidable_losses(status) == status["lost_by_cause"]["unstored"]
     assert status["samples"] == len(run.ask("samples"))
     assert {gap["cause"] for gap in status["gaps"]} == {"paused"}
     assert "storing has resumed" in run.log

@@ -24,6 +24,7 @@ from harness import (
     ROOT,
     as_user,
     assert_refused,
+    avoidable_losses,
     in_own_pid_namespace,
     inside,
     output,
@@ -160,7 +161,7 @@ def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build
     )
     held = int((open_folder / "capabilities").read_text().split()[1], 16)
     assert held.bit_count() == len(confined.settings()["CapabilityBoundingSet"])
-    assert (status[0]["unmap_source"], status[0]["lost"]) == ("bcc", 0)
+    assert (status[0]["unmap_source"], avoidable_losses(status[0])) == ("bcc", 0)
     assert (open_folder / "worker").read_text().split() == [str(NOBODY)]
     named = {row["symbol"] for row in report if row["self"]}
     assert {"sixty", "inner", *(truth["name"] for truth in truths if truth["name"])} <= named

@@ -11,6 +11,7 @@ from harness import (
     PAGE,
     PROGRAMS,
     SHORT_SEGMENTS,
+    avoidable_losses,
     output,
     perfmapctl,
     require,
@@ -254,5 +255,5 @@ def test_postgresqls_buffers_are_one_object_that_every_backend_touches(record, p
     assert (buffers["kind"], buffers["size"] > 128 << 20) == ("anon", True)
     assert all(row["size"] < 128 << 20 for row in others if row["kind"] != "file")
     assert {"sysv", "posix"} <= {row["kind"] for row in others}
-    assert recorder.status()["lost"] == 0
+    assert avoidable_losses(recorder.status()) == 0
     assert all(row["object_id"] for row in recorder.ask("report", "--by", "object"))

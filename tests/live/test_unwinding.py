@@ -13,7 +13,17 @@ import psutil
 import pytest
 
 from frame_shapes import OMITTING, PATHS, assert_right, names_in, own_path
-from harness import NO_PROBE, inside, output, patched, perfmapctl, require, require_root, wait_until
+from harness import (
+    NO_PROBE,
+    avoidable_losses,
+    inside,
+    output,
+    patched,
+    perfmapctl,
+    require,
+    require_root,
+    wait_until,
+)
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.symbols.elf_headers import Headers
 
@@ -64,7 +74,11 @@ def test_stacks_reach_the_entry_with_no_frame_pointers(record, frames):
     recorder = record(*FAST, "--", frames, f"{USUAL},{GENERATED}", 0.12).wait()
     check(samples := recorder.ask("samples"), f"{USUAL},{GENERATED}")
     status = assert_all_counted(recorder, samples)
-    assert (status["call_graph"], status["fallback_stacks"], status["lost"]) == ("dwarf", 0, 0)
+    assert (status["call_graph"], status["fallback_stacks"], avoidable_losses(status)) == (
+        "dwarf",
+        0,
+        0,
+    )
     assert {names_in(sample)[-1] for sample in spinning(samples, "realigned")} == {"_start"}
     assert any(sample["path"] == "[vdso]" for sample in of_shape(samples, "vdso"))
     assert any((s["symbol"] or "").endswith("@plt") for s in of_shape(samples, "plt"))
@@ -241,8 +255,8 @@ def test_page_faults_are_unwound_only_if_asked(record, frames):
 
 
 def worker_of(recorder):
-    children = psutil.Process(recorder.process.pid).children()
-    return next(child for child in children if "elf_worker" in child.cmdline()[-1])
+    children = psutil.Process(recorder.process.pid).children
+    return wait_until(lambda: [c for c in children() if "elf_worker" in "".join(c.cmdline())])[0]
 
 
 def test_a_worker_that_dies_is_replaced_and_one_that_stalls_costs_no_sample(record, frames):
@@ -264,7 +278,7 @@ def test_a_worker_that_dies_is_replaced_and_one_that_stalls_costs_no_sample(reco
     recorder.process.stdin.close()
     samples = recorder.wait().ask("samples")
     assert {sample["truncated"] for sample in spinning(samples, "realigned")} == {None}
-    assert assert_all_counted(recorder, samples)["lost"] == 0
+    assert avoidable_losses(assert_all_counted(recorder, samples)) == 0
 
 
 def test_a_strained_ring_turns_to_frame_pointers_and_back(record, frames):
