@@ -96,6 +96,8 @@ def test_a_power_cut_loses_nothing_older_than_two_seconds(mounted, record, busy,
         os.close(fd)
         run.kill()
         output("umount", disk)
+        # Some other mount namespace may still have the dead file system, and so its loop device.
+        output("cp", "--sparse=always", image, image := tmp_path / f"disk{turn}")
         output("mount", "-o", "loop,commit=60", image, disk)
         times, loss = check_run(run.state, times, begun_ns, cut_ns)
         losses.append(loss)
