@@ -207,6 +207,14 @@ def test_a_move_while_proc_is_read_must_be_borne_out_by_it(stored, shown_at, is_
     assert not is_settled or stored.spans(1, 450) == [(5, 6)]
 
 
+def test_what_lay_under_a_hole_in_such_a_move_stays(stored):
+    stored.feed(*launch(10, 1), mmap(20, 1, 1, 2), mmap(21, 1, 5, 7), e.Overflow(100, 200))
+    stored.feed(e.Looking(300, 1), e.Moved(350, 1, 1, PAGE, 2 * PAGE, 5 * PAGE, 2 * PAGE))
+    stored.feed(e.Snapshot(400, 1, [pages(1, 2, 400), pages(5, 7, 400)], {1: "p"}))
+    assert stored.is_exact(1, 450)
+    assert stored.spans(1, 450)[-1][1] == 7
+
+
 def test_what_is_cut_off_the_stack_while_proc_is_read_is_not_the_stack(tmp_path):
     stored, whole = Stored(tmp_path), pages(10, 20, 400, STACK, 3)
     stored.feed(e.Looking(100, 1), mmap(200, 1, 14, 15, ANONYMOUS, 7))

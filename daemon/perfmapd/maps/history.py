@@ -194,8 +194,11 @@ class SpaceHistory:
             )
         if to != start:
             # Only a move that keeps its size may leave holes, and leave what lies under them.
-            if length != new_length or self.doubts.open:
+            if length != new_length:
                 self._cut(to, to + new_length, Kind.REPLACED)
+            elif self.doubts.open:  # we may see holes that are not there: /proc will tell
+                space.unmap(to, to + length, Kind.REPLACED)
+                self._races.note((to, to + length))
             self._cut(start + kept, start + length, Kind.MREMAP_SHRANK)
         if abs(to - start) >= kept:
             for part in space.parts(start, start + kept):
