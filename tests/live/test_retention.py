@@ -52,10 +52,10 @@ def test_by_size_the_oldest_goes_with_its_binaries(record, build, tmp_path):
     require_root()
     run = record("--max-size", "16M", "--freq", 2000, "--", build("puppet.c"), **PIPES).begun()
     puppet, plugin = Puppet(run.process), build("plugin.c", "-shared", "-fPIC", "-DNAME=passing")
-    start, most, sizes = now(), 0, []
-    for number in range(40):
-        library = padded(plugin, tmp_path / f"{number}.so", MB // 2 + number)
-        sizes.append(library.stat().st_size)
+    # Well before they are mapped: see "within 12 ms" in docs/names.md.
+    libraries = [padded(plugin, tmp_path / f"{n}.so", MB // 2 + n) for n in range(40)]
+    start, most = now(), 0
+    for library in libraries:
         puppet.do("plugin", 30, 0, 0, 0, library, "passing")
         puppet.do("storm", 3000)
         puppet.do("burn", 20)
@@ -68,7 +68,7 @@ def test_by_size_the_oldest_goes_with_its_binaries(record, build, tmp_path):
     assert 8 * MB < most <= 16 * MB
     assert (avoidable_losses(status), status["gaps"]) == (0, [])
     assert 0 < status["expired_samples"] == status["samples"] - len(samples)
-    assert sizes[0] not in sizes_of_binaries(run)
+    assert libraries[0].stat().st_size not in sizes_of_binaries(run)
     in_plugins = [row for row in samples if (row["path"] or "").startswith(str(tmp_path))]
     assert in_plugins
     assert sum(row["symbol"] == "passing" for row in in_plugins) > 0.98 * len(in_plugins)
