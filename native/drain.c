@@ -28,11 +28,19 @@ struct note {
     uint64_t time_ns, size;  // followed by the text
 };
 
+// Whoever holds it borrows the drain's priority, or a busy machine could stall both.
+static void init_lock(pthread_mutex_t *lock) {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setprotocol(&attributes, PTHREAD_PRIO_INHERIT);
+    if (pthread_mutex_init(lock, &attributes)) pthread_mutex_init(lock, NULL);
+    pthread_mutexattr_destroy(&attributes);
+}
+
 struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
     struct pm_drain *drain = malloc(sizeof *drain);
     if (!drain) return NULL;
     *drain = (struct pm_drain){
-        .lock = PTHREAD_MUTEX_INITIALIZER,
         .unwound = PTHREAD_COND_INITIALIZER,
         .stored_fd = stored_fd,
         .notice_fds = {files_fd, generated_fd},
@@ -41,6 +49,7 @@ struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
         .horizon_ns = now_ns() - TRAIL_NS,
         .sink = {.sample_file.fd = -1, .journal_file.fd = -1},
     };
+    init_lock(&drain->lock);
     if (drain->stop_fd < 0 || !drain->polls) {
         pm_drain_free(drain);
         return NULL;

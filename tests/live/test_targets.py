@@ -16,6 +16,7 @@ from harness import (
     PAGE,
     PIPES,
     Puppet,
+    avoidable_losses,
     in_own_pid_namespace,
     kernel_map,
     now,
@@ -92,6 +93,7 @@ def test_a_process_whose_leader_has_exited(record, puppet):
 
 
 def test_two_thousand_threads(record, puppet):
+    require_root()
     require(
         resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 4200 * os.cpu_count(), "needs descriptors"
     )
@@ -99,6 +101,7 @@ def test_two_thousand_threads(record, puppet):
     run = record(*NO_PROBE, "--freq", 2000, "--pid", puppet.pid).begun()
     puppet.do("finish", 3)
     assert len({s["tid"] for s in run.ask("samples") if s["comm"] == "worker"}) > 1900
+    assert avoidable_losses(run.status()) == 0
 
 
 def test_threads_born_while_attaching_are_sampled_once(record, build, spawn):

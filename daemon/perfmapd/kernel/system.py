@@ -67,6 +67,13 @@ def raise_thread_priority() -> None:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _URGENT_NICENESS)
 
 
+def make_thread_real_time() -> None:
+    """No niceness outweighs thousands of running threads. Only for a thread without the GIL."""
+    raise_thread_priority()
+    with suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+
+
 def check_descriptors(more: int, purpose: str, alternative: str = "") -> None:
     """Refuse now, rather than fail half way, unless the hard limit leaves room for this many."""
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -107,7 +107,7 @@ class Recorder:
         self._pruner.set_limits(config.max_size, config.max_age)
 
     def _run_drain(self) -> None:
-        system.raise_thread_priority()  # or a ring may fill first
+        system.make_thread_real_time()  # or a ring may fill first
         self._drain.run()
 
     def start(self, on_recording: Callable[[], None]) -> None:
