@@ -15,6 +15,7 @@ from harness import (
     avoidable_losses,
     kernel_map,
     our_map,
+    patched,
     require,
     require_root,
     wait_until,
@@ -25,6 +26,8 @@ OPERATIONS = int(os.environ.get("PERFMAPD_OPERATIONS", 20_000))
 SEED = int(os.environ.get("PERFMAPD_SEED", 1))
 A_CHECKPOINT = 500
 OLD_KERNEL = {"env": os.environ | {"PERFMAPD_PROBE_HOOK": "syscalls"}}
+# At real-time priority it may keep up with any ring.
+SLOW_DRAIN = patched("from perfmapd.kernel import system; system.make_thread_real_time = lambda: 0")
 
 pytestmark = pytest.mark.timeout(300 + OPERATIONS // 200)
 
@@ -123,7 +126,7 @@ def test_with_no_probe_the_map_converges_and_never_claims_to_be_exact(record, bu
 
 @pytest.mark.parametrize("is_stopped", [False, True])
 def test_with_a_tiny_ring_the_loss_is_counted_and_the_map_converges(record, build, is_stopped):
-    run, chaos = launch(record, build("chaos.c"), "--ring-size", "8K")
+    run, chaos = launch(record, build("chaos.c"), "--ring-size", "8K", prefix=SLOW_DRAIN)
     at_once, later = Oracle(run, excuses_doubt=True), Oracle(run)
     for _ in range(6):
         if is_stopped:

@@ -123,7 +123,8 @@ def test_libraries_that_take_turns_at_one_address_and_are_deleted(record, build,
 
 
 def test_a_file_that_is_overwritten_gets_new_rules(record, build, frames, tmp_path):
-    script = 'for built; do cp "$built" same.so; "$0" library 0.15 ./same.so; done'
+    # A mapping too close to a write is not vouched for.
+    script = 'for so; do cp "$so" same.so; sleep 0.02; "$0" library 0.15 ./same.so; sleep 0.3; done'
     command = "sh", "-c", script, frames, library(build, 200), library(build, 900)
     check(record(*FAST, "--", *command, cwd=tmp_path).wait().ask("samples"), "library")
 
