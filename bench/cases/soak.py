@@ -1,7 +1,5 @@
 """Records a whole machine that starts short processes without a break, and watches for growth.
 
-Usage, as root: .venv/bin/python bench/soak.py [MINUTES [PROCESSES [MAX_SIZE]]]
-
 The machine is a pid namespace of its own. One process in 100 is a binary that has never run before,
 and one in 200 writes a perf map. Once a minute it is asked for that minute's report.
 """
@@ -10,16 +8,17 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
+from costs import resident_mb, words
 from perfmapd import Client
+from recorders import PERFMAPD
 
-BIN = Path(sys.executable).parent
+SECONDS, PROCESSES, MAX_SIZE = 20 * 60, 100_000, "64M"
 TRUE = Path("/bin/true")
 ROWS = 10
 JIT = """
@@ -39,7 +38,7 @@ class Reading(NamedTuple):
     lag: float  # seconds
 
 
-def run_one(number: int, folder: Path) -> None:
+def _run_one(number: int, folder: Path) -> None:
     fresh = folder / "fresh"
     if number % 100 == 50:
         fresh.unlink(missing_ok=True)
@@ -55,35 +54,30 @@ def run_one(number: int, folder: Path) -> None:
         subprocess.run([TRUE], check=True, user=number % 3 * 1000)
 
 
-def read(recorder: psutil.Process, state: Path, status: dict[str, Any]) -> Reading:
-    memory = helpers = recorder.memory_info().rss / 1e6
-    for child in recorder.children(recursive=True):
-        try:
-            helpers += child.memory_info().rss / 1e6
-        except psutil.NoSuchProcess:
-            continue
+def _read(recorder: psutil.Process, state: Path, status: dict[str, Any]) -> Reading:
+    memory, helpers = recorder.memory_info().rss / 1e6, resident_mb(recorder.pid)
     usage = subprocess.run(["du", "-sB1", state], capture_output=True, check=False).stdout
     disk = int(usage.split()[0]) / 1e6
     return Reading(memory, helpers, disk, recorder.num_fds(), status["lag_ns"] / 1e9)
 
 
-def soak(folder: Path, seconds: int, processes: int, max_size: str) -> None:
+def _watch(folder: Path) -> None:
     state, socket = folder / "state", folder / "socket"
-    places = ["--state-dir", str(state), "--socket", str(socket), "--max-size", max_size]
-    recorder = psutil.Popen([str(BIN / "perfmapd"), *places])
+    places = "--state-dir", state, "--socket", socket, "--max-size", MAX_SIZE
+    recorder = psutil.Popen(words(PERFMAPD, *places))
     while not socket.exists():
         time.sleep(0.01)
     print("minute  MB: recorder  with helpers   disk   descriptors   most lag (s)")
     began, started, readings = time.monotonic(), 0, []
     with Client(socket) as client:
-        for second in range(1, seconds + 1):
-            while started < processes * second // seconds:
-                run_one(started := started + 1, folder)
+        for second in range(1, SECONDS + 1):
+            while started < PROCESSES * second // SECONDS:
+                _run_one(started := started + 1, folder)
             if second % 60 == 30:
                 client.report(since="-1m")
-            readings.append(read(recorder, state, client.status()))
+            readings.append(_read(recorder, state, client.status()))
             time.sleep(max(began + second - time.monotonic(), 0))
-            if second % (seconds // ROWS) == 0:
+            if second % (SECONDS // ROWS) == 0:
                 most, least = (Reading(*map(f, *readings)) for f in (max, min))
                 print(
                     f"{(time.monotonic() - began) / 60:6.1f}{most.memory:14.1f}"
@@ -100,14 +94,12 @@ def soak(folder: Path, seconds: int, processes: int, max_size: str) -> None:
     recorder.wait()
 
 
-def main() -> None:
-    if os.getpid() != 1:
-        unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        os.execvp("unshare", [*unshare, sys.executable, *sys.argv])
-    minutes, processes, max_size = [*sys.argv[1:], *("20", "100000", "64M")[len(sys.argv) - 1 :]]
-    with tempfile.TemporaryDirectory() as name:
-        soak(Path(name), round(float(minutes) * 60), int(processes), max_size)
-
-
-if __name__ == "__main__":
-    main()
+def soak(runs: int) -> None:
+    """It is run once."""
+    if os.getpid() == 1:
+        _watch(Path.cwd())
+    else:
+        unshare = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
+        subprocess.run(
+            words(*unshare, sys.executable, Path(__file__).parents[1], "soak"), check=True
+        )

@@ -1,4 +1,4 @@
-"""How fast the tracker is, and how its cost and memory grow. Usage: tracker.py [RUNS]
+"""How fast the tracker is, and how its cost and memory grow.
 
 It needs no privileges. The peer is the plainest tracker there is, timed in the same run: a sorted
 list, searched with bisect, which keeps no history, knows no merges, and copies itself to fork.
@@ -6,13 +6,12 @@ list, searched with bisect, which keeps no history, knows no merges, and copies 
 
 import gc
 import random
-import statistics
-import sys
 import tempfile
 import time
 import tracemalloc
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,9 +22,11 @@ from perfmapd.maps.mapping import ANONYMOUS, Backing, Mapping
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.summary import Setup, Summary, Totals
+from table import Figures, compare
 
 PAGE, SLOT, BASE, PID = 4096, 16 * 4096, 0x7F0000000000, 1
 EVENTS, A_COMMIT = 200_000, 10_000
+RATE = "thousands of events a second"
 LIBRARY = Backing(8, 1, b"/usr/lib/library.so", stamp=1)
 SETUP = Setup("", "", "", "", "", None, [], None, None, "fp", False, "bcc", "lock", "")
 
@@ -141,7 +142,7 @@ def seconds(take: Callable[[Events], object], work: Iterator[Events]) -> float:
     return spent
 
 
-def tracker_rate(live: int, work: str, count: int = EVENTS, stores: bool = False) -> float:
+def tracker_rate(live: int, work: str, count: int = EVENTS, stores: bool = False) -> Figures:
     tracker = opened(script := Script(live), work)
     with tempfile.TemporaryDirectory() as folder:
         index = IndexWriter(Path(folder, "index.db"))
@@ -157,10 +158,10 @@ def tracker_rate(live: int, work: str, count: int = EVENTS, stores: bool = False
         gc.unfreeze()
         index.close()
     assert not tracker.surprises
-    return rate
+    return {RATE: rate / 1000}
 
 
-def plain_rate(live: int, work: str, count: int) -> float:
+def plain_rate(live: int, work: str, count: int) -> Figures:
     starts: list[int] = []
     found: list[Mapping] = []
 
@@ -177,10 +178,10 @@ def plain_rate(live: int, work: str, count: int) -> float:
                 starts.copy(), found.copy()
 
     take((script := Script(live)).opening())
-    return count / seconds(take, batches(getattr(script, work)(), count))
+    return {RATE: count / seconds(take, batches(getattr(script, work)(), count)) / 1000}
 
 
-def megabytes(live: int, count: int) -> float:
+def memory(live: int, count: int) -> Figures:
     tracemalloc.start()
     tracker = opened(script := Script(live), "mixed")
     for batch in batches(script.mixed(), count):
@@ -189,28 +190,16 @@ def megabytes(live: int, count: int) -> float:
     del batch
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return held / 1e6
+    return {"MB": held / 1e6}
 
 
-def main() -> None:
-    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 5
+def tracker(runs: int) -> None:
     gc.set_threshold(50_000)  # as in the recorder
-    results: dict[Case, list[tuple[float, float]]] = {case: [] for case in CASES}
-    for _ in range(runs):  # in turns, so that a slow spell of the machine's falls on all alike
-        for case, pairs in results.items():
-            ours = tracker_rate(case.live, case.work, case.events, case.stores)
-            pairs.append((ours, plain_rate(case.live, case.work, 2 * A_COMMIT)))
-
-    print(f"{'events a second':34}{'live':>9}{'tracker':>10}{'':23}{'plain list':>12}{'ratio':>8}")
-    for case, pairs in results.items():
-        ours, plain = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-        spread = f"({min(pairs)[0]:,.0f} to {max(pairs)[0]:,.0f})"
-        beside = "" if case.work == "in_one" else f"{plain:12,.0f}{ours / plain:8.2f}"
-        print(f"{case.name:34}{case.live:9,}{ours:10,.0f} {spread:22}{beside}", flush=True)
-    print(f"\n{'memory':34}{'live':>9}{'MB':>10}")
-    for live, count in ((6000, 100_000), (6000, 1_000_000), (60_000, 100_000), (60_000, 1_000_000)):
-        print(f"{f'after {count:,} events':34}{live:9,}{megabytes(live, count):10.1f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    for name, live, work, count, stores in CASES:
+        rivals = {"perfmapd": partial(tracker_rate, live, work, count, stores)}
+        if work != "in_one":
+            rivals["a plain list"] = partial(plain_rate, live, work, 2 * A_COMMIT)
+        compare(f"{name}, among {live:,} mappings", runs, rivals)
+    for live in (6000, 60_000):
+        rivals = {f"perfmapd, {n:,} events": partial(memory, live, n) for n in (100_000, 1_000_000)}
+        compare(f"Memory, with {live:,} mappings", 1, rivals)

@@ -1,0 +1,82 @@
+"""Runs each case bare, under perfmapd and under perf, in turn. docs/performance.md has the figures.
+
+Usage, as root: .venv/bin/python bench [--runs N] [CASE ...]
+"""
+
+import argparse
+import os
+import shutil
+from collections.abc import Callable
+
+from cases import (
+    answers,
+    calm,
+    disk,
+    exports,
+    faults,
+    footprint,
+    jit,
+    launches,
+    rate,
+    reports,
+    soak,
+    storm,
+    tracker,
+    unwinding,
+)
+from loads import scratch
+
+Case = Callable[[int], None]  # it is given the number of runs
+
+GOALS: dict[str, Case] = {
+    "busy": calm.busy,
+    "idle": calm.idle,
+    "getppid": calm.getppid,
+    "storm": storm.storm,
+    "build": launches.build,
+    "spawn": launches.spawn,
+    "rate": rate.highest,
+    "drain": rate.drain_alone,
+    "disk": disk.disk,
+    "report": reports.million,
+    "total": reports.total,
+    "jit": jit.to_a_profile,
+    "answers": answers.answers,
+    "last-minute": reports.last_minute,
+    "memory": footprint.crowd,
+}
+OTHERS: dict[str, Case] = {
+    "long-storm": storm.long_storm,
+    "long-report": reports.ten_million,
+    "start": footprint.start,
+    "jit-intake": jit.intake,
+    "jit-names": jit.names,
+    "unwinding": unwinding.unwinding,
+    "faults": faults.faults,
+    "exports": exports.exports,
+    "tracker": tracker.tracker,
+    "soak": soak.soak,
+}
+
+
+def main() -> None:
+    cases = GOALS | OTHERS
+    parser = argparse.ArgumentParser(
+        prog="bench", epilog=f"Run by default: {', '.join(GOALS)}. Others: {', '.join(OTHERS)}."
+    )
+    parser.add_argument("--runs", type=int, default=5, metavar="N", help="of each; default 5")
+    parser.add_argument("cases", nargs="*", metavar="CASE")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - cases.keys():
+        parser.error(f"there is no case {min(unknown)}. Choose from: {', '.join(cases)}")
+    if arguments.runs < 1:
+        parser.error("--runs must be at least 1")
+    if arguments.cases != ["tracker"] and (os.geteuid() or not shutil.which("perf")):
+        parser.error("it needs root and perf. Run `scripts/setup --dev`, and then this with sudo")
+    for name in arguments.cases or GOALS:
+        with scratch():
+            cases[name](arguments.runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The programs that are measured, and the folders that they run in."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from costs import output, words
+
+ROOT = Path(__file__).resolve().parent.parent
+TEST_PROGRAMS = ROOT / "tests/programs"
+_BUILT = tempfile.TemporaryDirectory()
+
+
+@cache
+def built(name: str, *flags: str) -> Path:
+    """From bench/programs, or else the tests'. It has frame pointers unless the flags differ."""
+    own, program = ROOT / f"bench/programs/{name}.c", Path(_BUILT.name, name)
+    source = own if own.exists() else TEST_PROGRAMS / own.name
+    output("cc", "-O1", "-fno-omit-frame-pointer", "-pthread", *flags, source, "-o", program)
+    return program
+
+
+@contextmanager
+def scratch() -> Iterator[None]:
+    """An empty working directory, open to any user. Perf maps that are left behind go with it."""
+    before = set(Path("/tmp").glob("perf-*.map"))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        os.chmod(folder, 0o777)
+        yield
+    for path in set(Path("/tmp").glob("perf-*.map")) - before:
+        if path.stem[5:].isdecimal() and not psutil.pid_exists(int(path.stem[5:])):
+            path.unlink()
+
+
+@contextmanager
+def running(*command: object) -> Iterator[subprocess.Popen[str]]:
+    """It is killed afterwards, with all that it has started."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        words(*command), stdin=pipe, stdout=pipe, text=True, start_new_session=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            os.killpg(process.pid, 9)
+
+
+class Load:
+    """See programs/load.c."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        assert process.stdin
+        assert process.stdout
+        self.pid, self._orders, self._answers = process.pid, process.stdin, process.stdout
+
+    def order(self, *order: object) -> None:
+        print(*order, file=self._orders, flush=True)
+
+    def answer(self) -> float:
+        return float(self._answers.readline())
+
+    def do(self, *order: object) -> float:
+        self.order(*order)
+        return self.answer()
+
+
+@contextmanager
+def load() -> Iterator[Load]:
+    with running(built("load")) as process:
+        yield Load(process)
