@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -106,7 +105,8 @@ def perf(*flags: object) -> Tool:
         try:
             yield Perf(process.pid, data, time.monotonic() - launched)
         finally:
-            process.send_signal(signal.SIGINT)
+            process.stdin.write(b"stop\n")
+            process.wait()  # if its pipe closes first, it leaves its file unfinished
             process.communicate()
 
     return attach

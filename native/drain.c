@@ -19,6 +19,11 @@
 #define QUIET_POLL_MS 25
 #define LAUNCH_POLL_MS 4
 #define LAUNCH_NS (100 * MS)
+// After a lull the probe's bell tells of the next. Samples ring no bell, so while any could make a
+// notice, or waits for a rule, the doze is short.
+#define LULL_NS (300 * MS)  // longer than the bell's interval
+#define DOZE_MS 500
+#define SHORT_DOZE_MS 100
 #define JOURNAL_WAIT_NS (20 * MS)
 #define SAMPLE_WAIT_NS (1000 * MS)
 #define RULE_WAIT_NS (3000 * MS)
@@ -44,23 +49,23 @@ struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
         .unwound = PTHREAD_COND_INITIALIZER,
         .stored_fd = stored_fd,
         .notice_fds = {files_fd, generated_fd},
-        .stop_fd = eventfd(0, EFD_CLOEXEC),
+        .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .polls = malloc(sizeof(struct pollfd)),
         .horizon_ns = now_ns() - TRAIL_NS,
         .sink = {.sample_file.fd = -1, .journal_file.fd = -1},
     };
     init_lock(&drain->lock);
-    if (drain->stop_fd < 0 || !drain->polls) {
+    if (drain->wake_fd < 0 || !drain->polls) {
         pm_drain_free(drain);
         return NULL;
     }
-    drain->polls[0] = (struct pollfd){.fd = drain->stop_fd, .events = POLLIN};
+    drain->polls[0] = (struct pollfd){.fd = drain->wake_fd, .events = POLLIN};
     return drain;
 }
 
 void pm_drain_free(struct pm_drain *drain) {
     for (size_t i = 0; i < drain->ring_count; i++) ring_deinit(&drain->rings[i]);
-    if (drain->stop_fd >= 0) close(drain->stop_fd);
+    if (drain->wake_fd >= 0) close(drain->wake_fd);
     free(drain->rings);
     free(drain->heap);
     free(drain->polls);
@@ -117,6 +122,11 @@ uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid) {
     return what;
 }
 
+static void rouse(struct pm_drain *drain) {
+    if (drain->is_dozing) eventfd_write(drain->wake_fd, 1);
+    drain->is_dozing = false;
+}
+
 int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
     pthread_mutex_lock(&drain->lock);
     bool fits = buffer_reserve(&drain->notes, sizeof(struct note) + size);
@@ -124,6 +134,7 @@ int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
         buffer_add(&drain->notes, &(struct note){now_ns(), size}, sizeof(struct note));
         buffer_add(&drain->notes, text, size);
     }
+    rouse(drain);
     pthread_mutex_unlock(&drain->lock);
     return fits ? 0 : -ENOMEM;
 }
@@ -230,7 +241,8 @@ static bool has_waited(const struct pm_drain *drain, const struct pm_block *bloc
 static void store(struct pm_drain *drain, bool everything) {
     struct sink *sink = &drain->sink;
     if (everything || has_waited(drain, &sink->samples.block, SAMPLE_WAIT_NS)) sink_store_samples(sink);
-    else if (has_waited(drain, &sink->journal.block, JOURNAL_WAIT_NS)) sink_store_journal(sink);
+    else if (has_waited(drain, &sink->journal.block, sink->has_news ? JOURNAL_WAIT_NS : SAMPLE_WAIT_NS))
+        sink_store_journal(sink);
     const struct pm_block *waiting = &sink->journal.block;
     sink->progress.journalled_ns = waiting->count ? waiting->first_ns - 1 : drain->horizon_ns;
 }
@@ -284,27 +296,54 @@ void pm_drain_halt(struct pm_drain *drain) {
     pthread_mutex_unlock(&drain->lock);
 }
 
+void pm_drain_let_doze(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->may_doze = true;
+    pthread_mutex_unlock(&drain->lock);
+}
+
+static int wait_ms(const struct pm_drain *drain) {
+    const struct sink *sink = &drain->sink;
+    uint64_t time_ns = drain->horizon_ns;
+    if (sink->launch_ns + LAUNCH_NS > time_ns) return LAUNCH_POLL_MS;
+    bool has_work = drain->notes.size || sink->has_news;
+    if (!drain->may_doze || has_work || sink->stirred_ns + LULL_NS > time_ns) return QUIET_POLL_MS;
+    for (size_t i = 0; i < drain->ring_count; i++)  // a bell may lie beyond the horizon
+        if (!drain->rings[i].holds_samples && drain->rings[i].tail != drain->rings[i].head) return LAUNCH_POLL_MS;
+    uint64_t doze_ms = sink->notices.spotted || sink->unwinder.first ? SHORT_DOZE_MS : DOZE_MS;
+    uint64_t due_ms = (sink->samples.block.first_ns + SAMPLE_WAIT_NS - time_ns) / MS + 1;
+    return (int)(sink->samples.block.count && due_ms < doze_ms ? due_ms : doze_ms);
+}
+
 void pm_drain_run(struct pm_drain *drain) {
     struct buffer polls = {0};  // a copy, since rings may be added while we wait
-    for (bool stopping = false; !stopping;) {
-        pthread_mutex_lock(&drain->lock);
+    pthread_mutex_lock(&drain->lock);
+    do {
         pass(drain);
         sink_check_clock(&drain->sink, drain->horizon_ns);
         store(drain, false);
         if (drain->sink.stored) eventfd_write(drain->stored_fd, 1);
         drain->sink.stored = false;
-        int wait_ms = drain->sink.launch_ns + LAUNCH_NS > drain->horizon_ns ? LAUNCH_POLL_MS : QUIET_POLL_MS;
+        int ms = wait_ms(drain);
+        drain->is_dozing = ms > QUIET_POLL_MS;
         buffer_clear(&polls);
         buffer_add(&polls, drain->polls, (drain->ring_count + 1) * sizeof(struct pollfd));
         pthread_mutex_unlock(&drain->lock);
 
         struct pollfd *fds = (struct pollfd *)polls.bytes;
-        stopping = poll(fds, polls.size / sizeof *fds, wait_ms) > 0 && fds[0].revents;
-    }
+        if (poll(fds, polls.size / sizeof *fds, ms) > 0 && fds[0].revents) eventfd_read(fds[0].fd, &(eventfd_t){0});
+        pthread_mutex_lock(&drain->lock);
+    } while (!drain->is_stopping);
+    pthread_mutex_unlock(&drain->lock);
     buffer_deinit(&polls);
 }
 
-void pm_drain_stop(struct pm_drain *drain) { eventfd_write(drain->stop_fd, 1); }
+void pm_drain_stop(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->is_stopping = true;
+    eventfd_write(drain->wake_fd, 1);
+    pthread_mutex_unlock(&drain->lock);
+}
 
 size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, size_t room) {
     pthread_mutex_lock(&drain->lock);
@@ -328,6 +367,7 @@ size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, s
 int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily) {
     pthread_mutex_lock(&drain->lock);
     int error = notices_spot(&drain->sink.notices, pid, round, steadily);
+    rouse(drain);
     pthread_mutex_unlock(&drain->lock);
     return error;
 }

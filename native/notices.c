@@ -21,7 +21,9 @@ struct spot {
 int notices_spot(struct notices *notices, uint32_t pid, uint8_t round, bool steadily) {
     if (!notices->spots && !(notices->spots = calloc(1 << SPOT_BITS, sizeof(struct spot)))) return -ENOMEM;
     if (!notices->rounds && !(notices->rounds = calloc(TID_LIMIT, 1))) return -ENOMEM;
-    if (pid < TID_LIMIT) notices->rounds[pid] = round && steadily ? round | STEADILY : round;
+    if (pid >= TID_LIMIT) return 0;
+    notices->spotted += (round != 0) - (notices->rounds[pid] != 0);
+    notices->rounds[pid] = round && steadily ? round | STEADILY : round;
     return 0;
 }
 
@@ -51,16 +53,16 @@ void notices_take_event(struct notices *notices, struct entry entry, const char 
     }
 }
 
-void notices_take_sample(struct notices *notices, const struct pm_sample *sample) {
+bool notices_take_sample(struct notices *notices, const struct pm_sample *sample) {
     uint8_t round = notices->rounds && sample->pid < TID_LIMIT ? notices->rounds[sample->pid] : 0;
-    if (!round) return;
+    if (!round) return false;
     uint64_t address = sample->in_kernel ? 0 : sample->ip;
     for (uint32_t i = 0; !address && i + 1 < sample->depth; i++)
         if (sample->callers[i] == (uint64_t)PERF_CONTEXT_USER) address = sample->callers[i + 1];
-    if (!address) return;
+    if (!address) return true;
     uint64_t key = ((address >> STRETCH_BITS) ^ (uint64_t)sample->pid << 34 ^ (uint64_t)round << 56) * 0x9e3779b97f4a7c15;
     struct spot *spot = &notices->spots[key >> (64 - SPOT_BITS)];
-    if (spot->key == key && sample->time_ns < spot->due_ns) return;
+    if (spot->key == key && sample->time_ns < spot->due_ns) return true;
     uint64_t longest_ns = round & STEADILY ? STEADY_NS : LONGEST_NS;
     spot->wait_ns = spot->key != key ? SHORTEST_NS : 2 * spot->wait_ns < longest_ns ? 2 * spot->wait_ns : longest_ns;
     spot->key = key;
@@ -68,6 +70,7 @@ void notices_take_sample(struct notices *notices, const struct pm_sample *sample
     struct entry seen = {
         .kind = PM_SEEN, .pid = sample->pid, .tid = sample->tid, .time_ns = sample->time_ns, .values = {address}};
     add(notices, PM_GENERATED, seen, NULL, 0);
+    return true;
 }
 
 void notices_deinit(struct notices *notices) {

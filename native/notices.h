@@ -10,10 +10,12 @@ struct notices {
     uint64_t lost[PM_CHANNELS];
     bool has_news[PM_CHANNELS];  // the owner resets these
     uint8_t *rounds;             // by pid, as pm_drain_spot was told; NULL until it is
+    int spotted;                 // how many have one
     struct spot *spots;          // the stretches of code that were noticed lately
 };
 
 int notices_spot(struct notices *notices, uint32_t pid, uint8_t round, bool steadily);
 void notices_take_event(struct notices *notices, struct entry entry, const char *text, size_t size);
-void notices_take_sample(struct notices *notices, const struct pm_sample *sample);
+// Returns whether its process is being spotted.
+bool notices_take_sample(struct notices *notices, const struct pm_sample *sample);
 void notices_deinit(struct notices *notices);

@@ -15,6 +15,7 @@ enum pm_role {
     PM_ROLE_SAMPLES,  // samples, LOST and THROTTLE
     PM_ROLE_MAPS,     // MMAP2, COMM, FORK, EXIT and LOST
     PM_ROLE_PROBE,    // carries the unmap probe's output
+    PM_ROLE_BELL,     // likewise, and wakes the drain each time
 };
 
 // What an event's samples hold, beyond the thread, the time and the ip.
@@ -145,6 +146,8 @@ void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
 // Writes nothing more until the next turn.
 void pm_drain_halt(struct pm_drain *drain);
 
+// A PM_ROLE_BELL will wake it when a map changes, so it need not keep looking.
+void pm_drain_let_doze(struct pm_drain *drain);
 // Drains until pm_drain_stop.
 void pm_drain_run(struct pm_drain *drain);
 void pm_drain_stop(struct pm_drain *drain);

@@ -81,6 +81,7 @@ uint8_t sink_take_births(struct sink *sink, uint32_t tid) {
 static bool has_pid(uint32_t pid) { return pid && pid != UINT32_MAX; }
 
 static void add_entry(struct sink *sink, struct entry entry, const void *text, size_t size) {
+    sink->has_news |= entry.kind != PM_SEEN;
     journal_add(&sink->journal, entry, text, size);
     if (journal_size(&sink->journal) >= FULL_JOURNAL) sink_store_journal(sink);
 }
@@ -89,6 +90,9 @@ static void add_entry(struct sink *sink, struct entry entry, const void *text, s
 static void add_seen(struct sink *sink, const struct pm_sample *sample) {
     struct entry seen = {.kind = PM_SEEN, .pid = sample->pid, .tid = sample->tid, .time_ns = sample->time_ns};
     seen.values[1] = sample->stack_pointer;
+    uint32_t *known = &sink->seen_pids[sample->pid % SEEN_PIDS];
+    sink->has_news |= *known != sample->pid;
+    *known = sample->pid;
     add_entry(sink, seen, NULL, 0);
 }
 
@@ -130,7 +134,7 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     }
     sample.cpu = ring->cpu;
     sample.event = source->event;
-    notices_take_sample(&sink->notices, &sample);
+    if (notices_take_sample(&sink->notices, &sample)) sink->stirred_ns = sample.time_ns;
     if (sample.is_data && (source->fields & PM_PHYSICAL)) hot_pages_add(&sink->hot_pages, &sample);
     sink->unwinder.counts.fallback += (source->fields & PM_STAND_IN) != 0;
     if (!sink->unwinder.is_on || unwinder_take(&sink->unwinder, &sample, &state)) write_sample(sink, &sample, false);
@@ -157,6 +161,7 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         return;
     }
     struct entry entry = event.entry;
+    sink->stirred_ns = entry.time_ns;
     if (!entry.kind || !has_pid(entry.pid)) return;
     if (ring->record->type != PERF_RECORD_SAMPLE && is_echo(ring, &entry)) return;
     bool is_code = entry.kind == PM_MMAP && (entry.flags & PROT_EXEC) && entry.values[3];
@@ -188,6 +193,7 @@ void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, si
 
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
     struct entry overflow = {.kind = PM_OVERFLOW, .time_ns = since_ns, .values = {until_ns}};
+    sink->has_news = true;
     journal_add(&sink->journal, overflow, NULL, 0);
 }
 
@@ -214,6 +220,7 @@ void sink_store_journal(struct sink *sink) {
     if (!block.count) return;
     uint64_t events = sink->journal_events;
     sink->journal_events = 0;
+    sink->has_news = false;
     journal_finish(&sink->journal, &sink->plain);
     bool is_written = append(sink, &sink->journal_file, &block);
     *(is_written && sink->sample_file.fd >= 0 ? &sink->progress.map_events : &sink->progress.unstored) += events;

@@ -9,6 +9,8 @@
 #include "sample_block.h"
 #include "unwinder.h"
 
+#define SEEN_PIDS 1024
+
 struct sink {
     struct buffer sources;  // the sampling events, sorted by id
     size_t latest_source;
@@ -22,14 +24,17 @@ struct sink {
     struct notices notices;
     struct hot_pages hot_pages;
     uint64_t journal_events;  // how many of the journal's entries are the kernel's
+    bool has_news;            // the journal has more than samples of familiar processes, which can wait
+    uint32_t seen_pids[SEEN_PIDS];
     struct block_file sample_file, journal_file;
     struct buffer plain;
     bool is_halted;
     uint64_t wall_offset_ns;  // as the journal last gave it
 
     struct pm_progress progress;
-    uint64_t launch_ns;  // the latest fork or executable file mapping
-    bool stored;         // a file has grown; the owner resets this
+    uint64_t launch_ns;   // the latest fork or executable file mapping
+    uint64_t stirred_ns;  // the latest map event of any kind, or sample that could have made a notice
+    bool stored;          // a file has grown; the owner resets this
 };
 
 int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint8_t fields, uint8_t round);

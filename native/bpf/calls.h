@@ -19,7 +19,8 @@ struct call {
     u64 mark;   // mmap: the number of mappings. brk: the break. mremap: of the target's mapping
     u64 found;  // mremap: the start of the room that the kernel found for it
     u32 name;
-    u32 is_hopeless;  // mremap: it can neither move nor grow anything
+    u16 is_hopeless;  // mremap: it can neither move nor grow anything
+    u16 is_kept;      // see pending.h
 };
 
 #define CLONE3 435  // in every ABI, like the next
@@ -41,13 +42,11 @@ INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy) {
 #if defined(TARGET_x86_64)
 
 INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
-    // r10, r9, r8, ax, cx, dx, si, di and orig_ax lie in a row.
-    struct { u64 r10, r9, r8, ax, cx, dx, si, di, number; } r = {};
-    _Static_assert(AT_pt_regs_orig_ax - AT_pt_regs_r10 == sizeof r - sizeof(u64), "pt_regs has changed");
-    bpf_probe_read_kernel(&r, sizeof r, (void *)(regs + AT_pt_regs_r10));
-    u32 number = r.number;  // -1 in a page fault
-    if (half(task + AT_thread_info_status) & 2) {  // TS_COMPAT
-        u32 a[5] = {half(regs + AT_pt_regs_bx), r.cx, r.dx, r.si, r.di};
+#define REGISTER(name) OWN(u64, regs, name)
+    u64 di = REGISTER(AT_pt_regs_di), si = REGISTER(AT_pt_regs_si), dx = REGISTER(AT_pt_regs_dx);
+    u32 number = REGISTER(AT_pt_regs_orig_ax);  // -1 in a page fault
+    if (OWN(u32, task, AT_thread_info_status) & 2) {  // TS_COMPAT
+        u32 a[5] = {REGISTER(AT_pt_regs_bx), REGISTER(AT_pt_regs_cx), dx, si, di};
         u32 name = compat_name(number, 398, 219, 246);
         if (number == 117 && (a[0] & 0xffff) == 22) name = SHMDT, a[0] = a[4];  // ipc(SHMDT, 0, 0, 0, address)
         if (number == 117 && (a[0] & 0xffff) == 21) name = SHMAT;
@@ -56,7 +55,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
         for (int i = 0; i < 5; i++) args[i] = a[i];
         return name;
     }
-    args[0] = r.di, args[1] = r.si, args[2] = r.dx, args[3] = r.r10, args[4] = r.r8;
+    args[0] = di, args[1] = si, args[2] = dx, args[3] = REGISTER(AT_pt_regs_r10), args[4] = REGISTER(AT_pt_regs_r8);
     switch (number & ~0x40000000) {  // x32
     case 9: return MMAP;
     case 216: return args[3] = MAP_FIXED, MMAP;  // remap_file_pages

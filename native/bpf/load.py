@@ -4,7 +4,7 @@ Usage: load.py SOCKET_FD all|pids
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
 process of its own, because LLVM never gives its memory back. It sends one message: the name of the
-hook, with the descriptors of the maps `reports`, `targets` and `missed` and then of the
+hook, with the descriptors of the maps `reports`, `bells`, `targets` and `missed` and then of the
 attachments; or else, with none, the reason it could not.
 """
 
@@ -124,9 +124,11 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
         flags.append(f"-DPID_NAMESPACE={namespace}u")
     os.environ["BCC_KERNEL_SOURCE"] = str(HERE / "shim")
     shorten_kallsyms(btf)
-    program = bcc.BPF(text=(HERE / "unmaps.c").read_text(), cflags=flags)
+    # bcc understands the methods of maps only in the main file.
+    pending, main_file = ((HERE / name).read_text() for name in ("pending.h", "unmaps.c"))
+    program = bcc.BPF(text=main_file.replace('#include "pending.h"', pending), cflags=flags)
     table = bcc.libbcc.lib.bpf_table_fd
-    fds = [table(program.module, name) for name in (b"reports", b"targets", b"missed")]
+    fds = [table(program.module, name) for name in (b"reports", b"bells", b"targets", b"missed")]
     fds += [attach(bcc, program, *hook) for hook in hooks.items()]
     return "lock" if under_lock else "syscalls", fds
 

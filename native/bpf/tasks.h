@@ -19,6 +19,14 @@ INLINE u32 half(u64 address) {
     return value;
 }
 
+// A member of the current task or its registers. Under the lock the verifier knows their types, and
+// allows a plain load.
+#if UNDER_LOCK
+#define OWN(type, base, offset) (*(type *)((char *)(base) + (offset)))
+#else
+#define OWN(type, base, offset) (sizeof(type) == sizeof(u64) ? word((base) + (offset)) : half((base) + (offset)))
+#endif
+
 // Keeps the compiler from turning arithmetic back into a branch.
 INLINE u64 opaque(u64 value) {
     __asm__("" : "+r"(value));

@@ -18,7 +18,10 @@
 #include "calls.h"
 #include "identity.h"
 #include "mremap.h"
+#include "pending.h"
 #include "vmas.h"
+
+#define BELL_JIFFIES 25  // at most 0.25 s
 
 enum { MADV_DONTFORK = 10, MADV_DOFORK = 11 };
 
@@ -28,9 +31,10 @@ struct report {
 };
 
 BPF_PERF_OUTPUT(reports);
+BPF_PERF_OUTPUT(bells);
+BPF_ARRAY(rung, u64, 1);  // when, in jiffies
 BPF_HASH(targets, u32, u32, 32768);
-BPF_HASH(calls, u64, struct call, 4096);  // by task
-BPF_ARRAY(missed, u64, 1);                // how often either table had no room
+BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
 
 static void count_miss(void) {
     u32 first = 0;
@@ -68,10 +72,10 @@ static void observe(void *ctx, u64 task, u64 mm, u16 occasion) {
     send(ctx, OBSERVED, flags | occasion, values);
 }
 
-static void begin(void *ctx, u64 task, u64 regs, u64 mm) {
+static void begin(void *ctx, u64 task, u64 current, u64 regs, u64 mm) {
     struct call call = {};
     u64 *args = call.args;
-    u32 name = call.name = read_call(task, regs, args);
+    u32 name = call.name = read_call(current, regs, args);
     if (name == KNOWN || (name == OTHER && !UNDER_LOCK)) return;
     if (name == MMAP && !(args[3] & MAP_FIXED)) return;
     if (name == MADVISE && (u32)args[2] != MADV_DONTFORK && (u32)args[2] != MADV_DOFORK) return;
@@ -104,7 +108,7 @@ static void begin(void *ctx, u64 task, u64 regs, u64 mm) {
     if (name == CLONE || name == MADVISE) return;
     if (!is_steady(mm)) SEND(CALLING, name, 0);
     call.total = total_of(mm);
-    if (calls.update(&task, &call)) count_miss();
+    if (!open_call(task, &call)) count_miss();
 }
 
 // `result` is for the system calls' hooks alone.
@@ -145,14 +149,25 @@ static void finish(void *ctx, struct call *call, u64 result) {
 
 #if UNDER_LOCK
 
+// Wakes a drain that is dozing. That costs an interrupt, so it is seldom, and the drain then stays
+// alert for longer than the interval.
+static void ring_bell(void *ctx, u64 task) {
+    u32 first = 0;
+    u64 *latest = rung.lookup(&first), now = bpf_jiffies64();
+    if (latest && now - *latest >= BELL_JIFFIES && is_wanted(task) && !bells.perf_submit(ctx, &first, sizeof first))
+        *latest = now;
+}
+
 static int locked(void *ctx, u64 mm) {
     void *current = (void *)bpf_get_current_task_btf();
-    u64 task = bpf_get_current_task(), own = mm_of(task);
+    u64 task = bpf_get_current_task();
     // Fork locks the child's space too, and a dying task its old one with a call still in its registers.
-    if (own == mm) {
-        begin(ctx, task, bpf_task_pt_regs(current), mm);
+    if (OWN(u64, current, AT_task_struct_mm) == mm) {
+        ring_bell(ctx, task);
+        begin(ctx, task, (u64)current, bpf_task_pt_regs(current), mm);
         return 0;
     }
+    u64 own = mm_of(task);
     // An exec begins by locking an empty space. Before Linux 6.16 a dying task lets go of its own
     // ahead of sched_process_exit, and locks it to take it down.
     int is_ending = own ? !total_of(mm) : !DUMPABLE_IS_OF_TASK;
@@ -168,17 +183,17 @@ int acquired(struct bpf_raw_tracepoint_args *ctx) {
 // mmap_lock_released(mm, ...). The write lock may have been downgraded, so any release counts.
 int released(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = bpf_get_current_task();
-    struct call *call = calls.lookup(&task);
+    struct call *call = call_of(task);
     if (!call || call->mm != ctx->args[0]) return 0;
     finish(ctx, call, 0);
-    calls.delete(&task);
+    close_call(task, call);
     return 0;
 }
 
 // vm_unmapped_area(address, info)
 int searched(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = bpf_get_current_task(), address = ctx->args[0];
-    struct call *call = calls.lookup(&task);
+    struct call *call = call_of(task);
     if (call && !(address & (PAGE_BYTES - 1))) call->found = address;
     return 0;
 }
@@ -187,17 +202,18 @@ int searched(struct bpf_raw_tracepoint_args *ctx) {
 
 // sys_enter(regs, number)
 int entered(struct bpf_raw_tracepoint_args *ctx) {
-    begin(ctx, bpf_get_current_task(), ctx->args[0], 0);
+    u64 task = bpf_get_current_task();
+    begin(ctx, task, task, ctx->args[0], 0);
     return 0;
 }
 
 // sys_exit(regs, result)
 int returned(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = bpf_get_current_task(), result = ctx->args[1];
-    struct call *call = calls.lookup(&task);
+    struct call *call = call_of(task);
     if (!call) return 0;
     finish(ctx, call, result);
-    calls.delete(&task);
+    close_call(task, call);
     return 0;
 }
 
@@ -236,6 +252,7 @@ int moved(struct bpf_raw_tracepoint_args *ctx) {
 // sched_process_exit(task), for each thread.
 int exited(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[0], mm = mm_of(task);
+    forget_thread(task);
     if (half(word(task + AT_task_struct_signal) + AT_signal_struct_live) || !is_wanted(task)) return 0;
     if (mm || DUMPABLE_IS_OF_TASK) observe(ctx, task, mm, IS_ENDING);
 #ifdef FOLLOW_PIDS

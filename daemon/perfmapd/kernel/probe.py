@@ -3,12 +3,14 @@
 import os
 import socket
 import subprocess
+from collections.abc import Callable
 from importlib.resources import files
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
 from perfmapd.maps.machine import Hook
 from perfmapd.native import syscalls
+from perfmapd.native.syscalls import Role
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 _PATIENCE_SECONDS = 60
@@ -23,7 +25,7 @@ class Probe:
 
     def __init__(self, hook: Hook, fds: list[int]) -> None:
         self.hook, self._fds = hook, fds
-        self._reports, self._targets, self._missed = fds[:3]
+        self._reports, self._bells, self._targets, self._missed = fds[:4]
 
     @property
     def description(self) -> str:
@@ -34,9 +36,12 @@ class Probe:
             "before Linux 5.15. Where threads race for an address, the map is marked inexact"
         )
 
-    def send_to(self, outputs: dict[int, int]) -> None:
-        for cpu, fd in outputs.items():
-            syscalls.bpf_set(self._reports, cpu, fd)
+    def send_to(self, open_outputs: Callable[[Role], dict[int, int]]) -> None:
+        """Only the lock's hook hears of every change, so only that one has a bell."""
+        tables = {Role.PROBE: self._reports, Role.BELL: self._bells}
+        for role in tables if self.hook is Hook.LOCK else [Role.PROBE]:
+            for cpu, fd in open_outputs(role).items():
+                syscalls.bpf_set(tables[role], cpu, fd)
 
     def follow(self, pid: int) -> None:
         """And its future descendants."""

@@ -163,12 +163,14 @@ class Sampler:
     def attach_cpus(self, cgroup_fd: int | None) -> None:
         self._attach(-1 if cgroup_fd is None else cgroup_fd, cgroup_fd is not None, 0, False)
 
-    def open_probe_outputs(self, cgroup_fd: int | None) -> dict[int, int]:
+    def open_probe_outputs(self, cgroup_fd: int | None, role: Role) -> dict[int, int]:
         """By CPU. Sharing the map events' rings puts both in one order.
 
         An output that belongs to a cgroup is live only while that runs, which filters the probe.
         """
-        pid, attributes = -1 if cgroup_fd is None else cgroup_fd, self.plan.attributes(Role.PROBE)
+        pid, attributes = -1 if cgroup_fd is None else cgroup_fd, self.plan.attributes(role)
+        if role is Role.BELL:
+            self.drain.let_doze()
         return {cpu: self._open(attributes, pid, cpu, pid >= 0) for cpu in self.plan.cpus}
 
     def enable(self) -> None:

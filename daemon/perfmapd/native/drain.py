@@ -99,6 +99,10 @@ class Drain:
         self.flush()
         return [lib.pm_drain_take_births(self.c, tid) for tid in tids]
 
+    def let_doze(self) -> None:
+        """There is a bell to wake it."""
+        lib.pm_drain_let_doze(self.c)
+
     def run(self) -> None:
         lib.pm_drain_run(self.c)
 

@@ -11,6 +11,7 @@ class Role(IntEnum):
     SAMPLES = lib.PM_ROLE_SAMPLES
     MAPS = lib.PM_ROLE_MAPS
     PROBE = lib.PM_ROLE_PROBE
+    BELL = lib.PM_ROLE_BELL
 
 
 class Field(IntFlag):

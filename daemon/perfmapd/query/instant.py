@@ -13,7 +13,7 @@ from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND, spell_duration
 
-_USUAL_LAG_NS = 3 * SECOND  # of the index behind a recorder that nobody has asked
+_USUAL_LAG_NS = 5 * SECOND  # of the index behind a recorder that nobody has asked
 
 
 class Instant(NamedTuple):
@@ -124,7 +124,8 @@ def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
     segment, time_ns = (holding or begun)[-1]
     summary = segment.summary
     may_follow = segment is context.latest and context.is_recording
-    if (beyond_ns := time_ns - summary.tracked_ns) > (2 * SECOND if may_follow else 0):
+    lag_ns = 2 * SECOND if context.asked_ns else _USUAL_LAG_NS
+    if (beyond_ns := time_ns - summary.tracked_ns) > lag_ns * may_follow:
         raise _not_watched(pid, f"was last recorded {spell_duration(beyond_ns)} or more before")
     if (process := Processes(segment).at(pid, time_ns)) is None:
         raise _not_watched(pid, "was not being recorded at")

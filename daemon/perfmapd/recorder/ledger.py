@@ -123,7 +123,7 @@ class Ledger:
         return facts
 
     def commit(self) -> None:
-        facts, segment = self._take_facts(), self._segment
+        had_news, facts, segment = self.has_news, self._take_facts(), self._segment
         if not segment or not self._is_index_whole:
             return
         summary, images = self.summarise(self._progress), self._collector.images.take()
@@ -138,6 +138,8 @@ class Ledger:
             return
         if summary.sample_bytes != self.committed.sample_bytes:
             self._store.syncer.hurry()
+        elif had_news or images:
+            self._store.syncer.stay_alert()
         self.committed = summary
 
     def commit_if_due(self) -> bool:

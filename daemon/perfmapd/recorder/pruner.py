@@ -6,9 +6,11 @@ import structlog
 
 from perfmapd.store.retention import Retention
 from perfmapd.store.vault import VaultWriter
+from perfmapd.times import SECOND
 
 _GROWTH = 16 << 20  # bytes a second. It looks before that could fill the spare eighth of max_size
-_LEAST_SECONDS, _MOST_SECONDS = 0.1, 2.0
+_LEAST_SECONDS, _MOST_SECONDS = 0.1, 8.0
+_LOOKS_IN_AGE = 4
 
 log = structlog.get_logger()
 
@@ -44,11 +46,15 @@ class Pruner:
             self._has_warned = False
 
     def _run(self) -> None:
+        waited = 0.0
         while not self._is_over:
             self._wake.clear()
             self.prune()
             seconds = self.retention.max_size / 8 / _GROWTH
-            self._wake.wait(min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
+            if max_age_ns := self.retention.max_age_ns:
+                seconds = min(seconds, max_age_ns / SECOND / _LOOKS_IN_AGE)
+            seconds = min(seconds, 2 * waited or 1)  # the first binaries come soon
+            self._wake.wait(waited := min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
 
     def _on_expiry(self) -> None:
         if not self._has_told:

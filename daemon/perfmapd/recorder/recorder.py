@@ -40,7 +40,8 @@ _ANSWER_PATIENCE_SECONDS = 2.0
 _NOTICEABLE_LAG_NS = 3 * SECOND
 _MOST_LOOKS = 3  # at /proc for one answer, while it stays in doubt
 _LAST_PATIENCE_SECONDS = 30
-_DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 1000
+# Each waking costs a millisecond, since the caches have gone cold.
+_DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 3000
 
 log = structlog.get_logger()
 
@@ -188,7 +189,7 @@ class Recorder:
         if self._tools.surveyor.doubted():
             wait_ms = _DOUBT_WAIT_MS
         else:
-            needs_polling = self._target.cgroup or not self._tools.probe or self._ledger.has_news
+            needs_polling = self._target.is_ending or not self._tools.probe or self._ledger.has_news
             wait_ms = _RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS
         poller.poll(min(wait_ms, self._manager.beat_seconds * 1000 or wait_ms))
         with suppress(BlockingIOError):
@@ -237,8 +238,7 @@ class Recorder:
                 surveyor.confirm_owners(uid)
         if self._rechecker and any(request.wants_frames for request in requests):
             self._rechecker.check()
-        if pids:
-            self._target.take_roll(self._tools, self._tracker.live_pids())
+        self._target.take_roll(self._tools, self._tracker.live_pids())
         for _ in range(_MOST_LOOKS):
             for pid in pids:
                 surveyor.prepare_answer(pid)
@@ -252,6 +252,7 @@ class Recorder:
             request.done.set()
 
     def summary(self) -> Summary:
+        self._drain.glance()  # it may be dozing
         progress = self._drain.progress()
         return self._ledger.summarise(
             progress._replace(

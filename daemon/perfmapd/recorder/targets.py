@@ -81,6 +81,11 @@ class Target:
             self._is_roll_stale = False
             tools.surveyor.meet(self._present(live) - live)
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether `is_over` may soon change, with nothing to tell of it."""
+        return False
+
     def is_over(self) -> bool:
         return False
 
@@ -115,6 +120,10 @@ class CgroupTarget(Target):
         for pid in live - present:
             is_alive = proc.is_alive(pid)
             tools.surveyor.gone(pid, exited=not is_alive, unseen_ns=last_ns if is_alive else 0)
+
+    @property
+    def is_ending(self) -> bool:
+        return self._is_empty and self._end is not None
 
     def is_over(self) -> bool:
         return self._is_empty and self._end is not None and time.monotonic() >= self._end

@@ -133,7 +133,8 @@ class IndexWriter:
         self._backings.new_rows.clear()
 
     def _put(self, table: str, width: int, rows: Iterable[tuple[object, ...]]) -> None:
-        self._db.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * width)})", rows)
+        if rows := list(rows):
+            self._db.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * width)})", rows)
 
     def _lifetime_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[int, ...]]:
         numbers = self._backings

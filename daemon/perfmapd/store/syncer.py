@@ -10,7 +10,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.5, 10.0
+_ALERT_SECONDS = 1.5
 _LONGEST_WAIT_SECONDS = 0.9
 _SHORTEST_WAIT_SECONDS = 0.2
 
@@ -44,6 +45,7 @@ class Syncer:
         self._once: queue.SimpleQueue[Path] = queue.SimpleQueue()
         self._states: dict[Path, tuple[int, int] | None] = {}
         self._has_news = threading.Event()
+        self._alert_until = 0.0
         self._lock = threading.Lock()
 
     def start(self) -> None:
@@ -56,10 +58,17 @@ class Syncer:
     def add(self, *paths: Path) -> None:
         for path in paths:
             self._once.put(path)
-        self._has_news.set()
+        self.hurry()
 
     def hurry(self) -> None:
+        self._alert_until = time.monotonic() + _ALERT_SECONDS
         self._has_news.set()
+
+    def stay_alert(self) -> None:
+        """Something worth keeping has been written. Otherwise it seldom looks."""
+        if time.monotonic() >= self._alert_until:
+            self._has_news.set()
+        self._alert_until = time.monotonic() + _ALERT_SECONDS
 
     def sync(self) -> None:
         with self._lock:
@@ -74,13 +83,14 @@ class Syncer:
     def _run(self) -> None:
         synced = 0.0
         while True:
-            is_due = self._has_news.wait(_LOOK_SECONDS - _SHORTEST_WAIT_SECONDS)
+            is_alert = time.monotonic() < self._alert_until
+            is_due = self._has_news.wait(_LOOK_SECONDS if is_alert else _IDLE_LOOK_SECONDS)
             self._has_news.clear()
             try:
                 is_due |= any(_state(p) != self._states.get(p) for p in self._growing[:1])
                 if is_due or time.monotonic() - synced >= _LONGEST_WAIT_SECONDS:
+                    time.sleep(max(synced + _SHORTEST_WAIT_SECONDS - time.monotonic(), 0))
                     synced = time.monotonic()
                     self.sync()
             except OSError as error:
                 self.error = error
-            time.sleep(_SHORTEST_WAIT_SECONDS)
