@@ -28,7 +28,7 @@ from perfmapd.kernel.system import describe_machine
 from perfmapd.maps.machine import Hook
 from perfmapd.maps.tracker import Tracker
 from perfmapd.store.blocks import scan_blocks
-from perfmapd.store.journal import read_events
+from perfmapd.store.bursts import read_events
 from perfmapd.store.recording import Recording
 
 

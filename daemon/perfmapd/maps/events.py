@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from perfmapd.maps.bursts import Storm
 from perfmapd.maps.changes import Kind
 from perfmapd.maps.mapping import Mapping
 
@@ -291,4 +292,5 @@ class Sighted(NamedTuple):
 Note = Looking | Snapshot | Identified | CgroupNamed | Gone | Blind | Sighted
 Report = Unmapped | Moved | Detached | Shrank | Expecting | Advised | Copying | Calling | Attaching
 Milestone = Forked | Loaded | Observed
-Event = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow | Report | Milestone | Era | Note
+Record = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow
+Event = Record | Report | Milestone | Era | Note | Storm

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from perfmapd.maps.bursts import Trail
 from perfmapd.maps.changes import RawChange
 from perfmapd.maps.events import Era, Identity, Sighted
 from perfmapd.maps.mapping import Mapping
@@ -50,6 +51,7 @@ class SpaceNews(NamedTuple):
     ended: list[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
     changes: list[RawChange]
     held: list[Extent]  # its memory before any of its changes that a reader has
+    trails: Sequence[tuple[int, Trail]] = ()  # each with how many of the changes came before it
 
 
 class Label(NamedTuple):

@@ -2,12 +2,13 @@
 
 from perfmapd.maps import events
 from perfmapd.maps.backings import Backings
+from perfmapd.maps.bursts import Burst, Tally
 from perfmapd.maps.changes import EVERYTHING, Kind
 from perfmapd.maps.doubts import Doubts
 from perfmapd.maps.facts import Cause, Facts, SpaceFact
 from perfmapd.maps.inodes import Inodes
 from perfmapd.maps.labels import Labels
-from perfmapd.maps.loader import CEILINGS, Loader, holds_arguments
+from perfmapd.maps.loader import CEILINGS, Loader, holds_arguments, reaches_a_ceiling
 from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
 from perfmapd.maps.races import Races
@@ -116,6 +117,16 @@ class SpaceHistory:
             space.report(mapping)
         if self._survey or self._races.calls:
             self._note(mapping)
+
+    def on_burst(self, burst: Burst) -> bool:
+        """False if its events must be taken one by one. Its backings are settled."""
+        is_busy = self._loader or self._survey or self._expected or self._races.calls
+        if is_busy or self._infers_unmaps or self.doubts.open or reaches_a_ceiling(burst.touched()):
+            return False
+        space = self.present
+        if tally := space.play(burst, Tally(space.now, space.size - self._skew, self._verified_ns)):
+            self._verified_ns, self.is_unchecked = tally.verified_ns, True
+        return tally is not None
 
     def _load(self, loader: Loader, mapping: Mapping) -> None:
         loader.before(mapping)

@@ -1,5 +1,7 @@
 """Follows what exec does to the new address space without a word."""
 
+from bisect import bisect_left
+
 from perfmapd.maps.changes import Kind
 from perfmapd.maps.mapping import ANONYMOUS, STACK, Mapping
 from perfmapd.maps.space import AddressSpace
@@ -46,3 +48,10 @@ class Loader:
         if latest := self._latest:
             self._space.unmap(latest.end - size, latest.end, Kind.KERNEL_UNMAPPED)
             self._latest = latest._replace(end=latest.end - size)
+
+
+def reaches_a_ceiling(sorted_ranges: list[tuple[int, int]]) -> bool:
+    for ceiling in CEILINGS:
+        if (at := bisect_left(sorted_ranges, (ceiling, 0))) and sorted_ranges[at - 1][1] >= ceiling:
+            return True
+    return False

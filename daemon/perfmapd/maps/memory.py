@@ -64,9 +64,18 @@ class Memory:
         twin._sorted, twin._withholds = self._all().copy(), self._withholds
         return twin
 
-    def add(self, start: int, end: int, born_ns: int) -> None:
-        """Where there is none."""
-        self._young[start] = (start, end, born_ns, start, 0, False, 0, 0)
+    def add(self, start: int, end: int, born_ns: int, first: int | None = None) -> None:
+        """Where there is none. `first` is its start, unless it has lost its lower part."""
+        self._young[start] = (
+            start,
+            end,
+            born_ns,
+            start if first is None else first,
+            0,
+            False,
+            0,
+            0,
+        )
 
     def remove(self, start: int, end: int) -> None:
         if (extent := self._young.get(start)) and extent[1] == end:

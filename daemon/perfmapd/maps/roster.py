@@ -53,7 +53,7 @@ class Roster:
         self.process_count = self.surprises = 0
         self.lossy_until_ns = 0  # a space that begins before this is in doubt
         self._machine = machine
-        self._inodes = Inodes(self._mapped_now)
+        self.inodes = Inodes(self._mapped_now)
         self._space_count = 0
         self._departed: OrderedDict[int, tuple[int, ProcessFact]] = OrderedDict()  # by pid
 
@@ -70,7 +70,7 @@ class Roster:
         return facts
 
     def checkpoint(self) -> None:
-        self._inodes.forget_unmapped()
+        self.inodes.forget_unmapped()
         for process in self.live.values():
             self.facts.processes.append(process.fact)
             self.facts.thread_names += filter(None, process.threads.values())
@@ -83,7 +83,7 @@ class Roster:
     def number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
         """Gives an id to a fork's copy, or to a new space that starts with this doubt."""
         if isinstance(origin, Cause):
-            origin = SpaceHistory.fresh(self._machine, self._inodes, time_ns, origin)
+            origin = SpaceHistory.fresh(self._machine, self.inodes, time_ns, origin)
         self._space_count += 1
         origin.fact = origin.fact._replace(id=self._space_count)
         if time_ns <= self.lossy_until_ns:

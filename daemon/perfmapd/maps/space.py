@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from perfmapd.maps.bursts import Burst, Tally, Trail
 from perfmapd.maps.changes import Kind, RawChange
 from perfmapd.maps.facts import SpaceNews
 from perfmapd.maps.mapping import (
@@ -37,7 +38,7 @@ class AddressSpace:
     """
 
     __slots__ = (
-        *("_begun", "_changes", "_ended", "_held"),
+        *("_begun", "_changes", "_ended", "_held", "_trails"),
         *("heap", "mappings", "memory", "now", "size", "stack_top"),
     )
 
@@ -53,6 +54,7 @@ class AddressSpace:
         self._ended: list[tuple[int, Sequence[Mapping]]] = []
         self._changes: list[RawChange] = []
         self._held: list[Extent] = []
+        self._trails: list[tuple[int, Trail]] = []
 
     def copy(self) -> "AddressSpace":
         """The same, with nothing to tell of it until it changes."""
@@ -160,6 +162,29 @@ class AddressSpace:
         self.size -= high - low
         self._changes.append((now, kind, low, high, shift and low + shift, only))
 
+    def play(self, burst: Burst, tally: Tally) -> Tally | None:
+        """Does what `report` and `unmap` would for each of its events, or else nothing."""
+        within, swap = self.mappings.within, self.mappings.swap
+        lent = list({m[0]: m for touched in burst.touched() for m in within(*touched)}.values())
+        backings = {*burst.backings, *(mapping[4] for mapping in lent)}
+        if HEAP in backings or STACK in backings:
+            return None
+        if not (outcome := burst.play(lent, tally)):
+            return None
+        for mapping, died_ns in zip(lent, outcome.deaths, strict=True):
+            if died_ns:
+                self._ended.append((died_ns, swap(mapping[0], mapping[1], None, self._remnant)))
+        for mapping in outcome.begun:
+            swap(mapping[0], mapping[1], mapping, self._remnant)
+            self._begun.append(mapping)
+        for start, end in outcome.removed:
+            self.memory.remove(start, end)
+        for extent in outcome.extents:
+            self.memory.add(*extent)
+        self._trails.append((len(self._changes), outcome.trail))
+        self.now, self.size = outcome.tally.now_ns, self.size + outcome.tally.size - tally.size
+        return outcome.tally
+
     def parts(self, start: int, end: int) -> list[Mapping]:
         return parts_of(self.mappings, start, end)
 
@@ -223,6 +248,6 @@ class AddressSpace:
         self._begun, self._held = list(self.mappings), list(self.memory)
 
     def take_news(self, id: int) -> SpaceNews:
-        news = SpaceNews(id, self._begun, self._ended, self._changes, self._held)
-        self._begun, self._ended, self._changes, self._held = [], [], [], []
+        news = SpaceNews(id, self._begun, self._ended, self._changes, self._held, self._trails)
+        self._begun, self._ended, self._changes, self._held, self._trails = [], [], [], [], []
         return news

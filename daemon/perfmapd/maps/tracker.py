@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from perfmapd.maps import events
+from perfmapd.maps.bursts import Storm
 from perfmapd.maps.changes import Kind
 from perfmapd.maps.facts import EVERY_SPACE, Cause, Doubt, Errands, Facts
 from perfmapd.maps.history import SpaceHistory
@@ -12,6 +13,7 @@ from perfmapd.maps.machine import Machine
 from perfmapd.maps.mapping import EXECUTE, Mapping, is_anonymous
 from perfmapd.maps.roster import Process, Roster
 
+_LEAST_BURST = 16
 _LACKING = {Cause.UNREAD, Cause.LOSS}
 _SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
     events.Mmap: SpaceHistory.on_mmap,
@@ -35,6 +37,7 @@ class Tracker:
         self._identities = Identities(self._roster)
         self._code: list[events.Mmap] = []
         self._handlers: dict[type, Callable[[Any], None]] = {
+            Storm: self._on_storm,
             events.Forked: self._on_forked,
             events.Loaded: self._on_loaded,
             events.Fork: self._on_fork,
@@ -57,6 +60,7 @@ class Tracker:
     def apply(self, stream: Iterable[events.Event]) -> None:
         """Events come in time order."""
         handler_of, pid, space = _SPACE_HANDLERS.get, 0, None
+        event: Any
         for event in stream:
             if not (handler := handler_of(type(event))):
                 self._handlers[type(event)](event)
@@ -67,7 +71,7 @@ class Tracker:
             if space:
                 handler(space, event)
 
-    def _space_for(self, event: events.Event) -> SpaceHistory | None:
+    def _space_for(self, event: events.Mmap | events.Report) -> SpaceHistory | None:
         if not (process := self._live.get(event[1])):
             # The probe may tell of a process that is not being recorded yet, or any longer.
             if not isinstance(event, events.Mmap):
@@ -134,6 +138,19 @@ class Tracker:
     def checkpoint(self) -> None:
         """Make the next facts tell all that still holds, for a reader who saw none before."""
         self._roster.checkpoint()
+
+    def _on_storm(self, storm: Storm) -> None:
+        """Processes are taken one after another, if nothing that one does can bear on another."""
+        spaces = [self._live[b.pid].space for b in storm.bursts if b.pid in self._live]
+        settled = self._roster.inodes.settled
+        files = (backing for burst in storm.bursts for backing in burst.backings if backing.device)
+        if len(set(spaces)) < len(storm.bursts) or any(settled.get(f.inode) != f for f in files):
+            self.apply(storm.events())
+            return
+        self._roster.changed_spaces.update(spaces)
+        for burst, space in zip(storm.bursts, spaces, strict=True):
+            if burst.count < _LEAST_BURST or not space.on_burst(burst):
+                self.apply(burst.events())
 
     def _on_fork(self, event: events.Fork) -> None:
         time_ns = event.time_ns

@@ -19,3 +19,10 @@ def owned(pointer: Any, free: Any) -> Any:
     if pointer == ffi.NULL:
         raise MemoryError
     return ffi.gc(pointer, free)
+
+
+def viewed(view_of: Any, owner: Any, view: int, start: int = 0) -> bytes:
+    """A copy of the array that a *_view function shows."""
+    size = ffi.new("size_t *")
+    at = view_of(owner, view, size)
+    return bytes(ffi.buffer(at, size[0])[start:]) if size[0] else b""

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from perfmapd.native._c import checked, ffi, lib, owned
+from perfmapd.native._c import checked, ffi, lib, owned, viewed
 from perfmapd.native.samples import SampleBlock
 
 SKIP: int = lib.PM_SKIP
@@ -33,9 +33,7 @@ class Stacker:
         self._c = owned(lib.pm_stacker_new(depth, hides_kernel), lib.pm_stacker_free)
 
     def _view(self, view: int, start: int = 0) -> bytes:
-        size = ffi.new("size_t *")
-        at = lib.pm_stacker_view(self._c, view, size)
-        return bytes(ffi.buffer(at, size[0])[start:]) if size[0] else b""
+        return viewed(lib.pm_stacker_view, self._c, view, start)
 
     def fill(
         self, blocks: Iterator[SampleBlock], since_ns: int, until_ns: int, with_data: bool

@@ -27,29 +27,36 @@ class Past:
         self._lineage = instant.segment.lineage(instant.timeline.tenancy.space)
         self._recent: dict[Batch, list[Change]] = {}
 
-    def _newest_first(self, until_ns: int) -> Iterator[Change]:
+    def _newest_first(self, address: int, until_ns: int) -> Iterator[Change]:
+        """Those that cover it, and then wherever it was moved from."""
         segment = self._instant.segment
         for space in self._lineage:
             for batch in reversed(segment.batches(space.id, 0, until_ns)):
+                if not batch.may_cover(address):
+                    continue
                 changes = self._recent.get(batch) or segment.changes(batch)
                 if len(self._recent) < _KEPT_BATCHES:
                     self._recent[batch] = changes
-                yield from (change for change in reversed(changes) if change.time_ns <= until_ns)
+                for change in reversed(changes):
+                    if change.time_ns <= until_ns and change.start <= address < change.end:
+                        yield change
+                        if change.kind is Kind.MOVED_IN:
+                            address += change.other - change.start
             until_ns = min(until_ns, space.born_ns)
 
     def origin(self, address: int) -> Origin | None:
         segment, first = self._instant.segment, self._lineage[-1].id
         if not (life := self._instant.timeline.holder(address, self._instant.time_ns)):
             return None
-        changes = self._newest_first(life.mapping.born_ns)
+        changes = self._newest_first(address, life.mapping.born_ns)
         return trace(address, changes, lambda: segment.memory(first))
 
     def why_unmapped(self, address: int) -> str:
         instant = self._instant
-        for change in self._newest_first(instant.time_ns):
-            if change.time_ns < instant.horizon_ns:
+        for change in self._newest_first(address, instant.time_ns):
+            if change.time_ns < instant.horizon_ns or change.kind is Kind.MOVED_IN:
                 break
-            if change.start <= address < change.end and change.kind in REMOVALS:
+            if change.kind in REMOVALS:
                 to = address - change.start + change.other
                 how = _HOW.get(change.kind, f" by mremap, which moved it to {to:#x}")
                 return f"unmapped {spell_duration(instant.time_ns - change.time_ns)} earlier{how}"

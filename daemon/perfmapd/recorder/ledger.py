@@ -31,6 +31,7 @@ _MOST_ERAS = 16
 _SAME_OFFSET_NS = 1_000_000
 _QUIET_COMMIT_NS, _BUSY_COMMIT_NS = SECOND, SECOND // 5
 _EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
+_STORM_DISCOUNT = 8  # its facts are packed
 _COLLECTOR_PATIENCE_SECONDS = 30
 _LEAST_ROOM = 512 << 10
 
@@ -87,10 +88,10 @@ class Ledger:
         self._progress = progress
         if progress.error:
             self.fail(OSError(progress.error, os.strerror(progress.error)))
-        for events, last_ns in self._journal.follow(progress.journal_bytes):
+        for events, (count, *_, last_ns) in self._journal.follow(progress.journal_bytes):
             self._tracker.apply(events)
             self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
-            self._uncommitted += len(events)
+            self._uncommitted += max(len(events), count // _STORM_DISCOUNT)
             if self._uncommitted >= _EVENTS_A_COMMIT:
                 self.commit()
                 # A segment cannot end until the tracker has caught up.

@@ -43,8 +43,13 @@ CREATE TABLE lifetimes (
     backing INT, reported_ns INT, died_ns INT,
     PRIMARY KEY (space, executable, born_ns, start)
 ) WITHOUT ROWID;
+CREATE TABLE fleeting (
+    space INT, executable INT, first_ns INT, last_ns INT, count INT, packed BLOB
+);
+CREATE INDEX fleeting_by_space ON fleeting (space, executable, last_ns, first_ns);
 CREATE TABLE changes (
-    id INTEGER PRIMARY KEY, space INT, first_ns INT, last_ns INT, count INT, packed BLOB
+    id INTEGER PRIMARY KEY, space INT, first_ns INT, last_ns INT, first_page INT, last_page INT,
+    count INT, packed BLOB
 );
 CREATE INDEX changes_by_space ON changes (space);
 CREATE TABLE memory (space INTEGER PRIMARY KEY, count INT, packed BLOB);
@@ -124,7 +129,8 @@ class IndexWriter:
             self._put("tenancies", 4, facts.tenancies)
             self._put("doubts", 4, facts.doubts)
             self._put("lifetimes", 10, self._lifetime_rows(facts.news))
-            self._put("changes", 6, self._change_rows(facts.news))
+            self._put("fleeting", 6, self._fleeting_rows(facts.news))
+            self._put("changes", 8, self._change_rows(facts.news))
             self._put("memory", 3, memory)
             self._put("backings", 8, self._backings.new_rows)
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
@@ -138,7 +144,7 @@ class IndexWriter:
 
     def _lifetime_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[int, ...]]:
         numbers = self._backings
-        for space, begun, ended, _, _ in all_news:
+        for space, begun, ended, *_ in all_news:
             gone = {id(mapping) for _, mappings in ended for mapping in mappings}
             lasting = [mapping for mapping in begun if id(mapping) not in gone]
             for died, mappings in (*ended, (FOREVER, lasting)):
@@ -162,11 +168,20 @@ class IndexWriter:
                         died,
                     )
 
+    def _fleeting_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[object, ...]]:
+        for news in all_news:
+            for _, trail in news.trails:
+                if trail.fleeting:
+                    yield news.space, *packing.pack_fleeting(trail, self._backings)
+
     def _change_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[object, ...]]:
-        for space, _, _, changes, _ in all_news:
-            if times := [change[0] for change in changes]:
-                packed = packing.pack_changes(changes, self._backings)
-                yield None, space, min(times), max(times), len(times), packed
+        for news in all_news:
+            done = 0
+            for position, trail in (*news.trails, (len(news.changes), None)):
+                if changes := news.changes[done : (done := position)]:
+                    yield None, news.space, *packing.pack_changes(changes, self._backings)
+                if trail and trail.changes:
+                    yield None, news.space, *packing.pack_trail(trail, self._backings)
 
     def close(self) -> None:
         database.close(self._db)

@@ -3,17 +3,17 @@
 import json
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
 from perfmapd.maps import events
 from perfmapd.maps.changes import Kind
-from perfmapd.maps.mapping import ANONYMOUS, Mapping, backing_of
+from perfmapd.maps.mapping import ANONYMOUS, Backing, Mapping, backing_of
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.native import blocks as kinds
-from perfmapd.store.blocks import Block
 
-_ENTRY = struct.Struct("<HHIIIQ5Q")
+ENTRY = struct.Struct("<HHIIIQ5Q")
 # The probe's names for system calls, in native/bpf/calls.h.
 _MUNMAP, _MREMAP, _BRK = 1, 2, 3
 _UNMAPPED_BY = {_MUNMAP: Kind.MUNMAP, _MREMAP: Kind.MREMAP_SHRANK, _BRK: Kind.BRK_SHRANK}
@@ -156,21 +156,28 @@ def _decode_other(
     raise ValueError(f"unknown kind of entry {kind}")
 
 
-def _decode(plain: bytes) -> Iterator[events.Event]:
+def split_block(plain: bytes) -> tuple[list[bytes], memoryview]:
+    """Its texts and its entries."""
     (count,) = struct.unpack_from("<I", plain)
     ends = struct.unpack_from(f"<{count}I", plain, 4)
     base = 4 + 4 * count
     texts = [plain[base + start : base + end] for start, end in pairwise((0, *ends))]
-    entries = _ENTRY.iter_unpack(plain[base + ends[-1] :])
-    for kind, flags, pid, tid, text, time_ns, a, b, c, d, e in entries:
+    return texts, memoryview(plain)[base + ends[-1] :]
+
+
+def backing_in(path: bytes, inode: int, generation_and_device: int, is_huge: bool) -> Backing:
+    if path == b"//anon":
+        return ANONYMOUS
+    generation, device = divmod(generation_and_device, 1 << 32)
+    return backing_of(device, inode, path, generation, is_huge)
+
+
+def decode_entries(texts: list[bytes], entries: bytes | memoryview) -> Iterator[events.Event]:
+    for kind, flags, pid, tid, text, time_ns, a, b, c, d, e in ENTRY.iter_unpack(entries):
         if kind == kinds.MMAP:
-            path, device = texts[text], e & _LOW
-            if path == b"//anon":
-                backing = ANONYMOUS
-            else:
-                backing = backing_of(device, d, path, e >> 32, bool(flags & _HUGE))
+            backing = backing_in(texts[text], d, e, bool(flags & _HUGE))
             # An anonymous mapping's offset is its first address, where /proc shows 0.
-            shown = (a, b, c if device else 0, flags & _PERMS, backing, time_ns, time_ns)
+            shown = (a, b, c if e & _LOW else 0, flags & _PERMS, backing, time_ns, time_ns)
             yield _new_tuple(events.Mmap, (time_ns, pid, tid, _new_tuple(Mapping, shown), e >> 32))
         elif kind == kinds.UNMAPPED:
             yield _new_tuple(events.Unmapped, (time_ns, pid, tid, a, b, _UNMAPPED_BY[flags], e))
@@ -180,17 +187,15 @@ def _decode(plain: bytes) -> Iterator[events.Event]:
             yield _decode_other(kind, pid, tid, texts[text], time_ns, (a, b, c, d, e))
 
 
-def decode_events(plain: bytes) -> list[events.Event]:
+@contextmanager
+def decoding() -> Iterator[None]:
     """Raises ValueError if the bytes are malformed."""
     try:
-        return list(_decode(plain))
+        yield
     except (struct.error, LookupError, TypeError, AttributeError) as error:
         raise ValueError("malformed journal block") from error
 
 
-def read_events(fd: int, block: Block) -> list[events.Event]:
-    """A damaged block reads as the loss that it is."""
-    try:
-        return decode_events(bytes(block.read(fd) or b""))
-    except ValueError:
-        return [events.Overflow(block.header.first_ns, block.header.last_ns)]
+def decode_events(plain: bytes) -> list[events.Event]:
+    with decoding():
+        return list(decode_entries(*split_block(plain)))

@@ -1,23 +1,28 @@
-"""Changes, extents and frames, as the index's blobs hold them: too many for a row each."""
+"""Changes, mappings, extents and frames in the index's blobs: too many for a row each."""
 
 import sqlite3
 import struct
+from array import array
 from collections.abc import Callable, Iterator
 from collections.abc import Mapping as Table
 from typing import Any
 
+from perfmapd.maps.bursts import Trail
 from perfmapd.maps.changes import Change, Kind, RawChange
-from perfmapd.maps.mapping import Backing
+from perfmapd.maps.mapping import EXECUTE, SMALLEST_PAGE_BITS, Backing, Lifetime, Mapping
 from perfmapd.maps.memory import Extent
 from perfmapd.native.blocks import compress, decompress
+from perfmapd.native.burst import MAPPING
 
 _CHANGE = struct.Struct("<QHhiQQQ")
 _EXTENT = struct.Struct("<QQQQq?QQ")
 _FRAME = struct.Struct("<QQ")
 _KINDS = {int(kind): kind for kind in Kind}
 
+Row = tuple[int | bytes, ...]  # of the index, after its space
 
-def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> bytes:
+
+def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> Row:
     pack = _CHANGE.pack
     records = [
         pack(time_ns, kind, mapping[3], numbers[mapping[4]], start, end, other)
@@ -25,7 +30,47 @@ def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> byte
         else pack(time_ns, kind, -1, -1, start, end, other)
         for time_ns, kind, start, end, other, mapping in changes
     ]
-    return compress(b"".join(records))
+    return _batch(memoryview(b"".join(records)))
+
+
+def _batch(records: memoryview) -> Row:
+    times, starts, ends = (records.cast("Q")[at :: _CHANGE.size // 8].tolist() for at in (0, 2, 3))
+    pages = min(starts) >> SMALLEST_PAGE_BITS, max(ends) - 1 >> SMALLEST_PAGE_BITS
+    return min(times), max(times), *pages, len(times), compress(records)
+
+
+def _renumbered(records: bytes, stride: int, place: int, numbers: list[int]) -> memoryview:
+    """Each record has its backing's number at this offset."""
+    words = memoryview(bytearray(records)).cast("i")
+    column, numbers = words[place // 4 :: stride // 4], [*numbers, -1]
+    column[:] = array("i", map(numbers.__getitem__, column.tolist()))
+    return words.cast("B")
+
+
+def pack_trail(trail: Trail, numbers: Table[Backing, int]) -> Row:
+    return _batch(
+        _renumbered(trail.changes, _CHANGE.size, 12, [numbers[b] for b in trail.backings])
+    )
+
+
+def pack_fleeting(trail: Trail, numbers: Table[Backing, int]) -> Row:
+    records = _renumbered(trail.fleeting, MAPPING.size, 48, [numbers[b] for b in trail.backings])
+    births, deaths = (records.cast("Q")[at :: MAPPING.size // 8] for at in (3, 5))
+    has_code = any(perms & EXECUTE for perms in set(records[52 :: MAPPING.size].tobytes()))
+    return has_code, min(births.tolist()), deaths[-1], len(births), compress(records)
+
+
+def unpack_fleeting(
+    packed: bytes, count: int, backing: Callable[[int], Backing], since_ns: int, until_ns: int
+) -> Iterator[Lifetime]:
+    """Those that were alive at some time between the two."""
+    for start, end, offset, born, reported, died, number, perms, _ in _unpack(
+        MAPPING, packed, count
+    ):
+        if born <= until_ns and died > since_ns:
+            yield Lifetime(
+                Mapping(start, end, offset, perms, backing(number), born, reported), died
+            )
 
 
 def unpack_changes(

@@ -22,7 +22,15 @@ from perfmapd.maps.facts import (
     Tenancy,
     ThreadName,
 )
-from perfmapd.maps.mapping import FOREVER, Backing, Lifetime, Mapping, backing_of
+from perfmapd.maps.mapping import (
+    EXECUTE,
+    FOREVER,
+    SMALLEST_PAGE_BITS,
+    Backing,
+    Lifetime,
+    Mapping,
+    backing_of,
+)
 from perfmapd.maps.memory import Extent
 from perfmapd.native.samples import SampleBlock
 from perfmapd.store import database, layout, packing
@@ -35,12 +43,17 @@ _UNSIGNED = 2**64 - 1
 
 
 class Batch(NamedTuple):
-    """The changes to one space in one commit. Ids rise with each."""
+    """Some changes to one space, from one commit. Ids rise with each."""
 
     id: int
     space: int
     first_ns: int
     last_ns: int
+    first_page: int
+    last_page: int
+
+    def may_cover(self, address: int) -> bool:
+        return self.first_page <= address >> SMALLEST_PAGE_BITS <= self.last_page
 
 
 class Segment:
@@ -217,6 +230,14 @@ class Segment:
             yield Lifetime(
                 Mapping(start, start + size, offset, perms, backing, born, reported), died
             )
+        blobs = self._db.execute(
+            "SELECT packed, count FROM fleeting "
+            "WHERE space = ? AND executable IN (?, 1) AND last_ns > ? AND first_ns <= ?",
+            (space.id, int(code_only), since_ns, until_ns),
+        )
+        for packed, count in blobs:
+            lives = packing.unpack_fleeting(packed, count, self._backing, since_ns, until_ns)
+            yield from (life for life in lives if life.mapping.perms & EXECUTE or not code_only)
 
     def batches(self, space: int, since_ns: int, until_ns: int) -> list[Batch]:
         return self._batches(
@@ -230,11 +251,13 @@ class Segment:
         return self._db.execute("SELECT max(id) FROM changes").fetchone()[0] or 0
 
     def _batches(self, condition: str, *arguments: int) -> list[Batch]:
-        query = f"SELECT id, space, first_ns, last_ns FROM changes WHERE {condition} ORDER BY id"
+        query = f"SELECT {', '.join(Batch._fields)} FROM changes WHERE {condition} ORDER BY id"
         return list(map(Batch._make, self._db.execute(query, arguments)))
 
     def changes(self, batch: Batch, address: int | None = None) -> list[Change]:
         """In the order they were made, which is that of time but for what was learnt late."""
+        if address is not None and not batch.may_cover(address):
+            return []
         query = "SELECT packed, count FROM changes WHERE id = ?"
         packed, count = self._db.execute(query, (batch.id,)).fetchone()
         return packing.unpack_changes(packed, count, self._backing, address)

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.maps.events import Event
+from perfmapd.native.blocks import Header
 from perfmapd.store import database, layout
 from perfmapd.store.blocks import scan_blocks
+from perfmapd.store.bursts import read_events
 from perfmapd.store.index import IndexWriter
-from perfmapd.store.journal import read_events
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary, Totals, read_summary, write_summary
 from perfmapd.store.syncer import Syncer, sync
@@ -38,11 +39,11 @@ class Journal:
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
         return cls(fd)
 
-    def follow(self, size: int) -> Iterator[tuple[list[Event], int]]:
-        """The blocks not yet read, each with the time of its last event."""
+    def follow(self, size: int) -> Iterator[tuple[list[Event], Header]]:
+        """The blocks not yet read."""
         for block in scan_blocks(self.fd, self.read_bytes, size):
             self.read_bytes = block.end
-            yield read_events(self.fd, block), block.header.last_ns
+            yield read_events(self.fd, block), block.header
 
     def close(self) -> None:
         os.close(self.fd)

@@ -1,0 +1,89 @@
+"""Finds the storms in a journal block, so that the tracker need not take them event by event."""
+
+import re
+from functools import partial
+
+from perfmapd.maps.bursts import Outcome, Storm, Tally, Trail
+from perfmapd.maps.events import Event, Overflow
+from perfmapd.maps.mapping import Backing, Mapping
+from perfmapd.native import blocks as kinds
+from perfmapd.native.burst import MAPPING, Player
+from perfmapd.numbered import Numbered
+from perfmapd.store.blocks import Block
+from perfmapd.store.journal import ENTRY, backing_in, decode_entries, decoding, split_block
+
+LEAST_STORM = 32  # events. Fewer are quicker one by one
+_PLAIN = re.escape(bytes([kinds.MMAP, kinds.UNMAPPED]))
+_STORM = re.compile(b"[%s]{%d,}" % (_PLAIN, LEAST_STORM))
+
+
+def _unfold(texts: list[bytes], entries: memoryview) -> list[Event]:
+    try:
+        with decoding():
+            return list(decode_entries(texts, entries))
+    except ValueError:
+        times = [entry[5] for entry in ENTRY.iter_unpack(entries)]
+        return [Overflow(min(times), max(times))]
+
+
+class _Burst:
+    def __init__(self, texts: list[bytes], entries: memoryview, pid: int, count: int) -> None:
+        self.pid, self.count, self._texts = pid, count, texts
+        self._player = Player(entries, len(entries) // ENTRY.size, pid)
+        self.backings = [
+            backing_in(texts[text], inode, device, bool(is_huge))
+            for inode, device, text, is_huge in self._player.backings()
+        ]
+
+    def touched(self) -> list[tuple[int, int]]:
+        return self._player.touched()
+
+    def events(self) -> list[Event]:
+        return _unfold(self._texts, memoryview(self._player.entries()))
+
+    def play(self, lent: list[Mapping], tally: Tally) -> Outcome | None:
+        player, pack = self._player, MAPPING.pack
+        numbers: Numbered[Backing] = Numbered()
+        packed = b"".join(
+            pack(start, end, offset, born, reported, 0, numbers[backing], perms, bool(backing[0]))
+            for start, end, offset, perms, backing, born, reported in lent
+        )
+        if not (after := player.play(packed, [numbers[b] for b in self.backings], tally)):
+            return None
+        backings = numbers.items_in_order
+        begun = [
+            Mapping(start, end, offset, perms, backings[number], born, reported)
+            for start, end, offset, born, reported, was_lent, number, perms, _ in player.lasting()
+            if not was_lent
+        ]
+        trail = Trail(backings, player.changes(), player.fleeting())
+        memory = player.removed(), player.extents()
+        return Outcome(Tally(*after), player.deaths(), begun, *memory, trail)
+
+
+def _storm(texts: list[bytes], entries: memoryview) -> Storm:
+    pids = entries.cast("I")[1 :: ENTRY.size // 4].tolist()
+    bursts = [_Burst(texts, entries, pid, pids.count(pid)) for pid in dict.fromkeys(pids)]
+    return Storm(ENTRY.unpack_from(entries)[5], bursts, partial(_unfold, texts, entries))
+
+
+def decode_storms(plain: bytes) -> list[Event]:
+    """Like `decode_events`."""
+    found: list[Event] = []
+    with decoding():
+        texts, entries = split_block(plain)
+        done = 0
+        for storm in _STORM.finditer(entries[:: ENTRY.size].tobytes()):
+            start, end = (ENTRY.size * at for at in storm.span())
+            found += decode_entries(texts, entries[done:start])
+            found.append(_storm(texts, entries[start : (done := end)]))
+        found += decode_entries(texts, entries[done:])
+    return found
+
+
+def read_events(fd: int, block: Block) -> list[Event]:
+    """A damaged block reads as the loss that it is."""
+    try:
+        return decode_storms(bytes(block.read(fd) or b""))
+    except ValueError:
+        return [Overflow(block.header.first_ns, block.header.last_ns)]
