@@ -29,6 +29,7 @@ bool pm_block_parse(const uint8_t *bytes, struct pm_block *block) {
 static int64_t compress_with(ZSTD_CCtx *zstd, const uint8_t *from, size_t size, uint8_t *to, size_t room) {
     if (!zstd) return -ENOMEM;
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_compressionLevel, LEVEL);
+    ZSTD_CCtx_setParameter(zstd, ZSTD_c_minMatch, 7);  // in columns of small numbers, shorter ones are chance
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_checksumFlag, 1);
     size_t written = ZSTD_compress2(zstd, to, room, from, size);
     return ZSTD_isError(written) ? -ENOMEM : (int64_t)written;

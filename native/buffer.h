@@ -38,10 +38,17 @@ static inline void buffer_add(struct buffer *b, const void *bytes, size_t size) 
 
 static inline void buffer_add_u32(struct buffer *b, uint32_t value) { buffer_add(b, &value, sizeof value); }
 
+enum { LONGEST_VARINT = 10 };
+
+// Returns where it ends.
+static inline uint8_t *put_varint(uint8_t *to, uint64_t value) {
+    for (; value >= 0x80; value >>= 7) *to++ = (uint8_t)value | 0x80;
+    *to++ = (uint8_t)value;
+    return to;
+}
+
 static inline void buffer_add_varint(struct buffer *b, uint64_t value) {
-    if (!buffer_reserve(b, 10)) return;
-    for (; value >= 0x80; value >>= 7) b->bytes[b->size++] = (uint8_t)value | 0x80;
-    b->bytes[b->size++] = (uint8_t)value;
+    if (buffer_reserve(b, LONGEST_VARINT)) b->size = (size_t)(put_varint(b->bytes + b->size, value) - b->bytes);
 }
 
 static inline void buffer_clear(struct buffer *b) {

@@ -81,7 +81,7 @@ struct pm_burst *pm_burst_new(const uint8_t *entries, size_t count, uint32_t pid
         memcpy(&entry, entries + i * sizeof entry, sizeof entry);
         if (entry.pid != pid) continue;
         struct pm_backing backing = {entry.values[3], entry.values[4], entry.text, entry.flags & ENTRY_HUGE};
-        buffer_add_u32(&burst->numbers, entry.kind == PM_MMAP ? intern(&burst->backings, &backing, sizeof backing) : 0);
+        buffer_add_u32(&burst->numbers, entry.kind == PM_MMAP ? intern_fixed(&burst->backings, &backing, sizeof backing) : 0);
         buffer_add(&burst->views[PM_ENTRIES], &entry, sizeof entry);
         if (entry.values[0] < entry.values[1]) unite(&burst->views[PM_TOUCHED], (struct range){entry.values[0], entry.values[1]});
     }

@@ -1,17 +1,22 @@
 #include "intern.h"
 
-struct intern_slot {
-    uint32_t hash, number_plus_one;
-};
+#define SPARSE_SLOTS (1 << 12)
 
+// Four words at a time, since each multiplication must wait for the last of its own chain.
 static uint32_t hash_of(const uint8_t *key, size_t size) {
-    uint64_t hash = size, word;
-    for (; size >= sizeof word; key += sizeof word, size -= sizeof word) {
-        memcpy(&word, key, sizeof word);
-        hash = ((hash << 23 | hash >> 41) ^ word) * 0x9e3779b97f4a7c15;
-    }
-    while (size--) hash = ((hash << 23 | hash >> 41) ^ *key++) * 0x9e3779b97f4a7c15;
-    return (uint32_t)(hash >> 32);
+    uint64_t a = size, b = 1, c = 2, d = 3;
+    for (; size >= 32; key += 32, size -= 32)
+        a = intern_mix(a, key, 8), b = intern_mix(b, key + 8, 8), c = intern_mix(c, key + 16, 8), d = intern_mix(d, key + 24, 8);
+    for (; size >= 8; key += 8, size -= 8) a = intern_mix(a, key, 8);
+    while (size--) a = intern_mix(a, key++, 1);
+    uint64_t others[] = {b, c, d};
+    for (int i = 0; i < 3; i++) a = intern_mix(a, (const uint8_t *)&others[i], 8);
+    return (uint32_t)(a >> 32);
+}
+
+// Each collision is a branch mispredicted, so a table is kept sparse for as long as it fits a cache.
+static bool is_crowded(const struct intern *table) {
+    return (table->slot_count < SPARSE_SLOTS ? 16 : 2) * table->count >= table->slot_count;
 }
 
 static bool grow(struct intern *table) {
@@ -37,28 +42,35 @@ const void *intern_key(const struct intern *table, uint32_t number, size_t *size
     return table->keys.bytes + start;
 }
 
-static uint32_t fail(struct intern *table) {
-    table->failed = true;
-    return 0;
+uint32_t intern_add(struct intern *table, const void *key, size_t size, uint32_t hash) {
+    if ((is_crowded(table) && !grow(table)) || table->keys.size + size > UINT32_MAX ||
+        !buffer_reserve(&table->keys, size)) {
+        table->failed = true;
+        return 0;
+    }
+    uint32_t mask = table->slot_count - 1, at = hash & mask;
+    while (table->slots[at].number_plus_one) at = (at + 1) & mask;
+    buffer_add(&table->keys, key, size);
+    table->slots[at] = (struct intern_slot){hash, ++table->count};
+    return table->count - 1;
 }
 
 uint32_t intern(struct intern *table, const void *key, size_t size) {
-    if (2 * table->count >= table->slot_count && !grow(table)) return fail(table);
-    uint32_t hash = hash_of(key, size), mask = table->slot_count - 1, at = hash & mask;
-    for (; table->slots[at].number_plus_one; at = (at + 1) & mask) {
+    uint32_t hash = hash_of(key, size), mask = table->slot_count - 1, count = table->count;
+    for (uint32_t at = hash & mask; count && table->slots[at].number_plus_one; at = (at + 1) & mask) {
         if (table->slots[at].hash != hash) continue;
         uint32_t number = table->slots[at].number_plus_one - 1;
         size_t known_size;
         const void *known = intern_key(table, number, &known_size);
         if (known_size == size && (!size || !memcmp(known, key, size))) return number;
     }
-    if (table->keys.size + size > UINT32_MAX || !buffer_reserve(&table->keys, size) ||
-        !buffer_reserve(&table->ends, sizeof(uint32_t)))
-        return fail(table);
-    buffer_add(&table->keys, key, size);
-    buffer_add_u32(&table->ends, (uint32_t)table->keys.size);
-    table->slots[at] = (struct intern_slot){hash, ++table->count};
-    return table->count - 1;
+    if (!buffer_reserve(&table->ends, sizeof(uint32_t))) {
+        table->failed = true;
+        return 0;
+    }
+    uint32_t number = intern_add(table, key, size, hash);
+    if (table->count > count) buffer_add_u32(&table->ends, (uint32_t)table->keys.size);
+    return number;
 }
 
 void intern_write(const struct intern *table, struct buffer *to) {

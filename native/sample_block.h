@@ -47,7 +47,7 @@ static inline void predict_after(struct prediction *p, const struct pm_sample *s
 // All zeros is an empty writer.
 struct sample_writer {
     struct pm_block block;
-    struct intern tables[TABLE_COUNT];
+    struct intern tables[TABLE_COUNT], frames;
     struct buffer columns[COLUMN_COUNT];
     struct buffer predictions;  // one for each context
     uint64_t previous_ns;

@@ -1,3 +1,4 @@
+#include "callers.h"
 #include "sample_block.h"
 
 #define MOST_SAMPLES 65536
@@ -6,17 +7,19 @@
 bool sample_writer_add(struct sample_writer *writer, const struct pm_sample *sample) {
     block_include(&writer->block, sample->time_ns);
     struct context context = {sample->pid, sample->tid, sample->cpu, sample->event, sample->is_data, sample->is_major};
-    uint32_t number = intern(&writer->tables[CONTEXTS], &context, sizeof context);
+    uint32_t number = intern_fixed(&writer->tables[CONTEXTS], &context, sizeof context);
     bool is_new = number * sizeof(struct prediction) >= writer->predictions.size;
     if (is_new) buffer_add(&writer->predictions, &(struct prediction){0}, sizeof(struct prediction));
     if (writer->predictions.failed) return false;
     struct prediction *prediction = (struct prediction *)writer->predictions.bytes + number;
 
     struct place place = {sample->ip, sample->in_kernel};
+    uint32_t known = writer->tables[CALLERS].count;
+    uint32_t stack = intern(&writer->tables[CALLERS], sample->callers, sample->depth * sizeof(uint64_t));
     uint64_t values[COLUMN_COUNT] = {
         [CONTEXT_COLUMN] = number,
-        [IP_COLUMN] = intern(&writer->tables[IPS], &place, sizeof place),
-        [CALLERS_COLUMN] = intern(&writer->tables[CALLERS], sample->callers, sample->depth * sizeof(uint64_t)),
+        [IP_COLUMN] = intern_fixed(&writer->tables[IPS], &place, sizeof place),
+        [CALLERS_COLUMN] = stack < known ? stack + 1 : 0,
         [TIME_COLUMN] = zigzag(sample->time_ns - predicted_time(prediction, writer->previous_ns)),
         [PERIOD_COLUMN] = zigzag(sample->period - prediction->period),
         [ADDRESS_COLUMN] = zigzag(sample->address - prediction->address),
@@ -38,7 +41,8 @@ bool sample_writer_is_full(const struct sample_writer *writer) {
 void sample_writer_finish(struct sample_writer *writer, struct buffer *plain) {
     buffer_clear(plain);
     for (int i = 0; i < TABLE_COUNT; i++) {
-        intern_write(&writer->tables[i], plain);
+        if (i == CALLERS) callers_write(&writer->tables[i], &writer->frames, plain);
+        else intern_write(&writer->tables[i], plain);
         intern_clear(&writer->tables[i]);
     }
     for (int i = 0; i < COLUMN_COUNT; i++) {
@@ -57,5 +61,6 @@ void sample_writer_finish(struct sample_writer *writer, struct buffer *plain) {
 void sample_writer_deinit(struct sample_writer *writer) {
     for (int i = 0; i < TABLE_COUNT; i++) intern_deinit(&writer->tables[i]);
     for (int i = 0; i < COLUMN_COUNT; i++) buffer_deinit(&writer->columns[i]);
+    intern_deinit(&writer->frames);
     buffer_deinit(&writer->predictions);
 }

@@ -110,7 +110,7 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
 // The journal is in time order, and cannot wait for the sample.
 static void note_held(struct sink *sink, const struct pm_sample *sample) {
     uint32_t count = sink->held_threads.count, thread[] = {sample->pid, sample->tid, sample->is_data};
-    if (intern(&sink->held_threads, thread, sizeof thread) == count) add_seen(sink, sample);
+    if (intern_fixed(&sink->held_threads, thread, sizeof thread) == count) add_seen(sink, sample);
     sink_take_unwound(sink, 0);
 }
 

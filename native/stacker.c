@@ -26,16 +26,16 @@ struct pm_stacker {
     uint32_t depth;
     bool hides_kernel;
     struct intern nodes;  // it alone outlasts a round
-    struct intern threads, steps, sites, piece_numbers, routes, pairs, leaf_pairs, stacks_in_block;
-    struct buffer samples, states, pieces, totals, leaves, tops, scratch;
+    struct intern threads, steps, sites, piece_numbers, pairs, leaf_pairs, stacks_in_block;
+    struct buffer samples, states, routes, pieces, totals, leaves, tops, scratch;
     struct buffer path;  // the numbers of the steps of the last stack, from the root
 };
 
 #define ITEMS(buffer, type) ((type *)(buffer).bytes)
 #define COUNT(buffer, type) ((buffer).size / sizeof(type))
 #define TABLES(s) \
-    {&s->threads, &s->steps, &s->sites, &s->piece_numbers, &s->routes, &s->pairs, &s->leaf_pairs, &s->stacks_in_block}
-#define BUFFERS(s) {&s->samples, &s->states, &s->pieces, &s->totals, &s->leaves, &s->tops, &s->scratch, &s->path}
+    {&s->threads, &s->steps, &s->sites, &s->piece_numbers, &s->pairs, &s->leaf_pairs, &s->stacks_in_block}
+#define BUFFERS(s) {&s->samples, &s->states, &s->routes, &s->pieces, &s->totals, &s->leaves, &s->tops, &s->scratch, &s->path}
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 static int outcome(struct pm_stacker *s) {
@@ -101,7 +101,7 @@ static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) 
     }
     s->path.size = shared * sizeof top;
     while (count--) {
-        top = 1 + intern(&s->steps, &(struct step){sites[count], top}, sizeof(struct step));
+        top = 1 + intern_fixed(&s->steps, &(struct step){sites[count], top}, sizeof(struct step));
         if (s->steps.failed) return 0;
         buffer_add_u32(&s->path, top);
     }
@@ -111,7 +111,7 @@ static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) 
 // A block holds each list of callers once, so its address stands for it.
 static uint32_t top_step(struct pm_stacker *s, const struct pm_sample *sample) {
     uint64_t key[] = {(uintptr_t)sample->callers, sample->ip, sample->pid, sample->depth << 1 | sample->in_kernel};
-    uint32_t number = intern(&s->stacks_in_block, key, sizeof key);
+    uint32_t number = intern_fixed(&s->stacks_in_block, key, sizeof key);
     if (number >= COUNT(s->tops, uint32_t)) buffer_add_u32(&s->tops, add_steps(s, sample));
     return s->tops.failed ? 0 : ITEMS(s->tops, uint32_t)[number];
 }
@@ -128,7 +128,7 @@ int pm_stacker_add(struct pm_stacker *s, struct pm_samples *samples, uint64_t si
             .period = sample.period,
             .ip = s->hides_kernel && (sample.in_kernel || sample.ip >> 63) ? 0 : sample.ip,
             .address = s->hides_kernel && sample.address >> 63 ? 0 : sample.address,
-            .thread = intern(&s->threads, &thread, sizeof thread),
+            .thread = intern_fixed(&s->threads, &thread, sizeof thread),
             .node = s->depth ? top_step(s, &sample) : 0,
             .cpu = sample.cpu,
         };
@@ -149,7 +149,7 @@ static uint32_t piece_at(struct pm_stacker *s, const struct pm_span *spans, cons
     }
     if (low > spans[key].start && cuts[low - 1] > state->since_ns) state->since_ns = cuts[low - 1];
     if (low < spans[key].end && cuts[low] < state->until_ns) state->until_ns = cuts[low];
-    uint32_t number = intern(&s->piece_numbers, (uint32_t[]){key, low}, 2 * sizeof(uint32_t));
+    uint32_t number = intern_fixed(&s->piece_numbers, (uint32_t[]){key, low}, 2 * sizeof(uint32_t));
     if (number >= COUNT(s->pieces, struct pm_piece))
         buffer_add(&s->pieces, &(struct pm_piece){time_ns, key}, sizeof(struct pm_piece));
     return number;
@@ -180,7 +180,7 @@ int pm_stacker_label_threads(struct pm_stacker *s, const uint32_t *labels) {
     for (size_t i = 0; i < COUNT(s->samples, struct pm_stacked); i++) {
         if ((samples[i].thread = labels[samples[i].thread]) == PM_SKIP) continue;
         for (uint64_t at = samples[i].node; at && !states[at].site_plus_one; at = steps[at - 1].parent)
-            states[at].site_plus_one = 1 + intern(&s->sites, &steps[at - 1].site, sizeof(struct pm_site));
+            states[at].site_plus_one = 1 + intern_fixed(&s->sites, &steps[at - 1].site, sizeof(struct pm_site));
         samples[kept++] = samples[i];
     }
     s->samples.size = kept * sizeof *samples;
@@ -205,7 +205,8 @@ int pm_stacker_cut_sites(struct pm_stacker *s, const struct pm_span *spans, cons
             at = ITEMS(s->scratch, uint32_t)[left];
             state.site_plus_one = states[at].site_plus_one;
             struct pm_node route = {state.route, piece_at(s, spans, cuts, state.site_plus_one - 1, time_ns, &state)};
-            state.route = 1 + intern(&s->routes, &route, sizeof route);
+            buffer_add(&s->routes, &route, sizeof route);  // time only rises, so it is new
+            state.route = (uint32_t)COUNT(s->routes, struct pm_node);
             states[at] = state;
         }
         samples[i].node = states[at].route;
@@ -215,7 +216,7 @@ int pm_stacker_cut_sites(struct pm_stacker *s, const struct pm_span *spans, cons
 
 static void count_in(struct intern *keys, struct buffer *totals, const struct pm_stacked *sample, uint32_t node) {
     struct pm_total total = {.thread = sample->thread, .node = node};
-    uint32_t number = intern(keys, &total, offsetof(struct pm_total, count));
+    uint32_t number = intern_fixed(keys, &total, offsetof(struct pm_total, count));
     if (number >= COUNT(*totals, struct pm_total)) buffer_add(totals, &total, sizeof total);
     if (totals->failed) return;
     ITEMS(*totals, struct pm_total)[number].count++;
@@ -224,15 +225,15 @@ static void count_in(struct intern *keys, struct buffer *totals, const struct pm
 
 int pm_stacker_label_sites(struct pm_stacker *s, const uint32_t *labels) {
     buffer_clear(&s->scratch);
-    if (!buffer_reserve(&s->scratch, (s->routes.count + 1ull) * sizeof(uint32_t))) return -ENOMEM;
+    if (!buffer_reserve(&s->scratch, (COUNT(s->routes, struct pm_node) + 1) * sizeof(uint32_t))) return -ENOMEM;
     uint32_t *nodes = ITEMS(s->scratch, uint32_t);  // by route
     nodes[0] = 0;
-    for (uint32_t i = 0; i < s->routes.count; i++) {
-        struct pm_node route = ITEMS(s->routes.keys, struct pm_node)[i];
+    for (uint32_t i = 0; i < COUNT(s->routes, struct pm_node); i++) {
+        struct pm_node route = ITEMS(s->routes, struct pm_node)[i];
         uint32_t parent = nodes[route.parent], label = labels[route.label];
         struct pm_node node = {parent, label & ~PM_UNLESS_OUTERMOST};
         bool is_skipped = label == PM_SKIP || (!parent && label & PM_UNLESS_OUTERMOST);
-        nodes[i + 1] = is_skipped ? parent : 1 + intern(&s->nodes, &node, sizeof node);
+        nodes[i + 1] = is_skipped ? parent : 1 + intern_fixed(&s->nodes, &node, sizeof node);
     }
     struct pm_stacked *samples = ITEMS(s->samples, struct pm_stacked);
     for (size_t i = 0; i < COUNT(s->samples, struct pm_stacked); i++) {
