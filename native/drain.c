@@ -286,6 +286,10 @@ void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, stru
 
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress) {
     pthread_mutex_lock(&drain->lock);
+    if (drain->is_dozing && drain->sink.journal_file.fd >= 0) {
+        pass(drain);
+        store(drain, false);
+    }
     report_progress(drain, progress);
     pthread_mutex_unlock(&drain->lock);
 }

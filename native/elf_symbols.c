@@ -25,10 +25,12 @@ static void add_table(struct pm_elf *file, Elf *elf, Elf_Scn *table, size_t stri
     Elf_Data *data = elf_getdata(table, NULL);
     bool is_object = file->header.e_type == ET_REL;  // its values count from their sections
     GElf_Sym sym;
-    GElf_Shdr section;
-    for (int i = 1; data && gelf_getsym(data, i, &sym); i++) {
+    GElf_Shdr section = {0};
+    for (int i = 1, known = -1; data && gelf_getsym(data, i, &sym); i++) {
         uint64_t needed = GELF_ST_TYPE(sym.st_info) == STT_OBJECT ? SHF_ALLOC : SHF_EXECINSTR;
-        if (!gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section) || !(section.sh_flags & needed)) continue;
+        if (sym.st_shndx != known && !gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section)) section.sh_flags = 0;
+        known = sym.st_shndx;
+        if (!(section.sh_flags & needed)) continue;
         if (is_object && sym.st_value >= section.sh_size) continue;
         uint64_t start = is_object ? section.sh_offset : section.sh_addr;
         add_symbol(file, &sym, elf_strptr(elf, strings, sym.st_name), is_object ? start : 0, start + section.sh_size);
@@ -63,13 +65,37 @@ static int compare_symbols(const void *left, const void *right) {
     return strcmp(a->name, b->name);
 }
 
+// qsort alone would take most of the time that a large file does. So this sorts by one byte of the
+// address at a time, from the top, and in place.
+static void sort_symbols(struct symbol *symbols, size_t count) {
+    uint64_t differing = 0;
+    for (size_t i = 1; i < count; i++) differing |= symbols[i].start ^ symbols[0].start;
+    if (count < 32 || !differing) {
+        qsort(symbols, count, sizeof *symbols, compare_symbols);
+        return;
+    }
+    int shift = differing >> 8 ? 56 - __builtin_clzll(differing) : 0;
+    size_t next[256] = {0}, ends[256];
+    for (size_t i = 0; i < count; i++) next[symbols[i].start >> shift & 255]++;
+    for (size_t bin = 0, at = 0; bin < 256; at = ends[bin++]) ends[bin] = at + next[bin], next[bin] = at;
+    for (size_t bin = 0, start = 0; bin < 256; start = ends[bin++]) {
+        while (next[bin] < ends[bin]) {
+            size_t from = next[bin], to = next[symbols[from].start >> shift & 255]++;
+            struct symbol symbol = symbols[from];
+            symbols[from] = symbols[to];
+            symbols[to] = symbol;
+        }
+        if (ends[bin] - start > 1) sort_symbols(symbols + start, ends[bin] - start);
+    }
+}
+
 // A symbol with no size is hand-written code, and runs up to the next symbol. That holds only if
 // the table is whole: with local functions stripped, it would lend its name to them.
 static void settle_ranges(struct buffer *table, bool is_whole) {
     struct symbol *symbols = (struct symbol *)table->bytes;
     size_t count = table->size / sizeof *symbols, kept = 0;
     if (!count) return;
-    qsort(symbols, count, sizeof *symbols, compare_symbols);
+    sort_symbols(symbols, count);
     uint64_t reach = 0;
     for (size_t i = 0, next; i < count; i = next) {
         struct symbol symbol = symbols[i];

@@ -262,6 +262,7 @@ void pm_lookout_run(struct pm_lookout *lookout) {
         look(lookout);
         is_stopping = lookout->is_stopping;
         pthread_mutex_unlock(&lookout->lock);
+        if (!fds[1].revents) continue;  // whoever asked is waiting, and has paid
         uint64_t time_ns = now_ns();
         spent_ns = (spent_ns > time_ns ? spent_ns : time_ns) + LOOK_NS;
         if (spent_ns > time_ns + BURST_NS) nanosleep(&(struct timespec){.tv_nsec = LOOK_NS}, NULL);

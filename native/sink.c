@@ -82,6 +82,7 @@ static bool has_pid(uint32_t pid) { return pid && pid != UINT32_MAX; }
 
 static void add_entry(struct sink *sink, struct entry entry, const void *text, size_t size) {
     sink->has_news |= entry.kind != PM_SEEN;
+    sink->progress.news += entry.kind != PM_SEEN;
     journal_add(&sink->journal, entry, text, size);
     if (journal_size(&sink->journal) >= FULL_JOURNAL) sink_store_journal(sink);
 }
@@ -194,6 +195,7 @@ void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, si
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
     struct entry overflow = {.kind = PM_OVERFLOW, .time_ns = since_ns, .values = {until_ns}};
     sink->has_news = true;
+    sink->progress.news++;
     journal_add(&sink->journal, overflow, NULL, 0);
 }
 

@@ -11,10 +11,11 @@ from perfmapd import Client
 from recorders import PERFMAPCTL, perfmapd
 from table import Figures, compare
 
-CALLS = 200
+CALLS, PAUSE_SECONDS = 200, 0.2
 
 
-def _milliseconds(call: Callable[[], object]) -> float:
+def _milliseconds(call: Callable[[], object], pause_seconds: float = 0) -> float:
+    time.sleep(pause_seconds)
     began = time.monotonic()
     call()
     return 1000 * (time.monotonic() - began)
@@ -46,6 +47,8 @@ def _one_run() -> Figures:
             for name, call in calls.items():
                 times = [_milliseconds(call) for _ in range(CALLS)]
                 figures[f"{name} on an open socket, ms"] = statistics.median(times)
+                times = [_milliseconds(call, PAUSE_SECONDS) for _ in range(CALLS // 10)]
+                figures[f"{name} there after a pause, ms"] = statistics.median(times)
     return figures | _commands(("--state-dir", recorder.path), its.pid, address, "with no recorder")
 
 

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from harness import BIN, NO_PROBE, output, perfmapctl, rows_of
-from perfmapd.cli import ask
-from perfmapd.cli.commands import COMMANDS
+from perfmapd.cli import ask, commands
 from terminal import Terminal
 
 COLOUR = re.compile(rb"\x1b\[(\d+;)*(3[1-6]|9[1-6]|[34]8;5;\d+)(;\d+)*m")
@@ -80,8 +79,9 @@ def test_bash_completes(line, completion):
 
 
 def test_every_command_has_examples_and_they_are_well_formed():
-    for name, command in COMMANDS.items():
+    for name in commands.NAMES:
+        command = commands.load(name)
         for example in command.EXAMPLES:
             words = re.search(r"perfmapctl (.*?)( [|>]|\)|  |$)", example)[1].split()
             assert ask._parser().parse_args(ask._join_times(words)).command == name
-    assert COMMANDS["diff"].EXAMPLES[0] in perfmapctl("diff", "--help").stdout
+    assert commands.load("diff").EXAMPLES[0] in perfmapctl("diff", "--help").stdout

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perfmapd.kernel import cgroup
 from perfmapd.times import parse_duration, parse_time
 
 TIME_FLAGS = ("--at", "--since", "--until")
@@ -42,6 +41,8 @@ def _time(text: str) -> str:
 
 
 def _cgroup(text: str) -> str:
+    from perfmapd.kernel import cgroup  # it loads the C, which a live question does not need
+
     return cgroup.name_of(Path(text)) or text
 
 

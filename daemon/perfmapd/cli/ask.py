@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from perfmapd.cli import shell
+from perfmapd.cli import commands, shell
 from perfmapd.cli.arguments import TIME_FLAGS
-from perfmapd.cli.commands import COMMANDS
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
 
@@ -40,18 +39,17 @@ def _add_common(parser: ArgumentParser) -> None:
     add("--json", action="store_true", default=SUPPRESS, help="print one JSON object a line")
 
 
-def _parser() -> ArgumentParser:
+def _parser(names: Sequence[str]) -> ArgumentParser:
     parser = shell.Parser(
         prog=_PROGRAM, description="Ask what perfmapd recorded.", epilog=_EXAMPLES
     )
     parser.add_version()
     _add_common(parser)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, command in COMMANDS.items():
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in names:
+        command = commands.load(name)
         examples = "examples:\n" + "".join(f"  {line}\n" for line in command.EXAMPLES)
-        own = commands.add_parser(
-            name, help=command.HELP, description=command.HELP, epilog=examples
-        )
+        own = choices.add_parser(name, help=command.HELP, description=command.HELP, epilog=examples)
         _add_common(own)
         command.add_arguments(own)
     parser.set_defaults(parser=parser)
@@ -69,14 +67,25 @@ def _join_times(argv: Sequence[str]) -> list[str]:
     return joined
 
 
+def _needed(argv: Sequence[str]) -> Sequence[str]:
+    """Loading every command takes a quarter of a short run, and only help and errors need that."""
+    words = iter(argv)
+    for word in words:
+        if word in ("--socket", "--state-dir"):
+            next(words, None)
+        elif not word.startswith(("--socket=", "--state-dir=", "--json")):
+            return [word] if word in commands.NAMES and word != "completion" else commands.NAMES
+    return commands.NAMES
+
+
 def _ask(argv: Sequence[str]) -> int:
-    arguments = _parser().parse_args(_join_times(argv))
+    arguments = _parser(_needed(argv)).parse_args(_join_times(argv))
     socket, directory = getattr(arguments, "socket", None), getattr(arguments, "state_dir", None)
     if socket and directory:
         raise UsageError("--socket and --state-dir exclude each other.\nKeep one.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    command = COMMANDS[arguments.command]
+    command = commands.load(arguments.command)
     source = Source(socket, directory, lambda choice: shell.say(_PROGRAM, choice))
     try:
         source.progress.start()

@@ -11,7 +11,6 @@ from perfmapd.maps.mapping import FOREVER
 from perfmapd.query.context import Context, Row, Viewer
 from perfmapd.query.questions import answer, reporting_damage
 from perfmapd.query.status import status
-from perfmapd.query.watch import watch
 from perfmapd.store.recording import Recording
 from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
@@ -32,6 +31,8 @@ class DirectorySource:
             yield from answer(self._context, method, parameters)
 
     def watch(self, pids: list[int]) -> Iterator[Row]:
+        from perfmapd.query.watch import watch  # like the other questions, only if it is asked
+
         recording = self._context.recording
         if not recording.is_being_written():
             raise PerfmapdError(

@@ -33,6 +33,7 @@ class Progress(NamedTuple):
     journal_bytes: int
     samples: int
     map_events: int
+    news: int
     waiting_samples: int
     waiting_map_events: int
     data_samples: int

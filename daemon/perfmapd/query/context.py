@@ -26,6 +26,15 @@ class Viewer(NamedTuple):
     sees_physical: bool = False
 
 
+class Need(NamedTuple):
+    """What a live question needs the recorder to have looked at."""
+
+    pid: int | None = None
+    uid: int | None = None  # of an ordinary user
+    wants_frames: bool = False
+    is_of_a_map: bool = False  # as it is now, and of nothing else
+
+
 class Keeper(Protocol):
     """A recorder's vault, which keeps the debug files that a question comes upon."""
 

@@ -2,7 +2,9 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel.roots import Root
@@ -15,7 +17,7 @@ from perfmapd.store.vault import (
     SHARED_DEBUG,
     ChangedError,
     OverQuotaError,
-    is_damaged,
+    check_copy,
     vault_path,
 )
 from perfmapd.symbols import debug_files
@@ -76,12 +78,17 @@ class FileNames:
                     name.reason, name.is_backdated = reason, False
 
     def _ask(self, file: str, offsets: list[int]) -> list[Answer]:
-        elf, directory = self._context.elf, self._context.recording.directory
-        path = vault_path(directory, file)
+        """Checking a large copy takes as long as reading its symbols, so both go on at once."""
+        path = vault_path(self._context.recording.directory, file)
         with ExitStack() as stack:
             with suppress(OSError):  # the look-up says that it is lost
-                if is_damaged(file, _held(stack, elf.open(path))):
-                    raise UnreadableError(f"its copy is damaged; put the original at {path}")
+                is_damaged = check_copy(file, _held(stack, self._context.elf.open(path)))
+                stack.callback(_refuse_if, is_damaged, path)
+            return self._look_up(file, path, offsets)
+
+    def _look_up(self, file: str, path: Path, offsets: list[int]) -> list[Answer]:
+        elf, directory = self._context.elf, self._context.recording.directory
+        with ExitStack() as stack:
             companions: list[int] = []
             with suppress(OSError):
                 for suffix in (DEBUG, SHARED_DEBUG):
@@ -123,6 +130,11 @@ class FileNames:
             self._context.notes.append(str(error))
             return -1
         return fd if fd and wanted.is_met_by(_held(stack, fd)) else -1
+
+
+def _refuse_if(is_damaged: Callable[[], bool], path: Path) -> None:
+    if is_damaged():
+        raise UnreadableError(f"its copy is damaged; put the original at {path}")
 
 
 def _held(stack: ExitStack, fd: int) -> int:

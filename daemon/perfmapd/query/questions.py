@@ -4,54 +4,35 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from importlib import import_module
 from itertools import chain, islice
 from typing import Any
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context, Row
-from perfmapd.query.history import history
-from perfmapd.query.lifetimes import lifetimes
-from perfmapd.query.maps import maps
-from perfmapd.query.objects import objects
-from perfmapd.query.pages import pages
-from perfmapd.query.profile import profile
-from perfmapd.query.ps import ps
-from perfmapd.query.report import report
-from perfmapd.query.resolve import resolve
-from perfmapd.query.samples import samples
 from perfmapd.query.selection import Selection
-from perfmapd.query.shared import shared
 
-Question = Callable[..., Iterator[Row]]
-
-
-def _selecting(question: Callable[..., Iterator[Row]]) -> Question:
-    def ask(context: Context, **parameters: Any) -> Iterator[Row]:
-        filters = {field.name: parameters.pop(field.name, None) for field in fields(Selection)}
-        return question(context, Selection(**filters), **parameters)
-
-    return ask
+# Each is a function in a module of its own name. Importing all would cost more than most answers.
+_OF_A_PROCESS = ("Maps", "Resolve", "History")  # the rest take a selection of samples
+_NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects")
 
 
-_QUESTIONS: dict[str, Question] = {
-    "Ps": _selecting(ps),
-    "Maps": maps,
-    "Resolve": resolve,
-    "History": history,
-    "Samples": _selecting(samples),
-    "Report": _selecting(report),
-    "Profile": _selecting(profile),
-    "Lifetimes": _selecting(lifetimes),
-    "Objects": _selecting(objects),
-    "Shared": _selecting(shared),
-    "Pages": _selecting(pages),
-}
+def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    if method in _NAMING:
+        context.elf.prepare()
+    question: Callable[..., Iterator[Row]] = getattr(
+        import_module(f"perfmapd.query.{method.lower()}"), method.lower()
+    )
+    if method in _OF_A_PROCESS:
+        return question(context, **parameters)
+    filters = {field.name: parameters.pop(field.name, None) for field in fields(Selection)}
+    return question(context, Selection(**filters), **parameters)
 
 
 def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
     """Until there is a first row, a damaged index can be done without."""
     while True:
-        rows = _QUESTIONS[method](context, **parameters)
+        rows = _ask(context, method, dict(parameters))
         try:
             first = list(islice(rows, 1))
         except sqlite3.DatabaseError:

@@ -8,6 +8,7 @@ from perfmapd.store.index import Image
 
 class ImageBook:
     def __init__(self) -> None:
+        self.changes = 0
         self._lock = threading.Lock()
         self._images: dict[int, Image] = {}
         self._ids: dict[str, list[int]] = {}  # by key
@@ -18,6 +19,7 @@ class ImageBook:
     def _put(self, image: Image) -> None:
         self._images[image.id] = image
         self._changed.add(image.id)
+        self.changes += 1
 
     def add(
         self,

@@ -1,13 +1,11 @@
 """One run of the recorder: its parts, and the loop on the tracker's thread."""
 
 import os
-import queue
 import select
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 import structlog
 
@@ -18,11 +16,13 @@ from perfmapd.kernel.sampler import Sampler
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.native.unwinder import Unwinder
+from perfmapd.query.context import Need
 from perfmapd.query.status import Vitals
 from perfmapd.recorder.accountant import Accountant
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.hotplug import Hotplug
+from perfmapd.recorder.inquiries import Inquiries
 from perfmapd.recorder.jit.watch import JitWatch
 from perfmapd.recorder.ledger import Ledger
 from perfmapd.recorder.pruner import Pruner
@@ -34,9 +34,8 @@ from perfmapd.service.systemd import Manager
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
-from perfmapd.times import SECOND, spell_duration
+from perfmapd.times import SECOND
 
-_ANSWER_PATIENCE_SECONDS = 2.0
 _NOTICEABLE_LAG_NS = 3 * SECOND
 _MOST_LOOKS = 3  # at /proc for one answer, while it stays in doubt
 _LAST_PATIENCE_SECONDS = 30
@@ -44,13 +43,6 @@ _LAST_PATIENCE_SECONDS = 30
 _DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 3000
 
 log = structlog.get_logger()
-
-
-class _Request(NamedTuple):
-    pid: int | None
-    wants_frames: bool
-    uid: int | None  # of an ordinary user
-    done: threading.Event
 
 
 class Recorder:
@@ -98,7 +90,9 @@ class Recorder:
             store, vault, pruner.retention, drain, tracker, collector, setup, self._accountant.count
         )
         self._ledger.pause.is_held = lambda: jit.error is not None
-        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        # Leaving a cgroup makes no event, and nor does naming memory.
+        hears_all = bool(probe and not target.cgroup and not config.data)
+        self._inquiries = Inquiries(drain, self._ledger, collector, jit, search, hears_all)
         self._stopping = threading.Event()
         self._has_told_of_lag = False
         self._drain_thread = threading.Thread(target=self._run_drain, name="drain", daemon=True)
@@ -131,9 +125,10 @@ class Recorder:
         """Until the targets have ended, or `stop`."""
         while not self._stopping.is_set() and not self._target.is_over():
             self._wait()
-            requests = [self._requests.get() for _ in range(self._requests.qsize())]
-            if requests:
-                self._serve(requests)
+            if requests := self._inquiries.take():
+                self._serve([request.need for request in requests])
+                for request in requests:
+                    request.done.set()
             else:
                 self._follow(self._drain.progress())
                 self._hotplug.check_if_due()
@@ -151,7 +146,7 @@ class Recorder:
     def stop(self) -> None:
         self._tools.sampler.pause()
         self._stopping.set()
-        self._wake()
+        os.eventfd_write(self._drain.stored_fd, 1)
 
     def finish(self) -> None:
         """Store all that is left."""
@@ -176,11 +171,8 @@ class Recorder:
         if self._unwinding:
             self._unwinding.close()
         self._pruner.finish()
-        while not self._requests.empty():
-            self._requests.get().done.set()
-
-    def _wake(self) -> None:
-        os.eventfd_write(self._drain.stored_fd, 1)
+        for request in self._inquiries.take():
+            request.done.set()
 
     def _wait(self) -> None:
         poller = select.poll()
@@ -225,18 +217,18 @@ class Recorder:
         if self._rechecker:
             self._rechecker.check_if_due()
 
-    def _serve(self, requests: list[_Request]) -> None:
+    def _serve(self, needs: list[Need]) -> None:
         surveyor = self._tools.surveyor
-        pids = {request.pid for request in requests if request.pid}
+        pids = {need.pid for need in needs if need.pid}
         notes_followed = surveyor.notes_sent
         self._follow(self._drain.flush())
         self._hotplug.check()
-        for pid, uid in {(request.pid, request.uid) for request in requests if request.uid}:
+        for pid, uid in {(need.pid, need.uid) for need in needs if need.uid}:
             if pid and self._tracker.is_live(pid):
                 surveyor.identify(pid)
             elif not pid:
                 surveyor.confirm_owners(uid)
-        if self._rechecker and any(request.wants_frames for request in requests):
+        if self._rechecker and any(need.wants_frames for need in needs):
             self._rechecker.check()
         self._target.take_roll(self._tools, self._tracker.live_pids())
         for _ in range(_MOST_LOOKS):
@@ -248,11 +240,8 @@ class Recorder:
             self._follow(self._drain.flush())
             pids &= self._tracker.doubted_pids()
         self._ledger.commit()
-        for request in requests:
-            request.done.set()
 
     def summary(self) -> Summary:
-        self._drain.glance()  # it may be dozing
         progress = self._drain.progress()
         return self._ledger.summarise(
             progress._replace(
@@ -271,36 +260,5 @@ class Recorder:
         limits = (retention.max_size, retention.max_age_ns)
         return Vitals(self._ledger.pause.reason, lag_ns, retention.size, *limits)
 
-    def catch_up(
-        self, pid: int | None, wants_frames: bool, uid: int | None
-    ) -> tuple[Summary, str | None]:
-        deadline = time.monotonic() + _ANSWER_PATIENCE_SECONDS
-        if not self._request(pid, wants_frames, uid, deadline):
-            summary = self._ledger.committed
-            behind = spell_duration(time.monotonic_ns() - summary.tracked_ns)
-            return (
-                summary,
-                f"the recorder is {behind} behind; this holds up to mono:{summary.tracked_ns}",
-            )
-        summary, note = self._ledger.committed, None
-        if reason := self._ledger.pause.reason:
-            return (
-                summary,
-                f"storing is paused ({reason}); this holds up to mono:{summary.tracked_ns}",
-            )
-        if not self._collector.wait(deadline - time.monotonic()):
-            note = "some binaries are still being secured, and give no names yet"
-        if not self._jit.wait(deadline - time.monotonic(), pid):
-            note = note or "some perf maps or jitdumps are still being read, and give no names yet"
-        if not self._search.wait(deadline - time.monotonic()):
-            note = note or "some debug files are still being secured, and give no names yet"
-        # What they have just found is checked against the map as of the finding.
-        self._request(None, False, None, deadline + _ANSWER_PATIENCE_SECONDS / 4)
-        return summary, note
-
-    def _request(
-        self, pid: int | None, wants_frames: bool, uid: int | None, deadline: float
-    ) -> bool:
-        self._requests.put(request := _Request(pid, wants_frames, uid, threading.Event()))
-        self._wake()
-        return request.done.wait(max(deadline - time.monotonic(), 0))
+    def catch_up(self, need: Need) -> tuple[Summary, str | None]:
+        return self._inquiries.catch_up(need)

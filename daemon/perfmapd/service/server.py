@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from perfmapd.query.context import Context, Viewer
+from perfmapd.query.context import Context, Need, Viewer
 from perfmapd.query.status import Vitals, status
 from perfmapd.service import varlink
 from perfmapd.service.jobs import Answerers, Job
@@ -40,9 +40,7 @@ class Live(Protocol):
 
     def vitals(self) -> Vitals: ...
 
-    def catch_up(
-        self, pid: int | None, wants_frames: bool, uid: int | None
-    ) -> tuple[Summary, str | None]:
+    def catch_up(self, need: Need) -> tuple[Summary, str | None]:
         """Wait for the store to hold all up to now, with a fresh look at this user's processes.
 
         If it is slow to, give a note that says so.
@@ -164,6 +162,10 @@ class Server:
         time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))
         asked_ns = time.monotonic_ns()
         wants_frames = call.method == "Pages" and viewer.sees_physical
-        summary, note = self._live.catch_up(call.parameters.get("pid"), wants_frames, uid)
+        is_of_a_map = call.method in ("Maps", "Resolve") and not (uid or call.parameters.get("at"))
+        need = Need(call.parameters.get("pid"), uid, wants_frames, is_of_a_map)
+        summary, note = self._live.catch_up(need)
         self._charge(uid, (time.monotonic_ns() - asked_ns) / 1e9)
+        if is_of_a_map and not note:  # it may be from a moment ago, if nothing has changed since
+            asked_ns = min(asked_ns, summary.tracked_ns)
         return Job(*call, *viewer, summary.encode(), [note] if note else [], asked_ns)

@@ -53,7 +53,7 @@ class ListingWriter:
         self._values: list[object] = []  # of the rows that wait, end to end
         self._files: set[tuple[int, str]] = set()
         self._charges: Counter[tuple[int, int]] = Counter()  # by listing and owner
-        self._serial = 0
+        self.commits = self._serial = 0
 
     def put(self, listing: Listing) -> None:
         self._listings[listing.id] = listing
@@ -114,6 +114,7 @@ class ListingWriter:
                 at = end
         self._listings.clear()
         self.discard()
+        self.commits += 1
 
     def close(self) -> None:
         if self._db:

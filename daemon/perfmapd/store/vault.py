@@ -2,6 +2,7 @@
 
 import errno
 import os
+import queue
 import re
 import threading
 from collections import Counter, deque
@@ -224,7 +225,7 @@ def vault_path(directory: Path, name: str, suffix: str = "") -> Path:
     return directory / layout.BINARIES / known
 
 
-def is_damaged(name: str, fd: int) -> bool:
+def _is_damaged(name: str, fd: int) -> bool:
     """Whether a copy no longer holds what it is named after. One that is sound is read once."""
     found = os.fstat(fd)
     if _sound.get(name) == _version(found):
@@ -236,6 +237,15 @@ def is_damaged(name: str, fd: int) -> bool:
             _sound[name] = _version(found)
             return False
     return True
+
+
+def check_copy(name: str, fd: int) -> Callable[[], bool]:
+    """Begins the check above, and gives a way to wait for it. Until then `fd` must stay open."""
+    if _sound.get(name) == _version(os.fstat(fd)):
+        return lambda: False
+    verdict: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    threading.Thread(target=lambda: verdict.put(_is_damaged(name, fd)), daemon=True).start()
+    return verdict.get
 
 
 def read_table(directory: Path, name: str) -> bytearray | None:

@@ -51,6 +51,13 @@ class ElfNamer:
         """A recording may come from anyone, and hold a FIFO or a link."""
         return os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
 
+    def prepare(self) -> None:
+        """Lets the worker start while the caller does other things."""
+        if self._lock.acquire(blocking=False):
+            with suppress(OSError):  # the first question tries again
+                self._worker = self._worker or self._start()
+            self._lock.release()
+
     def look_up(
         self, path: Path, offsets: list[int], debug_fds: Sequence[int] = (), lines: bool = False
     ) -> list[Answer]:
@@ -62,7 +69,7 @@ class ElfNamer:
         try:
             # A bad debug file, or bad DWARF, must not cost the names that there are without it.
             for fds, with_lines in dict.fromkeys([((fd, *debug_fds), lines), ((fd,), False)]):
-                key = f"{path.parent.name}/{path.name}:{len(fds)}"
+                key = f"{path.parent.name}/{path.name}:{os.fstat(fd).st_ctime_ns}:{len(fds)}"
                 wanted = "lines" if with_lines else "names"
                 answer = self._ask((key, wanted), [key, offsets, wanted], fds)
                 if isinstance(answer, str):

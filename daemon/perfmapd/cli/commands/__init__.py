@@ -2,26 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from importlib import import_module
+from keyword import iskeyword
+from typing import Protocol, cast
 
-from perfmapd.cli.commands import (
-    completion,
-    diff,
-    doctor,
-    export,
-    history,
-    import_,
-    maps,
-    pages,
-    ps,
-    report,
-    resolve,
-    samples,
-    shared,
-    status,
-    top,
-    watch,
-)
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 
@@ -37,21 +21,11 @@ class Command(Protocol):
     def show(self, rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]: ...
 
 
-COMMANDS: dict[str, Command] = {
-    "status": status,
-    "ps": ps,
-    "maps": maps,
-    "resolve": resolve,
-    "history": history,
-    "watch": watch,
-    "samples": samples,
-    "report": report,
-    "diff": diff,
-    "top": top,
-    "shared": shared,
-    "pages": pages,
-    "export": export,
-    "import": import_,
-    "doctor": doctor,
-    "completion": completion,
-}
+NAMES = (
+    *("status", "ps", "maps", "resolve", "history", "watch", "samples", "report", "diff", "top"),
+    *("shared", "pages", "export", "import", "doctor", "completion"),
+)
+
+
+def load(name: str) -> Command:
+    return cast(Command, import_module(f"{__name__}.{name}{'_' * iskeyword(name)}"))

@@ -75,6 +75,10 @@ class JitWatch:
         return self._programs.counts
 
     @property
+    def commits(self) -> int:
+        return self._writer.commits
+
+    @property
     def error(self) -> Exception | None:
         """Why names cannot be stored at present."""
         return self._programs.error
