@@ -36,9 +36,10 @@ static int64_t compress_with(ZSTD_CCtx *zstd, const uint8_t *from, size_t size, 
 }
 
 int64_t pm_compress(const uint8_t *from, size_t size, uint8_t *to, size_t room) {
-    ZSTD_CCtx *zstd = ZSTD_createCCtx();
+    static ZSTD_CCtx *spare;  // making one costs more than a small blob does
+    ZSTD_CCtx *zstd = __atomic_exchange_n(&spare, NULL, __ATOMIC_ACQ_REL) ?: ZSTD_createCCtx();
     int64_t written = compress_with(zstd, from, size, to, room);
-    ZSTD_freeCCtx(zstd);
+    ZSTD_freeCCtx(__atomic_exchange_n(&spare, zstd, __ATOMIC_ACQ_REL));
     return written;
 }
 

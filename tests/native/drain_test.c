@@ -11,6 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "cases.h"
 #include "journal.h"
 
 #define RINGS 4  // the last holds map events
@@ -21,11 +22,6 @@ static struct pm_drain *drain;
 static struct perf_event_mmap_page *rings[RINGS];
 static int samples_fd, journal_fd;
 static struct pm_progress progress;
-
-static uint64_t random_word(void) {
-    static uint64_t state = 88172645463325252ull;
-    return state ^= state << 13, state ^= state >> 7, state ^= state << 17;
-}
 
 static void set_up(void) {
     drain = pm_drain_new(eventfd(0, 0), eventfd(0, 0), eventfd(0, 0));
@@ -332,32 +328,16 @@ static void a_damaged_block_of_samples_harms_nothing(void) {
     buffer_deinit(&plain);
 }
 
-#define CASE(name) {#name, name}
-
-int main(int argc, char **argv) {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
-        CASE(wrapped_samples_come_out_whole_and_in_order),
-        CASE(data_samples_come_out_whole_among_the_others),
-        CASE(a_running_drain_keeps_up_with_a_writer),
-        CASE(a_record_from_the_future_waits),
-        CASE(wrapped_mappings_keep_their_paths),
-        CASE(losses_are_counted_and_journalled),
-        CASE(a_failed_write_is_counted),
-        CASE(a_thread_with_two_sets_of_events_is_sampled_once),
-        CASE(its_map_events_are_kept_once_though_they_may_be_alike),
-        CASE(births_are_told_once_and_only_while_watched),
-        CASE(garbage_in_a_ring_harms_nothing),
-        CASE(a_damaged_block_of_samples_harms_nothing),
-    };
-    for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {
-        if (strcmp(argv[1], cases[i].name)) continue;
-        set_up();
-        cases[i].run();
-        pm_drain_free(drain);
-        return puts("ok") < 0;
-    }
-    return 2;
-}
+MAIN(set_up(), pm_drain_free(drain),
+     CASE(wrapped_samples_come_out_whole_and_in_order),
+     CASE(data_samples_come_out_whole_among_the_others),
+     CASE(a_running_drain_keeps_up_with_a_writer),
+     CASE(a_record_from_the_future_waits),
+     CASE(wrapped_mappings_keep_their_paths),
+     CASE(losses_are_counted_and_journalled),
+     CASE(a_failed_write_is_counted),
+     CASE(a_thread_with_two_sets_of_events_is_sampled_once),
+     CASE(its_map_events_are_kept_once_though_they_may_be_alike),
+     CASE(births_are_told_once_and_only_while_watched),
+     CASE(garbage_in_a_ring_harms_nothing),
+     CASE(a_damaged_block_of_samples_harms_nothing))

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
+#include "cases.h"
 #include "unwinder.h"
 
 #define PAGES 64
@@ -177,24 +178,8 @@ static void the_cache_and_the_queue_keep_to_their_caps(void) {
     assert(given == taken);
 }
 
-#define CASE(name) {#name, name}
-
-int main(int argc, char **argv) {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
-        CASE(maps_follow_the_events_and_a_held_one_never_changes),
-        CASE(the_tracker_fills_in_only_what_is_older_than_its_word),
-        CASE(any_rules_on_any_stack_harm_nothing_and_keep_the_order),
-        CASE(the_cache_and_the_queue_keep_to_their_caps),
-    };
-    for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {
-        if (strcmp(argv[1], cases[i].name)) continue;
-        unwinder_start(&unwinder);
-        cases[i].run();
-        unwinder_deinit(&unwinder);
-        return puts("ok") < 0;
-    }
-    return 2;
-}
+MAIN(unwinder_start(&unwinder), unwinder_deinit(&unwinder),
+     CASE(maps_follow_the_events_and_a_held_one_never_changes),
+     CASE(the_tracker_fills_in_only_what_is_older_than_its_word),
+     CASE(any_rules_on_any_stack_harm_nothing_and_keep_the_order),
+     CASE(the_cache_and_the_queue_keep_to_their_caps))

@@ -1,4 +1,4 @@
-// What the kept recordings are of: a function, generated code, shared memory, an unmap and a child.
+// What the kept recordings are of: a function, generated code, shared memory, a storm of unmaps, a child.
 // It is for x86_64, and has no libc, so that a recording of it holds nobody else's code.
 #include <sys/syscall.h>
 
@@ -27,6 +27,7 @@ void _start(void) {
     path[10] += pid / 10, path[11] += pid % 10;
     call(SYS_dup2, call(SYS_open, (long)path, 01101, 0600, 0, 0), 3, 0, 0, 0);
     generate();
+    for (int i = 0; i < 40; i++) call(SYS_munmap, call(SYS_mmap, 0, 4096, 3, 0x22, -1), 4096, 0, 0, 0);
     if (call(SYS_fork, 0, 0, 0, 0, 0)) call(SYS_wait4, -1, 0, 0, 0, 0);
     compiled(shared);
     call(SYS_exit, 0, 0, 0, 0, 0);

@@ -78,8 +78,18 @@ class Memory:
         )
 
     def remove(self, start: int, end: int) -> None:
-        if (extent := self._young.get(start)) and extent[1] == end:
-            del self._young[start]
+        young = self._young
+        if (extent := young.get(start)) and extent[1] >= end:
+            del young[start]
+            if extent[1] > end:
+                young[end] = (end, *extent[1:])
+            return
+        # A loader maps a whole file, and then replaces it or trims it piece by piece.
+        extent = young[next(reversed(young))] if young else None
+        if extent and extent[0] < start and end <= extent[1]:
+            young[extent[0]] = (extent[0], start, *extent[2:])
+            if extent[1] > end:
+                young[end] = (end, *extent[1:])
         else:
             self._all().swap(start, end, None, _cut)
 

@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -105,9 +106,9 @@ def _decode_report(
     a, b, c, d, total = values
     match kind:
         case kinds.EXPECTING:
-            return events.Expecting(time_ns, pid, tid, a, b, flags == _BRK)
+            return _new_tuple(events.Expecting, (time_ns, pid, tid, a, b, flags == _BRK))
         case kinds.SHRANK:
-            return events.Shrank(time_ns, pid, tid, a, b, c, total)
+            return _new_tuple(events.Shrank, (time_ns, pid, tid, a, b, c, total))
         case kinds.MOVED:
             return events.Moved(
                 time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total
@@ -165,6 +166,7 @@ def split_block(plain: bytes) -> tuple[list[bytes], memoryview]:
     return texts, memoryview(plain)[base + ends[-1] :]
 
 
+@lru_cache(4096)
 def backing_in(path: bytes, inode: int, generation_and_device: int, is_huge: bool) -> Backing:
     if path == b"//anon":
         return ANONYMOUS
