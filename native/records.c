@@ -132,7 +132,7 @@ static bool parse_task(const struct perf_event_header *record, uint16_t kind, st
     return true;
 }
 
-// The only samples in a ring of map events are the probe's. Its bell has nothing to say.
+// The only samples in a ring of map events are the probe's. A bell or a knock is one short word.
 static bool parse_report(const struct perf_event_header *record, struct map_event *event) {
     const struct {
         struct sample_start start;
@@ -140,7 +140,10 @@ static bool parse_report(const struct perf_event_header *record, struct map_even
         uint16_t kind, flags;
         uint64_t values[5];
     } *r = (const void *)record;
-    if (record->size == sizeof r->start + sizeof(uint64_t)) return true;
+    if (record->size == sizeof r->start + sizeof(uint64_t)) {
+        memcpy(&event->is_knock, (const uint8_t *)record + record->size - sizeof(uint32_t), sizeof event->is_knock);
+        return true;
+    }
     if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_OBSERVED) return false;
     event->entry = (struct entry){.kind = r->kind, .flags = r->flags, .pid = r->start.pid, .tid = r->start.tid};
     memcpy(event->entry.values, r->values, sizeof r->values);

@@ -4,8 +4,8 @@ Usage: load.py SOCKET_FD all|pids
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
 process of its own, because LLVM never gives its memory back. It sends one message: the name of the
-hook, with the descriptors of the maps `reports`, `bells`, `targets` and `missed` and then of the
-attachments; or else, with none, the reason it could not.
+hook, with the descriptors of MAPS and then of the attachments; or else, with none, the reason it
+could not.
 """
 
 import ctypes
@@ -25,6 +25,7 @@ STRUCTURES = (
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
     "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node"
 )
+MAPS = (b"reports", b"bells", b"knocks", b"targets", b"missed")
 PROCESS_HOOKS = {
     "forked": "sched_process_fork",
     "loaded": "sched_process_exec",
@@ -128,7 +129,7 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
     pending, main_file = ((HERE / name).read_text() for name in ("pending.h", "unmaps.c"))
     program = bcc.BPF(text=main_file.replace('#include "pending.h"', pending), cflags=flags)
     table = bcc.libbcc.lib.bpf_table_fd
-    fds = [table(program.module, name) for name in (b"reports", b"bells", b"targets", b"missed")]
+    fds = [table(program.module, name) for name in MAPS]
     fds += [attach(bcc, program, *hook) for hook in hooks.items()]
     return "lock" if under_lock else "syscalls", fds
 

@@ -31,7 +31,8 @@ struct report {
 };
 
 BPF_PERF_OUTPUT(reports);
-BPF_PERF_OUTPUT(bells);
+BPF_PERF_OUTPUT(bells);   // wake the drain
+BPF_PERF_OUTPUT(knocks);  // and the tracker too
 BPF_ARRAY(rung, u64, 1);  // when, in jiffies
 BPF_HASH(targets, u32, u32, 32768);
 BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
@@ -245,6 +246,8 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
 // cgroup_attach_task(cgroup, path, task, whole_group), after the move.
 int moved(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[2], mm = mm_of(task);
+    u32 knock = 1;
+    if (is_wanted(task)) knocks.perf_submit(ctx, &knock, sizeof knock);
     if (mm && word(task + AT_task_struct_group_leader) == task && is_wanted(task)) observe(ctx, task, mm, 0);
     return 0;
 }

@@ -73,6 +73,18 @@ def test_a_recorder_dozes_and_still_catches_a_library_that_is_soon_gone(
     assert {"brief0", "brief1"} <= recorder.stop().shares().keys()
 
 
+def test_a_dozing_recorder_notices_one_who_leaves_its_cgroup_for_a_moment(record, puppet, cgroup):
+    (members := cgroup / "inner/cgroup.procs").write_text(str(puppet.pid))
+    recorder = record("--cgroup", cgroup / "inner").begun()
+    for number in (1, 2):
+        wait_until(lambda: dozes(recorder))
+        (cgroup / "cgroup.procs").write_text(str(puppet.pid))
+        time.sleep(0.7)
+        members.write_text(str(puppet.pid))
+        recorder.ask("maps", puppet.pid)
+        assert recorder.status()["unexplained_changes"] == number
+
+
 def test_an_answer_is_never_the_last_one_if_anything_has_changed(record, runtime):
     recorder = record("--pid", runtime.pid).begun()
     with Client(recorder.socket) as client:

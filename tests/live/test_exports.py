@@ -194,7 +194,7 @@ def test_a_running_recorder_gives_what_its_directory_does_and_loads_no_library_f
 def test_the_report_at_the_end_of_a_run_loads_no_library_for_exports(record, build):
     command = sys.executable, "-X", "importtime", BIN / "perfmapd"
     log = record(*NO_PROBE, "--", build("split.c"), 0.1, prefix=command).wait().log
-    assert "perfmapd.query.report" in log
+    assert "perfmapd.query.stacks" in log
     assert not re.search(r"\| +(numpy|pyarrow|google|textual|zstandard|perfmapd.export)\b", log)
 
 

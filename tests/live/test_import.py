@@ -74,7 +74,9 @@ def assert_as_perf(imported, file="perf.data"):
     assert theirs["sixty",] > 100
     assert [ours[name,] for name in OWN] == [theirs[name,] for name in OWN]
     assert ours.total() == theirs.total()
-    assert ours[None,] <= sum(count for (name,), count in theirs.items() if name.startswith("0x"))
+    # Any recorder's probe runs in every process, and we name no BPF program.
+    unnamed = [count for (name,), count in theirs.items() if name.startswith(("0x", "bpf_prog_"))]
+    assert ours[None,] <= sum(unnamed)
 
 
 def test_counts_stacks_and_maps_are_those_of_perf(perf, build):

@@ -83,5 +83,7 @@ def test_every_command_has_examples_and_they_are_well_formed():
         command = commands.load(name)
         for example in command.EXAMPLES:
             words = re.search(r"perfmapctl (.*?)( [|>]|\)|  |$)", example)[1].split()
-            assert ask._parser().parse_args(ask._join_times(words)).command == name
+            assert (
+                ask._parser(ask._needed(words)).parse_args(ask._join_times(words)).command == name
+            )
     assert commands.load("diff").EXAMPLES[0] in perfmapctl("diff", "--help").stdout

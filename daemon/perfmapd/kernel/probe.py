@@ -15,6 +15,8 @@ from perfmapd.native.syscalls import Role
 SYSTEM_PYTHON = "/usr/bin/python3"
 _PATIENCE_SECONDS = 60
 
+OutputOpener = Callable[[int | None, Role], dict[int, int]]
+
 
 class ProbeError(PerfmapdError):
     """Says in a phrase why there is no probe, and what would bring it."""
@@ -25,7 +27,7 @@ class Probe:
 
     def __init__(self, hook: Hook, fds: list[int]) -> None:
         self.hook, self._fds = hook, fds
-        self._reports, self._bells, self._targets, self._missed = fds[:4]
+        self._reports, self._bells, self._knocks, self._targets, self._missed = fds[:5]
 
     @property
     def description(self) -> str:
@@ -36,12 +38,20 @@ class Probe:
             "before Linux 5.15. Where threads race for an address, the map is marked inexact"
         )
 
-    def send_to(self, open_outputs: Callable[[Role], dict[int, int]]) -> None:
-        """Only the lock's hook hears of every change, so only that one has a bell."""
-        tables = {Role.PROBE: self._reports, Role.BELL: self._bells}
-        for role in tables if self.hook is Hook.LOCK else [Role.PROBE]:
-            for cpu, fd in open_outputs(role).items():
-                syscalls.bpf_set(tables[role], cpu, fd)
+    @property
+    def has_bell(self) -> bool:
+        """Only the lock's hook hears of every change."""
+        return self.hook is Hook.LOCK
+
+    def send_to(self, open_outputs: OutputOpener, cgroup_fd: int | None) -> None:
+        tables = [(self._reports, cgroup_fd, Role.PROBE)]
+        if self.has_bell:
+            tables.append((self._bells, cgroup_fd, Role.BELL))
+        if self.has_bell and cgroup_fd is not None:  # a move may be made from anywhere
+            tables.append((self._knocks, None, Role.BELL))
+        for table, within_fd, role in tables:
+            for cpu, fd in open_outputs(within_fd, role).items():
+                syscalls.bpf_set(table, cpu, fd)
 
     def follow(self, pid: int) -> None:
         """And its future descendants."""

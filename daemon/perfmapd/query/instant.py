@@ -13,7 +13,7 @@ from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND, spell_duration
 
-_USUAL_LAG_NS = 5 * SECOND  # of the index behind a recorder that nobody has asked
+_USUAL_LAG_NS = 3 * SECOND  # of the index behind a recorder that nobody has asked
 
 
 class Instant(NamedTuple):

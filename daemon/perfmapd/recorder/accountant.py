@@ -9,7 +9,7 @@ from perfmapd.native.syscalls import Role
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.jit.watch import JitWatch
-from perfmapd.recorder.surveyor import Pace
+from perfmapd.recorder.pacing import Pace
 from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Totals
 

@@ -3,7 +3,6 @@
 import errno
 import time
 from collections.abc import Callable
-from functools import partial
 
 import structlog
 
@@ -38,9 +37,7 @@ class Hotplug:
         try:
             tools.sampler.start_over(make_plan(self._config))
             if tools.probe:
-                tools.probe.send_to(
-                    partial(tools.sampler.open_probe_outputs, self._target.cgroup_fd)
-                )
+                tools.probe.send_to(tools.sampler.open_probe_outputs, self._target.cgroup_fd)
             self._target.attach_again(tools, self._live())
         except OSError as error:
             if error.errno != errno.ENODEV:  # else one has just left, and the next check will do

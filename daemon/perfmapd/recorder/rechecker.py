@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perfmapd.kernel.frames import frames_of
 from perfmapd.native.drain import Drain
-from perfmapd.recorder.surveyor import Pace
+from perfmapd.recorder.pacing import Pace
 from perfmapd.store.journal import sighted_note
 
 _LONGEST_SILENCE = 64  # rounds

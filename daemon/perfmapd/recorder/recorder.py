@@ -40,7 +40,7 @@ _NOTICEABLE_LAG_NS = 3 * SECOND
 _MOST_LOOKS = 3  # at /proc for one answer, while it stays in doubt
 _LAST_PATIENCE_SECONDS = 30
 # Each waking costs a millisecond, since the caches have gone cold.
-_DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 3000
+_DOUBT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 2500
 
 log = structlog.get_logger()
 

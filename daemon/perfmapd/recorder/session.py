@@ -10,7 +10,6 @@ import sqlite3
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
 
-_OWN_DESCRIPTORS = 32
+_OWN_DESCRIPTORS = 33
 
 log = structlog.get_logger()
 
@@ -72,8 +71,8 @@ def _record(
     stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
-    # For each CPU: two rings, the probe's output and bell, map events, and each event.
-    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * (5 + len(config.event) + 5 * config.data)
+    # For each CPU: two rings, the probe's three outputs, map events, and each event.
+    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * (6 + len(config.event) + 5 * config.data)
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
     target = choose_target(config, plan, signals.original_mask)
@@ -168,7 +167,7 @@ def _load_probe(
                 f"Or use --unmap-source auto, which does without. {system.SEE_DOCTOR}"
             ) from None
         return None, str(error)
-    probe.send_to(partial(sampler.open_probe_outputs, target.cgroup_fd))
+    probe.send_to(sampler.open_probe_outputs, target.cgroup_fd)
     return probe, probe.description
 
 

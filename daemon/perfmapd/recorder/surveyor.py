@@ -10,25 +10,11 @@ from perfmapd.kernel import cgroup, proc
 from perfmapd.kernel.inode_facts import InodeFacts
 from perfmapd.maps.facts import Errands
 from perfmapd.maps.tracker import Tracker
+from perfmapd.recorder.pacing import Pace
 from perfmapd.store import journal
 
 _RETRY_REFUSED_SECONDS = 10.0
 _NAMED = re.compile(rb"^(\S+) \S+ \S+ \S+ \S+ +(\[anon.*)$", re.MULTILINE)
-
-
-class Pace:
-    """Keeps a chore to a share of the time, and to a least interval."""
-
-    def __init__(self, share: float, least_seconds: float) -> None:
-        self._share, self._least_seconds = share, least_seconds
-        self._due = 0.0
-
-    def run(self, chore: Callable[[], None]) -> None:
-        if time.monotonic() >= self._due:
-            before = time.thread_time()
-            chore()
-            cost = time.thread_time() - before
-            self._due = time.monotonic() + max(cost / self._share, self._least_seconds)
 
 
 class Surveyor:

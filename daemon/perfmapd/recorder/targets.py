@@ -20,7 +20,8 @@ from perfmapd.kernel.probe import Probe
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.maps.facts import Errands
 from perfmapd.recorder.attachment import Attachment
-from perfmapd.recorder.surveyor import Pace, Surveyor
+from perfmapd.recorder.pacing import Pace
+from perfmapd.recorder.surveyor import Surveyor
 
 _EMPTY_CGROUP_SECONDS = 5.0
 
@@ -82,9 +83,9 @@ class Target:
             tools.surveyor.meet(self._present(live) - live)
 
     @property
-    def is_ending(self) -> bool:
-        """Whether `is_over` may soon change, with nothing to tell of it."""
-        return False
+    def needs_polling(self) -> bool:
+        """Whether `tend` or `is_over` should be called soon, though nothing else happens."""
+        return self._is_roll_stale
 
     def is_over(self) -> bool:
         return False
@@ -110,10 +111,11 @@ class CgroupTarget(Target):
         return pids or set()
 
     def tend(self, tools: Tools, live: set[int], errands: Errands) -> None:
-        self._pace.run(lambda: self.take_roll(tools, live))
+        has_taken = self._pace.run(lambda: self.take_roll(tools, live))
+        self._is_roll_stale = not (has_taken and tools.probe and tools.probe.has_bell)
 
     def take_roll(self, tools: Tools, live: set[int]) -> None:
-        """Joining and leaving make no event."""
+        """Joining and leaving make no event. The probe only knocks, to say that someone moved."""
         last_ns, self._roll_ns = self._roll_ns, time.monotonic_ns()
         present = self._present(live)
         tools.surveyor.meet(present - live)
@@ -122,8 +124,8 @@ class CgroupTarget(Target):
             tools.surveyor.gone(pid, exited=not is_alive, unseen_ns=last_ns if is_alive else 0)
 
     @property
-    def is_ending(self) -> bool:
-        return self._is_empty and self._end is not None
+    def needs_polling(self) -> bool:
+        return self._is_roll_stale or (self._is_empty and self._end is not None)
 
     def is_over(self) -> bool:
         return self._is_empty and self._end is not None and time.monotonic() >= self._end

@@ -17,8 +17,8 @@ from perfmapd.maps.mapping import SHARED, WRITE, Mapping
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.recorder.jit.finder import Finder, Tools
 from perfmapd.recorder.jit.findings import MOST_FINDINGS, Finding, Findings
-from perfmapd.recorder.jit.pacing import Backoff, Budget
 from perfmapd.recorder.jit.programs import Program
+from perfmapd.recorder.pacing import Backoff, Budget
 from perfmapd.symbols.copied_text import PAGE
 from perfmapd.times import SECOND
 

@@ -14,8 +14,8 @@ from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_a
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, Lookout, Mark
 from perfmapd.recorder.jit.map_file import Batch, Bookmark, MapFile
-from perfmapd.recorder.jit.pacing import Backoff
 from perfmapd.recorder.jit.programs import Program, Programs
+from perfmapd.recorder.pacing import Backoff
 from perfmapd.times import SECOND
 
 LARGEST = 1 << 30

@@ -22,9 +22,9 @@ from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.jit.dumps import Dumps, is_marker
 from perfmapd.recorder.jit.finder import Tools
 from perfmapd.recorder.jit.inspector import Inspector
-from perfmapd.recorder.jit.pacing import Budget
 from perfmapd.recorder.jit.perf_maps import PerfMaps
 from perfmapd.recorder.jit.programs import Counts, Program, Programs
+from perfmapd.recorder.pacing import Budget
 from perfmapd.store.journal import decode_events
 from perfmapd.store.listings import ListingWriter
 from perfmapd.store.retention import Retention

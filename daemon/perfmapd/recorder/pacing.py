@@ -1,7 +1,7 @@
-"""Two ways to keep a chore cheap."""
+"""Three ways to keep a chore cheap."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _SHORTEST_NS = 10_000_000
@@ -21,6 +21,23 @@ class Backoff:
         self._due_ns = now_ns + self._wait_ns
         self._wait_ns = min(2 * self._wait_ns, self._longest_ns)
         return True
+
+
+class Pace:
+    """Keeps a chore to a share of the time, and to a least interval."""
+
+    def __init__(self, share: float, least_seconds: float) -> None:
+        self._share, self._least_seconds = share, least_seconds
+        self._due = 0.0
+
+    def run(self, chore: Callable[[], None]) -> bool:
+        """Returns whether it was due."""
+        if is_due := time.monotonic() >= self._due:
+            before = time.thread_time()
+            chore()
+            cost = time.thread_time() - before
+            self._due = time.monotonic() + max(cost / self._share, self._least_seconds)
+        return is_due
 
 
 class Budget:
