@@ -85,6 +85,8 @@ def perfmapd(*flags: object) -> Callable[[int], AbstractContextManager[Perfmapd]
         finally:
             process.terminate()
             process.wait()
+        if process.returncode:
+            raise SystemExit(f"This failed as it ran: {' '.join(command)}")
 
     return attach
 

@@ -181,7 +181,9 @@ class Recorder:
         if self._tools.surveyor.doubted():
             wait_ms = _DOUBT_WAIT_MS
         else:
-            needs_polling = self._target.is_ending or not self._tools.probe or self._ledger.has_news
+            needs_polling = (
+                self._target.needs_polling or not self._tools.probe or self._ledger.has_news
+            )
             wait_ms = _RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS
         poller.poll(min(wait_ms, self._manager.beat_seconds * 1000 or wait_ms))
         with suppress(BlockingIOError):
