@@ -11,21 +11,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "clock.h"
-
 #define TRAIL_NS (MS / 5)
-// A wake-up for each map event would cost the target an interrupt each, so the rings are looked at
-// by the clock: often while programs are being launched, since their files may be about to vanish.
-#define QUIET_POLL_MS 25
-#define LAUNCH_POLL_MS 4
-#define LAUNCH_NS (100 * MS)
-// After a lull the probe's bell tells of the next. Samples ring no bell, so while any could make a
-// notice, or waits for a rule, the doze is short.
-#define LULL_NS (300 * MS)  // longer than the bell's interval
-#define DOZE_MS 500
-#define SHORT_DOZE_MS 100
 #define JOURNAL_WAIT_NS (20 * MS)
-#define SAMPLE_WAIT_NS (1000 * MS)
 #define RULE_WAIT_NS (3000 * MS)
 #define FLUSH_WAIT_NS (1500 * MS)
 
@@ -122,11 +109,6 @@ uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid) {
     return what;
 }
 
-static void rouse(struct pm_drain *drain) {
-    if (drain->is_dozing) eventfd_write(drain->wake_fd, 1);
-    drain->is_dozing = false;
-}
-
 int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
     pthread_mutex_lock(&drain->lock);
     bool fits = buffer_reserve(&drain->notes, sizeof(struct note) + size);
@@ -134,7 +116,7 @@ int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
         buffer_add(&drain->notes, &(struct note){now_ns(), size}, sizeof(struct note));
         buffer_add(&drain->notes, text, size);
     }
-    rouse(drain);
+    drain_rouse(drain);
     pthread_mutex_unlock(&drain->lock);
     return fits ? 0 : -ENOMEM;
 }
@@ -247,6 +229,12 @@ static void store(struct pm_drain *drain, bool everything) {
     sink->progress.journalled_ns = waiting->count ? waiting->first_ns - 1 : drain->horizon_ns;
 }
 
+void drain_step(struct pm_drain *drain) {
+    pass(drain);
+    sink_check_clock(&drain->sink, drain->horizon_ns);
+    store(drain, false);
+}
+
 static void lock_at_present(struct pm_drain *drain) {
     nanosleep(&(struct timespec){.tv_nsec = TRAIL_NS}, NULL);  // for the horizon to pass the present
     pthread_mutex_lock(&drain->lock);
@@ -286,10 +274,7 @@ void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, stru
 
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress) {
     pthread_mutex_lock(&drain->lock);
-    if (drain->is_dozing && drain->sink.journal_file.fd >= 0) {
-        pass(drain);
-        store(drain, false);
-    }
+    if (drain->is_dozing) drain_step(drain);
     report_progress(drain, progress);
     pthread_mutex_unlock(&drain->lock);
 }
@@ -297,55 +282,6 @@ void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress) {
 void pm_drain_halt(struct pm_drain *drain) {
     pthread_mutex_lock(&drain->lock);
     drain->sink.is_halted = true;
-    pthread_mutex_unlock(&drain->lock);
-}
-
-void pm_drain_let_doze(struct pm_drain *drain) {
-    pthread_mutex_lock(&drain->lock);
-    drain->may_doze = true;
-    pthread_mutex_unlock(&drain->lock);
-}
-
-static int wait_ms(const struct pm_drain *drain) {
-    const struct sink *sink = &drain->sink;
-    uint64_t time_ns = drain->horizon_ns;
-    if (sink->launch_ns + LAUNCH_NS > time_ns) return LAUNCH_POLL_MS;
-    bool has_work = drain->notes.size || sink->has_news;
-    if (!drain->may_doze || has_work || sink->stirred_ns + LULL_NS > time_ns) return QUIET_POLL_MS;
-    for (size_t i = 0; i < drain->ring_count; i++)  // a bell may lie beyond the horizon
-        if (!drain->rings[i].holds_samples && drain->rings[i].tail != drain->rings[i].head) return LAUNCH_POLL_MS;
-    uint64_t doze_ms = sink->notices.spotted || sink->unwinder.first ? SHORT_DOZE_MS : DOZE_MS;
-    uint64_t due_ms = (sink->samples.block.first_ns + SAMPLE_WAIT_NS - time_ns) / MS + 1;
-    return (int)(sink->samples.block.count && due_ms < doze_ms ? due_ms : doze_ms);
-}
-
-void pm_drain_run(struct pm_drain *drain) {
-    struct buffer polls = {0};  // a copy, since rings may be added while we wait
-    pthread_mutex_lock(&drain->lock);
-    do {
-        pass(drain);
-        sink_check_clock(&drain->sink, drain->horizon_ns);
-        store(drain, false);
-        if (drain->sink.stored) eventfd_write(drain->stored_fd, 1);
-        drain->sink.stored = false;
-        int ms = wait_ms(drain);
-        drain->is_dozing = ms > QUIET_POLL_MS;
-        buffer_clear(&polls);
-        buffer_add(&polls, drain->polls, (drain->ring_count + 1) * sizeof(struct pollfd));
-        pthread_mutex_unlock(&drain->lock);
-
-        struct pollfd *fds = (struct pollfd *)polls.bytes;
-        if (poll(fds, polls.size / sizeof *fds, ms) > 0 && fds[0].revents) eventfd_read(fds[0].fd, &(eventfd_t){0});
-        pthread_mutex_lock(&drain->lock);
-    } while (!drain->is_stopping);
-    pthread_mutex_unlock(&drain->lock);
-    buffer_deinit(&polls);
-}
-
-void pm_drain_stop(struct pm_drain *drain) {
-    pthread_mutex_lock(&drain->lock);
-    drain->is_stopping = true;
-    eventfd_write(drain->wake_fd, 1);
     pthread_mutex_unlock(&drain->lock);
 }
 
@@ -371,7 +307,7 @@ size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, s
 int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily) {
     pthread_mutex_lock(&drain->lock);
     int error = notices_spot(&drain->sink.notices, pid, round, steadily);
-    rouse(drain);
+    drain_rouse(drain);
     pthread_mutex_unlock(&drain->lock);
     return error;
 }

@@ -3,7 +3,10 @@
 #include <poll.h>
 #include <pthread.h>
 
+#include "clock.h"
 #include "sink.h"
+
+#define SAMPLE_WAIT_NS (1000 * MS)
 
 struct pm_drain {
     pthread_mutex_t lock;  // guards all below
@@ -18,3 +21,7 @@ struct pm_drain {
     bool may_doze, is_dozing, is_stopping;
     struct sink sink;
 };
+
+// The caller holds the lock for both. The first empties the rings, and stores what is due.
+void drain_step(struct pm_drain *drain);
+void drain_rouse(struct pm_drain *drain);

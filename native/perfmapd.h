@@ -78,7 +78,7 @@ bool pm_block_parse(const uint8_t *header, struct pm_block *block);
 int64_t pm_compress(const uint8_t *from, size_t size, uint8_t *to, size_t room);
 int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room);
 
-// ---- The drain (drain.c) ----
+// ---- The drain (drain.c, drain_loop.c) ----
 
 // The kinds of journal record.
 enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM_NOTE,
@@ -143,6 +143,7 @@ uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
 // With no `samples_fd` the journal is for the tracker alone, and everything counts as unstored.
 // `progress` is as of the moment before the turn.
 void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, struct pm_progress *progress);
+// If it is dozing, this looks at the rings first.
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
 // Writes nothing more until the next turn.
 void pm_drain_halt(struct pm_drain *drain);

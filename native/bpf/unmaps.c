@@ -164,8 +164,8 @@ static int locked(void *ctx, u64 mm) {
     u64 task = bpf_get_current_task();
     // Fork locks the child's space too, and a dying task its old one with a call still in its registers.
     if (OWN(u64, current, AT_task_struct_mm) == mm) {
-        ring_bell(ctx, task);
         begin(ctx, task, (u64)current, bpf_task_pt_regs(current), mm);
+        ring_bell(ctx, task);  // last, or the verifier would walk the loops above once for each of its paths
         return 0;
     }
     u64 own = mm_of(task);

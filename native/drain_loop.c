@@ -1,0 +1,68 @@
+// The drain's own thread, and how long it may sleep.
+#include <sys/eventfd.h>
+
+#include "drain.h"
+
+// A wake-up for each map event would cost the target an interrupt each, so the rings are looked at
+// by the clock: often while programs are being launched, since their files may be about to vanish.
+#define QUIET_POLL_MS 25
+#define LAUNCH_POLL_MS 4
+#define LAUNCH_NS (100 * MS)
+// After a lull the probe's bell tells of the next. Samples ring no bell, so while any could make a
+// notice, or waits for a rule, the doze is short.
+#define LULL_NS (300 * MS)  // longer than the bell's interval
+#define DOZE_MS 500
+#define SHORT_DOZE_MS 100
+
+void drain_rouse(struct pm_drain *drain) {
+    if (drain->is_dozing) eventfd_write(drain->wake_fd, 1);
+    drain->is_dozing = false;
+}
+
+void pm_drain_let_doze(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->may_doze = true;
+    pthread_mutex_unlock(&drain->lock);
+}
+
+static int wait_ms(const struct pm_drain *drain) {
+    const struct sink *sink = &drain->sink;
+    uint64_t time_ns = drain->horizon_ns;
+    if (sink->launch_ns + LAUNCH_NS > time_ns) return LAUNCH_POLL_MS;
+    bool has_work = drain->notes.size || sink->has_news;
+    if (!drain->may_doze || has_work || sink->stirred_ns + LULL_NS > time_ns) return QUIET_POLL_MS;
+    for (size_t i = 0; i < drain->ring_count; i++)  // a bell may lie beyond the horizon
+        if (!drain->rings[i].holds_samples && drain->rings[i].tail != drain->rings[i].head) return LAUNCH_POLL_MS;
+    uint64_t doze_ms = sink->notices.spotted || sink->unwinder.first ? SHORT_DOZE_MS : DOZE_MS;
+    uint64_t due_ms = (sink->samples.block.first_ns + SAMPLE_WAIT_NS - time_ns) / MS + 1;
+    return (int)(sink->samples.block.count && due_ms < doze_ms ? due_ms : doze_ms);
+}
+
+void pm_drain_run(struct pm_drain *drain) {
+    struct buffer polls = {0};  // a copy, since rings may be added while we wait
+    pthread_mutex_lock(&drain->lock);
+    do {
+        drain_step(drain);
+        if (drain->sink.stored) eventfd_write(drain->stored_fd, 1);
+        drain->sink.stored = false;
+        int ms = wait_ms(drain);
+        drain->is_dozing = ms > QUIET_POLL_MS;
+        buffer_clear(&polls);
+        buffer_add(&polls, drain->polls, (drain->ring_count + 1) * sizeof(struct pollfd));
+        pthread_mutex_unlock(&drain->lock);
+
+        struct pollfd *fds = (struct pollfd *)polls.bytes;
+        if (poll(fds, polls.size / sizeof *fds, ms) > 0 && fds[0].revents) eventfd_read(fds[0].fd, &(eventfd_t){0});
+        pthread_mutex_lock(&drain->lock);
+        drain->is_dozing = false;
+    } while (!drain->is_stopping);
+    pthread_mutex_unlock(&drain->lock);
+    buffer_deinit(&polls);
+}
+
+void pm_drain_stop(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->is_stopping = true;
+    eventfd_write(drain->wake_fd, 1);
+    pthread_mutex_unlock(&drain->lock);
+}
