@@ -14,6 +14,7 @@ from costs import output, words
 
 ROOT = Path(__file__).resolve().parent.parent
 TEST_PROGRAMS = ROOT / "tests/programs"
+LEVELS = (3, 6)  # of programs/tree.c
 _BUILT = tempfile.TemporaryDirectory()
 
 

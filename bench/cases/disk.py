@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from costs import disk_mb
-from loads import built, running, scratch
+from loads import LEVELS, built, running, scratch
 from recorders import FP, Tool, perf, perfmapd
 from table import Figures, compare
 
@@ -22,6 +22,6 @@ def _one_run(levels: int, tool: Tool) -> Figures:
 
 
 def disk(runs: int) -> None:
-    for levels in (3, 6):
+    for levels in LEVELS:
         title = f"Two threads for {SECONDS} s at {RATE} Hz, in {8**levels:,} stacks of 19 frames"
         compare(title, runs, {name: partial(_one_run, levels, t) for name, t in TOOLS.items()})

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from loads import built, running, scratch
+from loads import LEVELS, built, running, scratch
 from perfmapd.native.drain import Drain
 from perfmapd.native.syscalls import Field
 from perfmapd.store.recording import Recording
@@ -80,7 +80,7 @@ def _replay(stream: bytes, ends: list[int]) -> Figures:
 
 def drain_alone(runs: int) -> None:
     rivals = {}
-    for levels in (3, 6):
+    for levels in LEVELS:
         with (
             running(built("tree"), 9999, CORES, levels) as tree,
             perfmapd(*FP, "--freq", 25_000)(tree.pid) as recorder,

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from costs import cost, disk_mb
-from loads import built, load, running, scratch
+from loads import LEVELS, built, load, running, scratch
 from recorders import FP, PERF_RECORD, PERF_REPORT, PERFMAPCTL, PERFMAPD, Tool, perf, perfmapd, rows
 from table import Figures, compare
 
@@ -32,7 +32,7 @@ def _ours(state: Path, *flags: object) -> Figures:
 
 
 def million(runs: int) -> None:
-    for levels in (3, 6):
+    for levels in LEVELS:
         state, data = (recorded(tool, MILLION, levels) for tool in TOOLS.values())
         rivals = {
             "perfmapd": partial(_ours, state),
@@ -48,8 +48,8 @@ def ten_million(runs: int) -> None:
     compare("A report on ten times as many", runs, rivals)
 
 
-def _record_and_report(is_ours: bool) -> Figures:
-    with scratch(), running(built("tree"), 9999, 1) as tree:
+def _record_and_report(levels: int, is_ours: bool) -> Figures:
+    with scratch(), running(built("tree"), 9999, 1, levels) as tree:
         if is_ours:
             how = *FP, "--freq", LONG_RATE, "--duration", f"{LONG_SECONDS}s", "--pid", tree.pid
             recording = cost(PERFMAPD, "--state-dir", "state", "--socket", "socket", *how)
@@ -63,8 +63,12 @@ def _record_and_report(is_ours: bool) -> Figures:
 
 
 def total(runs: int) -> None:
-    rivals = {name: partial(_record_and_report, name == "perfmapd") for name in TOOLS}
-    compare(f"Recording for {LONG_SECONDS} s at {LONG_RATE} Hz, and a report", runs, rivals)
+    for levels in LEVELS:
+        rivals = {name: partial(_record_and_report, levels, name == "perfmapd") for name in TOOLS}
+        title = (
+            f"Recording {8**levels:,} stacks for {LONG_SECONDS} s at {LONG_RATE} Hz, and a report"
+        )
+        compare(title, runs, rivals)
 
 
 def last_minute(runs: int) -> None:
