@@ -5,8 +5,19 @@ import time
 from functools import partial
 
 from costs import output, resident_mb
-from loads import built, load, running
-from recorders import FP, PERFMAPCTL, USUAL, Perfmapd, Tool, perf, perfmapd, rows
+from loads import built, load, running, scratch
+from recorders import (
+    FP,
+    PERF_RECORD,
+    PERFMAPCTL,
+    PERFMAPD,
+    USUAL,
+    Perfmapd,
+    Tool,
+    perf,
+    perfmapd,
+    rows,
+)
 from table import Figures, compare
 
 FUNCTIONS = ("sixty", "thirty", "ten")
@@ -20,18 +31,26 @@ def _attach(tool: Tool) -> Figures:
         if isinstance(recorder, Perfmapd):
             output(PERFMAPCTL, "--socket", recorder.socket, "report")
             figures["memory after a live report, MB"] = resident_mb(recorder.pid)
-    if isinstance(recorder, Perfmapd):
-        shares = {row["symbol"]: 100 * row["self_share"] for row in rows(recorder.path, "report")}
-    else:
-        view = "--stdio", "--no-children", "-g", "none", "--sort", "symbol"
-        text = output("perf", "report", "-i", recorder.path, *view)
-        shares = {name: float(n) for n, name in re.findall(r"([\d.]+)%\s+\[\.\] (\w+)", text)}
-    return figures | {f"{name}, %": shares[name] for name in FUNCTIONS}
+    return figures
+
+
+def _shares(is_ours: bool) -> Figures:
+    split = "--", built("split"), 2
+    with scratch():
+        if is_ours:
+            output(PERFMAPD, "--state-dir", "state", "--socket", "socket", "--freq", RATE, *split)
+            shares = {row["symbol"]: 100 * row["self_share"] for row in rows("state", "report")}
+        else:
+            output(*PERF_RECORD, "-F", RATE, "-o", "perf.data", *split)
+            text = output("perf", "report", "-i", "perf.data", "--stdio", "--sort", "symbol")
+            shares = {name: float(n) for n, name in re.findall(r"([\d.]+)%\s+\[\.\] (\w+)", text)}
+    return {f"{name}, %": shares[name] for name in FUNCTIONS}
 
 
 def start(runs: int) -> None:
     tools = {"perfmapd": perfmapd(*FP, "--freq", RATE), "perf": perf("-g", "-F", RATE)}
     compare("One busy process", runs, {name: partial(_attach, t) for name, t in tools.items()})
+    compare("Its shares", runs, {name: partial(_shares, name == "perfmapd") for name in tools})
 
 
 def _watch_crowd(is_there_first: bool, tool: Tool) -> Figures:
