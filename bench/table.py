@@ -27,7 +27,7 @@ def show(title: str, results: Mapping[str, list[Figures]]) -> None:
         for name, median in medians.items():
             bases = [peer for peer in peers if medians.get(peer) and name not in peers]
             ratios = ", ".join(f"{median / medians[peer]:.4g} of {peer}" for peer in bases)
-            print(f"    {name:26}{_spell(values[name]):36}{ratios}".rstrip(), flush=True)
+            print(f"    {name:28}{_spell(values[name]):36}{ratios}".rstrip(), flush=True)
 
 
 def compare(title: str, runs: int, rivals: Mapping[str, Callable[[], Figures]]) -> None:

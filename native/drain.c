@@ -222,8 +222,9 @@ static bool has_waited(const struct pm_drain *drain, const struct pm_block *bloc
 
 static void store(struct pm_drain *drain, bool everything) {
     struct sink *sink = &drain->sink;
+    bool is_urgent = sink->has_news || !drain->may_doze;  // with no bell, samples are all that tells of some things
     if (everything || has_waited(drain, &sink->samples.block, SAMPLE_WAIT_NS)) sink_store_samples(sink);
-    else if (has_waited(drain, &sink->journal.block, sink->has_news ? JOURNAL_WAIT_NS : SAMPLE_WAIT_NS))
+    else if (has_waited(drain, &sink->journal.block, is_urgent ? JOURNAL_WAIT_NS : SAMPLE_WAIT_NS))
         sink_store_journal(sink);
     const struct pm_block *waiting = &sink->journal.block;
     sink->progress.journalled_ns = waiting->count ? waiting->first_ns - 1 : drain->horizon_ns;

@@ -99,6 +99,7 @@ struct pm_progress {
     uint64_t sample_bytes, journal_bytes;  // the sizes of the present files
     uint64_t samples, map_events;          // stored
     uint64_t news;                         // journal entries so far, but for PM_SEEN
+    uint64_t knocks;                       // moves between cgroups, of any process
     uint64_t waiting_samples, waiting_map_events;
     uint64_t data_samples, waiting_data_samples;  // among those samples
     uint64_t lost_samples, lost_map_events, overflows, throttles;

@@ -163,6 +163,7 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
     }
     struct entry entry = event.entry;
     sink->stirred_ns = entry.time_ns;
+    sink->progress.knocks += event.is_knock != 0;
     sink->stored |= event.is_knock != 0;  // which wakes the tracker
     if (!entry.kind || !has_pid(entry.pid)) return;
     if (ring->record->type != PERF_RECORD_SAMPLE && is_echo(ring, &entry)) return;

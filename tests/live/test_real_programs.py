@@ -58,7 +58,7 @@ all: $(foreach n,1 2 3,$(foreach name,puppet chaos split busy churn,$(name).$(n)
 COMMANDS = {
     "numpy": (sys.executable, "work.py"),
     "node": ("node", "work.js"),
-    "java": ("java", "Work.java"),
+    "java": ("java", "-XX:-UsePerfData", "Work.java"),  # another JVM may delete that file
     "build": ("make", "-s", "-j4"),
 }
 

@@ -87,7 +87,7 @@ def test_by_age_and_across_runs(record, build, puppet, tmp_path):
         puppet.do("burn", 100)
         time.sleep(0.5)
     wait_until(lambda: time.time_ns() - run.status()["started_wall_ns"] < 3.5e9)
-    assert time.time_ns() - run.status()["started_wall_ns"] > 2e9
+    assert run.status()["started_wall_ns"] < time.time_ns() - 2e9
     shares = run.stop().shares()
     assert ("sixty" in shares, shares["burn"] > 0.8) == (False, True)
     assert split.stat().st_size not in sizes_of_binaries(run)

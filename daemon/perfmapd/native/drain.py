@@ -34,6 +34,7 @@ class Progress(NamedTuple):
     samples: int
     map_events: int
     news: int
+    knocks: int
     waiting_samples: int
     waiting_map_events: int
     data_samples: int

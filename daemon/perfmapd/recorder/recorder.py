@@ -181,9 +181,8 @@ class Recorder:
         if self._tools.surveyor.doubted():
             wait_ms = _DOUBT_WAIT_MS
         else:
-            needs_polling = (
-                self._target.needs_polling or not self._tools.probe or self._ledger.has_news
-            )
+            is_owing = self._target.needs_polling or self._tools.surveyor.owes_a_look
+            needs_polling = is_owing or not self._tools.probe or self._ledger.has_news
             wait_ms = _RESCAN_WAIT_MS if needs_polling else _IDLE_WAIT_MS
         poller.poll(min(wait_ms, self._manager.beat_seconds * 1000 or wait_ms))
         with suppress(BlockingIOError):
@@ -193,6 +192,7 @@ class Recorder:
         self._accountant.ask_kernel_if_due(progress)
         self._ledger.follow(progress, self._while_behind)
         self._run_errands()
+        self._tools.surveyor.hear_knocks(progress.knocks)
         if error := self._syncer.error or self._jit.error:
             self._syncer.error = None
             self._ledger.fail(error)

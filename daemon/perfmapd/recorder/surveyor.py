@@ -26,9 +26,11 @@ class Surveyor:
         seeks_names: bool,
         is_of_cgroup: bool,
     ) -> None:
-        self.notes_sent = 0
+        self.notes_sent = self._knocks = 0
+        self.owes_a_look = False
         self._note, self._tracker, self._has_probe = note, tracker, has_probe
         self._doubt_pace = Pace(0.1, 0.03)
+        self._move_pace = Pace(0.005, 0.03)
         self._rescan_pace = Pace(0.005, 0.25)
         # The probe of a cgroup does not hear of a move that is made from outside it.
         self._identity_pace = Pace(0.002, 5.0 if has_probe and not is_of_cgroup else 0.25)
@@ -120,6 +122,16 @@ class Surveyor:
             self._doubt_pace.run(self.look_at_doubted)
         if not self._has_probe:
             self._rescan_pace.run(self._rescan_all)
+
+    def hear_knocks(self, count: int) -> None:
+        """Each says that some process has changed its cgroup, and not which."""
+        if count != self._knocks and self._move_pace.run(self._identify_all):
+            self._knocks = count
+        self.owes_a_look = count != self._knocks
+
+    def _identify_all(self) -> None:
+        for pid in self._tracker.live_pids():
+            self.identify(pid)
 
     def prepare_answer(self, pid: int) -> None:
         """Someone is about to ask for this process's map."""
