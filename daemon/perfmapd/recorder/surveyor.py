@@ -37,6 +37,7 @@ class Surveyor:
         self._name_pace = Pace(0.002, 0.25) if seeks_names else None
         self._inode_facts = InodeFacts()
         self._active: set[int] = set()
+        self._leaving: set[int] = set()  # said to have gone, which the tracker has yet to hear
         self._unsought: set[int] = set()  # sampled since they were last searched for names
         self._names: dict[int, int] = {}  # pid: a digest of them, if it has any
         self._refused: dict[int, float] = {}  # pid: when
@@ -47,6 +48,8 @@ class Surveyor:
         self._note(note)
 
     def identify(self, pid: int) -> None:
+        if pid in self._leaving:
+            return  # word of it would bring it back
         with suppress(ProcessLookupError, PermissionError):
             looking_ns, who, stat = time.monotonic_ns(), proc.identity(pid), proc.stat(pid, pid)
             self.send(
@@ -61,6 +64,8 @@ class Surveyor:
             self.identify(pid)
 
     def gone(self, pid: int, exited: bool = True, unseen_ns: int = 0) -> None:
+        if not exited:
+            self._leaving.add(pid)
         self.send(journal.gone_note(pid, exited, unseen_ns))
 
     def was_blind(self, since_ns: int) -> None:
@@ -99,6 +104,7 @@ class Surveyor:
         parents = {pid: [proc.parent_of(pid) or 0] for pid in pids}
         for pid in TopologicalSorter(parents).static_order():
             if pid in parents and proc.is_alive(pid):
+                self._leaving.discard(pid)
                 self.look(pid, resumed)
                 self.identify(pid)
 
@@ -108,6 +114,8 @@ class Surveyor:
         return self._tracker.doubted_pids() - self._refused.keys()
 
     def do_rounds(self, errands: Errands) -> None:
+        self._active -= self._leaving
+        self._leaving -= errands.ended
         for pid in errands.newcomers - errands.exited.keys():
             self.identify(pid)
         names = cgroup.names_by_id(errands.cgroups) if errands.cgroups else {}
