@@ -33,7 +33,7 @@ static inline uint64_t intern_mix(uint64_t hash, const uint8_t *bytes, size_t si
     return ((hash << 23 | hash >> 41) ^ word) * 0x9e3779b97f4a7c15;
 }
 
-// Inlined with a constant size, it is twice as fast.
+// Inlined with a constant size, it needs neither a call to compare keys nor a look at `ends`.
 static inline __attribute__((always_inline)) uint32_t intern_fixed(struct intern *table, const void *key, size_t size) {
     uint64_t mixed = 0;
     for (size_t at = 0; at < size; at += 8) mixed = intern_mix(mixed, (const uint8_t *)key + at, size - at < 8 ? size - at : 8);

@@ -2,7 +2,7 @@
 //
 // The calls that have begun and not yet ended, by task.
 //
-// Adding an entry and deleting it cost more than all the rest of the probe's thinking. So a thread
+// Adding an entry and deleting it are a good part of what the probe costs a call. So a thread
 // keeps its entry until it exits, for as long as that leaves half of the table free.
 #pragma once
 

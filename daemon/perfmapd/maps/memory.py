@@ -79,19 +79,17 @@ class Memory:
 
     def remove(self, start: int, end: int) -> None:
         young = self._young
-        if (extent := young.get(start)) and extent[1] >= end:
-            del young[start]
-            if extent[1] > end:
-                young[end] = (end, *extent[1:])
-            return
         # A loader maps a whole file, and then replaces it or trims it piece by piece.
-        extent = young[next(reversed(young))] if young else None
-        if extent and extent[0] < start and end <= extent[1]:
-            young[extent[0]] = (extent[0], start, *extent[2:])
-            if extent[1] > end:
-                young[end] = (end, *extent[1:])
-        else:
+        extent = young.get(start) or next(reversed(young.values()), None)
+        if not (extent and extent[0] <= start and end <= extent[1]):
             self._all().swap(start, end, None, _cut)
+            return
+        if extent[0] < start:
+            young[extent[0]] = _cut(extent, extent[0], start)
+        else:
+            del young[start]
+        if end < extent[1]:
+            young[end] = _cut(extent, end, extent[1])
 
     def advise_like(self, start: int, end: int, address: int) -> None:
         """A mapping that grows passes its advice on."""
