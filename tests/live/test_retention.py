@@ -112,28 +112,37 @@ def test_a_binary_too_large_for_the_limit_costs_its_names_and_no_history(record,
     assert (run.status()["unsecured_binaries"], first_segment(run)) == (1, 1)
 
 
+def is_sifted(run, gone):
+    """Some dead names may stay: a listing of under 64 KiB is not worth sifting again."""
+    names = announcements(run)
+    return gone not in names and names.count("old") < 1500
+
+
 def test_jit_names_last_as_long_as_a_remaining_sample_can_need_them(record, runtime, build):
     library = build("image.c", "-fPIC", "-shared", "-DNAME=alpha")
     run = record("--max-age", "1s", "--pid", runtime.pid, prefix=SHORT_SEGMENTS).begun()
     lasting = runtime.do("announce(put(memory()), 'lasting')")
+    assert runtime.name(run, lasting)["symbol"] == "lasting"
     image = runtime.do(f"lay_out('{library}') + value_of('alpha', '{library}')")
     child = runtime.do("in_child(lambda: (announce(memory(), 'of a child'), rest()))")
+    wait_until(lambda: "of a child" in announcements(run))
     left = runtime.do("announce(put(memory()), 'moved')")
     runtime.do("rest()")
     moved = runtime.do(f"move({left})")
     runtime.do(f"rest() or announce(put(memory(at={left})), 'newcomer')")
     reused = runtime.do("put(memory())")
     runtime.do(f"write_map(line({reused}, 'old') * 3000) or rest()")
+    wait_until(lambda: announcements(run).count("old") == 3000)
     runtime.do(f"announce({reused}, 'new')")
     gone = runtime.do("announce(memory(), 'unmapped')")
+    wait_until(lambda: "unmapped" in announcements(run))
     runtime.do(f"rest() or unmap({gone})")
     addresses = (lasting, image, moved, left, reused)
     names = ["lasting", "alpha", "moved", "newcomer", "new"]
     assert [runtime.name(run, at)["symbol"] for at in addresses] == names
-    assert {"old", "of a child", "unmapped"} <= {*announcements(run)}
-    wait_until(lambda: not {"old", "of a child"} & {*announcements(run)})
+    wait_until(lambda: is_sifted(run, "of a child"))
     runtime.do(f"write_map(line({reused}, 'old') * 3000) or rest() or announce({reused}, 'new')")
-    wait_until(lambda: not {"old", "unmapped"} & {*announcements(run)})
+    wait_until(lambda: is_sifted(run, "unmapped"))
     assert [runtime.name(run, at)["symbol"] for at in addresses] == names
     os.unlink(f"/tmp/perf-{child}.map")
 
