@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -182,6 +183,13 @@ class Run:
 
     def status(self):
         return self.ask("status")[0]
+
+    def stored_names(self):
+        """Of generated code."""
+        (path,) = self.state.glob("listings/*.db")
+        with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
+            rows = db.execute("SELECT name FROM announcements")
+            return [name.decode(errors="replace") for (name,) in rows]
 
     def shares(self, *filters):
         """Self share by function."""

@@ -86,9 +86,9 @@ def pprof(path, *flags):
 def test_pprof_reads_names_mappings_build_ids_and_labels(varied, build, tmp_path):
     path = varied.export("pprof", tmp_path / "profile.pb.gz")
     text = pprof(path, "-top", "-sample_index=samples", "-nodefraction=0", "-nodecount=0")
-    rows = re.findall(
-        r"^ *(\d+) +\S+% +\S+% +(\d+) +\S+%  (.*)$", text.replace("and\n", "and "), re.M
-    )
+    for name in NAMES:
+        text = text.replace(name, name.replace("\n", " "))
+    rows = re.findall(r"^ *(\d+) +\S+% +\S+% +(\d+) +\S+%  (.*)$", text, re.M)
     assert found((n, own) for own, _, n in rows) == expected(
         varied.report, lambda n: n.replace("\n", " ")
     )

@@ -121,8 +121,10 @@ def test_a_copy_of_the_recording_has_the_names(whole, tmp_path):
 def test_damage_is_counted(whole):
     status = whole.run.status()
     assert status["jit_functions"] > 50
-    # A line of garbage, a line cut off, and a record.
-    assert (status["skipped_jit_records"], status["refused_jit_files"]) == (3, 0)
+    # A line of garbage, a line cut off, and a record. And the line that is written just before an
+    # exec, if it was seen only afterwards, since either program might then have written it.
+    skipped = 3 + ("stale" not in whole.run.stored_names())
+    assert (status["skipped_jit_records"], status["refused_jit_files"]) == (skipped, 0)
     assert status["unsecured_binaries"] == 0
 
 

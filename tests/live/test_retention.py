@@ -1,9 +1,8 @@
 """A recording stays within its limits and its disk, and what is left of it is whole."""
 
 import os
-import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from harness import (
     NO_PROBE,
@@ -40,12 +39,6 @@ def first_segment(run):
 
 def sizes_of_binaries(run):
     return {path.stat().st_size for path in run.state.glob("binaries/*/*")}
-
-
-def announcements(run):
-    (path,) = run.state.glob("listings/*.db")
-    with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
-        return [name.decode() for (name,) in db.execute("SELECT name FROM announcements")]
 
 
 def test_by_size_the_oldest_goes_with_its_binaries(record, build, tmp_path):
@@ -114,7 +107,7 @@ def test_a_binary_too_large_for_the_limit_costs_its_names_and_no_history(record,
 
 def is_sifted(run, gone):
     """Some dead names may stay: a listing of under 64 KiB is not worth sifting again."""
-    names = announcements(run)
+    names = run.stored_names()
     return gone not in names and names.count("old") < 1500
 
 
@@ -125,17 +118,17 @@ def test_jit_names_last_as_long_as_a_remaining_sample_can_need_them(record, runt
     assert runtime.name(run, lasting)["symbol"] == "lasting"
     image = runtime.do(f"lay_out('{library}') + value_of('alpha', '{library}')")
     child = runtime.do("in_child(lambda: (announce(memory(), 'of a child'), rest()))")
-    wait_until(lambda: "of a child" in announcements(run))
+    wait_until(lambda: "of a child" in run.stored_names())
     left = runtime.do("announce(put(memory()), 'moved')")
     runtime.do("rest()")
     moved = runtime.do(f"move({left})")
     runtime.do(f"rest() or announce(put(memory(at={left})), 'newcomer')")
     reused = runtime.do("put(memory())")
     runtime.do(f"write_map(line({reused}, 'old') * 3000) or rest()")
-    wait_until(lambda: announcements(run).count("old") == 3000)
+    wait_until(lambda: run.stored_names().count("old") == 3000)
     runtime.do(f"announce({reused}, 'new')")
     gone = runtime.do("announce(memory(), 'unmapped')")
-    wait_until(lambda: "unmapped" in announcements(run))
+    wait_until(lambda: "unmapped" in run.stored_names())
     runtime.do(f"rest() or unmap({gone})")
     addresses = (lasting, image, moved, left, reused)
     names = ["lasting", "alpha", "moved", "newcomer", "new"]
