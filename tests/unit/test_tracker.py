@@ -137,6 +137,23 @@ def test_a_vfork_child_whose_exec_was_lost_is_parted_from_its_parent(stored):
     assert (stored.spans(1, 90), stored.spans(2, 90)) == ([(1, 9)], [(20, 22)])
 
 
+@pytest.mark.parametrize("shares_with", [0, 1])
+def test_a_loss_in_a_shared_space_lasts_until_all_its_tenants_are_looked_at(stored, shares_with):
+    def look(time, pid, *span, **more):
+        mappings = [pages(*span, time + 1)]
+        stored.feed(e.Looking(time, pid), e.Snapshot(time + 1, pid, mappings, {pid: "p"}, **more))
+
+    own = (1, 9) if shares_with else (20, 22)
+    stored.feed(*launch(10, 1), mmap(15, 1, 1, 9), fork(20, 1, 2), e.Forked(21, 1, 2, True))
+    stored.feed(e.Overflow(30, 40))
+    look(50, 1, 1, 9)
+    assert (stored.tracker.doubted_pids(), stored.is_exact(2, 55)) == ({1, 2}, False)
+    for time in (60, 80):
+        look(time, 2, *own, shares_with=shares_with)
+    look(90, 1, 1, 9)
+    assert (stored.spans(2, 95), stored.tracker.doubted_pids()) == ([own], set())
+
+
 @pytest.mark.parametrize("hook", [Hook.LOCK, None])
 @pytest.mark.parametrize("top", [2**47 - 4096, 2**56 - 4096, 2**39, 2**48, 2**52])
 def test_only_memory_above_all_else_is_taken_for_an_execs_arguments(tmp_path, hook, top):

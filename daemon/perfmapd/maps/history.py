@@ -334,7 +334,7 @@ class SpaceHistory:
     def stop_looking(self) -> None:
         self._survey = None
 
-    def reconcile(self, snapshot: events.Snapshot) -> list[Mapping]:
+    def reconcile(self, snapshot: events.Snapshot, may_settle: bool) -> list[Mapping]:
         """Correct the map from /proc, and return the mappings that this adds."""
         survey, space = self._survey, self.present
         if survey is None or survey.looking_ns is None:
@@ -355,7 +355,7 @@ class SpaceHistory:
         fixed = sum(m.end - m.start for m in space.mappings.within(1 << 63, EVERYTHING[1]))
         self._skew = self._last_skew if is_borne_out and self._last_skew else fixed
         self._verified_ns, self._last_skew, self._loader = now, 0, None
-        if not survey.is_spoilt:
+        if may_settle and not survey.is_spoilt:
             self.doubts.settle_by_snapshot(survey.looking_ns, now)
         return added
 

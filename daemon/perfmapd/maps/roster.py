@@ -39,6 +39,8 @@ class Process:
     is_ending: bool = False  # its program was about to exit or exec
     # While a snapshot is being read: the threads of which events have told since it began.
     stirred: set[int] | None = None
+    looking_ns: int = 0  # when the latest snapshot began
+    looked_ns: int = 0  # and the latest that was read to its end
 
     def stir(self, tid: int) -> None:
         if self.stirred is not None:

@@ -263,13 +263,13 @@ class Tracker:
             self._roster.begin(event.pid, event.time_ns, Cause.UNREAD, resumes=True)
         if process := self._roster.unless_departed(event.pid, event.time_ns):
             process.space.begin_looking(event.time_ns)
-            process.stirred = set()
+            process.stirred, process.looking_ns = set(), event.time_ns
 
     def _on_snapshot(self, event: events.Snapshot) -> None:
         process = self._live.get(event.pid)
         if process is None or process.stirred is None:
             return  # an exec came in between, so there is no telling which program it shows
-        stirred, process.stirred = process.stirred, None
+        stirred, process.stirred, process.looked_ns = process.stirred, None, process.looking_ns
         for tid in event.threads.keys() - stirred:
             since_ns = event.time_ns if process.threads.get(tid) else process.fact.seen_ns
             self._roster.name_thread(process, tid, since_ns, event.threads[tid])
@@ -279,12 +279,20 @@ class Tracker:
                 del process.threads[tid]
         if self._correct_sharing(process, event):
             return
-        added = process.space.reconcile(event)
+        added = process.space.reconcile(event, self._knows_tenants(process.space))
         self._roster.changed_spaces.add(process.space)
         tid = next(iter(event.threads), event.pid)
         for mapping in filter(_is_code, added):
             self._code.append(events.Mmap(mapping.reported_ns, event.pid, tid, mapping))
             self._roster.errands.surveyed.add(event.pid)
+
+    def _knows_tenants(self, space: SpaceHistory) -> bool:
+        """One of them may have left by an exec that was lost, which only a look at it can show."""
+        tenants = (self._live[pid] for pid in space.tenants)
+        return Cause.LOSS not in space.doubts.open or all(
+            max(tenant.tenancy.since_ns, tenant.looked_ns) >= space.doubts.unsure_until_ns
+            for tenant in tenants
+        )
 
     def _correct_sharing(self, process: Process, event: events.Snapshot) -> bool:
         """Sharing may date from before we watched, or have ended in an exec that was lost."""
