@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -87,6 +88,13 @@ def test_what_follows_the_last_look_is_not_shown():
         False,
         199,
     )
+
+
+@pytest.mark.parametrize("birth", [launch(100, 2), [fork(100, 1, 2)]])
+def test_a_look_that_beats_the_probe_to_a_newborn_hides_none_of_its_life(birth):
+    events = [*begin(50, 1, ANN), *birth, look(110, 2, ANN), e.Observed(120, 2, ANN, 1, True)]
+    access = access_to(events)
+    assert ([*access.intervals(2, 0, 200)], access.last_by(2, 200)) == ([(100, 120)], 120)
 
 
 def test_a_cgroup_that_is_named_after_its_processes_have_gone_is_still_theirs():

@@ -39,6 +39,10 @@ class Identities:
         time_ns, _, credentials, id, is_beginning, is_ending = event
         since_ns = process.tenancy.since_ns
         is_from_start = is_beginning and since_ns > self._roster.lossy_until_ns
+        if is_from_start and (late := process.ownership) and late.since_ns > since_ns:
+            # A look at /proc came first. It is taken back, for an interval that begins sooner.
+            process.ownership = late._replace(until_ns=0)
+            self._roster.disown(process)
         self._own(process, credentials, since_ns if is_from_start else time_ns, time_ns)
         process.observed_ns, process.is_ending = time_ns, is_ending
 

@@ -41,7 +41,8 @@ class Access:
         following = context.recording.following(segment)
         later = {known[:2]: known for known in following.ownerships(*user)} if following else {}
         for known in segment.ownerships(*user):
-            self._owned[known.process].append(later.get(known[:2], known))
+            if (latest := later.get(known[:2], known)).until_ns:  # or it was taken back
+                self._owned[known.process].append(latest)
 
     def intervals(self, process: int, since_ns: int, until_ns: int) -> Iterator[tuple[int, int]]:
         """The parts of this one that may be seen."""
