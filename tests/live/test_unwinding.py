@@ -81,12 +81,17 @@ def test_stacks_reach_the_entry_with_no_frame_pointers(record, frames):
     )
     assert {names_in(sample)[-1] for sample in spinning(samples, "realigned")} == {"_start"}
     assert any(sample["path"] == "[vdso]" for sample in of_shape(samples, "vdso"))
-    assert any((s["symbol"] or "").endswith("@plt") for s in of_shape(samples, "plt"))
     times = [sample["time_ns"] for sample in samples]
     assert times == sorted(times)
     if status["samples_kernel"]:
         paths = [[f["path"] for f in sample["stack"]] for sample in of_shape(samples, "kernel")]
         assert any(stack[0].startswith("[kernel") and stack[-1] == str(frames) for stack in paths)
+
+
+def test_a_plt_entry_is_named_and_unwound(record, frames):
+    """Only about one sample in a hundred falls on its one instruction."""
+    check(samples := record(*FAST, "--", frames, "plt", 1.5).wait().ask("samples"), "plt")
+    assert any(sample["symbol"] == "pthread_getspecific@plt" for sample in samples)
 
 
 @pytest.mark.parametrize(
