@@ -22,8 +22,8 @@ def test_a_60_30_10_split_is_within_3_points_of_the_clock_and_of_perf(record, bu
     require_root()
     require_program("perf")
     split, data = build("split.c"), tmp_path / "perf.data"
-    run = record("--freq", 999, "--", split, 2).wait()
-    output("perf", "record", "-N", "-F", 999, "-o", data, "--", split, 2)
+    run = record("--freq", 999, "--", split, 3, 30).wait()
+    output("perf", "record", "-N", "-F", 999, "-o", data, "--", split, 3, 30)
     text = output("perf", "report", "-i", data, "--stdio", "--sort", "symbol")
     perfs = {
         name: float(share) / 100 for share, name in re.findall(r"([\d.]+)%\s+\[\.\] (\w+)", text)

@@ -1,4 +1,5 @@
-// Splits its CPU time 60/30/10 by the clock. Usage: split SECONDS
+// Splits its CPU time 60/30/10 by the clock. Usage: split SECONDS [ROUNDS]
+// A virtual machine's pause counts as CPU time. With short rounds, it falls on all three alike.
 #include <stdlib.h>
 #include <time.h>
 
@@ -20,8 +21,11 @@ BURNER(ten)
 
 int main(int argc, char **argv) {
     double start = cpu_seconds(), seconds = argc > 1 ? atof(argv[1]) : 1;
-    sixty(start + 0.6 * seconds);
-    thirty(start + 0.9 * seconds);
-    ten(start + seconds);
+    int rounds = argc > 2 ? atoi(argv[2]) : 1;
+    for (int round = 0; round < rounds; round++) {
+        sixty(start + (round + 0.6) * seconds / rounds);
+        thirty(start + (round + 0.9) * seconds / rounds);
+        ten(start + (round + 1.0) * seconds / rounds);
+    }
     return 0;
 }
