@@ -160,6 +160,14 @@ class Run:
         self.process.send_signal(signal.SIGTERM)
         return self.wait(status)
 
+    def pause(self):
+        """Returns once every thread has stopped. The drain runs on until the signal is taken."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def kill(self):
         """Returns when."""
         killed_ns = time.monotonic_ns()

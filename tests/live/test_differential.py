@@ -4,7 +4,6 @@ PERFMAPD_OPERATIONS and PERFMAPD_SEED make a longer run, or another.
 """
 
 import os
-import signal
 
 import pytest
 
@@ -130,9 +129,9 @@ def test_with_a_tiny_ring_the_loss_is_counted_and_the_map_converges(record, buil
     at_once, later = Oracle(run, excuses_doubt=True), Oracle(run)
     for _ in range(6):
         if is_stopped:
-            run.process.send_signal(signal.SIGSTOP)
+            run.pause()
         chaos.do("run", 2000, 4)
-        run.process.send_signal(signal.SIGCONT)
+        run.resume()
         at_once.check(chaos.pid)
         converge(later, chaos)
     chaos.process.stdin.close()

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import time
 from pathlib import Path
 
@@ -80,14 +79,14 @@ def test_lines_that_came_while_the_recorder_was_stopped_contend(record, runtime)
     at = runtime.do("announce(memory(), 'first')")
     recorder = record("--pid", runtime.pid).begun()
     assert runtime.name(recorder, at)["symbol"] == "first"
-    recorder.process.send_signal(signal.SIGSTOP)
+    recorder.pause()
     time.sleep(0.05)
     runtime.do(f"announce({at}, 'second')")
     between = now()
     time.sleep(0.05)
     runtime.do(f"announce({at}, 'third')")
     time.sleep(0.05)
-    recorder.process.send_signal(signal.SIGCONT)
+    recorder.resume()
     assert runtime.name(recorder, at)["symbol"] == "third"
     row = runtime.name(recorder, at, "--at", between)
     assert (row["symbol"], "changing" in row["reason"]) == (None, True)

@@ -1,7 +1,6 @@
 """The map equals the kernel's, now and at any earlier time."""
 
 import random
-import signal
 import sys
 import threading
 import time
@@ -177,12 +176,12 @@ def test_advice_from_before_the_recording_is_noticed_in_the_child(record, puppet
 def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):
     require_root()
     run = record("--ring-size", "16K", "--freq", 4000, "--pid", puppet.pid).begun()
-    run.process.send_signal(signal.SIGSTOP)
+    run.pause()
     puppet.do("storm", 5000)
     base = three_mappings(puppet)
     during = now()
     puppet.do("burn", 300)
-    run.process.send_signal(signal.SIGCONT)
+    run.resume()
     wait_until(lambda: run.ask("maps", puppet.pid)[0]["exact"])
     assert our_map(rows := run.ask("maps", puppet.pid)) == kernel_map(puppet.pid)
     assert spans(rows, base) == THREE
@@ -197,13 +196,13 @@ def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):
 def test_a_recorder_that_has_stopped_storing_does_not_vouch_for_the_present(record, puppet):
     require_root()
     run = record("--pid", puppet.pid).begun()
-    run.process.send_signal(signal.SIGSTOP)
+    run.pause()
     three_mappings(puppet)
     question = ("--state-dir", run.state, "maps", puppet.pid, "--json")
     for done in (perfmapctl(*question, "--at", now()), time.sleep(3) or perfmapctl(*question)):
         assert "holds up to" in done.stderr
         assert not rows_of(done.stdout)[0]["exact"]
-    run.process.send_signal(signal.SIGCONT)
+    run.resume()
     Oracle(run).check(puppet.pid)
     assert avoidable_losses(run.status()) == 0
 

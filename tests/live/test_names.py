@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -143,10 +142,10 @@ def test_a_build_that_was_overwritten_unseen_gets_no_name(record, build, puppet,
     old, new = (build("plugin.c", "-shared", "-fPIC", f"-DNAME={n}") for n in ("alpha", "gamma"))
     run = record(*NO_PROBE, "--freq", 999, "--pid", puppet.pid).begun()
     path = shutil.copyfile(old, tmp_path / "plugin.so")
-    run.process.send_signal(signal.SIGSTOP)
+    run.pause()
     puppet.do("plugin", 100, 0, 0, 0, path, "alpha")
     shutil.copyfile(new, path)
-    run.process.send_signal(signal.SIGCONT)
+    run.resume()
     assert {row["symbol"] for row in run.ask("report") if row["path"] == str(path)} == {None}
     assert run.status()["unsecured_binaries"] == 1
 

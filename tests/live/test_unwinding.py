@@ -288,13 +288,14 @@ def test_a_worker_that_dies_is_replaced_and_one_that_stalls_costs_no_sample(reco
 
 
 def test_a_strained_ring_turns_to_frame_pointers_and_back(record, frames):
-    arguments = *NO_PROBE, "--freq", 4000, "--ring-size", "4M", "--", frames, "realigned", 2
+    arguments = *NO_PROBE, "--freq", 4000, "--ring-size", "4M", "--", frames, "realigned", 4
     prefix = patched("from perfmapd.recorder import relief; relief.LONGEST_SECONDS = 0.25")
     recorder = record(*arguments, prefix=prefix).begun()
-    time.sleep(0.4)
-    recorder.process.send_signal(signal.SIGSTOP)
-    time.sleep(0.3)
-    recorder.process.send_signal(signal.SIGCONT)
+    for _ in range(3):  # a busy machine may add a strain of its own, and spoil the pattern
+        time.sleep(0.7)
+        recorder.pause()
+        time.sleep(0.3)
+        recorder.resume()
     samples = spinning(everything := recorder.wait().ask("samples"), "realigned")
     kinds = "".join("f" if sample["truncated"] is None else "u" for sample in samples)
     assert re.search("u{100}f{100,}u{100}", kinds)
