@@ -267,7 +267,7 @@ def test_a_reload_applies_what_it_can_and_a_bad_one_changes_nothing(record, pupp
 
 def test_a_terminal_that_hangs_up_ends_the_run(record, puppet):
     master, terminal = pty.openpty()
-    prefix = ("setsid", "--ctty", BIN / "perfmapd")
+    prefix = ("env", "--default-signal=HUP", "setsid", "--ctty", BIN / "perfmapd")  # undoes nohup
     recorder = record(*NO_PROBE, "--pid", puppet.pid, prefix=prefix, stdin=terminal).begun()
     os.close(terminal)
     recorder.status()
