@@ -160,11 +160,12 @@ int pm_lookout_add_map(struct pm_lookout *lookout, int folder, uint32_t number) 
 }
 
 void pm_lookout_drop(struct pm_lookout *lookout, int fd) {
+    bool was_watched = false;
     pthread_mutex_lock(&lookout->lock);
     for (size_t i = 0; i < lookout->count; i++) {
         if (lookout->watches[i].latest.fd != fd) continue;
         if (lookout->watches[i].wd >= 0) inotify_rm_watch(lookout->inotify_fd, lookout->watches[i].wd);
-        close(fd);
+        was_watched = true;
         lookout->watches[i] = lookout->watches[--lookout->count];
     }
     struct pm_mark *marks = (struct pm_mark *)lookout->marks.bytes;
@@ -173,6 +174,8 @@ void pm_lookout_drop(struct pm_lookout *lookout, int fd) {
         if (marks[i].fd != fd) marks[kept++] = marks[i];
     lookout->marks.size = kept * sizeof *marks;
     pthread_mutex_unlock(&lookout->lock);
+    // The last close of a deleted file can wait for the disk, while other files' writes go untimed.
+    if (was_watched) close(fd);
 }
 
 static void take_event(struct pm_lookout *lookout, const struct inotify_event *event, uint64_t since_ns) {

@@ -1,0 +1,54 @@
+// Built with ASan and UBSan. tests/live/test_generated.py tests the times that it gives.
+// Usage: lookout_test CASE
+#include <assert.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cases.h"
+#include "perfmapd.h"
+
+static struct pm_lookout *lookout;
+static int slow_fd = -1;
+
+static void *look_once(void *unused) {
+    pm_lookout_look(lookout, true);
+    return unused;
+}
+
+static void *run(void *unused) {
+    pm_lookout_run(lookout);
+    return unused;
+}
+
+// Stands for a busy disk: the slow file does not close until the lookout has had another look.
+int close(int fd) {
+    if (fd == slow_fd) {
+        pthread_t asker;
+        assert(!pthread_create(&asker, NULL, look_once, NULL));
+        assert(!pthread_timedjoin_np(asker, NULL, &(struct timespec){.tv_sec = time(NULL) + 20}));
+        slow_fd = -1;
+    }
+    return (int)syscall(SYS_close, fd);
+}
+
+static void a_file_that_is_slow_to_close_holds_up_no_look(void) {
+    char path[] = "/tmp/lookout-XXXXXX";
+    int folder = open(mkdtemp(path), O_PATH);
+    assert(!close(openat(folder, "perf-1.map", O_CREAT | O_WRONLY, 0600)));
+    assert((lookout = pm_lookout_new(eventfd(0, 0), 0)));
+    assert((slow_fd = pm_lookout_add_map(lookout, pm_lookout_add_folder(lookout, folder), 1)) >= 0);
+    assert(!unlinkat(folder, "perf-1.map", 0) && !rmdir(path));
+    pthread_t runner;
+    assert(!pthread_create(&runner, NULL, run, NULL));
+    pm_lookout_drop(lookout, slow_fd);
+    assert(slow_fd < 0 && !pthread_join(runner, NULL));
+    pm_lookout_free(lookout);
+}
+
+MAIN((void)0, (void)0,
+     CASE(a_file_that_is_slow_to_close_holds_up_no_look))
