@@ -28,9 +28,12 @@ static void take_callers(struct words *words, struct pm_sample *sample) {
     if ((words->is_short |= depth > (uint64_t)(words->end - words->at))) return;
     const uint64_t *at = words->at;
     words->at += depth;
+    // A precise event's interrupt may come after its user code has entered the kernel.
+    if (!sample->in_kernel && depth && *at == (uint64_t)PERF_CONTEXT_KERNEL)
+        while (at < words->at && *at != (uint64_t)PERF_CONTEXT_USER) at++;
     // The chain opens with a marker and the interrupted address, which is the ip but for skid.
     uint64_t own_marker = sample->in_kernel ? (uint64_t)PERF_CONTEXT_KERNEL : (uint64_t)PERF_CONTEXT_USER;
-    if (depth && *at == own_marker) at += depth > 1 ? 2 : 1;
+    if (at < words->at && *at == own_marker) at += words->at - at > 1 ? 2 : 1;
     sample->callers = at;
     sample->depth = (uint32_t)(words->at - at);
 }

@@ -123,7 +123,7 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
         sink->progress.malformed++;
         return;
     }
-    if (!has_pid(sample.pid)) {
+    if (!has_pid(sample.pid) || !is_of_the_host(ring->record)) {
         sink->progress.skipped++;
         return;
     }

@@ -140,12 +140,10 @@ int pm_cgroup_open(int mount_fd, uint64_t id) {
 static uint64_t counter(void) {
 #if defined(__x86_64__)
     return __builtin_ia32_rdtsc();
-#elif defined(__aarch64__)
+#else
     uint64_t count;
     __asm__ volatile("isb; mrs %0, cntvct_el0" : "=r"(count));
     return count;
-#else
-    return 0;
 #endif
 }
 

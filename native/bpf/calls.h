@@ -39,6 +39,9 @@ INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy) {
     return number == shmdt ? SHMDT : number == madvise ? MADVISE : number == io_destroy ? IO_DESTROY : OTHER;
 }
 
+// What a call returned, or 0 for an error. arm64 extends the sign of a 32-bit task's result.
+INLINE u64 address_in(u64 result) { return result > -4096ull ? 0 : result >> 63 ? (u32)result : result; }
+
 #if defined(TARGET_x86_64)
 
 INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
@@ -80,6 +83,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
     args[0] = word(regs + AT_pt_regs_orig_x0) & ~(0xffull << 56);  // less the pointer's tag
     if (word(regs + AT_pt_regs_pstate) & 0x10) {  // PSR_MODE32_BIT
         for (int i = 0; i < 5; i++) args[i] = (u32)args[i];
+        if (number == 253) return args[3] = MAP_FIXED, MMAP;  // remap_file_pages
         return compat_name(number, 306, 220, 244);
     }
     switch (number) {

@@ -105,16 +105,20 @@ def attach(bcc: Any, program: Any, function: str, tracepoint: str) -> int:
     return fd
 
 
-def load(follow_pids: bool) -> tuple[str, list[int]]:
-    bcc, btf = import_bcc(), read_btf()
-    under_lock = can_hook_the_lock(btf)
-    hooks = PROCESS_HOOKS | (LOCK_HOOKS if under_lock else SYSCALL_HOOKS)
+def hooks_of(btf: Any) -> dict[str, str]:
+    """The tracepoint for each function."""
+    hooks = PROCESS_HOOKS | (LOCK_HOOKS if can_hook_the_lock(btf) else SYSCALL_HOOKS)
     if btf.has_name("btf_trace_cgroup_attach_task"):
         hooks["moved"] = "cgroup_attach_task"
+    return hooks
+
+
+def compile_for(bcc: Any, btf: Any, machine: str, page_bytes: int, follow_pids: bool) -> Any:
+    under_lock = can_hook_the_lock(btf)
     flags = [
-        *("-w", f"-I{HERE}", f"-DTARGET_{os.uname().machine}", *offsets(btf)),
+        *("-w", f"-I{HERE}", f"-DTARGET_{machine}", *offsets(btf)),
         *("-Xclang", "-disable-llvm-passes"),  # bcc runs the optimiser itself, and twice is slow
-        f"-DPAGE_BYTES={os.sysconf('SC_PAGESIZE')}",
+        f"-DPAGE_BYTES={page_bytes}",
         f"-DUNDER_LOCK={int(under_lock)}",
     ]
     if under_lock:
@@ -127,11 +131,16 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
     shorten_kallsyms(btf)
     # bcc understands the methods of maps only in the main file.
     pending, main_file = ((HERE / name).read_text() for name in ("pending.h", "unmaps.c"))
-    program = bcc.BPF(text=main_file.replace('#include "pending.h"', pending), cflags=flags)
+    return bcc.BPF(text=main_file.replace('#include "pending.h"', pending), cflags=flags)
+
+
+def load(follow_pids: bool) -> tuple[str, list[int]]:
+    bcc, btf = import_bcc(), read_btf()
+    program = compile_for(bcc, btf, os.uname().machine, os.sysconf("SC_PAGESIZE"), follow_pids)
     table = bcc.libbcc.lib.bpf_table_fd
     fds = [table(program.module, name) for name in MAPS]
-    fds += [attach(bcc, program, *hook) for hook in hooks.items()]
-    return "lock" if under_lock else "syscalls", fds
+    fds += [attach(bcc, program, *hook) for hook in hooks_of(btf).items()]
+    return "lock" if can_hook_the_lock(btf) else "syscalls", fds
 
 
 def main() -> None:

@@ -134,7 +134,7 @@ static void finish(void *ctx, struct call *call, u64 result) {
         struct place place = place_of(mm, start);
         if (name == MREMAP) {
             u16 is_unsure = 0;
-            kind = finish_mremap(call, place, growth, has_failed ? 0 : result, values, &is_unsure);
+            kind = finish_mremap(call, place, growth, address_in(result), values, &is_unsure);
             if (kind == MOVED) flags = (call->args[3] & MREMAP_DONTUNMAP || !call->args[1]) | is_unsure << 1;
             else if (!kind) values[0] = values[1] = 0;
             must_tell |= growth != 0;

@@ -5,7 +5,6 @@ of its own, in a file of symbols beside the perf.data.
 """
 
 import os
-import platform
 import shutil
 import struct
 import tempfile
@@ -83,13 +82,13 @@ class _Binaries:
         path = os.fsencode(self._folder / self._within(number))
         return b"/." + path if path.startswith(b"/tmp/perf-") else path
 
-    def write(self, folder: Path) -> bytes:
+    def write(self, folder: Path, architecture: str) -> bytes:
         """Returns their build ids, with which perf will refuse the files of another export."""
         table = b""
         for number, names in enumerate(self._names):
             (file := folder / self._within(number)).parent.mkdir()
             spelt = [printable(name).encode(errors="backslashreplace") for name in names]
-            file.write_bytes(symbol_file(spelt, build_id := os.urandom(20)))
+            file.write_bytes(symbol_file(spelt, build_id := os.urandom(20), architecture))
             body = struct.pack("<i24s", -1, build_id) + _padded(self.path(number), 64)
             table += struct.pack("<IHH", 0, _USER, 8 + len(body)) + body
         return table
@@ -157,13 +156,13 @@ def _attr(number: int, event: str) -> bytes:
     return fields.ljust(_ATTR_BYTES, b"\0")
 
 
-def _finish(file: BinaryIO, events: list[str], build_ids: bytes, host: str) -> None:
+def _finish(file: BinaryIO, events: list[str], build_ids: bytes, host: str, arch: str) -> None:
     """What follows the records, and then the header."""
     described = struct.pack("<II", len(events), _ATTR_BYTES) + b"".join(
         _attr(n, event) + struct.pack("<I", 1) + _string(event) + struct.pack("<Q", n + 1)
         for n, event in enumerate(events)
     )
-    features = {_BUILD_ID: build_ids, _HOSTNAME: _string(host), _ARCH: _string(platform.machine())}
+    features = {_BUILD_ID: build_ids, _HOSTNAME: _string(host), _ARCH: _string(arch)}
     # hotspot crashes on a file with no command line.
     features[_COMMAND] = struct.pack("<I", 2) + _string("perfmapctl") + _string("export")
     features[_EVENT_DESC] = described
@@ -204,7 +203,8 @@ def write(request: Request) -> int:
         (draft := Path(drafts, "symbols")).mkdir()
         (draft / _MARK).touch()
         events = [*records.events] or request.status["events"][:1] or ["samples"]
-        _finish(file, events, binaries.write(draft), request.status["host"])
+        host, arch = request.status["host"], request.status["architecture"] or os.uname().machine
+        _finish(file, events, binaries.write(draft, arch), host, arch)
         file.flush()
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)

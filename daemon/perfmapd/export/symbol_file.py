@@ -1,6 +1,5 @@
 """An ELF file that holds only names, each for a few bytes of made-up code."""
 
-import platform
 import struct
 from itertools import accumulate
 
@@ -21,7 +20,7 @@ def _strings(names: list[bytes] | tuple[bytes, ...]) -> tuple[bytes, list[int]]:
     return b"\0".join(names) + b"\0", [0, *accumulate(len(name) + 1 for name in names)]
 
 
-def symbol_file(names: list[bytes], build_id: bytes) -> bytes:
+def symbol_file(names: list[bytes], build_id: bytes, architecture: str) -> bytes:
     strings, places = _strings([b"", *names])
     section_names, name_places = _strings(_SECTION_NAMES)
     note = struct.pack("<3I4s", 4, len(build_id), 3, b"GNU") + build_id
@@ -41,7 +40,7 @@ def symbol_file(names: list[bytes], build_id: bytes) -> bytes:
         (3, 0, 0, strings_at + len(strings), len(section_names), 0, 0, 1, 0),
     ]
     sizes = _HEADER.size, _SEGMENT.size, 2, _SECTION.size, len(sections), len(sections) - 1
-    machine = _MACHINES.get(platform.machine(), 0)
+    machine = _MACHINES.get(architecture, 0)
     head = _HEADER.pack(b"\x7fELF\2\1\1", 3, machine, 1, 0, _HEADER.size, text_end, 0, *sizes)
     head += _SEGMENT.pack(1, 5, 0, 0, 0, text_end, text_end, 4096)
     head += _SEGMENT.pack(4, 4, note_at, note_at, note_at, len(note), len(note), 4)

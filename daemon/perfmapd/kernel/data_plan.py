@@ -59,7 +59,7 @@ def plan_data(config: Config, sampling: Attributes, cpus: list[int]) -> DataPlan
 
 
 def _counter(name: str) -> pmu.Counter:
-    return pmu.parse_event(name, pmu.SYSFS).counters[0]
+    return pmu.parse_event(name).counters[0]
 
 
 def _precise_events() -> Iterator[_Precise]:
@@ -74,7 +74,9 @@ def _precise_events() -> Iterator[_Precise]:
                 yield _Precise("Intel PEBS", "mem-stores", _counter(f"{core.name}/mem-stores/"))
     # Before Linux 6.1 IBS gave no data address.
     if (pmu.SYSFS / "ibs_op").exists() and system.kernel_version() >= (6, 1):
-        yield _Precise("AMD IBS", "mem-ops", _counter("ibs_op//"))
+        # From 6.14 it can leave the kernel out, as it must for an ordinary user, if it is asked to.
+        terms = "swfilt" if (pmu.SYSFS / "ibs_op/format/swfilt").exists() else ""
+        yield _Precise("AMD IBS", "mem-ops", _counter(f"ibs_op/{terms}/"))
 
 
 def _precise_source(event: _Precise, base: Attributes, pid: int, cpus: list[int]) -> Source | None:

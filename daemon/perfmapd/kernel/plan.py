@@ -104,7 +104,7 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
         raise PerfmapdError(
             f"the event {event.name} samples the kernel, which is not allowed.\n{system.AS_ROOT}"
         )
-    sources, refused = [], []
+    sources = []
     for counter in event.counters:
         cpus = counter.among(plan.cpus)
         wanted = replace(
@@ -117,10 +117,9 @@ def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[Source]:
         )
         if cpus and (attributes := _accepted(wanted, cpus[0])):
             sources.append(Source(event.name, attributes, cpus))
-        else:
-            refused += cpus
-    if sources and refused:
-        plan.notices.append(f"CPUs {', '.join(map(str, refused))} cannot sample {event.name}")
+    left_out = sorted(set(plan.cpus).difference(*(source.cpus for source in sources)))
+    if sources and left_out:
+        plan.notices.append(f"CPUs {', '.join(map(str, left_out))} cannot sample {event.name}")
     return sources
 
 

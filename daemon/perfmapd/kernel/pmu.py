@@ -58,12 +58,12 @@ class Event(NamedTuple):
         return self.name.partition(":")[0] in ("cycles", "cpu-cycles")
 
 
-def parse_event(name: str, sysfs: Path = SYSFS) -> Event:
+def parse_event(name: str) -> Event:
     if found := re.fullmatch(r"([^/]+)/([^/]*)/:?(\w*)", name):
-        counters, modifiers = [_from_terms(name, sysfs, found[1], found[2])], found[3]
+        counters, modifiers = [_from_terms(name, found[1], found[2])], found[3]
     else:
         base, _, modifiers = name.partition(":")
-        counters = _from_name(name, base, sysfs)
+        counters = _from_name(name, base)
     if not re.fullmatch("[ukp]*", modifiers) or modifiers.count("p") > 3:
         raise UsageError(
             f"the event {name} has a modifier that is not known.\n"
@@ -72,29 +72,39 @@ def parse_event(name: str, sysfs: Path = SYSFS) -> Event:
     return Event(name, counters, modifiers)
 
 
-def _from_name(name: str, base: str, sysfs: Path) -> list[Counter]:
+def _from_name(name: str, base: str) -> list[Counter]:
     if base in _SOFTWARE_NAMES:
         return [Counter(SOFTWARE, (_SOFTWARE_NAMES[base], 0, 0))]
-    # A hybrid CPU has a PMU for each kind of core, and each lists its own.
-    cores = sorted(path.parent for path in sysfs.glob("*/cpus"))
-    cores = cores if len(cores) > 1 else []
-    for kind, names in ((HARDWARE, _HARDWARE_NAMES), (CACHE, _CACHE_NAMES)):
-        if base in names:
-            return [
-                Counter(kind, (_type(pmu) << PMU_TYPE_SHIFT | names[base], 0, 0), _cpus(pmu))
-                for pmu in cores
-            ] or [Counter(kind, (names[base], 0, 0))]
-    if re.fullmatch(r"r(0x)?[0-9a-fA-F]{1,16}", base):
-        config = (int(base[1:], 16), 0, 0)
-        return [Counter(_type(pmu), config, _cpus(pmu)) for pmu in cores] or [Counter(RAW, config)]
-    aliases = sorted(path for path in sysfs.glob("*/events/*") if "." not in path.name)
+    if counter := _of_any_core(base):
+        return [_on(core, counter) for core in _cores()] or [counter]
+    aliases = sorted(path for path in SYSFS.glob("*/events/*") if "." not in path.name)
     if owners := [path.parent.parent.name for path in aliases if path.name == base]:
-        return [_from_terms(name, sysfs, owner, base) for owner in owners]
+        return [_from_terms(name, owner, base) for owner in owners]
     known = [*_HARDWARE_NAMES, *_SOFTWARE_NAMES, *_CACHE_NAMES, *(path.name for path in aliases)]
     raise UsageError(
         f"there is no event {name}.\n{suggest(base, known)}"
         "Use a name such as cycles, instructions, cpu-clock or page-faults, rNNNN, or pmu/alias/."
     )
+
+
+def _of_any_core(name: str) -> Counter | None:
+    for kind, names in ((HARDWARE, _HARDWARE_NAMES), (CACHE, _CACHE_NAMES)):
+        if name in names:
+            return Counter(kind, (names[name], 0, 0))
+    is_raw = re.fullmatch(r"r(0x)?[0-9a-fA-F]{1,16}", name)
+    return Counter(RAW, (int(name[1:], 16), 0, 0)) if is_raw else None
+
+
+def _cores() -> list[Path]:
+    """The PMU of each kind of core lists its CPUs, but for an x86 that has only one kind."""
+    return sorted(path.parent for path in SYSFS.glob("*/cpus")) or [*SYSFS.glob("cpu")]
+
+
+def _on(core: Path, counter: Counter) -> Counter:
+    if counter.type == RAW:
+        return Counter(_type(core), counter.config, _cpus(core))
+    choice = _type(core) << PMU_TYPE_SHIFT if len(_cores()) > 1 else 0
+    return Counter(counter.type, (choice | counter.config[0], 0, 0), _cpus(core))
 
 
 def _type(pmu: Path) -> int:
@@ -108,9 +118,9 @@ def _cpus(pmu: Path) -> frozenset[int] | None:
     return None
 
 
-def _from_terms(name: str, sysfs: Path, pmu_name: str, terms: str) -> Counter:
-    pmu = sysfs / pmu_name
-    pmus = sorted(path.name for path in sysfs.glob("*"))
+def _from_terms(name: str, pmu_name: str, terms: str) -> Counter:
+    pmu = SYSFS / pmu_name
+    pmus = sorted(path.name for path in SYSFS.glob("*"))
     if pmu_name not in pmus:
         raise UsageError(
             f"the event {name} names a PMU that this machine lacks.\n"
@@ -119,11 +129,10 @@ def _from_terms(name: str, sysfs: Path, pmu_name: str, terms: str) -> Counter:
     aliases = {path.name: path for path in pmu.glob("events/*")}
     formats = {key: f"{key}:0-63" for key in _CONFIGS}
     formats |= {path.name: path.read_text() for path in pmu.glob("format/*")}
+    if terms not in aliases and pmu in _cores() and (counter := _of_any_core(terms)):
+        return _on(pmu, counter)
     values: dict[str, str] = {}
     for term in filter(None, map(str.strip, terms.split(","))):
-        if term not in aliases and term in _HARDWARE_NAMES and (pmu / "cpus").exists():
-            config = _type(pmu) << PMU_TYPE_SHIFT | _HARDWARE_NAMES[term]
-            return Counter(HARDWARE, (config, 0, 0), _cpus(pmu))
         for part in aliases[term].read_text().split(",") if term in aliases else [term]:
             key, equals, value = part.strip().partition("=")
             values[key] = value if equals else "1"

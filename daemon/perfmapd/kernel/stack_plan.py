@@ -1,6 +1,5 @@
 """Decides which events copy the user's stack for unwinding, how much of it, and into what rings."""
 
-import os
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -11,7 +10,6 @@ from perfmapd.kernel.trial import Source, refusal
 from perfmapd.native.syscalls import Attributes, Field
 from perfmapd.times import SECOND
 
-_MACHINES = ("x86_64", "aarch64")
 _FASTEST_UNASKED = 25_000  # samples a second on one CPU, like the other rates
 _MOST_CYCLES, _MOST_FAULTS = 4_000_000_000, 1_000_000
 _SIZES_BY_RATE = ((1_000, 32 << 10), (5_000, 16 << 10))
@@ -66,9 +64,7 @@ def plan_stacks(config: Config, sources: list[Source], notices: list[str]) -> St
         trial = StackPlan(_LEAST_SIZE, rate, False).applied_to(source.attributes)
         if not is_asked and rate > _FASTEST_UNASKED:
             why = "it may fire too often to unwind, unless you ask with --call-graph dwarf"
-        elif os.uname().machine not in _MACHINES or refusal(
-            trial, 0, source.cpus[0], source.leader
-        ):
+        elif refusal(trial, 0, source.cpus[0], source.leader):
             why = "this machine cannot copy the stack for it"
         else:
             sources[index], rates[source.event] = source._replace(is_unwound=True), rate

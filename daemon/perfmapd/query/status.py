@@ -81,6 +81,8 @@ def status(context: Context, vitals: Vitals | None = None) -> Row:
         "target": "a command" if is_private else setup.target,
         "state_dir": str(context.recording.directory.absolute()),
         "host": setup.host,
+        "architecture": setup.architecture,
+        "kernel": setup.kernel,
         "started_ns": first.started_ns,
         "tracked_ns": summary.tracked_ns,
         "wall_offset_ns": summary.eras[-1].wall_offset_ns,

@@ -160,7 +160,7 @@ class Collector:
             is_elf = os.pread(fd, 4, 0) == MAGIC
         except OSError:
             is_elf = False
-        if not is_elf or _may_be_memory(found, events[-1].mapping):
+        if not is_elf or _may_be_memory(events[-1].mapping):
             self._pass_on(events)
         known_state, id = self._known.get(backing[:2], ((), 0))
         if known_state == state and self.images.covers_from(id, events[0].time_ns):
@@ -218,7 +218,7 @@ class Collector:
             )
 
 
-def _may_be_memory(found: os.stat_result, mapping: Mapping) -> bool:
+def _may_be_memory(mapping: Mapping) -> bool:
     """A memfd or a hugetlbfs file may begin with an ELF image, and hold anything."""
-    is_huge = found.st_blksize >= 2 << 20 and not os.major(found.st_dev)
-    return is_huge or bool(mapping.perms & SHARED) or mapping.backing.path.startswith(b"/memfd:")
+    backing = mapping.backing
+    return backing.is_huge or bool(mapping.perms & SHARED) or backing.path.startswith(b"/memfd:")
