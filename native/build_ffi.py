@@ -7,6 +7,7 @@ from cffi import FFI
 
 NATIVE = Path("native")  # setuptools wants paths relative to the project's root
 FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
+LIBRARIES = ["dw", "elf", "iberty", "zstd", "z"]
 
 builder = FFI()
 header = (NATIVE / "perfmapd.h").read_text().splitlines()
@@ -17,7 +18,7 @@ builder.set_source(
     sources=sorted(map(str, NATIVE.glob("*.c"))),
     depends=sorted(map(str, NATIVE.glob("*.h"))),
     include_dirs=[str(NATIVE)],
-    libraries=["dw", "elf", "iberty", "zstd", "z"],
+    libraries=LIBRARIES,
     # A newer compiler's new warning must not stop a user's install.
     extra_compile_args=FLAGS + (["-Werror"] if os.environ.get("PERFMAPD_WERROR") else []),
 )

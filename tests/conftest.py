@@ -34,8 +34,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 _UNTIMED_LIVE = (
-    "access bad_input command debug_files exports formats history import installed maps names page "
-    "parquet real_programs report terminal"
+    "access arm64 bad_input command debug_files exports formats history import installed maps "
+    "names page parquet real_programs report terminal"
 )
 _UNTIMED = (
     "tests/unit/",

@@ -5,6 +5,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#ifndef SLOWNESS  // of an emulator, under which the longest case takes fewer turns
+#define SLOWNESS 1
+#endif
+
 struct test_case {
     const char *name;
     void (*run)(void);

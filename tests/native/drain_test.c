@@ -134,7 +134,7 @@ static void wrapped_samples_come_out_whole_and_in_order(void) {
 #define DATA_FIELDS (PM_CALL_CHAIN | PM_DATA | PM_PHYSICAL | PM_PAGE_SIZE | PM_COST)
 
 static struct pm_sample data_sample(uint64_t time) {
-    uint64_t address = time % 5 ? 0x7f0000000000 + time * 0x9e37 % 0x10000000 : 0x1008;
+    uint64_t address = time % 5 ? 0x7f0000000000 + time * 0x9e37 % (0x10000ull * getpagesize()) : 0x10008;
     return (struct pm_sample){
         .address = address, .physical = time % 7 ? (time * 77 + 1) << 12 | address % 4096 : 0, .latency = time % 300,
         .data_source = time << 20, .page_bits = time % 3 ? 12 : 21};
@@ -175,7 +175,7 @@ static void data_samples_come_out_whole_among_the_others(void) {
     // One page in a flood of others has had a fifth of the samples.
     static struct pm_hot_page pages[PM_HOT_PAGES];
     size_t count = pm_drain_hot_pages(drain, pages), hot = 0;
-    for (size_t i = 0; i < count; i++) hot += pages[i].address == 0x1000 && pages[i].count > 16000;
+    for (size_t i = 0; i < count; i++) hot += pages[i].address == 0x10000 && pages[i].count > 16000;
     assert(count == PM_HOT_PAGES && hot == 1);
 }
 
@@ -228,6 +228,13 @@ static void losses_are_counted_and_journalled(void) {
     flush();
     assert(progress.lost_map_events == 11 && progress.lost_samples == 13);
     assert(progress.throttles == 1 && progress.malformed == 1);
+}
+
+static void a_guests_samples_are_counted_and_left_out(void) {
+    for (uint16_t mode = PERF_RECORD_MISC_HYPERVISOR; mode <= PERF_RECORD_MISC_GUEST_USER; mode++)
+        assert(publish(0, PERF_RECORD_SAMPLE, mode, (uint64_t[]){0, 7, 0xffffffff81000000, 4 | 4ull << 32, 1, 1, 0}, 7));
+    flush();
+    assert(progress.skipped == 3 && !progress.samples);
 }
 
 static void a_failed_write_is_counted(void) {
@@ -314,7 +321,7 @@ static void a_damaged_block_of_samples_harms_nothing(void) {
     struct buffer plain = {0};
     assert(next_block(samples_fd, &(off_t){0}, &plain));
     int opened = 0, refused = 0;
-    for (int turn = 0; turn < 30000; turn++) {
+    for (int turn = 0; turn < 30000 / SLOWNESS; turn++) {
         size_t size = turn % 4 ? plain.size : random_word() % plain.size;
         uint8_t *copy = memcpy(malloc(size + 1), plain.bytes, size);
         for (int i = 0; i < 3 && size; i++) copy[random_word() % size] = (uint8_t)random_word();
@@ -328,6 +335,30 @@ static void a_damaged_block_of_samples_harms_nothing(void) {
     buffer_deinit(&plain);
 }
 
+// FNV-1a.
+static uint64_t digest(uint64_t hash, const void *bytes, size_t size) {
+    for (const uint8_t *at = bytes; size--; at++) hash = (hash ^ *at) * 0x100000001b3;
+    return hash;
+}
+
+static uint64_t journal_digest;
+
+static void digest_entry(const struct entry *entry, const char *text, size_t size) {
+    journal_digest = digest(digest(journal_digest, entry, sizeof *entry), text, size);
+}
+
+// The digests are of format 1.
+static void every_machine_stores_the_same_bytes(void) {
+    assert(!pm_drain_add_event(drain, 9, 1, 5, DATA_FIELDS, 0));
+    for (uint64_t time = 1; time <= 200; time++)
+        assert((time % 2 ? publish_sample(1, 7, time) : publish_data_sample(time)) && publish_mmap(time, path_for(time)));
+    flush();
+    struct buffer plain = {0};
+    assert(next_block(samples_fd, &(off_t){0}, &plain) && each_entry(PM_MMAP, digest_entry) == 200);
+    assert(digest(0, plain.bytes, plain.size) == 0x165c06d814d83465 && journal_digest == 0x5c14023dffea4b3a);
+    buffer_deinit(&plain);
+}
+
 MAIN(set_up(), pm_drain_free(drain),
      CASE(wrapped_samples_come_out_whole_and_in_order),
      CASE(data_samples_come_out_whole_among_the_others),
@@ -335,9 +366,11 @@ MAIN(set_up(), pm_drain_free(drain),
      CASE(a_record_from_the_future_waits),
      CASE(wrapped_mappings_keep_their_paths),
      CASE(losses_are_counted_and_journalled),
+     CASE(a_guests_samples_are_counted_and_left_out),
      CASE(a_failed_write_is_counted),
      CASE(a_thread_with_two_sets_of_events_is_sampled_once),
      CASE(its_map_events_are_kept_once_though_they_may_be_alike),
      CASE(births_are_told_once_and_only_while_watched),
      CASE(garbage_in_a_ring_harms_nothing),
-     CASE(a_damaged_block_of_samples_harms_nothing))
+     CASE(a_damaged_block_of_samples_harms_nothing),
+     CASE(every_machine_stores_the_same_bytes))

@@ -1,4 +1,4 @@
-"""The C of the recorder, under AddressSanitizer and UndefinedBehaviorSanitizer."""
+"""The C of the recorder under sanitizers, on this machine and on an emulated arm64."""
 
 import os
 import re
@@ -7,40 +7,63 @@ from pathlib import Path
 
 import pytest
 
+import arm64
 from frame_shapes import assert_right
 from harness import PROGRAMS, ROOT, output, require_program
 
 HERE, NATIVE = Path(__file__).parent, ROOT / "native"
 STRICT = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
-SANITIZE = ["-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZE = ["-g", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all"]
 LIBRARIES = ["-pthread", "-ldw", "-lelf", "-liberty", "-lzstd", "-lz"]
 CASES = [
     (source.stem, case)
     for source in sorted(HERE.glob("*_test.c"))
     for case in re.findall(r"^ +CASE\((\w+)\)", source.read_text(), re.MULTILINE)
 ]
+KNOW_OF_PAGES = "drain_test", "probe_test"
 # Older sanitizers crash at random under the wider address randomisation of newer kernels.
 UNRANDOMISED = "setarch", "-R"
 
 
-@pytest.fixture(scope="module")
-def linked(tmp_path_factory):
-    require_program("cc")
-    folder = tmp_path_factory.mktemp("native")
-    output("cc", *STRICT, *SANITIZE, "-c", *NATIVE.glob("*.c"), cwd=folder)
+def linker(folder, *compiler):
+    output(*compiler, *STRICT, "-c", *NATIVE.glob("*.c"), cwd=folder)
 
     @cache
     def linked(name):
         parts = HERE / f"{name}.c", *folder.glob("*.o")
-        output("cc", *STRICT, *SANITIZE, *parts, *LIBRARIES, "-o", folder / name)
+        output(*compiler, *STRICT, *parts, *LIBRARIES, "-o", folder / name)
         return folder / name
 
     return linked
 
 
+@pytest.fixture(scope="module")
+def linked(tmp_path_factory):
+    require_program("cc")
+    return linker(tmp_path_factory.mktemp("native"), "cc", *SANITIZE, "-fsanitize=address")
+
+
+@pytest.fixture(scope="module")
+def cross_linked(tmp_path_factory):
+    arm64.require_arm64()
+    return linker(tmp_path_factory.mktemp("arm64"), *arm64.COMPILER, *SANITIZE, "-DSLOWNESS=10")
+
+
 @pytest.mark.parametrize(("program", "case"), CASES)
 def test_case(linked, program, case):
     assert output(*UNRANDOMISED, linked(program), case) == "ok\n"
+
+
+@pytest.mark.parametrize(
+    ("program", "case", "page_size"),
+    [
+        (program, case, page_size)
+        for program, case in CASES
+        for page_size in (arm64.PAGE_SIZES if program in KNOW_OF_PAGES else [4096])
+    ],
+)
+def test_case_on_arm64(cross_linked, program, case, page_size):
+    assert output(*arm64.emulator(page_size), cross_linked(program), case) == "ok\n"
 
 
 def code_in(maps):
@@ -57,20 +80,20 @@ def code_in(maps):
         ("-mbranch-protection=standard -g -fno-asynchronous-unwind-tables -fno-unwind-tables", ""),
     ],
 )
-def test_arm64_is_unwound_from_any_instruction(linked, tmp_path, flags, more_shapes):
-    require_program(compiler := "aarch64-linux-gnu-gcc")
-    require_program("qemu-aarch64")
+def test_arm64_is_unwound_from_any_instruction(linked, cross_linked, tmp_path, flags, more_shapes):
     sources = PROGRAMS / "frames.c", PROGRAMS / "snapshots.c"
-    output(compiler, "-O2", "-w", *flags.split(), *sources, "-o", program := tmp_path / "frames")
+    program = tmp_path / "frames"
+    output(*arm64.COMPILER, "-O2", "-w", *flags.split(), *sources, "-o", program)
     shapes = "qsort,signal,plt,kernel,realigned" + more_shapes
     # It takes a signal only between two blocks, so each is made of one instruction.
     stepping = os.environ | {"QEMU_SINGLESTEP": "1", "QEMU_ONE_INSN_PER_TB": "1"}
-    emulator = "qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"
-    output(*emulator, program, shapes, 0.2, cwd=tmp_path, env=stepping)
+    output(*arm64.emulator(), program, shapes, 0.2, cwd=tmp_path, env=stepping)
     words = set()
     for shape in shapes.split(","):
         files = tmp_path / f"{shape}.stacks", *code_in(tmp_path / f"{shape}.maps")
-        rows = list(map(str.split, output(*UNRANDOMISED, linked("walk_test"), *files).splitlines()))
+        stacks = output(*arm64.emulator(), cross_linked("walk_test"), *files)
+        assert stacks == output(*UNRANDOMISED, linked("walk_test"), *files)
+        rows = list(map(str.split, stacks.splitlines()))
         assert_right(shape, [(row[2:], row[0] == "truncated") for row in rows])
         words.update(word for row in rows for word in row)
     assert {"trampoline", "pthread_getspecific@plt"} <= words

@@ -1,3 +1,5 @@
+"""The numbers are those of perf_event_open(2), perf's intel-hybrid.txt and the drivers' formats."""
+
 from contextlib import suppress
 
 import pytest
@@ -5,31 +7,33 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfmapd.config import Config
-from perfmapd.errors import UsageError
-from perfmapd.kernel import data_plan, plan, pmu, system, trial
+from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.kernel import data_plan, plan, pmu, stack_plan, system, trial
 from perfmapd.kernel.pmu import CACHE, HARDWARE, RAW, SOFTWARE, Counter, parse_event
+from pmus import AMD, AMD_FROM_6_14, ARM_ONE_KIND, BIG_LITTLE, INTEL_HYBRID, Kernel
 
-BIG, LITTLE = frozenset({0, 1}), frozenset({2, 3})
-HYBRID = {
-    "cpu_core/type": "4",
-    "cpu_core/cpus": "0-1",
-    "cpu_core/format/event": "config:0-7,32-35",
-    "cpu_core/format/umask": "config:8-15",
-    "cpu_core/format/edge": "config:18",
-    "cpu_core/format/ldlat": "config1:0-15",
-    "cpu_core/events/mem-loads": "event=0xcd,umask=0x1,ldlat=3",
-    "cpu_core/events/needs-more": "event=0x1,umask=?",
-    "cpu_atom/type": "10",
-    "cpu_atom/cpus": "2-3",
-}
+LOW, HIGH, ALL = [0, 1], [2, 3], [0, 1, 2, 3]
 
 
 @pytest.fixture
-def hybrid(tmp_path):
-    for name, text in HYBRID.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    return tmp_path
+def boot(tmp_path, monkeypatch):
+    def boot(files, cpus=ALL, **options):
+        kernel = Kernel(tmp_path, files, **options)
+        monkeypatch.setattr(pmu, "SYSFS", tmp_path)
+        monkeypatch.setattr(system, "online_cpus", lambda: cpus)
+        monkeypatch.setattr(system, "kernel_version", lambda: kernel.version)
+        for module in (plan, data_plan, stack_plan, trial):
+            monkeypatch.setattr(module, "refusal", kernel.refusal)
+
+    return boot
+
+
+def planned(*events, **settings):
+    return plan.make_plan(Config(event=events or ("cycles",), **settings))
+
+
+def opened(sources):
+    return [(s.attributes.type, s.attributes.config[0], s.cpus) for s in sources]
 
 
 @pytest.mark.parametrize(
@@ -42,78 +46,117 @@ def hybrid(tmp_path):
         ("r01c2", RAW, 0x1C2),
     ],
 )
-def test_perfs_names(tmp_path, name, kind, config):
-    assert parse_event(name, tmp_path).counters == [Counter(kind, (config, 0, 0))]
+def test_perfs_names(boot, name, kind, config):
+    boot({})
+    assert parse_event(name).counters == [Counter(kind, (config, 0, 0))]
 
 
-def test_a_hybrid_cpu_counts_on_each_pmu(hybrid):
-    assert parse_event("instructions", hybrid).counters == [
-        Counter(HARDWARE, (10 << 32 | 1, 0, 0), LITTLE),
-        Counter(HARDWARE, (4 << 32 | 1, 0, 0), BIG),
+@pytest.mark.parametrize(
+    ("machine", "name", "expected"),
+    [
+        (INTEL_HYBRID, "cycles", [(HARDWARE, 0x800000000, HIGH), (HARDWARE, 0x400000000, LOW)]),
+        (INTEL_HYBRID, "LLC-loads", [(CACHE, 0x800000002, HIGH), (CACHE, 0x400000002, LOW)]),
+        (INTEL_HYBRID, "r3c", [(8, 0x3C, HIGH), (4, 0x3C, LOW)]),
+        (INTEL_HYBRID, "cpu_core/cycles/", [(HARDWARE, 0x400000000, LOW)]),
+        (INTEL_HYBRID, "cpu_core/r1a/", [(4, 0x1A, LOW)]),
+        (INTEL_HYBRID, "cpu_atom/L1-icache-loads/", [(CACHE, 0x800000001, HIGH)]),
+        (INTEL_HYBRID, "cpu_atom/instructions/", [(8, 0xC0, HIGH)]),
+        (AMD, "cycles", [(HARDWARE, 0, ALL)]),
+        (AMD, "cpu/cycles/", [(HARDWARE, 0, ALL)]),
+        (AMD, "cpu/event=0x28f,umask=3/", [(4, 0x20000038F, ALL)]),
+        (AMD, "r20000038f", [(4, 0x20000038F, ALL)]),
+        (AMD, "ibs_op/cnt_ctl=1,l3missonly=1/", [(11, 0x90000, ALL)]),
+        (ARM_ONE_KIND, "instructions", [(HARDWARE, 1, ALL)]),
+        (ARM_ONE_KIND, "r11", [(8, 0x11, ALL)]),
+        (BIG_LITTLE, "cycles", [(HARDWARE, 0x800000000, LOW), (HARDWARE, 0x900000000, HIGH)]),
+        (BIG_LITTLE, "l3d_cache", [(8, 0x2B, LOW), (9, 0x2B, HIGH)]),
+        (BIG_LITTLE, "armv8_cortex_a76/cpu_cycles/", [(9, 0x11, HIGH)]),
+    ],
+)
+def test_each_kind_of_core_is_given_its_own_form_of_one_event(boot, machine, name, expected):
+    boot(machine)
+    made = planned(name)
+    assert (made.names, opened(made.sources)) == ([name], expected)
+    left_out = ", ".join(str(cpu) for cpu in ALL if all(cpu not in row[2] for row in expected))
+    assert made.notices == [f"CPUs {left_out} cannot sample {name}"] * bool(left_out)
+
+
+def test_before_linux_6_6_arm_takes_no_pmu_in_the_config(boot):
+    boot(BIG_LITTLE, version=(6, 1))
+    assert opened(planned().sources) == [(HARDWARE, 0, LOW), (HARDWARE, 0, HIGH)]
+
+
+def test_cores_with_no_driver_are_named_and_left_out(boot):
+    boot(ARM_ONE_KIND | {"armv8_pmuv3_0/cpus": "0-1"})
+    made = planned()
+    assert opened(made.sources) == [(HARDWARE, 0, LOW)]
+    assert made.notices == ["CPUs 2, 3 cannot sample cycles"]
+
+
+def test_cores_that_are_offline_are_passed_over(boot):
+    boot(INTEL_HYBRID, cpus=LOW)
+    made = planned()
+    assert (opened(made.sources), made.notices) == ([(HARDWARE, 0x400000000, LOW)], [])
+
+
+def test_guests_are_left_out_where_the_pmu_can(boot):
+    boot(AMD)
+    sources = planned("cycles", "ibs_op//").sources
+    assert [source.attributes.exclude_guest for source in sources] == [True, False]
+
+
+def test_a_pmu_that_only_counts_is_refused(boot):
+    boot(INTEL_HYBRID)
+    with pytest.raises(PerfmapdError, match="some PMUs only count"):
+        planned("energy-pkg")
+
+
+def test_intel_samples_loads_and_stores_as_precisely_as_each_core_allows(boot):
+    boot(INTEL_HYBRID)
+    data = planned(data=True).data
+    assert "Intel PEBS" in data.method
+    assert [
+        (name, event.type, event.config, event.precise, cpus, leader and leader.config[0])
+        for name, event, cpus, leader, _ in data.sources[2:]
+    ] == [
+        ("mem-loads", 8, (0x5D0, 30, 0), 2, HIGH, None),
+        ("mem-stores", 8, (0x6D0, 0, 0), 2, HIGH, None),
+        ("mem-loads", 4, (0x1CD, 30, 0), 3, LOW, 0x8203),
+        ("mem-stores", 4, (0x2CD, 0, 0), 3, LOW, None),
     ]
-    assert [counter.type for counter in parse_event("r3c", hybrid).counters] == [10, 4]
 
 
-def refuse(monkeypatch, refusal):
-    for module in (plan, data_plan, trial):
-        monkeypatch.setattr(module, "refusal", refusal)
-
-
-def test_loads_are_sampled_as_precisely_as_allowed_on_the_cores_that_can(hybrid, monkeypatch):
-    monkeypatch.setattr(pmu, "SYSFS", hybrid)
-    monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2, 3])
-    refuse(monkeypatch, lambda attributes, *_: int(attributes.precise > 2))
-    made = plan.make_plan(Config(data=True))
-    name, loads, cpus, leader, _ = made.sources[-1]
-    assert (name, cpus, leader, loads.precise) == ("mem-loads", [0, 1], None, 2)
-    assert (loads.type, loads.config, loads.frequency) == (4, (0x1CD, 30, 0), 99)
-    assert "Intel PEBS" in made.data.method
-
-
-def test_ibs_is_taken_though_it_cannot_leave_the_kernel_out(tmp_path, monkeypatch):
-    (tmp_path / "ibs_op").mkdir()
-    (tmp_path / "ibs_op/type").write_text("11")
-    monkeypatch.setattr(pmu, "SYSFS", tmp_path)
-    monkeypatch.setattr(system, "kernel_version", lambda: (6, 1))
-    refuse(monkeypatch, lambda a, *_: int(a.type == 11 and (a.exclude_kernel or a.exclude_guest)))
-    config = Config(data=True, freq=None, period=100_001)
-    name, operations, *_ = plan.make_plan(config).sources[-1]
+def test_ibs_is_taken_though_it_cannot_leave_the_kernel_out(boot):
+    boot(AMD, version=(6, 1))
+    name, operations, *_ = planned(data=True, freq=None, period=100_001).sources[-1]
     assert (name, operations.type, operations.period) == ("mem-ops", 11, 100_016)
-    monkeypatch.setattr(system, "kernel_version", lambda: (5, 15))
-    assert "page faults alone" in plan.make_plan(config).data.method
 
 
-def test_a_hybrid_cpu_is_sampled_as_one_event_on_the_right_cores(hybrid, monkeypatch):
-    monkeypatch.setattr(pmu, "parse_event", lambda name: parse_event(name, hybrid))
-    monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2])
-    refuse(monkeypatch, lambda *_: 0)
-    made = plan.make_plan(Config())
-    assert made.names == ["cycles"]
-    assert [(s.event, s.attributes.config[0] >> 32, s.cpus) for s in made.sources] == [
-        ("cycles", 10, [2]),
-        ("cycles", 4, [0, 1]),
-    ]
+def test_from_linux_6_14_it_can_and_so_serves_an_ordinary_user(boot):
+    boot(AMD_FROM_6_14, version=(6, 14), is_for_root=False)
+    name, operations, *_ = planned(data=True, command=("true",)).sources[-1]
+    assert (name, operations.config, operations.exclude_kernel) == ("mem-ops", (0, 0, 1), True)
 
 
-def test_cores_that_cannot_sample_the_event_are_named(hybrid, monkeypatch):
-    monkeypatch.setattr(pmu, "parse_event", lambda name: parse_event(name, hybrid))
-    monkeypatch.setattr(system, "online_cpus", lambda: [0, 1, 2, 3])
-    refuse(monkeypatch, lambda attributes, pid, cpu, *_: int(cpu in LITTLE))
-    assert plan.make_plan(Config()).notices == ["CPUs 2, 3 cannot sample cycles"]
+@pytest.mark.parametrize(("machine", "version"), [(AMD, (5, 15)), (BIG_LITTLE, (6, 12))])
+def test_elsewhere_data_comes_from_faults(boot, machine, version):
+    boot(machine, version=version)
+    assert "page faults alone" in planned(data=True).data.method
 
 
 @pytest.mark.parametrize(
     ("name", "config"),
     [
         ("cpu_core/mem-loads/", (0x1CD, 3, 0)),
-        ("mem-loads:pp", (0x1CD, 3, 0)),
+        ("mem-loads-aux:pp", (0x8203, 0, 0)),
         ("cpu_core/mem-loads,ldlat=30/u", (0x1CD, 30, 0)),
-        ("cpu_core/event=0x2c0,edge/", (2 << 32 | 1 << 18 | 0xC0, 0, 0)),
+        ("cpu_core/event=0xc0,edge/", (1 << 18 | 0xC0, 0, 0)),
         ("cpu_core/needs-more,umask=2/", (0x201, 0, 0)),
     ],
 )
-def test_aliases_and_terms_come_from_sysfs(hybrid, name, config):
-    assert parse_event(name, hybrid).counters == [Counter(4, config, BIG)]
+def test_aliases_and_terms_come_from_sysfs(boot, name, config):
+    boot(INTEL_HYBRID | {"cpu_core/events/needs-more": "event=0x1,umask=?"})
+    assert parse_event(name).counters == [Counter(4, config, frozenset(LOW))]
 
 
 @pytest.mark.parametrize(
@@ -124,34 +167,22 @@ def test_aliases_and_terms_come_from_sysfs(hybrid, name, config):
         ("cpu_core/mem-lods/", "Did you mean mem-loads"),
         ("cpu_core/umask=0x100/", "at most 8 bits"),
         ("cpu_core/needs-more/", "umask"),
+        ("cpu_core/cycles,edge/", "no event or term cycles"),
         ("cycles:x", "modifier"),
     ],
 )
-def test_a_mistake_is_named(hybrid, name, phrase):
+def test_a_mistake_is_named(boot, name, phrase):
+    boot(INTEL_HYBRID | {"cpu_core/events/needs-more": "event=0x1,umask=?"})
     with pytest.raises(UsageError, match=phrase):
-        parse_event(name, hybrid)
+        parse_event(name)
 
 
-pieces = [
-    "cpu_core",
-    "/",
-    "/",
-    ",",
-    "=",
-    ":",
-    "event",
-    "mem-loads",
-    "0x1",
-    "9",
-    "r",
-    "u",
-    "..",
-    "\0",
-]
+PIECES = [*"//,=:9ru\0", "cpu_core", "event", "mem-loads", "0x1", ".."]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.sampled_from(pieces), max_size=8).map("".join))
-def test_any_name_is_understood_or_refused(hybrid, name):
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
+def test_any_name_is_understood_or_refused(boot, name):
+    boot(INTEL_HYBRID)
     with suppress(UsageError):
-        assert parse_event(name, hybrid).counters
+        assert parse_event(name).counters

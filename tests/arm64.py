@@ -1,0 +1,22 @@
+"""Builds for arm64, and runs the result under qemu-user."""
+
+from harness import ROOT, require, require_program
+
+SYSROOT = ROOT / ".venv/arm64"
+PAGE_SIZES = 4096, 16384, 65536
+COMPILER = (
+    "aarch64-linux-gnu-gcc",
+    f"--sysroot={SYSROOT}",
+    "-idirafter/usr/arm-linux-gnueabihf/include",  # the numbers of 32-bit Arm's system calls
+)
+
+
+def require_arm64():
+    require_program(COMPILER[0])
+    require_program("qemu-aarch64")
+    require(SYSROOT.exists(), "needs the arm64 libraries that `scripts/setup --dev` unpacks")
+
+
+def emulator(page_size=4096):
+    """The CPU has pointer authentication, with a cipher that is quick to emulate."""
+    return "qemu-aarch64", "-cpu", "max,pauth-impdef=on", "-L", SYSROOT, "-p", page_size
