@@ -73,6 +73,7 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
     case PM_ROLE_RING:
         attr.watermark = 1;
         attr.wakeup_watermark = event->wakeup_bytes;
+        attr.context_switch = !event->counts_lost;  // see Sampler.draw_out_losses
         break;
     case PM_ROLE_SAMPLES:
         set_sampling(&attr, event);

@@ -35,7 +35,7 @@ hypothesis.settings.load_profile("seeded")
 
 _UNTIMED_LIVE = (
     "access arm64 bad_input command debug_files exports formats history import installed maps "
-    "names page parquet real_programs report terminal"
+    "names page parquet probe_forms real_programs report terminal"
 )
 _UNTIMED = (
     "tests/unit/",
@@ -53,7 +53,8 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("PERFMAPD_REQUIRE_ALL") == "1":
+    is_excused = "hardware" in report.keywords  # no install can bring a PMU
+    if report.skipped and not is_excused and os.environ.get("PERFMAPD_REQUIRE_ALL") == "1":
         report.outcome = "failed"
         report.longrepr = f"PERFMAPD_REQUIRE_ALL is set: {report.longrepr[2]}"
     return report

@@ -1,6 +1,5 @@
-"""perfmapctl, built for arm64 and run by an arm64 Python under qemu-user, which has no perf events."""
+"""perfmapctl, built for arm64 and run by an arm64 Python. qemu-user has no perf events."""
 
-import os
 import runpy
 import shlex
 import sysconfig
@@ -82,14 +81,30 @@ def samples_of(state):
     return [row for row in samples if row["path"] != "[vdso]"]
 
 
-def test_a_recording_that_is_written_there_opens_here(package, build, tmp_path):
+@pytest.fixture
+def perf_data(build, tmp_path):
     require_root()
     require_program("perf")
     perf = "perf", "record", "-N", "-g", "-e", "cpu-clock:u", "-F", 999, "-o", tmp_path / "data"
-    output(*perf, build("split.c"), 0.3, env=os.environ | {"HOME": str(tmp_path)})
-    importing = "-c", "from perfmapd.cli.ask import main; main()", "import", tmp_path / "data"
+    output(*perf, build("split.c"), 0.3)
+    return tmp_path / "data"
+
+
+def test_a_recording_that_is_written_there_opens_here(package, perf_data, tmp_path):
+    importing = "-c", "from perfmapd.cli.ask import main; main()", "import", perf_data
     output(python_with(package, 16384), *importing, "--state-dir", tmp_path / "there")
     output(BIN / "python", *importing, "--state-dir", tmp_path / "here")
     there, here = (samples_of(tmp_path / name) for name in ("there", "here"))
     assert {"sixty", "thirty", "ten"} <= {row["symbol"] for row in there}
     assert there == here
+
+
+def test_an_export_tells_of_the_recordings_architecture(perf_data, tmp_path):
+    perf_data.write_bytes(perf_data.read_bytes().replace(b"\0x86_64\0\0", b"\0aarch64\0"))
+    ask = BIN / "perfmapctl", "--state-dir", tmp_path / "state"
+    output(*ask, "import", perf_data)
+    assert rows_of(output(*ask, "status", "--json"))[0]["architecture"] == "aarch64"
+    output(*ask, "export", "--format", "perf", "-o", tmp_path / "again")
+    report = output("perf", "report", "--stdio", "--header", "-i", tmp_path / "again")
+    assert "arch : aarch64" in report
+    assert "sixty" in report

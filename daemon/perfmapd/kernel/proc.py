@@ -16,6 +16,8 @@ _PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
 _MOST_ENTRIES = 256  # of a directory that a stranger fills
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 _NAMESPACES = ("pid", "mnt", "user", "ipc")
+_SIZES = re.compile(rb"^(?:Vm|Rss).*", re.MULTILINE)
+_COMPARISONS = 8  # since a space may change between two readings
 _STATUS = re.compile(rb"^(Tgid|NStgid|Uid|Gid|CapPrm|Umask):\t(.*)$", re.MULTILINE)
 
 
@@ -103,11 +105,19 @@ def maps(pid: int, tids: list[int]) -> tuple[bytes, Stat]:
 
 
 def shares_space(pid: int, other_pid: int) -> bool | None:
-    """None if the kernel will not say."""
-    try:
+    """With one that it may descend from. None if there is no telling."""
+    with suppress(OSError):
         return syscalls.have_one_space(pid, other_pid)
-    except OSError:
-        return None
+    # Before Linux 5.12 a kernel may lack kcmp, and a container may forbid it. Only one space gives
+    # the same sizes twice: a copy has yet to fault its files in.
+    with suppress(OSError):
+        if not stat(pid, pid).is_forked:
+            return False
+        for _ in range(_COMPARISONS):
+            ours, theirs = (_SIZES.findall(_read(f"/proc/{p}/status")) for p in (pid, other_pid))
+            if ours and ours == theirs:
+                return True
+    return None
 
 
 def _status(pid: int) -> dict[bytes, bytes]:

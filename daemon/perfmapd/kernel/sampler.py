@@ -4,8 +4,10 @@ import os
 import select
 import struct
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from perfmapd.errors import PerfmapdError
@@ -18,6 +20,7 @@ from perfmapd.native.syscalls import Attributes, Field, Role
 
 _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 _MOST_UNREAD = 1 << 20  # before the drain is woken
+_A_SWITCH_SECONDS = 0.0001
 
 
 def _usual_sizes(plan: Plan) -> dict[Role, int]:
@@ -212,6 +215,22 @@ class Sampler:
             for fd, role in self._events.items():
                 lost[role] += self._lost_by(fd)
         return lost
+
+    def draw_out_losses(self) -> None:
+        """A kernel with no such counts tells of a loss only with a ring's next record.
+
+        So the thread that owns the rings, and must be the caller, has itself recorded on each CPU.
+        """
+        if self.plan.counts_lost:
+            return
+        usual_cpus = os.sched_getaffinity(0)
+        for (_, cpu), fd in self._rings.items():
+            with suppress(OSError):  # it is offline, or not ours to use
+                os.sched_setaffinity(0, [cpu])
+                syscalls.enable_event(fd, True)
+                time.sleep(_A_SWITCH_SECONDS)
+                syscalls.enable_event(fd, False)
+        os.sched_setaffinity(0, usual_cpus)
 
     def close_finished(self) -> None:
         """Close the events whose thread has ended, with all its heirs."""

@@ -42,6 +42,8 @@ class Accountant:
         """At high rates it drops some samples for reasons of its own, and adds them to the rest."""
         sampler, before = self._tools.sampler, self._kernel_lost[Role.SAMPLES]
         overflows, self._overflows = self._overflows, sampler.drain.progress().overflows
+        if self._overflows > overflows:
+            sampler.draw_out_losses()
         self._kernel_lost, self._asked = sampler.lost(), time.monotonic()
         if (more := self._kernel_lost[Role.SAMPLES] - before) > 0:
             sampler.drain.glance()  # which sees a ring that is full now

@@ -152,6 +152,7 @@ class Recorder:
         """Store all that is left."""
         self._tools.sampler.pause()
         self._follow(self._drain.flush())
+        self._tools.sampler.draw_out_losses()
         self._hotplug.check()
         # While map events still flow, a last look can settle what is in doubt.
         self._tools.surveyor.look_at_doubted()
