@@ -1,6 +1,8 @@
 """Builds for arm64, and runs the result under qemu-user."""
 
-from harness import ROOT, require, require_program
+from functools import cache
+
+from harness import ROOT, require, require_program, run
 
 SYSROOT = ROOT / ".venv/arm64"
 PAGE_SIZES = 4096, 16384, 65536
@@ -17,6 +19,11 @@ def require_arm64():
     require(SYSROOT.exists(), "needs the arm64 libraries that `scripts/setup --dev` unpacks")
 
 
+@cache
 def emulator(page_size=4096):
     """The CPU has pointer authentication, with a cipher that is quick to emulate."""
-    return "qemu-aarch64", "-cpu", "max,pauth-impdef=on", "-L", SYSROOT, "-p", page_size
+    command = "qemu-aarch64", "-cpu", "max,pauth-impdef=on", "-L", SYSROOT
+    command += ("-p", page_size) * (page_size != 4096)
+    facts = run(*command, SYSROOT / "lib/ld-linux-aarch64.so.1", "--list-diagnostics").stdout
+    require(f"dl_pagesize={page_size:#x}\n" in facts, "needs a qemu that sets page sizes, before 9")
+    return command

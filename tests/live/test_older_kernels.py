@@ -117,8 +117,9 @@ def test_lost_map_events_are_counted_though_nothing_follows_them(record, build, 
 
 def test_so_are_the_samples_of_a_command_that_has_ended(record, build, linux):
     arguments = "--event", "cpu-clock", "--freq", 1000, "--ring-size", "8K", "--call-graph", "fp"
-    command = "sh", "-c", f"read go; {build('split.c')} 1; echo done"
-    run = record(*NO_PROBE, *arguments, "--", *command, prefix=linux(515), **PIPES).begun()
+    command = "sh", "-c", f"echo begun; read go; {build('split.c')} 1; echo done"
+    run = record(*NO_PROBE, *arguments, "--", *command, prefix=linux(515), **PIPES)
+    assert run.process.stdout.readline() == "begun\n"
     run.pause()
     print(file=run.process.stdin, flush=True)
     assert run.process.stdout.readline() == "done\n"
