@@ -19,6 +19,7 @@ from harness import (
     rows_of,
     run,
     spare_huge_pages,
+    wait_until,
 )
 from perfmapd.store.recording import Recording
 
@@ -40,6 +41,25 @@ def test_code_that_was_named_before_we_came(record, runtime, build, source):
         ("dumped", "jitdump"),
         ("alpha", "anon-elf"),
     ]
+
+
+@pytest.mark.parametrize("is_met_late", [False, True])
+def test_a_hugetlbfs_file_is_searched_as_memory_whatever_its_page_size(
+    record, runtime, build, mounted, is_met_late
+):
+    library = build("image.c", "-fPIC", "-shared", "-DNAME=alpha")
+    image, folder = f"Path('{library}').read_bytes()", mounted("hugetlbfs")
+    recorder = None if is_met_late else record("--pid", runtime.pid).begun()
+    with spare_huge_pages(2):
+        fd = runtime.do(f"os.open('{folder}/code', os.O_RDWR | os.O_CREAT)")
+        view = runtime.do(f"memory(HUGE, RW, flags=MAP_SHARED, fd={fd})")
+        runtime.do(f"put({view}, {image}) and put({view + (1 << 20)}, {image})")
+        base = runtime.do(f"memory(HUGE, RX, flags=MAP_PRIVATE, fd={fd})")
+        at = runtime.do(f"{base + (1 << 20)} + offset_of('alpha', '{library}')")
+        runtime.do(work := f"ctypes.CFUNCTYPE(None, ctypes.c_long)({at})(10**8)")
+        recorder = recorder or record("--pid", runtime.pid).begun()
+        wait_until(lambda: runtime.do(work) or runtime.name(recorder, at)["symbol"] == "alpha")
+        runtime.do(f"unmap({base}, HUGE) or unmap({view}, HUGE) or os.unlink('{folder}/code')")
 
 
 def test_text_that_was_copied_before_we_came(record, runtime, build, tmp_path):
