@@ -159,6 +159,21 @@ def browser():
 
 
 @pytest.fixture
+def perf(tmp_path, monkeypatch):
+    require_root()
+    require_program("perf")
+    monkeypatch.setenv("HOME", str(tmp_path))  # where its cache of binaries is
+    monkeypatch.chdir(tmp_path)
+
+    def perf(*arguments):
+        # Its thread for BPF events makes each run a second longer.
+        command = "perf", "record", "-q", "--no-bpf-event", "-e", "cpu-clock", "-F", 1999
+        return output(*command, "-o", "perf.data", *arguments, text=False)
+
+    return perf
+
+
+@pytest.fixture
 def puppet(build, spawn):
     return Puppet(spawn(build("puppet.c"), **PIPES))
 

@@ -86,6 +86,10 @@ def rows_of(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+def ask_directory(state, *question):
+    return rows_of(output(BIN / "perfmapctl", "--state-dir", state, *question, "--json"))
+
+
 def assert_refused(done, status, *phrases):
     """One message, with a cause and a cure."""
     assert done.returncode == status, done.stderr

@@ -4,40 +4,32 @@ import errno
 from pathlib import Path
 
 SOFTWARE = {"software/type": "1", "tracepoint/type": "2", "breakpoint/type": "5"}
+_INTEL_CORE = {
+    "format/event": "config:0-7",
+    "format/umask": "config:8-15",
+    "format/edge": "config:18",
+    "format/ldlat": "config1:0-15",
+    "events/cpu-cycles": "event=0x3c",
+    "events/instructions": "event=0xc0",
+}
+_ARM_CORE = {
+    "format/event": "config:0-15",
+    "format/long": "config1:0",
+    "events/cpu_cycles": "event=0x0011",
+    "events/l3d_cache": "event=0x002b",
+}
 
 
-def _intel_core(name, type, cpus):
-    files = {
-        "type": type,
-        "cpus": cpus,
-        "format/event": "config:0-7",
-        "format/umask": "config:8-15",
-        "format/edge": "config:18",
-        "format/ldlat": "config1:0-15",
-        "events/cpu-cycles": "event=0x3c",
-        "events/instructions": "event=0xc0",
-    }
-    return {f"{name}/{file}": text for file, text in files.items()}
-
-
-def _arm_core(name, type, cpus):
-    files = {
-        "type": type,
-        "cpus": cpus,
-        "format/event": "config:0-15",
-        "format/long": "config1:0",
-        "events/cpu_cycles": "event=0x0011",
-        "events/l3d_cache": "event=0x002b",
-    }
-    return {f"{name}/{file}": text for file, text in files.items()}
+def _core(files, name, type, cpus):
+    return {f"{name}/{file}": text for file, text in (files | {"type": type, "cpus": cpus}).items()}
 
 
 INTEL_HYBRID = {
-    **_intel_core("cpu_core", "4", "0-1"),
+    **_core(_INTEL_CORE, "cpu_core", "4", "0-1"),
     "cpu_core/events/mem-loads": "event=0xcd,umask=0x1,ldlat=3",
     "cpu_core/events/mem-loads-aux": "event=0x03,umask=0x82",
     "cpu_core/events/mem-stores": "event=0xcd,umask=0x2",
-    **_intel_core("cpu_atom", "8", "2-3"),
+    **_core(_INTEL_CORE, "cpu_atom", "8", "2-3"),
     "cpu_atom/events/mem-loads": "event=0xd0,umask=0x5,ldlat=3",
     "cpu_atom/events/mem-stores": "event=0xd0,umask=0x6",
     "power/type": "20",
@@ -57,10 +49,10 @@ AMD = {
     "ibs_op/format/l3missonly": "config:16",
 }
 AMD_FROM_6_14 = AMD | {"ibs_op/format/swfilt": "config2:0"}
-ARM_ONE_KIND = _arm_core("armv8_pmuv3_0", "8", "0-3")
+ARM_ONE_KIND = _core(_ARM_CORE, "armv8_pmuv3_0", "8", "0-3")
 BIG_LITTLE = {
-    **_arm_core("armv8_cortex_a55", "8", "0-1"),
-    **_arm_core("armv8_cortex_a76", "9", "2-3"),
+    **_core(_ARM_CORE, "armv8_cortex_a55", "8", "0-1"),
+    **_core(_ARM_CORE, "armv8_cortex_a76", "9", "2-3"),
     "arm_dsu_0/type": "20",
     "arm_dsu_0/cpumask": "0",
     "arm_dsu_0/associated_cpus": "0-3",

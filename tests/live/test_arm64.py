@@ -8,7 +8,7 @@ from contextlib import chdir
 import pytest
 
 import arm64
-from harness import BIN, ROOT, output, require_program, require_root, rows_of
+from harness import BIN, ROOT, ask_directory, output, rows_of
 from kept import answers_in, is_within, unpack
 
 PYTHON = arm64.SYSROOT / "usr/bin/python3"
@@ -77,17 +77,13 @@ def test_an_x86_64_recording_gives_the_same_answers_there(package, tmp_path, pag
 
 def samples_of(state):
     """The emulator does not show this kernel's vDSO to what it runs."""
-    samples = rows_of(output(BIN / "perfmapctl", "--state-dir", state, "samples", "--json"))
-    return [row for row in samples if row["path"] != "[vdso]"]
+    return [row for row in ask_directory(state, "samples") if row["path"] != "[vdso]"]
 
 
 @pytest.fixture
-def perf_data(build, tmp_path):
-    require_root()
-    require_program("perf")
-    perf = "perf", "record", "-N", "-g", "-e", "cpu-clock:u", "-F", 999, "-o", tmp_path / "data"
-    output(*perf, build("split.c"), 0.3)
-    return tmp_path / "data"
+def perf_data(perf, build, tmp_path):
+    perf("-N", "-g", "--all-user", build("split.c"), 0.3)
+    return tmp_path / "perf.data"
 
 
 def test_a_recording_that_is_written_there_opens_here(package, perf_data, tmp_path):
@@ -103,7 +99,7 @@ def test_an_export_tells_of_the_recordings_architecture(perf_data, tmp_path):
     perf_data.write_bytes(perf_data.read_bytes().replace(b"\0x86_64\0\0", b"\0aarch64\0"))
     ask = BIN / "perfmapctl", "--state-dir", tmp_path / "state"
     output(*ask, "import", perf_data)
-    assert rows_of(output(*ask, "status", "--json"))[0]["architecture"] == "aarch64"
+    assert ask_directory(tmp_path / "state", "status")[0]["architecture"] == "aarch64"
     output(*ask, "export", "--format", "perf", "-o", tmp_path / "again")
     report = output("perf", "report", "--stdio", "--header", "-i", tmp_path / "again")
     assert "arch : aarch64" in report

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import BIN, NO_PROBE, output, rows_of
+from harness import NO_PROBE, ask_directory
 from kept import answers_in, is_within, unpack
 from perfmapd.store.layout import FORMAT
 
@@ -12,17 +12,13 @@ def kept(request, tmp_path):
     return unpack(f"format-{request.param}", tmp_path)
 
 
-def ask(folder, *question):
-    return rows_of(output(BIN / "perfmapctl", "--state-dir", folder / "state", *question, "--json"))
-
-
 def test_it_answers_as_it_did(kept):
     for question, rows in answers_in(kept).items():
-        assert is_within(rows, ask(kept, *question.split())), question
+        assert is_within(rows, ask_directory(kept / "state", *question.split())), question
 
 
 def test_it_is_continued_whole(kept, record, build):
-    before = ask(kept, "samples")
+    before = ask_directory(kept / "state", "samples")
     run = record(*NO_PROBE, "--", build("split.c"), 0.1, state=kept / "state").wait()
     assert run.ask("samples")[: len(before)] == before
     assert "sixty" in run.shares()

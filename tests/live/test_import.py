@@ -15,31 +15,14 @@ import pytest
 from harness import (
     BIN,
     PROGRAMS,
+    ask_directory,
     assert_refused,
     output,
     perfmapctl,
-    require_program,
-    require_root,
-    rows_of,
     wait_until,
 )
 
 OWN = ("sixty", "thirty", "ten", "main", "cpu_seconds")
-
-
-@pytest.fixture
-def perf(tmp_path, monkeypatch):
-    require_root()
-    require_program("perf")
-    monkeypatch.setenv("HOME", str(tmp_path))  # where its cache of binaries is
-    monkeypatch.chdir(tmp_path)
-
-    def perf(*arguments):
-        # Its thread for BPF events makes each run a second longer.
-        command = "perf", "record", "-q", "--no-bpf-event", "-e", "cpu-clock", "-F", 1999
-        return output(*command, "-o", "perf.data", *arguments, text=False)
-
-    return perf
 
 
 class Imported:
@@ -50,7 +33,7 @@ class Imported:
         assert done.returncode == 0, self.notes
 
     def ask(self, *question):
-        return rows_of(output(BIN / "perfmapctl", "--state-dir", "state", *question, "--json"))
+        return ask_directory("state", *question)
 
     def counts(self, *fields):
         counts = Counter()
