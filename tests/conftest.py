@@ -17,6 +17,7 @@ from harness import (
     PROGRAMS,
     ROOT,
     SHORT_SEGMENTS,
+    SLOWNESS,
     Puppet,
     Run,
     Runtime,
@@ -128,7 +129,7 @@ def record(tmp_path):
     for started in runs:
         started.process.terminate()
         try:
-            started.process.wait(20)
+            started.process.wait(20 * SLOWNESS)
         finally:
             started.process.kill()
 

@@ -18,6 +18,7 @@ from harness import ROOT, output, rows_of
 from vm.images import CACHE, image_for
 
 CHECKOUT = "/srv/perfmapd"
+SLOWNESS = 10
 BOARDS = {
     "x86_64": ("ttyS0", "-machine q35 -cpu Nehalem"),
     # Pointer authentication, with a cipher that is quick to emulate.
@@ -32,8 +33,10 @@ class Kernel(NamedTuple):
 
 
 class Guest:
-    def __init__(self, kernel, disk, console):
-        self.machine, self._disk, self.console = kernel.machine, disk, console
+    def __init__(self, name, kernel, disk):
+        self.name, self.machine, self._disk = name, kernel.machine, disk
+        self.console = CACHE / f"{name}.log"
+        self.console.unlink(missing_ok=True)
         (self._kernel,) = image_for(kernel.machine).glob(f"vmlinuz-{kernel.release}")
         self.release = self._kernel.name.removeprefix("vmlinuz-")
         self._process = None
@@ -77,6 +80,11 @@ class Guest:
         return rows_of(
             self.output(f"perfmapctl {shlex.join(map(str, question))} --json 2>/dev/null")
         )
+
+    def python(self, *arguments):
+        """A command line for the installed perfmapd's Python, with pytest and the harness."""
+        settings = f"PYTHONPATH=/srv/pytest:{CHECKOUT}/tests PERFMAPD_SLOWNESS={SLOWNESS}"
+        return f"cd {CHECKOUT}; {settings} /opt/perfmapd/bin/python {shlex.join(map(str, arguments))}"
 
     def copy_checkout(self):
         listing = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
