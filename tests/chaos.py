@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from harness import PIPES, SLOWNESS, avoidable_losses, patched, require, require_root, wait_until
+from harness import PIPES, avoidable_losses, patched, require, require_root, wait_until
 from oracle import Oracle, family, is_exact
 
 OPERATIONS = int(os.environ.get("PERFMAPD_OPERATIONS", 20_000))
@@ -16,7 +16,7 @@ A_CHECKPOINT = 500
 # At real-time priority it may keep up with any ring.
 SLOW_DRAIN = patched("from perfmapd.kernel import system; system.make_thread_real_time = lambda: 0")
 
-PATIENCE = pytest.mark.timeout((300 + OPERATIONS // 200) * SLOWNESS)
+PATIENCE = pytest.mark.timeout(300 + OPERATIONS // 200)
 
 
 class Chaos:

@@ -17,7 +17,6 @@ from harness import (
     PROGRAMS,
     ROOT,
     SHORT_SEGMENTS,
-    SLOWNESS,
     Puppet,
     Run,
     Runtime,
@@ -129,7 +128,7 @@ def record(tmp_path):
     for started in runs:
         started.process.terminate()
         try:
-            started.process.wait(20 * SLOWNESS)
+            started.process.wait(20)
         finally:
             started.process.kill()
 

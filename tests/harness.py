@@ -18,7 +18,6 @@ PROGRAMS = ROOT / "tests/programs"
 BIN = Path(sys.executable).parent
 PAGE = os.sysconf("SC_PAGESIZE")
 NOBODY = 65534
-SLOWNESS = int(os.environ.get("PERFMAPD_SLOWNESS", 1))  # stretches each wait, for an emulator
 # For tests that are not about unmaps, and need not wait for the probe to compile.
 NO_PROBE = ("--unmap-source", "procfs")
 
@@ -58,7 +57,7 @@ def spare_huge_pages(count):
 
 
 def run(*command, **options):
-    options = {"capture_output": True, "text": True, "timeout": 120 * SLOWNESS} | options
+    options = {"capture_output": True, "text": True, "timeout": 120} | options
     return subprocess.run(list(map(str, command)), check=False, **options)
 
 
@@ -106,7 +105,7 @@ def avoidable_losses(status):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds * SLOWNESS
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
@@ -157,7 +156,7 @@ class Run:
         return self
 
     def wait(self, status=0):
-        assert self.process.wait(90 * SLOWNESS) == status, self.log
+        assert self.process.wait(90) == status, self.log
         assert "Traceback" not in self.log
         return self
 
