@@ -18,7 +18,17 @@ from chaos import (
     hold_to_proc,
     launch,
 )
-from harness import BIN, NO_PROBE, PIPES, kernel_map, our_map, require, require_root, wait_until
+from harness import (
+    BIN,
+    NO_PROBE,
+    PIPES,
+    kernel_map,
+    our_map,
+    patched,
+    require,
+    require_root,
+    wait_until,
+)
 from oracle import Oracle, family
 
 pytestmark = PATIENCE
@@ -31,6 +41,11 @@ NAMES = {
     "BPF_FUNC_probe_read_kernel": 505,
     "btf_trace_cgroup_attach_task": 505,
 }
+# Before 6.6 few reports of the heap say so. Here none does.
+UNNAMED_HEAP = patched(
+    "from perfmapd.store import journal; real = journal.backing_in\n"
+    "journal.backing_in = lambda path, *more: real(path.replace(b'[heap]', b'//anon'), *more)"
+)
 
 
 @pytest.fixture
@@ -56,6 +71,21 @@ def linux(build, tmp_path):
         return "unshare", "--mount", "sh", "-ec", script, "-", *recorder
 
     return linux
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_the_heap_is_named_though_reports_call_it_anonymous(record, build, threads):
+    hold_to_proc(*launch(record, build("chaos.c"), prefix=UNNAMED_HEAP), threads, FEWER)
+
+
+def test_so_is_that_of_a_process_that_is_met_at_work(record, build, spawn):
+    require_root()
+    chaos = Chaos(spawn(build("chaos.c"), SEED, **PIPES))
+    run = record("--unmap-source", "bcc", "--pid", chaos.pid, prefix=UNNAMED_HEAP)
+    while not run.socket.exists() and run.process.poll() is None:
+        chaos.do("run", A_CHECKPOINT, 4)
+    converge(Oracle(run), chaos)
+    hold_to_proc(run, chaos, 4, FEWER, excuses_doubt=True)
 
 
 def test_5_15_is_exact_with_racing_threads(record, build, linux):

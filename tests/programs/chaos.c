@@ -147,7 +147,8 @@ static void allow_forks(void) { __atomic_clear(&are_forks_held, __ATOMIC_RELEASE
 
 static void move_break(struct actor *a) {
     hold_forks();
-    syscall(SYS_brk, heap_floor + below(a, 48 * page));
+    // Never to a page's edge, where /proc before Linux 6.7 calls the next mapping [heap] too.
+    syscall(SYS_brk, heap_floor + (below(a, 48 * page) | 1));
     allow_forks();
 }
 

@@ -1,8 +1,9 @@
 import pytest
 
 from perfmapd.maps import events as e
+from perfmapd.maps.changes import Kind
 from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import ANONYMOUS, STACK, VDSO
+from perfmapd.maps.mapping import ANONYMOUS, HEAP, STACK, VDSO
 from perfmapd.maps.tracker import Tracker
 from stored import OTHER, PAGE, Stored, fork, launch, mmap, munmap, pages
 
@@ -70,6 +71,27 @@ def test_a_child_with_a_stale_break_has_less_that_is_called_the_heap(stored):
     stored.feed(fork(40, 1, 2), e.Forked(41, 1, 2, False, heap_end=3 * PAGE))
     paths = [[m.backing.path for m in stored.timeline(pid, 50).mappings_at(50)] for pid in (1, 2)]
     assert paths == [[b"[heap]", b"[heap]"], [b"[heap]", b""]]
+
+
+def heap_parts(stored, time):
+    found = stored.timeline(1, time).mappings_at(time)
+    return [(m.start // PAGE, m.end // PAGE) for m in found if m.backing == HEAP]
+
+
+def test_a_part_of_the_heap_is_the_heap_though_an_older_kernel_calls_it_anonymous(stored):
+    stored.feed(e.Exec(10, 1, "p"), e.Loaded(11, 1, PAGE, 0))
+    stored.feed(e.Expecting(20, 1, 1, PAGE, 9 * PAGE, is_brk=True), mmap(21, 1, 1, 9, ANONYMOUS))
+    stored.feed(mmap(30, 1, 3, 5, ANONYMOUS, perms=0), mmap(31, 1, 9, 10, ANONYMOUS, perms=0))
+    assert heap_parts(stored, 40) == [(1, 3), (3, 5), (5, 9)]
+
+
+@pytest.mark.parametrize("shrinks", [False, True])
+def test_so_is_one_that_is_reported_while_proc_is_being_read(stored, shrinks):
+    shrink = e.Unmapped(21, 1, 1, 5 * PAGE, 9 * PAGE, Kind.BRK_SHRANK, 0)
+    stored.feed(mmap(5, 1, 20, 21), e.Looking(20, 1), *[shrink] * shrinks)
+    stored.feed(mmap(22, 1, 7, 9, ANONYMOUS, perms=0))
+    stored.feed(e.Snapshot(30, 1, [pages(1, 9, 30, HEAP)], {1: "p"}, heap=PAGE))
+    assert heap_parts(stored, 40) == ([(1, 5)] if shrinks else [(1, 7), (7, 9)])
 
 
 def test_an_exec_that_only_the_probe_saw_ends_the_old_map(stored):

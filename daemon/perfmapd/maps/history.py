@@ -103,6 +103,8 @@ class SpaceHistory:
         self.is_unchecked = True
         if (backing := mapping[4])[0] and self._settled.get(backing[1]) != backing:
             mapping = self.backings.settle(mapping, is_new=event[2] in self._expected)
+        elif mapping[0] < space.heap[1] and not (self._infers_unmaps or self.doubts.open):
+            mapping = space.with_heap_named(mapping)
         if self._loader:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):
@@ -149,7 +151,7 @@ class SpaceHistory:
             space.report(mapping)
         elif expected.is_brk:
             # The kernel reports the growth before it moves the break, so not always as the heap.
-            space.heap = (space.heap[0] or start, end)
+            self._set_break(space.heap[0] or start, end)
             if mapping.backing is ANONYMOUS:
                 mapping = mapping._replace(backing=HEAP)
             space.report(mapping, Kind.BRK_GREW)
@@ -157,6 +159,11 @@ class SpaceHistory:
             space.unmap(start, end, Kind.REPLACED)
             space.report(mapping)
         return mapping
+
+    def _set_break(self, start: int, end: int) -> None:
+        self.present.heap = (start, end)
+        if self._survey:
+            self._survey.heap_end = end
 
     def _infer_unmap(self, mapping: Mapping) -> None:
         """An mprotect that changes nothing is silent, so the same again is other memory."""
@@ -178,7 +185,7 @@ class SpaceHistory:
         space = self.present
         space.now = time_ns if time_ns > space.now else space.now + 1
         if kind is _BRK_SHRANK:
-            space.heap = (space.heap[0], start)
+            self._set_break(space.heap[0], start)
         space.unmap(start, end, kind)
         if self._survey or self._races.calls:
             self._end_call(tid, (start, end))

@@ -63,12 +63,20 @@ class AddressSpace:
         twin.size, twin.heap, twin.stack_top = self.size, self.heap, self.stack_top
         return twin
 
+    def _meets_heap(self, start: int, end: int) -> bool:
+        return start < self.heap[1] and end > self.heap[0]
+
     def _label(self, backing: Backing, start: int, end: int) -> Backing:
-        if start < self.heap[1] and end > self.heap[0]:
+        if self._meets_heap(start, end):
             return HEAP
         if self.stack_top:
             return STACK if start <= self.stack_top <= end else ANONYMOUS
         return STACK if backing is STACK else ANONYMOUS
+
+    def with_heap_named(self, mapping: Mapping) -> Mapping:
+        """Before Linux 6.6, a report says [heap] only of a mapping that spans all of it."""
+        is_heap = mapping[4] is ANONYMOUS and self._meets_heap(mapping[0], mapping[1])
+        return mapping._replace(backing=HEAP) if is_heap else mapping
 
     def _remnant(self, whole: Mapping, start: int, end: int) -> Mapping:
         old_start, _, offset, perms, backing, _, reported_ns = whole
@@ -165,9 +173,10 @@ class AddressSpace:
     def play(self, burst: Burst, tally: Tally) -> Tally | None:
         """Does what `report` and `unmap` would for each of its events, or else nothing."""
         within, swap = self.mappings.within, self.mappings.swap
-        lent = list({m[0]: m for touched in burst.touched() for m in within(*touched)}.values())
+        touched = burst.touched()
+        lent = list({m[0]: m for span in touched for m in within(*span)}.values())
         backings = {*burst.backings, *(mapping[4] for mapping in lent)}
-        if HEAP in backings or STACK in backings:
+        if HEAP in backings or STACK in backings or any(self._meets_heap(*t) for t in touched):
             return None
         if not (outcome := burst.play(lent, tally)):
             return None

@@ -31,6 +31,7 @@ class Survey:
         self.is_whole = is_whole  # it has every change since the space was first met
         self.is_spoilt = False  # it can settle nothing
         self.looking_ns: int | None = None
+        self.heap_end = 0  # as the latest brk left it, if there has been one
         self._log: list[Step] = []
 
     def note(self, step: Step) -> None:
@@ -48,12 +49,13 @@ class Survey:
     ) -> list[Mapping]:
         """Returns what it adds. What no event has told of is dated `first_ns`, if it can be."""
         truth = self._truth(snapshot.mappings)
-        if heap := [mapping for mapping in truth if mapping.backing is HEAP]:
-            space.heap = (snapshot.heap or heap[0].start, heap[-1].end)
+        if heap := [m for m in (*snapshot.mappings, *truth) if m.backing is HEAP]:
+            end = self.heap_end or max(mapping.end for mapping in heap)
+            space.heap = (snapshot.heap or min(mapping.start for mapping in heap), end)
         space.stack_top = snapshot.stack_top or space.stack_top
         old_ns = first_ns if first_ns and self.is_whole and not self.is_spoilt else space.now
         at, added = 0, []
-        for mapping in truth:
+        for mapping in map(space.with_heap_named, truth) if heap else truth:
             space.unmap(at, mapping.start, Kind.MISSING)
             at = mapping.end
             if mapping.backing is STACK and at < space.stack_top:  # a change has cut it off
