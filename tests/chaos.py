@@ -54,6 +54,13 @@ def converge(oracle, chaos):
     oracle.check(*family(chaos.pid))
 
 
+def meet_at_work(run, chaos):
+    """Keeps it busy while the recorder starts, then waits for exact maps."""
+    while not run.socket.exists() and run.process.poll() is None:
+        chaos.do("run", A_CHECKPOINT, 4)
+    converge(Oracle(run), chaos)
+
+
 def launch(record, program, *arguments, **options):
     require_root()
     run = record("--unmap-source", "bcc", *arguments, "--", program, SEED, **PIPES, **options)

@@ -13,6 +13,7 @@ from chaos import (
     converge,
     hold_to_proc,
     launch,
+    meet_at_work,
 )
 from harness import NO_PROBE, PIPES, SHORT_SEGMENTS, avoidable_losses, kernel_map, our_map
 from oracle import Oracle, family
@@ -40,9 +41,7 @@ def test_so_is_one_that_is_met_at_work_and_across_segments(record, build, spawn,
     (cgroup / "cgroup.procs").write_text(str(chaos.pid))
     arguments = ("--unmap-source", "bcc", target, chaos.pid if target == "--pid" else cgroup)
     run = record(*arguments, prefix=SHORT_SEGMENTS)
-    while not run.socket.exists() and run.process.poll() is None:
-        chaos.do("run", A_CHECKPOINT, 4)
-    converge(Oracle(run), chaos)
+    meet_at_work(run, chaos)
     chaos.do("exec", SEED)  # to be rid of advice that the recorder never saw
     hold_to_proc(run, chaos, threads=4, operations=OPERATIONS // 2)
 

@@ -17,6 +17,7 @@ from chaos import (
     converge,
     hold_to_proc,
     launch,
+    meet_at_work,
 )
 from harness import (
     BIN,
@@ -82,9 +83,7 @@ def test_so_is_that_of_a_process_that_is_met_at_work(record, build, spawn):
     require_root()
     chaos = Chaos(spawn(build("chaos.c"), SEED, **PIPES))
     run = record("--unmap-source", "bcc", "--pid", chaos.pid, prefix=UNNAMED_HEAP)
-    while not run.socket.exists() and run.process.poll() is None:
-        chaos.do("run", A_CHECKPOINT, 4)
-    converge(Oracle(run), chaos)
+    meet_at_work(run, chaos)
     hold_to_proc(run, chaos, 4, FEWER, excuses_doubt=True)
 
 
