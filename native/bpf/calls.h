@@ -16,7 +16,7 @@ enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKE
 // A call under way, and how things stood when it began.
 struct call {
     u64 mm, args[5], total;
-    u64 mark;   // mmap: the number of mappings. brk: the break. mremap: of the target's mapping
+    u64 mark;   // mmap: the space's makeup. brk: the break. mremap: of the target's mapping
     u64 found;  // mremap: the start of the room that the kernel found for it
     u32 name;
     u16 is_hopeless;  // mremap: it can neither move nor grow anything

@@ -43,6 +43,10 @@ INLINE u64 mm_of(u64 task) { return word(task + AT_task_struct_mm); }
 // The sum of the sizes of all its mappings.
 INLINE u64 total_of(u64 mm) { return word(mm + AT_mm_struct_total_vm) * PAGE_BYTES; }
 
+// How much of that is code and how much data, as one number. A call that fails may leave mappings
+// split, but cannot change this unless it changes the total.
+INLINE u64 makeup_of(u64 mm) { return word(mm + AT_mm_struct_exec_vm) << 32 ^ word(mm + AT_mm_struct_data_vm); }
+
 INLINE u32 ipc_namespace(u64 task) {
 #ifdef AT_ipc_namespace_ns
     return half(word(word(task + AT_task_struct_nsproxy) + AT_nsproxy_ipc_ns) + AT_ipc_namespace_ns + AT_ns_common_inum);

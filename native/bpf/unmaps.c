@@ -96,7 +96,7 @@ static void begin(void *ctx, u64 task, u64 current, u64 regs, u64 mm) {
     } else if (name == MADVISE) {
         kind = ADVISED, flags = (u32)args[2] == MADV_DONTFORK;
     } else if (name == MMAP) {  // in an MMAP2 it would look like mprotect
-        kind = EXPECTING, flags = MMAP, call.mark = half(mm + AT_mm_struct_map_count);
+        kind = EXPECTING, flags = MMAP, call.mark = makeup_of(mm);
     } else if (name == BRK) {  // and this like mmap
         values[0] = call.mark = page_up(word(mm + AT_mm_struct_brk));
         values[1] = page_up(args[0]);
@@ -142,7 +142,7 @@ static void finish(void *ctx, struct call *call, u64 result) {
             values[1] = place.end;  // a failed MAP_FIXED leaves a hole there, and so does io_destroy
         }
     } else if (name == MMAP) {
-        must_tell |= !growth && half(mm + AT_mm_struct_map_count) == call->mark;  // it may have failed
+        must_tell |= !growth && makeup_of(mm) == call->mark;  // it may have failed
     }
     if (!kind && must_tell) kind = SHRANK, values[2] = growth < 0 && values[4] ? -growth : 0;
     if (kind) send(ctx, kind, flags, values);

@@ -1,6 +1,7 @@
 """The map equals the kernel's, now and at any earlier time."""
 
 import random
+import resource
 import sys
 import threading
 import time
@@ -152,6 +153,16 @@ def test_calls_that_fail_at_the_limit_on_mappings_change_nothing(watched):
     assert puppet.do("mremap", whole + PAGE, PAGE, PAGE, whole + 9 * PAGE) == -1
     wait_until(lambda: run.ask("resolve", puppet.pid, hex(whole))[0]["exact"])
     Oracle(run).check(puppet.pid)
+
+
+def test_a_map_fixed_that_only_splits_a_mapping_replaces_nothing_later(watched):
+    run, puppet = watched
+    middle = puppet.do("mmap", 0, 3 * PAGE, 0) + PAGE
+    resource.prlimit(puppet.pid, resource.RLIMIT_AS, (PAGE, PAGE))
+    assert puppet.do("mmap", middle, PAGE, RW) == -1
+    assert puppet.do("mprotect", middle, PAGE, RW) == 0
+    changes = run.ask("history", puppet.pid, hex(middle))
+    assert [change["kind"] for change in changes[-2:]] == ["mmap", "mprotect"]
 
 
 def test_a_child_has_an_aio_ring_only_if_the_kernel_lets_it(watched):
