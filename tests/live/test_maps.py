@@ -5,7 +5,7 @@ import resource
 import sys
 import threading
 import time
-from mmap import MADV_DONTFORK, PROT_EXEC, PROT_READ, PROT_WRITE
+from mmap import MADV_DOFORK, MADV_DONTFORK, PROT_EXEC, PROT_READ, PROT_WRITE
 
 import pytest
 
@@ -172,16 +172,28 @@ def test_a_child_has_an_aio_ring_only_if_the_kernel_lets_it(watched):
     assert run.status()["unexplained_changes"] == 0
 
 
+def assert_doubted_at_first(run, child):
+    assert our_map(run.ask("maps", child)) == kernel_map(child)
+    (first, *_) = run.ask("history", child)
+    assert not run.ask("maps", child, "--at", f"mono:{first['time_ns']}")[0]["exact"]
+    assert run.status()["unexplained_changes"] == 1
+
+
 def test_advice_from_before_the_recording_is_noticed_in_the_child(record, puppet):
     require_root()
     start = puppet.do("mmap", 0, 4 * PAGE, RW)
     puppet.do("madvise", start, 4 * PAGE, MADV_DONTFORK)
     run = record("--pid", puppet.pid).begun()
-    child = puppet.do("fork")
-    assert our_map(run.ask("maps", child)) == kernel_map(child)
-    (first, *_) = run.ask("history", child)
-    assert not run.ask("maps", child, "--at", f"mono:{first['time_ns']}")[0]["exact"]
-    assert run.status()["unexplained_changes"] == 1
+    assert_doubted_at_first(run, puppet.do("fork"))
+
+
+def test_so_is_advice_that_was_refused(watched):
+    run, puppet = watched
+    (start, end), *_ = (m[:2] for m in kernel_map(puppet.pid) if m[-1] == "[vvar]")
+    vvar = int(start, 16), int(end, 16) - int(start, 16)
+    assert puppet.do("madvise", *vvar, MADV_DONTFORK) == 0
+    assert puppet.do("madvise", *vvar, MADV_DOFORK) == -1
+    assert_doubted_at_first(run, puppet.do("fork"))
 
 
 def test_an_overflow_is_counted_and_the_map_recovers(record, puppet):

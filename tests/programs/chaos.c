@@ -170,11 +170,12 @@ static void detach(struct actor *a) { shmdt((void *)(one_in(a, 2) ? loose[below(
 
 static void advise(struct actor *a) {
     word size, start = victim(a, &size);
-    int advice[] = {MADV_DONTFORK, MADV_DONTFORK, MADV_DOFORK, MADV_DONTDUMP, MADV_DODUMP, MADV_DONTNEED};
-    // Advice that is refused part of the way through leaves a child's map in doubt: a test of its own.
+    int advice = (int[]){MADV_DONTFORK, MADV_DONTFORK, MADV_DOFORK, MADV_DONTDUMP, MADV_DODUMP, MADV_DONTNEED}[below(a, 6)];
+    // Advice that is refused leaves a child's map in doubt: a test of its own.
     int may_be_sealed = start < ARENA + ARENA_PAGES * page && start + size > ARENA + (ARENA_PAGES - 8) * page;
-    int may_split_huge = is_in_huge_arena(start) && (size != HUGE || start % HUGE);
-    if (!may_be_sealed && !may_split_huge) madvise((void *)start, ragged(a, size), advice[below(a, 6)]);
+    // Huge pages cannot be split, and Linux 7.3 does not give them back to children.
+    int is_unfit_for_huge = is_in_huge_arena(start) && (size != HUGE || start % HUGE || advice == MADV_DOFORK);
+    if (!may_be_sealed && !is_unfit_for_huge) madvise((void *)start, ragged(a, size), advice);
 }
 
 static void use_aio(void) {
