@@ -8,8 +8,6 @@ from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from costs import output, words
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,14 +27,10 @@ def built(name: str, *flags: str) -> Path:
 
 @contextmanager
 def scratch() -> Iterator[None]:
-    """An empty working directory, open to any user. Perf maps that are left behind go with it."""
-    before = set(Path("/tmp").glob("perf-*.map"))
+    """An empty working directory, open to any user."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.chmod(folder, 0o777)
         yield
-    for path in set(Path("/tmp").glob("perf-*.map")) - before:
-        if path.stem[5:].isdecimal() and not psutil.pid_exists(int(path.stem[5:])):
-            path.unlink()
 
 
 @contextmanager

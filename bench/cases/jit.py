@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,19 @@ Command = tuple[object, ...]
 Leaf = tuple[int, bool]  # a sample in generated code: its pid, and whether it has a name
 
 
+@contextmanager
+def _stage() -> Iterator[None]:
+    """A folder for one recording. The perf maps of its processes go with it."""
+    with scratch():
+        yield
+        if Path("state").exists():
+            pids = {str(process["pid"]) for process in rows("state", "ps")}
+        else:
+            pids = set(output(*PERF, "script", "-i", "perf.data", "-G", "-F", "pid").split())
+    for pid in pids:
+        Path(f"/tmp/perf-{pid}.map").unlink(missing_ok=True)
+
+
 def _run_to_its_end(record: Command, case: str) -> tuple[float, float]:
     """The seconds from the launch, and from the program's end, until the recorder has ended."""
     output(RUN, "prepare", case)
@@ -35,7 +49,7 @@ def _run_to_its_end(record: Command, case: str) -> tuple[float, float]:
 
 
 def _profile(is_ours: bool, case: str) -> Figures:
-    with scratch():
+    with _stage():
         whole, ending = _run_to_its_end(RECORD if is_ours else PERFS_RECORD, case)
         if is_ours:
             asking = cost(PERFMAPCTL, "--state-dir", "state", "report").seconds
@@ -58,7 +72,7 @@ def to_a_profile(runs: int) -> None:
 def _our_intake(flood: Command) -> Figures:
     """From the writer's first function until the last has its name in an answer."""
     pipe, command = subprocess.PIPE, words(*RECORD, 999, "--", *flood)
-    with scratch():
+    with _stage():
         recorder = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         assert recorder.stdout
         pid, began_ns, last = map(int, recorder.stdout.readline().split())
@@ -84,7 +98,7 @@ def _perfs_script() -> Command:
 
 def _perfs_intake(flood: Command) -> Figures:
     """It reads nothing while it records, so this is the time that it needs afterwards."""
-    with scratch():
+    with _stage():
         cost(*PERFS_RECORD, 999, "--", *flood)
         began = time.monotonic()
         memory = cost(*_perfs_script()).peak_mb
@@ -118,7 +132,7 @@ def _perfs_leaves(play: Command) -> Iterator[Leaf]:
 
 
 def _named(case: str, leaves: Callable[[Command], Iterator[Leaf]]) -> Figures:
-    with scratch():
+    with _stage():
         output(RUN, "prepare", case)
         if not (counts := Counter(leaves(("--", RUN, "play", case)))):
             return {"samples in JIT code": 0}
