@@ -268,7 +268,11 @@ enum {
     PM_ENDS_DEEPER = -4002,    // than the copy of the stack had room for
     PM_ENDS_UNCOPIED = -4003,  // what is needed next is elsewhere, or the kernel could not read it
     PM_ENDS_UNKNOWN = -4004,   // at a frame whose caller cannot be found
+    PM_ENDS_FALLBACK = -4005,  // as far as frame pointers could be trusted, since it was not unwound
 };
+
+// In the place of a sample's ip. It is no sample: its period is CPU time that its thread's samples lack.
+enum { PM_UNSAMPLED = -4010 };
 
 struct pm_sample {
     uint64_t time_ns, period, ip;

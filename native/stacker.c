@@ -86,7 +86,7 @@ static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) 
     sites[count++] = (struct pm_site){sample->ip, in_kernel ? 0 : sample->pid, in_kernel, false};
     for (uint32_t i = 0; i < sample->depth && count < s->depth; i++) {
         uint64_t address = sample->callers[i];
-        if (address >= (uint64_t)PM_ENDS_UNKNOWN && address <= (uint64_t)PM_ENDS_DEEPER)
+        if (address >= (uint64_t)PM_ENDS_FALLBACK && address <= (uint64_t)PM_ENDS_DEEPER)
             sites[count++] = (struct pm_site){(uint64_t)PM_ENDS_UNKNOWN, 0, false, true};
         else if (address >= LOWEST_MARKER) in_kernel = address != USER_MARKER;
         // A return address may lie past the end of the caller. Its call does not.
@@ -116,6 +116,10 @@ static uint32_t top_step(struct pm_stacker *s, const struct pm_sample *sample) {
     return s->tops.failed ? 0 : ITEMS(s->tops, uint32_t)[number];
 }
 
+static bool is_kernels(const struct pm_sample *sample) {
+    return sample->in_kernel || (sample->ip >> 63 && sample->ip != (uint64_t)PM_UNSAMPLED);
+}
+
 int pm_stacker_add(struct pm_stacker *s, struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
                    bool with_data) {
     intern_clear(&s->stacks_in_block);
@@ -126,7 +130,7 @@ int pm_stacker_add(struct pm_stacker *s, struct pm_samples *samples, uint64_t si
         struct pm_stacked stacked = {
             .time_ns = sample.time_ns,
             .period = sample.period,
-            .ip = s->hides_kernel && (sample.in_kernel || sample.ip >> 63) ? 0 : sample.ip,
+            .ip = s->hides_kernel && is_kernels(&sample) ? 0 : sample.ip,
             .address = s->hides_kernel && sample.address >> 63 ? 0 : sample.address,
             .thread = intern_fixed(&s->threads, &thread, sizeof thread),
             .node = s->depth ? top_step(s, &sample) : 0,
@@ -219,7 +223,7 @@ static void count_in(struct intern *keys, struct buffer *totals, const struct pm
     uint32_t number = intern_fixed(keys, &total, offsetof(struct pm_total, count));
     if (number >= COUNT(*totals, struct pm_total)) buffer_add(totals, &total, sizeof total);
     if (totals->failed) return;
-    ITEMS(*totals, struct pm_total)[number].count++;
+    ITEMS(*totals, struct pm_total)[number].count += sample->ip != (uint64_t)PM_UNSAMPLED;
     ITEMS(*totals, struct pm_total)[number].period += sample->period;
 }
 

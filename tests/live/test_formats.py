@@ -4,10 +4,11 @@ import pytest
 
 from harness import NO_PROBE, ask_directory
 from kept import answers_in, is_within, unpack
-from perfmapd.store.layout import FORMAT
+
+RELEASED_FORMATS = (1,)
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=RELEASED_FORMATS)
 def kept(request, tmp_path):
     return unpack(f"format-{request.param}", tmp_path)
 

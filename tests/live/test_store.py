@@ -137,7 +137,7 @@ def test_a_damaged_copy_of_a_binary_gives_no_names_until_it_is_replaced(record, 
 def test_a_newer_format_is_refused_and_left_alone(record):
     run = record(*NO_PROBE, "--", "true").wait()
     marker = run.state / "format.json"
-    assert json.loads(marker.read_text()) == {"perfmapd_format": 1}
+    assert json.loads(marker.read_text()) == {"perfmapd_format": 2}
     marker.write_text('{"perfmapd_format": 99}')
     assert_refused(perfmapctl(*run.where(), "status"), 1, "format 99", "Upgrade")
     assert_refused(perfmapd("--state-dir", run.state, "--", "true"), 1, "format 99")

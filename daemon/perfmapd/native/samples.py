@@ -14,6 +14,9 @@ ENDS_AT_ENTRY: int = 2**64 + lib.PM_ENDS_AT_ENTRY
 ENDS_DEEPER: int = 2**64 + lib.PM_ENDS_DEEPER
 ENDS_UNCOPIED: int = 2**64 + lib.PM_ENDS_UNCOPIED
 ENDS_UNKNOWN: int = 2**64 + lib.PM_ENDS_UNKNOWN
+ENDS_FALLBACK: int = 2**64 + lib.PM_ENDS_FALLBACK
+# In the place of an ip. The record's period is CPU time that no sample of its thread stands for.
+UNSAMPLED_IP: int = 2**64 + lib.PM_UNSAMPLED
 
 # struct pm_touch: time, address, physical, ip, period; pid, tid; event, page bits, in the kernel;
 # and latency. There are millions, so they stay plain tuples.

@@ -6,6 +6,7 @@ from itertools import islice
 from perfmapd.native.samples import (
     ENDS_AT_ENTRY,
     ENDS_DEEPER,
+    ENDS_FALLBACK,
     ENDS_UNCOPIED,
     ENDS_UNKNOWN,
     Access,
@@ -27,6 +28,7 @@ _ENDINGS = {
     ENDS_DEEPER: (True, "too_deep"),
     ENDS_UNCOPIED: (True, "not_copied"),
     ENDS_UNKNOWN: (True, "no_rule"),
+    ENDS_FALLBACK: (True, "frame_pointers"),
 }
 
 

@@ -7,7 +7,7 @@ from operator import itemgetter
 from pathlib import PurePosixPath
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.native.samples import Sample
+from perfmapd.native.samples import UNSAMPLED_IP, Sample
 from perfmapd.query import cgroups
 from perfmapd.query.access import ONLY_OWN, Access
 from perfmapd.query.context import Context
@@ -111,7 +111,7 @@ class Part:
     def samples(self) -> Iterator[tuple[Sample, Process | None]]:
         for block in self.segment.sample_blocks(self.since_ns, self.until_ns):
             for sample in sorted(block, key=itemgetter(0)):
-                if self.since_ns <= sample.time_ns <= self.until_ns:
+                if self.since_ns <= sample.time_ns <= self.until_ns and sample.ip != UNSAMPLED_IP:
                     taken, process = self.takes(
                         sample.pid, sample.tid, sample.event, sample.time_ns
                     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perfmapd.maps.mapping import FOREVER, Mapping
 from perfmapd.native.elf import Place
-from perfmapd.native.samples import ENDS_UNKNOWN, SampleBlock
+from perfmapd.native.samples import ENDS_UNKNOWN, UNSAMPLED_IP, SampleBlock
 from perfmapd.native.stacker import SKIP, UNLESS_OUTERMOST, WHOLE_STACKS, Site, Stacker
 from perfmapd.numbered import Numbered
 from perfmapd.query.advice import Adviser
@@ -58,6 +58,8 @@ class Frame(NamedTuple):
 
 # The root of every stack that ended early, so that its outermost frame does not pass for an entry.
 TRUNCATED = Frame(None, "[truncated]", NATIVE)
+# The whole stack of CPU time that was measured but not sampled. It has a period and no count.
+UNSAMPLED = Frame(None, "[unsampled]", NATIVE)
 
 
 class Stacks:
@@ -133,6 +135,8 @@ class Stacks:
         address, pid, in_kernel, is_caller = site
         if address == ENDS_UNKNOWN and not pid and not in_kernel:
             return self._frames[TRUNCATED]
+        if address == UNSAMPLED_IP and not is_caller:
+            return self._frames[UNSAMPLED]
         if name is HIDDEN and is_caller:
             return SKIP
         kind = KERNEL if in_kernel else JIT if name.is_generated or name.function else NATIVE

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
 
 MARKER = "format.json"
 LOCK = "lock"
@@ -56,8 +57,8 @@ def free_space(directory: Path) -> int:
     return found.f_bavail * found.f_frsize if found.f_blocks else 1 << 62  # ramfs does not say
 
 
-def check_format(directory: Path) -> None:
-    """Raises FileNotFoundError if there is no recording here."""
+def check_format(directory: Path) -> int:
+    """Returns the recording's format. Raises FileNotFoundError if there is no recording here."""
     marker = directory / MARKER
     try:
         found = json.loads(marker.read_bytes())["perfmapd_format"]
@@ -65,11 +66,12 @@ def check_format(directory: Path) -> None:
         raise PerfmapdError(
             f"{marker} is damaged, or is not perfmapd's.\nName another directory with --state-dir."
         ) from None
-    if found != FORMAT:
+    if found not in READABLE_FORMATS:
         raise PerfmapdError(
-            f"{directory} holds a recording of format {found}, and this release knows format "
+            f"{directory} holds a recording of format {found}, and this release knows those up to "
             f"{FORMAT}.\nUpgrade perfmapd, or name another directory with --state-dir."
         )
+    return int(found)
 
 
 def write_marker(directory: Path) -> None:

@@ -37,6 +37,7 @@ class Totals(NamedTuple):
     truncated_stacks: int = 0
     too_deep_stacks: int = 0  # among the truncated
     fallback_stacks: int = 0  # that were to be unwound, and were not
+    unstored_samples: int = 0  # among the `unstored` that are lost, which has map events too
     lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
 
     def plus(self, more: "Totals") -> "Totals":
@@ -91,6 +92,9 @@ class Summary(NamedTuple):
     earlier_samples: int = 0  # among the totals
     ending: Ending | None = None
     ended_ns: int = FOREVER  # no sample is later
+    cycle_ns: float | None = None  # the CPU time of one period of `cycles`, as measured
+    is_whole_job: bool | None = None  # the run ended because its command or processes did
+    subvolume_devices: Sequence[int] = ()  # on these, one inode number may be several files'
 
     def era_at(self, time_ns: int) -> Era:
         return self.eras[bisect_right(self.eras, time_ns, 1, key=itemgetter(0)) - 1]

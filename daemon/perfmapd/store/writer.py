@@ -92,8 +92,10 @@ class StoreWriter:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock()
             try:
-                layout.check_format(directory)
+                is_marked = layout.check_format(directory) == layout.FORMAT
             except FileNotFoundError:
+                is_marked = False
+            if not is_marked:
                 layout.write_marker(directory)
             for name in (layout.SEGMENTS, layout.BINARIES, layout.LISTINGS):
                 (directory / name).mkdir(mode=0o700, exist_ok=True)
