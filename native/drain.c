@@ -13,6 +13,7 @@
 
 #define TRAIL_NS (MS / 5)
 #define JOURNAL_WAIT_NS (20 * MS)
+#define SETTLE_NS (250 * MS)
 #define RULE_WAIT_NS (3000 * MS)
 #define FLUSH_WAIT_NS (1500 * MS)
 
@@ -81,12 +82,18 @@ int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu,
     return error;
 }
 
-int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period, uint8_t fields,
+int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period, uint16_t fields,
                        uint8_t round) {
     pthread_mutex_lock(&drain->lock);
     int error = sink_add_source(&drain->sink, id, event, period, fields, round);
     pthread_mutex_unlock(&drain->lock);
     return error;
+}
+
+void pm_drain_scale_event(struct pm_drain *drain, uint64_t id, double scale) {
+    pthread_mutex_lock(&drain->lock);
+    sink_scale_source(&drain->sink, id, scale);
+    pthread_mutex_unlock(&drain->lock);
 }
 
 void pm_drain_forget_events(struct pm_drain *drain) {
@@ -194,6 +201,7 @@ static void pass(struct pm_drain *drain) {
     for (size_t i = 0; i < drain->ring_count; i++) {
         if (!ring_release(&drain->rings[i])) continue;
         sink->progress.overflows++;
+        unsampled_forget_cpu(&sink->unsampled, drain->rings[i].cpu);
         maps_overflowed |= !drain->rings[i].holds_samples;
     }
     if (maps_overflowed) take_overflow(sink, drain->horizon_ns, now_ns());
@@ -209,6 +217,7 @@ static void report_progress(struct pm_drain *drain, struct pm_progress *progress
     progress->lost_notices = drain->sink.notices.lost[PM_FILES];
     progress->lost_generated = drain->sink.notices.lost[PM_GENERATED];
     progress->waiting_samples = drain->sink.samples.block.count + drain->sink.unwinder.waiting;
+    progress->waiting_samples -= drain->sink.unsampled_records;
     progress->waiting_data_samples += drain->sink.unwinder.waiting_data;
     progress->stacks = drain->sink.unwinder.counts;
     progress->waiting_map_events = drain->sink.journal_events;
@@ -223,6 +232,8 @@ static bool has_waited(const struct pm_drain *drain, const struct pm_block *bloc
 static void store(struct pm_drain *drain, bool everything) {
     struct sink *sink = &drain->sink;
     bool is_urgent = sink->has_news || !drain->may_doze;  // with no bell, samples are all that tells of some things
+    if (sink->unsampled.is_on && (everything || sink->unsampled.settled_ns + SETTLE_NS <= drain->horizon_ns))
+        sink_settle_unsampled(sink, drain->horizon_ns, false);
     if (everything || has_waited(drain, &sink->samples.block, SAMPLE_WAIT_NS)) sink_store_samples(sink);
     else if (has_waited(drain, &sink->journal.block, is_urgent ? JOURNAL_WAIT_NS : SAMPLE_WAIT_NS))
         sink_store_journal(sink);
@@ -244,6 +255,17 @@ static void lock_at_present(struct pm_drain *drain) {
 
 void pm_drain_glance(struct pm_drain *drain) {
     lock_at_present(drain);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_measure_unsampled(struct pm_drain *drain, uint16_t event, uint64_t period_ns) {
+    lock_at_present(drain);
+    struct unsampled *unsampled = &drain->sink.unsampled;
+    if (unsampled->is_on && !period_ns) sink_settle_unsampled(&drain->sink, drain->horizon_ns, true);
+    buffer_clear(&unsampled->running);
+    unsampled->is_on = period_ns;
+    unsampled->event = event;
+    unsampled->period_ns = period_ns;
     pthread_mutex_unlock(&drain->lock);
 }
 

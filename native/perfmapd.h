@@ -28,6 +28,7 @@ enum {
     PM_MAJOR = 32,  // nothing more, but they are of faults that waited for I/O
     PM_STACK = 64,      // the user's registers, and the top of its stack
     PM_STAND_IN = 128,  // nothing more, but the event takes the place of one that has PM_STACK
+    PM_SWITCHES = 256,  // nothing more, but the event also tells when its threads get and leave a CPU
 };
 
 struct pm_event {
@@ -36,7 +37,8 @@ struct pm_event {
     uint64_t config[3];
     uint64_t frequency, period;  // one of them is 0
     uint32_t wakeup_bytes, stack_bytes;
-    uint8_t precise, fields;
+    uint16_t fields;
+    uint8_t precise;
     bool exclude_user, exclude_kernel, exclude_guest;
     bool inherit, disabled, enable_on_exec, counts_lost;
 };
@@ -47,6 +49,8 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
 int pm_event_redirect(int fd, int ring_fd);
 int pm_event_enable(int fd, bool on);
 int pm_event_id(int fd, uint64_t *id);
+// From then on it writes only the samples for which the BPF program returns non-zero.
+int pm_event_filter(int fd, int program_fd);
 
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
@@ -104,6 +108,7 @@ struct pm_progress {
     uint64_t data_samples, waiting_data_samples;  // among those samples
     uint64_t lost_samples, lost_map_events, overflows, throttles;
     uint64_t malformed, unstored;
+    uint64_t unstored_samples;  // among the unstored
     uint64_t lost_notices, lost_generated;  // on each channel
     uint64_t skipped;  // samples of tasks that have no pid here, and loads and stores with no address
     struct pm_stack_counts stacks;
@@ -127,9 +132,16 @@ void pm_drain_free(struct pm_drain *drain);
 // Maps a ring of `size` bytes, a power of two, after the control page.
 int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples);
 // Says whose samples bear `id`. `period` is 0 where they carry their own. A thread that has events
-// from several rounds of attaching is sampled by the latest round's alone.
+// from several rounds of attaching is sampled by the latest round's alone. A CPU's own event is of
+// PM_NO_ROUND.
+enum { PM_NO_ROUND = 255 };
 int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
-                       uint8_t fields, uint8_t round);
+                       uint16_t fields, uint8_t round);
+// Multiplies the periods of its samples from now on.
+void pm_drain_scale_event(struct pm_drain *drain, uint64_t id, double scale);
+// Starts measuring the time that the event with PM_SWITCHES does not sample, or with a period of 0 stops.
+// It must be stopped while that event is disabled.
+void pm_drain_measure_unsampled(struct pm_drain *drain, uint16_t event, uint64_t period_ns);
 // Once they are all closed and flushed.
 void pm_drain_forget_events(struct pm_drain *drain);
 

@@ -54,7 +54,7 @@ static void take_stack(struct words *words, struct pm_sample *sample, struct use
     words->is_short |= state->stack_size > room;
 }
 
-bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample,
+bool parse_sample(const struct perf_event_header *record, uint64_t period, uint16_t fields, struct pm_sample *sample,
                   struct user_state *state) {
     const struct sample_start *start = (const void *)record;
     struct words words = {.at = (const uint64_t *)(start + 1), .end = (const uint64_t *)record + record->size / 8};

@@ -16,6 +16,14 @@ static inline uint64_t trailer_event_id(const struct perf_event_header *record) 
     return ((const uint64_t *)record)[record->size / 8 - 1];
 }
 
+static inline uint32_t trailer_pid(const struct perf_event_header *record) {
+    return ((const uint32_t *)record)[record->size / 4 - 6];
+}
+
+static inline uint32_t trailer_tid(const struct perf_event_header *record) {
+    return ((const uint32_t *)record)[record->size / 4 - 5];
+}
+
 // Some PMUs cannot leave out a guest or the hypervisor, whose addresses mean nothing here.
 static inline bool is_of_the_host(const struct perf_event_header *record) {
     unsigned mode = record->misc & PERF_RECORD_MISC_CPUMODE_MASK;
@@ -23,7 +31,7 @@ static inline bool is_of_the_host(const struct perf_event_header *record) {
 }
 
 // Fills all but `cpu` and `event`. `period` is 0 if the record has its own.
-bool parse_sample(const struct perf_event_header *record, uint64_t period, uint8_t fields, struct pm_sample *sample,
+bool parse_sample(const struct perf_event_header *record, uint64_t period, uint16_t fields, struct pm_sample *sample,
                   struct user_state *state);
 
 struct map_event {

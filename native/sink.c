@@ -11,17 +11,18 @@
 
 struct source {
     uint64_t id, period;
-    uint16_t event;
-    uint8_t fields, round;
+    double scale;
+    uint16_t event, fields;
+    uint8_t round;
 };
 
-int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint8_t fields, uint8_t round) {
-    if (round && !sink->rounds && !(sink->rounds = calloc(TID_LIMIT, 1))) return -ENOMEM;
+int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint16_t fields, uint8_t round) {
+    if (round && round != PM_NO_ROUND && !sink->rounds && !(sink->rounds = calloc(TID_LIMIT, 1))) return -ENOMEM;
     if (!buffer_reserve(&sink->sources, sizeof(struct source))) return -ENOMEM;
     struct source *sources = (struct source *)sink->sources.bytes;
     size_t at = sink->sources.size / sizeof *sources;
     for (; at && sources[at - 1].id > id; at--) sources[at] = sources[at - 1];
-    sources[at] = (struct source){id, period, event, fields, round};
+    sources[at] = (struct source){id, period, 1, event, fields, round};
     sink->sources.size += sizeof *sources;
     return 0;
 }
@@ -39,19 +40,24 @@ static int compare_id(const void *id, const void *source) {
     return (a > b) - (a < b);
 }
 
-static const struct source *find_source(struct sink *sink, uint64_t id) {
-    const struct source *sources = (const struct source *)sink->sources.bytes;
+static struct source *find_source(struct sink *sink, uint64_t id) {
+    struct source *sources = (struct source *)sink->sources.bytes;
     if (!sources) return NULL;
     if (sources[sink->latest_source].id == id) return &sources[sink->latest_source];
     size_t count = sink->sources.size / sizeof *sources;
-    const struct source *found = bsearch(&id, sources, count, sizeof *sources, compare_id);
+    struct source *found = bsearch(&id, sources, count, sizeof *sources, compare_id);
     if (found) sink->latest_source = (size_t)(found - sources);
     return found;
 }
 
+void sink_scale_source(struct sink *sink, uint64_t id, double scale) {
+    struct source *source = find_source(sink, id);
+    if (source) source->scale = scale;
+}
+
 // A thread born while we attach may both inherit events and be given its own.
 static bool is_duplicate(struct sink *sink, uint32_t tid, uint8_t round) {
-    if (!sink->rounds || tid >= TID_LIMIT) return false;
+    if (!sink->rounds || tid >= TID_LIMIT || round == PM_NO_ROUND) return false;
     if (round > sink->rounds[tid]) sink->rounds[tid] = round;
     return round < sink->rounds[tid];
 }
@@ -103,6 +109,36 @@ static void write_sample(struct sink *sink, const struct pm_sample *sample, bool
     if (sample_writer_is_full(&sink->samples)) sink_store_samples(sink);
 }
 
+static void write_unsampled(struct sink *sink) {
+    struct buffer *records = &sink->unsampled.records;
+    for (size_t i = 0; i < records->size / sizeof(struct pm_sample); i++) {
+        sink->unsampled_records++;
+        write_sample(sink, (const struct pm_sample *)records->bytes + i, true);
+    }
+    buffer_clear(records);
+}
+
+void sink_settle_unsampled(struct sink *sink, uint64_t time_ns, bool is_last) {
+    unsampled_settle(&sink->unsampled, time_ns, is_last);
+    write_unsampled(sink);
+}
+
+static void take_switch(struct sink *sink, const struct ring *ring) {
+    const struct source *source = find_source(sink, trailer_event_id(ring->record));
+    struct on_cpu thread = {ring->cpu, trailer_pid(ring->record), trailer_tid(ring->record), ring->time_ns};
+    if (!source || !(source->fields & PM_SWITCHES) || !has_pid(thread.pid)) return;
+    if (ring->record->misc & PERF_RECORD_MISC_SWITCH_OUT) unsampled_see_switch_out(&sink->unsampled, thread);
+    else unsampled_see_running(&sink->unsampled, thread);
+}
+
+// An exec that enables the events follows no switch, and none follows an exit.
+static void take_milestone(struct sink *sink, const struct ring *ring, const struct entry *entry) {
+    struct on_cpu thread = {ring->cpu, entry->pid, entry->tid, entry->time_ns};
+    if (entry->kind == PM_EXEC) unsampled_see_running(&sink->unsampled, thread);
+    if (entry->kind == PM_EXIT) unsampled_see_exit(&sink->unsampled, thread);
+    write_unsampled(sink);
+}
+
 void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
     for (const struct pm_sample *sample; (sample = unwinder_next(&sink->unwinder, overdue_ns));)
         write_sample(sink, sample, true);
@@ -135,6 +171,8 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     }
     sample.cpu = ring->cpu;
     sample.event = source->event;
+    if (source->scale != 1) sample.period = (uint64_t)((double)sample.period * source->scale);
+    if (source->fields & PM_SWITCHES) unsampled_see_sample(&sink->unsampled, &sample);
     if (notices_take_sample(&sink->notices, &sample)) sink->stirred_ns = sample.time_ns;
     if (sample.is_data && (source->fields & PM_PHYSICAL)) hot_pages_add(&sink->hot_pages, &sample);
     sink->unwinder.counts.fallback += (source->fields & PM_STAND_IN) != 0;
@@ -178,16 +216,19 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
     if (sink->unwinder.is_on) code_maps_take_event(&sink->unwinder.maps, &entry, event.text, event.text_size);
     sink->journal_events++;
     add_entry(sink, entry, event.text, event.text_size);
+    if (sink->unsampled.is_on) take_milestone(sink, ring, &entry);
 }
 
 void sink_take(struct sink *sink, struct ring *ring) {
     struct pm_progress *progress = &sink->progress;
     uint32_t type = ring->record->type;
+    if (type == PERF_RECORD_LOST) unsampled_forget_cpu(&sink->unsampled, ring->cpu);
     if (type == PERF_RECORD_LOST || type == PERF_RECORD_LOST_SAMPLES)
         *(ring->holds_samples ? &progress->lost_samples : &progress->lost_map_events) += lost_count(ring->record);
     else if (type == PERF_RECORD_THROTTLE) progress->throttles++;
     else if (!ring->holds_samples) take_map_event(sink, ring);
     else if (type == PERF_RECORD_SAMPLE) take_sample(sink, ring);
+    else if (type == PERF_RECORD_SWITCH) take_switch(sink, ring);
 }
 
 void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size) {
@@ -239,12 +280,15 @@ void sink_store_samples(struct sink *sink) {
     if (!block.count) return;
     intern_clear(&sink->held_threads);
     sample_writer_finish(&sink->samples, &sink->plain);
+    uint64_t count = block.count - sink->unsampled_records;
     if (append(sink, &sink->sample_file, &block)) {
-        sink->progress.samples += block.count;
+        sink->progress.samples += count;
         sink->progress.data_samples += sink->progress.waiting_data_samples;
     } else {
-        sink->progress.unstored += block.count;
+        sink->progress.unstored += count;
+        sink->progress.unstored_samples += count;
     }
+    sink->unsampled_records = 0;
     sink->progress.waiting_data_samples = 0;
 }
 
@@ -253,6 +297,7 @@ void sink_deinit(struct sink *sink) {
     free(sink->rounds);
     free(sink->births);
     unwinder_deinit(&sink->unwinder);
+    unsampled_deinit(&sink->unsampled);
     intern_deinit(&sink->held_threads);
     sample_writer_deinit(&sink->samples);
     journal_deinit(&sink->journal);

@@ -7,6 +7,7 @@
 #include "notices.h"
 #include "ring.h"
 #include "sample_block.h"
+#include "unsampled.h"
 #include "unwinder.h"
 
 #define SEEN_PIDS 1024
@@ -19,7 +20,9 @@ struct sink {
 
     struct unwinder unwinder;
     struct intern held_threads;  // those that the journal has been told of, among the samples that it holds
+    struct unsampled unsampled;
     struct sample_writer samples;
+    uint64_t unsampled_records;  // how many of those that `samples` holds are no samples
     struct journal journal;
     struct notices notices;
     struct hot_pages hot_pages;
@@ -37,7 +40,8 @@ struct sink {
     bool stored;          // a file has grown; the owner resets this
 };
 
-int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint8_t fields, uint8_t round);
+int sink_add_source(struct sink *sink, uint64_t id, uint16_t event, uint64_t period, uint16_t fields, uint8_t round);
+void sink_scale_source(struct sink *sink, uint64_t id, double scale);
 void sink_forget_sources(struct sink *sink);
 int sink_watch_births(struct sink *sink, bool on);
 uint8_t sink_take_births(struct sink *sink, uint32_t tid);
@@ -49,6 +53,8 @@ void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns)
 // Tells the journal if the wall clock has been set, or the machine has slept.
 void sink_check_clock(struct sink *sink, uint64_t time_ns);
 
+// As unsampled_settle, and takes the records that it makes.
+void sink_settle_unsampled(struct sink *sink, uint64_t time_ns, bool is_last);
 // Takes what the unwinder has finished, and whatever it holds from before `overdue_ns`.
 void sink_take_unwound(struct sink *sink, uint64_t overdue_ns);
 

@@ -45,6 +45,7 @@ static void set_sampling(struct perf_event_attr *attr, const struct pm_event *ev
     if (event->fields & PM_PHYSICAL) attr->sample_type |= PERF_SAMPLE_PHYS_ADDR;
     if (event->fields & PM_PAGE_SIZE) attr->sample_type |= SAMPLE_DATA_PAGE_SIZE;
     if (event->fields & PM_COST) attr->sample_type |= PERF_SAMPLE_WEIGHT | PERF_SAMPLE_DATA_SRC;
+    attr->context_switch = (event->fields & PM_SWITCHES) != 0;
     // Newer kernels refuse an ordinary user any stack unless it leaves the kernel's part out.
     attr->exclude_callchain_kernel = event->exclude_kernel;
     // Some hardware PMUs refuse this flag. The drain skips their idle samples, which have pid 0.
@@ -61,7 +62,8 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
         .sample_id_all = 1,
         .use_clockid = 1,
         .clockid = CLOCK_MONOTONIC,
-        .read_format = event->counts_lost ? FORMAT_LOST : 0,
+        .read_format = PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING |
+                       (event->counts_lost ? FORMAT_LOST : 0),
         .disabled = event->disabled,
         .enable_on_exec = event->enable_on_exec,
         .inherit = event->inherit,
@@ -102,6 +104,8 @@ int pm_event_enable(int fd, bool on) {
 }
 
 int pm_event_id(int fd, uint64_t *id) { return checked(ioctl(fd, PERF_EVENT_IOC_ID, id)); }
+
+int pm_event_filter(int fd, int program_fd) { return checked(ioctl(fd, PERF_EVENT_IOC_SET_BPF, program_fd)); }
 
 static int map_call(int command, int map_fd, uint32_t key, void *value) {
     union bpf_attr attr;

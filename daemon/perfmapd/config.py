@@ -14,6 +14,7 @@ from perfmapd.errors import UsageError
 from perfmapd.times import parse_duration
 
 DEFAULT_FILE = Path("/etc/perfmapd/config.toml")
+AUTO = "auto"
 _LARGEST_STACK_COPY = 65528  # the kernel's limit
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
@@ -26,8 +27,8 @@ class Config:
     cgroup: Path | None = None
     command: tuple[str, ...] = ()
     user: str | None = None
-    event: tuple[str, ...] = ("cycles",)
-    freq: int | None = 99
+    event: tuple[str, ...] = (AUTO,)
+    freq: int | None = None  # with no period either, it goes by the target
     period: int | None = None
     call_graph: str = "auto"
     stack_size: int | None = None  # None: it goes by the rate
@@ -53,6 +54,10 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
         raise ValueError("write a whole number above 0")
     return int(text)
+
+
+def _freq(text: str) -> int | None:
+    return None if text == AUTO else _count(text)
 
 
 def _text(text: str) -> str:
@@ -172,14 +177,14 @@ OPTIONS = [
     Option("cgroup", "PATH", _path, "record a cgroup v2 and those below it"),
     Option("user", "NAME", _text, "run the command as this user"),
     Option("duration", "TIME", _duration, "stop after this long, such as 30s"),
-    Option("event", "NAME", _events, "sample on this event (repeatable; default cycles)", True),
-    Option("freq", "HZ", _count, "samples a second (default 99)"),
+    Option("event", "NAME", _events, "sample on this event (repeatable; default auto)", True),
+    Option("freq", "HZ", _freq, "samples a second (default 999 for --pid or a command, or 99)"),
     Option("period", "N", _count, "sample every Nth event instead"),
     Option(
         "call_graph",
         "auto|dwarf|fp|none",
         _call_graph,
-        "how stacks are taken; auto is dwarf for --pid and a command, and otherwise fp",
+        "how stacks are taken; auto is dwarf, unless the event fires too often",
     ),
     Option("stack_size", "SIZE", _stack_size, "how much of a stack dwarf sees (default auto)"),
     Option("data", None, _switch, "also sample data addresses and physical pages"),
@@ -306,7 +311,7 @@ def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config
     if "freq" in chosen:
         settings.pop("period", None)
     settings |= chosen
-    if "period" in settings:
+    if settings.get("period"):
         settings["freq"] = None
     if settings.get("event") == ():
         del settings["event"]

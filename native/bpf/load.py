@@ -4,8 +4,8 @@ Usage: load.py SOCKET_FD all|pids
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
 process of its own, because LLVM never gives its memory back. It sends one message: the name of the
-hook, with the descriptors of MAPS and then of the attachments; or else, with none, the reason it
-could not.
+hook, with the descriptors of MAPS, for `pids` of the filter of samples, and then of the
+attachments; or else, with none, the reason it could not.
 """
 
 import ctypes
@@ -139,6 +139,8 @@ def load(follow_pids: bool) -> tuple[str, list[int]]:
     program = compile_for(bcc, btf, os.uname().machine, os.sysconf("SC_PAGESIZE"), follow_pids)
     table = bcc.libbcc.lib.bpf_table_fd
     fds = [table(program.module, name) for name in MAPS]
+    if follow_pids:
+        fds.append(program.load_func("sampled", bcc.BPF.PERF_EVENT).fd)
     fds += [attach(bcc, program, *hook) for hook in hooks_of(btf).items()]
     return "lock" if can_hook_the_lock(btf) else "syscalls", fds
 

@@ -40,6 +40,9 @@ INLINE u64 page_up(u64 address) { return address + (-address & (PAGE_BYTES - 1))
 
 INLINE u64 mm_of(u64 task) { return word(task + AT_task_struct_mm); }
 
+// Of its process. With the pid, it tells that from every other.
+INLINE u64 start_time_of(u64 task) { return word(word(task + AT_task_struct_group_leader) + AT_task_struct_start_time); }
+
 // The sum of the sizes of all its mappings.
 INLINE u64 total_of(u64 mm) { return word(mm + AT_mm_struct_total_vm) * PAGE_BYTES; }
 

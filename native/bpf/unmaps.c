@@ -22,7 +22,9 @@
 #include "vmas.h"
 
 #define BELL_JIFFIES 25  // at most 0.25 s
+#define EXITING_SLOTS 4096
 
+enum { IS_SAMPLED = 1, AWAITS_EXEC = 2 };  // in `targets`
 enum { MADV_DONTFORK = 10, MADV_DOFORK = 11 };
 
 struct report {
@@ -35,6 +37,7 @@ BPF_PERF_OUTPUT(bells);   // wake the drain
 BPF_PERF_OUTPUT(knocks);  // and the tracker too
 BPF_ARRAY(rung, u64, 1);  // when, in jiffies
 BPF_HASH(targets, u32, u32, 32768);
+BPF_ARRAY(exiting, u64, EXITING_SLOTS);  // by pid: the start time of a target that has left `targets`
 BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
 
 static void count_miss(void) {
@@ -224,7 +227,7 @@ int returned(struct bpf_raw_tracepoint_args *ctx) {
 int forked(struct bpf_raw_tracepoint_args *ctx) {
     u64 parent = ctx->args[0], child = ctx->args[1], mm = mm_of(child);
     if (!mm || word(child + AT_task_struct_group_leader) != child || !is_wanted(parent)) return 0;
-    u32 pid = process_id(child), yes = 1;
+    u32 pid = process_id(child), yes = IS_SAMPLED;
     u16 shares = mm == mm_of(parent), is_unprobed = 0;
 #ifdef FOLLOW_PIDS
     if (targets.update(&pid, &yes)) is_unprobed = 1, count_miss();
@@ -238,6 +241,10 @@ int forked(struct bpf_raw_tracepoint_args *ctx) {
 int loaded(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[0], mm = mm_of(task);
     if (!is_wanted(task)) return 0;
+#ifdef FOLLOW_PIDS
+    u32 pid = process_id(task), *state = targets.lookup(&pid);
+    if (state) *state = IS_SAMPLED;
+#endif
     SEND(LOADED, 0, word(mm + AT_mm_struct_start_brk), word(mm + AT_mm_struct_start_stack), 0, 0, total_of(mm));
     observe(ctx, task, mm, IS_BEGINNING);
     return 0;
@@ -259,8 +266,24 @@ int exited(struct bpf_raw_tracepoint_args *ctx) {
     if (half(word(task + AT_task_struct_signal) + AT_signal_struct_live) || !is_wanted(task)) return 0;
     if (mm || DUMPABLE_IS_OF_TASK) observe(ctx, task, mm, IS_ENDING);
 #ifdef FOLLOW_PIDS
-    u32 pid = process_id(task);
+    u32 pid = process_id(task), slot = pid % EXITING_SLOTS;
+    u64 *started = exiting.lookup(&slot);
+    if (started) *started = start_time_of(task);
     targets.delete(&pid);
 #endif
     return 0;
 }
+
+#ifdef FOLLOW_PIDS
+
+// Runs at each sample of a CPU-wide event, which is written only if this returns non-zero. From Linux 6.16
+// a process frees its memory after sched_process_exit, and that is much of a short one's time.
+int sampled(void *ctx) {
+    u64 task = bpf_get_current_task();
+    u32 pid = process_id(task), slot = pid % EXITING_SLOTS, *state = targets.lookup(&pid);
+    if (state) return *state == IS_SAMPLED;
+    u64 *started = exiting.lookup(&slot);
+    return pid && started && *started == start_time_of(task);
+}
+
+#endif

@@ -4,7 +4,7 @@ import errno
 import os
 from dataclasses import dataclass, field, replace
 
-from perfmapd.config import Config
+from perfmapd.config import AUTO, Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import pmu, system
 from perfmapd.kernel.data_plan import DataPlan, plan_data
@@ -13,6 +13,7 @@ from perfmapd.kernel.trial import Source, first_accepted, refusal
 from perfmapd.native.syscalls import Attributes, Field, Role
 
 _SHORTEST_CLOCK_PERIOD_NS = 10_000  # the kernel silently takes this for anything less
+_SERVICE_HZ, _TASK_HZ = 99, 999
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Plan:
     cpus: list[int]
     samples_kernel: bool
     counts_lost: bool  # PERF_FORMAT_LOST, from Linux 6.0
+    frequency: int | None = None
+    is_per_thread: bool = False  # all its events are on the targets' own threads
     data: DataPlan | None = None  # its sources are among these
     stacks: StackPlan | None = None  # for those that are unwound
     sources: list[Source] = field(default_factory=list)
@@ -30,6 +33,11 @@ class Plan:
         """A sample's event is an index into this."""
         return list(dict.fromkeys(source.event for source in self.sources))
 
+    @property
+    def timed_source(self) -> Source | None:
+        """The clock whose unsampled time is measured."""
+        return next((s for s in self.sources if s.attributes.fields & Field.SWITCHES), None)
+
     def attributes(self, role: Role) -> Attributes:
         return Attributes(
             role, exclude_kernel=not self.samples_kernel, counts_lost=self.counts_lost
@@ -39,8 +47,16 @@ class Plan:
         return not refusal(self.attributes(Role.RING), -1, self.cpus[0])
 
 
-def make_plan(config: Config) -> Plan:
-    events = [pmu.parse_event(name) for name in config.event]
+def make_plan(config: Config, has_probe: bool = True) -> Plan:
+    """With the probe, processes and commands are sampled by CPU-wide events that it filters.
+
+    A thread's own event starts a new period in each child, and so misses the short ones. Where
+    there is no other kind, a clock is preferred, since the time that it misses can be measured.
+    """
+    has_tasks = bool(config.pid or config.command)
+    is_per_thread = has_tasks and not has_probe
+    usual = "cpu-clock" if is_per_thread else "cycles"
+    events = [pmu.parse_event(usual if name == AUTO else name) for name in config.event]
     cpus = system.online_cpus()
     least = Attributes(Role.MAPS, exclude_kernel=True)
     if code := refusal(least, 0, cpus[0]):
@@ -49,6 +65,8 @@ def make_plan(config: Config) -> Plan:
         cpus,
         samples_kernel=not refusal(replace(least, exclude_kernel=False), 0, cpus[0]),
         counts_lost=not refusal(replace(least, counts_lost=True), 0, cpus[0]),
+        frequency=_frequency(config, _TASK_HZ if has_tasks else _SERVICE_HZ),
+        is_per_thread=is_per_thread,
     )
     if not plan.samples_kernel:
         plan.notices.append(
@@ -68,18 +86,45 @@ def make_plan(config: Config) -> Plan:
                 "no hardware PMU; some PMUs only count, and some are for root.\n"
                 f"Use --event cpu-clock. {system.SEE_DOCTOR}"
             )
-        if event.name not in plan.names:
-            plan.sources += sources
+        if event.name in plan.names:
+            continue
+        if has_tasks and config.period != 1:  # with a period of 1, nothing is left over
+            sources = _for_short_threads(plan, event, sources)
+        plan.sources += sources
     if config.data:
         _add_data(plan, plan_data(config, _sampling(plan, config), cpus))
     plan.stacks = plan_stacks(config, plan.sources, plan.notices)
     return plan
 
 
+def _frequency(config: Config, usual: int) -> int | None:
+    if config.freq or config.period:
+        return config.freq
+    # The kernel lowers its limit by itself when interrupts are slow.
+    return min(usual, system.sysctl("kernel.perf_event_max_sample_rate") or usual)
+
+
+def _for_short_threads(plan: Plan, event: pmu.Event, sources: list[Source]) -> list[Source]:
+    """Sets the sources up to sample threads that live less than a period, or to measure them."""
+    if not plan.is_per_thread:
+        return [source._replace(is_filtered=True) for source in sources]
+    (first, *_), timed = sources, plan.timed_source
+    is_narrowed = first.attributes.exclude_user or (
+        first.attributes.exclude_kernel and plan.samples_kernel
+    )
+    if event.is_a_clock and not timed and not is_narrowed:
+        attributes = replace(first.attributes, fields=first.attributes.fields | Field.SWITCHES)
+        return [first._replace(attributes=attributes)]
+    plan.notices.append(
+        f"{event.name} misses processes that end within a period. With sudo and bcc it would not"
+    )
+    return sources
+
+
 def _sampling(plan: Plan, config: Config) -> Attributes:
     return replace(
         plan.attributes(Role.SAMPLES),
-        frequency=config.freq or 0,
+        frequency=plan.frequency or 0,
         period=config.period or 0,
         fields=0 if config.call_graph == "none" else Field.CALL_CHAIN,
     )

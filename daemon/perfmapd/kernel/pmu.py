@@ -12,6 +12,7 @@ SYSFS = Path("/sys/bus/event_source/devices")
 HARDWARE, SOFTWARE, CACHE, RAW = 0, 1, 3, 4
 PMU_TYPE_SHIFT = 32
 CLOCKS = (0, 1)  # among the software events
+CYCLES = ("cycles", "cpu-cycles")
 
 _HARDWARE_NAMES = {
     "cycles": 0, "cpu-cycles": 0, "instructions": 1, "cache-references": 2, "cache-misses": 3,
@@ -55,7 +56,7 @@ class Event(NamedTuple):
 
     @property
     def is_cycles(self) -> bool:
-        return self.name.partition(":")[0] in ("cycles", "cpu-cycles")
+        return self.name.partition(":")[0] in CYCLES
 
 
 def parse_event(name: str) -> Event:

@@ -14,6 +14,7 @@ from perfmapd.native.syscalls import Role
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 _PATIENCE_SECONDS = 60
+_IS_SAMPLED, _AWAITS_EXEC = 1, 2  # the states of a target, in native/bpf/unmaps.c
 
 OutputOpener = Callable[[int | None, Role], dict[int, int]]
 
@@ -25,8 +26,10 @@ class ProbeError(PerfmapdError):
 class Probe:
     """Attached for as long as its descriptors are open."""
 
-    def __init__(self, hook: Hook, fds: list[int]) -> None:
+    def __init__(self, hook: Hook, fds: list[int], follows_pids: bool) -> None:
         self.hook, self._fds = hook, fds
+        # A BPF program that lets through only the samples of the processes that are followed.
+        self.filter_fd = fds[5] if follows_pids else None
         self._reports, self._bells, self._knocks, self._targets, self._missed = fds[:5]
 
     @property
@@ -53,9 +56,9 @@ class Probe:
             for cpu, fd in open_outputs(within_fd, role).items():
                 syscalls.bpf_set(table, cpu, fd)
 
-    def follow(self, pid: int) -> None:
-        """And its future descendants."""
-        syscalls.bpf_set(self._targets, pid, 1)
+    def follow(self, pid: int, from_exec: bool = False) -> None:
+        """Takes in a process and its future descendants. `from_exec` holds back its samples."""
+        syscalls.bpf_set(self._targets, pid, _AWAITS_EXEC if from_exec else _IS_SAMPLED)
 
     def missed(self) -> int:
         """How many processes and calls found the probe's tables full."""
@@ -71,6 +74,7 @@ class ProbeLoader:
 
     def __init__(self, follows_pids: bool) -> None:
         self._child: subprocess.Popen[bytes] | None = None
+        self._follows_pids = follows_pids
         self._problem = "it needs root, or CAP_BPF and CAP_PERFMON"
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
@@ -112,7 +116,7 @@ class ProbeLoader:
             raise ProbeError(reason or "bcc crashed. Reinstall python3-bpfcc")
         if flags & socket.MSG_CTRUNC:
             raise ProbeError("there are too few file descriptors. Raise `ulimit -n`")
-        return Probe(Hook(message.decode()), fds)
+        return Probe(Hook(message.decode()), fds, self._follows_pids)
 
     def cancel(self) -> None:
         if self._child:

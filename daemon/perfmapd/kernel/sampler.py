@@ -2,21 +2,23 @@
 
 import os
 import select
-import struct
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.kernel import system
+from perfmapd.kernel import pmu, system
+from perfmapd.kernel.multiplexing import CounterGroup, CounterMeter
 from perfmapd.kernel.plan import Plan
 from perfmapd.kernel.trial import Source
 from perfmapd.native import syscalls
-from perfmapd.native.drain import Drain
+from perfmapd.native.drain import NO_ROUND, Drain
 from perfmapd.native.syscalls import Attributes, Field, Role
+from perfmapd.times import SECOND
 
 _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 _MOST_UNREAD = 1 << 20  # before the drain is woken
@@ -30,6 +32,25 @@ def _usual_sizes(plan: Plan) -> dict[Role, int]:
     if plan.stacks:
         samples = max(samples, plan.stacks.ring_size(len(plan.cpus)))
     return {Role.SAMPLES: samples, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
+
+
+class _Scope(NamedTuple):
+    """Whom some events are opened on."""
+
+    pid: int  # a thread, a cgroup's descriptor, or -1 for everyone
+    is_cgroup: bool = False
+    round: int = NO_ROUND  # of attaching
+    on_exec: bool = False
+    filter_fd: int | None = None
+
+    @property
+    def is_thread(self) -> bool:
+        return self.pid > 0 and not self.is_cgroup
+
+    def applied_to(self, attributes: Attributes) -> Attributes:
+        """Until it is redirected an event has nowhere to write, so it starts disabled."""
+        starts = self.on_exec and not attributes.fields & Field.STAND_IN
+        return replace(attributes, inherit=self.is_thread, disabled=True, enable_on_exec=starts)
 
 
 class Sampler:
@@ -47,6 +68,7 @@ class Sampler:
         self._lost_by_closed: Counter[Role] = Counter()
         self._is_enabled = self._uses_stand_ins = False
         self._alternates: dict[int, bool] = {}  # by descriptor: whether it is the stand-in
+        self._meter = CounterMeter(drain.scale_event)
         sizes = _usual_sizes(plan)
         if ring_size:
             sizes = dict.fromkeys(sizes, max(ring_size, system.PAGE_SIZE))
@@ -88,10 +110,12 @@ class Sampler:
     def start_over(self, plan: Plan) -> None:
         """Close every event, and have rings ready for the plan's CPUs."""
         with self._lock:
+            self._measure_unsampled(False)
             for fd in list(self._events):
                 self._close(fd)
         self.drain.forget_events()
         self.plan = plan
+        self._measure_unsampled(self._is_enabled)
         for cpu in plan.cpus:
             for role, size in self.ring_sizes.items():
                 try:
@@ -105,8 +129,9 @@ class Sampler:
 
     @property
     def descriptors_per_thread(self) -> int:
+        own = [source for source in self.plan.sources if not source.is_filtered]
         return len(self.plan.cpus) + sum(
-            len(s.cpus) * (len(self._forms(s)) + bool(s.leader)) for s in self.plan.sources
+            len(source.cpus) * (len(self._forms(source)) + bool(source.leader)) for source in own
         )
 
     def _forms(self, source: Source) -> list[Attributes]:
@@ -126,45 +151,66 @@ class Sampler:
         syscalls.redirect_event(fd, self._rings[role, cpu])
         return fd
 
-    def _attach(self, pid: int, is_cgroup: bool, round: int, on_exec: bool) -> None:
-        # Until it is redirected an event has nowhere to write, so it starts disabled.
-        inherit = pid > 0 and not is_cgroup
-
-        def held(attributes: Attributes) -> Attributes:
-            starts = on_exec and not attributes.fields & Field.STAND_IN
-            return replace(attributes, inherit=inherit, disabled=True, enable_on_exec=starts)
-
-        names = self.plan.names
-        for source in self.plan.sources:
-            event, forms = names.index(source.event), [*map(held, self._forms(source))]
-            for cpu in source.cpus:
-                leader = source.leader
-                group = [self._open(held(leader), pid, cpu, is_cgroup)] if leader else []
-                fds = [self._open(form, pid, cpu, is_cgroup, *group) for form in forms]
+    def _open_source(self, source: Source, scope: _Scope) -> None:
+        event = self.plan.names.index(source.event)
+        forms = [scope.applied_to(form) for form in self._forms(source)]
+        for cpu in source.cpus:
+            where = (scope.pid, cpu, scope.is_cgroup)
+            group = [self._open(scope.applied_to(source.leader), *where)] if source.leader else []
+            fds = [self._open(form, *where, *group) for form in forms]
+            with self._lock:
                 for fd, form in zip(fds, forms, strict=True):
+                    if scope.filter_fd is not None:
+                        syscalls.filter_event(fd, scope.filter_fd)
                     id = syscalls.event_id(fd)
-                    self.drain.add_event(id, event, form.period, form.fields, round)
-                with self._lock:
-                    if len(fds) > 1:
-                        self._alternates |= {fds[0]: False, fds[1]: True}
-                    self._settle((*fds, *group) if self._is_enabled else ())
+                    self.drain.add_event(id, event, form.period, form.fields, scope.round)
+                    if counters := self._counter_group(source, form, scope, cpu):
+                        counters.ids[fd] = id
+                if len(fds) > 1:
+                    self._alternates |= {fds[0]: False, fds[1]: True}
+                self._settle((*fds, *group) if self._is_enabled else ())
+
+    def _counter_group(
+        self, source: Source, form: Attributes, scope: _Scope, cpu: int
+    ) -> CounterGroup | None:
+        """None for an event that is never multiplexed, or whose times cannot tell."""
+        covered = {c for s in self.plan.sources if s.event == source.event for c in s.cpus}
+        if form.type == pmu.SOFTWARE or (scope.is_thread and covered != set(self.plan.cpus)):
+            return None
+        key = (source.event, form.fields, scope, None if scope.is_thread else cpu)
+        counts_cycles = source.event in pmu.CYCLES and not form.exclude_kernel
+        return self._meter.groups.setdefault(key, CounterGroup(counts_cycles, scope.pid < 0))
+
+    def _attach(self, scope: _Scope) -> None:
+        for source in self.plan.sources:
+            if not source.is_filtered:
+                self._open_source(source, scope)
         # These come last, so that a thread whose FORK is reported has inherited the others.
+        attributes = scope.applied_to(self.plan.attributes(Role.MAPS))
         for cpu in self.plan.cpus:
-            fd = self._open(held(self.plan.attributes(Role.MAPS)), pid, cpu, is_cgroup)
-            if not on_exec:
+            fd = self._open(attributes, scope.pid, cpu, scope.is_cgroup)
+            if not scope.on_exec:
                 syscalls.enable_event(fd, True)
 
     def attach_thread(self, tid: int, round: int) -> None:
         """And all that it starts from now on. Map events flow at once, samples after `enable`."""
-        self._attach(tid, False, round, on_exec=False)
+        self._attach(_Scope(tid, round=round))
 
     def attach_at_exec(self, pid: int) -> None:
         """Its exec stands in for `enable`."""
-        self._attach(pid, False, 0, on_exec=True)
+        self._attach(_Scope(pid, round=0, on_exec=True))
         self._is_enabled = True
+        self._measure_unsampled(True)
 
     def attach_cpus(self, cgroup_fd: int | None) -> None:
-        self._attach(-1 if cgroup_fd is None else cgroup_fd, cgroup_fd is not None, 0, False)
+        self._attach(_Scope(-1) if cgroup_fd is None else _Scope(cgroup_fd, is_cgroup=True))
+
+    def attach_filtered(self, filter_fd: int) -> None:
+        """Opens the CPU-wide events whose samples this BPF program chooses among."""
+        for source in self.plan.sources:
+            if source.is_filtered:
+                self._open_source(source, _Scope(-1, filter_fd=filter_fd))
+        self.read_counters()
 
     def open_probe_outputs(self, cgroup_fd: int | None, role: Role) -> dict[int, int]:
         """By CPU. Sharing the map events' rings puts both in one order.
@@ -179,18 +225,43 @@ class Sampler:
     def enable(self) -> None:
         with self._lock:
             self._is_enabled = True
+            self._meter.read()
+            self._measure_unsampled(True)
             self._settle(self._of_role(Role.SAMPLES))
 
     def pause(self) -> None:
         """Stop sampling. Map events go on."""
         with self._lock:
+            if self._is_enabled:
+                self._meter.read()
             self._is_enabled = False
+            self._measure_unsampled(False)
             self._settle(self._of_role(Role.SAMPLES))
 
     def use_stand_ins(self, on: bool) -> None:
         with self._lock:
             self._uses_stand_ins = on
             self._settle([*self._alternates] * 2)  # a thread born meanwhile may miss the first call
+            self._measure_unsampled(self._is_enabled)  # afresh, since a switch may have gone untold
+
+    def _measure_unsampled(self, on: bool) -> None:
+        if source := self.plan.timed_source:
+            period_ns = source.attributes.period or SECOND // source.attributes.frequency
+            self.drain.measure_unsampled(self.plan.names.index(source.event), period_ns * on)
+
+    def read_counters(self) -> None:
+        """Brings the scales of multiplexed events, and `cycle_ns`, up to date."""
+        with self._lock:
+            if self._is_enabled:
+                self._meter.read()
+
+    @property
+    def has_counters(self) -> bool:
+        return bool(self._meter.groups)
+
+    @property
+    def cycle_ns(self) -> float | None:
+        return self._meter.cycle_ns
 
     def disable(self) -> None:
         with self._lock:
@@ -206,7 +277,7 @@ class Sampler:
             syscalls.enable_event(fd, self._is_enabled and is_its_turn)
 
     def _lost_by(self, fd: int) -> int:
-        return int(struct.unpack("QQ", os.read(fd, 16))[1]) if self.plan.counts_lost else 0
+        return syscalls.read_event(fd).lost if self.plan.counts_lost else 0
 
     def lost(self) -> Counter[Role]:
         """The kernel's own counts, which need not wait for room in a ring as LOST records do."""
@@ -244,4 +315,5 @@ class Sampler:
     def _close(self, fd: int) -> None:
         self._lost_by_closed[self._events.pop(fd)] += self._lost_by(fd)
         self._alternates.pop(fd, None)
+        self._meter.forget(fd)
         os.close(fd)

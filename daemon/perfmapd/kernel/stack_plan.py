@@ -54,7 +54,7 @@ def _highest_rate(attributes: Attributes) -> float:
 def plan_stacks(config: Config, sources: list[Source], notices: list[str]) -> StackPlan | None:
     """Marks the sources that are to be unwound."""
     is_asked = config.call_graph == "dwarf"
-    if not is_asked and not (config.call_graph == "auto" and (config.pid or config.command)):
+    if config.call_graph in ("fp", "none"):
         if config.stack_size:
             notices.append("--stack-size has no effect without --call-graph dwarf")
         return None

@@ -16,6 +16,7 @@ class Source(NamedTuple):
     cpus: list[int]
     leader: Attributes | None = None  # of a group that it must be in
     is_unwound: bool = False
+    is_filtered: bool = False  # it is opened on each CPU, and the probe picks the targets' samples
 
 
 def refusal(attributes: Attributes, pid: int, cpu: int, leader: Attributes | None = None) -> int:

@@ -10,6 +10,7 @@ from perfmapd.native._c import checked, ffi, lib, owned
 
 WAS_BORN: int = lib.PM_WAS_BORN
 GAVE_BIRTH: int = lib.PM_GAVE_BIRTH
+NO_ROUND: int = lib.PM_NO_ROUND
 # The channels of notices.
 FILES: int = lib.PM_FILES
 GENERATED: int = lib.PM_GENERATED
@@ -45,6 +46,7 @@ class Progress(NamedTuple):
     throttles: int
     malformed: int
     unstored: int
+    unstored_samples: int
     lost_notices: int
     lost_generated: int
     skipped: int
@@ -82,6 +84,13 @@ class Drain:
 
     def add_event(self, id: int, event: int, period: int, fields: int, round: int) -> None:
         checked(lib.pm_drain_add_event(self.c, id, event, period, fields, round))
+
+    def scale_event(self, id: int, scale: float) -> None:
+        lib.pm_drain_scale_event(self.c, id, scale)
+
+    def measure_unsampled(self, event: int, period_ns: int) -> None:
+        """Starts measuring the time that a clock's samples lack. A period of 0 stops it."""
+        lib.pm_drain_measure_unsampled(self.c, event, period_ns)
 
     def forget_events(self) -> None:
         """Once they are all closed."""

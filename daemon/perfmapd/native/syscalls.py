@@ -1,7 +1,9 @@
 """perf_event_open, bpf, kcmp, file handles and the CPU's counter. Every failure is an OSError."""
 
+import os
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
+from typing import NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib
 
@@ -23,6 +25,7 @@ class Field(IntFlag):
     MAJOR = lib.PM_MAJOR
     STACK = lib.PM_STACK
     STAND_IN = lib.PM_STAND_IN
+    SWITCHES = lib.PM_SWITCHES
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ class Attributes:
     counts_lost: bool = False
 
 
+class Reading(NamedTuple):
+    """An event's own totals, with those of the copies that children have inherited."""
+
+    value: int = 0
+    enabled_ns: int = 0
+    running_ns: int = 0
+    lost: int = 0  # records, where the kernel counts them
+
+
 def open_event(
     attributes: Attributes, pid: int, cpu: int, cgroup: bool = False, leader_fd: int = -1
 ) -> int:
@@ -60,6 +72,14 @@ def redirect_event(fd: int, ring_fd: int) -> None:
 
 def enable_event(fd: int, on: bool) -> None:
     checked(lib.pm_event_enable(fd, on))
+
+
+def filter_event(fd: int, program_fd: int) -> None:
+    checked(lib.pm_event_filter(fd, program_fd))
+
+
+def read_event(fd: int) -> Reading:
+    return Reading(*memoryview(os.read(fd, 32)).cast("Q"))
 
 
 def event_id(fd: int) -> int:

@@ -68,6 +68,7 @@ class Accountant:
             truncated_stacks=progress.stacks.truncated,
             too_deep_stacks=progress.stacks.too_deep,
             fallback_stacks=progress.stacks.fallback,
+            unstored_samples=progress.unstored_samples,
             lost={
                 "sample_ring": max(
                     progress.lost_samples, self._kernel_lost[Role.SAMPLES] - self._dropped

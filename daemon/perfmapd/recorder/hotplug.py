@@ -35,7 +35,7 @@ class Hotplug:
             return
         tools, since_ns, self._is_whole = self._tools, self._watch.checked_ns, False
         try:
-            tools.sampler.start_over(make_plan(self._config))
+            tools.sampler.start_over(make_plan(self._config, tools.probe is not None))
             if tools.probe:
                 tools.probe.send_to(tools.sampler.open_probe_outputs, self._target.cgroup_fd)
             self._target.attach_again(tools, self._live())

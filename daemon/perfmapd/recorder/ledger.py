@@ -57,10 +57,12 @@ class Ledger:
         collector: Collector,
         setup: Setup,
         count: Callable[[Progress], Totals],
+        cycle_ns: Callable[[], float | None],
     ) -> None:
         self.pause = Pause()
         self._store, self._vault, self._retention = store, vault, retention
         self._drain, self._tracker, self._collector, self._count = drain, tracker, collector, count
+        self._cycle_ns = cycle_ns
         self._segment: SegmentWriter | None = None
         self._is_index_whole = False
         self._uncommitted = self._checkpoint_bytes = self._added_before = 0
@@ -68,7 +70,9 @@ class Ledger:
         self._journal = Journal.in_memory()
         self._progress = drain.flush()
         self.tracked_ns = now_ns = self._progress.journalled_ns
-        self.committed = Summary(setup, store.run, self._eras, now_ns, now_ns, 0, Totals())
+        self.committed = Summary(
+            setup, store.run, self._eras, now_ns, now_ns, 0, Totals(), is_whole_job=False
+        )
         self._turn()
         if self.pause.error and not store.has_segments:
             raise self.pause.error
@@ -81,6 +85,7 @@ class Ledger:
             tracked_ns=self.tracked_ns if self._is_index_whole else self.committed.tracked_ns,
             sample_bytes=progress.sample_bytes,
             totals=self._store.earlier_totals.plus(self._count(progress)),
+            cycle_ns=self._cycle_ns(),
         )
 
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
@@ -247,7 +252,8 @@ class Ledger:
             self.fail(error)
         self._segment, self._is_index_whole = None, False
 
-    def close(self, last: Progress) -> None:
+    def close(self, last: Progress, is_whole_job: bool) -> None:
+        self.committed = self.committed._replace(is_whole_job=is_whole_job)
         self._leave(last, Ending.STOPPED)
         if self.pause.error:
             self._count_late()

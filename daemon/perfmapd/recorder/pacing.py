@@ -15,6 +15,10 @@ class Backoff:
     def __init__(self, longest_ns: int) -> None:
         self._due_ns, self._wait_ns, self._longest_ns = 0, _SHORTEST_NS, longest_ns
 
+    @property
+    def is_growing(self) -> bool:
+        return self._wait_ns < self._longest_ns
+
     def take(self) -> bool:
         if (now_ns := time.monotonic_ns()) < self._due_ns:
             return False

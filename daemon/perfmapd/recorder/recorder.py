@@ -25,6 +25,7 @@ from perfmapd.recorder.hotplug import Hotplug
 from perfmapd.recorder.inquiries import Inquiries
 from perfmapd.recorder.jit.watch import JitWatch
 from perfmapd.recorder.ledger import Ledger
+from perfmapd.recorder.pacing import Backoff
 from perfmapd.recorder.pruner import Pruner
 from perfmapd.recorder.rechecker import Rechecker
 from perfmapd.recorder.surveyor import Surveyor
@@ -87,7 +88,15 @@ class Recorder:
         self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
         self._accountant = Accountant(self._tools, target, tracker, collector, jit, self._hotplug)
         self._ledger = Ledger(
-            store, vault, pruner.retention, drain, tracker, collector, setup, self._accountant.count
+            store,
+            vault,
+            pruner.retention,
+            drain,
+            tracker,
+            collector,
+            setup,
+            self._accountant.count,
+            lambda: sampler.cycle_ns,
         )
         self._ledger.pause.is_held = lambda: jit.error is not None
         # Leaving a cgroup makes no event, and nor does naming memory.
@@ -95,6 +104,7 @@ class Recorder:
         self._inquiries = Inquiries(drain, self._ledger, collector, jit, search, hears_all)
         self._stopping = threading.Event()
         self._has_told_of_lag = False
+        self._counter_readings = Backoff(SECOND)
         self._drain_thread = threading.Thread(target=self._run_drain, name="drain", daemon=True)
 
     def set_limits(self, config: Config) -> None:
@@ -168,7 +178,7 @@ class Recorder:
         if not self._jit.wait(_LAST_PATIENCE_SECONDS, is_last=True):
             log.warning("some perf maps or jitdumps are too long to finish reading")
         self._search.wait(_LAST_PATIENCE_SECONDS)
-        self._ledger.close(last)
+        self._ledger.close(last, self._target.has_task_events and not self._stopping.is_set())
         if self._unwinding:
             self._unwinding.close()
         self._pruner.finish()
@@ -179,7 +189,9 @@ class Recorder:
         poller = select.poll()
         for fd in (self._drain.stored_fd, *self._target.wake_fds):
             poller.register(fd, select.POLLIN)
-        if self._tools.surveyor.doubted():
+        # Multiplexing must be found out early, since a run may be short.
+        is_metering = self._tools.sampler.has_counters and self._counter_readings.is_growing
+        if self._tools.surveyor.doubted() or is_metering:
             wait_ms = _DOUBT_WAIT_MS
         else:
             is_owing = self._target.needs_polling or self._tools.surveyor.owes_a_look
@@ -191,6 +203,8 @@ class Recorder:
 
     def _follow(self, progress: Progress) -> None:
         self._accountant.ask_kernel_if_due(progress)
+        if self._counter_readings.take():
+            self._tools.sampler.read_counters()
         self._ledger.follow(progress, self._while_behind)
         self._run_errands()
         self._tools.surveyor.hear_knocks(progress.knocks)

@@ -34,7 +34,7 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
 
-_OWN_DESCRIPTORS = 33
+_OWN_DESCRIPTORS = 34
 
 log = structlog.get_logger()
 
@@ -71,8 +71,9 @@ def _record(
     stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
-    # For each CPU: two rings, the probe's three outputs, map events, and each event.
-    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * (6 + len(config.event) + 5 * config.data)
+    # For each CPU: two rings, the probe's three outputs, map events, each event and its stand-in.
+    for_a_cpu = 6 + 2 * len(config.event) + 5 * config.data
+    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * for_a_cpu
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
     target = choose_target(config, plan, signals.original_mask)
@@ -96,8 +97,12 @@ def _record(
         listener = Inherited(manager.socket) if manager.socket else _listen(config, directory)
         stack.callback(listener.close)
         drain = Drain()
+        probe, reason = _load_probe(config, loader)
+        if not probe:
+            plan = make_plan(config, has_probe=False)
         sampler = Sampler(plan, drain, config.ring_size)
-        probe, reason = _load_probe(config, loader, sampler, target)
+        if probe:
+            probe.send_to(sampler.open_probe_outputs, target.cgroup_fd)
         setup = _describe(config, sampler, target, probe, reason)
         recorder = Recorder(config, target, store, drain, sampler, probe, setup, manager)
         first = recorder.summary()
@@ -152,9 +157,7 @@ def _listen(config: Config, directory: Path) -> Listener:
     return Listener(directory / locations.SOCKET_NAME)
 
 
-def _load_probe(
-    config: Config, loader: ProbeLoader | None, sampler: Sampler, target: Target
-) -> tuple[Probe | None, str]:
+def _load_probe(config: Config, loader: ProbeLoader | None) -> tuple[Probe | None, str]:
     """The probe and how it works, or why there is none."""
     if loader is None:
         return None, "procfs was asked for"
@@ -167,7 +170,6 @@ def _load_probe(
                 f"Or use --unmap-source auto, which does without. {system.SEE_DOCTOR}"
             ) from None
         return None, str(error)
-    probe.send_to(sampler.open_probe_outputs, target.cgroup_fd)
     return probe, probe.description
 
 
@@ -183,7 +185,7 @@ def _describe(
         target=target.description,
         cgroup=target.cgroup.name if target.cgroup else None,
         events=plan.names,
-        frequency=config.freq,
+        frequency=plan.frequency,
         period=config.period,
         call_graph="dwarf" if stacks else "none" if config.call_graph == "none" else "fp",
         stack_size=stacks.size if stacks else None,
@@ -192,6 +194,7 @@ def _describe(
         unmap_hook=probe.hook if probe else None,
         unmap_reason=reason,
         page_size=system.PAGE_SIZE,
+        measures_unsampled=plan.timed_source is not None,
     )
     if not (data := plan.data):
         return setup

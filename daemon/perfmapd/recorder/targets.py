@@ -150,6 +150,11 @@ class _TaskTarget(Target):
 
     def attach_again(self, tools: Tools, live: set[int]) -> None:
         self._attach_trees(tools, _roots(live), {os.getpid()} - live, insists=False)
+        self._attach_filtered(tools)
+
+    def _attach_filtered(self, tools: Tools) -> None:
+        if tools.probe and tools.probe.filter_fd is not None:
+            tools.sampler.attach_filtered(tools.probe.filter_fd)
 
     def _present(self, live: set[int]) -> set[int]:
         return {pid for root in _roots(live) for pid in proc.descendants(root)} - {os.getpid()}
@@ -194,6 +199,7 @@ class PidTarget(_TaskTarget):
 
     def attach(self, tools: Tools) -> None:
         tools.surveyor.meet(self._attach_trees(tools, self._pids, {os.getpid()} - set(self._pids)))
+        self._attach_filtered(tools)
 
 
 class CommandTarget(_TaskTarget):
@@ -208,11 +214,12 @@ class CommandTarget(_TaskTarget):
 
     def attach(self, tools: Tools) -> None:
         if tools.probe:
-            tools.probe.follow(self.launch.pid)
+            tools.probe.follow(self.launch.pid, from_exec=True)
         tools.sampler.attach_at_exec(self.launch.pid)
+        self._attach_filtered(tools)
 
     def begin(self, tools: Tools) -> None:
-        """Its exec does that."""
+        """Nothing to do: its samples begin with its exec."""
 
     def release(self, tools: Tools) -> None:
         # Told any sooner, the tracker would have this copy of the recorder read and secured.

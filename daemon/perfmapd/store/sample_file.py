@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from perfmapd.native.samples import SampleBlock
+from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
 from perfmapd.store import layout
 from perfmapd.store.blocks import Block, scan_blocks
 from perfmapd.store.summary import Summary, Totals
@@ -49,8 +49,10 @@ class SampleFile:
         """The blocks that it has not counted."""
         later = self._scan(summary.sample_bytes) or []
         with_data = self._read(later) if summary.setup.data_events else ()
+        with_unsampled = self._read(later) if summary.setup.measures_unsampled else ()
+        unsampled = sum(record.ip == UNSAMPLED_IP for block in with_unsampled for record in block)
         more = Totals(
-            samples=sum(block.header.items for block in later),
+            samples=sum(block.header.items for block in later) - unsampled,
             data_samples=sum(len(block.touches()) for block in with_data),
         )
         return summary._replace(

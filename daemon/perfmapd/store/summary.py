@@ -70,6 +70,7 @@ class Setup(NamedTuple):
     has_physical: bool = False
     zones: Sequence[Sequence[int]] = ()  # a NUMA node, and physical addresses that it spans
     stack_size: int | None = None
+    measures_unsampled: bool = False  # so not every record among the samples is one
 
 
 class Ending(StrEnum):
