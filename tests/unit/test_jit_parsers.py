@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jitdumps import header, load, record
 from perfmapd.kernel.roots import Root
 from perfmapd.maps.announcements import LIMIT
 from perfmapd.native.lookout import Mark
@@ -61,20 +62,6 @@ def test_a_line_is_stamped_from_its_first_byte_to_its_last(functions, steps, rea
         at = end
     assert [(line, *batch[:2]) for batch in batches for line in batch.lines] == expected
     assert not file.marks
-
-
-def record(order, kind, stamp, fields, *values, tail=b""):
-    body = struct.pack(order + fields, *values) + tail
-    return struct.pack(order + "IIQ", kind, 16 + len(body), stamp) + body
-
-
-def header(order, padding=0):
-    return struct.pack(order + "6I2Q", 0x4A695444, 1, 40, 62, padding, 7, 0, 0)
-
-
-def load(order, index, start, size, name):
-    tail = name + b"\0" + b"\xcc" * size
-    return record(order, 0, 100 + index, "II4Q", 7, 7, 0, start, size, index, tail=tail)
 
 
 def read_all(data, steps=()):

@@ -13,7 +13,7 @@ from perfmapd.maps.announcements import LIMIT
 HEADER_SIZE = 40
 LOAD, MOVE, DEBUG, CLOSE, UNWIND = range(5)
 _KINDS = 16  # some more may be defined one day, but not thousands
-_PREFIX, _LOAD_SIZE, _MOVE_SIZE = 16, 56, 64
+_PREFIX, _LOAD_SIZE, _MOVE_SIZE, _UNWIND_SIZE = 16, 56, 64, 40
 _LONGEST_NAME = 1 << 16
 _LARGEST_RECORD = 1 << 26  # but for a load, which states its size twice
 _STRIDE = 1 << 20
@@ -53,14 +53,17 @@ class Reader:
         self.header, self.offset = header, header.size
         self.counts: Counter[int] = Counter()  # of sound records, by kind
         self.damaged = 0
+        self.eh_frames: dict[Function, bytes] = {}  # of those that `read_on` last returned
         self._read = read
         self._prefix = struct.Struct(header.order + "IIQ").unpack_from
         self._load = struct.Struct(header.order + "IIQI12xQQQ").unpack_from
         self._move = struct.Struct(header.order + "I12xQQQQ").unpack_from
         self._entry = struct.Struct(header.order + "QI4x").unpack_from
+        self._unwind = struct.Struct(header.order + "QQ").unpack_from
         pid = re.escape(struct.pack(header.order + "I", header.pid))
         self._next_load = re.compile(b"\0\0\0\0.{12}" + pid, re.DOTALL)
         self._is_lost = False
+        self._eh_frame: bytes | None = None  # for the next load
         self._lines: dict[int, list[tuple[int, int, bytes]]] = {}  # by the address of their code
         # Where each load is, by writer and code index. Few runtimes move code, so it is made then.
         self._loads: dict[tuple[int, int], int] | None = None
@@ -70,6 +73,7 @@ class Reader:
         base = self.offset
         data = self._read(max(min(size - base, _STRIDE + _LONGEST_NAME), 0), base)
         functions: list[Function] = []
+        self.eh_frames = {}
         at = 0
         while at < _STRIDE and at + _PREFIX <= len(data):
             if self._is_lost:
@@ -78,7 +82,12 @@ class Reader:
                     break
                 if (at := found.start()) >= _STRIDE:
                     break
+            count = len(functions)
             if (end := self._take_loads(data, at, size - base, functions)) > at:
+                # A load of no code adds no function, but has used the record up.
+                if self._eh_frame and self._load(data, at)[5]:
+                    self.eh_frames[functions[count]] = self._eh_frame
+                self._eh_frame = None
                 at, self._is_lost = end, False
                 continue
             kind, length, stamp = self._prefix(data, at)
@@ -94,7 +103,7 @@ class Reader:
             elif not (kind or length or stamp or self._is_lost or data[at:].strip(b"\0")):
                 return self._stop(at, functions)  # room that has been set aside, and not yet used
             self.damaged += not self._is_lost
-            self._is_lost = True
+            self._is_lost, self._eh_frame = True, None
             at += 1
         if is_whole and not self._is_lost and 0 < size - base - at < _PREFIX:
             self.damaged, self._is_lost = self.damaged + 1, True
@@ -156,7 +165,26 @@ class Reader:
             is_here = at + length <= len(data)
             record = data[at : at + length] if is_here else self._read(length, self.offset + at)
             self.damaged += not self._take_lines(record)
+        elif kind == UNWIND:
+            self._eh_frame = self._eh_frame_in(data, at, length)
         return True
+
+    def _eh_frame_in(self, data: bytes, at: int, length: int) -> bytes | None:
+        """Returns the .eh_frame of an unwinding record, without its .eh_frame_hdr."""
+        if not _UNWIND_SIZE < length <= _STRIDE or len(data) < at + _UNWIND_SIZE:
+            return None
+        size, header_size = self._unwind(data, at + _PREFIX)
+        if not header_size < size <= length - _UNWIND_SIZE:
+            return None
+        at += _UNWIND_SIZE
+        both = (
+            data[at : at + size] if at + size <= len(data) else self._read(size, self.offset + at)
+        )
+        # perf and the runtimes put the header last, though the specification has it first.
+        for eh_frame in (both[: size - header_size], both[header_size:]):
+            if any(eh_frame[:4]) and eh_frame[4:8] == bytes(4):  # a CIE's length and id
+                return eh_frame
+        return None
 
     def _take_lines(self, record: bytes) -> bool:
         """node 20 writes freed memory for file names, whose NULs put the entries out of step."""

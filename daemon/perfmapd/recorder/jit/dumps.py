@@ -14,6 +14,7 @@ from perfmapd.maps.events import Mmap
 from perfmapd.maps.mapping import FOREVER, Backing
 from perfmapd.maps.procmaps import spell_path
 from perfmapd.recorder.jit.programs import Program, Programs
+from perfmapd.recorder.jit.unwind_records import Load, UnwindRecords
 from perfmapd.symbols import jitdump
 
 LARGEST = 16 << 30
@@ -41,6 +42,7 @@ class _Dump:
 
 class Dumps:
     def __init__(self, programs: Programs) -> None:
+        self.unwind_records = UnwindRecords()
         self._programs = programs
         self._dumps: list[_Dump] = []
         self._met: dict[Program, set[tuple[int, int]]] = defaultdict(set)
@@ -87,6 +89,7 @@ class Dumps:
 
     def on_ended(self, program: Program) -> None:
         self._met.pop(program, None)
+        self.unwind_records.keep_only_for(self._programs.live.values())
 
     def measure(self) -> None:
         """Before the notices are read, so that all who wrote this much are known by the reading."""
@@ -151,9 +154,29 @@ class Dumps:
             others = by_pid.get(reader.header.pid, []) if is_first else []
             announcements = self._announcements(dump, reader.header, program, own, others)
             self._programs.announce_functions(program, announcements)
+            if reader.eh_frames or self.unwind_records.has_any(program):
+                self._keep_unwind_records(reader, program, others + own)
             if dump.is_behind:
                 since_ns = announcements[-1].since_ns if announcements else dump.since_ns
                 self._programs.set_unread(program, since_ns)
+
+    def _keep_unwind_records(
+        self, reader: jitdump.Reader, program: Program, functions: list[jitdump.Function]
+    ) -> None:
+        if program.has_ended or not functions:
+            return
+        clock = self._counter.clock() if reader.header.has_counter_stamps else None
+        listing, loads = program.listing, []
+        for function in functions:
+            pid, stamp, start, size, _, _ = function
+            time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
+            if pid != program.number and program.birth is None:
+                is_its = time_ns < listing.forked_ns
+            else:
+                is_its = not stamp or time_ns >= listing.since_ns
+            if is_its:
+                loads.append(Load(start, size, time_ns, reader.eh_frames.get(function)))
+        self.unwind_records.add(program, loads)
 
     def _announcements(
         self,

@@ -45,7 +45,7 @@ class _Question(NamedTuple):
 
 
 class JitWatch:
-    """`request`, `wait` and the counts are for other threads."""
+    """`request`, `wait`, `unwind_record` and the counts are for other threads."""
 
     def __init__(
         self,
@@ -102,6 +102,14 @@ class JitWatch:
         self._requests.put(question := _Question(pid, is_last, threading.Event()))
         os.eventfd_write(self._wake_fd, 1)
         return question.done.wait(max(seconds, 0))
+
+    def unwind_record(self, pid: int, address: int) -> tuple[int, int, bytes] | None:
+        """Returns the start, size and .eh_frame of the function that a jitdump last put there.
+
+        None if that one came with no .eh_frame. It knows only what has been read so far.
+        """
+        program = self._programs.live.get(pid)
+        return self._dumps.unwind_records.find(program, address) if program else None
 
     def _look_out(self) -> None:
         system.raise_thread_priority()
