@@ -7,7 +7,7 @@ from cffi import FFI
 
 NATIVE = Path("native")  # setuptools wants paths relative to the project's root
 FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
-LIBRARIES = ["dw", "elf", "iberty", "zstd", "z"]
+LIBRARIES = ["dw", "elf", "iberty", "zstd", "z", "Zydis"]
 
 builder = FFI()
 header = (NATIVE / "perfmapd.h").read_text().splitlines()

@@ -143,9 +143,10 @@ static void take_mmap(struct space *space, const struct entry *entry, const char
     const uint64_t *values = entry->values;
     struct pm_code code = {values[0], values[1], values[2], values[3], entry->time_ns, (uint32_t)values[4], PM_UNSOUGHT};
     if (!code.inode) {
-        bool is_vdso = size == 6 && !memcmp(text, "[vdso]", size);
-        code = (struct pm_code){code.start, code.end, 0, is_vdso ? PM_VDSO_INODE : 0, 0, 0,
-                                is_vdso ? PM_UNSOUGHT : PM_NO_FILE};
+        // A 32-bit process has another vDSO than ours.
+        bool is_vdso = size == 6 && !memcmp(text, "[vdso]", size) && code.start > UINT32_MAX;
+        if (is_vdso) code = (struct pm_code){.start = code.start, .end = code.end, .inode = PM_VDSO_INODE};
+        else code = (struct pm_code){.start = code.start, .end = code.end, .mapped_ns = entry->time_ns, .binary = PM_NO_FILE};
     }
     put(space, (struct code_range){code, entry->time_ns});
 }

@@ -49,10 +49,10 @@ void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_question *ques
     pthread_mutex_unlock(&drain->lock);
 }
 
-void pm_drain_tell_rules(struct pm_drain *drain, uint32_t binary, const uint64_t *sites, size_t count,
-                         const uint8_t *rules, size_t size) {
+void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_question *questions, size_t count, const uint8_t *rules,
+                         size_t size) {
     pthread_mutex_lock(&drain->lock);
-    rule_cache_tell_rules(&drain->sink.unwinder.cache, binary, sites, count, rules, size);
+    rule_cache_tell_rules(&drain->sink.unwinder.cache, questions, count, rules, size);
     pthread_mutex_unlock(&drain->lock);
 }
 

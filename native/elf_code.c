@@ -1,13 +1,15 @@
 // What the instructions themselves say of a frame, for where no table does.
 #include "elf_file.h"
+#include "lookahead.h"
 
 #define ENTRY_STUB 96         // the most bytes from the entry point to the last call of what is there
+#define PROLOGUE 32           // the most bytes from saving a record to pointing to it
 #define NEARBY (16 << 10)
 #define ARM64_CONTEXT 312     // from the stack pointer to the registers in a signal's frame
 #define X86_CONTEXT 40
 
 // Up to eight bytes at a distance from the spot, or 0 if the file has none there.
-static uint64_t bytes_at(const struct pm_elf *file, struct spot spot, int64_t distance, size_t size) {
+uint64_t bytes_at(const struct pm_elf *file, struct spot spot, int64_t distance, size_t size) {
     size_t file_size = 0;
     const char *content = elf_rawfile(file->elf, &file_size);
     uint64_t at = spot.offset + (uint64_t)distance, bytes = 0;
@@ -15,12 +17,12 @@ static uint64_t bytes_at(const struct pm_elf *file, struct spot spot, int64_t di
     return bytes;
 }
 
-static void add_load(struct rule *rule, unsigned target, unsigned base, int32_t offset) {
+void add_load(struct rule *rule, unsigned target, unsigned base, int32_t offset) {
     rule->saves[rule->count++] = (struct term){(uint8_t)target, (uint8_t)base, true, 0, offset};
 }
 
 // For a function that has pushed this much, and changed no register that its caller needs.
-static void as_leaf(const struct pm_elf *file, int32_t pushed, struct rule *rule) {
+void as_leaf(const struct pm_elf *file, int32_t pushed, struct rule *rule) {
     *rule = (struct rule){.kind = RULE_TERMS};
     if (is_arm64(file)) {
         rule->cfa = (struct term){.base = ARM64_SP, .offset = pushed};
@@ -114,20 +116,19 @@ static bool has_prologues(const struct pm_elf *file, struct spot spot, int64_t f
     return !wanted;
 }
 
+static bool is_v8_builtin(const struct symbol *function) { return function && !strncmp(function->name, "Builtins_", 9); }
+
 static bool keeps_frame_pointer(const struct pm_elf *file, struct spot spot, const struct symbol *function) {
-    // Go always does, and V8's builtins either do or run in their caller's frame.
-    if (file->is_go || (function && !strncmp(function->name, "Builtins_", 9))) return true;
+    // Most of Go does, and V8's builtins either do or run in their caller's frame.
+    if (file->is_go || is_v8_builtin(function)) return true;
     // The C runtime's start-up code brings one such prologue to any file.
     if (!function) return has_prologues(file, spot, -NEARBY, NEARBY, 2);
     int64_t start = (int64_t)(function->start - spot.address);
     return has_prologues(file, spot, start, start < -NEARBY ? start + NEARBY : 0, 1);
 }
 
-static bool is_ret(const struct pm_elf *file, struct spot spot) {
-    if (!is_arm64(file)) return (bytes_at(file, spot, 0, 1) | 1) == 0xc3;
-    uint64_t word = bytes_at(file, spot, 0, 4);
-    return word == 0xd65f03c0 || (word | 0x400) == 0xd65f0fff;  // or retaa, retab
-}
+// Whether the frame pointer is soon to be set. A prologue saves the record before it points to it.
+bool is_in_arm64_prologue(const struct pm_elf *file, struct spot spot) { return has_prologues(file, spot, 0, PROLOGUE, 1); }
 
 // Each goroutine begins as if called from between the nop and the call of runtime.goexit.
 static bool is_goexit(const struct pm_elf *file, struct spot spot) {
@@ -161,17 +162,27 @@ bool is_at_arm64_landing_pad(const struct pm_elf *file, struct spot spot) {
     return is_arm64(file) && !spot.is_return && (word == 0xd503245f || word == 0xd503201f);
 }
 
+static struct rule read_from_code(const struct pm_elf *file, struct spot spot, const struct symbol *function) {
+    size_t size = 0;
+    struct code code = {(const uint8_t *)elf_rawfile(file->elf, &size), 0, 0, is_arm64(file)};
+    if (code.bytes) code.size = size;
+    if (function) code.function_end = spot.offset + (function->end - spot.address);
+    struct rule rule = look_ahead(&code, spot.offset, spot.is_return);
+    if (rule.kind == RULE_FRAME_POINTER) return rule;
+    bool is_sure = rule.kind == RULE_TERMS && !(rule.flags & RULE_IS_GUESS);
+    if (!keeps_frame_pointer(file, spot, function)) return is_sure ? rule : (struct rule){.kind = RULE_UNKNOWN};
+    bool saves_rbp_first = !is_arm64(file) && rule.count == 2 && rule.saves[1].offset == -16;
+    if (is_sure && saves_rbp_first && function && spot.is_return) {
+        rule.flags |= RULE_HAS_RECORD;
+        rule.record_offset = -16;
+    }
+    return rule;
+}
+
 void for_bare_code(const struct pm_elf *file, struct spot spot, struct rule *rule) {
     const struct symbol *function = symbol_at(&file->symbols, spot.address - spot.is_return);
-    rule->kind = keeps_frame_pointer(file, spot, function) ? RULE_FRAME_POINTER : RULE_UNKNOWN;
-    if (is_at_entry(file, spot, function) || (spot.is_return && file->is_go && is_goexit(file, spot))) {
-        rule->kind = RULE_OUTERMOST;
-    } else if (spot.is_return || for_linkers_code(file, spot, rule)) {
-        return;
-    } else if ((function && function->start == spot.address) || is_ret(file, spot)) {
-        as_leaf(file, 0, rule);
-    } else if (!is_arm64(file)) {  // around `push rbp`
-        if (bytes_at(file, spot, 0, 1) == 0x55 && sets_frame_pointer(file, spot, 1)) as_leaf(file, 0, rule);
-        if (bytes_at(file, spot, -1, 1) == 0x55 && sets_frame_pointer(file, spot, 0)) as_leaf(file, 8, rule);
-    }
+    if (is_at_entry(file, spot, function) || (spot.is_return && file->is_go && is_goexit(file, spot))) rule->kind = RULE_OUTERMOST;
+    else if (!spot.is_return && for_linkers_code(file, spot, rule)) return;
+    else if (function && function->start == spot.address && !spot.is_return && !is_v8_builtin(function)) as_leaf(file, 0, rule);
+    else *rule = read_from_code(file, spot, function);
 }

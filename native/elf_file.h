@@ -18,6 +18,12 @@ struct symbol {
     bool is_function;
 };
 
+// Go's pclntab.
+struct go_table {
+    const uint8_t *bytes;  // NULL if the file has none
+    uint64_t size, text_start;
+};
+
 struct pm_elf {
     Elf *elf, *debug, *shared_debug, *mini_debug;  // all but the first may be NULL
     GElf_Ehdr header;
@@ -34,6 +40,7 @@ struct pm_elf {
 
     bool has_sought_frames, has_sought_debug_frames;
     bool is_go;  // its .debug_frame says nothing of frame pointers or of changing stacks, and is not used
+    struct go_table go;
     Dwarf_CFI *frames;
     Dwarf *frames_dwarf;
 };
@@ -75,7 +82,15 @@ void add_dynamic_symbols(struct pm_elf *file);
 // elf_plt.c: once the symbols are sorted.
 void add_stubs(struct pm_elf *file);
 
+// elf_go.c
+void find_go_table(struct pm_elf *file);
+bool from_go_table(const struct pm_elf *file, struct spot spot, struct rule *rule);
+
 // elf_code.c
+uint64_t bytes_at(const struct pm_elf *file, struct spot spot, int64_t distance, size_t size);
+void add_load(struct rule *rule, unsigned target, unsigned base, int32_t offset);
+void as_leaf(const struct pm_elf *file, int32_t pushed, struct rule *rule);
+bool is_in_arm64_prologue(const struct pm_elf *file, struct spot spot);
 bool for_sigreturn(const struct pm_elf *file, struct spot spot, struct rule *rule);
 bool follows_x86_syscall(const struct pm_elf *file, struct spot spot);
 bool is_at_arm64_landing_pad(const struct pm_elf *file, struct spot spot);

@@ -5,6 +5,7 @@
 
 #define DEEPEST 16
 #define NO_BASE 0xff
+#define I386_FP 5
 
 // What an expression comes to, with the pc known: base + offset, or what is there plus an addend.
 struct value {
@@ -147,6 +148,18 @@ static enum rule_kind convert(const struct pm_elf *file, Dwarf_Frame *frame, uin
     return RULE_TERMS;
 }
 
+// Stacks of 32-bit programs are not copied, so all that matters is whether ebp leads to the caller.
+static enum rule_kind convert_i386(const struct pm_elf *file, Dwarf_Frame *frame, uint64_t pc) {
+    struct value value;
+    if (read_save(file, frame, dwarf_frame_info(frame, NULL, NULL, NULL), pc, &value) == UNDEFINED) return RULE_OUTERMOST;
+    if (read_save(file, frame, I386_FP, pc, &value) != SAVED) return RULE_UNKNOWN;
+    if (value.base == I386_FP && !value.offset) return RULE_FRAME_POINTER;  // it has realigned its stack
+    Dwarf_Op *ops;
+    size_t count;
+    bool has_cfa = !dwarf_frame_cfa(frame, &ops, &count) && evaluate(file, ops, count, pc, &value);
+    return has_cfa && value.base == I386_FP && !value.is_load && value.offset == 8 ? RULE_FRAME_POINTER : RULE_UNKNOWN;
+}
+
 // Opening DWARF unpacks all of it, so that is done only for a file that has the section.
 static Dwarf_CFI *debug_frames(struct pm_elf *file) {
     if (!file->has_sought_debug_frames) {
@@ -164,29 +177,41 @@ static bool from_tables(struct pm_elf *file, uint64_t address, struct rule *rule
     if (dwarf_cfi_addrframe(file->frames, address, &frame) &&
         (file->is_go || dwarf_cfi_addrframe(debug_frames(file), address, &frame)))
         return false;
-    rule->kind = convert(file, frame, address, rule);
+    rule->kind = file->header.e_machine == EM_386 ? convert_i386(file, frame, address) : convert(file, frame, address, rule);
     free(frame);
     return true;
 }
 
-static struct rule rule_at(struct pm_elf *file, uint64_t offset, bool is_return) {
-    struct rule rule = {.kind = RULE_GENERATED};
-    struct spot spot = {.is_return = is_return, .offset = offset + is_return};
-    int machine = file->header.e_machine;
-    if ((machine != EM_X86_64 && machine != EM_AARCH64) || file->header.e_type == ET_REL ||
-        !stated_address(file, offset, &spot.address))
-        return rule;
-    spot.address += is_return;
-    if (for_sigreturn(file, spot, &rule)) return rule;
+static bool is_linked(const struct pm_elf *file, struct spot spot, const struct rule *rule) {
+    if (!(rule->flags & RULE_HAS_RECORD)) return false;
+    if (spot.is_return || rule->cfa.base == (is_arm64(file) ? ARM64_FP : X86_FP)) return true;
+    return is_arm64(file) && !is_in_arm64_prologue(file, spot);
+}
+
+static void for_64_bits(struct pm_elf *file, struct spot spot, struct rule *rule) {
+    if (for_sigreturn(file, spot, rule)) return;
     // It is only after its landing pad that the resolver's table shows what it is.
-    uint64_t address = spot.address - is_return + (is_at_arm64_landing_pad(file, spot) ? 4 : 0);
-    // glibc's table for clone stops short of the system call, since it would not hold for the child.
-    if (!from_tables(file, address, &rule) &&
-        !(follows_x86_syscall(file, spot) && from_tables(file, spot.address - 3, &rule)))
-        for_bare_code(file, spot, &rule);
-    if (is_return && !(rule.flags & RULE_IS_SIGNAL) && !file->is_go) check_call(file, spot, &rule);
-    if (rule.kind != RULE_TERMS) rule = (struct rule){.kind = rule.kind};
-    return rule;
+    uint64_t address = spot.address - spot.is_return + (is_at_arm64_landing_pad(file, spot) ? 4 : 0);
+    if (!from_tables(file, address, rule)) {
+        if (from_go_table(file, spot, rule)) return;
+        // glibc's table for clone stops short of the system call, since it would not hold for the child.
+        if (!follows_x86_syscall(file, spot) || !from_tables(file, spot.address - 3, rule)) for_bare_code(file, spot, rule);
+    }
+    if (is_linked(file, spot, rule)) rule->flags |= RULE_IS_LINKED;
+    // The Go runtime makes up calls.
+    bool may_be_go = file->is_go && !file->go.bytes;
+    if (spot.is_return && !(rule->flags & RULE_IS_SIGNAL) && !may_be_go) check_call(file, spot, rule);
+}
+
+static struct rule rule_at(struct pm_elf *file, uint64_t offset, bool is_return) {
+    struct spot spot = {.is_return = is_return, .offset = offset + is_return};
+    if (file->header.e_type == ET_REL || !stated_address(file, offset, &spot.address))
+        return (struct rule){.kind = RULE_GENERATED};
+    spot.address += is_return;
+    struct rule rule = {.kind = RULE_UNKNOWN};
+    if (file->header.e_machine == EM_X86_64 || is_arm64(file)) for_64_bits(file, spot, &rule);
+    else if (file->header.e_machine == EM_386) from_tables(file, spot.address - is_return, &rule);
+    return rule.kind == RULE_TERMS ? rule : (struct rule){.kind = rule.kind};
 }
 
 size_t pm_elf_rules(struct pm_elf *file, const uint64_t *sites, size_t count, uint8_t *to) {
@@ -195,6 +220,7 @@ size_t pm_elf_rules(struct pm_elf *file, const uint64_t *sites, size_t count, ui
         file->has_sought_frames = true;
         file->frames = dwarf_getcfi_elf(file->elf);
         file->is_go = has_section(file->elf, ".go.buildinfo") || has_section(file->elf, ".note.go.buildid");
+        if (file->is_go) find_go_table(file);
     }
     size_t size = 0;
     for (size_t i = 0; i < count; i++) {

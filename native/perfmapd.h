@@ -27,7 +27,7 @@ enum {
     PM_COST = 16,   // latency, and where the data came from
     PM_MAJOR = 32,  // nothing more, but they are of faults that waited for I/O
     PM_STACK = 64,      // the user's registers, and the top of its stack
-    PM_STAND_IN = 128,  // nothing more, but the event takes the place of one that has PM_STACK
+    PM_FALLBACK = 128,  // nothing more, but its call chains stand in for unwinding, and must be checked
     PM_SWITCHES = 256,  // nothing more, but the event also tells when its threads get and leave a CPU
 };
 
@@ -95,7 +95,7 @@ enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM
 struct pm_stack_counts {
     uint64_t complete, truncated;
     uint64_t too_deep;  // among the truncated
-    uint64_t fallback;  // taken by frame pointers instead
+    uint64_t fallback;  // among the truncated: they were not unwound, or not in time
 };
 
 struct pm_progress {
@@ -215,7 +215,7 @@ void pm_drain_forget_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns
 size_t pm_drain_take_strangers(struct pm_drain *drain, uint32_t *to, size_t room);
 
 // With PM_UNSOUGHT it asks which binary the inode `key` held when it was mapped. Otherwise it asks for
-// the rule at the site `key` of that binary.
+// the rule at the site `key` of that binary, or with PM_NO_FILE, of the process whose pid is in `device`.
 struct pm_question {
     uint64_t key, mapped_ns;
     uint32_t device, binary;
@@ -225,8 +225,8 @@ struct pm_question {
 size_t pm_drain_take_questions(struct pm_drain *drain, struct pm_question *to, size_t room);
 void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_question *question, uint32_t binary);
 // `rules` are from pm_elf_rules. A stack ends at a site whose rule is missing or malformed.
-void pm_drain_tell_rules(struct pm_drain *drain, uint32_t binary, const uint64_t *sites, size_t count,
-                         const uint8_t *rules, size_t size);
+void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_question *questions, size_t count, const uint8_t *rules,
+                         size_t size);
 void pm_drain_forget_rules(struct pm_drain *drain);
 
 // ---- A run of mmaps and munmaps (burst.c) ----
@@ -468,6 +468,11 @@ size_t pm_elf_places(struct pm_elf *elf, uint64_t offset, const struct pm_place 
 // Writes how to unwind from each site, and returns the size. `to` has PM_RULE_SIZE for each.
 enum { PM_RULE_SIZE = 164 };
 size_t pm_elf_rules(struct pm_elf *elf, const uint64_t *sites, size_t count, uint8_t *to);
+
+// Likewise for generated code, whose sites are addresses. The file has what the process had at the same
+// offsets, for this far around each site.
+enum { PM_CODE_BEFORE = 4096, PM_CODE_AFTER = 16384 };
+size_t pm_generated_rules(int fd, const uint64_t *sites, size_t count, uint8_t *to);
 
 // NULL if the name is not mangled. It lasts until the next call.
 const char *pm_demangle(const char *name);

@@ -40,7 +40,7 @@ static void take_callers(struct words *words, struct pm_sample *sample) {
 
 static void take_stack(struct words *words, struct pm_sample *sample, struct user_state *state) {
     uint64_t abi = next_word(words);
-    *state = (struct user_state){.is_present = abi, .is_narrow = abi == PERF_SAMPLE_REGS_ABI_32};
+    *state = (struct user_state){.is_present = abi, .is_chain_only = abi == PERF_SAMPLE_REGS_ABI_32};
     for (unsigned i = 0; abi && i < __builtin_popcountll(SAMPLED_REGISTERS); i++)
         state->registers[sampled_register(i)] = next_word(words);
     if (sample->is_data) sample->stack_pointer = state->registers[host_machine().sp];
@@ -52,6 +52,15 @@ static void take_stack(struct words *words, struct pm_sample *sample, struct use
     state->stack_size = room ? next_word(words) : 0;
     state->is_cut = state->stack_size == room;
     words->is_short |= state->stack_size > room;
+}
+
+static void take_chain_alone(const struct pm_sample *sample, struct user_state *state) {
+    *state = (struct user_state){.is_present = !sample->in_kernel, .is_chain_only = true};
+    state->registers[PC] = sample->ip;
+    for (uint32_t i = 0; !state->is_present && i + 1 < sample->depth; i++) {
+        state->is_present = sample->callers[i] == (uint64_t)PERF_CONTEXT_USER;
+        state->registers[PC] = sample->callers[i + 1];
+    }
 }
 
 bool parse_sample(const struct perf_event_header *record, uint64_t period, uint16_t fields, struct pm_sample *sample,
@@ -74,6 +83,7 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint1
     // Registers follow their ABI, unless that is 0: a kernel thread has none.
     if (fields & PM_STACK) take_stack(&words, sample, state);
     else if (sample->is_data && next_word(&words)) sample->stack_pointer = next_word(&words);
+    if (fields & PM_FALLBACK) take_chain_alone(sample, state);
     if (fields & PM_COST) {
         sample->latency = next_word(&words);
         sample->data_source = next_word(&words);

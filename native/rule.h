@@ -15,8 +15,10 @@ enum rule_kind {
     RULE_NO_FRAME,       // nothing runs here, or returns here, so the step that led here was wrong
     RULE_OUTERMOST,      // a thread's entry
     RULE_TERMS,          // as `cfa` and `saves` say
-    RULE_FRAME_POINTER,  // no table covers it, but it is seen to keep one
+    RULE_FRAME_POINTER,  // no table covers it, but the frame pointer is known to point to its record
     RULE_GENERATED,      // there is no file to look at
+    RULE_UNPROVEN,       // it may keep a frame pointer, which the stack itself has to bear out
+    RULE_CHANGES_STACKS, // its return address is on another stack, and no register leads there
     RULE_KINDS
 };
 
@@ -24,6 +26,9 @@ enum {
     RULE_IS_SIGNAL = 1,        // what it leads to was interrupted, and made no call
     RULE_HAS_RECORD = 2,       // the caller's frame pointer and the return address lie side by side
     RULE_AFTER_INDIRECT = 4,   // the call was through a pointer
+    RULE_IS_LINKED = 8,        // the frame pointer points to that record
+    RULE_IS_READ = 16,         // from the instructions. It restores no register but the frame's own
+    RULE_IS_GUESS = 32,        // it takes a jump for a tail call, so it serves only where the frame pointer will not
 };
 
 // base + offset, or the word that is there.

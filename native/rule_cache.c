@@ -1,6 +1,8 @@
 #include "rule_cache.h"
 
 #define MOST_RULE_BYTES (1 << 20)
+// Nothing tells when generated code is overwritten, so its rules are read afresh this often.
+#define READING_LIFE_NS 4000000000ull
 
 // These have no saves to read.
 static const struct rule unknown = {.kind = RULE_UNKNOWN}, generated = {.kind = RULE_GENERATED};
@@ -12,17 +14,27 @@ static uint32_t *answer_to(struct rule_cache *cache, const struct pm_question *q
     return cache->questions.failed || cache->answers.failed ? NULL : (uint32_t *)cache->answers.bytes + number;
 }
 
+static const struct rule *rule_for(struct rule_cache *cache, struct pm_question question) {
+    const uint32_t *answer = answer_to(cache, &question);
+    size_t size;
+    return answer && *answer ? intern_key(&cache->rules, *answer - 1, &size) : NULL;
+}
+
 const struct rule *rule_cache_find(struct rule_cache *cache, struct pm_code *code, uint64_t pc, bool is_return) {
-    const uint32_t *answer;
     if (code->binary == PM_UNSOUGHT) {
-        answer = answer_to(cache, &(struct pm_question){code->inode, code->mapped_ns, code->device, PM_UNSOUGHT});
+        const uint32_t *answer = answer_to(cache, &(struct pm_question){code->inode, code->mapped_ns, code->device, PM_UNSOUGHT});
         if (!answer || !(code->binary = *answer)) return NULL;
     }
     if (code->binary == PM_NO_FILE) return &generated;
     uint64_t site = site_of(pc - is_return - code->start + code->offset, is_return);
-    answer = answer_to(cache, &(struct pm_question){.key = site, .binary = code->binary});
-    size_t size;
-    return answer && *answer ? intern_key(&cache->rules, *answer - 1, &size) : NULL;
+    return rule_for(cache, (struct pm_question){.key = site, .binary = code->binary});
+}
+
+const struct rule *rule_cache_read(struct rule_cache *cache, const struct pm_code *code, uint32_t pid, uint64_t time_ns,
+                                   uint64_t pc, bool is_return) {
+    uint64_t age_ns = time_ns > code->mapped_ns ? time_ns - code->mapped_ns : 0;
+    uint64_t since_ns = code->mapped_ns + age_ns / READING_LIFE_NS * READING_LIFE_NS;
+    return rule_for(cache, (struct pm_question){site_of(pc - is_return, is_return), since_ns, pid, PM_NO_FILE});
 }
 
 size_t rule_cache_take_questions(struct rule_cache *cache, struct pm_question *to, size_t room) {
@@ -47,14 +59,14 @@ static bool read_rule(const uint8_t *from, size_t size, struct rule *rule) {
     return rule->kind < RULE_KINDS && rule->cfa.base <= PC && rule->record_offset != INT32_MIN;
 }
 
-void rule_cache_tell_rules(struct rule_cache *cache, uint32_t binary, const uint64_t *sites, size_t count,
+void rule_cache_tell_rules(struct rule_cache *cache, const struct pm_question *questions, size_t count,
                            const uint8_t *rules, size_t size) {
     for (size_t i = 0, at = 0; i < count; i++) {
         struct rule rule;
         if (at < size && read_rule(rules + at, size - at, &rule)) at += rule_size(&rule);
         else rule = unknown, at = size;
         uint32_t number = intern(&cache->rules, &rule, rule_size(&rule));
-        uint32_t *answer = answer_to(cache, &(struct pm_question){.key = sites[i], .binary = binary});
+        uint32_t *answer = answer_to(cache, &questions[i]);
         if (answer && !cache->rules.failed) *answer = number + 1;
     }
 }

@@ -175,7 +175,6 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
     if (source->fields & PM_SWITCHES) unsampled_see_sample(&sink->unsampled, &sample);
     if (notices_take_sample(&sink->notices, &sample)) sink->stirred_ns = sample.time_ns;
     if (sample.is_data && (source->fields & PM_PHYSICAL)) hot_pages_add(&sink->hot_pages, &sample);
-    sink->unwinder.counts.fallback += (source->fields & PM_STAND_IN) != 0;
     if (!sink->unwinder.is_on || unwinder_take(&sink->unwinder, &sample, &state)) write_sample(sink, &sample, false);
     else note_held(sink, &sample);
 }

@@ -8,6 +8,8 @@
 
 #define BATCH_BYTES (1 << 20)
 #define BATCH_NS (400 * MS)
+#define URGENT_BATCH_NS (20 * MS)
+#define YOUNG_CODE_NS (10000 * MS)
 #define MOST_TRIES 256
 
 struct job {
@@ -23,7 +25,8 @@ struct waiter {
 };
 
 struct search {
-    struct rule_cache *cache;
+    struct unwinder *unwinder;
+    const struct pm_sample *sample;
     const struct code_map *map;
     struct pm_code *latest;
 };
@@ -33,18 +36,33 @@ void unwinder_start(struct unwinder *unwinder) {
     unwinder->machine = host_machine();
 }
 
+static struct pm_code *code_for(struct search *search, uint64_t address) {
+    if (!search->latest || address < search->latest->start || address >= search->latest->end)
+        search->latest = code_at(search->map, address);
+    return search->latest;
+}
+
+static bool is_code(void *context, uint64_t address) { return code_for(context, address); }
+
 static const struct rule *find_rule(void *context, uint64_t pc, bool is_return) {
     static const struct rule no_frame = {.kind = RULE_NO_FRAME};
     struct search *search = context;
-    uint64_t address = pc - is_return;
-    if (!search->latest || address < search->latest->start || address >= search->latest->end)
-        search->latest = code_at(search->map, address);
-    return search->latest ? rule_cache_find(search->cache, search->latest, pc, is_return) : &no_frame;
+    struct pm_code *code = code_for(search, pc - is_return);
+    return code ? rule_cache_find(&search->unwinder->cache, code, pc, is_return) : &no_frame;
 }
 
-// On success, the callers are in `unwinder->callers`.
+static const struct rule *read_rule(void *context, uint64_t pc, bool is_return) {
+    struct search *search = context;
+    const struct pm_code *code = code_for(search, pc - is_return);
+    const struct pm_sample *sample = search->sample;
+    const struct rule *rule = rule_cache_read(&search->unwinder->cache, code, sample->pid, sample->time_ns, pc, is_return);
+    search->unwinder->is_urgent |= !rule && sample->time_ns - code->mapped_ns < YOUNG_CODE_NS;
+    return rule;
+}
+
+// On success, the callers are in `unwinder->callers`. With no `map`, they are the kernel's alone.
 static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample, struct user_state *state,
-                   const struct code_map *map) {
+                   const struct code_map *map, bool is_last_try) {
     struct buffer *callers = &unwinder->callers;
     uint32_t kernels = 0;
     while (sample->in_kernel && kernels < sample->depth && sample->callers[kernels] != (uint64_t)PERF_CONTEXT_USER)
@@ -55,16 +73,18 @@ static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample, st
     buffer_clear(callers);
     buffer_add(callers, sample->callers, kernels * sizeof(uint64_t));
     // During an exec, the registers are still those of the program that has gone.
-    if (sample->in_kernel && code_at(map, state->registers[PC]))
+    if (sample->in_kernel && (!map || code_at(map, state->registers[PC])))
         buffer_add(callers, (uint64_t[]){PERF_CONTEXT_USER, state->registers[PC]}, 2 * sizeof(uint64_t));
 
     rule_cache_make_room(&unwinder->cache);
-    struct search search = {&unwinder->cache, map, NULL};
-    int ending = walk(&(struct guide){find_rule, &search, unwinder->machine}, state, callers);
+    struct search search = {unwinder, sample, map, NULL};
+    struct guide guide = {find_rule, read_rule, is_code, &search, unwinder->machine, is_last_try};
+    int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
     if (!ending || callers->failed) return false;
     ++*(ending == PM_ENDS_AT_ENTRY ? &unwinder->counts.complete : &unwinder->counts.truncated);
     unwinder->counts.too_deep += ending == PM_ENDS_DEEPER;
+    unwinder->counts.fallback += ending == PM_ENDS_FALLBACK;
     return true;
 }
 
@@ -104,7 +124,8 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample, c
     if (map && (waiter->job = malloc(sizeof(struct job) + state->stack_size))) {
         *waiter->job = (struct job){map, *state};
         map->holders++;
-        waiter->job->state.stack = memcpy(waiter->job->stack, state->stack, state->stack_size);
+        waiter->job->state.stack = waiter->job->stack;
+        if (state->stack_size) memcpy(waiter->job->stack, state->stack, state->stack_size);
     }
     if (!waiter->sample.callers || (map && !waiter->job)) return free_waiter(waiter), false;
     *(unwinder->first ? &unwinder->last->next : &unwinder->first) = waiter;
@@ -117,16 +138,30 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample, c
 }
 
 bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state) {
-    struct code_map *map = state->is_present && !state->is_narrow ? code_maps_find(&unwinder->maps, sample->pid) : NULL;
-    if (map && unwind(unwinder, sample, state, map)) {
+    if (state->is_present) {
+        struct code_map *map = code_maps_find(&unwinder->maps, sample->pid);
+        if (!unwind(unwinder, sample, state, map, false)) {
+            if (map && enqueue(unwinder, sample, state, map)) return false;
+            unwind(unwinder, sample, state, map, true);
+        }
         sample->callers = (const uint64_t *)unwinder->callers.bytes;
-        sample->depth = (uint32_t)(unwinder->callers.size / sizeof(uint64_t));
-    } else if (map && enqueue(unwinder, sample, state, map)) {
-        return false;
-    } else {
-        unwinder->counts.fallback += state->is_present;
+        sample->depth = unwinder->callers.failed ? 0 : (uint32_t)(unwinder->callers.size / sizeof(uint64_t));
     }
     return !unwinder->first || !enqueue(unwinder, sample, state, NULL);
+}
+
+// Gives a waiting sample its callers, if the rules are known or this is the last try.
+static bool finish(struct unwinder *unwinder, struct waiter *waiter, bool is_last_try) {
+    struct buffer *callers = &unwinder->callers;
+    bool is_unwound = unwind(unwinder, &waiter->sample, &waiter->job->state, waiter->job->map, is_last_try);
+    if (!is_unwound && !is_last_try) return false;
+    unwinder->waiting_bytes -= size_of(waiter);
+    end_job(waiter);
+    free((void *)waiter->sample.callers);
+    waiter->sample.callers = is_unwound ? copy_of(callers->bytes, callers->size) : NULL;
+    waiter->sample.depth = waiter->sample.callers ? (uint32_t)(callers->size / sizeof(uint64_t)) : 0;
+    unwinder->waiting_bytes += size_of(waiter);
+    return true;
 }
 
 const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdue_ns) {
@@ -136,11 +171,12 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
     if (!waiter) {
         if (unwinder->most_bytes > 4 * BATCH_BYTES) malloc_trim(0);
         unwinder->most_bytes = 0;
+        unwinder->is_urgent = false;
         return NULL;
     }
     if (waiter->job && waiter->sample.time_ns >= overdue_ns && unwinder->waiting_bytes <= PM_MOST_WAITING_BYTES)
         return NULL;
-    unwinder->counts.fallback += waiter->job != NULL;
+    if (waiter->job) finish(unwinder, waiter, true);
     unwinder->first = waiter->next;
     unwinder->waiting--;
     unwinder->waiting_data -= waiter->sample.is_data;
@@ -152,23 +188,17 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
 bool unwinder_retry(struct unwinder *unwinder) {
     unsigned tries = 0, finished = 0;
     for (struct waiter *waiter = unwinder->first; waiter && tries < MOST_TRIES; waiter = waiter->next) {
-        struct job *job = waiter->job;
-        tries += job != NULL;
-        if (!job || !unwind(unwinder, &waiter->sample, &job->state, job->map)) continue;
-        finished++;
-        unwinder->waiting_bytes -= size_of(waiter);
-        end_job(waiter);
-        free((void *)waiter->sample.callers);
-        waiter->sample.callers = copy_of(unwinder->callers.bytes, unwinder->callers.size);
-        waiter->sample.depth = waiter->sample.callers ? (uint32_t)(unwinder->callers.size / sizeof(uint64_t)) : 0;
-        unwinder->waiting_bytes += size_of(waiter);
+        if (!waiter->job) continue;
+        tries++;
+        finished += finish(unwinder, waiter, false);
     }
     return finished;
 }
 
 bool unwinder_has_batch(const struct unwinder *unwinder, uint64_t now_ns) {
     const struct waiter *first = unwinder->first;
-    return first && (unwinder->waiting_bytes >= BATCH_BYTES || first->sample.time_ns + BATCH_NS <= now_ns);
+    uint64_t batch_ns = unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS;
+    return first && (unwinder->waiting_bytes >= BATCH_BYTES || first->sample.time_ns + batch_ns <= now_ns);
 }
 
 void unwinder_deinit(struct unwinder *unwinder) {

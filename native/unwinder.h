@@ -17,6 +17,7 @@ struct unwinder {
 
     struct waiter *first, *last, *spent;
     uint64_t waiting, waiting_data, waiting_bytes, most_bytes;
+    bool is_urgent;  // a sample waits for the code of a process that may soon be gone
     struct pm_stack_counts counts;
 };
 
@@ -24,7 +25,7 @@ void unwinder_start(struct unwinder *unwinder);
 // Returns whether the sample can be stored now. If so, its callers last until the next call.
 bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state);
 // The next of those that waited, likewise. One that is older than `overdue_ns`, or for which there is no
-// more room, keeps what frame pointers gave.
+// more room, keeps the callers that the known rules lead to.
 const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdue_ns);
 // Once more rules are known. It tries the oldest few, whose rules mostly serve the rest too, and returns
 // whether it finished any.

@@ -17,14 +17,19 @@ struct user_state {
     const uint64_t *chain;  // the return addresses that the kernel found by frame pointers
     uint32_t chain_size;
     bool is_cut;                 // the copy filled its room
-    bool is_present, is_narrow;  // a kernel thread has none; a 32-bit process's cannot be walked
+    bool is_present;             // a kernel thread has none
+    bool is_chain_only;          // there is no copy that can be walked, and no register but the pc
 };
 
 struct guide {
     // NULL if it is not known yet. A rule lasts until the walk ends.
     const struct rule *(*find)(void *context, uint64_t pc, bool is_return);
+    // Likewise, for a pc that `find` calls generated: the rule that its instructions give.
+    const struct rule *(*read)(void *context, uint64_t pc, bool is_return);
+    bool (*is_code)(void *context, uint64_t address);
     void *context;
     struct machine machine;
+    bool is_last_try;  // the stack is to end where a rule is not known
 };
 
 // Appends the callers, as in pm_sample, and returns one of the endings, or 0 if a rule is awaited.

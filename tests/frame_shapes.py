@@ -24,6 +24,7 @@ PATHS = {
     "jit_stub": f"main repeat in_jit_stub {JIT} spin",
     "bare_frame": "main repeat in_bare_frame framed_code spin",
     "untabled": "main repeat in_untabled untabled_code spin",
+    "unreadable": "main repeat in_unreadable unreadable_code spin",
 }
 _OWN = {name for path in PATHS.values() for name in path.split()}
 

@@ -29,7 +29,7 @@ from perfmapd.symbols.elf_headers import Headers
 
 FAST = (*NO_PROBE, "--freq", 1999)
 USUAL = "qsort,thread,signal,vdso,plt,kernel,realigned,child,last_call"
-GENERATED = "jit_leaf,jit_frame,jit_stub,bare_frame"
+GENERATED = "jit_leaf,jit_frame,jit_stub,bare_frame,untabled"
 NO_TABLES = ("-fno-asynchronous-unwind-tables", "-fno-unwind-tables")
 
 
@@ -50,13 +50,18 @@ def spinning(samples, shape):
     return found
 
 
+def fell_back(sample):
+    return sample["truncation"] == "frame_pointers"
+
+
 def assert_all_counted(recorder, samples):
     status, ends = recorder.status(), [sample["truncated"] for sample in samples]
     assert status["complete_stacks"] == ends.count(False)
     assert status["truncated_stacks"] == ends.count(True)
     # A process that is exiting has no stack to unwind.
     with_users = [s["truncated"] for s in samples if int(s["stack"][-1]["address"], 16) < 1 << 63]
-    assert with_users.count(None) <= status["fallback_stacks"] <= ends.count(None)
+    assert None not in with_users
+    assert status["fallback_stacks"] == sum(map(fell_back, samples))
     assert status["too_deep_stacks"] == sum(s["truncation"] == "too_deep" for s in samples)
     return status
 
@@ -101,8 +106,9 @@ def test_a_plt_entry_is_named_and_unwound(record, frames):
         ("-static",),
         ("-g", *NO_TABLES),
         ("-s", "-rdynamic", "-no-pie"),
+        NO_TABLES,
     ],
-    ids=["lld", "static", "debug_frame", "stripped"],
+    ids=["lld", "static", "debug_frame", "stripped", "no_tables"],
 )
 def test_however_it_was_built(record, build, flags):
     program = build("frames.c", *OMITTING, *flags)
@@ -141,11 +147,11 @@ def test_text_that_was_copied_in_place_keeps_its_tables(record, frames):
 
 
 def test_a_stack_that_ends_early_says_so(record, frames, tmp_path):
-    recorder = record(*FAST, "--", frames, "depths,untabled,other_stack,vdso", 0.1).wait()
-    check(samples := recorder.ask("samples"), "depths,untabled,other_stack", least_complete=0)
+    recorder = record(*FAST, "--", frames, "depths,unreadable,other_stack,vdso", 0.1).wait()
+    check(samples := recorder.ask("samples"), "depths,unreadable,other_stack", least_complete=0)
     for shape, why, outermost in (
         ("depths", "too_deep", "descend"),
-        ("untabled", "no_rule", "untabled_code"),
+        ("unreadable", "no_rule", "unreadable_code"),
         ("other_stack", "not_copied", "handler"),
     ):
         ends = {(s["truncation"], own_path(names_in(s))[0]) for s in spinning(samples, shape)}
@@ -154,9 +160,9 @@ def test_a_stack_that_ends_early_says_so(record, frames, tmp_path):
     (root,) = (row for row in recorder.ask("report") if row["path"] == "[truncated]")
     assert (root["symbol"], root["self"], root["total"]) == (None, 0, count)
     folded = recorder.export("folded", tmp_path / "folded").read_text()
-    assert "untabled;[truncated];untabled_code;spin " in folded
+    assert "unreadable;[truncated];unreadable_code;spin " in folded
     assert f"{count} truncated" in perfmapctl(*recorder.where(), "status").stdout
-    assert "< untabled_code < [truncated]" in perfmapctl(*recorder.where(), "samples").stdout
+    assert "< unreadable_code < [truncated]" in perfmapctl(*recorder.where(), "samples").stdout
     assert "--stack-size" in perfmapctl(*recorder.where(), "report").stderr
 
 
@@ -183,8 +189,9 @@ def test_a_32_bit_program_follows_frame_pointers(record, build):
     require(os.uname().machine == "x86_64", "needs x86_64")
     recorder = record(*FAST, "--", build("frames.c", "-m32", "-O0"), "realigned", 0.1).wait()
     for sample in spinning(samples := recorder.ask("samples"), "realigned"):
-        assert sample["truncated"] is None
-        assert "in_realigned" in names_in(sample)
+        assert fell_back(sample)
+    check(samples, "realigned", least_complete=0)
+    assert sum("main" in names_in(s) for s in spinning(samples, "realigned")) > 20
     assert_all_counted(recorder, samples)
 
 
@@ -234,9 +241,9 @@ def test_a_running_process_is_unwound_from_its_first_sample(record, frames, spaw
         os.killpg(parent.pid, signal.SIGKILL)
 
 
-def test_a_cgroup_is_unwound_only_if_asked(record, frames, cgroup, spawn):
+def test_a_cgroup_is_unwound_unless_frame_pointers_are_asked_for(record, frames, cgroup, spawn):
     recorders = [
-        record(*FAST, *more, "--cgroup", cgroup).begun() for more in ([], ["--call-graph", "dwarf"])
+        record(*FAST, *more, "--cgroup", cgroup).begun() for more in (["--call-graph", "fp"], [])
     ]
     output(*inside(cgroup, frames, "realigned", 0.1))
     outsider = psutil.Process(spawn(frames, "qsort", 1.2).pid)
@@ -245,7 +252,8 @@ def test_a_cgroup_is_unwound_only_if_asked(record, frames, cgroup, spawn):
     plain, unwinding = (recorder.stop() for recorder in recorders)
     assert plain.status()["call_graph"] == "fp"
     assert {sample["truncated"] for sample in plain.ask("samples")} == {None}
-    check(samples := unwinding.ask("samples"), "realigned,qsort")
+    check(samples := unwinding.ask("samples"), "realigned")
+    check(samples, "qsort", least_complete=0.5)  # its map is not known at first
     assert of_shape(samples, "qsort")[-50]["truncated"] is False
     assert_all_counted(unwinding, samples)
 
@@ -254,7 +262,8 @@ def test_page_faults_are_unwound_only_if_asked(record, frames):
     command = "--", frames, "child", 0.1
     usual = record(*FAST, "--data", *command).wait()
     assert "page-faults follow frame pointers" in usual.log
-    assert {sample["truncated"] for sample in usual.ask("samples") if "address" in sample} == {None}
+    faults = [sample for sample in of_shape(usual.ask("samples"), "child") if "address" in sample]
+    assert sum(map(fell_back, faults)) > 0.9 * len(faults) > 0
     asked = record(*FAST, "--data", "--call-graph", "dwarf", *command).wait()
     faults = [sample for sample in of_shape(asked.ask("samples"), "child") if "address" in sample]
     assert sum("in_child" in names_in(s) and not s["truncated"] for s in faults) > len(faults) / 2
@@ -277,13 +286,14 @@ def test_a_worker_that_dies_is_replaced_and_one_that_stalls_costs_no_sample(reco
 
     worker_of(recorder).kill()
     check(samples := go_on(), "qsort")
-    assert None not in {sample["truncated"] for sample in samples}
+    assert not any(map(fell_back, samples))
     (stalled := worker_of(recorder)).suspend()
     go_on()
     stalled.resume()
     recorder.process.stdin.close()
     samples = recorder.wait().ask("samples")
-    assert {sample["truncated"] for sample in spinning(samples, "realigned")} == {None}
+    assert all(map(fell_back, spinning(samples, "realigned")))
+    check(samples, "realigned", least_complete=0)
     assert avoidable_losses(assert_all_counted(recorder, samples)) == 0
 
 
@@ -297,7 +307,7 @@ def test_a_strained_ring_turns_to_frame_pointers_and_back(record, frames):
         time.sleep(0.3)
         recorder.resume()
     samples = spinning(everything := recorder.wait().ask("samples"), "realigned")
-    kinds = "".join("f" if sample["truncated"] is None else "u" for sample in samples)
+    kinds = "".join("f" if fell_back(sample) else "u" for sample in samples)
     assert re.search("u{100}f{100,}u{100}", kinds)
     assert "follow frame pointers instead" in recorder.log
     assert_all_counted(recorder, everything)
@@ -305,9 +315,13 @@ def test_a_strained_ring_turns_to_frame_pointers_and_back(record, frames):
     assert sum(gap < 100_000 for gap in gaps) < len(gaps) / 20  # never by both events at once
 
 
-def test_rings_that_are_too_small_mean_frame_pointers(record, frames):
-    arguments = "--call-graph", "dwarf", "--ring-size", "32K", "--", frames, "qsort", 0.2
+@pytest.mark.parametrize("flags", [OMITTING, ("-O0",)], ids=["omitted", "kept"])
+def test_frame_pointers_are_believed_only_where_they_are_kept(record, build, flags):
+    """Rings that are too small for copies make every stack fall back."""
+    arguments = "--ring-size", "32K", "--", build("frames.c", *flags), "qsort,realigned", 0.2
     recorder = record(*NO_PROBE, *arguments).wait()
     assert "rings are too small" in recorder.log
-    status = recorder.status()
-    assert (status["call_graph"], status["lost"], status["samples"] > 0) == ("fp", 0, True)
+    check(samples := recorder.ask("samples"), "qsort,realigned", least_complete=0)
+    assert assert_all_counted(recorder, samples)["call_graph"] == "fp"
+    assert all(map(fell_back, spins := spinning(samples, "realigned")))
+    assert any("main" in names_in(sample) for sample in spins) == (flags != OMITTING)

@@ -14,7 +14,7 @@ from harness import PROGRAMS, ROOT, output, require_program
 HERE, NATIVE = Path(__file__).parent, ROOT / "native"
 STRICT = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
 SANITIZE = ["-g", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all"]
-LIBRARIES = ["-pthread", "-ldw", "-lelf", "-liberty", "-lzstd", "-lz"]
+LIBRARIES = ["-pthread", "-ldw", "-lelf", "-liberty", "-lzstd", "-lz", "-lZydis"]
 CASES = [
     (source.stem, case)
     for source in sorted(HERE.glob("*_test.c"))
@@ -78,6 +78,7 @@ def code_in(maps):
         ("-fomit-frame-pointer", ""),
         ("-mbranch-protection=standard", ",jit_leaf,jit_frame,bare_frame"),
         ("-mbranch-protection=standard -g -fno-asynchronous-unwind-tables -fno-unwind-tables", ""),
+        ("-fno-asynchronous-unwind-tables -fno-unwind-tables", ",untabled"),
     ],
 )
 def test_arm64_is_unwound_from_any_instruction(linked, cross_linked, tmp_path, flags, more_shapes):

@@ -105,6 +105,7 @@ static void sample_at(uint64_t pc, const uint64_t *stack, size_t size) {
     static const uint64_t chain[] = {CODE + 1, CODE + 2, CODE + 3};
     struct pm_sample sample = {.time_ns = ++now, .period = ++taken, .pid = 1, .callers = chain, .depth = 3};
     struct user_state state = {.stack = (const uint8_t *)stack, .stack_size = size, .is_present = true};
+    state.is_chain_only = size && !below(10);
     for (int i = 0; i < PC; i++) state.registers[i] = SP + 8 * below(40);
     state.registers[unwinder.machine.sp] = SP;
     state.registers[PC] = pc;
@@ -119,7 +120,7 @@ static void answer(void (*make)(struct rule *)) {
         struct rule rule = {.kind = RULE_OUTERMOST};
         if (make) make(&rule);
         if (q.binary == PM_UNSOUGHT) rule_cache_tell_binary(&unwinder.cache, &q, PM_FIRST_BINARY);
-        else rule_cache_tell_rules(&unwinder.cache, q.binary, &q.key, 1, (uint8_t *)&rule, sizeof rule - (make ? below(9) : 0));
+        else rule_cache_tell_rules(&unwinder.cache, &q, 1, (uint8_t *)&rule, sizeof rule - (make ? below(9) : 0));
     }
     collect(0);
 }
@@ -135,7 +136,7 @@ static struct term any_term(void) {
 }
 
 static void any_rule(struct rule *rule) {
-    *rule = (struct rule){below(2) ? RULE_TERMS : below(7), below(8), below(20), below(99), below(2) * 8, any_term(), {{0}}};
+    *rule = (struct rule){below(2) ? RULE_TERMS : below(9), below(64), below(20), below(99), below(2) * 8, any_term(), {{0}}};
     if (below(2)) rule->count %= 3, rule->cfa = (struct term){.base = unwinder.machine.sp, .offset = 8 * below(4)};
     for (int i = 0; i < MOST_SAVES; i++) rule->saves[i] = any_term();
     if (!below(20)) ((uint8_t *)rule)[below(sizeof *rule)] = below(256);
@@ -156,8 +157,9 @@ static void any_rules_on_any_stack_harm_nothing_and_keep_the_order(void) {
     }
     collect(UINT64_MAX);
     const struct pm_stack_counts *counts = &unwinder.counts;
-    assert(given == taken && counts->complete + counts->truncated + counts->fallback == taken);
-    assert(counts->complete && counts->truncated && counts->fallback && !unwinder.waiting && !unwinder.waiting_bytes);
+    assert(given == taken && counts->complete + counts->truncated == taken);
+    assert(counts->complete && counts->truncated > counts->fallback && counts->fallback);
+    assert(!unwinder.waiting && !unwinder.waiting_bytes);
 }
 
 static void the_cache_and_the_queue_keep_to_their_caps(void) {

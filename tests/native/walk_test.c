@@ -28,6 +28,14 @@ static const struct rule *find(void *context, uint64_t pc, bool is_return) {
     return rule;
 }
 
+// The snapshots do not have the generated code itself.
+static const struct rule *read_nothing(void *context, uint64_t pc, bool is_return) {
+    static const struct rule unknown = {.kind = RULE_UNKNOWN};
+    return (void)context, (void)pc, (void)is_return, &unknown;
+}
+
+static bool is_code(void *context, uint64_t address) { return (void)context, file_at(address); }
+
 static void print_name(uint64_t address) {
     const struct file *file = file_at(address);
     bool is_stub = false;
@@ -44,7 +52,7 @@ int main(int argc, char **argv) {
     FILE *stacks = fopen(argv[1], "rb");
     static uint8_t stack[1 << 17];
     size_t found = 0;
-    struct guide guide = {find, &found, {ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1}};
+    struct guide guide = {find, read_nothing, is_code, &found, {ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1}, false};
     struct user_state state = {.stack = stack};
     struct buffer callers = {0};
     while (fread(state.registers, sizeof state.registers, 1, stacks) && fread(&state.stack_size, 8, 1, stacks)) {

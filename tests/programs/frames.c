@@ -123,16 +123,19 @@ KEPT void in_last_call(void) { leave(); }
 #define FRAMED ""
 #define STUB ""
 #define UNTABLED ""
+#define UNREADABLE ""
 #elif defined(__x86_64__)
 #define COUNT_DOWN "mov $200000, %eax; 1: dec %eax; jnz 1b;"
 #define FRAMED "push %rbp; mov %rsp, %rbp; push %rbx; push %r12; call *%rdi; pop %r12; pop %rbx; pop %rbp;"
 #define STUB "sub $8, %rsp; call *%rdi; add $8, %rsp;"
 #define UNTABLED "sub $24, %rsp; call *%rdi; add $24, %rsp;"
+#define UNREADABLE "mov $24, %ecx; sub %rcx, %rsp; call *%rdi; mov $24, %ecx; add %rcx, %rsp;"
 #else
 #define COUNT_DOWN "mov x9, #0x30000; 1: subs x9, x9, #1; b.ne 1b;"
 #define FRAMED "stp x29, x30, [sp, #-48]!; mov x29, sp; blr x0; ldp x29, x30, [sp], #48;"
 #define STUB FRAMED
 #define UNTABLED "str x30, [sp, #-32]!; blr x0; ldr x30, [sp], #32;"
+#define UNREADABLE "mov x9, #32; sub sp, sp, x9; str x30, [sp]; blr x0; ldr x30, [sp]; mov x9, #32; add sp, sp, x9;"
 #endif
 #define BARE(name, code)                                                                                 \
     void name(void (*)(void));                                                                           \
@@ -141,6 +144,7 @@ BARE(leaf_code, COUNT_DOWN);
 BARE(framed_code, FRAMED);
 BARE(stub_code, STUB);
 BARE(untabled_code, UNTABLED);
+BARE(unreadable_code, UNREADABLE);
 
 static void (*generated(void (*code)(void (*)(void))))(void (*)(void)) {
     static char *page;
@@ -156,6 +160,7 @@ KEPT void in_jit_frame(void) { generated(framed_code)(spin), sink++; }
 KEPT void in_jit_stub(void) { generated(stub_code)(spin), sink++; }
 KEPT void in_bare_frame(void) { framed_code(spin), sink++; }
 KEPT void in_untabled(void) { untabled_code(spin), sink++; }
+KEPT void in_unreadable(void) { unreadable_code(spin), sink++; }
 
 #define SHAPE(name) {#name, in_##name}
 static const struct shape {
@@ -163,7 +168,8 @@ static const struct shape {
     void (*enter)(void);
 } shapes[] = {SHAPE(qsort),    SHAPE(signal),    SHAPE(other_stack), SHAPE(vdso),       SHAPE(plt),     SHAPE(kernel),
               SHAPE(realigned), SHAPE(depths),   SHAPE(secret),      SHAPE(library),    SHAPE(child),   SHAPE(last_call),
-              SHAPE(jit_leaf), SHAPE(jit_frame), SHAPE(jit_stub),    SHAPE(bare_frame), SHAPE(untabled), SHAPE(copied_text)};
+              SHAPE(jit_leaf), SHAPE(jit_frame), SHAPE(jit_stub),    SHAPE(bare_frame), SHAPE(untabled), SHAPE(copied_text),
+              SHAPE(unreadable)};
 
 static double seconds;
 

@@ -25,6 +25,7 @@ class Plan:
     is_per_thread: bool = False  # all its events are on the targets' own threads
     data: DataPlan | None = None  # its sources are among these
     stacks: StackPlan | None = None  # for those that are unwound
+    checks_stacks: bool = False  # so that frame pointers are believed only as far as rules allow
     sources: list[Source] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # what differs from what was asked
 
@@ -94,6 +95,7 @@ def make_plan(config: Config, has_probe: bool = True) -> Plan:
     if config.data:
         _add_data(plan, plan_data(config, _sampling(plan, config), cpus))
     plan.stacks = plan_stacks(config, plan.sources, plan.notices)
+    plan.checks_stacks = config.call_graph not in ("fp", "none")
     return plan
 
 

@@ -47,9 +47,9 @@ class _Scope(NamedTuple):
     def is_thread(self) -> bool:
         return self.pid > 0 and not self.is_cgroup
 
-    def applied_to(self, attributes: Attributes) -> Attributes:
+    def applied_to(self, attributes: Attributes, is_stand_in: bool = False) -> Attributes:
         """Until it is redirected an event has nowhere to write, so it starts disabled."""
-        starts = self.on_exec and not attributes.fields & Field.STAND_IN
+        starts = self.on_exec and not is_stand_in
         return replace(attributes, inherit=self.is_thread, disabled=True, enable_on_exec=starts)
 
 
@@ -135,11 +135,14 @@ class Sampler:
         )
 
     def _forms(self, source: Source) -> list[Attributes]:
+        """The event, and then its stand-in if it has one."""
         plain = source.attributes
-        if not (self.stacks and source.is_unwound):
+        if not self.plan.checks_stacks:
             return [plain]
-        stand_in = replace(plain, fields=plain.fields | Field.STAND_IN)
-        return [self.stacks.applied_to(plain), stand_in][: 1 + self.has_stand_ins]
+        fallback = replace(plain, fields=plain.fields | Field.FALLBACK)
+        if not (self.stacks and source.is_unwound):
+            return [fallback]
+        return [self.stacks.applied_to(plain), fallback][: 1 + self.has_stand_ins]
 
     def _open(
         self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
@@ -153,7 +156,9 @@ class Sampler:
 
     def _open_source(self, source: Source, scope: _Scope) -> None:
         event = self.plan.names.index(source.event)
-        forms = [scope.applied_to(form) for form in self._forms(source)]
+        forms = [
+            scope.applied_to(form, index > 0) for index, form in enumerate(self._forms(source))
+        ]
         for cpu in source.cpus:
             where = (scope.pid, cpu, scope.is_cgroup)
             group = [self._open(scope.applied_to(source.leader), *where)] if source.leader else []

@@ -8,6 +8,9 @@ from perfmapd.native._c import checked, ffi, lib, owned
 Place = tuple[str | None, str | None, int | None]  # an inlined function, its file and its line
 # With this bit, an offset is instead the address of a variable, as the file states it.
 VARIABLE = 1 << 64
+# How much `generated_rules` reads around a site.
+CODE_BEFORE: int = lib.PM_CODE_BEFORE
+CODE_AFTER: int = lib.PM_CODE_AFTER
 
 
 def _text(pointer: Any) -> bytes:
@@ -50,6 +53,12 @@ class ElfSymbols:
         """How to unwind from each, in the form that the drain takes."""
         to = ffi.new("uint8_t[]", len(sites) * lib.PM_RULE_SIZE)
         return bytes(ffi.buffer(to, lib.pm_elf_rules(self._elf, sites, len(sites), to)))
+
+
+def generated_rules(fd: int, sites: list[int]) -> bytes:
+    """Reads rules from instructions. The file holds a process's code, at its addresses."""
+    to = ffi.new("uint8_t[]", len(sites) * lib.PM_RULE_SIZE)
+    return bytes(ffi.buffer(to, lib.pm_generated_rules(fd, sites, len(sites), to)))
 
 
 def _place(place: Any) -> Place:

@@ -24,7 +24,7 @@ class Field(IntFlag):
     COST = lib.PM_COST
     MAJOR = lib.PM_MAJOR
     STACK = lib.PM_STACK
-    STAND_IN = lib.PM_STAND_IN
+    FALLBACK = lib.PM_FALLBACK
     SWITCHES = lib.PM_SWITCHES
 
 

@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from perfmapd.native._c import ffi, lib
 from perfmapd.native.drain import Drain
@@ -15,9 +16,17 @@ VDSO_INODE: int = lib.PM_VDSO_INODE
 MOST_CODE: int = lib.PM_MOST_CODE
 
 Code = tuple[int, int, int, int, int, int, int]  # struct pm_code
-Question = tuple[int, int, int, int]  # struct pm_question
 _QUESTION = struct.Struct("=QQII")
 _AT_A_TIME = 4096
+
+
+class Question(NamedTuple):
+    """struct pm_question."""
+
+    key: int  # an inode, or a site
+    mapped_ns: int
+    device: int  # a pid, for generated code
+    binary: int
 
 
 class Unwinder:
@@ -43,13 +52,14 @@ class Unwinder:
 
     def take_questions(self) -> list[Question]:
         count = lib.pm_drain_take_questions(self._c, self._questions, _AT_A_TIME)
-        return list(_QUESTION.iter_unpack(ffi.buffer(self._questions, count * _QUESTION.size)[:]))
+        packed = ffi.buffer(self._questions, count * _QUESTION.size)[:]
+        return list(map(Question._make, _QUESTION.iter_unpack(packed)))
 
     def tell_binary(self, question: Question, binary: int) -> None:
         lib.pm_drain_tell_binary(self._c, [question], binary)
 
-    def tell_rules(self, binary: int, sites: list[int], rules: bytes) -> None:
-        lib.pm_drain_tell_rules(self._c, binary, sites, len(sites), rules, len(rules))
+    def tell_rules(self, questions: list[Question], rules: bytes) -> None:
+        lib.pm_drain_tell_rules(self._c, questions, len(questions), rules, len(rules))
 
     def forget_rules(self) -> None:
         lib.pm_drain_forget_rules(self._c)

@@ -82,8 +82,10 @@ class Recorder:
         collector = Collector(drain, vault, search, jit.request, setup.samples_kernel)
         self._collector = collector
         self._unwinding = None
-        if sampler.stacks:
-            self._unwinding = Unwinding(Unwinder(drain), collector, vault, search)
+        if sampler.plan.checks_stacks:
+            self._unwinding = Unwinding(
+                Unwinder(drain), collector, vault, search, jit.unwind_record
+            )
             jit.on_images = self._unwinding.show
         self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
         self._accountant = Accountant(self._tools, target, tracker, collector, jit, self._hotplug)

@@ -16,9 +16,10 @@ from perfmapd.maps.facts import Errands
 from perfmapd.maps.mapping import EXECUTE, VDSO, Backing, Mapping, is_anonymous
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native import unwinder
-from perfmapd.native.unwinder import NO_FILE, UNSOUGHT, VDSO_INODE, Code, Unwinder
+from perfmapd.native.unwinder import NO_FILE, UNSOUGHT, VDSO_INODE, Code, Question, Unwinder
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.recorder.generated_rules import FindRecord, GeneratedRules
 from perfmapd.recorder.relief import relieve_forever
 from perfmapd.store.index import NOT_ELF, VDSO_KEY, file_key
 from perfmapd.store.vault import DEBUG, VaultWriter, vault_path
@@ -34,10 +35,10 @@ _Origin = int | str  # an image's id, or the vault's name for a file that was fo
 
 def _code_of(mapping: Mapping) -> Code:
     start, end, offset, _, backing, _, reported_ns = mapping
-    if backing == VDSO:
+    if backing == VDSO and start >> 32:  # a 32-bit process has another than ours
         return start, end, 0, VDSO_INODE, 0, 0, UNSOUGHT
     if is_anonymous(backing) or not backing.inode:
-        return start, end, 0, 0, 0, 0, NO_FILE
+        return start, end, 0, 0, reported_ns, 0, NO_FILE
     return start, end, offset, backing.inode, reported_ns, backing.device, UNSOUGHT
 
 
@@ -45,11 +46,17 @@ class Unwinding:
     """It answers on its own thread. `tend` is for the tracker's, `show` for the JIT watch's."""
 
     def __init__(
-        self, drains: Unwinder, collector: Collector, vault: VaultWriter, search: DebugSearch
+        self,
+        drains: Unwinder,
+        collector: Collector,
+        vault: VaultWriter,
+        search: DebugSearch,
+        find_record: FindRecord,
     ) -> None:
         self._unwinder, self._collector = drains, collector
         self._directory, self._search = vault.directory, search
         self._worker = ElfNamer(_WORKER_PATIENCE_SECONDS)
+        self._generated = GeneratedRules(self._worker, find_record)
         self._lock = threading.Lock()
         self._numbers: OrderedDict[_Origin, int] = OrderedDict()
         self._origins: dict[int, _Origin] = {}
@@ -100,17 +107,22 @@ class Unwinding:
             while questions := self._unwinder.take_questions():
                 self._answer(questions)
 
-    def _answer(self, questions: list[unwinder.Question]) -> None:
-        sites = defaultdict(list)
+    def _answer(self, questions: list[Question]) -> None:
+        by_binary, by_pid = defaultdict(list), defaultdict(list)
         self._has_waited = False
         for question in questions:
-            key, mapped_ns, device, binary = question
-            if binary == UNSOUGHT:
-                self._unwinder.tell_binary(question, self._binary_of(device, key, mapped_ns))
+            if question.binary == NO_FILE:
+                by_pid[question.device].append(question)
             else:
-                sites[binary].append(key)
-        for binary, its_sites in sites.items():
-            self._unwinder.tell_rules(binary, its_sites, self._rules(binary, its_sites))
+                by_binary[question.binary].append(question)
+        for pid, asked in by_pid.items():  # first, while the process lives
+            for answered, rules in self._generated.answer(pid, asked):
+                self._unwinder.tell_rules(answered, rules)
+        for question in by_binary.pop(UNSOUGHT, []):
+            binary = self._binary_of(question.device, question.key, question.mapped_ns)
+            self._unwinder.tell_binary(question, binary)
+        for binary, asked in by_binary.items():
+            self._unwinder.tell_rules(asked, self._rules(binary, [q.key for q in asked]))
 
     def _binary_of(self, device: int, inode: int, mapped_ns: int) -> int:
         is_vdso = (device, inode) == (0, VDSO_INODE)

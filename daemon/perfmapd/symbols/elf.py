@@ -87,6 +87,13 @@ class ElfNamer:
             return bytes.fromhex(text)
         return b""
 
+    def generated_rules(self, key: str, fd: int, sites: list[int]) -> bytes:
+        """Like `rules`, for a file that holds a process's generated code at its addresses."""
+        with suppress(TypeError, ValueError):
+            (text,) = self._ask((key, "generated"), [key, sites, "generated"], [fd])
+            return bytes.fromhex(text)
+        return b""
+
     def demangle(self, names: list[str]) -> list[str]:
         answer = self._ask(hash(tuple(names)), names, ())
         is_sound = isinstance(answer, list) and len(answer) == len(names)

@@ -16,7 +16,7 @@ from collections import OrderedDict
 from contextlib import suppress
 
 from perfmapd.children import CHANNEL_FD
-from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges
+from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges, generated_rules
 from perfmapd.symbols.elf_headers import Headers
 
 NOBODY = 65534
@@ -51,6 +51,8 @@ def _answer(
     cache: OrderedDict[str, ElfSymbols], fds: list[int], key: str, offsets: list[int], wanted: str
 ) -> object:
     fd, debug_fd, shared_fd, *_ = *fds, -1, -1
+    if wanted == "generated":
+        return [generated_rules(fd, offsets).hex()]
     try:
         symbols = (
             cache.pop(key) if key in cache else ElfSymbols(fd, debug_fd, shared_fd, _mini_debug(fd))
