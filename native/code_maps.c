@@ -1,6 +1,7 @@
 #include "code_maps.h"
 
 #include <sys/mman.h>
+#include <zlib.h>
 
 #define CHAINS 4096
 #define SHARES_SPACE 1  // a flag of PM_FORKED
@@ -139,9 +140,18 @@ static struct tenant *meet(struct code_maps *maps, uint32_t pid) {
     return tenant_of(maps, pid) ?: house(maps, pid, (struct space){0});
 }
 
+// As FileId.of has it.
+static uint32_t path_crc(const char *path, size_t size) {
+    static const char deleted[] = " (deleted)";
+    size_t length = sizeof deleted - 1;
+    if (size >= length && !memcmp(path + size - length, deleted, length)) size -= length;
+    return (uint32_t)crc32(0, (const Bytef *)path, (uInt)size);
+}
+
 static void take_mmap(struct space *space, const struct entry *entry, const char *text, size_t size) {
     const uint64_t *values = entry->values;
-    struct pm_code code = {values[0], values[1], values[2], values[3], entry->time_ns, (uint32_t)values[4], PM_UNSOUGHT};
+    struct pm_code code = {values[0], values[1], values[2], values[3], entry->time_ns, (uint32_t)values[4], PM_UNSOUGHT, 0};
+    if (!(code.device >> 20)) code.path_crc = path_crc(text, size);
     if (!code.inode) {
         // A 32-bit process has another vDSO than ours.
         bool is_vdso = size == 6 && !memcmp(text, "[vdso]", size) && code.start > UINT32_MAX;

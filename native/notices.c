@@ -50,6 +50,7 @@ void notices_take_event(struct notices *notices, struct entry entry, const char 
             add(notices, PM_GENERATED, entry, text, size);
     } else if (entry.kind == PM_EXEC || (entry.kind == PM_FORK && entry.pid != entry.values[0])) {
         add(notices, PM_GENERATED, entry, text, size);
+        if (entry.kind == PM_FORK && journal_size(&notices->waiting[PM_FILES]) < FULL / 2) add(notices, PM_FILES, entry, text, size);
     }
 }
 

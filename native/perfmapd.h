@@ -62,6 +62,14 @@ int pm_compare_spaces(int pid, int other_pid);
 enum { PM_HANDLE_WORDS = 32 };
 int pm_file_handle(const char *path, uint32_t *words);
 
+// Of the mount that a file was opened through: the unique one, where the kernel has that. 0 if it has none.
+uint64_t pm_mount_id(int fd);
+
+int pm_inotify_open(void);
+// Returns the watch's number.
+int pm_inotify_add(int inotify_fd, const char *path, uint32_t mask);
+int pm_inotify_remove(int inotify_fd, int watch);
+
 // Opens the directory of the cgroup with this id, in the hierarchy that `mount_fd` is of.
 int pm_cgroup_open(int mount_fd, uint64_t id);
 
@@ -119,7 +127,7 @@ struct pm_drain;
 
 // Notices tell of what cannot wait for the tracker, on two channels.
 enum {
-    PM_FILES,      // executable mappings of files
+    PM_FILES,      // executable mappings of files, and forks
     PM_GENERATED,  // other executable mappings; forks and execs; and PM_SEEN, with a sampled address
     PM_CHANNELS
 };
@@ -204,6 +212,7 @@ enum { PM_VDSO_INODE = 1 };  // on device 0
 struct pm_code {
     uint64_t start, end, offset, inode, mapped_ns;
     uint32_t device, binary;
+    uint64_t path_crc;  // as in a FileId
 };
 
 // Tells of a process's code as of a time that the drain has passed. What it has seen since then stands.
@@ -219,6 +228,7 @@ size_t pm_drain_take_strangers(struct pm_drain *drain, uint32_t *to, size_t room
 struct pm_question {
     uint64_t key, mapped_ns;
     uint32_t device, binary;
+    uint64_t path_crc;
 };
 
 // Goes on with the samples that wait, as far as the answers allow, and gives what it must know next.

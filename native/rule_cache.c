@@ -22,7 +22,8 @@ static const struct rule *rule_for(struct rule_cache *cache, struct pm_question 
 
 const struct rule *rule_cache_find(struct rule_cache *cache, struct pm_code *code, uint64_t pc, bool is_return) {
     if (code->binary == PM_UNSOUGHT) {
-        const uint32_t *answer = answer_to(cache, &(struct pm_question){code->inode, code->mapped_ns, code->device, PM_UNSOUGHT});
+        struct pm_question question = {code->inode, code->mapped_ns, code->device, PM_UNSOUGHT, code->path_crc};
+        const uint32_t *answer = answer_to(cache, &question);
         if (!answer || !(code->binary = *answer)) return NULL;
     }
     if (code->binary == PM_NO_FILE) return &generated;
@@ -34,7 +35,7 @@ const struct rule *rule_cache_read(struct rule_cache *cache, const struct pm_cod
                                    uint64_t pc, bool is_return) {
     uint64_t age_ns = time_ns > code->mapped_ns ? time_ns - code->mapped_ns : 0;
     uint64_t since_ns = code->mapped_ns + age_ns / READING_LIFE_NS * READING_LIFE_NS;
-    return rule_for(cache, (struct pm_question){site_of(pc - is_return, is_return), since_ns, pid, PM_NO_FILE});
+    return rule_for(cache, (struct pm_question){site_of(pc - is_return, is_return), since_ns, pid, PM_NO_FILE, 0});
 }
 
 size_t rule_cache_take_questions(struct rule_cache *cache, struct pm_question *to, size_t room) {

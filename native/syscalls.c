@@ -7,7 +7,9 @@
 #include <linux/kcmp.h>
 #include <linux/perf_event.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -174,3 +176,16 @@ int pm_drop_privileges(uint32_t uid, uint32_t gid) {
     struct __user_cap_data_struct none[2] = {{0}};
     return checked(syscall(SYS_capset, &header, none));
 }
+
+uint64_t pm_mount_id(int fd) {
+    enum { MOUNT_ID = 0x1000, UNIQUE_MOUNT_ID = 0x4000 };  // the second is newer than some headers
+    struct statx found;
+    bool has_id = !statx(fd, "", AT_EMPTY_PATH, MOUNT_ID | UNIQUE_MOUNT_ID, &found) && found.stx_mask & (MOUNT_ID | UNIQUE_MOUNT_ID);
+    return has_id ? found.stx_mnt_id : 0;
+}
+
+int pm_inotify_open(void) { return checked(inotify_init1(IN_CLOEXEC)); }
+
+int pm_inotify_add(int inotify_fd, const char *path, uint32_t mask) { return checked(inotify_add_watch(inotify_fd, path, mask)); }
+
+int pm_inotify_remove(int inotify_fd, int watch) { return checked(inotify_rm_watch(inotify_fd, watch)); }

@@ -71,7 +71,7 @@ def test_a_go_leaf_with_no_frame_keeps_its_caller(record, tmp_path, flags):
     copying = [names_in(s) for s in samples if s["symbol"] == "runtime.memmove"]
     assert {names[1] for names in copying if names[2:3] == ["main.main"]} == {"main.copier"}
     assert not any(names[1:2] == ["main.main"] for names in copying)
-    assert sum(s["truncation"] == "no_rule" for s in samples) <= 0.01 * len(samples)
+    assert all(not s["truncated"] for s in samples if "main.copier" in names_in(s)[:2])
 
 
 @pytest.mark.parametrize("flag", ["-XX:-PreserveFramePointer", "-XX:+PreserveFramePointer"])

@@ -79,6 +79,7 @@ enum { AT_mm_struct_mm_rb = 0, AT_rb_node_rb_right = offsetof(struct node, right
        AT_rb_node_rb_left = offsetof(struct node, left), AT_vm_area_struct_vm_start = offsetof(struct vma, start),
        AT_vm_area_struct_vm_end = offsetof(struct vma, end), AT_vm_area_struct_vm_rb = offsetof(struct vma, node) };
 // Of functions that no case calls.
+enum { AT_task_struct_group_leader, AT_task_struct_start_time };
 enum { AT_task_struct_mm, AT_task_struct_tgid, AT_mm_struct_total_vm, AT_mm_struct_exec_vm, AT_mm_struct_data_vm,
        AT_vm_area_struct_vm_pgoff, AT_vm_area_struct_vm_file, AT_vm_area_struct_vm_flags, AT_file_private_data,
        AT_file_f_inode, AT_inode_i_sb, AT_super_block_s_magic, AT_super_block_s_blocksize };

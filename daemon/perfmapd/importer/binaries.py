@@ -14,11 +14,12 @@ from perfmapd.importer.sideband import Sideband
 from perfmapd.kernel import system
 from perfmapd.kernel.roots import ANYONE, Root
 from perfmapd.maps.events import Event, Mmap
+from perfmapd.maps.file_id import FileId
 from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing, is_anonymous
 from perfmapd.maps.procmaps import spell_path
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.images import ImageBook
-from perfmapd.store.index import VDSO_KEY, file_key, kernel_key
+from perfmapd.store.index import VDSO_KEY, kernel_key
 from perfmapd.store.vault import ChangedError, VaultWriter
 from perfmapd.symbols import kallsyms
 from perfmapd.symbols.debug_files import USUAL_FOLDER
@@ -81,7 +82,7 @@ class Binaries:
             if isinstance(event, Mmap) and event.mapping.perms & EXECUTE:
                 backing = event.mapping.backing
                 if backing.device and not is_anonymous(backing):
-                    reports[file_key(backing)].append((backing, event.time_ns))
+                    reports[FileId.of(backing).key].append((backing, event.time_ns))
                     latest[backing.path] = backing
         for key, found in reports.items():
             for backing, run in groupby(found, lambda report: report[0]):

@@ -8,31 +8,47 @@ from collections.abc import Iterator
 
 from perfmapd.kernel import proc
 from perfmapd.maps.events import Mmap
-from perfmapd.maps.mapping import device_of, undeleted
+from perfmapd.maps.mapping import Backing, device_of, undeleted
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.native.lookout import FILE_CLOCK_LAG_NS
 
 _FS_IOC_GETVERSION = 0x80087601
 
 
-def _ways_to(event: Mmap) -> Iterator[tuple[str | bytes, bool]]:
-    """Paths that may lead to it, each with whether it does so by the process's own lights."""
+def _ways_to(event: Mmap, relative: int | None) -> Iterator[tuple[str | bytes, bool]]:
+    """Paths that may lead to it, each with whether it is the process's own path to the file."""
     mapping = event.mapping
     path = undeleted(mapping.backing.path)
     for task in dict.fromkeys((event.tid, event.pid)):
-        yield f"/proc/{task}/map_files/{mapping.start:x}-{mapping.end:x}", True  # root only
+        link = f"/proc/{task}/map_files/{mapping.start:x}-{mapping.end:x}"  # root only
+        yield link, _leads_to(link, mapping.backing)
         yield b"/proc/%d/root%s" % (task, path), True
+    if relative:
+        yield b"/proc/%d/root%s" % (relative, path), True
     yield path, False
     # It has been deleted or moved, and the mapping has been split, or we are not root.
-    yield f"/proc/{event.pid}/exe", False
-    for other in _still_mapped(event):
-        yield f"/proc/{event.pid}/map_files/{other}", True
+    yield (link := f"/proc/{event.pid}/exe"), _leads_to(link, mapping.backing)
+    for other in still_mapped(event):
+        yield (link := f"/proc/{event.pid}/map_files/{other}"), _leads_to(link, mapping.backing)
     for link in proc.descriptors(event.pid, event.pid):
         yield link, False
 
 
-def _still_mapped(event: Mmap) -> list[str]:
-    """The ranges at which the process has the file mapped now."""
+def _leads_to(link: str, backing: Backing) -> bool:
+    """Whether a link in /proc spells the mapping's path, where that is needed to tell files apart.
+
+    It is spelled from our root, and the mapping's from the process's.
+    """
+    if backing.device >> 20:
+        return True
+    try:
+        return undeleted(os.readlink(os.fsencode(link))).endswith(undeleted(backing.path))
+    except OSError:
+        return False
+
+
+def still_mapped(event: Mmap) -> list[str]:
+    """The ranges at which the process has that device and inode mapped now."""
     try:
         now = parse_maps(proc.maps(event.pid, [event.tid, event.pid])[0], 0)
     except OSError:
@@ -40,11 +56,19 @@ def _still_mapped(event: Mmap) -> list[str]:
     return [f"{m.start:x}-{m.end:x}" for m in now if m.backing[:2] == event.mapping.backing[:2]]
 
 
+def may_have_twins(found: os.stat_result, backing: Backing) -> bool:
+    """Whether other files may show this device and inode in a mapping.
+
+    On btrfs, and on some overlays, stat gives a made-up device, and mappings one that many share.
+    """
+    return device_of(os.major(found.st_dev), os.minor(found.st_dev)) != backing.device
+
+
 def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
     backing = event.mapping.backing
-    major, minor = os.major(found.st_dev), os.minor(found.st_dev)
-    # On overlayfs and btrfs, stat gives a made-up device, and mappings the one beneath.
-    is_on_device = device_of(major, minor) == backing.device or (is_own_view and not major)
+    is_on_device = not may_have_twins(found, backing) or (
+        is_own_view and not os.major(found.st_dev)
+    )
     return stat.S_ISREG(found.st_mode) and found.st_ino == backing.inode and is_on_device
 
 
@@ -57,10 +81,13 @@ def _is_reborn(fd: int, event: Mmap) -> bool:
     return bool(event.generation and generation and generation != event.generation)
 
 
-def open_mapped(event: Mmap) -> int:
-    """A descriptor for reading. Raises FileNotFoundError or PermissionError."""
+def open_mapped(event: Mmap, relative: int | None = None) -> int:
+    """A descriptor for reading. Raises FileNotFoundError or PermissionError.
+
+    `relative` is a task that sees the same files, and may have outlived the process.
+    """
     failure: OSError = FileNotFoundError()
-    for path, is_own_view in _ways_to(event):
+    for path, is_own_view in _ways_to(event, relative):
         try:
             # Until it is known for what it is, opening it could block, or set off a device.
             handle = os.open(path, os.O_PATH)
@@ -88,4 +115,4 @@ def is_as_mapped(found: os.stat_result, event: Mmap) -> bool:
     if mapped_ns < found.st_mtime_ns <= now_ns:
         return False
     # Something changed about then. It may be a rename or chmod, or a copy that kept an old mtime.
-    return not found.st_nlink or bool(_still_mapped(event))
+    return not found.st_nlink or bool(still_mapped(event))

@@ -116,3 +116,20 @@ def read_counter() -> tuple[int, int]:
     count = ffi.new("uint64_t *")
     time_ns = lib.pm_read_counter(count)
     return count[0], time_ns
+
+
+def mount_id(fd: int) -> int:
+    return int(lib.pm_mount_id(fd))
+
+
+def open_inotify() -> int:
+    return checked(lib.pm_inotify_open())
+
+
+def watch_file(inotify_fd: int, fd: int, mask: int) -> int:
+    """Returns the watch's number, which is the same for each descriptor of one inode."""
+    return checked(lib.pm_inotify_add(inotify_fd, b"/proc/self/fd/%d" % fd, mask))
+
+
+def unwatch_file(inotify_fd: int, watch: int) -> None:
+    checked(lib.pm_inotify_remove(inotify_fd, watch))

@@ -15,8 +15,8 @@ FIRST_BINARY: int = lib.PM_FIRST_BINARY
 VDSO_INODE: int = lib.PM_VDSO_INODE
 MOST_CODE: int = lib.PM_MOST_CODE
 
-Code = tuple[int, int, int, int, int, int, int]  # struct pm_code
-_QUESTION = struct.Struct("=QQII")
+Code = tuple[int, int, int, int, int, int, int, int]  # struct pm_code
+_QUESTION = struct.Struct("=QQIIQ")
 _AT_A_TIME = 4096
 
 
@@ -27,6 +27,7 @@ class Question(NamedTuple):
     mapped_ns: int
     device: int  # a pid, for generated code
     binary: int
+    path_crc: int
 
 
 class Unwinder:

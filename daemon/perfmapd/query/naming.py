@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from perfmapd.maps.announcements import ANON_ELF, DUMPS
+from perfmapd.maps.file_id import FileId
 from perfmapd.maps.mapping import (
     ANONYMOUS,
     EXECUTE,
@@ -26,7 +28,7 @@ from perfmapd.query.kernel_names import KernelNames
 from perfmapd.query.names import NOT_CODE, Name
 from perfmapd.query.processes import Process
 from perfmapd.query.timeline import Timeline
-from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, file_key
+from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, image_at
 from perfmapd.store.segment import Segment
 from perfmapd.symbols import jitdump
 
@@ -34,6 +36,7 @@ Frame = tuple[int, Name]
 
 _UNANNOUNCED = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is in doubt"
+_OVERWRITTEN = "the file was written to while it was mapped"
 _UNREAD = "its perf map or jitdump has not been read as far as that time"
 
 
@@ -137,7 +140,10 @@ class Namer:
     def of_mapped(self, timeline: Timeline, life: Lifetime, address: int, time_ns: int) -> Name:
         if reason := timeline.why_distrust(life, time_ns):
             return Name(None, reason=reason)
-        own = self._own_name(mapping := life.mapping, address)
+        mapping = life.mapping
+        if self.write_times and (image := self.image_of(mapping)) and image.written_ns <= time_ns:
+            return Name(spell_path(mapping.backing.path), reason=_OVERWRITTEN)
+        own = self._own_name(mapping, address)
         if own.symbol and not _is_mutable(mapping):
             return own
         generated = self._generated_in(timeline.tenancy.space)
@@ -203,16 +209,18 @@ class Namer:
         return name
 
     def image_of(self, mapping: Mapping) -> Image | None:
-        backing, mapped_ns = mapping.backing, mapping.reported_ns
+        backing = mapping.backing
         if backing not in self._images:
-            key = VDSO_KEY if backing == VDSO else file_key(backing)
-            self._images[backing] = self._segment.images(key)
-        fitting = [i for i in self._images[backing] if i.first_ns <= mapped_ns <= i.last_ns]
-        # Should two versions of a file both claim the moment, neither is believed.
-        files = {image.file for image in fitting if image.file}
-        return (
-            max(fitting, key=lambda i: i.file is not None) if fitting and len(files) < 2 else None
-        )
+            file = FileId.of(backing)
+            images = self._segment.images(VDSO_KEY if backing == VDSO else file.key)
+            # Format 1 went by device and inode alone.
+            self._images[backing] = images or self._segment.images(file._replace(path_crc=0).key)
+        return image_at(self._images[backing], mapping.reported_ns)
+
+    @cached_property
+    def write_times(self) -> set[int]:
+        """When files that may have been mapped were written to, which ends their names."""
+        return self._segment.write_times()
 
     def settle(self) -> None:
         self.files.settle()

@@ -39,6 +39,9 @@ class Renamings:
             for process in self._processes.holders(pid):
                 times.add(process.fact.seen_ns)
                 for tenancy in process.tenancies:
-                    times.update(process.code(tenancy).changes(address))
+                    times.update((code := process.code(tenancy)).changes(address))
+                    for life in code.holders(address) if self._namer.write_times else ():
+                        if image := self._namer.image_of(life.mapping):
+                            times.add(image.written_ns)
             self._pages[key] = sorted(times)
         return self._pages[key]

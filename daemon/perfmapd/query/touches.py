@@ -30,6 +30,7 @@ class Touches:
         """The function that touched. Few instructions make most of the samples."""
         if process not in self._cuts:
             times = {*process.changes(of_code=True), *self.namer.kernel.changes()}
+            times |= self.namer.write_times
             self._cuts[process] = None if self.namer.has_announcements(process) else sorted(times)
         if (cuts := self._cuts[process]) is None:
             return self.namer.of_code(process, ip, in_kernel, time_ns)

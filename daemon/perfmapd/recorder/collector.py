@@ -10,32 +10,30 @@ import queue
 import select
 import threading
 import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 import structlog
 
-from perfmapd.kernel.mapped_files import is_as_mapped, open_mapped
 from perfmapd.kernel.roots import Root
-from perfmapd.maps.events import Mmap
-from perfmapd.maps.mapping import SHARED, Mapping, is_anonymous
+from perfmapd.maps.events import Fork, Mmap
+from perfmapd.maps.file_id import FileId
+from perfmapd.maps.mapping import is_anonymous
 from perfmapd.maps.procmaps import spell_path
 from perfmapd.native.drain import FILES, Drain
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.images import ImageBook
 from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.recorder.kernel_code import KernelCode
-from perfmapd.store.index import NOT_ELF, file_key
+from perfmapd.recorder.opener import Opened, Opener
+from perfmapd.recorder.overwrites import OverwriteWatch
 from perfmapd.store.journal import decode_events
 from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
-from perfmapd.symbols.elf_headers import MAGIC
 
 _MOST_WAITING_FILES = 128
 _SMALL_FILE = 4 << 20
-_MOST_KNOWN_FILES = 20_000
-_MOST_ATTEMPTS = 4
 _MODULE_POLL_SECONDS = 5
 
 log = structlog.get_logger()
@@ -51,19 +49,25 @@ class Collector:
         with_kernel: bool,
     ) -> None:
         self.images = ImageBook()
-        self.unsecured = 0
+        self.overwrites = OverwriteWatch(self.images, partial(os.eventfd_write, drain.stored_fd, 1))
+        self._opener = Opener(self.images, self._copy_soon, pass_on)
+        self._uncopied = 0
         self._drain, self._vault, self._debug_search = drain, vault, debug_search
         self._pass_on, self._notice_fd = pass_on, drain.notice_fds[FILES]
         self._kernel_code = KernelCode(vault, self.images, with_kernel)
         self._requests: queue.SimpleQueue[list[Mmap] | Callable[[], None]] = queue.SimpleQueue()
         self._small_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
         self._large_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MOST_WAITING_FILES)
-        # By device and inode: the state of the file when it was last met, and its image then.
-        self._known: OrderedDict[tuple[int, int], tuple[tuple[int, ...], int]] = OrderedDict()
         self._unstored: set[int] = set()  # the images that the disk would not take
         self._has_warned = False
 
+    @property
+    def unsecured(self) -> int:
+        """How many files give no names."""
+        return self._opener.failures + self._uncopied + self.overwrites.count
+
     def start(self) -> None:
+        self.overwrites.start()
         for loop in (self._open_forever, self._copy_small_forever, self._copy_large_forever):
             threading.Thread(target=loop, name=loop.__name__.strip("_"), daemon=True).start()
 
@@ -75,10 +79,13 @@ class Collector:
         """What could not be copied, and is among this code."""
         if unstored := self._unstored:
             self._unstored = set()
-            files = {file for file, (_, id) in list(self._known.items()) if id in unstored}
-            for file in files:
-                self._known.pop(file, None)
-            self.request([event for event in code if event.mapping.backing[:2] in files])
+            files = self._opener.forget(unstored)
+            self.request([event for event in code if FileId.of(event.mapping.backing) in files])
+
+    def finish(self, seconds: float) -> None:
+        """Waits for the copies, and counts those that take longer."""
+        if not self.wait(seconds):
+            self._uncopied += self.images.uncopied
 
     def wait(self, seconds: float, for_copies: bool = True) -> bool:
         """For everything that the drain has met so far to be secured, or else only opened."""
@@ -98,7 +105,10 @@ class Collector:
             os.eventfd_read(self._notice_fd)
             requests = [self._requests.get() for _ in range(self._requests.qsize())]
             if notices := self._drain.take_notices(FILES):
-                self._open_all(e for e in decode_events(notices) if isinstance(e, Mmap))
+                events = list(decode_events(notices))
+                for fork in (event for event in events if isinstance(event, Fork)):
+                    self._opener.views.note_fork(fork.pid, fork.parent_pid)
+                self._open_all(event for event in events if isinstance(event, Mmap))
             for request in requests:
                 if isinstance(request, list):
                     self._open_all(request)
@@ -123,79 +133,22 @@ class Collector:
             if is_anonymous(backing := event.mapping.backing) or is_marker(backing):
                 generated.append(event)
             else:
-                files[*backing[:2], event.generation].append(event)
+                files[FileId.of(backing), event.generation].append(event)
         if generated:
             self._pass_on(generated)
-        for events in files.values():
-            self._open(events)
+        for (file, _), events in files.items():
+            self._opener.open(file, events)
 
-    def _open(self, events: list[Mmap]) -> None:
-        """All map one file. The latest is the likeliest to have it still."""
-        problem = "it was deleted or replaced too soon"
-        for event in events[: -_MOST_ATTEMPTS - 1 : -1]:
-            checked_ns = time.monotonic_ns()
-            try:
-                fd = open_mapped(event)
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                problem = f"it cannot be read ({error.strerror})"
-                continue
-            if not self._take(fd, events, checked_ns):
-                os.close(fd)
-            return
-        self._give_up(events, problem)
-        self._pass_on(events)
+    def _copy_soon(self, opened: Opened, id: int, event: Mmap) -> None:
+        self.overwrites.add(opened.fd, id, event)
+        jobs = self._small_jobs if opened.found.st_size <= _SMALL_FILE else self._large_jobs
+        root = Root.of(event.pid, event.tid)
+        jobs.put(partial(self._copy, opened, id, event.mapping.backing.path, root))
 
-    def _give_up(self, events: list[Mmap], problem: str) -> None:
-        self.unsecured += 1
-        key = file_key(events[0].mapping.backing)
-        self.images.add(key, events[0].time_ns, events[-1].time_ns, problem=problem)
-
-    def _take(self, fd: int, events: list[Mmap], checked_ns: int) -> bool:
-        """Returns whether the descriptor has passed to a job."""
-        backing, found = events[0].mapping.backing, os.fstat(fd)
-        state = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-        try:
-            is_elf = os.pread(fd, 4, 0) == MAGIC
-        except OSError:
-            is_elf = False
-        if not is_elf or _may_be_memory(events[-1].mapping):
-            self._pass_on(events)
-        known_state, id = self._known.get(backing[:2], ((), 0))
-        if known_state == state and self.images.covers_from(id, events[0].time_ns):
-            self.images.extend(id, events[0].time_ns, checked_ns)
-            return False
-        if is_elf:
-            good = next((i for i, e in enumerate(events) if is_as_mapped(found, e)), len(events))
-            if good:
-                self._give_up(events[:good], "it was changed soon after it was mapped")
-            if not (events := events[good:]):
-                return False
-            if known_state == state and self.images.extend(id, events[0].time_ns, checked_ns):
-                return False
-        problem = "it was still being copied" if is_elf else NOT_ELF
-        id = self.images.add(
-            file_key(backing), events[0].time_ns, checked_ns, None, problem, fd if is_elf else None
-        )
-        self._known[backing[:2]] = (state, id)
-        if len(self._known) > _MOST_KNOWN_FILES:
-            self._known.popitem(last=False)
-        if is_elf:
-            jobs = self._small_jobs if found.st_size <= _SMALL_FILE else self._large_jobs
-            jobs.put(
-                partial(
-                    self._copy, fd, found, id, backing.path, Root.of(events[-1].pid, events[-1].tid)
-                )
-            )
-        return is_elf
-
-    def _copy(
-        self, fd: int, found: os.stat_result, id: int, path: bytes, root: Root | None
-    ) -> None:
+    def _copy(self, opened: Opened, id: int, path: bytes, root: Root | None) -> None:
         file = problem = None
         try:
-            file = self._vault.add_file(fd, found)
+            file = self._vault.add_file(opened.fd, opened.found, opened.version)
         except ChangedError:
             problem = "it was changed while it was copied"
         except OverQuotaError as error:
@@ -204,21 +157,15 @@ class Collector:
             self._unstored.add(id)
             problem = f"it could not be copied ({error.strerror})"
         self.images.settle(id, file, problem)
-        os.close(fd)
+        os.close(opened.fd)
         if file:
             self._debug_search.request(file, path, root)
             return
         if root:
             root.close()
-        self.unsecured += 1
+        self._uncopied += 1
         if not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"{spell_path(path)} will have no names: {problem}. `status` counts any more"
             )
-
-
-def _may_be_memory(mapping: Mapping) -> bool:
-    """A memfd or a hugetlbfs file may begin with an ELF image, and hold anything."""
-    backing = mapping.backing
-    return backing.is_huge or bool(mapping.perms & SHARED) or backing.path.startswith(b"/memfd:")

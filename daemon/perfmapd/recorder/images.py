@@ -3,7 +3,7 @@
 import os
 import threading
 
-from perfmapd.store.index import Image
+from perfmapd.store.index import Image, image_at
 
 
 class ImageBook:
@@ -39,11 +39,22 @@ class ImageBook:
             self._put(Image(key, self._count, first_ns, last_ns, file, problem))
             return self._count
 
+    def get(self, id: int) -> Image | None:
+        return self._images.get(id)
+
     def find(self, key: str, mapped_ns: int) -> Image | None:
-        """The latest that a file is known to have held at that time."""
         with self._lock:
-            images = (self._images[id] for id in reversed(self._ids.get(key, ())))
-            return next((i for i in images if i.first_ns <= mapped_ns <= i.last_ns), None)
+            return image_at((self._images[id] for id in self._ids.get(key, ())), mapped_ns)
+
+    def overlaps(self, key: str, first_ns: int, last_ns: int, but_for: int = 0) -> bool:
+        """Whether an image of that key, other than the one with this id, claims any of the time."""
+        with self._lock:
+            others = (self._images[id] for id in reversed(self._ids.get(key, ())) if id != but_for)
+            return any(first_ns <= i.last_ns and i.first_ns <= last_ns for i in others)
+
+    @property
+    def uncopied(self) -> int:
+        return len(self._originals)
 
     def borrow(self, id: int) -> int | str:
         """A new descriptor while it is being copied, and then its name in the vault, if any."""
@@ -52,16 +63,16 @@ class ImageBook:
                 return os.dup(self._originals[id])
             return (id in self._images and self._images[id].file) or ""
 
-    def covers_from(self, id: int, time_ns: int) -> bool:
-        image = self._images.get(id)
-        return image is not None and image.first_ns <= time_ns
-
-    def extend(self, id: int, first_ns: int, last_ns: int) -> bool:
-        """False if the image has been forgotten."""
+    def extend(self, id: int, first_ns: int, last_ns: int) -> None:
         with self._lock:
             if image := self._images.get(id):
-                self._put(image._replace(first_ns=min(image.first_ns, first_ns), last_ns=last_ns))
-            return image is not None
+                first_ns, last_ns = min(image.first_ns, first_ns), max(image.last_ns, last_ns)
+                self._put(image._replace(first_ns=first_ns, last_ns=last_ns))
+
+    def set_written(self, id: int, written_ns: int) -> None:
+        with self._lock:
+            if image := self._images.get(id):
+                self._put(image._replace(written_ns=written_ns))
 
     def settle(self, id: int, file: str | None = None, problem: str | None = None) -> None:
         with self._lock:

@@ -11,12 +11,13 @@ from contextlib import suppress
 
 from perfmapd.maps.events import Era
 from perfmapd.maps.facts import Facts
+from perfmapd.maps.file_id import FileId
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.pause import Pause
 from perfmapd.store import database, layout
-from perfmapd.store.index import IndexWriter, file_key
+from perfmapd.store.index import IndexWriter
 from perfmapd.store.retention import Retention
 from perfmapd.store.summary import Ending, Setup, Summary, Totals, write_summary
 from perfmapd.store.vault import VaultWriter
@@ -215,7 +216,7 @@ class Ledger:
         if was_paused:
             self.pause.end()
         self._tracker.checkpoint()
-        in_use = {file_key(event.mapping.backing) for event in self._tracker.live_code()}
+        in_use = {FileId.of(event.mapping.backing).key for event in self._tracker.live_code()}
         self._collector.images.checkpoint(in_use, before_ns)
         self.committed = self._first_summary(last)
         self._segment, self._is_index_whole, self._eras = following, True, self._eras[-1:]

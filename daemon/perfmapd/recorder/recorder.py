@@ -176,7 +176,7 @@ class Recorder:
         last = self._drain.flush()
         self._tools.sampler.disable()
         self._accountant.ask_kernel()
-        self._collector.wait(_LAST_PATIENCE_SECONDS)
+        self._collector.finish(_LAST_PATIENCE_SECONDS)
         if not self._jit.wait(_LAST_PATIENCE_SECONDS, is_last=True):
             log.warning("some perf maps or jitdumps are too long to finish reading")
         self._search.wait(_LAST_PATIENCE_SECONDS)
@@ -229,7 +229,10 @@ class Recorder:
         if code := self._tracker.take_code():
             self._collector.request(code)
         errands = self._tracker.take_errands()
+        overwritten = self._collector.overwrites.take_mapped(self._tracker.live_code())
         if self._unwinding:
+            if overwritten:
+                self._unwinding.disown(overwritten)
             self._unwinding.tend(self._tracker, errands, self._ledger.tracked_ns)
         self._target.tend(self._tools, self._tracker.live_pids(), errands)
         self._tools.surveyor.do_rounds(errands)

@@ -34,7 +34,7 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
 
-_OWN_DESCRIPTORS = 34
+_OWN_DESCRIPTORS = 36
 
 log = structlog.get_logger()
 

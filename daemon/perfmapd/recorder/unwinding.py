@@ -13,7 +13,8 @@ from perfmapd.kernel import system
 from perfmapd.kernel.sampler import Sampler
 from perfmapd.maps.announcements import Announcement
 from perfmapd.maps.facts import Errands
-from perfmapd.maps.mapping import EXECUTE, VDSO, Backing, Mapping, is_anonymous
+from perfmapd.maps.file_id import FileId
+from perfmapd.maps.mapping import EXECUTE, VDSO, Mapping, is_anonymous
 from perfmapd.maps.tracker import Tracker
 from perfmapd.native import unwinder
 from perfmapd.native.unwinder import NO_FILE, UNSOUGHT, VDSO_INODE, Code, Question, Unwinder
@@ -21,7 +22,7 @@ from perfmapd.recorder.collector import Collector
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.generated_rules import FindRecord, GeneratedRules
 from perfmapd.recorder.relief import relieve_forever
-from perfmapd.store.index import NOT_ELF, VDSO_KEY, file_key
+from perfmapd.store.index import NOT_ELF, VDSO_KEY
 from perfmapd.store.vault import DEBUG, VaultWriter, vault_path
 from perfmapd.symbols.elf import ElfNamer
 
@@ -36,14 +37,15 @@ _Origin = int | str  # an image's id, or the vault's name for a file that was fo
 def _code_of(mapping: Mapping) -> Code:
     start, end, offset, _, backing, _, reported_ns = mapping
     if backing == VDSO and start >> 32:  # a 32-bit process has another than ours
-        return start, end, 0, VDSO_INODE, 0, 0, UNSOUGHT
+        return start, end, 0, VDSO_INODE, 0, 0, UNSOUGHT, 0
     if is_anonymous(backing) or not backing.inode:
-        return start, end, 0, 0, reported_ns, 0, NO_FILE
-    return start, end, offset, backing.inode, reported_ns, backing.device, UNSOUGHT
+        return start, end, 0, 0, reported_ns, 0, NO_FILE, 0
+    file = FileId.of(backing)
+    return start, end, offset, file.inode, reported_ns, file.device, UNSOUGHT, file.path_crc
 
 
 class Unwinding:
-    """It answers on its own thread. `tend` is for the tracker's, `show` for the JIT watch's."""
+    """It answers on its own thread. `show` is for the JIT watch's, the rest for the tracker's."""
 
     def __init__(
         self,
@@ -90,8 +92,16 @@ class Unwinding:
         """What has been found in a process's memory, or is there no longer."""
         for start, size, _, seen_ns, _, _, detail in images:
             file, offset = json.loads(detail) if detail else (None, 0)
-            code = (start, start + size, offset, 0, 0, 0, self._number(file) if file else NO_FILE)
+            binary = self._number(file) if file else NO_FILE
+            code = (start, start + size, offset, 0, seen_ns, 0, binary, 0)
             self._unwinder.lay_code(pid, seen_ns, [code], is_whole=False)
+
+    def disown(self, image_ids: set[int]) -> None:
+        """Withdraws the rules of images whose files were written to while they were mapped."""
+        with self._lock:
+            for id in image_ids:
+                self._origins.pop(self._numbers.pop(id, 0), None)
+        self._unwinder.forget_rules()
 
     def _number(self, origin: _Origin) -> int:
         with self._lock:
@@ -119,14 +129,14 @@ class Unwinding:
             for answered, rules in self._generated.answer(pid, asked):
                 self._unwinder.tell_rules(answered, rules)
         for question in by_binary.pop(UNSOUGHT, []):
-            binary = self._binary_of(question.device, question.key, question.mapped_ns)
+            file = FileId(question.device, question.key, question.path_crc)
+            binary = self._binary_of(file, question.mapped_ns)
             self._unwinder.tell_binary(question, binary)
         for binary, asked in by_binary.items():
             self._unwinder.tell_rules(asked, self._rules(binary, [q.key for q in asked]))
 
-    def _binary_of(self, device: int, inode: int, mapped_ns: int) -> int:
-        is_vdso = (device, inode) == (0, VDSO_INODE)
-        key = VDSO_KEY if is_vdso else file_key(Backing(device, inode, b""))
+    def _binary_of(self, file: FileId, mapped_ns: int) -> int:
+        key = VDSO_KEY if file == FileId(0, VDSO_INODE) else file.key
         if not (image := self._collector.images.find(key, mapped_ns)) and not self._has_waited:
             self._has_waited = True
             self._collector.wait(_COLLECTOR_PATIENCE_SECONDS, for_copies=False)

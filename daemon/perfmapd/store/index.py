@@ -57,7 +57,8 @@ CREATE TABLE labels (space INT, born_ns INT, first INT, low INT, high INT, name 
 CREATE INDEX labels_by_space ON labels (space);
 CREATE TABLE sightings (pid INT, since_ns INT, until_ns INT, count INT, packed BLOB);
 CREATE TABLE images (
-    key TEXT, id INT, first_ns INT, last_ns INT, file TEXT, problem TEXT, PRIMARY KEY (key, id)
+    key TEXT, id INT, first_ns INT, last_ns INT, file TEXT, problem TEXT, written_ns INT,
+    PRIMARY KEY (key, id)
 ) WITHOUT ROWID;
 """
 
@@ -71,15 +72,25 @@ class Image(NamedTuple):
     last_ns: int
     file: str | None  # in the vault
     problem: str | None  # why there is no file
+    written_ns: int = FOREVER  # from when its mappings show something else
 
 
 NOT_ELF = "it is not an ELF file"  # a problem that means generated code
+BEING_COPIED = "it was still being copied"
 VDSO_KEY = "vdso"
 KERNEL_KEY_PREFIX = "kernel:"
 
 
-def file_key(backing: Backing) -> str:
-    return f"file:{backing.device}:{backing.inode}"
+def image_at(images: Iterable[Image], mapped_ns: int) -> Image | None:
+    """Picks, among the images of one key, that of a mapping. They come oldest first."""
+    fitting = [image for image in images if image.first_ns <= mapped_ns <= image.last_ns]
+    opened = [i for i in fitting if i.file or i.problem in (BEING_COPIED, NOT_ELF)]
+    # One that was made for this very mapping overrides one that only spans it.
+    opened = [image for image in opened if image.first_ns == image.last_ns] or opened
+    if len({image.file for image in opened if image.file}) > 1:
+        return None  # two versions of the file claim the moment
+    copied = [image for image in opened if image.file]
+    return (copied or opened or fitting)[-1] if fitting else None
 
 
 def kernel_key(name: str, start: int, end: int) -> str:
@@ -135,7 +146,7 @@ class IndexWriter:
             self._put("backings", 8, self._backings.new_rows)
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
             self._put("sightings", 5, sightings)
-            self._put("images", 6, images)
+            self._put("images", 7, images)
         self._backings.new_rows.clear()
 
     def _put(self, table: str, width: int, rows: Iterable[tuple[object, ...]]) -> None:

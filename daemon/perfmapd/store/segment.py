@@ -297,8 +297,13 @@ class Segment:
 
     def images(self, key: str) -> list[Image]:
         query = "SELECT * FROM images WHERE key = ? ORDER BY id"
-        return list(map(Image._make, self._db.execute(query, (key,))))
+        return [Image(*row) for row in self._db.execute(query, (key,))]
 
     def kernel_images(self) -> list[Image]:
         query = "SELECT * FROM images WHERE key GLOB ? ORDER BY id"
-        return list(map(Image._make, self._db.execute(query, (KERNEL_KEY_PREFIX + "*",))))
+        return [Image(*row) for row in self._db.execute(query, (KERNEL_KEY_PREFIX + "*",))]
+
+    def write_times(self) -> set[int]:
+        """The times at which secured files were written to. Format 1 has no such column."""
+        rows = self._db.execute("SELECT * FROM images")
+        return {Image(*row).written_ns for row in rows} - {FOREVER}

@@ -6,10 +6,11 @@ import queue
 import re
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from perfmapd.native.blocks import compress, decompress
 from perfmapd.store import layout
@@ -67,7 +68,7 @@ class VaultWriter:
         self._alike: Counter[tuple[int, int]] = Counter()  # how many have an owner and a size
         self._used: Counter[int] = Counter()  # by owner, like the next
         self._charged: Counter[int] = Counter()
-        self._large_files: dict[tuple[int, ...], str] = {}  # that are not worth reading twice
+        self._large_files: dict[Hashable, str] = {}  # that are not worth reading twice
         for draft in self._folder.glob("draft-*"):
             draft.unlink()
         for file in self._folder.glob("*/*"):
@@ -143,9 +144,12 @@ class VaultWriter:
             self._sizes[name], self._needed[_stem(name)] = size, self.segment + 1
         self._syncer.add(kept, kept.parent, self._folder)
 
-    def add_file(self, fd: int, found: os.stat_result) -> str:
-        """Raises ChangedError unless it stays as it was found."""
-        key = _version(found)
+    def add_file(self, fd: int, found: os.stat_result, version: Hashable = None) -> str:
+        """Raises ChangedError unless it stays as it was found.
+
+        `version` tells apart files for which stat says the same.
+        """
+        key = (_version(found), version)
         if not self._claim(name := self._large_files.get(key, ""), found.st_size):
             name = self.add(found.st_uid, found.st_size, partial(_read, fd, found))
             if found.st_size >= _LARGE_FILE:
@@ -217,6 +221,12 @@ def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:
     found = os.fstat(fd)
     if (found.st_size, found.st_mtime_ns) != (expected.st_size, expected.st_mtime_ns):
         raise ChangedError
+
+
+def holds_the_same(file: BinaryIO, name: str) -> bool:
+    """Whether a file has the content of the copy with that name."""
+    file.seek(0)
+    return name.endswith(_digest(iter(partial(file.read, 1 << 20), b"")))
 
 
 def vault_path(directory: Path, name: str, suffix: str = "") -> Path:
