@@ -17,6 +17,7 @@ from cases import (
     footprint,
     jit,
     launches,
+    machine,
     rate,
     reports,
     soak,
@@ -31,6 +32,7 @@ Case = Callable[[int], None]  # it is given the number of runs
 GOALS: dict[str, Case] = {
     "busy": calm.busy,
     "idle": calm.idle,
+    "machine": machine.machine,
     "getppid": calm.getppid,
     "storm": storm.storm,
     "build": launches.build,

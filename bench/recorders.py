@@ -15,6 +15,7 @@ from typing import Any
 from costs import cpu_seconds_so_far, output, words
 
 PERFMAPD, PERFMAPCTL = (Path(sys.executable).with_name(n) for n in ("perfmapd", "perfmapctl"))
+EVERYONE = -1  # in the place of a pid
 FP = ("--call-graph", "fp")  # as perf's -g
 PERF_RECORD = ("perf", "record", "--no-buildid-cache", "--clockid", "mono")
 # The view that `perfmapctl report` gives: self and total for each function, and no tree.
@@ -74,7 +75,8 @@ def perfmapd(*flags: object) -> Callable[[int], AbstractContextManager[Perfmapd]
     def attach(pid: int) -> Iterator[Perfmapd]:
         state, launched = Path(tempfile.mkdtemp(dir=os.getcwd())), time.monotonic()
         places = "--state-dir", state, "--socket", state / "socket", "--unmap-source", "bcc"
-        command = words(PERFMAPD, *places, *flags, "--pid", pid)
+        target = () if pid == EVERYONE else ("--pid", pid)
+        command = words(PERFMAPD, *places, *flags, *target)
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
             while not (state / "socket").exists():
@@ -97,7 +99,8 @@ def perf(*flags: object) -> Tool:
     @contextmanager
     def attach(pid: int) -> Iterator[Recorder]:
         data, launched = Path(tempfile.mkdtemp(dir=os.getcwd()), "perf.data"), time.monotonic()
-        command = words(*PERF_RECORD, "-o", data, *flags, "-p", pid, "--control", "fd:0,1")
+        target = ("-a",) if pid == EVERYONE else ("-p", pid)
+        command = words(*PERF_RECORD, "-o", data, *flags, *target, "--control", "fd:0,1")
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
         process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=nowhere)
         assert process.stdin
@@ -117,7 +120,7 @@ def perf(*flags: object) -> Tool:
 # At 99 Hz. Left to itself perfmapd unwinds stacks, which perf's -g does not.
 USUAL: dict[str, Tool] = {
     "bare": bare,
-    "perfmapd": perfmapd(),
-    "perfmapd, fp": perfmapd(*FP),
+    "perfmapd": perfmapd("--freq", 99),
+    "perfmapd, fp": perfmapd(*FP, "--freq", 99),
     "perf": perf("-g", "-F", 99),
 }

@@ -25,6 +25,7 @@ btf.offset = offset
 program = loader["compile_for"](bcc, btf, "aarch64", page_bytes, True)
 for function in loader["hooks_of"](btf):
     print(program.load_func(function, bcc.BPF.RAW_TRACEPOINT).name.decode())
+program.load_func("sampled", bcc.BPF.PERF_EVENT)
 """
 
 

@@ -1,0 +1,69 @@
+"""The whole-machine mode with its default settings, inside a pid namespace of its own."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from costs import words
+from loads import ROOT, running
+from recorders import EVERYONE, Perfmapd, Tool, perf, perfmapd, rows
+from table import Figures, compare
+
+SETTLE_SECONDS, SECONDS = 15, 30
+PYTHON = "import json, re\nwhile True: re.sub('1', '', json.dumps(sorted(map(str, range(9999)))))"
+# Long-lived programs of the distribution, which has built them without frame pointers.
+STEADY = (
+    ("/usr/bin/python3", "-c", PYTHON),
+    ("sh", "-c", "exec xz -9 </dev/urandom >/dev/null"),
+    ("perl", "-e", "while (1) { @sorted = sort map { rand } 1 .. 9999 }"),
+)
+LAUNCHING = (
+    f"while :; do cc -O2 -c {ROOT}/tests/programs/chaos.c; sort /etc/services; ls -lR /etc; done"
+)
+
+
+def _complete_share(state: Path) -> Figures:
+    ends = [row["truncation"] for row in rows(state, "samples") if row["truncated"] is not None]
+    fitting = [end for end in ends if end not in ("too_deep", "not_copied")]
+    return {
+        "stacks": len(ends),
+        "that fit the copy, %": 100 * len(fitting) / len(ends),
+        "complete among those, %": 100 * fitting.count(None) / len(fitting),
+    }
+
+
+def _watch(commands: list[tuple[str, ...]], tool: Tool) -> Figures:
+    with ExitStack() as stack:
+        for command in commands:
+            stack.enter_context(running(*command))
+        recorder = stack.enter_context(tool(EVERYONE))
+        time.sleep(SETTLE_SECONDS)
+        before = recorder.cpu_seconds()
+        time.sleep(SECONDS)
+        share = 100 * (recorder.cpu_seconds() - before) / SECONDS
+    busy_cpus = min(len(commands), len(os.sched_getaffinity(0)))
+    figures = {
+        "share of a core" + " for each busy CPU" * bool(busy_cpus) + ", %": share / (busy_cpus or 1)
+    }
+    if commands and isinstance(recorder, Perfmapd):
+        figures |= _complete_share(recorder.path)
+    return figures
+
+
+def machine(runs: int) -> None:
+    if os.getpid() != 1:
+        own = "unshare", "--pid", "--fork", "--mount-proc", sys.executable, ROOT / "bench"
+        subprocess.run(words(*own, "--runs", runs, "machine"), check=True)
+        return
+    tools = {"perfmapd": perfmapd(), "perf": perf("--call-graph", "dwarf", "-F", 99)}
+    loads: dict[str, list[tuple[str, ...]]] = {
+        "An idle machine": [],
+        "python3, xz and perl": list(STEADY),
+        "A shell that launches cc, sort and ls": [("sh", "-c", f"{LAUNCHING} >/dev/null")],
+    }
+    for title, commands in loads.items():
+        compare(title, runs, {name: partial(_watch, commands, t) for name, t in tools.items()})
