@@ -1,5 +1,7 @@
 import itertools
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +17,7 @@ from harness import (
     OBEY,
     PIPES,
     PROGRAMS,
+    READERS,
     ROOT,
     SHORT_SEGMENTS,
     Puppet,
@@ -35,7 +38,7 @@ hypothesis.settings.load_profile("seeded")
 
 _UNTIMED_LIVE = (
     "access arm64 bad_input command debug_files exports formats history import installed maps "
-    "names page parquet probe_forms real_programs report terminal"
+    "names page parquet probe_forms real_programs report terminal weights"
 )
 _UNTIMED = (
     "tests/unit/",
@@ -156,6 +159,26 @@ def browser():
     flags = ["--no-first-run", *(f"--disable-{feature}" for feature in quiet.split())]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+
+
+@pytest.fixture
+def profiler(tmp_path):
+    require(READERS.exists(), "needs the Firefox Profiler's command")
+    command = "node", READERS / ".bin/profiler-cli"
+    options = {"env": os.environ | {"PROFILER_CLI_SESSION_DIR": str(tmp_path)}}
+    pids = []
+
+    def load(path):
+        # It gives its daemon only half a second to start, and names it if that is too little.
+        pids.extend(re.findall(r"as pid (\d+)", run(*command, "load", path, **options).stderr))
+        wait_until(lambda: run(*command, "profile", "info", **options).returncode == 0)
+        return lambda *question: json.loads(output(*command, *question, "--json", **options))
+
+    yield load
+    if run(*command, "stop", **options).returncode:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGTERM)
 
 
 @pytest.fixture

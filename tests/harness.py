@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests/programs"
 BIN = Path(sys.executable).parent
+READERS = BIN.parent / "readers/node_modules"
 PAGE = os.sysconf("SC_PAGESIZE")
 NOBODY = 65534
 # For tests that are not about unmaps, and need not wait for the probe to compile.

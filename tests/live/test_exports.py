@@ -1,12 +1,10 @@
 """Each export, read by the program that it is for, has the totals of `report`."""
 
 import json
-import os
 import re
 import signal
 import sys
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ import pytest
 from harness import (
     BIN,
     NO_PROBE,
+    READERS,
     assert_refused,
     output,
     patched,
@@ -26,9 +25,9 @@ from harness import (
 from odd_names import NAMES
 from perfmapd.escapes import printable
 from perfmapd.export import FORMATS
+from readers import perf_report, pprof
 
 FLAMEGRAPH = Path("/usr/share/perl5/Devel/NYTProf/flamegraph.pl")
-READERS = BIN.parent / "readers/node_modules"
 
 
 def expected(rows, spell=str, figure="self"):
@@ -76,13 +75,6 @@ def test_folded_is_read_by_speedscope(varied, browser, tmp_path):
         assert int(own.replace(",", "")) == expected(varied.report)[name]
 
 
-def pprof(path, *flags):
-    require_program("go")
-    return output(
-        "go", "tool", "pprof", *flags, path, env=os.environ | {"PPROF_TMPDIR": path.parent}
-    )
-
-
 def test_pprof_reads_names_mappings_build_ids_and_labels(varied, build, tmp_path):
     path = varied.export("pprof", tmp_path / "profile.pb.gz")
     text = pprof(path, "-top", "-sample_index=samples", "-nodefraction=0", "-nodecount=0")
@@ -108,26 +100,6 @@ def test_pprof_shows_lines_and_inlined_functions(record, build, tmp_path):
     assert re.search(r"innermost \S*inlined.c:5 \(inline\)\n(.*\n)*.* local \S*inlined.c:9", text)
 
 
-@pytest.fixture
-def profiler(tmp_path):
-    require(READERS.exists(), "needs the Firefox Profiler's command")
-    command = "node", READERS / ".bin/profiler-cli"
-    options = {"env": os.environ | {"PROFILER_CLI_SESSION_DIR": str(tmp_path)}}
-    pids = []
-
-    def load(path):
-        # It gives its daemon only half a second to start, and names it if that is too little.
-        pids.extend(re.findall(r"as pid (\d+)", run(*command, "load", path, **options).stderr))
-        wait_until(lambda: run(*command, "profile", "info", **options).returncode == 0)
-        return lambda *question: json.loads(output(*command, *question, "--json", **options))
-
-    yield load
-    if run(*command, "stop", **options).returncode:
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGTERM)
-
-
 def test_the_firefox_profiler_reads_threads_and_times(varied, profiler, tmp_path):
     path = varied.export("firefox", tmp_path / "profile.json")
     threads = json.loads(path.read_text())["threads"]
@@ -140,13 +112,6 @@ def test_the_firefox_profiler_reads_threads_and_times(varied, profiler, tmp_path
     assert found(pairs) == expected(varied.report, printable)
     span_ms = (varied.samples[-1]["time_ns"] - varied.samples[0]["time_ns"]) / 1e6
     assert answer["context"]["rootRange"]["end"] == pytest.approx(span_ms, abs=1)
-
-
-def perf_report(path, *flags):
-    require_program("perf")
-    done = run("perf", "report", "-i", path, "--stdio", "-q", "-g", "none", *flags)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
 
 
 def test_perf_shows_our_names_stacks_and_times(varied, tmp_path):
@@ -201,11 +166,14 @@ def test_the_report_at_the_end_of_a_run_loads_no_library_for_exports(record, bui
 def test_events_are_kept_apart(record, build, tmp_path):
     events = "--event", "cpu-clock", "--event", "page-faults"
     recorder = record(*NO_PROBE, *events, "--freq", 999, "--", build("split.c"), 0.2).wait()
-    counts = {row["event"]: row["event_samples"] for row in recorder.ask("report")}
+    totals = {row["event"]: row for row in recorder.ask("report")}
+    counts = {event: row["event_samples"] for event, row in totals.items()}
     export = *recorder.where(), "export", "--format", "folded", "-o", "-"
     for flags, event in (((), "cpu-clock"), (("--event", "page-faults"), "page-faults")):
         done = perfmapctl(*export, *flags)
-        assert sum(int(line.split()[-1]) for line in done.stdout.splitlines()) == counts[event]
+        lines = (line for line in done.stdout.splitlines() if "[unsampled]" not in line)
+        figure = "event_period" if "periods vary" in done.stderr else "event_samples"
+        assert sum(int(line.split()[-1]) for line in lines) == totals[event][figure]
         assert ("cpu-clock alone" in done.stderr) == (not flags)
     require_program("perf")
     script = output(

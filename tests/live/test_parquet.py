@@ -1,20 +1,12 @@
 """The Parquet export, read by DuckDB."""
 
-import re
 import subprocess
 from collections import Counter
 
-import duckdb
 import pytest
 
-from harness import BIN, ROOT, assert_refused, perfmapctl
-
-
-def documented(folder):
-    """Runs the queries of the manual. The first makes the views."""
-    text = (ROOT / "docs/exports.md").read_text().replace("/srv/profiles", str(folder))
-    db = duckdb.connect()
-    return db, [db.execute(sql).fetchall() for sql in re.findall(r"```sql\n(.*?)```", text, re.S)]
+from harness import BIN, assert_refused, perfmapctl
+from readers import documented_queries
 
 
 def assert_whole(db, varied, hosts):
@@ -35,13 +27,16 @@ def test_the_documented_queries_run_over_several_hosts(varied, tmp_path):
     export = BIN / "perfmapctl", *varied.where(), "export", "--format", "parquet", "-o", tmp_path
     at_once = [subprocess.Popen([*export, "--host", host]) for host in hosts]
     assert [process.wait() for process in at_once] == [0] * 3
-    db, (_, by_self, by_total, by_hour, mapped) = documented(tmp_path)
+    db, (_, by_self, by_total, by_hour, mapped) = documented_queries(tmp_path)
     assert_whole(db, varied, len(hosts))
     sixty, main = (next(r for r in varied.report if r["symbol"] == n) for n in ("sixty", "main"))
-    assert by_self[0] == ("sixty", 3 * sixty["self"], 3)
-    assert dict(by_total)["main"] >= 3 * main["total"]
+    assert by_self[0][0] == "sixty"
+    assert by_self[0][2:] == pytest.approx((sixty["self_share"], 3))
+    assert {row[0]: row[-1] for row in by_total}["main"] >= 3 * main["total_share"] * main[
+        "event_period"
+    ] - 1
     assert sorted({row[0] for row in by_hour}) == hosts
-    assert sum(row[-1] for row in by_hour) == 3 * len(varied.samples)
+    assert sum(row[-1] for row in by_hour) == 3 * main["event_period"]
     assert ("r-xp", sixty["path"]) in {row[:2] for row in mapped}
     hour = "strftime(time AT TIME ZONE 'UTC', '%Y-%m-%dT%H')"
     assert db.sql(f"SELECT count(*) FROM samples WHERE hour <> {hour}").fetchall() == [(0,)]
@@ -49,7 +44,7 @@ def test_the_documented_queries_run_over_several_hosts(varied, tmp_path):
 
 
 def test_each_sample_of_user_code_lies_in_one_lifetime_of_its_path(varied, tmp_path):
-    db, _ = documented(varied.export("parquet", tmp_path))
+    db, _ = documented_queries(varied.export("parquet", tmp_path))
     rows = db.sql(
         "SELECT s.path, l.path FROM samples s LEFT JOIN lifetimes l ON s.pid = l.pid "
         'AND ip >= start AND ip < l."end" AND time_ns >= since_ns AND time_ns < until_ns '
@@ -65,9 +60,9 @@ def test_runs_whose_windows_overlap_neither_double_nor_drop(varied, tmp_path):
     early, late = (f"mono:{varied.samples[n]['time_ns']}" for n in (300, 900))
     for window in (("--until", late), ("--since", early), ("--since", early, "--until", late)):
         varied.export("parquet", tmp_path / "timer", *window)
-    db, _ = documented(tmp_path / "timer")
+    db, _ = documented_queries(tmp_path / "timer")
     assert_whole(db, varied, 1)
-    once, _ = documented(varied.export("parquet", tmp_path / "once"))
+    once, _ = documented_queries(varied.export("parquet", tmp_path / "once"))
     lifetimes = "SELECT pid, start, since_ns, until_ns, path FROM lifetimes ORDER BY ALL"
     assert db.sql(lifetimes).fetchall() == once.sql(lifetimes).fetchall()
 

@@ -96,11 +96,10 @@ class LiveView(App[None]):
             self._cursors.pop(len(self._levels), None)
         self._shown, self._rows = level, rows[:_MOST_ROWS]
         self._say("#trail", " > ".join(each.title for each in self._levels))
-        heading = shares.heading(rows) if rows else "No samples"
-        losses = shares.losses(status["lost_by_cause"], rows)
-        self._say("#heading", f"{heading}; {losses}; {self._lookback.describe(status)}")
+        heading = shares.heading(rows, status["lost_by_cause"])
+        self._say("#heading", f"{self._lookback.describe(status)}: {heading}")
         self._say("#notes", *notes)
-        columns, scrolled = shares.columns(level.view["by"]), self._table.scroll_y
+        columns, scrolled = shares.columns(level.view["by"], rows), self._table.scroll_y
         self._table.clear(columns=True).add_columns(*(column.title for column in columns))
         for row in self._rows:
             texts = zip(cells(columns, row), columns, strict=True)

@@ -1,10 +1,10 @@
 """The tables of a report, one for each event."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from perfmapd.cli.table import Column, Row, column, spell_losses, spell_pids, table
+from perfmapd.escapes import printable
 
 
 def binary_of(path: str | None) -> str | None:
@@ -17,6 +17,11 @@ def _line(row: Row) -> str | None:
 
 def percent(title: str, field: str) -> Column:
     return Column(title, lambda row: f"{row[field]:.1%}", True)
+
+
+def decimal(title: str, field: str, sign: str = "") -> Column:
+    """A column of seconds or cores."""
+    return Column(title, lambda r: None if r[field] is None else f"{r[field]:{sign}z.3f}", True)
 
 
 _BINARY = Column("BINARY", lambda row: binary_of(row["path"]))
@@ -47,22 +52,47 @@ _OBJECT_COLUMNS = [
 ]
 
 
-def columns(by: str) -> list[Column]:
+def columns(by: str, rows: list[Row]) -> list[Column]:
+    """For one event's rows. Those of time are left out if it measures none."""
     if by in BY_OWNER:
-        return [percent("SHARE", "self_share"), _SAMPLES, *BY_OWNER[by]]
-    return [percent("SELF", "self_share"), percent("TOTAL", "total_share"), _SAMPLES, *BY_CODE[by]]
+        shares, names = [percent("SHARE", "self_share")], BY_OWNER[by]
+        times = [decimal("SECONDS", "self_seconds")]
+    else:
+        shares, names = (
+            [percent("SELF", "self_share"), percent("TOTAL", "total_share")],
+            BY_CODE[by],
+        )
+        times = [decimal("SELF(s)", "self_seconds"), decimal("TOTAL(s)", "total_seconds")]
+    if not rows or rows[0]["event_seconds"] is None:
+        return [*shares, _SAMPLES, *names]
+    return [*shares, *times, decimal("CORES", "self_cores"), _SAMPLES, *names]
 
 
-def heading(rows: list[Row]) -> str:
-    """Of one event's rows."""
+def spell_time(row: Row, prefix: str = "") -> str | None:
+    """The CPU time of a row's whole event. `prefix` is that of its fields."""
+    seconds, cores, elapsed, unsampled = (
+        row[prefix + field]
+        for field in ("event_seconds", "event_cores", "elapsed_seconds", "unsampled_share")
+    )
+    if cores is None:
+        return None
+    text = f"{seconds:.3f} s of CPU in {elapsed:.3f} s ({cores:.2f} cores)"
+    return text + (f", {unsampled:.1%} unsampled" if unsampled else "")
+
+
+def heading(rows: list[Row], lost: dict[str, int]) -> str:
+    """The totals of one event's rows."""
+    if not rows:
+        return f"No samples; {_losses(lost, rows)}"
     first = rows[0]
-    return (
-        f"{first['event_samples']} samples of {first['event']}, "
-        f"{first['unnamed_share']:.1%} with no name"
+    samples = f"{first['event_samples']} samples of {first['event']}"
+    unnamed = f"{first['unnamed_share']:.1%} with no name"
+    return "; ".join(
+        filter(None, [f"{samples}, {unnamed}", _losses(lost, rows), spell_time(first)])
     )
 
 
-def losses(by_cause: dict[str, int], rows: list[Row]) -> str:
+def _losses(by_cause: dict[str, int], rows: list[Row]) -> str:
     share = rows[0].get("lost_share") if rows else None
     return f"lost: {spell_losses(by_cause)}" + (f", {share:.1%} of all samples" if share else "")
 
@@ -70,28 +100,26 @@ def losses(by_cause: dict[str, int], rows: list[Row]) -> str:
 def tables(
     rows: Iterable[Row], lost: dict[str, int], by: str = "function", top: int | None = None
 ) -> Iterator[str]:
-    describe: Callable[[list[Row], int | None], tuple[str, Iterator[str]]]
-    describe = _of_objects if by == "object" else partial(_of_shares, by)
     is_empty = True
     for _, group in groupby(rows, lambda row: row["event"]):
-        title, lines = describe(own := list(group), top)
+        own = list(group)
         if not is_empty:
             yield ""
-        yield f"{title}; {losses(lost, own)}"
-        yield from lines
+        if by == "object":
+            yield from _table_of_objects(own, lost, top)
+        else:
+            yield printable(heading(own, lost))
+            yield from table(columns(by, own), own[:top])
         is_empty = False
     if is_empty:
-        yield f"No samples; {losses(lost, [])}"
+        yield heading([], lost)
 
 
-def _of_shares(by: str, rows: list[Row], top: int | None) -> tuple[str, Iterator[str]]:
-    return heading(rows), table(columns(by), rows[:top])
-
-
-def _of_objects(rows: list[Row], top: int | None) -> tuple[str, Iterator[str]]:
+def _table_of_objects(rows: list[Row], lost: dict[str, int], top: int | None) -> Iterator[str]:
     astray = sum(row["share"] for row in rows if not row["object_id"])
     is_timed = any(row["latency"] for row in rows)
     shown = [column for column in _OBJECT_COLUMNS if is_timed or column.title != "LATENCY"]
     count = sum(row["samples"] for row in rows)
     title = f"{count} samples of {rows[0]['event']}, {astray:.1%} in no object"
-    return title, table(shown, rows[:top])
+    yield printable(f"{title}; {_losses(lost, rows)}")
+    yield from table(shown, rows[:top])

@@ -1,4 +1,7 @@
-"""The Gecko profile format, which the Firefox Profiler upgrades from any version."""
+"""The Firefox Profiler's processed format, which it upgrades from any version.
+
+The Gecko format is simpler, but has no weights, so it is wrong wherever periods vary.
+"""
 
 import gzip
 import json
@@ -15,122 +18,172 @@ from perfmapd.export.profile import (
     Array,
     Profile,
     binary_of,
-    is_clock,
+    is_sample,
     name_of,
     numbered,
     pairs,
     split,
 )
+from perfmapd.numbered import Numbered
+from perfmapd.query.event_kinds import is_clock
 
-_VERSION = 24
-_ROWS_A_WRITE = 1 << 16
+_GECKO_VERSION, _PROCESSED_VERSION = 31, 55
+_VALUES_A_WRITE = 1 << 16
 _CATEGORIES = {
     "other": ("Other", "grey"),
     "native": ("Native", "blue"),
     "jit": ("JIT", "green"),
     "kernel": ("Kernel", "orange"),
 }
-_FRAME_FIELDS = "location relevantForJS innerWindowID implementation optimizations line column"
-_FRAME_FIELDS += " category subcategory"
+_LIBRARY = 1  # a type of resource
+_MARKER_FIELDS = ("data", "name", "startTime", "endTime", "phase", "category")
+_NATIVE_SYMBOL_FIELDS = ("libIndex", "address", "name", "functionSize")
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _schema(fields: str) -> Row:
-    return {name: index for index, name in enumerate(fields.split())}
+def _column(name: str, values: Array, form: str = "%d") -> Iterator[str]:
+    """There may be millions of values, so it comes in pieces. -1 stands for null."""
+    yield f'"{name}":['
+    for at in range(0, len(values), _VALUES_A_WRITE):
+        texts = map(form.__mod__, values[at : at + _VALUES_A_WRITE].tolist())
+        yield "," * (at > 0) + ",".join("null" if text == "-1" else text for text in texts)
+    yield "],"
 
 
-def _table(name: str, fields: str, row: str, *columns: Array) -> Iterator[str]:
-    """There may be millions of rows, so it comes in pieces. -1 stands for null."""
-    yield f'"{name}":{{"schema":{_json(_schema(fields))},"data":['
-    for at in range(0, len(columns[0]), _ROWS_A_WRITE):
-        values = zip(*(column[at : at + _ROWS_A_WRITE].tolist() for column in columns), strict=True)
-        yield "," * (at > 0) + ",".join(map(row.__mod__, values)).replace("[-1,", "[null,")
-    yield "]},"
+def _table(length: int, **columns: Any) -> Row:
+    """A column that is not a list has that value in every row."""
+    lists = {name: c if isinstance(c, list) else [c] * length for name, c in columns.items()}
+    return lists | {"length": length}
 
 
-def _location(frame: Row) -> str:
-    """The profiler takes this form apart, and reads nothing more into the name."""
-    return (
-        f"{printable(name_of(frame))} (in {binary_of(frame).replace(')', ']').replace('(', '[')})"
+def _code(frames: list[Row], libraries: Numbered[str]) -> Row:
+    """A thread's tables of code, in which each frame is a function."""
+    strings: Numbered[str] = Numbered()
+    binaries, resources = numbered([printable(binary_of(frame)) for frame in frames])
+    functions = _table(
+        len(frames),
+        name=[strings[printable(name_of(frame))] for frame in frames],
+        resource=resources.tolist(),
+        **dict.fromkeys(("isJS", "relevantForJS"), False),
+        **dict.fromkeys(("fileName", "lineNumber", "columnNumber")),
     )
+    frame_table = _table(
+        len(frames),
+        func=list(range(len(frames))),
+        category=[list(_CATEGORIES).index(frame["kind"]) for frame in frames],
+        address=-1,
+        **dict.fromkeys(("subcategory", "inlineDepth", "innerWindowID"), 0),
+        **dict.fromkeys(("nativeSymbol", "line", "column")),
+    )
+    resource_table = _table(
+        len(binaries),
+        name=[strings[binary] for binary in binaries],
+        lib=[libraries[binary] for binary in binaries],
+        host=None,
+        type=_LIBRARY,
+    )
+    return {
+        "funcTable": functions,
+        "frameTable": frame_table,
+        "resourceTable": resource_table,
+        "nativeSymbols": _table(0, **dict.fromkeys(_NATIVE_SYMBOL_FIELDS)),
+        "stringArray": strings.items_in_order,
+    }
 
 
-def _thread(profile: Profile, samples: Array, nodes: Array, first_ns: int) -> Iterator[str]:
-    """`nodes` are those of its stacks, sorted, without the root."""
-    known = profile.threads[samples["thread"][-1]]
-    used, of_node = np.unique(profile.labels[nodes], return_inverse=True)
-    frames = [profile.frames[number] for number in used.tolist()]
-    parents = profile.parents[nodes]
-    prefixes = np.where(parents > 0, np.searchsorted(nodes, parents), -1)
-    stacks, times = np.searchsorted(nodes, samples["node"]), (samples["time_ns"] - first_ns) / 1e6
-    kinds = np.array([list(_CATEGORIES).index(frame["kind"]) for frame in frames])
-    yield "{"
-    fields, busy = "stack time eventDelay threadCPUDelta", samples["period"] // 1000
-    if is_clock(known["event"]):
-        yield from _table("samples", fields, "[%d,%.6f,0,%d]", stacks, times, busy)
-    else:
-        yield from _table("samples", "stack time eventDelay", "[%d,%.6f,0]", stacks, times)
-    yield from _table("stackTable", "prefix frame", "[%d,%d]", prefixes, of_node)
-    row = "[%d,false,0,null,null,null,null,%d,0]"
-    yield from _table("frameTable", _FRAME_FIELDS, row, np.arange(len(frames)), kinds)
-    rest = {
-        "name": known["comm"] or "[unknown]",
-        "processName": known["process"] or "[unknown]",
+def _library(name: str) -> Row:
+    names = dict.fromkeys(("name", "path", "debugName", "debugPath"), name)
+    return names | {"breakpadId": "", "codeId": None, "arch": ""}
+
+
+def _identity(thread: Row) -> Row:
+    return {
+        "name": printable(thread["comm"] or "[unknown]"),
+        "processName": printable(thread["process"] or "[unknown]"),
         "processType": "default",
-        "pid": known["pid"],
-        "tid": known["tid"],
+        "pid": str(thread["pid"]),
+        "tid": thread["tid"],
+        "isMainThread": thread["pid"] == thread["tid"],
+        "processStartupTime": 0,
+        "processShutdownTime": None,
         "registerTime": 0,
         "unregisterTime": None,
-        "markers": {"schema": _schema("name startTime endTime phase category data"), "data": []},
-        "stringTable": list(map(_location, frames)),
+        "pausedRanges": [],
+        "markers": _table(0, **dict.fromkeys(_MARKER_FIELDS)),
     }
-    yield _json(rest)[1:]
 
 
-def _interval_ms(event: str, samples: Array, status: Row) -> float:
-    if len(samples) and is_clock(event):
-        return float(np.median(samples["period"])) / 1e6 or 1.0
-    return float(1000 / (status["frequency"] or 1000))
+class _Document:
+    """A sample's weight is its period over the mean period, so 1 where all are equal."""
 
+    def __init__(self, request: Request, profile: Profile, event: str, samples: Array) -> None:
+        self._request, self._profile, self._event, self._samples = request, profile, event, samples
+        self._libraries: Numbered[str] = Numbered()
+        self._first_ns = request.status["started_ns"]
+        self._mean_period = 0.0
+        if len(samples):
+            self._first_ns = int(samples["time_ns"][0])
+            periods = samples["period"][is_sample(samples)]
+            self._mean_period = float((periods if len(periods) else samples["period"]).mean())
 
-def _pieces(request: Request, profile: Profile, event: str, samples: Array) -> Iterator[str]:
-    first_ns = int(samples["time_ns"][0]) if len(samples) else request.status["started_ns"]
-    meta = {
-        "version": _VERSION,
-        "product": f"{event} on {request.status['host']}",
-        "interval": _interval_ms(event, samples, request.status),
-        "startTime": (first_ns + profile.wall_offset_ns) / 1e6,
-        "shutdownTime": None,
-        "processType": 0,
-        "stackwalk": 1,
-        "debug": 0,
-        "gcpoison": 0,
-        "asyncstack": 0,
-        "presymbolicated": True,
-        "markerSchema": [],
-        "categories": [
-            {"name": name, "color": color, "subcategories": ["Other"]}
-            for name, color in _CATEGORIES.values()
-        ],
-    }
-    if is_clock(event):
-        meta["sampleUnits"] = {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs"}
-    yield _json({"meta": meta, "libs": [], "processes": [], "pausedRanges": []})[:-1]
-    yield ',"threads":['
-    _, of_thread = numbered([(thread["pid"], thread["tid"]) for thread in profile.threads])
-    tracks = of_thread[samples["thread"]]
-    forest, order = profile.forest(tracks, samples["node"]), np.argsort(tracks, kind="stable")
-    found, starts, counts = np.unique(tracks[order], return_index=True, return_counts=True)
-    roots = np.append(np.searchsorted(forest, pairs(found, found * 0)), len(forest))
-    for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
-        request.progress("Writing", start / len(samples))
-        nodes = split(forest[roots[index] + 1 : roots[index + 1]])[1]
-        yield "," * (index > 0)
-        yield from _thread(profile, samples[order[start : start + count]], nodes, first_ns)
-    yield "]}\n"
+    def pieces(self) -> Iterator[str]:
+        profile, samples = self._profile, self._samples
+        yield f'{{"meta":{_json(self._meta())},"threads":['
+        _, of_thread = numbered([(thread["pid"], thread["tid"]) for thread in profile.threads])
+        tracks = of_thread[samples["thread"]]
+        forest, order = profile.forest(tracks, samples["node"]), np.argsort(tracks, kind="stable")
+        found, starts, counts = np.unique(tracks[order], return_index=True, return_counts=True)
+        roots = np.append(np.searchsorted(forest, pairs(found, found * 0)), len(forest))
+        for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
+            self._request.progress("Writing", start / len(samples))
+            nodes = split(forest[roots[index] + 1 : roots[index + 1]])[1]
+            yield "," * (index > 0)
+            yield from self._thread(samples[order[start : start + count]], nodes)
+        yield f'],"libs":{_json(list(map(_library, self._libraries)))}}}\n'
+
+    def _meta(self) -> Row:
+        status = self._request.status
+        meta = {
+            "version": _GECKO_VERSION,
+            "preprocessedProfileVersion": _PROCESSED_VERSION,
+            "product": printable(f"{self._event} on {status['host']}"),
+            "interval": 1000 / (status["frequency"] or 1000),
+            "startTime": (self._first_ns + self._profile.wall_offset_ns) / 1e6,
+            "processType": 0,
+            "stackwalk": 1,
+            "symbolicated": True,
+            "markerSchema": [],
+            "categories": [
+                {"name": name, "color": color, "subcategories": ["Other"]}
+                for name, color in _CATEGORIES.values()
+            ],
+        }
+        if is_clock(self._event):
+            meta["interval"] = self._mean_period / 1e6 or meta["interval"]
+            meta["sampleUnits"] = {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs"}
+        return meta
+
+    def _thread(self, samples: Array, nodes: Array) -> Iterator[str]:
+        """`nodes` are those of its stacks, sorted, without the root."""
+        profile, periods = self._profile, samples["period"]
+        yield '{"samples":{'
+        yield from _column("stack", np.searchsorted(nodes, samples["node"]))
+        yield from _column("time", (samples["time_ns"] - self._first_ns) / 1e6, "%.6f")
+        weights = periods / self._mean_period if self._mean_period else np.ones(len(periods))
+        yield from _column("weight", weights, "%.6g")
+        if is_clock(self._event):
+            yield from _column("threadCPUDelta", periods // 1000)
+        yield f'"weightType":"samples","length":{len(samples)}}},"stackTable":{{'
+        used, of_node = np.unique(profile.labels[nodes], return_inverse=True)
+        parents = profile.parents[nodes]
+        yield from _column("frame", of_node)
+        yield from _column("prefix", np.where(parents > 0, np.searchsorted(nodes, parents), -1))
+        yield f'"length":{len(nodes)}}},'
+        code = _code([profile.frames[number] for number in used.tolist()], self._libraries)
+        yield _json(_identity(profile.threads[samples["thread"][-1]]) | code)[1:]
 
 
 def write(request: Request) -> int:
@@ -140,6 +193,6 @@ def write(request: Request) -> int:
         gzip.GzipFile("", "wb", 3, file, 0) if is_packed else nullcontext(file) as to,
     ):
         event, samples = (profile := Profile(request)).samples()
-        for piece in _pieces(request, profile, event, samples):
+        for piece in _Document(request, profile, event, samples).pieces():
             to.write(piece.encode())
-    return len(samples)
+    return int(is_sample(samples).sum())

@@ -1,4 +1,4 @@
-"""A line for each stack, `thread;outer;inner COUNT`, as flamegraph.pl and speedscope read."""
+"""A line for each stack, `thread;outer;inner WEIGHT`, as flamegraph.pl and speedscope read."""
 
 import re
 
@@ -7,7 +7,18 @@ import numpy as np
 from perfmapd.escapes import printable
 from perfmapd.export import Request
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Profile, name_of, numbered, pairs, split, summed
+from perfmapd.export.profile import (
+    Array,
+    Profile,
+    mean_period,
+    name_of,
+    numbered,
+    pairs,
+    split,
+    summed,
+)
+from perfmapd.query.event_kinds import is_clock
+from perfmapd.times import SECOND
 
 _LAST_NUMBER = re.compile(r"\s(?=\d+(\.\d*)?\s*$)")
 
@@ -18,14 +29,33 @@ def spell(name: str) -> bytes:
     return text.encode(errors="backslashreplace") or b"[unknown]"
 
 
+def _weights(request: Request, event: str, counts: Array, periods: Array, period: int) -> Array:
+    """Counts of samples if each has this period, and otherwise the sums of periods."""
+    is_sampled, status = counts > 0, request.status
+    if not is_sampled.any():
+        period = status["period"] or SECOND // (status["frequency"] or 1)
+    if (periods != counts * np.uint64(period))[is_sampled].any():
+        unit = "nanoseconds" if is_clock(event) else f"counts of {event}"
+        request.note(f"the periods vary, so the weights are {unit}, and not samples")
+        return periods
+    # Unsampled time counts as the samples that it would have had. Remainders are carried along.
+    reached = np.round(np.cumsum(periods[~is_sampled]) / max(period, 1))
+    weights = counts.copy()
+    weights[~is_sampled] = np.diff(reached, prepend=0)
+    return weights
+
+
 def write(request: Request) -> int:
     with opened(request) as file:
-        _, totals = (profile := Profile(request)).totals()
+        event, totals = (profile := Profile(request)).totals()
         roots, of_thread = numbered([spell(thread["comm"] or "") for thread in profile.threads])
-        keys, counts = summed(pairs(of_thread[totals["thread"]], totals["node"]), totals["count"])
+        lines = pairs(of_thread[totals["thread"]], totals["node"])
+        keys, counts, periods = summed(lines, totals["count"], totals["period"])
+        weights = _weights(request, event, counts, periods, mean_period(totals))
         names = np.array([spell(name_of(frame)) for frame in profile.frames], object)
-        of_line, nodes = split(keys)
+        of_line, nodes = split(keys[weights > 0])
         stacks = profile.listed(nodes, names)
-        for root, stack, count in zip(of_line.tolist(), stacks, counts.tolist(), strict=True):
-            file.write(b"%s;%s %d\n" % (roots[root], b";".join(stack[::-1]), count))
+        values = weights[weights > 0].tolist()
+        for root, stack, weight in zip(of_line.tolist(), stacks, values, strict=True):
+            file.write(b"%s;%s %d\n" % (roots[root], b";".join(stack[::-1]), weight))
     return int(counts.sum())

@@ -12,7 +12,16 @@ import numpy as np
 from perfmapd.escapes import printable
 from perfmapd.export import Request, Row
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Array, Profile, name_of, numbered, pairs, split, summed
+from perfmapd.export.profile import (
+    Array,
+    Profile,
+    is_sample,
+    name_of,
+    numbered,
+    pairs,
+    split,
+    summed,
+)
 from perfmapd.export.spaces import spaces
 
 _BUCKETS = 600  # of time
@@ -44,7 +53,7 @@ def _flames(
     span = int(times[-1] - times[0]) + 1 if len(times) else 1
     buckets = np.minimum((times - times[:1]) * (_BUCKETS / span), _BUCKETS - 1)
     leaves = np.searchsorted(forest, pairs(groups, samples["node"])) + 1
-    ones = np.ones(len(samples), np.uint64)
+    ones = is_sample(samples).astype(np.uint64)
     cells, counts, periods = summed(pairs(buckets, leaves), ones, samples["period"])
     labels = np.where(node > 0, of_frame[profile.labels[node]], group)
     return {
@@ -88,11 +97,14 @@ def write(request: Request) -> int:
         paths, of_path = numbered([path for _, path, _ in frames])
         is_unnamed = np.array([not frame["symbol"] for frame in profile.frames], bool)
         unnamed = samples["period"][is_unnamed[profile.labels[samples["node"]]]].sum()
+        unsampled = samples["period"][~is_sample(samples)].sum()
+        count, whole = int(is_sample(samples).sum()), max(samples["period"].sum(), 1)
         facts = {
-            "event": event,
+            "event": printable(event),
             "host": printable(request.status["host"]),
-            "samples": len(samples),
-            "unnamedShare": float(unnamed / max(samples["period"].sum(), 1)),
+            "samples": count,
+            "unnamedShare": float(unnamed / whole),
+            "unsampledShare": float(unsampled / whole),
             "lost": {cause: n for cause, n in request.status["lost_by_cause"].items() if n},
             "startMs": (first_ns + profile.wall_offset_ns) / 1e6 if len(samples) else None,
             "seconds": (last_ns - first_ns + 1) / 1e9,
@@ -102,4 +114,4 @@ def write(request: Request) -> int:
         }
         arrays |= _flames(profile, samples, of_frame, of_thread)
         file.write(_page(_packed(facts, arrays)).encode())
-    return len(samples)
+    return count

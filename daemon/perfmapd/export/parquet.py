@@ -20,7 +20,7 @@ from perfmapd.errors import UsageError
 from perfmapd.export import Request, Row
 from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
-from perfmapd.export.profile import Array, Profile, distinct
+from perfmapd.export.profile import Array, Profile, distinct, is_sample
 from perfmapd.query.cgroups import container_of, unit_of
 
 _HOUR_NS = 3600 * 10**9
@@ -114,7 +114,7 @@ class _Tables:
                 "tid": pa.array(self._ids[own["thread"], 1]),
                 "cpu": pa.array(own["cpu"].astype(np.int32)),
                 "period": pa.array(own["period"].astype(np.int64)),
-                "ip": pa.array(ips, mask=ips == 0),
+                "ip": pa.array(ips, mask=(ips == 0) | ~is_sample(own)),
                 "address": pa.array(addresses, mask=addresses == 0),
                 "stack_id": pa.array(ids[part]),
                 **{field: texts.take(threads) for field, texts in self._owners.items()},
@@ -173,7 +173,7 @@ def _write_samples(request: Request) -> int:
         for hour in distinct(hours):
             chosen = slice(None) if (is_in := hours == hour).all() else is_in
             _write_hour(request, tables, segment, rows[chosen], walls[chosen])
-        count += len(rows)
+        count += int(is_sample(rows).sum())
     return count
 
 

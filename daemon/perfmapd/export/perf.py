@@ -23,7 +23,7 @@ from perfmapd.export.profile import (
     Profile,
     binary_of,
     distinct,
-    is_clock,
+    is_sample,
     name_of,
     pairs,
     split,
@@ -31,6 +31,8 @@ from perfmapd.export.profile import (
 from perfmapd.export.symbol_file import offset_of, symbol_file
 from perfmapd.native.samples import USER_MARKER
 from perfmapd.numbered import Numbered
+from perfmapd.query.event_kinds import is_clock
+from perfmapd.times import spell_duration
 
 _MMAP, _COMM, _SAMPLE, _LOST_SAMPLES, _FINISHED_ROUND = 1, 3, 9, 13, 68
 _BUILD_ID, _HOSTNAME, _ARCH, _COMMAND, _EVENT_DESC = 2, 3, 6, 11, 12
@@ -53,8 +55,13 @@ def _record(kind: int, body: bytes, pid: int = 0, tid: int = 0, time_ns: int = 0
     return struct.pack("<IHH", kind, _USER, 8 + len(body)) + body
 
 
+def _spelt(text: str) -> bytes:
+    """perf prints every text as it is."""
+    return printable(text).encode(errors="backslashreplace")
+
+
 def _string(text: str) -> bytes:
-    return struct.pack("<I", len(padded := _padded(text.encode(errors="replace"), 64))) + padded
+    return struct.pack("<I", len(padded := _padded(_spelt(text), 64))) + padded
 
 
 class _Binaries:
@@ -87,7 +94,7 @@ class _Binaries:
         table = b""
         for number, names in enumerate(self._names):
             (file := folder / self._within(number)).parent.mkdir()
-            spelt = [printable(name).encode(errors="backslashreplace") for name in names]
+            spelt = list(map(_spelt, names))
             file.write_bytes(symbol_file(spelt, build_id := os.urandom(20), architecture))
             body = struct.pack("<i24s", -1, build_id) + _padded(self.path(number), 64)
             table += struct.pack("<IHH", 0, _USER, 8 + len(body)) + body
@@ -133,7 +140,7 @@ class _Records:
             pid, tid, comm = thread["pid"], thread["tid"], thread["comm"]
             if comm and self._comms.get(tid) != (pid, comm):
                 self._comms[tid] = pid, comm
-                body = struct.pack("<II", pid, tid) + _padded(comm.encode(errors="replace"))
+                body = struct.pack("<II", pid, tid) + _padded(_spelt(comm))
                 yield _record(_COMM, body, pid, tid, int(times[index]))
 
     def _mappings(self, pids: Array, addresses: Array) -> Iterator[bytes]:
@@ -188,16 +195,20 @@ def write(request: Request) -> int:
     folder = path.with_name(f"{path.name}.symbols")
     if os.path.lexists(folder) and not (folder / _MARK).exists():
         raise PerfmapdError(f"{folder} is in the way.\nMove it, or give -o another name.")
-    profile, binaries, count = Profile(request), _Binaries(folder), 0
+    profile, binaries = Profile(request), _Binaries(folder)
+    count = unsampled_ns = 0
     records = _Records(profile, binaries)
     with replacing(path) as file, tempfile.TemporaryDirectory(".draft", ".", path.parent) as drafts:
         file.write(bytes(_HEADER_BYTES))
-        for slice, samples in profile.batches(True):
+        for slice, batch in profile.batches(True):
+            is_kept = is_sample(batch)
+            unsampled_ns += int(batch["period"][~is_kept].sum())
+            if not len(samples := batch[is_kept]):
+                continue
             times = samples["time_ns"] + profile.shift_of(slice["boot_id"])
             file.writelines(records.of(samples, times))
             count += len(samples)
-        causes = request.status["lost_by_cause"]
-        if lost := causes.get("sample_ring", 0) + causes.get("dropped", 0):
+        if lost := request.status["lost_samples"]:
             file.write(_record(_LOST_SAMPLES, struct.pack("<Q", lost)))
         file.write(struct.pack("<IHH", _FINISHED_ROUND, 0, 8))
         (draft := Path(drafts, "symbols")).mkdir()
@@ -208,4 +219,9 @@ def write(request: Request) -> int:
         file.flush()
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
+    if unsampled_ns:
+        request.note(
+            f"a perf.data has no place for the {spell_duration(unsampled_ns)} of CPU time that "
+            "was not sampled, so perf's shares are of the rest. Every other format has it"
+        )
     return count

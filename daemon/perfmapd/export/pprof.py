@@ -11,9 +11,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from perfmapd.export import Request, Row
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Array, Profile, is_clock, name_of
+from perfmapd.export.profile import Array, Profile, mean_period, name_of
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
+from perfmapd.query.event_kinds import is_clock
 
 _SAMPLES_A_WRITE = 20_000
 # The fields that we fill, by number. A star marks a repeated one. Strings are indexes.
@@ -151,7 +152,7 @@ def _header(
     return _Profile(
         sample_type=[{"type": strings["samples"], "unit": strings["count"]}, kind],
         period_type=kind,
-        period=min(int(totals["period"].sum()) // max(int(totals["count"].sum()), 1), 2**63 - 1),
+        period=min(mean_period(totals), 2**63 - 1),
         time_nanos=profile.first_wall_ns,
         duration_nanos=max(profile.last_wall_ns - profile.first_wall_ns, 0),
         comment=[strings[comment] for comment in comments],

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfmapd.export import Request, Row
+from perfmapd.native.samples import UNSAMPLED_IP
 from perfmapd.numbered import Numbered
 
 Array = NDArray[Any]
@@ -32,9 +33,16 @@ def _bytes(field: bytes | str) -> bytes:
     return b64decode(field) if isinstance(field, str) else field
 
 
-def is_clock(event: str) -> bool:
-    """Whether its period is in nanoseconds."""
-    return event.partition(":")[0].endswith("-clock")
+def is_sample(records: Array) -> Array:
+    """Which of some SAMPLES were sampled. The rest are unsampled time, and have only a period."""
+    found: Array = records["ip"] != np.uint64(UNSAMPLED_IP)
+    return found
+
+
+def mean_period(totals: Array) -> int:
+    """Of the samples in some TOTALS, or 0 if there are none."""
+    sampled = totals[totals["count"] > 0]
+    return int(sampled["period"].sum()) // max(int(sampled["count"].sum()), 1)
 
 
 def binary_of(frame: Row) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from perfmapd.escapes import printable
 from perfmapd.export import Request, Row
-from perfmapd.export.profile import Array, Profile, distinct
+from perfmapd.export.profile import Array, Profile, distinct, summed
 
 _MOST_PROCESSES, _MOST_BOXES, _MOST_POINTS = 12, 20_000, 30_000
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
@@ -98,9 +98,10 @@ def spaces(
     is_data = event in request.status["data_events"]
     addresses = samples["address" if is_data else "ip"].astype(np.int64)
     of_sample = np.array([thread["pid"] for thread in profile.threads])[samples["thread"]]
-    of_sample[addresses <= 0] = 0  # in the kernel
-    pids, counts = np.unique(of_sample[(of_sample > 0) & (of_sample < 2**31)], return_counts=True)
-    busiest = pids[np.argsort(-counts, kind="stable")[:_MOST_PROCESSES]].tolist()
+    of_sample[addresses <= 0] = 0  # in the kernel, or unsampled time
+    is_shown = (of_sample > 0) & (of_sample < 2**31)
+    pids, periods = summed(of_sample[is_shown], samples["period"][is_shown])
+    busiest = pids[np.argsort(-periods.astype(float), kind="stable")[:_MOST_PROCESSES]].tolist()
     described, arrays = [], {}
     for pid, every in _boxes(request, profile, busiest, is_data).items():
         every = [box for box in every if box.until_ns > first_ns and box.since_ns <= last_ns]

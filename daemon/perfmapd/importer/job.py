@@ -98,7 +98,9 @@ class _Import:
             skipped_jit_records=jit.skipped,
             lost=reading.lost,
         )
-        summary = summary._replace(totals=totals, ending=Ending.STOPPED)
+        summary = summary._replace(
+            totals=totals, ending=Ending.STOPPED, is_whole_job=not tracker.live_pids()
+        )
         segment.index.commit(tracker.take_facts(), binaries.images.take(), summary)
         store.close_segment(segment, summary)
         self.notes += [*self._warnings(reading, binaries), *jit.notes]

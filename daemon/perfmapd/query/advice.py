@@ -12,8 +12,10 @@ _MOST_LINES = 5
 
 class Adviser:
     def __init__(self) -> None:
-        self._samples: Counter[int] = Counter()  # by pid
-        self._unnamed: Counter[int] = Counter()
+        # By pid and event.
+        self._periods: Counter[tuple[int, str]] = Counter()
+        self._unnamed_periods: Counter[tuple[int, str]] = Counter()
+        self._unnamed: Counter[tuple[int, str]] = Counter()
         self._programs: dict[int, tuple[str | None, Runtime]] = {}
 
     def meet(self, process: Process, time_ns: int) -> None:
@@ -24,16 +26,18 @@ class Adviser:
             paths = (m.backing.path for m in process.code(tenancy).all_mappings())
             self._programs[pid] = process.comm(pid, time_ns), runtime_of(paths)
 
-    def note(self, pid: int, is_generated: bool, count: int) -> None:
-        self._samples[pid] += count
+    def note(self, pid: int, event: str, is_generated: bool, count: int, period: int) -> None:
+        self._periods[pid, event] += period
         if is_generated and pid in self._programs:
-            self._unnamed[pid] += count
+            self._unnamed[pid, event] += count
+            self._unnamed_periods[pid, event] += period
 
     def advice(self) -> Iterator[str]:
         """Once for each runtime, about its busiest process."""
         told: set[Runtime] = set()
-        for pid, count in self._unnamed.most_common():
-            share, (comm, runtime) = count / self._samples[pid], self._programs[pid]
+        for (pid, event), count in self._unnamed.most_common():
+            share = self._unnamed_periods[pid, event] / (self._periods[pid, event] or 1)
+            comm, runtime = self._programs[pid]
             is_much = share >= _LEAST_SHARE and count >= _LEAST_SAMPLES
             if is_much and runtime not in told and len(told) < _MOST_LINES:
                 told.add(runtime)

@@ -26,6 +26,7 @@ class _Stay:
     last_ns: int
     pids: tuple[int, ...]
     samples: int
+    period: int  # the sum of theirs
     first: Summary  # of the segments of those two times
     last: Summary
     earlier: "_Stay | None"
@@ -68,6 +69,7 @@ def _follow(
         if stay and stay.frame == frame:
             stay.first_ns, stay.last_ns = min(stay.first_ns, sure_ns), max(stay.last_ns, time_ns)
             stay.samples += is_sample
+            stay.period += period * is_sample
             stay.last = summary
             stay.page_bits = page_bits or stay.page_bits
             if pid not in stay.pids:
@@ -75,7 +77,7 @@ def _follow(
         elif stay or (is_sample if sought is None else _holds(frame, page_bits, -mask, sought)):
             pages[key] = _Stay(
                 *(region.object, frame, page_bits, sure_ns, sure_ns),
-                *((pid,), int(is_sample), summary, summary, stay),
+                *((pid,), int(is_sample), period * is_sample, summary, summary, stay),
             )
     return astray
 
@@ -100,8 +102,8 @@ def pages(
         context.notes.append(f"{astray} data samples are in no known object, and are left out")
     if not found and (object_id or sought is not None):
         context.notes.append("no sampled page was seen there. Plain `pages` lists those that were")
-    counts = {key: sum(stay.samples for stay in last.history()) for key, last in found.items()}
-    for key in sorted(found, key=lambda key: (-counts[key], key)):
+    heat = {key: sum(stay.period for stay in last.history()) for key, last in found.items()}
+    for key in sorted(found, key=lambda key: (-heat[key], key)):
         for stay in found[key].history():
             if sought is None or stay.holds(sought):
                 yield _row(key[1], stay)
@@ -124,6 +126,7 @@ def _row(offset: int, stay: _Stay) -> Row:
         "last_wall_ns": stay.last.wall_ns(stay.last_ns),
         "pids": sorted(stay.pids),
         "samples": stay.samples,
+        "period": stay.period,
         "kind": stay.object.kind,
         "name": stay.object.name,
         "page_size": 1 << stay.page_bits if stay.page_bits else None,

@@ -1,6 +1,6 @@
 """The processes seen, dead ones too."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from perfmapd.maps.events import Identity
@@ -9,6 +9,7 @@ from perfmapd.maps.mapping import FOREVER
 from perfmapd.native.stacker import TOTAL
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context, Row
+from perfmapd.query.cpu_time import CpuTime, seconds_per_period
 from perfmapd.query.processes import Process
 from perfmapd.query.selection import Selection
 from perfmapd.query.stacks import Detail, Stacks
@@ -23,21 +24,28 @@ def ps(context: Context, selection: Selection) -> Iterator[Row]:
     rows: list[Row] = []
     latest: dict[tuple[str, int], tuple[tuple[int, int], Row]] = {}  # by boot and pid
     stacks = Stacks(context, Detail(depth=0))
+    times: dict[str, CpuTime] = defaultdict(CpuTime)  # by event
     for part in selection.parts(context):
         summary = part.segment.summary
         counts: Counter[int | None] = Counter()
         data_counts: Counter[int | None] = Counter()
+        periods: dict[int | None, Counter[str]] = defaultdict(Counter)  # by holder, then event
         for _ in stacks.rounds(part, with_data=True):
-            for number, _, count, _ in TOTAL.iter_unpack(stacks.stacker.totals()):
+            for number, _, count, period in TOTAL.iter_unpack(stacks.stacker.totals()):
                 thread = stacks.threads[number]
                 kind = data_counts if thread.event in summary.setup.data_events else counts
                 kind[thread.holder] += count
+                if kind is counts or part.is_of_one_event:
+                    periods[thread.holder][thread.event] += period
+        for event in part.events:
+            if period := sum(own[event] for own in periods.values()):
+                times[event].add(period, seconds_per_period(context, summary, event))
         for fact in part.segment.processes():
             if not part.takes_pid(fact.pid):
                 continue
             process, end_ns = Process(part.segment, fact), fact.ended_ns or FOREVER
             last_ns = part.access.last_by(fact.id, min(end_ns, part.until_ns))
-            if counts[fact.id] + data_counts[fact.id]:
+            if fact.id in counts or fact.id in data_counts:
                 last_ns = last_ns or max(part.access.intervals(fact.id, 0, part.until_ns))[1]
             elif not (
                 last_ns
@@ -50,16 +58,27 @@ def ps(context: Context, selection: Selection) -> Iterator[Row]:
             place, identity = (summary.setup.boot_id, fact.pid), (summary.run, fact.id)
             known, row = latest.get(place, (None, {}))
             if known != identity and not _goes_on_as(row, fact):
-                rows.append(row := _BLANK | {"pid": fact.pid})
+                rows.append(row := _BLANK | {"pid": fact.pid, "periods": Counter()})
             latest[place] = (identity, row)
             if row.get("started_ns") is None:
                 row["started_ns"], row["started_wall_ns"] = _twice(summary, fact.started_ns)
             row["ended_ns"], row["ended_wall_ns"] = _twice(summary, ended_ns)
             row["samples"] += counts[fact.id]
             row["data_samples"] += data_counts[fact.id]
+            row["periods"] += periods[fact.id]
             row["comm"] = fact.comm if part.access.is_whole else process.comm(fact.pid, last_ns)
             row |= {"ppid": fact.ppid, **_whereabouts(process.identity(last_ns))}
-    yield from rows
+    yield from _with_shares(rows, times)
+
+
+def _with_shares(rows: list[Row], times: dict[str, CpuTime]) -> Iterator[Row]:
+    """Turns each row's periods into its share of one event: the first that is timed, if any."""
+    event = min(times, key=lambda event: times[event].seconds is None, default=None)
+    for row in rows:
+        period = row.pop("periods")[event]
+        share = times[event].share_of(period) if event else 0.0
+        seconds = times[event].seconds_of(period) if event else None
+        yield row | {"event": event, "share": share, "seconds": seconds}
 
 
 def _twice(summary: Summary, time_ns: int | None) -> tuple[int | None, int | None]:

@@ -1,9 +1,11 @@
 """Memory objects that several processes map or touch: who, where, and from which functions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from heapq import nsmallest
+from operator import itemgetter
+from typing import Generic, TypeVar
 
 from perfmapd.errors import UsageError
 from perfmapd.maps.mapping import Backing, Mapping
@@ -18,6 +20,31 @@ _CACHE_LINE = 64
 _USUAL_TOP = 20
 _MOST_PLACES = 16  # for one process
 _MOST_FUNCTIONS = 10
+
+_Key = TypeVar("_Key")
+_Group = TypeVar("_Group")
+_Touch = tuple[int, int, Name]  # offset, pid, code
+
+
+class _Tally(Generic[_Key]):
+    """Counts samples and adds up their periods, which is what they are ranked by."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[_Key] = Counter()
+        self.periods: Counter[_Key] = Counter()
+
+    def add(self, key: _Key, count: int, period: int) -> None:
+        self.counts[key] += count
+        self.periods[key] += period
+
+    def grouped(self, group_of: Callable[[_Key], _Group]) -> "_Tally[_Group]":
+        groups: _Tally[_Group] = _Tally()
+        for key, count in self.counts.items():
+            groups.add(group_of(key), count, self.periods[key])
+        return groups
+
+    def fields(self, key: _Key) -> Row:
+        return {"samples": self.counts[key], "period": self.periods[key]}
 
 
 @dataclass(slots=True)
@@ -40,7 +67,11 @@ class _Sharing:
     is_chosen: bool = False  # a process that the filters take has it mapped
     size: int = 0
     users: dict[int, _User] = field(default_factory=lambda: defaultdict(_User))  # by pid
-    counts: Counter[tuple[int, int, Name]] = field(default_factory=Counter)  # offset, pid, code
+    touches: _Tally[_Touch] = field(default_factory=_Tally)
+
+    def rank(self) -> tuple[int, bool, int, MemoryObject]:
+        is_file = self.object.kind == "file"
+        return -self.touches.periods.total(), is_file, -len(self.users), self.object
 
 
 def _uses(part: Part) -> Iterator[tuple[Process, int, int, int]]:
@@ -75,10 +106,10 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) ->
 
 def _add_touches(touches: Touches, sharings: dict[str, _Sharing], grain: int) -> None:
     name_of = touches.code
-    for (time_ns, address, _, ip, _, pid, _, _, _, in_kernel, _), region in touches.located():
+    for (time_ns, address, _, ip, period, pid, _, _, _, in_kernel, _), region in touches.located():
         if region and region.is_shared and (sharing := sharings.get(region.object.id)):
             code = name_of(region.process, ip, in_kernel, time_ns)
-            sharing.counts[address - region.base & -grain, pid, code] += 1
+            sharing.touches.add((address - region.base & -grain, pid, code), 1, period)
             sharing.object = region.object  # which may have a name from prctl
 
 
@@ -98,40 +129,38 @@ def shared(
         _add_mappers(touches.part, sharings, object_id)
         page_size = touches.part.segment.summary.setup.page_size
         _add_touches(touches, sharings, _CACHE_LINE if by == "cacheline" else page_size)
-    chosen = [s for s in sharings.values() if len(s.users) > 1 and (s.is_chosen or s.counts)]
+    chosen = [
+        s for s in sharings.values() if len(s.users) > 1 and (s.is_chosen or s.touches.counts)
+    ]
     if object_id and not chosen:
         context.notes.append(
             f"no object {object_id} is shared there. `shared` lists those that are"
         )
-    chosen.sort(key=lambda s: (-s.counts.total(), s.object.kind == "file", -len(s.users), s.object))
-    for sharing in chosen:
+    for sharing in sorted(chosen, key=_Sharing.rank):
         yield _row(sharing, _USUAL_TOP if top is None else top)
 
 
-def _functions(counts: Counter[Name]) -> list[Row]:
-    functions: Counter[tuple[str | None, str | None]] = Counter()
-    for name, count in counts.items():
-        functions[name.symbol, name.path] += count
+def _functions(touches: _Tally[Name]) -> list[Row]:
+    functions = touches.grouped(lambda name: (name.symbol, name.path))
     return [
-        {"symbol": symbol, "path": path, "samples": count}
-        for (symbol, path), count in functions.most_common(_MOST_FUNCTIONS)
+        {"symbol": symbol, "path": path} | functions.fields((symbol, path))
+        for (symbol, path), _ in functions.periods.most_common(_MOST_FUNCTIONS)
     ]
 
 
-def _hottest(counts: Counter[tuple[int, int, Name]], top: int) -> list[Row]:
-    totals: Counter[int] = Counter()
-    for (offset, _, _), count in counts.items():
-        totals[offset] += count
-    offsets = nsmallest(top, totals, key=lambda offset: (-totals[offset], offset))
-    details: dict[int, tuple[set[int], Counter[Name]]] = {o: (set(), Counter()) for o in offsets}
-    for (offset, pid, code), count in counts.items():
+def _hottest(touches: _Tally[_Touch], top: int) -> list[Row]:
+    totals = touches.grouped(itemgetter(0))
+    offsets = nsmallest(top, totals.periods, key=lambda offset: (-totals.periods[offset], offset))
+    details: dict[int, tuple[set[int], _Tally[Name]]] = {o: (set(), _Tally()) for o in offsets}
+    for touch, count in touches.counts.items():
+        offset, pid, code = touch
         if detail := details.get(offset):
             detail[0].add(pid)
-            detail[1][code] += count
+            detail[1].add(code, count, touches.periods[touch])
     return [
         {
             "object_offset": offset,
-            "samples": totals[offset],
+            **totals.fields(offset),
             "pids": sorted(pids),
             "functions": _functions(codes),
         }
@@ -140,19 +169,17 @@ def _hottest(counts: Counter[tuple[int, int, Name]], top: int) -> list[Row]:
 
 
 def _row(sharing: _Sharing, top: int) -> Row:
-    by_pid: Counter[int] = Counter()
-    by_code: Counter[Name] = Counter()
-    for (_, pid, code), count in sharing.counts.items():
-        by_pid[pid] += count
-        by_code[code] += count
+    by_pid, by_code = sharing.touches.grouped(itemgetter(1)), sharing.touches.grouped(itemgetter(2))
+    users = sorted(sharing.users.items(), key=lambda user: (-by_pid.periods[user[0]], user[0]))
     object, is_segment = sharing.object, sharing.object.kind == "sysv"
     return {
         "object_id": object.id,
         "kind": object.kind,
         "name": object.name,
         "pids": sorted(sharing.users),
-        "samples": by_pid.total(),
-        "touched_by": sorted(by_pid),
+        "samples": by_pid.counts.total(),
+        "period": by_pid.periods.total(),
+        "touched_by": sorted(by_pid.counts),
         "size": sharing.size,
         "shmid": sharing.backing.inode if is_segment else None,
         "ipc_namespace": sharing.backing.namespace if is_segment and sharing.is_probed else None,
@@ -160,14 +187,14 @@ def _row(sharing: _Sharing, top: int) -> Row:
             {
                 "pid": pid,
                 "comm": user.comm,
-                "samples": by_pid[pid],
+                **by_pid.fields(pid),
                 "mappings": [
                     {"start": hex(start), "end": hex(end), "object_offset": start - base}
                     for base, (start, end) in sorted(user.places.items())
                 ],
             }
-            for pid, user in sorted(sharing.users.items(), key=lambda u: (-by_pid[u[0]], u[0]))
+            for pid, user in users
         ],
         "functions": _functions(by_code),
-        "hottest": _hottest(sharing.counts, top),
+        "hottest": _hottest(sharing.touches, top),
     }

@@ -59,7 +59,7 @@ class Frame(NamedTuple):
 # The root of every stack that ended early, so that its outermost frame does not pass for an entry.
 TRUNCATED = Frame(None, "[truncated]", NATIVE)
 # The whole stack of CPU time that was measured but not sampled. It has a period and no count.
-UNSAMPLED = Frame(None, "[unsampled]", NATIVE)
+UNSAMPLED = Frame("[unsampled]", "[unsampled]", NATIVE)
 
 
 class Stacks:
@@ -174,9 +174,10 @@ class Stacks:
             self.functions[key] = min(since_ns, earliest_ns), max(until_ns, latest_ns)
 
     def _advise(self) -> None:
-        for thread, label, count, _ in self.stacker.leaves():
-            leaf = self.frames[label]
-            self.adviser.note(self.threads[thread].pid, leaf.kind == JIT and not leaf.symbol, count)
+        for number, label, count, period in self.stacker.leaves():
+            leaf, thread = self.frames[label], self.threads[number]
+            is_unnamed_jit = leaf.kind == JIT and not leaf.symbol
+            self.adviser.note(thread.pid, thread.event, is_unnamed_jit, count, period)
 
 
 def wants_data(context: Context, part: Part) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from perfmapd.query.context import Context, Row
 from perfmapd.query.gaps import gaps
+from perfmapd.store.summary import Totals
 
 _NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
 
@@ -19,10 +20,15 @@ class Vitals(NamedTuple):
     max_age_ns: int | None = None
 
 
+def _lost_samples(totals: Totals) -> int:
+    in_kernel = totals.lost.get("sample_ring", 0) + totals.lost.get("dropped", 0)
+    return in_kernel + totals.unstored_samples
+
+
 def lost_share(context: Context) -> float:
     """Of the samples of the whole recording. What a lost one was of, and when, is not known."""
     totals = (context.live or context.latest.summary).totals
-    lost = sum(totals.lost.get(cause, 0) for cause in ("sample_ring", "dropped", "unstored"))
+    lost = _lost_samples(totals)
     return lost / ((totals.samples + lost) or 1)
 
 
@@ -55,6 +61,7 @@ def status(context: Context, vitals: Vitals | None = None) -> Row:
         "lost": sum(totals.lost.values()),
         "processes": totals.processes,
         "lost_by_cause": totals.lost,
+        "lost_samples": _lost_samples(totals),
         "unsecured_binaries": totals.unsecured_binaries,
         "unexplained_changes": totals.unexplained_changes,
         "skipped_samples": totals.skipped_samples,

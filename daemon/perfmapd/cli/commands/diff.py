@@ -6,23 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from perfmapd.cli.arguments import add_filters, filters
-from perfmapd.cli.shares import BY_CODE, BY_OWNER, binary_of, percent
+from perfmapd.cli.comparison import SIDES, compare
+from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, percent, spell_time
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, table
 from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.escapes import printable
 from perfmapd.times import parse_time
 
-HELP = "how shares differ between two time windows, or two recordings"
+HELP = "how CPU time differs between two time windows, or two recordings"
 EXAMPLES = [
     "perfmapctl diff 14:00..14:05 14:10..14:15",
     "perfmapctl diff -10m..-5m                    against all that came after",
     "perfmapctl diff ./old-recording ./new-recording --by binary",
 ]
-
-_SIDES = ("before", "after")
-_NAMES = ("symbol", "path", "file", "line", "comm", "cgroup", "unit")
-_FIGURES = ("self", "total", "self_share", "total_share")
-_OF_THE_EVENT = ("event_samples", "unnamed_share", "lost_share")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,12 +59,6 @@ def _report(side: str | None, parameters: dict[str, Any], source: Source) -> lis
     return rows
 
 
-def _key(row: Row) -> tuple[object, ...]:
-    """Between two recordings pids differ, and so may the folders that a program was built in."""
-    names = (binary_of(row.get(n)) if n in ("path", "file") else row.get(n) for n in _NAMES)
-    return row["event"], *names
-
-
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     after = arguments.after
     if after is None and (window := _window(arguments.before)) is not None:
@@ -76,54 +67,52 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
         after = f"{window['until']}.."
     parameters = filters(arguments) | {"by": arguments.by}
     reports = [_report(side, parameters, source) for side in (arguments.before, after)]
-    events = [{row["event"]: row for row in rows} for rows in reports]
-    if not (common := events[0].keys() & events[1].keys()):
-        spelt = " against ".join(", ".join(side) for side in events)
+    before_events, after_events = ({row["event"] for row in rows} for rows in reports)
+    if not before_events & after_events:
+        spelt = " against ".join(", ".join(sorted(side)) for side in (before_events, after_events))
         raise PerfmapdError(
             f"the two have no event in common: {spelt}.\nRecord both with the same --event."
         )
-    for event in sorted(events[0].keys() ^ events[1].keys()):
+    for event in sorted(before_events ^ after_events):
         source.add_note(f"{event} is left out: only one of the two has it")
-    merged: dict[tuple[object, ...], Row] = {}
-    for side, rows in zip(_SIDES, reports, strict=True):
-        for row in (row for row in rows if row["event"] in common):
-            if (both := merged.get(key := _key(row))) is None:
-                both = merged[key] = _blank(row, events)
-            for figure in _FIGURES:
-                both[f"{side}_{figure}"] += row[figure]
-    for both in merged.values():
-        both["self_change"] = both["after_self_share"] - both["before_self_share"]
-        both["total_change"] = both["after_total_share"] - both["before_total_share"]
-    return sorted(
-        merged.values(), key=lambda r: (r["event"], -abs(r["self_change"]), -abs(r["total_change"]))
-    )
+    return [
+        row
+        for event in sorted(before_events & after_events)
+        for row in compare(*([row for row in rows if row["event"] == event] for rows in reports))
+    ]
 
 
-def _blank(row: Row, events: list[dict[str, Row]]) -> Row:
-    both = {name: row[name] for name in (*_NAMES, "event") if name in row}
-    for side, known in zip(_SIDES, events, strict=True):
-        both |= {f"{side}_{figure}": 0 for figure in _FIGURES}
-        both |= {f"{side}_{field}": known[row["event"]][field] for field in _OF_THE_EVENT}
-    return both
+def _columns(by: str, first: Row) -> list[Column]:
+    measure = first["ranked_by"]
+    title = {"period": "EVENTS", "rate": "EVENTS/s"}.get(measure, measure.upper())
+    columns = [percent(side.upper(), f"{side}_self_share") for side in SIDES]
+    columns += [_figure(f"{title} {side.upper()}", f"{side}_self_{measure}") for side in SIDES]
+    columns.append(_figure("CHANGE", f"self_{measure}_change", "+"))
+    if by in BY_OWNER:
+        return [*columns, BY_OWNER[by][-1]]
+    return [*columns, _figure("IN TOTAL", f"total_{measure}_change", "+"), *BY_CODE[by]]
 
 
-def _change(title: str, field: str) -> Column:
-    return Column(title, lambda row: f"{row[field] * 100:+z.1f}", True)
+def _figure(title: str, field: str, sign: str = "") -> Column:
+    if "period" in field:
+        return Column(title, lambda row: f"{row[field]:{sign}}", True)
+    return decimal(title, field, sign)
+
+
+def _heading(side: str, row: Row) -> str:
+    parts = [
+        f"{row[f'{side}_event_samples']} samples of {row['event']}",
+        spell_time(row, f"{side}_"),
+        f"{row[f'{side}_unnamed_share']:.1%} with no name",
+        f"{row[f'{side}_lost_share']:.1%} lost",
+    ]
+    return printable(f"{side + ':':8}" + ", ".join(filter(None, parts)))
 
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
-    columns = [percent(side.upper(), f"{side}_self_share") for side in _SIDES]
-    columns.append(_change("CHANGE", "self_change"))
-    if arguments.by in BY_CODE:
-        columns += [_change("IN TOTAL", "total_change"), *BY_CODE[arguments.by]]
-    else:
-        columns.append(BY_OWNER[arguments.by][-1])
-    for index, (event, group) in enumerate(groupby(rows, lambda row: row["event"])):
+    for index, (_, group) in enumerate(groupby(rows, lambda row: row["event"])):
         own = list(group)
         if index:
             yield ""
-        for side in _SIDES:
-            count, unnamed, lost = (own[0][f"{side}_{field}"] for field in _OF_THE_EVENT)
-            shares = f"{unnamed:.1%} with no name, {lost:.1%} lost"
-            yield f"{side + ':':8}{count} samples of {event}, {shares}"
-        yield from table(columns, own)
+        yield from (_heading(side, own[0]) for side in SIDES)
+        yield from table(_columns(arguments.by, own[0]), own)

@@ -3,6 +3,7 @@ from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, filters
 from perfmapd.cli.clock import wall_clock
+from perfmapd.cli.shares import decimal, percent
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
@@ -29,6 +30,8 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         column("ppid", True),
         Column("STARTED", lambda row: wall_clock(row["started_wall_ns"])),
         Column("ENDED", lambda row: wall_clock(row["ended_wall_ns"])),
+        percent("SHARE", "share"),
+        decimal("SECONDS", "seconds"),
         column("samples", True),
         *(
             [Column("DATA", lambda row: row["data_samples"], True)]

@@ -48,7 +48,7 @@ class Flames {
       counts[parents[node]] += counts[node];
       periods[parents[node]] += periods[node];
     }
-    while (this.focus && !counts[this.focus]) this.focus = parents[this.focus];
+    while (this.focus && !periods[this.focus]) this.focus = parents[this.focus];
     this.search(this.matches);
   }
 

@@ -4,8 +4,9 @@ function summarize(data) {
   document.title = byId("title").textContent = `${data.event} on ${data.host}`;
   const causes = Object.entries(data.lost).map(([cause, count]) => `${spellCount(count)} ${cause}`);
   const when = data.startMs === null ? "" : ` in ${+data.seconds.toPrecision(3)} s from ${new Date(data.startMs).toLocaleString()}`;
+  const unsampled = data.unsampledShare ? `; ${spellShare(data.unsampledShare)} of the time unsampled` : "";
   byId("summary").textContent =
-    `${spellCount(data.samples)} samples${when}; ${spellShare(data.unnamedShare)} with no name; ` +
+    `${spellCount(data.samples)} samples${when}${unsampled}; ${spellShare(data.unnamedShare)} with no name; ` +
     `lost: ${causes.join(", ") || 0}`;
 }
 

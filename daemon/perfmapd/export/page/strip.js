@@ -1,13 +1,16 @@
-// Samples over time, and the choice of a window. A window is two buckets, the second excluded.
+// Periods over time, and the choice of a window. A window is two buckets, the second excluded.
 
 class Strip {
   constructor(data, onChoice) {
     Object.assign(this, { data, onChoice, window: [0, data.buckets] });
-    this.counts = Array.from({ length: data.buckets }, (_, bucket) =>
-      data.cellCounts
-        .subarray(data.bucketStarts[bucket], data.bucketStarts[bucket + 1])
-        .reduce((sum, count) => sum + count, 0),
-    );
+    const byBucket = (cells) =>
+      Array.from({ length: data.buckets }, (_, bucket) =>
+        cells
+          .subarray(data.bucketStarts[bucket], data.bucketStarts[bucket + 1])
+          .reduce((sum, more) => sum + more, 0),
+      );
+    this.counts = byBucket(data.cellCounts);
+    this.periods = byBucket(data.cellPeriods);
     onDrag(byId("strip"), "X", (low, high, hasEnded) => {
       const isClick = hasEnded && high - low < 0.002;
       this.choose(isClick ? 0 : low, isClick ? 1 : high, hasEnded);
@@ -38,7 +41,7 @@ class Strip {
     // A few samples a bucket would draw a comb, so each bar is of some buckets.
     const run = [1, 2, 4, 6, 12].find((n) => (n * this.data.samples) / this.data.buckets >= 8) ?? 12;
     const bars = [];
-    this.counts.forEach((count, at) => (bars[(at / run) | 0] = (bars[(at / run) | 0] ?? 0) + count));
+    this.periods.forEach((period, at) => (bars[(at / run) | 0] = (bars[(at / run) | 0] ?? 0) + period));
     const scale = (height - 4) / Math.max(...bars, 1);
     pen.fillStyle = "#dbe7f9";
     pen.fillRect(first * step, 0, (end - first) * step, height);

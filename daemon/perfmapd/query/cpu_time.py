@@ -1,0 +1,87 @@
+"""Turns periods into CPU time, and measures how long a selection was recorded for."""
+
+from collections.abc import Sequence
+
+from perfmapd.query.context import Context
+from perfmapd.query.event_kinds import is_clock, is_cycles
+from perfmapd.query.selection import Part
+from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Ending, Summary
+from perfmapd.times import SECOND
+
+
+def seconds_per_period(context: Context, summary: Summary, event: str) -> float | None:
+    """The CPU time that a period of 1 stands for in a segment, or None if that is not known."""
+    if is_clock(event):
+        return 1 / SECOND
+    if not is_cycles(event):
+        return None
+    cycle_ns = summary.cycle_ns
+    if cycle_ns is None:  # it ended before its run had counted enough cycles
+        others = (segment.summary for segment in context.segments)
+        cycle_ns = next((s.cycle_ns for s in others if s.run == summary.run and s.cycle_ns), None)
+    return cycle_ns / SECOND if cycle_ns else None
+
+
+class CpuTime:
+    """Adds up one event's periods, and the CPU time that they stand for."""
+
+    def __init__(self) -> None:
+        self.period = 0
+        self.seconds: float | None = 0.0  # None if that of any period is not known
+
+    def add(self, period: int, seconds_each: float | None) -> None:
+        self.period += period
+        if self.seconds is None or seconds_each is None:
+            self.seconds = None
+        else:
+            self.seconds += period * seconds_each
+
+    def share_of(self, period: int) -> float:
+        return period / (self.period or 1)
+
+    def seconds_of(self, period: int) -> float | None:
+        """At the mean clock rate, so that seconds and shares are in proportion."""
+        return None if self.seconds is None else self.seconds * self.share_of(period)
+
+
+class Coverage:
+    """The time during which the parts of a selection were being recorded, without the gaps."""
+
+    def __init__(self) -> None:
+        self._elapsed_ns = 0
+        self._segments: list[Segment] = []
+        self._is_uncut = True
+
+    def add(self, part: Part) -> None:
+        summary = part.segment.whole_summary()
+        self._elapsed_ns += max(
+            min(part.until_ns, summary.ended_ns) - max(part.since_ns, summary.started_ns), 0
+        )
+        self._is_uncut &= part.since_ns <= summary.started_ns and part.until_ns >= summary.ended_ns
+        self._segments.append(part.segment)
+
+    @property
+    def seconds(self) -> float:
+        return self._elapsed_ns / SECOND
+
+    def cores(self, cpu_seconds: float | None) -> float | None:
+        return None if cpu_seconds is None or not self._elapsed_ns else cpu_seconds / self.seconds
+
+    @property
+    def is_whole_job(self) -> bool:
+        """Whether it is all of one run, which lasted until its command or processes ended."""
+        return self._is_uncut and _is_one_run(self._segments) and _ends_job(self._segments[-1])
+
+
+def _is_one_run(segments: Sequence[Segment]) -> bool:
+    """Whether they are a run's first segments, with none missing."""
+    runs = {segment.summary.run for segment in segments}
+    return len(runs) == 1 and segments[-1].number - runs.pop() + 1 == len(segments)
+
+
+def _ends_job(segment: Segment) -> bool:
+    summary = segment.summary
+    if summary.is_whole_job is None:  # format 1 does not say
+        return summary.ending is Ending.STOPPED and summary.setup.target.startswith("the command")
+    return summary.is_whole_job

@@ -1,0 +1,20 @@
+"""Finds the functions that a name given by the user means."""
+
+import re
+
+_INNERMOST_BRACKETS = re.compile(r"\([^()]*\)")
+
+
+def is_called(symbol: str | None, name: str) -> bool:
+    """Whether a symbol is this name, alone or with what tells it from its namesakes.
+
+    `solve` means `solve(int) const` and `solve (a.c)`, but not `solve(int)::Local::run`.
+    """
+    if not symbol or not symbol.startswith(name):
+        return False
+    rest = symbol.removeprefix(name)
+    if rest and not rest.startswith(("(", " (")):
+        return False
+    while (shorter := _INNERMOST_BRACKETS.sub("", rest)) != rest:
+        rest = shorter
+    return "::" not in rest
