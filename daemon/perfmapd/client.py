@@ -5,12 +5,14 @@ import os
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime, time
 from pathlib import Path
+from time import time_ns
 from typing import Any, Self
 
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError, UsageError
-from perfmapd.times import with_zone
+from perfmapd.times import date_of_clock, parse_time
 
 Row = dict[str, Any]
 _TIMES = ("at", "since", "until")
@@ -115,13 +117,25 @@ class Client:
     def _rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
         self.notes = notes = []
         given = {
-            key: with_zone(value) if key in _TIMES and isinstance(value, str) else value
+            key: self._with_zone(value) if key in _TIMES and isinstance(value, str) else value
             for key, value in parameters.items()
             if value is not None
         }
         for reply in self._call(method, given, more=True):
             notes += reply["notes"]
             yield from reply["rows"]
+
+    def _with_zone(self, text: str) -> str:
+        """Spells a TIME so that it means the same to a recorder in another time zone.
+
+        A time of day gets its date here, since daylight saving makes its offset depend on that.
+        """
+        when = parse_time(text)
+        if isinstance(when, time) and not when.tzinfo:
+            status = self.status()
+            end_ns = max(status["tracked_wall_ns"], time_ns())  # the tracker may be behind
+            when = date_of_clock(when, status["started_wall_ns"], end_ns)
+        return when.isoformat() if isinstance(when, time | datetime) else text
 
     def _connect(self) -> socket.socket:
         try:

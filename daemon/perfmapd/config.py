@@ -16,7 +16,7 @@ from perfmapd.times import parse_duration
 DEFAULT_FILE = Path("/etc/perfmapd/config.toml")
 AUTO = "auto"
 _LARGEST_STACK_COPY = 65528  # the kernel's limit
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,15 @@ def _size(text: str) -> int:
     return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
 
 
+def _binary_quota(text: str) -> int:
+    size = _size(text)
+    if (
+        0 < size < 1 << 20 and not text.strip()[-1].isalpha()
+    ):  # whoever writes 4 does not mean bytes
+        raise ValueError("write a size with its unit, such as 512M or 4G")
+    return size
+
+
 def _ring_size(text: str) -> int | None:
     if text == "auto":
         return None
@@ -126,7 +135,7 @@ def _max_size(text: str) -> int | None:
 
 
 def _max_age(text: str) -> int | None:
-    if text.lower() in ("none", "off"):
+    if text.lower() in ("none", "off", "infinity"):
         return None
     if not text.strip()[-1:].isalpha():  # whoever writes 7 does not mean seconds
         raise ValueError("write none, or a duration with its unit, such as 7d or 12h")
@@ -198,7 +207,9 @@ OPTIONS = [
     Option("state_dir", "DIR", _path, "where the recording lives; it is continued if it exists"),
     Option("socket", "PATH", _path, "where perfmapctl can ask"),
     Option("ring_size", "SIZE", _ring_size, "the size of each of a CPU's two rings (default auto)"),
-    Option("binary_quota", "SIZE", _size, "keep this much of each user's binaries (default 4G)"),
+    Option(
+        "binary_quota", "SIZE", _binary_quota, "keep this much of each user's binaries (default 4G)"
+    ),
     Option(
         "debug_dir",
         "DIR",

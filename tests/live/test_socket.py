@@ -1,17 +1,19 @@
 """The socket speaks varlink, and says what the directory says."""
 
 import json
+import os
 import socket
 import stat
 import sys
 import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import varlink
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from harness import NO_PROBE, now, output, perfmapctl
+from harness import NO_PROBE, now, output, perfmapctl, rows_of, wait_until
 from perfmapd import Client
 
 
@@ -174,3 +176,17 @@ def test_a_malformed_call_gets_a_typed_error_or_a_hang_up(run, message):
     assert not reply or json.loads(reply[:-1]).keys() <= {"error", "parameters"}
     assert "Traceback" not in run.log
     assert run.process.poll() is None
+
+
+def test_a_time_of_day_keeps_its_offset_across_a_change_of_daylight_saving(run):
+    """The client's zone puts its clock forward just after the samples, and before the question."""
+    sample = run.ask("samples")[-1]
+    then = datetime.fromtimestamp(sample["wall_ns"] // 10**9 + 1, UTC)
+    change = then + timedelta(seconds=1)
+    day = change.timetuple().tm_yday - 1
+    zone = f"AAA0BBB,{day}/{change:%H:%M:%S},{(day + 180) % 365}"
+    wait_until(lambda: datetime.now(UTC) > change)
+    question = *run.where(), "samples", "--json"
+    for flag, is_there in (("--until", True), ("--since", False)):
+        done = perfmapctl(*question, flag, f"{then:%H:%M:%S}", env=os.environ | {"TZ": zone})
+        assert (sample in rows_of(done.stdout)) == is_there

@@ -18,7 +18,7 @@ from perfmapd.maps.mapping import Backing, Mapping
 from perfmapd.maps.procmaps import parse_maps, spell_device, spell_path, spell_perms
 from perfmapd.store.journal import decode_events, snapshot_note
 from perfmapd.symbols import kallsyms
-from perfmapd.times import SECOND, Ago, Mono, parse_duration, parse_time, spell_duration, with_zone
+from perfmapd.times import SECOND, Ago, Mono, parse_duration, parse_time, spell_duration
 
 Btf = importlib.import_module("perfmapd._bpf.btf").Btf
 words = st.integers(0, 2**64 - 1)
@@ -78,15 +78,14 @@ def test_each_form_of_time():
     assert parse_time("mono:123") == Mono(123)
     assert parse_time("9:05") == time(9, 5)
     assert parse_time("2026-03-01T14:05:00Z") == datetime(2026, 3, 1, 14, 5, tzinfo=UTC)
-    assert parse_time(with_zone("14:05")).tzinfo is not None
 
 
 @given(st.text("0123456789:-+.TZ msonhd", max_size=30) | st.text(max_size=8))
 def test_any_time_is_understood_or_refused_with_a_cure(text):
     try:
-        assert parse_time(with_zone(text)) is not None
+        assert parse_time(text) is not None
     except UsageError as error:
-        assert "mono:NANOSECONDS" in str(error)  # noqa: PT017
+        assert len(str(error).splitlines()) == 2  # noqa: PT017
 
 
 def journal_block(text, kind=8):

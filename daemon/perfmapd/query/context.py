@@ -99,7 +99,7 @@ class Context:
         if first and last and _is_later(first, last):
             raise UsageError(f"--since {since} is later than --until {until}.\nSwap them.")
         walls = (first.wall_ns if first else 0, last.wall_ns if last else FOREVER)
-        self.notes += notes_on_gaps([segment.summary for segment in self.segments], *walls)
+        self.notes += notes_on_gaps(self.recording, self.segments, *walls)
         for segment in self.segments:
             for since_ns, until_ns in stretches(segment.summary, first, last):
                 if self.live and segment.summary.run == self.live.run:

@@ -1,65 +1,130 @@
 """The stretches of time of which a recording has nothing, and why."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import NamedTuple
 
+from perfmapd.store.recording import Recording
+from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary
 from perfmapd.times import SECOND, spell_stamp
 
 _LEAST_SLEEP_NS = SECOND // 100
 _MOST_NOTES = 3
+_MISSING = "missing"
+_RESTORE = "Copy the whole state directory again, or restore it"
 _CAUSES = {
     "stopped": "perfmapd was not running",
     "crashed": "perfmapd had been killed",
     "rebooted": "the machine restarted",
     "paused": "nothing could be stored",
     "suspended": "the machine was asleep",
+    _MISSING: f"its segments are missing. {_RESTORE}",
 }
 
 
 class Gap(NamedTuple):
+    """One before the first segment or after the last has no length, since that is not known."""
+
     cause: str
     since_wall_ns: int
     until_wall_ns: int
 
 
-def gaps(oldest_first: Sequence[Summary]) -> Iterator[Gap]:
-    for summary, following in zip_longest(oldest_first, oldest_first[1:]):
-        for era, later in pairwise(summary.eras):
-            if later.slept_ns - era.slept_ns >= _LEAST_SLEEP_NS:
-                ns = later.time_ns
-                yield Gap("suspended", ns + era.wall_offset_ns, ns + later.wall_offset_ns)
-        if following and (cause := _cause(summary, following)):
-            ended_ns = summary.ended_ns if summary.ending else summary.tracked_ns
-            yield Gap(cause, summary.wall_ns(ended_ns), following.wall_ns(following.started_ns))
+def _start(summary: Summary) -> int:
+    return summary.wall_ns(summary.started_ns)
 
 
-def _cause(summary: Summary, following: Summary) -> str | None:
+def _end(summary: Summary) -> int:
+    return summary.wall_ns(summary.ended_ns if summary.ending else summary.tracked_ns)
+
+
+def gaps(recording: Recording, oldest_first: Sequence[Segment]) -> Iterator[Gap]:
+    first, last = oldest_first[0], oldest_first[-1]
+    if recording.lacks_segments_before(first):
+        yield Gap(_MISSING, _start(first.summary), _start(first.summary))
+    yield from _inner_gaps(oldest_first)
+    if recording.lacks_segments_after(last):
+        yield Gap(_MISSING, _end(last.summary), _end(last.summary))
+
+
+def _inner_gaps(oldest_first: Sequence[Segment]) -> Iterator[Gap]:
+    for segment, following in pairwise(oldest_first):
+        yield from _sleeps(segment.summary)
+        if cause := _cause(segment, following):
+            yield Gap(cause, _end(segment.summary), _start(following.summary))
+    yield from _sleeps(oldest_first[-1].summary)
+
+
+def _sleeps(summary: Summary) -> Iterator[Gap]:
+    for era, later in pairwise(summary.eras):
+        if later.slept_ns - era.slept_ns >= _LEAST_SLEEP_NS:
+            ns = later.time_ns
+            yield Gap("suspended", ns + era.wall_offset_ns, ns + later.wall_offset_ns)
+
+
+def _cause(segment: Segment, following: Segment) -> str | None:
+    summary, next_summary = segment.summary, following.summary
+    if _are_missing_between(segment, following):
+        return _MISSING
     if summary.ending is Ending.PAUSED:
         return "paused"
-    if summary.setup.boot_id != following.setup.boot_id:
+    if summary.setup.boot_id != next_summary.setup.boot_id:
         return "rebooted"
-    if summary.run == following.run:
+    if summary.run == next_summary.run:
         return None
     return "stopped" if summary.ending is Ending.STOPPED else "crashed"
 
 
-def notes_on_gaps(oldest_first: Sequence[Summary], since_ns: int, until_ns: int) -> Iterator[str]:
+def _are_missing_between(segment: Segment, following: Segment) -> bool:
+    """A run that is killed as it starts may skip a number, and has nothing that could be missed."""
+    is_same_run = segment.summary.run == following.summary.run
+    if following.number == segment.number + 1:
+        return segment.summary.ending is Ending.CONTINUED and not is_same_run
+    return (
+        following.number != following.summary.run
+        or segment.summary.ending is Ending.CONTINUED
+        or following.summary.earlier_samples != segment.summary.totals.samples
+    )
+
+
+def missing_samples(recording: Recording, oldest_first: Sequence[Segment]) -> int:
+    """Counts those that `status` has among its samples, though their segments are missing."""
+    first = oldest_first[0]
+    count = first.summary.earlier_samples if recording.lacks_segments_before(first) else 0
+    for segment, following in pairwise(oldest_first):
+        if _are_missing_between(segment, following):
+            count += max(following.summary.earlier_samples - segment.summary.totals.samples, 0)
+    return count
+
+
+def note_on_end(last: Summary) -> str:
+    return f"the segments after {spell_stamp(_end(last))} are missing. {_RESTORE}"
+
+
+def notes_on_gaps(
+    recording: Recording, oldest_first: Sequence[Segment], since_ns: int, until_ns: int
+) -> Iterator[str]:
     """Between two times by the wall clock."""
     first = oldest_first[0]
-    if first.earlier_samples and since_ns < (start_ns := first.wall_ns(first.started_ns)):
-        yield f"what was recorded before {spell_stamp(start_ns)} has expired"
-    for summary in oldest_first:
+    if since_ns < (start_ns := _start(first.summary)):
+        if recording.lacks_segments_before(first):
+            yield f"the segments before {spell_stamp(start_ns)} are missing. {_RESTORE}"
+        elif first.summary.earlier_samples:
+            yield f"what was recorded before {spell_stamp(start_ns)} has expired"
+    for summary in (segment.summary for segment in oldest_first):
         is_cut_short = summary.ending and summary.ended_ns - summary.tracked_ns > 2 * SECOND
         walls = (summary.wall_ns(summary.tracked_ns), summary.wall_ns(summary.ended_ns))
         if is_cut_short and walls[1] > since_ns and walls[0] < until_ns:
             span = " to ".join(map(spell_stamp, walls))
             yield f"from {span} there are samples, but no maps to name them by"
     met = [
-        g for g in gaps(oldest_first) if g.until_wall_ns > since_ns and g.since_wall_ns < until_ns
+        gap
+        for gap in _inner_gaps(oldest_first)
+        if gap.until_wall_ns > since_ns and gap.since_wall_ns < until_ns
     ]
-    for cause, from_ns, to_ns in met[-_MOST_NOTES:]:
+    # Missing segments come last, so that the routine gaps cannot crowd them out.
+    for cause, from_ns, to_ns in sorted(met, key=lambda gap: gap.cause == _MISSING)[-_MOST_NOTES:]:
         since, until = spell_stamp(from_ns), spell_stamp(to_ns)
         yield f"there is a gap from {since} to {until}: {_CAUSES[cause]}"
     if len(met) > _MOST_NOTES:

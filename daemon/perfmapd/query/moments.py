@@ -1,7 +1,7 @@
 """What a TIME means in a recording, whose clocks may have been set, slept or begun again."""
 
 from collections.abc import Iterator
-from datetime import datetime, time, timedelta
+from datetime import datetime, time
 from itertools import takewhile
 from time import monotonic_ns, time_ns
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from perfmapd.maps.events import Era
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.store.summary import Summary
-from perfmapd.times import SECOND, Ago, Mono, Time
+from perfmapd.times import SECOND, Ago, Mono, Time, date_of_clock, wall_ns_of
 
 
 class Moment(NamedTuple):
@@ -64,9 +64,11 @@ def moment_of(when: Time, newest_first: list[Summary], is_recording: bool) -> Mo
             holder = next((s for s in newest_first if s.started_ns <= ns <= s.tracked_ns), latest)
             return Moment(holder.wall_ns(ns), holder.setup.boot_id, ns)
         case datetime() as stamp:
-            return Moment(_wall_ns(stamp))
+            return Moment(wall_ns_of(stamp))
         case time() as clock:
-            return Moment(_nearest(clock, newest_first[-1], latest))
+            first = newest_first[-1]
+            span = first.wall_ns(first.started_ns), latest.wall_ns(latest.tracked_ns)
+            return Moment(wall_ns_of(date_of_clock(clock, *span)))
 
 
 def _before(now_ns: int, ns: int, newest_first: list[Summary]) -> int:
@@ -79,15 +81,3 @@ def _before(now_ns: int, ns: int, newest_first: list[Summary]) -> int:
                 return then_ns
             ceiling_ns = era.time_ns
     return then_ns
-
-
-def _nearest(clock: time, first: Summary, last: Summary) -> int:
-    """The latest time that the clock showed this while recording, or else the nearest."""
-    start, end = first.wall_ns(first.started_ns), last.wall_ns(last.tracked_ns)
-    last_day = datetime.fromtimestamp(end / SECOND, clock.tzinfo).date()
-    times = [_wall_ns(datetime.combine(last_day + timedelta(n), clock)) for n in (1, 0, -1)]
-    return min(times, key=lambda ns: max(start - ns, ns - end, 0))
-
-
-def _wall_ns(stamp: datetime) -> int:
-    return round(stamp.timestamp() * 1e6) * 1000

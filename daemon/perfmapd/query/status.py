@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from perfmapd.query.context import Context, Row
-from perfmapd.query.gaps import gaps
+from perfmapd.query.gaps import gaps, missing_samples
 from perfmapd.store.summary import Totals
 
 _NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
@@ -47,8 +47,8 @@ def stack_advice(context: Context) -> Iterator[str]:
 
 def status(context: Context, vitals: Vitals | None = None) -> Row:
     summary = context.live or context.latest.whole_summary()
-    stored = [segment.summary for segment in context.segments]
-    totals, first = summary.totals, stored[0]
+    recording, segments = context.recording, context.segments
+    totals, first = summary.totals, segments[0].summary
     setup = summary.setup
     events = [event for event in setup.events if event not in setup.data_events]
     is_private = context.viewer.user and setup.target.startswith("the command")
@@ -86,7 +86,7 @@ def status(context: Context, vitals: Vitals | None = None) -> Row:
         "unmap_hook": setup.unmap_hook,
         "unmap_reason": setup.unmap_reason,
         "target": "a command" if is_private else setup.target,
-        "state_dir": str(context.recording.directory.absolute()),
+        "state_dir": str(recording.directory.absolute()),
         "host": setup.host,
         "architecture": setup.architecture,
         "kernel": setup.kernel,
@@ -95,8 +95,11 @@ def status(context: Context, vitals: Vitals | None = None) -> Row:
         "wall_offset_ns": summary.eras[-1].wall_offset_ns,
         "started_wall_ns": first.wall_ns(first.started_ns),
         "tracked_wall_ns": summary.wall_ns(summary.tracked_ns),
-        "expired_samples": first.earlier_samples,
-        "gaps": [gap._asdict() for gap in gaps(stored)],
+        "expired_samples": 0
+        if recording.lacks_segments_before(segments[0])
+        else first.earlier_samples,
+        "missing_samples": missing_samples(recording, segments),
+        "gaps": [gap._asdict() for gap in gaps(recording, segments)],
         "sees_everything": not context.viewer.user,
         **(vitals or Vitals())._asdict(),
     }

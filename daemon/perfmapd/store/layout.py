@@ -14,10 +14,11 @@ READABLE_FORMATS = (1, 2)
 
 MARKER = "format.json"
 LOCK = "lock"
+EXTENT = "extent"
 BINARIES = "binaries"
 SEGMENTS = "segments"
 LISTINGS = "listings"
-NAMES = (MARKER, LOCK, BINARIES, SEGMENTS, LISTINGS)
+NAMES = (MARKER, LOCK, EXTENT, BINARIES, SEGMENTS, LISTINGS)
 # In each segment:
 SAMPLES = "samples"
 JOURNAL = "journal"

@@ -8,6 +8,7 @@ from typing import Self
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.store import layout
+from perfmapd.store.extent import read_extent
 from perfmapd.store.listings import Listings
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary, Totals
@@ -24,6 +25,8 @@ class Recording:
         try:
             layout.check_format(directory)
             self._was_being_written = not holds_lock and self.is_being_written()
+            extent = read_extent(directory)  # first, since a recorder may be starting
+            self._newest = extent.newest if extent else 0
             self._numbers = layout.segment_numbers(directory)
         except (FileNotFoundError, NotADirectoryError):
             raise PerfmapdError(
@@ -47,8 +50,22 @@ class Recording:
 
     def listings(self, run: int) -> Listings:
         if run not in self._listings:
-            self._listings[run] = Listings(layout.listings_path(self.directory, run), self.damage)
+            path = layout.listings_path(self.directory, run)
+            if not self._was_being_written and not path.exists() and self._has_jit_names(run):
+                self.damage.append(f"{path} is missing, so JIT code has no names")
+            self._listings[run] = Listings(path, self.damage)
         return self._listings[run]
+
+    def _has_jit_names(self, run: int) -> bool:
+        """Whether the run is known to have stored any. Totals count from the recording's start."""
+        own: list[int] = []
+        for summary in (segment.summary for segment in self.newest_first()):
+            count = summary.totals.jit_functions
+            if summary.run < run or not count:
+                return bool(own) and own[0] > count
+            if summary.run == run:
+                own.append(count)
+        return bool(own) and (run == 1 or own[0] > own[-1])
 
     def is_being_written(self) -> bool:
         return layout.is_locked(self.directory)
@@ -63,6 +80,19 @@ class Recording:
         """In the same run."""
         later = self._segment(segment.number + 1) if segment.number < self._numbers[-1] else None
         return later if later and later.summary.run == segment.summary.run else None
+
+    def lacks_segments_before(self, first: Segment) -> bool:
+        """Whether any that are older than the first readable one have gone without expiring."""
+        extent = read_extent(self.directory)  # now, since more may have expired meanwhile
+        if not extent or extent.oldest >= first.number:
+            return False
+        return bool(first.summary.earlier_samples) or extent.oldest not in self._numbers
+
+    def lacks_segments_after(self, last: Segment) -> bool:
+        """Whether any that are newer than the last readable one have gone."""
+        if self._was_being_written:
+            return False
+        return last.summary.ending is Ending.CONTINUED or self._newest > self._numbers[-1]
 
     def give_up_damaged_indexes(self) -> bool:
         """After a question has failed. Says whether there was one."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from perfmapd.store import database, layout
 from perfmapd.store.expiry import Expiry
+from perfmapd.store.extent import write_oldest
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary, read_summary
 from perfmapd.store.vault import VaultWriter
@@ -111,6 +112,7 @@ class Retention:
             self._measure()
             while dropping := list(self._due()):
                 self._is_swept = False
+                write_oldest(self._directory, min(n for n in self._sizes if n not in dropping))
                 for number in dropping:
                     # A reader must find all of a segment, or none.
                     shutil.rmtree(self._expired, ignore_errors=True)

@@ -95,7 +95,6 @@ class Summary(NamedTuple):
     ended_ns: int = FOREVER  # no sample is later
     cycle_ns: float | None = None  # the CPU time of one period of `cycles`, as measured
     is_whole_job: bool | None = None  # the run ended because its command or processes did
-    subvolume_devices: Sequence[int] = ()  # on these, one inode number may be several files'
 
     def era_at(self, time_ns: int) -> Era:
         return self.eras[bisect_right(self.eras, time_ns, 1, key=itemgetter(0)) - 1]

@@ -17,6 +17,7 @@ from perfmapd.native.blocks import Header
 from perfmapd.store import database, layout
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.bursts import read_events
+from perfmapd.store.extent import read_extent, write_newest, write_oldest
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary, Totals, read_summary, write_summary
@@ -109,7 +110,11 @@ class StoreWriter:
                 f"cannot keep a recording in {directory}: {cause}.\n"
                 "Name a directory that you can write to with --state-dir."
             ) from None
-        self._earlier = self._latest = max(layout.segment_numbers(directory), default=0)
+        numbers = layout.segment_numbers(directory)
+        self._earlier = self._latest = max(numbers, default=0)
+        if not numbers or not read_extent(directory):
+            write_oldest(directory, min(numbers, default=1))
+            write_newest(directory, self._latest)
         self.listings_path = layout.listings_path(directory, self._earlier + 1)
         database.remove(self.listings_path)  # a run that failed to begin may have left one
         self.run = self._earlier + 1
@@ -154,6 +159,7 @@ class StoreWriter:
     def new_segment(self, summary: Summary) -> SegmentWriter:
         segment = SegmentWriter(self.directory, self._latest + 1, summary)
         self._latest += 1
+        write_newest(self.directory, self._latest)
         folder = segment.folder
         self.syncer.add(folder / layout.SUMMARY, folder, folder.parent)
         logs = map(database.log_of, (folder / layout.INDEX, self.listings_path))
@@ -182,6 +188,7 @@ class StoreWriter:
 
     def discard_run(self) -> None:
         """Remove the segments of a run that failed to begin."""
+        write_newest(self.directory, self._earlier)
         for number in range(self._earlier + 1, self._latest + 1):
             shutil.rmtree(layout.segment_folder(self.directory, number), ignore_errors=True)
 

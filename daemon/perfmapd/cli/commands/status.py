@@ -68,6 +68,7 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "unwound stacks": _stacks(row),
         "data samples": row["data_samples"],
         "expired samples": row["expired_samples"],
+        "missing samples": row["missing_samples"] or None,
         "map events": row["map_events"],
         "processes": row["processes"],
         "lost": spell_losses(row["lost_by_cause"]),
@@ -84,4 +85,5 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         since_ns, until_ns = gap["since_wall_ns"], gap["until_wall_ns"]
         length = spell_duration(max(until_ns - since_ns, 0))
         span = f"{wall_clock(since_ns)} to {wall_clock(until_ns)}"
-        yield f"{'gap':21}{span}, {length}: {gap['cause']}"
+        extent = f"at {wall_clock(since_ns)}" if since_ns == until_ns else f"{span}, {length}"
+        yield f"{'gap':21}{extent}: {gap['cause']}"
