@@ -9,6 +9,7 @@ STACK_USER, IDENTIFIER = 1 << 13, 1 << 16
 _SAMPLE_FIELDS = (IDENTIFIER, IP, TID, TIME, ADDR, ID, STREAM_ID, CPU, PERIOD)
 _TRAILER_FIELDS = (TID, TIME, ID, STREAM_ID, CPU, IDENTIFIER)
 _EXCLUDES_KERNEL, _IS_BY_FREQUENCY, _HAS_TRAILERS, _HAS_CLOCK = 5, 10, 18, 25  # flags
+_TRACKING_FLAGS = (8, 9, 13, 17, 23)  # mmap, comm, task, mmap_data, mmap2
 _CLOCK_AT, _MONOTONIC = 92, 1
 _NAMES = {  # by type, and then by config
     0: "cycles instructions cache-references cache-misses branches branch-misses bus-cycles "
@@ -37,6 +38,8 @@ class Attr:
         self.name = names[config] if config < len(names) else f"{kind}:{config:#x}"
         self.frequency: int | None = rate if has(_IS_BY_FREQUENCY) else None
         self.period: int | None = None if has(_IS_BY_FREQUENCY) else rate
+        self.is_dummy = self.name == "dummy"
+        self.tracks_maps = any(map(has, _TRACKING_FLAGS))
         self.samples_kernel = not has(_EXCLUDES_KERNEL)
         clock = raw[_CLOCK_AT : _CLOCK_AT + 4]
         self.is_monotonic = has(_HAS_CLOCK) and clock == struct.pack(order + "i", _MONOTONIC)
@@ -55,7 +58,7 @@ class Attr:
         )
         trailer = [field for field in _TRAILER_FIELDS if self.fields & field and has(_HAS_TRAILERS)]
         self.trailer_bytes = 8 * len(trailer)
-        self._time_back = 8 * (len(trailer) - trailer.index(TIME)) if TIME in trailer else 0
+        self._from_end = {field: 8 * (len(trailer) - at) for at, field in enumerate(trailer)}
 
     def _word(self, body: bytes, at: int) -> int:
         return int(struct.unpack_from(self._order + "Q", body, min(at, len(body)))[0])
@@ -78,8 +81,11 @@ class Attr:
         ip, pid, tid, time_ns, cpu, period = self._pick(fields + self._defaults)
         return ip, pid, tid, time_ns, cpu, period, chain
 
-    def time_of(self, body: bytes) -> int | None:
-        """Of a record that is not a sample."""
+    def trailing(self, body: bytes, field: int) -> int | None:
+        """Reads TIME, CPU, ID or IDENTIFIER from a record that is not a sample, if it has that."""
         if len(body) < self.trailer_bytes:
             raise struct.error
-        return self._word(body, len(body) - self._time_back) if self._time_back else None
+        if field not in self._from_end:
+            return None
+        code = self._order + ("I" if field == CPU else "Q")
+        return int(struct.unpack_from(code, body, len(body) - self._from_end[field])[0])

@@ -4,7 +4,7 @@ import struct
 from collections import defaultdict
 from contextlib import suppress
 
-from perfmapd.importer.attrs import IDENTIFIER, Attr
+from perfmapd.importer.attrs import ID, IDENTIFIER, Attr
 from perfmapd.importer.container import Container, NotPerfDataError
 
 _ATTR, _BUILD_ID_RECORD, _UPDATE, _FEATURE = 64, 67, 78, 80
@@ -102,6 +102,11 @@ class Description:
         ):
             return attr
         raise struct.error
+
+    def named_by(self, body: bytes) -> Attr | None:
+        """The event whose id ends a record that is not a sample, if that is known."""
+        layout = self.of_other(body)
+        return self._by_id.get(layout.trailing(body, IDENTIFIER) or layout.trailing(body, ID) or -1)
 
     def of_other(self, body: bytes) -> Attr:
         """Without IDENTIFIER they all end alike. One that perf made up has no id."""

@@ -20,7 +20,7 @@ from perfmapd.importer.description import Description
 from perfmapd.importer.jit_files import Circumstances, JitFiles
 from perfmapd.importer.reading import Reading
 from perfmapd.maps.events import Era, Event
-from perfmapd.maps.facts import ProcessFact, Tenancy
+from perfmapd.maps.facts import EVERY_SPACE, Cause, Doubt, ProcessFact, Tenancy
 from perfmapd.maps.machine import Machine
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.maps.tracker import Tracker
@@ -101,7 +101,11 @@ class _Import:
         summary = summary._replace(
             totals=totals, ending=Ending.STOPPED, is_whole_job=not tracker.live_pids()
         )
-        segment.index.commit(tracker.take_facts(), binaries.images.take(), summary)
+        facts = tracker.take_facts()
+        facts.doubts += (
+            Doubt(EVERY_SPACE, Cause.LASTING_LOSS, *span) for span in reading.losses.blind_spans()
+        )
+        segment.index.commit(facts, binaries.images.take(), summary)
         store.close_segment(segment, summary)
         self.notes += [*self._warnings(reading, binaries), *jit.notes]
         return totals
@@ -164,11 +168,15 @@ class _Import:
             yield f"warning: {self._name} is incomplete: {problem}. What it holds was imported"
         if count := reading.lost["malformed"]:
             yield f"warning: {count} records made no sense, and are left out"
-        if count := reading.lost["sample_ring"]:
+        count = reading.lost["sample_ring"] + reading.lost["map_ring"]
+        if reading.losses.blind_spans():
             yield (
-                f"warning: perf lost {count} records. If any told of a mapping, code that was "
-                "loaded over other code has the earlier one's names"
+                f"warning: perf lost {count} records, and some may have told of mappings. From "
+                "each loss on, code that was mapped before it has no names. Record again with a "
+                "larger -m or a lower -F"
             )
+        elif count:
+            yield f"warning: perf lost {count} records, all of them samples"
         if missing := sorted(binaries.missing):
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             yield (

@@ -1,12 +1,13 @@
 """One pass through a perf.data's records."""
 
 import struct
-from collections import Counter
 from collections.abc import Callable
 
 from perfmapd.importer import sideband
+from perfmapd.importer.attrs import CPU, TIME
 from perfmapd.importer.container import Container
 from perfmapd.importer.description import Description
+from perfmapd.importer.losses import Losses
 from perfmapd.importer.samples import Samples
 from perfmapd.importer.sideband import Sideband
 
@@ -22,26 +23,20 @@ class Reading:
     def __init__(self, container: Container, description: Description, samples_fd: int) -> None:
         self.samples, self.sideband = Samples(samples_fd), Sideband(container.order)
         self._container, self._description = container, description
-        self._counts: Counter[int] = Counter()  # of what was lost, by the kind of record that told
-        self._malformed = 0
+        self.losses = Losses()
+        self._throttles = self._malformed = 0
         self._latest_ns = 0  # what has no time is put just after the last that had one
 
     @property
     def lost(self) -> dict[str, int]:
-        """perf 6.1 and later tell of the same loss in both ways."""
-        return {
-            "sample_ring": min(max(self._counts[_LOST], self._counts[_LOST_SAMPLES]), 2**62),
-            "throttled": self._counts[_THROTTLE],
-            "malformed": self._malformed,
-        }
+        return self.losses.counts() | {"throttled": self._throttles, "malformed": self._malformed}
 
     def run(self, progress: Callable[[str, float | None], None]) -> None:
         container, position = self._container, 0
         for kind, misc, body in container.records():
             try:
                 if kind == _SAMPLE:
-                    sample = (attr := self._description.of_sample(body)).sample(body)
-                    self.samples.add(attr, misc & 7, sample, self._timed(sample[3]))
+                    self._take_sample(misc, body)
                 else:
                     self._take(kind, misc, body)
             except struct.error:
@@ -57,20 +52,39 @@ class Reading:
         self._latest_ns = time_ns
         return time_ns
 
+    def _take_sample(self, misc: int, body: bytes) -> None:
+        attr = self._description.of_sample(body)
+        _, _, _, time_ns, cpu, _, _ = sample = attr.sample(body)
+        self.samples.add(attr, misc & 7, sample, time_ns := self._timed(time_ns))
+        self.losses.on_sample(time_ns, cpu if attr.fields & CPU else None, len(body))
+
+    def _take_loss(self, kind: int, body: bytes) -> None:
+        order, layout = self._container.order, self._description.of_other(body)
+        has_trailer = len(body) >= layout.trailer_bytes + (16 if kind == _LOST else 8)
+        time_ns = layout.trailing(body, TIME) if has_trailer else None
+        if kind == _LOST:
+            id, count = struct.unpack_from(order + "QQ", body)
+            cpu = layout.trailing(body, CPU) if has_trailer else None
+            self.losses.on_lost(count, id, cpu, self._timed(time_ns))
+            return
+        (count,) = struct.unpack_from(order + "Q", body)
+        if time_ns:  # the kernel's. Those that perf adds have no time
+            self.losses.on_dropped(count)
+        else:
+            self.losses.on_total(count, self._description.named_by(body) if has_trailer else None)
+
     def _take(self, kind: int, misc: int, body: bytes) -> None:
-        order = self._container.order
         if kind in _SIDEBAND:
-            time_ns = (attr := self._description.of_other(body)).time_of(body)
+            time_ns = (attr := self._description.of_other(body)).trailing(body, TIME)
             if time_ns or (time_ns is None and self._latest_ns):
                 time_ns = self._timed(time_ns)
             self.sideband.add(kind, misc, body[: len(body) - attr.trailer_bytes], time_ns or 0)
         elif kind == _FINISHED_ROUND:
             self.samples.end_round()
+            self.losses.end_round()
         elif kind >= _FIRST_OF_PERFS:
             self._description.take(kind, misc, body)
-        elif kind == _LOST:
-            self._counts[kind] += struct.unpack_from(order + "8xQ", body)[0]
-        elif kind == _LOST_SAMPLES and not misc & _WAS_FILTERED:
-            self._counts[kind] += struct.unpack_from(order + "Q", body)[0]
+        elif kind == _LOST or (kind == _LOST_SAMPLES and not misc & _WAS_FILTERED):
+            self._take_loss(kind, body)
         elif kind == _THROTTLE:
-            self._counts[kind] += 1
+            self._throttles += 1

@@ -5,13 +5,14 @@ from bisect import bisect_right
 from functools import lru_cache
 from operator import itemgetter
 
-from perfmapd.importer.attrs import Attr, RawSample
+from perfmapd.importer.attrs import STACK_USER, Attr, RawSample
 from perfmapd.maps.mapping import FOREVER
-from perfmapd.native.samples import LOWEST_MARKER, USER_MARKER, SampleStore
+from perfmapd.native.samples import ENDS_UNKNOWN, LOWEST_MARKER, USER_MARKER, SampleStore
 from perfmapd.numbered import Numbered
 
 _KERNEL, _USER = 1, 2  # the modes that are the host's
 _KERNEL_MARKER = 2**64 - 128
+_NOT_UNWOUND = array("Q", [ENDS_UNKNOWN]).tobytes()
 _MOST_WAITING = 300_000
 
 _Waiting = tuple[int, tuple[int, int, int, int, int, int, bool, int], bytes]
@@ -57,6 +58,8 @@ class Samples:
         ip, pid, tid, _, cpu, period, chain = sample
         if mode in (_KERNEL, _USER):
             callers = callers_of(chain, in_kernel := mode == _KERNEL)
+            if attr.fields & STACK_USER and pid:
+                callers += _NOT_UNWOUND
         else:  # a guest's or a hypervisor's: it is put in the half where nothing will name it
             callers, in_kernel = b"", not ip >> 63
         fields = (time_ns, pid, tid, cpu, self.events[attr] & 0xFFFF, period, in_kernel, ip)

@@ -98,6 +98,10 @@ class Cause(StrEnum):
     UNPROBED = "unprobed"  # the probe had no room for the process
     SHARED = "shared"  # with a process that is not recorded
     LOSS = "loss"  # events were lost
+    LASTING_LOSS = "lasting-loss"  # likewise, in an import, where no /proc can say what survived
+    GUESSED_HEAP = (
+        "guessed-heap"  # memory was called [heap], or was not, by a break that is unknown
+    )
 
 
 class Doubt(NamedTuple):

@@ -27,7 +27,9 @@ def resolve(
         instant = find_instant(context, pid, at)
     except EndedError as error:
         name = Name(None, reason=f"the process {error.how} {error.since} earlier")
-        found, is_exact = [_Finding(False, name)] * len(numbers), error.has_exited
+        found = [_Finding(False, name)] * len(numbers)
+        # An import may lack the fork of a later process with this pid.
+        is_exact = error.has_exited and context.latest.summary.setup.unmap_source != "none"
     else:
         namer, past = Namer(context, instant.segment, lines), Past(instant)
         regions = Regions(context, instant.segment, namer)

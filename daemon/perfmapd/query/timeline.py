@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from perfmapd.maps.facts import Cause, Doubt, Tenancy
 from perfmapd.maps.mapping import SMALLEST_PAGE_BITS, Lifetime, Mapping
@@ -14,6 +14,7 @@ class Timeline:
         self.tenancy = tenancy
         self._doubts = doubts
         self._losses = [doubt for doubt in doubts if doubt.cause is Cause.LOSS]
+        self._lasting_losses = [doubt for doubt in doubts if doubt.cause is Cause.LASTING_LOSS]
         self._loadings = [doubt for doubt in doubts if doubt.cause is Cause.LOADING]
         self.lifetimes = sorted(lifetimes)
         self._starts = [life.mapping.start for life in self.lifetimes]
@@ -57,11 +58,14 @@ class Timeline:
         """When the mapping ends, or may have been replaced unseen. That may be by this time."""
         # One that /proc confirmed after a loss had been there throughout.
         losses = (loss for loss in self._losses if time_ns < loss.until_ns >= life.died_ns)
-        return min([life.died_ns, *(loss.since_ns for loss in losses)])
+        reported_ns = life.mapping.reported_ns
+        lasting = (loss for loss in self._lasting_losses if reported_ns < loss.until_ns)
+        return min([life.died_ns, *(loss.since_ns for loss in chain(losses, lasting))])
 
     def why_distrust(self, life: Lifetime, time_ns: int) -> str | None:
         """Why the mapping must not lend its names to this moment, if so."""
-        if self._losses and self.trusted_until(life, time_ns) <= time_ns:
+        has_losses = self._losses or self._lasting_losses
+        if has_losses and self.trusted_until(life, time_ns) <= time_ns:
             return "map events were lost, so this mapping may have been replaced by then"
         for loading in self._loadings:
             if loading.since_ns <= time_ns < loading.until_ns:
