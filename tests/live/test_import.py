@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -14,7 +15,9 @@ import pytest
 
 from harness import (
     BIN,
+    PIPES,
     PROGRAMS,
+    Puppet,
     ask_directory,
     assert_refused,
     output,
@@ -221,3 +224,29 @@ def test_what_is_not_a_perf_data_is_refused_and_leaves_nothing(varied, tmp_path)
         assert not state.exists()
     assert_refused(perfmapctl(*varied.where(), "import", file), 1, "already holds")
     assert_refused(perfmapctl("--socket", file, "import", file), 2, "--state-dir")
+
+
+def test_code_that_was_replaced_during_a_loss_does_not_get_the_old_names(perf, build, spawn):
+    old, new = (build("plugin.c", "-shared", "-fPIC", f"-DNAME={n}") for n in ("alpha", "gamma"))
+    command = "perf", "record", "-q", "--no-bpf-event", "-e", "cpu-clock", "-F", 1999, "-m", 4
+    process = spawn(*command, "-k", "mono", "-o", "perf.data", "--", build("puppet.c"), **PIPES)
+    puppet = Puppet(process)
+    puppet.do("plugin", 400, 0, 0, 0, old, "alpha")
+    process.send_signal(signal.SIGSTOP)
+    puppet.do("burn", 400)
+    replaced_ns = time.monotonic_ns()
+    print("plugin", 600, 0, 0, 0, new, "gamma", file=process.stdin, flush=True)
+    wait_until(lambda: str(new) in Path(f"/proc/{puppet.pid}/maps").read_text())
+    process.send_signal(signal.SIGCONT)
+    puppet.quit(), process.wait()
+    imported = Imported()
+    samples = imported.ask("samples")
+    late = [sample["symbol"] for sample in samples if sample["time_ns"] > replaced_ns]
+    assert (len(late) > 100, "alpha" in late) == (True, False)
+    assert "alpha" in {sample["symbol"] for sample in samples}
+    assert "has no names" in imported.notes
+
+
+def test_stacks_that_perf_left_to_be_unwound_are_truncated(perf, build):
+    perf("--call-graph", "dwarf,512", "--", build("split.c"), 0.1)
+    assert {sample["truncated"] for sample in Imported().ask("samples")} == {True}

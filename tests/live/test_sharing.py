@@ -1,7 +1,7 @@
 """Which memory is one object, and which only looks like it."""
 
 import os
-from mmap import MAP_PRIVATE, MAP_SHARED
+from mmap import MADV_DONTNEED, MAP_PRIVATE, MAP_SHARED
 from pathlib import Path
 
 import pytest
@@ -257,3 +257,57 @@ def test_postgresqls_buffers_are_one_object_that_every_backend_touches(record, p
     assert {"sysv", "posix"} <= {row["kind"] for row in others}
     assert avoidable_losses(recorder.status()) == 0
     assert all(row["object_id"] for row in recorder.ask("report", "--by", "object"))
+
+
+def test_a_private_page_that_was_written_before_the_recording_is_not_shared(
+    toucher, record, tmp_path
+):
+    path, processes = new_file(tmp_path / "file"), [toucher() for _ in range(3)]
+    addresses = [process.map_file(path, SIZE, MAP_PRIVATE) for process in processes]
+    processes[0].poke(addresses[0] + PAGE)
+    for process, address in zip(processes, addresses, strict=True):
+        process.call("mprotect", address, SIZE, 1)
+    recorder = record("--pid", ",".join(str(process.pid) for process in processes)).begun()
+    (written,) = recorder.ask("resolve", processes[0].pid, hex(addresses[0] + PAGE))
+    assert written["object_kind"] == "copy"
+    (row,) = (row for row in recorder.ask("shared") if row["name"] == str(path))
+    assert row["pids"] == sorted(process.pid for process in processes[1:])
+
+
+@pytest.mark.parametrize("is_found", [False, True], ids=["reported", "found"])
+def test_a_file_and_its_btrfs_snapshot_are_two_objects(
+    is_found, toucher, record, mounted, tmp_path
+):
+    require_program("mkfs.btrfs")
+    os.truncate(image := new_file(tmp_path / "image"), 128 << 20)
+    output("mkfs.btrfs", "-q", image)
+    top = mounted("btrfs", "-o", "loop", source=image)
+    output("btrfs", "subvolume", "create", top / "one")
+    new_file(top / "one/data")
+    output("btrfs", "subvolume", "snapshot", top / "one", top / "other")
+    processes = [toucher() for _ in range(3)]
+    arguments = "--pid", ",".join(str(process.pid) for process in processes)
+    recorder = None if is_found else record(*arguments).begun()
+    for process, name in zip(processes, ("one", "one", "other"), strict=True):
+        process.map_file(top / name / "data", PAGE)
+    recorder = recorder or record(*arguments).begun()
+    rows = [row for row in recorder.ask("shared") if row["name"].endswith("/data")]
+    assert [row["pids"] for row in rows] == [sorted(process.pid for process in processes[:2])]
+
+
+def test_pages_and_shared_offsets_are_ranked_by_period(data_run):
+    """The same recording goes on with a longer period, so its few samples weigh more."""
+    recorder, parent = data_run()
+    at = parent.map(SIZE, SHARED_ANONYMOUS)
+    for _ in range(12):
+        parent.call("madvise", parent.poke(at), PAGE, MADV_DONTNEED)
+    parent.descend().leave(), parent.quit(), recorder.wait()
+    recorder, parent = data_run("--data-period", 10, state=recorder.state)
+    at = parent.map(SIZE, SHARED_ANONYMOUS)
+    for _ in range(60):
+        parent.call("madvise", parent.poke(at), PAGE, MADV_DONTNEED)
+    parent.descend().leave(), parent.quit(), recorder.wait()
+    for question in ("pages", "shared"):
+        heavy, light = (row for row in recorder.ask(question) if row["kind"] == "anon")
+        assert (heavy["samples"] < light["samples"], light["period"]) == (True, 12)
+        assert heavy["period"] == 10 * heavy["samples"]

@@ -131,3 +131,27 @@ def test_any_zoneinfo_gives_sound_zones(pieces):
 )
 def test_data_sources_are_spelt(bits, words):
     assert spell_data_source(bits) == words
+
+
+def identified(time, pid, mount_namespace):
+    identity = e.Identity(
+        e.Credentials((0,) * 3, (0,) * 3, True, False), "/", {"mnt": mount_namespace}
+    )
+    return e.Identified(time, pid, time, 0, 0, "p", identity)
+
+
+@pytest.mark.parametrize(
+    ("device", "generation", "objects"),
+    [(40, 9, 3), (7 << 20, 0xABCD1234, 3), (40, 0xABCD1234, 1), (8 << 20, 9, 1)],
+    ids=["btrfs", "loop", "tmpfs", "disk"],
+)
+def test_where_files_have_twins_path_and_mount_namespace_must_agree(
+    stored, device, generation, objects
+):
+    places = {1: (b"/a/data", 70), 2: (b"/a/data", 70), 3: (b"/b/data", 70), 4: (b"/a/data", 71)}
+    for pid, (path, namespace) in places.items():
+        backing, time = Backing(device, 257, path, generation), 10 * pid
+        stored.feed(*launch(time, pid), mmap(time + 2, pid, 1, 2, backing, SHARED_RW))
+        stored.feed(identified(time + 3, pid, namespace))
+    ids = [stored.object_at(pid, 1, 90).id for pid in places]
+    assert (ids[0] == ids[1], len(set(ids))) == (True, objects)

@@ -260,3 +260,34 @@ def test_what_is_cut_off_the_stack_while_proc_is_read_is_not_the_stack(tmp_path)
     stored.feed(e.Snapshot(400, 1, [whole], {1: "program"}, 0, 19 * PAGE))
     found = stored.timeline(1, 500).mappings_at(500)
     assert [mapping.backing for mapping in found] == [ANONYMOUS, ANONYMOUS, STACK]
+
+
+def meet_with_heap(stored, time, *more):
+    mappings = [pages(1, 9, time + 1, HEAP, 3), *more]
+    stored.feed(e.Looking(time, 1), e.Snapshot(time + 1, 1, mappings, {1: "p"}, heap=PAGE))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        munmap(30, 1, 4, 5),
+        mmap(30, 1, 7, 9, ANONYMOUS, perms=0),
+        mmap(30, 1, 11, 12, ANONYMOUS),
+        e.Moved(30, 1, 1, 8 * PAGE, PAGE, 11 * PAGE, PAGE),
+    ],
+)
+def test_a_heap_that_is_named_by_a_guessed_break_is_inexact_until_proc_is_read(stored, change):
+    meet_with_heap(stored, 10)
+    stored.feed(change)
+    assert stored.tracker.doubted_pids() == {1}
+    meet_with_heap(stored, 50)
+    assert [stored.is_exact(1, time) for time in (20, 40, 60)] == [True, False, True]
+
+
+def test_nothing_is_guessed_above_other_anonymous_memory_or_once_a_brk_is_seen(stored):
+    meet_with_heap(stored, 10, pages(20, 21, 11, ANONYMOUS))
+    stored.feed(mmap(20, 1, 30, 31, ANONYMOUS))
+    stored.feed(e.Expecting(30, 1, 1, 9 * PAGE, 12 * PAGE, is_brk=True))
+    stored.feed(mmap(31, 1, 9, 12, ANONYMOUS), munmap(40, 1, 4, 5))
+    assert stored.is_exact(1, 50)
+    assert heap_parts(stored, 50) == [(1, 4), (5, 9), (9, 12)]

@@ -7,11 +7,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from perfmapd.kernel.written_pages import written_mappings
 from perfmapd.maps.mapping import SYSV_PREFIX, Mapping, device_of
 from perfmapd.maps.procmaps import parse_maps
 from perfmapd.native.syscalls import file_handle
 
-Traits = tuple[int, bool, int]  # an inode's generation, whether it is huge, and its IPC namespace
+# An inode's generation, whether it is huge, its IPC namespace, and whether it has been written.
+Traits = tuple[int, bool, int, bool]
+_NO_TRAITS = (0, False, 0, False)
 
 _OF_FILES = re.compile(rb"^\S+ \S+ \S+ (?!00:00 ).*\n", re.MULTILINE)
 _MOUNT = re.compile(rb"^\d+ \d+ (\d+):(\d+) .* - (\S+)", re.MULTILINE)
@@ -59,8 +62,8 @@ class InodeFacts:
         self._mounts: dict[int, dict[int, bytes]] = {}  # by namespace, and then by device
         self._stale_at = 0.0
 
-    def read(self, tid: int, maps: bytes) -> dict[int, Traits]:
-        """By each mapping's start."""
+    def read(self, tid: int, maps: bytes, has_unseen_past: bool) -> dict[int, Traits]:
+        """By each mapping's start. Without an unseen past, events have told what was writable."""
         if time.monotonic() > self._stale_at:
             self._mounts, self._stale_at = {}, time.monotonic() + _MOUNTS_LAST_SECONDS
         known: dict[object, Traits] = {}
@@ -72,6 +75,9 @@ class InodeFacts:
                 known[key] = self._traits(tid, mapping)
             if any(known[key]):
                 found[mapping.start] = known[key]
+        for start in written_mappings(tid, maps) if has_unseen_past and maps else ():
+            generation, is_huge, namespace, _ = found.get(start, _NO_TRAITS)
+            found[start] = generation, is_huge, namespace, True
         return found
 
     def _traits(self, tid: int, mapping: Mapping) -> Traits:
@@ -89,7 +95,7 @@ class InodeFacts:
                 except PermissionError:  # that way is for root
                     handle = file_handle(b"/proc/%d/root%s" % (tid, path))
                 generation = generation_in(handle, inode)
-        return generation, kind == b"hugetlbfs", namespace
+        return generation, kind == b"hugetlbfs", namespace, False
 
     def _kind(self, tid: int, device: int) -> bytes | None:
         if kind := _hidden_mounts().get(device):

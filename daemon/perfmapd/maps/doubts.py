@@ -23,6 +23,9 @@ class Doubts:
             self._ended.append((cause, since_ns, known_ns))
         self.unsure_until_ns = max(self.unsure_until_ns, until_ns)
 
+    def add_guess(self, time_ns: int) -> None:
+        self.add(Cause.GUESSED_HEAP, time_ns, time_ns)
+
     def inherit(self, parent: "Doubts", time_ns: int) -> None:
         for cause in parent.open:
             self.open.setdefault(Cause.UNEXPLAINED if cause is Cause.SHARED else cause, time_ns)
@@ -35,7 +38,7 @@ class Doubts:
     def settle_by_snapshot(self, looking_ns: int, time_ns: int) -> None:
         causes = [Cause.UNREAD, Cause.LOADING]
         if looking_ns >= self.unsure_until_ns:
-            causes += [Cause.LOSS, Cause.UNEXPLAINED]
+            causes += [Cause.LOSS, Cause.UNEXPLAINED, Cause.GUESSED_HEAP]
         for cause in causes:
             self.settle(cause, time_ns)
 

@@ -32,6 +32,7 @@ class SpaceHistory:
         self.backings, self._settled = Backings(inodes, space), inodes.settled
         self.labels: Labels = Labels(space, parent.labels if parent else None)
         self.doubts = Doubts()
+        space.on_guess = self.doubts.add_guess if machine.hook else None  # or else nothing is exact
         self.fact: SpaceFact = SpaceFact(0, parent.fact.id if parent else None, space.now)
         self.tenants: list[int] = []  # the pids that use it, the longest first
         self.surprises = 0  # changes that were noticed but not explained
@@ -103,8 +104,8 @@ class SpaceHistory:
         self.is_unchecked = True
         if (backing := mapping[4])[0] and self._settled.get(backing[1]) != backing:
             mapping = self.backings.settle(mapping, is_new=event[2] in self._expected)
-        elif mapping[0] < space.heap[1] and not (self._infers_unmaps or self.doubts.open):
-            mapping = space.with_heap_named(mapping)
+        elif mapping[0] < space.heap[1] or mapping[0] < space.unknown_break[1]:
+            mapping = self._with_heap_named(mapping, event[2])
         if self._loader:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):
@@ -119,6 +120,14 @@ class SpaceHistory:
             space.report(mapping)
         if self._survey or self._races.calls:
             self._note(mapping)
+
+    def _with_heap_named(self, mapping: Mapping, tid: int) -> Mapping:
+        """In doubt, the snapshot that is to come names it. What a brk adds is named by that."""
+        expected = self._expected.get(tid)
+        is_growth = expected and expected.is_brk and self.present.unknown_break[1]
+        if self._infers_unmaps or self.doubts.open or is_growth:
+            return mapping
+        return self.present.with_heap_named(mapping)
 
     def on_burst(self, burst: Burst) -> bool:
         """False if its events must be taken one by one. Its backings are settled."""
@@ -161,7 +170,7 @@ class SpaceHistory:
         return mapping
 
     def _set_break(self, start: int, end: int) -> None:
-        self.present.heap = (start, end)
+        self.present.heap, self.present.unknown_break = (start, end), (0, 0)
         if self._survey:
             self._survey.heap_end = end
 
@@ -350,6 +359,8 @@ class SpaceHistory:
         if survey.has_overflowed:
             return []
         now, size_before = self.tick(snapshot.time_ns), space.size
+        if self._machine.hook and not (space.unknown_break[1] or self.doubts.open):
+            survey.heap_end = space.heap[1]  # no brk has been missed
         if Cause.UNREAD in self.doubts.open:
             self.fact = self.fact._replace(met_ns=now)
         snapshot = snapshot._replace(mappings=self.backings.settle_found(snapshot.mappings))
@@ -364,6 +375,8 @@ class SpaceHistory:
         self._verified_ns, self._last_skew, self._loader = now, 0, None
         if may_settle and not survey.is_spoilt:
             self.doubts.settle_by_snapshot(survey.looking_ns, now)
+        if survey.has_guessed and self._machine.hook:
+            self.doubts.add_guess(now)
         return added
 
     def stand_alone(self) -> None:

@@ -8,6 +8,7 @@ from perfmapd.maps.mapping import SYSV_PREFIX, Backing, undeleted
 
 # Stamps of our own lie above every generation.
 _BY_PATH, _BY_TIME = 1 << 32, 1 << 33
+_LEAST_RANDOM = 1 << 25  # 30 years of transactions, at one each 30 s
 _LOOP = 7  # the major number of devices that show one image after another
 
 
@@ -27,6 +28,17 @@ def _needs_no_generation(backing: Backing) -> bool:
     """hugetlbfs never uses a number twice, and on a disk its second use has a generation."""
     is_segment = backing.path.startswith(SYSV_PREFIX)
     return not is_segment and (backing.is_huge or backing.device >> 20 not in (0, _LOOP))
+
+
+def may_have_twins(backing: Backing) -> bool:
+    """Whether another file may have its device, number and stamp.
+
+    btrfs subvolumes and the layers of an overlay share one device and number their inodes apart,
+    and a loop device shows one image after another. tmpfs has such a device too, but draws each
+    generation at random, whereas that of btrfs counts transactions, and a snapshot keeps it.
+    """
+    major = backing.device >> 20
+    return major == _LOOP or (not major and not _LEAST_RANDOM <= backing.stamp < _BY_PATH)
 
 
 def _first_stamp(backing: Backing, earlier: _Known | None, time_ns: int) -> int:

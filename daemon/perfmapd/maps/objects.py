@@ -1,8 +1,11 @@
 """What a mapping shows, as an object that may be mapped elsewhere too."""
 
+import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from perfmapd.maps.facts import SpaceFact
+from perfmapd.maps.inodes import may_have_twins
 from perfmapd.maps.mapping import (
     HEAP,
     SHARED,
@@ -49,14 +52,21 @@ def _kind(backing: Backing) -> str:
     return next((kind for start, kind in _KINDS.items() if backing.path.startswith(start)), usual)
 
 
-def shared_object(mapping: Mapping, boot_id: str) -> MemoryObject | None:
-    """None unless every process that maps it so has the same pages."""
+def shared_object(
+    mapping: Mapping, boot_id: str, mount_namespace: Callable[[int], int]
+) -> MemoryObject | None:
+    """None unless every process that maps it so has the same pages.
+
+    `mount_namespace` gives that of the process at a time.
+    """
     backing = mapping.backing
     is_own = not mapping.perms & SHARED and (mapping.is_copy or is_anonymous(backing))
     if is_own or not backing.device or (kind := _kind(backing)) == "device":
         return None
     family = "sysv" if kind == "sysv" else "inode"
     id = f"{family}:{boot_id[:8]}:{backing.device:x}:{backing.inode}:{backing.stamp:x}"
+    if kind == "file" and may_have_twins(backing):
+        id += f":{mount_namespace(mapping.reported_ns):x}:{zlib.crc32(undeleted(backing.path)):x}"
     return MemoryObject(id, kind, _name(backing))
 
 

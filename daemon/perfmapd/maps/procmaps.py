@@ -29,7 +29,7 @@ def spell_path(path: bytes) -> str:
 
 
 def parse_maps(
-    text: bytes, time_ns: int, traits: dict[int, tuple[int, bool, int]] | None = None
+    text: bytes, time_ns: int, traits: dict[int, tuple[int, bool, int, bool]] | None = None
 ) -> list[Mapping]:
     """`traits` has more of a backing's fields, by the start of its mapping."""
     more = (traits or {}).get

@@ -1,6 +1,6 @@
 """The present of one address space: its mappings, and the memory that they show."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from perfmapd.maps.bursts import Burst, Tally, Trail
 from perfmapd.maps.changes import Kind, RawChange
@@ -38,7 +38,7 @@ class AddressSpace:
     """
 
     __slots__ = (
-        *("_begun", "_changes", "_ended", "_held", "_trails"),
+        *("_begun", "_changes", "_ended", "_held", "_trails", "on_guess", "unknown_break"),
         *("heap", "mappings", "memory", "now", "size", "stack_top"),
     )
 
@@ -50,6 +50,9 @@ class AddressSpace:
         # /proc calls anonymous memory [heap] if it overlaps this, and [stack] if it holds that.
         self.heap = (0, 0)
         self.stack_top = 0
+        # /proc does not show the break. Until the next brk, it is known only to lie between these.
+        self.unknown_break = (0, 0)
+        self.on_guess: Callable[[int], None] | None = None  # told when that has decided a name
         self._begun: list[Mapping] = []
         self._ended: list[tuple[int, Sequence[Mapping]]] = []
         self._changes: list[RawChange] = []
@@ -61,12 +64,18 @@ class AddressSpace:
         twin = AddressSpace(self.now)
         twin.mappings, twin.memory = self.mappings.copy(), self.memory.copy()
         twin.size, twin.heap, twin.stack_top = self.size, self.heap, self.stack_top
+        twin.unknown_break = self.unknown_break
         return twin
 
     def _meets_heap(self, start: int, end: int) -> bool:
         return start < self.heap[1] and end > self.heap[0]
 
+    def _tell_if_guessing(self, start: int) -> None:
+        if self.on_guess and self.unknown_break[0] < start < self.unknown_break[1]:
+            self.on_guess(self.now)
+
     def _label(self, backing: Backing, start: int, end: int) -> Backing:
+        self._tell_if_guessing(start)
         if self._meets_heap(start, end):
             return HEAP
         if self.stack_top:
@@ -75,7 +84,10 @@ class AddressSpace:
 
     def with_heap_named(self, mapping: Mapping) -> Mapping:
         """Before Linux 6.6, a report says [heap] only of a mapping that spans all of it."""
-        is_heap = mapping[4] is ANONYMOUS and self._meets_heap(mapping[0], mapping[1])
+        if mapping[4] is not ANONYMOUS:
+            return mapping
+        self._tell_if_guessing(mapping[0])
+        is_heap = self._meets_heap(mapping[0], mapping[1])
         return mapping._replace(backing=HEAP) if is_heap else mapping
 
     def _remnant(self, whole: Mapping, start: int, end: int) -> Mapping:
@@ -84,6 +96,8 @@ class AddressSpace:
             offset += start - old_start
         elif backing is STACK or (backing is HEAP and self.heap[1]):
             backing = self._label(backing, start, end)
+        elif backing is HEAP:
+            self._tell_if_guessing(start)
         rest = _new_tuple(Mapping, (start, end, offset, perms, backing, self.now, reported_ns))
         self._begun.append(rest)
         return rest
@@ -178,6 +192,10 @@ class AddressSpace:
         backings = {*burst.backings, *(mapping[4] for mapping in lent)}
         if HEAP in backings or STACK in backings or any(self._meets_heap(*t) for t in touched):
             return None
+        if any(
+            low < self.unknown_break[1] and high > self.unknown_break[0] for low, high in touched
+        ):
+            return None
         if not (outcome := burst.play(lent, tally)):
             return None
         for mapping, died_ns in zip(lent, outcome.deaths, strict=True):
@@ -247,6 +265,7 @@ class AddressSpace:
     def move_break(self, end: int) -> None:
         """With no change to the mappings, but for which of them are called the heap."""
         (start, old_end), self.heap = self.heap, (self.heap[0], end)
+        self.unknown_break = (0, 0)
         for mapping in list(self.mappings.within(max(min(end, old_end), start), max(end, old_end))):
             self._place(mapping)
 

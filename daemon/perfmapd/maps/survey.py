@@ -10,6 +10,7 @@ from perfmapd.maps.ranges import Ranges
 from perfmapd.maps.space import AddressSpace, parts_of
 
 _LONGEST_LOG = 200_000
+_LARGEST_HOLE = 1 << 30  # that is taken to be possible at the top of a heap
 
 
 class Move(NamedTuple):
@@ -30,6 +31,7 @@ class Survey:
     def __init__(self, is_whole: bool) -> None:
         self.is_whole = is_whole  # it has every change since the space was first met
         self.is_spoilt = False  # it can settle nothing
+        self.has_guessed = False  # which memory is the heap
         self.looking_ns: int | None = None
         self.heap_end = 0  # as the latest brk left it, if there has been one
         self._log: list[Step] = []
@@ -49,6 +51,7 @@ class Survey:
     ) -> list[Mapping]:
         """Returns what it adds. What no event has told of is dated `first_ns`, if it can be."""
         truth = self._truth(snapshot.mappings)
+        space.unknown_break = (0, 0)
         if heap := [m for m in (*snapshot.mappings, *truth) if m.backing is HEAP]:
             end = self.heap_end or max(mapping.end for mapping in heap)
             space.heap = (snapshot.heap or min(mapping.start for mapping in heap), end)
@@ -66,6 +69,14 @@ class Survey:
                 added.append(mapping._replace(born_ns=old_ns if is_untold else space.now))
                 space.report(added[-1], Kind.FOUND)
         space.unmap(at, 1 << 64, Kind.MISSING)
+        if not self.heap_end and (heap or snapshot.heap):
+            space.unknown_break = _bounds_of_break(
+                snapshot, space.heap[1] if heap else snapshot.heap
+            )
+            # What was reported during the reading has been named by the guess.
+            low, high = space.unknown_break
+            changed = (step for step in self._log if not isinstance(step, Move))
+            self.has_guessed = any(step[0] < high and step[1] > low for step in changed)
         return added
 
     def _truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
@@ -80,6 +91,13 @@ class Survey:
                 mapping = step if isinstance(step, Mapping) else None
                 truth.swap(step[0], step[1], mapping, Mapping.cut_to)
         return truth
+
+
+def _bounds_of_break(snapshot: Snapshot, guess: int) -> tuple[int, int]:
+    """The break lies above the start of the last [heap], and below other anonymous memory."""
+    starts = [m.start for m in snapshot.mappings if m.backing is HEAP]
+    above = (m.start for m in snapshot.mappings if m.backing is ANONYMOUS and m.start >= guess)
+    return max(starts, default=snapshot.heap - 1), min([guess + _LARGEST_HOLE, *above])
 
 
 def _shows(truth: Ranges[Mapping], move: Move, shift: int) -> bool:

@@ -13,6 +13,7 @@ from perfmapd.store.segment import Segment
 
 Window = tuple[int, int]  # the first and last time that will be asked about
 _ALWAYS = (0, FOREVER)
+_READING_LAG_NS = 1_000_000_000
 
 
 class Process:
@@ -48,6 +49,14 @@ class Process:
 
     def cgroup(self, time_ns: int) -> str | None:
         return known.cgroup if (known := self.identity(time_ns)) else None
+
+    def mount_namespace(self, time_ns: int) -> int:
+        """The one in which it mapped a file then, or 0 if that is not known.
+
+        /proc is read a moment after an exec, when the program's files have been mapped already.
+        """
+        known = self.identity(time_ns + _READING_LAG_NS)
+        return known.namespaces.get("mnt", 0) if known else 0
 
     def tenancy_at(self, time_ns: int) -> Tenancy | None:
         return next((t for t in self.tenancies if t.since_ns <= time_ns < t.until_ns), None)

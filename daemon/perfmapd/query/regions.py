@@ -91,7 +91,7 @@ class _Tenant:
             return None
         until_ns = min(until_ns, summary.tracked_ns + 1)
         start, end = max(span[0], mapping.start), min(span[1], mapping.end)
-        if shared := shared_object(mapping, summary.setup.boot_id):
+        if shared := shared_object(mapping, summary.setup.boot_id, self.process.mount_namespace):
             object, offset = shared, mapping.offset_of(address)
         else:
             object, offset = own_object(mapping, address, origin, summary.run, self._space)

@@ -93,7 +93,7 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) ->
         for mapping, died_ns in segment.lifetimes(space, False, since_ns, last_ns):
             if mapping.born_ns > last_ns or died_ns <= since_ns:
                 continue
-            object = shared_object(mapping, segment.summary.setup.boot_id)
+            object = shared_object(mapping, segment.summary.setup.boot_id, process.mount_namespace)
             if not object or only not in (None, object.id):
                 continue
             if not (sharing := sharings.get(object.id)):

@@ -83,7 +83,8 @@ class Surveyor:
             self._refused[pid] = time.monotonic()
         else:
             sharing = self._sharing(pid, stat.parent_pid) if maps else None  # or a kernel thread
-            traits = self._inode_facts.read(next(iter(threads)), maps)
+            is_known = self._tracker.is_live(pid) and self._tracker.whole_map(pid) is not None
+            traits = self._inode_facts.read(next(iter(threads)), maps, not is_known)
             self.send(
                 journal.snapshot_note(
                     pid, maps, threads, stat.heap, stat.stack_top, sharing, traits

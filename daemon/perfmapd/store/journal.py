@@ -35,9 +35,9 @@ def snapshot_note(
     heap: int,
     stack_top: int,
     shares_with: int | None,
-    traits: dict[int, tuple[int, bool, int]],
+    traits: dict[int, tuple[int, bool, int, bool]],
 ) -> bytes:
-    """`traits` has a stamp, is_huge and a namespace for the backing at each address."""
+    """`traits` has the fields that follow the path, for the backing at each address."""
     text, lists = maps.decode("latin-1"), (list(traits.items()), list(threads.items()))
     return _note("snapshot", pid, text, *lists, heap, stack_top, shares_with)
 
