@@ -250,3 +250,21 @@ def test_code_that_was_replaced_during_a_loss_does_not_get_the_old_names(perf, b
 def test_stacks_that_perf_left_to_be_unwound_are_truncated(perf, build):
     perf("--call-graph", "dwarf,512", "--", build("split.c"), 0.1)
     assert {sample["truncated"] for sample in Imported().ask("samples")} == {True}
+
+
+@pytest.mark.parametrize("flags", [(), ("--trust-paths",)], ids=["during", "after"])
+def test_a_file_overwritten_in_place_lends_no_names_to_its_earlier_code(perf, build, flags):
+    shutil.copy(build("split.c"), "app")
+    other = build("split.c", "-Dsixty=other_sixty")
+    if flags:
+        perf("-k", "mono", "--no-buildid", "--", "./app", 0.2)
+        shutil.copyfile(other, "app")
+    else:
+        perf("-k", "mono", "--", "sh", "-c", f"./app 0.2; cp {other} app; ./app 0.2; true")
+    imported = Imported("perf.data", *flags)
+    own = [
+        sample for sample in imported.ask("samples") if sample["path"] == str(Path.cwd() / "app")
+    ]
+    assert {sample["symbol"] for sample in own if sample["pid"] == own[0]["pid"]} == {None}
+    assert ("other_sixty" in {sample["symbol"] for sample in own}) == (not flags)
+    assert "was written to" in imported.notes

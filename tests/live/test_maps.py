@@ -239,3 +239,16 @@ def test_a_time_at_which_the_process_was_not_recorded_is_refused(record, puppet)
         done = perfmapctl(*run.where(), "maps", puppet.pid, "--at", moment)
         assert (done.returncode, done.stdout) == (1, "")
         assert "perfmapctl ps" in done.stderr
+
+
+def test_memory_that_had_merged_with_the_heap_is_never_exactly_called_the_heap(toucher, record):
+    process = toucher()
+    process.do("sbrk", -process.do("sbrk", 0) % PAGE + 4 * PAGE)
+    above = process.map(4 * PAGE, at=process.do("sbrk", 0))
+    recorder = record("--unmap-source", "bcc", "--pid", process.pid).begun()
+    process.call("munmap", above, PAGE)
+    moment, truth = now(), kernel_map(process.pid)
+    rows = recorder.ask("maps", process.pid, "--at", moment)
+    assert our_map(rows) == truth or not rows[0]["exact"]
+    rows = recorder.ask("maps", process.pid)
+    assert (our_map(rows), rows[0]["exact"]) == (truth, True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ from perfmapd.maps.procmaps import spell_path
 from perfmapd.recorder.debug_search import DebugSearch
 from perfmapd.recorder.images import ImageBook
 from perfmapd.store.index import VDSO_KEY, kernel_key
+from perfmapd.store.summary import Summary
 from perfmapd.store.vault import ChangedError, VaultWriter
 from perfmapd.symbols import kallsyms
 from perfmapd.symbols.debug_files import USUAL_FOLDER
@@ -27,6 +29,8 @@ from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
 _KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
 _PATIENCE_SECONDS = 600
+_COARSE_CLOCK_NS = 10_000_000  # by which files are dated
+_OVERWRITTEN = "the file was written to after it had been mapped"
 
 
 def _build_id(fd: int) -> bytes | None:
@@ -64,6 +68,7 @@ class Binaries:
         self.images = ImageBook()
         self.missing: set[str] = set()  # the paths of those that have a build id
         self.unidentified: set[str] = set()  # and of those that have none
+        self.overwritten: set[str] = set()  # and of those that changed after they were mapped
         self._description, self._sideband, self._vault = description, sideband, vault
         self._beside, self.trusts_paths = beside, trusts_paths
         self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL)
@@ -74,7 +79,7 @@ class Binaries:
         ids = self._description.build_ids.get(path, set())
         return next(iter(ids)) if len(ids) == 1 else None
 
-    def secure(self, events: Iterable[Event]) -> None:
+    def secure(self, events: Iterable[Event], summary: Summary) -> None:
         self._search.start()
         reports: dict[str, list[tuple[Backing, int]]] = defaultdict(list)
         latest: dict[bytes, Backing] = {}
@@ -89,12 +94,30 @@ class Binaries:
                 # perf lists the build id of what was at the path when it ended.
                 listed = self._listed(backing.path) if latest[backing.path] == backing else None
                 build_id = self._sideband.build_ids.get(backing, listed)
-                outcome = self._secure(backing.path, build_id, backing.inode)
                 times = [time_ns for _, time_ns in run]
-                self.images.add(key, times[0], times[-1], *outcome)
+                if stale := bisect_left(times, self._written_ns(backing, build_id, summary)):
+                    self.overwritten.add(spell_path(backing.path))
+                    self.images.add(key, times[0], times[stale - 1], None, _OVERWRITTEN)
+                if stale < len(times):
+                    outcome = self._secure(backing.path, build_id, backing.inode)
+                    self.images.add(key, times[stale], times[-1], *outcome)
         self._secure_vdso()
         self._secure_kernel()
         self._search.wait(_PATIENCE_SECONDS)
+
+    def _written_ns(self, backing: Backing, build_id: bytes | None, summary: Summary) -> int:
+        """When the file was overwritten in place, by perf's clock, if its build id hides that.
+
+        One in a mapping's own record hides nothing, nor does a listed one after perf has ended.
+        """
+        if backing in self._sideband.build_ids or not (build_id or self.trusts_paths):
+            return 0
+        with suppress(OSError):
+            found = os.stat(backing.path)
+            written_ns = found.st_mtime_ns - summary.eras[0].wall_offset_ns - _COARSE_CLOCK_NS
+            if found.st_ino == backing.inode and (not build_id or written_ns < summary.ended_ns):
+                return written_ns
+        return 0
 
     def _find(
         self, path: bytes, build_id: bytes | None, inode: int

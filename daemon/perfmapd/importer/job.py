@@ -87,13 +87,13 @@ class _Import:
         self._progress("Finding binaries", None)
         vault = VaultWriter(store.directory, FOREVER, store.syncer)
         binaries = Binaries(self._description, reading.sideband, vault, self._beside, trusts_paths)
-        binaries.secure(events)
+        binaries.secure(events, summary)
         jit = self._read_jit_files(store, events, first_ns, summary)
         totals = Totals(
             samples=samples.count,
             map_events=len(reading.sideband.events),
             processes=tracker.process_count,
-            unsecured_binaries=len(binaries.missing | binaries.unidentified),
+            unsecured_binaries=len(binaries.missing | binaries.unidentified | binaries.overwritten),
             jit_functions=jit.functions,
             skipped_jit_records=jit.skipped,
             lost=reading.lost,
@@ -182,6 +182,11 @@ class _Import:
             yield (
                 f"no file here has the build id of {', '.join(missing[:3])}{more}, so that code "
                 "has no names. Unpack what `perf archive` makes in ~/.debug, and import again"
+            )
+        if overwritten := sorted(binaries.overwritten):
+            yield (
+                f"{', '.join(overwritten[:3])} was written to after it had been mapped, so the "
+                "earlier code has no names. Record with --buildid-mmap"
             )
         is_listed = self._description.build_ids or reading.sideband.build_ids
         if binaries.unidentified and not is_listed and not binaries.trusts_paths:

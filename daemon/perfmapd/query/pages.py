@@ -76,8 +76,17 @@ def _follow(
                 stay.pids += (pid,)
         elif stay or (is_sample if sought is None else _holds(frame, page_bits, -mask, sought)):
             pages[key] = _Stay(
-                *(region.object, frame, page_bits, sure_ns, sure_ns),
-                *((pid,), int(is_sample), period * is_sample, summary, summary, stay),
+                object=region.object,
+                frame=frame,
+                page_bits=page_bits,
+                first_ns=sure_ns,
+                last_ns=sure_ns,
+                pids=(pid,),
+                samples=int(is_sample),
+                period=period * is_sample,
+                first=summary,
+                last=summary,
+                earlier=stay,
             )
     return astray
 
