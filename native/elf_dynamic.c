@@ -48,7 +48,7 @@ static void add_table(struct pm_elf *file, Elf_Data *dynamic) {
     for (int i = 1; table && strings && (size_t)i < count && gelf_getsym(table, i, &sym); i++) {
         if (!sym.st_size || GELF_ST_TYPE(sym.st_info) == STT_NOTYPE || sym.st_name >= strings->d_size) continue;
         const char *name = (const char *)strings->d_buf + sym.st_name;
-        if (memchr(name, 0, strings->d_size - sym.st_name)) add_symbol(file, &sym, name, 0, 0);
+        if (memchr(name, 0, strings->d_size - sym.st_name)) add_symbol(file, &sym, (struct symbol){.name = name});
     }
 }
 

@@ -14,8 +14,27 @@ struct symbol {
     uint64_t section_end;
     uint64_t reach;    // the highest end among this symbol and all before it
     const char *name;  // owned by libelf
+    const char *source;  // the file that a local symbol is from, or NULL
     uint8_t binding;
     bool is_function;
+    bool is_alias;  // an ifunc, which has its resolver's address, or an old version that .symver made
+};
+
+// The first member of each item of a table that is searched by address, in which items may overlap.
+struct range {
+    uint64_t start, end;
+    uint64_t reach;  // as a symbol's
+};
+
+// Of a line table.
+struct row {
+    uint64_t address;
+    uint32_t file, line;
+};
+
+struct sequence {
+    struct range range;
+    size_t first, count;  // its rows
 };
 
 // Go's pclntab.
@@ -29,13 +48,18 @@ struct pm_elf {
     GElf_Ehdr header;
     struct buffer segments;  // GElf_Phdr, the loadable ones
     struct buffer symbols;   // sorted, one for each start
+    struct buffer aliases;   // sorted: the other functions that have a symbol's start and size
     struct buffer stubs;     // symbols too: the PLT's entries, named by their targets
     struct buffer variables;  // likewise, but sorted only when one is first asked for
     bool has_local_functions, has_sorted_variables;
 
-    bool has_sought_dwarf;
+    struct buffer name_entries;  // a hash table of the functions, made when it is first needed
+    uint32_t *name_chains;
+    struct buffer found;  // the latest answer that is made of struct pm_symbol
+
+    bool has_sought_dwarf, has_all_sequences;
     Dwarf *dwarf, *shared_dwarf;
-    struct buffer units;   // the address ranges of the compilation units
+    struct buffer units, unit_ranges, code_sections, all_sequences;
     struct buffer places;  // the latest answer of pm_elf_places
 
     bool has_sought_frames, has_sought_debug_frames;
@@ -72,10 +96,31 @@ static inline bool has_section(Elf *elf, const char *sought) {
     return false;
 }
 
+// NULL if there is none with any content.
+static inline Elf_Scn *section_named(Elf *elf, const char *sought, GElf_Shdr *header) {
+    const char *name;
+    Elf_Scn *scn = NULL;
+    while ((scn = next_section(elf, scn, header, &name)))
+        if (header->sh_type != SHT_NOBITS && !strcmp(name, sought)) break;
+    return scn;
+}
+
 // elf_symbols.c
 bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address);
 const struct symbol *symbol_at(const struct buffer *symbols, uint64_t address);
-void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint64_t base, uint64_t section_end);
+// `known` has the name and what else the table's entry does not say. Its start is what values count from.
+void add_symbol(struct pm_elf *file, const GElf_Sym *sym, struct symbol known);
+
+// elf_extents.c: once the symbols are sorted, and there is one for each start. `is_whole` says that
+// the file still has local symbols. A symbol that is not believed keeps its size of 0.
+void guess_sizes(struct pm_elf *file, bool is_whole);
+
+// elf_lines.c
+bool is_live_code(const struct pm_elf *file, uint64_t start, uint64_t end);
+void free_units(struct pm_elf *file);
+// elf_line_table.c: appends the sequences of live code, and their rows.
+void read_line_table(const struct pm_elf *file, Dwarf_Die *unit, struct buffer *sequences, struct buffer *rows);
+const struct row *row_at(const struct buffer *rows, const struct sequence *sequence, uint64_t address);
 
 // elf_dynamic.c: for a file with no section headers.
 void add_dynamic_symbols(struct pm_elf *file);

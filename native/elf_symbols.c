@@ -3,7 +3,10 @@
 
 #include "elf_file.h"
 
-void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint64_t base, uint64_t section_end) {
+#define VERSYM_HIDDEN 0x8000
+
+void add_symbol(struct pm_elf *file, const GElf_Sym *sym, struct symbol known) {
+    const char *name = known.name;
     int type = GELF_ST_TYPE(sym->st_info), binding = GELF_ST_BIND(sym->st_info);
     bool is_function = type == STT_FUNC || type == STT_GNU_IFUNC;
     bool is_variable = type == STT_OBJECT;
@@ -12,13 +15,20 @@ void add_symbol(struct pm_elf *file, const GElf_Sym *sym, const char *name, uint
     // Arm's $x and $d, and an assembler's .L labels, mark places and name nothing.
     if (!name || !*name || (!is_function && (*name == '$' || !strncmp(name, ".L", 2)))) return;
     bool is_thumb = file->header.e_machine == EM_ARM && is_function;
-    uint64_t start = base + (is_thumb ? sym->st_value & ~1ull : sym->st_value);
+    uint64_t start = known.start + (is_thumb ? sym->st_value & ~1ull : sym->st_value);
     struct symbol symbol = {
-        .start = start, .end = start + sym->st_size, .section_end = section_end,
-        .name = name, .binding = (uint8_t)binding, .is_function = is_function,
+        .start = start, .end = start + sym->st_size, .section_end = known.section_end,
+        .name = name, .source = known.source, .binding = (uint8_t)binding, .is_function = is_function,
+        .is_alias = known.is_alias || type == STT_GNU_IFUNC,
     };
     buffer_add(is_variable ? &file->variables : &file->symbols, &symbol, sizeof symbol);
     file->has_local_functions |= is_function && binding == STB_LOCAL;
+}
+
+// The source file that an STT_FILE symbol names, if it is that of the local symbols after it. A linker
+// may put the symbols that it has made local after the last one, which is the C runtime's.
+static const char *source_named(const char *name) {
+    return name && *name && strcmp(name, "crtstuff.c") && strcmp(name, "<artificial>") && strcmp(name, "ld-temp.o") ? name : NULL;
 }
 
 static void add_table(struct pm_elf *file, Elf *elf, Elf_Scn *table, size_t strings) {
@@ -26,14 +36,26 @@ static void add_table(struct pm_elf *file, Elf *elf, Elf_Scn *table, size_t stri
     bool is_object = file->header.e_type == ET_REL;  // its values count from their sections
     GElf_Sym sym;
     GElf_Shdr section = {0};
+    const char *source = NULL;
+    GElf_Shdr header;
+    Elf_Scn *versions = section_named(elf, ".gnu.version", &header);
+    Elf_Data *version_data = versions && header.sh_link == elf_ndxscn(table) ? elf_getdata(versions, NULL) : NULL;
     for (int i = 1, known = -1; data && gelf_getsym(data, i, &sym); i++) {
+        if (GELF_ST_TYPE(sym.st_info) == STT_FILE) source = source_named(elf_strptr(elf, strings, sym.st_name));
         uint64_t needed = GELF_ST_TYPE(sym.st_info) == STT_OBJECT ? SHF_ALLOC : SHF_EXECINSTR;
         if (sym.st_shndx != known && !gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section)) section.sh_flags = 0;
         known = sym.st_shndx;
         if (!(section.sh_flags & needed)) continue;
         if (is_object && sym.st_value >= section.sh_size) continue;
         uint64_t start = is_object ? section.sh_offset : section.sh_addr;
-        add_symbol(file, &sym, elf_strptr(elf, strings, sym.st_name), is_object ? start : 0, start + section.sh_size);
+        bool is_static = GELF_ST_BIND(sym.st_info) == STB_LOCAL && GELF_ST_VISIBILITY(sym.st_other) == STV_DEFAULT;
+        GElf_Versym version;
+        struct symbol known = {
+            .start = is_object ? start : 0, .section_end = start + section.sh_size,
+            .name = elf_strptr(elf, strings, sym.st_name), .source = is_static ? source : NULL,
+            .is_alias = gelf_getversym(version_data, i, &version) && (version & VERSYM_HIDDEN),
+        };
+        add_symbol(file, &sym, known);
     }
 }
 
@@ -62,7 +84,10 @@ static int compare_symbols(const void *left, const void *right) {
     PREFER(a->binding == STB_GLOBAL, b->binding == STB_GLOBAL);
     PREFER(strspn(b->name, "_"), strspn(a->name, "_"));
     PREFER(strlen(a->name), strlen(b->name));
-    return strcmp(a->name, b->name);
+    int order = strcmp(a->name, b->name);
+    if (order) return order;
+    PREFER(a->is_alias, b->is_alias);
+    return strcmp(a->source ? a->source : "", b->source ? b->source : "");
 }
 
 // qsort alone would take most of the time that a large file does. So this sorts by one byte of the
@@ -89,26 +114,40 @@ static void sort_symbols(struct symbol *symbols, size_t count) {
     }
 }
 
-// A symbol with no size is hand-written code, and runs up to the next symbol. That holds only if
-// the table is whole: with local functions stripped, it would lend its name to them.
-static void settle_ranges(struct buffer *table, bool is_whole) {
+// Sorts the table. Other names for the same function go to `aliases`, unless that is NULL.
+static void keep_one_for_each_start(struct buffer *table, struct buffer *aliases) {
     struct symbol *symbols = (struct symbol *)table->bytes;
     size_t count = table->size / sizeof *symbols, kept = 0;
     if (!count) return;
     sort_symbols(symbols, count);
-    uint64_t reach = 0;
     for (size_t i = 0, next; i < count; i = next) {
-        struct symbol symbol = symbols[i];
-        for (next = i + 1; next < count && symbols[next].start == symbol.start;) next++;
-        if (symbol.end == symbol.start && symbol.start >= reach && is_whole) {
-            bool followed = next < count && symbols[next].start < symbol.section_end;
-            symbol.end = followed ? symbols[next].start : symbol.section_end;
+        for (next = i + 1; next < count && symbols[next].start == symbols[i].start; next++) {
+            const struct symbol *other = &symbols[next];
+            bool is_alike = other->is_function && other->end == symbols[i].end && other->end > other->start;
+            if (aliases && is_alike && compare_symbols(other, other - 1)) buffer_add(aliases, other, sizeof *other);
         }
+        symbols[kept++] = symbols[i];
+    }
+    table->size = kept * sizeof *symbols;
+}
+
+// Makes a sorted table fit for symbol_at.
+static void drop_empty(struct buffer *table) {
+    struct symbol *symbols = (struct symbol *)table->bytes;
+    size_t kept = 0;
+    uint64_t reach = 0;
+    for (size_t i = 0; i < table->size / sizeof *symbols; i++) {
+        struct symbol symbol = symbols[i];
         if (symbol.end <= symbol.start) continue;
         symbol.reach = reach = symbol.end > reach ? symbol.end : reach;
         symbols[kept++] = symbol;
     }
     table->size = kept * sizeof *symbols;
+}
+
+static void settle(struct buffer *table) {
+    keep_one_for_each_start(table, NULL);
+    drop_empty(table);
 }
 
 static bool read_file(struct pm_elf *file) {
@@ -123,10 +162,12 @@ static bool read_file(struct pm_elf *file) {
         add_tables(file, file->debug);
         add_tables(file, file->mini_debug);
     }
-    settle_ranges(&file->symbols, file->has_local_functions || is_object);
+    keep_one_for_each_start(&file->symbols, &file->aliases);
+    guess_sizes(file, file->has_local_functions || is_object);
+    drop_empty(&file->symbols);
     add_stubs(file);
-    settle_ranges(&file->stubs, false);
-    return file->segments.size && !file->segments.failed && !file->symbols.failed;
+    settle(&file->stubs);
+    return file->segments.size && !file->segments.failed && !file->symbols.failed && !file->aliases.failed;
 }
 
 static Elf *begin(int fd) {
@@ -162,7 +203,11 @@ void pm_elf_free(struct pm_elf *file) {
     buffer_deinit(&file->symbols);
     buffer_deinit(&file->stubs);
     buffer_deinit(&file->variables);
-    buffer_deinit(&file->units);
+    buffer_deinit(&file->aliases);
+    buffer_deinit(&file->name_entries);
+    free(file->name_chains);
+    buffer_deinit(&file->found);
+    free_units(file);
     buffer_deinit(&file->places);
     free(file);
 }
@@ -195,24 +240,39 @@ const struct symbol *symbol_at(const struct buffer *table, uint64_t address) {
     return NULL;
 }
 
-const char *pm_elf_name(const struct pm_elf *file, uint64_t offset, bool *is_stub) {
-    uint64_t address;
-    if (!stated_address(file, offset, &address)) return NULL;
-    const struct symbol *stub = symbol_at(&file->stubs, address);
-    const struct symbol *symbol = stub ? stub : symbol_at(&file->symbols, address);
-    *is_stub = stub;
-    return symbol ? symbol->name : NULL;
+bool pm_elf_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
+    return stated_address(file, offset, address);
+}
+
+static bool comment_has(Elf *elf, const char *word) {
+    GElf_Shdr section;
+    Elf_Data *data = elf_getdata(section_named(elf, ".comment", &section), NULL);
+    return data && data->d_buf && memmem(data->d_buf, data->d_size, word, strlen(word));
+}
+
+// A stripped file may have no .comment, but only lld and mold put the unwind table before the code.
+enum pm_folding pm_elf_folding(const struct pm_elf *file) {
+    if (has_section(file->elf, ".note.gnu.gold-version")) return PM_FOLDS_AND_DROPS_STATICS;
+    GElf_Shdr text, frames;
+    bool is_table_first = section_named(file->elf, ".text", &text) && section_named(file->elf, ".eh_frame", &frames) &&
+                          frames.sh_addr < text.sh_addr;
+    bool is_named = comment_has(file->elf, "LLD") || comment_has(file->elf, "mold") || comment_has(file->elf, "rustc");
+    return is_table_first || is_named || has_section(file->elf, ".note.bolt_info") ? PM_FOLDS_ANY : PM_FOLDS_STATICS;
 }
 
 const char *pm_elf_variable(struct pm_elf *file, uint64_t address) {
-    if (!file->has_sorted_variables) settle_ranges(&file->variables, false);
+    if (!file->has_sorted_variables) settle(&file->variables);
     file->has_sorted_variables = true;
     const struct symbol *symbol = symbol_at(&file->variables, address);
     return symbol ? symbol->name : NULL;
 }
 
-const char *pm_demangle(const char *name) {
+const char *pm_demangle(const char *name, enum pm_detail detail) {
     static char *latest;
     free(latest);
-    return latest = cplus_demangle(name, DMGL_AUTO);
+    int options = detail == PM_BARE ? 0 : detail == PM_PARAMETERS ? DMGL_PARAMS | DMGL_ANSI | DMGL_RET_DROP
+                                                                 : DMGL_PARAMS | DMGL_ANSI | DMGL_VERBOSE;
+    return latest = cplus_demangle(name, DMGL_AUTO | options);
 }
+
+bool pm_is_deleting_destructor(const char *name) { return is_gnu_v3_mangled_dtor(name) == gnu_v3_deleting_dtor; }

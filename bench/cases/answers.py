@@ -35,7 +35,7 @@ def _commands(where: tuple[object, ...], pid: int, address: int, how: str) -> Fi
 
 
 def _one_run() -> Figures:
-    with load() as its, perfmapd()(its.pid) as recorder:
+    with load() as its, perfmapd("--freq", 99)(its.pid) as recorder:
         its.order("spin", 9999)
         time.sleep(2)
         address, where = _address_of_main(its.pid), ("--socket", recorder.socket)

@@ -10,13 +10,7 @@ import psutil
 import pytest
 
 from harness import NOBODY, output, require, require_program, require_root, wait_until
-from perfmapd.symbols.elf import ElfNamer, UnreadableError
-
-
-@pytest.fixture
-def namer():
-    yield (namer := ElfNamer(patience_seconds=3))
-    namer.close()
+from perfmapd.symbols.elf import UnreadableError
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from perfmapd.recorder.kernel_code import KernelCode
 from perfmapd.store.index import parse_kernel_key
 from perfmapd.store.syncer import Syncer
 from perfmapd.store.vault import VaultWriter, read_table
-from perfmapd.symbols.kallsyms import name_at
+from perfmapd.symbols.kallsyms import Namesakes, name_at
 
 CORE = b"ffffffff81000000 T _stext\nffffffff81000400 T _etext\n"
 ADDRESS = 0xFFFFFFFFC0001000
@@ -28,7 +28,7 @@ def test_modules_that_take_turns_at_an_address_each_have_their_own_time(tmp_path
 
     def names(time_ns):
         return [
-            name_at(read_table(tmp_path, image.file), ADDRESS)
+            name_at(read_table(tmp_path, image.file), ADDRESS, Namesakes())
             for image in images
             if image.first_ns <= time_ns <= image.last_ns
             and parse_kernel_key(image.key)[1] == ADDRESS

@@ -130,14 +130,20 @@ ffffffffc0006000 t bpf_prog_1\t[bpf]
 def test_kernel_names_end_with_the_kernels_text():
     text = bytes(kallsyms.core_table(KALLSYMS).text)
     offsets = (-1, 0, 0x1FF, 0x200, 0x3FF, 0x400, 0x1000000)
-    names = [kallsyms.name_at(text, 0xFFFFFFFF81000000 + offset) for offset in offsets]
+    names = [
+        kallsyms.name_at(text, 0xFFFFFFFF81000000 + offset, kallsyms.Namesakes())
+        for offset in offsets
+    ]
     assert names == [None, "startup", "do_work", None, "last", None, None]
 
 
 def test_a_modules_names_end_with_its_last_page():
     (table,) = kallsyms.module_tables(KALLSYMS, {"wifi"}, 4096)
     offsets = (0xFFF, 0x1020, 0x1FFF, 0x2000, 0x4000)
-    names = [kallsyms.name_at(table.text, 0xFFFFFFFFC0000000 + offset) for offset in offsets]
+    names = [
+        kallsyms.name_at(table.text, 0xFFFFFFFFC0000000 + offset, kallsyms.Namesakes())
+        for offset in offsets
+    ]
     assert (table.name, names) == ("wifi", [None, "first", "second", None, None])
 
 
@@ -152,12 +158,12 @@ def test_searching_a_kernel_table_equals_scanning_it(starts, address):
     text = b"".join(b"%016x T f%d\n" % (start, start) for start in sorted(starts))
     before = [start for start in starts if start <= address]
     expected = f"f{max(before)}" if before and address < max(starts) else None
-    assert kallsyms.name_at(text, address) == expected
+    assert kallsyms.name_at(text, address, kallsyms.Namesakes()) == expected
 
 
 @given(st.binary(max_size=80) | st.text("0f Tx\n", max_size=80).map(str.encode), words)
 def test_a_damaged_kernel_table_harms_nothing(text, address):
-    assert isinstance(kallsyms.name_at(text, address), str | None)
+    assert isinstance(kallsyms.name_at(text, address, kallsyms.Namesakes()), str | None)
 
 
 def test_btf_gives_the_offsets_that_the_abi_fixes():

@@ -1,7 +1,9 @@
 """ELF symbols and source lines, and the way to become fit to read a stranger's."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
 
@@ -11,14 +13,47 @@ VARIABLE = 1 << 64
 # How much `generated_rules` reads around a site.
 CODE_BEFORE: int = lib.PM_CODE_BEFORE
 CODE_AFTER: int = lib.PM_CODE_AFTER
+LOCAL, GLOBAL, WEAK = range(3)  # a symbol's binding
+
+
+class Symbol(NamedTuple):
+    """A function, or a PLT entry with the name of its target."""
+
+    name: bytes  # mangled, and perhaps with a version
+    source: bytes  # the file of a static function, if that is known
+    start: int
+    size: int
+    binding: int
+    is_alias: bool  # an ifunc, which has its resolver's address, or an old version
+    is_stub: bool
+
+
+class Folding(IntEnum):
+    """Which identical functions the tools that made a file can fold into one."""
+
+    STATICS = lib.PM_FOLDS_STATICS
+    ANY = lib.PM_FOLDS_ANY
+    ANY_AND_DROPS_STATICS = lib.PM_FOLDS_AND_DROPS_STATICS  # gold keeps no symbol of a folded one
+
+
+class Detail(IntEnum):
+    """How much a demangled name says."""
+
+    BARE = lib.PM_BARE
+    PARAMETERS = lib.PM_PARAMETERS
+    EVERYTHING = lib.PM_EVERYTHING
 
 
 def _text(pointer: Any) -> bytes:
     return b"" if pointer == ffi.NULL else bytes(ffi.string(pointer))
 
 
-def demangle(name: bytes) -> str:
-    return str(_text(lib.pm_demangle(name)) or name, "utf-8", "backslashreplace")
+def demangle(name: bytes, detail: Detail = Detail.BARE) -> str:
+    return str(_text(lib.pm_demangle(name, detail)) or name, "utf-8", "backslashreplace")
+
+
+def is_deleting_destructor(name: bytes) -> bool:
+    return bool(lib.pm_is_deleting_destructor(name))
 
 
 class ElfSymbols:
@@ -30,24 +65,52 @@ class ElfSymbols:
         if elf == ffi.NULL:
             raise ValueError("not an ELF executable or library")
         self._elf = owned(elf, lib.pm_elf_free)
-        self._is_stub = ffi.new("bool *")
+        self._address, self._found = ffi.new("uint64_t *"), ffi.new("struct pm_symbol **")
+        self.folding = Folding(lib.pm_elf_folding(self._elf))
 
     def __len__(self) -> int:
         return int(lib.pm_elf_symbol_count(self._elf))
 
-    def name(self, offset: int) -> str | None:
-        if offset & VARIABLE:
-            found, is_stub = lib.pm_elf_variable(self._elf, offset - VARIABLE), False
-        else:
-            found, is_stub = lib.pm_elf_name(self._elf, offset, self._is_stub), self._is_stub[0]
-        unversioned = _text(found).partition(b"@")[0]
-        return demangle(unversioned) + "@plt" * is_stub if unversioned else None
+    def address(self, offset: int) -> int | None:
+        """Returns the address that the file states for an offset."""
+        is_stated = lib.pm_elf_address(self._elf, offset, self._address)
+        return int(self._address[0]) if is_stated else None
 
-    def places(self, offset: int) -> list[Place]:
-        """Innermost first. The last is in the function that has the symbol, and names none."""
+    def variable(self, address: int) -> bytes:
+        return _text(lib.pm_elf_variable(self._elf, address))
+
+    def at(self, address: int) -> list[Symbol]:
+        """Returns the symbols of the code at an address. The first is the one that perf shows."""
+        return self._symbols(lib.pm_elf_symbols_at(self._elf, address, self._found))
+
+    def namesakes(self, name: bytes) -> list[Symbol]:
+        """Returns the symbols that read as this name does when demangled, and rarely another."""
+        return self._symbols(lib.pm_elf_namesakes(self._elf, name, self._found))
+
+    def static_functions(self, start: int, size: int) -> list[Symbol]:
+        """Returns the static functions that DWARF puts in just this range."""
+        return self._symbols(lib.pm_elf_static_functions(self._elf, start, size, self._found))
+
+    def line_sequences(self, address: int) -> int:
+        """Counts the line sequences that hold an address. Each folded function leaves one."""
+        return int(lib.pm_elf_line_sequences(self._elf, address))
+
+    def _symbols(self, count: int) -> list[Symbol]:
+        return [
+            Symbol(
+                _text(s.name), _text(s.source), s.start, s.size, s.binding, s.is_alias, s.is_stub
+            )
+            for s in (self._found[0][0:count] if count else ())
+        ]
+
+    def places(self, address: int, describe: Callable[[bytes], str]) -> list[Place]:
+        """Returns where in the source an address is, with inlined functions named by `describe`.
+
+        The innermost comes first. The last is in the function that has the symbol, and names none.
+        """
         found = ffi.new("struct pm_place **")
-        count = 0 if offset & VARIABLE else lib.pm_elf_places(self._elf, offset, found)
-        return [_place(found[0][index]) for index in range(count)]
+        count = lib.pm_elf_places(self._elf, address, found)
+        return [_place(found[0][index], describe) for index in range(count)]
 
     def rules(self, sites: list[int]) -> bytes:
         """How to unwind from each, in the form that the drain takes."""
@@ -61,12 +124,12 @@ def generated_rules(fd: int, sites: list[int]) -> bytes:
     return bytes(ffi.buffer(to, lib.pm_generated_rules(fd, sites, len(sites), to)))
 
 
-def _place(place: Any) -> Place:
-    folder, file = _text(place.folder), _text(place.file)
+def _place(place: Any, describe: Callable[[bytes], str]) -> Place:
+    function, folder, file = _text(place.function), _text(place.folder), _text(place.file)
     if file and folder.startswith(b"/"):  # a relative one is part of the file's name already
         file = os.path.join(folder, file)
     return (
-        demangle(_text(place.function)) or None,
+        describe(function) if function else None,
         file.decode(errors="backslashreplace") or None,
         place.line or None,
     )

@@ -1,6 +1,6 @@
 """Names addresses in the kernel's text and in its modules."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from perfmapd.query.access import HIDDEN_KERNEL
@@ -11,6 +11,12 @@ from perfmapd.store.vault import read_table
 from perfmapd.symbols import kallsyms
 
 HIDDEN = Name("[kernel]", reason=HIDDEN_KERNEL)
+
+
+@lru_cache(maxsize=256)
+def _namesakes_in(file: str) -> kallsyms.Namesakes:
+    """A table's name is the hash of its content, so segments and questions share the work."""
+    return kallsyms.Namesakes()
 
 
 class KernelNames:
@@ -45,6 +51,6 @@ class KernelNames:
         if file not in self._tables:
             self._tables[file] = read_table(self._directory, file)
         table = self._tables[file]
-        if table and (symbol := kallsyms.name_at(table, address)):
+        if table and (symbol := kallsyms.name_at(table, address, _namesakes_in(file))):
             return Name(f"[{module}]", symbol, "kernel")
         return Name(f"[{module}]", reason="no kernel symbol in the recording covers it")

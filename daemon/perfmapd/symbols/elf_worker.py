@@ -18,6 +18,7 @@ from contextlib import suppress
 from perfmapd.children import CHANNEL_FD
 from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges, generated_rules
 from perfmapd.symbols.elf_headers import Headers
+from perfmapd.symbols.elf_names import ElfNames
 
 NOBODY = 65534
 IDLE_SECONDS = 20
@@ -48,33 +49,32 @@ def _mini_debug(fd: int) -> bytes:
 
 
 def _answer(
-    cache: OrderedDict[str, ElfSymbols], fds: list[int], key: str, offsets: list[int], wanted: str
+    cache: OrderedDict[str, ElfNames], fds: list[int], key: str, offsets: list[int], wanted: str
 ) -> object:
     fd, debug_fd, shared_fd, *_ = *fds, -1, -1
     if wanted == "generated":
         return [generated_rules(fd, offsets).hex()]
     try:
-        symbols = (
-            cache.pop(key) if key in cache else ElfSymbols(fd, debug_fd, shared_fd, _mini_debug(fd))
-        )
+        if (names := cache.pop(key, None)) is None:
+            names = ElfNames(ElfSymbols(fd, debug_fd, shared_fd, _mini_debug(fd)))
     except ValueError as error:
         return f"it is {error}"
-    cache[key] = symbols
+    cache[key] = names
     while len(cache) > 1 and (
-        len(cache) > MOST_FILES or sum(map(len, cache.values())) > MOST_SYMBOLS
+        len(cache) > MOST_FILES or sum(len(kept.symbols) for kept in cache.values()) > MOST_SYMBOLS
     ):
         cache.popitem(last=False)
     if wanted == "rules":
-        return [symbols.rules(offsets).hex()]
+        return [names.symbols.rules(offsets).hex()]
     lines = wanted == "lines"
-    return [(symbols.name(offset), symbols.places(offset) if lines else ()) for offset in offsets]
+    return [(names.name(offset), names.places(offset) if lines else ()) for offset in offsets]
 
 
 def main() -> None:
     channel = socket.socket(fileno=CHANNEL_FD)
     channel.settimeout(IDLE_SECONDS)
     _confine()
-    cache: OrderedDict[str, ElfSymbols] = OrderedDict()
+    cache: OrderedDict[str, ElfNames] = OrderedDict()
     with suppress(OSError):  # idle for long enough, or the asker has gone
         while True:
             request, fds, _, _ = socket.recv_fds(channel, 1 << 16, 3)

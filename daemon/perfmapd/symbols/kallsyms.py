@@ -2,15 +2,20 @@
 
 A table is lines as /proc/kallsyms has them, `ADDRESS TYPE NAME`, sorted by address. Symbols have
 no sizes: each runs to the next, and the last line only marks the end. The text is searched as it
-is, which spares every query the parsing of 100,000 lines.
+is, which spares every query the parsing of 100,000 addresses.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from perfmapd.symbols.joint_names import joint_name
 
 KERNEL = "kernel.kallsyms"
 _DIGITS = 16
+_MOST_SEARCHES = 40  # for a name in a whole table, which cost about as much as indexing it
+_KNOWN_ALIASES = (b"init_module", b"cleanup_module", b"common_interrupt_return")
 _MODULE_LINE = re.compile(rb"^([0-9a-f]{16}) ([tTwW]) (\S+)\t\[(\S+)\]$", re.MULTILINE)
 
 
@@ -48,7 +53,41 @@ def module_tables(kallsyms: bytes, modules: set[str], page_size: int) -> list[Ta
     return tables
 
 
-def name_at(text: bytes | bytearray, address: int) -> str | None:
+class Namesakes:
+    """Numbers a table's static functions that share a name, in the order of their addresses."""
+
+    def __init__(self) -> None:
+        self._lines: dict[bytes, list[bytes]] = {}  # by name: the address and type of each symbol
+        self._is_complete = False
+
+    def number(self, text: bytes | bytearray, address: bytes, name: bytes) -> int | None:
+        """Returns which of its name a symbol is, or None if it is global or the only one."""
+        if name not in self._lines and not self._is_complete:
+            if len(self._lines) < _MOST_SEARCHES:
+                self._lines[name] = list(_search(text, name))
+            else:
+                self._index(text)
+        lines = self._lines.get(name, [])
+        statics = [line[:_DIGITS] for line in lines if line.endswith(b"t")]
+        return statics.index(address) + 1 if len(lines) > 1 and address in statics else None
+
+    def _index(self, text: bytes | bytearray) -> None:
+        words = bytes(text).split()
+        counts = Counter(words[2::3])
+        self._lines, self._is_complete = {}, True
+        for address, kind, name in zip(words[::3], words[1::3], words[2::3], strict=False):
+            if counts[name] > 1:
+                self._lines.setdefault(name, []).append(address + b" " + kind)
+
+
+def _search(text: bytes | bytearray, name: bytes) -> Iterator[bytes]:
+    at = 0
+    while (at := text.find(b" %s\n" % name, at + 1)) >= 0:
+        yield bytes(text[text.rfind(b"\n", 0, at) + 1 : at])
+
+
+def name_at(text: bytes | bytearray, address: int, namesakes: Namesakes) -> str | None:
+    """Returns the name of the function that holds an address."""
     sought = b"%016x" % address
     low, high = 0, len(text)  # both at the start of a line
     while low < high:
@@ -67,7 +106,23 @@ def name_at(text: bytes | bytearray, address: int) -> str | None:
             break
         aliases.append(fields)
     functions = [(kind, name) for _, kind, name, *_ in aliases if kind in (b"T", b"t", b"W", b"w")]
-    return min(functions, key=_obscurity)[1].decode(errors="replace") if functions else None
+    if not functions:
+        return None
+    shown = []
+    for name in _folded(functions) or [min(functions, key=_obscurity)[1]]:
+        number = namesakes.number(text, aliases[0][0], name) if (b"t", name) in functions else None
+        shown.append(name.decode(errors="replace") + (f" (#{number})" if number else ""))
+    return joint_name(shown)
+
+
+def _folded(symbols: list[tuple[bytes, bytes]]) -> list[bytes]:
+    """Returns the names at one address if gcc may have folded them, as it does static functions."""
+    kinds = {
+        name: kind
+        for kind, name in symbols
+        if kind in b"Tt" and not (name.startswith(b"_") or name in _KNOWN_ALIASES)
+    }
+    return list(kinds) if len(kinds) > 1 and b"t" in kinds.values() else []
 
 
 def _obscurity(symbol: tuple[bytes, bytes]) -> tuple[object, ...]:

@@ -1,0 +1,72 @@
+"""The names that are shown for one ELF file's code. It is used only in the worker."""
+
+from perfmapd.native.elf import VARIABLE, ElfSymbols, Place, Symbol
+from perfmapd.symbols import folding, mangling, namesakes
+from perfmapd.symbols.joint_names import joint_name
+
+
+class ElfNames:
+    def __init__(self, symbols: ElfSymbols) -> None:
+        self.symbols = symbols
+        # These two are by the start of a symbol.
+        self._functions: dict[int, list[Symbol]] = {}
+        self._names: dict[int, str] = {}
+        self._told_apart: dict[Symbol, str] = {}
+        self._inlined_names: dict[bytes, str] = {}
+
+    def name(self, offset: int) -> str | None:
+        """Returns the name of the code at a file offset or, with VARIABLE, of a variable."""
+        if offset & VARIABLE:
+            return mangling.bare(self.symbols.variable(offset - VARIABLE)) or None
+        address = self.symbols.address(offset)
+        if address is None or not (functions := self._functions_at(address)):
+            return None
+        if (start := functions[0].start) not in self._names:
+            name = joint_name(map(self._name_of, functions))
+            self._names[start] = name + "@plt" * functions[0].is_stub
+        return self._names[start] or None
+
+    def places(self, offset: int) -> list[Place]:
+        """Returns where in the source an offset is. Folded code has no one place."""
+        address = None if offset & VARIABLE else self.symbols.address(offset)
+        if address is None or len(self._functions_at(address)) > 1:
+            return []
+        return self.symbols.places(address, self._name_of_inlined)
+
+    def _functions_at(self, address: int) -> list[Symbol]:
+        if not (symbols := self.symbols.at(address)):
+            return []
+        if (start := symbols[0].start) not in self._functions:
+            self._functions[start] = folding.functions_among(self.symbols, symbols)
+        return self._functions[start]
+
+    def _name_of(self, symbol: Symbol) -> str:
+        if symbol not in self._told_apart:
+            rivals = [s for s in self._namesakes(symbol.name) if s.is_stub == symbol.is_stub]
+            # Not all that were folded with it need be in the symbol table.
+            rivals += self._functions[symbol.start]
+            bare = mangling.bare(symbol.name)
+            shown = {s for s in rivals if self._is_shown(s) and mangling.bare(s.name) == bare}
+            if len(shown) == 1:
+                return bare
+            for namesake, name in namesakes.tell_apart(list(shown)).items():
+                self._told_apart.setdefault(namesake, name)
+        return self._told_apart[symbol]
+
+    def _is_shown(self, symbol: Symbol) -> bool:
+        """An alias that is never shown makes no other name ambiguous."""
+        return symbol in self._functions_at(symbol.start)
+
+    def _namesakes(self, name: bytes) -> list[Symbol]:
+        found = self.symbols.namesakes(name)
+        return [s for s in found if s.name == name or mangling.bare(s.name) == mangling.bare(name)]
+
+    def _name_of_inlined(self, name: bytes) -> str:
+        """It has its parameters if the file has a symbol for another overload."""
+        if name not in self._inlined_names:
+            rivals = self._namesakes(name) if mangling.is_mangled(name) else []
+            own = mangling.signature(name)
+            is_overloaded = any(not s.is_stub and mangling.signature(s.name) != own for s in rivals)
+            describe = namesakes.with_parameters if is_overloaded else mangling.bare
+            self._inlined_names[name] = describe(name)
+        return self._inlined_names[name]

@@ -1,0 +1,15 @@
+"""The name of code that several functions share."""
+
+from collections.abc import Iterable
+
+_MOST_LISTED = 16
+
+
+def joint_name(names: Iterable[str]) -> str:
+    """Returns a name that lists them all and says that they were folded, or else the only one."""
+    listed = sorted(set(names))
+    if len(listed) == 1:
+        return listed[0]
+    if len(listed) > _MOST_LISTED:
+        listed[_MOST_LISTED:] = [f"{len(listed) - _MOST_LISTED} more"]
+    return " | ".join(listed) + " (folded)"
