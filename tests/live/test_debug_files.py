@@ -85,6 +85,29 @@ def test_a_file_in_a_build_id_directory_is_kept_in_the_recording(record, split, 
     assert_has_lines(recorder)
 
 
+@pytest.mark.parametrize("damage", ["a name", "a line table", "its end", "its hash"])
+def test_a_damaged_copy_of_a_debug_file_gives_nothing_until_it_is_replaced(
+    record, split, tmp_path, damage
+):
+    program, debug = split("-O0")
+    original = file_under(tmp_path / "debug", program, debug).read_bytes()
+    recorder = record(*NO_PROBE, "--debug-dir", tmp_path / "debug", "--", program).wait()
+    (copy,) = (f for f in recorder.state.glob("binaries/*/*.debug") if f.read_bytes() == original)
+    victim = Path(f"{copy}.sha256") if damage == "its hash" else copy
+    sound = victim.read_bytes()
+    damaged = {
+        "a name": sound.replace(b"local\0", b"focal\0"),
+        "a line table": sound.replace(b"inlined.c", b"unlined.c"),
+    }
+    victim.write_bytes(damaged.get(damage, sound[:-1]))
+    done = perfmapctl(*recorder.where(), "samples", "--lines", "--json")
+    frames = [frame for sample in rows_of(done.stdout) for frame in sample["stack"]]
+    assert {(f["symbol"], f["file"]) for f in frames if f["path"] == str(program)} == {(None, None)}
+    assert done.stderr.count(f"is damaged; put the original at {copy}") == 1
+    victim.write_bytes(sound)
+    assert_has_lines(recorder)
+
+
 @pytest.mark.parametrize("folder", [".", ".debug"])
 @pytest.mark.parametrize("flags", [(), ("-Wl,--build-id=none",)])
 def test_a_debuglink(record, split, tmp_path, folder, flags):

@@ -18,6 +18,7 @@ from perfmapd.store.vault import (
     ChangedError,
     OverQuotaError,
     check_copy,
+    is_debug_file_damaged,
     vault_path,
 )
 from perfmapd.symbols import debug_files
@@ -87,12 +88,9 @@ class FileNames:
             return self._look_up(file, path, offsets)
 
     def _look_up(self, file: str, path: Path, offsets: list[int]) -> list[Answer]:
-        elf, directory = self._context.elf, self._context.recording.directory
+        elf = self._context.elf
         with ExitStack() as stack:
-            companions: list[int] = []
-            with suppress(OSError):
-                for suffix in (DEBUG, SHARED_DEBUG):
-                    companions.append(_held(stack, elf.open(vault_path(directory, file, suffix))))
+            companions = self._open_debug_files(stack, file)
             answers = elf.look_up(path, offsets, companions, self._with_lines)
             is_lacking = not all(
                 symbol and (places or not self._with_lines) for symbol, places in answers
@@ -104,6 +102,22 @@ class FileNames:
                     return elf.look_up(path, offsets, companions, self._with_lines)
                 self._has_no_debug_file.add(file)
             return answers
+
+    def _open_debug_files(self, stack: ExitStack, file: str) -> list[int]:
+        """Opens the recording's debug file and its shared DWARF, as far as they are sound."""
+        directory, fds = self._context.recording.directory, []
+        with suppress(OSError):
+            for suffix in (DEBUG, SHARED_DEBUG):
+                fd = _held(
+                    stack, self._context.elf.open(path := vault_path(directory, file, suffix))
+                )
+                if is_debug_file_damaged(directory, file, suffix, fd):
+                    note = f"a debug file's copy is damaged; put the original at {path}"
+                    if note not in self._context.notes:
+                        self._context.notes.append(note)
+                    break
+                fds.append(fd)
+        return fds
 
     def _seek(self, stack: ExitStack, file: str, fd: int, found: list[int]) -> None:
         """The recording has none, but this machine or its debuginfod servers may, by build id."""

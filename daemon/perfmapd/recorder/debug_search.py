@@ -20,6 +20,8 @@ from perfmapd.store.vault import (
     ChangedError,
     OverQuotaError,
     VaultWriter,
+    check_copy,
+    is_debug_file_damaged,
     owner_of,
     vault_path,
 )
@@ -119,7 +121,16 @@ class DebugSearch:
         for build in set(builds) - {file}:
             for suffix in (DEBUG, ""):
                 if (kept := vault_path(self._vault.directory, build, suffix)).exists():
-                    yield b"/", os.open(kept, os.O_RDONLY)
+                    fd = os.open(kept, os.O_RDONLY)
+                    if self._is_damaged(build, suffix, fd):  # a new copy would pass for sound
+                        os.close(fd)
+                    else:
+                        yield b"/", fd
+
+    def _is_damaged(self, file: str, suffix: str, fd: int) -> bool:
+        if suffix:
+            return is_debug_file_damaged(self._vault.directory, file, suffix, fd)
+        return check_copy(file, fd)()
 
 
 def _follow(leads: Iterable[bytes], root: Root) -> Iterator[bytes]:

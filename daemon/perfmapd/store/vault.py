@@ -20,6 +20,7 @@ _NAME = re.compile(r"\d+/[0-9a-f]{64}")
 _LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
 _LEFT_FREE = 256 << 10  # on the disk, for samples
 DEBUG, SHARED_DEBUG = ".debug", ".alt"  # added to a file's name
+_DIGEST = ".sha256"  # added to a debug file's name, for the file that holds its hash
 _MOST_REMEMBERED = 4096
 _sound: dict[str, tuple[int, ...]] = {}  # the copies that have been checked, by name
 
@@ -158,14 +159,30 @@ class VaultWriter:
         return name
 
     def add_beside(self, file: str, suffix: str, fd: int) -> None:
-        def name_of(parts: Iterable[bytes]) -> str:
-            deque(parts, maxlen=0)
-            return file + suffix
+        """Keeps a debug file and its hash. The hash goes first, so the file is never without it."""
+        found, owner, name = os.fstat(fd), owner_of(file), file + suffix
+        if self._claim(name, found.st_size):
+            return
+        digest = _digest(_read(fd, found))
 
-        found = os.fstat(fd)
-        if not self._claim(file + suffix, found.st_size):
-            chunks = partial(_read, fd, found)
-            self._copy(owner_of(file), found.st_size, chunks, name_of, is_debug=True)
+        def name_of_digest(parts: Iterable[bytes]) -> str:
+            deque(parts, maxlen=0)
+            return name + _DIGEST
+
+        def name_of(parts: Iterable[bytes]) -> str:
+            if _digest(parts) != digest:
+                raise ChangedError
+            return name
+
+        self._remove(name + _DIGEST)
+        self._copy(owner, len(digest), lambda: [digest.encode()], name_of_digest, is_debug=True)
+        self._copy(owner, found.st_size, partial(_read, fd, found), name_of, is_debug=True)
+
+    def _remove(self, name: str) -> None:
+        with self._lock:
+            if name in self._sizes:
+                (self._folder / name).unlink(missing_ok=True)
+                self._count(owner_of(name), self._sizes.pop(name), -1)
 
     def charge(self, owner: int, size: int) -> bool:
         """For what is kept in a listing. False if it does not fit."""
@@ -258,10 +275,25 @@ def check_copy(name: str, fd: int) -> Callable[[], bool]:
     return verdict.get
 
 
+def is_debug_file_damaged(directory: Path, file: str, suffix: str, fd: int) -> bool:
+    """Checks the copy of a debug file against its hash. Format 1 kept none, and its copies pass."""
+    path = vault_path(directory, file, suffix + _DIGEST)
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as stated:
+            digest = (stated.read(64) or b"").decode(errors="replace")
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return _is_damaged(f"{file}{suffix}/{digest}", fd)
+
+
 def read_table(directory: Path, name: str) -> bytearray | None:
     """None if the table is missing or damaged."""
     try:
         packed = vault_path(directory, name).read_bytes()
     except OSError:
+        return None
+    if not name.endswith(_digest([packed])):
         return None
     return decompress(packed[4:], min(int.from_bytes(packed[:4], "little"), _LARGEST_TABLE))

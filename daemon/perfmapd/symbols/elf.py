@@ -69,7 +69,7 @@ class ElfNamer:
         try:
             # A bad debug file, or bad DWARF, must not cost the names that there are without it.
             for fds, with_lines in dict.fromkeys([((fd, *debug_fds), lines), ((fd,), False)]):
-                key = f"{path.parent.name}/{path.name}:{os.fstat(fd).st_ctime_ns}:{len(fds)}"
+                key = f"{path.parent.name}/{path.name}:{[os.fstat(n).st_ctime_ns for n in fds]}"
                 wanted = "lines" if with_lines else "names"
                 answer = self._ask((key, wanted), [key, offsets, wanted], fds)
                 if isinstance(answer, str):
