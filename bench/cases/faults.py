@@ -30,7 +30,9 @@ def _bare(play: Command) -> Figures:
 
 
 def _by_perfmapd(play: Command) -> Figures:
-    faults, rate = _storm(PERFMAPD, "--state-dir", "s", "--socket", "k", *FP, "--freq", 99, "--data", "--", *play)
+    faults, rate = _storm(
+        PERFMAPD, "--state-dir", "s", "--socket", "k", *FP, "--freq", 99, "--data", "--", *play
+    )
     recorded, lost = rows("s", "shared")[0]["samples"], rows("s", "status")[0]["lost"]
     questions = (("report", "--by", "object"), ("pages",), ("shared",))
     times = {f"{q[0]}, s": cost(PERFMAPCTL, "--state-dir", "s", *q).seconds for q in questions}

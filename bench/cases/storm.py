@@ -12,7 +12,11 @@ from table import Figures, compare
 SECONDS = 10
 KINDS = {"storm": "one page", "churn": "random sizes, with 1,000 alive and written to"}
 # With -d perf hears of each mmap, though of no munmap.
-TOOLS: dict[str, Tool] = {"bare": bare, "perfmapd": perfmapd("--freq", 99), "perf": perf("-g", "-d", "-F", 99)}
+TOOLS: dict[str, Tool] = {
+    "bare": bare,
+    "perfmapd": perfmapd("--freq", 99),
+    "perf": perf("-g", "-d", "-F", 99),
+}
 
 
 def _catching_up(recorder: Perfmapd) -> Figures:

@@ -92,10 +92,10 @@ def announce(at, name):
 
 
 class Dump:
-    def __init__(self, order="<", clock=time.monotonic_ns, flags=0, is_buffered=False):
+    def __init__(self, order="<", clock=time.monotonic_ns, flags=0, is_buffered=False, padding=0):
         self._order, self._clock, self._index = order, clock, 0
         self.file = open(f"jit-{os.getpid()}.dump", "w+b", -1 if is_buffered else 0)  # noqa: SIM115
-        header = (0x4A695444, 1, 40, 62, 0, os.getpid(), 0, flags)
+        header = (0x4A695444, 1, 40, 62, padding, os.getpid(), 0, flags)
         self.file.write(struct.pack(order + "6I2Q", *header))
         memory(PAGE, RX, flags=MAP_PRIVATE, fd=self.file.fileno())
 
@@ -104,9 +104,9 @@ class Dump:
         prefix = struct.pack(self._order + "IIQ", kind, 16 + len(body), self._clock())
         self.file.write(prefix + body)
 
-    def load(self, at, name):
+    def load(self, at, name, code=bytes(SLOT)):
         self._index += 1
-        tail = name.encode() + b"\0" + bytes(SLOT)
+        tail = name.encode() + b"\0" + code
         self._record(0, "II4Q", os.getpid(), 0, at, at, SLOT, self._index, tail=tail)
         return self._index
 

@@ -13,12 +13,18 @@ UNTIMED_JITDUMP = 4  # its clock is none that we know, so it is timed as a perf 
 ANON_ELF = 5
 COPIED_TEXT = 6
 IMPORTED_MAP, IMPORTED_DUMP = 7, 8  # nothing says when in its program's life each was made
+# These two name nothing. They say what a check of named code has found.
+ALTERED = 9  # it had changed somewhat, or cannot be checked
+OVERWRITTEN = 10  # most of it had changed
+CHECKS = (ALTERED, OVERWRITTEN)
 IMAGES = (ANON_ELF, COPIED_TEXT)
 DUMPS = (JITDUMP, UNTIMED_JITDUMP, IMPORTED_DUMP)
 
 # A perf map line's interval opens this long before its watcher was woken. That is mostly within
 # 100 microseconds of the write.
 WAKE_NS = 250_000
+COPYING_NS = 100_000_000  # the code of a perf map's line is copied this soon, or not at all
+LEAST_TELLING_SIZE = 16  # less code than this cannot show that memory is the same
 LIMIT = 1 << 63  # above every address that a process can map
 
 
@@ -52,3 +58,5 @@ class Listing(NamedTuple):
     since_ns: int
     until_ns: int = FOREVER
     unread_ns: int = FOREVER  # some that it made from here on are missing
+    flushed_ns: int = FOREVER  # its jitdump's buffer may hold some that it made after this
+    checked_ns: int = 0  # its named code was intact then, but for what CHECKS announce

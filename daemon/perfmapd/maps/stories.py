@@ -27,9 +27,11 @@ class Verdict(NamedTuple):
     is_backdated: bool = False
     is_contended: bool = False
     is_arriving: bool = False  # it is the first, and may or may not have been made by then
+    is_stale: bool = False  # other code may have taken the place of what was named
 
 
 SILENT, CONTENDED = Verdict(None), Verdict(None, is_contended=True)
+STALE = Verdict(None, is_contended=True, is_stale=True)
 
 
 def _meaning(announcement: Announcement) -> object:

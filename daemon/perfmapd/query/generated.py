@@ -6,17 +6,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from perfmapd.maps import stories
-from perfmapd.maps.announcements import IMAGES, Announcement, Listing
+from perfmapd.maps.announcements import CHECKS, IMAGES, Announcement, Listing
 from perfmapd.maps.facts import Tenancy
 from perfmapd.maps.mapping import FOREVER, Lifetime
 from perfmapd.maps.stories import Story, Verdict
 from perfmapd.maps.tenures import Tenure, bind, candidates, index_at
+from perfmapd.query.staleness import Staleness
 from perfmapd.query.whereabouts import Whereabouts
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending
 from perfmapd.symbols.runtimes import runtime_of
 
+_ALWAYS = range(FOREVER)
 _MOST_MOVES = 64
 _UNSTORED_NS = 400_000_000  # announcements may wait this long to be stored
 _SKEW_NS = 10_000  # between the tracker's time for an exec, and the kernel's
@@ -94,6 +96,9 @@ class GeneratedCode:
         }
         self._bound: dict[int, dict[int, list[Announcement]]] = {}
         self._stories: dict[tuple[int, int], _Stories] = {}
+        self._staleness = Staleness(atlas.recording, self._segment, space, own)
+        self._alterations: dict[int, list[Announcement]] = {}  # by address
+        self._trusted_times: dict[tuple[int, int, Announcement], range] = {}
 
     def __bool__(self) -> bool:
         return bool(self._sources)
@@ -105,8 +110,12 @@ class GeneratedCode:
 
     def _announced(self, address: int) -> list[Announcement]:
         found: list[Announcement] = []
+        self._alterations[address] = alterations = []
         for id, until_ns in self._sources.items():
             made = self._atlas.listings.covering(id, address)
+            if altered := [known for known in made if known.source in CHECKS]:
+                alterations += (known for known in altered if known.since_ns < until_ns)
+                made = [known for known in made if known.source not in CHECKS]
             found += made if until_ns == FOREVER else stories.inherited(made, until_ns)
         return stories.without_twins(found)
 
@@ -190,7 +199,21 @@ class GeneratedCode:
         if (index := index_at(self._atlas.here.tenures(self._space, address), time_ns)) is None:
             return stories.SILENT, stories.SILENT
         names, images = self._stories_of(address, index)
-        return names.at(time_ns), images.of_image_at(time_ns, life)
+        said = names.at(time_ns)
+        if said.announcement and time_ns not in self._trusted(address, index, said.announcement):
+            said = stories.STALE
+        return said, images.of_image_at(time_ns, life)
+
+    def _trusted(self, address: int, index: int, function: Announcement) -> range:
+        if not (self._alterations[address] or self._staleness.needs_proof):
+            return _ALWAYS
+        if (key := (address, index, function)) not in self._trusted_times:
+            tenure = self._atlas.here.tenures(self._space, address)[index]
+            alterations = self._alterations[address]
+            self._trusted_times[key] = self._staleness.trusted(
+                function, address, tenure, alterations
+            )
+        return self._trusted_times[key]
 
     def changes(self, address: int) -> Iterator[int]:
         """Every time at which those may change, but for the changes to the map."""
@@ -198,8 +221,11 @@ class GeneratedCode:
         for index, tenure in enumerate(self._atlas.here.tenures(self._space, address)):
             if tenure.is_code:
                 yield from (tenure.since_ns, tenure.until_ns)
-                for story in self._stories_of(address, index):
-                    yield from story.changes()
+                names, images = self._stories_of(address, index)
+                yield from (*names.changes(), *images.changes())
+                for function in names.announcements:
+                    if (times := self._trusted(address, index, function)) is not _ALWAYS:
+                        yield from (times.start, times.stop)
 
 
 def _overlap(listing: Listing, tenancy: Tenancy) -> bool:

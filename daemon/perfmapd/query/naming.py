@@ -37,6 +37,7 @@ Frame = tuple[int, Name]
 _UNANNOUNCED = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is in doubt"
 _OVERWRITTEN = "the file was written to while it was mapped"
+_STALE = "the code that was named there may have been replaced by then"
 _UNREAD = "its perf map or jitdump has not been read as far as that time"
 
 
@@ -155,7 +156,8 @@ class Namer:
             name = self._announced_names[key] = replace(own)
             is_mutable = own.is_generated or _is_mutable(mapping)
             if is_unread or said.is_contended or (said.is_arriving and shown.announcement):
-                doubt = Name(own.path, reason=_UNREAD if is_unread else _CONTENDED)
+                reason = _UNREAD if is_unread else _STALE if said.is_stale else _CONTENDED
+                doubt = Name(own.path, reason=reason)
                 options = [doubt] if is_mutable else [own]
             else:
                 options = [own, *self._of_image(own, address, shown)]

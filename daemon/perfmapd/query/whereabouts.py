@@ -15,7 +15,7 @@ _TELLING = BIRTHS | REMOVALS | {Kind.MOVED_IN}
 Item = TypeVar("Item")
 
 
-class _Spans(Generic[Item]):
+class Spans(Generic[Item]):
     """Ranges that may overlap, searchable by point. Each is filed in a grid of its size."""
 
     def __init__(self, spans: Iterable[tuple[int, int, Item]]) -> None:
@@ -37,8 +37,8 @@ class _Spans(Generic[Item]):
 class Whereabouts:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self._changes: dict[int, _Spans[Change]] = {}
-        self._held: dict[int, _Spans[Extent]] = {}
+        self._changes: dict[int, Spans[Change]] = {}
+        self._held: dict[int, Spans[Extent]] = {}
         self._tenures: dict[tuple[int, int], list[Tenure]] = {}
 
     def _telling_changes(self, space: int) -> Iterator[tuple[int, int, Change]]:
@@ -55,12 +55,12 @@ class Whereabouts:
             changes: list[Change] = []
             for fact in lineage:
                 if fact.id not in self._changes:
-                    self._changes[fact.id] = _Spans(self._telling_changes(fact.id))
+                    self._changes[fact.id] = Spans(self._telling_changes(fact.id))
                 covering = self._changes[fact.id].covering(address)
                 changes[:0] = (change for change in covering if change.time_ns <= until_ns)
                 until_ns = min(until_ns, fact.born_ns)
             if (first := lineage[-1].id) not in self._held:
-                self._held[first] = _Spans((*e[:2], e) for e in self.segment.memory(first))
+                self._held[first] = Spans((*e[:2], e) for e in self.segment.memory(first))
             held = next(iter(self._held[first].covering(address)), None)
             self._tenures[key] = tenures_of(held, changes, lineage[0].met_ns)
         return self._tenures[key]

@@ -77,7 +77,13 @@ class Recorder:
         pruner.prune()  # which may make the room to begin
         self._search = search = DebugSearch(vault, config.debug_dir)
         self._jit = jit = JitWatch(
-            drain, vault, pruner.retention, search, store.listings_path, tracker.is_live
+            drain,
+            vault,
+            pruner.retention,
+            search,
+            store.listings_path,
+            tracker.is_live,
+            infers_unmaps=setup.unmap_source != "bcc",
         )
         collector = Collector(drain, vault, search, jit.request, setup.samples_kernel)
         self._collector = collector

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps.announcements import IMAGES, JITDUMP
+from perfmapd.maps.announcements import CHECKS, IMAGES, JITDUMP
 from perfmapd.maps.ranges import Ranges
 from perfmapd.store import database
 from perfmapd.store.listings import ROW_BYTES, SCALES
@@ -115,9 +115,10 @@ def _dead(
         f"AND scale IN {(*SCALES,)} AND start BETWEEN ? AND ? ORDER BY seen_ns DESC, serial DESC"
     )
     limits = (stretch << _STRETCH_BITS, (stretch + 1 << _STRETCH_BITS) - 1)
-    named: dict[tuple[bool, bool], Ranges[Span]] = defaultdict(Ranges)
+    named: dict[int, Ranges[Span]] = defaultdict(Ranges)
     for scale, start, serial, size, source, length in db.execute(query, (*old, *limits)):
-        kind, end = (source in IMAGES, source == JITDUMP), start + size
+        kind = IMAGES[0] if source in IMAGES else source if source in (JITDUMP, *CHECKS) else 0
+        end = start + size
         is_renamed = not size or _cover(named[kind], start, end)
         has_gone = memory.held is not None and not any(memory.held.within(start, end))
         if (is_renamed or has_gone) and not any(memory.moved_from.within(start, end)):

@@ -8,6 +8,7 @@ import json
 import sqlite3
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from perfmapd.maps.announcements import IMAGES, Announcement, Listing
 from perfmapd.store import database
@@ -16,7 +17,7 @@ from perfmapd.store import database
 _SCHEMA = """
 CREATE TABLE listings (
     id INTEGER PRIMARY KEY, pid INT, parent INT, forked_ns INT, since_ns INT, until_ns INT,
-    unread_ns INT
+    unread_ns INT, flushed_ns INT, checked_ns INT
 );
 CREATE INDEX listings_by_pid ON listings (pid);
 CREATE TABLE announcements (
@@ -101,7 +102,9 @@ class ListingWriter:
         values = self._values
         db = self._db = self._db or database.create(self._path, _SCHEMA, self._log_bytes)
         with db:
-            db.executemany("REPLACE INTO listings VALUES (?,?,?,?,?,?,?)", self._listings.values())
+            db.executemany(
+                "REPLACE INTO listings VALUES (?,?,?,?,?,?,?,?,?)", self._listings.values()
+            )
             db.executemany("REPLACE INTO files VALUES (?,?)", self._files)
             db.executemany(_CHARGE, ((*key, cost) for key, cost in self._charges.items()))
             at = 0
@@ -119,6 +122,11 @@ class ListingWriter:
     def close(self) -> None:
         if self._db:
             database.close(self._db)
+
+
+def _listing(row: tuple[Any, ...]) -> Listing:
+    """Format 1 lacks the last two columns."""
+    return Listing(*row)
 
 
 class Listings:
@@ -154,14 +162,14 @@ class Listings:
         return bool(self._ask("SELECT 1 FROM pragma_user_version WHERE user_version > ?", segment))
 
     def of_pid(self, pid: int) -> list[Listing]:
-        return list(map(Listing._make, self._ask("SELECT * FROM listings WHERE pid = ?", pid)))
+        return list(map(_listing, self._ask("SELECT * FROM listings WHERE pid = ?", pid)))
 
     def lineage(self, listing: Listing) -> list[Listing]:
         """Itself, and those from which it was forked."""
         line = [listing]
         query = "SELECT * FROM listings WHERE id = ? AND id < ?"
         while rows := self._ask(query, line[-1].parent or 0, line[-1].id):
-            line.append(Listing._make(rows[0]))
+            line.append(_listing(rows[0]))
         return line
 
     def has_any(self, listing: int) -> bool:

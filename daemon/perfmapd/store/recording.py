@@ -94,6 +94,11 @@ class Recording:
             return False
         return last.summary.ending is Ending.CONTINUED or self._newest > self._numbers[-1]
 
+    def preceding(self, segment: Segment) -> Segment | None:
+        """In the same run."""
+        earlier = self._segment(segment.number - 1) if segment.number - 1 in self._numbers else None
+        return earlier if earlier and earlier.summary.run == segment.summary.run else None
+
     def give_up_damaged_indexes(self) -> bool:
         """After a question has failed. Says whether there was one."""
         return sum(s.give_up_index_if_damaged() for s in self._segments.values() if s) > 0

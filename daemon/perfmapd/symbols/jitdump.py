@@ -54,6 +54,9 @@ class Reader:
         self.counts: Counter[int] = Counter()  # of sound records, by kind
         self.damaged = 0
         self.eh_frames: dict[Function, bytes] = {}  # of those that `read_on` last returned
+        self.codes: dict[Function, bytes] = {}  # likewise, with `keeps_code`
+        self.keeps_code = False
+        self.is_torn = False  # it has ended in the middle of a record
         self._read = read
         self._prefix = struct.Struct(header.order + "IIQ").unpack_from
         self._load = struct.Struct(header.order + "IIQI12xQQQ").unpack_from
@@ -73,7 +76,7 @@ class Reader:
         base = self.offset
         data = self._read(max(min(size - base, _STRIDE + _LONGEST_NAME), 0), base)
         functions: list[Function] = []
-        self.eh_frames = {}
+        self.eh_frames, self.codes = {}, {}
         at = 0
         while at < _STRIDE and at + _PREFIX <= len(data):
             if self._is_lost:
@@ -95,6 +98,7 @@ class Reader:
             if is_sound and base + at + length > size:
                 if not is_whole and (kind or self._may_be_load(data, at, length)):
                     break
+                self.is_torn |= not self._is_lost
             elif is_sound and kind and self._take(kind, data, at, length, stamp, functions):
                 self.counts[kind] += 1
                 self._is_lost = False
@@ -106,7 +110,8 @@ class Reader:
             self._is_lost, self._eh_frame = True, None
             at += 1
         if is_whole and not self._is_lost and 0 < size - base - at < _PREFIX:
-            self.damaged, self._is_lost = self.damaged + 1, True
+            self.damaged += 1
+            self._is_lost = self.is_torn = True
         return self._stop(at, functions)
 
     def read_all(self, size: int) -> Iterator[list[Function]]:
@@ -143,10 +148,17 @@ class Reader:
             lines = self._pack_lines(start, code_size) if self._lines else None
             if code_size:
                 to.append((pid, stamp, start, code_size, data[name_at:end] or None, lines))
+                if self.keeps_code and code_size <= min(_STRIDE, next_at - end - 1):
+                    self.codes[to[-1]] = self._bytes_at(data, end + 1, code_size)
             at, count = next_at, count + 1
         if count:
             self.counts[LOAD] += count
         return at
+
+    def _bytes_at(self, data: bytes, at: int, size: int) -> bytes:
+        return (
+            data[at : at + size] if at + size <= len(data) else self._read(size, self.offset + at)
+        )
 
     def _take(
         self, kind: int, data: bytes, at: int, length: int, stamp: int, to: list[Function]
@@ -176,10 +188,7 @@ class Reader:
         size, header_size = self._unwind(data, at + _PREFIX)
         if not header_size < size <= length - _UNWIND_SIZE:
             return None
-        at += _UNWIND_SIZE
-        both = (
-            data[at : at + size] if at + size <= len(data) else self._read(size, self.offset + at)
-        )
+        both = self._bytes_at(data, at + _UNWIND_SIZE, size)
         # perf and the runtimes put the header last, though the specification has it first.
         for eh_frame in (both[: size - header_size], both[header_size:]):
             if any(eh_frame[:4]) and eh_frame[4:8] == bytes(4):  # a CIE's length and id

@@ -13,6 +13,7 @@ from perfmapd.maps.announcements import JITDUMP, UNTIMED_JITDUMP, Announcement, 
 from perfmapd.maps.events import Mmap
 from perfmapd.maps.mapping import FOREVER, Backing
 from perfmapd.maps.procmaps import spell_path
+from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.jit.unwind_records import Load, UnwindRecords
 from perfmapd.symbols import jitdump
@@ -41,9 +42,9 @@ class _Dump:
 
 
 class Dumps:
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: Programs, checks: CodeChecks) -> None:
         self.unwind_records = UnwindRecords()
-        self._programs = programs
+        self._programs, self._checks = programs, checks
         self._dumps: list[_Dump] = []
         self._met: dict[Program, set[tuple[int, int]]] = defaultdict(set)
         self._counter = Counter()
@@ -120,6 +121,9 @@ class Dumps:
         for program in dump.writers:
             self._programs.set_unread(program, FOREVER)
         if dump.is_whole:
+            # A process that is killed takes its buffer with it, and leaves a torn record.
+            if dump.reader and not dump.reader.is_torn:
+                self._programs.set_flushed(dump.program, FOREVER)
             self._dumps.remove(dump)
             os.close(dump.fd)
             return
@@ -141,6 +145,7 @@ class Dumps:
             dump.header = header
             dump.reader = jitdump.Reader(jitdump.parse_header(header), partial(os.pread, dump.fd))
         reader = dump.reader
+        reader.keeps_code = any(map(self._checks.wants_code, dump.writers))
         offset, damaged = reader.offset, reader.damaged
         functions = reader.read_on(dump.size, dump.is_whole)
         self._programs.counts.skipped += reader.damaged - damaged
@@ -152,8 +157,11 @@ class Dumps:
             own = by_pid.get(program.number, [])
             is_first = program is dump.program and program.number != reader.header.pid
             others = by_pid.get(reader.header.pid, []) if is_first else []
-            announcements = self._announcements(dump, reader.header, program, own, others)
+            announcements, codes = self._announcements(dump, reader, program, own, others)
             self._programs.announce_functions(program, announcements)
+            if reader.header.is_v8s and program is dump.program and announcements:
+                self._programs.set_flushed(program, announcements[-1].since_ns)
+            self._checks.on_records(program, announcements, codes)
             if reader.eh_frames or self.unwind_records.has_any(program):
                 self._keep_unwind_records(reader, program, others + own)
             if dump.is_behind:
@@ -181,20 +189,24 @@ class Dumps:
     def _announcements(
         self,
         dump: _Dump,
-        header: jitdump.Header,
+        reader: jitdump.Reader,
         program: Program,
         own: list[jitdump.Function],
         makers: list[jitdump.Function],
-    ) -> list[Announcement]:
-        """`makers` bear the header's pid, if the program that mapped the file has another."""
-        listing, found = program.listing, []
+    ) -> tuple[list[Announcement], dict[Announcement, bytes]]:
+        """Returns the program's announcements, and their code if the reader keeps that.
+
+        `makers` bear the header's pid, if the program that mapped the file has another.
+        """
+        listing, header, found, codes = program.listing, reader.header, [], {}
         clock = self._counter.clock() if header.has_counter_stamps and (own or makers) else None
         # One that we met later has the marker from its parent, and the parent's code up to then.
         is_inherited = program.birth is None
         since_ns, until_ns = listing.since_ns, listing.until_ns
         latest_ns = dump.seen_ns + Counter.ERROR_NS
         for functions in (makers, own):
-            for _, stamp, start, size, name, lines in functions:
+            for function in functions:
+                _, stamp, start, size, name, lines = function
                 time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
                 if is_inherited and functions is makers:
                     is_its = 0 < time_ns < listing.forked_ns
@@ -208,4 +220,6 @@ class Dumps:
                     found.append(
                         make_announcement((start, size, time_ns, time_ns, JITDUMP, name, lines))
                     )
-        return found
+                    if reader.codes and function in reader.codes:
+                        codes[found[-1]] = reader.codes[function]
+        return found, codes

@@ -13,6 +13,7 @@ from perfmapd.kernel.roots import RefusedError, Root, reopen
 from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_announcement
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, Lookout, Mark
+from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.map_file import Batch, Bookmark, MapFile
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.pacing import Backoff
@@ -28,9 +29,14 @@ Place = tuple[int, int]  # a folder, and the number in the file's name
 
 class PerfMaps:
     def __init__(
-        self, programs: Programs, lookout: Lookout, is_recorded: Callable[[int], bool]
+        self,
+        programs: Programs,
+        checks: CodeChecks,
+        lookout: Lookout,
+        is_recorded: Callable[[int], bool],
     ) -> None:
         self._programs, self._lookout, self._is_recorded = programs, lookout, is_recorded
+        self._checks = checks
         self._files: dict[int, MapFile] = {}  # by the lookout's descriptor
         # Where each one's perf map would be now, after any other places in which it has one.
         self._places: dict[Program, list[Place]] = {}
@@ -180,6 +186,7 @@ class PerfMaps:
             for start, size, name in batch.lines
         ]
         self._programs.announce_functions(authors[0], lines)
+        self._checks.on_lines(authors[0], lines)
 
     def _let_go(self) -> None:
         """Of programs that have ended, once all that they wrote has been read."""

@@ -218,6 +218,13 @@ class Programs:
         if not program.is_full:
             self._amend(program, program.listing._replace(unread_ns=since_ns))
 
+    def set_flushed(self, program: Program, time_ns: int) -> None:
+        self._amend(program, program.listing._replace(flushed_ns=time_ns))
+
+    def set_checked(self, program: Program, time_ns: int) -> None:
+        if not program.is_full:  # or else what the check found has not been stored
+            self._amend(program, program.listing._replace(checked_ns=time_ns))
+
     def give_up(self, program: Program, since_ns: int, problem: str) -> None:
         if not program.is_full:
             self.set_unread(program, since_ns)

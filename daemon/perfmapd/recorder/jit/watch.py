@@ -19,6 +19,7 @@ from perfmapd.maps.announcements import WAKE_NS, Announcement
 from perfmapd.native.drain import GENERATED, Drain
 from perfmapd.native.lookout import Lookout
 from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.dumps import Dumps, is_marker
 from perfmapd.recorder.jit.finder import Tools
 from perfmapd.recorder.jit.inspector import Inspector
@@ -55,6 +56,7 @@ class JitWatch:
         debug_search: DebugSearch,
         path: Path,
         is_recorded: Callable[[int], bool],
+        infers_unmaps: bool,
     ) -> None:
         # It is told, with a pid, what is found in memory.
         self.on_images: Callable[[int, list[Announcement]], None] = lambda pid, images: None
@@ -62,7 +64,9 @@ class JitWatch:
         self._writer = ListingWriter(path, retention.log_bytes)
         self._programs = programs = Programs(self._writer, vault, retention)
         self._lookout = Lookout(self._wake_fd, WAKE_NS)
-        self._maps, self._dumps = PerfMaps(programs, self._lookout, is_recorded), Dumps(programs)
+        self._checks = checks = CodeChecks(programs, infers_unmaps)
+        self._maps = PerfMaps(programs, checks, self._lookout, is_recorded)
+        self._dumps = Dumps(programs, checks)
         self._tools = Tools(vault, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
         self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 1)
@@ -201,6 +205,7 @@ class JitWatch:
         with self._reading.spending():
             self._maps.read_on()
             self._dumps.read_on()
+        self._checks.check({question.pid for question in questions})
         self._inspect(bool(questions))
         if is_polling or self._is_behind:
             with self._reading.spending():
@@ -234,6 +239,7 @@ class JitWatch:
             self._dumps.on_marker(program, event)
         else:
             self._inspectors[program].on_mmap(event)
+            self._checks.on_mmap(program)
             self._maps.seek(program)
 
     def _greet(self) -> None:
@@ -256,6 +262,7 @@ class JitWatch:
             program = self._programs.ended.pop()
             del self._inspectors[program]
             self._dumps.on_ended(program)
+            self._checks.on_ended(program)
             if program.pid not in self._programs.live:
                 self._drain.spot(program.pid, 0)
 
