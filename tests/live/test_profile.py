@@ -41,8 +41,8 @@ def test_report_samples_ps_and_status_agree(record, build):
     samples, report = run.ask("samples"), run.ask("report")
     assert len(samples) == run.status()["samples"] == run.ask("ps")[0]["samples"]
     assert [s["time_ns"] for s in samples] == sorted(s["time_ns"] for s in samples)
-    whole = sum(sample["period"] for sample in samples)
-    for row in (row for row in report if row["symbol"]):
+    whole = sum(sample["period"] for sample in samples) / (1 - report[0]["unsampled_share"])
+    for row in (row for row in report if row["symbol"] not in (None, "[unsampled]")):
         own = [s for s in samples if s["symbol"] == row["symbol"] and s["path"] == row["path"]]
         under = [
             s

@@ -118,3 +118,10 @@ def test_diff_of_two_recordings_matches_a_program_that_was_built_elsewhere(varie
     (sixty,) = (row for row in rows_of(done.stdout) if row["symbol"] == "sixty")
     assert min(sixty["before_self_share"], sixty["after_self_share"]) > 0.45
     assert abs(sixty["self_change"]) < 0.15
+
+
+def test_cores_leave_out_the_time_before_a_command_began_and_after_it_ended(record, build):
+    run = record("--", build("split.c"), 0.1).wait()
+    (process,) = run.ask("ps")
+    lived_ns = process["ended_ns"] - run.ask("history", process["pid"])[0]["time_ns"]
+    assert run.ask("report")[0]["elapsed_seconds"] == pytest.approx(lived_ns / 1e9, abs=0.001)

@@ -142,7 +142,7 @@ def test_the_manuals_sql_has_the_shares_of_a_report(recording, tmp_path):
     assert by_self[0][0] == recording.totals["symbol"]
     assert by_self[0][2] == pytest.approx(recording.totals["self_share"])
     assert_agrees(recording, db.sql("SELECT symbol, period FROM samples").fetchall())
-    addressed = db.sql("SELECT count(ip) FROM samples").fetchone()[0]
+    addressed = db.sql("SELECT count(ip) FROM samples").fetchall()[0][0]
     assert addressed == recording.totals["event_samples"]
 
 

@@ -9,6 +9,8 @@ from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary
 from perfmapd.times import SECOND
 
+_LONGEST_START_NS = SECOND
+
 
 def seconds_per_period(context: Context, summary: Summary, event: str) -> float | None:
     """The CPU time that a period of 1 stands for in a segment, or None if that is not known."""
@@ -55,9 +57,8 @@ class Coverage:
 
     def add(self, part: Part) -> None:
         summary = part.segment.whole_summary()
-        self._elapsed_ns += max(
-            min(part.until_ns, summary.ended_ns) - max(part.since_ns, summary.started_ns), 0
-        )
+        since_ns, until_ns = _sampled_span(part.segment, summary)
+        self._elapsed_ns += max(min(part.until_ns, until_ns) - max(part.since_ns, since_ns), 0)
         self._is_uncut &= part.since_ns <= summary.started_ns and part.until_ns >= summary.ended_ns
         self._segments.append(part.segment)
 
@@ -72,6 +73,22 @@ class Coverage:
     def is_whole_job(self) -> bool:
         """Whether it is all of one run, which lasted until its command or processes ended."""
         return self._is_uncut and _is_one_run(self._segments) and _ends_job(self._segments[-1])
+
+
+def _sampled_span(segment: Segment, summary: Summary) -> tuple[int, int]:
+    """A run takes a moment to attach to its first process, and to notice that its last has ended.
+
+    That is not part of it. But a cgroup may have been watched for long while it was empty.
+    """
+    since_ns, until_ns = summary.started_ns, summary.ended_ns
+    is_first, is_last = segment.number == summary.run, _ends_job(segment)
+    if processes := segment.processes() if is_first or is_last else []:
+        seen_ns = min(fact.seen_ns for fact in processes)
+        if is_first and (not summary.setup.cgroup or seen_ns - since_ns < _LONGEST_START_NS):
+            since_ns = max(since_ns, seen_ns)
+        if is_last:
+            until_ns = min(until_ns, max(fact.ended_ns or until_ns for fact in processes))
+    return since_ns, until_ns
 
 
 def _is_one_run(segments: Sequence[Segment]) -> bool:
