@@ -92,7 +92,7 @@ def test_an_event_from_sysfs_is_sampled(record, build):
 
 
 def test_the_fallback_to_cpu_clock_is_said_once(record):
-    run = record(*NO_PROBE, "--", "true").wait()
+    run = record(*NO_PROBE, "--event", "cycles", "--", "true").wait()
     assert (
         run.log.count("cpu-clock is used") == {"cycles": 0, "cpu-clock": 1}[run.status()["event"]]
     )

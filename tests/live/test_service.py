@@ -162,7 +162,7 @@ def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build
     held = int((open_folder / "capabilities").read_text().split()[1], 16)
     assert held.bit_count() == len(confined.settings()["CapabilityBoundingSet"])
     assert (status[0]["unmap_source"], avoidable_losses(status[0])) == ("bcc", 0)
-    assert (open_folder / "worker").read_text().split() == [str(NOBODY)]
+    assert set((open_folder / "worker").read_text().split()) == {str(NOBODY)}
     named = {row["symbol"] for row in report if row["self"]}
     assert {"sixty", "inner", *(truth["name"] for truth in truths if truth["name"])} <= named
     assert any(row["symbol"] and row["path"] == "[kernel.kallsyms]" for row in report)

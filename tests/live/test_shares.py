@@ -16,6 +16,7 @@ from harness import (
 )
 
 MAKEFILE = """
+.PHONY: all
 all: $(foreach n,$(shell seq 60),$(n).o)
 %.o:
 \t$(TIMED) cp /usr/include/stdlib.h $*.h
@@ -29,13 +30,19 @@ $0 awk 'BEGIN { for (i = 0; i < 10000000; i++) sum += i }'
 """
 
 
-def shares_by_comm(recorder):
-    return {row["comm"]: row["self_share"] for row in recorder.ask("report", "--by", "comm")}
+def periods_by_comm(recorder):
+    periods = Counter()
+    for sample in recorder.ask("samples"):
+        periods[sample["comm"]] += sample["period"]
+    return periods
 
 
-def short_share(times):
+def assert_long_thread_has_its_share(recorder, times):
     long_seconds, short_seconds = map(float, times.split())
-    return short_seconds / (long_seconds + short_seconds)
+    share = recorder.ask("report", "--by", "thread")[0]["self_share"]
+    true_share = long_seconds / (long_seconds + short_seconds)
+    print(f"{share=} {true_share=}")
+    assert share == pytest.approx(true_share, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", ["processes", "threads"])
@@ -45,9 +52,7 @@ def test_tasks_shorter_than_a_period_are_sampled_fairly(record, build, kind):
     times = recorder.process.stdout.read()
     assert recorder.wait().status()["frequency"] == 999
     assert recorder.shares("--comm", "short").get("short_work", 0) > 0.3
-    # A task has its parent's name at first, so the long one is told by its function.
-    (long,) = (row for row in recorder.ask("report") if row["symbol"] == "long_work")
-    assert 1 - long["total_share"] == pytest.approx(short_share(times), abs=0.05)
+    assert_long_thread_has_its_share(recorder, times)
 
 
 def test_only_the_targets_and_their_children_are_sampled(record, build, spawn):
@@ -56,7 +61,7 @@ def test_only_the_targets_and_their_children_are_sampled(record, build, spawn):
     shell = spawn("sh", "-c", 'read go; "$0" processes 300 600', build("burn.c"), **PIPES)
     recorder = record("--pid", shell.pid).begun()
     shell.communicate("\n")
-    assert {"burn", "short"} <= shares_by_comm(recorder.wait()).keys() <= {"sh", "burn", "short"}
+    assert {"burn", "short"} <= periods_by_comm(recorder.wait()).keys() <= {"sh", "burn", "short"}
 
 
 @pytest.mark.parametrize("kind", ["processes", "threads", "kernel"])
@@ -69,10 +74,9 @@ def test_an_ordinary_user_is_shown_the_time_that_was_not_sampled(
     recorder = record(*arguments, folder=open_folder, prefix=prefix, cwd="/", **PIPES)
     times = recorder.process.stdout.read()
     rows = recorder.wait().ask("report")
-    (long,) = (row for row in rows if row["symbol"] == "long_work")
     (unsampled,) = (row for row in rows if row["path"] == "[unsampled]")
     assert unsampled["self_share"] > 0.2
-    assert 1 - long["total_share"] == pytest.approx(short_share(times), abs=0.06)
+    assert_long_thread_has_its_share(recorder, times)
     assert "[unsampled]" in perfmapctl(*recorder.where(), "report").stdout
 
 
@@ -90,7 +94,9 @@ def test_each_program_of_a_job_gets_its_measured_share(record, build, tmp_path, 
     measured = Counter()
     for name, seconds in map(str.split, (tmp_path / "times").read_text().splitlines()):
         measured[name] += float(seconds)
-    sampled = Counter({name: shares_by_comm(recorder)[name] for name in measured})
+    sampled = Counter(
+        {name: n for name, n in periods_by_comm(recorder).items() if name in measured}
+    )
     shares = {
         name: (sampled[name] / sampled.total(), measured[name] / measured.total())
         for name in measured

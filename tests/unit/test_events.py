@@ -117,7 +117,7 @@ def test_intel_samples_loads_and_stores_as_precisely_as_each_core_allows(boot):
     assert "Intel PEBS" in data.method
     assert [
         (name, event.type, event.config, event.precise, cpus, leader and leader.config[0])
-        for name, event, cpus, leader, _ in data.sources[2:]
+        for name, event, cpus, leader, *_ in data.sources[2:]
     ] == [
         ("mem-loads", 8, (0x5D0, 30, 0), 2, HIGH, None),
         ("mem-stores", 8, (0x6D0, 0, 0), 2, HIGH, None),

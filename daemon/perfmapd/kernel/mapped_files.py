@@ -56,17 +56,17 @@ def still_mapped(event: Mmap) -> list[str]:
     return [f"{m.start:x}-{m.end:x}" for m in now if m.backing[:2] == event.mapping.backing[:2]]
 
 
-def may_have_twins(found: os.stat_result, backing: Backing) -> bool:
-    """Whether other files may show this device and inode in a mapping.
+def has_made_up_device(found: os.stat_result, backing: Backing) -> bool:
+    """Whether stat gives another device than the mapping, as on btrfs and on some overlays.
 
-    On btrfs, and on some overlays, stat gives a made-up device, and mappings one that many share.
+    Then other files may show the same device and inode in a mapping.
     """
     return device_of(os.major(found.st_dev), os.minor(found.st_dev)) != backing.device
 
 
 def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
     backing = event.mapping.backing
-    is_on_device = not may_have_twins(found, backing) or (
+    is_on_device = not has_made_up_device(found, backing) or (
         is_own_view and not os.major(found.st_dev)
     )
     return stat.S_ISREG(found.st_mode) and found.st_ino == backing.inode and is_on_device

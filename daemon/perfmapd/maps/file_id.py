@@ -6,6 +6,10 @@ from typing import NamedTuple, Self
 from perfmapd.maps.mapping import Backing, undeleted
 
 
+def path_crc(backing: Backing) -> int:
+    return zlib.crc32(undeleted(backing.path))
+
+
 class FileId(NamedTuple):
     """What a mapping tells of its file. With the time of the mapping, it picks one content.
 
@@ -22,7 +26,7 @@ class FileId(NamedTuple):
     def of(cls, backing: Backing) -> Self:
         if backing.device >> 20 or not backing.inode:
             return cls(backing.device, backing.inode)
-        return cls(backing.device, backing.inode, zlib.crc32(undeleted(backing.path)))
+        return cls(backing.device, backing.inode, path_crc(backing))
 
     @property
     def key(self) -> str:

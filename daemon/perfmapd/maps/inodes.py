@@ -1,10 +1,10 @@
 """Tells apart the files and segments that have had one device and number."""
 
-import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from perfmapd.maps.mapping import SYSV_PREFIX, Backing, undeleted
+from perfmapd.maps.file_id import path_crc
+from perfmapd.maps.mapping import SYSV_PREFIX, Backing
 
 # Stamps of our own lie above every generation.
 _BY_PATH, _BY_TIME = 1 << 32, 1 << 33
@@ -44,7 +44,7 @@ def may_have_twins(backing: Backing) -> bool:
 def _first_stamp(backing: Backing, earlier: _Known | None, time_ns: int) -> int:
     if backing.stamp or _needs_no_generation(backing):
         return backing.stamp
-    by_path = _BY_PATH + zlib.crc32(undeleted(backing.path))
+    by_path = _BY_PATH + path_crc(backing)
     is_telling = not backing.path.startswith(SYSV_PREFIX) and not (
         earlier and earlier.stamp == by_path
     )

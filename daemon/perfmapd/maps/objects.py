@@ -1,10 +1,10 @@
 """What a mapping shows, as an object that may be mapped elsewhere too."""
 
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from perfmapd.maps.facts import SpaceFact
+from perfmapd.maps.file_id import path_crc
 from perfmapd.maps.inodes import may_have_twins
 from perfmapd.maps.mapping import (
     HEAP,
@@ -66,7 +66,7 @@ def shared_object(
     family = "sysv" if kind == "sysv" else "inode"
     id = f"{family}:{boot_id[:8]}:{backing.device:x}:{backing.inode}:{backing.stamp:x}"
     if kind == "file" and may_have_twins(backing):
-        id += f":{mount_namespace(mapping.reported_ns):x}:{zlib.crc32(undeleted(backing.path)):x}"
+        id += f":{mount_namespace(mapping.reported_ns):x}:{path_crc(backing):x}"
     return MemoryObject(id, kind, _name(backing))
 
 

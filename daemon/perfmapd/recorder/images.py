@@ -69,6 +69,11 @@ class ImageBook:
                 first_ns, last_ns = min(image.first_ns, first_ns), max(image.last_ns, last_ns)
                 self._put(image._replace(first_ns=first_ns, last_ns=last_ns))
 
+    def end(self, id: int, last_ns: int) -> None:
+        with self._lock:
+            if image := self._images.get(id):
+                self._put(image._replace(last_ns=last_ns))
+
     def set_written(self, id: int, written_ns: int) -> None:
         with self._lock:
             if image := self._images.get(id):

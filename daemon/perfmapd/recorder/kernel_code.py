@@ -46,7 +46,7 @@ class KernelCode:
         loaded = system.loaded_modules()
         for module in self._modules.keys() - loaded:
             if id := self._modules.pop(module):
-                self._images.extend(id, _STILL, self._looked_ns)
+                self._images.end(id, self._looked_ns)
         new = {name: (name, address) for name, address in loaded - self._modules.keys()}
         if since_ns and not new:
             return

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from perfmapd.kernel.file_versions import FileVersion
-from perfmapd.kernel.mapped_files import is_as_mapped, may_have_twins, open_mapped, still_mapped
+from perfmapd.kernel.mapped_files import has_made_up_device, is_as_mapped, open_mapped, still_mapped
 from perfmapd.kernel.mounts import MountTimes
 from perfmapd.kernel.views import Views
 from perfmapd.maps.events import Mmap
@@ -127,7 +127,7 @@ class Opener:
                 self._give_up(file, events[:first], "it may have changed since it was mapped")
             if not (events := events[first:]):
                 return
-        if may_have_twins(opened.found, events[0].mapping.backing):
+        if has_made_up_device(opened.found, events[0].mapping.backing):
             self._take_twin(file, opened, events, image)
         elif image:
             self._images.extend(image.id, events[0].time_ns, opened.checked_ns)
