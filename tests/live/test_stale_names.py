@@ -109,7 +109,7 @@ def test_overwritten_code_loses_its_name_and_patched_code_keeps_it(record, runti
 
 def test_a_jitdump_shows_which_code_was_replaced_before_we_came(record, runtime):
     at = runtime.do(f"put(memory(), {FIRST} + {SECOND})")
-    runtime.do(f"[d.load({at} + 64 * n, 'old', {FIRST}) for d in [Dump()] for n in (0, 1)]")
+    runtime.do(f"len([d.load({at} + 64 * n, 'old', {FIRST}) for d in [Dump()] for n in (0, 1)])")
     recorder = record("--pid", runtime.pid).begun()
     wait_until(lambda: runtime.name(recorder, at + 64)["symbol"] is None)
     assert runtime.name(recorder, at)["symbol"] == "old"

@@ -96,7 +96,7 @@ class GeneratedCode:
         }
         self._bound: dict[int, dict[int, list[Announcement]]] = {}
         self._stories: dict[tuple[int, int], _Stories] = {}
-        self._staleness = Staleness(atlas.recording, self._segment, space, own)
+        self.staleness = Staleness(atlas.recording, self._segment, space, own)
         self._alterations: dict[int, list[Announcement]] = {}  # by address
         self._trusted_times: dict[tuple[int, int, Announcement], range] = {}
 
@@ -205,12 +205,12 @@ class GeneratedCode:
         return said, images.of_image_at(time_ns, life)
 
     def _trusted(self, address: int, index: int, function: Announcement) -> range:
-        if not (self._alterations[address] or self._staleness.needs_proof):
+        if not (self._alterations[address] or self.staleness.needs_proof):
             return _ALWAYS
         if (key := (address, index, function)) not in self._trusted_times:
             tenure = self._atlas.here.tenures(self._space, address)[index]
             alterations = self._alterations[address]
-            self._trusted_times[key] = self._staleness.trusted(
+            self._trusted_times[key] = self.staleness.trusted(
                 function, address, tenure, alterations
             )
         return self._trusted_times[key]

@@ -110,6 +110,12 @@ class Namer:
             self._generated[space] = GeneratedCode(self._atlas, space)
         return self._generated[space]
 
+    def as_of_question(self, timeline: Timeline, life: Lifetime, now_ns: int) -> int:
+        """Returns now, or the moment since the question at which JIT code was last checked."""
+        known_ns = self._generated_in(timeline.tenancy.space).staleness.known_until_ns
+        is_recent = known_ns >= max(self._context.asked_ns or now_ns, life.mapping.born_ns)
+        return min(known_ns, now_ns) if is_recent else now_ns
+
     def has_announcements(self, process: Process) -> bool:
         return any(self._generated_in(tenancy.space) for tenancy in process.tenancies)
 

@@ -65,6 +65,7 @@ def _row(address: int, finding: _Finding, exact: bool, lines: bool) -> Row:
 def _find(namer: Namer, instant: Instant, past: Past, address: int) -> tuple[bool, Name]:
     timeline, time_ns = instant.timeline, instant.time_ns
     if life := timeline.holder(address, time_ns):
+        time_ns = namer.as_of_question(timeline, life, time_ns)
         return True, namer.of_mapped(timeline, life, address, time_ns)
     if address >> 63:
         name = namer.kernel.name(address, time_ns)

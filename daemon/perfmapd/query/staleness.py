@@ -54,6 +54,11 @@ class Staleness:
         """Whether a name may be stale though no check has found its code changed."""
         return self._infers_unmaps or self._flushed_ns != FOREVER
 
+    @property
+    def known_until_ns(self) -> int:
+        """The last time at which a buffered jitdump's names can be believed."""
+        return max(self._flushed_ns, self._checked_ns)
+
     def trusted(
         self, function: Announcement, address: int, tenure: Tenure, alterations: list[Announcement]
     ) -> range:
