@@ -110,13 +110,14 @@ class GeneratedCode:
 
     def _announced(self, address: int) -> list[Announcement]:
         found: list[Announcement] = []
-        self._alterations[address] = alterations = []
+        alterations: list[Announcement] = []
         for id, until_ns in self._sources.items():
             made = self._atlas.listings.covering(id, address)
             if altered := [known for known in made if known.source in CHECKS]:
                 alterations += (known for known in altered if known.since_ns < until_ns)
                 made = [known for known in made if known.source not in CHECKS]
             found += made if until_ns == FOREVER else stories.inherited(made, until_ns)
+        self._alterations[address] = alterations
         return stories.without_twins(found)
 
     def _bound_at(self, address: int) -> dict[int, list[Announcement]]:

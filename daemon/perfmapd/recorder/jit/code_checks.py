@@ -26,7 +26,7 @@ from perfmapd.recorder.pacing import Budget
 _INTERVAL_NS = 500_000_000
 _ANSWERING_SECONDS = 0.5  # of checking, for one question
 _MOST_BYTES, _MOST_BYTES_A_PROGRAM = 128 << 20, 32 << 20
-_PIECE_BYTES = 250  # what one costs, besides its code
+_PIECE_BYTES = 1024  # what one counts for besides its code, which bounds the time too
 _BLOCK = 1 << 16
 
 
@@ -56,11 +56,9 @@ def _is_telling(code: bytes) -> bool:
 
 
 def _is_overwritten(old: bytes, new: bytes) -> bool:
-    """Says whether most of the code differs. Zeros are what memory that cannot be read gives."""
-    if not (_is_telling(old) and any(new)):
-        return False
-    kept = sum(1 for ours, theirs in zip(old, new, strict=True) if ours and ours == theirs)
-    return 2 * kept < len(old) - old.count(0)
+    """Says whether most of the code differs. Zeros say nothing: an absent page reads as those."""
+    alike = [ours == theirs for ours, theirs in zip(old, new, strict=True) if ours and theirs]
+    return _is_telling(old) and 2 * sum(alike) < len(alike)
 
 
 class _Memory:
@@ -168,7 +166,9 @@ class CodeChecks:
             start, end = function.start, function.start + function.size
             piece = _Piece(start, end, copies.get(function, b""), function.seen_ns, code.round)
             is_kept = _is_telling(piece.code) if self._infers_unmaps else bool(piece.code)
-            renamed = code.put(start, end, piece if is_kept else None)
+            renamed = (
+                code.put(start, end, piece if is_kept else None) if is_kept or code.size else []
+            )
             if code.has_new_mappings:  # it is too late to see whether they took these
                 unproven += renamed
             if not is_kept and function.name and function.size >= LEAST_TELLING_SIZE:
