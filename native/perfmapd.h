@@ -103,7 +103,7 @@ enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM
 struct pm_stack_counts {
     uint64_t complete, truncated;
     uint64_t too_deep;  // among the truncated
-    uint64_t fallback;  // among the truncated: they were not unwound, or not in time
+    uint64_t fallback;  // they were not unwound, or not in time
 };
 
 struct pm_progress {

@@ -82,9 +82,10 @@ static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample, st
     int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
     if (!ending || callers->failed) return false;
-    ++*(ending == PM_ENDS_AT_ENTRY ? &unwinder->counts.complete : &unwinder->counts.truncated);
+    if (ending == PM_ENDS_AT_ENTRY) unwinder->counts.complete++;
+    else if (ending == PM_ENDS_FALLBACK) unwinder->counts.fallback++;
+    else unwinder->counts.truncated++;
     unwinder->counts.too_deep += ending == PM_ENDS_DEEPER;
-    unwinder->counts.fallback += ending == PM_ENDS_FALLBACK;
     return true;
 }
 

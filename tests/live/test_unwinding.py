@@ -57,7 +57,7 @@ def fell_back(sample):
 def assert_all_counted(recorder, samples):
     status, ends = recorder.status(), [sample["truncated"] for sample in samples]
     assert status["complete_stacks"] == ends.count(False)
-    assert status["truncated_stacks"] == ends.count(True)
+    assert status["truncated_stacks"] + status["fallback_stacks"] == ends.count(True)
     # A process that is exiting has no stack to unwind.
     with_users = [s["truncated"] for s in samples if int(s["stack"][-1]["address"], 16) < 1 << 63]
     assert None not in with_users

@@ -157,8 +157,8 @@ static void any_rules_on_any_stack_harm_nothing_and_keep_the_order(void) {
     }
     collect(UINT64_MAX);
     const struct pm_stack_counts *counts = &unwinder.counts;
-    assert(given == taken && counts->complete + counts->truncated == taken);
-    assert(counts->complete && counts->truncated > counts->fallback && counts->fallback);
+    assert(given == taken && counts->complete + counts->truncated + counts->fallback == taken);
+    assert(counts->complete && counts->truncated && counts->fallback);
     assert(!unwinder.waiting && !unwinder.waiting_bytes);
 }
 
