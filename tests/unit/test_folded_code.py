@@ -113,3 +113,18 @@ def test_a_joint_name_counts_the_functions_that_it_does_not_list():
 def test_the_kernels_folded_statics_have_a_joint_name(symbols, name):
     text = b"".join(b"%016x %s\n" % (16, symbol) for symbol in symbols) + b"%016x ? end\n" % 32
     assert kallsyms.name_at(text, 20, kallsyms.Namesakes()) == name
+
+
+@pytest.mark.parametrize("linker", ["bfd", *FOLDERS])
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_nothing_is_called_folded_where_nothing_was(namer, tmp_path, compiler, linker):
+    shared = """#include <string>
+        inline int twice(int n) { return [=] { return 2 * n; }(); }
+        static std::string text = "built before main";
+    """
+    sources = {
+        "a.cpp": shared + "int other(); int main() { return twice(other()); }",
+        "b.cpp": shared + "static int own() { return twice(1); } int other() { return own(); }",
+    }
+    program = compile_in(tmp_path, sources, "-g", compiler=compiler, linker=linker)
+    assert {name for name in names_in(namer, program) if "folded" in name} == set()

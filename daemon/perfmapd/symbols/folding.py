@@ -88,9 +88,12 @@ def _dropped_statics(file: ElfSymbols, symbols: list[Symbol]) -> list[Symbol]:
     """Returns the static functions that DWARF has at this address, and the symbol table has not."""
     statics = list(dict.fromkeys(file.static_functions(symbols[0].start, symbols[0].size)))
     for symbol in symbols:
-        if own := [static for static in statics if _is_named_by(static, symbol)]:
+        own = [static for static in statics if _is_named_by(static, symbol)]
+        if not symbol.source:  # each unit that had a copy of a COMDAT function describes it
+            statics = [static for static in statics if static not in own]
+        elif statics:  # one of them is this static function, however DWARF spells it
             source = os.path.basename(symbol.source)
-            statics.remove(max(own, key=lambda static: os.path.basename(static.source) == source))
+            statics.remove(max(own or statics, key=lambda s: os.path.basename(s.source) == source))
     return statics
 
 

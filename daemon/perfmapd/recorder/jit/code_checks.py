@@ -27,6 +27,7 @@ _INTERVAL_NS = 500_000_000
 _ANSWERING_SECONDS = 0.5  # of checking, for one question
 _MOST_BYTES, _MOST_BYTES_A_PROGRAM = 128 << 20, 32 << 20
 _PIECE_BYTES = 1024  # what one counts for besides its code, which bounds the time too
+_MOST_LINES = 10_000  # in one turn. More are a flood or a backlog, and too old to copy
 _BLOCK = 1 << 16
 
 
@@ -143,6 +144,10 @@ class CodeChecks:
 
     def _copy_lines(self, program: Program, code: _Code) -> None:
         lines, code.lines, copies, room = code.lines, [], {}, _MOST_BYTES_A_PROGRAM
+        if len(lines) > _MOST_LINES:
+            # Any piece may have been renamed. Proof cannot be had without knowing which.
+            self._forget(code, for_good=self._needs_proof(program))
+            return
         with suppress(OSError), ProcessMemory(program.pid, program.tid) as opened:
             memory = _Memory(opened)
             for line in lines:
@@ -178,8 +183,11 @@ class CodeChecks:
         code.has_new_pieces = True
         self._size += code.size - size
         if code.size > _MOST_BYTES_A_PROGRAM or self._size > _MOST_BYTES:
-            self._size -= code.size
-            code.pieces, code.size, code.is_abandoned = Ranges(), 0, True
+            self._forget(code, for_good=True)
+
+    def _forget(self, code: _Code, for_good: bool) -> None:
+        self._size -= code.size
+        code.pieces, code.size, code.is_abandoned = Ranges(), 0, for_good
 
     def check(self, asked_pids: set[int | None]) -> None:
         """Checks the programs that are due, and those asked about. None stands for all."""
