@@ -38,9 +38,11 @@ static bool is_code(void *context, uint64_t address) { return (void)context, fil
 
 static void print_name(uint64_t address) {
     const struct file *file = file_at(address);
-    bool is_stub = false;
-    const char *name = !file ? NULL : !file->elf ? "JIT" : pm_elf_name(file->elf, address - file->start + file->offset, &is_stub);
-    printf(" %s%s", name ?: "?", is_stub ? "@plt" : "");
+    const struct pm_symbol *symbol;
+    bool is_named = file && file->elf && pm_elf_address(file->elf, address - file->start + file->offset, &address) &&
+                    pm_elf_symbols_at(file->elf, address, &symbol);
+    if (is_named) printf(" %s%s", symbol->name, symbol->is_stub ? "@plt" : "");
+    else printf(file && !file->elf ? " JIT" : " ?");
 }
 
 int main(int argc, char **argv) {
