@@ -5,7 +5,7 @@ from perfmapd.maps.changes import Kind
 from perfmapd.maps.machine import Hook, Machine
 from perfmapd.maps.mapping import ANONYMOUS, HEAP, STACK, VDSO
 from perfmapd.maps.tracker import Tracker
-from stored import OTHER, PAGE, Stored, fork, launch, mmap, munmap, pages
+from stored import LIB, OTHER, PAGE, Stored, fork, launch, mmap, munmap, pages
 
 
 @pytest.fixture
@@ -291,3 +291,18 @@ def test_nothing_is_guessed_above_other_anonymous_memory_or_once_a_brk_is_seen(s
     stored.feed(mmap(31, 1, 9, 12, ANONYMOUS), munmap(40, 1, 4, 5))
     assert stored.is_exact(1, 50)
     assert heap_parts(stored, 50) == [(1, 4), (5, 9), (9, 12)]
+
+
+def test_with_no_probe_code_that_was_replaced_unseen_is_distrusted_since_the_last_reading(tmp_path):
+    stored, vdso = Stored(tmp_path, hook=None), pages(90, 91, 11, VDSO)
+    stored.feed(e.Exec(10, 1, "p"), mmap(20, 1, 1, 2), mmap(21, 1, 5, 6), e.Mmap(22, 1, 1, vdso))
+    for time, backing in ((100, LIB), (300, OTHER)):
+        truth = [pages(1, 2, time), pages(5, 6, time, backing), vdso]
+        stored.feed(e.Looking(time - 1, 1), e.Snapshot(time, 1, truth, {1: "p"}))
+
+    def is_trusted(page, time):
+        timeline = stored.timeline(1, time)
+        return not timeline.why_distrust(timeline.holder(page * PAGE, time), time)
+
+    assert [is_trusted(5, time) for time in (50, 200, 350)] == [True, False, True]
+    assert is_trusted(1, 200)

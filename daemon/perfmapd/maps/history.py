@@ -10,7 +10,7 @@ from perfmapd.maps.inodes import Inodes
 from perfmapd.maps.labels import Labels
 from perfmapd.maps.loader import CEILINGS, Loader, holds_arguments, reaches_a_ceiling
 from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import ANONYMOUS, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
+from perfmapd.maps.mapping import ANONYMOUS, EXECUTE, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
 from perfmapd.maps.races import Races
 from perfmapd.maps.space import AddressSpace
 from perfmapd.maps.survey import Move, Survey
@@ -364,9 +364,13 @@ class SpaceHistory:
         if Cause.UNREAD in self.doubts.open:
             self.fact = self.fact._replace(met_ns=now)
         snapshot = snapshot._replace(mappings=self.backings.settle_found(snapshot.mappings))
+        held = list(filter(_is_files_code, space.mappings)) if self._infers_unmaps else []
         # What no event has touched since we began to watch was there all along.
         added = survey.correct(space, snapshot, self.fact.born_ns if self._is_only_unread else None)
         self.labels.read(snapshot.mappings, survey.looking_ns)
+        # With no probe, mremap makes no event. It may have been at any time since the last reading.
+        if any(_replaces(new, old) for new in added if new.perms & EXECUTE for old in held):
+            self.doubts.add(Cause.LOSS, self._verified_ns)
 
         # If /proc bears us out, it is the kernel's sum that is off, and it will stay so.
         is_borne_out = Cause.UNEXPLAINED in self.doubts.open and space.size == size_before
@@ -392,6 +396,17 @@ class SpaceHistory:
         facts.labels += ((self.fact.id, label) for label in self.labels.take())
         facts.news.append(self.present.take_news(self.fact.id))
         facts.doubts += self.doubts.take(self.fact.id)
+
+
+def _is_files_code(mapping: Mapping) -> bool:
+    return bool(mapping.perms & EXECUTE and mapping.backing.inode)
+
+
+def _replaces(new: Mapping, old: Mapping) -> bool:
+    """Whether it shows other bytes at any address that they both have."""
+    start = max(new.start, old.start)
+    is_same = new.backing[:2] == old.backing[:2] and new.offset_of(start) == old.offset_of(start)
+    return start < min(new.end, old.end) and not is_same
 
 
 def _size(ranges: list[tuple[int, int]]) -> int:

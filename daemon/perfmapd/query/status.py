@@ -39,7 +39,10 @@ def stack_advice(context: Context) -> Iterator[str]:
     for count, fate in (
         (totals.too_deep_stacks, "were too deep, and are truncated. Raise --stack-size"),
         (totals.truncated_stacks - totals.too_deep_stacks, "could be unwound only in part"),
-        (totals.fallback_stacks, "fell back to frame pointers, and end where those cannot be trusted"),
+        (
+            totals.fallback_stacks,
+            "fell back to frame pointers, and end where those cannot be trusted",
+        ),
     ):
         if count >= max(_NOTABLE_SHARE * whole, _NOTABLE_COUNT):
             yield f"{count / whole:.0%} of the recording's stacks {fate}."
