@@ -37,7 +37,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 _UNTIMED_LIVE = (
-    "access arm64 bad_input command debug_files exports formats history import installed maps "
+    "arm64 bad_input command debug_files exports formats history import installed maps "
     "names page parquet probe_forms real_programs report terminal weights"
 )
 _UNTIMED = (

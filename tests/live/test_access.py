@@ -194,6 +194,7 @@ def test_a_process_that_makes_itself_undumpable_or_has_a_capability_is_hidden(ma
 
 def test_a_process_of_a_millisecond_is_its_users_whole(machine, build, spawn, cgroup):
     machine = machine()
+    spawn(*inside(cgroup, "sleep", 99))  # the recording of an empty cgroup ends
     loop = "for i in $(seq 200); do /bin/true; done"
     for uid in (ANN, BOB):
         assert spawn(*inside(cgroup, *as_user(uid, "sh", "-c", loop)), cwd="/").wait() == 0
