@@ -13,6 +13,7 @@
 
 #define TRAIL_NS (MS / 5)
 #define JOURNAL_WAIT_NS (20 * MS)
+#define ROUTINE_WAIT_NS (400 * MS)
 #define SETTLE_NS (250 * MS)
 #define RULE_WAIT_NS (3000 * MS)
 #define FLUSH_WAIT_NS (1500 * MS)
@@ -232,11 +233,11 @@ static bool has_waited(const struct pm_drain *drain, const struct pm_block *bloc
 static void store(struct pm_drain *drain, bool everything) {
     struct sink *sink = &drain->sink;
     bool is_urgent = sink->has_news || !drain->may_doze;  // with no bell, samples are all that tells of some things
+    uint64_t journal_wait_ns = is_urgent ? JOURNAL_WAIT_NS : sink->has_routine_news ? ROUTINE_WAIT_NS : SAMPLE_WAIT_NS;
     if (sink->unsampled.is_on && (everything || sink->unsampled.settled_ns + SETTLE_NS <= drain->horizon_ns))
         sink_settle_unsampled(sink, drain->horizon_ns, false);
     if (everything || has_waited(drain, &sink->samples.block, SAMPLE_WAIT_NS)) sink_store_samples(sink);
-    else if (has_waited(drain, &sink->journal.block, is_urgent ? JOURNAL_WAIT_NS : SAMPLE_WAIT_NS))
-        sink_store_journal(sink);
+    else if (has_waited(drain, &sink->journal.block, journal_wait_ns)) sink_store_journal(sink);
     const struct pm_block *waiting = &sink->journal.block;
     sink->progress.journalled_ns = waiting->count ? waiting->first_ns - 1 : drain->horizon_ns;
 }

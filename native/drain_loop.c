@@ -29,7 +29,7 @@ static int wait_ms(const struct pm_drain *drain) {
     const struct sink *sink = &drain->sink;
     uint64_t time_ns = drain->horizon_ns;
     if (sink->launch_ns + LAUNCH_NS > time_ns) return LAUNCH_POLL_MS;
-    bool has_work = drain->notes.size || sink->has_news;
+    bool has_work = drain->notes.size || sink->has_news || sink->has_routine_news;
     if (!drain->may_doze || has_work || sink->stirred_ns + LULL_NS > time_ns) return QUIET_POLL_MS;
     for (size_t i = 0; i < drain->ring_count; i++)  // a bell may lie beyond the horizon
         if (!drain->rings[i].holds_samples && drain->rings[i].tail != drain->rings[i].head) return LAUNCH_POLL_MS;

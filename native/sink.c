@@ -86,8 +86,16 @@ uint8_t sink_take_births(struct sink *sink, uint32_t tid) {
 // The idle task and tasks outside our pid namespace have pid 0; one already reaped has -1.
 static bool has_pid(uint32_t pid) { return pid && pid != UINT32_MAX; }
 
+// Nobody acts on a change to memory that is not code, so the tracker may take those by the batch.
+static bool is_routine(const struct entry *entry) {
+    if (entry->kind == PM_MMAP) return !(entry->flags & PROT_EXEC);
+    return entry->kind == PM_UNMAPPED || entry->kind == PM_MOVED || entry->kind == PM_SHRANK ||
+           entry->kind == PM_EXPECTING || entry->kind == PM_CALLING;
+}
+
 static void add_entry(struct sink *sink, struct entry entry, const void *text, size_t size) {
-    sink->has_news |= entry.kind != PM_SEEN;
+    sink->has_routine_news |= is_routine(&entry);
+    sink->has_news |= entry.kind != PM_SEEN && !is_routine(&entry);
     sink->progress.news += entry.kind != PM_SEEN;
     journal_add(&sink->journal, entry, text, size);
     if (journal_size(&sink->journal) >= FULL_JOURNAL) sink_store_journal(sink);
@@ -264,7 +272,7 @@ void sink_store_journal(struct sink *sink) {
     if (!block.count) return;
     uint64_t events = sink->journal_events;
     sink->journal_events = 0;
-    sink->has_news = false;
+    sink->has_news = sink->has_routine_news = false;
     journal_finish(&sink->journal, &sink->plain);
     bool is_written = append(sink, &sink->journal_file, &block);
     *(is_written && sink->sample_file.fd >= 0 ? &sink->progress.map_events : &sink->progress.unstored) += events;

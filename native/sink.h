@@ -27,7 +27,8 @@ struct sink {
     struct notices notices;
     struct hot_pages hot_pages;
     uint64_t journal_events;  // how many of the journal's entries are the kernel's
-    bool has_news;            // the journal has more than samples of familiar processes, which can wait
+    bool has_news;            // the journal has something that the tracker should act on
+    bool has_routine_news;    // it has changes to memory that is not code
     uint32_t seen_pids[SEEN_PIDS];
     struct block_file sample_file, journal_file;
     struct buffer plain;

@@ -13,13 +13,16 @@ from loads import ROOT, running
 from recorders import EVERYONE, Perfmapd, Tool, perf, perfmapd, rows
 from table import Figures, compare
 
-SETTLE_SECONDS, SECONDS = 15, 30
-PYTHON = "import json, re\nwhile True: re.sub('1', '', json.dumps(sorted(map(str, range(9999)))))"
-# Long-lived programs of the distribution, which has built them without frame pointers.
+SETTLE_SECONDS, SECONDS = 15, 25
+PYTHON = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\nwhile True: fib(20)"
+# Programs of the distribution, which has built them without frame pointers.
 STEADY = (
     ("/usr/bin/python3", "-c", PYTHON),
     ("sh", "-c", "exec xz -9 </dev/urandom >/dev/null"),
     ("perl", "-e", "while (1) { @sorted = sort map { rand } 1 .. 9999 }"),
+)
+ALLOCATING = (
+    "import json, re\nwhile True: re.sub('1', '', json.dumps(sorted(map(str, range(9999)))))"
 )
 LAUNCHING = (
     f"while :; do cc -O2 -c {ROOT}/tests/programs/chaos.c; sort /etc/services; ls -lR /etc; done"
@@ -62,7 +65,9 @@ def machine(runs: int) -> None:
     tools = {"perfmapd": perfmapd(), "perf": perf("--call-graph", "dwarf", "-F", 99)}
     loads: dict[str, list[tuple[str, ...]]] = {
         "An idle machine": [],
+        "python3 alone": [STEADY[0]],
         "python3, xz and perl": list(STEADY),
+        "A python3 that grows and shrinks its heap": [("/usr/bin/python3", "-c", ALLOCATING)],
         "A shell that launches cc, sort and ls": [("sh", "-c", f"{LAUNCHING} >/dev/null")],
     }
     for title, commands in loads.items():

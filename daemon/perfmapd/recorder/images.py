@@ -53,6 +53,10 @@ class ImageBook:
             return any(first_ns <= i.last_ns and i.first_ns <= last_ns for i in others)
 
     @property
+    def has_changes(self) -> bool:
+        return bool(self._changed)
+
+    @property
     def uncopied(self) -> int:
         return len(self._originals)
 

@@ -30,7 +30,7 @@ SEGMENT_BYTES = 32 << 20  # of blocks
 _SEGMENTS_IN_SIZE, _SEGMENTS_IN_AGE = 12, 4
 _MOST_ERAS = 16
 _SAME_OFFSET_NS = 1_000_000
-_QUIET_COMMIT_NS, _BUSY_COMMIT_NS = SECOND, SECOND // 5
+_QUIET_COMMIT_NS, _BUSY_COMMIT_NS = 10 * SECOND, SECOND // 5
 _EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
 _STORM_DISCOUNT = 8  # its facts are packed
 _COLLECTOR_PATIENCE_SECONDS = 30
@@ -154,7 +154,8 @@ class Ledger:
         progress, committed = self._progress, self.committed
         if self.pause.error:
             return self._tend_pause()
-        wait_ns = _BUSY_COMMIT_NS if self._uncommitted else _QUIET_COMMIT_NS
+        has_changes = self.has_news or self._collector.images.has_changes
+        wait_ns = _BUSY_COMMIT_NS if has_changes else _QUIET_COMMIT_NS
         has_samples = progress.sample_bytes != committed.sample_bytes
         longest_ns = SEGMENT_NS
         if max_age_ns := self._retention.max_age_ns:

@@ -27,6 +27,7 @@ from perfmapd.store.vault import DEBUG, VaultWriter, vault_path
 from perfmapd.symbols.elf import ElfNamer
 
 _WORKER_PATIENCE_SECONDS = 10.0
+_WORKER_IDLE_SECONDS = 600  # on a quiet machine, restarting it would cost more than all else
 _COLLECTOR_PATIENCE_SECONDS = 2.0
 _MOST_BINARIES = 20_000
 _HASTY_RATE = 2_000  # at which too many samples would pile up while the worker starts
@@ -57,7 +58,7 @@ class Unwinding:
     ) -> None:
         self._unwinder, self._collector = drains, collector
         self._directory, self._search = vault.directory, search
-        self._worker = ElfNamer(_WORKER_PATIENCE_SECONDS)
+        self._worker = ElfNamer(_WORKER_PATIENCE_SECONDS, _WORKER_IDLE_SECONDS)
         self._generated = GeneratedRules(self._worker, find_record)
         self._lock = threading.Lock()
         self._numbers: OrderedDict[_Origin, int] = OrderedDict()

@@ -14,6 +14,7 @@ from perfmapd import children
 from perfmapd.native.elf import Place
 
 _PATIENCE_SECONDS = 20.0
+_IDLE_SECONDS = 20
 _LONGEST_ANSWER = 1 << 28
 
 
@@ -40,8 +41,10 @@ class UnreadableError(Exception):
 class ElfNamer:
     """Starts the worker when it is needed, and again when it has died. Any thread may ask."""
 
-    def __init__(self, patience_seconds: float = _PATIENCE_SECONDS) -> None:
-        self._patience_seconds = patience_seconds
+    def __init__(
+        self, patience_seconds: float = _PATIENCE_SECONDS, idle_seconds: int = _IDLE_SECONDS
+    ) -> None:
+        self._patience_seconds, self._idle_seconds = patience_seconds, idle_seconds
         self._lock = threading.Lock()
         self._worker: tuple[int, socket.socket] | None = None
         self._deadly: set[object] = set()
@@ -122,7 +125,7 @@ class ElfNamer:
         kept = {
             key: value for key, value in os.environ.items() if key.startswith(("PYTHON", "LD_"))
         }
-        pid, ours = children.start("perfmapd.symbols.elf_worker", [], kept)
+        pid, ours = children.start("perfmapd.symbols.elf_worker", [str(self._idle_seconds)], kept)
         ours.settimeout(self._patience_seconds)
         return pid, ours
 

@@ -12,6 +12,7 @@ import lzma
 import os
 import resource
 import socket
+import sys
 from collections import OrderedDict
 from contextlib import suppress
 
@@ -21,7 +22,6 @@ from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
 
 NOBODY = 65534
-IDLE_SECONDS = 20
 MOST_FILES, MOST_SYMBOLS = 64, 1_000_000
 LARGEST_MINI_DEBUG = 1 << 28
 LIMITS = {
@@ -72,7 +72,7 @@ def _answer(
 
 def main() -> None:
     channel = socket.socket(fileno=CHANNEL_FD)
-    channel.settimeout(IDLE_SECONDS)
+    channel.settimeout(int(sys.argv[1]))  # it leaves once it has been idle for so long
     _confine()
     cache: OrderedDict[str, ElfNames] = OrderedDict()
     with suppress(OSError):  # idle for long enough, or the asker has gone
