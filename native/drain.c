@@ -180,7 +180,7 @@ static void take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_n
 static void tend_unwinder(struct pm_drain *drain) {
     struct sink *sink = &drain->sink;
     sink_take_unwound(sink, drain->horizon_ns > RULE_WAIT_NS ? drain->horizon_ns - RULE_WAIT_NS : 0);
-    if (unwinder_has_batch(&sink->unwinder, drain->horizon_ns)) eventfd_write(drain->asking_fd, 1);
+    if (unwinder_batch_due_ns(&sink->unwinder) <= drain->horizon_ns) eventfd_write(drain->asking_fd, 1);
     sink->stored |= sink->unwinder.maps.strangers.size > 0;  // which wakes the tracker
 }
 

@@ -7,7 +7,7 @@
 #include "host.h"
 
 #define BATCH_BYTES (1 << 20)
-#define BATCH_NS (400 * MS)
+#define BATCH_NS (800 * MS)
 #define URGENT_BATCH_NS (20 * MS)
 #define YOUNG_CODE_NS (10000 * MS)
 #define MOST_TRIES 256
@@ -196,10 +196,10 @@ bool unwinder_retry(struct unwinder *unwinder) {
     return finished;
 }
 
-bool unwinder_has_batch(const struct unwinder *unwinder, uint64_t now_ns) {
-    const struct waiter *first = unwinder->first;
-    uint64_t batch_ns = unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS;
-    return first && (unwinder->waiting_bytes >= BATCH_BYTES || first->sample.time_ns + batch_ns <= now_ns);
+uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder) {
+    if (!unwinder->first) return UINT64_MAX;
+    if (unwinder->waiting_bytes >= BATCH_BYTES) return 0;
+    return unwinder->first->sample.time_ns + (unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS);
 }
 
 void unwinder_deinit(struct unwinder *unwinder) {

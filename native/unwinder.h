@@ -30,6 +30,6 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
 // Once more rules are known. It tries the oldest few, whose rules mostly serve the rest too, and returns
 // whether it finished any.
 bool unwinder_retry(struct unwinder *unwinder);
-// Questions are cheaper by the batch.
-bool unwinder_has_batch(const struct unwinder *unwinder, uint64_t now_ns);
+// When its questions should be asked. They are cheaper by the batch.
+uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder);
 void unwinder_deinit(struct unwinder *unwinder);

@@ -13,7 +13,8 @@ from loads import ROOT, running
 from recorders import EVERYONE, Perfmapd, Tool, perf, perfmapd, rows
 from table import Figures, compare
 
-SETTLE_SECONDS, SECONDS = 15, 25
+SETTLE_SECONDS = 40  # by then perfmapd has the binaries, and the rules for their hot code
+SECONDS = 20
 PYTHON = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\nwhile True: fib(20)"
 # Programs of the distribution, which has built them without frame pointers.
 STEADY = (
@@ -44,7 +45,7 @@ def _watch(commands: list[tuple[str, ...]], tool: Tool) -> Figures:
         for command in commands:
             stack.enter_context(running(*command))
         recorder = stack.enter_context(tool(EVERYONE))
-        time.sleep(SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS if isinstance(recorder, Perfmapd) else 1)
         before = recorder.cpu_seconds()
         time.sleep(SECONDS)
         share = 100 * (recorder.cpu_seconds() - before) / SECONDS

@@ -13,6 +13,8 @@ from perfmapd.recorder.pacing import Pace
 from perfmapd.recorder.targets import Target, Tools
 from perfmapd.store.summary import Totals
 
+_IDLE_SECONDS = 30
+
 
 class Accountant:
     def __init__(
@@ -27,14 +29,17 @@ class Accountant:
         self._tools, self._target, self._tracker = tools, target, tracker
         self._collector, self._jit, self._hotplug = collector, jit, hotplug
         self._kernel_lost: Counter[Role] = Counter()
-        self._overflows = self._dropped = 0
+        self._overflows = self._dropped = self._activity = 0
         self._asked = 0.0
         self._pace = Pace(0.0005, 2.0)
 
     def ask_kernel_if_due(self, progress: Progress) -> None:
         """It costs a call for each event, so it is seldom, unless a ring has been full."""
+        activity = progress.samples + progress.waiting_samples + progress.news
         if progress.overflows == self._overflows:
-            self._pace.run(self.ask_kernel)
+            is_idle = activity == self._activity and time.monotonic() < self._asked + _IDLE_SECONDS
+            if not is_idle and self._pace.run(self.ask_kernel):
+                self._activity = activity
         elif time.monotonic() >= self._asked + 1:
             self.ask_kernel()
 

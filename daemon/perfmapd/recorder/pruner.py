@@ -9,7 +9,7 @@ from perfmapd.store.vault import VaultWriter
 from perfmapd.times import SECOND
 
 _GROWTH = 16 << 20  # bytes a second. It looks before that could fill the spare eighth of max_size
-_LEAST_SECONDS, _MOST_SECONDS = 0.1, 8.0
+_LEAST_SECONDS, _MOST_SECONDS = 0.1, 30.0
 _LOOKS_IN_AGE = 4
 
 log = structlog.get_logger()

@@ -25,7 +25,7 @@ from perfmapd.symbols.elf import ElfNamer
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
 _LAST_WORDS_SECONDS = 2.0
 _REFUSAL_SECONDS = 0.0002  # so that a flood of connections cannot take a whole core
-_TIDY_MS = 5000
+_TIDY_MS = 10_000
 _USERS_SHARE = 0.25  # of the time, for which one ordinary user may keep the recorder at work
 _LARGEST_CHARGE_SECONDS = 2.0  # since a wait for a tracker that is behind is not their doing
 
