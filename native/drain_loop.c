@@ -33,12 +33,10 @@ static int wait_ms(const struct pm_drain *drain) {
     if (!drain->may_doze || has_work || sink->stirred_ns + LULL_NS > time_ns) return QUIET_POLL_MS;
     for (size_t i = 0; i < drain->ring_count; i++)  // a bell may lie beyond the horizon
         if (!drain->rings[i].holds_samples && drain->rings[i].tail != drain->rings[i].head) return LAUNCH_POLL_MS;
-    bool is_asking_soon = unwinder_batch_due_ns(&sink->unwinder) < time_ns + SHORT_DOZE_MS * MS;
-    uint64_t doze_ms = sink->notices.spotted || is_asking_soon ? SHORT_DOZE_MS : DOZE_MS;
-    if (sink->unwinder.first && !is_asking_soon) {
-        uint64_t batch_ms = (unwinder_batch_due_ns(&sink->unwinder) - time_ns) / MS + 1;
-        if (batch_ms < doze_ms) doze_ms = batch_ms;
-    }
+    uint64_t doze_ms = sink->notices.spotted ? SHORT_DOZE_MS : DOZE_MS;
+    uint64_t batch_ns = unwinder_batch_due_ns(&sink->unwinder);
+    uint64_t batch_ms = batch_ns < time_ns + SHORT_DOZE_MS * MS ? SHORT_DOZE_MS : (batch_ns - time_ns) / MS + 1;
+    if (batch_ms < doze_ms) doze_ms = batch_ms;
     uint64_t due_ms = (sink->samples.block.first_ns + SAMPLE_WAIT_NS - time_ns) / MS + 1;
     return (int)(sink->samples.block.count && due_ms < doze_ms ? due_ms : doze_ms);
 }

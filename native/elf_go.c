@@ -3,6 +3,7 @@
 // Go's .debug_frame has the same frame sizes, but does not say which functions change stacks. The
 // layout is that of Go 1.18 and later, in the runtime's symtab.go.
 #include "elf_file.h"
+#include "span.h"
 
 #define MAGIC_1_18 0xfffffff0
 #define MAGIC_1_20 0xfffffff1
@@ -81,24 +82,17 @@ static bool find_function(const struct go_table *table, uint64_t address, struct
     return true;
 }
 
-static uint32_t next_varint(const struct go_table *table, uint64_t *at) {
-    uint32_t value = 0, byte = 0x80;
-    for (unsigned shift = 0; byte & 0x80 && shift < 32; shift += 7) {
-        byte = (uint32_t)number_at(table, (*at)++, 1);
-        value |= (byte & 0x7f) << shift;
-    }
-    return value;
-}
-
 // How far the function has lowered the stack pointer at an address, or -1.
 static int32_t frame_size(const struct go_table *table, struct function function, uint64_t address) {
     uint64_t pcsp = number_at(table, function.record + PCSP, 4), at = number_at(table, PC_TABLES, 8) + pcsp;
+    if (!pcsp || at >= table->size) return -1;
+    struct span steps = {table->bytes + at, table->bytes + table->size};
     uint32_t size = UINT32_MAX;
-    for (uint64_t end = function.start; pcsp && end <= address;) {
-        uint32_t zigzag = next_varint(table, &at);
-        if (!zigzag) return -1;
-        size += -(zigzag & 1) ^ (zigzag >> 1);
-        end += next_varint(table, &at) * number_at(table, QUANTUM, 1);
+    for (uint64_t end = function.start; end <= address;) {
+        uint64_t zigzag, length;
+        if (!take_varint(&steps, &zigzag) || !zigzag || !take_varint(&steps, &length)) return -1;
+        size += (uint32_t)(-(zigzag & 1) ^ (zigzag >> 1));
+        end += length * number_at(table, QUANTUM, 1);
     }
     return size < INT32_MAX / 2 ? (int32_t)size : -1;
 }

@@ -16,7 +16,7 @@ from perfmapd.maps.file_id import FileId
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.native import syscalls
 from perfmapd.recorder.images import ImageBook
-from perfmapd.store.vault import holds_the_same
+from perfmapd.store.vault import digest_of
 
 _MOST_WATCHES = 4096  # they come out of the user's fs.inotify.max_user_watches
 _EVENT = struct.Struct("=iIII")  # one of a file has no name
@@ -111,8 +111,9 @@ class OverwriteWatch:
         with suppress(OSError), open(open_mapped(watched.mapped), "rb") as file:
             found = os.fstat(file.fileno())
             written_ns = min(heard_ns, found.st_ctime_ns - time.time_ns() + time.monotonic_ns())
-            if is_finished:
-                unchanged = {i.id for i in images if i.file and holds_the_same(file, i.file)}
+            if is_finished and any(image.file for image in images):
+                digest = digest_of(file)
+                unchanged = {i.id for i in images if i.file and i.file.endswith(digest)}
         with self._lock:
             for image in images:
                 if image.id in unchanged:

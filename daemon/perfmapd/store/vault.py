@@ -240,10 +240,9 @@ def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:
         raise ChangedError
 
 
-def holds_the_same(file: BinaryIO, name: str) -> bool:
-    """Whether a file has the content of the copy with that name."""
-    file.seek(0)
-    return name.endswith(_digest(iter(partial(file.read, 1 << 20), b"")))
+def digest_of(file: BinaryIO) -> str:
+    """Returns the hash that a copy of the file would have at the end of its name."""
+    return _digest(iter(partial(file.read, 1 << 20), b""))
 
 
 def vault_path(directory: Path, name: str, suffix: str = "") -> Path:

@@ -85,15 +85,15 @@ class ElfNamer:
 
     def rules(self, key: str, fds: Sequence[int], sites: list[int]) -> bytes:
         """Empty if the file gives none. `key` stands for what the descriptors hold."""
-        with suppress(TypeError, ValueError):
-            (text,) = self._ask((key, "rules"), [key, sites, "rules"], fds)
-            return bytes.fromhex(text)
-        return b""
+        return self._ask_for_rules("rules", key, fds, sites)
 
     def generated_rules(self, key: str, fd: int, sites: list[int]) -> bytes:
         """Like `rules`, for a file that holds a process's generated code at its addresses."""
+        return self._ask_for_rules("generated", key, [fd], sites)
+
+    def _ask_for_rules(self, wanted: str, key: str, fds: Sequence[int], sites: list[int]) -> bytes:
         with suppress(TypeError, ValueError):
-            (text,) = self._ask((key, "generated"), [key, sites, "generated"], [fd])
+            (text,) = self._ask((key, wanted), [key, sites, wanted], fds)
             return bytes.fromhex(text)
         return b""
 
