@@ -1,5 +1,6 @@
 """Runs the installed commands as a user would."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -196,6 +197,9 @@ class Run:
 
     def status(self):
         return self.ask("status")[0]
+
+    def has_copy_of(self, file):
+        return any(self.state.glob(f"*/*/{hashlib.sha256(file.read_bytes()).hexdigest()}"))
 
     def stored_names(self):
         """Of generated code."""

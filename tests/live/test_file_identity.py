@@ -7,7 +7,16 @@ from itertools import groupby
 
 import pytest
 
-from harness import NO_PROBE, PIPES, output, require_program, require_root, wait_until
+from harness import (
+    NO_PROBE,
+    PIPES,
+    Puppet,
+    output,
+    patched,
+    require_program,
+    require_root,
+    wait_until,
+)
 
 NAMES = "alpha", "gamma"  # of one length, so that the files are too
 
@@ -138,3 +147,60 @@ def test_a_mapped_file_that_is_only_touched_keeps_its_names(running_plugin):
     recorder.process.stdin.close()
     assert set(symbols_in(recorder.wait(), path)[-100:-5]) == {"alpha"}
     assert recorder.status()["unsecured_binaries"] == 0
+
+
+def held_up(module, method, gate, when="True"):
+    """Returns code that makes calls of this method wait until the file `gate` exists."""
+    return f"""
+import os, time
+import perfmapd.{module} as module
+def held_up(self, *arguments, original=module.{method}):
+    while {when} and not os.path.exists({str(gate)!r}):
+        time.sleep(0.01)
+    return original(self, *arguments)
+module.{method} = held_up
+"""
+
+
+def held_up_copy(gate):
+    return held_up("store.vault", "VaultWriter.add_file", gate, "arguments[1].st_mtime == 1e9")
+
+
+def install(build, name, path):
+    """Overwrites a library in place, with the size and the mtime that it had."""
+    shutil.copyfile(library := build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}"), path)
+    os.utime(path, (1e9, 1e9))
+    return library
+
+
+def test_a_write_that_is_heard_of_late_spares_the_build_that_it_made(record, build, tmp_path):
+    path, may_listen, may_copy = (tmp_path / name for name in ("it.so", "listen", "copy"))
+    late = held_up("recorder.overwrites", "OverwriteWatch._listen", may_listen)
+    prefix = patched(late + held_up_copy(may_copy))
+    recorder = record(*NO_PROBE, "--", build("puppet.c"), prefix=prefix, **PIPES).begun()
+    puppet = Puppet(recorder.process)
+    may_copy.touch()
+    library = install(build, "alpha", path)
+    puppet.do("plugin", 500, 0, 0, 0, path, "alpha")
+    wait_until(lambda: recorder.has_copy_of(library))
+    may_copy.unlink()
+    install(build, "gamma", path)
+    for gate in (may_listen, may_copy):
+        puppet.do("plugin", 300, 0, 0, 0, path, "gamma")
+        gate.touch()
+    recorder.process.stdin.close()
+    symbols = symbols_in(recorder.wait(), path)
+    assert min(map(symbols.count, NAMES)) > 200
+
+
+def test_a_file_that_is_overwritten_before_it_is_copied_borrows_no_name(record, build, tmp_path):
+    path, gate = tmp_path / "it.so", tmp_path / "gate"
+    prefix = patched(held_up_copy(gate))
+    recorder = record(*NO_PROBE, "--", build("puppet.c"), prefix=prefix, **PIPES).begun()
+    install(build, "alpha", path)
+    Puppet(recorder.process).do("plugin", 500, 0, 0, 0, path, "alpha")
+    install(build, "gamma", path)
+    gate.touch()
+    recorder.process.stdin.close()
+    assert set(symbols_in(recorder.wait(), path)) == {None}
+    assert recorder.status()["unsecured_binaries"] == 1

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from harness import (
     require_program,
     require_root,
     rows_of,
+    wait_until,
 )
 
 
@@ -132,6 +134,7 @@ def test_builds_that_take_turns_under_one_path_keep_their_own_names(record, buil
         if "mtime" in how:
             os.utime(path, (1e9, 1e9))
         assert puppet.do("plugin", 300, int("unlinked" in how), 0, 0, path, name) > 0
+        wait_until(partial(run.has_copy_of, library))
     symbols = [s["symbol"] for s in run.ask("samples") if (s["path"] or "").startswith(str(path))]
     in_turn = [symbol for symbol in symbols if symbol in names]
     assert in_turn == sorted(in_turn, key=names.index)

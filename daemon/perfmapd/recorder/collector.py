@@ -28,7 +28,7 @@ from perfmapd.recorder.images import ImageBook
 from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.recorder.kernel_code import KernelCode
 from perfmapd.recorder.opener import Opened, Opener
-from perfmapd.recorder.overwrites import OverwriteWatch
+from perfmapd.recorder.overwrites import CHANGED_WHILE_COPIED, OverwriteWatch
 from perfmapd.store.journal import decode_events
 from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
 
@@ -149,8 +149,11 @@ class Collector:
         file = problem = None
         try:
             file = self._vault.add_file(opened.fd, opened.found, opened.version)
+            self.overwrites.catch_up()  # stat misses a writer that keeps the size and the mtime
+            if not self.images.is_being_copied(id):
+                raise ChangedError
         except ChangedError:
-            problem = "it was changed while it was copied"
+            file, problem = None, CHANGED_WHILE_COPIED
         except OverQuotaError as error:
             problem = str(error)
         except OSError as error:

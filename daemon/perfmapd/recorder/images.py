@@ -89,6 +89,15 @@ class ImageBook:
             if image := self._images.get(id):
                 self._put(image._replace(file=file, problem=problem))
 
+    def is_being_copied(self, id: int) -> bool:
+        return id in self._originals
+
+    def abandon_copy(self, id: int, problem: str) -> None:
+        """Leaves the image without a file, unless its copy is already made."""
+        with self._lock:
+            if self._originals.pop(id, None) is not None and (image := self._images.get(id)):
+                self._put(image._replace(problem=problem))
+
     def take(self) -> list[Image]:
         with self._lock:
             changed, self._changed = self._changed, set()

@@ -1,12 +1,15 @@
 """Notices writes to files that have been secured, since a mapping shows them at once."""
 
 import os
+import queue
+import select
 import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import structlog
 
@@ -16,8 +19,10 @@ from perfmapd.maps.file_id import FileId
 from perfmapd.maps.mapping import FOREVER
 from perfmapd.native import syscalls
 from perfmapd.recorder.images import ImageBook
+from perfmapd.store.index import BEING_COPIED
 from perfmapd.store.vault import digest_of
 
+CHANGED_WHILE_COPIED = "it was changed while it was copied"
 _MOST_WATCHES = 4096  # they come out of the user's fs.inotify.max_user_watches
 _EVENT = struct.Struct("=iIII")  # one of a file has no name
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_IGNORED = 0x2, 0x8, 0x8000
@@ -31,10 +36,16 @@ class _Watched:
     image_ids: list[int]
 
 
+class _Write(NamedTuple):
+    watched: _Watched  # as it was then, without the images of later mappings
+    heard_ns: int
+    is_finished: bool
+
+
 class OverwriteWatch:
     """A write ends an image's names. They return if the writer leaves the content as it was.
 
-    Its own thread listens. `on_write` is called from that one.
+    One thread listens, and another compares the contents and calls `on_write`.
     """
 
     def __init__(self, images: ImageBook, on_write: Callable[[], None]) -> None:
@@ -43,6 +54,7 @@ class OverwriteWatch:
         self._lock = threading.Lock()
         self._watches: dict[int, _Watched] = {}  # oldest first
         self._uncounted: set[int] = set()
+        self._writes: queue.SimpleQueue[_Write] = queue.SimpleQueue()
         self._fd = -1
 
     def start(self) -> None:
@@ -54,9 +66,12 @@ class OverwriteWatch:
                 "Raise fs.inotify.max_user_instances"
             )
             return
+        os.set_blocking(self._fd, False)
         threading.Thread(target=self._listen, name="overwrites", daemon=True).start()
+        threading.Thread(target=self._compare_forever, name="compare", daemon=True).start()
 
     def add(self, fd: int, image_id: int, mapped: Mmap) -> None:
+        self.catch_up()  # the writes that made this content must not count against it
         with self._lock, suppress(OSError):
             watch = syscalls.watch_file(self._fd, fd, _IN_MODIFY | _IN_CLOSE_WRITE)
             earlier = self._watches.pop(watch, None)
@@ -88,23 +103,41 @@ class OverwriteWatch:
         self.count += len(mapped)
         return mapped
 
+    def catch_up(self) -> None:
+        """Reads the events that are queued, and abandons the copies that they have spoilt."""
+        with self._lock, suppress(OSError):
+            while data := os.read(self._fd, 1 << 16):
+                masks: dict[int, int] = {}
+                for watch, mask, _, _ in _EVENT.iter_unpack(data):
+                    masks[watch] = masks.get(watch, 0) | mask
+                for watch, mask in masks.items():
+                    self._take_event(watch, mask)
+
+    def _take_event(self, watch: int, mask: int) -> None:
+        if not (watched := self._watches.get(watch)):
+            return
+        if mask & _IN_IGNORED:
+            del self._watches[watch]
+        if mask & _IN_MODIFY:
+            for id in watched.image_ids:
+                self._images.abandon_copy(id, CHANGED_WHILE_COPIED)
+        if mask & (_IN_MODIFY | _IN_CLOSE_WRITE):
+            self._writes.put(_Write(watched, time.monotonic_ns(), bool(mask & _IN_CLOSE_WRITE)))
+
     def _listen(self) -> None:
-        while data := os.read(self._fd, 1 << 16):
-            heard_ns = time.monotonic_ns()
-            masks: dict[int, int] = {}
-            for watch, mask, _, _ in _EVENT.iter_unpack(data):
-                masks[watch] = masks.get(watch, 0) | mask
-            for watch, mask in masks.items():
-                with self._lock:
-                    watched = self._watches.get(watch)
-                    if mask & _IN_IGNORED:
-                        self._watches.pop(watch, None)
-                if watched and mask & (_IN_MODIFY | _IN_CLOSE_WRITE):
-                    self._take_write(watched, heard_ns, bool(mask & _IN_CLOSE_WRITE))
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        while poller.poll():
+            self.catch_up()
+
+    def _compare_forever(self) -> None:
+        while True:
+            self._take_write(*self._writes.get())
 
     def _take_write(self, watched: _Watched, heard_ns: int, is_finished: bool) -> None:
         """A write through a shared mapping is told only by its close, and so is a `touch`."""
-        images = list(filter(None, map(self._images.get, watched.image_ids)))
+        known = filter(None, map(self._images.get, list(watched.image_ids)))
+        images = [image for image in known if image.file or image.problem == BEING_COPIED]
         if not is_finished and all(image.written_ns != FOREVER for image in images):
             return
         written_ns, unchanged = heard_ns, set()
