@@ -189,7 +189,9 @@ def test_a_perf_map_names_only_what_it_can_mean_one_way(perf, play, is_named):
 
 
 def test_a_truncated_file_gives_what_it_holds(perf, build):
-    perf("-N", "-g", "--buildid-mmap", "--", build("split.c"), 0.3)
+    # perf writes one CPU's ring after another, so a cut could part samples from their mappings.
+    one_cpu = "taskset", "-c", min(os.sched_getaffinity(0))
+    perf("-N", "-g", "--buildid-mmap", "--", *one_cpu, build("split.c"), 0.3)
     whole = Imported().ask("samples")
     Path("cut").write_bytes(Path("perf.data").read_bytes()[: 48 * len(whole)])
     imported = Imported("cut")

@@ -104,7 +104,7 @@ def test_diff_of_two_windows(varied):
     assert rows[0]["after_self"] == rows[1]["before_self"] == 0
     own = sum(sample["comm"] == "split" for sample in varied.samples)
     assert sum(row["before_self"] + row["after_self"] for row in rows) == own
-    done = perfmapctl(*varied.where(), "diff", "-1h..-100ms")
+    done = perfmapctl(*varied.where(), "diff", f"-1h..mono:{turn}")
     assert re.search(
         r"^after: +\d+ samples of cpu-clock, .* no name, 0.0% lost$", done.stdout, re.M
     )

@@ -65,9 +65,11 @@ def test_each_kind_is_one_object_at_two_addresses_as_pagemap_agrees(
                 bases[process] = {k: process.map_file(path, SIZE) for k, path in files.items()}
                 bases[process]["sysv"] = process.attach(shmid)
         offsets = [5 * PAGE + 72, HUGE + 9 * PAGE]
+        physical = {}  # noted at once, since compaction may move a page at any time
         for process, at in bases.items():
             for address in (base + offset for base in at.values() for offset in offsets):
                 process.poke(address)
+                physical[process, address] = process.physical(address)
         found, shared = touches(recorder), {r["object_id"]: r for r in recorder.ask("shared")}
         pages = {place(row): row for row in recorder.ask("pages")}
         for kind in bases[one]:
@@ -80,13 +82,13 @@ def test_each_kind_is_one_object_at_two_addresses_as_pagemap_agrees(
             for process, offset in ((p, o) for p in bases for o in offsets):
                 sample = found[process.pid, address := bases[process][kind] + offset]
                 assert place(sample) == (id, offset)
-                assert sample["physical"] == process.physical(address)
+                assert sample["physical"] == physical[process, address]
                 assert sample["page_size"] == (HUGE if kind == "hugetlb" else PAGE)
                 page = pages[id, offset & -PAGE]
-                assert (page["physical"], page["pids"]) == (
-                    process.physical(address & -PAGE),
-                    row["pids"],
-                )
+                assert page["pids"] == row["pids"]
+                then = [physical[p, bases[p][kind] + offset] for p in bases]
+                frames = {int(at, 16) & -PAGE for at in (*then, process.physical(address))}
+                assert int(page["physical"], 16) in frames
                 (user,) = (user for user in row["processes"] if user["pid"] == process.pid)
                 assert [m["start"] for m in user["mappings"]] == [hex(bases[process][kind])]
         one.quit(), other.quit(), recorder.wait()

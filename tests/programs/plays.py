@@ -73,7 +73,7 @@ def map_that_is_rewritten():
     rest()
     for name in ("a long name", "short", "other", "the longest name of all"):
         write_map(line(put(at), name), "wb")
-        run(at, name)
+        run(at, name, seconds=0.5)  # a line that is overwritten before it is read is lost
     run(kept, "kept")
 
 

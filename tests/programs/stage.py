@@ -55,10 +55,10 @@ def put(at, data=LOOP):
     return at
 
 
-def run(at, name, **more):
+def run(at, name, seconds=0.07, **more):
     """Says on stdout what ran, where and when. Any name is wrong if `name` is None."""
     function, since = ctypes.CFUNCTYPE(None, c_long)(at), time.monotonic_ns()
-    until = time.thread_time() + 0.07
+    until = time.thread_time() + seconds
     while time.thread_time() < until:
         function(300_000)
     truth = {"at": at, "since": since, "until": time.monotonic_ns(), "name": name, **more}
