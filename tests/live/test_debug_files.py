@@ -102,7 +102,8 @@ def test_a_damaged_copy_of_a_debug_file_gives_nothing_until_it_is_replaced(
     victim.write_bytes(damaged.get(damage, sound[:-1]))
     done = perfmapctl(*recorder.where(), "samples", "--lines", "--json")
     frames = [frame for sample in rows_of(done.stdout) for frame in sample["stack"]]
-    assert {(f["symbol"], f["file"]) for f in frames if f["path"] == str(program)} == {(None, None)}
+    names = {(f["symbol"], f["file"]) for f in frames if f["path"] == str(program)}
+    assert names - {("clock@plt", None)} == {(None, None)}  # a stub needs no debug file
     assert done.stderr.count(f"is damaged; put the original at {copy}") == 1
     victim.write_bytes(sound)
     assert_has_lines(recorder)

@@ -336,9 +336,13 @@ def dump_that_a_child_writes_to():
 @play
 def dump_and_map_together():
     dump, at = Dump(), put(memory())
-    dump.lines(at, (0, 7, b"app.js"))
-    dump.load(at, "as dumped")
-    announce(at, "as mapped")
+    while True:  # a line that comes 5 ms after the record, as on a busy machine, is a new name
+        began = time.monotonic()
+        dump.lines(at, (0, 7, b"app.js"))
+        dump.load(at, "as dumped")
+        announce(at, "as mapped")
+        if time.monotonic() - began < 0.002:
+            break
     run(at, "as dumped", place=["app.js", 7])
     announce(at, "only mapped")
     run(at, "only mapped")
