@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -98,10 +99,24 @@ def test_two_thousand_threads(record, puppet):
         resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 4200 * os.cpu_count(), "needs descriptors"
     )
     assert puppet.do("threads", 2000) == 0
-    run = record(*NO_PROBE, "--freq", 2000, "--pid", puppet.pid).begun()
+    # A kernel lock whose holder is preempted stalls even the drain until every thread has had
+    # its turn, which takes seconds. So the rings must hold the whole run.
+    roomy = ("--call-graph", "fp", "--ring-size", "8M")
+    run = record(*NO_PROBE, *roomy, "--freq", 2000, "--pid", puppet.pid).begun()
     puppet.do("finish", 3)
     assert len({s["tid"] for s in run.ask("samples") if s["comm"] == "worker"}) > 1900
     assert avoidable_losses(run.status()) == 0
+
+
+def test_the_drain_is_real_time_wherever_that_is_allowed(record, puppet):
+    is_allowed = subprocess.run(["chrt", "--fifo", "1", "true"], check=False).returncode == 0
+    run = record(*NO_PROBE, "--pid", puppet.pid).begun()
+    threads = Path(f"/proc/{run.process.pid}/task")
+
+    def has_a_real_time_thread():
+        return os.SCHED_FIFO in {os.sched_getscheduler(int(t.name)) for t in threads.iterdir()}
+
+    wait_until(lambda: has_a_real_time_thread() == is_allowed)
 
 
 def test_threads_born_while_attaching_are_sampled_once(record, build, spawn):
