@@ -108,15 +108,15 @@ def test_two_thousand_threads(record, puppet):
     assert avoidable_losses(run.status()) == 0
 
 
-def test_the_drain_is_real_time_wherever_that_is_allowed(record, puppet):
+def test_the_drain_and_the_perf_map_watcher_are_real_time_where_allowed(record, puppet):
     is_allowed = subprocess.run(["chrt", "--fifo", "1", "true"], check=False).returncode == 0
     run = record(*NO_PROBE, "--pid", puppet.pid).begun()
     threads = Path(f"/proc/{run.process.pid}/task")
 
-    def has_a_real_time_thread():
-        return os.SCHED_FIFO in {os.sched_getscheduler(int(t.name)) for t in threads.iterdir()}
+    def real_time_threads():
+        return sum(os.sched_getscheduler(int(t.name)) == os.SCHED_FIFO for t in threads.iterdir())
 
-    wait_until(lambda: has_a_real_time_thread() == is_allowed)
+    wait_until(lambda: real_time_threads() == (2 if is_allowed else 0))
 
 
 def test_threads_born_while_attaching_are_sampled_once(record, build, spawn):
