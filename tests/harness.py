@@ -106,6 +106,11 @@ def avoidable_losses(status):
     return status["lost"] - status["lost_by_cause"]["dropped"]
 
 
+def avoidable_notes(client):
+    """A pause of a virtual machine is [unsampled] time, whatever the recorder does."""
+    return [note for note in client.notes if "is [unsampled]" not in note]
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -209,10 +214,15 @@ class Run:
             return [name.decode(errors="replace") for (name,) in rows]
 
     def shares(self, *filters):
-        """Self share by function."""
+        """Self share by function, of the time that was sampled.
+
+        A pause of a virtual machine adds any amount of [unsampled] time.
+        """
         shares = {}
         for row in self.ask("report", *filters):
-            shares[row["symbol"]] = shares.get(row["symbol"], 0) + row["self_share"]
+            if row["path"] != "[unsampled]":
+                share = row["self_share"] / (1 - row["unsampled_share"])
+                shares[row["symbol"]] = shares.get(row["symbol"], 0) + share
         return shares
 
 

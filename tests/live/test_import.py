@@ -89,7 +89,7 @@ def test_counts_stacks_and_maps_are_those_of_perf(perf, build):
 
 
 def test_compressed_and_piped_forms(perf, build):
-    perf("-N", "-g", "-z", "-m", 4, "--buildid-mmap", "--", build("split.c"), 0.25)
+    perf("-N", "-g", "-z", "-m", 16, "--buildid-mmap", "--", build("split.c"), 0.6)
     assert_as_perf(Imported())
     assert_as_perf(Imported("-", input=Path("perf.data").read_bytes()))
     Path("piped").write_bytes(data := perf("-g", "-o", "-", "--", build("split.c"), 0.25))

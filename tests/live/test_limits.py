@@ -10,7 +10,15 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
-from harness import NO_PROBE, NOBODY, avoidable_losses, patched, require_root, wait_until
+from harness import (
+    NO_PROBE,
+    NOBODY,
+    avoidable_losses,
+    avoidable_notes,
+    patched,
+    require_root,
+    wait_until,
+)
 from perfmapd import Client
 
 STATUS = b'{"method": "io.perfmapd.Status"}\0'
@@ -133,7 +141,7 @@ def test_clients_that_do_not_read_hold_up_nobody(start, puppet):
         child = puppet.do("child", 100)
         with Client(run.socket) as client:
             assert client.report(pids=[child])[0]["symbol"] == "burn_in_child"
-            assert (client.notes, avoidable_losses(client.status())) == ([], 0)
+            assert (avoidable_notes(client), avoidable_losses(client.status())) == ([], 0)
 
 
 def test_an_answerer_that_is_stuck_or_dies_costs_only_its_users_question(start, puppet):

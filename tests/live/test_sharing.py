@@ -164,7 +164,7 @@ def test_a_reused_inode_is_a_new_object_and_a_renamed_one_is_not(data_run, tmp_p
 
     seen, path = {}, tmp_path / "file"
     while (inode := new_file(path, PAGE).stat().st_ino) not in seen:
-        require(len(seen) < 10, "needs a filesystem that reuses inodes")
+        require(len(seen) < 100, "needs a filesystem that reuses inodes")
         seen[inode] = object_of(path)
         path.unlink()
     assert (id := object_of(path)) not in seen.values()

@@ -13,7 +13,7 @@ import varlink
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from harness import NO_PROBE, now, output, perfmapctl, rows_of, wait_until
+from harness import NO_PROBE, avoidable_notes, now, output, perfmapctl, rows_of, wait_until
 from perfmapd import Client
 
 
@@ -53,7 +53,7 @@ def test_a_live_answer_holds_all_that_happened_before_the_question(run, puppet):
             (row,) = client.ps(pids=[child])
             assert row["ended_ns"]
             assert row["samples"] > 0
-            assert client.notes == []
+            assert avoidable_notes(client) == []
 
 
 def test_a_recorder_that_is_behind_says_up_to_when_its_answer_holds(record, puppet):

@@ -86,15 +86,17 @@ def test_a_damaged_block_costs_that_block_and_is_reported(record, puppet):
     for _ in range(3):
         puppet.do("burn", 100)
         run.ask("ps")  # ends a block
-    whole = len(run.stop().ask("samples"))
+    times = [sample["time_ns"] for sample in run.stop().ask("samples")]
     (path,) = run.state.glob("segments/*/samples")
     original = path.read_bytes()
     with path.open("rb") as file:
         block = list(scan_blocks(file.fileno(), 0, len(original)))[1]
+    others = [ns for ns in times if not block.header.first_ns <= ns <= block.header.last_ns]
+    assert 0 < len(others) < len(times)
     for offset in (block.offset + 5, block.end - 20):  # in its header, and in its body
         path.write_bytes(original[:offset] + b"oops" + original[offset + 4 :])
         done = perfmapctl(*run.where(), "samples", "--json")
-        assert len(rows_of(done.stdout)) == whole - block.header.items
+        assert [row["time_ns"] for row in rows_of(done.stdout)] == others
         assert "damaged" in done.stderr
 
 

@@ -15,17 +15,14 @@
 #include <time.h>
 #include <unistd.h>
 
-static long milliseconds(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
-    return t.tv_sec * 1000 + t.tv_nsec / 1000000;
-}
+#include "stopwatch.h"
 
-#define BURNER(name)                                            \
-    __attribute__((noipa)) void *name(void *ms) {               \
-        for (long until = milliseconds() + (long)ms; milliseconds() < until;) \
-            for (volatile int i = 0; i < 200000; i++) continue; \
-        return NULL;                                            \
+#define BURNER(name)                                                       \
+    __attribute__((noipa)) void *name(void *ms) {                          \
+        struct stopwatch watch = start_stopwatch(CLOCK_THREAD_CPUTIME_ID); \
+        while (seconds_run(&watch) * 1000 < (long)ms)                      \
+            for (volatile int i = 0; i < 200000; i++) continue;            \
+        return NULL;                                                       \
     }
 
 BURNER(burn)
@@ -63,7 +60,8 @@ static long call_plugin(const char *path, const char *name, long ms, int unlinks
     void *handle = dlopen(path, RTLD_NOW);
     void (*function)(long) = handle ? dlsym(handle, name) : NULL;
     if (!function || (unlinks && unlink(path))) return -1;
-    for (long until = milliseconds() + ms; milliseconds() < until;) function(200000);
+    struct stopwatch watch = start_stopwatch(CLOCK_THREAD_CPUTIME_ID);
+    while (seconds_run(&watch) * 1000 < ms) function(200000);
     dlclose(handle);
     return (long)function;
 }

@@ -1,13 +1,11 @@
-// Splits its CPU time 60/30/10 by the clock. Usage: split SECONDS [ROUNDS]
-// A virtual machine's pause counts as CPU time. With short rounds, it falls on all three alike.
+// Splits its CPU time 60/30/10. Usage: split SECONDS [ROUNDS]
 #include <stdlib.h>
-#include <time.h>
 
-static double cpu_seconds(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
-    return (double)t.tv_sec + (double)t.tv_nsec / 1e9;
-}
+#include "stopwatch.h"
+
+static struct stopwatch watch;
+
+static double cpu_seconds(void) { return seconds_run(&watch); }
 
 #define BURNER(name)                                            \
     __attribute__((noipa)) void name(double until) {            \
@@ -20,12 +18,13 @@ BURNER(thirty)
 BURNER(ten)
 
 int main(int argc, char **argv) {
-    double start = cpu_seconds(), seconds = argc > 1 ? atof(argv[1]) : 1;
+    double seconds = argc > 1 ? atof(argv[1]) : 1;
     int rounds = argc > 2 ? atoi(argv[2]) : 1;
+    watch = start_stopwatch(CLOCK_THREAD_CPUTIME_ID);
     for (int round = 0; round < rounds; round++) {
-        sixty(start + (round + 0.6) * seconds / rounds);
-        thirty(start + (round + 0.9) * seconds / rounds);
-        ten(start + (round + 1.0) * seconds / rounds);
+        sixty((round + 0.6) * seconds / rounds);
+        thirty((round + 0.9) * seconds / rounds);
+        ten((round + 1.0) * seconds / rounds);
     }
     return 0;
 }

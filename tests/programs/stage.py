@@ -12,6 +12,7 @@ from mmap import MAP_ANONYMOUS, MAP_PRIVATE, PAGESIZE
 PAGE, SLOT = PAGESIZE, 64
 RW, RX, RWX = 3, 5, 7
 MAP_FIXED = 0x10
+MAX_STEP_SECONDS = 0.002  # a longer step was a pause: see stopwatch.h
 # Counts its argument down, and returns.
 LOOP = {
     "x86_64": bytes.fromhex("48ffcf 75fb c3"),
@@ -58,9 +59,10 @@ def put(at, data=LOOP):
 def run(at, name, seconds=0.07, **more):
     """Says on stdout what ran, where and when. Any name is wrong if `name` is None."""
     function, since = ctypes.CFUNCTYPE(None, c_long)(at), time.monotonic_ns()
-    until = time.thread_time() + seconds
-    while time.thread_time() < until:
+    while seconds > 0:
+        began = time.thread_time()
         function(300_000)
+        seconds -= min(time.thread_time() - began, MAX_STEP_SECONDS)
     truth = {"at": at, "since": since, "until": time.monotonic_ns(), "name": name, **more}
     os.write(1, json.dumps(truth | {"play": os.environ["PLAY"]}).encode() + b"\n")
 
