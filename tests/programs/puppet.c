@@ -19,7 +19,7 @@
 
 #define BURNER(name)                                                       \
     __attribute__((noipa)) void *name(void *ms) {                          \
-        struct stopwatch watch = start_stopwatch(CLOCK_THREAD_CPUTIME_ID); \
+        struct stopwatch watch = start_stopwatch();                        \
         while (seconds_run(&watch) * 1000 < (long)ms)                      \
             for (volatile int i = 0; i < 200000; i++) continue;            \
         return NULL;                                                       \
@@ -60,7 +60,7 @@ static long call_plugin(const char *path, const char *name, long ms, int unlinks
     void *handle = dlopen(path, RTLD_NOW);
     void (*function)(long) = handle ? dlsym(handle, name) : NULL;
     if (!function || (unlinks && unlink(path))) return -1;
-    struct stopwatch watch = start_stopwatch(CLOCK_THREAD_CPUTIME_ID);
+    struct stopwatch watch = start_stopwatch();
     while (seconds_run(&watch) * 1000 < ms) function(200000);
     dlclose(handle);
     return (long)function;

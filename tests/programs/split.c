@@ -20,7 +20,7 @@ BURNER(ten)
 int main(int argc, char **argv) {
     double seconds = argc > 1 ? atof(argv[1]) : 1;
     int rounds = argc > 2 ? atoi(argv[2]) : 1;
-    watch = start_stopwatch(CLOCK_THREAD_CPUTIME_ID);
+    watch = start_stopwatch();
     for (int round = 0; round < rounds; round++) {
         sixty((round + 0.6) * seconds / rounds);
         thirty((round + 0.9) * seconds / rounds);

@@ -6,23 +6,22 @@
 #define MAX_STEP_SECONDS 0.002
 
 struct stopwatch {
-    clockid_t clock;
     double last_reading, seconds;
 };
 
-static inline double read_clock(clockid_t clock) {
+static inline double thread_seconds(void) {
     struct timespec time;
-    clock_gettime(clock, &time);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-static inline struct stopwatch start_stopwatch(clockid_t clock) {
-    return (struct stopwatch){clock, read_clock(clock), 0};
+static inline struct stopwatch start_stopwatch(void) {
+    return (struct stopwatch){.last_reading = thread_seconds()};
 }
 
 // Returns the seconds run so far. Call it at least once a millisecond: a longer step is a pause.
 static inline double seconds_run(struct stopwatch *watch) {
-    double reading = read_clock(watch->clock), step = reading - watch->last_reading;
+    double reading = thread_seconds(), step = reading - watch->last_reading;
     watch->last_reading = reading;
     watch->seconds += step < MAX_STEP_SECONDS ? step : MAX_STEP_SECONDS;
     return watch->seconds;
