@@ -11,7 +11,7 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _spell(values: list[float]) -> str:
+def _format(values: list[float]) -> str:
     median, least, most = map(_number, (statistics.median(values), min(values), max(values)))
     return median if least == most else f"{median} ({least} to {most})"
 
@@ -27,7 +27,7 @@ def show(title: str, results: Mapping[str, list[Figures]]) -> None:
         for name, median in medians.items():
             bases = [peer for peer in peers if medians.get(peer) and name not in peers]
             ratios = ", ".join(f"{median / medians[peer]:.4g} of {peer}" for peer in bases)
-            print(f"    {name:28}{_spell(values[name]):36}{ratios}".rstrip(), flush=True)
+            print(f"    {name:28}{_format(values[name]):36}{ratios}".rstrip(), flush=True)
 
 
 def compare(title: str, runs: int, rivals: Mapping[str, Callable[[], Figures]]) -> None:

@@ -14,8 +14,8 @@ struct space {
     struct code_map *map;  // NULL while it is empty
 };
 
-struct tenant {
-    struct tenant *next;
+struct mm_user {
+    struct mm_user *next;
     struct space *space;
     uint32_t pid;
     bool is_listed;  // among the strangers
@@ -64,7 +64,7 @@ static struct code_range cut_to(struct code_range range, uint64_t start, uint64_
 
 static bool make_own_with_room(struct space *space) {
     struct code_map *old = space->map;
-    if (count_of(old) >= PM_MOST_CODE) return false;
+    if (count_of(old) >= PM_MAX_CODE) return false;
     if (!old || old->holders > 1) {
         if (!(space->map = hold(calloc(1, sizeof *old)))) return space->map = old, false;
         if (old) buffer_add(&space->map->ranges, old->ranges.bytes, old->ranges.size);
@@ -99,14 +99,14 @@ static void put(struct space *space, struct code_range range) {
     replace(space, range.code.start, range.code.end, &range);
 }
 
-static struct tenant **place_of(struct code_maps *maps, uint32_t pid) {
-    struct tenant **place = &maps->tenants[pid % CHAINS];
+static struct mm_user **place_of(struct code_maps *maps, uint32_t pid) {
+    struct mm_user **place = &maps->mm_users[pid % CHAINS];
     while (*place && (*place)->pid != pid) place = &(*place)->next;
     return place;
 }
 
-static struct tenant *tenant_of(struct code_maps *maps, uint32_t pid) {
-    return maps->tenants ? *place_of(maps, pid) : NULL;
+static struct mm_user *tenant_of(struct code_maps *maps, uint32_t pid) {
+    return maps->mm_users ? *place_of(maps, pid) : NULL;
 }
 
 static void leave(struct space *space) {
@@ -115,28 +115,28 @@ static void leave(struct space *space) {
     free(space);
 }
 
-static void evict(struct tenant **place) {
-    struct tenant *tenant = *place;
-    *place = tenant->next;
-    leave(tenant->space);
-    free(tenant);
+static void evict(struct mm_user **place) {
+    struct mm_user *mm_user = *place;
+    *place = mm_user->next;
+    leave(mm_user->space);
+    free(mm_user);
 }
 
 // Gives the pid a space of its own, with a share of the other's map.
-static struct tenant *house(struct code_maps *maps, uint32_t pid, struct space like) {
-    if (!maps->tenants && !(maps->tenants = calloc(CHAINS, sizeof *maps->tenants))) return NULL;
+static struct mm_user *house(struct code_maps *maps, uint32_t pid, struct space like) {
+    if (!maps->mm_users && !(maps->mm_users = calloc(CHAINS, sizeof *maps->mm_users))) return NULL;
     hold(like.map);
-    struct tenant **place = place_of(maps, pid), *tenant = malloc(sizeof *tenant);
+    struct mm_user **place = place_of(maps, pid), *mm_user = malloc(sizeof *mm_user);
     struct space *space = malloc(sizeof *space);
     if (*place) evict(place);
-    if (!tenant || !space) return free(tenant), free(space), code_map_release(like.map), NULL;
+    if (!mm_user || !space) return free(mm_user), free(space), code_map_release(like.map), NULL;
     *space = like;
     space->tenant_count = 1;
-    *tenant = (struct tenant){.next = *place, .space = space, .pid = pid};
-    return *place = tenant;
+    *mm_user = (struct mm_user){.next = *place, .space = space, .pid = pid};
+    return *place = mm_user;
 }
 
-static struct tenant *meet(struct code_maps *maps, uint32_t pid) {
+static struct mm_user *meet(struct code_maps *maps, uint32_t pid) {
     return tenant_of(maps, pid) ?: house(maps, pid, (struct space){0});
 }
 
@@ -181,7 +181,7 @@ static void take_move(struct space *space, const struct entry *entry) {
 void code_maps_take_event(struct code_maps *maps, const struct entry *entry, const char *text, size_t size) {
     uint64_t time_ns = entry->time_ns;
     const uint64_t *values = entry->values;
-    struct tenant *tenant, *other;
+    struct mm_user *mm_user, *other;
     if (entry->kind == PM_EXEC) {
         house(maps, entry->pid, (struct space){.born_ns = time_ns, .changed_ns = time_ns, .whole_ns = time_ns});
     } else if (entry->kind == PM_FORK && entry->pid != values[0]) {
@@ -191,36 +191,36 @@ void code_maps_take_event(struct code_maps *maps, const struct entry *entry, con
         house(maps, entry->pid, like);
     } else if (entry->kind == PM_MMAP) {
         // Code that is being patched is not executable for a moment, and may be on a stack all along.
-        if (!(entry->flags & PROT_EXEC) || !(tenant = meet(maps, entry->pid))) return;
-        tenant->space->changed_ns = time_ns;
-        take_mmap(tenant->space, entry, text, size);
-    } else if ((tenant = tenant_of(maps, entry->pid))) {
-        if (entry->kind == PM_UNMAPPED) replace(tenant->space, values[0], values[1], NULL);
-        if (entry->kind == PM_MOVED) take_move(tenant->space, entry);
+        if (!(entry->flags & PROT_EXEC) || !(mm_user = meet(maps, entry->pid))) return;
+        mm_user->space->changed_ns = time_ns;
+        take_mmap(mm_user->space, entry, text, size);
+    } else if ((mm_user = tenant_of(maps, entry->pid))) {
+        if (entry->kind == PM_UNMAPPED) replace(mm_user->space, values[0], values[1], NULL);
+        if (entry->kind == PM_MOVED) take_move(mm_user->space, entry);
         if (entry->kind == PM_FORKED && entry->flags & SHARES_SPACE && (other = tenant_of(maps, (uint32_t)values[0]))) {
-            tenant->space->tenant_count++;
+            mm_user->space->tenant_count++;
             leave(other->space);
-            other->space = tenant->space;
+            other->space = mm_user->space;
         }
     }
 }
 
 struct code_map *code_maps_find(struct code_maps *maps, uint32_t pid) {
     static struct code_map empty = {.holders = 1};  // for the moment after an exec
-    struct tenant *tenant = meet(maps, pid);
-    if (!tenant) return NULL;
-    if (tenant->space->whole_ns > maps->lossy_until_ns) return tenant->space->map ?: &empty;
-    if (!tenant->is_listed) buffer_add_u32(&maps->strangers, pid);
-    tenant->is_listed = true;
+    struct mm_user *mm_user = meet(maps, pid);
+    if (!mm_user) return NULL;
+    if (mm_user->space->whole_ns > maps->lossy_until_ns) return mm_user->space->map ?: &empty;
+    if (!mm_user->is_listed) buffer_add_u32(&maps->unknown_pids, pid);
+    mm_user->is_listed = true;
     return NULL;
 }
 
-size_t code_maps_take_strangers(struct code_maps *maps, uint32_t *to, size_t room) {
+size_t code_maps_take_unknown_pids(struct code_maps *maps, uint32_t *to, size_t room) {
     size_t count = 0;
-    for (; count < room && maps->strangers.size; count++) {
-        memcpy(&to[count], maps->strangers.bytes + (maps->strangers.size -= sizeof *to), sizeof *to);
-        struct tenant *tenant = tenant_of(maps, to[count]);
-        if (tenant) tenant->is_listed = false;
+    for (; count < room && maps->unknown_pids.size; count++) {
+        memcpy(&to[count], maps->unknown_pids.bytes + (maps->unknown_pids.size -= sizeof *to), sizeof *to);
+        struct mm_user *mm_user = tenant_of(maps, to[count]);
+        if (mm_user) mm_user->is_listed = false;
     }
     return count;
 }
@@ -230,9 +230,9 @@ static bool is_image_in_memory(const struct pm_code *code) { return !code->inode
 
 void code_maps_lay(struct code_maps *maps, uint32_t pid, uint64_t time_ns, const struct pm_code *code, size_t count,
                    bool is_whole) {
-    struct tenant *tenant = is_whole ? meet(maps, pid) : tenant_of(maps, pid);
-    if (!tenant || tenant->space->born_ns > time_ns) return;
-    struct space *space = tenant->space;
+    struct mm_user *mm_user = is_whole ? meet(maps, pid) : tenant_of(maps, pid);
+    if (!mm_user || mm_user->space->born_ns > time_ns) return;
+    struct space *space = mm_user->space;
     struct code_map *old = is_whole ? space->map : hold(space->map);
     if (is_whole) space->map = NULL, space->whole_ns = time_ns;
     for (size_t i = 0; i < count; i++) put(space, (struct code_range){code[i], time_ns});
@@ -244,13 +244,13 @@ void code_maps_lay(struct code_maps *maps, uint32_t pid, uint64_t time_ns, const
 }
 
 void code_maps_forget(struct code_maps *maps, uint32_t pid, uint64_t time_ns) {
-    struct tenant *tenant = tenant_of(maps, pid);
-    if (tenant && (tenant->space->tenant_count > 1 || tenant->space->changed_ns <= time_ns)) evict(place_of(maps, pid));
+    struct mm_user *mm_user = tenant_of(maps, pid);
+    if (mm_user && (mm_user->space->tenant_count > 1 || mm_user->space->changed_ns <= time_ns)) evict(place_of(maps, pid));
 }
 
 void code_maps_deinit(struct code_maps *maps) {
-    for (size_t i = 0; maps->tenants && i < CHAINS; i++)
-        while (maps->tenants[i]) evict(&maps->tenants[i]);
-    free(maps->tenants);
-    buffer_deinit(&maps->strangers);
+    for (size_t i = 0; maps->mm_users && i < CHAINS; i++)
+        while (maps->mm_users[i]) evict(&maps->mm_users[i]);
+    free(maps->mm_users);
+    buffer_deinit(&maps->unknown_pids);
 }

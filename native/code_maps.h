@@ -18,15 +18,15 @@ struct code_map {
 };
 
 struct code_maps {
-    struct tenant **tenants;  // chains, by pid
+    struct mm_user **mm_users;  // chains, by pid
     uint64_t lossy_until_ns;
-    struct buffer strangers;  // the pids that were sampled while their maps were not known
+    struct buffer unknown_pids;  // the pids that were sampled while their maps were not known
 };
 
 void code_maps_take_event(struct code_maps *maps, const struct entry *entry, const char *text, size_t size);
 // NULL, and it is listed as a stranger, unless its map is known.
 struct code_map *code_maps_find(struct code_maps *maps, uint32_t pid);
-size_t code_maps_take_strangers(struct code_maps *maps, uint32_t *to, size_t room);
+size_t code_maps_take_unknown_pids(struct code_maps *maps, uint32_t *to, size_t room);
 // As pm_drain_lay_code and pm_drain_forget_code.
 void code_maps_lay(struct code_maps *maps, uint32_t pid, uint64_t time_ns, const struct pm_code *code, size_t count,
                    bool is_whole);

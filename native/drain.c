@@ -18,7 +18,7 @@
 #define RULE_WAIT_NS (3000 * MS)
 #define FLUSH_WAIT_NS (1500 * MS)
 
-struct note {
+struct procfs_record {
     uint64_t time_ns, size;  // followed by the text
 };
 
@@ -58,7 +58,7 @@ void pm_drain_free(struct pm_drain *drain) {
     free(drain->rings);
     free(drain->heap);
     free(drain->polls);
-    buffer_deinit(&drain->notes);
+    buffer_deinit(&drain->procfs_records);
     sink_deinit(&drain->sink);
     free(drain);
 }
@@ -117,28 +117,28 @@ uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid) {
     return what;
 }
 
-int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size) {
+int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size) {
     pthread_mutex_lock(&drain->lock);
-    bool fits = buffer_reserve(&drain->notes, sizeof(struct note) + size);
+    bool fits = buffer_reserve(&drain->procfs_records, sizeof(struct procfs_record) + size);
     if (fits) {
-        buffer_add(&drain->notes, &(struct note){now_ns(), size}, sizeof(struct note));
-        buffer_add(&drain->notes, text, size);
+        buffer_add(&drain->procfs_records, &(struct procfs_record){now_ns(), size}, sizeof(struct procfs_record));
+        buffer_add(&drain->procfs_records, text, size);
     }
-    drain_rouse(drain);
+    drain_wake(drain);
     pthread_mutex_unlock(&drain->lock);
     return fits ? 0 : -ENOMEM;
 }
 
-static void take_notes(struct pm_drain *drain, uint64_t until_ns) {
-    while (drain->notes_taken < drain->notes.size) {
-        const uint8_t *at = drain->notes.bytes + drain->notes_taken;
-        struct note note;
-        memcpy(&note, at, sizeof note);
-        if (note.time_ns > until_ns) return;
-        sink_take_note(&drain->sink, note.time_ns, at + sizeof note, note.size);
-        drain->notes_taken += sizeof note + note.size;
+static void take_procfs_records(struct pm_drain *drain, uint64_t until_ns) {
+    while (drain->procfs_records_taken < drain->procfs_records.size) {
+        const uint8_t *at = drain->procfs_records.bytes + drain->procfs_records_taken;
+        struct procfs_record procfs_record;
+        memcpy(&procfs_record, at, sizeof procfs_record);
+        if (procfs_record.time_ns > until_ns) return;
+        sink_take_procfs_record(&drain->sink, procfs_record.time_ns, at + sizeof procfs_record, procfs_record.size);
+        drain->procfs_records_taken += sizeof procfs_record + procfs_record.size;
     }
-    drain->notes_taken = drain->notes.size = 0;
+    drain->procfs_records_taken = drain->procfs_records.size = 0;
 }
 
 static void sift_down(struct ring **heap, size_t count, size_t at) {
@@ -163,13 +163,13 @@ static void merge(struct pm_drain *drain) {
     for (size_t i = count / 2; i--;) sift_down(heap, count, i);
     while (count) {
         struct ring *ring = heap[0];
-        if (drain->notes.size) take_notes(drain, ring->time_ns);
+        if (drain->procfs_records.size) take_procfs_records(drain, ring->time_ns);
         sink_take(&drain->sink, ring);
         ring_skip(ring);
         if (!has_due_record(drain, ring)) heap[0] = heap[--count];
         sift_down(heap, count, 0);
     }
-    take_notes(drain, drain->horizon_ns);
+    take_procfs_records(drain, drain->horizon_ns);
 }
 
 static void take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
@@ -181,7 +181,7 @@ static void tend_unwinder(struct pm_drain *drain) {
     struct sink *sink = &drain->sink;
     sink_take_unwound(sink, drain->horizon_ns > RULE_WAIT_NS ? drain->horizon_ns - RULE_WAIT_NS : 0);
     if (unwinder_batch_due_ns(&sink->unwinder) <= drain->horizon_ns) eventfd_write(drain->asking_fd, 1);
-    sink->stored |= sink->unwinder.maps.strangers.size > 0;  // which wakes the tracker
+    sink->stored |= sink->unwinder.maps.unknown_pids.size > 0;  // which wakes the tracker
 }
 
 // The kernel's LOST comes only with the next record, which may be never, and does not say since
@@ -190,13 +190,13 @@ static void pass(struct pm_drain *drain) {
     struct sink *sink = &drain->sink;
     uint64_t since_ns = drain->horizon_ns;
     drain->horizon_ns = now_ns() - TRAIL_NS;
-    bool maps_overflowed = false, is_strained = false;
+    bool maps_overflowed = false, is_under_pressure = false;
     for (size_t i = 0; i < drain->ring_count; i++) {
         ring_refresh(&drain->rings[i]);
         maps_overflowed |= !drain->rings[i].holds_samples && ring_is_full(&drain->rings[i]);
-        is_strained |= drain->rings[i].holds_samples && ring_is_half_full(&drain->rings[i]);
+        is_under_pressure |= drain->rings[i].holds_samples && ring_is_half_full(&drain->rings[i]);
     }
-    if (is_strained && sink->unwinder.is_on) eventfd_write(drain->strained_fd, 1);
+    if (is_under_pressure && sink->unwinder.is_on) eventfd_write(drain->pressure_fd, 1);
     if (maps_overflowed) take_overflow(sink, since_ns, drain->horizon_ns);
     merge(drain);
     for (size_t i = 0; i < drain->ring_count; i++) {
@@ -232,7 +232,7 @@ static bool has_waited(const struct pm_drain *drain, const struct pm_block *bloc
 
 static void store(struct pm_drain *drain, bool everything) {
     struct sink *sink = &drain->sink;
-    bool is_urgent = sink->has_news || !drain->may_doze;  // with no bell, samples are all that tells of some things
+    bool is_urgent = sink->has_news || !drain->may_idle;  // with no bell, samples are all that tells of some things
     uint64_t journal_wait_ns = is_urgent ? JOURNAL_WAIT_NS : sink->has_routine_news ? ROUTINE_WAIT_NS : SAMPLE_WAIT_NS;
     if (sink->unsampled.is_on && (everything || sink->unsampled.settled_ns + SETTLE_NS <= drain->horizon_ns))
         sink_settle_unsampled(sink, drain->horizon_ns, false);
@@ -298,7 +298,7 @@ void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, stru
 
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress) {
     pthread_mutex_lock(&drain->lock);
-    if (drain->is_dozing) drain_step(drain);
+    if (drain->is_idle) drain_step(drain);
     report_progress(drain, progress);
     pthread_mutex_unlock(&drain->lock);
 }
@@ -331,7 +331,7 @@ size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, s
 int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily) {
     pthread_mutex_lock(&drain->lock);
     int error = notices_spot(&drain->sink.notices, pid, round, steadily);
-    drain_rouse(drain);
+    drain_wake(drain);
     pthread_mutex_unlock(&drain->lock);
     return error;
 }

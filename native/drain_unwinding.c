@@ -1,10 +1,10 @@
 // The drain's side of the talk with those who know the maps and the rules.
 #include "drain.h"
 
-void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int strained_fd) {
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd) {
     pthread_mutex_lock(&drain->lock);
     drain->asking_fd = asking_fd;
-    drain->strained_fd = strained_fd;
+    drain->pressure_fd = pressure_fd;
     unwinder_start(&drain->sink.unwinder);
     pthread_mutex_unlock(&drain->lock);
 }
@@ -22,14 +22,14 @@ void pm_drain_forget_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns
     pthread_mutex_unlock(&drain->lock);
 }
 
-size_t pm_drain_take_strangers(struct pm_drain *drain, uint32_t *to, size_t room) {
+size_t pm_drain_take_unknown_pids(struct pm_drain *drain, uint32_t *to, size_t room) {
     pthread_mutex_lock(&drain->lock);
-    size_t count = code_maps_take_strangers(&drain->sink.unwinder.maps, to, room);
+    size_t count = code_maps_take_unknown_pids(&drain->sink.unwinder.maps, to, room);
     pthread_mutex_unlock(&drain->lock);
     return count;
 }
 
-size_t pm_drain_take_questions(struct pm_drain *drain, struct pm_question *to, size_t room) {
+size_t pm_drain_take_requests(struct pm_drain *drain, struct pm_rule_request *to, size_t room) {
     struct unwinder *unwinder = &drain->sink.unwinder;
     size_t count = 0;
     for (bool has_advanced = true; has_advanced && !count;) {
@@ -37,22 +37,22 @@ size_t pm_drain_take_questions(struct pm_drain *drain, struct pm_question *to, s
         has_advanced = unwinder_retry(unwinder);
         sink_take_unwound(&drain->sink, 0);
         if (!unwinder->first) pthread_cond_broadcast(&drain->unwound);
-        count = rule_cache_take_questions(&unwinder->cache, to, room);
+        count = rule_cache_take_requests(&unwinder->cache, to, room);
         pthread_mutex_unlock(&drain->lock);
     }
     return count;
 }
 
-void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_question *question, uint32_t binary) {
+void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_rule_request *request, uint32_t binary) {
     pthread_mutex_lock(&drain->lock);
-    rule_cache_tell_binary(&drain->sink.unwinder.cache, question, binary);
+    rule_cache_tell_binary(&drain->sink.unwinder.cache, request, binary);
     pthread_mutex_unlock(&drain->lock);
 }
 
-void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_question *questions, size_t count, const uint8_t *rules,
+void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *requests, size_t count, const uint8_t *rules,
                          size_t size) {
     pthread_mutex_lock(&drain->lock);
-    rule_cache_tell_rules(&drain->sink.unwinder.cache, questions, count, rules, size);
+    rule_cache_tell_rules(&drain->sink.unwinder.cache, requests, count, rules, size);
     pthread_mutex_unlock(&drain->lock);
 }
 

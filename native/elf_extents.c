@@ -8,7 +8,7 @@
 #include "elf_file.h"
 
 #define FARTHEST_CALLER (1 << 16)
-#define MOST_ROUNDS 16
+#define MAX_ROUNDS 16
 #define LONGEST_NOP 4
 
 struct guess {
@@ -154,7 +154,7 @@ static void apply_calls(const struct pm_elf *file, struct symbol *symbol, const 
         if (caller->end > to) to = caller->end;
     }
     // What has been cut off is such code too.
-    for (int round = 0; round < MOST_ROUNDS && from < to; round++) {
+    for (int round = 0; round < MAX_ROUNDS && from < to; round++) {
         end_at_targets(file, symbol, from, to - from > FARTHEST_CALLER ? from + FARTHEST_CALLER : to);
         to = from;
         from = symbol->end;

@@ -29,18 +29,18 @@ struct effect {
     int64_t offset;
 };
 
-enum { MOST_EFFECTS = 4 };
+enum { MAX_EFFECTS = 4 };
 
 struct instruction {
     enum flow flow;
     unsigned size, effect_count;
     int64_t distance;  // from its first byte to where it branches or jumps
-    struct effect effects[MOST_EFFECTS];
+    struct effect effects[MAX_EFFECTS];
 };
 
 static inline void add_effect(struct instruction *to, enum effect_kind kind, enum frame_register reg,
                               enum frame_register base, int64_t offset) {
-    if (reg != OTHER_REGISTER && to->effect_count < MOST_EFFECTS)
+    if (reg != OTHER_REGISTER && to->effect_count < MAX_EFFECTS)
         to->effects[to->effect_count++] = (struct effect){kind, reg, base, offset};
 }
 

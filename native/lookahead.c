@@ -5,8 +5,8 @@
 #include "host.h"
 #include "instruction.h"
 
-#define MOST_INSTRUCTIONS 2000
-#define MOST_PATHS 64
+#define MAX_INSTRUCTIONS 2000
+#define MAX_PATHS 64
 #define VISITED_BITS 65536
 #define LARGEST_FRAME (16 << 20)
 #define NO_CALL INT64_MIN
@@ -32,7 +32,7 @@ struct path {
 };
 
 struct paths {
-    struct path items[MOST_PATHS];
+    struct path items[MAX_PATHS];
     unsigned count;
 };
 
@@ -127,7 +127,7 @@ static bool pops_record(struct search *search, const struct path *path, struct e
 }
 
 static void put_off(struct paths *paths, const struct path *path, uint64_t at) {
-    if (paths->count == MOST_PATHS) return;
+    if (paths->count == MAX_PATHS) return;
     paths->items[paths->count] = *path;
     paths->items[paths->count++].at = at;
 }
@@ -136,7 +136,7 @@ static bool visit(struct search *search, uint64_t at) {
     uint8_t *byte = &search->visited[at % VISITED_BITS / 8], bit = (uint8_t)(1 << at % 8);
     bool is_new = !(*byte & bit);
     *byte |= bit;
-    return is_new && at < search->code->size && ++search->instructions <= MOST_INSTRUCTIONS;
+    return is_new && at < search->code->size && ++search->instructions <= MAX_INSTRUCTIONS;
 }
 
 static void note_call(struct path *path) {

@@ -19,8 +19,8 @@
 #include "clock.h"
 #include "perfmapd.h"
 
-#define MOST_WATCHES 4096
-#define MOST_MARKS 65536
+#define MAX_WATCHES 4096
+#define MAX_MARKS 65536
 // Each wake-up costs the writer too. After a burst of them, writes are left to gather.
 #define LOOK_NS (2 * MS)
 #define BURST_NS (100 * LOOK_NS)
@@ -32,47 +32,47 @@ struct watch {
     dev_t device;
     ino_t inode;
     uint64_t looked_ns;
-    struct pm_mark latest;  // a folder's has only `fd`, and -1 for `folder`
+    struct pm_size_observation latest;  // a folder's has only `fd`, and -1 for `folder`
 };
 
-struct pm_lookout {
+struct pm_map_watcher {
     pthread_mutex_t lock;  // guards all below
     pthread_cond_t has_looked;
-    int inotify_fd, ask_fd, marked_fd;
+    int inotify_fd, ask_fd, observed_fd;
     struct watch *watches;
     size_t count;
-    struct buffer marks;
+    struct buffer observations;
     uint64_t wake_ns;
     uint64_t quiet_ns;  // every event from before this has been dealt with
     uint64_t asked, answered;
     bool is_stopping;
 };
 
-struct pm_lookout *pm_lookout_new(int marked_fd, uint64_t wake_ns) {
-    struct pm_lookout *lookout = malloc(sizeof *lookout);
-    if (!lookout) return NULL;
-    *lookout = (struct pm_lookout){
+struct pm_map_watcher *pm_map_watcher_new(int observed_fd, uint64_t wake_ns) {
+    struct pm_map_watcher *watcher = malloc(sizeof *watcher);
+    if (!watcher) return NULL;
+    *watcher = (struct pm_map_watcher){
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .has_looked = PTHREAD_COND_INITIALIZER,
         .inotify_fd = inotify_init1(IN_CLOEXEC | IN_NONBLOCK),  // without it, only asking looks
         .ask_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
-        .marked_fd = marked_fd,
+        .observed_fd = observed_fd,
         .wake_ns = wake_ns,
         .quiet_ns = now_ns(),
-        .watches = calloc(MOST_WATCHES, sizeof(struct watch)),
+        .watches = calloc(MAX_WATCHES, sizeof(struct watch)),
     };
-    if (lookout->ask_fd >= 0 && lookout->watches) return lookout;
-    pm_lookout_free(lookout);
+    if (watcher->ask_fd >= 0 && watcher->watches) return watcher;
+    pm_map_watcher_free(watcher);
     return NULL;
 }
 
-void pm_lookout_free(struct pm_lookout *lookout) {
-    for (size_t i = 0; i < lookout->count; i++) close(lookout->watches[i].latest.fd);
-    if (lookout->inotify_fd >= 0) close(lookout->inotify_fd);
-    if (lookout->ask_fd >= 0) close(lookout->ask_fd);
-    free(lookout->watches);
-    buffer_deinit(&lookout->marks);
-    free(lookout);
+void pm_map_watcher_free(struct pm_map_watcher *watcher) {
+    for (size_t i = 0; i < watcher->count; i++) close(watcher->watches[i].latest.fd);
+    if (watcher->inotify_fd >= 0) close(watcher->inotify_fd);
+    if (watcher->ask_fd >= 0) close(watcher->ask_fd);
+    free(watcher->watches);
+    buffer_deinit(&watcher->observations);
+    free(watcher);
 }
 
 static int64_t monotonic(uint64_t wall_ns) { return (int64_t)(wall_ns - clock_ns(CLOCK_REALTIME) + now_ns()); }
@@ -83,38 +83,38 @@ static int64_t birth_of(int fd) {
     return monotonic(ns_of((struct timespec){found.stx_btime.tv_sec, found.stx_btime.tv_nsec}));
 }
 
-static void look_at(struct pm_lookout *lookout, struct watch *watch, uint64_t since_ns) {
-    struct pm_mark *mark = &watch->latest;
+static void look_at(struct pm_map_watcher *watcher, struct watch *watch, uint64_t since_ns) {
+    struct pm_size_observation *observation = &watch->latest;
     uint64_t last_ns = watch->looked_ns, before_ns = now_ns();
     bool is_due = watch->is_due;
     struct stat found;
     watch->is_due = false;
-    if (lookout->marks.size >= MOST_MARKS * sizeof *mark || fstat(mark->fd, &found)) {
+    if (watcher->observations.size >= MAX_MARKS * sizeof *observation || fstat(observation->fd, &found)) {
         watch->has_gone_unmarked = true;
         return;
     }
     uint64_t seen_ns = now_ns(), mtime_ns = ns_of(found.st_mtim);
-    watch->looked_ns = before_ns - lookout->wake_ns;
-    if (!is_due && mark->size == (uint64_t)found.st_size && mark->mtime_ns == mtime_ns) return;
+    watch->looked_ns = before_ns - watcher->wake_ns;
+    if (!is_due && observation->size == (uint64_t)found.st_size && observation->mtime_ns == mtime_ns) return;
     // The file's own time bounds a write that we were slow to see.
     int64_t latest_ns = monotonic(mtime_ns + PM_FILE_CLOCK_LAG_NS);
     if (latest_ns < 1) latest_ns = 1;
     bool is_timed = watch->wd >= 0 && !watch->has_gone_unmarked && (uint64_t)latest_ns > since_ns;
-    mark->since_ns = is_timed && last_ns ? since_ns : last_ns;
-    mark->seen_ns = (uint64_t)latest_ns > mark->since_ns && (uint64_t)latest_ns < seen_ns ? (uint64_t)latest_ns : seen_ns;
-    mark->size = (uint64_t)found.st_size;
-    mark->mtime_ns = mtime_ns;
+    observation->since_ns = is_timed && last_ns ? since_ns : last_ns;
+    observation->seen_ns = (uint64_t)latest_ns > observation->since_ns && (uint64_t)latest_ns < seen_ns ? (uint64_t)latest_ns : seen_ns;
+    observation->size = (uint64_t)found.st_size;
+    observation->mtime_ns = mtime_ns;
     watch->has_gone_unmarked = false;
-    buffer_add(&lookout->marks, mark, sizeof *mark);
+    buffer_add(&watcher->observations, observation, sizeof *observation);
 }
 
 // Takes `fd`, and returns the descriptor by which the file is known, which may be an earlier one.
-static int add_watch(struct pm_lookout *lookout, int fd, int folder, uint32_t number, uint64_t since_ns) {
+static int add_watch(struct pm_map_watcher *watcher, int fd, int folder, uint32_t number, uint64_t since_ns) {
     struct stat found;
     if (fd < 0) return -errno;
-    int result = fstat(fd, &found) ? -errno : lookout->count == MOST_WATCHES ? -ENOSPC : fd;
-    for (size_t i = 0; result == fd && i < lookout->count; i++) {
-        const struct watch *known = &lookout->watches[i];
+    int result = fstat(fd, &found) ? -errno : watcher->count == MAX_WATCHES ? -ENOSPC : fd;
+    for (size_t i = 0; result == fd && i < watcher->count; i++) {
+        const struct watch *known = &watcher->watches[i];
         if (known->inode == found.st_ino && known->device == found.st_dev)
             result = (known->latest.folder < 0) == (folder < 0) ? known->latest.fd : -EISDIR;
     }
@@ -125,62 +125,62 @@ static int add_watch(struct pm_lookout *lookout, int fd, int folder, uint32_t nu
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     uint32_t events = folder < 0 ? IN_CREATE | IN_MOVED_TO : IN_MODIFY;
-    struct watch *watch = &lookout->watches[lookout->count++];
+    struct watch *watch = &watcher->watches[watcher->count++];
     *watch = (struct watch){
-        .wd = folder < 0 || S_ISREG(found.st_mode) ? inotify_add_watch(lookout->inotify_fd, path, events) : -1,
+        .wd = folder < 0 || S_ISREG(found.st_mode) ? inotify_add_watch(watcher->inotify_fd, path, events) : -1,
         .is_due = folder >= 0,
         .device = found.st_dev,
         .inode = found.st_ino,
         .looked_ns = since_ns,
         .latest = {.fd = fd, .folder = folder, .number = number, .born_ns = birth_of(fd)},
     };
-    if (folder >= 0) look_at(lookout, watch, since_ns);
+    if (folder >= 0) look_at(watcher, watch, since_ns);
     return fd;
 }
 
 // O_PATH neither blocks on a FIFO nor sets off a device, and with O_NOFOLLOW a link is itself.
-static int add_map(struct pm_lookout *lookout, int folder, uint32_t number, uint64_t since_ns) {
+static int add_map(struct pm_map_watcher *watcher, int folder, uint32_t number, uint64_t since_ns) {
     char name[32];
     snprintf(name, sizeof name, "perf-%u.map", number);
-    return add_watch(lookout, openat(folder, name, O_PATH | O_NOFOLLOW | O_CLOEXEC), folder, number, since_ns);
+    return add_watch(watcher, openat(folder, name, O_PATH | O_NOFOLLOW | O_CLOEXEC), folder, number, since_ns);
 }
 
-int pm_lookout_add_folder(struct pm_lookout *lookout, int fd) {
-    pthread_mutex_lock(&lookout->lock);
-    int result = add_watch(lookout, fcntl(fd, F_DUPFD_CLOEXEC, 0), -1, 0, 0);
-    pthread_mutex_unlock(&lookout->lock);
+int pm_map_watcher_add_folder(struct pm_map_watcher *watcher, int fd) {
+    pthread_mutex_lock(&watcher->lock);
+    int result = add_watch(watcher, fcntl(fd, F_DUPFD_CLOEXEC, 0), -1, 0, 0);
+    pthread_mutex_unlock(&watcher->lock);
     return result;
 }
 
-int pm_lookout_add_map(struct pm_lookout *lookout, int folder, uint32_t number) {
-    pthread_mutex_lock(&lookout->lock);
-    int result = add_map(lookout, folder, number, 0);
-    pthread_mutex_unlock(&lookout->lock);
+int pm_map_watcher_add_map(struct pm_map_watcher *watcher, int folder, uint32_t number) {
+    pthread_mutex_lock(&watcher->lock);
+    int result = add_map(watcher, folder, number, 0);
+    pthread_mutex_unlock(&watcher->lock);
     return result;
 }
 
-void pm_lookout_drop(struct pm_lookout *lookout, int fd) {
+void pm_map_watcher_drop(struct pm_map_watcher *watcher, int fd) {
     bool was_watched = false;
-    pthread_mutex_lock(&lookout->lock);
-    for (size_t i = 0; i < lookout->count; i++) {
-        if (lookout->watches[i].latest.fd != fd) continue;
-        if (lookout->watches[i].wd >= 0) inotify_rm_watch(lookout->inotify_fd, lookout->watches[i].wd);
+    pthread_mutex_lock(&watcher->lock);
+    for (size_t i = 0; i < watcher->count; i++) {
+        if (watcher->watches[i].latest.fd != fd) continue;
+        if (watcher->watches[i].wd >= 0) inotify_rm_watch(watcher->inotify_fd, watcher->watches[i].wd);
         was_watched = true;
-        lookout->watches[i] = lookout->watches[--lookout->count];
+        watcher->watches[i] = watcher->watches[--watcher->count];
     }
-    struct pm_mark *marks = (struct pm_mark *)lookout->marks.bytes;
+    struct pm_size_observation *observations = (struct pm_size_observation *)watcher->observations.bytes;
     size_t kept = 0;
-    for (size_t i = 0; i < lookout->marks.size / sizeof *marks; i++)
-        if (marks[i].fd != fd) marks[kept++] = marks[i];
-    lookout->marks.size = kept * sizeof *marks;
-    pthread_mutex_unlock(&lookout->lock);
+    for (size_t i = 0; i < watcher->observations.size / sizeof *observations; i++)
+        if (observations[i].fd != fd) observations[kept++] = observations[i];
+    watcher->observations.size = kept * sizeof *observations;
+    pthread_mutex_unlock(&watcher->lock);
     // The last close of a deleted file can wait for the disk, while other files' writes go untimed.
     if (was_watched) close(fd);
 }
 
-static void take_event(struct pm_lookout *lookout, const struct inotify_event *event, uint64_t since_ns) {
-    for (size_t i = 0; i < lookout->count; i++) {
-        struct watch *watch = &lookout->watches[i];
+static void take_event(struct pm_map_watcher *watcher, const struct inotify_event *event, uint64_t since_ns) {
+    for (size_t i = 0; i < watcher->count; i++) {
+        struct watch *watch = &watcher->watches[i];
         bool is_folder = watch->latest.folder < 0;
         unsigned number;
         int end = 0;
@@ -188,28 +188,28 @@ static void take_event(struct pm_lookout *lookout, const struct inotify_event *e
         else if (watch->wd != event->wd) continue;
         else if (!is_folder) watch->is_due = true;
         else if (event->len && sscanf(event->name, "perf-%9u.map%n", &number, &end) == 1 && !event->name[end])
-            add_map(lookout, watch->latest.fd, number, since_ns);
+            add_map(watcher, watch->latest.fd, number, since_ns);
     }
 }
 
-static void look(struct pm_lookout *lookout) {
+static void look(struct pm_map_watcher *watcher) {
     char events[8192] __attribute__((aligned(__alignof__(struct inotify_event))));
-    uint64_t since_ns = lookout->quiet_ns - lookout->wake_ns;
-    size_t marked = lookout->marks.size;
+    uint64_t since_ns = watcher->quiet_ns - watcher->wake_ns;
+    size_t marked = watcher->observations.size;
     for (ssize_t size = sizeof events; size > (ssize_t)sizeof events / 2;) {
-        lookout->quiet_ns = now_ns();
-        size = read(lookout->inotify_fd, events, sizeof events);
+        watcher->quiet_ns = now_ns();
+        size = read(watcher->inotify_fd, events, sizeof events);
         for (ssize_t at = 0; at < size; at += sizeof(struct inotify_event) + ((struct inotify_event *)&events[at])->len)
-            take_event(lookout, (struct inotify_event *)&events[at], since_ns);
+            take_event(watcher, (struct inotify_event *)&events[at], since_ns);
     }
-    bool is_asked = lookout->answered != lookout->asked;
-    for (size_t i = 0; i < lookout->count; i++) {
-        struct watch *watch = &lookout->watches[i];
-        if (watch->latest.folder >= 0 && (is_asked || watch->is_due)) look_at(lookout, watch, since_ns);
+    bool is_asked = watcher->answered != watcher->asked;
+    for (size_t i = 0; i < watcher->count; i++) {
+        struct watch *watch = &watcher->watches[i];
+        if (watch->latest.folder >= 0 && (is_asked || watch->is_due)) look_at(watcher, watch, since_ns);
     }
-    if (lookout->marks.size != marked) eventfd_write(lookout->marked_fd, 1);
-    lookout->answered = lookout->asked;
-    pthread_cond_broadcast(&lookout->has_looked);
+    if (watcher->observations.size != marked) eventfd_write(watcher->observed_fd, 1);
+    watcher->answered = watcher->asked;
+    pthread_cond_broadcast(&watcher->has_looked);
 }
 
 struct account {
@@ -252,19 +252,19 @@ static void be_prompt(void) {
         syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
-void pm_lookout_run(struct pm_lookout *lookout) {
+void pm_map_watcher_run(struct pm_map_watcher *watcher) {
     be_prompt();
     int schedstat_fd = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
-    struct pollfd fds[] = {{.fd = lookout->ask_fd, .events = POLLIN}, {.fd = lookout->inotify_fd, .events = POLLIN}};
+    struct pollfd fds[] = {{.fd = watcher->ask_fd, .events = POLLIN}, {.fd = watcher->inotify_fd, .events = POLLIN}};
     uint64_t spent_ns = 0;  // the time up to which looks have been paid for
     for (bool is_stopping = false; !is_stopping;) {
         uint64_t quiet_ns = sleep_on(fds, schedstat_fd);
-        if (fds[0].revents) eventfd_read(lookout->ask_fd, &(eventfd_t){0});
-        pthread_mutex_lock(&lookout->lock);
-        if (quiet_ns > lookout->quiet_ns) lookout->quiet_ns = quiet_ns;
-        look(lookout);
-        is_stopping = lookout->is_stopping;
-        pthread_mutex_unlock(&lookout->lock);
+        if (fds[0].revents) eventfd_read(watcher->ask_fd, &(eventfd_t){0});
+        pthread_mutex_lock(&watcher->lock);
+        if (quiet_ns > watcher->quiet_ns) watcher->quiet_ns = quiet_ns;
+        look(watcher);
+        is_stopping = watcher->is_stopping;
+        pthread_mutex_unlock(&watcher->lock);
         if (!fds[1].revents) continue;  // whoever asked is waiting, and has paid
         uint64_t time_ns = now_ns();
         spent_ns = (spent_ns > time_ns ? spent_ns : time_ns) + LOOK_NS;
@@ -273,25 +273,25 @@ void pm_lookout_run(struct pm_lookout *lookout) {
     if (schedstat_fd >= 0) close(schedstat_fd);
 }
 
-void pm_lookout_look(struct pm_lookout *lookout, bool is_last) {
-    pthread_mutex_lock(&lookout->lock);
-    if (!lookout->is_stopping) {
-        uint64_t ticket = ++lookout->asked;
-        lookout->is_stopping = is_last;
-        eventfd_write(lookout->ask_fd, 1);
-        while (lookout->answered < ticket) pthread_cond_wait(&lookout->has_looked, &lookout->lock);
+void pm_map_watcher_look(struct pm_map_watcher *watcher, bool is_last) {
+    pthread_mutex_lock(&watcher->lock);
+    if (!watcher->is_stopping) {
+        uint64_t ticket = ++watcher->asked;
+        watcher->is_stopping = is_last;
+        eventfd_write(watcher->ask_fd, 1);
+        while (watcher->answered < ticket) pthread_cond_wait(&watcher->has_looked, &watcher->lock);
     }
-    pthread_mutex_unlock(&lookout->lock);
+    pthread_mutex_unlock(&watcher->lock);
 }
 
-size_t pm_lookout_take(struct pm_lookout *lookout, struct pm_mark *to, size_t room) {
-    pthread_mutex_lock(&lookout->lock);
-    struct buffer *marks = &lookout->marks;
-    size_t size = marks->size < room * sizeof *to ? marks->size : room * sizeof *to;
+size_t pm_map_watcher_take(struct pm_map_watcher *watcher, struct pm_size_observation *to, size_t room) {
+    pthread_mutex_lock(&watcher->lock);
+    struct buffer *observations = &watcher->observations;
+    size_t size = observations->size < room * sizeof *to ? observations->size : room * sizeof *to;
     if (size) {
-        memcpy(to, marks->bytes, size);
-        memmove(marks->bytes, marks->bytes + size, marks->size -= size);
+        memcpy(to, observations->bytes, size);
+        memmove(observations->bytes, observations->bytes + size, observations->size -= size);
     }
-    pthread_mutex_unlock(&lookout->lock);
+    pthread_mutex_unlock(&watcher->lock);
     return size / sizeof *to;
 }

@@ -15,7 +15,7 @@ enum pm_role {
     PM_ROLE_SAMPLES,  // samples, LOST and THROTTLE
     PM_ROLE_MAPS,     // MMAP2, COMM, FORK, EXIT and LOST
     PM_ROLE_PROBE,    // carries the unmap probe's output
-    PM_ROLE_BELL,     // likewise, and wakes the drain each time
+    PM_ROLE_WAKEUP,     // likewise, and wakes the drain each time
 };
 
 // What an event's samples hold, beyond the thread, the time and the ip.
@@ -93,10 +93,10 @@ int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room
 // ---- The drain (drain.c, drain_loop.c) ----
 
 // The kinds of journal record.
-enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM_NOTE,
+enum { PM_MMAP = 1, PM_FORK, PM_EXIT, PM_COMM, PM_EXEC, PM_SEEN, PM_OVERFLOW, PM_PROCFS,
        // The probe's:
-       PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_SHRANK, PM_EXPECTING, PM_ADVISED, PM_COPYING,
-       PM_FORKED, PM_LOADED, PM_CALLING, PM_ATTACHING, PM_OBSERVED,
+       PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_IMPLICIT_UNMAP, PM_MAP_FIXED_BEGIN, PM_ADVISED, PM_DUP_MMAP,
+       PM_FORKED, PM_EXEC_DONE, PM_SYSCALL_BEGIN, PM_ATTACHING, PM_OBSERVED,
        // The drain's:
        PM_CLOCK };
 
@@ -111,7 +111,7 @@ struct pm_progress {
     uint64_t sample_bytes, journal_bytes;  // the sizes of the present files
     uint64_t samples, map_events;          // stored
     uint64_t news;                         // journal entries so far, but for PM_SEEN
-    uint64_t knocks;                       // moves between cgroups, of any process
+    uint64_t cgroup_migrations;                       // moves between cgroups, of any process
     uint64_t waiting_samples, waiting_map_events;
     uint64_t data_samples, waiting_data_samples;  // among those samples
     uint64_t lost_samples, lost_map_events, overflows, throttles;
@@ -169,14 +169,14 @@ void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
 // Writes nothing more until the next turn.
 void pm_drain_halt(struct pm_drain *drain);
 
-// A PM_ROLE_BELL will wake it when a map changes, so it need not keep looking.
-void pm_drain_let_doze(struct pm_drain *drain);
+// A PM_ROLE_WAKEUP will wake it when a map changes, so it need not keep looking.
+void pm_drain_allow_idle(struct pm_drain *drain);
 // Drains until pm_drain_stop.
 void pm_drain_run(struct pm_drain *drain);
 void pm_drain_stop(struct pm_drain *drain);
 
-// Puts a PM_NOTE into the journal, in order with the kernel's records.
-int pm_drain_note(struct pm_drain *drain, const uint8_t *text, size_t size);
+// Puts a PM_PROCFS into the journal, in order with the kernel's records.
+int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size);
 
 // Hands over the notices since the last call, laid out as a journal block. Returns the size. If
 // that exceeds `room`, nothing was taken.
@@ -199,11 +199,11 @@ size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to);
 
 // ---- Unwinding (drain_unwinding.c) ----
 
-enum { PM_MOST_RULES = 131072, PM_MOST_WAITING_BYTES = 33554432, PM_MOST_CODE = 8192 };
+enum { PM_MAX_RULES = 131072, PM_MAX_WAITING_BYTES = 33554432, PM_MAX_CODE = 8192 };
 
 // From now on it unwinds samples that have PM_STACK. It adds to the eventfd `asking_fd` when it has
-// questions, and to `strained_fd` when it finds a ring of samples half full.
-void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int strained_fd);
+// questions, and to `pressure_fd` when it finds a ring of samples half full.
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd);
 
 // Binaries go by numbers that the caller gives, from PM_FIRST_BINARY up.
 enum { PM_UNSOUGHT, PM_NO_FILE, PM_FIRST_BINARY };
@@ -221,21 +221,21 @@ void pm_drain_lay_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns, c
 // Of a process that had ended by that time.
 void pm_drain_forget_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns);
 // The pids that were sampled, and of which it needs to be told.
-size_t pm_drain_take_strangers(struct pm_drain *drain, uint32_t *to, size_t room);
+size_t pm_drain_take_unknown_pids(struct pm_drain *drain, uint32_t *to, size_t room);
 
 // With PM_UNSOUGHT it asks which binary the inode `key` held when it was mapped. Otherwise it asks for
 // the rule at the site `key` of that binary, or with PM_NO_FILE, of the process whose pid is in `device`.
-struct pm_question {
+struct pm_rule_request {
     uint64_t key, mapped_ns;
     uint32_t device, binary;
     uint64_t path_crc;
 };
 
 // Goes on with the samples that wait, as far as the answers allow, and gives what it must know next.
-size_t pm_drain_take_questions(struct pm_drain *drain, struct pm_question *to, size_t room);
-void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_question *question, uint32_t binary);
+size_t pm_drain_take_requests(struct pm_drain *drain, struct pm_rule_request *to, size_t room);
+void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_rule_request *request, uint32_t binary);
 // `rules` are from pm_elf_rules. A stack ends at a site whose rule is missing or malformed.
-void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_question *questions, size_t count, const uint8_t *rules,
+void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *requests, size_t count, const uint8_t *rules,
                          size_t size);
 void pm_drain_forget_rules(struct pm_drain *drain);
 
@@ -318,7 +318,7 @@ void pm_samples_free(struct pm_samples *samples);
 bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample);
 
 // A data sample less its stack, in a form that Python can unpack by the thousand.
-struct pm_touch {
+struct pm_data_sample {
     uint64_t time_ns, address, physical, ip, period;
     uint32_t pid, tid;
     uint16_t event;
@@ -328,7 +328,7 @@ struct pm_touch {
 };
 
 // Reads on, until the block ends or `to` is full.
-size_t pm_samples_touches(struct pm_samples *samples, struct pm_touch *to, size_t room);
+size_t pm_samples_read_data(struct pm_samples *samples, struct pm_data_sample *to, size_t room);
 
 // ---- Storing samples that come from no ring (sample_store.c) ----
 
@@ -389,22 +389,22 @@ enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_LEAVES, 
 // A label that drops a sample or a frame, and a flag for one that drops a frame with no caller.
 enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000 };
 
-struct pm_stacker;
+struct pm_call_tree;
 
 // It keeps `depth` frames from the leaf.
-struct pm_stacker *pm_stacker_new(uint32_t depth, bool hides_kernel);
-void pm_stacker_free(struct pm_stacker *stacker);
+struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool hides_kernel);
+void pm_call_tree_free(struct pm_call_tree *builder);
 // PM_NODES stay.
-void pm_stacker_clear(struct pm_stacker *stacker);
+void pm_call_tree_clear(struct pm_call_tree *builder);
 // 1 if it has enough for a round.
-int pm_stacker_add(struct pm_stacker *stacker, struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
+int pm_call_tree_add(struct pm_call_tree *builder, struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
                    bool with_data);
-int pm_stacker_cut_threads(struct pm_stacker *stacker, const struct pm_span *spans, const uint64_t *cuts);
-int pm_stacker_label_threads(struct pm_stacker *stacker, const uint32_t *labels);
-int pm_stacker_cut_sites(struct pm_stacker *stacker, const struct pm_span *spans, const uint64_t *cuts);
-int pm_stacker_label_sites(struct pm_stacker *stacker, const uint32_t *labels);
+int pm_call_tree_cut_threads(struct pm_call_tree *builder, const struct pm_span *spans, const uint64_t *cuts);
+int pm_call_tree_label_threads(struct pm_call_tree *builder, const uint32_t *labels);
+int pm_call_tree_cut_sites(struct pm_call_tree *builder, const struct pm_span *spans, const uint64_t *cuts);
+int pm_call_tree_label_sites(struct pm_call_tree *builder, const uint32_t *labels);
 // An array, and its size in bytes. It lasts until the next call of another kind.
-const void *pm_stacker_view(const struct pm_stacker *stacker, enum pm_view view, size_t *size);
+const void *pm_call_tree_view(const struct pm_call_tree *builder, enum pm_view view, size_t *size);
 
 // ---- The figures of a report (shares.c) ----
 
@@ -428,28 +428,28 @@ enum { PM_FILE_CLOCK_LAG_NS = 12000000 };  // file times come from a clock that 
 
 // Between two times, the file perf-NUMBER.map came to have this size. The first time is 0 for one
 // that was there already. Files and folders are known by descriptors, which are the lookout's own.
-struct pm_mark {
+struct pm_size_observation {
     int fd, folder;
     uint32_t number;
     uint64_t size, mtime_ns, since_ns, seen_ns;
     int64_t born_ns;  // by the file's own clock, which lags; INT64_MAX if it is not known
 };
 
-struct pm_lookout;
+struct pm_map_watcher;
 
-// It adds to the eventfd `marked_fd` when there are marks to take. Each mark's interval opens
+// It adds to the eventfd `observed_fd` when there are marks to take. Each mark's interval opens
 // `wake_ns` early, for the part of a wake-up that is in no account.
-struct pm_lookout *pm_lookout_new(int marked_fd, uint64_t wake_ns);
-void pm_lookout_free(struct pm_lookout *lookout);
+struct pm_map_watcher *pm_map_watcher_new(int observed_fd, uint64_t wake_ns);
+void pm_map_watcher_free(struct pm_map_watcher *watcher);
 // Perf maps that appear in the folder are watched from then on. Both return the descriptor.
-int pm_lookout_add_folder(struct pm_lookout *lookout, int fd);
-int pm_lookout_add_map(struct pm_lookout *lookout, int folder, uint32_t number);
-void pm_lookout_drop(struct pm_lookout *lookout, int fd);
+int pm_map_watcher_add_folder(struct pm_map_watcher *watcher, int fd);
+int pm_map_watcher_add_map(struct pm_map_watcher *watcher, int folder, uint32_t number);
+void pm_map_watcher_drop(struct pm_map_watcher *watcher, int fd);
 // Watches until the last look.
-void pm_lookout_run(struct pm_lookout *lookout);
+void pm_map_watcher_run(struct pm_map_watcher *watcher);
 // Waits for it to look at every file.
-void pm_lookout_look(struct pm_lookout *lookout, bool is_last);
-size_t pm_lookout_take(struct pm_lookout *lookout, struct pm_mark *to, size_t room);
+void pm_map_watcher_look(struct pm_map_watcher *watcher, bool is_last);
+size_t pm_map_watcher_take(struct pm_map_watcher *watcher, struct pm_size_observation *to, size_t room);
 
 // ---- ELF files (elf_*.c) ----
 

@@ -154,7 +154,7 @@ static bool parse_report(const struct perf_event_header *record, struct map_even
         uint64_t values[5];
     } *r = (const void *)record;
     if (record->size == sizeof r->start + sizeof(uint64_t)) {
-        memcpy(&event->is_knock, (const uint8_t *)record + record->size - sizeof(uint32_t), sizeof event->is_knock);
+        memcpy(&event->is_cgroup_migration, (const uint8_t *)record + record->size - sizeof(uint32_t), sizeof event->is_cgroup_migration);
         return true;
     }
     if (record->size < sizeof *r || r->kind < PM_UNMAPPED || r->kind > PM_OBSERVED) return false;

@@ -38,7 +38,7 @@ struct map_event {
     struct entry entry;  // kind 0 if the record is of no interest
     const char *text;    // inside the record
     size_t text_size;
-    uint32_t is_knock;  // some process has changed its cgroup
+    uint32_t is_cgroup_migration;  // some process has changed its cgroup
 };
 
 bool parse_map_event(const struct perf_event_header *record, uint64_t time_ns, struct map_event *event);

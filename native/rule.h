@@ -37,7 +37,7 @@ struct term {
     int32_t offset;
 };
 
-enum { MOST_SAVES = 18 };
+enum { MAX_SAVES = 18 };
 
 // It is sent and kept without its unused saves.
 struct rule {
@@ -46,7 +46,7 @@ struct rule {
     int32_t record_offset;  // from the CFA
     int32_t cfa_addend;     // after the load
     struct term cfa;
-    struct term saves[MOST_SAVES];  // the caller's registers. Others stay, but for its sp, which is the CFA
+    struct term saves[MAX_SAVES];  // the caller's registers. Others stay, but for its sp, which is the CFA
 };
 
 static inline size_t rule_size(const struct rule *rule) {

@@ -7,7 +7,7 @@
 #include "rule.h"
 
 struct rule_cache {
-    struct intern questions;
+    struct intern requests;
     struct buffer answers;  // for each question: a binary, a rule's number plus one, or 0
     uint32_t taken;         // how many questions have been handed over
     struct intern rules;    // few are distinct
@@ -18,10 +18,10 @@ const struct rule *rule_cache_find(struct rule_cache *cache, struct pm_code *cod
 // Likewise, from the instructions that the process itself has there at about this time.
 const struct rule *rule_cache_read(struct rule_cache *cache, const struct pm_code *code, uint32_t pid, uint64_t time_ns,
                                    uint64_t pc, bool is_return);
-size_t rule_cache_take_questions(struct rule_cache *cache, struct pm_question *to, size_t room);
+size_t rule_cache_take_requests(struct rule_cache *cache, struct pm_rule_request *to, size_t room);
 // As pm_drain_tell_binary and pm_drain_tell_rules.
-void rule_cache_tell_binary(struct rule_cache *cache, const struct pm_question *question, uint32_t binary);
-void rule_cache_tell_rules(struct rule_cache *cache, const struct pm_question *questions, size_t count,
+void rule_cache_tell_binary(struct rule_cache *cache, const struct pm_rule_request *request, uint32_t binary);
+void rule_cache_tell_rules(struct rule_cache *cache, const struct pm_rule_request *requests, size_t count,
                            const uint8_t *rules, size_t size);
 void rule_cache_make_room(struct rule_cache *cache);
 void rule_cache_deinit(struct rule_cache *cache);

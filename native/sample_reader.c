@@ -93,11 +93,11 @@ bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
     return true;
 }
 
-size_t pm_samples_touches(struct pm_samples *samples, struct pm_touch *to, size_t room) {
+size_t pm_samples_read_data(struct pm_samples *samples, struct pm_data_sample *to, size_t room) {
     size_t count = 0;
     for (struct pm_sample s; count < room && pm_samples_next(samples, &s);)
         if (s.is_data)
-            to[count++] = (struct pm_touch){s.time_ns, s.address, s.physical, s.ip, s.period, s.pid, s.tid,
+            to[count++] = (struct pm_data_sample){s.time_ns, s.address, s.physical, s.ip, s.period, s.pid, s.tid,
                                             s.event, s.page_bits, s.in_kernel, (uint32_t)s.latency};
     return count;
 }

@@ -1,8 +1,8 @@
 #include "callers.h"
 #include "sample_block.h"
 
-#define MOST_SAMPLES 65536
-#define MOST_STACK_BYTES (1 << 20)
+#define MAX_SAMPLES 65536
+#define MAX_STACK_BYTES (1 << 20)
 
 bool sample_writer_add(struct sample_writer *writer, const struct pm_sample *sample) {
     block_include(&writer->block, sample->time_ns);
@@ -35,7 +35,7 @@ bool sample_writer_add(struct sample_writer *writer, const struct pm_sample *sam
 }
 
 bool sample_writer_is_full(const struct sample_writer *writer) {
-    return writer->block.count >= MOST_SAMPLES || writer->tables[CALLERS].keys.size >= MOST_STACK_BYTES;
+    return writer->block.count >= MAX_SAMPLES || writer->tables[CALLERS].keys.size >= MAX_STACK_BYTES;
 }
 
 void sample_writer_finish(struct sample_writer *writer, struct buffer *plain) {

@@ -89,8 +89,8 @@ static bool has_pid(uint32_t pid) { return pid && pid != UINT32_MAX; }
 // Nobody acts on a change to memory that is not code, so the tracker may take those by the batch.
 static bool is_routine(const struct entry *entry) {
     if (entry->kind == PM_MMAP) return !(entry->flags & PROT_EXEC);
-    return entry->kind == PM_UNMAPPED || entry->kind == PM_MOVED || entry->kind == PM_SHRANK ||
-           entry->kind == PM_EXPECTING || entry->kind == PM_CALLING;
+    return entry->kind == PM_UNMAPPED || entry->kind == PM_MOVED || entry->kind == PM_IMPLICIT_UNMAP ||
+           entry->kind == PM_MAP_FIXED_BEGIN || entry->kind == PM_SYSCALL_BEGIN;
 }
 
 static void add_entry(struct sink *sink, struct entry entry, const void *text, size_t size) {
@@ -208,8 +208,8 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
     }
     struct entry entry = event.entry;
     sink->stirred_ns = entry.time_ns;
-    sink->progress.knocks += event.is_knock != 0;
-    sink->stored |= event.is_knock != 0;  // which wakes the tracker
+    sink->progress.cgroup_migrations += event.is_cgroup_migration != 0;
+    sink->stored |= event.is_cgroup_migration != 0;  // which wakes the tracker
     if (!entry.kind || !has_pid(entry.pid)) return;
     if (ring->record->type != PERF_RECORD_SAMPLE && is_echo(ring, &entry)) return;
     bool is_code = entry.kind == PM_MMAP && (entry.flags & PROT_EXEC) && entry.values[3];
@@ -238,8 +238,8 @@ void sink_take(struct sink *sink, struct ring *ring) {
     else if (type == PERF_RECORD_SWITCH) take_switch(sink, ring);
 }
 
-void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size) {
-    add_entry(sink, (struct entry){.kind = PM_NOTE, .time_ns = time_ns}, text, size);
+void sink_take_procfs_record(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size) {
+    add_entry(sink, (struct entry){.kind = PM_PROCFS, .time_ns = time_ns}, text, size);
 }
 
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {

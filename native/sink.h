@@ -48,7 +48,7 @@ int sink_watch_births(struct sink *sink, bool on);
 uint8_t sink_take_births(struct sink *sink, uint32_t tid);
 // Takes the record at the ring's tail.
 void sink_take(struct sink *sink, struct ring *ring);
-void sink_take_note(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size);
+void sink_take_procfs_record(struct sink *sink, uint64_t time_ns, const uint8_t *text, size_t size);
 // Map events may be missing from this interval.
 void sink_take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns);
 // Tells the journal if the wall clock has been set, or the machine has slept.

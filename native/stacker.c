@@ -5,8 +5,8 @@
 #include "intern.h"
 #include "perfmapd.h"
 
-#define MOST_SAMPLES (1 << 19)
-#define MOST_STEPS (1 << 19)
+#define MAX_SAMPLES (1 << 19)
+#define MAX_STEPS (1 << 19)
 #define LOWEST_MARKER ((uint64_t)-4095)
 #define USER_MARKER ((uint64_t)-512)
 
@@ -22,7 +22,7 @@ struct step_state {
     uint32_t site_plus_one, route;
 };
 
-struct pm_stacker {
+struct pm_call_tree {
     uint32_t depth;
     bool hides_kernel;
     struct intern nodes;  // it alone outlasts a round
@@ -38,7 +38,7 @@ struct pm_stacker {
 #define BUFFERS(s) {&s->samples, &s->states, &s->routes, &s->pieces, &s->totals, &s->leaves, &s->tops, &s->scratch, &s->path}
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
-static int outcome(struct pm_stacker *s) {
+static int outcome(struct pm_call_tree *s) {
     struct intern *tables[] = TABLES(s);
     struct buffer *buffers[] = BUFFERS(s);
     bool failed = s->nodes.failed;
@@ -47,27 +47,27 @@ static int outcome(struct pm_stacker *s) {
     return failed ? -ENOMEM : 0;
 }
 
-struct pm_stacker *pm_stacker_new(uint32_t depth, bool hides_kernel) {
-    struct pm_stacker *s = malloc(sizeof *s);
-    if (s) *s = (struct pm_stacker){.depth = depth, .hides_kernel = hides_kernel};
+struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool hides_kernel) {
+    struct pm_call_tree *s = malloc(sizeof *s);
+    if (s) *s = (struct pm_call_tree){.depth = depth, .hides_kernel = hides_kernel};
     return s;
 }
 
-void pm_stacker_clear(struct pm_stacker *s) {
+void pm_call_tree_clear(struct pm_call_tree *s) {
     struct intern *tables[] = TABLES(s);
     struct buffer *buffers[] = BUFFERS(s);
     for (size_t i = 0; i < LENGTH(tables); i++) intern_deinit(tables[i]);
     for (size_t i = 0; i < LENGTH(buffers); i++) buffer_deinit(buffers[i]);
 }
 
-void pm_stacker_free(struct pm_stacker *s) {
+void pm_call_tree_free(struct pm_call_tree *s) {
     if (!s) return;
-    pm_stacker_clear(s);
+    pm_call_tree_clear(s);
     intern_deinit(&s->nodes);
     free(s);
 }
 
-const void *pm_stacker_view(const struct pm_stacker *s, enum pm_view view, size_t *size) {
+const void *pm_call_tree_view(const struct pm_call_tree *s, enum pm_view view, size_t *size) {
     const struct buffer *views[] = {
         [PM_THREADS] = &s->threads.keys, [PM_SITES] = &s->sites.keys, [PM_PIECES] = &s->pieces,
         [PM_NODES] = &s->nodes.keys,     [PM_TOTALS] = &s->totals,    [PM_LEAVES] = &s->leaves,
@@ -77,7 +77,7 @@ const void *pm_stacker_view(const struct pm_stacker *s, enum pm_view view, size_
     return views[view]->bytes;
 }
 
-static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) {
+static uint32_t add_steps(struct pm_call_tree *s, const struct pm_sample *sample) {
     buffer_clear(&s->scratch);
     if (!buffer_reserve(&s->scratch, (sample->depth + 1ull) * sizeof(struct pm_site))) return 0;
     struct pm_site *sites = ITEMS(s->scratch, struct pm_site);
@@ -109,7 +109,7 @@ static uint32_t add_steps(struct pm_stacker *s, const struct pm_sample *sample) 
 }
 
 // A block holds each list of callers once, so its address stands for it.
-static uint32_t top_step(struct pm_stacker *s, const struct pm_sample *sample) {
+static uint32_t top_step(struct pm_call_tree *s, const struct pm_sample *sample) {
     uint64_t key[] = {(uintptr_t)sample->callers, sample->ip, sample->pid, sample->depth << 1 | sample->in_kernel};
     uint32_t number = intern_fixed(&s->stacks_in_block, key, sizeof key);
     if (number >= COUNT(s->tops, uint32_t)) buffer_add_u32(&s->tops, add_steps(s, sample));
@@ -120,7 +120,7 @@ static bool is_kernels(const struct pm_sample *sample) {
     return sample->in_kernel || (sample->ip >> 63 && sample->ip != (uint64_t)PM_UNSAMPLED);
 }
 
-int pm_stacker_add(struct pm_stacker *s, struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
+int pm_call_tree_add(struct pm_call_tree *s, struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
                    bool with_data) {
     intern_clear(&s->stacks_in_block);
     buffer_clear(&s->tops);
@@ -139,11 +139,11 @@ int pm_stacker_add(struct pm_stacker *s, struct pm_samples *samples, uint64_t si
         buffer_add(&s->samples, &stacked, sizeof stacked);
         if (s->scratch.failed || s->path.failed) return -ENOMEM;
     }
-    return outcome(s) ?: COUNT(s->samples, struct pm_stacked) >= MOST_SAMPLES || s->steps.count >= MOST_STEPS;
+    return outcome(s) ?: COUNT(s->samples, struct pm_stacked) >= MAX_SAMPLES || s->steps.count >= MAX_STEPS;
 }
 
 // The piece of a key that holds a time. It narrows `state` to that piece.
-static uint32_t piece_at(struct pm_stacker *s, const struct pm_span *spans, const uint64_t *cuts, uint32_t key,
+static uint32_t piece_at(struct pm_call_tree *s, const struct pm_span *spans, const uint64_t *cuts, uint32_t key,
                          uint64_t time_ns, struct step_state *state) {
     uint32_t low = spans[key].start, high = spans[key].end;
     while (low < high) {
@@ -164,7 +164,7 @@ static int by_time(const void *one, const void *other) {
     return (a > b) - (a < b);
 }
 
-int pm_stacker_cut_threads(struct pm_stacker *s, const struct pm_span *spans, const uint64_t *cuts) {
+int pm_call_tree_cut_threads(struct pm_call_tree *s, const struct pm_span *spans, const uint64_t *cuts) {
     struct pm_stacked *samples = ITEMS(s->samples, struct pm_stacked);
     size_t count = COUNT(s->samples, struct pm_stacked), sorted = 1;
     while (sorted < count && samples[sorted - 1].time_ns <= samples[sorted].time_ns) sorted++;
@@ -174,7 +174,7 @@ int pm_stacker_cut_threads(struct pm_stacker *s, const struct pm_span *spans, co
     return outcome(s);
 }
 
-int pm_stacker_label_threads(struct pm_stacker *s, const uint32_t *labels) {
+int pm_call_tree_label_threads(struct pm_call_tree *s, const uint32_t *labels) {
     size_t size = (s->steps.count + 1ull) * sizeof(struct step_state), kept = 0;
     if (!buffer_reserve(&s->states, size)) return -ENOMEM;
     struct step_state *states = memset(s->states.bytes, 0, size);
@@ -193,7 +193,7 @@ int pm_stacker_label_threads(struct pm_stacker *s, const uint32_t *labels) {
     return outcome(s);
 }
 
-int pm_stacker_cut_sites(struct pm_stacker *s, const struct pm_span *spans, const uint64_t *cuts) {
+int pm_call_tree_cut_sites(struct pm_call_tree *s, const struct pm_span *spans, const uint64_t *cuts) {
     struct step_state *states = ITEMS(s->states, struct step_state);
     const struct step *steps = ITEMS(s->steps.keys, struct step);
     struct pm_stacked *samples = ITEMS(s->samples, struct pm_stacked);
@@ -227,7 +227,7 @@ static void count_in(struct intern *keys, struct buffer *totals, const struct pm
     ITEMS(*totals, struct pm_total)[number].period += sample->period;
 }
 
-int pm_stacker_label_sites(struct pm_stacker *s, const uint32_t *labels) {
+int pm_call_tree_label_sites(struct pm_call_tree *s, const uint32_t *labels) {
     buffer_clear(&s->scratch);
     if (!buffer_reserve(&s->scratch, (COUNT(s->routes, struct pm_node) + 1) * sizeof(uint32_t))) return -ENOMEM;
     uint32_t *nodes = ITEMS(s->scratch, uint32_t);  // by route

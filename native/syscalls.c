@@ -88,8 +88,8 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
         attr.comm = attr.comm_exec = attr.task = 1;
         break;
     case PM_ROLE_PROBE:
-    case PM_ROLE_BELL:
-        attr.wakeup_events = event->role == PM_ROLE_BELL;
+    case PM_ROLE_WAKEUP:
+        attr.wakeup_events = event->role == PM_ROLE_WAKEUP;
         attr.config = PERF_COUNT_SW_BPF_OUTPUT;
         attr.sample_type |= PERF_SAMPLE_RAW;
         attr.sample_period = 1;

@@ -10,7 +10,7 @@
 #define BATCH_NS (800 * MS)
 #define URGENT_BATCH_NS (20 * MS)
 #define YOUNG_CODE_NS (10000 * MS)
-#define MOST_TRIES 256
+#define MAX_TRIES 256
 
 struct job {
     struct code_map *map;
@@ -175,7 +175,7 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
         unwinder->is_urgent = false;
         return NULL;
     }
-    if (waiter->job && waiter->sample.time_ns >= overdue_ns && unwinder->waiting_bytes <= PM_MOST_WAITING_BYTES)
+    if (waiter->job && waiter->sample.time_ns >= overdue_ns && unwinder->waiting_bytes <= PM_MAX_WAITING_BYTES)
         return NULL;
     if (waiter->job) finish(unwinder, waiter, true);
     unwinder->first = waiter->next;
@@ -188,7 +188,7 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
 
 bool unwinder_retry(struct unwinder *unwinder) {
     unsigned tries = 0, finished = 0;
-    for (struct waiter *waiter = unwinder->first; waiter && tries < MOST_TRIES; waiter = waiter->next) {
+    for (struct waiter *waiter = unwinder->first; waiter && tries < MAX_TRIES; waiter = waiter->next) {
         if (!waiter->job) continue;
         tries++;
         finished += finish(unwinder, waiter, false);

@@ -2,7 +2,7 @@
 
 #include <linux/perf_event.h>
 
-#define MOST_FRAMES 1024
+#define MAX_FRAMES 1024
 #define LARGEST_STACK (64ull << 20)
 #define PROOF_FRAMES 8
 
@@ -83,7 +83,7 @@ static int find_cfa(const struct walk *w, const struct rule *rule, uint64_t *cfa
 static int by_terms(struct walk *w, const struct rule *rule) {
     struct frame *frame = &w->frame;
     unsigned sp = w->guide->machine.sp;
-    uint64_t cfa, values[MOST_SAVES], found = 0, missing = 0;
+    uint64_t cfa, values[MAX_SAVES], found = 0, missing = 0;
     int result = find_cfa(w, rule, &cfa);
     if (result != STEPPED) return result;
     set(frame, CFA, cfa);
@@ -275,7 +275,7 @@ static int walk_once(struct walk *w, struct buffer *callers) {
         w->frame.known = 1ull << PC;
         w->frame.beyond = PM_ENDS_FALLBACK;
     }
-    for (w->depth = 1; w->depth <= MOST_FRAMES; w->depth++) {
+    for (w->depth = 1; w->depth <= MAX_FRAMES; w->depth++) {
         const struct rule *rule = find(w, w->frame.values[PC], !w->frame.is_exact);
         if (!rule) return AWAITED;
         if (rule->kind == RULE_NO_FRAME) return PM_ENDS_UNKNOWN;

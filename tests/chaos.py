@@ -14,9 +14,9 @@ OPERATIONS = int(os.environ.get("PERFMAPD_OPERATIONS", 20_000))
 SEED = int(os.environ.get("PERFMAPD_SEED", 1))
 A_CHECKPOINT = 500
 # At real-time priority it may keep up with any ring.
-SLOW_DRAIN = patched("from perfmapd.kernel import system; system.make_thread_real_time = lambda: 0")
+SLOW_DRAIN = patched("replace('kernel.system.make_thread_real_time', lambda: 0)")
 
-PATIENCE = pytest.mark.timeout(300 + OPERATIONS // 200)
+TIMEOUT = pytest.mark.timeout(300 + OPERATIONS // 200)
 
 
 class Chaos:
@@ -29,8 +29,8 @@ class Chaos:
         assert int(self.process.stdout.readline()) == self.pid
 
 
-def hold_to_proc(run, chaos, threads, operations=OPERATIONS, excuses_doubt=False):
-    oracle = Oracle(run, excuses_doubt)
+def hold_to_proc(run, chaos, threads, operations=OPERATIONS, allows_inexact=False):
+    oracle = Oracle(run, allows_inexact)
     oracle.check(chaos.pid)
     before = run.status()
     for checkpoint in range(operations // A_CHECKPOINT):
@@ -43,8 +43,8 @@ def hold_to_proc(run, chaos, threads, operations=OPERATIONS, excuses_doubt=False
     run.wait()
     oracle.check_again()
     assert avoidable_losses(status) == avoidable_losses(before)
-    assert excuses_doubt or status["unexplained_changes"] == before["unexplained_changes"]
-    print(f"{len(oracle.moments)} maps, {oracle.doubted} doubts, {status['map_events']} events")
+    assert allows_inexact or status["unexplained_changes"] == before["unexplained_changes"]
+    print(f"{len(oracle.moments)} maps, {oracle.inexact} doubts, {status['map_events']} events")
     return status
 
 

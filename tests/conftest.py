@@ -40,16 +40,13 @@ _UNTIMED_LIVE = (
     "arm64 bad_input command debug_files exports formats history import installed maps "
     "names page parquet probe_forms real_programs report terminal weights"
 )
-_UNTIMED = (
-    "tests/unit/",
-    "tests/native/",
-    *(f"tests/live/test_{name}.py" for name in _UNTIMED_LIVE.split()),
-    "tests/live/test_service.py::test_one_command_installs",
-)
+_UNTIMED_FILES = {f"test_{name}" for name in _UNTIMED_LIVE.split()}
 
 
 def pytest_itemcollected(item):
-    if item.nodeid.startswith(_UNTIMED):
+    is_live = item.nodeid.startswith("tests/live/")
+    is_install = item.name.startswith("test_one_command_installs")
+    if not is_live or item.path.stem in _UNTIMED_FILES or is_install:
         item.add_marker("untimed")
 
 
@@ -141,7 +138,7 @@ def varied(tmp_path_factory, build):
     """A finished recording, in many segments, of a C program and of JIT code with odd names."""
     require_root()
     folder = tmp_path_factory.mktemp("varied")
-    script = f"{build('split.c', '-g')} 0.4; {sys.executable} -S {PROGRAMS}/odd_names.py; true"
+    script = f"{build('split.c', '-g')} 0.4; {sys.executable} -S {PROGRAMS}/jit/odd_names.py; true"
     arguments = ("--freq", 1999, "--event", "cpu-clock", "--", "sh", "-c", script)
     recorder = Run(
         folder, arguments, prefix=SHORT_SEGMENTS, cwd=folder, stdout=subprocess.DEVNULL

@@ -38,7 +38,7 @@ def names_in(sample):
     return [frame["symbol"] or (JIT if frame["path"] == "" else None) for frame in sample["stack"]]
 
 
-def assert_right(shape, stacks, least_complete=0.99):
+def assert_right(shape, stacks, min_complete=0.99):
     """Each stack is its names, and whether it is truncated. One that is may lack only its start."""
     expected = PATHS[shape].split()
     for names, is_truncated in stacks:
@@ -47,4 +47,4 @@ def assert_right(shape, stacks, least_complete=0.99):
         assert any(path == expected[start : start + len(path)] for start in starts), (shape, names)
     assert any(expected[-1] in names or "sort" in names for names, _ in stacks), shape
     truncated = [names for names, is_truncated in stacks if is_truncated]
-    assert len(truncated) <= (1 - least_complete) * len(stacks) + 2, (shape, truncated[:3])
+    assert len(truncated) <= (1 - min_complete) * len(stacks) + 2, (shape, truncated[:3])

@@ -24,13 +24,16 @@ NOBODY = 65534
 NO_PROBE = ("--unmap-source", "procfs")
 
 
-def patched(code):
-    """A perfmapd that runs this first."""
-    return sys.executable, "-c", f"{code}\nfrom perfmapd.cli.record import main; main()"
+def patched(*lines):
+    """Returns a perfmapd that first runs these lines, with the names of patches.py."""
+    prelude = f"import sys; sys.path.append('{ROOT}/tests'); from patches import *"
+    main = "from perfmapd.cli.record import main; main()"
+    return sys.executable, "-c", "\n".join([prelude, *lines, main])
 
 
-# One that starts five segments a second.
-SHORT_SEGMENTS = patched("from perfmapd.recorder import ledger; ledger.SEGMENT_NS = 200_000_000")
+# Five segments a second.
+SHORTEN_SEGMENTS = "replace('recorder.indexer.SEGMENT_NS', 200_000_000)"
+SHORT_SEGMENTS = patched(SHORTEN_SEGMENTS)
 
 
 def require(condition, reason):
@@ -249,11 +252,11 @@ class Puppet:
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 
-OBEY = (sys.executable, "-S", PROGRAMS / "plays.py", "obey")
+OBEY = (sys.executable, "-S", PROGRAMS / "jit/plays.py", "obey")
 
 
 class Runtime(Puppet):
-    """Evaluates Python among the names of programs/plays.py."""
+    """Evaluates Python among the names of programs/jit/plays.py."""
 
     def __init__(self, process):
         self.process = process

@@ -29,16 +29,16 @@ def _shown(runs, address):
 
 
 class Oracle:
-    """`excuses_doubt`: an answer may differ, if it says that it is not exact."""
+    """`allows_inexact`: an answer may differ, if it says that it is not exact."""
 
-    def __init__(self, run, excuses_doubt=False):
-        self.run, self.excuses_doubt = run, excuses_doubt
+    def __init__(self, run, allows_inexact=False):
+        self.run, self.allows_inexact = run, allows_inexact
         self.moments = []
-        self.doubted = 0
+        self.inexact = 0
 
     def _judge(self, rows, truth, pid):
-        if self.excuses_doubt and not is_exact(rows):
-            self.doubted += 1
+        if self.allows_inexact and not is_exact(rows):
+            self.inexact += 1
             return
         if (ours := our_map(rows)) != truth:
             pytest.fail(self._evidence(pid, ours, truth))

@@ -2,21 +2,21 @@
 
 from types import SimpleNamespace
 
-from perfmapd.maps import events as e
-from perfmapd.maps.changes import Kind
-from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import Backing, Mapping
-from perfmapd.maps.tracker import Tracker
+from perfmapd.model import events as e
+from perfmapd.model.changes import Kind
+from perfmapd.model.machine import Hook, Machine
+from perfmapd.model.mapping import Backing, Mapping
 from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant
-from perfmapd.query.naming import Namer
-from perfmapd.query.past import Past
+from perfmapd.query.memory.regions import Regions
+from perfmapd.query.memory.reverse_lookup import ReverseLookup
 from perfmapd.query.processes import Processes
-from perfmapd.query.regions import Regions
+from perfmapd.query.symbolize.naming import Namer
 from perfmapd.store import layout
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Setup, Summary, Totals
+from perfmapd.tracker.tracker import Tracker
 
 PAGE, MS = 4096, 1_000_000
 LIB, OTHER = Backing(8 << 20, 1, b"/lib"), Backing(8 << 20, 2, b"/other")
@@ -38,7 +38,7 @@ def munmap(time, pid, first, last, total=0, tid=None):
 
 
 def launch(time, pid):
-    return [e.Exec(time, pid, "program"), e.Loaded(time + 1, pid, 0, 0)]
+    return [e.Exec(time, pid, "program"), e.ExecDone(time + 1, pid, 0, 0)]
 
 
 def fork(time, parent, child):
@@ -63,17 +63,17 @@ class Stored:
         self._index.commit(
             self.tracker.take_facts(),
             [],
-            Summary(SETUP, 1, [e.Era(0, 0, 0)], 0, 2**62, 0, Totals()),
+            Summary(SETUP, 1, [e.ClockSync(0, 0, 0)], 0, 2**62, 0, Totals()),
         )
         self.segment = Segment(self._segment, [])
 
     def instant(self, pid, time):
         process = Processes(self.segment).at(pid, time)
-        timeline = process.timeline(process.tenancy_at(time), False, time, time)
+        timeline = process.timeline(process.mm_binding_at(time), False, time, time)
         return Instant(self.segment, process, timeline, time)
 
     def regions(self):
-        context = Context(SimpleNamespace(directory=self._folder, listings=lambda _: None), None)
+        context = Context(SimpleNamespace(directory=self._folder, symbol_tables=lambda _: None), None)
         return Regions(context, self.segment, Namer(context, self.segment)), Processes(self.segment)
 
     def object_at(self, pid, page, time):
@@ -88,7 +88,7 @@ class Stored:
         return self.instant(pid, time).is_exact
 
     def origin(self, pid, page, time):
-        return Past(self.instant(pid, time)).origin(page * PAGE)
+        return ReverseLookup(self.instant(pid, time)).origin(page * PAGE)
 
     def spans(self, pid, time):
         found = self.timeline(pid, time).mappings_at(time)

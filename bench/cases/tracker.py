@@ -15,13 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps import events
-from perfmapd.maps.changes import Kind
-from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import ANONYMOUS, Backing, Mapping
-from perfmapd.maps.tracker import Tracker
+from perfmapd.model import events
+from perfmapd.model.changes import Kind
+from perfmapd.model.machine import Hook, Machine
+from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.summary import Setup, Summary, Totals
+from perfmapd.tracker.tracker import Tracker
 from table import Figures, compare
 
 PAGE, SLOT, BASE, PID = 4096, 16 * 4096, 0x7F0000000000, 1
@@ -77,7 +77,7 @@ class Script:
             yield BASE + self._random.randrange(self._live) * SLOT
 
     def opening(self, spacing: int = SLOT) -> Events:
-        found: Events = [events.Exec(0, PID, "bench"), events.Loaded(1, PID, 0, 0)]
+        found: Events = [events.Exec(0, PID, "bench"), events.ExecDone(1, PID, 0, 0)]
         for number in range(self._live):
             if spacing == SLOT:
                 found += self._report(BASE + number * SLOT, 4, 3, ANONYMOUS, 4)
@@ -157,7 +157,7 @@ def tracker_rate(live: int, work: str, count: int = EVENTS, stores: bool = False
         rate = count / seconds(take, batches(getattr(script, work)(), count))
         gc.unfreeze()
         index.close()
-    assert not tracker.surprises
+    assert not tracker.total_vm_mismatches
     return {RATE: rate / 1000}
 
 

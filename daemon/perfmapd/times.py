@@ -132,13 +132,13 @@ def date_of_clock(clock: time, start_ns: int, end_ns: int) -> datetime:
     return found
 
 
-def spell_duration(ns: int) -> str:
+def format_duration(ns: int) -> str:
     for unit in ("d", "h", "min", "s", "ms", "\N{MICRO SIGN}s"):
         if ns >= _UNITS[unit]:
             return f"{float(f'{ns / _UNITS[unit]:.3g}'):g} {unit}"
     return f"{ns} ns"
 
 
-def spell_stamp(wall_ns: int) -> str:
+def format_stamp(wall_ns: int) -> str:
     """As a TIME, in the local zone."""
     return datetime.fromtimestamp(wall_ns / SECOND).astimezone().isoformat(timespec="milliseconds")

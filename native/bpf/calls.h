@@ -10,7 +10,7 @@ enum { OTHER, MUNMAP, MREMAP, BRK, SHMDT, MMAP, MADVISE, CLONE, IO_DESTROY, SHMA
 
 // What is reported. The same values as PM_UNMAPPED and those after it in perfmapd.h.
 // docs/format.md explains them.
-enum { UNMAPPED = 9, MOVED, DETACHED, SHRANK, EXPECTING, ADVISED, COPYING, FORKED, LOADED, CALLING, ATTACHING,
+enum { UNMAPPED = 9, MOVED, DETACHED, IMPLICIT_UNMAP, MAP_FIXED_BEGIN, ADVISED, DUP_MMAP, FORKED, EXEC_DONE, SYSCALL_BEGIN, ATTACHING,
        OBSERVED };
 
 // A call under way, and how things stood when it began.

@@ -8,15 +8,15 @@
 
 #include "calls.h"
 
-#define MOST_KEPT 4096
+#define MAX_KEPT 4096
 
-BPF_HASH(calls, u64, struct call, 2 * MOST_KEPT);
+BPF_HASH(calls, u64, struct call, 2 * MAX_KEPT);
 BPF_ARRAY(kept, s64, 1);
 
 INLINE int count_kept(s64 more) {
     u32 first = 0;
     s64 *count = kept.lookup(&first);
-    if (!count || *count + more > MOST_KEPT) return 0;
+    if (!count || *count + more > MAX_KEPT) return 0;
     __sync_fetch_and_add(count, more);
     return 1;
 }

@@ -34,7 +34,7 @@ struct report {
 
 BPF_PERF_OUTPUT(reports);
 BPF_PERF_OUTPUT(bells);   // wake the drain
-BPF_PERF_OUTPUT(knocks);  // and the tracker too
+BPF_PERF_OUTPUT(cgroup_migrations);  // and the tracker too
 BPF_ARRAY(rung, u64, 1);  // when, in jiffies
 BPF_HASH(targets, u32, u32, 32768);
 BPF_ARRAY(exiting, u64, EXITING_SLOTS);  // by pid: the start time of a target that has left `targets`
@@ -95,22 +95,22 @@ static void begin(void *ctx, u64 task, u64 current, u64 regs, u64 mm) {
     u16 kind = 0, flags = 0;
     u64 values[5] = {args[0], page_up(args[0] + args[1])};
     if (name == CLONE) {
-        kind = COPYING, values[0] = values[1] = 0;
+        kind = DUP_MMAP, values[0] = values[1] = 0;
     } else if (name == MADVISE) {
         kind = ADVISED, flags = (u32)args[2] == MADV_DONTFORK;
     } else if (name == MMAP) {  // in an MMAP2 it would look like mprotect
-        kind = EXPECTING, flags = MMAP, call.mark = makeup_of(mm);
+        kind = MAP_FIXED_BEGIN, flags = MMAP, call.mark = makeup_of(mm);
     } else if (name == BRK) {  // and this like mmap
         values[0] = call.mark = page_up(word(mm + AT_mm_struct_brk));
         values[1] = page_up(args[0]);
         if (UNDER_LOCK && values[1] == values[0]) return;
-        if (values[1] > values[0]) kind = EXPECTING, flags = BRK;
+        if (values[1] > values[0]) kind = MAP_FIXED_BEGIN, flags = BRK;
     } else if (name == MREMAP) {
         begin_mremap(&call);
     }
     if (kind) send(ctx, kind, flags, values);
     if (name == CLONE || name == MADVISE) return;
-    if (!is_steady(mm)) SEND(CALLING, name, 0);
+    if (!is_steady(mm)) SEND(SYSCALL_BEGIN, name, 0);
     call.total = total_of(mm);
     if (!open_call(task, &call)) count_miss();
 }
@@ -147,7 +147,7 @@ static void finish(void *ctx, struct call *call, u64 result) {
     } else if (name == MMAP) {
         must_tell |= !growth && makeup_of(mm) == call->mark;  // it may have failed
     }
-    if (!kind && must_tell) kind = SHRANK, values[2] = growth < 0 && values[4] ? -growth : 0;
+    if (!kind && must_tell) kind = IMPLICIT_UNMAP, values[2] = growth < 0 && values[4] ? -growth : 0;
     if (kind) send(ctx, kind, flags, values);
 }
 
@@ -245,7 +245,7 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
     u32 pid = process_id(task), *state = targets.lookup(&pid);
     if (state) *state = IS_SAMPLED;
 #endif
-    SEND(LOADED, 0, word(mm + AT_mm_struct_start_brk), word(mm + AT_mm_struct_start_stack), 0, 0, total_of(mm));
+    SEND(EXEC_DONE, 0, word(mm + AT_mm_struct_start_brk), word(mm + AT_mm_struct_start_stack), 0, 0, total_of(mm));
     observe(ctx, task, mm, IS_BEGINNING);
     return 0;
 }
@@ -254,7 +254,7 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
 int moved(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[2], mm = mm_of(task);
     u32 knock = 1;
-    if (is_wanted(task)) knocks.perf_submit(ctx, &knock, sizeof knock);
+    if (is_wanted(task)) cgroup_migrations.perf_submit(ctx, &knock, sizeof knock);
     if (mm && word(task + AT_task_struct_group_leader) == task && is_wanted(task)) observe(ctx, task, mm, 0);
     return 0;
 }

@@ -161,11 +161,11 @@ static void data_samples_come_out_whole_among_the_others(void) {
             assert(s.time_ns == ++time && s.is_data == (time % 11 != 0));
             if (!s.is_data) continue;
             struct pm_sample sent = data_sample(time);
-            struct pm_touch touch;
+            struct pm_data_sample data_sample;
             assert(s.address == sent.address && s.physical == sent.physical && s.page_bits == sent.page_bits);
             assert(s.latency == sent.latency && s.data_source == sent.data_source && s.period == 5);
-            touched += pm_samples_touches(again, &touch, 1);
-            assert(touch.time_ns == time && touch.address == s.address && touch.physical == s.physical);
+            touched += pm_samples_read_data(again, &data_sample, 1);
+            assert(data_sample.time_ns == time && data_sample.address == s.address && data_sample.physical == s.physical);
         }
         pm_samples_free(samples), pm_samples_free(again);
     }
@@ -302,16 +302,16 @@ static void stack(struct pm_samples *samples) {
     static uint32_t labels[2048];
     for (uint32_t i = 0; !spans[0].end && i < 2048; i++) labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
     for (int i = 1023; !spans[0].end; i--) spans[i].end = 1;
-    struct pm_stacker *stacker = pm_stacker_new(UINT32_MAX, false);
-    assert(!pm_stacker_add(stacker, samples, 0, UINT64_MAX, true));
-    assert(!pm_stacker_cut_threads(stacker, spans, &(uint64_t){30}) && !pm_stacker_label_threads(stacker, labels));
-    assert(!pm_stacker_cut_sites(stacker, spans, &(uint64_t){20}) && !pm_stacker_label_sites(stacker, labels));
+    struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX, false);
+    assert(!pm_call_tree_add(builder, samples, 0, UINT64_MAX, true));
+    assert(!pm_call_tree_cut_threads(builder, spans, &(uint64_t){30}) && !pm_call_tree_label_threads(builder, labels));
+    assert(!pm_call_tree_cut_sites(builder, spans, &(uint64_t){20}) && !pm_call_tree_label_sites(builder, labels));
     size_t size, count = 0;
-    const struct pm_total *totals = pm_stacker_view(stacker, PM_TOTALS, &size);
+    const struct pm_total *totals = pm_call_tree_view(builder, PM_TOTALS, &size);
     for (size_t i = 0; i < size / sizeof *totals; i++) count += totals[i].count;
-    pm_stacker_view(stacker, PM_STACKED, &size);
+    pm_call_tree_view(builder, PM_STACKED, &size);
     assert(count == size / sizeof(struct pm_stacked));
-    pm_stacker_free(stacker);
+    pm_call_tree_free(builder);
 }
 
 static void a_damaged_block_of_samples_harms_nothing(void) {

@@ -12,16 +12,16 @@
 #include "cases.h"
 #include "perfmapd.h"
 
-static struct pm_lookout *lookout;
+static struct pm_map_watcher *watcher;
 static int slow_fd = -1;
 
 static void *look_once(void *unused) {
-    pm_lookout_look(lookout, true);
+    pm_map_watcher_look(watcher, true);
     return unused;
 }
 
 static void *run(void *unused) {
-    pm_lookout_run(lookout);
+    pm_map_watcher_run(watcher);
     return unused;
 }
 
@@ -40,14 +40,14 @@ static void a_file_that_is_slow_to_close_holds_up_no_look(void) {
     char path[] = "/tmp/lookout-XXXXXX";
     int folder = open(mkdtemp(path), O_PATH);
     assert(!close(openat(folder, "perf-1.map", O_CREAT | O_WRONLY, 0600)));
-    assert((lookout = pm_lookout_new(eventfd(0, 0), 0)));
-    assert((slow_fd = pm_lookout_add_map(lookout, pm_lookout_add_folder(lookout, folder), 1)) >= 0);
+    assert((watcher = pm_map_watcher_new(eventfd(0, 0), 0)));
+    assert((slow_fd = pm_map_watcher_add_map(watcher, pm_map_watcher_add_folder(watcher, folder), 1)) >= 0);
     assert(!unlinkat(folder, "perf-1.map", 0) && !rmdir(path));
     pthread_t runner;
     assert(!pthread_create(&runner, NULL, run, NULL));
-    pm_lookout_drop(lookout, slow_fd);
+    pm_map_watcher_drop(watcher, slow_fd);
     assert(slow_fd < 0 && !pthread_join(runner, NULL));
-    pm_lookout_free(lookout);
+    pm_map_watcher_free(watcher);
 }
 
 MAIN((void)0, (void)0,

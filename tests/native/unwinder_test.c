@@ -74,7 +74,7 @@ static void the_tracker_fills_in_only_what_is_older_than_its_word(void) {
     uint32_t pids[2];
     happen(PM_MMAP, PROT_EXEC, 5, 10, 20, 0, 1);
     assert(!code_maps_find(maps, 5) && !code_maps_find(maps, 5));
-    assert(code_maps_take_strangers(maps, pids, 2) == 1 && pids[0] == 5);
+    assert(code_maps_take_unknown_pids(maps, pids, 2) == 1 && pids[0] == 5);
     uint64_t then = ++now;
     happen(PM_MMAP, PROT_EXEC, 5, 30, 40, 0, 2);
     code_maps_lay(maps, 5, then, &(struct pm_code){.start = 15, .end = 50, .inode = 3}, 1, true);
@@ -91,7 +91,7 @@ static void the_tracker_fills_in_only_what_is_older_than_its_word(void) {
     code_maps_forget(maps, 5, then);
     assert((map = code_maps_find(maps, 5)) && !code_at(map, 15));
 
-    for (uint64_t i = 0; i <= PM_MOST_CODE; i++) happen(PM_MMAP, PROT_EXEC, 5, 2 * i, 2 * i + 1, 0, 1);
+    for (uint64_t i = 0; i <= PM_MAX_CODE; i++) happen(PM_MMAP, PROT_EXEC, 5, 2 * i, 2 * i + 1, 0, 1);
     assert(!code_maps_find(maps, 5));
 }
 
@@ -114,9 +114,9 @@ static void sample_at(uint64_t pc, const uint64_t *stack, size_t size) {
 }
 
 static void answer(void (*make)(struct rule *)) {
-    for (struct pm_question q;;) {
+    for (struct pm_rule_request q;;) {
         while (unwinder_retry(&unwinder)) continue;
-        if (!rule_cache_take_questions(&unwinder.cache, &q, 1)) break;
+        if (!rule_cache_take_requests(&unwinder.cache, &q, 1)) break;
         struct rule rule = {.kind = RULE_OUTERMOST};
         if (make) make(&rule);
         if (q.binary == PM_UNSOUGHT) rule_cache_tell_binary(&unwinder.cache, &q, PM_FIRST_BINARY);
@@ -138,7 +138,7 @@ static struct term any_term(void) {
 static void any_rule(struct rule *rule) {
     *rule = (struct rule){below(2) ? RULE_TERMS : below(9), below(64), below(20), below(99), below(2) * 8, any_term(), {{0}}};
     if (below(2)) rule->count %= 3, rule->cfa = (struct term){.base = unwinder.machine.sp, .offset = 8 * below(4)};
-    for (int i = 0; i < MOST_SAVES; i++) rule->saves[i] = any_term();
+    for (int i = 0; i < MAX_SAVES; i++) rule->saves[i] = any_term();
     if (!below(20)) ((uint8_t *)rule)[below(sizeof *rule)] = below(256);
 }
 
@@ -165,15 +165,15 @@ static void any_rules_on_any_stack_harm_nothing_and_keep_the_order(void) {
 static void the_cache_and_the_queue_keep_to_their_caps(void) {
     static const uint64_t stack[4096];
     start_program();
-    for (uint64_t i = 0; i < 2 * PM_MOST_RULES + 99; i++) {
+    for (uint64_t i = 0; i < 2 * PM_MAX_RULES + 99; i++) {
         sample_at(CODE + i, stack, 0);
         answer(NULL);
-        assert(unwinder.cache.questions.count <= PM_MOST_RULES + 1);
+        assert(unwinder.cache.requests.count <= PM_MAX_RULES + 1);
     }
     assert(unwinder.counts.complete == taken);
-    for (uint64_t i = 0; i < 2 * PM_MOST_WAITING_BYTES / sizeof stack; i++) {
+    for (uint64_t i = 0; i < 2 * PM_MAX_WAITING_BYTES / sizeof stack; i++) {
         sample_at(2 * CODE - 1, stack, sizeof stack);
-        assert(unwinder.waiting_bytes <= PM_MOST_WAITING_BYTES);
+        assert(unwinder.waiting_bytes <= PM_MAX_WAITING_BYTES);
     }
     assert(unwinder.counts.fallback >= unwinder.waiting && unwinder.waiting > 900);
     answer(NULL);

@@ -5,5 +5,5 @@ from perfmapd.symbols.elf import ElfNamer
 
 @pytest.fixture
 def namer():
-    yield (namer := ElfNamer(patience_seconds=3))
+    yield (namer := ElfNamer(timeout_seconds=3))
     namer.close()

@@ -15,7 +15,7 @@ from perfmapd.cli.table import Row, cells
 from perfmapd.errors import PerfmapdError
 from perfmapd.escapes import printable
 
-_MOST_ROWS = 300
+_MAX_ROWS = 300
 
 
 class _Level(NamedTuple):
@@ -94,7 +94,7 @@ class LiveView(App[None]):
             self._remember_cursor()
         elif level is self._shown:
             self._cursors.pop(len(self._levels), None)
-        self._shown, self._rows = level, rows[:_MOST_ROWS]
+        self._shown, self._rows = level, rows[:_MAX_ROWS]
         self._say("#trail", " > ".join(each.title for each in self._levels))
         heading = shares.heading(rows, status["lost_by_cause"])
         self._say("#heading", f"{self._lookback.describe(status)}: {heading}")

@@ -5,7 +5,7 @@ from typing import Any
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 from perfmapd.errors import PerfmapdError
-from perfmapd.times import spell_duration
+from perfmapd.times import format_duration
 
 
 class Lookback:
@@ -25,7 +25,7 @@ class Lookback:
 
     def describe(self, status: Row) -> str:
         if self._slides(status):
-            return f"the last {spell_duration(self._window_ns)}"
+            return f"the last {format_duration(self._window_ns)}"
         return "live" if status["recording"] else "the recording has ended"
 
     def has_ended(self) -> bool:

@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER
 from perfmapd.query.context import Context, Row, Viewer
-from perfmapd.query.questions import answer, reporting_damage
-from perfmapd.query.status import status
+from perfmapd.query.dispatch import answer, reporting_damage
+from perfmapd.query.methods.status import status
+from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.recording import Recording
-from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 
 
 class DirectorySource:
-    def __init__(self, directory: Path, vault: VaultWriter | None = None) -> None:
+    def __init__(self, directory: Path, binary_store: BinaryStore | None = None) -> None:
         self._context = Context(
-            Recording(directory), ElfNamer(), vault=vault, viewer=Viewer(None, os.geteuid() == 0)
+            Recording(directory),
+            ElfNamer(),
+            binary_store=binary_store,
+            viewer=Viewer(None, os.geteuid() == 0),
         )
 
     def status(self) -> Row:
@@ -31,7 +34,9 @@ class DirectorySource:
             yield from answer(self._context, method, parameters)
 
     def watch(self, pids: list[int]) -> Iterator[Row]:
-        from perfmapd.query.watch import watch  # like the other questions, only if it is asked
+        from perfmapd.query.methods.watch import (
+            watch,  # like the other questions, only if it is asked
+        )
 
         recording = self._context.recording
         if not recording.is_being_written():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import rich.progress
 
-_PATIENCE_SECONDS = 0.5
+_DELAY_SECONDS = 0.5
 
 
 def _is_watched() -> bool:
@@ -18,7 +18,7 @@ def _is_watched() -> bool:
     return sys.stderr.isatty() and not is_piped and os.environ.get("TERM") != "dumb"
 
 
-class Progress:
+class ProgressBar:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
@@ -28,7 +28,7 @@ class Progress:
 
     def start(self) -> None:
         if _is_watched():
-            self._timer = threading.Timer(_PATIENCE_SECONDS, self._appear)
+            self._timer = threading.Timer(_DELAY_SECONDS, self._appear)
             self._timer.start()
 
     def _appear(self) -> None:

@@ -57,7 +57,7 @@ def _print_profile(outcome: "Outcome") -> None:
     from perfmapd.cli.shares import tables
 
     try:
-        source = DirectorySource(outcome.directory, outcome.vault)
+        source = DirectorySource(outcome.directory, outcome.binary_store)
         rows = source.rows("Report", {"since": f"mono:{outcome.started_ns}"})
         lines = [*tables(rows, outcome.lost, top=_TOP_FUNCTIONS), *source.notes()]
         source.close()

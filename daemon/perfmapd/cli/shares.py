@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from perfmapd.cli.table import Column, Row, column, spell_losses, spell_pids, table
+from perfmapd.cli.table import Column, Row, column, format_losses, format_pids, table
 from perfmapd.escapes import printable
 
 
@@ -45,7 +45,7 @@ _OBJECT_COLUMNS = [
     percent("SHARE", "share"),
     column("samples", True),
     Column("LATENCY", lambda row: row["latency"] and round(row["latency"]), True),
-    Column("PIDS", lambda row: spell_pids(row["pids"])),
+    Column("PIDS", lambda row: format_pids(row["pids"])),
     column("kind"),
     Column("OBJECT", lambda row: row["object_id"]),
     Column("NAME", lambda row: row["name"] or "(no object)"),
@@ -68,7 +68,7 @@ def columns(by: str, rows: list[Row]) -> list[Column]:
     return [*shares, *times, decimal("CORES", "self_cores"), _SAMPLES, *names]
 
 
-def spell_time(row: Row, prefix: str = "") -> str | None:
+def format_time(row: Row, prefix: str = "") -> str | None:
     """The CPU time of a row's whole event. `prefix` is that of its fields."""
     seconds, cores, elapsed, unsampled = (
         row[prefix + field]
@@ -88,13 +88,13 @@ def heading(rows: list[Row], lost: dict[str, int]) -> str:
     samples = f"{first['event_samples']} samples of {first['event']}"
     unnamed = f"{first['unnamed_share']:.1%} with no name"
     return "; ".join(
-        filter(None, [f"{samples}, {unnamed}", _losses(lost, rows), spell_time(first)])
+        filter(None, [f"{samples}, {unnamed}", _losses(lost, rows), format_time(first)])
     )
 
 
 def _losses(by_cause: dict[str, int], rows: list[Row]) -> str:
     share = rows[0].get("lost_share") if rows else None
-    return f"lost: {spell_losses(by_cause)}" + (f", {share:.1%} of all samples" if share else "")
+    return f"lost: {format_losses(by_cause)}" + (f", {share:.1%} of all samples" if share else "")
 
 
 def tables(

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from perfmapd import locations
-from perfmapd.cli.progress import Progress
+from perfmapd.cli.progress import ProgressBar
 from perfmapd.cli.table import Row
 from perfmapd.client import Client
 from perfmapd.errors import PerfmapdError
 
 
-class _Answerer(Protocol):
+class _Backend(Protocol):
     def status(self) -> Row: ...
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]: ...
@@ -56,18 +56,18 @@ class Source:
     """Finds the recorder or recording at the first question, since some commands ask none."""
 
     def __init__(
-        self, socket: Path | None, directory: Path | None, announce: Callable[[str], None]
+        self, socket: Path | None, directory: Path | None, add_symbols: Callable[[str], None]
     ) -> None:
-        self.progress, self.announce = Progress(), announce
+        self.progress, self.add_symbols = ProgressBar(), add_symbols
         self._socket, self._directory = socket, directory
         self._notes: list[str] = []
-        self._found: _Answerer | None = None
+        self._found: _Backend | None = None
 
-    def _find(self) -> _Answerer:
+    def _find(self) -> _Backend:
         if self._found is None:
             self._found, choice = _choose(self._socket, self._directory)
             if choice:
-                self.announce(choice)
+                self.add_symbols(choice)
         return self._found
 
     def status(self) -> Row:
@@ -96,13 +96,13 @@ class Source:
             self._found.close()
 
 
-def _directory_source(directory: Path) -> _Answerer:
+def _directory_source(directory: Path) -> _Backend:
     from perfmapd.cli.offline import DirectorySource  # a live question need not load the store
 
     return DirectorySource(directory)
 
 
-def _choose(socket: Path | None, directory: Path | None) -> tuple[_Answerer, str | None]:
+def _choose(socket: Path | None, directory: Path | None) -> tuple[_Backend, str | None]:
     """With neither given, also says which was chosen."""
     if socket:
         return _SocketSource(socket), None

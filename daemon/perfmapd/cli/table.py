@@ -35,17 +35,17 @@ def table(columns: list[Column], rows: Iterable[Row]) -> Iterator[str]:
         yield "  ".join(t.rjust(w) if c.is_number else t.ljust(w) for t, w, c in parts).rstrip()
 
 
-def spell_size(size: int | None) -> str | None:
+def format_size(size: int | None) -> str | None:
     if size is None:
         return None
     unit = min(max(size.bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**unit:.4g}{'BKMGT'[unit]}"
 
 
-def spell_pids(pids: list[int]) -> str:
+def format_pids(pids: list[int]) -> str:
     return ",".join(map(str, pids)) if len(pids) <= 2 else f"{pids[0]} +{len(pids) - 1}"
 
 
-def spell_losses(by_cause: dict[str, int]) -> str:
+def format_losses(by_cause: dict[str, int]) -> str:
     causes = ", ".join(f"{count} {cause}" for cause, count in by_cause.items() if count)
     return f"{sum(by_cause.values())} ({causes})" if causes else "0"

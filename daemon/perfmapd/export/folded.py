@@ -23,7 +23,7 @@ from perfmapd.times import SECOND
 _LAST_NUMBER = re.compile(r"\s(?=\d+(\.\d*)?\s*$)")
 
 
-def spell(name: str) -> bytes:
+def escape(name: str) -> bytes:
     """flamegraph.pl would take a number that ends a name for a second count."""
     text = _LAST_NUMBER.sub("_", printable(name).replace(";", ":").strip())
     return text.encode(errors="backslashreplace") or b"[unknown]"
@@ -48,11 +48,11 @@ def _weights(request: Request, event: str, counts: Array, periods: Array, period
 def write(request: Request) -> int:
     with opened(request) as file:
         event, totals = (profile := Profile(request)).totals()
-        roots, of_thread = numbered([spell(thread["comm"] or "") for thread in profile.threads])
+        roots, of_thread = numbered([escape(thread["comm"] or "") for thread in profile.threads])
         lines = pairs(of_thread[totals["thread"]], totals["node"])
         keys, counts, periods = summed(lines, totals["count"], totals["period"])
         weights = _weights(request, event, counts, periods, mean_period(totals))
-        names = np.array([spell(name_of(frame)) for frame in profile.frames], object)
+        names = np.array([escape(name_of(frame)) for frame in profile.frames], object)
         of_line, nodes = split(keys[weights > 0])
         stacks = profile.listed(nodes, names)
         values = weights[weights > 0].tolist()

@@ -163,10 +163,10 @@ def _write_samples(request: Request) -> int:
     tables = _Tables(profile)
     for segment, group in groupby(profile.batches(True), lambda batch: _segment_of(batch[0])):
         slices, batches = zip(*group, strict=True)
-        rows, eras = np.concatenate(batches), slices[-1]["eras"]
+        rows, clock_syncs = np.concatenate(batches), slices[-1]["eras"]
         del batches
-        starts = [era["since_ns"] for era in eras[1:]]
-        offsets = np.array([era["wall_offset_ns"] for era in eras])
+        starts = [clock_sync["since_ns"] for clock_sync in clock_syncs[1:]]
+        offsets = np.array([clock_sync["wall_offset_ns"] for clock_sync in clock_syncs])
         walls = rows["time_ns"] + offsets[np.searchsorted(starts, rows["time_ns"], "right")]
         hours = walls // _HOUR_NS
         tables.follow()

@@ -32,7 +32,7 @@ from perfmapd.export.symbol_file import offset_of, symbol_file
 from perfmapd.native.samples import USER_MARKER
 from perfmapd.numbered import Numbered
 from perfmapd.query.event_kinds import is_clock
-from perfmapd.times import spell_duration
+from perfmapd.times import format_duration
 
 _MMAP, _COMM, _SAMPLE, _LOST_SAMPLES, _FINISHED_ROUND = 1, 3, 9, 13, 68
 _BUILD_ID, _HOSTNAME, _ARCH, _COMMAND, _EVENT_DESC = 2, 3, 6, 11, 12
@@ -221,7 +221,7 @@ def write(request: Request) -> int:
         draft.rename(folder)
     if unsampled_ns:
         request.note(
-            f"a perf.data has no place for the {spell_duration(unsampled_ns)} of CPU time that "
+            f"a perf.data has no place for the {format_duration(unsampled_ns)} of CPU time that "
             "was not sampled, so perf's shares are of the rest. Every other format has it"
         )
     return count

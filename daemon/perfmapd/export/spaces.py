@@ -13,7 +13,7 @@ from perfmapd.escapes import printable
 from perfmapd.export import Request, Row
 from perfmapd.export.profile import Array, Profile, distinct, summed
 
-_MOST_PROCESSES, _MOST_BOXES, _MOST_POINTS = 12, 20_000, 30_000
+_MAX_PROCESSES, _MAX_BOXES, _MAX_POINTS = 12, 20_000, 30_000
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
 
 
@@ -101,13 +101,13 @@ def spaces(
     of_sample[addresses <= 0] = 0  # in the kernel, or unsampled time
     is_shown = (of_sample > 0) & (of_sample < 2**31)
     pids, periods = summed(of_sample[is_shown], samples["period"][is_shown])
-    busiest = pids[np.argsort(-periods.astype(float), kind="stable")[:_MOST_PROCESSES]].tolist()
+    busiest = pids[np.argsort(-periods.astype(float), kind="stable")[:_MAX_PROCESSES]].tolist()
     described, arrays = [], {}
     for pid, every in _boxes(request, profile, busiest, is_data).items():
         every = [box for box in every if box.until_ns > first_ns and box.since_ns <= last_ns]
-        boxes = [every[at] for at in _some(len(every), _MOST_BOXES)]
+        boxes = [every[at] for at in _some(len(every), _MAX_BOXES)]
         own = np.flatnonzero(of_sample == pid)
-        shown = own[_some(len(own), _MOST_POINTS)]
+        shown = own[_some(len(own), _MAX_POINTS)]
         starts, ends = (np.array([box[side] for box in boxes], np.int64) for side in (0, 1))
         heights = _Heights(starts, ends, addresses[shown])
         times = np.array([box[-2:] for box in boxes], np.int64).reshape(-1, 2).T

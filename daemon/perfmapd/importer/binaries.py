@@ -13,22 +13,22 @@ from pathlib import Path
 from perfmapd.importer.description import Description, padded
 from perfmapd.importer.sideband import Sideband
 from perfmapd.kernel import system
-from perfmapd.kernel.roots import ANYONE, Root
-from perfmapd.maps.events import Event, Mmap
-from perfmapd.maps.file_id import FileId
-from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing, is_anonymous
-from perfmapd.maps.procmaps import spell_path
-from perfmapd.recorder.debug_search import DebugSearch
-from perfmapd.recorder.images import ImageBook
+from perfmapd.kernel.files.roots import ANYONE, Root
+from perfmapd.model.events import Event, Mmap
+from perfmapd.model.file_id import FileId
+from perfmapd.model.mapping import EXECUTE, FOREVER, Backing, is_anonymous
+from perfmapd.model.procmaps import format_path
+from perfmapd.recorder.binaries.debug_search import DebugSearch
+from perfmapd.recorder.binaries.images import ImageBook
+from perfmapd.store.binary_store import BinaryStore, ChangedError
 from perfmapd.store.index import VDSO_KEY, kernel_key
 from perfmapd.store.summary import Summary
-from perfmapd.store.vault import ChangedError, VaultWriter
 from perfmapd.symbols import kallsyms
 from perfmapd.symbols.debug_files import USUAL_FOLDER
 from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
 _KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _COARSE_CLOCK_NS = 10_000_000  # by which files are dated
 _OVERWRITTEN = "the file was written to after it had been mapped"
 
@@ -54,14 +54,14 @@ def _moved(text: bytes, shift: int) -> bytes:
     return re.sub(rb"(?m)^[0-9a-f]{16}", move, text) if shift else text
 
 
-class Binaries:
+class BinaryFinder:
     """With `trusts_paths`, what has no build id is taken from its path, if it has the inode."""
 
     def __init__(
         self,
         description: Description,
         sideband: Sideband,
-        vault: VaultWriter,
+        binary_store: BinaryStore,
         beside: Path | None,
         trusts_paths: bool,
     ) -> None:
@@ -69,17 +69,17 @@ class Binaries:
         self.missing: set[str] = set()  # the paths of those that have a build id
         self.unidentified: set[str] = set()  # and of those that have none
         self.overwritten: set[str] = set()  # and of those that changed after they were mapped
-        self._description, self._sideband, self._vault = description, sideband, vault
+        self._description, self._sideband, self._binary_store = description, sideband, binary_store
         self._beside, self.trusts_paths = beside, trusts_paths
         self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL)
-        self._search = DebugSearch(vault, [Path(os.fsdecode(USUAL_FOLDER))])
-        self._secure = cache(self._find)
+        self._search = DebugSearch(binary_store, [Path(os.fsdecode(USUAL_FOLDER))])
+        self._capture = cache(self._find)
 
     def _listed(self, path: bytes) -> bytes | None:
         ids = self._description.build_ids.get(path, set())
         return next(iter(ids)) if len(ids) == 1 else None
 
-    def secure(self, events: Iterable[Event], summary: Summary) -> None:
+    def capture(self, events: Iterable[Event], summary: Summary) -> None:
         self._search.start()
         reports: dict[str, list[tuple[Backing, int]]] = defaultdict(list)
         latest: dict[bytes, Backing] = {}
@@ -96,14 +96,14 @@ class Binaries:
                 build_id = self._sideband.build_ids.get(backing, listed)
                 times = [time_ns for _, time_ns in run]
                 if stale := bisect_left(times, self._written_ns(backing, build_id, summary)):
-                    self.overwritten.add(spell_path(backing.path))
+                    self.overwritten.add(format_path(backing.path))
                     self.images.add(key, times[0], times[stale - 1], None, _OVERWRITTEN)
                 if stale < len(times):
-                    outcome = self._secure(backing.path, build_id, backing.inode)
+                    outcome = self._capture(backing.path, build_id, backing.inode)
                     self.images.add(key, times[stale], times[-1], *outcome)
-        self._secure_vdso()
-        self._secure_kernel()
-        self._search.wait(_PATIENCE_SECONDS)
+        self._capture_vdso()
+        self._capture_kernel()
+        self._search.wait(_TIMEOUT_SECONDS)
 
     def _written_ns(self, backing: Backing, build_id: bytes | None, summary: Summary) -> int:
         """When the file was overwritten in place, by perf's clock, if its build id hides that.
@@ -114,7 +114,9 @@ class Binaries:
             return 0
         with suppress(OSError):
             found = os.stat(backing.path)
-            written_ns = found.st_mtime_ns - summary.eras[0].wall_offset_ns - _COARSE_CLOCK_NS
+            written_ns = (
+                found.st_mtime_ns - summary.clock_syncs[0].wall_offset_ns - _COARSE_CLOCK_NS
+            )
             if found.st_ino == backing.inode and (not build_id or written_ns < summary.ended_ns):
                 return written_ns
         return 0
@@ -137,12 +139,14 @@ class Binaries:
                     found = os.fstat(fd)
                     is_elf = os.pread(fd, len(MAGIC), 0) == MAGIC
                     if _build_id(fd) == build_id if build_id else is_elf and found.st_ino == inode:
-                        self._search.request(file := self._vault.add_file(fd, found), place, None)
+                        self._search.request(
+                            file := self._binary_store.add_file(fd, found), place, None
+                        )
                         return file, None
         if not build_id:
-            self.unidentified.add(spell_path(path))
+            self.unidentified.add(format_path(path))
             return None, "the perf.data has no build id for it"
-        self.missing.add(spell_path(path))
+        self.missing.add(format_path(path))
         return None, "no file with its build id was found when it was imported"
 
     def _is_this_kernel(self) -> bool:
@@ -154,11 +158,13 @@ class Binaries:
             return padded(build_id_among(notes, "=") or b"") == self._kernel_id
         return False
 
-    def _secure_vdso(self) -> None:
+    def _capture_vdso(self) -> None:
         build_id, own = self._listed(_VDSO), system.read_vdso()
         found = Headers(lambda size, at: own[at : at + size]).build_id if own else None
         if own and (padded(found or b"") == build_id or self._is_this_kernel()):
-            self.images.add(VDSO_KEY, 0, FOREVER, self._vault.add(0, len(own), lambda: [own]))
+            self.images.add(
+                VDSO_KEY, 0, FOREVER, self._binary_store.add(0, len(own), lambda: [own])
+            )
         elif build_id:
             self.images.add(VDSO_KEY, 0, FOREVER, *self._find(_VDSO, build_id, 0))
 
@@ -170,7 +176,7 @@ class Binaries:
             with suppress(OSError):
                 yield Path(os.fsdecode(folder), "kallsyms").read_bytes()
 
-    def _secure_kernel(self) -> None:
+    def _capture_kernel(self) -> None:
         """Its own text, which another boot has put somewhere else. Modules move apart from it."""
         symbol, then = self._sideband.kernel_landmark or (b"", 0)
         for text in self._symbol_lists() if then else ():
@@ -178,7 +184,7 @@ class Binaries:
             now = int(line[1], 16) if line else 0
             if now and (table := kallsyms.core_table(_moved(text, then - now))):
                 key = kernel_key(table.name, table.start, table.end)
-                self.images.add(key, 0, FOREVER - 1, self._vault.add_table(table.text))
+                self.images.add(key, 0, FOREVER - 1, self._binary_store.add_table(table.text))
                 return
         if self._kernel_id:
             self.missing.add("the kernel")

@@ -8,13 +8,19 @@ from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from perfmapd.kernel.roots import ANYONE, Root
-from perfmapd.maps.announcements import IMPORTED_DUMP, IMPORTED_MAP, JITDUMP, Announcement, Listing
-from perfmapd.maps.events import Event, Mmap
-from perfmapd.maps.facts import ProcessFact, Tenancy
-from perfmapd.maps.mapping import FOREVER, undeleted
+from perfmapd.kernel.files.roots import ANYONE, Root
+from perfmapd.model.events import Event, Mmap
+from perfmapd.model.facts import MmBinding, ProcessFact
+from perfmapd.model.jit_symbols import (
+    IMPORTED_DUMP,
+    IMPORTED_MAP,
+    JITDUMP,
+    JitSymbol,
+    JitSymbolTable,
+)
+from perfmapd.model.mapping import FOREVER, undeleted
 from perfmapd.recorder.jit.dumps import is_marker
-from perfmapd.store.listings import ListingWriter, cost_of
+from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
 from perfmapd.symbols import jitdump, perf_map
 
 _SLACK_NS = 30 * 10**9  # the wall clock may be known only from when the perf.data was written
@@ -31,22 +37,27 @@ class Circumstances(NamedTuple):
 
 
 class JitFiles:
-    def __init__(self, writer: ListingWriter, circumstances: Circumstances) -> None:
+    def __init__(self, writer: JitSymbolWriter, circumstances: Circumstances) -> None:
         self.functions = self.skipped = 0
         self.notes: list[str] = []
         self._writer, self._known = writer, circumstances
-        self._programs: dict[int, list[tuple[Listing, ProcessFact]]] = defaultdict(list)  # by pid
+        self._programs: dict[int, list[tuple[JitSymbolTable, ProcessFact]]] = defaultdict(
+            list
+        )  # by pid
         self._dumped: set[int] = set()  # the listings that have exact times, which a child inherits
         self._untimed: set[int] = set()
 
     def read(
-        self, processes: dict[int, ProcessFact], tenancies: Iterable[Tenancy], events: list[Event]
+        self,
+        processes: dict[int, ProcessFact],
+        mm_bindings: Iterable[MmBinding],
+        events: list[Event],
     ) -> None:
         for id, (process, since_ns, _, until_ns) in enumerate(
-            sorted(tenancies, key=attrgetter("since_ns")), 1
+            sorted(mm_bindings, key=attrgetter("since_ns")), 1
         ):
-            listing = Listing(id, processes[process].pid, None, 0, since_ns, until_ns)
-            self._programs[listing.pid].append((listing, processes[process]))
+            symbol_table = JitSymbolTable(id, processes[process].pid, None, 0, since_ns, until_ns)
+            self._programs[symbol_table.pid].append((symbol_table, processes[process]))
         markers = {
             (event.pid, undeleted(event.mapping.backing.path)): event.mapping.backing.inode
             for event in events
@@ -63,10 +74,12 @@ class JitFiles:
                 if file := self._find_map(root, pid):
                     with file:
                         self._read_map(pid, file)
-        self._put_listings()
+        self._put_symbol_tables()
 
-    def _pids_of(self, listings: set[int]) -> set[int]:
-        return {pid for pid, own in self._programs.items() if any(p.id in listings for p, _ in own)}
+    def _pids_of(self, symbol_tables: set[int]) -> set[int]:
+        return {
+            pid for pid, own in self._programs.items() if any(p.id in symbol_tables for p, _ in own)
+        }
 
     def _open_beside(self, root: Root, name: bytes) -> BinaryIO | None:
         beside = self._known.beside
@@ -114,18 +127,18 @@ class JitFiles:
         self, pid: int, source: int, found: list[tuple[int, int, bytes | None, str | None]]
     ) -> None:
         """Each was made at some moment in the life of the last program that had the pid."""
-        listing, _ = self._programs[pid][-1]
+        symbol_table, _ = self._programs[pid][-1]
         times = (
-            listing.since_ns,
-            max(min(listing.until_ns - 1, self._known.last_ns), listing.since_ns),
+            symbol_table.since_ns,
+            max(min(symbol_table.until_ns - 1, self._known.last_ns), symbol_table.since_ns),
         )
-        self._untimed.add(listing.id)
-        self._add(listing, [Announcement(*f[:2], *times, source, *f[2:]) for f in found])
+        self._untimed.add(symbol_table.id)
+        self._add(symbol_table, [JitSymbol(*f[:2], *times, source, *f[2:]) for f in found])
 
-    def _add(self, listing: Listing, announcements: list[Announcement]) -> None:
-        self.functions += sum(known.name is not None for known in announcements)
-        cost = cost_of(announcements)
-        self._writer.add(listing.id, announcements, 0, cost)
+    def _add(self, symbol_table: JitSymbolTable, jit_symbols: list[JitSymbol]) -> None:
+        self.functions += sum(known.name is not None for known in jit_symbols)
+        cost = cost_of(jit_symbols)
+        self._writer.add(symbol_table.id, jit_symbols, 0, cost)
         self._writer.commit()
 
     def _read_dump(self, pid: int, file: BinaryIO, path: bytes) -> None:
@@ -156,33 +169,46 @@ class JitFiles:
         self.skipped += reader.damaged
 
     def _add_timed(self, pid: int, functions: list[jitdump.Function]) -> None:
-        for index, (listing, process) in enumerate(self._programs[pid]):
+        for index, (symbol_table, process) in enumerate(self._programs[pid]):
             # One that was already running has had its code since before anything was recorded.
             is_older = not index and process.started_ns is None
-            floor_ns = max(self._known.first_ns, listing.since_ns) if is_older else 0
+            floor_ns = max(self._known.first_ns, symbol_table.since_ns) if is_older else 0
             own = []
             for _, stamp, start, size, name, lines in functions:
                 time_ns = max(stamp, floor_ns)
-                if listing.since_ns <= time_ns < min(listing.until_ns, self._known.last_ns + 1):
-                    own.append(Announcement(start, size, time_ns, time_ns, JITDUMP, name, lines))
+                if (
+                    symbol_table.since_ns
+                    <= time_ns
+                    < min(symbol_table.until_ns, self._known.last_ns + 1)
+                ):
+                    own.append(JitSymbol(start, size, time_ns, time_ns, JITDUMP, name, lines))
             if own:
-                self._dumped.add(listing.id)
-                self._add(listing, own)
+                self._dumped.add(symbol_table.id)
+                self._add(symbol_table, own)
 
-    def _dumped_parent(self, listing: Listing, process: ProcessFact) -> Listing | None:
-        if listing.since_ns != process.started_ns:  # it began with an exec, or before the recording
+    def _dumped_parent(
+        self, symbol_table: JitSymbolTable, process: ProcessFact
+    ) -> JitSymbolTable | None:
+        if (
+            symbol_table.since_ns != process.started_ns
+        ):  # it began with an exec, or before the recording
             return None
         for known, _ in self._programs.get(process.ppid or 0, ()):
-            if known.id in self._dumped and known.since_ns <= listing.since_ns < known.until_ns:
+            if (
+                known.id in self._dumped
+                and known.since_ns <= symbol_table.since_ns < known.until_ns
+            ):
                 return known
         return None
 
-    def _put_listings(self) -> None:
+    def _put_symbol_tables(self) -> None:
         every = sorted(program for own in self._programs.values() for program in own)
-        for listing, process in every:
-            if parent := self._dumped_parent(listing, process):
-                listing = listing._replace(parent=parent.id, forked_ns=listing.since_ns)
-                self._dumped.add(listing.id)
-            if listing.id in self._dumped or listing.id in self._untimed:
-                self._writer.put(listing)
+        for symbol_table, process in every:
+            if parent := self._dumped_parent(symbol_table, process):
+                symbol_table = symbol_table._replace(
+                    parent=parent.id, forked_ns=symbol_table.since_ns
+                )
+                self._dumped.add(symbol_table.id)
+            if symbol_table.id in self._dumped or symbol_table.id in self._untimed:
+                self._writer.put(symbol_table)
         self._writer.commit()

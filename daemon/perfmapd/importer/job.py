@@ -14,22 +14,22 @@ from typing import BinaryIO
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.importer.attrs import CALLCHAIN, STACK_USER
-from perfmapd.importer.binaries import Binaries
+from perfmapd.importer.binaries import BinaryFinder
 from perfmapd.importer.container import Container, NotPerfDataError
 from perfmapd.importer.description import Description
 from perfmapd.importer.jit_files import Circumstances, JitFiles
-from perfmapd.importer.reading import Reading
-from perfmapd.maps.events import Era, Event
-from perfmapd.maps.facts import EVERY_SPACE, Cause, Doubt, ProcessFact, Tenancy
-from perfmapd.maps.machine import Machine
-from perfmapd.maps.mapping import FOREVER
-from perfmapd.maps.tracker import Tracker
+from perfmapd.importer.reading import RecordPass
+from perfmapd.model.events import ClockSync, Event
+from perfmapd.model.facts import EVERY_SPACE, Cause, InexactInterval, MmBinding, ProcessFact
+from perfmapd.model.machine import Machine
+from perfmapd.model.mapping import FOREVER
 from perfmapd.store import database, layout
+from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
-from perfmapd.store.listings import ListingWriter
+from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.summary import Ending, Setup, Summary, Totals
-from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import SegmentWriter, StoreWriter
+from perfmapd.tracker.tracker import Tracker
 
 _EVENTS_A_COMMIT = 50_000
 _PLAUSIBLE_WALL_NS = range(2**62)
@@ -65,12 +65,14 @@ class _Import:
         self._container = Container(file)
         self._description = Description(self._container)
         self._processes: dict[int, ProcessFact] = {}
-        self._tenancies: dict[tuple[int, int], Tenancy] = {}
+        self._mm_bindings: dict[tuple[int, int], MmBinding] = {}
 
     def run(self, store: StoreWriter, trusts_paths: bool) -> Totals:
         setup = _setup(self._description, self._name, [], None)
-        segment = store.new_segment(Summary(setup, store.run, [Era(0, 0, 0)], 0, 0, 0, Totals()))
-        reading = Reading(self._container, self._description, segment.samples_fd)
+        segment = store.new_segment(
+            Summary(setup, store.run, [ClockSync(0, 0, 0)], 0, 0, 0, Totals())
+        )
+        reading = RecordPass(self._container, self._description, segment.samples_fd)
         reading.run(self._progress)
         if not self._description.attrs:
             raise NotPerfDataError(
@@ -85,9 +87,11 @@ class _Import:
         tracker = self._replay(events, segment.index, summary)
 
         self._progress("Finding binaries", None)
-        vault = VaultWriter(store.directory, FOREVER, store.syncer)
-        binaries = Binaries(self._description, reading.sideband, vault, self._beside, trusts_paths)
-        binaries.secure(events, summary)
+        binary_store = BinaryStore(store.directory, FOREVER, store.syncer)
+        binaries = BinaryFinder(
+            self._description, reading.sideband, binary_store, self._beside, trusts_paths
+        )
+        binaries.capture(events, summary)
         jit = self._read_jit_files(store, events, first_ns, summary)
         totals = Totals(
             samples=samples.count,
@@ -102,8 +106,9 @@ class _Import:
             totals=totals, ending=Ending.STOPPED, is_whole_job=not tracker.live_pids()
         )
         facts = tracker.take_facts()
-        facts.doubts += (
-            Doubt(EVERY_SPACE, Cause.LASTING_LOSS, *span) for span in reading.losses.blind_spans()
+        facts.inexact_intervals += (
+            InexactInterval(EVERY_SPACE, Cause.LASTING_LOSS, *span)
+            for span in reading.losses.lost_spans()
         )
         segment.index.commit(facts, binaries.images.take(), summary)
         store.close_segment(segment, summary)
@@ -114,7 +119,7 @@ class _Import:
         self,
         store: StoreWriter,
         segment: SegmentWriter,
-        reading: Reading,
+        reading: RecordPass,
         events: list[Event],
         first_ns: int,
     ) -> Summary:
@@ -131,9 +136,12 @@ class _Import:
         idle = (a for a in self._description.attrs if not a.name.startswith("dummy"))
         names = [attr.name for attr in dict.fromkeys([*samples.events, *idle])]
         setup = _setup(self._description, self._name, names, (first_ns, last_ns, samples.count))
-        size, eras = os.fstat(segment.samples_fd).st_size, [Era(started_ns, offset_ns, 0)]
+        size, clock_syncs = (
+            os.fstat(segment.samples_fd).st_size,
+            [ClockSync(started_ns, offset_ns, 0)],
+        )
         return Summary(
-            setup, store.run, eras, started_ns, last_ns, size, Totals(), ended_ns=last_ns
+            setup, store.run, clock_syncs, started_ns, last_ns, size, Totals(), ended_ns=last_ns
         )
 
     def _replay(self, events: list[Event], index: IndexWriter, summary: Summary) -> Tracker:
@@ -143,7 +151,7 @@ class _Import:
             tracker.apply(events[at : at + _EVENTS_A_COMMIT])
             facts = tracker.take_facts()
             self._processes |= {fact.id: fact for fact in facts.processes}
-            self._tenancies |= {tenancy[:2]: tenancy for tenancy in facts.tenancies}
+            self._mm_bindings |= {mm_binding[:2]: mm_binding for mm_binding in facts.mm_bindings}
             index.commit(facts, (), summary)
         return tracker
 
@@ -156,20 +164,20 @@ class _Import:
             all(attr.is_monotonic for attr in self._description.attrs),
             first_ns,
             summary.tracked_ns,
-            summary.eras[0].wall_offset_ns,
+            summary.clock_syncs[0].wall_offset_ns,
         )
-        writer = ListingWriter(store.listings_path, database.LARGEST_LOG)
-        (jit := JitFiles(writer, known)).read(self._processes, self._tenancies.values(), events)
+        writer = JitSymbolWriter(store.jit_symbols_path, database.LARGEST_LOG)
+        (jit := JitFiles(writer, known)).read(self._processes, self._mm_bindings.values(), events)
         writer.close()
         return jit
 
-    def _warnings(self, reading: Reading, binaries: Binaries) -> Iterator[str]:
+    def _warnings(self, reading: RecordPass, binaries: BinaryFinder) -> Iterator[str]:
         if problem := self._container.problem:
             yield f"warning: {self._name} is incomplete: {problem}. What it holds was imported"
         if count := reading.lost["malformed"]:
             yield f"warning: {count} records made no sense, and are left out"
         count = reading.lost["sample_ring"] + reading.lost["map_ring"]
-        if reading.losses.blind_spans():
+        if reading.losses.lost_spans():
             yield (
                 f"warning: perf lost {count} records, and some may have told of mappings. From "
                 "each loss on, code that was mapped before it has no names. Record again with a "
@@ -213,7 +221,7 @@ def _new_store(directory: Path) -> Iterator[StoreWriter]:
         yield store
     except BaseException:
         store.discard_run()
-        database.remove(store.listings_path)
+        database.remove(store.jit_symbols_path)
         if is_new:
             shutil.rmtree(directory, ignore_errors=True)
         raise

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from perfmapd.importer.attrs import Attr
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER
 
 Span = tuple[int, int]  # the first and last time
-_MOST_SPANS = 64  # since each costs every lookup of a name
+_MAX_SPANS = 64  # since each costs every lookup of a name
 _LARGEST_COUNT = 2**62
 _UNUSUAL = 1.5  # times the mean
 _NEARLY_LARGEST = 0.75
@@ -67,8 +67,8 @@ class _Rounds:
 
     def filled_ns(self) -> int:
         mean_size = self._total_size / max(self._count, 1)
-        least_size = max(_NEARLY_LARGEST * self._largest_size, _UNUSUAL * mean_size)
-        while self._large and self._large[0].size < least_size:
+        min_size = max(_NEARLY_LARGEST * self._largest_size, _UNUSUAL * mean_size)
+        while self._large and self._large[0].size < min_size:
             self._large.popleft()
         suspects = [self.present, self._previous, self._large[0] if self._large else self.present]
         return min((round.earliest_end_ns for round in suspects if round.size), default=0)
@@ -118,7 +118,7 @@ class Losses:
         counts = {"sample_ring": samples, "map_ring": self._told_of_maps, "dropped": self._dropped}
         return {cause: min(count, _LARGEST_COUNT) for cause, count in counts.items()}
 
-    def blind_spans(self) -> list[Span]:
+    def lost_spans(self) -> list[Span]:
         """When map events may have been lost, in order."""
         told_at_end = self._told_of_samples + self._told_of_maps
         if told_at_end >= self._told_in_rings and not self._may_be_of_maps:
@@ -134,7 +134,7 @@ def _joined(spans: list[Span]) -> list[Span]:
     """Joins those that overlap, and then the nearest, until there are few."""
     spans = sorted(spans)
     distances = sorted((b[0] - a[1] for a, b in pairwise(spans)), reverse=True)
-    nearest_ns = max(distances[_MOST_SPANS - 1], 0) if len(spans) > _MOST_SPANS else 0
+    nearest_ns = max(distances[_MAX_SPANS - 1], 0) if len(spans) > _MAX_SPANS else 0
     joined: list[Span] = []
     for since_ns, until_ns in spans:
         if joined and since_ns - joined[-1][1] <= nearest_ns:

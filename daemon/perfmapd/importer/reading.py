@@ -19,7 +19,7 @@ _UNTIMED_STEP_NS = 1000
 _UNTIMED_START_NS = 10**9
 
 
-class Reading:
+class RecordPass:
     def __init__(self, container: Container, description: Description, samples_fd: int) -> None:
         self.samples, self.sideband = Samples(samples_fd), Sideband(container.order)
         self._container, self._description = container, description
@@ -43,7 +43,7 @@ class Reading:
                 self._malformed += 1
             if position != container.position:
                 position = container.position
-                progress("Reading", position / container.size if container.size else None)
+                progress("RecordPass", position / container.size if container.size else None)
         self.samples.finish()
 
     def _timed(self, time_ns: int | None) -> int:

@@ -6,14 +6,14 @@ from functools import lru_cache
 from operator import itemgetter
 
 from perfmapd.importer.attrs import STACK_USER, Attr, RawSample
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER
 from perfmapd.native.samples import ENDS_UNKNOWN, LOWEST_MARKER, USER_MARKER, SampleStore
 from perfmapd.numbered import Numbered
 
 _KERNEL, _USER = 1, 2  # the modes that are the host's
 _KERNEL_MARKER = 2**64 - 128
 _NOT_UNWOUND = array("Q", [ENDS_UNKNOWN]).tobytes()
-_MOST_WAITING = 300_000
+_MAX_WAITING = 300_000
 
 _Waiting = tuple[int, tuple[int, int, int, int, int, int, bool, int], bytes]
 _time = itemgetter(0)
@@ -64,9 +64,9 @@ class Samples:
             callers, in_kernel = b"", not ip >> 63
         fields = (time_ns, pid, tid, cpu, self.events[attr] & 0xFFFF, period, in_kernel, ip)
         self._waiting.append((time_ns, fields, callers))
-        if len(self._waiting) > _MOST_WAITING:
+        if len(self._waiting) > _MAX_WAITING:
             self._waiting.sort(key=_time)
-            self._store_first(_MOST_WAITING // 2)
+            self._store_first(_MAX_WAITING // 2)
 
     def end_round(self) -> None:
         """perf has emptied every ring, so nothing still to come is older than the round before."""

@@ -5,8 +5,8 @@ from operator import itemgetter
 from typing import Any
 
 from perfmapd.importer.description import padded, text_of
-from perfmapd.maps import events
-from perfmapd.maps.mapping import (
+from perfmapd.model import events
+from perfmapd.model.mapping import (
     EXECUTE,
     NO_DEVICE,
     READ,
@@ -130,7 +130,7 @@ def _with_ends_of_exec(found: list[events.Event]) -> list[events.Event]:
             have_vdso.add(event.pid)
         elif isinstance(event, events.Exec):
             if event.pid not in have_vdso:
-                ordered.append(events.Loaded(event.time_ns, event.pid, 0, 0))
+                ordered.append(events.ExecDone(event.time_ns, event.pid, 0, 0))
             have_vdso.discard(event.pid)
         ordered.append(event)
     return ordered[::-1]

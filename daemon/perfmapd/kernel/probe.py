@@ -8,12 +8,12 @@ from importlib.resources import files
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
-from perfmapd.maps.machine import Hook
+from perfmapd.model.machine import Hook
 from perfmapd.native import syscalls
 from perfmapd.native.syscalls import Role
 
 SYSTEM_PYTHON = "/usr/bin/python3"
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _IS_SAMPLED, _AWAITS_EXEC = 1, 2  # the states of a target, in native/bpf/unmaps.c
 
 OutputOpener = Callable[[int | None, Role], dict[int, int]]
@@ -30,7 +30,9 @@ class Probe:
         self.hook, self._fds = hook, fds
         # A BPF program that lets through only the samples of the processes that are followed.
         self.filter_fd = fds[5] if follows_pids else None
-        self._reports, self._bells, self._knocks, self._targets, self._missed = fds[:5]
+        self._reports, self._wakeup_events, self._cgroup_migrations, self._targets, self._missed = (
+            fds[:5]
+        )
 
     @property
     def description(self) -> str:
@@ -42,16 +44,16 @@ class Probe:
         )
 
     @property
-    def has_bell(self) -> bool:
+    def has_wakeup_event(self) -> bool:
         """Only the lock's hook hears of every change."""
         return self.hook is Hook.LOCK
 
     def send_to(self, open_outputs: OutputOpener, cgroup_fd: int | None) -> None:
         tables = [(self._reports, cgroup_fd, Role.PROBE)]
-        if self.has_bell:
-            tables.append((self._bells, cgroup_fd, Role.BELL))
-        if self.has_bell and cgroup_fd is not None:  # a move may be made from anywhere
-            tables.append((self._knocks, None, Role.BELL))
+        if self.has_wakeup_event:
+            tables.append((self._wakeup_events, cgroup_fd, Role.WAKEUP))
+        if self.has_wakeup_event and cgroup_fd is not None:  # a move may be made from anywhere
+            tables.append((self._cgroup_migrations, None, Role.WAKEUP))
         for table, within_fd, role in tables:
             for cpu, fd in open_outputs(within_fd, role).items():
                 syscalls.bpf_set(table, cpu, fd)
@@ -102,11 +104,11 @@ class ProbeLoader:
     def result(self) -> Probe:
         if not self._child:
             raise ProbeError(self._problem)
-        self._channel.settimeout(_PATIENCE_SECONDS)
+        self._channel.settimeout(_TIMEOUT_SECONDS)
         try:
             message, fds, flags, _ = socket.recv_fds(self._channel, 4096, 16)
         except TimeoutError:
-            raise ProbeError(f"bcc did not finish in {_PATIENCE_SECONDS} s") from None
+            raise ProbeError(f"bcc did not finish in {_TIMEOUT_SECONDS} s") from None
         finally:
             self.cancel()
         for fd in fds:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import psutil
 
-from perfmapd.maps.events import Credentials, Identity
+from perfmapd.model.events import Credentials, Identity
 from perfmapd.native import syscalls
 
 _PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
-_MOST_ENTRIES = 256  # of a directory that a stranger fills
+_MAX_ENTRIES = 256  # of a directory that a stranger fills
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 _NAMESPACES = ("pid", "mnt", "user", "ipc")
 _SIZES = re.compile(rb"^(?:Vm|Rss).*", re.MULTILINE)
@@ -160,7 +160,7 @@ def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:
 def descriptors(pid: int, tid: int) -> list[str]:
     try:
         with os.scandir(f"/proc/{pid}/task/{tid}/fd") as entries:
-            return [entry.path for entry in islice(entries, _MOST_ENTRIES)]
+            return [entry.path for entry in islice(entries, _MAX_ENTRIES)]
     except OSError:
         return []
 
@@ -183,7 +183,7 @@ def files_at_hand(pid: int, tid: int) -> list[bytes]:
             paths.append(os.readlink(os.fsencode(path)))
     with suppress(OSError):
         home, program = (os.readlink(b"/proc/%d/%s" % (tid, link)) for link in (b"cwd", b"exe"))
-        words = _read(f"/proc/{tid}/cmdline").split(b"\0")[1:_MOST_ENTRIES]
+        words = _read(f"/proc/{tid}/cmdline").split(b"\0")[1:_MAX_ENTRIES]
         paths += (os.path.join(home, word) for word in words if word)
         paths += (program, home + b"/", os.path.dirname(program) + b"/")
     return paths

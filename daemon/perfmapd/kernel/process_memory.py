@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from perfmapd.kernel.system import PAGE_SIZE
-from perfmapd.maps.mapping import Mapping
+from perfmapd.model.mapping import Mapping
 
 # In the top byte of a page's entry: bit 7 if it is present, bit 6 if it is in swap.
 _POPULATED = re.compile(rb"[\x40-\xff]+")

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.machine import Hook, Machine
-from perfmapd.maps.mapping import VDSO
-from perfmapd.maps.procmaps import parse_maps
+from perfmapd.model.machine import Hook, Machine
+from perfmapd.model.mapping import VDSO
+from perfmapd.model.procmaps import parse_maps
 
 PAGE_SIZE = resource.getpagesize()
 CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 19, 21, 38, 39

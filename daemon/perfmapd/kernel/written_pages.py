@@ -16,11 +16,11 @@ _ENTRY_BYTES = 8
 _TOP_BYTE = _ENTRY_BYTES - 1 if sys.byteorder == "little" else 0
 _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in an entry's top byte
 _NOT_WRITTEN = bytes(top for top in range(256) if top & _OF_FILE or not top & (_PRESENT | _SWAPPED))
-_MOST_BYTES = 1 << 30  # of one mapping, which may be terabytes of nothing
+_MAX_BYTES = 1 << 30  # of one mapping, which may be terabytes of nothing
 
 
 def _has_written_page(pagemap: int, start: int, end: int) -> bool:
-    count = min(end - start, _MOST_BYTES) // PAGE_SIZE
+    count = min(end - start, _MAX_BYTES) // PAGE_SIZE
     entries = os.pread(pagemap, count * _ENTRY_BYTES, start // PAGE_SIZE * _ENTRY_BYTES)
     return bool(entries[_TOP_BYTE::_ENTRY_BYTES].translate(None, _NOT_WRITTEN))
 

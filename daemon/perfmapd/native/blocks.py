@@ -13,23 +13,23 @@ COMM: int = lib.PM_COMM
 EXEC: int = lib.PM_EXEC
 SEEN: int = lib.PM_SEEN
 OVERFLOW: int = lib.PM_OVERFLOW
-NOTE: int = lib.PM_NOTE
+PROCFS: int = lib.PM_PROCFS
 UNMAPPED: int = lib.PM_UNMAPPED
 MOVED: int = lib.PM_MOVED
 DETACHED: int = lib.PM_DETACHED
-SHRANK: int = lib.PM_SHRANK
-EXPECTING: int = lib.PM_EXPECTING
+IMPLICIT_UNMAP: int = lib.PM_IMPLICIT_UNMAP
+MAP_FIXED_BEGIN: int = lib.PM_MAP_FIXED_BEGIN
 ADVISED: int = lib.PM_ADVISED
-COPYING: int = lib.PM_COPYING
+DUP_MMAP: int = lib.PM_DUP_MMAP
 FORKED: int = lib.PM_FORKED
-LOADED: int = lib.PM_LOADED
-CALLING: int = lib.PM_CALLING
+EXEC_DONE: int = lib.PM_EXEC_DONE
+SYSCALL_BEGIN: int = lib.PM_SYSCALL_BEGIN
 ATTACHING: int = lib.PM_ATTACHING
 OBSERVED: int = lib.PM_OBSERVED
 CLOCK: int = lib.PM_CLOCK
 
 
-class Header(NamedTuple):
+class BlockHeader(NamedTuple):
     items: int
     plain_size: int
     stored_size: int
@@ -37,11 +37,13 @@ class Header(NamedTuple):
     last_ns: int
 
 
-def parse_header(data: bytes) -> Header | None:
+def parse_header(data: bytes) -> BlockHeader | None:
     block = ffi.new("struct pm_block *")
     if len(data) < HEADER_SIZE or not lib.pm_block_parse(data, block):
         return None
-    return Header(block.count, block.plain_size, block.stored_size, block.first_ns, block.last_ns)
+    return BlockHeader(
+        block.count, block.plain_size, block.stored_size, block.first_ns, block.last_ns
+    )
 
 
 def compress(plain: bytes | memoryview) -> bytes:

@@ -35,7 +35,7 @@ class Progress(NamedTuple):
     samples: int
     map_events: int
     news: int
-    knocks: int
+    cgroup_migrations: int
     waiting_samples: int
     waiting_map_events: int
     data_samples: int
@@ -110,9 +110,9 @@ class Drain:
         self.flush()
         return [lib.pm_drain_take_births(self.c, tid) for tid in tids]
 
-    def let_doze(self) -> None:
+    def allow_idle(self) -> None:
         """There is a bell to wake it."""
-        lib.pm_drain_let_doze(self.c)
+        lib.pm_drain_allow_idle(self.c)
 
     def run(self) -> None:
         lib.pm_drain_run(self.c)
@@ -131,8 +131,8 @@ class Drain:
         """Write nothing more, until it is turned to new files."""
         lib.pm_drain_halt(self.c)
 
-    def note(self, text: bytes) -> None:
-        checked(lib.pm_drain_note(self.c, text, len(text)))
+    def add_procfs_record(self, text: bytes) -> None:
+        checked(lib.pm_drain_add_procfs_record(self.c, text, len(text)))
 
     def glance(self) -> None:
         """Brings the notices up to the present."""

@@ -36,7 +36,7 @@ class Folding(IntEnum):
     ANY_AND_DROPS_STATICS = lib.PM_FOLDS_AND_DROPS_STATICS  # gold keeps no symbol of a folded one
 
 
-class Detail(IntEnum):
+class Demangling(IntEnum):
     """How much a demangled name says."""
 
     BARE = lib.PM_BARE
@@ -48,7 +48,7 @@ def _text(pointer: Any) -> bytes:
     return b"" if pointer == ffi.NULL else bytes(ffi.string(pointer))
 
 
-def demangle(name: bytes, detail: Detail = Detail.BARE) -> str:
+def demangle(name: bytes, detail: Demangling = Demangling.BARE) -> str:
     return str(_text(lib.pm_demangle(name, detail)) or name, "utf-8", "backslashreplace")
 
 

@@ -18,14 +18,15 @@ ENDS_FALLBACK: int = 2**64 + lib.PM_ENDS_FALLBACK
 # In the place of an ip. The record's period is CPU time that no sample of its thread stands for.
 UNSAMPLED_IP: int = 2**64 + lib.PM_UNSAMPLED
 
-# struct pm_touch: time, address, physical, ip, period; pid, tid; event, page bits, in the kernel;
+# struct pm_data_sample: time, address, physical, ip, period; pid, tid; event, page bits,
+# in the kernel;
 # and latency. There are millions, so they stay plain tuples.
-Touch = tuple[int, int, int, int, int, int, int, int, int, bool, int]
-_TOUCH = struct.Struct("=5Q2IHB?I")
-_TOUCHES_A_READ = 4096
+DataSample = tuple[int, int, int, int, int, int, int, int, int, bool, int]
+_DATA_SAMPLE = struct.Struct("=5Q2IHB?I")
+_DATA_SAMPLES_A_READ = 4096
 
 
-class Access(NamedTuple):
+class DataAccess(NamedTuple):
     """What a data sample adds. All but the address are 0 where they are not known."""
 
     address: int
@@ -46,14 +47,16 @@ class Sample(NamedTuple):
     in_kernel: bool
     ip: int
     callers: tuple[int, ...]
-    access: Access | None = None
+    access: DataAccess | None = None
 
 
 def _sample_from(c: Any) -> Sample:
     callers = tuple(ffi.unpack(c.callers, c.depth)) if c.depth else ()
     access = None
     if c.is_data:
-        access = Access(c.address, c.physical, c.page_bits, c.is_major, c.latency, c.data_source)
+        access = DataAccess(
+            c.address, c.physical, c.page_bits, c.is_major, c.latency, c.data_source
+        )
     return Sample(
         c.time_ns, c.pid, c.tid, c.cpu, c.event, c.period, c.in_kernel, c.ip, callers, access
     )
@@ -73,12 +76,12 @@ class SampleBlock:
         while lib.pm_samples_next(self.c, sample):
             yield _sample_from(sample)
 
-    def touches(self) -> list[Touch]:
+    def data_samples(self) -> list[DataSample]:
         """Its data samples, in time order."""
-        to = ffi.new("struct pm_touch[]", _TOUCHES_A_READ)
-        found: list[Touch] = []
-        while count := lib.pm_samples_touches(self.c, to, _TOUCHES_A_READ):
-            found += _TOUCH.iter_unpack(ffi.buffer(to, count * _TOUCH.size)[:])
+        to = ffi.new("struct pm_touch[]", _DATA_SAMPLES_A_READ)
+        found: list[DataSample] = []
+        while count := lib.pm_samples_read_data(self.c, to, _DATA_SAMPLES_A_READ):
+            found += _DATA_SAMPLE.iter_unpack(ffi.buffer(to, count * _DATA_SAMPLE.size)[:])
         found.sort()
         return found
 

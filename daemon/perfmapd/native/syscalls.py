@@ -13,7 +13,7 @@ class Role(IntEnum):
     SAMPLES = lib.PM_ROLE_SAMPLES
     MAPS = lib.PM_ROLE_MAPS
     PROBE = lib.PM_ROLE_PROBE
-    BELL = lib.PM_ROLE_BELL
+    WAKEUP = lib.PM_ROLE_WAKEUP
 
 
 class Field(IntFlag):
@@ -50,7 +50,7 @@ class Attributes:
     counts_lost: bool = False
 
 
-class Reading(NamedTuple):
+class CounterReading(NamedTuple):
     """An event's own totals, with those of the copies that children have inherited."""
 
     value: int = 0
@@ -78,8 +78,8 @@ def filter_event(fd: int, program_fd: int) -> None:
     checked(lib.pm_event_filter(fd, program_fd))
 
 
-def read_event(fd: int) -> Reading:
-    return Reading(*memoryview(os.read(fd, 32)).cast("Q"))
+def read_event(fd: int) -> CounterReading:
+    return CounterReading(*memoryview(os.read(fd, 32)).cast("Q"))
 
 
 def event_id(fd: int) -> int:

@@ -13,15 +13,15 @@ UNSOUGHT: int = lib.PM_UNSOUGHT
 NO_FILE: int = lib.PM_NO_FILE  # generated code
 FIRST_BINARY: int = lib.PM_FIRST_BINARY
 VDSO_INODE: int = lib.PM_VDSO_INODE
-MOST_CODE: int = lib.PM_MOST_CODE
+MAX_CODE: int = lib.PM_MAX_CODE
 
 Code = tuple[int, int, int, int, int, int, int, int]  # struct pm_code
-_QUESTION = struct.Struct("=QQIIQ")
+_REQUEST = struct.Struct("=QQIIQ")
 _AT_A_TIME = 4096
 
 
-class Question(NamedTuple):
-    """struct pm_question."""
+class RuleRequest(NamedTuple):
+    """struct pm_rule_request."""
 
     key: int  # an inode, or a site
     mapped_ns: int
@@ -35,10 +35,10 @@ class Unwinder:
 
     def __init__(self, drain: Drain) -> None:
         # Reading either waits until there is something to do.
-        self.asking_fd, self.strained_fd = (os.eventfd(0, os.EFD_CLOEXEC) for _ in range(2))
+        self.asking_fd, self.pressure_fd = (os.eventfd(0, os.EFD_CLOEXEC) for _ in range(2))
         self._c = drain.c
-        self._questions = ffi.new("struct pm_question[]", _AT_A_TIME)
-        lib.pm_drain_unwind(self._c, self.asking_fd, self.strained_fd)
+        self._requests = ffi.new("struct pm_question[]", _AT_A_TIME)
+        lib.pm_drain_unwind(self._c, self.asking_fd, self.pressure_fd)
 
     def lay_code(self, pid: int, time_ns: int, code: Sequence[Code], is_whole: bool) -> None:
         ranges = ffi.new("struct pm_code[]", code)
@@ -47,20 +47,20 @@ class Unwinder:
     def forget_code(self, pid: int, time_ns: int) -> None:
         lib.pm_drain_forget_code(self._c, pid, time_ns)
 
-    def take_strangers(self) -> list[int]:
+    def take_unknown_pids(self) -> list[int]:
         to = ffi.new("uint32_t[]", _AT_A_TIME)
-        return list(ffi.unpack(to, lib.pm_drain_take_strangers(self._c, to, _AT_A_TIME)))
+        return list(ffi.unpack(to, lib.pm_drain_take_unknown_pids(self._c, to, _AT_A_TIME)))
 
-    def take_questions(self) -> list[Question]:
-        count = lib.pm_drain_take_questions(self._c, self._questions, _AT_A_TIME)
-        packed = ffi.buffer(self._questions, count * _QUESTION.size)[:]
-        return list(map(Question._make, _QUESTION.iter_unpack(packed)))
+    def take_requests(self) -> list[RuleRequest]:
+        count = lib.pm_drain_take_requests(self._c, self._requests, _AT_A_TIME)
+        packed = ffi.buffer(self._requests, count * _REQUEST.size)[:]
+        return list(map(RuleRequest._make, _REQUEST.iter_unpack(packed)))
 
-    def tell_binary(self, question: Question, binary: int) -> None:
-        lib.pm_drain_tell_binary(self._c, [question], binary)
+    def tell_binary(self, request: RuleRequest, binary: int) -> None:
+        lib.pm_drain_tell_binary(self._c, [request], binary)
 
-    def tell_rules(self, questions: list[Question], rules: bytes) -> None:
-        lib.pm_drain_tell_rules(self._c, questions, len(questions), rules, len(rules))
+    def tell_rules(self, requests: list[RuleRequest], rules: bytes) -> None:
+        lib.pm_drain_tell_rules(self._c, requests, len(requests), rules, len(rules))
 
     def forget_rules(self) -> None:
         lib.pm_drain_forget_rules(self._c)

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.facts import Ownership, Tenancy
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.facts import MmBinding, Ownership
+from perfmapd.model.mapping import FOREVER
 from perfmapd.query.context import Context
 from perfmapd.store.segment import Segment
 
@@ -51,10 +51,10 @@ class Access:
             if max(low, since_ns) <= min(high, until_ns):
                 yield max(low, since_ns), min(high, until_ns)
 
-    def parts_of(self, tenancy: Tenancy) -> Iterator[tuple[int, int]]:
+    def parts_of(self, mm_binding: MmBinding) -> Iterator[tuple[int, int]]:
         """Its last moment is that of its exit, or else the first of the next program."""
-        parts = self.intervals(tenancy.process, tenancy.since_ns, tenancy.until_ns)
-        return (part for part in parts if self.is_whole or part[0] < tenancy.until_ns)
+        parts = self.intervals(mm_binding.process, mm_binding.since_ns, mm_binding.until_ns)
+        return (part for part in parts if self.is_whole or part[0] < mm_binding.until_ns)
 
     def allows(self, process: int, time_ns: int) -> bool:
         return self.is_whole or any(self.intervals(process, time_ns, time_ns))

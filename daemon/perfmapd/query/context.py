@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from perfmapd.errors import PerfmapdError, UsageError
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER
 from perfmapd.query.gaps import notes_on_gaps
 from perfmapd.query.moments import Moment, moment_of, stretches
 from perfmapd.store.recording import Recording
@@ -31,7 +31,7 @@ class Need(NamedTuple):
 
     pid: int | None = None
     uid: int | None = None  # of an ordinary user
-    wants_frames: bool = False
+    wants_pfns: bool = False
     is_of_a_map: bool = False  # as it is now, and of nothing else
 
 
@@ -48,7 +48,7 @@ class Context:
     live: Summary | None = None  # from the recorder that is answering: its present segment's
     notes: list[str] = field(default_factory=list)  # for the user, beside the answer
     asked_ns: int | None = None  # when that recorder was asked
-    vault: Keeper | None = None
+    binary_store: Keeper | None = None
     viewer: Viewer = field(default_factory=Viewer)
 
     def take_notes(self) -> list[str]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary
-from perfmapd.times import SECOND, spell_stamp
+from perfmapd.times import SECOND, format_stamp
 
-_LEAST_SLEEP_NS = SECOND // 100
-_MOST_NOTES = 3
+_MIN_SLEEP_NS = SECOND // 100
+_MAX_NOTES = 3
 _MISSING = "missing"
 _RESTORE = "Copy the whole state directory again, or restore it"
 _CAUSES = {
@@ -57,10 +57,10 @@ def _inner_gaps(oldest_first: Sequence[Segment]) -> Iterator[Gap]:
 
 
 def _sleeps(summary: Summary) -> Iterator[Gap]:
-    for era, later in pairwise(summary.eras):
-        if later.slept_ns - era.slept_ns >= _LEAST_SLEEP_NS:
+    for clock_sync, later in pairwise(summary.clock_syncs):
+        if later.slept_ns - clock_sync.slept_ns >= _MIN_SLEEP_NS:
             ns = later.time_ns
-            yield Gap("suspended", ns + era.wall_offset_ns, ns + later.wall_offset_ns)
+            yield Gap("suspended", ns + clock_sync.wall_offset_ns, ns + later.wall_offset_ns)
 
 
 def _cause(segment: Segment, following: Segment) -> str | None:
@@ -99,7 +99,7 @@ def missing_samples(recording: Recording, oldest_first: Sequence[Segment]) -> in
 
 
 def note_on_end(last: Summary) -> str:
-    return f"the segments after {spell_stamp(_end(last))} are missing. {_RESTORE}"
+    return f"the segments after {format_stamp(_end(last))} are missing. {_RESTORE}"
 
 
 def notes_on_gaps(
@@ -109,14 +109,14 @@ def notes_on_gaps(
     first = oldest_first[0]
     if since_ns < (start_ns := _start(first.summary)):
         if recording.lacks_segments_before(first):
-            yield f"the segments before {spell_stamp(start_ns)} are missing. {_RESTORE}"
+            yield f"the segments before {format_stamp(start_ns)} are missing. {_RESTORE}"
         elif first.summary.earlier_samples:
-            yield f"what was recorded before {spell_stamp(start_ns)} has expired"
+            yield f"what was recorded before {format_stamp(start_ns)} has expired"
     for summary in (segment.summary for segment in oldest_first):
         is_cut_short = summary.ending and summary.ended_ns - summary.tracked_ns > 2 * SECOND
         walls = (summary.wall_ns(summary.tracked_ns), summary.wall_ns(summary.ended_ns))
         if is_cut_short and walls[1] > since_ns and walls[0] < until_ns:
-            span = " to ".join(map(spell_stamp, walls))
+            span = " to ".join(map(format_stamp, walls))
             yield f"from {span} there are samples, but no maps to name them by"
     met = [
         gap
@@ -124,8 +124,8 @@ def notes_on_gaps(
         if gap.until_wall_ns > since_ns and gap.since_wall_ns < until_ns
     ]
     # Missing segments come last, so that the routine gaps cannot crowd them out.
-    for cause, from_ns, to_ns in sorted(met, key=lambda gap: gap.cause == _MISSING)[-_MOST_NOTES:]:
-        since, until = spell_stamp(from_ns), spell_stamp(to_ns)
+    for cause, from_ns, to_ns in sorted(met, key=lambda gap: gap.cause == _MISSING)[-_MAX_NOTES:]:
+        since, until = format_stamp(from_ns), format_stamp(to_ns)
         yield f"there is a gap from {since} to {until}: {_CAUSES[cause]}"
-    if len(met) > _MOST_NOTES:
+    if len(met) > _MAX_NOTES:
         yield f"there are {len(met)} gaps in all. `perfmapctl status` lists them"

@@ -4,14 +4,14 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
 from perfmapd.query.moments import stretches
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
-from perfmapd.times import SECOND, spell_duration
+from perfmapd.times import SECOND, format_duration
 
 _USUAL_LAG_NS = 3 * SECOND  # of the index behind a recorder that nobody has asked
 
@@ -37,7 +37,7 @@ class _UnwatchedError(PerfmapdError):
 class EndedError(PerfmapdError):
     def __init__(self, pid: int, since_ns: int, has_exited: bool) -> None:
         self.how = f"had {'exited' if has_exited else 'left the recording'}"
-        self.has_exited, self.since = has_exited, spell_duration(since_ns)
+        self.has_exited, self.since = has_exited, format_duration(since_ns)
         super().__init__(str(_not_watched(pid, f"{self.how} {self.since} before")))
 
 
@@ -58,11 +58,11 @@ def find_instant(context: Context, pid: int, at: str | None) -> Instant:
         horizon_ns, time_ns = _permitted(context, segment, process, time_ns, at is None)
         if at is None and time_ns < segment.summary.started_ns:
             return find_instant(context, pid, f"mono:{time_ns}")
-    if (tenancy := process.tenancy_at(time_ns)) is None:
-        if not (ends := [t.until_ns for t in process.tenancies if t.until_ns <= time_ns]):
+    if (mm_binding := process.mm_binding_at(time_ns)) is None:
+        if not (ends := [t.until_ns for t in process.mm_bindings if t.until_ns <= time_ns]):
             raise _not_watched(pid, "was not being recorded at")
         raise EndedError(pid, time_ns - max(ends), max(ends) >= (process.fact.ended_ns or FOREVER))
-    timeline = process.timeline(tenancy, False, time_ns, time_ns)
+    timeline = process.timeline(mm_binding, False, time_ns, time_ns)
     return Instant(segment, process, timeline, time_ns, is_stale, horizon_ns)
 
 
@@ -96,9 +96,9 @@ def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
             process = holders[-1]
             if process.fact.ended_ns:
                 context.notes.append(f"pid {pid} has ended; this is as of its last moment")
-            tenancy = process.tenancies[-1]
-            time_ns = min(tenancy.until_ns - 1, segment.summary.tracked_ns)
-            return segment, process, max(time_ns, tenancy.since_ns)
+            mm_binding = process.mm_bindings[-1]
+            time_ns = min(mm_binding.until_ns - 1, segment.summary.tracked_ns)
+            return segment, process, max(time_ns, mm_binding.since_ns)
         segment.close()
     raise not_recorded(context, pid)
 
@@ -126,7 +126,7 @@ def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
     may_follow = segment is context.latest and context.is_recording
     lag_ns = 2 * SECOND if context.asked_ns else _USUAL_LAG_NS
     if (beyond_ns := time_ns - summary.tracked_ns) > lag_ns * may_follow:
-        raise _not_watched(pid, f"was last recorded {spell_duration(beyond_ns)} or more before")
+        raise _not_watched(pid, f"was last recorded {format_duration(beyond_ns)} or more before")
     if (process := Processes(segment).at(pid, time_ns)) is None:
         raise _not_watched(pid, "was not being recorded at")
     return segment, process, time_ns

@@ -6,8 +6,8 @@ from itertools import takewhile
 from time import monotonic_ns, time_ns
 from typing import NamedTuple
 
-from perfmapd.maps.events import Era
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.events import ClockSync
+from perfmapd.model.mapping import FOREVER
 from perfmapd.store.summary import Summary
 from perfmapd.times import SECOND, Ago, Mono, Time, date_of_clock, wall_ns_of
 
@@ -19,31 +19,31 @@ class Moment(NamedTuple):
     boot_id: str | None = None
     mono_ns: int = 0
 
-    def during(self, summary: Summary, era: Era) -> int:
+    def during(self, summary: Summary, clock_sync: ClockSync) -> int:
         if summary.setup.boot_id == self.boot_id:
             return self.mono_ns
-        return min(self.wall_ns - era.wall_offset_ns, FOREVER - 1)
+        return min(self.wall_ns - clock_sync.wall_offset_ns, FOREVER - 1)
 
     def within(self, summary: Summary) -> int:
         """By a segment's clock: the later, if the wall clock showed it twice."""
-        for era, since_ns, until_ns in reversed(list(_extents(summary))):
-            if (ns := self.during(summary, era)) >= since_ns:
+        for clock_sync, since_ns, until_ns in reversed(list(_extents(summary))):
+            if (ns := self.during(summary, clock_sync)) >= since_ns:
                 return min(ns, until_ns)
         return 0
 
 
-def _extents(summary: Summary) -> Iterator[tuple[Era, int, int]]:
-    starts = [era.time_ns for era in summary.eras[1:]]
+def _extents(summary: Summary) -> Iterator[tuple[ClockSync, int, int]]:
+    starts = [clock_sync.time_ns for clock_sync in summary.clock_syncs[1:]]
     ends = [ns - 1 for ns in starts]
-    return zip(summary.eras, [0, *starts], [*ends, FOREVER], strict=True)
+    return zip(summary.clock_syncs, [0, *starts], [*ends, FOREVER], strict=True)
 
 
 def stretches(summary: Summary, first: Moment | None, last: Moment | None) -> list[tuple[int, int]]:
     """What a segment has between two moments. It is in pieces only if the clock was set back."""
     found: list[tuple[int, int]] = []
-    for era, since_ns, until_ns in _extents(summary):
-        since_ns = max(since_ns, first.during(summary, era) if first else 0)
-        until_ns = min(until_ns, last.during(summary, era) if last else FOREVER)
+    for clock_sync, since_ns, until_ns in _extents(summary):
+        since_ns = max(since_ns, first.during(summary, clock_sync) if first else 0)
+        until_ns = min(until_ns, last.during(summary, clock_sync) if last else FOREVER)
         if since_ns <= until_ns:
             found.append(
                 (found.pop()[0] if found and found[-1][1] + 1 == since_ns else since_ns, until_ns)
@@ -74,10 +74,10 @@ def moment_of(when: Time, newest_first: list[Summary], is_recording: bool) -> Mo
 def _before(now_ns: int, ns: int, newest_first: list[Summary]) -> int:
     """Time that the machine slept through counts, and a setting of the clock does not."""
     latest = newest_first[0]
-    uptime_ns, ceiling_ns = now_ns + latest.eras[-1].slept_ns - ns, FOREVER
+    uptime_ns, ceiling_ns = now_ns + latest.clock_syncs[-1].slept_ns - ns, FOREVER
     for summary in takewhile(lambda s: s.setup.boot_id == latest.setup.boot_id, newest_first):
-        for era in reversed(summary.eras):
-            if (then_ns := min(uptime_ns - era.slept_ns, ceiling_ns)) >= era.time_ns:
+        for clock_sync in reversed(summary.clock_syncs):
+            if (then_ns := min(uptime_ns - clock_sync.slept_ns, ceiling_ns)) >= clock_sync.time_ns:
                 return then_ns
-            ceiling_ns = era.time_ns
+            ceiling_ns = clock_sync.time_ns
     return then_ns

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from perfmapd.maps.events import Identity
-from perfmapd.maps.facts import IdentityFact, ProcessFact, Tenancy, ThreadName
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.events import Identity
+from perfmapd.model.facts import IdentityFact, MmBinding, ProcessFact, ThreadName
+from perfmapd.model.mapping import FOREVER
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.segment import Segment
 
@@ -20,11 +20,11 @@ class Process:
     def __init__(self, segment: Segment, fact: ProcessFact, window: Window = _ALWAYS) -> None:
         self.fact = fact
         self._segment, self._window = segment, window
-        self._code: dict[Tenancy, Timeline] = {}
+        self._code: dict[MmBinding, Timeline] = {}
 
     @cached_property
-    def tenancies(self) -> list[Tenancy]:
-        return self._segment.tenancies(self.fact.id)
+    def mm_bindings(self) -> list[MmBinding]:
+        return self._segment.mm_bindings(self.fact.id)
 
     @cached_property
     def _names(self) -> dict[int, list[ThreadName]]:
@@ -58,27 +58,29 @@ class Process:
         known = self.identity(time_ns + _READING_LAG_NS)
         return known.namespaces.get("mnt", 0) if known else 0
 
-    def tenancy_at(self, time_ns: int) -> Tenancy | None:
-        return next((t for t in self.tenancies if t.since_ns <= time_ns < t.until_ns), None)
+    def mm_binding_at(self, time_ns: int) -> MmBinding | None:
+        return next((t for t in self.mm_bindings if t.since_ns <= time_ns < t.until_ns), None)
 
-    def timeline(self, tenancy: Tenancy, code_only: bool, since_ns: int, until_ns: int) -> Timeline:
-        since_ns, until_ns = max(since_ns, tenancy.since_ns), min(until_ns, tenancy.until_ns)
-        lifetimes = self._segment.lifetimes(tenancy.space, code_only, since_ns, until_ns)
-        return Timeline(tenancy, lifetimes, self._segment.doubts(tenancy.space))
+    def timeline(
+        self, mm_binding: MmBinding, code_only: bool, since_ns: int, until_ns: int
+    ) -> Timeline:
+        since_ns, until_ns = max(since_ns, mm_binding.since_ns), min(until_ns, mm_binding.until_ns)
+        lifetimes = self._segment.lifetimes(mm_binding.space, code_only, since_ns, until_ns)
+        return Timeline(mm_binding, lifetimes, self._segment.inexact_intervals(mm_binding.space))
 
-    def code(self, tenancy: Tenancy) -> Timeline:
+    def code(self, mm_binding: MmBinding) -> Timeline:
         """The space's executable mappings, within the window."""
-        if tenancy not in self._code:
-            self._code[tenancy] = self.timeline(tenancy, True, *self._window)
-        return self._code[tenancy]
+        if mm_binding not in self._code:
+            self._code[mm_binding] = self.timeline(mm_binding, True, *self._window)
+        return self._code[mm_binding]
 
     def changes(self, of_code: bool) -> Iterator[int]:
         """Every time at which its names or cgroup change and, if asked, its code."""
         yield self.fact.seen_ns
         yield from (name.since_ns for names in self._names.values() for name in names[1:])
         yield from (known.since_ns for known in self._identities[1:])
-        for tenancy in self.tenancies if of_code else ():
-            yield from self.code(tenancy).changes()
+        for mm_binding in self.mm_bindings if of_code else ():
+            yield from self.code(mm_binding).changes()
 
 
 class Processes:

@@ -4,18 +4,27 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, chain
 
-from perfmapd.maps.facts import Cause, Doubt, Tenancy
-from perfmapd.maps.mapping import SMALLEST_PAGE_BITS, Lifetime, Mapping
-from perfmapd.maps.ranges import Ranges
+from perfmapd.model.facts import Cause, InexactInterval, MmBinding
+from perfmapd.model.mapping import SMALLEST_PAGE_BITS, Lifetime, Mapping
+from perfmapd.model.ranges import Ranges
 
 
 class Timeline:
-    def __init__(self, tenancy: Tenancy, lifetimes: list[Lifetime], doubts: list[Doubt]) -> None:
-        self.tenancy = tenancy
-        self._doubts = doubts
-        self._losses = [doubt for doubt in doubts if doubt.cause is Cause.LOSS]
-        self._lasting_losses = [doubt for doubt in doubts if doubt.cause is Cause.LASTING_LOSS]
-        self._loadings = [doubt for doubt in doubts if doubt.cause is Cause.LOADING]
+    def __init__(
+        self,
+        mm_binding: MmBinding,
+        lifetimes: list[Lifetime],
+        inexact_intervals: list[InexactInterval],
+    ) -> None:
+        self.mm_binding = mm_binding
+        self._inexact_intervals = inexact_intervals
+        self._losses = [interval for interval in inexact_intervals if interval.cause is Cause.LOSS]
+        self._lasting_losses = [
+            interval for interval in inexact_intervals if interval.cause is Cause.LASTING_LOSS
+        ]
+        self._loadings = [
+            interval for interval in inexact_intervals if interval.cause is Cause.LOADING
+        ]
         self.lifetimes = sorted(lifetimes)
         self._starts = [life.mapping.start for life in self.lifetimes]
         self._reach = list(accumulate((life.mapping.end for life in self.lifetimes), max))
@@ -23,11 +32,11 @@ class Timeline:
 
     def changes(self, address: int | None = None) -> Iterator[int]:
         """Every time at which an answer may change: about any address, or this one's page."""
-        yield from (self.tenancy.since_ns, self.tenancy.until_ns)
+        yield from (self.mm_binding.since_ns, self.mm_binding.until_ns)
         for life in self.lifetimes if address is None else self.holders(address):
             yield from (life.mapping.born_ns, life.died_ns)
-        for doubt in self._doubts:
-            yield from (doubt.since_ns, doubt.until_ns)
+        for interval in self._inexact_intervals:
+            yield from (interval.since_ns, interval.until_ns)
 
     def mappings_at(self, time_ns: int) -> list[Mapping]:
         alive = (life for life in self.lifetimes if life.mapping.born_ns <= time_ns < life.died_ns)
@@ -52,7 +61,9 @@ class Timeline:
         return holders[index - 1] if index and time_ns < holders[index - 1].died_ns else None
 
     def is_exact(self, time_ns: int) -> bool:
-        return not any(doubt.since_ns <= time_ns < doubt.until_ns for doubt in self._doubts)
+        return not any(
+            interval.since_ns <= time_ns < interval.until_ns for interval in self._inexact_intervals
+        )
 
     def trusted_until(self, life: Lifetime, time_ns: int) -> int:
         """When the mapping ends, or may have been replaced unseen. That may be by this time."""

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import cgroup, system
-from perfmapd.kernel.plan import Plan, make_plan
+from perfmapd.kernel.perf.plan import Plan, make_plan
+from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import ProbeError, ProbeLoader
-from perfmapd.kernel.sampler import Sampler
 from perfmapd.native.drain import Drain
 from perfmapd.symbols import kallsyms
 
@@ -18,23 +18,23 @@ _ENOUGH_THREADS = 1000
 _AS_ROOT = "run with sudo"
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     check: str
     ok: bool
     detail: str
     fix: str | None = None
 
 
-def _finding(check: str, ok: bool, if_so: str, if_not: str, fix: str) -> Finding:
-    return Finding(check, True, if_so) if ok else Finding(check, False, if_not, fix)
+def _finding(check: str, ok: bool, if_so: str, if_not: str, fix: str) -> Diagnosis:
+    return Diagnosis(check, True, if_so) if ok else Diagnosis(check, False, if_not, fix)
 
 
-def _failure(check: str, error: PerfmapdError) -> Finding:
+def _failure(check: str, error: PerfmapdError) -> Diagnosis:
     cause, _, cure = str(error).removesuffix(system.SEE_DOCTOR).partition("\n")
-    return Finding(check, False, cause.rstrip("."), cure.strip())
+    return Diagnosis(check, False, cause.rstrip("."), cure.strip())
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[Diagnosis]:
     loader = ProbeLoader(follows_pids=True)
     try:
         system.check_namespaces()
@@ -47,10 +47,10 @@ def examine() -> Iterator[Finding]:
         yield from _limits(plan)
     try:
         (probe := loader.result()).close()
-        yield Finding("unmap_probe", True, f"unmaps are exact: {probe.description}")
+        yield Diagnosis("unmap_probe", True, f"unmaps are exact: {probe.description}")
     except ProbeError as error:
         cause, _, cure = str(error).partition(". ")
-        yield Finding("unmap_probe", False, f"unmaps are inferred: {cause}", cure or _AS_ROOT)
+        yield Diagnosis("unmap_probe", False, f"unmaps are inferred: {cause}", cure or _AS_ROOT)
     yield _finding(
         "kernel_symbols",
         kallsyms.core_table(system.read_kallsyms()) is not None,
@@ -74,9 +74,11 @@ def examine() -> Iterator[Finding]:
     )
 
 
-def _sampling(plan: Plan) -> Iterator[Finding]:
+def _sampling(plan: Plan) -> Iterator[Diagnosis]:
     highest = system.sysctl("kernel.perf_event_max_sample_rate")
-    yield Finding("perf_events", True, f"your own processes can be sampled, at up to {highest} Hz")
+    yield Diagnosis(
+        "perf_events", True, f"your own processes can be sampled, at up to {highest} Hz"
+    )
     yield _finding(
         "hardware_pmu",
         plan.names == ["cycles"],
@@ -100,14 +102,14 @@ def _sampling(plan: Plan) -> Iterator[Finding]:
     )
 
 
-def _data() -> Iterator[Finding]:
+def _data() -> Iterator[Diagnosis]:
     try:
         data = make_plan(Config(data=True, pid=(os.getpid(),))).data
     except PerfmapdError as error:
         yield _failure("data_addresses", error)
         return
     if data:
-        yield Finding("data_addresses", True, f"--data samples {data.method}")
+        yield Diagnosis("data_addresses", True, f"--data samples {data.method}")
         yield _finding(
             "physical_pages",
             data.has_physical,
@@ -117,7 +119,7 @@ def _data() -> Iterator[Finding]:
         )
 
 
-def _limits(plan: Plan) -> Iterator[Finding]:
+def _limits(plan: Plan) -> Iterator[Diagnosis]:
     system.raise_limit(resource.RLIMIT_MEMLOCK)
     descriptors = system.raise_limit(resource.RLIMIT_NOFILE)
     try:

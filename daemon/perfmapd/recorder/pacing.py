@@ -30,8 +30,8 @@ class Backoff:
 class Pace:
     """Keeps a chore to a share of the time, and to a least interval."""
 
-    def __init__(self, share: float, least_seconds: float) -> None:
-        self._share, self._least_seconds = share, least_seconds
+    def __init__(self, share: float, min_seconds: float) -> None:
+        self._share, self._min_seconds = share, min_seconds
         self._due = 0.0
 
     def run(self, chore: Callable[[], None]) -> bool:
@@ -40,7 +40,7 @@ class Pace:
             before = time.thread_time()
             chore()
             cost = time.thread_time() - before
-            self._due = time.monotonic() + max(cost / self._share, self._least_seconds)
+            self._due = time.monotonic() + max(cost / self._share, self._min_seconds)
         return is_due
 
 

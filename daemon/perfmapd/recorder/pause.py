@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import structlog
 
-from perfmapd.times import SECOND, spell_duration
+from perfmapd.times import SECOND, format_duration
 
 _LOOK_NS = SECOND // 2
 _LONGEST_WAIT_NS = 60 * SECOND
@@ -49,4 +49,6 @@ class Pause:
     def end(self) -> None:
         if self.error:
             self.error, self._ended_ns = None, time.monotonic_ns()
-            log.info(f"storing has resumed, after {spell_duration(self._ended_ns - self.since_ns)}")
+            log.info(
+                f"storing has resumed, after {format_duration(self._ended_ns - self.since_ns)}"
+            )

@@ -4,20 +4,20 @@ import threading
 
 import structlog
 
+from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.retention import Retention
-from perfmapd.store.vault import VaultWriter
 from perfmapd.times import SECOND
 
 _GROWTH = 16 << 20  # bytes a second. It looks before that could fill the spare eighth of max_size
-_LEAST_SECONDS, _MOST_SECONDS = 0.1, 30.0
+_MIN_SECONDS, _MAX_SECONDS = 0.1, 30.0
 _LOOKS_IN_AGE = 4
 
 log = structlog.get_logger()
 
 
 class Pruner:
-    def __init__(self, vault: VaultWriter, run: int, boot_id: str) -> None:
-        self.retention = Retention(vault, run, boot_id, self._on_expiry)
+    def __init__(self, binary_store: BinaryStore, run: int, boot_id: str) -> None:
+        self.retention = Retention(binary_store, run, boot_id, self._on_expiry)
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="pruner", daemon=True)
         self._is_over = self._has_told = self._has_warned = False
@@ -54,7 +54,7 @@ class Pruner:
             if max_age_ns := self.retention.max_age_ns:
                 seconds = min(seconds, max_age_ns / SECOND / _LOOKS_IN_AGE)
             seconds = min(seconds, 2 * waited or 1)  # the first binaries come soon
-            self._wake.wait(waited := min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
+            self._wake.wait(waited := min(max(seconds, _MIN_SECONDS), _MAX_SECONDS))
 
     def _on_expiry(self) -> None:
         if not self._has_told:

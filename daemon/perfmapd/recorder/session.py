@@ -18,20 +18,20 @@ import structlog
 from perfmapd import locations
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
-from perfmapd.kernel import frames, system
-from perfmapd.kernel.plan import make_plan
+from perfmapd.kernel import pagemap, system
+from perfmapd.kernel.perf.plan import make_plan
+from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
-from perfmapd.kernel.sampler import Sampler
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.recorder import Recorder
 from perfmapd.recorder.settings import Settings
 from perfmapd.recorder.signals import SignalWatch
-from perfmapd.recorder.targets import Target, choose_target
+from perfmapd.recorder.targets.targets import Target, choose_target
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
 from perfmapd.service.systemd import Manager
+from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.summary import Setup, Summary
-from perfmapd.store.vault import VaultWriter
 from perfmapd.store.writer import StoreWriter
 
 _OWN_DESCRIPTORS = 36
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     directory: Path
     started_ns: int
     lost: dict[str, int]  # by this run
-    vault: VaultWriter
+    binary_store: BinaryStore
 
 
 def record(
@@ -108,7 +108,7 @@ def _record(
         first = recorder.summary()
 
         def on_recording() -> None:
-            _announce(first, sampler, directory, listener.path)
+            _log_start(first, sampler, directory, listener.path)
             listener.publish()
 
         recorder.start(on_recording)
@@ -137,7 +137,7 @@ def _record(
     before, after = first.totals.lost, recorder.summary().totals.lost
     lost = {cause: count - before.get(cause, 0) for cause, count in after.items()}
     status = code if code >= 0 else 128 - code
-    return Outcome(status, directory, first.started_ns, lost, recorder.vault)
+    return Outcome(status, directory, first.started_ns, lost, recorder.binary_store)
 
 
 def _tune_interpreter() -> None:
@@ -203,11 +203,11 @@ def _describe(
         data_method=data.method,
         data_period=config.data_period,
         has_physical=data.has_physical,
-        zones=frames.zones() if data.has_physical else (),
+        zones=pagemap.zones() if data.has_physical else (),
     )
 
 
-def _announce(summary: Summary, sampler: Sampler, directory: Path, socket: Path) -> None:
+def _log_start(summary: Summary, sampler: Sampler, directory: Path, socket: Path) -> None:
     setup = summary.setup
     for notice in sampler.plan.notices:
         log.info(notice)

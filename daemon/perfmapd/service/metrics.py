@@ -18,8 +18,8 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.service.server import Live
 from perfmapd.times import SECOND
 
-_MOST_CONNECTIONS = 16
-_PATIENCE_SECONDS = 5
+_MAX_CONNECTIONS = 16
+_TIMEOUT_SECONDS = 5
 _PAUSE_SECONDS = 0.01  # for each connection, so that a flood cannot keep the recorder busy
 _COUNTERS = {
     "samples": "Samples stored, since the recording began",
@@ -107,9 +107,9 @@ class MetricsServer(ThreadingTCPServer):
 
     def verify_request(self, request: Any, _: Any) -> bool:
         time.sleep(_PAUSE_SECONDS)
-        request.settimeout(_PATIENCE_SECONDS)
+        request.settimeout(_TIMEOUT_SECONDS)
         self._open = [*(known for known in self._open if known.fileno() >= 0), request]
-        if len(self._open) > _MOST_CONNECTIONS:
+        if len(self._open) > _MAX_CONNECTIONS:
             with suppress(OSError):
                 self._open.pop(0).shutdown(socket.SHUT_RDWR)
         return True

@@ -15,8 +15,8 @@ from perfmapd.errors import UsageError
 from perfmapd.query.context import Viewer
 from perfmapd.service.varlink import RefusedError
 
-MOST_CONNECTIONS = 64  # for those who see everything, and as many again for all the rest
-MOST_FOR_A_USER = 16
+MAX_CONNECTIONS = 64  # for those who see everything, and as many again for all the rest
+MAX_FOR_A_USER = 16
 _CALL_SECONDS, _BURST_SECONDS = 0.02, 2.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _SO_PEERGROUPS = 59
@@ -75,10 +75,10 @@ class Shares:
         with self._lock:
             own = self._connections[uid]
             others = self._connections.total() - self._connections[None]
-            if uid is not None and own >= MOST_FOR_A_USER:
-                whose = f"a user may have {MOST_FOR_A_USER}"
-            elif (own if uid is None else others) >= MOST_CONNECTIONS:
-                whose = f"there may be {MOST_CONNECTIONS}"
+            if uid is not None and own >= MAX_FOR_A_USER:
+                whose = f"a user may have {MAX_FOR_A_USER}"
+            elif (own if uid is None else others) >= MAX_CONNECTIONS:
+                whose = f"there may be {MAX_CONNECTIONS}"
             else:
                 self._connections[uid] += 1
                 return

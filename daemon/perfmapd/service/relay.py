@@ -10,10 +10,10 @@ from contextlib import suppress
 
 import structlog
 
-from perfmapd.service.jobs import FAULT, KEEP, LAST, Job
+from perfmapd.service.query_workers import FAULT, KEEP, LAST, Job
 from perfmapd.service.varlink import VarlinkError
+from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.store.summary import Summary
-from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
 
 _VOUCH_SECONDS = 0.4
 _DIED = "the process that was answering ended, perhaps for lack of memory.\nAsk about less time."
@@ -23,10 +23,15 @@ log = structlog.get_logger()
 
 class Relay:
     def __init__(
-        self, client: socket.socket, channel: socket.socket, vault: VaultWriter, over_fd: int
+        self, client: socket.socket, channel: socket.socket, binary_store: BinaryStore, over_fd: int
     ) -> None:
         """`over_fd` becomes readable when the recording is complete."""
-        self._client, self._channel, self._vault, self._over_fd = client, channel, vault, over_fd
+        self._client, self._channel, self._binary_store, self._over_fd = (
+            client,
+            channel,
+            binary_store,
+            over_fd,
+        )
         self._fds: list[int] = []  # that have come, and have yet to be taken
 
     def run(self, catch_up: Callable[[], Job]) -> None:
@@ -60,7 +65,7 @@ class Relay:
     def _keep(self, file: str, suffix: str) -> None:
         if self._fds:
             with suppress(OverQuotaError, ChangedError, OSError):
-                self._vault.add_beside(file, suffix, self._fds[0])
+                self._binary_store.add_beside(file, suffix, self._fds[0])
             os.close(self._fds.pop(0))
 
     def _messages(self, readable: Iterator[None]) -> Iterator[bytes]:

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Protocol
 
 from perfmapd.query.context import Context, Need, Viewer
-from perfmapd.query.status import Vitals, status
+from perfmapd.query.methods.status import Vitals, status
 from perfmapd.service import varlink
-from perfmapd.service.jobs import Answerers, Job
 from perfmapd.service.peers import Peer, Shares
+from perfmapd.service.query_workers import Job, QueryWorkers
 from perfmapd.service.relay import Relay
 from perfmapd.service.varlink import Call, Parameters, RefusedError, VarlinkError, encode
+from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
-from perfmapd.store.vault import VaultWriter
 from perfmapd.symbols.elf import ElfNamer
 
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
@@ -33,7 +33,7 @@ _LARGEST_CHARGE_SECONDS = 2.0  # since a wait for a tracker that is behind is no
 class Live(Protocol):
     """The recorder, as a question sees it."""
 
-    vault: VaultWriter
+    binary_store: BinaryStore
 
     def summary(self) -> Summary:
         """The counts as of now. Never waits, and nor does the next."""
@@ -61,7 +61,7 @@ class Server:
     def __init__(self, directory: Path, live: Live, access_group: int | None) -> None:
         self.access_group = access_group
         self._directory, self._live = directory, live
-        self._shares, self._answerers = Shares(), Answerers(directory)
+        self._shares, self._workers = Shares(), QueryWorkers(directory)
         self._over_fd = os.eventfd(0, os.EFD_CLOEXEC)  # readable once the recording is complete
         self._busy: set[threading.Thread] = set()
         text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
@@ -76,7 +76,7 @@ class Server:
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         for thread in list(self._busy):
             thread.join(max(deadline - time.monotonic(), 0))
-        self._answerers.close()
+        self._workers.close()
 
     def _accept(self, listening: socket.socket) -> None:
         listening.setblocking(False)
@@ -84,7 +84,7 @@ class Server:
         for fd in (listening.fileno(), self._over_fd):
             poller.register(fd, select.POLLIN)
         while self._over_fd not in dict(poller.poll(_TIDY_MS)):
-            self._answerers.end_idle()
+            self._workers.end_idle()
             try:
                 self._admit(listening.accept()[0])
             except BlockingIOError:
@@ -149,9 +149,9 @@ class Server:
         elif call.method == "Status":
             connection.sendall(encode({"parameters": self._status(viewer)}))
         else:
-            with self._answerers.channel(_uid_of(viewer)) as channel:
+            with self._workers.channel(_uid_of(viewer)) as channel:
                 catch_up = partial(self._catch_up, call, viewer)
-                Relay(connection, channel, self._live.vault, self._over_fd).run(catch_up)
+                Relay(connection, channel, self._live.binary_store, self._over_fd).run(catch_up)
 
     def _status(self, viewer: Viewer) -> Parameters:
         with varlink.typed_errors(), Recording(self._directory) as recording:
@@ -161,9 +161,9 @@ class Server:
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
         time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))
         asked_ns = time.monotonic_ns()
-        wants_frames = call.method == "Pages" and viewer.sees_physical
+        wants_pfns = call.method == "Pages" and viewer.sees_physical
         is_of_a_map = call.method in ("Maps", "Resolve") and not (uid or call.parameters.get("at"))
-        need = Need(call.parameters.get("pid"), uid, wants_frames, is_of_a_map)
+        need = Need(call.parameters.get("pid"), uid, wants_pfns, is_of_a_map)
         summary, note = self._live.catch_up(need)
         self._charge(uid, (time.monotonic_ns() - asked_ns) / 1e9)
         if is_of_a_map and not note:  # it may be from a moment ago, if nothing has changed since

@@ -17,7 +17,7 @@ Parameters = dict[str, Any]
 LONGEST_CALL = 1 << 20
 DEEPEST_CALL = 8
 IDLE_SECONDS = 30.0  # for the whole of the next call to arrive
-_MOST_BRACKETS = 256
+_MAX_BRACKETS = 256
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SERVICE = "org.varlink.service"
 _SERVICE_TEXT = """\
@@ -115,10 +115,10 @@ def _check_nesting(message: bytes) -> None:
     plain = message.replace(b"\\\\", b"").replace(b'\\"', b"")
     brackets = b"".join(plain.split(b'"')[::2]).translate(None, _NOT_BRACKETS)
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    if len(brackets) > _MOST_BRACKETS or max(depths, default=0) > DEEPEST_CALL:
+    if len(brackets) > _MAX_BRACKETS or max(depths, default=0) > DEEPEST_CALL:
         raise RefusedError(
             "nesting",
-            f"a call may nest {DEEPEST_CALL} deep, with {_MOST_BRACKETS // 2} lists and objects.\n"
+            f"a call may nest {DEEPEST_CALL} deep, with {_MAX_BRACKETS // 2} lists and objects.\n"
             "No method needs more.",
         )
 

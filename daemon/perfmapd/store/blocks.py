@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perfmapd.native.blocks import HEADER_SIZE, Header, decompress, parse_header
+from perfmapd.native.blocks import HEADER_SIZE, BlockHeader, decompress, parse_header
 
 _MAGIC = b"PMBK"
 _STRIDE = 1 << 12
@@ -21,7 +21,7 @@ def _read(fd: int, size: int, offset: int) -> bytes:
 
 
 class Block(NamedTuple):
-    header: Header
+    header: BlockHeader
     offset: int
 
     @property

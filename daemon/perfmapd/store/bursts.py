@@ -3,18 +3,18 @@
 import re
 from functools import partial
 
-from perfmapd.maps.bursts import Outcome, Storm, Tally, Trail
-from perfmapd.maps.events import Event, Overflow
-from perfmapd.maps.mapping import Backing, Mapping
+from perfmapd.model.bursts import BurstResult, BurstTally, Storm, Trail
+from perfmapd.model.events import Event, Overflow
+from perfmapd.model.mapping import Backing, Mapping
 from perfmapd.native import blocks as kinds
 from perfmapd.native.burst import MAPPING, Player
 from perfmapd.numbered import Numbered
 from perfmapd.store.blocks import Block
 from perfmapd.store.journal import ENTRY, backing_in, decode_entries, decoding, split_block
 
-LEAST_STORM = 32  # events. Fewer are quicker one by one
+MIN_STORM = 32  # events. Fewer are quicker one by one
 _PLAIN = re.escape(bytes([kinds.MMAP, kinds.UNMAPPED]))
-_STORM = re.compile(b"[%s]{%d,}" % (_PLAIN, LEAST_STORM))
+_STORM = re.compile(b"[%s]{%d,}" % (_PLAIN, MIN_STORM))
 
 
 def _unfold(texts: list[bytes], entries: memoryview) -> list[Event]:
@@ -26,7 +26,7 @@ def _unfold(texts: list[bytes], entries: memoryview) -> list[Event]:
         return [Overflow(min(times), max(times))]
 
 
-class _Burst:
+class _JournalBurst:
     def __init__(self, texts: list[bytes], entries: memoryview, pid: int, count: int) -> None:
         self.pid, self.count, self._texts = pid, count, texts
         self._player = Player(entries, len(entries) // ENTRY.size, pid)
@@ -41,7 +41,7 @@ class _Burst:
     def events(self) -> list[Event]:
         return _unfold(self._texts, memoryview(self._player.entries()))
 
-    def play(self, lent: list[Mapping], tally: Tally) -> Outcome | None:
+    def play(self, lent: list[Mapping], tally: BurstTally) -> BurstResult | None:
         player, pack = self._player, MAPPING.pack
         numbers: Numbered[Backing] = Numbered()
         packed = b"".join(
@@ -58,12 +58,12 @@ class _Burst:
         ]
         trail = Trail(backings, player.changes(), player.fleeting())
         memory = player.removed(), player.extents()
-        return Outcome(Tally(*after), player.deaths(), begun, *memory, trail)
+        return BurstResult(BurstTally(*after), player.deaths(), begun, *memory, trail)
 
 
 def _storm(texts: list[bytes], entries: memoryview) -> Storm:
     pids = entries.cast("I")[1 :: ENTRY.size // 4].tolist()
-    bursts = [_Burst(texts, entries, pid, pids.count(pid)) for pid in dict.fromkeys(pids)]
+    bursts = [_JournalBurst(texts, entries, pid, pids.count(pid)) for pid in dict.fromkeys(pids)]
     return Storm(ENTRY.unpack_from(entries)[5], bursts, partial(_unfold, texts, entries))
 
 

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps.announcements import CHECKS, IMAGES, JITDUMP
-from perfmapd.maps.ranges import Ranges
+from perfmapd.model.jit_symbols import CHECKS, IMAGES, JITDUMP
+from perfmapd.model.ranges import Ranges
 from perfmapd.store import database
-from perfmapd.store.listings import ROW_BYTES, SCALES
+from perfmapd.store.jit_symbol_db import ROW_BYTES, SCALES
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND
 
@@ -40,22 +40,22 @@ def _cover(spans: Ranges[Span], start: int, end: int) -> bool:
     return False
 
 
-class _Memory(NamedTuple):
+class _NamedMemory(NamedTuple):
     """A program's, as the oldest segment began."""
 
     held: Ranges[Span] | None  # None if names outside it may matter too
     moved_from: Ranges[Span]  # memory takes its names along, whatever its old place is called next
 
     @classmethod
-    def of(cls, segment: Segment, pid: int, has_children: bool) -> "_Memory":
+    def of(cls, segment: Segment, pid: int, has_children: bool) -> "_NamedMemory":
         held: Ranges[Span] = Ranges()
         moved_from: Ranges[Span] = Ranges()
-        spaces = [t.space for p in segment.processes(pid) for t in segment.tenancies(p.id)]
+        spaces = [t.space for p in segment.processes(pid) for t in segment.mm_bindings(p.id)]
         for start, end, _, _, shift, *_ in (e for space in spaces for e in segment.memory(space)):
             _cover(held, start, end)
             if shift:
                 _cover(moved_from, start - shift, end - shift)
-        is_known = any(held) and not any(map(segment.doubts, spaces))
+        is_known = any(held) and not any(map(segment.inexact_intervals, spaces))
         return cls(held if is_known and not has_children else None, moved_from)
 
 
@@ -74,10 +74,10 @@ class Expiry:
                 db.execute(f"PRAGMA user_version = {oldest.number}")
                 db.execute(_KEEP_WANTED, (horizon_ns,))
             ended = "SELECT listing FROM charges WHERE listing NOT IN (SELECT id FROM listings)"
-            for (listing,) in db.execute(ended).fetchall():
+            for (symbol_table,) in db.execute(ended).fetchall():
                 with db:
                     for table in ("announcements", "files", "charges"):
-                        db.execute(f"DELETE FROM {table} WHERE listing = ?", (listing,))
+                        db.execute(f"DELETE FROM {table} WHERE listing = ?", (symbol_table,))
             self._sift_all(db, oldest, horizon_ns)
             ((free_pages,),) = db.execute("PRAGMA freelist_count")
             for _ in range(0, free_pages, _PAGES_A_COMMIT):
@@ -90,24 +90,24 @@ class Expiry:
         """Each time that a listing's old names have grown by a quarter, which bounds the work."""
         query = "SELECT DISTINCT id, pid FROM charges JOIN listings ON id = listing WHERE bytes > ?"
         earlier, self._kept = self._kept, {}
-        for listing, pid in db.execute(query, (_WORTH_SIFTING,)).fetchall():
+        for symbol_table, pid in db.execute(query, (_WORTH_SIFTING,)).fetchall():
             # A child has the names that held at its fork.
             forks = "SELECT min(forked_ns) FROM listings WHERE parent = ?"
-            ((forked_ns,),) = db.execute(forks, (listing,))
-            old = (listing, min(horizon_ns, forked_ns - SECOND) if forked_ns else horizon_ns)
+            ((forked_ns,),) = db.execute(forks, (symbol_table,))
+            old = (symbol_table, min(horizon_ns, forked_ns - SECOND) if forked_ns else horizon_ns)
             ((count,),) = db.execute(f"SELECT count(*) {_OLD}", old)
-            if count > 1.25 * (kept := earlier.get(listing, 0)):
-                memory = _Memory.of(oldest, pid, has_children=forked_ns is not None)
+            if count > 1.25 * (kept := earlier.get(symbol_table, 0)):
+                memory = _NamedMemory.of(oldest, pid, has_children=forked_ns is not None)
                 stretches = db.execute(f"SELECT DISTINCT start >> {_STRETCH_BITS} {_OLD}", old)
                 kept = count
                 for (stretch,) in stretches.fetchall():
-                    _remove(db, listing, dead := sorted(_dead(db, old, stretch, memory)))
+                    _remove(db, symbol_table, dead := sorted(_dead(db, old, stretch, memory)))
                     kept -= len(dead)
-            self._kept[listing] = kept
+            self._kept[symbol_table] = kept
 
 
 def _dead(
-    db: sqlite3.Connection, old: tuple[int, int], stretch: int, memory: _Memory
+    db: sqlite3.Connection, old: tuple[int, int], stretch: int, memory: _NamedMemory
 ) -> Iterator[_Row]:
     """Those whose memory had gone, or had all been renamed by the same kind of source."""
     query = (
@@ -125,14 +125,14 @@ def _dead(
             yield scale, start, serial, ROW_BYTES + length
 
 
-def _remove(db: sqlite3.Connection, listing: int, rows: list[_Row]) -> None:
+def _remove(db: sqlite3.Connection, symbol_table: int, rows: list[_Row]) -> None:
     with db:
         db.executemany(
             "DELETE FROM announcements WHERE (listing, scale, start, serial) = (?,?,?,?)",
-            ((listing, *row[:3]) for row in rows),
+            ((symbol_table, *row[:3]) for row in rows),
         )
         db.execute(
             "UPDATE charges SET bytes = max(bytes - ?1, 0) WHERE listing = ?2 "
             "AND owner = (SELECT max(owner) FROM charges WHERE listing = ?2)",
-            (sum(row[3] for row in rows), listing),
+            (sum(row[3] for row in rows), symbol_table),
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps.facts import Facts, SpaceNews
-from perfmapd.maps.mapping import EXECUTE, FOREVER, Backing
+from perfmapd.model.facts import Facts, SpaceNews
+from perfmapd.model.mapping import EXECUTE, FOREVER, Backing
 from perfmapd.store import database, packing
 from perfmapd.store.summary import Summary
 
@@ -127,8 +127,8 @@ class IndexWriter:
     def commit(self, facts: Facts, images: Iterable[Image], summary: Summary) -> None:
         identities = ((*fact[:2], json.dumps(fact.identity)) for fact in facts.identities)
         memory = ((n.space, len(n.held), packing.pack_memory(n.held)) for n in facts.news if n.held)
-        sightings = (
-            (*s[1:4], len(s.frames), packing.pack_frames(s.frames)) for s in facts.sightings
+        pfn_readings = (
+            (*s[1:4], len(s.frames), packing.pack_pfns(s.frames)) for s in facts.pfn_readings
         )
         with self._db:
             self._put("summary", 2, [(0, summary.encode())])
@@ -137,15 +137,15 @@ class IndexWriter:
             self._put("identities", 3, identities)
             self._put("ownerships", 6, {fact[:2]: fact for fact in facts.ownerships}.values())
             self._put("spaces", 5, facts.spaces)
-            self._put("tenancies", 4, facts.tenancies)
-            self._put("doubts", 4, facts.doubts)
+            self._put("tenancies", 4, facts.mm_bindings)
+            self._put("doubts", 4, facts.inexact_intervals)
             self._put("lifetimes", 10, self._lifetime_rows(facts.news))
             self._put("fleeting", 6, self._fleeting_rows(facts.news))
             self._put("changes", 8, self._change_rows(facts.news))
             self._put("memory", 3, memory)
             self._put("backings", 8, self._backings.new_rows)
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
-            self._put("sightings", 5, sightings)
+            self._put("sightings", 5, pfn_readings)
             self._put("images", 7, images)
         self._backings.new_rows.clear()
 

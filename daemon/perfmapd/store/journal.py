@@ -8,10 +8,10 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from perfmapd.maps import events
-from perfmapd.maps.changes import Kind
-from perfmapd.maps.mapping import ANONYMOUS, Backing, Mapping, backing_of
-from perfmapd.maps.procmaps import parse_maps
+from perfmapd.model import events
+from perfmapd.model.changes import Kind
+from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping, backing_of
+from perfmapd.model.procmaps import parse_maps
 from perfmapd.native import blocks as kinds
 
 ENTRY = struct.Struct("<HHIIIQ5Q")
@@ -24,11 +24,11 @@ _new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
 
 # A note is a JSON list: a tag, and the rest. The drain gives it its time.
-def looking_note(pid: int, resumed: bool) -> bytes:
-    return _note("looking", pid, resumed)
+def snapshot_begin_record(pid: int, resumed: bool) -> bytes:
+    return _record("looking", pid, resumed)
 
 
-def snapshot_note(
+def snapshot_record(
     pid: int,
     maps: bytes,
     threads: dict[int, str],
@@ -39,37 +39,37 @@ def snapshot_note(
 ) -> bytes:
     """`traits` has the fields that follow the path, for the backing at each address."""
     text, lists = maps.decode("latin-1"), (list(traits.items()), list(threads.items()))
-    return _note("snapshot", pid, text, *lists, heap, stack_top, shares_with)
+    return _record("snapshot", pid, text, *lists, heap, stack_top, shares_with)
 
 
-def identified_note(
+def identity_record(
     pid: int,
-    looking_ns: int,
+    read_since_ns: int,
     parent_pid: int,
     started_ns: int,
     comm: str,
     identity: events.Identity,
 ) -> bytes:
-    return _note("identified", pid, looking_ns, parent_pid, started_ns, comm, identity)
+    return _record("identified", pid, read_since_ns, parent_pid, started_ns, comm, identity)
 
 
-def cgroup_note(id: int, name: str | None) -> bytes:
-    return _note("cgroup", id, name)
+def cgroup_record(id: int, name: str | None) -> bytes:
+    return _record("cgroup", id, name)
 
 
-def gone_note(pid: int, exited: bool, unseen_ns: int) -> bytes:
-    return _note("gone", pid, exited, unseen_ns)
+def gone_record(pid: int, exited: bool, unseen_ns: int) -> bytes:
+    return _record("gone", pid, exited, unseen_ns)
 
 
-def blind_note(since_ns: int) -> bytes:
-    return _note("blind", since_ns)
+def lost_interval_record(since_ns: int) -> bytes:
+    return _record("blind", since_ns)
 
 
-def sighted_note(pid: int, since_ns: int, until_ns: int, frames: dict[int, int]) -> bytes:
-    return _note("sighted", pid, since_ns, until_ns, list(frames.items()))
+def pfns_record(pid: int, since_ns: int, until_ns: int, frames: dict[int, int]) -> bytes:
+    return _record("sighted", pid, since_ns, until_ns, list(frames.items()))
 
 
-def _note(*fields: object) -> bytes:
+def _record(*fields: object) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
@@ -79,24 +79,24 @@ def identity_from(fields: Any) -> events.Identity:
     return events.Identity(events.Credentials(tuple(uids), tuple(gids), *flags), cgroup, namespaces)
 
 
-def _decode_note(time_ns: int, text: bytes) -> events.Note:
+def _decode_procfs_record(time_ns: int, text: bytes) -> events.ProcfsRecord:
     match json.loads(text):
         case ["looking", pid, resumed]:
-            return events.Looking(time_ns, pid, resumed)
+            return events.SnapshotBegin(time_ns, pid, resumed)
         case ["snapshot", pid, maps, traits, threads, *rest]:
             mappings = parse_maps(maps.encode("latin-1"), time_ns, dict(traits))
             return events.Snapshot(time_ns, pid, mappings, dict(threads), *rest)
-        case ["identified", pid, looking_ns, parent_pid, started_ns, comm, fields]:
+        case ["identified", pid, read_since_ns, parent_pid, started_ns, comm, fields]:
             who = identity_from(fields)
-            return events.Identified(time_ns, pid, looking_ns, parent_pid, started_ns, comm, who)
+            return events.Identified(time_ns, pid, read_since_ns, parent_pid, started_ns, comm, who)
         case ["cgroup", id, name]:
             return events.CgroupNamed(time_ns, id, name)
         case ["gone", pid, exited, unseen_ns]:
             return events.Gone(time_ns, pid, exited, unseen_ns)
         case ["blind", since_ns]:
-            return events.Blind(time_ns, since_ns)
+            return events.LostInterval(time_ns, since_ns)
         case ["sighted", pid, since_ns, until_ns, frames]:
-            return events.Sighted(time_ns, pid, since_ns, until_ns, list(dict(frames).items()))
+            return events.PfnsRead(time_ns, pid, since_ns, until_ns, list(dict(frames).items()))
     raise ValueError("unknown note")
 
 
@@ -105,24 +105,24 @@ def _decode_report(
 ) -> events.Event:
     a, b, c, d, total = values
     match kind:
-        case kinds.EXPECTING:
-            return _new_tuple(events.Expecting, (time_ns, pid, tid, a, b, flags == _BRK))
-        case kinds.SHRANK:
-            return _new_tuple(events.Shrank, (time_ns, pid, tid, a, b, c, total))
+        case kinds.MAP_FIXED_BEGIN:
+            return _new_tuple(events.MapFixedBegin, (time_ns, pid, tid, a, b, flags == _BRK))
+        case kinds.IMPLICIT_UNMAP:
+            return _new_tuple(events.ImplicitUnmap, (time_ns, pid, tid, a, b, c, total))
         case kinds.MOVED:
             return events.Moved(
                 time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total
             )
-        case kinds.CALLING:
-            return events.Calling(time_ns, pid, tid, flags == _BRK)
+        case kinds.SYSCALL_BEGIN:
+            return events.SyscallBegin(time_ns, pid, tid, flags == _BRK)
         case kinds.ATTACHING:
             return events.Attaching(time_ns, pid, tid, a)
-        case kinds.COPYING:
-            return events.Copying(time_ns, pid, tid)
+        case kinds.DUP_MMAP:
+            return events.DupMmap(time_ns, pid, tid)
         case kinds.FORKED:
             return events.Forked(time_ns, pid, a, bool(flags & 1), bool(flags & 2), b, total)
-        case kinds.LOADED:
-            return events.Loaded(time_ns, pid, a, b, total)
+        case kinds.EXEC_DONE:
+            return events.ExecDone(time_ns, pid, a, b, total)
         case kinds.DETACHED:
             return events.Detached(time_ns, pid, tid, a, b, c, total)
         case kinds.ADVISED:
@@ -132,7 +132,7 @@ def _decode_report(
             who = events.Credentials(uids, gids, bool(flags & 2), bool(flags & 1 and uids[1]))
             return events.Observed(time_ns, a, who, total, bool(flags & 4), bool(flags & 8))
         case kinds.CLOCK:
-            return events.Era(time_ns, a - (a >> 63 << 64), b - (b >> 63 << 64))
+            return events.ClockSync(time_ns, a - (a >> 63 << 64), b - (b >> 63 << 64))
     raise ValueError(f"unknown kind of entry {kind}")
 
 
@@ -152,8 +152,8 @@ def _decode_other(
             return events.Rename(time_ns, pid, tid, text.decode(errors="backslashreplace"))
         case kinds.OVERFLOW:
             return events.Overflow(time_ns, values[0])
-        case kinds.NOTE:
-            return _decode_note(time_ns, text)
+        case kinds.PROCFS:
+            return _decode_procfs_record(time_ns, text)
     raise ValueError(f"unknown kind of entry {kind}")
 
 
@@ -183,7 +183,7 @@ def decode_entries(texts: list[bytes], entries: bytes | memoryview) -> Iterator[
             yield _new_tuple(events.Mmap, (time_ns, pid, tid, _new_tuple(Mapping, shown), e >> 32))
         elif kind == kinds.UNMAPPED:
             yield _new_tuple(events.Unmapped, (time_ns, pid, tid, a, b, _UNMAPPED_BY[flags], e))
-        elif kind > kinds.NOTE:
+        elif kind > kinds.PROCFS:
             yield _decode_report(kind, flags, pid, tid, time_ns, (a, b, c, d, e))
         else:
             yield _decode_other(kind, pid, tid, texts[text], time_ns, (a, b, c, d, e))

@@ -17,8 +17,8 @@ LOCK = "lock"
 EXTENT = "extent"
 BINARIES = "binaries"
 SEGMENTS = "segments"
-LISTINGS = "listings"
-NAMES = (MARKER, LOCK, EXTENT, BINARIES, SEGMENTS, LISTINGS)
+JIT_SYMBOLS = "listings"
+NAMES = (MARKER, LOCK, EXTENT, BINARIES, SEGMENTS, JIT_SYMBOLS)
 # In each segment:
 SAMPLES = "samples"
 JOURNAL = "journal"
@@ -33,8 +33,8 @@ def segment_folder(directory: Path, number: int) -> Path:
     return directory / SEGMENTS / f"{number:08}"
 
 
-def listings_path(directory: Path, run: int) -> Path:
-    return directory / LISTINGS / f"{run:08}.db"
+def jit_symbols_path(directory: Path, run: int) -> Path:
+    return directory / JIT_SYMBOLS / f"{run:08}.db"
 
 
 def segment_numbers(directory: Path) -> list[int]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from collections.abc import Mapping as Table
 from typing import Any
 
-from perfmapd.maps.bursts import Trail
-from perfmapd.maps.changes import Change, Kind, RawChange
-from perfmapd.maps.mapping import EXECUTE, SMALLEST_PAGE_BITS, Backing, Lifetime, Mapping
-from perfmapd.maps.memory import Extent
+from perfmapd.model.bursts import Trail
+from perfmapd.model.changes import Change, Kind, RawChange
+from perfmapd.model.mapping import EXECUTE, SMALLEST_PAGE_BITS, Backing, Lifetime, Mapping
+from perfmapd.model.memory import Extent
 from perfmapd.native.blocks import compress, decompress
 from perfmapd.native.burst import MAPPING
 
@@ -95,11 +95,11 @@ def unpack_memory(packed: bytes, count: int) -> Iterator[Extent]:
     return _unpack(_EXTENT, packed, count)
 
 
-def pack_frames(frames: list[tuple[int, int]]) -> bytes:
+def pack_pfns(frames: list[tuple[int, int]]) -> bytes:
     return compress(b"".join([_FRAME.pack(*pair) for pair in frames]))
 
 
-def unpack_frames(packed: bytes, count: int) -> Iterator[tuple[int, int]]:
+def unpack_pfns(packed: bytes, count: int) -> Iterator[tuple[int, int]]:
     return _unpack(_FRAME, packed, count)
 
 

@@ -9,7 +9,7 @@ from typing import Self
 from perfmapd.errors import PerfmapdError
 from perfmapd.store import layout
 from perfmapd.store.extent import read_extent
-from perfmapd.store.listings import Listings
+from perfmapd.store.jit_symbol_db import JitSymbolReader
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary, Totals
 
@@ -21,7 +21,7 @@ class Recording:
         self.directory = directory
         self.damage: list[str] = []  # what could not be read, for the user's eyes
         self._segments: dict[int, Segment | None] = {}
-        self._listings: dict[int, Listings] = {}
+        self._symbol_tables: dict[int, JitSymbolReader] = {}
         try:
             layout.check_format(directory)
             self._was_being_written = not holds_lock and self.is_being_written()
@@ -45,16 +45,16 @@ class Recording:
     def __exit__(self, *_: object) -> None:
         for segment in filter(None, self._segments.values()):
             segment.close()
-        for listings in self._listings.values():
-            listings.close()
+        for symbol_tables in self._symbol_tables.values():
+            symbol_tables.close()
 
-    def listings(self, run: int) -> Listings:
-        if run not in self._listings:
-            path = layout.listings_path(self.directory, run)
+    def symbol_tables(self, run: int) -> JitSymbolReader:
+        if run not in self._symbol_tables:
+            path = layout.jit_symbols_path(self.directory, run)
             if not self._was_being_written and not path.exists() and self._has_jit_names(run):
                 self.damage.append(f"{path} is missing, so JIT code has no names")
-            self._listings[run] = Listings(path, self.damage)
-        return self._listings[run]
+            self._symbol_tables[run] = JitSymbolReader(path, self.damage)
+        return self._symbol_tables[run]
 
     def _has_jit_names(self, run: int) -> bool:
         """Whether the run is known to have stored any. Totals count from the recording's start."""

@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import Any
 
 from perfmapd.store import database, layout
+from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.expiry import Expiry
 from perfmapd.store.extent import write_oldest
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary, read_summary
-from perfmapd.store.vault import VaultWriter
 
 # Shares of the largest size. What is left above the first is for growth between two looks.
 _USUAL_SHARE = 7 / 8
 _BINARIES_SHARE, _WITH_DEBUG_SHARE = 1 / 2, 1 / 4  # for those in use
-_LISTINGS_SHARE, _MOST_LISTINGS_SHARE = 1 / 4, 3 / 8
-_LEAST_AUTO, _MOST_AUTO = 1 << 30, 10 << 30
+_JIT_SYMBOLS_SHARE, _MAX_JIT_SYMBOLS_SHARE = 1 / 4, 3 / 8
+_MIN_AUTO, _MAX_AUTO = 1 << 30, 10 << 30
 
 
 def _ask(path: Path, query: str) -> list[Any]:
@@ -44,16 +44,16 @@ class Retention:
     """For any thread."""
 
     def __init__(
-        self, vault: VaultWriter, run: int, boot_id: str, on_expiry: Callable[[], None]
+        self, binary_store: BinaryStore, run: int, boot_id: str, on_expiry: Callable[[], None]
     ) -> None:
-        self.max_size = _MOST_AUTO
+        self.max_size = _MAX_AUTO
         self.max_age_ns: int | None = None
         self.size = 0  # as of the last look
-        self._directory, self._vault = vault.directory, vault
+        self._directory, self._binary_store = binary_store.directory, binary_store
         self._run, self._boot_id, self._on_expiry = run, boot_id, on_expiry
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # of the segments, oldest first
-        self._listings_size = 0
+        self._jit_symbols_size = 0
         self._listed: set[str] = set()  # the binaries that listings name
         self._knows_earlier_needs = False
         self._is_swept = True  # of what only dropped segments needed
@@ -61,13 +61,13 @@ class Retention:
         self._expired = self._directory / layout.SEGMENTS / "expired"  # while it is being removed
         shutil.rmtree(self._expired, ignore_errors=True)
         with suppress(*database.ERRORS):
-            self._read_listings()
-        vault.make_room, vault.segment = self._make_room, run
+            self._read_jit_symbols()
+        binary_store.make_room, binary_store.segment = self._make_room, run
 
     def set_limits(self, max_size: int | None, max_age_ns: int | None) -> None:
         """With no size given, a tenth of the file system, within bounds."""
         tenth = shutil.disk_usage(self._directory).total // 10
-        self.max_size = max_size or min(max(tenth, _LEAST_AUTO), _MOST_AUTO)
+        self.max_size = max_size or min(max(tenth, _MIN_AUTO), _MAX_AUTO)
         self.max_age_ns = max_age_ns
 
     @property
@@ -77,16 +77,16 @@ class Retention:
 
     @property
     def has_room_for_names(self) -> bool:
-        return self._listings_size <= self.max_size * _MOST_LISTINGS_SHARE
+        return self._jit_symbols_size <= self.max_size * _MAX_JIT_SYMBOLS_SHARE
 
     def has_room_for(self, segment_size: int) -> bool:
         """For the present segment, if all the others were to go."""
-        rest = self._vault.size_in_use(self._listed) + self._listings_size
+        rest = self._binary_store.size_in_use(self._listed) + self._jit_symbols_size
         return segment_size + rest <= self.max_size * _USUAL_SHARE
 
     def _make_room(self, is_debug: bool) -> bool:
         most = self.max_size * (_WITH_DEBUG_SHARE if is_debug else _BINARIES_SHARE)
-        if self._vault.size > most and self._vault.size_in_use(self._listed) > most:
+        if self._binary_store.size > most and self._binary_store.size_in_use(self._listed) > most:
             return False
         if self._sum() > self.max_size * _USUAL_SHARE:
             with suppress(*database.ERRORS):
@@ -94,13 +94,13 @@ class Retention:
         return True
 
     def _sum(self) -> int:
-        return self._vault.size + self._listings_size + sum(list(self._sizes.values()))
+        return self._binary_store.size + self._jit_symbols_size + sum(list(self._sizes.values()))
 
     def _measure(self) -> None:
         numbers = layout.segment_numbers(self._directory)
         settled = {number: self._sizes.get(number) for number in numbers[:-3]}
         self._sizes = {n: settled.get(n) or layout.size_of(self._folder(n)) for n in numbers}
-        self._listings_size = layout.size_of(self._directory / layout.LISTINGS)
+        self._jit_symbols_size = layout.size_of(self._directory / layout.JIT_SYMBOLS)
         self.size = self._sum()
 
     def _folder(self, number: int) -> Path:
@@ -127,9 +127,9 @@ class Retention:
     def _due(self) -> Iterator[int]:
         """Those that are too old or, failing that, the oldest if the whole is too large."""
         # The newest has the totals, and the one before it is open until the turn is over.
-        closed = [n for n in list(self._sizes)[:-1] if n < self._vault.segment]
+        closed = [n for n in list(self._sizes)[:-1] if n < self._binary_store.segment]
         old = list(takewhile(self._is_too_old, closed)) if self.max_age_ns else []
-        has_many_names = self._listings_size > self.max_size * _LISTINGS_SHARE
+        has_many_names = self._jit_symbols_size > self.max_size * _JIT_SYMBOLS_SHARE
         is_too_large = self.size > self.max_size * _USUAL_SHARE or has_many_names
         yield from old or closed[: int(is_too_large)]
 
@@ -139,7 +139,7 @@ class Retention:
         end_ns = summary.ended_ns if summary.ending else summary.tracked_ns
         if summary.setup.boot_id == self._boot_id:  # then no setting of the clock can mislead
             now_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-            age_ns = now_ns - end_ns - summary.era_at(end_ns).slept_ns
+            age_ns = now_ns - end_ns - summary.clock_sync_at(end_ns).slept_ns
         else:
             age_ns = time.time_ns() - summary.wall_ns(end_ns)
         return self.max_age_ns is not None and age_ns > self.max_age_ns
@@ -156,19 +156,19 @@ class Retention:
     def _sweep(self) -> None:
         oldest = min(self._sizes)
         if summary := self._summary(oldest):
-            for path in (self._directory / layout.LISTINGS).glob("*.db"):
+            for path in (self._directory / layout.JIT_SYMBOLS).glob("*.db"):
                 if path.stem.isdecimal() and int(path.stem) < summary.run:
                     database.remove(path)
-            if (path := layout.listings_path(self._directory, summary.run)).exists():
+            if (path := layout.jit_symbols_path(self._directory, summary.run)).exists():
                 self._expire_names(path, oldest)
-        self._read_listings()
+        self._read_jit_symbols()
         if not self._knows_earlier_needs:
             for number in (number for number in self._sizes if number < self._run):
                 query = "SELECT DISTINCT file FROM images WHERE file NOTNULL"
                 rows = _ask(self._folder(number) / layout.INDEX, query)
-                self._vault.need((file for (file,) in rows), number)
+                self._binary_store.need((file for (file,) in rows), number)
             self._knows_earlier_needs = True
-        self._vault.remove_unneeded(oldest, self._listed)
+        self._binary_store.remove_unneeded(oldest, self._listed)
         self._is_swept = True
         self._measure()
 
@@ -177,13 +177,13 @@ class Retention:
         with suppress(sqlite3.Error, ValueError), closing(Segment(self._folder(oldest), [])) as s:
             self._expiry.apply(path, s)
 
-    def _read_listings(self) -> None:
+    def _read_jit_symbols(self) -> None:
         listed: set[str] = set()
         charges: Counter[int] = Counter()
-        for name in os.listdir(folder := self._directory / layout.LISTINGS):
+        for name in os.listdir(folder := self._directory / layout.JIT_SYMBOLS):
             if name.endswith(".db"):
                 listed.update(file for (file,) in _ask(folder / name, "SELECT file FROM files"))
                 query = "SELECT owner, sum(bytes) FROM charges GROUP BY owner"
                 charges.update(dict(_ask(folder / name, query)))
         self._listed = listed
-        self._vault.set_charges(charges)
+        self._binary_store.set_charges(charges)

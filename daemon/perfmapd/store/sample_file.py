@@ -53,7 +53,7 @@ class SampleFile:
         unsampled = sum(record.ip == UNSAMPLED_IP for block in with_unsampled for record in block)
         more = Totals(
             samples=sum(block.header.items for block in later) - unsampled,
-            data_samples=sum(len(block.touches()) for block in with_data),
+            data_samples=sum(len(block.data_samples()) for block in with_data),
         )
         return summary._replace(
             totals=summary.totals.plus(more),

@@ -8,21 +8,21 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps.changes import Change
-from perfmapd.maps.events import Sighted
-from perfmapd.maps.facts import (
+from perfmapd.model.changes import Change
+from perfmapd.model.events import PfnsRead
+from perfmapd.model.facts import (
     EVERY_SPACE,
     Cause,
-    Doubt,
     IdentityFact,
+    InexactInterval,
     Label,
+    MmBinding,
     Ownership,
     ProcessFact,
     SpaceFact,
-    Tenancy,
     ThreadName,
 )
-from perfmapd.maps.mapping import (
+from perfmapd.model.mapping import (
     EXECUTE,
     FOREVER,
     SMALLEST_PAGE_BITS,
@@ -31,7 +31,7 @@ from perfmapd.maps.mapping import (
     Mapping,
     backing_of,
 )
-from perfmapd.maps.memory import Extent
+from perfmapd.model.memory import Extent
 from perfmapd.native.samples import SampleBlock
 from perfmapd.store import database, layout, packing
 from perfmapd.store.index import KERNEL_KEY_PREFIX, SCHEMA, Image
@@ -42,7 +42,7 @@ from perfmapd.store.summary import Ending, Summary, read_summary
 _UNSIGNED = 2**64 - 1
 
 
-class Batch(NamedTuple):
+class ChangeBatch(NamedTuple):
     """Some changes to one space, from one commit. Ids rise with each."""
 
     id: int
@@ -83,7 +83,7 @@ class Segment:
                 raise
             return own
         if own and own.ending:
-            return own._replace(tracked_ns=indexed.tracked_ns, eras=indexed.eras)
+            return own._replace(tracked_ns=indexed.tracked_ns, clock_syncs=indexed.clock_syncs)
         return indexed
 
     def _open(self) -> tuple[sqlite3.Connection, str]:
@@ -160,18 +160,18 @@ class Segment:
         query = "SELECT * FROM ownerships WHERE uid = ? AND gid = ? ORDER BY process, since_ns"
         return list(map(Ownership._make, self._db.execute(query, (uid, gid))))
 
-    def tenancies(self, process: int) -> list[Tenancy]:
+    def mm_bindings(self, process: int) -> list[MmBinding]:
         query = "SELECT * FROM tenancies WHERE process = ? ORDER BY since_ns"
-        return list(map(Tenancy._make, self._db.execute(query, (process,))))
+        return list(map(MmBinding._make, self._db.execute(query, (process,))))
 
-    def tenants(self, space: int, since_ns: int, until_ns: int) -> list[tuple[int, Tenancy]]:
+    def mm_users(self, space: int, since_ns: int, until_ns: int) -> list[tuple[int, MmBinding]]:
         """Who used it between two times, with their pids."""
         rows = self._db.execute(
             "SELECT pid, tenancies.* FROM tenancies JOIN processes ON id = process "
             "WHERE space = ? AND until_ns >= ? AND since_ns <= ?",
             (space, since_ns, until_ns),
         )
-        return [(pid, Tenancy._make(rest)) for pid, *rest in rows]
+        return [(pid, MmBinding._make(rest)) for pid, *rest in rows]
 
     def lineage(self, space: int) -> list[SpaceFact]:
         """The space and its ancestors, as far as they lent it mappings."""
@@ -186,10 +186,10 @@ class Segment:
     def spaces(self) -> Iterator[SpaceFact]:
         return map(SpaceFact._make, self._db.execute("SELECT * FROM spaces"))
 
-    def doubts(self, space: int) -> list[Doubt]:
+    def inexact_intervals(self, space: int) -> list[InexactInterval]:
         query = "SELECT cause, since_ns, until_ns FROM doubts WHERE space IN (?, ?)"
         return [
-            Doubt(space, Cause(cause), since_ns, until_ns)
+            InexactInterval(space, Cause(cause), since_ns, until_ns)
             for cause, since_ns, until_ns in self._db.execute(query, (space, EVERY_SPACE))
         ]
 
@@ -239,22 +239,24 @@ class Segment:
             lives = packing.unpack_fleeting(packed, count, self._backing, since_ns, until_ns)
             yield from (life for life in lives if life.mapping.perms & EXECUTE or not code_only)
 
-    def batches(self, space: int, since_ns: int, until_ns: int) -> list[Batch]:
+    def batches(self, space: int, since_ns: int, until_ns: int) -> list[ChangeBatch]:
         return self._batches(
             "space = ? AND last_ns >= ? AND first_ns <= ?", space, since_ns, until_ns
         )
 
-    def batches_after(self, id: int) -> list[Batch]:
+    def batches_after(self, id: int) -> list[ChangeBatch]:
         return self._batches("id > ?", id)
 
     def latest_batch(self) -> int:
         return self._db.execute("SELECT max(id) FROM changes").fetchone()[0] or 0
 
-    def _batches(self, condition: str, *arguments: int) -> list[Batch]:
-        query = f"SELECT {', '.join(Batch._fields)} FROM changes WHERE {condition} ORDER BY id"
-        return list(map(Batch._make, self._db.execute(query, arguments)))
+    def _batches(self, condition: str, *arguments: int) -> list[ChangeBatch]:
+        query = (
+            f"SELECT {', '.join(ChangeBatch._fields)} FROM changes WHERE {condition} ORDER BY id"
+        )
+        return list(map(ChangeBatch._make, self._db.execute(query, arguments)))
 
-    def changes(self, batch: Batch, address: int | None = None) -> list[Change]:
+    def changes(self, batch: ChangeBatch, address: int | None = None) -> list[Change]:
         """In the order they were made, which is that of time but for what was learnt late."""
         if address is not None and not batch.may_cover(address):
             return []
@@ -282,11 +284,11 @@ class Segment:
         query = "SELECT * FROM labels WHERE space = ? ORDER BY seen_ns"
         return [Label._make(row[1:]) for row in self._db.execute(query, (space,))]
 
-    def sightings(self, since_ns: int, until_ns: int) -> Iterator[Sighted]:
+    def pfn_readings(self, since_ns: int, until_ns: int) -> Iterator[PfnsRead]:
         """In time order."""
         query = "SELECT * FROM sightings WHERE since_ns >= ? AND until_ns <= ? ORDER BY since_ns"
         for pid, since, until, count, packed in self._db.execute(query, (since_ns, until_ns)):
-            yield Sighted(until, pid, since, until, list(packing.unpack_frames(packed, count)))
+            yield PfnsRead(until, pid, since, until, list(packing.unpack_pfns(packed, count)))
 
     def _backing(self, number: int) -> Backing:
         if number not in self._backings:

@@ -13,8 +13,8 @@ from operator import add, itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.maps.events import Era
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.events import ClockSync
+from perfmapd.model.mapping import FOREVER
 from perfmapd.store import layout
 
 _SPARE_BYTES = 2048
@@ -85,7 +85,7 @@ class Ending(StrEnum):
 class Summary(NamedTuple):
     setup: Setup
     run: int  # the number of the run's first segment. Process and space ids are the run's own.
-    eras: Sequence[Era]  # the first reaches back before the segment
+    clock_syncs: Sequence[ClockSync]  # the first reaches back before the segment
     started_ns: int
     tracked_ns: int  # the index holds all that happened up to here
     sample_bytes: int  # the part of the samples file that `totals` has counted
@@ -96,15 +96,17 @@ class Summary(NamedTuple):
     cycle_ns: float | None = None  # the CPU time of one period of `cycles`, as measured
     is_whole_job: bool | None = None  # the run ended because its command or processes did
 
-    def era_at(self, time_ns: int) -> Era:
-        return self.eras[bisect_right(self.eras, time_ns, 1, key=itemgetter(0)) - 1]
+    def clock_sync_at(self, time_ns: int) -> ClockSync:
+        return self.clock_syncs[bisect_right(self.clock_syncs, time_ns, 1, key=itemgetter(0)) - 1]
 
     def wall_ns(self, time_ns: int) -> int:
-        return time_ns + self.era_at(time_ns).wall_offset_ns
+        return time_ns + self.clock_sync_at(time_ns).wall_offset_ns
 
     def encode(self) -> str:
         parts = {"setup": self.setup._asdict(), "totals": self.totals._asdict()}
-        return json.dumps(self._asdict() | parts)
+        fields = self._asdict() | parts
+        fields["eras"] = fields.pop("clock_syncs")
+        return json.dumps(fields)
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Summary":
@@ -112,7 +114,7 @@ class Summary(NamedTuple):
         try:
             found = json.loads(text)
             found["setup"], found["totals"] = Setup(**found["setup"]), Totals(**found["totals"])
-            found["eras"] = [Era(*era) for era in found["eras"]]
+            found["clock_syncs"] = [ClockSync(*fields) for fields in found.pop("eras")]
             found["ending"] = found["ending"] and Ending(found["ending"])
             return cls(**found)
         except (TypeError, KeyError) as error:

@@ -12,8 +12,8 @@ from itertools import islice
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.maps.events import Event
-from perfmapd.native.blocks import Header
+from perfmapd.model.events import Event
+from perfmapd.native.blocks import BlockHeader
 from perfmapd.store import database, layout
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.bursts import read_events
@@ -40,7 +40,7 @@ class Journal:
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
         return cls(fd)
 
-    def follow(self, size: int) -> Iterator[tuple[list[Event], Header]]:
+    def follow(self, size: int) -> Iterator[tuple[list[Event], BlockHeader]]:
         """The blocks not yet read."""
         for block in scan_blocks(self.fd, self.read_bytes, size):
             self.read_bytes = block.end
@@ -98,7 +98,7 @@ class StoreWriter:
                 is_marked = False
             if not is_marked:
                 layout.write_marker(directory)
-            for name in (layout.SEGMENTS, layout.BINARIES, layout.LISTINGS):
+            for name in (layout.SEGMENTS, layout.BINARIES, layout.JIT_SYMBOLS):
                 (directory / name).mkdir(mode=0o700, exist_ok=True)
                 _make_private(directory / name)
             # Someone else's directory, such as /tmp, is left as it is.
@@ -115,8 +115,8 @@ class StoreWriter:
         if not numbers or not read_extent(directory):
             write_oldest(directory, min(numbers, default=1))
             write_newest(directory, self._latest)
-        self.listings_path = layout.listings_path(directory, self._earlier + 1)
-        database.remove(self.listings_path)  # a run that failed to begin may have left one
+        self.jit_symbols_path = layout.jit_symbols_path(directory, self._earlier + 1)
+        database.remove(self.jit_symbols_path)  # a run that failed to begin may have left one
         self.run = self._earlier + 1
         self.syncer = Syncer()
         self.syncer.add(directory, directory.parent)
@@ -135,8 +135,8 @@ class StoreWriter:
         if not latest:
             return Totals()
         with suppress(sqlite3.Error):
-            listings = layout.listings_path(self.directory, latest[0].summary.run)
-            database.close(database.edit(listings))
+            symbol_tables = layout.jit_symbols_path(self.directory, latest[0].summary.run)
+            database.close(database.edit(symbol_tables))
         self._last_closed = latest[0].number, latest[0].summary
         return latest[0].summary.totals
 
@@ -162,7 +162,7 @@ class StoreWriter:
         write_newest(self.directory, self._latest)
         folder = segment.folder
         self.syncer.add(folder / layout.SUMMARY, folder, folder.parent)
-        logs = map(database.log_of, (folder / layout.INDEX, self.listings_path))
+        logs = map(database.log_of, (folder / layout.INDEX, self.jit_symbols_path))
         self.syncer.follow([folder / layout.SAMPLES, *logs])
         return segment
 

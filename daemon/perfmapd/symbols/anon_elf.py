@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from perfmapd.symbols import elf_headers as elf
-from perfmapd.symbols.elf_headers import Headers, Segment
+from perfmapd.symbols.elf_headers import Headers, ProgramHeader
 
 LARGEST = 1 << 30
 _CHUNK = 1 << 20
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
     offset: int
 
 
-class Image(NamedTuple):
+class MemoryImage(NamedTuple):
     code: list[Piece]
     identity: object  # differs between builds, and stays as the program runs
     size: int
@@ -45,7 +45,7 @@ class Image(NamedTuple):
             yield bytes(chunk)
 
 
-def recognise(read: Read, base: int) -> Image | None:
+def recognise(read: Read, base: int) -> MemoryImage | None:
     """The image whose ELF header is at `base`, if there is one, and its layout is beyond doubt."""
     try:
         headers = Headers(lambda size, offset: read(size, base + offset))
@@ -57,7 +57,9 @@ def recognise(read: Read, base: int) -> Image | None:
     return image if image and image.code else None
 
 
-def _whole(read: Read, base: int, headers: Headers, code: list[tuple[int, int]]) -> Image | None:
+def _whole(
+    read: Read, base: int, headers: Headers, code: list[tuple[int, int]]
+) -> MemoryImage | None:
     if (size := headers.file_size) > LARGEST:
         return None
     strings = [s for s in headers.sections if s.kind == elf.STRINGS][:4]
@@ -65,15 +67,15 @@ def _whole(read: Read, base: int, headers: Headers, code: list[tuple[int, int]])
     identity = headers.raw, headers.segments, headers.sections, headers.build_id, sums
     pieces = [Piece(base + at, base + at + length, at) for at, length in code if length]
     ends = [base, base + min(headers.sections_at, LARGEST)]
-    return Image(pieces, identity, size, [Piece(base, base + size, 0)], {}, ends)
+    return MemoryImage(pieces, identity, size, [Piece(base, base + size, 0)], {}, ends)
 
 
-def _object(read: Read, base: int, headers: Headers) -> Image | None:
+def _object(read: Read, base: int, headers: Headers) -> MemoryImage | None:
     code = [s for s in headers.sections if s.flags & elf.CODE and s.kind != elf.NO_BITS]
     return _whole(read, base, headers, [(s.offset, s.size) for s in code])
 
 
-def _linked(read: Read, base: int, headers: Headers) -> Image | None:
+def _linked(read: Read, base: int, headers: Headers) -> MemoryImage | None:
     """It lies as in its file, or as its segments say. The dynamic table shows which."""
     if not headers.loads:
         return None
@@ -97,9 +99,9 @@ def _linked(read: Read, base: int, headers: Headers) -> Image | None:
 
 
 def _laid_out(
-    read: Read, headers: Headers, bias: int, dynamic: Segment | None, table: dict[int, int]
-) -> Image | None:
-    def piece(segment: Segment) -> Piece:
+    read: Read, headers: Headers, bias: int, dynamic: ProgramHeader | None, table: dict[int, int]
+) -> MemoryImage | None:
+    def piece(segment: ProgramHeader) -> Piece:
         return Piece(bias + segment.address, bias + segment.address + segment.size, segment.offset)
 
     if (size := max(segment.end for segment in headers.loads)) > LARGEST:
@@ -119,11 +121,11 @@ def _laid_out(
     base = bias + headers.loads[0].address - headers.loads[0].offset
     # With no table to go by, it may be a whole file that is only half read.
     ends = [base] if table else [base, base + min(headers.sections_at, LARGEST)]
-    return Image(code, identity, size, parts, patches, ends)
+    return MemoryImage(code, identity, size, parts, patches, ends)
 
 
 def _dynamic_table(
-    read: Read, headers: Headers, dynamic: Segment, address: int, bias: int
+    read: Read, headers: Headers, dynamic: ProgramHeader, address: int, bias: int
 ) -> dict[int, int]:
     """Empty unless there is one at the address. Some loaders relocate it, which is undone."""
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from perfmapd.maps.mapping import SMALLEST_PAGE_BITS, Mapping
+from perfmapd.model.mapping import SMALLEST_PAGE_BITS, Mapping
 from perfmapd.symbols.anon_elf import Piece, Read
-from perfmapd.symbols.elf_headers import EXECUTABLE, Segment
+from perfmapd.symbols.elf_headers import EXECUTABLE, ProgramHeader
 
 PAGE = 1 << SMALLEST_PAGE_BITS
 _LARGEST_PAGE = 1 << 16
 _CHUNK = 1 << 20
 
 
-def likely_places(loads: list[Segment], neighbour: Mapping, region: Mapping) -> list[Piece]:
+def likely_places(loads: list[ProgramHeader], neighbour: Mapping, region: Mapping) -> list[Piece]:
     """Where in a region the text would be, going by another mapping of its file."""
     # lld's segments share file pages, so the neighbour may be any of several.
     biases = {

@@ -13,7 +13,7 @@ from typing import Any
 from perfmapd import children
 from perfmapd.native.elf import Place
 
-_PATIENCE_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 _IDLE_SECONDS = 20
 _LONGEST_ANSWER = 1 << 28
 
@@ -42,9 +42,9 @@ class ElfNamer:
     """Starts the worker when it is needed, and again when it has died. Any thread may ask."""
 
     def __init__(
-        self, patience_seconds: float = _PATIENCE_SECONDS, idle_seconds: int = _IDLE_SECONDS
+        self, timeout_seconds: float = _TIMEOUT_SECONDS, idle_seconds: int = _IDLE_SECONDS
     ) -> None:
-        self._patience_seconds, self._idle_seconds = patience_seconds, idle_seconds
+        self._timeout_seconds, self._idle_seconds = timeout_seconds, idle_seconds
         self._lock = threading.Lock()
         self._worker: tuple[int, socket.socket] | None = None
         self._deadly: set[object] = set()
@@ -126,7 +126,7 @@ class ElfNamer:
             key: value for key, value in os.environ.items() if key.startswith(("PYTHON", "LD_"))
         }
         pid, ours = children.start("perfmapd.symbols.elf_worker", [str(self._idle_seconds)], kept)
-        ours.settimeout(self._patience_seconds)
+        ours.settimeout(self._timeout_seconds)
         return pid, ours
 
     def _stop(self) -> None:

@@ -11,18 +11,18 @@ from typing import NamedTuple, Self
 
 MAGIC = b"\x7fELF"
 OBJECT = 1  # a kind of file
-LOAD, DYNAMIC, NOTE = 1, 2, 4  # kinds of segment
+LOAD, DYNAMIC, PROCFS = 1, 2, 4  # kinds of segment
 EXECUTABLE, WRITABLE = 1, 2  # their flags
 STRINGS, NOTES, NO_BITS = 3, 7, 8  # kinds of section
 CODE = 4  # a flag of theirs
-_MOST_SEGMENTS = 256
+_MAX_SEGMENTS = 256
 _LONGEST_NOTES, _LONGEST_NAMES = 1 << 16, 1 << 22
 _FARTHEST = 1 << 48
 
 Read = Callable[[int, int], bytes]  # given a size and an offset; it may give less
 
 
-class Segment(NamedTuple):
+class ProgramHeader(NamedTuple):
     kind: int
     flags: int
     offset: int
@@ -67,10 +67,10 @@ class Headers:
         fields = struct.unpack_from(f"{self.order}HHI3{self.word}I6H", header, 16)
         self.kind, _, version, _, at, self.sections_at, _, size, stride, count = fields[:10]
         self._section_stride, self._section_count, self._names_index = fields[10:]
-        if version != 1 or size != (64 if self.is_wide else 52) or count > _MOST_SEGMENTS:
+        if version != 1 or size != (64 if self.is_wide else 52) or count > _MAX_SEGMENTS:
             raise ValueError("a damaged ELF header")
         self.segments = [
-            Segment(*row) if self.is_wide else Segment(row[0], row[5], *row[1:5])
+            ProgramHeader(*row) if self.is_wide else ProgramHeader(row[0], row[5], *row[1:5])
             for row in self._table(
                 "IIQQ8xQQ8x" if self.is_wide else "III4xIII4x", at, stride, count
             )
@@ -120,7 +120,7 @@ class Headers:
     def build_id(self) -> bytes | None:
         # A debug file keeps its program's segments, whose offsets no longer hold.
         places = [(s.offset, s.size) for s in self.sections if s.kind == NOTES]
-        places = places or [(s.offset, s.size) for s in self.segments if s.kind == NOTE]
+        places = places or [(s.offset, s.size) for s in self.segments if s.kind == PROCFS]
         notes = (self._bytes(offset, size, _LONGEST_NOTES) for offset, size in places[:32])
         return next(filter(None, (build_id_among(some, self.order) for some in notes)), None)
 

@@ -22,7 +22,7 @@ from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
 
 NOBODY = 65534
-MOST_FILES, MOST_SYMBOLS = 64, 1_000_000
+MAX_FILES, MAX_SYMBOLS = 64, 1_000_000
 LARGEST_MINI_DEBUG = 1 << 28
 LIMITS = {
     resource.RLIMIT_DATA: 2 << 30,
@@ -61,7 +61,7 @@ def _answer(
         return f"it is {error}"
     cache[key] = names
     while len(cache) > 1 and (
-        len(cache) > MOST_FILES or sum(len(kept.symbols) for kept in cache.values()) > MOST_SYMBOLS
+        len(cache) > MAX_FILES or sum(len(kept.symbols) for kept in cache.values()) > MAX_SYMBOLS
     ):
         cache.popitem(last=False)
     if wanted == "rules":

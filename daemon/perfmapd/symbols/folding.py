@@ -11,7 +11,7 @@ from collections.abc import Callable
 from perfmapd.native.elf import LOCAL, WEAK, ElfSymbols, Folding, Symbol
 from perfmapd.symbols import mangling
 
-_MOST_COMPARED = 64  # names at one address that are compared each with each
+_MAX_COMPARED = 64  # names at one address that are compared each with each
 
 
 def functions_among(file: ElfSymbols, symbols: list[Symbol]) -> list[Symbol]:
@@ -36,7 +36,7 @@ def _without_aliases(file: ElfSymbols, symbols: list[Symbol]) -> list[Symbol]:
     symbols = _one_for_each_signature(symbols)
     if file.folding is Folding.STATICS:
         symbols = _without_unfoldable(symbols)
-    if len(symbols) <= _MOST_COMPARED:
+    if len(symbols) <= _MAX_COMPARED:
         others = symbols
         symbols = _without(symbols, lambda s: any(_is_twin(file, s, other) for other in others))
     strong = _without(symbols, lambda s: s.binding == WEAK and not mangling.is_mangled(s.name))

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from perfmapd.maps.announcements import LIMIT
+from perfmapd.model.jit_symbols import LIMIT
 
 HEADER_SIZE = 40
 LOAD, MOVE, DEBUG, CLOSE, UNWIND = range(5)
@@ -17,8 +17,8 @@ _PREFIX, _LOAD_SIZE, _MOVE_SIZE, _UNWIND_SIZE = 16, 56, 64, 40
 _LONGEST_NAME = 1 << 16
 _LARGEST_RECORD = 1 << 26  # but for a load, which states its size twice
 _STRIDE = 1 << 20
-_MOST_PENDING_LINES = 64
-_MOST_MOVABLE = 1_000_000
+_MAX_PENDING_LINES = 64
+_MAX_MOVABLE = 1_000_000
 # perf puts a function this far into the file that it makes of it, and runtimes allow for that.
 _PERFS_OFFSET = 0x40
 _SAME_FILE = b"\xff"
@@ -29,7 +29,7 @@ Read = Callable[[int, int], bytes]  # given a size and an offset
 Function = tuple[int, int, int, int, bytes | None, str | None]
 
 
-class Header(NamedTuple):
+class DumpHeader(NamedTuple):
     order: str
     size: int
     pid: int
@@ -37,7 +37,7 @@ class Header(NamedTuple):
     is_v8s: bool
 
 
-def parse_header(data: bytes) -> Header:
+def parse_header(data: bytes) -> DumpHeader:
     """Raises ValueError."""
     order = {b"DTiJ": "<", b"JiTD": ">"}.get(data[:4])
     if not order or len(data) < HEADER_SIZE:
@@ -45,11 +45,11 @@ def parse_header(data: bytes) -> Header:
     _, version, size, _, padding, pid, _, flags = struct.unpack_from(order + "6I2Q", data)
     if version not in (1, 2) or size < HEADER_SIZE:  # the text once said 2 of the same layout
         raise ValueError(f"it is of version {version}, or its header is damaged")
-    return Header(order, size, pid, bool(flags & 1), padding == _V8)
+    return DumpHeader(order, size, pid, bool(flags & 1), padding == _V8)
 
 
 class Reader:
-    def __init__(self, header: Header, read: Read) -> None:
+    def __init__(self, header: DumpHeader, read: Read) -> None:
         self.header, self.offset = header, header.size
         self.counts: Counter[int] = Counter()  # of sound records, by kind
         self.damaged = 0
@@ -213,7 +213,7 @@ class Reader:
             at = end + 1
         if record[at:].strip(b"\0"):
             return False
-        if len(self._lines) >= _MOST_PENDING_LINES:
+        if len(self._lines) >= _MAX_PENDING_LINES:
             del self._lines[next(iter(self._lines))]
         self._lines[start] = entries
         return True
@@ -234,7 +234,7 @@ class Reader:
 
     @staticmethod
     def _remember(loads: dict[tuple[int, int], int], pid: int, index: int, offset: int) -> None:
-        if len(loads) < _MOST_MOVABLE or (pid, index) in loads:
+        if len(loads) < _MAX_MOVABLE or (pid, index) in loads:
             loads[pid, index] = offset
 
     def _name_of(self, pid: int, index: int, before: int) -> bytes | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-_MOST_LISTED = 16
+_MAX_LISTED = 16
 
 
 def joint_name(names: Iterable[str]) -> str:
@@ -10,6 +10,6 @@ def joint_name(names: Iterable[str]) -> str:
     listed = sorted(set(names))
     if len(listed) == 1:
         return listed[0]
-    if len(listed) > _MOST_LISTED:
-        listed[_MOST_LISTED:] = [f"{len(listed) - _MOST_LISTED} more"]
+    if len(listed) > _MAX_LISTED:
+        listed[_MAX_LISTED:] = [f"{len(listed) - _MAX_LISTED} more"]
     return " | ".join(listed) + " (folded)"

@@ -14,7 +14,7 @@ from perfmapd.symbols.joint_names import joint_name
 
 KERNEL = "kernel.kallsyms"
 _DIGITS = 16
-_MOST_SEARCHES = 40  # for a name in a whole table, which cost about as much as indexing it
+_MAX_SEARCHES = 40  # for a name in a whole table, which cost about as much as indexing it
 _KNOWN_ALIASES = (b"init_module", b"cleanup_module", b"common_interrupt_return")
 _MODULE_LINE = re.compile(rb"^([0-9a-f]{16}) ([tTwW]) (\S+)\t\[(\S+)\]$", re.MULTILINE)
 
@@ -63,7 +63,7 @@ class Namesakes:
     def number(self, text: bytes | bytearray, address: bytes, name: bytes) -> int | None:
         """Returns which of its name a symbol is, or None if it is global or the only one."""
         if name not in self._lines and not self._is_complete:
-            if len(self._lines) < _MOST_SEARCHES:
+            if len(self._lines) < _MAX_SEARCHES:
                 self._lines[name] = list(_search(text, name))
             else:
                 self._index(text)

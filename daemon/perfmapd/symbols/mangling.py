@@ -2,7 +2,7 @@
 
 import re
 
-from perfmapd.native.elf import Detail, demangle, is_deleting_destructor
+from perfmapd.native.elf import Demangling, demangle, is_deleting_destructor
 
 # What compilers add to a part or a specialised copy of a function, or to a second name for it.
 _PIECE = re.compile(
@@ -40,7 +40,7 @@ def whole(name: bytes) -> bytes:
     return _PIECE.sub(b"", unversioned(name))
 
 
-def signature(name: bytes, detail: Detail = Detail.EVERYTHING) -> str:
+def signature(name: bytes, detail: Demangling = Demangling.EVERYTHING) -> str:
     """Returns what all the symbols of one source function have in common, such as C1 and C2."""
     if not is_mangled(name):
         return demangle(whole(name))

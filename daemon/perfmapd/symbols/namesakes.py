@@ -8,7 +8,7 @@ import os
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from perfmapd.native.elf import LOCAL, Detail, Symbol
+from perfmapd.native.elf import LOCAL, Demangling, Symbol
 from perfmapd.symbols import mangling
 
 
@@ -43,7 +43,7 @@ def with_parameters(name: bytes) -> str:
     if digits := mangling.rust_hash(name):
         return f"{mangling.bare(name)} ({digits})"
     if name.startswith(b"_Z"):
-        return mangling.signature(name, Detail.PARAMETERS)
+        return mangling.signature(name, Demangling.PARAMETERS)
     return mangling.bare(name)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from perfmapd.maps.mapping import undeleted
+from perfmapd.model.mapping import undeleted
 
 
 class Runtime(NamedTuple):

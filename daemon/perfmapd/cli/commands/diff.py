@@ -7,7 +7,7 @@ from typing import Any
 
 from perfmapd.cli.arguments import add_filters, filters
 from perfmapd.cli.comparison import SIDES, compare
-from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, percent, spell_time
+from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, format_time, percent
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, table
 from perfmapd.errors import PerfmapdError, UsageError
@@ -44,7 +44,7 @@ def _report(side: str | None, parameters: dict[str, Any], source: Source) -> lis
     if (window := _window(side) if side else {}) is not None:
         rows = list(source.rows("Report", parameters | window))
     else:
-        other = Source(None, Path(side or ""), source.announce)
+        other = Source(None, Path(side or ""), source.add_symbols)
         try:
             rows = list(other.rows("Report", parameters))
             for note in other.notes():
@@ -102,7 +102,7 @@ def _figure(title: str, field: str, sign: str = "") -> Column:
 def _heading(side: str, row: Row) -> str:
     parts = [
         f"{row[f'{side}_event_samples']} samples of {row['event']}",
-        spell_time(row, f"{side}_"),
+        format_time(row, f"{side}_"),
         f"{row[f'{side}_unnamed_share']:.1%} with no name",
         f"{row[f'{side}_lost_share']:.1%} lost",
     ]

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from perfmapd.cli.arguments import add_filters, filters
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row, spell_losses
+from perfmapd.cli.table import Row, format_losses
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable
 from perfmapd.export import FORMATS, Request
@@ -50,7 +50,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     if not count:
         source.add_note("there were no samples to export")
     if status["lost"]:
-        source.add_note(f"the recording has lost {spell_losses(status['lost_by_cause'])}")
+        source.add_note(f"the recording has lost {format_losses(status['lost_by_cause'])}")
     row = {"format": arguments.format, "output": arguments.output, "samples": count}
     return [] if request.is_to_stdout else [row]
 

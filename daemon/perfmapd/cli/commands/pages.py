@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from perfmapd.cli.arguments import add_filters, add_object, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, spell_losses, spell_pids, spell_size, table
+from perfmapd.cli.table import Column, Row, column, format_losses, format_pids, format_size, table
 
 HELP = "sampled pages, and their physical frames over time"
 EXAMPLES = ["perfmapctl pages --pid 4242", "perfmapctl pages --physical 0x1a2b3c000"]
@@ -27,14 +27,14 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         Column("OBJECT", lambda row: row["object_id"]),
         Column("OFFSET", lambda row: hex(row["object_offset"]), True),
         column("physical", True),
-        Column("PAGE", lambda row: spell_size(row["page_size"]), True),
+        Column("PAGE", lambda row: format_size(row["page_size"]), True),
         column("node", True),
         Column("FIRST SEEN", lambda row: wall_clock(row["first_wall_ns"], digits=6)),
         Column("LAST SEEN", lambda row: wall_clock(row["last_wall_ns"], digits=6)),
         column("samples", True),
-        Column("PIDS", lambda row: spell_pids(row["pids"])),
+        Column("PIDS", lambda row: format_pids(row["pids"])),
         column("name"),
     ]
     yield from table(columns, rows)
     if status["lost"]:
-        yield f"lost: {spell_losses(status['lost_by_cause'])}"
+        yield f"lost: {format_losses(status['lost_by_cause'])}"

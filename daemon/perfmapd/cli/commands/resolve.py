@@ -2,7 +2,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_lines, add_moment
-from perfmapd.cli.commands.samples import spell_frame, spell_object
+from perfmapd.cli.commands.samples import format_frame, format_object
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, Row, column, table
 
@@ -15,13 +15,13 @@ EXAMPLES = [
 _COLUMNS = [
     column("address"),
     column("path"),
-    Column("OBJECT", spell_object),
+    Column("OBJECT", format_object),
     Column("SYMBOL", lambda row: _name(row) if row["symbol"] else f"({row['reason']})"),
 ]
 
 
 def _name(row: Row) -> str:
-    return spell_frame(row) + " (backdated)" * bool(row["backdated"])
+    return format_frame(row) + " (backdated)" * bool(row["backdated"])
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -19,18 +19,18 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     return source.rows("Samples", filters(arguments) | {"lines": arguments.lines})
 
 
-def spell_frame(frame: Row) -> str:
+def format_frame(frame: Row) -> str:
     """With the functions that were inlined there, if it has them."""
 
-    def spell(place: Row, unnamed: str) -> str:
+    def format_place(place: Row, unnamed: str) -> str:
         where = f" at {place['file']}:{place['line'] or '?'}" if place.get("file") else ""
         return f"{place['symbol'] or unnamed}{where}"
 
-    inlined = (spell(place, "?") + " (inlined)" for place in frame.get("inlined", ()))
-    return " < ".join([*inlined, spell(frame, frame["address"] or frame["path"] or "?")])
+    inlined = (format_place(place, "?") + " (inlined)" for place in frame.get("inlined", ()))
+    return " < ".join([*inlined, format_place(frame, frame["address"] or frame["path"] or "?")])
 
 
-def spell_object(row: Row) -> str | None:
+def format_object(row: Row) -> str | None:
     if not row.get("object_id"):
         return None
     name = row["object_name"]
@@ -39,7 +39,7 @@ def spell_object(row: Row) -> str | None:
 
 
 def _stack(row: Row) -> str:
-    return " < ".join(map(spell_frame, row["stack"])) + " < [truncated]" * bool(row["truncated"])
+    return " < ".join(map(format_frame, row["stack"])) + " < [truncated]" * bool(row["truncated"])
 
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
@@ -56,7 +56,7 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         columns += [
             Column("ADDRESS", lambda row: row.get("address")),
             Column("PHYSICAL", lambda row: row.get("physical")),
-            Column("OBJECT", spell_object),
+            Column("OBJECT", format_object),
         ]
     columns.append(Column("STACK", _stack))
     return table(columns, rows)

@@ -3,7 +3,7 @@ from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, add_object, count, filters
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, spell_losses, spell_size, table
+from perfmapd.cli.table import Column, Row, column, format_losses, format_size, table
 from perfmapd.escapes import printable
 
 HELP = "memory objects that several processes map or touch"
@@ -37,7 +37,7 @@ _OBJECTS = [
     column("samples", True),
     Column("MAPPED BY", lambda row: len(row["pids"]), True),
     Column("TOUCHED BY", lambda row: len(row["touched_by"]), True),
-    Column("SIZE", lambda row: spell_size(row["size"]), True),
+    Column("SIZE", lambda row: format_size(row["size"]), True),
     column("kind"),
     Column("OBJECT", lambda row: row["object_id"]),
     Column("NAME", _name),
@@ -66,7 +66,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
 
 
 def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
-    objects, lost = list(rows), spell_losses(source.status()["lost_by_cause"])
+    objects, lost = list(rows), format_losses(source.status()["lost_by_cause"])
     yield f"{len(objects)} shared {'object' if len(objects) == 1 else 'objects'}; lost: {lost}"
     if objects:
         yield from table(_OBJECTS, objects)

@@ -3,9 +3,9 @@ from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row, spell_losses, spell_size
+from perfmapd.cli.table import Row, format_losses, format_size
 from perfmapd.escapes import printable
-from perfmapd.times import spell_duration
+from perfmapd.times import format_duration
 
 HELP = "is it recording, with what, and what was lost"
 EXAMPLES = ["perfmapctl status", "perfmapctl status --json | jq .lost_by_cause"]
@@ -28,8 +28,8 @@ def _recording(row: Row) -> str:
 def _disk(row: Row) -> str | None:
     if row["disk_bytes"] is None:
         return None
-    age = f", for at most {spell_duration(row['max_age_ns'])}" if row["max_age_ns"] else ""
-    return f"{spell_size(row['disk_bytes'])} of {spell_size(row['max_size'])}{age}"
+    age = f", for at most {format_duration(row['max_age_ns'])}" if row["max_age_ns"] else ""
+    return f"{format_size(row['disk_bytes'])} of {format_size(row['max_size'])}{age}"
 
 
 def _data(row: Row) -> str:
@@ -62,7 +62,9 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
         "data": _data(row),
         "call graph": row["call_graph"]
-        + (f", in the top {spell_size(row['stack_size'])} of a stack" if row["stack_size"] else ""),
+        + (
+            f", in the top {format_size(row['stack_size'])} of a stack" if row["stack_size"] else ""
+        ),
         "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
         "samples": row["samples"] - row["data_samples"],
         "unwound stacks": _stacks(row),
@@ -71,7 +73,7 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "missing samples": row["missing_samples"] or None,
         "map events": row["map_events"],
         "processes": row["processes"],
-        "lost": spell_losses(row["lost_by_cause"]),
+        "lost": format_losses(row["lost_by_cause"]),
         "unsecured binaries": row["unsecured_binaries"],
         "unexplained changes": row["unexplained_changes"],
         "JIT functions": row["jit_functions"],
@@ -83,7 +85,7 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
             yield f"{name:21}{printable(str(value))}"
     for gap in row["gaps"]:
         since_ns, until_ns = gap["since_wall_ns"], gap["until_wall_ns"]
-        length = spell_duration(max(until_ns - since_ns, 0))
+        length = format_duration(max(until_ns - since_ns, 0))
         span = f"{wall_clock(since_ns)} to {wall_clock(until_ns)}"
         extent = f"at {wall_clock(since_ns)}" if since_ns == until_ns else f"{span}, {length}"
         yield f"{'gap':21}{extent}: {gap['cause']}"

@@ -11,27 +11,27 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from perfmapd.kernel.process_memory import ProcessMemory
-from perfmapd.maps.announcements import (
+from perfmapd.model.jit_symbols import (
     ALTERED,
     COPYING_NS,
-    LEAST_TELLING_SIZE,
+    MIN_TELLING_SIZE,
     OVERWRITTEN,
-    Announcement,
+    JitSymbol,
 )
-from perfmapd.maps.mapping import FOREVER
-from perfmapd.maps.ranges import Ranges
+from perfmapd.model.mapping import FOREVER
+from perfmapd.model.ranges import Ranges
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.pacing import Budget
 
 _INTERVAL_NS = 500_000_000
 _ANSWERING_SECONDS = 0.5  # of checking, for one question
-_MOST_BYTES, _MOST_BYTES_A_PROGRAM = 128 << 20, 32 << 20
+_MAX_BYTES, _MAX_BYTES_A_PROGRAM = 128 << 20, 32 << 20
 _PIECE_BYTES = 1024  # what one counts for besides its code, which bounds the time too
-_MOST_LINES = 10_000  # in one turn. More are a flood or a backlog, and too old to copy
+_MAX_LINES = 10_000  # in one turn. More are a flood or a backlog, and too old to copy
 _BLOCK = 1 << 16
 
 
-class _Piece(NamedTuple):
+class _CodePiece(NamedTuple):
     """A function, or what later ones have left of it."""
 
     start: int
@@ -42,18 +42,18 @@ class _Piece(NamedTuple):
     is_patched: bool = False  # `code` is as a check found it
 
 
-def _cut(piece: _Piece, start: int, end: int) -> _Piece:
+def _cut(piece: _CodePiece, start: int, end: int) -> _CodePiece:
     code = piece.code[start - piece.start : end - piece.start]
     return piece._replace(start=start, end=end, code=code)
 
 
-def _cost(piece: _Piece) -> int:
+def _cost(piece: _CodePiece) -> int:
     return _PIECE_BYTES + len(piece.code)
 
 
 def _is_telling(code: bytes) -> bool:
     """A few bytes of code are too often alike, or patched throughout, to show anything."""
-    return len(code) - code.count(0) >= LEAST_TELLING_SIZE
+    return len(code) - code.count(0) >= MIN_TELLING_SIZE
 
 
 def _is_overwritten(old: bytes, new: bytes) -> bool:
@@ -62,7 +62,7 @@ def _is_overwritten(old: bytes, new: bytes) -> bool:
     return _is_telling(old) and 2 * sum(alike) < len(alike)
 
 
-class _Memory:
+class _CodeCopy:
     """Reads each block of a process once. Raises OSError."""
 
     def __init__(self, memory: ProcessMemory) -> None:
@@ -77,23 +77,23 @@ class _Code:
     """What one program's named code should be."""
 
     def __init__(self) -> None:
-        self.pieces: Ranges[_Piece] = Ranges()
-        self.lines: list[Announcement] = []  # of a perf map, whose code has yet to be copied
+        self.pieces: Ranges[_CodePiece] = Ranges()
+        self.lines: list[JitSymbol] = []  # of a perf map, whose code has yet to be copied
         self.size = 0
         self.due_ns = 0
         self.round = self.checked_ns = self.cpu_ns = 0  # as of the last check
         self.has_new_pieces = self.has_new_mappings = self.is_abandoned = False
 
-    def put(self, start: int, end: int, piece: _Piece | None) -> list[_Piece]:
+    def put(self, start: int, end: int, piece: _CodePiece | None) -> list[_CodePiece]:
         """Returns what was there."""
         self.size -= sum(map(_cost, self.pieces.within(start - 1, end + 1)))
         old = self.pieces.swap(start, end, piece, _cut)
         self.size += sum(map(_cost, self.pieces.within(start - 1, end + 1)))
         return [_cut(p, max(p.start, start), min(p.end, end)) for p in old]
 
-    def finding(self, piece: _Piece, source: int, now_ns: int) -> Announcement:
+    def finding(self, piece: _CodePiece, source: int, now_ns: int) -> JitSymbol:
         since_ns = self.checked_ns if piece.round < self.round else piece.named_ns
-        return Announcement(piece.start, piece.end - piece.start, since_ns, now_ns, source, None)
+        return JitSymbol(piece.start, piece.end - piece.start, since_ns, now_ns, source, None)
 
 
 class CodeChecks:
@@ -105,13 +105,13 @@ class CodeChecks:
 
     def _needs_proof(self, program: Program) -> bool:
         """Whether queries need to know when its code was intact, and not only when it was not."""
-        return self._infers_unmaps or program.listing.flushed_ns != FOREVER
+        return self._infers_unmaps or program.symbol_table.flushed_ns != FOREVER
 
-    def _code_for(self, program: Program, functions: list[Announcement]) -> _Code | None:
+    def _code_for(self, program: Program, functions: list[JitSymbol]) -> _Code | None:
         """Notes that these are unchecked. Returns None if they will stay so."""
-        if functions and program.listing.checked_ns:
+        if functions and program.symbol_table.checked_ns:
             first_ns = min(function.seen_ns for function in functions)
-            self._programs.set_checked(program, min(program.listing.checked_ns, first_ns))
+            self._programs.set_checked(program, min(program.symbol_table.checked_ns, first_ns))
         if program.has_ended or not functions:
             return None
         code = self._code.get(program) or self._code.setdefault(program, _Code())
@@ -122,13 +122,13 @@ class CodeChecks:
             program.has_ended or (program in self._code and self._code[program].is_abandoned)
         )
 
-    def on_lines(self, program: Program, lines: list[Announcement]) -> None:
+    def on_lines(self, program: Program, lines: list[JitSymbol]) -> None:
         """Takes a perf map's lines, which have just been announced."""
         if code := self._code_for(program, lines):
             code.lines += lines
 
     def on_records(
-        self, program: Program, functions: list[Announcement], copies: Mapping[Announcement, bytes]
+        self, program: Program, functions: list[JitSymbol], copies: Mapping[JitSymbol, bytes]
     ) -> None:
         """Takes a jitdump's functions, which have just been announced, and their code."""
         if code := self._code_for(program, functions):
@@ -143,16 +143,16 @@ class CodeChecks:
             self._size -= code.size
 
     def _copy_lines(self, program: Program, code: _Code) -> None:
-        lines, code.lines, copies, room = code.lines, [], {}, _MOST_BYTES_A_PROGRAM
-        if len(lines) > _MOST_LINES:
+        lines, code.lines, copies, room = code.lines, [], {}, _MAX_BYTES_A_PROGRAM
+        if len(lines) > _MAX_LINES:
             # Any piece may have been renamed. Proof cannot be had without knowing which.
             self._forget(code, for_good=self._needs_proof(program))
             return
         with suppress(OSError), ProcessMemory(program.pid, program.tid) as opened:
-            memory = _Memory(opened)
+            memory = _CodeCopy(opened)
             for line in lines:
                 is_fresh = time.monotonic_ns() - line.seen_ns < COPYING_NS // 2
-                if is_fresh and LEAST_TELLING_SIZE <= line.size <= room:
+                if is_fresh and MIN_TELLING_SIZE <= line.size <= room:
                     room -= line.size
                     copy = memory.read(line.start, line.start + line.size)
                     if time.monotonic_ns() - line.seen_ns < COPYING_NS:
@@ -163,26 +163,28 @@ class CodeChecks:
         self,
         program: Program,
         code: _Code,
-        functions: list[Announcement],
-        copies: Mapping[Announcement, bytes],
+        functions: list[JitSymbol],
+        copies: Mapping[JitSymbol, bytes],
     ) -> None:
         now_ns, unproven, size = time.monotonic_ns(), [], code.size
         for function in filter(lambda function: function.size, functions):
             start, end = function.start, function.start + function.size
-            piece = _Piece(start, end, copies.get(function, b""), function.seen_ns, code.round)
+            piece = _CodePiece(start, end, copies.get(function, b""), function.seen_ns, code.round)
             is_kept = _is_telling(piece.code) if self._infers_unmaps else bool(piece.code)
             renamed = (
                 code.put(start, end, piece if is_kept else None) if is_kept or code.size else []
             )
             if code.has_new_mappings:  # it is too late to see whether they took these
                 unproven += renamed
-            if not is_kept and function.name and function.size >= LEAST_TELLING_SIZE:
+            if not is_kept and function.name and function.size >= MIN_TELLING_SIZE:
                 unproven.append(piece)
         if self._needs_proof(program):
-            self._programs.announce(program, [code.finding(p, ALTERED, now_ns) for p in unproven])
+            self._programs.add_symbols(
+                program, [code.finding(p, ALTERED, now_ns) for p in unproven]
+            )
         code.has_new_pieces = True
         self._size += code.size - size
-        if code.size > _MOST_BYTES_A_PROGRAM or self._size > _MOST_BYTES:
+        if code.size > _MAX_BYTES_A_PROGRAM or self._size > _MAX_BYTES:
             self._forget(code, for_good=True)
 
     def _forget(self, code: _Code, for_good: bool) -> None:
@@ -224,7 +226,7 @@ class CodeChecks:
 
     def _compare(self, program: Program, code: _Code) -> None:
         with ProcessMemory(program.pid, program.tid) as opened:
-            memory = _Memory(opened)
+            memory = _CodeCopy(opened)
             found = ((piece, memory.read(piece.start, piece.end)) for piece in code.pieces)
             changed = [(piece, content) for piece, content in found if content != piece.code]
         now_ns, findings, size = time.monotonic_ns(), [], code.size
@@ -240,7 +242,7 @@ class CodeChecks:
             patched = piece._replace(code=content, is_patched=True)
             code.put(piece.start, piece.end, patched if any(content) else None)
         self._size += code.size - size
-        self._programs.announce(program, findings)
+        self._programs.add_symbols(program, findings)
 
 
 def _cpu_clock(pid: int) -> int:

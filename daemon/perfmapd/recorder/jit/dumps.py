@@ -6,20 +6,20 @@ import time
 from collections import defaultdict
 from functools import partial
 
-from perfmapd.kernel.counter import Counter
-from perfmapd.kernel.mapped_files import open_mapped
-from perfmapd.kernel.roots import RefusedError, check_owner
-from perfmapd.maps.announcements import JITDUMP, UNTIMED_JITDUMP, Announcement, make_announcement
-from perfmapd.maps.events import Mmap
-from perfmapd.maps.mapping import FOREVER, Backing
-from perfmapd.maps.procmaps import spell_path
+from perfmapd.kernel.files.mapped_files import open_mapped
+from perfmapd.kernel.files.roots import UntrustedFileError, check_owner
+from perfmapd.kernel.perf.cycle_counter import CycleCounter
+from perfmapd.model.events import Mmap
+from perfmapd.model.jit_symbols import JITDUMP, UNTIMED_JITDUMP, JitSymbol, make_jit_symbol
+from perfmapd.model.mapping import FOREVER, Backing
+from perfmapd.model.procmaps import format_path
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.jit.unwind_records import Load, UnwindRecords
 from perfmapd.symbols import jitdump
 
 LARGEST = 16 << 30
-_MOST_A_PROGRAM = 16
+_MAX_A_PROGRAM = 16
 _NAME = re.compile(rb".*/jit-[^/]+\.dump( \(deleted\))?", re.DOTALL)
 
 
@@ -35,7 +35,7 @@ class _Dump:
         self.header = b""
         self.reader: jitdump.Reader | None = None
         self.size = 0  # as of `seen_ns`. What is unread came between the two times
-        self.since_ns = self.seen_ns = program.listing.since_ns
+        self.since_ns = self.seen_ns = program.symbol_table.since_ns
         self.is_behind = False
         self.is_due = True  # to be measured as soon as it is not behind
         self.is_whole = False  # its writers had all ended by `seen_ns`
@@ -47,7 +47,7 @@ class Dumps:
         self._programs, self._checks = programs, checks
         self._dumps: list[_Dump] = []
         self._met: dict[Program, set[tuple[int, int]]] = defaultdict(set)
-        self._counter = Counter()
+        self._counter = CycleCounter()
 
     @property
     def is_watching(self) -> bool:
@@ -62,7 +62,7 @@ class Dumps:
         is_followed = any(
             d.backing[:2] == backing[:2] and program in d.writers for d in self._dumps
         )
-        if is_followed or backing[:2] in met or len(met) >= _MOST_A_PROGRAM:
+        if is_followed or backing[:2] in met or len(met) >= _MAX_A_PROGRAM:
             return
         met.add(backing[:2])
         try:
@@ -73,7 +73,7 @@ class Dumps:
         try:
             program.refresh()
             check_owner(os.fstat(fd), program.uids)
-        except RefusedError as error:
+        except UntrustedFileError as error:
             os.close(fd)
             self._refuse(backing, str(error))
             return
@@ -81,7 +81,7 @@ class Dumps:
         dump.writers = [p for p in self._programs.live.values() if p.descends_from(program)]
 
     def _refuse(self, backing: Backing, problem: str) -> None:
-        self._programs.refuse(f"{spell_path(backing.path)} is not read: {problem}")
+        self._programs.refuse(f"{format_path(backing.path)} is not read: {problem}")
 
     def on_begun(self, program: Program) -> None:
         for dump in self._dumps:
@@ -127,7 +127,7 @@ class Dumps:
             self._dumps.remove(dump)
             os.close(dump.fd)
             return
-        dump.writers = [p for p in dump.writers if p.listing.until_ns > dump.since_ns]
+        dump.writers = [p for p in dump.writers if p.symbol_table.until_ns > dump.since_ns]
         if dump.is_due or all(program.has_ended for program in dump.writers):
             self._measure(dump)
 
@@ -157,15 +157,15 @@ class Dumps:
             own = by_pid.get(program.number, [])
             is_first = program is dump.program and program.number != reader.header.pid
             others = by_pid.get(reader.header.pid, []) if is_first else []
-            announcements, codes = self._announcements(dump, reader, program, own, others)
-            self._programs.announce_functions(program, announcements)
-            if reader.header.is_v8s and program is dump.program and announcements:
-                self._programs.set_flushed(program, announcements[-1].since_ns)
-            self._checks.on_records(program, announcements, codes)
+            jit_symbols, codes = self._jit_symbols(dump, reader, program, own, others)
+            self._programs.announce_functions(program, jit_symbols)
+            if reader.header.is_v8s and program is dump.program and jit_symbols:
+                self._programs.set_flushed(program, jit_symbols[-1].since_ns)
+            self._checks.on_records(program, jit_symbols, codes)
             if reader.eh_frames or self.unwind_records.has_any(program):
                 self._keep_unwind_records(reader, program, others + own)
             if dump.is_behind:
-                since_ns = announcements[-1].since_ns if announcements else dump.since_ns
+                since_ns = jit_symbols[-1].since_ns if jit_symbols else dump.since_ns
                 self._programs.set_unread(program, since_ns)
 
     def _keep_unwind_records(
@@ -174,51 +174,51 @@ class Dumps:
         if program.has_ended or not functions:
             return
         clock = self._counter.clock() if reader.header.has_counter_stamps else None
-        listing, loads = program.listing, []
+        symbol_table, loads = program.symbol_table, []
         for function in functions:
             pid, stamp, start, size, _, _ = function
             time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
             if pid != program.number and program.birth is None:
-                is_its = time_ns < listing.forked_ns
+                is_its = time_ns < symbol_table.forked_ns
             else:
-                is_its = not stamp or time_ns >= listing.since_ns
+                is_its = not stamp or time_ns >= symbol_table.since_ns
             if is_its:
                 loads.append(Load(start, size, time_ns, reader.eh_frames.get(function)))
         self.unwind_records.add(program, loads)
 
-    def _announcements(
+    def _jit_symbols(
         self,
         dump: _Dump,
         reader: jitdump.Reader,
         program: Program,
         own: list[jitdump.Function],
         makers: list[jitdump.Function],
-    ) -> tuple[list[Announcement], dict[Announcement, bytes]]:
+    ) -> tuple[list[JitSymbol], dict[JitSymbol, bytes]]:
         """Returns the program's announcements, and their code if the reader keeps that.
 
         `makers` bear the header's pid, if the program that mapped the file has another.
         """
-        listing, header, found, codes = program.listing, reader.header, [], {}
+        symbol_table, header, found, codes = program.symbol_table, reader.header, [], {}
         clock = self._counter.clock() if header.has_counter_stamps and (own or makers) else None
         # One that we met later has the marker from its parent, and the parent's code up to then.
         is_inherited = program.birth is None
-        since_ns, until_ns = listing.since_ns, listing.until_ns
-        latest_ns = dump.seen_ns + Counter.ERROR_NS
+        since_ns, until_ns = symbol_table.since_ns, symbol_table.until_ns
+        latest_ns = dump.seen_ns + CycleCounter.ERROR_NS
         for functions in (makers, own):
             for function in functions:
                 _, stamp, start, size, name, lines = function
                 time_ns = clock(stamp) if clock else stamp - program.clock_offset_ns
                 if is_inherited and functions is makers:
-                    is_its = 0 < time_ns < listing.forked_ns
+                    is_its = 0 < time_ns < symbol_table.forked_ns
                 elif not stamp or time_ns > latest_ns:
                     times = (max(dump.since_ns, since_ns), dump.seen_ns)
-                    found.append(Announcement(start, size, *times, UNTIMED_JITDUMP, name, lines))
+                    found.append(JitSymbol(start, size, *times, UNTIMED_JITDUMP, name, lines))
                     continue
                 elif not (is_its := since_ns <= time_ns < until_ns):
                     self._programs.counts.skipped += time_ns < since_ns and len(dump.writers) == 1
                 if is_its:
                     found.append(
-                        make_announcement((start, size, time_ns, time_ns, JITDUMP, name, lines))
+                        make_jit_symbol((start, size, time_ns, time_ns, JITDUMP, name, lines))
                     )
                     if reader.codes and function in reader.codes:
                         codes[found[-1]] = reader.codes[function]

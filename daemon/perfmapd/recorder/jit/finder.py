@@ -8,41 +8,41 @@ from functools import partial
 from itertools import filterfalse, islice
 
 from perfmapd.kernel import proc
-from perfmapd.kernel.mapped_files import open_mapped
+from perfmapd.kernel.files.mapped_files import open_mapped
+from perfmapd.kernel.files.roots import Root
 from perfmapd.kernel.process_memory import ProcessMemory
-from perfmapd.kernel.roots import Root
-from perfmapd.maps.announcements import ANON_ELF, COPIED_TEXT
-from perfmapd.maps.events import Mmap
-from perfmapd.maps.mapping import EXECUTE, SHARED, Backing, Mapping, is_anonymous
-from perfmapd.recorder.debug_search import DebugSearch
-from perfmapd.recorder.jit.findings import Finding
+from perfmapd.model.events import Mmap
+from perfmapd.model.jit_symbols import ANON_ELF, COPIED_TEXT
+from perfmapd.model.mapping import EXECUTE, SHARED, Backing, Mapping, is_anonymous
+from perfmapd.recorder.binaries.debug_search import DebugSearch
+from perfmapd.recorder.jit.findings import FoundImage
 from perfmapd.recorder.jit.programs import Program
-from perfmapd.store.vault import ChangedError, OverQuotaError, VaultWriter
+from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.symbols import anon_elf, copied_text
-from perfmapd.symbols.anon_elf import Image, Piece
+from perfmapd.symbols.anon_elf import MemoryImage, Piece
 from perfmapd.symbols.copied_text import PAGE
-from perfmapd.symbols.elf_headers import MAGIC, Headers, Segment
+from perfmapd.symbols.elf_headers import MAGIC, Headers, ProgramHeader
 
 _WIDEST_GAP = 2 << 20  # between an image's segments
 _NEAR = 1 << 20  # how much is searched of the memory below code
-_MOST_NEIGHBOURS = 8
-_MOST_HEADERS = 64  # in one block
-_MOST_LAYOUTS = 4096
+_MAX_NEIGHBOURS = 8
+_MAX_HEADERS = 64  # in one block
+_MAX_LAYOUTS = 4096
 
 
-class Tools:
+class FinderTools:
     """What all visits share."""
 
-    def __init__(self, vault: VaultWriter, debug_search: DebugSearch) -> None:
-        self.vault, self.debug_search = vault, debug_search
-        self.layouts: dict[Backing, list[Segment]] = {}  # only a guide to where to compare
-        self.unsecured = 0
+    def __init__(self, binary_store: BinaryStore, debug_search: DebugSearch) -> None:
+        self.binary_store, self.debug_search = binary_store, debug_search
+        self.layouts: dict[Backing, list[ProgramHeader]] = {}  # only a guide to where to compare
+        self.uncaptured = 0
 
 
 class Finder:
     def __init__(
         self,
-        tools: Tools,
+        tools: FinderTools,
         program: Program,
         memory: ProcessMemory,
         mappings: list[Mapping],
@@ -75,7 +75,7 @@ class Finder:
     def below(self, region: Mapping) -> list[tuple[int, int]]:
         """Where the header of an image may be, if its code is at the start of the region."""
         index, spans, floor = bisect_left(self._mappings, region), [], region.start
-        for mapping in reversed(self._mappings[max(index - _MOST_NEIGHBOURS, 0) : index]):
+        for mapping in reversed(self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index]):
             if not self.is_memory(mapping) or floor - mapping.end > _WIDEST_GAP:
                 break
             floor = mapping.start
@@ -87,12 +87,12 @@ class Finder:
     def headers_in(self, start: int, end: int) -> Iterator[int]:
         for low, high in self._memory.populated(start, end):
             data, at = self._memory.read(high - low, low), -1
-            for _ in range(_MOST_HEADERS):
+            for _ in range(_MAX_HEADERS):
                 if (at := data.find(MAGIC, at + 1)) < 0:
                     break
                 yield low + at
 
-    def image_at(self, base: int) -> Finding | None:
+    def image_at(self, base: int) -> FoundImage | None:
         if not (image := anon_elf.recognise(self._memory.read, base)):
             return None
         code = [
@@ -101,38 +101,38 @@ class Finder:
             for region in self.regions(piece.start, piece.end)
             for start in [max(piece.start, region.start)]
         ]
-        secure = partial(self._secure_image, image)
-        found = Finding(
-            (ANON_ELF, base), sorted(code), image.identity, image.ends, b"image", secure
+        capture = partial(self._capture_image, image)
+        found = FoundImage(
+            (ANON_ELF, base), sorted(code), image.identity, image.ends, b"image", capture
         )
         return found if code else None
 
-    def _secure_image(self, image: Image) -> str | None:
+    def _capture_image(self, image: MemoryImage) -> str | None:
         program, tools = self._program, self._tools
         try:
-            file = tools.vault.add(
+            file = tools.binary_store.add(
                 program.owner, image.size, partial(image.chunks, self._memory.read)
             )
         except (OverQuotaError, OSError):
-            tools.unsecured += 1
+            tools.uncaptured += 1
             return None
         leads = proc.files_at_hand(program.pid, program.tid)
         tools.debug_search.request(file, b"", Root.of(program.pid, program.tid), leads)
         return file
 
-    def copies_in(self, region: Mapping, files: ExitStack) -> list[Finding]:
+    def copies_in(self, region: Mapping, files: ExitStack) -> list[FoundImage]:
         """Of the files that are mapped on either side, which stay open in `files`."""
         index = bisect_left(self._mappings, region)
-        below = self._mappings[max(index - _MOST_NEIGHBOURS, 0) : index][::-1]
+        below = self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index][::-1]
         claims = {
             (neighbour.backing, place): neighbour
-            for side in (below, self._mappings[index + 1 : index + 1 + _MOST_NEIGHBOURS])
+            for side in (below, self._mappings[index + 1 : index + 1 + _MAX_NEIGHBOURS])
             for neighbour in islice(filterfalse(self.is_memory, side), 2)
             for place in copied_text.likely_places(self._layout(neighbour), neighbour, region)
         }
         found = [self._compare(neighbour, place, files) for (_, place), neighbour in claims.items()]
         # Padding matches under a wrong guess too.
-        best: list[Finding] = []
+        best: list[FoundImage] = []
         for one in sorted(filter(None, found), key=lambda f: sum(p.start - p.end for p in f.code)):
             start, end = one.code[0].start, one.code[-1].end
             if all(end <= other.code[0].start or other.code[-1].end <= start for other in best):
@@ -142,17 +142,17 @@ class Finder:
     def _open(self, mapping: Mapping) -> int:
         return open_mapped(Mmap(mapping.reported_ns, self._program.pid, self._program.tid, mapping))
 
-    def _layout(self, mapping: Mapping) -> list[Segment]:
+    def _layout(self, mapping: Mapping) -> list[ProgramHeader]:
         layouts = self._tools.layouts
         if mapping.backing.inode and mapping.backing not in layouts:
-            if len(layouts) >= _MOST_LAYOUTS:
+            if len(layouts) >= _MAX_LAYOUTS:
                 layouts.clear()
             layouts[mapping.backing] = []
             with suppress(OSError, ValueError), open(self._open(mapping), "rb", 0) as file:
                 layouts[mapping.backing] = Headers.of_file(file.fileno()).loads
         return layouts.get(mapping.backing, [])
 
-    def _compare(self, neighbour: Mapping, place: Piece, files: ExitStack) -> Finding | None:
+    def _compare(self, neighbour: Mapping, place: Piece, files: ExitStack) -> FoundImage | None:
         try:
             files.callback(os.close, fd := self._open(neighbour))
         except OSError:
@@ -161,16 +161,16 @@ class Finder:
             return None
         found, path = os.fstat(fd), neighbour.backing.path
         identity = found.st_ino, found.st_size, found.st_mtime_ns, place.start - place.offset
-        secure = partial(self._secure_file, fd, found, path)
-        return Finding(
-            (COPIED_TEXT, place.start), copied_text.joined(pages), identity, [], path, secure
+        capture = partial(self._capture_file, fd, found, path)
+        return FoundImage(
+            (COPIED_TEXT, place.start), copied_text.joined(pages), identity, [], path, capture
         )
 
-    def _secure_file(self, fd: int, found: os.stat_result, path: bytes) -> str | None:
+    def _capture_file(self, fd: int, found: os.stat_result, path: bytes) -> str | None:
         try:
-            file = self._tools.vault.add_file(fd, found)
+            file = self._tools.binary_store.add_file(fd, found)
         except (OverQuotaError, ChangedError, OSError):
-            self._tools.unsecured += 1
+            self._tools.uncaptured += 1
             return None
         self._tools.debug_search.request(file, path, Root.of(self._program.pid, self._program.tid))
         return file

@@ -8,26 +8,26 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfmapd.maps.announcements import Announcement
+from perfmapd.model.jit_symbols import JitSymbol
 from perfmapd.symbols.anon_elf import Piece, Read
 from perfmapd.symbols.copied_text import PAGE, joined, pages_of
 
-_MOST_STRANGERS = 256
-MOST_FINDINGS = 1024
+_MAX_STRANGERS = 256
+MAX_FINDINGS = 1024
 
 
-class Finding(NamedTuple):
+class FoundImage(NamedTuple):
     key: tuple[int, int]  # its source, and where its file begins or would begin
     code: list[Piece]  # in order
     identity: object
     ends: list[int]  # addresses, a page from which will differ if another file takes its place
     path: bytes
-    secure: Callable[[], str | None]  # gives its name in the vault
+    capture: Callable[[], str | None]  # gives its name in the vault
 
 
 @dataclass
-class _Known:
-    finding: Finding
+class _KnownImage:
+    finding: FoundImage
     file: str | None
     ends_crc: int = 0
     confirmed_ns: int = 0
@@ -36,7 +36,7 @@ class _Known:
     named: dict[int, dict[Piece, int]] = field(default_factory=dict)  # by page: last confirmed
 
 
-def _crc_of_ends(finding: Finding, read: Read) -> int:
+def _crc_of_ends(finding: FoundImage, read: Read) -> int:
     return zlib.crc32(b"".join(read(PAGE, address) for address in finding.ends))
 
 
@@ -44,8 +44,8 @@ class Findings:
     """Each method that returns announcements has changed what is believed."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, int], _Known] = {}
-        self._strangers: deque[tuple[int, int]] = deque(maxlen=_MOST_STRANGERS)
+        self._known: dict[tuple[int, int], _KnownImage] = {}
+        self._strangers: deque[tuple[int, int]] = deque(maxlen=_MAX_STRANGERS)
 
     def __len__(self) -> int:
         return len(self._known)
@@ -83,11 +83,11 @@ class Findings:
         known.confirmed_ns = time_ns
         return bool(parts) or any(part.start <= address < part.end for part in known.crcs)
 
-    def retract(self, key: tuple[int, int]) -> list[Announcement]:
+    def retract(self, key: tuple[int, int]) -> list[JitSymbol]:
         known = self._known.pop(key)
         return _nameless(key, _parts(known), known.confirmed_ns, time.monotonic_ns())
 
-    def adopt(self, finding: Finding, read: Read, since_ns: int) -> list[Announcement]:
+    def adopt(self, finding: FoundImage, read: Read, since_ns: int) -> list[JitSymbol]:
         """It was found by reading that began at `since_ns`."""
         key, said = finding.key, []
         crcs = {
@@ -103,7 +103,7 @@ class Findings:
                 said += self.retract(other)
             seen_ns = time.monotonic_ns()
             said += self._after_strangers(finding)
-            self._known[key] = known = _Known(finding, finding.secure())
+            self._known[key] = known = _KnownImage(finding, finding.capture())
         # A page that differs from what the image first had there holds someone else's code.
         sound = [part for part, crc in crcs.items() if known.crcs.setdefault(part, crc) == crc]
         before = set(_parts(known))
@@ -121,26 +121,26 @@ class Findings:
         for start, end, offset in joined(sound) if known.file and is_news else ():
             detail = json.dumps([known.file, offset])
             said.append(
-                Announcement(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
+                JitSymbol(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
             )
         known.is_announced = True
         return said
 
-    def _after_strangers(self, finding: Finding) -> list[Announcement]:
+    def _after_strangers(self, finding: FoundImage) -> list[JitSymbol]:
         for time_ns, address in reversed(self._strangers):
             if any(piece.start <= address < piece.end for piece in finding.code):
                 return _nameless(finding.key, finding.code, time_ns, time_ns)
         return []
 
 
-def _parts(known: _Known) -> list[Piece]:
+def _parts(known: _KnownImage) -> list[Piece]:
     return [part for parts in known.named.values() for part in parts]
 
 
 def _nameless(
     key: tuple[int, int], pieces: Iterable[Piece], since_ns: int, seen_ns: int
-) -> list[Announcement]:
+) -> list[JitSymbol]:
     return [
-        Announcement(start, end - start, since_ns, seen_ns, key[0], None)
+        JitSymbol(start, end - start, since_ns, seen_ns, key[0], None)
         for start, end, _ in joined(list(pieces))
     ]

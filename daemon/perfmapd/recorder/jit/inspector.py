@@ -11,12 +11,12 @@ from itertools import islice
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.process_memory import ProcessMemory
-from perfmapd.maps.announcements import ANON_ELF, Announcement
-from perfmapd.maps.events import Mmap, Seen
-from perfmapd.maps.mapping import SHARED, WRITE, Mapping
-from perfmapd.maps.procmaps import parse_maps
-from perfmapd.recorder.jit.finder import Finder, Tools
-from perfmapd.recorder.jit.findings import MOST_FINDINGS, Finding, Findings
+from perfmapd.model.events import Mmap, Seen
+from perfmapd.model.jit_symbols import ANON_ELF, JitSymbol
+from perfmapd.model.mapping import SHARED, WRITE, Mapping
+from perfmapd.model.procmaps import parse_maps
+from perfmapd.recorder.jit.finder import Finder, FinderTools
+from perfmapd.recorder.jit.findings import MAX_FINDINGS, Findings, FoundImage
 from perfmapd.recorder.jit.programs import Program
 from perfmapd.recorder.pacing import Backoff, Budget
 from perfmapd.symbols.copied_text import PAGE
@@ -26,20 +26,20 @@ _BLOCK = 1 << 18
 _FIRST_SEARCH = 4 << 20  # into a region
 _SEARCH_BELOW = 16 << 20  # a sample
 _FILLING_NS = 15_000_000
-_MOST_WAITING = 256
-_MOST_SURVEYS = 32  # in one visit
-_MOST_BLOCKS = 16_384
+_MAX_WAITING = 256
+_MAX_SCANS = 32  # in one visit
+_MAX_BLOCKS = 16_384
 _LONGEST_WAIT_NS = 60 * SECOND
 
 
 class Inspector:
     def __init__(
-        self, tools: Tools, program: Program, announce: Callable[[list[Announcement]], object]
+        self, tools: FinderTools, program: Program, add_symbols: Callable[[list[JitSymbol]], object]
     ) -> None:
         self.own_files: set[tuple[int, int]] = set()  # that hold generated code
         self.round = 1  # rises when there is a new region, so that samples are noticed afresh
         self.needs_steady_watch = False  # it has an image that can change with no event
-        self._tools, self._program, self._announce = tools, program, announce
+        self._tools, self._program, self._add_symbols = tools, program, add_symbols
         self._findings = Findings()
         # A busy JIT maps code all the time, and none of it is an image.
         self._in_vain = Budget(0.003, 0.15)
@@ -48,14 +48,14 @@ class Inspector:
         self._regions: set[tuple[int, int]] = set()
         self._searches: dict[int, Backoff] = {}  # by block
         self._waiting: dict[tuple[int, int], int] = {}  # by range: when it is due
-        self._unsurveyed: set[tuple[int, int]] = set()  # regions that are due
+        self._unscanned: set[tuple[int, int]] = set()  # regions that are due
         self._samples: dict[int, Seen] = {}
 
     def on_mmap(self, event: Mmap) -> None:
         start, end, _, perms, backing, *_ = event.mapping
         if backing.inode:
             self.own_files.add(backing[:2])
-        if len(self._waiting) >= _MOST_WAITING:
+        if len(self._waiting) >= _MAX_WAITING:
             due_ns = min(self._waiting.values())
             low, high = min(self._waiting)[0], max(high for _, high in self._waiting)
             self._waiting = {(low, high): due_ns}
@@ -63,13 +63,13 @@ class Inspector:
         self._rereading = Backoff(10 * SECOND)
 
     def on_seen(self, event: Seen) -> None:
-        if len(self._samples) < _MOST_WAITING:
+        if len(self._samples) < _MAX_WAITING:
             self._samples.setdefault(event.address, event)
 
     @property
     def due_ns(self) -> int | None:
         due_ns = (
-            0 if self._samples or self._unsurveyed else min(self._waiting.values(), default=None)
+            0 if self._samples or self._unscanned else min(self._waiting.values(), default=None)
         )
         return None if due_ns is None else max(due_ns, self._in_vain.due_ns)
 
@@ -90,7 +90,7 @@ class Inspector:
                 self._look(list(samples.values()), is_asked)
         except OSError:
             self._waiting.clear()
-            self._unsurveyed.clear()
+            self._unscanned.clear()
         if not self._is_fruitful:
             self._in_vain.spend(time.thread_time() - began)
 
@@ -103,18 +103,18 @@ class Inspector:
         for region in new:
             self._waiting.setdefault(region[:2], now_ns + _FILLING_NS * bool(region.perms & WRITE))
         self._regions = {region[:2] for region in regions}
-        self._unsurveyed &= self._regions
+        self._unscanned &= self._regions
         sampled = [region for s in samples for region in finder.regions(s.address, s.address + 1)]
         for span, due_ns in list(self._waiting.items()):
             is_running = any(region.start < span[1] and span[0] < region.end for region in sampled)
             if is_asked or is_running or due_ns <= now_ns:
                 del self._waiting[span]
-                self._unsurveyed.update(region[:2] for region in finder.regions(*span))
+                self._unscanned.update(region[:2] for region in finder.regions(*span))
         # Those that are running come first.
-        due = (region for region in (*sampled, *regions) if region[:2] in self._unsurveyed)
-        for region in islice(due, _MOST_SURVEYS):
-            self._unsurveyed.remove(region[:2])
-            self._survey(region)
+        due = (region for region in (*sampled, *regions) if region[:2] in self._unscanned)
+        for region in islice(due, _MAX_SCANS):
+            self._unscanned.remove(region[:2])
+            self._scan(region)
         for sample in samples:
             for region in finder.regions(sample.address, sample.address + 1):
                 self._follow(sample, region)
@@ -123,7 +123,7 @@ class Inspector:
             for region in regions
         )
 
-    def _survey(self, region: Mapping) -> None:
+    def _scan(self, region: Mapping) -> None:
         """It may be new memory, so all that is in it is announced again."""
         start, end = region[:2]
         self._finder.enter(region)
@@ -146,7 +146,7 @@ class Inspector:
             if self._findings.within(address, address + 1):
                 self._is_fruitful = True
                 return
-        if len(self._searches) > _MOST_BLOCKS:
+        if len(self._searches) > _MAX_BLOCKS:
             self._searches.clear()
         blocks = range(max(address - _SEARCH_BELOW, region.start) // _BLOCK, address // _BLOCK + 1)
         if not self._is_due(blocks[-1]):
@@ -181,7 +181,7 @@ class Inspector:
                 found.add(self._adopt(image, since_ns))
         return found
 
-    def _is_copied(self, image: Finding, found: set[tuple[int, int]]) -> bool:
+    def _is_copied(self, image: FoundImage, found: set[tuple[int, int]]) -> bool:
         """Text may begin with its file's header, and the file says more than the image."""
         return any(
             key in found and key[0] != ANON_ELF
@@ -189,16 +189,16 @@ class Inspector:
             for key in self._findings.within(*piece[:2])
         )
 
-    def _adopt(self, finding: Finding, since_ns: int) -> tuple[int, int]:
+    def _adopt(self, finding: FoundImage, since_ns: int) -> tuple[int, int]:
         self._is_fruitful = True
-        if len(self._findings) >= MOST_FINDINGS:
+        if len(self._findings) >= MAX_FINDINGS:
             self._findings.forget_outside(self._regions)
-        if len(self._findings) < MOST_FINDINGS:
-            self._announce(self._findings.adopt(finding, self._memory.read, since_ns))
+        if len(self._findings) < MAX_FINDINGS:
+            self._add_symbols(self._findings.adopt(finding, self._memory.read, since_ns))
         else:
-            self._tools.unsecured += 1
+            self._tools.uncaptured += 1
         return finding.key
 
     def _retract(self, key: tuple[int, int], region: Mapping) -> None:
         if key in self._findings.within(*region[:2]):
-            self._announce(self._findings.retract(key))
+            self._add_symbols(self._findings.retract(key))

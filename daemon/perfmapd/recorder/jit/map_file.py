@@ -6,7 +6,7 @@ import zlib
 from bisect import bisect_left
 from typing import NamedTuple, Self
 
-from perfmapd.native.lookout import Mark
+from perfmapd.native.perf_map_watcher import SizeObservation
 from perfmapd.symbols.perf_map import LONGEST_LINE, Line, parse_lines
 
 _STRIDE = 1 << 20
@@ -29,7 +29,7 @@ class Bookmark(NamedTuple):
         return self == self.at(fd, self.offset)
 
 
-class Batch(NamedTuple):
+class Lines(NamedTuple):
     since_ns: int  # 0 if the lines were there before the file was watched
     seen_ns: int
     lines: list[Line]
@@ -37,66 +37,70 @@ class Batch(NamedTuple):
 
 
 class MapFile:
-    def __init__(self, first: Mark) -> None:
+    def __init__(self, first: SizeObservation) -> None:
         self.first = first
-        self.marks = [first]  # that have yet to be read up to
+        self.observations = [first]  # that have yet to be read up to
         self.fd: int | None = None  # for reading
         self.bookmark = Bookmark()
         self.is_rewritten = False
         self._torn = b""  # the line that is being written
         self._torn_ns = 0
 
-    def read_on(self, fd: int) -> list[Batch]:
+    def read_on(self, fd: int) -> list[Lines]:
         """Some more of what the marks tell of."""
         self._notice_rewriting(fd)
         offset = self.bookmark.offset
-        data = os.pread(fd, min(self.marks[-1].size - offset, _STRIDE), offset)
-        is_cut_short = offset + len(data) < min(self.marks[-1].size, offset + _STRIDE)
+        data = os.pread(fd, min(self.observations[-1].size - offset, _STRIDE), offset)
+        is_cut_short = offset + len(data) < min(self.observations[-1].size, offset + _STRIDE)
         if is_cut_short or not self.bookmark.holds_in(fd):
-            del self.marks[:]  # it is being rewritten this moment, and other marks will say when
+            del self.observations[
+                :
+            ]  # it is being rewritten this moment, and other marks will say when
             return []
         batches, end = [], offset + len(data)
-        for mark in self.marks:
-            if part := data[max(self.bookmark.offset - offset, 0) : mark.size - offset]:
-                batches += self._take(part, mark)
+        for observation in self.observations:
+            if part := data[max(self.bookmark.offset - offset, 0) : observation.size - offset]:
+                batches += self._take(part, observation)
                 self.bookmark = Bookmark(self.bookmark.offset + len(part))
         self.bookmark = Bookmark.at(fd, end)
-        del self.marks[: bisect_left(self.marks, end + 1, key=lambda mark: mark.size)]
+        del self.observations[
+            : bisect_left(self.observations, end + 1, key=lambda observation: observation.size)
+        ]
         return batches
 
     def _notice_rewriting(self, fd: int) -> None:
-        marks = self.marks
-        sizes = [self.bookmark.offset, *(mark.size for mark in marks)]
+        observations = self.observations
+        sizes = [self.bookmark.offset, *(observation.size for observation in observations)]
         if sizes == sorted(sizes) and self.bookmark.holds_in(fd):
             return
         # Truncating and writing are often seen as one, so any of the marks may be the one.
-        found, last = os.fstat(fd), marks[-1]
+        found, last = os.fstat(fd), observations[-1]
         is_current = (found.st_size, found.st_mtime_ns) == (last.size, last.mtime_ns)
         seen_ns = last.seen_ns if is_current else time.monotonic_ns()
-        self.marks = [
-            last._replace(size=found.st_size, since_ns=marks[0].since_ns, seen_ns=seen_ns)
+        self.observations = [
+            last._replace(size=found.st_size, since_ns=observations[0].since_ns, seen_ns=seen_ns)
         ]
         self.is_rewritten |= self.bookmark.offset > 0
         self.bookmark, self._torn = Bookmark(), b""
 
-    def _take(self, part: bytes, mark: Mark) -> list[Batch]:
+    def _take(self, part: bytes, observation: SizeObservation) -> list[Lines]:
         batches = []
         if self._torn:
             rest, ending, part = part.partition(b"\n")
             self._torn = (self._torn + rest)[: LONGEST_LINE + 1]
             if not ending:
                 return []
-            batches.append(Batch(self._torn_ns, mark.seen_ns, *parse_lines(self._torn)))
+            batches.append(Lines(self._torn_ns, observation.seen_ns, *parse_lines(self._torn)))
         whole, _, torn = part.rpartition(b"\n")
-        self._torn, self._torn_ns = torn.lstrip(b"\0")[: LONGEST_LINE + 1], mark.since_ns
-        return [*batches, Batch(mark.since_ns, mark.seen_ns, *parse_lines(whole))]
+        self._torn, self._torn_ns = torn.lstrip(b"\0")[: LONGEST_LINE + 1], observation.since_ns
+        return [*batches, Lines(observation.since_ns, observation.seen_ns, *parse_lines(whole))]
 
-    def take_torn(self, until_ns: int) -> Batch:
+    def take_torn(self, until_ns: int) -> Lines:
         """Its writer has gone, and the last line's name may be only the start of one."""
         lines, damaged = parse_lines(self._torn)
         self._torn = b""
         nameless: list[Line] = [(start, size, None) for start, size, _ in lines]
-        return Batch(self._torn_ns, until_ns, nameless, max(damaged, len(lines)))
+        return Lines(self._torn_ns, until_ns, nameless, max(damaged, len(lines)))
 
     def close(self) -> None:
         if self.fd is not None:

@@ -9,19 +9,19 @@ from contextlib import suppress
 from itertools import islice
 
 from perfmapd.kernel import proc
-from perfmapd.kernel.roots import RefusedError, Root, reopen
-from perfmapd.maps.announcements import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_announcement
-from perfmapd.maps.mapping import FOREVER
-from perfmapd.native.lookout import FILE_CLOCK_LAG_NS, Lookout, Mark
+from perfmapd.kernel.files.roots import Root, UntrustedFileError, reopen
+from perfmapd.model.jit_symbols import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_jit_symbol
+from perfmapd.model.mapping import FOREVER
+from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS, PerfMapWatcher, SizeObservation
 from perfmapd.recorder.jit.code_checks import CodeChecks
-from perfmapd.recorder.jit.map_file import Batch, Bookmark, MapFile
+from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.pacing import Backoff
 from perfmapd.times import SECOND
 
 LARGEST = 1 << 30
 _UNCLAIMED_NS = SECOND  # for a file's writer to turn out to be of interest
-_MOST_LEFTOVERS = 4096
+_MAX_LEFTOVERS = 4096
 _NAME = re.compile(r"perf-([1-9]\d{0,8})\.map")
 
 Place = tuple[int, int]  # a folder, and the number in the file's name
@@ -32,10 +32,10 @@ class PerfMaps:
         self,
         programs: Programs,
         checks: CodeChecks,
-        lookout: Lookout,
+        watcher: PerfMapWatcher,
         is_recorded: Callable[[int], bool],
     ) -> None:
-        self._programs, self._lookout, self._is_recorded = programs, lookout, is_recorded
+        self._programs, self._watcher, self._is_recorded = programs, watcher, is_recorded
         self._checks = checks
         self._files: dict[int, MapFile] = {}  # by the lookout's descriptor
         # Where each one's perf map would be now, after any other places in which it has one.
@@ -48,7 +48,7 @@ class PerfMaps:
         self._folders: set[int] = set()
         self._own_folder = -1
         with suppress(OSError), Root() as root:
-            self._own_folder = lookout.add_folder(root.find(b"/tmp"))
+            self._own_folder = watcher.add_folder(root.find(b"/tmp"))
 
     @property
     def is_watching(self) -> bool:
@@ -56,13 +56,15 @@ class PerfMaps:
 
     @property
     def is_behind(self) -> bool:
-        return any(file.marks and file not in self._unclaimed for file in self._files.values())
+        return any(
+            file.observations and file not in self._unclaimed for file in self._files.values()
+        )
 
     def note_leftovers(self) -> None:
         """A process that is given an old pid may append to an old file."""
         with suppress(OSError), Root() as root:
             names = map(_NAME.fullmatch, os.listdir(f"/proc/self/fd/{self._own_folder}"))
-            for found in islice(filter(None, names), _MOST_LEFTOVERS):
+            for found in islice(filter(None, names), _MAX_LEFTOVERS):
                 path = b"/tmp/" + found[0].encode()
                 if not proc.thread_ids(int(found[1])) and (fd := root.open(path, range(1 << 32))):
                     self._leave(fd, Bookmark.at(fd, os.fstat(fd).st_size))
@@ -71,7 +73,7 @@ class PerfMaps:
     def _leave(self, fd: int, bookmark: Bookmark) -> None:
         found = os.fstat(fd)
         self._leftovers[found.st_dev, found.st_ino] = bookmark
-        if len(self._leftovers) > _MOST_LEFTOVERS:
+        if len(self._leftovers) > _MAX_LEFTOVERS:
             self._leftovers.popitem(last=False)
 
     def seek(self, program: Program, insists: bool = False) -> None:
@@ -84,35 +86,37 @@ class PerfMaps:
         known = self._places.get(program) or self._places.get(program.parent or program)
         folder = known[-1][0] if known else self._own_folder
         with suppress(OSError), Root(f"{program.pid}/task/{program.tid}") as root:
-            self._folders.add(folder := self._lookout.add_folder(root.find(b"/tmp")))
+            self._folders.add(folder := self._watcher.add_folder(root.find(b"/tmp")))
         if (place := (folder, program.number)) not in self._places.get(program, ())[-1:]:
             filled = {file.first[1:3] for file in self._files.values()} - {place}
             self._places[program] = [*filled.intersection(self._places.get(program, ())), place]
         try:
-            self._lookout.add_map(folder, program.number)
+            self._watcher.add_map(folder, program.number)
         except OSError as error:
             if not isinstance(error, FileNotFoundError) and folder >= 0 and insists:
                 self._programs.refuse(
                     f"cannot watch pid {program.pid}'s perf map: {error.strerror}"
                 )
 
-    def take_marks(self) -> bool:
-        for mark in (marks := self._lookout.take()):
-            if file := self._files.get(mark.fd):
+    def take_observations(self) -> bool:
+        for observation in (observations := self._watcher.take()):
+            if file := self._files.get(observation.fd):
                 if file not in self._refused:
-                    file.marks.append(mark)
+                    file.observations.append(observation)
             else:
-                self._files[mark.fd] = MapFile(mark)
-        return bool(marks)
+                self._files[observation.fd] = MapFile(observation)
+        return bool(observations)
 
     def claim(self) -> None:
         """A recorded process that writes a perf map is of interest for that alone."""
         taken = {places[-1] for program, places in self._places.items() if not program.has_ended}
         for file in self._files.values():
             _, folder, pid, *_ = file.first
-            is_free = file.marks and folder == self._own_folder and (folder, pid) not in taken
+            is_free = (
+                file.observations and folder == self._own_folder and (folder, pid) not in taken
+            )
             if is_free and (self._programs.was_born(pid) or self._is_recorded(pid)):
-                self._programs.find_or_begin(pid, pid, file.marks[-1].seen_ns)
+                self._programs.find_or_begin(pid, pid, file.observations[-1].seen_ns)
 
     def read_on(self) -> None:
         writers: dict[Place, list[Program]] = {}
@@ -125,7 +129,7 @@ class PerfMaps:
                 self._unclaimed.pop(file, None)
                 self._read(file, own)
                 # One that is only deleted may still be written to.
-                if file is not newest[place] and not file.marks:
+                if file is not newest[place] and not file.observations:
                     newest[place].is_rewritten = True
                     self._drop(file)
             elif (
@@ -136,27 +140,29 @@ class PerfMaps:
         self._let_go()
 
     def _read(self, file: MapFile, writers: list[Program]) -> None:
-        if not file.marks:
+        if not file.observations:
             return
         try:
             if file.fd is None:
                 file.fd = self._open(file, writers)
-            for program in writers if file.marks[-1].size > LARGEST else ():
+            for program in writers if file.observations[-1].size > LARGEST else ():
                 self._programs.give_up(
-                    program, file.marks[0].since_ns, "its perf map is over 1 GiB"
+                    program, file.observations[0].since_ns, "its perf map is over 1 GiB"
                 )
             if all(program.is_full for program in writers):
-                file.marks.clear()
+                file.observations.clear()
                 return
             for batch in file.read_on(file.fd):
-                self._announce(file, batch, writers)
-        except (RefusedError, OSError) as error:
+                self._add_symbols(file, batch, writers)
+        except (UntrustedFileError, OSError) as error:
             problem = error.strerror if isinstance(error, OSError) else error
             self._programs.refuse(f"/tmp/perf-{file.first.number}.map is not read: {problem}")
-            file.marks.clear()
+            file.observations.clear()
             self._refused.add(file)
         for program in writers:
-            self._programs.set_unread(program, file.marks[0].since_ns if file.marks else FOREVER)
+            self._programs.set_unread(
+                program, file.observations[0].since_ns if file.observations else FOREVER
+            )
 
     def _open(self, file: MapFile, writers: list[Program]) -> int:
         for program in writers:
@@ -171,18 +177,18 @@ class PerfMaps:
             file.first = file.first._replace(born_ns=FOREVER)
         return fd
 
-    def _announce(self, file: MapFile, batch: Batch, writers: list[Program]) -> None:
+    def _add_symbols(self, file: MapFile, batch: Lines, writers: list[Program]) -> None:
         counts = self._programs.counts
         counts.skipped += batch.damaged
         authors = [program for program in writers if _wrote(program, file.first, batch)]
         if len(authors) != 1:  # two pid namespaces may share a /tmp
             counts.skipped += sum(name is not None for _, _, name in batch.lines)
             return
-        since_ns = batch.since_ns or authors[0].listing.since_ns
+        since_ns = batch.since_ns or authors[0].symbol_table.since_ns
         seen_ns = max(batch.seen_ns, since_ns)
         source = REWRITTEN_MAP if file.is_rewritten else PERF_MAP
         lines = [
-            make_announcement((start, size, since_ns, seen_ns, source, name, None))
+            make_jit_symbol((start, size, since_ns, seen_ns, source, name, None))
             for start, size, name in batch.lines
         ]
         self._programs.announce_functions(authors[0], lines)
@@ -194,10 +200,10 @@ class PerfMaps:
         for program in ended:
             places = self._places[program]
             files = [file for file in self._files.values() if file.first[1:3] in places]
-            if any(file.marks for file in files):
+            if any(file.observations for file in files):
                 continue
             for file in files:
-                self._announce(file, file.take_torn(program.listing.until_ns), [program])
+                self._add_symbols(file, file.take_torn(program.symbol_table.until_ns), [program])
                 self._refused.discard(file)  # the next writer may own it
             del self._places[program]
             self._searches.pop(program, None)
@@ -207,31 +213,31 @@ class PerfMaps:
             for folder in self._folders - used:
                 for file in [file for file in self._files.values() if file.first.folder == folder]:
                     self._drop(file)
-                self._lookout.drop(folder)
+                self._watcher.drop(folder)
             self._folders &= used
 
     def _drop(self, file: MapFile) -> None:
-        if file.fd is not None and not file.marks:
+        if file.fd is not None and not file.observations:
             self._leave(file.fd, file.bookmark)
         file.close()
-        self._lookout.drop(file.first.fd)
+        self._watcher.drop(file.first.fd)
         del self._files[file.first.fd]
         self._unclaimed.pop(file, None)
         self._refused.discard(file)
 
 
-def _wrote(program: Program, first: Mark, batch: Batch) -> bool:
+def _wrote(program: Program, first: SizeObservation, batch: Lines) -> bool:
     """An earlier holder of the pid, or the program before an exec, may have written to the file."""
-    listing, birth = program.listing, program.birth
-    if batch.seen_ns < listing.since_ns:
+    symbol_table, birth = program.symbol_table, program.birth
+    if batch.seen_ns < symbol_table.since_ns:
         return False
-    if (batch.since_ns if program.has_exited else batch.seen_ns) > listing.until_ns:
+    if (batch.since_ns if program.has_exited else batch.seen_ns) > symbol_table.until_ns:
         return False
     if batch.since_ns:
         is_exec = birth is not None and birth.parent_pid is None
-        return not is_exec or batch.since_ns + WAKE_NS // 2 >= listing.since_ns
+        return not is_exec or batch.since_ns + WAKE_NS // 2 >= symbol_table.since_ns
     # It was there when we came. Then it must be younger than the program, or be rewritten by it.
     lag_ns = 0 if birth and birth.follows_jit else FILE_CLOCK_LAG_NS
-    if first.born_ns + lag_ns >= listing.since_ns:
+    if first.born_ns + lag_ns >= symbol_table.since_ns:
         return True
     return proc.writes_from_start(program.pid, program.tid, os.fstat(first.fd))

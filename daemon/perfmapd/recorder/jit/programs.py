@@ -12,16 +12,16 @@ from typing import NamedTuple
 import structlog
 
 from perfmapd.kernel import proc
-from perfmapd.maps.announcements import Announcement, Listing
-from perfmapd.maps.mapping import FOREVER
+from perfmapd.model.jit_symbols import JitSymbol, JitSymbolTable
+from perfmapd.model.mapping import FOREVER
 from perfmapd.store import database
-from perfmapd.store.listings import ListingWriter, cost_of
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
 from perfmapd.store.retention import Retention
-from perfmapd.store.vault import VaultWriter
 
-_MOST_BIRTHS = 4096
-_MOST_WARNINGS = 5
-_MOST_WAITING_BYTES = 4 << 20  # while nothing can be stored
+_MAX_BIRTHS = 4096
+_MAX_WARNINGS = 5
+_MAX_WAITING_BYTES = 4 << 20  # while nothing can be stored
 
 log = structlog.get_logger()
 
@@ -34,7 +34,7 @@ class Birth(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    listing: Listing
+    symbol_table: JitSymbolTable
     birth: Birth | None  # None if it was not seen
     parent: "Program | None"
     tid: int
@@ -46,11 +46,11 @@ class Program:
 
     @property
     def pid(self) -> int:
-        return self.listing.pid
+        return self.symbol_table.pid
 
     @property
     def has_ended(self) -> bool:
-        return self.listing.until_ns != FOREVER
+        return self.symbol_table.until_ns != FOREVER
 
     @property
     def owner(self) -> int:
@@ -86,14 +86,16 @@ class Counts:
 
 
 class Programs:
-    def __init__(self, writer: ListingWriter, vault: VaultWriter, retention: Retention) -> None:
+    def __init__(
+        self, writer: JitSymbolWriter, binary_store: BinaryStore, retention: Retention
+    ) -> None:
         self.live: dict[int, Program] = {}  # by pid
         self.exits: dict[int, Program] = {}  # by pidfd
         self.begun: list[Program] = []  # the owner empties these two
         self.ended: list[Program] = []
         self.counts = Counts()
         self.error: Exception | None = None  # for which announcements are waiting to be stored
-        self._writer, self._vault, self._retention = writer, vault, retention
+        self._writer, self._binary_store, self._retention = writer, binary_store, retention
         self._births: OrderedDict[int, Birth] = OrderedDict()
         self._uncommitted: dict[Program, int] = {}  # from when
         self._count = self._warnings = 0
@@ -118,7 +120,7 @@ class Programs:
             self.end(program, birth.time_ns, has_exited=birth.parent_pid is not None)
         self._births.pop(pid, None)
         self._births[pid] = birth
-        if len(self._births) > _MOST_BIRTHS:
+        if len(self._births) > _MAX_BIRTHS:
             self._births.popitem(last=False)
 
     def find_or_begin(self, pid: int, tid: int, time_ns: int) -> Program | None:
@@ -142,7 +144,7 @@ class Programs:
 
     def _begin(self, pid: int, tid: int, birth: Birth | None, time_ns: int) -> Program:
         parent = self.live.get(birth.parent_pid or 0) if birth else None
-        if birth and parent and parent.listing.since_ns > birth.time_ns:
+        if birth and parent and parent.symbol_table.since_ns > birth.time_ns:
             parent = None
         since_ns = forked_ns = birth.time_ns if birth else time_ns
         if not birth:
@@ -156,10 +158,10 @@ class Programs:
                     )
                     parent = self.live[stat.parent_pid] if is_alike else None
         self._count += 1
-        listing = Listing(
-            self._count, pid, parent.listing.id if parent else None, forked_ns, since_ns
+        symbol_table = JitSymbolTable(
+            self._count, pid, parent.symbol_table.id if parent else None, forked_ns, since_ns
         )
-        self.live[pid] = program = Program(listing, birth, parent, tid, pid)
+        self.live[pid] = program = Program(symbol_table, birth, parent, tid, pid)
         if not program.refresh():  # it has gone already, and was most likely as its parent is
             program.uids = set(parent.uids) if parent else {os.geteuid()}
             program.clock_offset_ns = parent.clock_offset_ns if parent else 0
@@ -168,14 +170,14 @@ class Programs:
         except OSError:
             program.has_exited = True
         self.begun.append(program)
-        self._writer.put(listing)
+        self._writer.put(symbol_table)
         return program
 
     def end(self, program: Program, time_ns: int, has_exited: bool) -> None:
         if program.has_ended:
             return
         program.has_exited = has_exited
-        self._amend(program, program.listing._replace(until_ns=time_ns))
+        self._amend(program, program.symbol_table._replace(until_ns=time_ns))
         del self.live[program.pid]
         for fd in [fd for fd, known in self.exits.items() if known is program]:
             os.close(fd)
@@ -186,29 +188,29 @@ class Programs:
         for program in self.exited():
             self.end(program, time.monotonic_ns(), has_exited=True)
 
-    def _amend(self, program: Program, listing: Listing) -> None:
-        if listing != program.listing:
-            program.listing = listing
-            self._writer.put(listing)
+    def _amend(self, program: Program, symbol_table: JitSymbolTable) -> None:
+        if symbol_table != program.symbol_table:
+            program.symbol_table = symbol_table
+            self._writer.put(symbol_table)
 
-    def announce(self, program: Program, announcements: list[Announcement]) -> bool:
-        if not announcements or program.is_full:
+    def add_symbols(self, program: Program, jit_symbols: list[JitSymbol]) -> bool:
+        if not jit_symbols or program.is_full:
             return False
-        size = cost_of(announcements)
+        size = cost_of(jit_symbols)
         if not self._retention.has_room_for_names:
-            self.give_up(program, announcements[0].since_ns, "max_size has no room for them")
+            self.give_up(program, jit_symbols[0].since_ns, "max_size has no room for them")
             return False
-        if not self._vault.charge(program.owner, size):
+        if not self._binary_store.charge(program.owner, size):
             problem = f"the code of uid {program.owner} has filled binary_quota"
-            self.give_up(program, announcements[0].since_ns, problem)
+            self.give_up(program, jit_symbols[0].since_ns, problem)
             return False
-        self._writer.add(program.listing.id, announcements, program.owner, size)
-        self._uncommitted.setdefault(program, announcements[0].since_ns)
+        self._writer.add(program.symbol_table.id, jit_symbols, program.owner, size)
+        self._uncommitted.setdefault(program, jit_symbols[0].since_ns)
         return True
 
-    def announce_functions(self, program: Program, functions: list[Announcement]) -> None:
+    def announce_functions(self, program: Program, functions: list[JitSymbol]) -> None:
         named = sum(function.name is not None for function in functions)
-        if self.announce(program, functions):
+        if self.add_symbols(program, functions):
             self.counts.functions += named
         else:
             self.counts.skipped += named
@@ -216,14 +218,14 @@ class Programs:
     def set_unread(self, program: Program, since_ns: int) -> None:
         """From then on an old name may have been replaced, and none is given."""
         if not program.is_full:
-            self._amend(program, program.listing._replace(unread_ns=since_ns))
+            self._amend(program, program.symbol_table._replace(unread_ns=since_ns))
 
     def set_flushed(self, program: Program, time_ns: int) -> None:
-        self._amend(program, program.listing._replace(flushed_ns=time_ns))
+        self._amend(program, program.symbol_table._replace(flushed_ns=time_ns))
 
     def set_checked(self, program: Program, time_ns: int) -> None:
         if not program.is_full:  # or else what the check found has not been stored
-            self._amend(program, program.listing._replace(checked_ns=time_ns))
+            self._amend(program, program.symbol_table._replace(checked_ns=time_ns))
 
     def give_up(self, program: Program, since_ns: int, problem: str) -> None:
         if not program.is_full:
@@ -233,9 +235,9 @@ class Programs:
 
     def refuse(self, message: str) -> None:
         self.counts.refused += 1
-        if self._warnings < _MOST_WARNINGS:
+        if self._warnings < _MAX_WARNINGS:
             self._warnings += 1
-            is_last = self._warnings == _MOST_WARNINGS
+            is_last = self._warnings == _MAX_WARNINGS
             log.warning(message + (". `status` counts any more" if is_last else ""))
 
     def commit(self) -> None:
@@ -244,7 +246,7 @@ class Programs:
         except database.ERRORS as error:
             is_lasting = isinstance(error, sqlite3.Error) and database.is_damage(error)
             self.error = None if is_lasting else error
-            if not is_lasting and self._writer.waiting_bytes < _MOST_WAITING_BYTES:
+            if not is_lasting and self._writer.waiting_bytes < _MAX_WAITING_BYTES:
                 return
             self._writer.discard()
             for program, since_ns in self._uncommitted.items():

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from perfmapd.maps.ranges import Ranges
+from perfmapd.model.ranges import Ranges
 from perfmapd.recorder.jit.programs import Program
 
-MOST_BYTES, MOST_BYTES_A_PROGRAM = 128 << 20, 32 << 20
+MAX_BYTES, MAX_BYTES_A_PROGRAM = 128 << 20, 32 << 20
 _ENTRY_BYTES = 300  # what Python takes for an entry, without its .eh_frame
 
 
@@ -30,7 +30,7 @@ def _cost(load: Load) -> int:
     return _ENTRY_BYTES + len(load.eh_frame or b"")
 
 
-class _Table:
+class _RecordTable:
     def __init__(self) -> None:
         self.entries: Ranges[_Entry] = Ranges()
         self.size = 0
@@ -60,7 +60,7 @@ class UnwindRecords:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tables: dict[Program, _Table] = {}
+        self._tables: dict[Program, _RecordTable] = {}
 
     def has_any(self, program: Program) -> bool:
         """Whether a load with no record could hide one that the program has or inherits."""
@@ -70,9 +70,9 @@ class UnwindRecords:
         """Takes loads in the order of the jitdump. Past the bounds, they only hide older ones."""
         is_heir = bool(program.parent and self.has_any(program.parent))
         with self._lock:
-            table = self._tables.setdefault(program, _Table())
+            table = self._tables.setdefault(program, _RecordTable())
         others = sum(other.size for other in self._tables.values()) - table.size
-        room = min(MOST_BYTES_A_PROGRAM, MOST_BYTES - others)
+        room = min(MAX_BYTES_A_PROGRAM, MAX_BYTES - others)
         for load in loads:
             fits = table.size + _cost(load) <= room
             with self._lock:
@@ -98,5 +98,5 @@ class UnwindRecords:
                     return (start, size, eh_frame) if eh_frame and is_its else None
                 if table and not table.inherits:
                     break
-                forked_ns = known.listing.forked_ns
+                forked_ns = known.symbol_table.forked_ns
         return None

@@ -14,22 +14,22 @@ from typing import NamedTuple
 import structlog
 
 from perfmapd.kernel import system
-from perfmapd.maps import events
-from perfmapd.maps.announcements import WAKE_NS, Announcement
+from perfmapd.model import events
+from perfmapd.model.jit_symbols import WAKE_NS, JitSymbol
 from perfmapd.native.drain import GENERATED, Drain
-from perfmapd.native.lookout import Lookout
-from perfmapd.recorder.debug_search import DebugSearch
+from perfmapd.native.perf_map_watcher import PerfMapWatcher
+from perfmapd.recorder.binaries.debug_search import DebugSearch
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.dumps import Dumps, is_marker
-from perfmapd.recorder.jit.finder import Tools
+from perfmapd.recorder.jit.finder import FinderTools
 from perfmapd.recorder.jit.inspector import Inspector
 from perfmapd.recorder.jit.perf_maps import PerfMaps
 from perfmapd.recorder.jit.programs import Counts, Program, Programs
 from perfmapd.recorder.pacing import Budget
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.journal import decode_events
-from perfmapd.store.listings import ListingWriter
 from perfmapd.store.retention import Retention
-from perfmapd.store.vault import VaultWriter
 
 # Between two turns, unless there is a backlog. The longer is for when they have been costing much.
 _TURN_SECONDS, _LONG_TURN_SECONDS = 0.01, 0.05
@@ -39,7 +39,7 @@ _ANSWERING_SECONDS = 0.5  # of looking into memory, for one question
 log = structlog.get_logger()
 
 
-class _Question(NamedTuple):
+class _Barrier(NamedTuple):
     pid: int | None
     is_last: bool
     done: threading.Event
@@ -51,7 +51,7 @@ class JitWatch:
     def __init__(
         self,
         drain: Drain,
-        vault: VaultWriter,
+        binary_store: BinaryStore,
         retention: Retention,
         debug_search: DebugSearch,
         path: Path,
@@ -59,18 +59,18 @@ class JitWatch:
         infers_unmaps: bool,
     ) -> None:
         # It is told, with a pid, what is found in memory.
-        self.on_images: Callable[[int, list[Announcement]], None] = lambda pid, images: None
+        self.on_images: Callable[[int, list[JitSymbol]], None] = lambda pid, images: None
         self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
-        self._writer = ListingWriter(path, retention.log_bytes)
-        self._programs = programs = Programs(self._writer, vault, retention)
-        self._lookout = Lookout(self._wake_fd, WAKE_NS)
+        self._writer = JitSymbolWriter(path, retention.log_bytes)
+        self._programs = programs = Programs(self._writer, binary_store, retention)
+        self._watcher = PerfMapWatcher(self._wake_fd, WAKE_NS)
         self._checks = checks = CodeChecks(programs, infers_unmaps)
-        self._maps = PerfMaps(programs, checks, self._lookout, is_recorded)
+        self._maps = PerfMaps(programs, checks, self._watcher, is_recorded)
         self._dumps = Dumps(programs, checks)
-        self._tools = Tools(vault, debug_search)
+        self._tools = FinderTools(binary_store, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
         self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 1)
-        self._requests: queue.SimpleQueue[list[events.Mmap] | _Question] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[list[events.Mmap] | _Barrier] = queue.SimpleQueue()
         self._poll_at = 0.0
         self._has_failed = False
 
@@ -88,12 +88,12 @@ class JitWatch:
         return self._programs.error
 
     @property
-    def unsecured(self) -> int:
-        return self._tools.unsecured + self._tools.debug_search.unsecured
+    def uncaptured(self) -> int:
+        return self._tools.uncaptured + self._tools.debug_search.uncaptured
 
     def start(self) -> None:
         self._maps.note_leftovers()
-        threading.Thread(target=self._look_out, name="lookout", daemon=True).start()
+        threading.Thread(target=self._run_watcher, name="lookout", daemon=True).start()
         threading.Thread(target=self._run, name="jit", daemon=True).start()
 
     def request(self, code: list[events.Mmap]) -> None:
@@ -103,9 +103,9 @@ class JitWatch:
 
     def wait(self, seconds: float, pid: int | None = None, is_last: bool = False) -> bool:
         """For all that has been written so far to be stored."""
-        self._requests.put(question := _Question(pid, is_last, threading.Event()))
+        self._requests.put(barrier := _Barrier(pid, is_last, threading.Event()))
         os.eventfd_write(self._wake_fd, 1)
-        return question.done.wait(max(seconds, 0))
+        return barrier.done.wait(max(seconds, 0))
 
     def unwind_record(self, pid: int, address: int) -> tuple[int, int, bytes] | None:
         """Returns the start, size and .eh_frame of the function that a jitdump last put there.
@@ -115,39 +115,39 @@ class JitWatch:
         program = self._programs.live.get(pid)
         return self._dumps.unwind_records.find(program, address) if program else None
 
-    def _look_out(self) -> None:
+    def _run_watcher(self) -> None:
         system.raise_thread_priority()
-        self._lookout.run()
+        self._watcher.run()
 
     def _run(self) -> None:
-        waiting: list[_Question] = []
+        waiting: list[_Barrier] = []
         turns = Budget(0.02, 0.5)
         while True:
             time.sleep(self._reading.seconds_to_wait())
             self._sleep()
             requests = [self._requests.get() for _ in range(self._requests.qsize())]
-            questions = [request for request in requests if isinstance(request, _Question)]
+            barriers = [request for request in requests if isinstance(request, _Barrier)]
             code = [event for request in requests if isinstance(request, list) for event in request]
             is_behind = False
             try:
                 with turns.spending():
-                    self._take_turn(code, questions)
+                    self._take_turn(code, barriers)
                 is_behind = self._is_behind
             except Exception:  # a stranger's file must not end the naming of everyone's code
                 self._fail()
-            waiting += questions
+            waiting += barriers
             if is_behind:
                 continue
             if waiting:
                 self._programs.commit()
-            if is_last := any(question.is_last for question in waiting):
-                self._lookout.look(is_last=True)
+            if is_last := any(barrier.is_last for barrier in waiting):
+                self._watcher.look(is_last=True)
                 self._writer.close()
             while waiting:
                 waiting.pop().done.set()
             if is_last:
                 return
-            if not questions:
+            if not barriers:
                 time.sleep(_LONG_TURN_SECONDS if turns.seconds_to_wait() else _TURN_SECONDS)
 
     def _fail(self) -> None:
@@ -176,28 +176,28 @@ class JitWatch:
         with suppress(BlockingIOError):
             os.eventfd_read(self._wake_fd)
 
-    def _take_turn(self, code: list[events.Mmap], questions: list[_Question]) -> None:
+    def _take_turn(self, code: list[events.Mmap], barriers: list[_Barrier]) -> None:
         """Files are measured before notices are read, so every exec before a write is known."""
         programs, now = self._programs, time.monotonic()
         parting = set(programs.exited())
         is_polling = now >= self._poll_at
-        if questions or parting or is_polling:
+        if barriers or parting or is_polling:
             self._poll_at = now + _POLL_SECONDS if is_polling else self._poll_at
-            if questions or parting or self._maps.is_watching:
-                self._lookout.look()
+            if barriers or parting or self._maps.is_watching:
+                self._watcher.look()
             self._dumps.measure()
-        self._maps.take_marks()
-        if questions or parting or self._is_behind:
+        self._maps.take_observations()
+        if barriers or parting or self._is_behind:
             self._drain.glance()
         self._take_notices(code)
         self._maps.claim()
         self._greet()
-        for question in questions:
-            if program := programs.live.get(question.pid or 0):
+        for barrier in barriers:
+            if program := programs.live.get(barrier.pid or 0):
                 self._maps.seek(program, insists=True)
         if not parting.issuperset(programs.exited()):  # some were gone when we first heard of them
-            self._lookout.look()
-        if self._maps.take_marks():  # of the files that have just been found
+            self._watcher.look()
+        if self._maps.take_observations():  # of the files that have just been found
             self._drain.glance()
             self._take_notices([])
         programs.end_exited()
@@ -205,8 +205,8 @@ class JitWatch:
         with self._reading.spending():
             self._maps.read_on()
             self._dumps.read_on()
-        self._checks.check({question.pid for question in questions})
-        self._inspect(bool(questions))
+        self._checks.check({barrier.pid for barrier in barriers})
+        self._inspect(bool(barriers))
         if is_polling or self._is_behind:
             with self._reading.spending():
                 programs.commit()
@@ -227,7 +227,7 @@ class JitWatch:
 
     def _on_seen(self, event: events.Seen) -> None:
         program = self._programs.live.get(event.pid)
-        if program and event.time_ns >= program.listing.since_ns:
+        if program and event.time_ns >= program.symbol_table.since_ns:
             self._inspectors[program].on_seen(event)
             self._maps.seek(program)
 
@@ -245,17 +245,17 @@ class JitWatch:
     def _greet(self) -> None:
         while self._programs.begun:
             program = self._programs.begun.pop(0)
-            announce = partial(self._announce_images, program)
-            self._inspectors[program] = inspector = Inspector(self._tools, program, announce)
+            add_symbols = partial(self._add_images, program)
+            self._inspectors[program] = inspector = Inspector(self._tools, program, add_symbols)
             if parents := self._inspectors.get(program.parent) if program.parent else None:
                 inspector.own_files |= parents.own_files
             self._drain.spot(program.pid, inspector.round)
             self._maps.seek(program, insists=True)
             self._dumps.on_begun(program)
 
-    def _announce_images(self, program: Program, images: list[Announcement]) -> None:
+    def _add_images(self, program: Program, images: list[JitSymbol]) -> None:
         self.on_images(program.pid, images)
-        self._programs.announce(program, images)
+        self._programs.add_symbols(program, images)
 
     def _part(self) -> None:
         while self._programs.ended:

@@ -1,0 +1,118 @@
+"""Opens the very file that a process mapped, whatever has happened to its path since."""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+
+from perfmapd.kernel import proc
+from perfmapd.model.events import Mmap
+from perfmapd.model.mapping import Backing, device_of, undeleted
+from perfmapd.model.procmaps import parse_maps
+from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS
+
+_FS_IOC_GETVERSION = 0x80087601
+
+
+def _ways_to(event: Mmap, relative: int | None) -> Iterator[tuple[str | bytes, bool]]:
+    """Paths that may lead to it, each with whether it is the process's own path to the file."""
+    mapping = event.mapping
+    path = undeleted(mapping.backing.path)
+    for task in dict.fromkeys((event.tid, event.pid)):
+        link = f"/proc/{task}/map_files/{mapping.start:x}-{mapping.end:x}"  # root only
+        yield link, _leads_to(link, mapping.backing)
+        yield b"/proc/%d/root%s" % (task, path), True
+    if relative:
+        yield b"/proc/%d/root%s" % (relative, path), True
+    yield path, False
+    # It has been deleted or moved, and the mapping has been split, or we are not root.
+    yield (link := f"/proc/{event.pid}/exe"), _leads_to(link, mapping.backing)
+    for other in still_mapped(event):
+        yield (link := f"/proc/{event.pid}/map_files/{other}"), _leads_to(link, mapping.backing)
+    for link in proc.descriptors(event.pid, event.pid):
+        yield link, False
+
+
+def _leads_to(link: str, backing: Backing) -> bool:
+    """Whether a link in /proc spells the mapping's path, where that is needed to tell files apart.
+
+    It is spelled from our root, and the mapping's from the process's.
+    """
+    if backing.device >> 20:
+        return True
+    try:
+        return undeleted(os.readlink(os.fsencode(link))).endswith(undeleted(backing.path))
+    except OSError:
+        return False
+
+
+def still_mapped(event: Mmap) -> list[str]:
+    """The ranges at which the process has that device and inode mapped now."""
+    try:
+        now = parse_maps(proc.maps(event.pid, [event.tid, event.pid])[0], 0)
+    except OSError:
+        return []
+    return [f"{m.start:x}-{m.end:x}" for m in now if m.backing[:2] == event.mapping.backing[:2]]
+
+
+def has_made_up_device(found: os.stat_result, backing: Backing) -> bool:
+    """Whether stat gives another device than the mapping, as on btrfs and on some overlays.
+
+    Then other files may show the same device and inode in a mapping.
+    """
+    return device_of(os.major(found.st_dev), os.minor(found.st_dev)) != backing.device
+
+
+def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
+    backing = event.mapping.backing
+    is_on_device = not has_made_up_device(found, backing) or (
+        is_own_view and not os.major(found.st_dev)
+    )
+    return stat.S_ISREG(found.st_mode) and found.st_ino == backing.inode and is_on_device
+
+
+def _is_reborn(fd: int, event: Mmap) -> bool:
+    """Whether the inode number has since passed to another file."""
+    try:
+        generation = int.from_bytes(fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))[:4], "little")
+    except OSError:
+        return False
+    return bool(event.generation and generation and generation != event.generation)
+
+
+def open_mapped(event: Mmap, relative: int | None = None) -> int:
+    """A descriptor for reading. Raises FileNotFoundError or PermissionError.
+
+    `relative` is a task that sees the same files, and may have outlived the process.
+    """
+    failure: OSError = FileNotFoundError()
+    for path, is_own_view in _ways_to(event, relative):
+        try:
+            # Until it is known for what it is, opening it could block, or set off a device.
+            handle = os.open(path, os.O_PATH)
+        except OSError:
+            continue
+        try:
+            if _is_the_file(os.fstat(handle), event, is_own_view):
+                fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+                if not _is_reborn(fd, event):
+                    return fd
+                os.close(fd)
+        except OSError as error:
+            failure = error
+        finally:
+            os.close(handle)
+    raise failure
+
+
+def is_as_mapped(found: os.stat_result, event: Mmap) -> bool:
+    """Whether the file still holds the bytes that it held when it was mapped."""
+    now_ns = time.time_ns()
+    mapped_ns = event.time_ns + now_ns - time.monotonic_ns()
+    if found.st_ctime_ns + FILE_CLOCK_LAG_NS <= mapped_ns:
+        return True
+    if mapped_ns < found.st_mtime_ns <= now_ns:
+        return False
+    # Something changed about then. It may be a rename or chmod, or a copy that kept an old mtime.
+    return not found.st_nlink or bool(still_mapped(event))

@@ -1,0 +1,42 @@
+"""Finds out which processes see the same files at the same paths, even after they have ended."""
+
+import os
+from collections import OrderedDict
+from contextlib import suppress
+from typing import NamedTuple
+
+_MAX_CHILDREN, _MAX_GENERATIONS = 8192, 8
+
+
+class View(NamedTuple):
+    mount_namespace: int
+    root: tuple[int, int]  # device and inode
+
+
+class ViewHolder(NamedTuple):
+    """A live task, and its view."""
+
+    task: int
+    view: View
+
+
+class Views:
+    def __init__(self) -> None:
+        self._parents: OrderedDict[int, int] = OrderedDict()
+
+    def note_fork(self, pid: int, parent_pid: int) -> None:
+        self._parents.pop(pid, None)
+        self._parents[pid] = parent_pid
+        if len(self._parents) > _MAX_CHILDREN:
+            self._parents.popitem(last=False)
+
+    def viewer_for(self, pid: int, tid: int) -> ViewHolder | None:
+        """The task itself or, if it has ended, its nearest live ancestor."""
+        tasks = [tid, pid]
+        while tasks[-1] in self._parents and len(tasks) < _MAX_GENERATIONS:
+            tasks.append(self._parents[tasks[-1]])
+        for task in dict.fromkeys(tasks):
+            with suppress(OSError):
+                root, namespace = os.stat(f"/proc/{task}/root"), os.stat(f"/proc/{task}/ns/mnt")
+                return ViewHolder(task, View(namespace.st_ino, (root.st_dev, root.st_ino)))
+        return None

@@ -1,0 +1,1 @@
+"""Chooses perf events, opens them, and reads their counters."""

@@ -1,0 +1,327 @@
+"""Owns the perf events: two rings for each CPU, and whatever writes to them."""
+
+import os
+import select
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.kernel import system
+from perfmapd.kernel.perf import pmu
+from perfmapd.kernel.perf.multiplexing import CounterGroup, CounterMeter
+from perfmapd.kernel.perf.plan import Plan
+from perfmapd.kernel.perf.trial import EventSource
+from perfmapd.native import syscalls
+from perfmapd.native.drain import NO_ROUND, Drain
+from perfmapd.native.syscalls import Attributes, Field, Role
+from perfmapd.times import SECOND
+
+_SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
+_MAX_UNREAD = 1 << 20  # before the drain is woken
+_A_SWITCH_SECONDS = 0.0001
+
+
+def _usual_sizes(plan: Plan) -> dict[Role, int]:
+    """Rings are resident, so those that meet bursts shrink as CPUs multiply."""
+    share = 1 << ((8 << 20) // len(plan.cpus)).bit_length() - 1
+    samples = min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10
+    if plan.stacks:
+        samples = max(samples, plan.stacks.ring_size(len(plan.cpus)))
+    return {Role.SAMPLES: samples, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
+
+
+class _Scope(NamedTuple):
+    """Whom some events are opened on."""
+
+    pid: int  # a thread, a cgroup's descriptor, or -1 for everyone
+    is_cgroup: bool = False
+    round: int = NO_ROUND  # of attaching
+    on_exec: bool = False
+    filter_fd: int | None = None
+
+    @property
+    def is_thread(self) -> bool:
+        return self.pid > 0 and not self.is_cgroup
+
+    def applied_to(self, attributes: Attributes, is_fallback_event: bool = False) -> Attributes:
+        """Until it is redirected an event has nowhere to write, so it starts disabled."""
+        starts = self.on_exec and not is_fallback_event
+        return replace(attributes, inherit=self.is_thread, disabled=True, enable_on_exec=starts)
+
+
+class Sampler:
+    """`pause` and `use_fallback_events` may be called from any thread.
+
+    Where copies of stacks could fill a ring, each such event has a stand-in that makes none.
+    """
+
+    def __init__(self, plan: Plan, drain: Drain, ring_size: int | None) -> None:
+        self.plan = plan
+        self.drain = drain
+        self._lock = threading.Lock()
+        self._rings: dict[tuple[Role, int], int] = {}
+        self._events: dict[int, Role] = {}
+        self._lost_by_closed: Counter[Role] = Counter()
+        self._is_enabled = self._uses_fallback_events = False
+        self._alternates: dict[int, bool] = {}  # by descriptor: whether it is the stand-in
+        self._meter = CounterMeter(drain.scale_event)
+        sizes = _usual_sizes(plan)
+        if ring_size:
+            sizes = dict.fromkeys(sizes, max(ring_size, system.PAGE_SIZE))
+        self.rings_were_shrunk = False
+        while not self._open_rings(sizes):
+            if ring_size or max(sizes.values()) <= _SMALLEST_RING:
+                need = (sum(sizes.values()) + 2 * system.PAGE_SIZE) * len(plan.cpus) >> 10
+                raise PerfmapdError(
+                    f"the rings need {need} KiB of locked memory, which is more than is left.\n"
+                    f"Raise the limit (`ulimit -l {need}`), stop other profilers, or run with sudo."
+                )
+            largest = max(sizes.values()) // 2
+            sizes = {role: min(size, largest) for role, size in sizes.items()}
+            self.rings_were_shrunk = largest < 512 << 10
+        self.ring_sizes = sizes
+        self.stacks = plan.stacks and plan.stacks.fitted_to(sizes[Role.SAMPLES])
+        self.has_fallback_events = bool(
+            self.stacks and self.stacks.may_overflow(sizes[Role.SAMPLES])
+        )
+
+    def _open_ring(self, role: Role, cpu: int, size: int) -> None:
+        # The rings belong to idle events on this process. One on a target would hang up when
+        # that thread ended, and could no longer be polled.
+        wakeup_bytes = min(size // 4, _MAX_UNREAD)
+        owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=wakeup_bytes, disabled=True)
+        self._rings[role, cpu] = fd = syscalls.open_event(owner, 0, cpu)
+        self.drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
+
+    def _open_rings(self, sizes: dict[Role, int]) -> bool:
+        try:
+            for cpu in self.plan.cpus:
+                for role, size in sizes.items():
+                    self._open_ring(role, cpu, size)
+        except (PermissionError, MemoryError):
+            self.drain.start_over()
+            while self._rings:
+                os.close(self._rings.popitem()[1])
+            return False
+        return True
+
+    def start_over(self, plan: Plan) -> None:
+        """Close every event, and have rings ready for the plan's CPUs."""
+        with self._lock:
+            self._measure_unsampled(False)
+            for fd in list(self._events):
+                self._close(fd)
+        self.drain.forget_events()
+        self.plan = plan
+        self._measure_unsampled(self._is_enabled)
+        for cpu in plan.cpus:
+            for role, size in self.ring_sizes.items():
+                try:
+                    if (role, cpu) not in self._rings:
+                        self._open_ring(role, cpu, size)
+                except (PermissionError, MemoryError):
+                    raise PerfmapdError(
+                        f"CPU {cpu} has come online, and no locked memory is left for its rings.\n"
+                        "Raise `ulimit -l` or lower --ring-size, and record again."
+                    ) from None
+
+    @property
+    def descriptors_per_thread(self) -> int:
+        own = [source for source in self.plan.sources if not source.is_filtered]
+        return len(self.plan.cpus) + sum(
+            len(source.cpus) * (len(self._forms(source)) + bool(source.leader)) for source in own
+        )
+
+    def _forms(self, source: EventSource) -> list[Attributes]:
+        """The event, and then its stand-in if it has one."""
+        plain = source.attributes
+        if not self.plan.checks_stacks:
+            return [plain]
+        fallback = replace(plain, fields=plain.fields | Field.FALLBACK)
+        if not (self.stacks and source.is_unwound):
+            return [fallback]
+        return [self.stacks.applied_to(plain), fallback][: 1 + self.has_fallback_events]
+
+    def _open(
+        self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
+    ) -> int:
+        fd = syscalls.open_event(attributes, pid, cpu, is_cgroup, leader_fd)
+        role = Role.SAMPLES if attributes.role is Role.SAMPLES else Role.MAPS
+        with self._lock:
+            self._events[fd] = role
+        syscalls.redirect_event(fd, self._rings[role, cpu])
+        return fd
+
+    def _open_source(self, source: EventSource, scope: _Scope) -> None:
+        event = self.plan.names.index(source.event)
+        forms = [
+            scope.applied_to(form, index > 0) for index, form in enumerate(self._forms(source))
+        ]
+        for cpu in source.cpus:
+            where = (scope.pid, cpu, scope.is_cgroup)
+            group = [self._open(scope.applied_to(source.leader), *where)] if source.leader else []
+            fds = [self._open(form, *where, *group) for form in forms]
+            with self._lock:
+                for fd, form in zip(fds, forms, strict=True):
+                    if scope.filter_fd is not None:
+                        syscalls.filter_event(fd, scope.filter_fd)
+                    id = syscalls.event_id(fd)
+                    self.drain.add_event(id, event, form.period, form.fields, scope.round)
+                    if counters := self._counter_group(source, form, scope, cpu):
+                        counters.ids[fd] = id
+                if len(fds) > 1:
+                    self._alternates |= {fds[0]: False, fds[1]: True}
+                self._settle((*fds, *group) if self._is_enabled else ())
+
+    def _counter_group(
+        self, source: EventSource, form: Attributes, scope: _Scope, cpu: int
+    ) -> CounterGroup | None:
+        """None for an event that is never multiplexed, or whose times cannot tell."""
+        covered = {c for s in self.plan.sources if s.event == source.event for c in s.cpus}
+        if form.type == pmu.SOFTWARE or (scope.is_thread and covered != set(self.plan.cpus)):
+            return None
+        key = (source.event, form.fields, scope, None if scope.is_thread else cpu)
+        counts_cycles = source.event in pmu.CYCLES and not form.exclude_kernel
+        return self._meter.groups.setdefault(key, CounterGroup(counts_cycles, scope.pid < 0))
+
+    def _attach(self, scope: _Scope) -> None:
+        for source in self.plan.sources:
+            if not source.is_filtered:
+                self._open_source(source, scope)
+        # These come last, so that a thread whose FORK is reported has inherited the others.
+        attributes = scope.applied_to(self.plan.attributes(Role.MAPS))
+        for cpu in self.plan.cpus:
+            fd = self._open(attributes, scope.pid, cpu, scope.is_cgroup)
+            if not scope.on_exec:
+                syscalls.enable_event(fd, True)
+
+    def attach_thread(self, tid: int, round: int) -> None:
+        """And all that it starts from now on. Map events flow at once, samples after `enable`."""
+        self._attach(_Scope(tid, round=round))
+
+    def attach_at_exec(self, pid: int) -> None:
+        """Its exec stands in for `enable`."""
+        self._attach(_Scope(pid, round=0, on_exec=True))
+        self._is_enabled = True
+        self._measure_unsampled(True)
+
+    def attach_cpus(self, cgroup_fd: int | None) -> None:
+        self._attach(_Scope(-1) if cgroup_fd is None else _Scope(cgroup_fd, is_cgroup=True))
+
+    def attach_filtered(self, filter_fd: int) -> None:
+        """Opens the CPU-wide events whose samples this BPF program chooses among."""
+        for source in self.plan.sources:
+            if source.is_filtered:
+                self._open_source(source, _Scope(-1, filter_fd=filter_fd))
+        self.read_counters()
+
+    def open_probe_outputs(self, cgroup_fd: int | None, role: Role) -> dict[int, int]:
+        """By CPU. Sharing the map events' rings puts both in one order.
+
+        An output that belongs to a cgroup is live only while that runs, which filters the probe.
+        """
+        pid, attributes = -1 if cgroup_fd is None else cgroup_fd, self.plan.attributes(role)
+        if role is Role.WAKEUP:
+            self.drain.allow_idle()
+        return {cpu: self._open(attributes, pid, cpu, pid >= 0) for cpu in self.plan.cpus}
+
+    def enable(self) -> None:
+        with self._lock:
+            self._is_enabled = True
+            self._meter.read()
+            self._measure_unsampled(True)
+            self._settle(self._of_role(Role.SAMPLES))
+
+    def pause(self) -> None:
+        """Stop sampling. Map events go on."""
+        with self._lock:
+            if self._is_enabled:
+                self._meter.read()
+            self._is_enabled = False
+            self._measure_unsampled(False)
+            self._settle(self._of_role(Role.SAMPLES))
+
+    def use_fallback_events(self, on: bool) -> None:
+        with self._lock:
+            self._uses_fallback_events = on
+            self._settle([*self._alternates] * 2)  # a thread born meanwhile may miss the first call
+            self._measure_unsampled(self._is_enabled)  # afresh, since a switch may have gone untold
+
+    def _measure_unsampled(self, on: bool) -> None:
+        if source := self.plan.timed_source:
+            period_ns = source.attributes.period or SECOND // source.attributes.frequency
+            self.drain.measure_unsampled(self.plan.names.index(source.event), period_ns * on)
+
+    def read_counters(self) -> None:
+        """Brings the scales of multiplexed events, and `cycle_ns`, up to date."""
+        with self._lock:
+            if self._is_enabled:
+                self._meter.read()
+
+    @property
+    def has_counters(self) -> bool:
+        return bool(self._meter.groups)
+
+    @property
+    def cycle_ns(self) -> float | None:
+        return self._meter.cycle_ns
+
+    def disable(self) -> None:
+        with self._lock:
+            for fd in self._of_role(Role.MAPS):
+                syscalls.enable_event(fd, False)
+
+    def _of_role(self, role: Role) -> list[int]:
+        return [fd for fd, its_role in self._events.items() if its_role is role]
+
+    def _settle(self, fds: Iterable[int]) -> None:
+        for fd in fds:
+            is_its_turn = self._alternates.get(fd) in (None, self._uses_fallback_events)
+            syscalls.enable_event(fd, self._is_enabled and is_its_turn)
+
+    def _lost_by(self, fd: int) -> int:
+        return syscalls.read_event(fd).lost if self.plan.counts_lost else 0
+
+    def lost(self) -> Counter[Role]:
+        """The kernel's own counts, which need not wait for room in a ring as LOST records do."""
+        with self._lock:
+            lost = self._lost_by_closed.copy()
+            for fd, role in self._events.items():
+                lost[role] += self._lost_by(fd)
+        return lost
+
+    def draw_out_losses(self) -> None:
+        """A kernel with no such counts tells of a loss only with a ring's next record.
+
+        So the thread that owns the rings, and must be the caller, has itself recorded on each CPU.
+        """
+        if self.plan.counts_lost:
+            return
+        usual_cpus = os.sched_getaffinity(0)
+        for (_, cpu), fd in self._rings.items():
+            with suppress(OSError):  # it is offline, or not ours to use
+                os.sched_setaffinity(0, [cpu])
+                syscalls.enable_event(fd, True)
+                time.sleep(_A_SWITCH_SECONDS)
+                syscalls.enable_event(fd, False)
+        os.sched_setaffinity(0, usual_cpus)
+
+    def close_finished(self) -> None:
+        """Close the events whose thread has ended, with all its heirs."""
+        with self._lock:
+            poller = select.poll()
+            for fd in self._events:
+                poller.register(fd, 0)
+            for fd, _ in poller.poll(0):
+                self._close(fd)
+
+    def _close(self, fd: int) -> None:
+        self._lost_by_closed[self._events.pop(fd)] += self._lost_by(fd)
+        self._alternates.pop(fd, None)
+        self._meter.forget(fd)
+        os.close(fd)

@@ -1,0 +1,1 @@
+"""The types that every layer shares: mappings, events, facts, frames and file ids."""

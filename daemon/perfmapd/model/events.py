@@ -1,0 +1,306 @@
+"""What the tracker is told. Each event starts with its time and, but for losses, a pid."""
+
+from typing import NamedTuple
+
+from perfmapd.model.bursts import Storm
+from perfmapd.model.changes import Kind
+from perfmapd.model.mapping import Mapping
+
+# From the kernel's rings.
+
+
+class Mmap(NamedTuple):
+    time_ns: int
+    pid: int
+    tid: int
+    mapping: Mapping
+    generation: int = 0  # of the inode
+
+
+class Fork(NamedTuple):
+    time_ns: int
+    pid: int
+    tid: int
+    parent_pid: int
+    parent_tid: int
+
+
+class Exit(NamedTuple):
+    time_ns: int
+    pid: int
+    tid: int
+    parent_pid: int
+
+
+class Exec(NamedTuple):
+    time_ns: int
+    pid: int
+    comm: str
+
+
+class Rename(NamedTuple):
+    time_ns: int
+    pid: int
+    tid: int
+    comm: str
+
+
+class Seen(NamedTuple):
+    """The process was sampled. Only a notice says where, and only a data sample on which stack."""
+
+    time_ns: int
+    pid: int
+    address: int = 0
+    stack_pointer: int = 0
+
+
+class Overflow(NamedTuple):
+    """Any events between these times may be missing."""
+
+    time_ns: int
+    until_ns: int
+
+
+# From the probe. A `total` is the kernel's sum of the space's mappings afterwards, or 0 if unknown.
+
+
+class Unmapped(NamedTuple):
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    kind: Kind
+    total: int = 0
+
+
+class Moved(NamedTuple):
+    """An mremap that has moved or grown something."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    length: int
+    to: int
+    new_length: int
+    keeps_source: bool = False
+    is_unsure: bool = False  # it may have stopped part of the way
+    total: int = 0
+
+
+class Detached(NamedTuple):
+    """An shmdt at `start` has removed `size` bytes, and has left nothing of it below `end`."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    size: int
+    total: int = 0
+
+
+class ImplicitUnmap(NamedTuple):
+    """Some other call has ended, and has removed `size` bytes. The range is known to be empty."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    size: int
+    total: int = 0
+
+
+class MapFixedBegin(NamedTuple):
+    """The thread's next Mmap is of a MAP_FIXED or a brk here, unless an ImplicitUnmap precedes."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    is_brk: bool = False
+
+
+class Advised(NamedTuple):
+    """MADV_DONTFORK, or else MADV_DOFORK."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    start: int
+    end: int
+    withholds: bool
+
+
+class DupMmap(NamedTuple):
+    """The thread's fork is copying the space."""
+
+    time_ns: int
+    pid: int
+    tid: int
+
+
+class SyscallBegin(NamedTuple):
+    """The thread begins a call that will be told of at its exit, while others may make theirs."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    is_brk: bool = False
+
+
+class Attaching(NamedTuple):
+    """The space's next Mmap of a System V segment is of an shmat, in this IPC namespace."""
+
+    time_ns: int
+    pid: int
+    tid: int
+    namespace: int
+
+
+class Forked(NamedTuple):
+    """Follows a Fork, before the child has run."""
+
+    time_ns: int
+    pid: int
+    child: int
+    shares: bool  # its parent's space
+    is_unprobed: bool = False
+    heap_end: int = 0  # the child's, like the total
+    total: int = 0
+
+
+class ExecDone(NamedTuple):
+    """An exec has finished."""
+
+    time_ns: int
+    pid: int
+    heap: int
+    stack_top: int
+    total: int = 0
+
+
+class Credentials(NamedTuple):
+    """What decides who may ptrace a process."""
+
+    uids: tuple[int, ...]  # real, effective, saved
+    gids: tuple[int, ...]
+    is_capable: bool  # it has some permitted capability
+    is_dumpable: bool  # and is not root's
+
+
+class Observed(NamedTuple):
+    """Who a process is as its program begins or is about to end, or after a move of cgroup."""
+
+    time_ns: int
+    pid: int
+    credentials: Credentials
+    cgroup_id: int
+    is_beginning: bool = False
+    is_ending: bool = False
+
+
+# From the drain.
+
+
+class ClockSync(NamedTuple):
+    """How the other clocks stand to CLOCK_MONOTONIC, from a time on."""
+
+    time_ns: int
+    wall_offset_ns: int
+    slept_ns: int  # CLOCK_BOOTTIME's offset
+
+
+# From /proc.
+
+
+class SnapshotBegin(NamedTuple):
+    """The reading of a Snapshot begins. `resumed`: the process outlived its Exit."""
+
+    time_ns: int
+    pid: int
+    resumed: bool = False
+
+
+class Snapshot(NamedTuple):
+    """What /proc showed, each part at some moment since the SnapshotBegin."""
+
+    time_ns: int
+    pid: int
+    mappings: list[Mapping]
+    threads: dict[int, str]
+    heap: int = 0  # where it starts
+    stack_top: int = 0
+    shares_with: int | None = None  # a pid that has the same address space; 0 if not the likeliest
+
+
+class Identity(NamedTuple):
+    """Who a process is and where it lives."""
+
+    credentials: Credentials
+    cgroup: str | None
+    namespaces: dict[str, int]
+
+
+class Identified(NamedTuple):
+    """What /proc showed, at some moment since `read_since_ns`."""
+
+    time_ns: int
+    pid: int
+    read_since_ns: int
+    parent_pid: int
+    started_ns: int
+    comm: str
+    identity: Identity
+
+
+class CgroupNamed(NamedTuple):
+    time_ns: int
+    id: int
+    name: str | None  # None if it has gone
+
+
+class Gone(NamedTuple):
+    """The process has exited unseen or, if not `exited`, has left the recorded cgroup."""
+
+    time_ns: int
+    pid: int
+    exited: bool = True
+    unseen_ns: int = 0  # from this time on, it may have been making changes outside
+
+
+class LostInterval(NamedTuple):
+    """Any events since `since_ns` may be missing, and nobody knew it at the time."""
+
+    time_ns: int
+    since_ns: int
+
+
+class PfnsRead(NamedTuple):
+    """The frames that pagemap showed behind some pages, at some moment between two times."""
+
+    time_ns: int
+    pid: int
+    since_ns: int
+    until_ns: int
+    frames: list[tuple[int, int]]  # virtual address, physical address
+
+
+ProcfsRecord = SnapshotBegin | Snapshot | Identified | CgroupNamed | Gone | LostInterval | PfnsRead
+Report = (
+    Unmapped
+    | Moved
+    | Detached
+    | ImplicitUnmap
+    | MapFixedBegin
+    | Advised
+    | DupMmap
+    | SyscallBegin
+    | Attaching
+)
+Milestone = Forked | ExecDone | Observed
+Record = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow
+Event = Record | Report | Milestone | ClockSync | ProcfsRecord | Storm

@@ -1,0 +1,139 @@
+"""What the tracker concludes. A later fact about the same thing replaces the earlier one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from perfmapd.model.bursts import Trail
+from perfmapd.model.changes import RawChange
+from perfmapd.model.events import ClockSync, Identity, PfnsRead
+from perfmapd.model.mapping import Mapping
+from perfmapd.model.memory import Extent
+
+EVERY_SPACE = 0  # in a InexactInterval
+
+
+class ProcessFact(NamedTuple):
+    """One holder of a pid."""
+
+    id: int
+    pid: int
+    ppid: int | None
+    comm: str | None
+    seen_ns: int
+    started_ns: int | None
+    ended_ns: int | None
+
+
+class SpaceFact(NamedTuple):
+    """An address space. With a `parent`, it starts with the mappings which that one had then."""
+
+    id: int
+    parent: int | None
+    born_ns: int
+    met_ns: int = 0  # memory that it had by then may be older than the recording
+    heap: int = 0  # where it starts, if that is known
+
+
+class MmBinding(NamedTuple):
+    """A process's use of an address space, which it may share: vfork, CLONE_VM."""
+
+    process: int
+    since_ns: int
+    space: int
+    until_ns: int
+
+
+class SpaceNews(NamedTuple):
+    space: int
+    begun: list[Mapping]
+    ended: list[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
+    changes: list[RawChange]
+    held: list[Extent]  # its memory before any of its changes that a reader has
+    trails: Sequence[tuple[int, Trail]] = ()  # each with how many of the changes came before it
+
+
+class Label(NamedTuple):
+    """A name for part of the memory with this origin, and when it was first seen."""
+
+    born_ns: int
+    first: int
+    low: int  # offsets
+    high: int
+    name: bytes
+    seen_ns: int
+
+
+class ThreadName(NamedTuple):
+    process: int
+    tid: int
+    since_ns: int
+    comm: str
+
+
+class IdentityFact(NamedTuple):
+    process: int
+    since_ns: int
+    identity: Identity
+
+
+class Ownership(NamedTuple):
+    """An interval in which this user, with this group and no privilege, could have ptraced it."""
+
+    process: int
+    since_ns: int
+    until_ns: int
+    uid: int
+    gid: int
+    is_open: bool = True  # it may last longer, but has not been seen to
+
+
+class Cause(StrEnum):
+    """Why a space's map may differ from the kernel's. The values are stored."""
+
+    UNREAD = "unread"  # it has mappings from before it was watched
+    LOADING = "loading"  # exec has not finished
+    UNEXPLAINED = "unexplained"  # it changed in a way that the events do not account for
+    UNPROBED = "unprobed"  # the probe had no room for the process
+    SHARED = "shared"  # with a process that is not recorded
+    LOSS = "loss"  # events were lost
+    LASTING_LOSS = "lasting-loss"  # likewise, in an import, where no /proc can say what survived
+    GUESSED_HEAP = (
+        "guessed-heap"  # memory was called [heap], or was not, by a break that is unknown
+    )
+
+
+class InexactInterval(NamedTuple):
+    space: int
+    cause: Cause
+    since_ns: int
+    until_ns: int
+
+
+@dataclass
+class Facts:
+    processes: list[ProcessFact] = field(default_factory=list)
+    spaces: list[SpaceFact] = field(default_factory=list)
+    mm_bindings: list[MmBinding] = field(default_factory=list)
+    news: list[SpaceNews] = field(default_factory=list)
+    thread_names: list[ThreadName] = field(default_factory=list)
+    identities: list[IdentityFact] = field(default_factory=list)
+    ownerships: list[Ownership] = field(default_factory=list)
+    inexact_intervals: list[InexactInterval] = field(default_factory=list)
+    labels: list[tuple[int, Label]] = field(default_factory=list)  # with their spaces
+    pfn_readings: list[PfnsRead] = field(default_factory=list)
+    clock_syncs: list[ClockSync] = field(default_factory=list)
+
+
+@dataclass
+class ProcfsRequests:
+    """What the tracker would have someone find out, since it cannot look for itself."""
+
+    newcomers: set[int] = field(default_factory=set)  # pids whose identity may have changed
+    active: set[int] = field(default_factory=set)  # pids that were sampled
+    exited: dict[int, int] = field(default_factory=dict)  # pid: time
+    ended: set[int] = field(default_factory=set)  # pids that have left, in any way
+    snapshotted: set[int] = field(default_factory=set)  # pids whose maps /proc has added to
+    cgroups: set[int] = field(default_factory=set)  # ids that it cannot name
+    has_lost: bool = False  # so there may be processes of which it has not heard

@@ -1,0 +1,35 @@
+"""The one way in which a mapping's file is identified, from the ring to the query."""
+
+import zlib
+from typing import NamedTuple, Self
+
+from perfmapd.model.mapping import Backing, undeleted
+
+
+def path_crc(backing: Backing) -> int:
+    return zlib.crc32(undeleted(backing.path))
+
+
+class FileId(NamedTuple):
+    """What a mapping tells of its file. With the time of the mapping, it picks one content.
+
+    A device with major number 0 may show one inode number for several files at once: btrfs does,
+    for its subvolumes, and so does an overlay of several file systems. There the path counts too.
+    native/code_maps.c works out the same.
+    """
+
+    device: int
+    inode: int
+    path_crc: int = 0
+
+    @classmethod
+    def of(cls, backing: Backing) -> Self:
+        if backing.device >> 20 or not backing.inode:
+            return cls(backing.device, backing.inode)
+        return cls(backing.device, backing.inode, path_crc(backing))
+
+    @property
+    def key(self) -> str:
+        """Its name in a segment's table of images."""
+        plain = f"file:{self.device}:{self.inode}"
+        return f"{plain}:{self.path_crc:08x}" if self.path_crc else plain

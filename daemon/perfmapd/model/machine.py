@@ -1,0 +1,20 @@
+"""What the tracker must know of where its events come from."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from perfmapd.model.mapping import Mapping
+
+
+class Hook(StrEnum):
+    """Where the probe listens."""
+
+    LOCK = "lock"
+    SYSCALLS = "syscalls"
+
+
+@dataclass(frozen=True)
+class Machine:
+    hook: Hook | None = None
+    has_task_events: bool = False  # as opposed to a CPU's, which no exec takes off
+    fixed: tuple[Mapping, ...] = ()  # in every 64-bit process and never reported: [vsyscall]

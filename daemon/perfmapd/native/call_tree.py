@@ -1,0 +1,97 @@
+"""Turns blocks of samples into a tree of labelled stacks. See stacker.c."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from perfmapd.native._c import checked, ffi, lib, owned, viewed
+from perfmapd.native.samples import SampleBlock
+
+SKIP: int = lib.PM_SKIP
+UNLESS_OUTERMOST: int = lib.PM_UNLESS_OUTERMOST
+WHOLE_STACKS = 2**32 - 1
+
+# There are many, so they stay plain tuples.
+ThreadKey = tuple[int, int, int]  # pid, tid, event
+Site = tuple[int, int, int, int]  # address, pid, in the kernel, is a caller
+Total = tuple[int, int, int, int]  # thread, node, count, period
+TOTAL = struct.Struct("=2I2Q")
+NODE_BYTES: int = ffi.sizeof("struct pm_node")
+STACKED_BYTES: int = ffi.sizeof("struct pm_stacked")
+_THREAD, _SITE, _PIECE = map(struct.Struct, ("=3I", "=QI2H", "=2Q"))
+
+
+class CallTreeBuilder:
+    """Each round calls the methods from `fill` to `label_sites`, in order, and then reads.
+
+    The `cuts` of a key are the times, sorted, at which it may come to mean something else. Keys
+    may share one list. Back come its pieces that were sampled, each with a time within it.
+    """
+
+    def __init__(self, depth: int, hides_kernel: bool) -> None:
+        self._c = owned(lib.pm_call_tree_new(depth, hides_kernel), lib.pm_call_tree_free)
+
+    def _view(self, view: int, start: int = 0) -> bytes:
+        return viewed(lib.pm_call_tree_view, self._c, view, start)
+
+    def fill(
+        self, blocks: Iterator[SampleBlock], since_ns: int, until_ns: int, with_data: bool
+    ) -> bool:
+        """Takes as many blocks as make a round. False if there were no more samples."""
+        lib.pm_call_tree_clear(self._c)
+        for block in blocks:
+            if checked(lib.pm_call_tree_add(self._c, block.c, since_ns, until_ns, with_data)):
+                break
+        return bool(self._view(lib.PM_THREADS))
+
+    def threads(self) -> list[ThreadKey]:
+        return list(_THREAD.iter_unpack(self._view(lib.PM_THREADS)))
+
+    def cut_threads(self, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
+        return self._cut(lib.pm_call_tree_cut_threads, cuts)
+
+    def label_threads(self, labels: Iterable[int]) -> None:
+        self._label(lib.pm_call_tree_label_threads, labels)
+
+    def sites(self) -> list[Site]:
+        """Those of the samples that were not skipped. The kernel's have pid 0."""
+        return list(_SITE.iter_unpack(self._view(lib.PM_SITES)))
+
+    def cut_sites(self, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
+        return self._cut(lib.pm_call_tree_cut_sites, cuts)
+
+    def label_sites(self, labels: Iterable[int]) -> None:
+        self._label(lib.pm_call_tree_label_sites, labels)
+
+    def _cut(self, cut: Any, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
+        """Gives each piece's time, and the index of its key."""
+        spans, times, lists = array("I"), array("Q"), list(cuts)
+        placed: dict[int, tuple[int, int]] = {}
+        for own in lists:
+            if id(own) not in placed:
+                placed[id(own)] = len(times), len(times) + len(own)
+                times.extend(own)
+            spans.extend(placed[id(own)])
+        c_spans = ffi.from_buffer("struct pm_span[]", spans)
+        checked(cut(self._c, c_spans, ffi.from_buffer("uint64_t[]", times)))
+        return _PIECE.iter_unpack(self._view(lib.PM_PIECES))
+
+    def _label(self, label: Any, labels: Iterable[int]) -> None:
+        checked(label(self._c, ffi.from_buffer("uint32_t[]", array("I", labels))))
+
+    def nodes(self, known: int = 0) -> bytes:
+        """Of every round so far, less the first few: struct pm_node."""
+        return self._view(lib.PM_NODES, known * NODE_BYTES)
+
+    def totals(self) -> bytes:
+        """struct pm_total, which TOTAL unpacks."""
+        return self._view(lib.PM_TOTALS)
+
+    def leaves(self) -> Iterator[Total]:
+        """With the label of the leaf for a node."""
+        return TOTAL.iter_unpack(self._view(lib.PM_LEAVES))
+
+    def samples(self) -> bytes:
+        """In time order: struct pm_stacked."""
+        return self._view(lib.PM_STACKED)

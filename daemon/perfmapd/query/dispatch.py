@@ -1,0 +1,57 @@
+"""Every question that is answered with rows, by the name of its socket method."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from importlib import import_module
+from itertools import chain, islice
+from typing import Any
+
+from perfmapd.errors import PerfmapdError
+from perfmapd.query.context import Context, Row
+from perfmapd.query.gaps import note_on_end
+from perfmapd.query.selection import Selection
+
+# Each is a function in a module of its own name. Importing all would cost more than most answers.
+_OF_A_PROCESS = ("Maps", "Resolve", "History")  # the rest take a selection of samples
+_NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects")
+
+
+def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    if not context.live and context.recording.lacks_segments_after(context.latest):
+        context.notes.append(note_on_end(context.latest.summary))
+    if method in _NAMING:
+        context.elf.prepare()
+    question: Callable[..., Iterator[Row]] = getattr(
+        import_module(f"perfmapd.query.methods.{method.lower()}"), method.lower()
+    )
+    if method in _OF_A_PROCESS:
+        return question(context, **parameters)
+    filters = {field.name: parameters.pop(field.name, None) for field in fields(Selection)}
+    return question(context, Selection(**filters), **parameters)
+
+
+def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    """Until there is a first row, a damaged index can be done without."""
+    while True:
+        rows = _ask(context, method, dict(parameters))
+        try:
+            first = list(islice(rows, 1))
+        except sqlite3.DatabaseError:
+            if not context.recording.give_up_damaged_indexes():
+                raise
+        else:
+            yield from chain(first, rows)
+            return
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise PerfmapdError(
+            f"an index of the recording cannot be read: {error}.\n"
+            "Use --since and --until to ask about other times, or restore it from a copy."
+        ) from None

@@ -1,0 +1,1 @@
+"""Turns sampled data addresses into memory objects and offsets."""

@@ -1,0 +1,66 @@
+"""Which memory each page of a space held, and when, from one segment's changes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+from perfmapd.model.allocations import Allocation, allocations_of
+from perfmapd.model.changes import BIRTHS, REMOVALS, Change, Kind
+from perfmapd.model.mapping import EXECUTE, FOREVER, SMALLEST_PAGE_BITS
+from perfmapd.model.memory import Extent
+from perfmapd.store.segment import Segment
+
+_TELLING = BIRTHS | REMOVALS | {Kind.MOVED_IN}
+
+Item = TypeVar("Item")
+
+
+class Spans(Generic[Item]):
+    """Ranges that may overlap, searchable by point. Each is filed in a grid of its size."""
+
+    def __init__(self, spans: Iterable[tuple[int, int, Item]]) -> None:
+        self._grids: dict[int, dict[int, list[tuple[int, int, int, Item]]]] = {}
+        for order, (start, end, item) in enumerate(spans):
+            bits = (end - start).bit_length() | 1
+            grid = self._grids.setdefault(bits, defaultdict(list))
+            for cell in {start >> bits, end - 1 >> bits}:
+                grid[cell].append((order, start, end, item))
+
+    def covering(self, address: int) -> list[Item]:
+        """In the order in which they were given."""
+        near = (
+            span for bits, grid in self._grids.items() for span in grid.get(address >> bits, ())
+        )
+        return [span[3] for span in sorted(span for span in near if span[1] <= address < span[2])]
+
+
+class PageHistory:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self._changes: dict[int, Spans[Change]] = {}
+        self._held: dict[int, Spans[Extent]] = {}
+        self._allocations: dict[tuple[int, int], list[Allocation]] = {}
+
+    def _telling_changes(self, space: int) -> Iterator[tuple[int, int, Change]]:
+        for batch in self.segment.batches(space, 0, FOREVER):
+            for change in self.segment.changes(batch):
+                is_to_code = change.kind is Kind.MPROTECT and (change.perms or 0) & EXECUTE
+                if is_to_code or change.kind in _TELLING:
+                    yield change.start, change.end, change
+
+    def allocations(self, space: int, address: int) -> list[Allocation]:
+        """Oldest first. Those before a fork are the parent's."""
+        if (key := (space, address >> SMALLEST_PAGE_BITS)) not in self._allocations:
+            lineage, until_ns = self.segment.lineage(space), FOREVER
+            changes: list[Change] = []
+            for fact in lineage:
+                if fact.id not in self._changes:
+                    self._changes[fact.id] = Spans(self._telling_changes(fact.id))
+                covering = self._changes[fact.id].covering(address)
+                changes[:0] = (change for change in covering if change.time_ns <= until_ns)
+                until_ns = min(until_ns, fact.born_ns)
+            if (first := lineage[-1].id) not in self._held:
+                self._held[first] = Spans((*e[:2], e) for e in self.segment.memory(first))
+            held = next(iter(self._held[first].covering(address)), None)
+            self._allocations[key] = allocations_of(held, changes, lineage[0].met_ns)
+        return self._allocations[key]

@@ -1,0 +1,96 @@
+"""Finds the ELF file that a piece of data was loaded from, by where that file's code lies."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from perfmapd.model.mapping import EXECUTE, Backing, Lifetime, Mapping
+from perfmapd.model.procmaps import format_path
+from perfmapd.query.context import Context
+from perfmapd.query.symbolize.naming import Namer
+from perfmapd.query.timeline import Timeline
+from perfmapd.store.binary_store import binary_path
+from perfmapd.symbols.elf_headers import EXECUTABLE, Headers, ProgramHeader
+
+
+class Data(NamedTuple):
+    """A loaded segment that is not code."""
+
+    start: int
+    end: int
+    bias: int  # from an address that the file states to where that is
+    file: str  # in the vault
+    path: str
+
+
+class _LoadedFile(NamedTuple):
+    segment: ProgramHeader
+    data: Data
+    backing: Backing
+
+
+class Segments:
+    """The loadable segments of the recording's files."""
+
+    def __init__(self, context: Context, namer: Namer, page_size: int) -> None:
+        self._context, self._namer, self._page_size = context, namer, page_size
+        self._loads: dict[str, list[ProgramHeader]] = {}
+
+    def _of(self, file: str) -> list[ProgramHeader]:
+        if file not in self._loads:
+            self._loads[file] = []
+            with suppress(OSError, ValueError):
+                fd = self._context.elf.open(binary_path(self._context.recording.directory, file))
+                try:
+                    self._loads[file] = Headers.of_file(fd).loads
+                finally:
+                    os.close(fd)
+        return self._loads[file]
+
+    def beside(self, code: Mapping) -> list[_LoadedFile]:
+        """Where a loader would have put the rest of the file."""
+        image = code.backing.inode and self._namer.image_of(code)
+        if not image or not (file := image.file):
+            return []
+        page, path, found = self._page_size, format_path(code.backing.path), []
+        for text in (loads := self._of(file)):
+            if text.flags & EXECUTABLE and text.offset & -page <= code.offset < text.end:
+                bias = code.start - code.offset + text.offset - text.address
+                for segment in (load for load in loads if not load.flags & EXECUTABLE):
+                    start = bias + segment.address
+                    end = start + segment.size_in_memory + page - 1 & -page
+                    data = Data(start & -page, end, bias, file, path)
+                    found.append(_LoadedFile(segment, data, code.backing))
+        return found
+
+
+class Layout:
+    """Those of one address space."""
+
+    def __init__(self, segments: Segments, timeline: Timeline) -> None:
+        self._loaded: dict[Lifetime, _LoadedFile] = {}
+        for mapping, died_ns in timeline.lifetimes:
+            for loaded in segments.beside(mapping) if mapping.perms & EXECUTE else ():
+                place = mapping._replace(start=loaded.data.start, end=loaded.data.end)
+                self._loaded[Lifetime(place, died_ns)] = loaded
+        self._places = Timeline(timeline.mm_binding, list(self._loaded), [])
+
+    def data_at(
+        self, address: int, time_ns: int, mapping_at: Callable[[int], Mapping | None]
+    ) -> Data | None:
+        """Only if the file really is mapped there, or just below if it is .bss."""
+        for life in self._places.holders(address):
+            if life.mapping.born_ns <= time_ns < life.died_ns:
+                segment, data, backing = self._loaded[life]
+                start = data.bias + segment.address
+                here, last = mapping_at(address), start + segment.size - 1
+                is_bss = here and not here.backing.device and address > last
+                witness = mapping_at(last) if is_bss else here
+                if (
+                    witness
+                    and witness.backing[:2] == backing[:2]
+                    and witness.start - witness.offset == start - segment.offset
+                ):
+                    return data
+        return None

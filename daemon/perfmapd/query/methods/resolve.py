@@ -1,0 +1,73 @@
+"""What an address meant at a time, or why it has no name."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from perfmapd.query.addresses import parse_address
+from perfmapd.query.context import Context, Row
+from perfmapd.query.instant import EndedError, Instant, find_instant
+from perfmapd.query.memory.regions import Region, Regions, object_fields
+from perfmapd.query.memory.reverse_lookup import ReverseLookup
+from perfmapd.query.symbolize.names import Name
+from perfmapd.query.symbolize.naming import Namer
+
+
+class _Resolution(NamedTuple):
+    is_mapped: bool
+    name: Name
+    region: Region | None = None
+    variable: Name | None = None
+
+
+def resolve(
+    context: Context, pid: int, addresses: list[str], at: str | None = None, lines: bool = False
+) -> Iterator[Row]:
+    numbers = list(map(parse_address, addresses))
+    try:
+        instant = find_instant(context, pid, at)
+    except EndedError as error:
+        name = Name(None, reason=f"the process {error.how} {error.since} earlier")
+        found = [_Resolution(False, name)] * len(numbers)
+        # An import may lack the fork of a later process with this pid.
+        is_exact = error.has_exited and context.latest.summary.setup.unmap_source != "none"
+    else:
+        namer, past = Namer(context, instant.segment, lines), ReverseLookup(instant)
+        regions = Regions(context, instant.segment, namer)
+        found = [
+            _Resolution(*_find(namer, instant, past, at), region, regions.variable(region, at))
+            for at, region in zip(numbers, regions.of_instant(instant, past, numbers), strict=True)
+        ]
+        namer.settle()
+        is_exact = instant.is_exact
+    for address, finding in zip(numbers, found, strict=True):
+        yield _row(address, finding, is_exact, lines)
+
+
+def _row(address: int, finding: _Resolution, exact: bool, lines: bool) -> Row:
+    is_mapped, name, region, variable = finding
+    if variable and variable.symbol and not name.symbol:
+        name = Name(name.path, variable.symbol, variable.source)
+    row = {
+        "address": hex(address),
+        "mapped": is_mapped,
+        "symbol": name.symbol,
+        "source": name.source,
+        "backdated": name.is_backdated,
+        "path": name.path,
+        **object_fields(region, address, variable),
+        "mapped_ns": region.mapped_ns if region else None,
+        "reason": name.reason,
+        "exact": exact,
+    }
+    return row | name.source_lines() if lines else row
+
+
+def _find(namer: Namer, instant: Instant, past: ReverseLookup, address: int) -> tuple[bool, Name]:
+    timeline, time_ns = instant.timeline, instant.time_ns
+    if life := timeline.holder(address, time_ns):
+        time_ns = namer.as_of_query(timeline, life, time_ns)
+        return True, namer.of_mapped(timeline, life, address, time_ns)
+    if address >> 63:
+        name = namer.kernel.name(address, time_ns)
+        return bool(name.symbol), name if name.symbol else Name(None, reason=name.reason)
+    return False, Name(None, reason=past.why_unmapped(address))

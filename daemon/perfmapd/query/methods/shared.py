@@ -1,0 +1,215 @@
+"""Memory objects that several processes map or touch: who, where, and from which functions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from heapq import nsmallest
+from operator import itemgetter
+from typing import Generic, TypeVar
+
+from perfmapd.errors import UsageError
+from perfmapd.model.mapping import Backing, Mapping
+from perfmapd.model.objects import MemoryObject, shared_object
+from perfmapd.query.context import Context, Row
+from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
+from perfmapd.query.processes import Process
+from perfmapd.query.selection import Part, Selection
+from perfmapd.query.symbolize.names import Name
+
+_CACHE_LINE = 64
+_USUAL_TOP = 20
+_MAX_PLACES = 16  # for one process
+_MAX_FUNCTIONS = 10
+
+_Key = TypeVar("_Key")
+_Group = TypeVar("_Group")
+_DataSample = tuple[int, int, Name]  # offset, pid, code
+
+
+class _Tally(Generic[_Key]):
+    """Counts samples and adds up their periods, which is what they are ranked by."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[_Key] = Counter()
+        self.periods: Counter[_Key] = Counter()
+
+    def add(self, key: _Key, count: int, period: int) -> None:
+        self.counts[key] += count
+        self.periods[key] += period
+
+    def grouped(self, group_of: Callable[[_Key], _Group]) -> "_Tally[_Group]":
+        groups: _Tally[_Group] = _Tally()
+        for key, count in self.counts.items():
+            groups.add(group_of(key), count, self.periods[key])
+        return groups
+
+    def fields(self, key: _Key) -> Row:
+        return {"samples": self.counts[key], "period": self.periods[key]}
+
+
+@dataclass(slots=True)
+class _User:
+    comm: str | None = None
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by where offset 0 would be
+
+    def add(self, mapping: Mapping) -> None:
+        base = mapping.start - mapping.offset
+        if base in self.places or len(self.places) < _MAX_PLACES:
+            start, end = self.places.get(base, mapping[:2])
+            self.places[base] = min(start, mapping.start), max(end, mapping.end)
+
+
+@dataclass(slots=True)
+class _Sharing:
+    object: MemoryObject
+    backing: Backing
+    is_probed: bool  # or else a segment's namespace may be out of date
+    is_chosen: bool = False  # a process that the filters take has it mapped
+    size: int = 0
+    users: dict[int, _User] = field(default_factory=lambda: defaultdict(_User))  # by pid
+    data_samples: _Tally[_DataSample] = field(default_factory=_Tally)
+
+    def rank(self) -> tuple[int, bool, int, MemoryObject]:
+        is_file = self.object.kind == "file"
+        return -self.data_samples.periods.total(), is_file, -len(self.users), self.object
+
+
+def _uses(part: Part) -> Iterator[tuple[Process, int, int, int]]:
+    """Each process that may be seen, with a space, and the first and last time that it had it."""
+    for fact in part.segment.processes():
+        for mm_binding in (process := Process(part.segment, fact)).mm_bindings:
+            since_ns = max(part.since_ns, mm_binding.since_ns)
+            last_ns = min(part.until_ns, mm_binding.until_ns - 1)
+            for seen in part.access.intervals(fact.id, since_ns, last_ns):
+                yield process, mm_binding.space, *seen
+
+
+def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) -> None:
+    segment = part.segment
+    is_probed = bool(segment.summary.setup.unmap_hook)
+    for process, space, since_ns, last_ns in _uses(part):
+        pid = process.fact.pid
+        is_chosen = part.takes_pid(pid) and part.takes_thread(process, pid, last_ns)
+        for mapping, died_ns in segment.lifetimes(space, False, since_ns, last_ns):
+            if mapping.born_ns > last_ns or died_ns <= since_ns:
+                continue
+            object = shared_object(mapping, segment.summary.setup.boot_id, process.mount_namespace)
+            if not object or only not in (None, object.id):
+                continue
+            if not (sharing := sharings.get(object.id)):
+                sharing = sharings[object.id] = _Sharing(object, mapping.backing, is_probed)
+            sharing.is_chosen |= is_chosen
+            sharing.size = max(sharing.size, mapping.offset_of(mapping.end))
+            (user := sharing.users[pid]).add(mapping)
+            user.comm = process.fact.comm if part.access.is_whole else process.comm(pid, last_ns)
+
+
+def _add_data_samples(data_samples: DataSamples, sharings: dict[str, _Sharing], grain: int) -> None:
+    name_of = data_samples.code
+    for (
+        time_ns,
+        address,
+        _,
+        ip,
+        period,
+        pid,
+        _,
+        _,
+        _,
+        in_kernel,
+        _,
+    ), region in data_samples.located():
+        if region and region.is_shared and (sharing := sharings.get(region.object.id)):
+            code = name_of(region.process, ip, in_kernel, time_ns)
+            sharing.data_samples.add((address - region.base & -grain, pid, code), 1, period)
+            sharing.object = region.object  # which may have a name from prctl
+
+
+def shared(
+    context: Context,
+    selection: Selection,
+    by: str | None = None,
+    top: int | None = None,
+    object_id: str | None = None,
+) -> Iterator[Row]:
+    if by not in (None, "page", "cacheline"):
+        raise UsageError(f"offsets cannot be counted by {by!r}.\nChoose page or cacheline.")
+    if top is not None and top < 0:
+        raise UsageError(f"there cannot be {top} hottest offsets.\nAsk for 0 or more.")
+    sharings: dict[str, _Sharing] = {}
+    for data_samples in data_samples_of(context, selection, insists=False):
+        _add_mappers(data_samples.part, sharings, object_id)
+        page_size = data_samples.part.segment.summary.setup.page_size
+        _add_data_samples(data_samples, sharings, _CACHE_LINE if by == "cacheline" else page_size)
+    chosen = [
+        s for s in sharings.values() if len(s.users) > 1 and (s.is_chosen or s.data_samples.counts)
+    ]
+    if object_id and not chosen:
+        context.notes.append(
+            f"no object {object_id} is shared there. `shared` lists those that are"
+        )
+    for sharing in sorted(chosen, key=_Sharing.rank):
+        yield _row(sharing, _USUAL_TOP if top is None else top)
+
+
+def _functions(data_samples: _Tally[Name]) -> list[Row]:
+    functions = data_samples.grouped(lambda name: (name.symbol, name.path))
+    return [
+        {"symbol": symbol, "path": path} | functions.fields((symbol, path))
+        for (symbol, path), _ in functions.periods.most_common(_MAX_FUNCTIONS)
+    ]
+
+
+def _hottest(data_samples: _Tally[_DataSample], top: int) -> list[Row]:
+    totals = data_samples.grouped(itemgetter(0))
+    offsets = nsmallest(top, totals.periods, key=lambda offset: (-totals.periods[offset], offset))
+    details: dict[int, tuple[set[int], _Tally[Name]]] = {o: (set(), _Tally()) for o in offsets}
+    for data_sample, count in data_samples.counts.items():
+        offset, pid, code = data_sample
+        if detail := details.get(offset):
+            detail[0].add(pid)
+            detail[1].add(code, count, data_samples.periods[data_sample])
+    return [
+        {
+            "object_offset": offset,
+            **totals.fields(offset),
+            "pids": sorted(pids),
+            "functions": _functions(codes),
+        }
+        for offset, (pids, codes) in details.items()
+    ]
+
+
+def _row(sharing: _Sharing, top: int) -> Row:
+    by_pid, by_code = (
+        sharing.data_samples.grouped(itemgetter(1)),
+        sharing.data_samples.grouped(itemgetter(2)),
+    )
+    users = sorted(sharing.users.items(), key=lambda user: (-by_pid.periods[user[0]], user[0]))
+    object, is_segment = sharing.object, sharing.object.kind == "sysv"
+    return {
+        "object_id": object.id,
+        "kind": object.kind,
+        "name": object.name,
+        "pids": sorted(sharing.users),
+        "samples": by_pid.counts.total(),
+        "period": by_pid.periods.total(),
+        "touched_by": sorted(by_pid.counts),
+        "size": sharing.size,
+        "shmid": sharing.backing.inode if is_segment else None,
+        "ipc_namespace": sharing.backing.namespace if is_segment and sharing.is_probed else None,
+        "processes": [
+            {
+                "pid": pid,
+                "comm": user.comm,
+                **by_pid.fields(pid),
+                "mappings": [
+                    {"start": hex(start), "end": hex(end), "object_offset": start - base}
+                    for base, (start, end) in sorted(user.places.items())
+                ],
+            }
+            for pid, user in users
+        ],
+        "functions": _functions(by_code),
+        "hottest": _hottest(sharing.data_samples, top),
+    }

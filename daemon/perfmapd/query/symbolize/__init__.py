@@ -1,0 +1,1 @@
+"""Turns sampled code addresses into names and stacks."""

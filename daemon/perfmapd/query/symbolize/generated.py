@@ -1,0 +1,242 @@
+"""What was announced of the memory at an address, wherever and in whichever process it then was."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from perfmapd.model import symbol_timeline
+from perfmapd.model.allocations import Allocation, bind, candidates, index_at
+from perfmapd.model.facts import MmBinding
+from perfmapd.model.jit_symbols import CHECKS, IMAGES, JitSymbol, JitSymbolTable
+from perfmapd.model.mapping import FOREVER, Lifetime
+from perfmapd.model.symbol_timeline import LookupResult, SymbolTimeline
+from perfmapd.query.memory.page_history import PageHistory
+from perfmapd.query.symbolize.staleness import Staleness
+from perfmapd.store.recording import Recording
+from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Ending
+from perfmapd.symbols.runtimes import runtime_of
+
+_ALWAYS = range(FOREVER)
+_MAX_MOVES = 64
+_UNSTORED_NS = 400_000_000  # announcements may wait this long to be stored
+_SKEW_NS = 10_000  # between the tracker's time for an exec, and the kernel's
+
+
+class _SymbolTimelines(NamedTuple):
+    """Of one byte of one memory. Each announcement is as if made at the byte's present address."""
+
+    names: SymbolTimeline
+    images: SymbolTimeline
+
+
+class Atlas:
+    """The segments of one run."""
+
+    def __init__(self, recording: Recording, segment: Segment) -> None:
+        self.recording, self.here = recording, PageHistory(segment)
+        self.symbol_tables = recording.symbol_tables(segment.summary.run)
+        self._later: dict[int, PageHistory] = {}
+
+    @cached_property
+    def unread_ns(self) -> int:
+        """From when any program's announcements may be missing."""
+        segment = self.here.segment
+        if self.symbol_tables.has_expired(segment.number):
+            return 0
+        last = self.recording.following(segment) or segment
+        is_cut_short = last.summary.ending is Ending.CRASHED or (
+            last.summary.ending is Ending.PAUSED and not self.recording.following(last)
+        )
+        return last.summary.tracked_ns - _UNSTORED_NS if is_cut_short else FOREVER
+
+    @cached_property
+    def _following(self) -> list[Segment]:
+        here, found = self.here.segment, []
+        for segment in self.recording.newest_first():
+            if segment.number <= here.number:
+                break
+            if segment.summary.run == here.summary.run:
+                found.append(segment)
+            segment.close()
+        return found
+
+    def later(self, time_ns: int) -> PageHistory | None:
+        for segment in self._following:
+            if segment.summary.started_ns <= time_ns <= segment.summary.tracked_ns:
+                return self._later.setdefault(segment.number, PageHistory(segment))
+        return None
+
+
+class GeneratedCode:
+    """Of one address space, in one segment."""
+
+    def __init__(self, atlas: Atlas, space: int) -> None:
+        self._atlas, self._space, self._segment = atlas, space, atlas.here.segment
+        mm_users = self._segment.mm_users(space, 0, FOREVER)
+        self._exit_ns = max((mm_binding.until_ns for _, mm_binding in mm_users), default=FOREVER)
+        own = [
+            symbol_table
+            for pid, mm_binding in mm_users
+            for symbol_table in atlas.symbol_tables.of_pid(pid)
+            if _overlap(symbol_table, mm_binding)
+        ]
+        self._unread_ns = min(atlas.unread_ns, *(li.unread_ns for li in own)) if own else FOREVER
+        # Each listing that applies, the oldest first, with the fork at which it ceases to.
+        self._sources = {symbol_table.id: FOREVER for symbol_table in own}
+        for symbol_table in own:
+            line = atlas.symbol_tables.lineage(symbol_table)
+            for child, parent in pairwise(line):
+                if parent.unread_ns < child.forked_ns:
+                    break
+                self._sources.setdefault(parent.id, child.forked_ns)
+        self._sources = {
+            id: ns for id, ns in sorted(self._sources.items()) if atlas.symbol_tables.has_any(id)
+        }
+        self._bound: dict[int, dict[int, list[JitSymbol]]] = {}
+        self._symbol_timelines: dict[tuple[int, int], _SymbolTimelines] = {}
+        self.staleness = Staleness(atlas.recording, self._segment, space, own)
+        self._alterations: dict[int, list[JitSymbol]] = {}  # by address
+        self._trusted_times: dict[tuple[int, int, JitSymbol], range] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._sources)
+
+    @cached_property
+    def _writes_snapshots(self) -> bool:
+        code = self._segment.lifetimes(self._space, True)
+        return runtime_of(life.mapping.backing.path for life in code).writes_snapshots
+
+    def _announced(self, address: int) -> list[JitSymbol]:
+        found: list[JitSymbol] = []
+        alterations: list[JitSymbol] = []
+        for id, until_ns in self._sources.items():
+            made = self._atlas.symbol_tables.covering(id, address)
+            if altered := [known for known in made if known.source in CHECKS]:
+                alterations += (known for known in altered if known.since_ns < until_ns)
+                made = [known for known in made if known.source not in CHECKS]
+            found += made if until_ns == FOREVER else symbol_timeline.inherited(made, until_ns)
+        self._alterations[address] = alterations
+        return symbol_timeline.without_twins(found)
+
+    def _bound_at(self, address: int) -> dict[int, list[JitSymbol]]:
+        if address not in self._bound:
+            allocations = self._atlas.here.allocations(self._space, address)
+            tracked_ns, announced = self._segment.summary.tracked_ns, self._announced(address)
+            bound = self._bound[address] = bind(
+                allocations, [a for a in announced if a.since_ns <= tracked_ns], self._exit_ns
+            )
+            if allocations and allocations[-1].until_ns == FOREVER:
+                late = [a for a in announced if a.since_ns > tracked_ns]
+                own = bound.setdefault(len(allocations) - 1, [])
+                for is_image in (False, True):
+                    # Only the first can reach back to here, and those that contend with it.
+                    kind = [a for a in late if (a.source in IMAGES) == is_image]
+                    if kind and self._has_lasted(allocations[-1], address, kind[0]):
+                        own += (a for a in kind if a.since_ns <= kind[0].seen_ns)
+        return self._bound[address]
+
+    def _has_lasted(self, allocation: Allocation, address: int, jit_symbol: JitSymbol) -> bool:
+        later = self._atlas.later(jit_symbol.since_ns)
+        if not later or not later.segment.mm_users(self._space, 0, FOREVER):
+            return False
+        allocations = later.allocations(self._space, address)
+        rivals = [allocations[index] for index in candidates(allocations, jit_symbol)]
+        return [rival.since_ns for rival in rivals] == [allocation.since_ns]
+
+    def _about(self, address: int, index: int) -> list[JitSymbol]:
+        """Follows the memory back through its moves."""
+        allocation = self._atlas.here.allocations(self._space, address)[index]
+        found, moved = list(self._bound_at(address).get(index, ())), 0
+        for _ in range(_MAX_MOVES):
+            if not allocation.shift:
+                break
+            moved += allocation.shift
+            if allocation.source:
+                earlier = bind([allocation.source], self._announced(address - moved)).get(0, [])
+                allocation = allocation.source
+            else:
+                allocations = self._atlas.here.allocations(self._space, address - moved)
+                if (before := index_at(allocations, allocation.since_ns - 1)) is None:
+                    break
+                earlier = self._bound_at(address - moved).get(before, [])
+                earlier = [a for a in earlier if a.since_ns <= allocation.since_ns]
+                allocation = allocations[before]
+            found[:0] = (known._replace(start=known.start + moved) for known in earlier)
+        return found
+
+    def _afterwards(self, address: int, index: int) -> list[JitSymbol]:
+        """The first lines about memory that had none until it had moved on."""
+        allocation, moved = self._atlas.here.allocations(self._space, address)[index], 0
+        for _ in range(_MAX_MOVES):
+            allocations = self._atlas.here.allocations(
+                self._space, address + (moved := moved + allocation.onward)
+            )
+            if (
+                not allocation.onward
+                or (after := index_at(allocations, allocation.until_ns)) is None
+            ):
+                break
+            later = self._bound_at(address + moved).get(after, [])
+            if lines := [known for known in later if known.source not in IMAGES]:
+                return [known._replace(start=known.start - moved) for known in lines]
+            allocation = allocations[after]
+        return []
+
+    def _symbol_timelines_of(self, address: int, index: int) -> _SymbolTimelines:
+        if (address, index) not in self._symbol_timelines:
+            about = self._about(address, index)
+            names = [known for known in about if known.source not in IMAGES]
+            names = names or self._afterwards(address, index)
+            if len(names) > 1 and self._writes_snapshots:
+                names = symbol_timeline.as_snapshots(names)
+            images = [known for known in about if known.source in IMAGES]
+            self._symbol_timelines[address, index] = _SymbolTimelines(
+                SymbolTimeline(names), SymbolTimeline(images)
+            )
+        return self._symbol_timelines[address, index]
+
+    def is_unread(self, time_ns: int) -> bool:
+        return time_ns >= self._unread_ns
+
+    def results(
+        self, life: Lifetime, address: int, time_ns: int
+    ) -> tuple[LookupResult, LookupResult]:
+        """What its runtime called it, and of which image it was."""
+        if (index := index_at(self._atlas.here.allocations(self._space, address), time_ns)) is None:
+            return symbol_timeline.SILENT, symbol_timeline.SILENT
+        names, images = self._symbol_timelines_of(address, index)
+        said = names.at(time_ns)
+        if said.jit_symbol and time_ns not in self._trusted(address, index, said.jit_symbol):
+            said = symbol_timeline.STALE
+        return said, images.of_image_at(time_ns, life)
+
+    def _trusted(self, address: int, index: int, function: JitSymbol) -> range:
+        if not (self._alterations[address] or self.staleness.needs_proof):
+            return _ALWAYS
+        if (key := (address, index, function)) not in self._trusted_times:
+            allocation = self._atlas.here.allocations(self._space, address)[index]
+            alterations = self._alterations[address]
+            self._trusted_times[key] = self.staleness.trusted(
+                function, address, allocation, alterations
+            )
+        return self._trusted_times[key]
+
+    def changes(self, address: int) -> Iterator[int]:
+        """Every time at which those may change, but for the changes to the map."""
+        yield self._unread_ns
+        for index, allocation in enumerate(self._atlas.here.allocations(self._space, address)):
+            if allocation.is_code:
+                yield from (allocation.since_ns, allocation.until_ns)
+                names, images = self._symbol_timelines_of(address, index)
+                yield from (*names.changes(), *images.changes())
+                for function in names.jit_symbols:
+                    if (times := self._trusted(address, index, function)) is not _ALWAYS:
+                        yield from (times.start, times.stop)
+
+
+def _overlap(symbol_table: JitSymbolTable, mm_binding: MmBinding) -> bool:
+    return max(symbol_table.since_ns, mm_binding.since_ns) + _SKEW_NS < min(
+        symbol_table.until_ns, mm_binding.until_ns
+    )

@@ -1,0 +1,242 @@
+"""Turns (address space, time, address) into a name, or into the reason that there is none."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from perfmapd.model.file_id import FileId
+from perfmapd.model.jit_symbols import ANON_ELF, DUMPS
+from perfmapd.model.mapping import (
+    ANONYMOUS,
+    EXECUTE,
+    SHARED,
+    VDSO,
+    WRITE,
+    Backing,
+    Lifetime,
+    Mapping,
+    is_anonymous,
+)
+from perfmapd.model.procmaps import format_path
+from perfmapd.model.symbol_timeline import LookupResult
+from perfmapd.native.samples import LOWEST_MARKER, USER_MARKER, Sample
+from perfmapd.query.context import Context
+from perfmapd.query.processes import Process
+from perfmapd.query.symbolize.file_names import FileNames
+from perfmapd.query.symbolize.generated import Atlas, GeneratedCode
+from perfmapd.query.symbolize.kernel_names import KernelNames
+from perfmapd.query.symbolize.names import NOT_CODE, Name
+from perfmapd.query.timeline import Timeline
+from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, image_at
+from perfmapd.store.segment import Segment
+from perfmapd.symbols import jitdump
+
+Frame = tuple[int, Name]
+
+_UNANNOUNCED = "it is in no ELF image, and no perf map or jitdump had named it"
+_CONTENDED = "its name was changing at about that time, or the line that gave it is in doubt"
+_OVERWRITTEN = "the file was written to while it was mapped"
+_STALE = "the code that was named there may have been replaced by then"
+_UNREAD = "its perf map or jitdump has not been read as far as that time"
+
+
+def _calls(sample: Sample) -> Iterator[tuple[int, int, bool]]:
+    """Leaf first: each frame's address, the address to name it by, and if it is the kernel's."""
+    in_kernel, back = sample.in_kernel, 1
+    yield sample.ip, sample.ip, in_kernel
+    for address in sample.callers:
+        if address >= LOWEST_MARKER:
+            in_kernel, back = address != USER_MARKER, 0
+        else:
+            yield address, address - back, in_kernel
+            back = 1  # a return address may lie past the end of the caller. Its call does not
+
+
+def _is_mutable(mapping: Mapping) -> bool:
+    return bool(mapping.perms & (WRITE | SHARED)) or mapping.backing is ANONYMOUS
+
+
+class Namer:
+    """For one segment. What needs the ELF worker is gathered, and filled in by `settle`."""
+
+    def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
+        self.kernel = KernelNames(context.recording.directory, segment, bool(context.viewer.user))
+        self._context, self._segment, self._with_lines = context, segment, with_lines
+        self.files = FileNames(context, with_lines)
+        self._atlas = Atlas(context.recording, segment)
+        self._generated: dict[int, GeneratedCode] = {}
+        self._images: dict[Backing, list[Image]] = {}
+        self._own_names: dict[tuple[Mapping, int], Name] = {}
+        self._announced_names: dict[tuple[object, ...], Name] = {}
+        # The first to have a symbol is taken, or else the last.
+        self._choices: list[tuple[Name, list[Name]]] = []
+        self._mangled: list[Name] = []
+
+    def stack(self, sample: Sample, process: Process | None) -> list[Frame]:
+        """Leaf first."""
+        time_ns = sample.time_ns
+        code = self._code_of(process, time_ns)
+        return [
+            (address, self._of_call(code, call, in_kernel, time_ns))
+            for address, call, in_kernel in _calls(sample)
+        ]
+
+    def of_code(self, process: Process, address: int, in_kernel: bool, time_ns: int) -> Name:
+        return self._of_call(self._code_of(process, time_ns), address, in_kernel, time_ns)
+
+    def locate(
+        self, process: Process | None, call: int, in_kernel: bool, time_ns: int
+    ) -> tuple[Name, Mapping | None]:
+        code = self._code_of(process, time_ns)
+        life = code.holder(call, time_ns) if code else None
+        return self._of_call(code, call, in_kernel, time_ns), life.mapping if life else None
+
+    def _code_of(self, process: Process | None, time_ns: int) -> Timeline | None:
+        # Past what the tracker has seen, the map may be stale.
+        is_tracked = time_ns <= self._segment.summary.tracked_ns
+        mm_binding = process.mm_binding_at(time_ns) if process and is_tracked else None
+        return process.code(mm_binding) if process and mm_binding else None
+
+    def _of_call(self, code: Timeline | None, call: int, in_kernel: bool, time_ns: int) -> Name:
+        if in_kernel:
+            return self.kernel.name(call, time_ns)
+        if code and (life := code.holder(call, time_ns)):
+            return self.of_mapped(code, life, call, time_ns)
+        return NOT_CODE
+
+    def _generated_in(self, space: int) -> GeneratedCode:
+        if space not in self._generated:
+            self._generated[space] = GeneratedCode(self._atlas, space)
+        return self._generated[space]
+
+    def as_of_query(self, timeline: Timeline, life: Lifetime, now_ns: int) -> int:
+        """Returns now, or the moment since the question at which JIT code was last checked."""
+        known_ns = self._generated_in(timeline.mm_binding.space).staleness.known_until_ns
+        is_recent = known_ns >= max(self._context.asked_ns or now_ns, life.mapping.born_ns)
+        return min(known_ns, now_ns) if is_recent else now_ns
+
+    def has_jit_symbols(self, process: Process) -> bool:
+        return any(self._generated_in(mm_binding.space) for mm_binding in process.mm_bindings)
+
+    def prepare(self, process: Process, address: int) -> None:
+        """For `changes`, with a `settle` in between."""
+        for mm_binding in process.mm_bindings:
+            if self._generated_in(mm_binding.space):
+                self._fixed_names(process.code(mm_binding), address)
+
+    def changes(self, process: Process, address: int) -> Iterator[int]:
+        """Every time at which an announcement may rename it."""
+        for mm_binding in process.mm_bindings:
+            if generated := self._generated_in(mm_binding.space):
+                names = self._fixed_names(process.code(mm_binding), address)
+                if names is None or not all(name.symbol for name in names):
+                    yield from generated.changes(address)
+
+    def _fixed_names(self, code: Timeline, address: int) -> list[Name] | None:
+        mappings = [life.mapping for life in code.holders(address)]
+        if any(_is_mutable(mapping) for mapping in mappings):
+            return None
+        return [self._own_name(mapping, address) for mapping in mappings]
+
+    def _own_name(self, mapping: Mapping, address: int) -> Name:
+        if (own := self._own_names.get((mapping, address))) is None:
+            own = self._own_names[mapping, address] = self._look_up(mapping, address)
+        return own
+
+    def of_mapped(self, timeline: Timeline, life: Lifetime, address: int, time_ns: int) -> Name:
+        if reason := timeline.why_distrust(life, time_ns):
+            return Name(None, reason=reason)
+        mapping = life.mapping
+        if self.write_times and (image := self.image_of(mapping)) and image.written_ns <= time_ns:
+            return Name(format_path(mapping.backing.path), reason=_OVERWRITTEN)
+        own = self._own_name(mapping, address)
+        if own.symbol and not _is_mutable(mapping):
+            return own
+        generated = self._generated_in(timeline.mm_binding.space)
+        if not generated or not mapping.perms & EXECUTE:
+            return own
+        said, shown = generated.results(life, address, time_ns)
+        key = (own, address, said, shown, is_unread := generated.is_unread(time_ns))
+        if (name := self._announced_names.get(key)) is None:
+            name = self._announced_names[key] = replace(own)
+            is_mutable = own.is_generated or _is_mutable(mapping)
+            if is_unread or said.is_contended or (said.is_arriving and shown.jit_symbol):
+                reason = _UNREAD if is_unread else _STALE if said.is_stale else _CONTENDED
+                unnamed = Name(own.path, reason=reason)
+                options = [unnamed] if is_mutable else [own]
+            else:
+                options = [own, *self._of_image(own, address, shown)]
+                # What was said overrides what memory has shown, but not what a file holds.
+                at = 0 if is_mutable and not said.is_backdated else len(options)
+                options[at:at] = self._of_function(own, address, said)
+            self._choices.append((name, options))
+        return name
+
+    def _of_function(self, own: Name, address: int, said: LookupResult) -> Iterator[Name]:
+        if function := said.jit_symbol:
+            symbol = (function.name or b"").decode(errors="backslashreplace")
+            source = "jitdump" if function.source in DUMPS else "perf-map"
+            name = Name(own.path, symbol, source, is_backdated=said.is_backdated)
+            name.function = function.start, function.size, function.seen_ns
+            if self._with_lines and function.detail:
+                name.places = ((None, *jitdump.line_at(function.detail, address - function.start)),)
+            if symbol.startswith(("_Z", "_R")):
+                self._mangled.append(name)
+            yield name
+
+    def _of_image(self, own: Name, address: int, shown: LookupResult) -> Iterator[Name]:
+        if image := shown.jit_symbol:
+            file, offset = json.loads(image.detail or "")
+            is_anon = image.source == ANON_ELF
+            path = own.path or "" if is_anon else format_path(image.name or b"")
+            offset += address - image.start
+            source = "anon-elf" if is_anon else "elf"
+            yield self.files.name(file, offset, path, source, shown.is_backdated)
+
+    def _look_up(self, mapping: Mapping, address: int) -> Name:
+        backing = mapping.backing
+        name = Name(path := format_path(backing.path))
+        if not mapping.perms & EXECUTE:
+            name.reason = "the mapping is not executable, and no global variable is known there"
+        elif backing == VDSO and not mapping.start >> 32:
+            name.reason = "the vDSO of a 32-bit process is not kept"
+        elif is_anonymous(backing):
+            name.reason, name.is_generated = f"it is anonymous memory: {_UNANNOUNCED}", True
+        elif backing != VDSO and not backing.inode:
+            name.reason = "the kernel put it there, with no symbols"
+        elif not (image := self.image_of(mapping)):
+            name.reason = "the file was not secured in time"
+        elif image.problem == NOT_ELF:
+            name.reason, name.is_generated = _UNANNOUNCED, True
+        elif not image.file:
+            name.reason = f"the file was not secured: {image.problem}"
+        else:
+            offset = mapping.offset_of(address)
+            return self.files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")
+        return name
+
+    def image_of(self, mapping: Mapping) -> Image | None:
+        backing = mapping.backing
+        if backing not in self._images:
+            file = FileId.of(backing)
+            images = self._segment.images(VDSO_KEY if backing == VDSO else file.key)
+            # Format 1 went by device and inode alone.
+            self._images[backing] = images or self._segment.images(file._replace(path_crc=0).key)
+        return image_at(self._images[backing], mapping.reported_ns)
+
+    @cached_property
+    def write_times(self) -> set[int]:
+        """When files that may have been mapped were written to, which ends their names."""
+        return self._segment.write_times()
+
+    def settle(self) -> None:
+        self.files.settle()
+        if mangled := self._mangled:
+            self._mangled = []
+            symbols = self._context.elf.demangle([name.symbol or "" for name in mangled])
+            for name, symbol in zip(mangled, symbols, strict=True):
+                name.symbol = symbol
+        while self._choices:
+            name, options = self._choices.pop()
+            name.become(next((option for option in options if option.symbol), options[-1]))

@@ -1,0 +1,47 @@
+"""The times at which a sampled address may come to have another name, in one segment."""
+
+from collections.abc import Sequence
+
+from perfmapd.model.mapping import SMALLEST_PAGE_BITS
+from perfmapd.native.call_tree import Site
+from perfmapd.query.processes import Processes
+from perfmapd.query.symbolize.naming import Namer
+
+
+class Renamings:
+    def __init__(self, namer: Namer, processes: Processes, tracked_ns: int) -> None:
+        self._namer, self._processes, self._tracked_ns = namer, processes, tracked_ns
+        self._pages: dict[tuple[int, int], list[int]] = {}  # by pid and page
+
+    def of(self, sites: list[Site]) -> list[Sequence[int]]:
+        """For each, sorted."""
+        namer, holders = self._namer, self._processes.holders
+        pids = {pid for _, pid, in_kernel, _ in sites if not in_kernel}
+        announcers = {pid: list(filter(namer.has_jit_symbols, holders(pid))) for pid in pids}
+        # Most are in files that have names of their own, which is quick to learn all at once.
+        for address, pid, in_kernel, _ in sites:
+            for process in () if in_kernel else announcers[pid]:
+                namer.prepare(process, address)
+        namer.settle()
+        of_kernel = sorted(namer.kernel.changes())
+        found: list[Sequence[int]] = []
+        for address, pid, in_kernel, _ in sites:
+            times = of_kernel if in_kernel else self._of_page(pid, address)
+            for process in () if in_kernel else announcers[pid]:
+                if more := {max(ns, 0) for ns in namer.changes(process, address)}:
+                    times = sorted(more.union(times))
+            found.append(times)
+        return found
+
+    def _of_page(self, pid: int, address: int) -> list[int]:
+        if (key := (pid, address >> SMALLEST_PAGE_BITS)) not in self._pages:
+            times = {self._tracked_ns + 1}
+            for process in self._processes.holders(pid):
+                times.add(process.fact.seen_ns)
+                for mm_binding in process.mm_bindings:
+                    times.update((code := process.code(mm_binding)).changes(address))
+                    for life in code.holders(address) if self._namer.write_times else ():
+                        if image := self._namer.image_of(life.mapping):
+                            times.add(image.written_ns)
+            self._pages[key] = sorted(times)
+        return self._pages[key]

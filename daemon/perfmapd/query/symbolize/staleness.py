@@ -1,0 +1,116 @@
+"""How long a JIT's name can be believed, where its code may have been replaced with nothing said.
+
+A name ends where the recorder found its code overwritten. Two things call for more care.
+A buffered jitdump may be holding back a newer record, and with no unmap probe new memory may be
+taken for old. Past such a point, a name holds only as far as the recorder found its code intact.
+"""
+
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+from perfmapd.model.allocations import Allocation
+from perfmapd.model.jit_symbols import (
+    COPYING_NS,
+    DUMPS,
+    MIN_TELLING_SIZE,
+    OVERWRITTEN,
+    JitSymbol,
+    JitSymbolTable,
+)
+from perfmapd.model.mapping import FOREVER
+from perfmapd.query.symbolize.remappings import Remappings
+from perfmapd.store.recording import Recording
+from perfmapd.store.segment import Segment
+from perfmapd.times import SECOND
+
+_NOTICING_NS = 2 * SECOND  # /proc is normally reread well within this
+
+# By segment and space, since each segment of a question looks back on the same ones.
+_remappings: WeakKeyDictionary[Recording, dict[tuple[int, int], Remappings]] = WeakKeyDictionary()
+
+
+def _is_borne_out(function: JitSymbol, remapped_ns: int, intact_ns: int) -> bool:
+    """Says whether a check after a remapping found the code that had been there before it."""
+    # A perf map has no code, so what the recorder compares with is a copy made a moment later.
+    copied_ns = function.seen_ns + (0 if function.source in DUMPS else COPYING_NS)
+    return function.size >= MIN_TELLING_SIZE and copied_ns < remapped_ns <= intact_ns
+
+
+class Staleness:
+    """Of one address space, in one segment. `own` are the listings of the programs that use it."""
+
+    def __init__(
+        self, recording: Recording, segment: Segment, space: int, own: list[JitSymbolTable]
+    ) -> None:
+        self._recording, self._segment, self._space = recording, segment, space
+        self._infers_unmaps = segment.summary.setup.unmap_source == "procfs"
+        self._flushed_ns = min((symbol_table.flushed_ns for symbol_table in own), default=FOREVER)
+        self._checked_ns = max((symbol_table.checked_ns for symbol_table in own), default=0)
+        self._begun_ns = min((symbol_table.since_ns for symbol_table in own), default=0)
+        self._is_forked = bool(own) and all(symbol_table.parent for symbol_table in own)
+
+    @property
+    def needs_proof(self) -> bool:
+        """Whether a name may be stale though no check has found its code changed."""
+        return self._infers_unmaps or self._flushed_ns != FOREVER
+
+    @property
+    def known_until_ns(self) -> int:
+        """The last time at which a buffered jitdump's names can be believed."""
+        return max(self._flushed_ns, self._checked_ns)
+
+    def trusted(
+        self,
+        function: JitSymbol,
+        address: int,
+        allocation: Allocation,
+        alterations: list[JitSymbol],
+    ) -> range:
+        """Returns the times at which the function's name can be believed, at an address."""
+        own = [found for found in alterations if found.since_ns >= function.seen_ns]
+        is_inherited = self._is_forked and function.seen_ns <= self._begun_ns
+        intact_ns = 0 if is_inherited else own[0].since_ns if own else self._checked_ns
+        # If the memory had gone by the check, that was of some other memory.
+        ends = [
+            a.since_ns for a in own if a.source == OVERWRITTEN and a.seen_ns < allocation.until_ns
+        ]
+        if function.source in DUMPS and self._flushed_ns != FOREVER:
+            ends.append(max(self._flushed_ns, intact_ns))
+        first_ns = 0
+        if self._infers_unmaps:
+            earliest_ns = min(function.since_ns, self._segment.summary.started_ns)
+            times = [t for r in self._remappings_since(earliest_ns) for t in r.at(address)]
+            first_ns = max((t for t in times if t <= function.seen_ns), default=0)
+            ends += (
+                t
+                for t in times
+                if t > function.seen_ns and not _is_borne_out(function, t, intact_ns)
+            )
+            if own and (is_inherited or self._may_have_been_moved_over(own[0], allocation)):
+                ends.append(own[0].since_ns)
+        return range(first_ns, min(ends) + 1 if ends else FOREVER)
+
+    def _may_have_been_moved_over(self, altered: JitSymbol, allocation: Allocation) -> bool:
+        """Says whether other code vanished as this changed, while its own memory seemed to stay."""
+        if allocation.until_ns <= altered.seen_ns:
+            return False
+        until_ns = min(altered.seen_ns + _NOTICING_NS, allocation.until_ns)
+        return any(
+            altered.since_ns < time_ns < until_ns
+            for remappings in self._remappings_since(altered.since_ns)
+            for time_ns in remappings.vanishings
+        )
+
+    def _remappings_since(self, time_ns: int) -> Iterator[Remappings]:
+        """Yields those of this segment, and of the run's earlier ones back to a time."""
+        known = _remappings.setdefault(self._recording, {})
+        segment: Segment | None = self._segment
+        while segment:
+            if (key := (segment.number, self._space)) not in known:
+                known[key] = Remappings(segment, self._space)
+            yield known[key]
+            if segment is not self._segment:
+                segment.close()
+            if segment.summary.started_ns <= time_ns:
+                return
+            segment = self._recording.preceding(segment)

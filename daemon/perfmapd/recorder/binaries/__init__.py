@@ -1,0 +1,1 @@
+"""Captures the code that runs: copies it into the binary store before it can vanish."""

@@ -1,0 +1,90 @@
+"""Adds up what one run has stored and what it has lost, from everyone who counts."""
+
+import time
+from collections import Counter
+
+from perfmapd.native.drain import Progress
+from perfmapd.native.syscalls import Role
+from perfmapd.recorder.binaries.capture import BinaryCapture
+from perfmapd.recorder.jit.watch import JitWatch
+from perfmapd.recorder.pacing import Pace
+from perfmapd.recorder.targets.hotplug import Hotplug
+from perfmapd.recorder.targets.targets import Target, Tools
+from perfmapd.store.summary import Totals
+from perfmapd.tracker.tracker import Tracker
+
+_IDLE_SECONDS = 30
+
+
+class Counters:
+    def __init__(
+        self,
+        tools: Tools,
+        target: Target,
+        tracker: Tracker,
+        capture: BinaryCapture,
+        jit: JitWatch,
+        hotplug: Hotplug,
+    ) -> None:
+        self._tools, self._target, self._tracker = tools, target, tracker
+        self._capture, self._jit, self._hotplug = capture, jit, hotplug
+        self._kernel_lost: Counter[Role] = Counter()
+        self._overflows = self._dropped = self._activity = 0
+        self._asked = 0.0
+        self._pace = Pace(0.0005, 2.0)
+
+    def ask_kernel_if_due(self, progress: Progress) -> None:
+        """It costs a call for each event, so it is seldom, unless a ring has been full."""
+        activity = progress.samples + progress.waiting_samples + progress.news
+        if progress.overflows == self._overflows:
+            is_idle = activity == self._activity and time.monotonic() < self._asked + _IDLE_SECONDS
+            if not is_idle and self._pace.run(self.ask_kernel):
+                self._activity = activity
+        elif time.monotonic() >= self._asked + 1:
+            self.ask_kernel()
+
+    def ask_kernel(self) -> None:
+        """At high rates it drops some samples for reasons of its own, and adds them to the rest."""
+        sampler, before = self._tools.sampler, self._kernel_lost[Role.SAMPLES]
+        overflows, self._overflows = self._overflows, sampler.drain.progress().overflows
+        if self._overflows > overflows:
+            sampler.draw_out_losses()
+        self._kernel_lost, self._asked = sampler.lost(), time.monotonic()
+        if (more := self._kernel_lost[Role.SAMPLES] - before) > 0:
+            sampler.drain.glance()  # which sees a ring that is full now
+            self._dropped += more if sampler.drain.progress().overflows == overflows else 0
+
+    def count(self, progress: Progress) -> Totals:
+        probe = self._tools.probe
+        return Totals(
+            samples=progress.samples,
+            data_samples=progress.data_samples,
+            map_events=progress.map_events,
+            processes=self._tracker.process_count,
+            skipped_samples=progress.skipped,
+            unsecured_binaries=self._capture.uncaptured
+            + self._jit.uncaptured
+            + progress.lost_notices,
+            unexplained_changes=self._tracker.total_vm_mismatches,
+            jit_functions=self._jit.counts.functions,
+            skipped_jit_records=self._jit.counts.skipped + progress.lost_generated,
+            refused_jit_files=self._jit.counts.refused,
+            complete_stacks=progress.stacks.complete,
+            truncated_stacks=progress.stacks.truncated,
+            too_deep_stacks=progress.stacks.too_deep,
+            fallback_stacks=progress.stacks.fallback,
+            unstored_samples=progress.unstored_samples,
+            lost={
+                "sample_ring": max(
+                    progress.lost_samples, self._kernel_lost[Role.SAMPLES] - self._dropped
+                ),
+                "dropped": self._dropped,
+                "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),
+                "throttled": progress.throttles,
+                "unstored": progress.unstored,
+                "malformed": progress.malformed,
+                "detached": self._target.detachments,
+                "unprobed": probe.missed() if probe else 0,
+                "cpu_online": self._hotplug.arrivals,
+            },
+        )

@@ -1,0 +1,270 @@
+"""Feeds the journal to the tracker, and the tracker's facts to the present segment.
+
+When storing fails there is no segment. The tracker goes on from a journal in memory, so the next
+segment can begin with a checkpoint as any other does.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from perfmapd.model.events import ClockSync
+from perfmapd.model.facts import Facts
+from perfmapd.model.file_id import FileId
+from perfmapd.native.drain import Drain, Progress
+from perfmapd.recorder.binaries.capture import BinaryCapture
+from perfmapd.recorder.pause import Pause
+from perfmapd.store import database, layout
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.index import IndexWriter
+from perfmapd.store.retention import Retention
+from perfmapd.store.summary import Ending, Setup, Summary, Totals, write_summary
+from perfmapd.store.writer import SCRATCH_BYTES, Journal, SegmentWriter, StoreWriter
+from perfmapd.times import SECOND
+from perfmapd.tracker.tracker import Tracker
+
+SEGMENT_NS = 900 * SECOND
+SEGMENT_BYTES = 32 << 20  # of blocks
+# Retention drops whole segments, so each is a small part of its limits.
+_SEGMENTS_IN_SIZE, _SEGMENTS_IN_AGE = 12, 4
+_MAX_CLOCK_SYNCS = 16
+_SAME_OFFSET_NS = 1_000_000
+_QUIET_COMMIT_NS, _BUSY_COMMIT_NS = 30 * SECOND, SECOND // 5
+_EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
+_STORM_DISCOUNT = 8  # its facts are packed
+_CAPTURE_TIMEOUT_SECONDS = 30
+_MIN_ROOM = 512 << 10
+
+
+def _present_clock_sync() -> ClockSync:
+    """The clocks are read as nearly at once as a few tries allow."""
+    clocks = (time.CLOCK_MONOTONIC, time.CLOCK_REALTIME, time.CLOCK_BOOTTIME, time.CLOCK_MONOTONIC)
+    readings = ([*map(time.clock_gettime_ns, clocks)] for _ in range(5))
+    now_ns, wall_ns, uptime_ns, _ = min(readings, key=lambda reading: reading[-1] - reading[0])
+    return ClockSync(now_ns, wall_ns - now_ns, uptime_ns - now_ns)
+
+
+class Indexer:
+    """For the tracker's thread. Others may read its attributes, and call `summarise`."""
+
+    def __init__(
+        self,
+        store: StoreWriter,
+        binary_store: BinaryStore,
+        retention: Retention,
+        drain: Drain,
+        tracker: Tracker,
+        capture: BinaryCapture,
+        setup: Setup,
+        count: Callable[[Progress], Totals],
+        cycle_ns: Callable[[], float | None],
+    ) -> None:
+        self.pause = Pause()
+        self._store, self._binary_store, self._retention = store, binary_store, retention
+        self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
+        self._cycle_ns = cycle_ns
+        self._segment: SegmentWriter | None = None
+        self._is_index_whole = False
+        self._uncommitted = self._checkpoint_bytes = self._added_before = 0
+        self._clock_syncs = [_present_clock_sync()]
+        self._journal = Journal.in_memory()
+        self._progress = drain.flush()
+        self.tracked_ns = now_ns = self._progress.journalled_ns
+        self.committed = Summary(
+            setup, store.run, self._clock_syncs, now_ns, now_ns, 0, Totals(), is_whole_job=False
+        )
+        self._turn()
+        if self.pause.error and not store.has_segments:
+            raise self.pause.error
+        if not self._segment:
+            drain.flush(-1, self._journal.fd)
+
+    def summarise(self, progress: Progress) -> Summary:
+        return self.committed._replace(
+            clock_syncs=self._clock_syncs,
+            tracked_ns=self.tracked_ns if self._is_index_whole else self.committed.tracked_ns,
+            sample_bytes=progress.sample_bytes,
+            totals=self._store.earlier_totals.plus(self._count(progress)),
+            cycle_ns=self._cycle_ns(),
+        )
+
+    def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
+        """Track all that the journal held at `progress`, however long that takes."""
+        self._progress = progress
+        if progress.error:
+            self.fail(OSError(progress.error, os.strerror(progress.error)))
+        for events, (count, *_, last_ns) in self._journal.follow(progress.journal_bytes):
+            self._tracker.apply(events)
+            self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
+            self._uncommitted += max(len(events), count // _STORM_DISCOUNT)
+            if self._uncommitted >= _EVENTS_A_COMMIT:
+                self.commit()
+                # A segment cannot end until the tracker has caught up.
+                if self._is_large() and not self._retention.has_room_for(self._size()):
+                    self.fail(OSError("map events have outrun the tracker, and filled max_size"))
+                    self._is_index_whole = False
+                if between_commits:
+                    between_commits()
+        self.tracked_ns = max(self.tracked_ns, progress.journalled_ns)
+
+    def fail(self, error: Exception) -> None:
+        """Nothing more is stored until it has passed."""
+        if self._segment:
+            self._drain.halt()
+            self.pause.begin(error)
+
+    @property
+    def followed_bytes(self) -> int:
+        return self._journal.read_bytes
+
+    @property
+    def has_news(self) -> bool:
+        return self._uncommitted > 0
+
+    def _take_facts(self) -> Facts:
+        facts, self._uncommitted = self._tracker.take_facts(), 0
+        for clock_sync in facts.clock_syncs:
+            if (
+                abs(clock_sync.wall_offset_ns - self._clock_syncs[-1].wall_offset_ns)
+                >= _SAME_OFFSET_NS
+            ):
+                self._clock_syncs = [*self._clock_syncs[-2 * _MAX_CLOCK_SYNCS :], clock_sync]
+        return facts
+
+    def commit(self) -> None:
+        had_news, facts, segment = self.has_news, self._take_facts(), self._segment
+        if not segment or not self._is_index_whole:
+            return
+        summary, images = self.summarise(self._progress), self._capture.images.take()
+        self._binary_store.need((image.file for image in images if image.file), segment.number)
+        try:
+            path = segment.folder / layout.INDEX
+            segment.index = segment.index or IndexWriter(path, self._retention.log_bytes)
+            segment.index.commit(facts, images, summary)
+        except database.ERRORS as error:
+            self._is_index_whole = False
+            self.fail(error)
+            return
+        if summary.sample_bytes != self.committed.sample_bytes:
+            self._store.syncer.hurry()
+        elif had_news or images:
+            self._store.syncer.stay_alert()
+        self.committed = summary
+
+    def commit_if_due(self) -> bool:
+        """Returns whether a segment has begun."""
+        progress, committed = self._progress, self.committed
+        if self.pause.error:
+            return self._tend_pause()
+        has_changes = self.has_news or self._capture.images.has_changes
+        wait_ns = _BUSY_COMMIT_NS if has_changes else _QUIET_COMMIT_NS
+        has_samples = progress.sample_bytes != committed.sample_bytes
+        longest_ns = SEGMENT_NS
+        if max_age_ns := self._retention.max_age_ns:
+            longest_ns = min(longest_ns, max(max_age_ns // _SEGMENTS_IN_AGE, SECOND))
+        is_over = self.tracked_ns - committed.started_ns >= longest_ns
+        if not is_over and (has_samples or self.tracked_ns - committed.tracked_ns >= wait_ns):
+            self.commit()
+            is_full = progress.sample_bytes + progress.journal_bytes >= SEGMENT_BYTES
+            is_over = is_full or self._is_large() or len(self._clock_syncs) > _MAX_CLOCK_SYNCS
+        return is_over and not self.pause.error and self._turn()
+
+    def _size(self) -> int:
+        return layout.size_of(self._segment.folder) if self._segment else 0
+
+    def _is_large(self) -> bool:
+        """With the binaries that it has brought. It may always grow to twice its checkpoint."""
+        size = self._size() + self._binary_store.added - self._added_before if self._segment else 0
+        return size > max(self._retention.max_size // _SEGMENTS_IN_SIZE, 2 * self._checkpoint_bytes)
+
+    def _tend_pause(self) -> bool:
+        progress = self._progress
+        if self._segment or progress.error or progress.journal_bytes > SCRATCH_BYTES // 8:
+            journal = Journal.in_memory()
+            self._leave(self._drain.flush(-1, journal.fd), Ending.PAUSED)
+            self._enter(journal)
+        self.commit()
+        if not self.pause.is_time_to_look():
+            return False
+        self._count_late()
+        room = _MIN_ROOM + 2 * self._checkpoint_bytes
+        return self.pause.may_end() and self._store.has_room(room) and self._turn()
+
+    def _count_late(self) -> None:
+        with suppress(OSError):
+            self._store.count_late(self.summarise(self._progress).totals)
+
+    def _first_summary(self, progress: Progress) -> Summary:
+        now_ns, summary = max(self.tracked_ns, progress.journalled_ns), self.summarise(progress)
+        return summary._replace(
+            clock_syncs=self._clock_syncs[-1:],
+            started_ns=now_ns,
+            tracked_ns=now_ns,
+            sample_bytes=0,
+            earlier_samples=summary.totals.samples,
+        )
+
+    def _turn(self) -> bool:
+        """To a new segment."""
+        try:
+            following = self._store.new_segment(self._first_summary(self._progress))
+        except OSError as error:
+            self.pause.begin(error)
+            return False
+        last = self._drain.flush(following.samples_fd, following.journal.fd)
+        with suppress(OSError):  # should we die before it has an index, this is all there is
+            write_summary(following.folder, self._first_summary(last))
+        was_paused, before_ns = not self._segment, self.committed.started_ns
+        self._leave(last, Ending.CONTINUED)
+        if was_paused:
+            self.pause.end()
+        self._tracker.checkpoint()
+        in_use = {FileId.of(event.mapping.backing).key for event in self._tracker.live_code()}
+        self._capture.images.checkpoint(in_use, before_ns)
+        self.committed = self._first_summary(last)
+        self._segment, self._is_index_whole, self._clock_syncs = (
+            following,
+            True,
+            self._clock_syncs[-1:],
+        )
+        self._enter(following.journal)
+        self.commit()
+        self._binary_store.segment = following.number
+        self._checkpoint_bytes, self._added_before = self._size(), self._binary_store.added
+        return not self.pause.error
+
+    def _enter(self, journal: Journal) -> None:
+        self._journal = journal
+        self._progress = self._progress._replace(sample_bytes=0, journal_bytes=0, error=0)
+
+    def _leave(self, last: Progress, ending: Ending) -> None:
+        """The drain has finished with the journal, and with the segment if there is one."""
+        if segment := self._segment:  # the syncer has turned to the next, and the waits may be long
+            self._store.syncer.add(segment.folder / layout.SAMPLES)
+        self.follow(last)
+        self.commit()
+        if not segment:
+            self._journal.close()
+            return
+        self._store.syncer.add(database.log_of(segment.folder / layout.INDEX))
+        self._capture.request(self._tracker.take_code())
+        self._capture.wait(_CAPTURE_TIMEOUT_SECONDS)
+        self.commit()
+        summary = self.summarise(last)._replace(
+            ending=Ending.PAUSED if self.pause.error else ending,
+            ended_ns=max(self.tracked_ns, self.pause.since_ns if self.pause.error else 0),
+        )
+        try:
+            self._store.close_segment(segment, summary)
+        except OSError as error:
+            self.fail(error)
+        self._segment, self._is_index_whole = None, False
+
+    def close(self, last: Progress, is_whole_job: bool) -> None:
+        self.committed = self.committed._replace(is_whole_job=is_whole_job)
+        self._leave(last, Ending.STOPPED)
+        if self.pause.error:
+            self._count_late()
+        with suppress(OSError):
+            self._store.syncer.sync()

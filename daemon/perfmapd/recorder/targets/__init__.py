@@ -1,0 +1,1 @@
+"""Attaches events to what is recorded, and keeps them attached."""

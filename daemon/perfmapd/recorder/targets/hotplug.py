@@ -1,0 +1,50 @@
+"""Opens every event again when a CPU comes online, and owns up to the gap."""
+
+import errno
+import time
+from collections.abc import Callable
+
+import structlog
+
+from perfmapd.config import Config
+from perfmapd.kernel.cpus import CpuWatch
+from perfmapd.kernel.perf.plan import make_plan
+from perfmapd.recorder.targets.targets import Target, Tools
+
+_CHECK_NS = 250_000_000
+
+log = structlog.get_logger()
+
+
+class Hotplug:
+    def __init__(
+        self, config: Config, target: Target, tools: Tools, live: Callable[[], set[int]]
+    ) -> None:
+        self.arrivals = 0
+        self._config, self._target, self._tools, self._live = config, target, tools, live
+        self._watch = CpuWatch(tools.sampler.plan.cpus)
+        self._is_whole = True  # false from the closing of the events until all are open again
+
+    def check_if_due(self) -> None:
+        if time.monotonic_ns() - self._watch.checked_ns >= _CHECK_NS:
+            self.check()
+
+    def check(self) -> None:
+        if not (arrived := self._watch.arrivals()) and self._is_whole:
+            self._watch.accept()
+            return
+        tools, since_ns, self._is_whole = self._tools, self._watch.checked_ns, False
+        try:
+            tools.sampler.start_over(make_plan(self._config, tools.probe is not None))
+            if tools.probe:
+                tools.probe.send_to(tools.sampler.open_probe_outputs, self._target.cgroup_fd)
+            self._target.attach_again(tools, self._live())
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # else one has just left, and the next check will do
+                raise
+        else:
+            self._watch.accept()
+            self.arrivals += len(arrived) or 1
+            self._is_whole = True
+            log.info("a CPU has come online, so the events were opened again")
+        tools.procfs.report_lost_interval(since_ns)

@@ -1,0 +1,198 @@
+"""What each program of a run announced of its code.
+
+It is kept apart from the segments, since a name holds for as long as its memory does, and one that
+is written at exit holds for all the segments before.
+"""
+
+import json
+import sqlite3
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from perfmapd.model.jit_symbols import IMAGES, JitSymbol, JitSymbolTable
+from perfmapd.store import database
+
+# An announcement's scale bounds its size, and so how far below an address a search need begin.
+_SCHEMA = """
+CREATE TABLE listings (
+    id INTEGER PRIMARY KEY, pid INT, parent INT, forked_ns INT, since_ns INT, until_ns INT,
+    unread_ns INT, flushed_ns INT, checked_ns INT
+);
+CREATE INDEX listings_by_pid ON listings (pid);
+CREATE TABLE announcements (
+    listing INT, scale INT, serial INT, start INT, size INT, since_ns INT, seen_ns INT, source INT,
+    name BLOB, detail TEXT, PRIMARY KEY (listing, scale, start, serial)
+) WITHOUT ROWID;
+CREATE TABLE files (listing INT, file TEXT, PRIMARY KEY (listing, file)) WITHOUT ROWID;
+CREATE TABLE charges (
+    listing INT, owner INT, bytes INT, PRIMARY KEY (listing, owner)
+) WITHOUT ROWID;
+"""
+_CHARGE = (
+    "INSERT INTO charges VALUES (?,?,?) "
+    "ON CONFLICT (listing, owner) DO UPDATE SET bytes = bytes + excluded.bytes"
+)
+ROW_BYTES = 50  # with the name and the detail, what an announcement is charged
+_COLUMNS = 10
+SCALES = range(17)  # a size is below 16 to the power of its scale
+# Python gives up the GIL for each statement, and may wait a millisecond to have it back.
+_ROWS_A_STATEMENT = 500
+
+
+def cost_of(jit_symbols: list[JitSymbol]) -> int:
+    return sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in jit_symbols)
+
+
+class JitSymbolWriter:
+    """For one thread. The file is made when there is first something to put in it."""
+
+    def __init__(self, path: Path, log_bytes: int) -> None:
+        self._path, self._log_bytes = path, log_bytes
+        self._db: sqlite3.Connection | None = None
+        self._symbol_tables: dict[int, JitSymbolTable] = {}
+        self._values: list[object] = []  # of the rows that wait, end to end
+        self._files: set[tuple[int, str]] = set()
+        self._charges: Counter[tuple[int, int]] = Counter()  # by listing and owner
+        self.commits = self._serial = 0
+
+    def put(self, symbol_table: JitSymbolTable) -> None:
+        self._symbol_tables[symbol_table.id] = symbol_table
+
+    def add(self, symbol_table: int, jit_symbols: list[JitSymbol], owner: int, cost: int) -> None:
+        self._charges[symbol_table, owner] += cost
+        add, serial = self._values.extend, self._serial
+        for start, size, since_ns, seen_ns, source, name, detail in jit_symbols:
+            serial += 1
+            # sqlite3 takes several times as long over None and bytes as over str and bytearray.
+            texts = bytearray(name or b""), detail or ""
+            add(
+                (
+                    symbol_table,
+                    size.bit_length() + 3 >> 2,
+                    serial,
+                    start,
+                    size,
+                    since_ns,
+                    seen_ns,
+                    source,
+                )
+            )
+            add(texts)
+            if detail and source in IMAGES:
+                self._files.add((symbol_table, json.loads(detail)[0]))
+        self._serial = serial
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._values or self._symbol_tables)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return self._charges.total()
+
+    def discard(self) -> None:
+        """The announcements that wait."""
+        self._values, self._files, self._charges = [], set(), Counter()
+
+    def commit(self) -> None:
+        """If it fails, they go on waiting."""
+        if not self.has_news:
+            return
+        values = self._values
+        db = self._db = self._db or database.create(self._path, _SCHEMA, self._log_bytes)
+        with db:
+            db.executemany(
+                "REPLACE INTO listings VALUES (?,?,?,?,?,?,?,?,?)", self._symbol_tables.values()
+            )
+            db.executemany("REPLACE INTO files VALUES (?,?)", self._files)
+            db.executemany(_CHARGE, ((*key, cost) for key, cost in self._charges.items()))
+            at = 0
+            while left := (len(values) - at) // _COLUMNS:
+                # Few lengths of statement, since each is compiled and cached.
+                count = min(_ROWS_A_STATEMENT, 1 << left.bit_length() - 1)
+                rows = ",".join([f"({','.join('?' * _COLUMNS)})"] * count)
+                end = at + count * _COLUMNS
+                db.execute(f"INSERT INTO announcements VALUES {rows}", values[at:end])
+                at = end
+        self._symbol_tables.clear()
+        self.discard()
+        self.commits += 1
+
+    def close(self) -> None:
+        if self._db:
+            database.close(self._db)
+
+
+def _symbol_table(row: tuple[Any, ...]) -> JitSymbolTable:
+    """Format 1 lacks the last two columns."""
+    return JitSymbolTable(*row)
+
+
+class JitSymbolReader:
+    """Damage costs the names, and not the answer."""
+
+    def __init__(self, path: Path, damage: list[str]) -> None:
+        self._path, self._damage = path, damage
+        self._db: sqlite3.Connection | None = None
+        self._is_sound = path.exists()
+        self._searches: dict[int, str] = {}
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+    def _ask(self, query: str, *arguments: int) -> list[tuple[object, ...]]:
+        if not self._is_sound:
+            return []
+        try:
+            self._db = self._db or database.read(self._path)
+            return self._db.execute(query, arguments).fetchall()
+        except sqlite3.Error as error:
+            self._is_sound = False
+            if "no such table" not in str(error):  # which means that it is just being made
+                self._damage.append(
+                    f"{self._path} cannot be read, so JIT code has no names: {error}"
+                )
+            return []
+
+    def has_expired(self, segment: int) -> bool:
+        """Whether names that the segment needs may have gone, since it has."""
+        return bool(self._ask("SELECT 1 FROM pragma_user_version WHERE user_version > ?", segment))
+
+    def of_pid(self, pid: int) -> list[JitSymbolTable]:
+        return list(map(_symbol_table, self._ask("SELECT * FROM listings WHERE pid = ?", pid)))
+
+    def lineage(self, symbol_table: JitSymbolTable) -> list[JitSymbolTable]:
+        """Itself, and those from which it was forked."""
+        line = [symbol_table]
+        query = "SELECT * FROM listings WHERE id = ? AND id < ?"
+        while rows := self._ask(query, line[-1].parent or 0, line[-1].id):
+            line.append(_symbol_table(rows[0]))
+        return line
+
+    def has_any(self, symbol_table: int) -> bool:
+        return bool(self._search(symbol_table))
+
+    def _search(self, symbol_table: int) -> str:
+        if symbol_table not in self._searches:
+            first = "SELECT 1 FROM announcements WHERE listing = ? AND scale BETWEEN ? AND ?"
+            scales = SCALES if self._ask(f"{first} LIMIT 1", symbol_table, 0, SCALES[-1]) else ()
+            self._searches[symbol_table] = " UNION ALL ".join(
+                "SELECT serial, start, size, since_ns, seen_ns, source, "
+                "nullif(name, x''), nullif(detail, '') "
+                f"FROM announcements WHERE listing = ?1 AND scale = {scale} AND start <= ?2 "
+                f"AND start > ?2 - {min(16**scale, 2**63 - 1)} AND size > ?2 - start"
+                for scale in scales
+                if self._ask(f"{first} LIMIT 1", symbol_table, scale, scale)
+            )
+        return self._searches[symbol_table]
+
+    def covering(self, symbol_table: int, address: int) -> list[JitSymbol]:
+        """In the order in which they were made."""
+        if address >> 63 or not (search := self._search(symbol_table)):
+            return []
+        return [
+            JitSymbol._make(row[1:]) for row in sorted(self._ask(search, symbol_table, address))
+        ]

@@ -1,0 +1,106 @@
+"""Who each process is, where it lives, and who could have ptraced it.
+
+Nothing reports a change of credentials. So a process is taken to have had an owner only between two
+sights of that owner, with no exec and no loss of events between them.
+"""
+
+from collections import OrderedDict
+
+from perfmapd.model import events
+from perfmapd.model.events import Credentials, Identity
+from perfmapd.model.facts import IdentityFact, Ownership
+from perfmapd.tracker.process_table import LiveProcess, ProcessTable
+
+_MAX_CGROUPS = 4096
+_EXEC_LASTS_NS = 1_000_000_000
+
+
+def _owner(credentials: Credentials) -> tuple[int, int] | None:
+    """By the rules of the kernel's __ptrace_may_access and cap_ptrace_access_check."""
+    (uid, *_), (gid, *_), is_capable, is_dumpable = credentials
+    is_plain = credentials[:2] == ((uid,) * 3, (gid,) * 3)
+    return (uid, gid) if is_plain and is_dumpable and not is_capable else None
+
+
+class Identities:
+    def __init__(self, process_table: ProcessTable) -> None:
+        self._process_table = process_table
+        self._cgroups: OrderedDict[int, str] = OrderedDict()  # by id
+        # By cgroup id: the facts that wait for its name.
+        self._unnamed: dict[int, list[tuple[LiveProcess, IdentityFact]]] = {}
+
+    def inherit(self, child: LiveProcess, parent: LiveProcess, time_ns: int) -> None:
+        if parent.identity:
+            self._identify(child, time_ns, parent.identity.identity)
+        # One whose name has yet to come must be waited for again.
+        child.cgroup_id = 0 if parent.cgroup_id in self._unnamed else parent.cgroup_id
+
+    def on_observed(self, process: LiveProcess, event: events.Observed) -> None:
+        time_ns, _, credentials, id, is_beginning, is_ending = event
+        since_ns = process.mm_binding.since_ns
+        is_from_start = is_beginning and since_ns > self._process_table.lossy_until_ns
+        if is_from_start and (late := process.ownership) and late.since_ns > since_ns:
+            # A look at /proc came first. It is taken back, for an interval that begins sooner.
+            process.ownership = late._replace(until_ns=0)
+            self._process_table.disown(process)
+        self._own(process, credentials, since_ns if is_from_start else time_ns, time_ns)
+        process.observed_ns, process.is_ending = time_ns, is_ending
+
+        known = process.identity.identity if process.identity else Identity(credentials, None, {})
+        cgroup, has_moved = known.cgroup, id != process.cgroup_id
+        if has_moved:
+            cgroup = self._cgroups.get(id, None if process.cgroup_id else cgroup)
+        process.cgroup_id = id
+        is_new_cgroup = has_moved and id not in self._cgroups
+        identity = Identity(credentials, cgroup, known.namespaces)
+        if is_new_cgroup or not process.identity or identity != known:
+            fact = self._identify(process, time_ns, identity)
+            if is_new_cgroup or id in self._unnamed:
+                self._unnamed.setdefault(id, []).append((process, fact))
+
+    def on_identified(self, process: LiveProcess, event: events.Identified) -> None:
+        if event.read_since_ns <= max(process.mm_binding.since_ns, process.observed_ns):
+            return  # it may be of an earlier program, or an earlier cgroup
+        self._own(process, event.identity.credentials, event.time_ns, event.read_since_ns)
+        process.is_ending &= (
+            event.read_since_ns - process.observed_ns < _EXEC_LASTS_NS
+        )  # it may fail
+        if not process.identity or process.identity.identity != event.identity:
+            self._identify(process, event.time_ns, event.identity)
+        self._process_table.procfs_requests.newcomers.discard(event.pid)
+
+    def unnamed_cgroups(self) -> set[int]:
+        return set(self._unnamed)
+
+    def on_cgroup_named(self, event: events.CgroupNamed) -> None:
+        waiting = self._unnamed.pop(event.id, [])
+        if event.name is None:
+            return
+        self._cgroups[event.id] = event.name
+        if len(self._cgroups) > _MAX_CGROUPS:
+            self._cgroups.popitem(last=False)
+        for process, fact in waiting:
+            named = fact._replace(identity=fact.identity._replace(cgroup=event.name))
+            self._process_table.facts.identities.append(named)
+            if process.identity is fact:
+                process.identity = named
+
+    def _identify(self, process: LiveProcess, time_ns: int, identity: Identity) -> IdentityFact:
+        process.identity = fact = IdentityFact(process.fact.id, time_ns, identity)
+        process.space.backings.namespace = identity.namespaces.get("ipc", 0)
+        self._process_table.facts.identities.append(fact)
+        return fact
+
+    def _own(
+        self, process: LiveProcess, credentials: Credentials, since_ns: int, until_ns: int
+    ) -> None:
+        owner, known = _owner(credentials), process.ownership
+        if known and known[3:5] == owner and known.until_ns > self._process_table.lossy_until_ns:
+            process.ownership = known._replace(until_ns=max(known.until_ns, until_ns))
+        else:
+            self._process_table.disown(process)
+            if owner:
+                until_ns = max(since_ns, until_ns)
+                process.ownership = Ownership(process.fact.id, since_ns, until_ns, *owner)
+        if process.ownership:
+            self._process_table.facts.ownerships.append(process.ownership)

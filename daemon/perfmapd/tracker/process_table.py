@@ -1,0 +1,189 @@
+"""The live processes, where each of them lives, and the facts about them that wait to be told."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from perfmapd.model.changes import EVERYTHING, Kind
+from perfmapd.model.facts import (
+    Cause,
+    Facts,
+    IdentityFact,
+    MmBinding,
+    Ownership,
+    ProcessFact,
+    ProcfsRequests,
+    ThreadName,
+)
+from perfmapd.model.inodes import Inodes
+from perfmapd.model.machine import Machine
+from perfmapd.model.mapping import FOREVER, Backing
+from perfmapd.tracker.space_history import SpaceHistory
+
+# A process is sampled for a while after its EXIT, and a setuid exec goes on living after one.
+_AFTERLIFE_NS = 5_000_000_000
+
+
+@dataclass(eq=False)
+class LiveProcess:
+    fact: ProcessFact
+    space: SpaceHistory
+    mm_binding: MmBinding
+    threads: dict[int, ThreadName | None]
+    identity: IdentityFact | None = None
+    ownership: Ownership | None = None
+    # As of the probe's latest word on it:
+    observed_ns: int = 0
+    cgroup_id: int = 0
+    is_ending: bool = False  # its program was about to exit or exec
+    # While a snapshot is being read: the threads of which events have told since it began.
+    stirred: set[int] | None = None
+    read_since_ns: int = 0  # when the latest snapshot began
+    looked_ns: int = 0  # and the latest that was read to its end
+
+    def stir(self, tid: int) -> None:
+        if self.stirred is not None:
+            self.stirred.add(tid)
+
+
+class ProcessTable:
+    def __init__(self, machine: Machine) -> None:
+        self.live: dict[int, LiveProcess] = {}  # by pid
+        self.changed_spaces: set[SpaceHistory] = set()
+        self.facts, self.procfs_requests = Facts(), ProcfsRequests()
+        self.process_count = self.total_vm_mismatches = 0
+        self.lossy_until_ns = 0  # a space that begins before this is in doubt
+        self._machine = machine
+        self.inodes = Inodes(self._mapped_now)
+        self._space_count = 0
+        self._departed: OrderedDict[int, tuple[int, ProcessFact]] = OrderedDict()  # by pid
+
+    def _mapped_now(self) -> Iterator[Backing]:
+        for process in self.live.values():
+            yield from (mapping.backing for mapping in process.space.present.mappings)
+
+    def take_facts(self) -> Facts:
+        facts, self.facts = self.facts, Facts()
+        for space in self.changed_spaces:
+            space.report(facts)
+            self.total_vm_mismatches, space.total_vm_mismatches = (
+                self.total_vm_mismatches + space.total_vm_mismatches,
+                0,
+            )
+        self.changed_spaces.clear()
+        return facts
+
+    def checkpoint(self) -> None:
+        self.inodes.forget_unmapped()
+        for process in self.live.values():
+            self.facts.processes.append(process.fact)
+            self.facts.thread_names += filter(None, process.threads.values())
+            self.facts.identities += filter(None, [process.identity])
+            self.facts.ownerships += filter(None, [process.ownership])
+            self.facts.mm_bindings.append(process.mm_binding)
+            process.space.stand_alone()
+            self.changed_spaces.add(process.space)
+
+    def number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
+        """Gives an id to a fork's copy, or to a new space that starts with this doubt."""
+        if isinstance(origin, Cause):
+            origin = SpaceHistory.fresh(self._machine, self.inodes, time_ns, origin)
+        self._space_count += 1
+        origin.fact = origin.fact._replace(id=self._space_count)
+        if time_ns <= self.lossy_until_ns:
+            origin.mark_inexact(Cause.LOSS, time_ns, self.lossy_until_ns)
+        return origin
+
+    def _move_in(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> MmBinding:
+        space.mm_users.append(fact.pid)
+        self.changed_spaces.add(space)
+        self.facts.mm_bindings.append(
+            mm_binding := MmBinding(fact.id, time_ns, space.fact.id, FOREVER)
+        )
+        return mm_binding
+
+    def move_out(self, process: LiveProcess, time_ns: int) -> int:
+        time_ns = process.space.tick(time_ns)
+        process.space.mm_users.remove(process.fact.pid)
+        for tid in process.threads:
+            process.space.forget_thread(tid)
+        self.facts.mm_bindings.append(process.mm_binding._replace(until_ns=time_ns))
+        return time_ns
+
+    def rebind(self, process: LiveProcess, space: SpaceHistory, time_ns: int) -> None:
+        space.backings.namespace = process.space.backings.namespace
+        process.space, process.mm_binding = space, self._move_in(process.fact, space, time_ns)
+
+    def start_afresh(self, process: LiveProcess, time_ns: int, cause: Cause) -> int:
+        """Moves it to an empty space, as exec does, and returns the moment of the move."""
+        time_ns = self.move_out(process, time_ns)
+        self.disown(process, time_ns - 1)
+        self.rebind(process, self.number(cause, time_ns), time_ns)
+        self.procfs_requests.newcomers.add(process.fact.pid)
+        return time_ns
+
+    def tell(self, process: LiveProcess, time_ns: int, kind: Kind) -> None:
+        process.space.present.tell(time_ns, kind, *EVERYTHING, process.fact.pid)
+        self.changed_spaces.add(process.space)
+
+    def begin(
+        self, pid: int, time_ns: int, origin: SpaceHistory | Cause, resumes: bool = False
+    ) -> LiveProcess:
+        departed = self._departed.pop(pid, None)
+        if resumes and departed:
+            fact = departed[1]._replace(ended_ns=None)
+        else:
+            self.process_count += 1
+            fact = ProcessFact(self.process_count, pid, None, None, time_ns, None, None)
+        space = self.number(origin, time_ns)
+        process = LiveProcess(fact, space, self._move_in(fact, space, time_ns), {pid: None})
+        self.live[pid] = process
+        self.facts.processes.append(fact)
+        self.procfs_requests.newcomers.add(pid)
+        return process
+
+    def find_or_begin(self, pid: int, time_ns: int) -> LiveProcess:
+        return self.live.get(pid) or self.begin(pid, time_ns, Cause.UNREAD)
+
+    def unless_departed(self, pid: int, time_ns: int) -> LiveProcess | None:
+        departed = self._departed.get(pid)
+        if departed and time_ns - departed[0] < _AFTERLIFE_NS and departed[1].ended_ns:
+            return None
+        return self.find_or_begin(pid, time_ns)
+
+    def end(
+        self, process: LiveProcess, time_ns: int, exited: bool = True, kind: Kind = Kind.EXIT
+    ) -> None:
+        self.tell(
+            process, last_ns := self.move_out(process, time_ns), kind if exited else Kind.LEFT
+        )
+        self.disown(process, last_ns if exited else 0)
+        if exited:
+            self.amend(process, ended_ns=time_ns)
+        del self.live[process.fact.pid]
+        self.procfs_requests.ended.add(process.fact.pid)
+        self._departed[process.fact.pid] = (time_ns, process.fact)
+        while time_ns - next(iter(self._departed.values()))[0] > _AFTERLIFE_NS:
+            self._departed.popitem(last=False)
+
+    def amend(self, process: LiveProcess, **changes: Any) -> None:
+        if (fact := process.fact._replace(**changes)) != process.fact:
+            process.fact = fact
+            self.facts.processes.append(fact)
+
+    def name_thread(self, process: LiveProcess, tid: int, time_ns: int, comm: str) -> None:
+        known = process.threads.get(tid)
+        if known is None or known.comm != comm:
+            process.threads[tid] = name = ThreadName(process.fact.id, tid, time_ns, comm)
+            self.facts.thread_names.append(name)
+        if tid == process.fact.pid:
+            self.amend(process, comm=comm)
+
+    def disown(self, process: LiveProcess, ended_ns: int = 0) -> None:
+        """Its ownership lasts to `ended_ns` only if the probe saw that end coming."""
+        if known := process.ownership:
+            is_whole = ended_ns and process.is_ending and known.until_ns > self.lossy_until_ns
+            until_ns = ended_ns if is_whole else known.until_ns
+            self.facts.ownerships.append(known._replace(until_ns=until_ns, is_open=False))
+        process.ownership, process.is_ending = None, False

@@ -1,0 +1,106 @@
+"""Corrects a map from a snapshot of /proc that was read while the process ran."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from perfmapd.model.changes import Kind
+from perfmapd.model.events import Snapshot
+from perfmapd.model.mapping import ANONYMOUS, HEAP, STACK, Mapping
+from perfmapd.model.ranges import Ranges
+from perfmapd.tracker.space import AddressSpace, parts_of
+
+_LONGEST_LOG = 200_000
+_LARGEST_HOLE = 1 << 30  # that is taken to be possible at the top of a heap
+
+
+class Move(NamedTuple):
+    """Of what we believed to be in a range, which may not be what was."""
+
+    start: int
+    end: int
+    parts: list[Mapping]
+    shift: int
+
+
+Step = Mapping | tuple[int, int] | Move  # a report, an unmap, or the first half of a move
+
+
+class SnapshotMerge:
+    """The changes that a snapshot may or may not show."""
+
+    def __init__(self, is_whole: bool) -> None:
+        self.is_whole = is_whole  # it has every change since the space was first met
+        self.is_spoilt = False  # it can settle nothing
+        self.has_guessed = False  # which memory is the heap
+        self.read_since_ns: int | None = None
+        self.heap_end = 0  # as the latest brk left it, if there has been one
+        self._log: list[Step] = []
+
+    def note(self, step: Step) -> None:
+        if len(self._log) < _LONGEST_LOG:
+            self._log.append(step)
+        else:
+            self.is_spoilt = True
+
+    @property
+    def has_overflowed(self) -> bool:
+        return len(self._log) >= _LONGEST_LOG
+
+    def correct(
+        self, space: AddressSpace, snapshot: Snapshot, first_ns: int | None
+    ) -> list[Mapping]:
+        """Returns what it adds. What no event has told of is dated `first_ns`, if it can be."""
+        truth = self._truth(snapshot.mappings)
+        space.unknown_break = (0, 0)
+        if heap := [m for m in (*snapshot.mappings, *truth) if m.backing is HEAP]:
+            end = self.heap_end or max(mapping.end for mapping in heap)
+            space.heap = (snapshot.heap or min(mapping.start for mapping in heap), end)
+        space.stack_top = snapshot.stack_top or space.stack_top
+        old_ns = first_ns if first_ns and self.is_whole and not self.is_spoilt else space.now
+        at, added = 0, []
+        for mapping in map(space.with_heap_named, truth) if heap else truth:
+            space.unmap(at, mapping.start, Kind.MISSING)
+            at = mapping.end
+            if mapping.backing is STACK and at < space.stack_top:  # a change has cut it off
+                mapping = mapping._replace(backing=ANONYMOUS)
+            known = next(space.mappings.within(mapping.start, at), None)
+            if not (known and known.shows_the_same(mapping)):
+                is_untold = not known and mapping.reported_ns == snapshot.time_ns
+                added.append(mapping._replace(born_ns=old_ns if is_untold else space.now))
+                space.report(added[-1], Kind.FOUND)
+        space.unmap(at, 1 << 64, Kind.MISSING)
+        if not self.heap_end and (heap or snapshot.heap):
+            space.unknown_break = _bounds_of_break(
+                snapshot, space.heap[1] if heap else snapshot.heap
+            )
+            # What was reported during the reading has been named by the guess.
+            low, high = space.unknown_break
+            changed = (step for step in self._log if not isinstance(step, Move))
+            self.has_guessed = any(step[0] < high and step[1] > low for step in changed)
+        return added
+
+    def _truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
+        """Plays the changes over it. Each says outright what its range holds, so twice is safe."""
+        truth: Ranges[Mapping] = Ranges()
+        for step in (*snapshot, *self._log):
+            if isinstance(step, Move):
+                # The snapshot should bear our belief out, from before the move or from after.
+                before = _shows(truth, step, 0)
+                self.is_spoilt |= not (before or _shows(truth, step, step.shift))
+            elif step[0] < step[1]:
+                mapping = step if isinstance(step, Mapping) else None
+                truth.swap(step[0], step[1], mapping, Mapping.cut_to)
+        return truth
+
+
+def _bounds_of_break(snapshot: Snapshot, guess: int) -> tuple[int, int]:
+    """The break lies above the start of the last [heap], and below other anonymous memory."""
+    starts = [m.start for m in snapshot.mappings if m.backing is HEAP]
+    above = (m.start for m in snapshot.mappings if m.backing is ANONYMOUS and m.start >= guess)
+    return max(starts, default=snapshot.heap - 1), min([guess + _LARGEST_HOLE, *above])
+
+
+def _shows(truth: Ranges[Mapping], move: Move, shift: int) -> bool:
+    found = parts_of(truth, move.start + shift, move.end + shift)
+    seen = [(m.start - shift, m.end - shift, m.offset, m.perms, m.backing[:2]) for m in found]
+    return bool(seen) and seen == [(*m[:4], m.backing[:2]) for m in move.parts]
