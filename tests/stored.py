@@ -73,7 +73,9 @@ class Stored:
         return Instant(self.segment, process, timeline, time)
 
     def regions(self):
-        context = Context(SimpleNamespace(directory=self._folder, symbol_tables=lambda _: None), None)
+        context = Context(
+            SimpleNamespace(directory=self._folder, symbol_tables=lambda _: None), None
+        )
         return Regions(context, self.segment, Namer(context, self.segment)), Processes(self.segment)
 
     def object_at(self, pid, page, time):
