@@ -27,7 +27,7 @@ class PerfMapWatcher:
 
     def __init__(self, observed_fd: int, wake_ns: int) -> None:
         self._watcher = owned(lib.pm_map_watcher_new(observed_fd, wake_ns), lib.pm_map_watcher_free)
-        self._observations = ffi.new("struct pm_mark[]", _OBSERVATIONS_AT_ONCE)
+        self._observations = ffi.new("struct pm_size_observation[]", _OBSERVATIONS_AT_ONCE)
 
     def run(self) -> None:
         lib.pm_map_watcher_run(self._watcher)

@@ -78,7 +78,7 @@ class SampleBlock:
 
     def data_samples(self) -> list[DataSample]:
         """Its data samples, in time order."""
-        to = ffi.new("struct pm_touch[]", _DATA_SAMPLES_A_READ)
+        to = ffi.new("struct pm_data_sample[]", _DATA_SAMPLES_A_READ)
         found: list[DataSample] = []
         while count := lib.pm_samples_read_data(self.c, to, _DATA_SAMPLES_A_READ):
             found += _DATA_SAMPLE.iter_unpack(ffi.buffer(to, count * _DATA_SAMPLE.size)[:])

@@ -37,7 +37,7 @@ class Unwinder:
         # Reading either waits until there is something to do.
         self.asking_fd, self.pressure_fd = (os.eventfd(0, os.EFD_CLOEXEC) for _ in range(2))
         self._c = drain.c
-        self._requests = ffi.new("struct pm_question[]", _AT_A_TIME)
+        self._requests = ffi.new("struct pm_rule_request[]", _AT_A_TIME)
         lib.pm_drain_unwind(self._c, self.asking_fd, self.pressure_fd)
 
     def lay_code(self, pid: int, time_ns: int, code: Sequence[Code], is_whole: bool) -> None:

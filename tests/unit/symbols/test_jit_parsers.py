@@ -51,7 +51,7 @@ def test_a_line_is_stamped_from_its_first_byte_to_its_last(functions, steps, rea
     file, batches, writes = MapFile(SizeObservation(fd, 0, 1, 0, 0, 0, 1, 0)), [], []
     for number, step in enumerate([*steps, len(text)], 1):
         writes += [number] * os.write(fd, text[len(writes) : len(writes) + step])
-        file.marks.append(
+        file.observations.append(
             SizeObservation(fd, 0, 1, len(writes), 0, 10 * number, 10 * number + 1, 0)
         )
         if reads_often or number > len(steps):
@@ -63,7 +63,7 @@ def test_a_line_is_stamped_from_its_first_byte_to_its_last(functions, steps, rea
         expected.append((function, 10 * writes[at], 10 * writes[end - 1] + 1))
         at = end
     assert [(line, *batch[:2]) for batch in batches for line in batch.lines] == expected
-    assert not file.marks
+    assert not file.observations
 
 
 def read_all(data, steps=()):

@@ -70,7 +70,7 @@ def test_a_child_inherits_the_records_from_before_its_fork():
     assert records.find(child, 10) is None
 
 
-@pytest.mark.parametrize("bound", ["MOST_BYTES", "MOST_BYTES_A_PROGRAM"])
+@pytest.mark.parametrize("bound", ["MAX_BYTES", "MAX_BYTES_A_PROGRAM"])
 def test_a_record_past_the_bound_is_dropped_and_still_hides_the_old(monkeypatch, bound):
     monkeypatch.setattr(unwind_records, bound, 2000)
     records, own = UnwindRecords(), program()
