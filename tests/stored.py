@@ -15,13 +15,28 @@ from perfmapd.query.symbolize.naming import Namer
 from perfmapd.store import layout
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Setup, Summary, Totals
+from perfmapd.store.summary import Setup, Summary, TargetKind, Totals
 from perfmapd.tracker.tracker import Tracker
 
 PAGE, MS = 4096, 1_000_000
 LIB, OTHER = Backing(8 << 20, 1, b"/lib"), Backing(8 << 20, 2, b"/other")
 SETUP = Setup(
-    "host", "boot", "x86_64", "6.1", "", None, [], 99, None, "fp", True, "bcc", "lock", ""
+    host="host",
+    boot_id="boot",
+    architecture="x86_64",
+    kernel="6.1",
+    target_kind=TargetKind.MACHINE,
+    target="the whole machine",
+    cgroup=None,
+    events=[],
+    event_units={},
+    frequency=99,
+    period=None,
+    call_graph="fp",
+    samples_kernel=True,
+    unmap_source="bcc",
+    unmap_hook="lock",
+    unmap_reason="",
 )
 
 

@@ -10,12 +10,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
 from costs import resident_mb, words
 from perfmapd import Client
+from perfmapd.query.rows import StatusRow
 from recorders import PERFMAPD
 
 SECONDS, PROCESSES, MAX_SIZE = 20 * 60, 100_000, "64M"
@@ -54,11 +55,11 @@ def _run_one(number: int, folder: Path) -> None:
         subprocess.run([TRUE], check=True, user=number % 3 * 1000)
 
 
-def _read(recorder: psutil.Process, state: Path, status: dict[str, Any]) -> Reading:
+def _read(recorder: psutil.Process, state: Path, status: StatusRow) -> Reading:
     memory, helpers = recorder.memory_info().rss / 1e6, resident_mb(recorder.pid)
     usage = subprocess.run(["du", "-sB1", state], capture_output=True, check=False).stdout
     disk = int(usage.split()[0]) / 1e6
-    return Reading(memory, helpers, disk, recorder.num_fds(), status["lag_ns"] / 1e9)
+    return Reading(memory, helpers, disk, recorder.num_fds(), (status["lag_ns"] or 0) / 1e9)
 
 
 def _watch(folder: Path) -> None:
@@ -86,7 +87,7 @@ def _watch(folder: Path) -> None:
                     flush=True,
                 )
                 readings.clear()
-        status = client.status()
+        status = dict(client.status())
     cores = sum(recorder.cpu_times()[:2]) / (time.monotonic() - began)
     shown = ("processes", "samples", "expired_samples", "lost", "unsecured_binaries", "max_size")
     print(json.dumps({key: status[key] for key in shown} | {"cores": round(cores, 3)}))

@@ -20,7 +20,7 @@ from perfmapd.model.changes import Kind
 from perfmapd.model.machine import Hook, Machine
 from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping
 from perfmapd.store.index import IndexWriter
-from perfmapd.store.summary import Setup, Summary, Totals
+from perfmapd.store.summary import Setup, Summary, TargetKind, Totals
 from perfmapd.tracker.tracker import Tracker
 from table import Figures, compare
 
@@ -28,7 +28,24 @@ PAGE, SLOT, BASE, PID = 4096, 16 * 4096, 0x7F0000000000, 1
 EVENTS, A_COMMIT = 200_000, 10_000
 RATE = "thousands of events a second"
 LIBRARY = Backing(8, 1, b"/usr/lib/library.so", stamp=1)
-SETUP = Setup("", "", "", "", "", None, [], None, None, "fp", False, "bcc", "lock", "")
+SETUP = Setup(
+    host="host",
+    boot_id="boot",
+    architecture="x86_64",
+    kernel="6.1",
+    target_kind=TargetKind.MACHINE,
+    target="the whole machine",
+    cgroup=None,
+    events=[],
+    event_units={},
+    frequency=99,
+    period=None,
+    call_graph="fp",
+    samples_kernel=True,
+    unmap_source="bcc",
+    unmap_hook="lock",
+    unmap_reason="",
+)
 
 Events = list[events.Event]
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 from datetime import datetime, time
 from pathlib import Path
 from time import time_ns
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.query.rows import StatusRow
 from perfmapd.times import date_of_clock, parse_time
 
 Row = dict[str, Any]
@@ -45,9 +46,9 @@ class Client:
             self._idle.close()
             self._idle = None
 
-    def status(self) -> Row:
+    def status(self) -> StatusRow:
         (reply,) = self._call("Status", {}, more=False)
-        return reply
+        return cast(StatusRow, reply)
 
     def ps(self, **filters: Any) -> list[Row]:
         return list(self._rows("Ps", filters))

@@ -14,6 +14,7 @@ from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.table import Row, cells
 from perfmapd.errors import PerfmapdError
 from perfmapd.escapes import printable
+from perfmapd.query.rows import StatusRow
 
 _MAX_ROWS = 300
 
@@ -65,7 +66,7 @@ class LiveView(App[None]):
         """As Text, since a string would be read as markup."""
         self.query_one(where, Static).update(Text("\n".join(map(printable, lines))))
 
-    def _ask(self, level: _Level) -> tuple[Row, list[Row], list[str]]:
+    def _ask(self, level: _Level) -> tuple[StatusRow, list[Row], list[str]]:
         return *self._lookback.ask(level.view), self._lookback.source.notes()
 
     async def _follow(self) -> None:
@@ -85,7 +86,7 @@ class LiveView(App[None]):
             except TimeoutError:
                 continue
 
-    def _show(self, level: _Level, status: Row, rows: list[Row], notes: list[str]) -> None:
+    def _show(self, level: _Level, status: StatusRow, rows: list[Row], notes: list[str]) -> None:
         if events := sorted({row["event"] for row in rows}):
             rows = [row for row in rows if row["event"] == events[self._event % len(events)]]
         if "callers" in level.view:

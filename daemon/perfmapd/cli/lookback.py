@@ -5,6 +5,7 @@ from typing import Any
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Row
 from perfmapd.errors import PerfmapdError
+from perfmapd.query.rows import StatusRow
 from perfmapd.times import format_duration
 
 
@@ -14,16 +15,16 @@ class Lookback:
     def __init__(self, source: Source, filters: dict[str, Any], window_ns: int) -> None:
         self.source, self._filters, self._window_ns = source, filters, window_ns
 
-    def _slides(self, status: Row) -> bool:
+    def _slides(self, status: StatusRow) -> bool:
         return status["recording"] and not (self._filters["since"] or self._filters["until"])
 
-    def ask(self, view: dict[str, Any]) -> tuple[Row, list[Row]]:
+    def ask(self, view: dict[str, Any]) -> tuple[StatusRow, list[Row]]:
         self.source.refresh()
         status = self.source.status()
         window = {"since": f"-{self._window_ns}ns"} if self._slides(status) else {}
         return status, list(self.source.rows("Report", self._filters | window | view))
 
-    def describe(self, status: Row) -> str:
+    def describe(self, status: StatusRow) -> str:
         if self._slides(status):
             return f"the last {format_duration(self._window_ns)}"
         return "live" if status["recording"] else "the recording has ended"

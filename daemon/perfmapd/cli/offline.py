@@ -11,6 +11,7 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.query.context import Context, Row, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
 from perfmapd.query.methods.status import status
+from perfmapd.query.rows import StatusRow
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.recording import Recording
 from perfmapd.symbols.elf import ElfNamer
@@ -25,7 +26,7 @@ class DirectorySource:
             viewer=Viewer(None, os.geteuid() == 0),
         )
 
-    def status(self) -> Row:
+    def status(self) -> StatusRow:
         with reporting_damage():
             return status(self._context)
 

@@ -10,10 +10,11 @@ from perfmapd.cli.progress import ProgressBar
 from perfmapd.cli.table import Row
 from perfmapd.client import Client
 from perfmapd.errors import PerfmapdError
+from perfmapd.query.rows import StatusRow
 
 
 class _Backend(Protocol):
-    def status(self) -> Row: ...
+    def status(self) -> StatusRow: ...
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]: ...
 
@@ -31,7 +32,7 @@ class _SocketSource:
         self._client = Client(path)
         self._notes: list[str] = []
 
-    def status(self) -> Row:
+    def status(self) -> StatusRow:
         return self._client.status()
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
@@ -70,7 +71,7 @@ class Source:
                 self.add_symbols(choice)
         return self._found
 
-    def status(self) -> Row:
+    def status(self) -> StatusRow:
         return self._find().status()
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:

@@ -25,7 +25,6 @@ from perfmapd.export.profile import (
     split,
 )
 from perfmapd.numbered import Numbered
-from perfmapd.query.event_kinds import is_clock
 
 _GECKO_VERSION, _PROCESSED_VERSION = 31, 55
 _VALUES_A_WRITE = 1 << 16
@@ -161,7 +160,7 @@ class _Document:
                 for name, color in _CATEGORIES.values()
             ],
         }
-        if is_clock(self._event):
+        if self._request.is_in_nanoseconds(self._event):
             meta["interval"] = self._mean_period / 1e6 or meta["interval"]
             meta["sampleUnits"] = {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs"}
         return meta
@@ -174,7 +173,7 @@ class _Document:
         yield from _column("time", (samples["time_ns"] - self._first_ns) / 1e6, "%.6f")
         weights = periods / self._mean_period if self._mean_period else np.ones(len(periods))
         yield from _column("weight", weights, "%.6g")
-        if is_clock(self._event):
+        if self._request.is_in_nanoseconds(self._event):
             yield from _column("threadCPUDelta", periods // 1000)
         yield f'"weightType":"samples","length":{len(samples)}}},"stackTable":{{'
         used, of_node = np.unique(profile.labels[nodes], return_inverse=True)

@@ -17,7 +17,6 @@ from perfmapd.export.profile import (
     split,
     summed,
 )
-from perfmapd.query.event_kinds import is_clock
 from perfmapd.times import SECOND
 
 _LAST_NUMBER = re.compile(r"\s(?=\d+(\.\d*)?\s*$)")
@@ -35,7 +34,7 @@ def _weights(request: Request, event: str, counts: Array, periods: Array, period
     if not is_sampled.any():
         period = status["period"] or SECOND // (status["frequency"] or 1)
     if (periods != counts * np.uint64(period))[is_sampled].any():
-        unit = "nanoseconds" if is_clock(event) else f"counts of {event}"
+        unit = "nanoseconds" if request.is_in_nanoseconds(event) else f"counts of {event}"
         request.note(f"the periods vary, so the weights are {unit}, and not samples")
         return periods
     # Unsampled time counts as the samples that it would have had. Remainders are carried along.

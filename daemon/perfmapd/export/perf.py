@@ -31,7 +31,6 @@ from perfmapd.export.profile import (
 from perfmapd.export.symbol_file import offset_of, symbol_file
 from perfmapd.native.samples import USER_MARKER
 from perfmapd.numbered import Numbered
-from perfmapd.query.event_kinds import is_clock
 from perfmapd.times import format_duration
 
 _MMAP, _COMM, _SAMPLE, _LOST_SAMPLES, _FINISHED_ROUND = 1, 3, 9, 13, 68
@@ -155,18 +154,21 @@ class _Records:
                 yield _record(_MMAP, body + _padded(self._binaries.path(slot - 1)), pid, pid)
 
 
-def _attr(number: int, event: str) -> bytes:
+def _attr(number: int, is_clock: bool) -> bytes:
     """A clock is told by its type, and anything else only by its name."""
-    kind, config = (1, 0) if is_clock(event) else (4, number)
+    kind, config = (1, 0) if is_clock else (4, number)
     flags = 1 << 8 | 1 << 9 | 1 << 10 | 1 << 18  # mmap, comm, freq, sample_id_all
     fields = struct.pack("<II5Q", kind, _ATTR_BYTES, config, 1000, _SAMPLE_TYPE, 0, flags)
     return fields.ljust(_ATTR_BYTES, b"\0")
 
 
-def _finish(file: BinaryIO, events: list[str], build_ids: bytes, host: str, arch: str) -> None:
+def _finish(
+    file: BinaryIO, request: Request, events: list[str], build_ids: bytes, host: str, arch: str
+) -> None:
     """What follows the records, and then the header."""
+    attrs = [_attr(n, request.is_in_nanoseconds(event)) for n, event in enumerate(events)]
     described = struct.pack("<II", len(events), _ATTR_BYTES) + b"".join(
-        _attr(n, event) + struct.pack("<I", 1) + _string(event) + struct.pack("<Q", n + 1)
+        attrs[n] + struct.pack("<I", 1) + _string(event) + struct.pack("<Q", n + 1)
         for n, event in enumerate(events)
     )
     features = {_BUILD_ID: build_ids, _HOSTNAME: _string(host), _ARCH: _string(arch)}
@@ -180,8 +182,8 @@ def _finish(file: BinaryIO, events: list[str], build_ids: bytes, host: str, arch
     file.write(b"".join(features.values()))
     file.write(struct.pack(f"<{len(events)}Q", *range(1, len(events) + 1)))
     attrs_at, entry_bytes = file.tell(), _ATTR_BYTES + 16
-    for number, event in enumerate(events):
-        file.write(_attr(number, event) + struct.pack("<QQ", at + 8 * number, 8))
+    for number, attr in enumerate(attrs):
+        file.write(attr + struct.pack("<QQ", at + 8 * number, 8))
     sections = attrs_at, len(events) * entry_bytes, _HEADER_BYTES, data_bytes, 0, 0
     file.seek(0)
     file.write(struct.pack("<8s8Q", b"PERFILE2", _HEADER_BYTES, entry_bytes, *sections))
@@ -215,7 +217,7 @@ def write(request: Request) -> int:
         (draft / _MARK).touch()
         events = [*records.events] or request.status["events"][:1] or ["samples"]
         host, arch = request.status["host"], request.status["architecture"] or os.uname().machine
-        _finish(file, events, binaries.write(draft, arch), host, arch)
+        _finish(file, request, events, binaries.write(draft, arch), host, arch)
         file.flush()
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)

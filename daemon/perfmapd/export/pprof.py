@@ -12,9 +12,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from perfmapd.export import Request, Row
 from perfmapd.export.output import opened
 from perfmapd.export.profile import Array, Profile, mean_period, name_of
+from perfmapd.model.units import EventUnit
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
-from perfmapd.query.event_kinds import is_clock
 
 _SAMPLES_A_WRITE = 20_000
 # The fields that we fill, by number. A star marks a repeated one. Strings are indexes.
@@ -144,10 +144,13 @@ def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterato
 
 
 def _header(
-    profile: Profile, event: str, totals: Array, strings: Numbered[str], status: Row
+    profile: Profile, event: str, totals: Array, strings: Numbered[str], request: Request
 ) -> Any:
-    unit = "nanoseconds" if is_clock(event) else "count"
-    kind = {"type": strings[event], "unit": strings[unit]}
+    status = request.status
+    unit = status["event_units"].get(event)
+    if unit not in (EventUnit.NANOSECONDS, EventUnit.BYTES):  # pprof scales no other
+        unit = EventUnit.COUNT
+    kind = {"type": strings[event], "unit": strings[str(unit)]}
     comments = [f"recorded by perfmapd on {status['host']}", f"lost: {status['lost']}"]
     return _Profile(
         sample_type=[{"type": strings["samples"], "unit": strings["count"]}, kind],
@@ -165,7 +168,7 @@ def write(request: Request) -> int:
         event, totals = (profile := Profile(request)).totals(addresses=True, lines=request.lines)
         strings: Numbered[str] = Numbered()
         strings[""]
-        packed.write(_header(profile, event, totals, strings, request.status).SerializeToString())
+        packed.write(_header(profile, event, totals, strings, request).SerializeToString())
         packed.write(_code(profile.frames, strings, request.lines).SerializeToString())
         packed.writelines(_samples(profile, totals, strings))
         table = [text.encode(errors="backslashreplace") for text in strings]

@@ -23,11 +23,12 @@ from perfmapd.model.events import ClockSync, Event
 from perfmapd.model.facts import EVERY_SPACE, Cause, InexactInterval, MmBinding, ProcessFact
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.units import perf_event_units
 from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
-from perfmapd.store.summary import Ending, Setup, Summary, Totals
+from perfmapd.store.summary import Ending, Setup, Summary, TargetKind, Totals
 from perfmapd.store.writer import SegmentWriter, StoreWriter
 from perfmapd.tracker.tracker import Tracker
 
@@ -44,9 +45,11 @@ def _setup(description: Description, name: str, events: list[str], mark: object)
         boot_id=f"import-{sha256(repr((description.host, mark)).encode()).hexdigest()[:16]}",
         architecture=description.architecture,
         kernel=description.release,
+        target_kind=TargetKind.IMPORT,
         target=f"what perf recorded in {name}",
         cgroup=None,
         events=events,
+        event_units=perf_event_units(events),
         frequency=first.frequency if first else None,
         period=first.period if first else None,
         call_graph="fp" if any(attr.fields & CALLCHAIN for attr in description.attrs) else "none",

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from perfmapd.model.units import EventUnit
 from perfmapd.query.context import Context
-from perfmapd.query.event_kinds import is_clock, is_cycles
 from perfmapd.query.selection import Part
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Ending, Summary
+from perfmapd.store.summary import Summary
 from perfmapd.times import SECOND
 
 _LONGEST_START_NS = SECOND
@@ -14,9 +14,10 @@ _LONGEST_START_NS = SECOND
 
 def seconds_per_period(context: Context, summary: Summary, event: str) -> float | None:
     """The CPU time that a period of 1 stands for in a segment, or None if that is not known."""
-    if is_clock(event):
+    unit = summary.setup.event_units[event]
+    if unit is EventUnit.NANOSECONDS:
         return 1 / SECOND
-    if not is_cycles(event):
+    if unit is not EventUnit.CYCLES:
         return None
     cycle_ns = summary.cycle_ns
     if cycle_ns is None:  # it ended before its run had counted enough cycles
@@ -72,7 +73,11 @@ class Coverage:
     @property
     def is_whole_job(self) -> bool:
         """Whether it is all of one run, which lasted until its command or processes ended."""
-        return self._is_uncut and _is_one_run(self._segments) and _ends_job(self._segments[-1])
+        return (
+            self._is_uncut
+            and _is_one_run(self._segments)
+            and self._segments[-1].summary.is_whole_job
+        )
 
 
 def _sampled_span(segment: Segment, summary: Summary) -> tuple[int, int]:
@@ -81,7 +86,7 @@ def _sampled_span(segment: Segment, summary: Summary) -> tuple[int, int]:
     That is not part of it. But a cgroup may have been watched for long while it was empty.
     """
     since_ns, until_ns = summary.started_ns, summary.ended_ns
-    is_first, is_last = segment.number == summary.run, _ends_job(segment)
+    is_first, is_last = segment.number == summary.run, summary.is_whole_job
     if processes := segment.processes() if is_first or is_last else []:
         seen_ns = min(fact.seen_ns for fact in processes)
         if is_first and (not summary.setup.cgroup or seen_ns - since_ns < _LONGEST_START_NS):
@@ -95,10 +100,3 @@ def _is_one_run(segments: Sequence[Segment]) -> bool:
     """Whether they are a run's first segments, with none missing."""
     runs = {segment.summary.run for segment in segments}
     return len(runs) == 1 and segments[-1].number - runs.pop() + 1 == len(segments)
-
-
-def _ends_job(segment: Segment) -> bool:
-    summary = segment.summary
-    if summary.is_whole_job is None:  # format 1 does not say
-        return summary.ending is Ending.STOPPED and summary.setup.target.startswith("the command")
-    return summary.is_whole_job

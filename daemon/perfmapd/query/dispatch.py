@@ -10,7 +10,7 @@ from typing import Any
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context, Row
-from perfmapd.query.gaps import note_on_end
+from perfmapd.query.gaps import notes_on_end
 from perfmapd.query.selection import Selection
 
 # Each is a function in a module of its own name. Importing all would cost more than most answers.
@@ -19,8 +19,8 @@ _NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects")
 
 
 def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
-    if not context.live and context.recording.lacks_segments_after(context.latest):
-        context.notes.append(note_on_end(context.latest.summary))
+    if not context.live:
+        context.notes += notes_on_end(context.recording, context.latest)
     if method in _NAMING:
         context.elf.prepare()
     question: Callable[..., Iterator[Row]] = getattr(

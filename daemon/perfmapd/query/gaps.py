@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from perfmapd.model.mapping import FOREVER
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary
@@ -11,7 +12,7 @@ from perfmapd.times import SECOND, format_stamp
 
 _MIN_SLEEP_NS = SECOND // 100
 _MAX_NOTES = 3
-_MISSING = "missing"
+_MISSING, _LATER_FORMAT = "missing", "later_format"
 _RESTORE = "Copy the whole state directory again, or restore it"
 _CAUSES = {
     "stopped": "perfmapd was not running",
@@ -20,6 +21,7 @@ _CAUSES = {
     "paused": "nothing could be stored",
     "suspended": "the machine was asleep",
     _MISSING: f"its segments are missing. {_RESTORE}",
+    _LATER_FORMAT: "a later release of perfmapd recorded it. Upgrade perfmapd",
 }
 
 
@@ -42,16 +44,24 @@ def _end(summary: Summary) -> int:
 def gaps(recording: Recording, oldest_first: Sequence[Segment]) -> Iterator[Gap]:
     first, last = oldest_first[0], oldest_first[-1]
     if recording.lacks_segments_before(first):
-        yield Gap(_MISSING, _start(first.summary), _start(first.summary))
-    yield from _inner_gaps(oldest_first)
+        cause = _why_absent(recording, 0, first.number)
+        yield Gap(cause, _start(first.summary), _start(first.summary))
+    yield from _inner_gaps(recording, oldest_first)
     if recording.lacks_segments_after(last):
-        yield Gap(_MISSING, _end(last.summary), _end(last.summary))
+        cause = _why_absent(recording, last.number, FOREVER)
+        yield Gap(cause, _end(last.summary), _end(last.summary))
 
 
-def _inner_gaps(oldest_first: Sequence[Segment]) -> Iterator[Gap]:
+def _why_absent(recording: Recording, after: int, before: int) -> str:
+    """Gives the cause of the gap between the segments with these numbers."""
+    is_later = any(after < number < before for number in recording.later_formats)
+    return _LATER_FORMAT if is_later else _MISSING
+
+
+def _inner_gaps(recording: Recording, oldest_first: Sequence[Segment]) -> Iterator[Gap]:
     for segment, following in pairwise(oldest_first):
         yield from _sleeps(segment.summary)
-        if cause := _cause(segment, following):
+        if cause := _cause(recording, segment, following):
             yield Gap(cause, _end(segment.summary), _start(following.summary))
     yield from _sleeps(oldest_first[-1].summary)
 
@@ -63,10 +73,10 @@ def _sleeps(summary: Summary) -> Iterator[Gap]:
             yield Gap("suspended", ns + clock_sync.wall_offset_ns, ns + later.wall_offset_ns)
 
 
-def _cause(segment: Segment, following: Segment) -> str | None:
+def _cause(recording: Recording, segment: Segment, following: Segment) -> str | None:
     summary, next_summary = segment.summary, following.summary
     if _are_missing_between(segment, following):
-        return _MISSING
+        return _why_absent(recording, segment.number, following.number)
     if summary.ending is Ending.PAUSED:
         return "paused"
     if summary.setup.boot_id != next_summary.setup.boot_id:
@@ -98,8 +108,10 @@ def missing_samples(recording: Recording, oldest_first: Sequence[Segment]) -> in
     return count
 
 
-def note_on_end(last: Summary) -> str:
-    return f"the segments after {format_stamp(_end(last))} are missing. {_RESTORE}"
+def notes_on_end(recording: Recording, last: Segment) -> Iterator[str]:
+    """Says so if the newest segments are missing. Those of a later format have their own note."""
+    if recording.lacks_segments_after(last) and not recording.later_formats:
+        yield f"the segments after {format_stamp(_end(last.summary))} are missing. {_RESTORE}"
 
 
 def notes_on_gaps(
@@ -109,7 +121,8 @@ def notes_on_gaps(
     first = oldest_first[0]
     if since_ns < (start_ns := _start(first.summary)):
         if recording.lacks_segments_before(first):
-            yield f"the segments before {format_stamp(start_ns)} are missing. {_RESTORE}"
+            if not recording.later_formats:
+                yield f"the segments before {format_stamp(start_ns)} are missing. {_RESTORE}"
         elif first.summary.earlier_samples:
             yield f"what was recorded before {format_stamp(start_ns)} has expired"
     for summary in (segment.summary for segment in oldest_first):
@@ -120,7 +133,7 @@ def notes_on_gaps(
             yield f"from {span} there are samples, but no maps to name them by"
     met = [
         gap
-        for gap in _inner_gaps(oldest_first)
+        for gap in _inner_gaps(recording, oldest_first)
         if gap.until_wall_ns > since_ns and gap.since_wall_ns < until_ns
     ]
     # Missing segments come last, so that the routine gaps cannot crowd them out.

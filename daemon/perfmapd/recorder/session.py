@@ -22,6 +22,7 @@ from perfmapd.kernel import pagemap, system
 from perfmapd.kernel.perf.plan import make_plan
 from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
+from perfmapd.model.units import perf_event_units
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.recorder import Recorder
 from perfmapd.recorder.settings import Settings
@@ -182,9 +183,11 @@ def _describe(
         boot_id=system.boot_id(),
         architecture=machine.machine,
         kernel=machine.release,
+        target_kind=target.kind,
         target=target.description,
         cgroup=target.cgroup.name if target.cgroup else None,
         events=plan.names,
+        event_units=perf_event_units(plan.names),
         frequency=plan.frequency,
         period=config.period,
         call_graph="dwarf" if stacks else "none" if config.call_graph == "none" else "fp",

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 
+# The format that this release writes. Each segment's summary has its own number. The marker has the
+# latest in which the directory was written to, which keeps earlier releases out of it.
 FORMAT = 2
 READABLE_FORMATS = (1, 2)
 
@@ -59,7 +61,7 @@ def free_space(directory: Path) -> int:
 
 
 def check_format(directory: Path) -> int:
-    """Returns the recording's format. Raises FileNotFoundError if there is no recording here."""
+    """Returns the marker's format. Raises FileNotFoundError if there is no recording here."""
     marker = directory / MARKER
     try:
         found = json.loads(marker.read_bytes())["perfmapd_format"]

@@ -11,7 +11,7 @@ from perfmapd.store import layout
 from perfmapd.store.extent import read_extent
 from perfmapd.store.jit_symbol_db import JitSymbolReader
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Ending, Summary, Totals
+from perfmapd.store.summary import Ending, LaterFormatError, Summary, Totals
 
 
 class Recording:
@@ -20,6 +20,7 @@ class Recording:
     def __init__(self, directory: Path, holds_lock: bool = False) -> None:
         self.directory = directory
         self.damage: list[str] = []  # what could not be read, for the user's eyes
+        self.later_formats: dict[int, int] = {}  # by number, of the segments that were left out
         self._segments: dict[int, Segment | None] = {}
         self._symbol_tables: dict[int, JitSymbolReader] = {}
         try:
@@ -83,6 +84,8 @@ class Recording:
 
     def lacks_segments_before(self, first: Segment) -> bool:
         """Whether any that are older than the first readable one have gone without expiring."""
+        if any(number < first.number for number in self.later_formats):
+            return True
         extent = read_extent(self.directory)  # now, since more may have expired meanwhile
         if not extent or extent.oldest >= first.number:
             return False
@@ -90,6 +93,8 @@ class Recording:
 
     def lacks_segments_after(self, last: Segment) -> bool:
         """Whether any that are newer than the last readable one have gone."""
+        if any(number > last.number for number in self.later_formats):
+            return True
         if self._was_being_written:
             return False
         return last.summary.ending is Ending.CONTINUED or self._newest > self._numbers[-1]
@@ -113,6 +118,13 @@ class Recording:
         may_be_starting = number == self._numbers[-1] and self._was_being_written
         try:
             segment = Segment(folder, self.damage, may_be_starting)
+        except LaterFormatError as error:
+            self.later_formats[number] = error.format
+            self.damage.append(
+                f"{folder} is left out: it is of format {error.format}, and this release knows "
+                f"those up to {layout.FORMAT}. Upgrade perfmapd to read it"
+            )
+            return None
         except (OSError, sqlite3.Error, ValueError) as error:
             with suppress(OSError):
                 if not may_be_starting and (folder / layout.SAMPLES).stat().st_size:

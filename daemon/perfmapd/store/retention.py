@@ -20,7 +20,7 @@ from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.expiry import Expiry
 from perfmapd.store.extent import write_oldest
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Summary, read_summary
+from perfmapd.store.summary import LaterFormatError, Summary, read_summary
 
 # Shares of the largest size. What is left above the first is for growth between two looks.
 _USUAL_SHARE = 7 / 8
@@ -145,13 +145,13 @@ class Retention:
         return self.max_age_ns is not None and age_ns > self.max_age_ns
 
     def _summary(self, number: int) -> Summary | None:
-        if not (summary := read_summary(self._folder(number))):
-            with (
-                suppress(sqlite3.Error, ValueError),
-                closing(Segment(self._folder(number), [])) as s,
-            ):
-                return s.summary
-        return summary
+        """Returns None if the segment is damaged, or is of a later format."""
+        with suppress(sqlite3.Error, ValueError, LaterFormatError):
+            if summary := read_summary(self._folder(number)):
+                return summary
+            with closing(Segment(self._folder(number), [])) as segment:
+                return segment.summary
+        return None
 
     def _sweep(self) -> None:
         oldest = min(self._sizes)

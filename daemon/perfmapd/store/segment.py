@@ -60,7 +60,7 @@ class Segment:
     """With no index it still has its samples, but nothing to name them by."""
 
     def __init__(self, folder: Path, damage: list[str], may_be_starting: bool = False) -> None:
-        """Raises OSError, ValueError or sqlite3.Error if it has no summary."""
+        """Raises LaterFormatError or, with no summary, OSError, ValueError or sqlite3.Error."""
         self._folder, self._damage = folder, damage
         self.number = int(folder.name)
         self._connection: sqlite3.Connection | None = None

@@ -1,4 +1,4 @@
-"""What a segment says of itself."""
+"""A segment's summary: its format, the settings of its run, its times and its totals."""
 
 import errno
 import json
@@ -11,17 +11,30 @@ from contextlib import suppress
 from enum import StrEnum
 from operator import add, itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from perfmapd.errors import PerfmapdError
 from perfmapd.model.events import ClockSync
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.units import EventUnit, perf_event_units
 from perfmapd.store import layout
 
 _SPARE_BYTES = 2048
 
 
+class LaterFormatError(PerfmapdError):
+    """A segment was written by a later release, in a format that this one cannot read."""
+
+    def __init__(self, format: int) -> None:
+        super().__init__(
+            f"the recording has a segment of format {format}, and this release knows those up to "
+            f"{layout.FORMAT}.\nUpgrade perfmapd, or name another directory with --state-dir."
+        )
+        self.format = format
+
+
 class Totals(NamedTuple):
-    """Counted from the start of the recording, so the latest segment's are the whole's."""
+    """Counts since the recording began, so the latest segment's are those of the whole."""
 
     samples: int = 0
     map_events: int = 0
@@ -46,6 +59,16 @@ class Totals(NamedTuple):
         return Totals._make((*map(add, self[:-1], more[:-1]), dict(lost)))
 
 
+class TargetKind(StrEnum):
+    """What a run records. The values are stored."""
+
+    MACHINE = "machine"
+    CGROUP = "cgroup"
+    PIDS = "pids"
+    COMMAND = "command"
+    IMPORT = "import"  # a perf.data
+
+
 class Setup(NamedTuple):
     """How one run of the recorder was set up."""
 
@@ -53,9 +76,11 @@ class Setup(NamedTuple):
     boot_id: str
     architecture: str
     kernel: str
-    target: str
+    target_kind: TargetKind
+    target: str  # a description for people. That of a command has its arguments.
     cgroup: str | None
     events: list[str]  # a sample's event is an index into this
+    event_units: dict[str, EventUnit]
     frequency: int | None
     period: int | None
     call_graph: str
@@ -83,6 +108,8 @@ class Ending(StrEnum):
 
 
 class Summary(NamedTuple):
+    """All that is known of a segment without opening its samples or its index."""
+
     setup: Setup
     run: int  # the number of the run's first segment. Process and space ids are the run's own.
     clock_syncs: Sequence[ClockSync]  # the first reaches back before the segment
@@ -94,7 +121,8 @@ class Summary(NamedTuple):
     ending: Ending | None = None
     ended_ns: int = FOREVER  # no sample is later
     cycle_ns: float | None = None  # the CPU time of one period of `cycles`, as measured
-    is_whole_job: bool | None = None  # the run ended because its command or processes did
+    is_whole_job: bool = False  # the run ended because its command or processes did
+    format: int = layout.FORMAT  # of all the segment's files
 
     def clock_sync_at(self, time_ns: int) -> ClockSync:
         return self.clock_syncs[bisect_right(self.clock_syncs, time_ns, 1, key=itemgetter(0)) - 1]
@@ -110,19 +138,58 @@ class Summary(NamedTuple):
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Summary":
-        """Raises ValueError."""
+        """Reads a summary of any format up to the present one, and ignores unknown keys.
+
+        Raises ValueError if it is malformed, and LaterFormatError.
+        """
         try:
             found = json.loads(text)
-            found["setup"], found["totals"] = Setup(**found["setup"]), Totals(**found["totals"])
-            found["clock_syncs"] = [ClockSync(*fields) for fields in found.pop("eras")]
+            format = found.setdefault("format", 1)  # format 1 has no such key
+            if format > layout.FORMAT:
+                raise LaterFormatError(format)
+            if format == 1:
+                _complete_format_1(found)
+            found["setup"] = _decode_setup(found["setup"])
+            found["totals"] = Totals(**_only(Totals._fields, found["totals"]))
+            found["clock_syncs"] = [ClockSync(*fields) for fields in found["eras"]]
             found["ending"] = found["ending"] and Ending(found["ending"])
-            return cls(**found)
-        except (TypeError, KeyError) as error:
+            return cls(**_only(cls._fields, found))
+        except (TypeError, KeyError, AttributeError) as error:
             raise ValueError("its summary is malformed") from error
 
 
+def _only(keys: Sequence[str], found: dict[str, Any]) -> dict[str, Any]:
+    return {key: found[key] for key in keys if key in found}
+
+
+def _decode_setup(found: dict[str, Any]) -> Setup:
+    found["target_kind"] = TargetKind(found["target_kind"])
+    found["event_units"] = {event: EventUnit(unit) for event, unit in found["event_units"].items()}
+    return Setup(**_only(Setup._fields, found))
+
+
+# How the description of each kind of target begins in format 1, which stores nothing else of it.
+_FORMAT_1_TARGETS = {
+    "the whole machine": TargetKind.MACHINE,
+    "the cgroup ": TargetKind.CGROUP,
+    "pid ": TargetKind.PIDS,
+    "what perf recorded in ": TargetKind.IMPORT,
+}
+
+
+def _complete_format_1(found: dict[str, Any]) -> None:
+    """Adds to a summary of format 1 the keys that format 2 requires."""
+    setup = found["setup"]
+    target = setup["target"]
+    kinds = (kind for start, kind in _FORMAT_1_TARGETS.items() if target.startswith(start))
+    kind = setup.setdefault("target_kind", next(kinds, TargetKind.COMMAND))
+    setup.setdefault("event_units", perf_event_units(setup["events"]))
+    has_stopped = found["ending"] == Ending.STOPPED
+    found.setdefault("is_whole_job", has_stopped and kind == TargetKind.COMMAND)
+
+
 def write_summary(folder: Path, summary: Summary) -> None:
-    """In place, with room to spare, so that a loss can be counted on a full disk."""
+    """Rewrites the file in place, with room to spare, so a loss can be counted on a full disk."""
     text = summary.encode().encode()
     fd = os.open(folder / layout.SUMMARY, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
@@ -135,7 +202,7 @@ def write_summary(folder: Path, summary: Summary) -> None:
 
 
 def read_summary(folder: Path) -> Summary | None:
-    """None if it is missing or damaged, or is being written this moment."""
+    """Returns None if the file is missing, damaged or half written. Raises LaterFormatError."""
     with suppress(FileNotFoundError, ValueError):
         text, crc, _ = (folder / layout.SUMMARY).read_bytes().split(b"\n", 2)
         if int(crc, 16) == zlib.crc32(text):

@@ -20,7 +20,7 @@ from perfmapd.store.bursts import read_events
 from perfmapd.store.extent import read_extent, write_newest, write_oldest
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.recording import Recording
-from perfmapd.store.summary import Summary, Totals, read_summary, write_summary
+from perfmapd.store.summary import LaterFormatError, Summary, Totals, read_summary, write_summary
 from perfmapd.store.syncer import Syncer, sync
 
 SCRATCH_BYTES = 8 << 20
@@ -126,6 +126,8 @@ class StoreWriter:
         """Ends the segments that a crash left open, and returns the totals of the last."""
         with Recording(self.directory, holds_lock=True) as recording:
             latest = list(islice(recording.newest_first(), 2))  # both are open as one turns
+        if recording.later_formats:  # its totals, and the binaries that it needs, are not known
+            raise LaterFormatError(max(recording.later_formats.values()))
         for segment in latest:
             folder = layout.segment_folder(self.directory, segment.number)
             if read_summary(folder) != segment.summary:

@@ -4,6 +4,8 @@ import pytest
 
 from harness import NO_PROBE, ask_directory
 from kept import answers_in, is_within, unpack
+from perfmapd.store import layout
+from perfmapd.store.summary import read_summary
 
 RELEASED_FORMATS = (1,)
 
@@ -23,3 +25,5 @@ def test_it_is_continued_whole(kept, record, build):
     run = record(*NO_PROBE, "--", build("split.c"), 0.1, state=kept / "state").wait()
     assert run.ask("samples")[: len(before)] == before
     assert "sixty" in run.shares()
+    formats = [read_summary(folder).format for folder in sorted(run.state.glob("segments/*"))]
+    assert formats[0] < formats[-1] == layout.FORMAT

@@ -1,10 +1,13 @@
+"""`perfmapctl status`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row, format_losses, format_size
+from perfmapd.cli.table import format_losses, format_size
 from perfmapd.escapes import printable
+from perfmapd.query.rows import StatusRow
 from perfmapd.times import format_duration
 
 HELP = "is it recording, with what, and what was lost"
@@ -15,32 +18,39 @@ def add_arguments(parser: ArgumentParser) -> None:
     pass
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[StatusRow]:
     return [source.status()]
 
 
-def _recording(row: Row) -> str:
+def _recording(row: StatusRow) -> str:
     if row["paused"]:
         return f"paused, and losing what is sampled: {row['paused']}"
     return "yes" if row["recording"] else "no"
 
 
-def _disk(row: Row) -> str | None:
+def _disk(row: StatusRow) -> str | None:
     if row["disk_bytes"] is None:
         return None
     age = f", for at most {format_duration(row['max_age_ns'])}" if row["max_age_ns"] else ""
     return f"{format_size(row['disk_bytes'])} of {format_size(row['max_size'])}{age}"
 
 
-def _data(row: Row) -> str:
+def _data(row: StatusRow) -> str:
     if not row["data_method"]:
         return "off"
-    rate = f"one fault in {row['data_period']}" if row["data_period"] > 1 else "every fault"
+    period = row["data_period"] or 1
+    rate = f"one fault in {period}" if period > 1 else "every fault"
     physical = "with" if row["records_physical"] else "without"
     return f"{row['data_method']}; {rate}; {physical} physical addresses"
 
 
-def _stacks(row: Row) -> str | None:
+def _call_graph(row: StatusRow) -> str:
+    if not row["stack_size"]:
+        return row["call_graph"]
+    return f"{row['call_graph']}, in the top {format_size(row['stack_size'])} of a stack"
+
+
+def _stacks(row: StatusRow) -> str | None:
     if not row["stack_size"] and not row["complete_stacks"]:
         return None
     return (
@@ -49,7 +59,7 @@ def _stacks(row: Row) -> str | None:
     )
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Iterator[str]:
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
     lines = {
@@ -61,10 +71,7 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
         "holds up to": wall_clock(row["tracked_wall_ns"]),
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
         "data": _data(row),
-        "call graph": row["call_graph"]
-        + (
-            f", in the top {format_size(row['stack_size'])} of a stack" if row["stack_size"] else ""
-        ),
+        "call graph": _call_graph(row),
         "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
         "samples": row["samples"] - row["data_samples"],
         "unwound stacks": _stacks(row),

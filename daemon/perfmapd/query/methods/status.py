@@ -1,11 +1,12 @@
-"""Is it recording, with what, and what was lost."""
+"""Answers `status`: whether it is recording, with what, and what was lost."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.gaps import gaps, missing_samples
-from perfmapd.store.summary import Totals
+from perfmapd.query.rows import GapRow, StatusRow
+from perfmapd.store.summary import TargetKind, Totals
 
 _NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
 
@@ -26,14 +27,17 @@ def _lost_samples(totals: Totals) -> int:
 
 
 def lost_share(context: Context) -> float:
-    """Of the samples of the whole recording. What a lost one was of, and when, is not known."""
+    """Gives the share of the whole recording's samples that was lost.
+
+    It cannot be narrowed to a selection: the process and the time of a lost sample are not known.
+    """
     totals = (context.live or context.latest.summary).totals
     lost = _lost_samples(totals)
     return lost / ((totals.samples + lost) or 1)
 
 
 def stack_advice(context: Context) -> Iterator[str]:
-    """Of the whole recording, where unwinding has often fallen short."""
+    """Yields a note for each way in which many of the recording's stacks are incomplete."""
     totals = (context.live or context.latest.summary).totals
     whole = totals.complete_stacks + totals.truncated_stacks + totals.fallback_stacks
     for count, fate in (
@@ -48,13 +52,18 @@ def stack_advice(context: Context) -> Iterator[str]:
             yield f"{count / whole:.0%} of the recording's stacks {fate}."
 
 
-def status(context: Context, vitals: Vitals | None = None) -> Row:
+def status(context: Context, vitals: Vitals | None = None) -> StatusRow:
     summary = context.live or context.latest.whole_summary()
     recording, segments = context.recording, context.segments
     totals, first = summary.totals, segments[0].summary
     setup = summary.setup
     events = [event for event in setup.events if event not in setup.data_events]
-    is_private = context.viewer.user and setup.target.startswith("the command")
+    is_private = context.viewer.user and setup.target_kind is TargetKind.COMMAND
+    units: dict[str, str] = {}
+    for run in (*(segment.summary.setup for segment in segments), setup):
+        units.update(run.event_units)
+    has_lost_start = recording.lacks_segments_before(segments[0])
+    vitals = vitals or Vitals()
     return {
         "recording": context.is_recording,
         "event": ",".join(events),
@@ -72,6 +81,7 @@ def status(context: Context, vitals: Vitals | None = None) -> Row:
         "skipped_jit_records": totals.skipped_jit_records,
         "refused_jit_files": totals.refused_jit_files,
         "events": events,
+        "event_units": units,
         "frequency": setup.frequency,
         "period": setup.period,
         "call_graph": setup.call_graph,
@@ -98,11 +108,16 @@ def status(context: Context, vitals: Vitals | None = None) -> Row:
         "wall_offset_ns": summary.clock_syncs[-1].wall_offset_ns,
         "started_wall_ns": first.wall_ns(first.started_ns),
         "tracked_wall_ns": summary.wall_ns(summary.tracked_ns),
-        "expired_samples": 0
-        if recording.lacks_segments_before(segments[0])
-        else first.earlier_samples,
+        "expired_samples": 0 if has_lost_start else first.earlier_samples,
         "missing_samples": missing_samples(recording, segments),
-        "gaps": [gap._asdict() for gap in gaps(recording, segments)],
+        "gaps": [
+            GapRow(cause=cause, since_wall_ns=since_ns, until_wall_ns=until_ns)
+            for cause, since_ns, until_ns in gaps(recording, segments)
+        ],
         "sees_everything": not context.viewer.user,
-        **(vitals or Vitals())._asdict(),
+        "paused": vitals.paused,
+        "lag_ns": vitals.lag_ns,
+        "disk_bytes": vitals.disk_bytes,
+        "max_size": vitals.max_size,
+        "max_age_ns": vitals.max_age_ns,
     }

@@ -22,6 +22,7 @@ from perfmapd.model.facts import ProcfsRequests
 from perfmapd.recorder.pacing import Pace
 from perfmapd.recorder.procfs.reader import ProcfsReader
 from perfmapd.recorder.targets.attachment import Attachment
+from perfmapd.store.summary import TargetKind
 
 _EMPTY_CGROUP_SECONDS = 5.0
 
@@ -37,6 +38,7 @@ class Tools(NamedTuple):
 class Target:
     """As it stands, the whole machine."""
 
+    kind = TargetKind.MACHINE
     description = "the whole machine"
     cgroup: Cgroup | None = None
     launch: Launch | None = None
@@ -92,6 +94,7 @@ class Target:
 
 
 class CgroupTarget(Target):
+    kind = TargetKind.CGROUP
     cgroup: Cgroup
 
     def __init__(self, cgroup: Cgroup) -> None:
@@ -182,6 +185,8 @@ class _TaskTarget(Target):
 
 
 class PidTarget(_TaskTarget):
+    kind = TargetKind.PIDS
+
     def __init__(self, pids: Iterable[int]) -> None:
         super().__init__()
         self._pids = list(dict.fromkeys(map(self._hold, pids)))
@@ -205,6 +210,7 @@ class PidTarget(_TaskTarget):
 
 
 class CommandTarget(_TaskTarget):
+    kind = TargetKind.COMMAND
     launch: Launch
 
     def __init__(self, config: Config, mask: Iterable[int]) -> None:

@@ -1,0 +1,32 @@
+"""What the period of an event's sample measures."""
+
+import re
+from enum import StrEnum
+
+
+class EventUnit(StrEnum):
+    """The unit of an event's periods. The values are stored in summaries, and shown by `status`."""
+
+    NANOSECONDS = "nanoseconds"
+    CYCLES = "cycles"
+    BYTES = "bytes"
+    COUNT = "count"  # occurrences of the event
+
+
+_PERF_EVENT_UNITS = {
+    "cpu-clock": EventUnit.NANOSECONDS,
+    "task-clock": EventUnit.NANOSECONDS,
+    "cycles": EventUnit.CYCLES,
+    "cpu-cycles": EventUnit.CYCLES,
+}
+
+
+def perf_event_units(events: list[str]) -> dict[str, EventUnit]:
+    """Gives the unit of each of perf's events, for whoever writes a summary.
+
+    A name may have modifiers or terms, as in `cycles:u` and `cpu-clock/freq=99/`.
+    """
+    return {
+        event: _PERF_EVENT_UNITS.get(re.split("[:/]", event)[0], EventUnit.COUNT)
+        for event in events
+    }
