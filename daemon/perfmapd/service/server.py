@@ -156,7 +156,7 @@ class Server:
     def _status(self, viewer: Viewer) -> Parameters:
         with varlink.typed_errors(), Recording(self._directory) as recording:
             context = Context(recording, ElfNamer(), self._live.summary(), viewer=viewer)
-            return status(context, self._live.vitals())
+            return dict(status(context, self._live.vitals()))
 
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
         time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))
