@@ -5,7 +5,7 @@ Usage: load.py SOCKET_FD all|pids
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
 process of its own, because LLVM never gives its memory back. It sends one message: the name of the
 hook, with the descriptors of MAPS, for `pids` of the filter of samples, and then of the
-attachments; or else, with none, the reason it could not.
+attachments; or else, with none, the cause of the failure, a NUL, and its cure.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ STRUCTURES = (
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
     "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node"
 )
-MAPS = (b"reports", b"bells", b"knocks", b"targets", b"missed")
+MAPS = (b"reports", b"bells", b"cgroup_migrations", b"targets", b"missed")
 PROCESS_HOOKS = {
     "forked": "sched_process_fork",
     "loaded": "sched_process_exec",
@@ -40,7 +40,7 @@ SYSCALL_HOOKS = {"returned": "sys_exit", "entered": "sys_enter"}
 
 
 class UnavailableError(Exception):
-    pass
+    """Its arguments are the cause and the cure."""
 
 
 def import_bcc() -> Any:
@@ -50,7 +50,7 @@ def import_bcc() -> Any:
         return importlib.import_module("bcc.libbcc") and importlib.import_module("bcc")
     except (ImportError, OSError):
         raise UnavailableError(
-            "bcc is not installed. Install the distribution's: `apt install python3-bpfcc`"
+            "bcc is not installed", "Install the distribution's: `apt install python3-bpfcc`"
         ) from None
 
 
@@ -59,7 +59,7 @@ def read_btf() -> Any:
         data = Path("/sys/kernel/btf/vmlinux").read_bytes()
     except OSError:
         raise UnavailableError(
-            "this kernel has no BTF. Use one built with CONFIG_DEBUG_INFO_BTF"
+            "this kernel has no BTF", "Use one built with CONFIG_DEBUG_INFO_BTF"
         ) from None
     return runpy.run_path(str(HERE / "btf.py"))["Btf"](data)
 
@@ -100,7 +100,7 @@ def attach(bcc: Any, program: Any, function: str, tracepoint: str) -> int:
     fd = int(bcc.libbcc.lib.bpf_attach_raw_tracepoint(loaded.fd, tracepoint.encode()))
     if fd < 0:
         raise UnavailableError(
-            f"the kernel refused the tracepoint {tracepoint}. Use one built with CONFIG_FTRACE"
+            f"the kernel refused the tracepoint {tracepoint}", "Use one built with CONFIG_FTRACE"
         )
     return fd
 
@@ -151,10 +151,10 @@ def main() -> None:
         hook, fds = load(follow_pids=sys.argv[2] == "pids")
         socket.send_fds(channel, [hook.encode()], fds)
     except UnavailableError as error:
-        channel.send(str(error).encode())
+        channel.send("\0".join(error.args).encode())
     except Exception as error:  # bcc raises nothing narrower
         reason = (
-            f"bcc could not load the probe ({error}). It needs Linux 5.4 and the right to use BPF"
+            f"bcc could not load the probe ({error})\0It needs Linux 5.4 and the right to use BPF"
         )
         channel.send(reason.encode())
     os._exit(0)  # bcc's own exit handler would only spend time

@@ -22,6 +22,10 @@ OutputOpener = Callable[[int | None, Role], dict[int, int]]
 class ProbeError(PerfmapdError):
     """Says in a phrase why there is no probe, and what would bring it."""
 
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(f"{cause}. {cure}" if cure else cause)
+        self.cause, self.cure = cause, cure
+
 
 class Probe:
     """Attached for as long as its descriptors are open."""
@@ -77,15 +81,19 @@ class ProbeLoader:
     def __init__(self, follows_pids: bool) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._follows_pids = follows_pids
-        self._problem = "it needs root, or CAP_BPF and CAP_PERFMON"
+        self._problem = ProbeError("it needs root, or CAP_BPF and CAP_PERFMON")
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
         try:
             self._start("pids" if follows_pids else "all")
         except FileNotFoundError:
-            self._problem = f"there is no {SYSTEM_PYTHON} for bcc. `apt install python3-bpfcc`"
+            self._problem = ProbeError(
+                f"there is no {SYSTEM_PYTHON} for bcc", "`apt install python3-bpfcc`"
+            )
         except OSError as error:
-            self._problem = f"bcc could not be started ({error.strerror}). See `ulimit -a`"
+            self._problem = ProbeError(
+                f"bcc could not be started ({error.strerror})", "See `ulimit -a`"
+            )
 
     def _start(self, mode: str) -> None:
         loader = str(files("perfmapd._bpf") / "load.py")
@@ -103,7 +111,7 @@ class ProbeLoader:
 
     def result(self) -> Probe:
         if not self._child:
-            raise ProbeError(self._problem)
+            raise self._problem
         self._channel.settimeout(_TIMEOUT_SECONDS)
         try:
             message, fds, flags, _ = socket.recv_fds(self._channel, 4096, 16)
@@ -114,10 +122,12 @@ class ProbeLoader:
         for fd in fds:
             os.set_inheritable(fd, False)
         if message not in map(str.encode, Hook):
-            reason = message.decode(errors="replace")
-            raise ProbeError(reason or "bcc crashed. Reinstall python3-bpfcc")
+            if not message:
+                raise ProbeError("bcc crashed", "Reinstall python3-bpfcc")
+            cause, _, cure = message.decode(errors="replace").partition("\0")
+            raise ProbeError(cause, cure)
         if flags & socket.MSG_CTRUNC:
-            raise ProbeError("there are too few file descriptors. Raise `ulimit -n`")
+            raise ProbeError("there are too few file descriptors", "Raise `ulimit -n`")
         return Probe(Hook(message.decode()), fds, self._follows_pids)
 
     def cancel(self) -> None:

@@ -19,6 +19,8 @@ _AS_ROOT = "run with sudo"
 
 
 class Diagnosis(NamedTuple):
+    """The result of one check, with the fix if it failed."""
+
     check: str
     ok: bool
     detail: str
@@ -49,8 +51,8 @@ def examine() -> Iterator[Diagnosis]:
         (probe := loader.result()).close()
         yield Diagnosis("unmap_probe", True, f"unmaps are exact: {probe.description}")
     except ProbeError as error:
-        cause, _, cure = str(error).partition(". ")
-        yield Diagnosis("unmap_probe", False, f"unmaps are inferred: {cause}", cure or _AS_ROOT)
+        detail = f"unmaps are inferred: {error.cause}"
+        yield Diagnosis("unmap_probe", False, detail, error.cure or _AS_ROOT)
     yield _finding(
         "kernel_symbols",
         kallsyms.core_table(system.read_kallsyms()) is not None,
