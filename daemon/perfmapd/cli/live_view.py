@@ -1,7 +1,10 @@
 """The screen of `top`: processes, then one's functions, then their callers, and theirs."""
 
 import asyncio
+import os
+import termios
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from rich.text import Text
@@ -9,6 +12,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Footer, Static
 
+from perfmapd import interrupts
 from perfmapd.cli import shares
 from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.table import Row, cells
@@ -17,6 +21,11 @@ from perfmapd.escapes import printable
 from perfmapd.query.rows import StatusRow
 
 _MAX_ROWS = 300
+_LEAVE_FULL_SCREEN = (
+    b"\x1b[?1000l\x1b[?1003l\x1b[?1015l\x1b[?1006l"  # reports of the mouse
+    b"\x1b[?1004l\x1b[?2004l\x1b[?2048l\x1b[<u"  # and of focus, pastes, sizes and keys
+    b"\x1b[?1049l\x1b[?7h\x1b[?25h"  # the main screen, with wrapping and a cursor
+)
 
 
 class _Level(NamedTuple):
@@ -150,8 +159,15 @@ class LiveView(App[None]):
         self._wake.set()
 
 
+def _restore_terminal(modes: list[Any]) -> None:
+    termios.tcsetattr(0, termios.TCSANOW, modes)
+    os.write(1, _LEAVE_FULL_SCREEN)
+
+
 def browse(lookback: Lookback, seconds: float) -> None:
+    """Runs the screen until the user quits, and refreshes it every so many seconds."""
     asker = ThreadPoolExecutor(1)
     asker.submit(lookback.ask, {"by": "process"}).result()  # to fail before the screen is taken
-    LiveView(lookback, asker, seconds).run()
+    with interrupts.restoring(partial(_restore_terminal, termios.tcgetattr(0))):
+        LiveView(lookback, asker, seconds).run()
     asker.submit(lookback.source.notes).result()

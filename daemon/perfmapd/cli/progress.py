@@ -4,7 +4,10 @@ import os
 import stat
 import sys
 import threading
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
+
+from perfmapd import interrupts
 
 if TYPE_CHECKING:
     import rich.progress
@@ -13,16 +16,24 @@ _DELAY_SECONDS = 0.5
 
 
 def _is_watched() -> bool:
-    """At the other end of a pipe may be a pager, which the bar would write over."""
+    """Says whether to draw. A pipe may lead to a pager, which the bar would write over."""
     is_piped = stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
     return sys.stderr.isatty() and not is_piped and os.environ.get("TERM") != "dumb"
 
 
+def _erase() -> None:
+    """Clears the bar's line and shows the cursor again."""
+    os.write(2, b"\r\x1b[2K\x1b[?25h")
+
+
 class ProgressBar:
+    """Shows what a command is doing and how far it has got. Any thread may update it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
         self._bar: rich.progress.Progress | None = None
+        self._on_screen = ExitStack()
         self._doing = "Reading"
         self._done: float | None = None
 
@@ -46,7 +57,8 @@ class ProgressBar:
                     redirect_stdout=False,
                 )
                 self._draw(self._bar)
-                self._bar.start()
+                self._on_screen.enter_context(interrupts.restoring(_erase))
+                self._on_screen.enter_context(self._bar)
 
     def _draw(self, bar: "rich.progress.Progress") -> None:
         if bar.tasks and bar.tasks[0].description != self._doing:
@@ -67,6 +79,5 @@ class ProgressBar:
         if self._timer:
             with self._lock:
                 self._timer.cancel()
-                if self._bar:
-                    self._bar.stop()
+                self._on_screen.close()
                 self._timer = self._bar = None

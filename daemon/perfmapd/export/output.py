@@ -1,18 +1,20 @@
-"""A file that appears whole or not at all."""
+"""Opens an export's output, so that a file appears whole or not at all."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from perfmapd import interrupts
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.export import Request
 
 
 @contextmanager
 def explaining_failure(path: Path) -> Iterator[None]:
+    """Turns an OSError into a message about writing `path`."""
     try:
         yield
     except BrokenPipeError:
@@ -24,25 +26,34 @@ def explaining_failure(path: Path) -> Iterator[None]:
         ) from None
 
 
+def draft_beside(path: Path) -> Path:
+    """Makes up a name for a draft. Readers of a folder of Parquet files pass over such names."""
+    return path.with_name(f".perfmapd-{os.urandom(6).hex()}.draft")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The draft's name is one that the readers of a folder of Parquet files pass over."""
-    draft = path.with_name(f".perfmapd-{os.urandom(6).hex()}.draft")
-    with explaining_failure(path):
-        try:
-            with draft.open("xb") as file:
-                if path.exists():
-                    os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
+def replacing(path: Path, on_commit: Callable[[], None] | None = None) -> Iterator[BinaryIO]:
+    """Opens a draft, which takes the place of `path` if the block succeeds.
+
+    No signal can come between `on_commit` and that.
+    """
+    draft = draft_beside(path)
+    with explaining_failure(path), interrupts.draft(draft):
+        with draft.open("xb") as file:
+            if path.exists():
+                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with interrupts.deferred():
+            if on_commit:
+                on_commit()
             draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 @contextmanager
 def opened(request: Request, is_text: bool = True) -> Iterator[BinaryIO]:
+    """Opens stdout, a device or pipe, or else a draft of a plain file."""
     path = Path(request.output)
     if request.is_to_stdout:
         if sys.stdout.isatty() and not is_text:

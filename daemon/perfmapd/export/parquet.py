@@ -205,7 +205,6 @@ def _write_lifetimes(request: Request) -> None:
 def write(request: Request) -> int:
     if request.is_to_stdout:
         raise UsageError("parquet is a folder of files.\nGive -o its name.")
-    pa.set_memory_pool(pa.system_memory_pool())  # its own holds on to what is freed
     with explaining_failure(folder := Path(request.output)):
         folder.mkdir(parents=True, exist_ok=True)
         with open(os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666), "rb") as lock:

@@ -7,17 +7,17 @@ of its own, in a file of symbols beside the perf.data.
 import os
 import shutil
 import struct
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from perfmapd import interrupts
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.escapes import printable
 from perfmapd.export import Request
-from perfmapd.export.output import replacing
+from perfmapd.export.output import draft_beside, replacing
 from perfmapd.export.profile import (
     Array,
     Profile,
@@ -200,7 +200,13 @@ def write(request: Request) -> int:
     profile, binaries = Profile(request), _Binaries(folder)
     count = unsampled_ns = 0
     records = _Records(profile, binaries)
-    with replacing(path) as file, tempfile.TemporaryDirectory(".draft", ".", path.parent) as drafts:
+    draft = draft_beside(folder)
+
+    def replace_symbols() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+
+    with interrupts.draft(draft), replacing(path, replace_symbols) as file:
         file.write(bytes(_HEADER_BYTES))
         for slice, batch in profile.batches(True):
             is_kept = is_sample(batch)
@@ -213,14 +219,11 @@ def write(request: Request) -> int:
         if lost := request.status["lost_samples"]:
             file.write(_record(_LOST_SAMPLES, struct.pack("<Q", lost)))
         file.write(struct.pack("<IHH", _FINISHED_ROUND, 0, 8))
-        (draft := Path(drafts, "symbols")).mkdir()
+        draft.mkdir()
         (draft / _MARK).touch()
         events = [*records.events] or request.status["events"][:1] or ["samples"]
         host, arch = request.status["host"], request.status["architecture"] or os.uname().machine
         _finish(file, request, events, binaries.write(draft, arch), host, arch)
-        file.flush()
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
     if unsampled_ns:
         request.note(
             f"a perf.data has no place for the {format_duration(unsampled_ns)} of CPU time that "

@@ -1,7 +1,6 @@
 """Makes a recording of a perf.data, or leaves nothing behind."""
 
 import os
-import shutil
 import sqlite3
 import stat
 import sys
@@ -12,6 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
+from perfmapd import interrupts
 from perfmapd.errors import PerfmapdError
 from perfmapd.importer.attrs import CALLCHAIN, STACK_USER
 from perfmapd.importer.binaries import BinaryFinder
@@ -213,23 +213,26 @@ class _Import:
 
 @contextmanager
 def _new_store(directory: Path) -> Iterator[StoreWriter]:
+    """Opens an empty store. All that is added to it is removed again unless the block succeeds."""
     with suppress(OSError):
         if layout.segment_numbers(directory):
             raise PerfmapdError(
                 f"{directory} already holds a recording.\nName a new directory with --state-dir."
             )
-    is_new = not os.path.lexists(directory)
-    store = StoreWriter(directory)
-    try:
+    parts = (
+        [directory / name for name in layout.NAMES] if os.path.lexists(directory) else [directory]
+    )
+    new_parts = [path for path in parts if not os.path.lexists(path)]
+    with ExitStack() as stack:
+        # Nothing is ours to remove until the store is locked.
+        with interrupts.deferred():
+            store = StoreWriter(directory)
+            stack.callback(store.close)
+            segment = layout.segment_folder(directory, store.run)
+            symbols = database.files_of(store.jit_symbols_path)
+            for path in (*new_parts, segment, *symbols):
+                stack.enter_context(interrupts.draft(path))
         yield store
-    except BaseException:
-        store.discard_run()
-        database.remove(store.jit_symbols_path)
-        if is_new:
-            shutil.rmtree(directory, ignore_errors=True)
-        raise
-    finally:
-        store.close()
 
 
 def import_file(

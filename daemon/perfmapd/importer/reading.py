@@ -43,7 +43,7 @@ class RecordPass:
                 self._malformed += 1
             if position != container.position:
                 position = container.position
-                progress("RecordPass", position / container.size if container.size else None)
+                progress("Reading", position / container.size if container.size else None)
         self.samples.finish()
 
     def _timed(self, time_ns: int | None) -> int:

@@ -73,6 +73,11 @@ def read(path: Path) -> sqlite3.Connection:
     return db
 
 
+def files_of(path: Path) -> list[Path]:
+    """Lists the database and the files that SQLite may keep beside it."""
+    return [Path(f"{path}{suffix}") for suffix in ("", "-wal", "-shm")]
+
+
 def remove(path: Path) -> None:
-    for suffix in ("", "-wal", "-shm"):
-        Path(f"{path}{suffix}").unlink(missing_ok=True)
+    for file in files_of(path):
+        file.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from harness import BIN, NO_PROBE, output, perfmapctl, rows_of
-from perfmapd.cli import ask, commands
+from perfmapd.cli import command_line, commands
 from terminal import Terminal
 
 COLOUR = re.compile(rb"\x1b\[(\d+;)*(3[1-6]|9[1-6]|[34]8;5;\d+)(;\d+)*m")
@@ -83,7 +83,6 @@ def test_every_command_has_examples_and_they_are_well_formed():
         command = commands.load(name)
         for example in command.EXAMPLES:
             words = re.search(r"perfmapctl (.*?)( [|>]|\)|  |$)", example)[1].split()
-            assert (
-                ask._parser(ask._needed(words)).parse_args(ask._join_times(words)).command == name
-            )
+            parser = command_line._parser(command_line._needed(words))
+            assert parser.parse_args(command_line._join_times(words)).command == name
     assert commands.load("diff").EXAMPLES[0] in perfmapctl("diff", "--help").stdout

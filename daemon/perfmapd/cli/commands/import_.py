@@ -27,16 +27,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def _let_one_ctrl_c_pass() -> None:
+    """Ctrl-C is how perf is stopped, and it has more to write then. A second one stops us."""
+    handler = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
+
+
 def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     from perfmapd.importer.job import import_file  # too slow to import for every command
 
     if hasattr(arguments, "socket"):
         raise UsageError("a running recorder cannot take an import.\nUse --state-dir instead.")
     if arguments.file == "-" and stat.S_ISFIFO(os.fstat(0).st_mode):
-        # Ctrl-C is how perf is stopped, and it has more to write then. A second one stops us.
-        signal.signal(
-            signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler)
-        )
+        _let_one_ctrl_c_pass()
     directory = getattr(arguments, "state_dir", None) or locations.new_run()
     totals = import_file(
         arguments.file, directory, arguments.trust_paths, source.progress.update, source.add_note
