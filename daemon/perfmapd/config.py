@@ -1,6 +1,5 @@
 """The recorder's settings. Each is a flag and a key of the config file; the flag wins."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -265,15 +264,15 @@ def _parse_all(given: dict[str, Any], name_of: Callable[[Option], str]) -> dict[
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(
             f"cannot read the config file {path}: {error.strerror}.\nName another with --config."
         ) from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
+        raise UsageError(
+            f"{path} is not UTF-8 text, which TOML requires.\nSave it as UTF-8."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}.\n"

@@ -75,10 +75,17 @@ def test_limits_are_read_as_operators_write_them(file):
     assert config.load({}, [], file) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_saved_on_windows_is_read(file, encoding):
     file.write_bytes('# réglages\r\nfreq = 49\r\nevent = "cs"\r\n'.encode(encoding))
     assert config.load({}, [], file) == Config(freq=49, event=("cs",))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_file_that_is_not_utf_8_is_refused_with_the_cure(file, encoding):
+    file.write_bytes("# réglages\nfreq = 49\n".encode(encoding))
+    with pytest.raises(UsageError, match=r"is not UTF-8 text.*\nSave it as UTF-8"):
+        config.load({}, [], file)
 
 
 @pytest.mark.parametrize(
