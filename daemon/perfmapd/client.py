@@ -12,10 +12,32 @@ from typing import Any, Self, cast
 
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError, UsageError
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows import (
+    HISTORY,
+    MAPS,
+    OBJECTS,
+    PAGES,
+    PS,
+    REPORT,
+    RESOLVE,
+    SAMPLES,
+    SHARED,
+    ChangeRow,
+    MappingRow,
+    Method,
+    ObjectRow,
+    PageRow,
+    ProcessRow,
+    ReportRow,
+    ResolutionRow,
+    Row,
+    SampleRow,
+    SharedRow,
+    StatusRow,
+)
 from perfmapd.times import date_of_clock, parse_time
 
-Row = dict[str, Any]
+_Message = dict[str, Any]  # of varlink: a call, a reply, or the parameters of either
 _TIMES = ("at", "since", "until")
 
 
@@ -50,11 +72,11 @@ class Client:
         (reply,) = self._call("Status", {}, more=False)
         return cast(StatusRow, reply)
 
-    def ps(self, **filters: Any) -> list[Row]:
-        return list(self._rows("Ps", filters))
+    def ps(self, **filters: Any) -> list[ProcessRow]:
+        return list(self._rows(PS, filters))
 
-    def maps(self, pid: int, *, at: str | None = None) -> list[Row]:
-        return list(self._rows("Maps", {"pid": pid, "at": at}))
+    def maps(self, pid: int, *, at: str | None = None) -> list[MappingRow]:
+        return list(self._rows(MAPS, {"pid": pid, "at": at}))
 
     def resolve(
         self,
@@ -63,10 +85,10 @@ class Client:
         *,
         at: str | None = None,
         lines: bool = False,
-    ) -> list[Row]:
-        spelt = [hex(address) if isinstance(address, int) else address for address in addresses]
-        parameters = {"pid": pid, "addresses": spelt, "at": at, "lines": lines}
-        return list(self._rows("Resolve", parameters))
+    ) -> list[ResolutionRow]:
+        in_hex = [hex(address) if isinstance(address, int) else address for address in addresses]
+        parameters = {"pid": pid, "addresses": in_hex, "at": at, "lines": lines}
+        return list(self._rows(RESOLVE, parameters))
 
     def history(
         self,
@@ -75,19 +97,19 @@ class Client:
         *,
         since: str | None = None,
         until: str | None = None,
-    ) -> Iterator[Row]:
-        spelt = hex(address) if isinstance(address, int) else address
-        return self._rows("History", {"pid": pid, "address": spelt, "since": since, "until": until})
+    ) -> Iterator[ChangeRow]:
+        in_hex = hex(address) if isinstance(address, int) else address
+        return self._rows(HISTORY, {"pid": pid, "address": in_hex, "since": since, "until": until})
 
-    def watch(self, pids: Iterable[int] = ()) -> Iterator[Row]:
+    def watch(self, pids: Iterable[int] = ()) -> Iterator[ChangeRow]:
         """Changes from this call on, until the recording or all these processes have ended."""
         replies = self._call("Watch", {"pids": list(pids)}, more=True)
         next(replies)
         return (row for reply in replies for row in reply["rows"])
 
-    def samples(self, *, lines: bool = False, **filters: Any) -> Iterator[Row]:
+    def samples(self, *, lines: bool = False, **filters: Any) -> Iterator[SampleRow]:
         """Streams, since there may be millions."""
-        return self._rows("Samples", filters | {"lines": lines})
+        return self._rows(SAMPLES, filters | {"lines": lines})
 
     def report(
         self,
@@ -96,26 +118,26 @@ class Client:
         callers: str | None = None,
         callees: str | None = None,
         **filters: Any,
-    ) -> list[Row]:
+    ) -> list[ReportRow]:
         view = {"by": by, "callers": callers, "callees": callees}
-        return list(self._rows("Report", filters | view))
+        return list(self._rows(REPORT, filters | view))
 
-    def objects(self, **filters: Any) -> list[Row]:
+    def objects(self, **filters: Any) -> list[ObjectRow]:
         """`report --by object`."""
-        return list(self._rows("Objects", filters))
+        return list(self._rows(OBJECTS, filters))
 
     def shared(
         self, *, by: str = "page", top: int = 20, object_id: str | None = None, **filters: Any
-    ) -> list[Row]:
-        return list(self._rows("Shared", filters | {"by": by, "top": top, "object_id": object_id}))
+    ) -> list[SharedRow]:
+        return list(self._rows(SHARED, filters | {"by": by, "top": top, "object_id": object_id}))
 
     def pages(
         self, *, physical: int | str | None = None, object_id: str | None = None, **filters: Any
-    ) -> Iterator[Row]:
-        spelt = hex(physical) if isinstance(physical, int) else physical
-        return self._rows("Pages", filters | {"physical": spelt, "object_id": object_id})
+    ) -> Iterator[PageRow]:
+        in_hex = hex(physical) if isinstance(physical, int) else physical
+        return self._rows(PAGES, filters | {"physical": in_hex, "object_id": object_id})
 
-    def _rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    def _rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
         self.notes = notes = []
         given = {
             key: self._with_zone(value) if key in _TIMES and isinstance(value, str) else value
@@ -152,7 +174,7 @@ class Client:
                 "Start perfmapd, or read a finished recording with `perfmapctl --state-dir DIR`."
             ) from None
 
-    def _call(self, method: str, parameters: dict[str, Any], more: bool) -> Iterator[Row]:
+    def _call(self, method: str, parameters: dict[str, Any], more: bool) -> Iterator[_Message]:
         # A connection is busy until its last reply is read, and a stream may be abandoned.
         if self._idle and _is_closed(self._idle):  # the recorder does that to one that is idle
             self.close()
@@ -169,7 +191,7 @@ class Client:
             if self._idle is not connection:
                 connection.close()
 
-    def _exchange(self, connection: socket.socket, call: Row) -> Iterator[Row]:
+    def _exchange(self, connection: socket.socket, call: _Message) -> Iterator[_Message]:
         received = bytearray()
         try:
             with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be waiting
@@ -197,7 +219,7 @@ def _is_closed(connection: socket.socket) -> bool:
         return not isinstance(error, BlockingIOError)
 
 
-def _error_from(reply: Row) -> PerfmapdError:
+def _error_from(reply: _Message) -> PerfmapdError:
     details = reply.get("parameters") or {}
     message = details.get("message") or f"{reply['error']}: {json.dumps(details)}"
     is_usage = reply["error"].endswith((".BadRequest", ".InvalidParameter"))

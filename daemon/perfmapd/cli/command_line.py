@@ -92,7 +92,9 @@ def _ask(argv: Sequence[str]) -> int:
         source.progress.start()
         rows = command.ask(arguments, source)
         is_json = hasattr(arguments, "json")
-        for line in map(json.dumps, rows) if is_json else command.show(rows, arguments, source):
+        # A row is a typed dictionary, or else has a method that gives one.
+        encode = json.JSONEncoder(default=lambda row: row.as_json()).encode
+        for line in map(encode, rows) if is_json else command.show(rows, arguments, source):
             source.progress.stop()
             sys.stdout.write(line + "\n")
     finally:

@@ -7,36 +7,88 @@ stretch of time, and is compared by its cost per second.
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, cast
 
 from perfmapd.cli.shares import binary_of
-from perfmapd.cli.table import Row
+from perfmapd.query.rows import EventTotals, ReportKey, ReportRow
 
-SIDES = ("before", "after")
-_KINDS = ("self", "total")
-_NAMES = ("symbol", "path", "file", "line", "comm", "cgroup", "unit")
-_PATHS = ("path", "file")
-_OF_THE_EVENT = (
-    *("event_samples", "event_period", "event_seconds", "event_cores", "elapsed_seconds"),
-    *("whole_job", "unsampled_share", "unsampled_seconds", "unnamed_share", "lost_share"),
-)
-_MEASURES = ("seconds", "cores", "period", "rate")
+Measure = Literal["seconds", "cores", "period", "rate"]
+Scope = Literal["self", "total"]
+
+_MEASURES: tuple[Measure, ...] = ("seconds", "cores", "period", "rate")
+_SCOPES: tuple[Scope, ...] = ("self", "total")
+_KEY_FIELDS = ("symbol", "path", "file", "line", "comm", "cgroup", "unit")
+_TOTALS_FIELDS = [field for field in EventTotals.__annotations__ if field != "event"]
 
 
-def compare(before: list[Row], after: list[Row]) -> list[Row]:
+class Side:
+    """What one function, or whatever else a row is by, costs in one of the two reports."""
+
+    def __init__(self, totals: EventTotals) -> None:
+        self.totals = totals
+        self.samples: dict[Scope, int] = {"self": 0, "total": 0}
+        self.shares: dict[Scope, float] = {"self": 0, "total": 0}
+
+    def add(self, row: ReportRow) -> None:
+        self.samples["self"] += row["self"]
+        self.samples["total"] += row["total"]
+        self.shares["self"] += row["self_share"]
+        self.shares["total"] += row["total_share"]
+
+    def cost(self, scope: Scope, measure: Measure) -> float | None:
+        """Returns None if the event cannot be measured so."""
+        share, totals = self.shares[scope], self.totals
+        if measure in ("seconds", "cores"):
+            whole = totals["event_seconds"] if measure == "seconds" else totals["event_cores"]
+            return None if whole is None else share * whole
+        period = round(share * totals["event_period"])
+        if measure == "period":
+            return period
+        return period / totals["elapsed_seconds"] if totals["elapsed_seconds"] else None
+
+
+@dataclass
+class Difference:
+    """A row of `diff`."""
+
+    key: ReportKey
+    before: Side
+    after: Side
+    ranked_by: Measure
+
+    def change(self, scope: Scope, measure: Measure) -> float | None:
+        old, new = self.before.cost(scope, measure), self.after.cost(scope, measure)
+        return None if old is None or new is None else new - old
+
+    def as_json(self) -> dict[str, object]:
+        """Flattens it, with a field for each side, scope and measure."""
+        fields = {**self.key, "event": self.before.totals["event"], "ranked_by": self.ranked_by}
+        for name, side in (("before", self.before), ("after", self.after)):
+            fields |= {f"{name}_{field}": side.totals.get(field) for field in _TOTALS_FIELDS}
+            for scope in _SCOPES:
+                fields[f"{name}_{scope}"] = side.samples[scope]
+                fields[f"{name}_{scope}_share"] = side.shares[scope]
+                for measure in _MEASURES:
+                    fields[f"{name}_{scope}_{measure}"] = side.cost(scope, measure)
+        for scope in _SCOPES:
+            fields[f"{scope}_change"] = self.after.shares[scope] - self.before.shares[scope]
+            for measure in _MEASURES:
+                fields[f"{scope}_{measure}_change"] = self.change(scope, measure)
+        return fields
+
+
+def compare(before: list[ReportRow], after: list[ReportRow]) -> list[Difference]:
     """Takes the rows of each report, which has some, and returns the largest change first."""
-    measure = _measure(before[0], after[0])
-    rows = list(_joined(before, after))
-    for row in rows:
-        for side, report in zip(SIDES, (before, after), strict=True):
-            row |= {f"{side}_{field}": report[0][field] for field in _OF_THE_EVENT}
-        for kind in _KINDS:
-            row |= _changes(row, kind, before[0], after[0])
-        row["ranked_by"] = measure
-    return sorted(rows, key=lambda row: [-abs(row[f"{k}_{measure}_change"]) for k in _KINDS])
+
+    def rank(row: Difference) -> list[float]:
+        return [-abs(row.change(scope, row.ranked_by) or 0) for scope in _SCOPES]
+
+    return sorted(_joined(before, after), key=rank)
 
 
-def _measure(before: Row, after: Row) -> str:
-    """Where time is not known, the events themselves are the cost."""
+def _measure(before: EventTotals, after: EventTotals) -> Measure:
+    """Chooses what to rank by. Where time is not known, the events themselves are the cost."""
     is_timed = None not in (before["event_seconds"], after["event_seconds"])
     are_jobs = before["whole_job"] and after["whole_job"]
     if are_jobs or not (before["elapsed_seconds"] and after["elapsed_seconds"]):
@@ -44,57 +96,33 @@ def _measure(before: Row, after: Row) -> str:
     return "cores" if is_timed else "rate"
 
 
-def _shared_last_components(rows: list[Row]) -> set[str | None]:
-    paths = {row.get(field) for row in rows for field in _PATHS}
+def _shared_last_components(rows: list[ReportRow]) -> set[str | None]:
+    paths = {path for row in rows for path in (row["path"], row.get("file"))}
     return {name for name, count in Counter(map(binary_of, paths)).items() if count > 1}
 
 
-def _joined(before: list[Row], after: list[Row]) -> Iterator[Row]:
-    """Between two recordings pids differ, and so may the folders that a program was built in.
+def _joined(before: list[ReportRow], after: list[ReportRow]) -> Iterator[Difference]:
+    """Pairs the rows. Between recordings pids differ, and so may the folders of a build.
 
     So a path is matched by its last component, unless one report has two paths that end so.
     """
     ambiguous = _shared_last_components(before) | _shared_last_components(after)
+    measure = _measure(before[0], after[0])
+    joined: dict[tuple[object, ...], Difference] = {}
 
-    def matched_by(row: Row, field: str) -> object:
-        value = row.get(field)
-        return binary_of(value) if field in _PATHS and binary_of(value) not in ambiguous else value
+    def shortened(path: str | None) -> str | None:
+        return path if binary_of(path) in ambiguous else binary_of(path)
 
-    figures = [*_KINDS, *(f"{kind}_share" for kind in _KINDS)]
-    blank = {f"{side}_{figure}": 0 for side in SIDES for figure in figures}
-    joined: dict[tuple[object, ...], Row] = {}
-    for side, rows in zip(SIDES, (before, after), strict=True):
-        for row in rows:
-            key = tuple(matched_by(row, field) for field in _NAMES)
-            if key not in joined:
-                joined[key] = {
-                    name: row[name] for name in (*_NAMES, "event") if name in row
-                } | blank
-            for figure in figures:
-                joined[key][f"{side}_{figure}"] += row[figure]
+    def difference_of(row: ReportRow) -> Difference:
+        code = row["symbol"], shortened(row["path"]), shortened(row.get("file")), row.get("line")
+        match = code, row.get("comm"), row.get("cgroup"), row.get("unit")
+        if match not in joined:
+            key = cast(ReportKey, {field: row.get(field) for field in _KEY_FIELDS if field in row})
+            joined[match] = Difference(key, Side(before[0]), Side(after[0]), measure)
+        return joined[match]
+
+    for row in before:
+        difference_of(row).before.add(row)
+    for row in after:
+        difference_of(row).after.add(row)
     yield from joined.values()
-
-
-def _costs(share: float, totals: Row) -> dict[str, float | None]:
-    """A share of an event, in each measure."""
-    seconds, cores, elapsed = (
-        totals[f] for f in ("event_seconds", "event_cores", "elapsed_seconds")
-    )
-    period = round(share * totals["event_period"])
-    return {
-        "seconds": None if seconds is None else share * seconds,
-        "cores": None if cores is None else share * cores,
-        "period": period,
-        "rate": period / elapsed if elapsed else None,
-    }
-
-
-def _changes(row: Row, kind: str, before_totals: Row, after_totals: Row) -> Row:
-    old_share, new_share = row[f"before_{kind}_share"], row[f"after_{kind}_share"]
-    old_costs, new_costs = _costs(old_share, before_totals), _costs(new_share, after_totals)
-    fields = {f"{kind}_change": new_share - old_share}
-    for measure in _MEASURES:
-        old, new = old_costs[measure], new_costs[measure]
-        fields[f"before_{kind}_{measure}"], fields[f"after_{kind}_{measure}"] = old, new
-        fields[f"{kind}_{measure}_change"] = None if old is None or new is None else new - old
-    return fields

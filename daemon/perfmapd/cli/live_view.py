@@ -15,10 +15,10 @@ from textual.widgets import DataTable, Footer, Static
 from perfmapd import interrupts
 from perfmapd.cli import shares
 from perfmapd.cli.lookback import Lookback
-from perfmapd.cli.table import Row, cells
+from perfmapd.cli.table import cells
 from perfmapd.errors import PerfmapdError
 from perfmapd.escapes import printable
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows import ReportRow, StatusRow
 
 _MAX_ROWS = 300
 _LEAVE_FULL_SCREEN = (
@@ -33,7 +33,7 @@ class _Level(NamedTuple):
     view: dict[str, Any]  # parameters of Report
 
 
-def _identity(row: Row) -> tuple[object, ...]:
+def _identity(row: ReportRow) -> tuple[object, ...]:
     return row["symbol"], row["path"], row.get("pid"), row.get("comm")
 
 
@@ -54,7 +54,7 @@ class LiveView(App[None]):
         self._lookback, self._asker, self._seconds = lookback, asker, seconds
         self._levels = [_Level("processes", {"by": "process"})]
         self._shown: _Level | None = None
-        self._rows: list[Row] = []
+        self._rows: list[ReportRow] = []
         self._cursors: dict[int, tuple[object, ...]] = {}  # by depth: the row that it is on
         self._event = 0
         self._is_paused = False
@@ -75,7 +75,7 @@ class LiveView(App[None]):
         """As Text, since a string would be read as markup."""
         self.query_one(where, Static).update(Text("\n".join(map(printable, lines))))
 
-    def _ask(self, level: _Level) -> tuple[StatusRow, list[Row], list[str]]:
+    def _ask(self, level: _Level) -> tuple[StatusRow, list[ReportRow], list[str]]:
         return *self._lookback.ask(level.view), self._lookback.source.notes()
 
     async def _follow(self) -> None:
@@ -95,7 +95,9 @@ class LiveView(App[None]):
             except TimeoutError:
                 continue
 
-    def _show(self, level: _Level, status: StatusRow, rows: list[Row], notes: list[str]) -> None:
+    def _show(
+        self, level: _Level, status: StatusRow, rows: list[ReportRow], notes: list[str]
+    ) -> None:
         if events := sorted({row["event"] for row in rows}):
             rows = [row for row in rows if row["event"] == events[self._event % len(events)]]
         if "callers" in level.view:
@@ -120,7 +122,7 @@ class LiveView(App[None]):
         self._table.scroll_y = scrolled
         self._table.move_cursor(row=places.get(self._cursors.get(len(self._levels), ()), 0))
 
-    def _remember_cursor(self) -> Row | None:
+    def _remember_cursor(self) -> ReportRow | None:
         if not self._rows or self._shown is not self._levels[-1]:
             return None
         self._cursors[len(self._levels)] = _identity(row := self._rows[self._table.cursor_row])

@@ -3,9 +3,8 @@
 from typing import Any
 
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows import REPORT, ReportRow, StatusRow
 from perfmapd.times import format_duration
 
 
@@ -18,11 +17,11 @@ class Lookback:
     def _slides(self, status: StatusRow) -> bool:
         return status["recording"] and not (self._filters["since"] or self._filters["until"])
 
-    def ask(self, view: dict[str, Any]) -> tuple[StatusRow, list[Row]]:
+    def ask(self, view: dict[str, Any]) -> tuple[StatusRow, list[ReportRow]]:
         self.source.refresh()
         status = self.source.status()
         window = {"since": f"-{self._window_ns}ns"} if self._slides(status) else {}
-        return status, list(self.source.rows("Report", self._filters | window | view))
+        return status, list(self.source.rows(REPORT, self._filters | window | view))
 
     def describe(self, status: StatusRow) -> str:
         if self._slides(status):

@@ -8,10 +8,10 @@ from typing import Any
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.mapping import FOREVER
-from perfmapd.query.context import Context, Row, Viewer
+from perfmapd.query.context import Context, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
 from perfmapd.query.methods.status import status
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows import ChangeRow, StatusRow
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.recording import Recording
 from perfmapd.symbols.elf import ElfNamer
@@ -30,14 +30,12 @@ class DirectorySource:
         with reporting_damage():
             return status(self._context)
 
-    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
         with reporting_damage():
             yield from answer(self._context, method, parameters)
 
-    def watch(self, pids: list[int]) -> Iterator[Row]:
-        from perfmapd.query.methods.watch import (
-            watch,  # like the other questions, only if it is asked
-        )
+    def watch(self, pids: list[int]) -> Iterator[ChangeRow]:
+        from perfmapd.query.methods.watch import watch  # loaded on demand, like every method
 
         recording = self._context.recording
         if not recording.is_being_written():
@@ -46,10 +44,10 @@ class DirectorySource:
                 "`perfmapctl history PID` shows what did."
             )
         with reporting_damage():
-            news = watch(
+            batches = watch(
                 self._context, lambda: FOREVER if recording.is_being_written() else None, pids
             )
-            for rows in news:
+            for rows in batches:
                 yield from rows
 
     def refresh(self) -> None:

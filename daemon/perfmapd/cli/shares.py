@@ -1,125 +1,168 @@
 """The tables of a report, one for each event."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import TypeVar
 
-from perfmapd.cli.table import Column, Row, column, format_losses, format_pids, table
+from perfmapd.cli.table import Column, format_losses, format_pids, table
 from perfmapd.escapes import printable
+from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
+
+_EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
 
 
 def binary_of(path: str | None) -> str | None:
     return path if path is None else path.rpartition("/")[2] or "[anonymous]"
 
 
-def _line(row: Row) -> str | None:
+def _line(row: ReportKey) -> str | None:
     return f"{row['file'].rpartition('/')[2]}:{row['line'] or '?'}" if row["file"] else None
 
 
-def percent(title: str, field: str) -> Column:
-    return Column(title, lambda row: f"{row[field]:.1%}", True)
+def percent(title: str, share: Callable[[Row], float]) -> Column[Row]:
+    """Makes a column of shares."""
+    return Column(title, lambda row: f"{share(row):.1%}", True)
 
 
-def decimal(title: str, field: str, sign: str = "") -> Column:
-    """A column of seconds or cores."""
-    return Column(title, lambda r: None if r[field] is None else f"{r[field]:{sign}z.3f}", True)
+def decimal(title: str, value: Callable[[Row], float | None], sign: str = "") -> Column[Row]:
+    """Makes a column of seconds or cores."""
+
+    def cell(row: Row) -> str | None:
+        number = value(row)
+        return None if number is None else f"{number:{sign}z.3f}"
+
+    return Column(title, cell, True)
 
 
-_BINARY = Column("BINARY", lambda row: binary_of(row["path"]))
-_FUNCTION = Column("FUNCTION", lambda row: row["symbol"] or "(no name)")
-_SAMPLES = Column("SAMPLES", lambda row: row["self"], True)
+def key_columns(
+    columns: list[Column[ReportKey]], key: Callable[[Row], ReportKey]
+) -> list[Column[Row]]:
+    """Makes columns that name a report's row serve for any row that has such a key."""
+
+    def adapted(column: Column[ReportKey]) -> Column[Row]:
+        return Column(column.title, lambda row: column.cell(key(row)), column.is_number)
+
+    return list(map(adapted, columns))
+
+
+_BINARY: Column[ReportKey] = Column("BINARY", lambda row: binary_of(row["path"]))
+_FUNCTION: Column[ReportKey] = Column("FUNCTION", lambda row: row["symbol"] or "(no name)")
 
 # What names a row, for each thing that a report can be by.
-BY_CODE = {
+BY_CODE: dict[str, list[Column[ReportKey]]] = {
     "function": [_BINARY, _FUNCTION],
     "binary": [Column("BINARY", lambda row: "[anonymous]" if row["path"] == "" else row["path"])],
     "file": [_BINARY, Column("FILE", lambda row: row["file"] or "(no source file)")],
     "line": [_BINARY, Column("LINE", _line), _FUNCTION],
 }
-BY_OWNER = {
-    "process": [column("pid", True), column("comm")],
-    "thread": [column("pid", True), column("tid", True), column("comm")],
-    "cgroup": [column("cgroup")],
-    "unit": [column("unit")],
+BY_OWNER: dict[str, list[Column[ReportKey]]] = {
+    "process": [
+        Column("PID", lambda row: row["pid"], True),
+        Column("COMM", lambda row: row["comm"]),
+    ],
+    "thread": [
+        Column("PID", lambda row: row["pid"], True),
+        Column("TID", lambda row: row["tid"], True),
+        Column("COMM", lambda row: row["comm"]),
+    ],
+    "cgroup": [Column("CGROUP", lambda row: row["cgroup"])],
+    "unit": [Column("UNIT", lambda row: row["unit"])],
 }
-_OBJECT_COLUMNS = [
-    percent("SHARE", "share"),
-    column("samples", True),
+_OBJECT_COLUMNS: list[Column[ObjectRow]] = [
+    percent("SHARE", lambda row: row["share"]),
+    Column("SAMPLES", lambda row: row["samples"], True),
     Column("LATENCY", lambda row: row["latency"] and round(row["latency"]), True),
     Column("PIDS", lambda row: format_pids(row["pids"])),
-    column("kind"),
+    Column("KIND", lambda row: row["kind"]),
     Column("OBJECT", lambda row: row["object_id"]),
     Column("NAME", lambda row: row["name"] or "(no object)"),
 ]
 
 
-def columns(by: str, rows: list[Row]) -> list[Column]:
-    """For one event's rows. Those of time are left out if it measures none."""
+def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
+    """Gives the columns for one event's rows. Those of time are left out if it measures none."""
+    shown: list[Column[ReportRow]]
+    times: list[Column[ReportRow]]
     if by in BY_OWNER:
-        shares, names = [percent("SHARE", "self_share")], BY_OWNER[by]
-        times = [decimal("SECONDS", "self_seconds")]
+        shown = [percent("SHARE", lambda row: row["self_share"])]
+        times = [decimal("SECONDS", lambda row: row["self_seconds"])]
     else:
-        shares, names = (
-            [percent("SELF", "self_share"), percent("TOTAL", "total_share")],
-            BY_CODE[by],
-        )
-        times = [decimal("SELF(s)", "self_seconds"), decimal("TOTAL(s)", "total_seconds")]
-    if not rows or rows[0]["event_seconds"] is None:
-        return [*shares, _SAMPLES, *names]
-    return [*shares, *times, decimal("CORES", "self_cores"), _SAMPLES, *names]
+        shown = [
+            percent("SELF", lambda row: row["self_share"]),
+            percent("TOTAL", lambda row: row["total_share"]),
+        ]
+        times = [
+            decimal("SELF(s)", lambda row: row["self_seconds"]),
+            decimal("TOTAL(s)", lambda row: row["total_seconds"]),
+        ]
+    if rows and rows[0]["event_seconds"] is not None:
+        shown += [*times, decimal("CORES", lambda row: row["self_cores"])]
+    shown.append(Column("SAMPLES", lambda row: row["self"], True))
+    shown += key_columns((BY_OWNER | BY_CODE)[by], lambda row: row)
+    return shown
 
 
-def format_time(row: Row, prefix: str = "") -> str | None:
-    """The CPU time of a row's whole event. `prefix` is that of its fields."""
-    seconds, cores, elapsed, unsampled = (
-        row[prefix + field]
-        for field in ("event_seconds", "event_cores", "elapsed_seconds", "unsampled_share")
-    )
-    if cores is None:
+def format_time(totals: EventTotals) -> str | None:
+    """Describes the CPU time of a whole event, if it measures any."""
+    seconds, cores = totals["event_seconds"], totals["event_cores"]
+    if seconds is None or cores is None:
         return None
-    text = f"{seconds:.3f} s of CPU in {elapsed:.3f} s ({cores:.2f} cores)"
+    text = f"{seconds:.3f} s of CPU in {totals['elapsed_seconds']:.3f} s ({cores:.2f} cores)"
+    unsampled = totals["unsampled_share"]
     return text + (f", {unsampled:.1%} unsampled" if unsampled else "")
 
 
-def heading(rows: list[Row], lost: dict[str, int]) -> str:
-    """The totals of one event's rows."""
+def heading(rows: Sequence[ReportRow], lost: dict[str, int]) -> str:
+    """Describes the totals of one event's rows."""
+    losses = f"lost: {format_losses(lost)}"
     if not rows:
-        return f"No samples; {_losses(lost, rows)}"
-    first = rows[0]
-    samples = f"{first['event_samples']} samples of {first['event']}"
-    unnamed = f"{first['unnamed_share']:.1%} with no name"
-    return "; ".join(
-        filter(None, [f"{samples}, {unnamed}", _losses(lost, rows), format_time(first)])
-    )
+        return f"No samples; {losses}"
+    totals = rows[0]
+    samples = f"{totals['event_samples']} samples of {totals['event']}"
+    unnamed = f"{totals['unnamed_share']:.1%} with no name"
+    if totals["lost_share"]:
+        losses += f", {totals['lost_share']:.1%} of all samples"
+    return "; ".join(filter(None, [f"{samples}, {unnamed}", losses, format_time(totals)]))
 
 
-def _losses(by_cause: dict[str, int], rows: list[Row]) -> str:
-    share = rows[0].get("lost_share") if rows else None
-    return f"lost: {format_losses(by_cause)}" + (f", {share:.1%} of all samples" if share else "")
-
-
-def tables(
-    rows: Iterable[Row], lost: dict[str, int], by: str = "function", top: int | None = None
+def _by_event(
+    rows: Iterable[_EventRow],
+    lost: dict[str, int],
+    lines_of: Callable[[list[_EventRow]], Iterable[str]],
 ) -> Iterator[str]:
+    """Yields the lines for each event's rows, with a blank one between."""
     is_empty = True
     for _, group in groupby(rows, lambda row: row["event"]):
-        own = list(group)
         if not is_empty:
             yield ""
-        if by == "object":
-            yield from _table_of_objects(own, lost, top)
-        else:
-            yield printable(heading(own, lost))
-            yield from table(columns(by, own), own[:top])
+        yield from lines_of(list(group))
         is_empty = False
     if is_empty:
         yield heading([], lost)
 
 
-def _table_of_objects(rows: list[Row], lost: dict[str, int], top: int | None) -> Iterator[str]:
-    astray = sum(row["share"] for row in rows if not row["object_id"])
-    is_timed = any(row["latency"] for row in rows)
-    shown = [column for column in _OBJECT_COLUMNS if is_timed or column.title != "LATENCY"]
-    count = sum(row["samples"] for row in rows)
-    title = f"{count} samples of {rows[0]['event']}, {astray:.1%} in no object"
-    yield printable(f"{title}; {_losses(lost, rows)}")
-    yield from table(shown, rows[:top])
+def tables(
+    rows: Iterable[ReportRow], lost: dict[str, int], by: str = "function", top: int | None = None
+) -> Iterator[str]:
+    """Yields the lines of a report, with at most `top` rows for each event."""
+
+    def lines_of(own: list[ReportRow]) -> Iterator[str]:
+        yield printable(heading(own, lost))
+        yield from table(columns(by, own), own[:top])
+
+    return _by_event(rows, lost, lines_of)
+
+
+def object_tables(rows: Iterable[ObjectRow], lost: dict[str, int]) -> Iterator[str]:
+    """Yields the lines of `report --by object`."""
+
+    def lines_of(own: list[ObjectRow]) -> Iterator[str]:
+        unplaced = sum(row["share"] for row in own if not row["object_id"])
+        is_timed = any(row["latency"] for row in own)
+        shown = [column for column in _OBJECT_COLUMNS if is_timed or column.title != "LATENCY"]
+        count = sum(row["samples"] for row in own)
+        title = f"{count} samples of {own[0]['event']}, {unplaced:.1%} in no object"
+        yield printable(f"{title}; lost: {format_losses(lost)}")
+        yield from table(shown, own)
+
+    return _by_event(rows, lost, lines_of)

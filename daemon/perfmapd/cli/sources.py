@@ -7,18 +7,17 @@ from typing import Any, Protocol
 
 from perfmapd import locations
 from perfmapd.cli.progress import ProgressBar
-from perfmapd.cli.table import Row
 from perfmapd.client import Client
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows import ChangeRow, Method, Row, StatusRow
 
 
 class _Backend(Protocol):
     def status(self) -> StatusRow: ...
 
-    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]: ...
+    def rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]: ...
 
-    def watch(self, pids: list[int]) -> Iterator[Row]: ...
+    def watch(self, pids: list[int]) -> Iterator[ChangeRow]: ...
 
     def refresh(self) -> None: ...
 
@@ -35,11 +34,11 @@ class _SocketSource:
     def status(self) -> StatusRow:
         return self._client.status()
 
-    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    def rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
         yield from self._client._rows(method, parameters)
         self._notes += self._client.notes
 
-    def watch(self, pids: list[int]) -> Iterator[Row]:
+    def watch(self, pids: list[int]) -> Iterator[ChangeRow]:
         return self._client.watch(pids)
 
     def refresh(self) -> None:
@@ -57,9 +56,9 @@ class Source:
     """Finds the recorder or recording at the first question, since some commands ask none."""
 
     def __init__(
-        self, socket: Path | None, directory: Path | None, add_symbols: Callable[[str], None]
+        self, socket: Path | None, directory: Path | None, announce: Callable[[str], None]
     ) -> None:
-        self.progress, self.add_symbols = ProgressBar(), add_symbols
+        self.progress, self.announce = ProgressBar(), announce
         self._socket, self._directory = socket, directory
         self._notes: list[str] = []
         self._found: _Backend | None = None
@@ -68,16 +67,16 @@ class Source:
         if self._found is None:
             self._found, choice = _choose(self._socket, self._directory)
             if choice:
-                self.add_symbols(choice)
+                self.announce(choice)
         return self._found
 
     def status(self) -> StatusRow:
         return self._find().status()
 
-    def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+    def rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
         return self._find().rows(method, parameters)
 
-    def watch(self, pids: list[int]) -> Iterator[Row]:
+    def watch(self, pids: list[int]) -> Iterator[ChangeRow]:
         return self._find().watch(pids)
 
     def refresh(self) -> None:

@@ -2,31 +2,29 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from perfmapd.escapes import printable
+from perfmapd.query.rows import Row
 
-Row = dict[str, Any]
 _MEASURED_ROWS = 1000
 _WIDEST = 60
 
 
-class Column(NamedTuple):
+class Column(NamedTuple, Generic[Row]):
+    """A title, and how to get the cell from a row. Numbers are aligned to the right."""
+
     title: str
     cell: Callable[[Row], object]
     is_number: bool = False
 
 
-def column(field: str, is_number: bool = False) -> Column:
-    return Column(field.upper(), lambda row: row[field], is_number)
-
-
-def cells(columns: list[Column], row: Row) -> list[str]:
+def cells(columns: list[Column[Row]], row: Row) -> list[str]:
     values = (column.cell(row) for column in columns)
     return ["-" if value is None else printable(str(value)) for value in values]
 
 
-def table(columns: list[Column], rows: Iterable[Row]) -> Iterator[str]:
+def table(columns: list[Column[Row]], rows: Iterable[Row]) -> Iterator[str]:
     body = (cells(columns, row) for row in rows)
     first = [[column.title for column in columns], *islice(body, _MEASURED_ROWS)]
     widths = [min(max(map(len, texts)), _WIDEST) for texts in zip(*first, strict=True)]

@@ -3,19 +3,23 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from perfmapd.model.units import EventUnit
-from perfmapd.query.rows import StatusRow
-
-Row = dict[str, Any]
+from perfmapd.query.rows import Method, Row, StatusRow
 
 FORMATS = ("folded", "pprof", "firefox", "html", "perf", "parquet")
 
 
+class Ask(Protocol):
+    """Calls a socket method, with the user's filters added."""
+
+    def __call__(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]: ...
+
+
 class Request(NamedTuple):
     output: str
-    ask: Callable[[str, Row], Iterator[Row]]  # a socket method, with the user's filters added
+    ask: Ask
     status: StatusRow
     progress: Callable[[str, float | None], None]
     note: Callable[[str], None]

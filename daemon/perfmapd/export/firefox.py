@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from perfmapd.escapes import printable
-from perfmapd.export import Request, Row
+from perfmapd.export import Request
 from perfmapd.export.output import opened
 from perfmapd.export.profile import (
     Array,
@@ -24,15 +24,19 @@ from perfmapd.export.profile import (
     pairs,
     split,
 )
+from perfmapd.model.frames import FrameKind
 from perfmapd.numbered import Numbered
+from perfmapd.query.rows import CodeRow, ThreadRow
+
+_Json = dict[str, Any]  # an object of the profiler's format
 
 _GECKO_VERSION, _PROCESSED_VERSION = 31, 55
 _VALUES_A_WRITE = 1 << 16
 _CATEGORIES = {
     "other": ("Other", "grey"),
-    "native": ("Native", "blue"),
-    "jit": ("JIT", "green"),
-    "kernel": ("Kernel", "orange"),
+    FrameKind.NATIVE: ("Native", "blue"),
+    FrameKind.JIT: ("JIT", "green"),
+    FrameKind.KERNEL: ("Kernel", "orange"),
 }
 _LIBRARY = 1  # a type of resource
 _MARKER_FIELDS = ("data", "name", "startTime", "endTime", "phase", "category")
@@ -52,13 +56,13 @@ def _column(name: str, values: Array, form: str = "%d") -> Iterator[str]:
     yield "],"
 
 
-def _table(length: int, **columns: Any) -> Row:
+def _table(length: int, **columns: Any) -> _Json:
     """A column that is not a list has that value in every row."""
     lists = {name: c if isinstance(c, list) else [c] * length for name, c in columns.items()}
     return lists | {"length": length}
 
 
-def _code(frames: list[Row], libraries: Numbered[str]) -> Row:
+def _code(frames: list[CodeRow], libraries: Numbered[str]) -> _Json:
     """A thread's tables of code, in which each frame is a function."""
     strings: Numbered[str] = Numbered()
     binaries, resources = numbered([printable(binary_of(frame)) for frame in frames])
@@ -93,12 +97,12 @@ def _code(frames: list[Row], libraries: Numbered[str]) -> Row:
     }
 
 
-def _library(name: str) -> Row:
+def _library(name: str) -> _Json:
     names = dict.fromkeys(("name", "path", "debugName", "debugPath"), name)
     return names | {"breakpadId": "", "codeId": None, "arch": ""}
 
 
-def _identity(thread: Row) -> Row:
+def _identity(thread: ThreadRow) -> _Json:
     return {
         "name": printable(thread["comm"] or "[unknown]"),
         "processName": printable(thread["process"] or "[unknown]"),
@@ -143,7 +147,7 @@ class _Document:
             yield from self._thread(samples[order[start : start + count]], nodes)
         yield f'],"libs":{_json(list(map(_library, self._libraries)))}}}\n'
 
-    def _meta(self) -> Row:
+    def _meta(self) -> _Json:
         status = self._request.status
         meta = {
             "version": _GECKO_VERSION,

@@ -10,7 +10,7 @@ from string import Template
 import numpy as np
 
 from perfmapd.escapes import printable
-from perfmapd.export import Request, Row
+from perfmapd.export import Request
 from perfmapd.export.output import opened
 from perfmapd.export.profile import (
     Array,
@@ -66,7 +66,7 @@ def _flames(
     }
 
 
-def _packed(facts: Row, arrays: dict[str, Array]) -> str:
+def _packed(facts: dict[str, object], arrays: dict[str, Array]) -> str:
     """The length of some JSON, that JSON, and the arrays that it lists, all of 4-byte items."""
     listed = [(name, array.dtype.kind, len(array)) for name, array in arrays.items()]
     text = json.dumps(facts | {"arrays": listed}, separators=(",", ":")).encode()
@@ -99,7 +99,7 @@ def write(request: Request) -> int:
         unnamed = samples["period"][is_unnamed[profile.labels[samples["node"]]]].sum()
         unsampled = samples["period"][~is_sample(samples)].sum()
         count, whole = int(is_sample(samples).sum()), max(samples["period"].sum(), 1)
-        facts = {
+        facts: dict[str, object] = {
             "event": printable(event),
             "host": printable(request.status["host"]),
             "samples": count,

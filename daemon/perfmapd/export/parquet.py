@@ -17,18 +17,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from perfmapd.errors import UsageError
-from perfmapd.export import Request, Row
+from perfmapd.export import Request
 from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
 from perfmapd.export.profile import Array, Profile, distinct, is_sample
+from perfmapd.query import rows as answers
 from perfmapd.query.cgroups import container_of, unit_of
+from perfmapd.query.rows import LifetimeRow, SegmentFields
 
 _HOUR_NS = 3600 * 10**9
 _ROWS_A_GROUP = 1 << 16
 _STACKS_A_GROUP = 1 << 14
 
 
-def _segment_of(row: Row) -> tuple[str, str, int]:
+def _segment_of(row: SegmentFields) -> tuple[str, str, int]:
     return row["host"], row["boot_id"], row["segment_ns"]
 
 
@@ -71,12 +73,13 @@ class _Tables:
         """Takes in the frames and threads that the profile has gained."""
         frames = self._profile.frames[len(self._digests) :]
         threads = self._profile.threads[len(self._ids) :]
-        for field in ("symbol", "path"):
-            _extend(self._code, field, (frame[field] for frame in frames))
+        _extend(self._code, "symbol", (frame["symbol"] for frame in frames))
+        _extend(self._code, "path", (frame["path"] for frame in frames))
         for field in ("comm", "process", "cgroup", "event"):
             _extend(self._owners, field, (thread[field] for thread in threads))
-        for field, of_cgroup in (("unit", unit_of), ("container_id", container_of)):
-            _extend(self._owners, field, (of_cgroup(thread["cgroup"]) for thread in threads))
+        cgroups = [thread["cgroup"] for thread in threads]
+        _extend(self._owners, "unit", map(unit_of, cgroups))
+        _extend(self._owners, "container_id", map(container_of, cgroups))
         digests = np.array([_digest(repr((f["symbol"], f["path"]))) for f in frames], np.uint64)
         ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
         self._digests = np.concatenate([self._digests, digests])
@@ -177,14 +180,25 @@ def _write_samples(request: Request) -> int:
     return count
 
 
-def _lifetimes(rows: list[Row]) -> pa.Table:
-    for row in rows:
-        row["since"], row["until"] = row["since_wall_ns"] // 1000, row["until_wall_ns"] // 1000
-        row["start"], row["end"] = int(row["start"], 16), int(row["end"], 16)
-        for field in ("start", "end", "offset", "inode"):
-            row[field] = row[field] and row[field] - (row[field] >> 63 << 64)
-        row["pid"] -= row["pid"] >> 31 << 32
-    return pa.Table.from_pylist(rows, LIFETIMES)
+def _signed(value: int, bits: int = 64) -> int:
+    return value - (value >> bits - 1 << bits)
+
+
+def _lifetimes(rows: list[LifetimeRow]) -> pa.Table:
+    records = [
+        {
+            **row,
+            "since": row["since_wall_ns"] // 1000,
+            "until": row["until_wall_ns"] // 1000,
+            "pid": _signed(row["pid"], 32),
+            "start": _signed(int(row["start"], 16)),
+            "end": _signed(int(row["end"], 16)),
+            "offset": _signed(row["offset"]),
+            "inode": row["inode"] and _signed(row["inode"]),
+        }
+        for row in rows
+    ]
+    return pa.Table.from_pylist(records, LIFETIMES)
 
 
 def _lifetime_keys(table: pa.Table) -> Array:
@@ -192,7 +206,7 @@ def _lifetime_keys(table: pa.Table) -> Array:
 
 
 def _write_lifetimes(request: Request) -> None:
-    for segment, rows in groupby(request.ask("Lifetimes", {}), _segment_of):
+    for segment, rows in groupby(request.ask(answers.LIFETIMES, {}), _segment_of):
         hours: dict[int, list[pa.Table]] = {}
         while batch := sorted(islice(rows, _ROWS_A_GROUP // 4), key=lambda r: r["since_wall_ns"]):
             for hour, own in groupby(batch, lambda row: row["since_wall_ns"] // _HOUR_NS):

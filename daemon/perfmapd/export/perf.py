@@ -29,7 +29,7 @@ from perfmapd.export.profile import (
     split,
 )
 from perfmapd.export.symbol_file import offset_of, symbol_file
-from perfmapd.native.samples import USER_MARKER
+from perfmapd.model.frames import USER_MARKER
 from perfmapd.numbered import Numbered
 from perfmapd.times import format_duration
 

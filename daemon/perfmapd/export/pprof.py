@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from perfmapd.export import Request, Row
+from perfmapd.export import Request
 from perfmapd.export.output import opened
 from perfmapd.export.profile import Array, Profile, mean_period, name_of
 from perfmapd.model.units import EventUnit
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
+from perfmapd.query.rows import CodeRow, PlaceRow, ThreadRow
 
+_NO_PLACE: PlaceRow = {"symbol": None, "file": None, "line": None}
 _SAMPLES_A_WRITE = 20_000
 # The fields that we fill, by number. A star marks a repeated one. Strings are indexes.
 _MESSAGES = {
@@ -59,13 +61,17 @@ def _profile_class() -> Any:
 _Profile = _profile_class()
 
 
-def _mapping_key(frame: Row) -> tuple[Any, ...]:
-    return frame["path"], *frame.get("module", {}).values()
+def _mapping_key(frame: CodeRow) -> tuple[Any, ...]:
+    if module := frame.get("module"):
+        return frame["path"], module["start"], module["end"], module["offset"], module["build_id"]
+    return (frame["path"],)
 
 
-def _add_mappings(to: Any, frames: list[Row], strings: Numbered[str], has_lines: bool) -> list[int]:
+def _add_mappings(
+    to: Any, frames: list[CodeRow], strings: Numbered[str], has_lines: bool
+) -> list[int]:
     """Returns each frame's. `has_functions` keeps pprof from naming addresses by its own guess."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
+    groups: dict[tuple[Any, ...], list[CodeRow]] = {}
     for frame in frames:
         if frame["path"] is not None:
             groups.setdefault(_mapping_key(frame), []).append(frame)
@@ -87,24 +93,25 @@ def _add_mappings(to: Any, frames: list[Row], strings: Numbered[str], has_lines:
     return [ids.get(_mapping_key(frame), 0) for frame in frames]
 
 
-def _code(frames: list[Row], strings: Numbered[str], has_lines: bool) -> Any:
+def _code(frames: list[CodeRow], strings: Numbered[str], has_lines: bool) -> Any:
     message = _Profile()
     functions: Numbered[tuple[str, str]] = Numbered()
     mappings = _add_mappings(message, frames, strings, has_lines)
     for id, (frame, mapping_id) in enumerate(zip(frames, mappings, strict=True), 1):
         address = int(frame.get("address", "0"), 16)
         location = message.location.add(id=id, mapping_id=mapping_id, address=address)
-        *inlined, own = frame.get("places") or [{}]
-        for place in (*inlined, own | {"symbol": name_of(frame)}):
-            function = functions[place["symbol"] or "[inlined]", place.get("file") or ""]
-            location.line.add(function_id=function + 1, line=place.get("line") or 0)
+        *places, own = frame.get("places") or [_NO_PLACE]
+        places.append({**own, "symbol": name_of(frame)})
+        for place in places:
+            function = functions[place["symbol"] or "[inlined]", place["file"] or ""]
+            location.line.add(function_id=function + 1, line=place["line"] or 0)
     # With no system name, pprof leaves a name as it is.
     for (name, file), function in functions.items():
         message.function.add(id=function + 1, name=strings[name], filename=strings[file])
     return message
 
 
-def _labels(thread: Row, strings: Numbered[str]) -> Any:
+def _labels(thread: ThreadRow, strings: Numbered[str]) -> Any:
     sample, cgroup = _Profile().sample.add(), thread["cgroup"]
     texts = {"pid": str(thread["pid"]), "tid": str(thread["tid"]), "cgroup": cgroup}
     texts |= {"comm": thread["comm"], "process": thread["process"]}

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perfmapd.export import Request, Row
+from perfmapd.export import Request
+from perfmapd.model.frames import FrameKind
 from perfmapd.native.samples import UNSAMPLED_IP
 from perfmapd.numbered import Numbered
+from perfmapd.query.rows import PROFILE, CodeRow, JitFunctionRow, SliceRow, ThreadRow
 
 Array = NDArray[Any]
 
@@ -45,17 +47,17 @@ def mean_period(totals: Array) -> int:
     return int(sampled["period"].sum()) // max(int(sampled["count"].sum()), 1)
 
 
-def binary_of(frame: Row) -> str:
+def binary_of(frame: CodeRow) -> str:
     if (path := frame["path"]) is None:
         return "[unknown]"
     return path.rpartition("/")[2] or "[anonymous]"
 
 
-def name_of(frame: Row) -> str:
+def name_of(frame: CodeRow) -> str:
     """What has no name goes by where it is, in brackets."""
     if frame["symbol"]:
-        return str(frame["symbol"])
-    binary = "[unnamed JIT code]" if frame["kind"] == "jit" else binary_of(frame)
+        return frame["symbol"]
+    binary = "[unnamed JIT code]" if frame["kind"] == FrameKind.JIT else binary_of(frame)
     return binary if binary.startswith("[") else f"[{binary}]"
 
 
@@ -97,9 +99,9 @@ class Profile:
     """Threads, frames and nodes grow as it is read. Node 0 is the root, which has no frame."""
 
     def __init__(self, request: Request) -> None:
-        self.threads: list[Row] = []
-        self.frames: list[Row] = []
-        self.functions: list[Row] = []
+        self.threads: list[ThreadRow] = []
+        self.frames: list[CodeRow] = []
+        self.functions: list[tuple[JitFunctionRow, int]] = []  # each with its boot's shift
         self.parents = self.labels = self._depths = np.zeros(1, np.uint32)
         self.wall_offset_ns: int = request.status["wall_offset_ns"]  # of the first boot
         self.first_wall_ns = self.last_wall_ns = 0  # of the time that it covers
@@ -110,10 +112,9 @@ class Profile:
         """What puts a later boot's times on the clock of the first."""
         return self._shifts.get(boot_id, 0)
 
-    def batches(self, samples: bool, **detail: bool) -> Iterator[tuple[Row, Array]]:
+    def batches(self, samples: bool, **detail: bool) -> Iterator[tuple[SliceRow, Array]]:
         """Of SAMPLES or TOTALS, each with the slice that it came in."""
-        field, kind = ("samples", SAMPLES) if samples else ("totals", TOTALS)
-        for slice in self._request.ask("Profile", {"samples": samples, **detail}):
+        for slice in self._request.ask(PROFILE, {"samples": samples, **detail}):
             self._request.progress("Reading", slice["done"])
             offset_ns = slice["eras"][0]["wall_offset_ns"]
             if not self._shifts:
@@ -122,11 +123,11 @@ class Profile:
             shift_ns = self._shifts.setdefault(slice["boot_id"], offset_ns - self.wall_offset_ns)
             self.threads += slice["threads"]
             self.frames += slice["frames"]
-            self.functions += (function | {"shift_ns": shift_ns} for function in slice["functions"])
+            self.functions += ((function, shift_ns) for function in slice["functions"])
             if slice["nodes"]:
                 self._add_nodes(np.frombuffer(_bytes(slice["nodes"]), "<u4"))
-            if slice[field]:
-                yield slice, np.frombuffer(_bytes(slice[field]), kind)
+            if packed := slice["samples"] if samples else slice["totals"]:
+                yield slice, np.frombuffer(_bytes(packed), SAMPLES if samples else TOTALS)
         self._request.progress("Writing", None)
 
     def _add_nodes(self, fields: Array) -> None:

@@ -5,16 +5,28 @@ A space is nearly all gaps, so height goes by what is mapped and sampled. Order 
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from perfmapd.escapes import printable
-from perfmapd.export import Request, Row
+from perfmapd.export import Request
 from perfmapd.export.profile import Array, Profile, distinct, summed
+from perfmapd.model.frames import is_kernel_address
+from perfmapd.query.rows import LIFETIMES, JitFunctionRow, LifetimeRow
 
 _MAX_PROCESSES, _MAX_BOXES, _MAX_POINTS = 12, 20_000, 30_000
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
+
+
+class SpaceCaption(TypedDict):
+    """What the page's script needs of one process, apart from the coordinates."""
+
+    pid: int
+    name: str
+    samples: int
+    boxCount: int
+    boxes: list[tuple[str, str, str, str, str]]  # start, end, name, kind and permissions
 
 
 class _Box(NamedTuple):
@@ -38,24 +50,31 @@ def _joined(boxes: Iterable[_Box]) -> list[_Box]:
     return found
 
 
-def _box(row: Row, name: str, kind: str, shift_ns: int) -> _Box:
+def _box(
+    row: LifetimeRow | JitFunctionRow, name: str, kind: str, perms: str, shift_ns: int
+) -> _Box:
     start, end = int(row["start"], 16), int(row["end"], 16)
     times = row["since_ns"] + shift_ns, row["until_ns"] + shift_ns
-    return _Box(start, end, printable(name), kind, row.get("perms", ""), *times)
+    return _Box(start, end, printable(name), kind, perms, *times)
 
 
 def _boxes(
     request: Request, profile: Profile, pids: list[int], is_data: bool
 ) -> dict[int, list[_Box]]:
+    if not pids:
+        return {}
     boxes = defaultdict(list)
-    for row in request.ask("Lifetimes", {"pids": pids, "code": not is_data}) if pids else ():
+    for row in request.ask(LIFETIMES, {"pids": pids, "code": not is_data}):
         kind = "file" if row["path"].startswith("/") else "anonymous"
-        box = _box(row, row["path"] or "[anonymous]", kind, profile.shift_of(row["boot_id"]))
-        if not box.end >> 63:
+        name, shift_ns = row["path"] or "[anonymous]", profile.shift_of(row["boot_id"])
+        box = _box(row, name, kind, row["perms"], shift_ns)
+        if not is_kernel_address(box.end):
             boxes[row["pid"]].append(box)
-    for row in () if is_data else profile.functions:
-        if row["pid"] in pids:
-            boxes[row["pid"]].append(_box(row, row["symbol"], "function", row["shift_ns"]))
+    if not is_data:
+        for function, shift_ns in profile.functions:
+            if function["pid"] in pids:
+                box = _box(function, function["symbol"], "function", "", shift_ns)
+                boxes[function["pid"]].append(box)
     return {pid: _joined(boxes[pid]) for pid in pids}
 
 
@@ -89,7 +108,7 @@ class _Heights:
 
 def spaces(
     request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
-) -> tuple[list[Row], dict[str, Array]]:
+) -> tuple[list[SpaceCaption], dict[str, Array]]:
     """Of the busiest processes. A point is a sample's code address, or else its data's."""
     if not len(samples):
         return [], {}
@@ -102,7 +121,8 @@ def spaces(
     is_shown = (of_sample > 0) & (of_sample < 2**31)
     pids, periods = summed(of_sample[is_shown], samples["period"][is_shown])
     busiest = pids[np.argsort(-periods.astype(float), kind="stable")[:_MAX_PROCESSES]].tolist()
-    described, arrays = [], {}
+    described: list[SpaceCaption] = []
+    arrays: dict[str, Array] = {}
     for pid, every in _boxes(request, profile, busiest, is_data).items():
         every = [box for box in every if box.until_ns > first_ns and box.since_ns <= last_ns]
         boxes = [every[at] for at in _some(len(every), _MAX_BOXES)]
@@ -122,7 +142,9 @@ def spaces(
                 "name": printable(profile.threads[samples["thread"][own[-1]]]["process"] or "?"),
                 "samples": len(own),
                 "boxCount": len(every),
-                "boxes": [(hex(box.start), hex(box.end), *box[2:5]) for box in boxes],
+                "boxes": [
+                    (hex(box.start), hex(box.end), box.name, box.kind, box.perms) for box in boxes
+                ],
             }
         )
     return described, arrays

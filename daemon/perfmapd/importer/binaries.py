@@ -81,15 +81,15 @@ class BinaryFinder:
 
     def capture(self, events: Iterable[Event], summary: Summary) -> None:
         self._search.start()
-        reports: dict[str, list[tuple[Backing, int]]] = defaultdict(list)
+        reports: dict[FileId, list[tuple[Backing, int]]] = defaultdict(list)
         latest: dict[bytes, Backing] = {}
         for event in events:
             if isinstance(event, Mmap) and event.mapping.perms & EXECUTE:
                 backing = event.mapping.backing
                 if backing.device and not is_anonymous(backing):
-                    reports[FileId.of(backing).key].append((backing, event.time_ns))
+                    reports[FileId.of(backing)].append((backing, event.time_ns))
                     latest[backing.path] = backing
-        for key, found in reports.items():
+        for file, found in reports.items():
             for backing, run in groupby(found, lambda report: report[0]):
                 # perf lists the build id of what was at the path when it ended.
                 listed = self._listed(backing.path) if latest[backing.path] == backing else None
@@ -97,10 +97,10 @@ class BinaryFinder:
                 times = [time_ns for _, time_ns in run]
                 if stale := bisect_left(times, self._written_ns(backing, build_id, summary)):
                     self.overwritten.add(format_path(backing.path))
-                    self.images.add(key, times[0], times[stale - 1], None, _OVERWRITTEN)
+                    self.images.add(file.key, times[0], times[stale - 1], None, _OVERWRITTEN)
                 if stale < len(times):
                     outcome = self._capture(backing.path, build_id, backing.inode)
-                    self.images.add(key, times[stale], times[-1], *outcome)
+                    self.images.add(file.key, times[stale], times[-1], *outcome)
         self._capture_vdso()
         self._capture_kernel()
         self._search.wait(_TIMEOUT_SECONDS)

@@ -6,12 +6,12 @@ from functools import lru_cache
 from operator import itemgetter
 
 from perfmapd.importer.attrs import STACK_USER, Attr, RawSample
+from perfmapd.model.frames import KERNEL_MARKER, USER_MARKER, is_kernel_address, is_marker
 from perfmapd.model.mapping import FOREVER
-from perfmapd.native.samples import ENDS_UNKNOWN, LOWEST_MARKER, USER_MARKER, SampleStore
+from perfmapd.native.samples import ENDS_UNKNOWN, SampleStore
 from perfmapd.numbered import Numbered
 
 _KERNEL, _USER = 1, 2  # the modes that are the host's
-_KERNEL_MARKER = 2**64 - 128
 _NOT_UNWOUND = array("Q", [ENDS_UNKNOWN]).tobytes()
 _MAX_WAITING = 300_000
 
@@ -27,13 +27,13 @@ def callers_of(chain: bytes, in_kernel: bool) -> bytes:
         words
         and not in_kernel
         and words[0] == USER_MARKER
-        and max(words[1:], default=0) < LOWEST_MARKER
+        and not is_marker(max(words[1:], default=0))
     ):
         return chain[16:]
-    parts = {_KERNEL_MARKER: array("Q"), USER_MARKER: array("Q")}
-    part = parts[_KERNEL_MARKER if in_kernel else USER_MARKER]
+    parts = {KERNEL_MARKER: array("Q"), USER_MARKER: array("Q")}
+    part = parts[KERNEL_MARKER if in_kernel else USER_MARKER]
     for address in words:
-        if address < LOWEST_MARKER:
+        if not is_marker(address):
             part.append(address)
         elif address in parts:
             part = parts[address]
@@ -61,7 +61,7 @@ class Samples:
             if attr.fields & STACK_USER and pid:
                 callers += _NOT_UNWOUND
         else:  # a guest's or a hypervisor's: it is put in the half where nothing will name it
-            callers, in_kernel = b"", not ip >> 63
+            callers, in_kernel = b"", not is_kernel_address(ip)
         fields = (time_ns, pid, tid, cpu, self.events[attr] & 0xFFFF, period, in_kernel, ip)
         self._waiting.append((time_ns, fields, callers))
         if len(self._waiting) > _MAX_WAITING:

@@ -31,5 +31,9 @@ class FileId(NamedTuple):
     @property
     def key(self) -> str:
         """Its name in a segment's table of images."""
-        plain = f"file:{self.device}:{self.inode}"
-        return f"{plain}:{self.path_crc:08x}" if self.path_crc else plain
+        return f"{self.format_1_key}:{self.path_crc:08x}" if self.path_crc else self.format_1_key
+
+    @property
+    def format_1_key(self) -> str:
+        """Its name in format 1, which goes by device and inode alone."""
+        return f"file:{self.device}:{self.inode}"

@@ -1,12 +1,17 @@
-"""Which processes a viewer may see, and at which times. What is not known is not shown."""
+"""The access rule: what a viewer may see. What is not known to be theirs is not shown.
+
+`Access` decides which processes, and at which times. `KernelAccess` decides what is left of the
+kernel's frames and addresses in the samples of those.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.facts import MmBinding, Ownership
+from perfmapd.model.frames import FrameKind, is_kernel_address
 from perfmapd.model.mapping import FOREVER
-from perfmapd.query.context import Context
+from perfmapd.query.context import Context, Viewer
 from perfmapd.store.segment import Segment
 
 _OTHERS = "Root, and the group that is perfmapd's access_group, see everything"
@@ -27,6 +32,27 @@ def not_recorded(context: Context, pid: int) -> PerfmapdError:
     return PerfmapdError(
         f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are."
     )
+
+
+class KernelAccess:
+    """Keeps the kernel's layout from an ordinary user.
+
+    They see the kernel's frames of a stack as one, with no name, and no address in its half of the
+    space. Even a name for a guessed address would tell where the kernel lies.
+    """
+
+    def __init__(self, viewer: Viewer) -> None:
+        self.is_whole = viewer.user is None
+
+    def shows_name(self, kind: FrameKind) -> bool:
+        return self.is_whole or kind is not FrameKind.KERNEL
+
+    def shows_frame(self, kind: FrameKind, is_leaf: bool) -> bool:
+        return is_leaf or self.shows_name(kind)
+
+    def shows_address(self, address: int, kind: FrameKind = FrameKind.NATIVE) -> bool:
+        """Takes the address of some data, or of a frame of this kind."""
+        return self.is_whole or (self.shows_name(kind) and not is_kernel_address(address))
 
 
 class Access:

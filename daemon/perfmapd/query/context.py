@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.model.mapping import FOREVER
@@ -14,8 +14,6 @@ from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 from perfmapd.symbols.elf import ElfNamer
 from perfmapd.times import Ago, parse_time
-
-Row = dict[str, Any]
 
 
 class Viewer(NamedTuple):

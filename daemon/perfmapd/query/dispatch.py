@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_end
 from perfmapd.query.selection import Selection
 
@@ -18,21 +18,21 @@ _OF_A_PROCESS = ("Maps", "Resolve", "History")  # the rest take a selection of s
 _NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects")
 
 
-def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
     if not context.live:
         context.notes += notes_on_end(context.recording, context.latest)
     if method in _NAMING:
         context.elf.prepare()
-    question: Callable[..., Iterator[Row]] = getattr(
+    function: Callable[..., Iterator[Any]] = getattr(
         import_module(f"perfmapd.query.methods.{method.lower()}"), method.lower()
     )
     if method in _OF_A_PROCESS:
-        return question(context, **parameters)
+        return function(context, **parameters)
     filters = {field.name: parameters.pop(field.name, None) for field in fields(Selection)}
-    return question(context, Selection(**filters), **parameters)
+    return function(context, Selection(**filters), **parameters)
 
 
-def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Row]:
+def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
     """Until there is a first row, a damaged index can be done without."""
     while True:
         rows = _ask(context, method, dict(parameters))

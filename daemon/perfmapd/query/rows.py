@@ -1,10 +1,12 @@
 """The rows of every answer, as `perfmapctl --json` prints them and `Client` returns them.
 
 docs/asking.md says what the fields mean, and service/io.perfmapd.varlink declares the same for
-the socket. Addresses are hex strings. This module imports nothing, so that a client starts fast.
+the socket. Addresses are hex strings. It imports only `typing`, so that a client starts fast.
 """
 
-from typing import TypedDict
+from typing import Generic, NotRequired, TypedDict, TypeVar
+
+Row = TypeVar("Row")
 
 
 class GapRow(TypedDict):
@@ -70,3 +72,365 @@ class StatusRow(TypedDict):
     disk_bytes: int | None
     max_size: int | None
     max_age_ns: int | None
+
+
+class ProcessRow(TypedDict):
+    """A row of `ps`."""
+
+    pid: int
+    ppid: int | None
+    comm: str | None
+    started_ns: int | None
+    ended_ns: int | None
+    samples: int
+    data_samples: int
+    started_wall_ns: int | None
+    ended_wall_ns: int | None
+    uid: int | None
+    cgroup: str | None
+    unit: str | None
+    container_id: str | None
+    event: str | None
+    share: float
+    seconds: float | None
+
+
+class MappingFields(TypedDict):
+    """A line of /proc/PID/maps."""
+
+    start: str
+    end: str
+    perms: str
+    offset: int
+    device: str | None
+    inode: int | None
+    path: str
+
+
+class MappingRow(MappingFields):
+    """A row of `maps`."""
+
+    exact: bool
+
+
+class ChangeRow(TypedDict):
+    """A row of `history` or `watch`."""
+
+    time_ns: int
+    wall_ns: int
+    pid: int
+    kind: str
+    effect: str | None
+    start: str
+    end: str
+    perms: str | None
+    path: str | None
+    moved_from: str | None
+    moved_to: str | None
+
+
+class PlaceRow(TypedDict):
+    """A function, and a place in its source."""
+
+    symbol: str | None
+    file: str | None
+    line: int | None
+
+
+class LineFields(TypedDict, total=False):
+    """What `--lines` adds to an address. `inlined` is innermost first."""
+
+    file: str | None
+    line: int | None
+    inlined: list[PlaceRow]
+
+
+class ObjectFields(TypedDict, total=False):
+    """The memory object at a data address. A sample that is no data sample lacks these."""
+
+    object_id: str | None
+    object_offset: int | None
+    object_kind: str | None
+    object_name: str | None
+    variable: str | None
+
+
+class FrameRow(LineFields):
+    """A frame of a sample's stack. An ordinary user sees no address of the kernel's."""
+
+    address: str | None
+    symbol: str | None
+    path: str | None
+
+
+class ResolutionRow(FrameRow, ObjectFields):
+    """A row of `resolve`."""
+
+    mapped: bool
+    source: str | None
+    backdated: bool
+    mapped_ns: int | None
+    reason: str | None
+    exact: bool
+
+
+class SampleRow(ObjectFields):
+    """A row of `samples`. The fields from `address` on are those of a data sample."""
+
+    time_ns: int
+    wall_ns: int
+    pid: int
+    tid: int
+    cpu: int
+    comm: str | None
+    event: str
+    period: int
+    ip: str | None
+    symbol: str | None
+    path: str | None
+    source: str | None
+    backdated: bool
+    stack: list[FrameRow]
+    truncated: bool | None
+    truncation: str | None
+    address: NotRequired[str | None]
+    physical: NotRequired[str | None]
+    page_size: NotRequired[int | None]
+    latency: NotRequired[int | None]
+    data_source: NotRequired[str | None]
+
+
+class ReportKey(TypedDict):
+    """What tells the rows of a report apart. `--by` decides which fields are present."""
+
+    symbol: str | None
+    path: str | None
+    file: NotRequired[str | None]
+    line: NotRequired[int | None]
+    pid: NotRequired[int]
+    tid: NotRequired[int]
+    comm: NotRequired[str | None]
+    cgroup: NotRequired[str | None]
+    unit: NotRequired[str | None]
+
+
+class ShareFields(TypedDict):
+    """The cost of one row of a report."""
+
+    self: int
+    total: int
+    self_share: float
+    total_share: float
+    self_seconds: float | None
+    total_seconds: float | None
+    self_cores: float | None
+    total_cores: float | None
+    backdated: int
+
+
+class EventTotals(TypedDict):
+    """The figures that all the rows of one event have in common."""
+
+    event: str
+    event_samples: int
+    event_period: int
+    event_seconds: float | None
+    event_cores: float | None
+    elapsed_seconds: float
+    whole_job: bool
+    unsampled_share: float
+    unsampled_seconds: float | None
+    unnamed_share: float
+    lost_share: float
+
+
+class ReportRow(ReportKey, ShareFields, EventTotals):
+    """A row of `report`."""
+
+
+class ObjectRow(TypedDict):
+    """A row of `report --by object`."""
+
+    object_id: str | None
+    kind: str | None
+    name: str | None
+    variable: str | None
+    path: str | None
+    pids: list[int]
+    samples: int
+    share: float
+    latency: float | None
+    event: str
+
+
+class TallyFields(TypedDict):
+    """A number of data samples, and the sum of their periods."""
+
+    samples: int
+    period: int
+
+
+class AccessorRow(TallyFields):
+    """A function that accessed a shared object."""
+
+    symbol: str | None
+    path: str | None
+
+
+class RangeRow(TypedDict):
+    """Where a process mapped a shared object."""
+
+    start: str
+    end: str
+    object_offset: int
+
+
+class SharerRow(TallyFields):
+    """A process that mapped a shared object."""
+
+    pid: int
+    comm: str | None
+    mappings: list[RangeRow]
+
+
+class OffsetRow(TallyFields):
+    """A page or cache line of a shared object."""
+
+    object_offset: int
+    pids: list[int]
+    functions: list[AccessorRow]
+
+
+class SharedRow(TallyFields):
+    """A row of `shared`."""
+
+    object_id: str
+    kind: str
+    name: str
+    pids: list[int]
+    touched_by: list[int]
+    size: int
+    shmid: int | None
+    ipc_namespace: int | None
+    processes: list[SharerRow]
+    functions: list[AccessorRow]
+    hottest: list[OffsetRow]
+
+
+class PageRow(TallyFields):
+    """A row of `pages`."""
+
+    object_id: str
+    object_offset: int
+    physical: str | None
+    first_ns: int
+    last_ns: int
+    first_wall_ns: int
+    last_wall_ns: int
+    pids: list[int]
+    kind: str
+    name: str
+    page_size: int | None
+    node: int | None
+
+
+class SegmentFields(TypedDict):
+    """The segment that a row came from. `segment_ns` is its start."""
+
+    host: str
+    boot_id: str
+    segment_ns: int
+
+
+class LifetimeRow(SegmentFields, MappingFields):
+    """A row of `Lifetimes`: a mapping, and when it began and ended within one segment."""
+
+    pid: int
+    comm: str | None
+    since_ns: int
+    until_ns: int
+    since_wall_ns: int
+    until_wall_ns: int
+    ended: bool
+    exact: bool
+
+
+class ClockSyncRow(TypedDict):
+    """The offset of the wall clock, from a time on."""
+
+    since_ns: int
+    wall_offset_ns: int
+
+
+class ThreadRow(TypedDict):
+    """A thread of a profile, under one name and for one event."""
+
+    event: str
+    pid: int
+    tid: int
+    comm: str | None
+    process: str | None
+    cgroup: str | None
+
+
+class ModuleRow(TypedDict):
+    """The mapping of a binary that a frame of a profile lies in."""
+
+    start: str
+    end: str
+    offset: int
+    build_id: str | None
+
+
+class CodeRow(TypedDict):
+    """A frame of a profile."""
+
+    symbol: str | None
+    path: str | None
+    kind: str
+    places: NotRequired[list[PlaceRow]]
+    address: NotRequired[str]
+    module: NotRequired[ModuleRow]
+
+
+class JitFunctionRow(TypedDict):
+    """A sampled JIT function, and a time throughout which it was at these addresses."""
+
+    pid: int
+    symbol: str
+    start: str
+    end: str
+    since_ns: int
+    until_ns: int
+
+
+class SliceRow(SegmentFields):
+    """A row of `Profile`. The packed fields are base64 if they came through a socket."""
+
+    since_ns: int
+    until_ns: int
+    eras: list[ClockSyncRow]
+    done: float
+    threads: list[ThreadRow]
+    frames: list[CodeRow]
+    functions: list[JitFunctionRow]
+    nodes: bytes | str
+    totals: bytes | str
+    samples: bytes | str
+
+
+class Method(str, Generic[Row]):
+    """The name of a socket method, with the type of its rows."""
+
+
+PS = Method[ProcessRow]("Ps")
+MAPS = Method[MappingRow]("Maps")
+RESOLVE = Method[ResolutionRow]("Resolve")
+HISTORY = Method[ChangeRow]("History")
+SAMPLES = Method[SampleRow]("Samples")
+REPORT = Method[ReportRow]("Report")
+OBJECTS = Method[ObjectRow]("Objects")
+SHARED = Method[SharedRow]("Shared")
+PAGES = Method[PageRow]("Pages")
+LIFETIMES = Method[LifetimeRow]("Lifetimes")
+PROFILE = Method[SliceRow]("Profile")

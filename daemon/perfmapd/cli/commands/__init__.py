@@ -4,13 +4,15 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from keyword import iskeyword
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
+from perfmapd.query.rows import Row
 
 
-class Command(Protocol):
+class Command(Protocol[Row]):
+    """What the module of a command defines. `ask` gives the rows, and `show` their text."""
+
     HELP: str
     EXAMPLES: list[str]
 
@@ -27,5 +29,5 @@ NAMES = (
 )
 
 
-def load(name: str) -> Command:
-    return cast(Command, import_module(f"{__name__}.{name}{'_' * iskeyword(name)}"))
+def load(name: str) -> Command[Any]:
+    return cast(Command[Any], import_module(f"{__name__}.{name}{'_' * iskeyword(name)}"))

@@ -1,9 +1,11 @@
+"""`perfmapctl completion`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypedDict
 
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
 
 HELP = "a script with which your shell completes perfmapctl, or perfmapd"
 EXAMPLES = [
@@ -12,6 +14,12 @@ EXAMPLES = [
     "perfmapctl completion zsh perfmapd > ~/.zfunc/_perfmapd",
 ]
 _TAKE_PATHS = ("FILE", "DIR", "PATH", "BEFORE", "AFTER", "COMMAND")
+
+
+class ScriptRow(TypedDict):
+    """The output of `completion`."""
+
+    script: str
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,7 +38,7 @@ def _mark_paths(parser: ArgumentParser) -> None:
             vars(action)["complete"] = shtab.DIRECTORY if action.metavar == "DIR" else shtab.FILE
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[ScriptRow]:
     import shtab  # like the next, of no use to any other command
 
     from perfmapd.cli import record
@@ -39,5 +47,5 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     return [{"script": shtab.complete(parser, arguments.shell)}]
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[ScriptRow], arguments: Namespace, source: Source) -> Iterator[str]:
     return (row["script"] for row in rows)

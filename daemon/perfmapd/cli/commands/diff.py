@@ -1,17 +1,20 @@
+"""`perfmapctl diff`."""
+
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from perfmapd.cli.arguments import add_filters, filters
-from perfmapd.cli.comparison import SIDES, compare
-from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, format_time, percent
+from perfmapd.cli.comparison import Difference, compare
+from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, format_time, key_columns, percent
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, table
+from perfmapd.cli.table import Column, table
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.escapes import printable
+from perfmapd.query.rows import REPORT, EventTotals, ReportRow
 from perfmapd.times import parse_time
 
 HELP = "how CPU time differs between two time windows, or two recordings"
@@ -40,13 +43,13 @@ def _window(side: str) -> dict[str, str] | None:
     return bounds
 
 
-def _report(side: str | None, parameters: dict[str, Any], source: Source) -> list[Row]:
+def _report(side: str | None, parameters: dict[str, Any], source: Source) -> list[ReportRow]:
     if (window := _window(side) if side else {}) is not None:
-        rows = list(source.rows("Report", parameters | window))
+        rows = list(source.rows(REPORT, parameters | window))
     else:
-        other = Source(None, Path(side or ""), source.add_symbols)
+        other = Source(None, Path(side or ""), source.announce)
         try:
-            rows = list(other.rows("Report", parameters))
+            rows = list(other.rows(REPORT, parameters))
             for note in other.notes():
                 source.add_note(f"{side}: {note}")
         finally:
@@ -59,7 +62,7 @@ def _report(side: str | None, parameters: dict[str, Any], source: Source) -> lis
     return rows
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[Difference]:
     after = arguments.after
     if after is None and (window := _window(arguments.before)) is not None:
         if "until" not in window:
@@ -69,9 +72,9 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     reports = [_report(side, parameters, source) for side in (arguments.before, after)]
     before_events, after_events = ({row["event"] for row in rows} for rows in reports)
     if not before_events & after_events:
-        spelt = " against ".join(", ".join(sorted(side)) for side in (before_events, after_events))
+        events = " against ".join(", ".join(sorted(side)) for side in (before_events, after_events))
         raise PerfmapdError(
-            f"the two have no event in common: {spelt}.\nRecord both with the same --event."
+            f"the two have no event in common: {events}.\nRecord both with the same --event."
         )
     for event in sorted(before_events ^ after_events):
         source.add_note(f"{event} is left out: only one of the two has it")
@@ -82,37 +85,46 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     ]
 
 
-def _columns(by: str, first: Row) -> list[Column]:
-    measure = first["ranked_by"]
+def _columns(by: str, first: Difference) -> list[Column[Difference]]:
+    measure = first.ranked_by
     title = {"period": "EVENTS", "rate": "EVENTS/s"}.get(measure, measure.upper())
-    columns = [percent(side.upper(), f"{side}_self_share") for side in SIDES]
-    columns += [_figure(f"{title} {side.upper()}", f"{side}_self_{measure}") for side in SIDES]
-    columns.append(_figure("CHANGE", f"self_{measure}_change", "+"))
-    if by in BY_OWNER:
-        return [*columns, BY_OWNER[by][-1]]
-    return [*columns, _figure("IN TOTAL", f"total_{measure}_change", "+"), *BY_CODE[by]]
+
+    def figure(
+        title: str, value: Callable[[Difference], float | None], sign: str = ""
+    ) -> Column[Difference]:
+        if measure == "period":
+            return Column(title, lambda row: f"{value(row):{sign}}", True)
+        return decimal(title, value, sign)
+
+    columns: list[Column[Difference]] = [
+        percent("BEFORE", lambda row: row.before.shares["self"]),
+        percent("AFTER", lambda row: row.after.shares["self"]),
+        figure(f"{title} BEFORE", lambda row: row.before.cost("self", measure)),
+        figure(f"{title} AFTER", lambda row: row.after.cost("self", measure)),
+        figure("CHANGE", lambda row: row.change("self", measure), "+"),
+    ]
+    if by in BY_CODE:
+        columns.append(figure("IN TOTAL", lambda row: row.change("total", measure), "+"))
+    names = BY_CODE[by] if by in BY_CODE else BY_OWNER[by][-1:]
+    columns += key_columns(names, lambda row: row.key)
+    return columns
 
 
-def _figure(title: str, field: str, sign: str = "") -> Column:
-    if "period" in field:
-        return Column(title, lambda row: f"{row[field]:{sign}}", True)
-    return decimal(title, field, sign)
-
-
-def _heading(side: str, row: Row) -> str:
+def _heading(side: str, totals: EventTotals) -> str:
     parts = [
-        f"{row[f'{side}_event_samples']} samples of {row['event']}",
-        format_time(row, f"{side}_"),
-        f"{row[f'{side}_unnamed_share']:.1%} with no name",
-        f"{row[f'{side}_lost_share']:.1%} lost",
+        f"{totals['event_samples']} samples of {totals['event']}",
+        format_time(totals),
+        f"{totals['unnamed_share']:.1%} with no name",
+        f"{totals['lost_share']:.1%} lost",
     ]
     return printable(f"{side + ':':8}" + ", ".join(filter(None, parts)))
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
-    for index, (_, group) in enumerate(groupby(rows, lambda row: row["event"])):
+def show(rows: Iterable[Difference], arguments: Namespace, source: Source) -> Iterator[str]:
+    for index, (_, group) in enumerate(groupby(rows, lambda row: row.before.totals["event"])):
         own = list(group)
         if index:
             yield ""
-        yield from (_heading(side, own[0]) for side in SIDES)
+        yield _heading("before", own[0].before.totals)
+        yield _heading("after", own[0].after.totals)
         yield from table(_columns(arguments.by, own[0]), own)

@@ -1,24 +1,36 @@
+"""`perfmapctl doctor`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
+from typing import TypedDict
 
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
 
 HELP = "what this machine allows, and the command that fixes each lack"
 EXAMPLES = ["perfmapctl doctor"]
+
+
+class DiagnosisRow(TypedDict):
+    """A row of `doctor`."""
+
+    check: str
+    ok: bool
+    detail: str
+    fix: str | None
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     pass
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[DiagnosisRow]:
     from perfmapd.recorder.doctor import examine  # too slow to import for every command
 
-    return (finding._asdict() for finding in examine())
+    for found in examine():
+        yield {"check": found.check, "ok": found.ok, "detail": found.detail, "fix": found.fix}
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[DiagnosisRow], arguments: Namespace, source: Source) -> Iterator[str]:
     for row in rows:
         yield f"{'ok' if row['ok'] else 'NO':4}{row['check']:16}{row['detail']}"
         if row["fix"]:

@@ -1,13 +1,17 @@
+"""`perfmapctl export`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from importlib import import_module
+from typing import Any, TypedDict
 
 from perfmapd.cli.arguments import add_filters, filters
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row, format_losses
+from perfmapd.cli.table import format_losses
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable
 from perfmapd.export import FORMATS, Request
+from perfmapd.query.rows import Method, Row
 
 HELP = "write the samples for another tool, or as a page for a browser"
 EXAMPLES = [
@@ -16,6 +20,14 @@ EXAMPLES = [
     "perfmapctl export --format pprof --lines -o profile.pb.gz",
     "perfmapctl export --format parquet --since -2h -o /srv/profiles",
 ]
+
+
+class ExportRow(TypedDict):
+    """What an export wrote."""
+
+    format: str
+    output: str
+    samples: int
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,16 +41,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
     for flag, format in (("lines", "pprof"), ("host", "parquet")):
         if getattr(arguments, flag) and arguments.format != format:
             raise UsageError(f"--{flag} is only for --format {format}.\nLeave it out.")
     if not arguments.output:
         raise UsageError("the name of the output is empty.\nGive one after -o.")
     status, selection = source.status(), filters(arguments)
+
+    def ask_selected(method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
+        return source.rows(method, selection | parameters)
+
     request = Request(
         arguments.output,
-        lambda method, more: source.rows(method, selection | more),
+        ask_selected,
         status,
         source.progress.update,
         source.add_note,
@@ -51,9 +67,9 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
         source.add_note("there were no samples to export")
     if status["lost"]:
         source.add_note(f"the recording has lost {format_losses(status['lost_by_cause'])}")
-    row = {"format": arguments.format, "output": arguments.output, "samples": count}
+    row: ExportRow = {"format": arguments.format, "output": arguments.output, "samples": count}
     return [] if request.is_to_stdout else [row]
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[ExportRow], arguments: Namespace, source: Source) -> Iterator[str]:
     return (printable(f"Wrote {row['samples']} samples to {row['output']}") for row in rows)

@@ -1,13 +1,15 @@
+"""`perfmapctl import`."""
+
 import os
 import signal
 import stat
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypedDict
 
 from perfmapd import locations
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable
 
@@ -16,6 +18,16 @@ EXAMPLES = [
     "perfmapctl --state-dir ./recording import perf.data",
     "perf record -g --buildid-mmap -o - -- make | perfmapctl import -",
 ]
+
+
+class ImportRow(TypedDict):
+    """What an import stored."""
+
+    samples: int
+    map_events: int
+    processes: int
+    lost: int
+    state_dir: str
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,7 +45,7 @@ def _let_one_ctrl_c_pass() -> None:
     signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[ImportRow]:
     from perfmapd.importer.job import import_file  # too slow to import for every command
 
     if hasattr(arguments, "socket"):
@@ -44,11 +56,17 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     totals = import_file(
         arguments.file, directory, arguments.trust_paths, source.progress.update, source.add_note
     )
-    counts = {name: getattr(totals, name) for name in ("samples", "map_events", "processes")}
-    return [counts | {"lost": sum(totals.lost.values()), "state_dir": str(directory.absolute())}]
+    row: ImportRow = {
+        "samples": totals.samples,
+        "map_events": totals.map_events,
+        "processes": totals.processes,
+        "lost": sum(totals.lost.values()),
+        "state_dir": str(directory.absolute()),
+    }
+    return [row]
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[ImportRow], arguments: Namespace, source: Source) -> Iterator[str]:
     for row in rows:
         yield f"Imported {row['samples']} samples and {row['map_events']} map events."
         yield printable(f"Read them with: {locations.reading_command(Path(row['state_dir']))}")

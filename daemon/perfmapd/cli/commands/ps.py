@@ -1,3 +1,5 @@
+"""`perfmapctl ps`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
@@ -5,7 +7,8 @@ from perfmapd.cli.arguments import add_filters, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.shares import decimal, percent
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, table
+from perfmapd.cli.table import Column, table
+from perfmapd.query.rows import PS, ProcessRow
 
 HELP = "the processes seen, dead ones too"
 EXAMPLES = ["perfmapctl ps --since -1h", "perfmapctl ps --unit nginx"]
@@ -15,32 +18,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
-    return source.rows("Ps", filters(arguments))
+def ask(arguments: Namespace, source: Source) -> Iterable[ProcessRow]:
+    return source.rows(PS, filters(arguments))
 
 
 def _short(container: str | None) -> str | None:
     return container[:12] if container and len(container) == 64 else container
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[ProcessRow], arguments: Namespace, source: Source) -> Iterator[str]:
     status = source.status()
-    columns = [
-        column("pid", True),
-        column("ppid", True),
+    columns: list[Column[ProcessRow]] = [
+        Column("PID", lambda row: row["pid"], True),
+        Column("PPID", lambda row: row["ppid"], True),
         Column("STARTED", lambda row: wall_clock(row["started_wall_ns"])),
         Column("ENDED", lambda row: wall_clock(row["ended_wall_ns"])),
-        percent("SHARE", "share"),
-        decimal("SECONDS", "seconds"),
-        column("samples", True),
-        *(
-            [Column("DATA", lambda row: row["data_samples"], True)]
-            if status["data_samples"]
-            else []
-        ),
-        column("uid", True),
-        column("unit"),
+        percent("SHARE", lambda row: row["share"]),
+        decimal("SECONDS", lambda row: row["seconds"]),
+        Column("SAMPLES", lambda row: row["samples"], True),
+    ]
+    if status["data_samples"]:
+        columns.append(Column("DATA", lambda row: row["data_samples"], True))
+    columns += [
+        Column("UID", lambda row: row["uid"], True),
+        Column("UNIT", lambda row: row["unit"]),
         Column("CONTAINER", lambda row: _short(row["container_id"])),
-        column("comm"),
+        Column("COMM", lambda row: row["comm"]),
     ]
     return table(columns, rows)

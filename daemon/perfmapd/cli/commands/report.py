@@ -1,11 +1,14 @@
+"""`perfmapctl report`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from perfmapd.cli.arguments import add_filters, filters
-from perfmapd.cli.shares import BY_CODE, BY_OWNER, tables
+from perfmapd.cli.shares import BY_CODE, BY_OWNER, object_tables, tables
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
 from perfmapd.errors import UsageError
+from perfmapd.query.rows import OBJECTS, REPORT, ObjectRow, ReportRow
 
 HELP = "self and total shares of functions, lines, processes, units or memory objects"
 EXAMPLES = [
@@ -29,14 +32,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[ReportRow | ObjectRow]:
     calls = {"callers": arguments.callers, "callees": arguments.callees}
     if arguments.by != "object":
-        return source.rows("Report", filters(arguments) | calls | {"by": arguments.by})
+        return source.rows(REPORT, filters(arguments) | calls | {"by": arguments.by})
     if any(calls.values()):
         raise UsageError("an object has no callers or callees.\nLeave out --by.")
-    return source.rows("Objects", filters(arguments))
+    return source.rows(OBJECTS, filters(arguments))
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
-    return tables(rows, source.status()["lost_by_cause"], arguments.by)
+def show(
+    rows: Iterable[ReportRow | ObjectRow], arguments: Namespace, source: Source
+) -> Iterator[str]:
+    lost = source.status()["lost_by_cause"]
+    if arguments.by == "object":
+        return object_tables(cast(Iterable[ObjectRow], rows), lost)
+    return tables(cast(Iterable[ReportRow], rows), lost, arguments.by)

@@ -1,10 +1,13 @@
+"""`perfmapctl resolve`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_lines, add_moment
 from perfmapd.cli.commands.samples import format_frame, format_object
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, table
+from perfmapd.cli.table import Column, table
+from perfmapd.query.rows import RESOLVE, ResolutionRow
 
 HELP = "what an address meant at a time, or why it has no name"
 EXAMPLES = [
@@ -12,15 +15,15 @@ EXAMPLES = [
     "perfmapctl resolve 4242 0x401136 --lines",
 ]
 
-_COLUMNS = [
-    column("address"),
-    column("path"),
+_COLUMNS: list[Column[ResolutionRow]] = [
+    Column("ADDRESS", lambda row: row["address"]),
+    Column("PATH", lambda row: row["path"]),
     Column("OBJECT", format_object),
     Column("SYMBOL", lambda row: _name(row) if row["symbol"] else f"({row['reason']})"),
 ]
 
 
-def _name(row: Row) -> str:
+def _name(row: ResolutionRow) -> str:
     return format_frame(row) + " (backdated)" * bool(row["backdated"])
 
 
@@ -30,10 +33,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_lines(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[ResolutionRow]:
     parameters = {"pid": arguments.pid, "addresses": arguments.addresses, "at": arguments.at}
-    return source.rows("Resolve", parameters | {"lines": arguments.lines})
+    return source.rows(RESOLVE, parameters | {"lines": arguments.lines})
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[ResolutionRow], arguments: Namespace, source: Source) -> Iterator[str]:
     return table(_COLUMNS, rows)

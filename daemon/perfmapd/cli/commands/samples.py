@@ -1,10 +1,13 @@
+"""`perfmapctl samples`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, add_lines, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, table
+from perfmapd.cli.table import Column, table
+from perfmapd.query.rows import SAMPLES, FrameRow, ObjectFields, PlaceRow, SampleRow
 
 HELP = "raw samples, named"
 EXAMPLES = ["perfmapctl samples --pid 4242 --since -10s", "perfmapctl samples --json | jq .symbol"]
@@ -15,14 +18,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_lines(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
-    return source.rows("Samples", filters(arguments) | {"lines": arguments.lines})
+def ask(arguments: Namespace, source: Source) -> Iterable[SampleRow]:
+    return source.rows(SAMPLES, filters(arguments) | {"lines": arguments.lines})
 
 
-def format_frame(frame: Row) -> str:
+def format_frame(frame: FrameRow) -> str:
     """With the functions that were inlined there, if it has them."""
 
-    def format_place(place: Row, unnamed: str) -> str:
+    def format_place(place: PlaceRow | FrameRow, unnamed: str) -> str:
         where = f" at {place['file']}:{place['line'] or '?'}" if place.get("file") else ""
         return f"{place['symbol'] or unnamed}{where}"
 
@@ -30,27 +33,27 @@ def format_frame(frame: Row) -> str:
     return " < ".join([*inlined, format_place(frame, frame["address"] or frame["path"] or "?")])
 
 
-def format_object(row: Row) -> str | None:
+def format_object(row: ObjectFields) -> str | None:
     if not row.get("object_id"):
         return None
-    name = row["object_name"]
+    name = row["object_name"] or ""
     short = name if name.startswith("[") else name.rpartition("/")[2]
-    return str(row["variable"] or f"{short}+{row['object_offset']:#x}")
+    return row["variable"] or f"{short}+{row['object_offset'] or 0:#x}"
 
 
-def _stack(row: Row) -> str:
+def _stack(row: SampleRow) -> str:
     return " < ".join(map(format_frame, row["stack"])) + " < [truncated]" * bool(row["truncated"])
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def show(rows: Iterable[SampleRow], arguments: Namespace, source: Source) -> Iterator[str]:
     status = source.status()
-    columns = [
+    columns: list[Column[SampleRow]] = [
         Column("TIME", lambda row: wall_clock(row["wall_ns"], digits=6)),
-        column("pid", True),
-        column("tid", True),
-        column("cpu", True),
-        column("comm"),
-        column("event"),
+        Column("PID", lambda row: row["pid"], True),
+        Column("TID", lambda row: row["tid"], True),
+        Column("CPU", lambda row: row["cpu"], True),
+        Column("COMM", lambda row: row["comm"]),
+        Column("EVENT", lambda row: row["event"]),
     ]
     if status["data_samples"]:
         columns += [

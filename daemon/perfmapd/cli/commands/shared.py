@@ -1,10 +1,13 @@
+"""`perfmapctl shared`."""
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import add_filters, add_object, count, filters
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, Row, column, format_losses, format_size, table
+from perfmapd.cli.table import Column, format_losses, format_size, table
 from perfmapd.escapes import printable
+from perfmapd.query.rows import SHARED, AccessorRow, OffsetRow, Row, SharedRow, SharerRow
 
 HELP = "memory objects that several processes map or touch"
 EXAMPLES = ["perfmapctl shared --comm postgres", "perfmapctl shared --by cacheline --top 5"]
@@ -12,11 +15,11 @@ EXAMPLES = ["perfmapctl shared --comm postgres", "perfmapctl shared --by cacheli
 _DETAILED_OBJECTS = 3
 
 
-def _name(row: Row) -> str:
-    return str(row["name"]) + ("" if row["shmid"] is None else f" (id {row['shmid']})")
+def _name(row: SharedRow) -> str:
+    return row["name"] + ("" if row["shmid"] is None else f" (id {row['shmid']})")
 
 
-def _places(row: Row) -> str:
+def _places(row: SharerRow) -> str:
     return ", ".join(
         f"{place['start'][2:]}-{place['end'][2:]}"
         + (f" from {place['object_offset']:#x}" if place["object_offset"] else "")
@@ -24,28 +27,36 @@ def _places(row: Row) -> str:
     )
 
 
-def _function(row: Row) -> str:
+def _function(row: AccessorRow) -> str:
     file = (row["path"] or "").rpartition("/")[2]
-    return str(row["symbol"] or (f"(in {file})" if file else "(no name)"))
+    return row["symbol"] or (f"(in {file})" if file else "(no name)")
 
 
-def _functions(row: Row) -> str:
+def _functions(row: OffsetRow) -> str:
     return ", ".join(f"{_function(f)} {f['samples']}" for f in row["functions"][:3])
 
 
-_OBJECTS = [
-    column("samples", True),
+_OBJECTS: list[Column[SharedRow]] = [
+    Column("SAMPLES", lambda row: row["samples"], True),
     Column("MAPPED BY", lambda row: len(row["pids"]), True),
     Column("TOUCHED BY", lambda row: len(row["touched_by"]), True),
     Column("SIZE", lambda row: format_size(row["size"]), True),
-    column("kind"),
+    Column("KIND", lambda row: row["kind"]),
     Column("OBJECT", lambda row: row["object_id"]),
     Column("NAME", _name),
 ]
-_PROCESSES = [column("samples", True), column("pid", True), column("comm"), Column("AT", _places)]
-_FUNCTIONS = [column("samples", True), Column("FUNCTION", _function)]
-_OFFSETS = [
-    column("samples", True),
+_PROCESSES: list[Column[SharerRow]] = [
+    Column("SAMPLES", lambda row: row["samples"], True),
+    Column("PID", lambda row: row["pid"], True),
+    Column("COMM", lambda row: row["comm"]),
+    Column("AT", _places),
+]
+_FUNCTIONS: list[Column[AccessorRow]] = [
+    Column("SAMPLES", lambda row: row["samples"], True),
+    Column("FUNCTION", _function),
+]
+_OFFSETS: list[Column[OffsetRow]] = [
+    Column("SAMPLES", lambda row: row["samples"], True),
     Column("OFFSET", lambda row: hex(row["object_offset"]), True),
     Column("PROCESSES", lambda row: len(row["pids"]), True),
     Column("FUNCTIONS", _functions),
@@ -60,12 +71,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[SharedRow]:
     own = {"by": arguments.by, "top": arguments.top, "object_id": arguments.object}
-    return source.rows("Shared", filters(arguments) | own)
+    return source.rows(SHARED, filters(arguments) | own)
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
+def _indented(columns: list[Column[Row]], rows: list[Row]) -> list[str]:
+    return ["  " + line for line in table(columns, rows)] if rows else []
+
+
+def show(rows: Iterable[SharedRow], arguments: Namespace, source: Source) -> Iterator[str]:
     objects, lost = list(rows), format_losses(source.status()["lost_by_cause"])
     yield f"{len(objects)} shared {'object' if len(objects) == 1 else 'objects'}; lost: {lost}"
     if objects:
@@ -73,6 +88,6 @@ def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[
     for row in objects[:_DETAILED_OBJECTS]:
         if row["samples"] or arguments.object:
             yield from ("", f"{printable(_name(row))}, {row['object_id']}")
-            parts = {"processes": _PROCESSES, "functions": _FUNCTIONS, "hottest": _OFFSETS}
-            for field, columns in parts.items():
-                yield from ("  " + line for line in table(columns, row[field]) if row[field])
+            yield from _indented(_PROCESSES, row["processes"])
+            yield from _indented(_FUNCTIONS, row["functions"])
+            yield from _indented(_OFFSETS, row["hottest"])

@@ -1,17 +1,20 @@
+"""`perfmapctl top`."""
+
 import io
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from itertools import count as count_up
+from typing import NamedTuple
 
 from perfmapd.cli.arguments import add_filters, count, duration, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.shares import tables
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
 from perfmapd.errors import PerfmapdError
+from perfmapd.query.rows import ReportRow
 from perfmapd.times import SECOND
 
 HELP = "hot processes, their functions, and who calls those, as they happen"
@@ -23,6 +26,21 @@ EXAMPLES = [
 _PRINTED_ROWS = 20
 
 
+class TopRow(ReportRow):
+    """A row of a report, with the number and the time of its round."""
+
+    round: int
+    wall_ns: int
+
+
+class _RoundEnd(NamedTuple):
+    """Follows the rows of a round, so that `show` can print it. JSON has none."""
+
+    round: int
+    wall_ns: int
+    lost: dict[str, int]
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--window", type=duration, default="10s", help="how far back it looks; default 10s")
@@ -31,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[TopRow | _RoundEnd]:
     source.progress.stop()
     lookback = Lookback(source, filters(arguments), arguments.window)
     is_interactive = sys.stdin.isatty() and sys.stdout.isatty()
@@ -45,8 +63,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
     return _rounds(lookback, arguments)
 
 
-def _rounds(lookback: Lookback, arguments: Namespace) -> Iterator[Row]:
-    """Each ends with a row that has the status, for `show`. JSON has no such rows."""
+def _rounds(lookback: Lookback, arguments: Namespace) -> Iterator[TopRow | _RoundEnd]:
     for number in count_up() if arguments.count is None else range(arguments.count):
         time.sleep(arguments.interval / SECOND if number else 0)
         try:
@@ -55,22 +72,24 @@ def _rounds(lookback: Lookback, arguments: Namespace) -> Iterator[Row]:
             if number and lookback.has_ended():
                 return
             raise
-        stamp = {"round": number, "wall_ns": status["tracked_wall_ns"]}
-        yield from (row | stamp for row in rows)
+        wall_ns = status["tracked_wall_ns"]
+        for row in rows:
+            stamped: TopRow = {**row, "round": number, "wall_ns": wall_ns}
+            yield stamped
         if not hasattr(arguments, "json"):
-            yield stamp | {"status": status}
+            yield _RoundEnd(number, wall_ns, status["lost_by_cause"])
         if not status["recording"]:
             return
 
 
-def show(rows: Iterable[Row], arguments: Namespace, source: Source) -> Iterator[str]:
-    functions: list[Row] = []
+def show(rows: Iterable[TopRow | _RoundEnd], arguments: Namespace, source: Source) -> Iterator[str]:
+    functions: list[TopRow] = []
     for row in rows:
-        if "status" not in row:
+        if not isinstance(row, _RoundEnd):
             functions.append(row)
             continue
-        if row["round"]:
+        if row.round:
             yield ""
-        yield f"At {wall_clock(row['wall_ns'], 1)}"
-        yield from tables(functions, row["status"]["lost_by_cause"], top=_PRINTED_ROWS)
+        yield f"At {wall_clock(row.wall_ns, 1)}"
+        yield from tables(functions, row.lost, top=_PRINTED_ROWS)
         functions = []

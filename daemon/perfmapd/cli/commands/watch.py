@@ -1,3 +1,5 @@
+"""`perfmapctl watch`."""
+
 import io
 import sys
 from argparse import ArgumentParser, Namespace
@@ -6,7 +8,7 @@ from collections.abc import Iterable
 from perfmapd.cli.arguments import pid, pids
 from perfmapd.cli.commands import history
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Row
+from perfmapd.query.rows import ChangeRow
 
 HELP = "changes to address spaces, as they happen"
 EXAMPLES = ["perfmapctl watch 4242", "perfmapctl watch --json | jq .kind"]
@@ -19,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--pid", type=pids, action="extend", default=[], help="the same as PID")
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[Row]:
+def ask(arguments: Namespace, source: Source) -> Iterable[ChangeRow]:
     source.progress.stop()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.model.frames import kind_of_code
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native.samples import DataSample
 from perfmapd.query.context import Context
@@ -33,9 +34,11 @@ class DataSamples:
             times |= self.namer.write_times
             self._cuts[process] = None if self.namer.has_jit_symbols(process) else sorted(times)
         if (cuts := self._cuts[process]) is None:
-            return self.namer.of_code(process, ip, in_kernel, time_ns)
+            return self.namer.of_code(process, ip, kind_of_code(in_kernel), time_ns)
         if not (name := self._code.get(key := (process, ip, bisect_right(cuts, time_ns)))):
-            name = self._code[key] = self.namer.of_code(process, ip, in_kernel, time_ns)
+            name = self._code[key] = self.namer.of_code(
+                process, ip, kind_of_code(in_kernel), time_ns
+            )
         return name
 
     def _batches(self, with_pfn_readings: bool) -> Iterator[list[DataSample]]:

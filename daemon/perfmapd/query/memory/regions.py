@@ -11,12 +11,13 @@ from perfmapd.model.memory import Origin, origin_in
 from perfmapd.model.objects import MemoryObject, own_object, shared_object
 from perfmapd.model.procmaps import format_path
 from perfmapd.model.ranges import Ranges
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant
 from perfmapd.query.memory.forward_lookup import ForwardLookup
 from perfmapd.query.memory.reverse_lookup import ReverseLookup
 from perfmapd.query.memory.variables import Data, Layout, Segments
 from perfmapd.query.processes import Process, Processes
+from perfmapd.query.rows import ObjectFields
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.timeline import Sweep, Timeline
@@ -39,7 +40,7 @@ class Region(NamedTuple):
     process: Process
 
 
-def object_fields(region: Region | None, address: int, variable: Name | None) -> Row:
+def object_fields(region: Region | None, address: int, variable: Name | None) -> ObjectFields:
     return {
         "object_id": region.object.id if region else None,
         "object_offset": address - region.base if region else None,

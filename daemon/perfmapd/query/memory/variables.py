@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from perfmapd.model.mapping import EXECUTE, Backing, Lifetime, Mapping
+from perfmapd.model.file_id import FileId
+from perfmapd.model.mapping import EXECUTE, Lifetime, Mapping
 from perfmapd.model.procmaps import format_path
 from perfmapd.query.context import Context
 from perfmapd.query.symbolize.naming import Namer
@@ -27,7 +28,7 @@ class Data(NamedTuple):
 class _LoadedFile(NamedTuple):
     segment: ProgramHeader
     data: Data
-    backing: Backing
+    file_id: FileId
 
 
 class Segments:
@@ -61,7 +62,7 @@ class Segments:
                     start = bias + segment.address
                     end = start + segment.size_in_memory + page - 1 & -page
                     data = Data(start & -page, end, bias, file, path)
-                    found.append(_LoadedFile(segment, data, code.backing))
+                    found.append(_LoadedFile(segment, data, FileId.of(code.backing)))
         return found
 
 
@@ -82,14 +83,14 @@ class Layout:
         """Only if the file really is mapped there, or just below if it is .bss."""
         for life in self._places.holders(address):
             if life.mapping.born_ns <= time_ns < life.died_ns:
-                segment, data, backing = self._loaded[life]
+                segment, data, file_id = self._loaded[life]
                 start = data.bias + segment.address
                 here, last = mapping_at(address), start + segment.size - 1
                 is_bss = here and not here.backing.device and address > last
                 witness = mapping_at(last) if is_bss else here
                 if (
                     witness
-                    and witness.backing[:2] == backing[:2]
+                    and FileId.of(witness.backing) == file_id
                     and witness.start - witness.offset == start - segment.offset
                 ):
                     return data

@@ -8,8 +8,9 @@ from perfmapd.model.mapping import SYSV_PREFIX
 from perfmapd.model.procmaps import format_path, format_perms
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.addresses import parse_address
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.processes import Processes
+from perfmapd.query.rows import ChangeRow
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 
@@ -47,7 +48,7 @@ def history(
     address: str | None = None,
     since: str | None = None,
     until: str | None = None,
-) -> Iterator[Row]:
+) -> Iterator[ChangeRow]:
     number = None if address is None else parse_address(address)
     is_known = False
     for segment, since_ns, until_ns in context.window(since, until):
@@ -80,7 +81,7 @@ def concerns(change: Change, pid: int, mm_binding: MmBinding) -> bool:
     return change.kind not in _OF_ONE_PROCESS or change.other == pid
 
 
-def row_of(change: Change, pid: int, summary: Summary) -> Row:
+def row_of(change: Change, pid: int, summary: Summary) -> ChangeRow:
     kind, effect = _SPELLINGS[change.kind]
     if change.kind is Kind.MMAP and change.path and change.path.startswith(SYSV_PREFIX):
         kind = "shmat"

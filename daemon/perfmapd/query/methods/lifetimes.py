@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 
 from perfmapd.model.facts import MmBinding
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.methods.maps import mapping_fields
-from perfmapd.query.methods.profile import origin_fields
+from perfmapd.query.methods.profile import segment_fields
 from perfmapd.query.processes import Process
+from perfmapd.query.rows import LifetimeRow
 from perfmapd.query.selection import Part, Selection
 
 
-def lifetimes(context: Context, selection: Selection, code: bool | None = None) -> Iterator[Row]:
+def lifetimes(
+    context: Context, selection: Selection, code: bool | None = None
+) -> Iterator[LifetimeRow]:
     for part in selection.parts(context):
         summary = part.segment.summary
         for fact in part.segment.processes():
@@ -23,7 +26,7 @@ def lifetimes(context: Context, selection: Selection, code: bool | None = None) 
 
 def _between(
     part: Part, process: Process, mm_binding: MmBinding, low: int, high: int, code_only: bool
-) -> Iterator[Row]:
+) -> Iterator[LifetimeRow]:
     """The window chooses mappings but does not cut them, so answers that overlap agree."""
     first_ns, last_ns = max(low, part.since_ns), min(high, part.until_ns, mm_binding.until_ns - 1)
     pid, summary = process.fact.pid, part.segment.summary
@@ -32,12 +35,13 @@ def _between(
     ):
         return
     timeline = process.timeline(mm_binding, code_only, first_ns, last_ns)
-    common = origin_fields(part) | {"pid": pid}
+    origin = segment_fields(part)
     for mapping, died_ns in timeline.lifetimes:
         since_ns, until_ns = max(mapping.born_ns, low), min(died_ns, high)
         if since_ns < until_ns and since_ns <= last_ns and until_ns > first_ns:
             yield {
-                **common,
+                **origin,
+                "pid": pid,
                 "comm": process.comm(pid, until_ns - 1),
                 **mapping_fields(mapping),
                 "since_ns": since_ns,

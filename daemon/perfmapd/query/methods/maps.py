@@ -4,20 +4,21 @@ from collections.abc import Iterator
 
 from perfmapd.model.mapping import NO_DEVICE, Mapping
 from perfmapd.model.procmaps import format_device, format_path, format_perms
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.instant import find_instant
+from perfmapd.query.rows import MappingFields, MappingRow
 
 
-def maps(context: Context, pid: int, at: str | None = None) -> Iterator[Row]:
+def maps(context: Context, pid: int, at: str | None = None) -> Iterator[MappingRow]:
     instant = find_instant(context, pid, at)
     exact = instant.is_exact
     if not (mappings := instant.timeline.mappings_at(instant.time_ns)):
         context.notes.append(f"nothing is known of the map of pid {pid} at that moment")
     for mapping in mappings:
-        yield mapping_fields(mapping) | {"exact": exact}
+        yield {**mapping_fields(mapping), "exact": exact}
 
 
-def mapping_fields(mapping: Mapping) -> Row:
+def mapping_fields(mapping: Mapping) -> MappingFields:
     is_known = mapping.backing.device != NO_DEVICE
     return {
         "start": hex(mapping.start),

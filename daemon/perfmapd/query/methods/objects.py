@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from perfmapd.model.objects import SHARED_KINDS, MemoryObject
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
+from perfmapd.query.rows import ObjectRow
 from perfmapd.query.selection import Selection
 from perfmapd.query.symbolize.names import Name
 
@@ -56,7 +57,7 @@ def _shares(
         )
 
 
-def objects(context: Context, selection: Selection) -> Iterator[Row]:
+def objects(context: Context, selection: Selection) -> Iterator[ObjectRow]:
     events: dict[str, dict[_Key, _ObjectShare]] = defaultdict(lambda: defaultdict(_ObjectShare))
     known: dict[str, MemoryObject] = {}
     for data_samples in data_samples_of(context, selection):
@@ -68,7 +69,7 @@ def objects(context: Context, selection: Selection) -> Iterator[Row]:
             yield _row(event, key, share, whole)
 
 
-def _row(event: str, key: _Key, share: _ObjectShare, whole: int) -> Row:
+def _row(event: str, key: _Key, share: _ObjectShare, whole: int) -> ObjectRow:
     object, variable = key
     return {
         "object_id": object.id if object else None,

@@ -7,8 +7,9 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.model.objects import MemoryObject
 from perfmapd.query.access import HIDDEN_PHYSICAL
 from perfmapd.query.addresses import parse_address
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.memory.data_samples import SIGHTING, DataSamples, data_samples_of
+from perfmapd.query.rows import PageRow
 from perfmapd.query.selection import Selection
 from perfmapd.store.summary import Summary
 
@@ -96,7 +97,7 @@ def pages(
     selection: Selection,
     physical: str | None = None,
     object_id: str | None = None,
-) -> Iterator[Row]:
+) -> Iterator[PageRow]:
     sought = None if physical is None else parse_address(physical)
     found: _Pages = {}
     lacks, astray, shows = set(), 0, context.viewer.sees_physical
@@ -124,7 +125,7 @@ def node_of(physical: int, zones: Sequence[Sequence[int]]) -> int | None:
     return nodes.pop() if physical and len(nodes) == 1 else None
 
 
-def _row(offset: int, stay: _Stay) -> Row:
+def _row(offset: int, stay: _Stay) -> PageRow:
     return {
         "object_id": stay.object.id,
         "object_offset": offset,

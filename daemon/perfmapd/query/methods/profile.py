@@ -1,17 +1,20 @@
 """Every selected sample with its named stack, packed, for exports. See io.perfmapd.varlink."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
+from perfmapd.model.frames import FrameKind
 from perfmapd.native.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
+from perfmapd.query.rows import CodeRow, JitFunctionRow, SegmentFields, SliceRow, ThreadRow
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.names import place_fields
 from perfmapd.query.symbolize.stacks import Detail, Frame, Stacks, Thread, wants_data
 
 # They keep a row near a megabyte, since it passes through the recorder.
 _ITEMS_A_ROW, _BYTES_A_ROW = 2000, NODE_BYTES * STACKED_BYTES * TOTAL.size * 80
-_EMPTY: Row = {"threads": [], "frames": [], "functions": []}
-_EMPTY |= {"nodes": b"", "totals": b"", "samples": b""}
+
+_Items = TypeVar("_Items", bytes, list[ThreadRow], list[CodeRow], list[JitFunctionRow])
 
 
 def profile(
@@ -20,72 +23,95 @@ def profile(
     samples: bool | None = None,
     addresses: bool | None = None,
     lines: bool | None = None,
-) -> Iterator[Row]:
+) -> Iterator[SliceRow]:
     window = context.window(selection.since, selection.until)
     blocks = sum(segment.block_count(since_ns, until_ns) for segment, since_ns, until_ns in window)
     stacks = Stacks(context, Detail(lines=bool(lines), addresses=bool(addresses)))
-    threads = frames = nodes = 0  # that have been told
+    sent_threads = sent_frames = sent_nodes = 0
     for part in selection.parts(context):
         for _ in stacks.rounds(part, wants_data(context, part)):
-            done = min(stacks.blocks_read / max(blocks, 1), 1.0)
-            header = origin_fields(part) | _times(part) | {"done": done} | _EMPTY
-            listed = {
-                "threads": list(map(_thread, stacks.threads[threads:])),
-                "frames": list(map(_frame, stacks.frames[frames:])),
-                "functions": list(_functions(part, stacks)) if samples else [],
-            }
-            for field, items in listed.items():
-                for at in range(0, len(items), _ITEMS_A_ROW):
-                    yield header | {field: items[at : at + _ITEMS_A_ROW]}
-            packed = {"nodes": stacks.builder.nodes(nodes)}
+            empty = _empty_slice(part, done=min(stacks.blocks_read / max(blocks, 1), 1.0))
+            for threads in _pieces(list(map(_thread, stacks.threads[sent_threads:]))):
+                yield {**empty, "threads": threads}
+            for frames in _pieces(list(map(_frame, stacks.frames[sent_frames:]))):
+                yield {**empty, "frames": frames}
+            sent_threads, sent_frames = len(stacks.threads), len(stacks.frames)
+            for nodes in _pieces(stacks.builder.nodes(sent_nodes)):
+                sent_nodes += len(nodes) // NODE_BYTES
+                yield {**empty, "nodes": nodes}
             if samples:
-                packed["samples"] = stacks.builder.samples()
+                for functions in _pieces(list(_functions(part, stacks))):
+                    yield {**empty, "functions": functions}
+                for packed in _pieces(stacks.samples()):
+                    yield {**empty, "samples": packed}
             else:
-                packed["totals"] = stacks.builder.totals()
-            threads, frames = len(stacks.threads), len(stacks.frames)
-            nodes += len(packed["nodes"]) // NODE_BYTES
-            for field, data in packed.items():
-                for at in range(0, len(data), _BYTES_A_ROW):
-                    yield header | {field: data[at : at + _BYTES_A_ROW]}
+                for packed in _pieces(stacks.builder.totals()):
+                    yield {**empty, "totals": packed}
     context.notes += stacks.adviser.advice()
 
 
-def origin_fields(part: Part) -> Row:
+def _pieces(items: _Items) -> Iterator[_Items]:
+    size = _BYTES_A_ROW if isinstance(items, bytes) else _ITEMS_A_ROW
+    for at in range(0, len(items), size):
+        yield items[at : at + size]
+
+
+def segment_fields(part: Part) -> SegmentFields:
     summary = part.segment.summary
     setup = summary.setup
     return {"host": setup.host, "boot_id": setup.boot_id, "segment_ns": summary.started_ns}
 
 
-def _times(part: Part) -> Row:
+def _empty_slice(part: Part, done: float) -> SliceRow:
     summary = part.segment.summary
     return {
+        **segment_fields(part),
         "since_ns": max(part.since_ns, summary.started_ns),
         "until_ns": min(part.until_ns, summary.tracked_ns),
         "eras": [
-            {"since_ns": e.time_ns, "wall_offset_ns": e.wall_offset_ns} for e in summary.clock_syncs
+            {"since_ns": sync.time_ns, "wall_offset_ns": sync.wall_offset_ns}
+            for sync in summary.clock_syncs
         ],
+        "done": done,
+        "threads": [],
+        "frames": [],
+        "functions": [],
+        "nodes": b"",
+        "totals": b"",
+        "samples": b"",
     }
 
 
-def _thread(thread: Thread) -> Row:
-    row = thread._asdict()
-    del row["holder"]
-    return row
+def _thread(thread: Thread) -> ThreadRow:
+    return {
+        "event": thread.event,
+        "pid": thread.pid,
+        "tid": thread.tid,
+        "comm": thread.comm,
+        "process": thread.process,
+        "cgroup": thread.cgroup,
+    }
 
 
-def _frame(frame: Frame) -> Row:
-    row: Row = {"symbol": frame.symbol, "path": frame.path, "kind": frame.kind}
+def _frame(frame: Frame) -> CodeRow:
+    # The socket has no kind for a marker, which its bracketed path tells apart.
+    kind = FrameKind.NATIVE if frame.kind is FrameKind.MARKER else frame.kind
+    row: CodeRow = {"symbol": frame.symbol, "path": frame.path, "kind": kind.value}
     if frame.places:
         row["places"] = list(map(place_fields, frame.places))
     if frame.address:
         row["address"] = hex(frame.address)
     if module := frame.module:
-        bounds = {"start": hex(module.start), "end": hex(module.end)}
-        row["module"] = module._asdict() | bounds
+        row["module"] = {
+            "start": hex(module.start),
+            "end": hex(module.end),
+            "offset": module.offset,
+            "build_id": module.build_id,
+        }
     return row
 
 
-def _functions(part: Part, stacks: Stacks) -> Iterator[Row]:
+def _functions(part: Part, stacks: Stacks) -> Iterator[JitFunctionRow]:
     summary = part.segment.summary
     for (pid, start, size, _, symbol), (since_ns, until_ns) in stacks.functions.items():
         yield {

@@ -10,9 +10,10 @@ from perfmapd.errors import UsageError
 from perfmapd.native.shares import NO_ROW, NodeSums
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import Coverage, CpuTime, seconds_per_period
 from perfmapd.query.methods.status import lost_share, stack_advice
+from perfmapd.query.rows import EventTotals, ReportKey, ReportRow, ShareFields
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.function_names import is_called
 from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, Thread, wants_data
@@ -27,18 +28,50 @@ def _innermost(frame: Frame) -> _Key:
     return symbol or frame.symbol, frame.path, file, line
 
 
-# The fields that tell rows apart, and their values.
-_BY_FRAME: dict[str, tuple[tuple[str, ...], Callable[[Frame], _Key]]] = {
-    "function": (("symbol", "path"), lambda frame: frame[:2]),
-    "binary": (("path",), lambda frame: (frame.path,)),
-    "file": (("path", "file"), lambda frame: _innermost(frame)[1:3]),
-    "line": (("symbol", "path", "file", "line"), _innermost),
+_KeyFields = Callable[..., ReportKey]
+_NO_CODE: ReportKey = {"symbol": None, "path": None}
+
+# For each `by`: the key that tells rows apart, and the fields that it becomes.
+_BY_FRAME: dict[str, tuple[Callable[[Frame], _Key], _KeyFields]] = {
+    "function": (
+        lambda frame: (frame.symbol, frame.path),
+        lambda symbol, path: {"symbol": symbol, "path": path},
+    ),
+    "binary": (
+        lambda frame: (frame.path,),
+        lambda path: {"symbol": None, "path": path},
+    ),
+    "file": (
+        lambda frame: _innermost(frame)[1:3],
+        lambda path, file: {"symbol": None, "path": path, "file": file},
+    ),
+    "line": (
+        _innermost,
+        lambda symbol, path, file, line: {
+            "symbol": symbol,
+            "path": path,
+            "file": file,
+            "line": line,
+        },
+    ),
 }
-_BY_THREAD: dict[str, tuple[tuple[str, ...], Callable[[Thread], _Key]]] = {
-    "process": (("pid", "comm"), lambda thread: (thread.pid, thread.process)),
-    "thread": (("pid", "tid", "comm"), lambda thread: thread[1:4]),
-    "cgroup": (("cgroup",), lambda thread: (thread.cgroup,)),
-    "unit": (("unit",), lambda thread: (unit_of(thread.cgroup),)),
+_BY_THREAD: dict[str, tuple[Callable[[Thread], _Key], _KeyFields]] = {
+    "process": (
+        lambda thread: (thread.pid, thread.process),
+        lambda pid, comm: {**_NO_CODE, "pid": pid, "comm": comm},
+    ),
+    "thread": (
+        lambda thread: (thread.pid, thread.tid, thread.comm),
+        lambda pid, tid, comm: {**_NO_CODE, "pid": pid, "tid": tid, "comm": comm},
+    ),
+    "cgroup": (
+        lambda thread: (thread.cgroup,),
+        lambda cgroup: {**_NO_CODE, "cgroup": cgroup},
+    ),
+    "unit": (
+        lambda thread: (unit_of(thread.cgroup),),
+        lambda unit: {**_NO_CODE, "unit": unit},
+    ),
 }
 
 
@@ -68,7 +101,7 @@ def report(
     by: str | None = None,
     callers: str | None = None,
     callees: str | None = None,
-) -> Iterator[Row]:
+) -> Iterator[ReportRow]:
     _check(by := by or "function", callers, callees)
     detail = Detail(lines=by in ("file", "line"), backdating=True)
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
@@ -84,16 +117,16 @@ def report(
         context.notes += _notes_on_name(stacks, sought)
     for event, sums in sorted(events.items()):
         if by in _BY_THREAD:
-            fields, shares = _BY_THREAD[by][0], _by_thread(stacks, sums, _BY_THREAD[by][1])
+            key_of_thread, name_of = _BY_THREAD[by]
+            shares = _by_thread(stacks, sums, key_of_thread)
         else:
-            fields, key_of = _BY_FRAME[by]
+            key_of, name_of = _BY_FRAME[by]
             shares = _by_frame(stacks, sums, key_of, callers, callees)
-        common = _of_event(event, sums, coverage) | {"lost_share": lost_share(context)}
+        common = _of_event(context, event, sums, coverage)
         if common["unsampled_share"] >= _NOTABLE_UNSAMPLED_SHARE:
             context.notes.append(_unsampled_note(common["unsampled_share"]))
         for key, share in sorted(shares.items(), key=_rank):
-            names = {"symbol": None, "path": None} | dict(zip(fields, key, strict=True))
-            yield names | _figures(share, sums.time, coverage) | common
+            yield {**name_of(*key), **_figures(share, sums.time, coverage), **common}
 
 
 def _notes_on_name(stacks: Stacks, name: str) -> Iterator[str]:
@@ -114,7 +147,7 @@ def _unsampled_note(share: float) -> str:
     )
 
 
-def _of_event(event: str, sums: _Sums, coverage: Coverage) -> Row:
+def _of_event(context: Context, event: str, sums: _Sums, coverage: Coverage) -> EventTotals:
     time = sums.time
     return {
         "event": event,
@@ -127,6 +160,7 @@ def _of_event(event: str, sums: _Sums, coverage: Coverage) -> Row:
         "unsampled_share": time.share_of(sums.unsampled_period),
         "unsampled_seconds": time.seconds_of(sums.unsampled_period),
         "unnamed_share": time.share_of(sums.unnamed_period),
+        "lost_share": lost_share(context),
     }
 
 
@@ -200,7 +234,7 @@ def _rank(item: tuple[_Key, _Share]) -> tuple[int, int, str]:
     return -item[1].self_period, -item[1].total_period, str(item[0])
 
 
-def _figures(share: _Share, time: CpuTime, coverage: Coverage) -> Row:
+def _figures(share: _Share, time: CpuTime, coverage: Coverage) -> ShareFields:
     self_seconds, total_seconds = map(time.seconds_of, (share.self_period, share.total_period))
     return {
         "self": share.self_count,

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from perfmapd.model.frames import is_kernel_address
 from perfmapd.query.addresses import parse_address
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.instant import EndedError, Instant, find_instant
 from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.memory.reverse_lookup import ReverseLookup
+from perfmapd.query.rows import LineFields, ResolutionRow
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import Namer
 
@@ -21,7 +23,7 @@ class _Resolution(NamedTuple):
 
 def resolve(
     context: Context, pid: int, addresses: list[str], at: str | None = None, lines: bool = False
-) -> Iterator[Row]:
+) -> Iterator[ResolutionRow]:
     numbers = list(map(parse_address, addresses))
     try:
         instant = find_instant(context, pid, at)
@@ -39,15 +41,16 @@ def resolve(
         ]
         namer.settle()
         is_exact = instant.is_exact
-    for address, finding in zip(numbers, found, strict=True):
-        yield _row(address, finding, is_exact, lines)
+    for address, resolution in zip(numbers, found, strict=True):
+        yield _row(address, resolution, is_exact, lines)
 
 
-def _row(address: int, finding: _Resolution, exact: bool, lines: bool) -> Row:
-    is_mapped, name, region, variable = finding
+def _row(address: int, resolution: _Resolution, exact: bool, lines: bool) -> ResolutionRow:
+    is_mapped, name, region, variable = resolution
     if variable and variable.symbol and not name.symbol:
         name = Name(name.path, variable.symbol, variable.source)
-    row = {
+    source_lines: LineFields = name.source_lines() if lines else {}
+    return {
         "address": hex(address),
         "mapped": is_mapped,
         "symbol": name.symbol,
@@ -58,8 +61,8 @@ def _row(address: int, finding: _Resolution, exact: bool, lines: bool) -> Row:
         "mapped_ns": region.mapped_ns if region else None,
         "reason": name.reason,
         "exact": exact,
+        **source_lines,
     }
-    return row | name.source_lines() if lines else row
 
 
 def _find(namer: Namer, instant: Instant, past: ReverseLookup, address: int) -> tuple[bool, Name]:
@@ -67,7 +70,7 @@ def _find(namer: Namer, instant: Instant, past: ReverseLookup, address: int) -> 
     if life := timeline.holder(address, time_ns):
         time_ns = namer.as_of_query(timeline, life, time_ns)
         return True, namer.of_mapped(timeline, life, address, time_ns)
-    if address >> 63:
+    if is_kernel_address(address):
         name = namer.kernel.name(address, time_ns)
         return bool(name.symbol), name if name.symbol else Name(None, reason=name.reason)
     return False, Name(None, reason=past.why_unmapped(address))

@@ -12,15 +12,15 @@ from perfmapd.native.samples import (
     DataAccess,
     Sample,
 )
-from perfmapd.query.access import HIDDEN_PHYSICAL
-from perfmapd.query.context import Context, Row
+from perfmapd.query.access import HIDDEN_PHYSICAL, KernelAccess
+from perfmapd.query.context import Context
 from perfmapd.query.memory.data_sources import format_data_source
 from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.processes import Process
+from perfmapd.query.rows import FrameRow, SampleRow
 from perfmapd.query.selection import Part, Selection
-from perfmapd.query.symbolize.kernel_names import HIDDEN
 from perfmapd.query.symbolize.names import Name
-from perfmapd.query.symbolize.naming import Frame, Namer
+from perfmapd.query.symbolize.naming import NamedFrame, Namer
 
 _BATCH = 2000
 _ENDINGS = {
@@ -32,8 +32,8 @@ _ENDINGS = {
 }
 
 
-def samples(context: Context, selection: Selection, lines: bool = False) -> Iterator[Row]:
-    viewer = context.viewer
+def samples(context: Context, selection: Selection, lines: bool = False) -> Iterator[SampleRow]:
+    viewer, access = context.viewer, KernelAccess(context.viewer)
     for part in selection.parts(context):
         has_physical = part.data_events and part.segment.summary.setup.has_physical
         if has_physical and not viewer.sees_physical:
@@ -47,38 +47,35 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
             namer.settle()
             regions.forget_ended(batch[-1][0].time_ns)
             for sample, process, stack, (region, variable) in batch:
-                row = _row(part, sample, process, stack, lines)
-                if access := sample.access:
-                    row["address"] = hex(access.address)
-                    row |= object_fields(region, access.address, variable)
-                    row |= _access_fields(access, viewer.sees_physical)
-                yield _without_kernel(row, stack) if viewer.user else row
-
-
-def _without_kernel(row: Row, stack: list[Frame]) -> Row:
-    """Its frames become one, with no address."""
-    frames: list[Row] = []
-    for frame, (address, name) in zip(row["stack"], stack, strict=True):
-        if name is not HIDDEN and not address >> 63:
-            frames.append(frame)
-        elif name is not HIDDEN or not frames:
-            frames.append(frame | {"address": None})
-    if int(row.get("address", "0"), 16) >> 63:
-        row |= {"address": None, "object_offset": None}
-    return row | {"ip": frames[0]["address"], "stack": frames}
+                row = _row(part, sample, process, stack[0][2], _frames(stack, access, lines))
+                if sample.access:
+                    row = _with_object(row, sample.access.address, region, variable, access)
+                    _add_memory_fields(row, sample.access, viewer.sees_physical)
+                yield row
 
 
 def _locate(regions: Regions, part: Part, sample: Sample) -> tuple[Region | None, Name | None]:
+    """Finds the region and the variable at a data sample's address."""
     if not sample.access:
         return None, None
     region = regions.at(part.processes, sample.pid, sample.time_ns, sample.access.address)
     return region, regions.variable(region, sample.access.address)
 
 
+def _frames(stack: list[NamedFrame], access: KernelAccess, lines: bool) -> list[FrameRow]:
+    frames: list[FrameRow] = []
+    is_whole = access.is_whole  # which saves two calls for each frame
+    for kind, address, name in stack:
+        if is_whole or access.shows_frame(kind, is_leaf=not frames):
+            shown = hex(address) if is_whole or access.shows_address(address, kind) else None
+            frame: FrameRow = {"address": shown, "symbol": name.symbol, "path": name.path}
+            frames.append({**frame, **name.source_lines()} if lines else frame)
+    return frames
+
+
 def _row(
-    part: Part, sample: Sample, process: Process | None, stack: list[Frame], lines: bool
-) -> Row:
-    leaf = stack[0][1]
+    part: Part, sample: Sample, process: Process | None, leaf: Name, frames: list[FrameRow]
+) -> SampleRow:
     truncated, why = _ENDINGS.get(sample.callers[-1] if sample.callers else 0, (None, None))
     return {
         "time_ns": sample.time_ns,
@@ -86,30 +83,32 @@ def _row(
         "pid": sample.pid,
         "tid": sample.tid,
         "cpu": sample.cpu,
-        "comm": process and process.comm(sample.tid, sample.time_ns),
+        "comm": process.comm(sample.tid, sample.time_ns) if process else None,
         "event": part.events[sample.event],
         "period": sample.period,
-        "ip": hex(sample.ip),
+        "ip": frames[0]["address"],
         "symbol": leaf.symbol,
         "path": leaf.path,
         "source": leaf.source,
         "backdated": leaf.is_backdated,
-        "stack": [_frame(address, name, lines) for address, name in stack],
+        "stack": frames,
         "truncated": truncated,
         "truncation": why,
     }
 
 
-def _access_fields(access: DataAccess, sees_physical: bool) -> Row:
-    fault = "major fault" if access.is_major else "minor fault"
-    return {
-        "physical": hex(access.physical) if access.physical and sees_physical else None,
-        "page_size": 1 << access.page_bits if access.page_bits else None,
-        "latency": access.latency or None,
-        "data_source": format_data_source(access.data_source) if access.data_source else fault,
-    }
+def _with_object(
+    row: SampleRow, address: int, region: Region | None, variable: Name | None, access: KernelAccess
+) -> SampleRow:
+    row = {**row, "address": hex(address), **object_fields(region, address, variable)}
+    if not access.shows_address(address):
+        row["address"] = row["object_offset"] = None
+    return row
 
 
-def _frame(address: int, name: Name, lines: bool) -> Row:
-    frame = {"address": hex(address), "symbol": name.symbol, "path": name.path}
-    return frame | name.source_lines() if lines else frame
+def _add_memory_fields(row: SampleRow, data: DataAccess, sees_physical: bool) -> None:
+    fault = "major fault" if data.is_major else "minor fault"
+    row["physical"] = hex(data.physical) if data.physical and sees_physical else None
+    row["page_size"] = 1 << data.page_bits if data.page_bits else None
+    row["latency"] = data.latency or None
+    row["data_source"] = format_data_source(data.data_source) if data.data_source else fault

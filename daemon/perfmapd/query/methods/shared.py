@@ -10,9 +10,10 @@ from typing import Generic, TypeVar
 from perfmapd.errors import UsageError
 from perfmapd.model.mapping import Backing, Mapping
 from perfmapd.model.objects import MemoryObject, shared_object
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
 from perfmapd.query.processes import Process
+from perfmapd.query.rows import AccessorRow, OffsetRow, SharedRow, TallyFields
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.names import Name
 
@@ -43,7 +44,7 @@ class _Tally(Generic[_Key]):
             groups.add(group_of(key), count, self.periods[key])
         return groups
 
-    def fields(self, key: _Key) -> Row:
+    def fields(self, key: _Key) -> TallyFields:
         return {"samples": self.counts[key], "period": self.periods[key]}
 
 
@@ -131,7 +132,7 @@ def shared(
     by: str | None = None,
     top: int | None = None,
     object_id: str | None = None,
-) -> Iterator[Row]:
+) -> Iterator[SharedRow]:
     if by not in (None, "page", "cacheline"):
         raise UsageError(f"offsets cannot be counted by {by!r}.\nChoose page or cacheline.")
     if top is not None and top < 0:
@@ -152,15 +153,15 @@ def shared(
         yield _row(sharing, _USUAL_TOP if top is None else top)
 
 
-def _functions(data_samples: _Tally[Name]) -> list[Row]:
+def _functions(data_samples: _Tally[Name]) -> list[AccessorRow]:
     functions = data_samples.grouped(lambda name: (name.symbol, name.path))
     return [
-        {"symbol": symbol, "path": path} | functions.fields((symbol, path))
+        {"symbol": symbol, "path": path, **functions.fields((symbol, path))}
         for (symbol, path), _ in functions.periods.most_common(_MAX_FUNCTIONS)
     ]
 
 
-def _hottest(data_samples: _Tally[_DataSample], top: int) -> list[Row]:
+def _hottest(data_samples: _Tally[_DataSample], top: int) -> list[OffsetRow]:
     totals = data_samples.grouped(itemgetter(0))
     offsets = nsmallest(top, totals.periods, key=lambda offset: (-totals.periods[offset], offset))
     details: dict[int, tuple[set[int], _Tally[Name]]] = {o: (set(), _Tally()) for o in offsets}
@@ -180,7 +181,7 @@ def _hottest(data_samples: _Tally[_DataSample], top: int) -> list[Row]:
     ]
 
 
-def _row(sharing: _Sharing, top: int) -> Row:
+def _row(sharing: _Sharing, top: int) -> SharedRow:
     by_pid, by_code = (
         sharing.data_samples.grouped(itemgetter(1)),
         sharing.data_samples.grouped(itemgetter(2)),

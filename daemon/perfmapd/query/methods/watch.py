@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from perfmapd.model.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
-from perfmapd.query.context import Context, Row
+from perfmapd.query.context import Context
 from perfmapd.query.methods.history import concerns, row_of, visible_mm_bindings
+from perfmapd.query.rows import ChangeRow
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import ChangeBatch, Segment
 
@@ -24,7 +25,7 @@ class _Place(NamedTuple):
 
 def watch(
     context: Context, vouched_ns: Callable[[], int | None], pids: list[int] | None = None
-) -> Iterator[list[Row]]:
+) -> Iterator[list[ChangeRow]]:
     """From now until the recording, or each of the processes, has ended. Empty when it waits.
 
     `vouched_ns` says up to when it is known what the viewer may see, or None once all is over.
@@ -39,7 +40,7 @@ def watch(
 
 def _follow(
     context: Context, place: _Place, vouched_ns: Callable[[], int | None], pids: set[int]
-) -> Iterator[list[Row]]:
+) -> Iterator[list[ChangeRow]]:
     while True:
         until_ns = vouched_ns()
         with Recording(context.recording.directory) as recording:
@@ -55,14 +56,14 @@ def _follow(
 
 def _read(
     context: Context, place: _Place, until_ns: int, pids: set[int]
-) -> tuple[list[Row], _Place, bool]:
+) -> tuple[list[ChangeRow], _Place, bool]:
     """Also gives the place that it got to, and whether all the pids have ended."""
     # The newest is opened first, so any other is complete.
     newest_first = context.recording.newest_first()
     if not (segments := list(takewhile(lambda s: s.number >= place.segment, newest_first))):
         return [], place, False
     segment = segments[-1]
-    rows: list[Row] = []
+    rows: list[ChangeRow] = []
     last = place.batch if segment.number == place.segment else 0
     batches = segment.batches_after(last)
     if not batches and len(segments) > 1:
@@ -80,7 +81,7 @@ def _read(
     return rows, _Place(segment.number, last), have_ended
 
 
-def _rows(segment: Segment, access: Access, batch: ChangeBatch, pids: set[int]) -> list[Row]:
+def _rows(segment: Segment, access: Access, batch: ChangeBatch, pids: set[int]) -> list[ChangeRow]:
     wanted = [
         (pid, mm_binding, first_ns, last_ns)
         for pid, mm_binding in segment.mm_users(batch.space, batch.first_ns, batch.last_ns)

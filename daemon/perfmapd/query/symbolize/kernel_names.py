@@ -3,14 +3,15 @@
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from perfmapd.query.access import HIDDEN_KERNEL
+from perfmapd.model.frames import FrameKind
+from perfmapd.query.access import HIDDEN_KERNEL, KernelAccess
 from perfmapd.query.symbolize.names import Name
 from perfmapd.store.binary_store import read_table
 from perfmapd.store.index import Image, parse_kernel_key
 from perfmapd.store.segment import Segment
 from perfmapd.symbols import kallsyms
 
-HIDDEN = Name("[kernel]", reason=HIDDEN_KERNEL)
+_HIDDEN = Name("[kernel]", reason=HIDDEN_KERNEL)
 
 
 @lru_cache(maxsize=256)
@@ -20,8 +21,8 @@ def _namesakes_in(file: str) -> kallsyms.Namesakes:
 
 
 class KernelNames:
-    def __init__(self, directory: Path, segment: Segment, is_hidden: bool) -> None:
-        self._directory, self._segment, self._is_hidden = directory, segment, is_hidden
+    def __init__(self, directory: Path, segment: Segment, access: KernelAccess) -> None:
+        self._directory, self._segment, self._access = directory, segment, access
         self._names: dict[tuple[int, int], Name] = {}
         self._tables: dict[str, bytearray | None] = {}
 
@@ -33,8 +34,8 @@ class KernelNames:
         return {t for *_, image in self._code for t in (image.first_ns, image.last_ns + 1)}
 
     def name(self, address: int, time_ns: int) -> Name:
-        if self._is_hidden:  # even a name for a guessed address tells where the kernel lies
-            return HIDDEN
+        if not self._access.shows_name(FrameKind.KERNEL):
+            return _HIDDEN
         for module, start, end, image in self._code:
             if start <= address < end and image.first_ns <= time_ns <= image.last_ns and image.file:
                 key = (image.id, address)

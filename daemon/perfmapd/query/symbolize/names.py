@@ -1,13 +1,14 @@
 """A name, or the reason that there is none."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
 from perfmapd.native.elf import Place
+from perfmapd.query.rows import LineFields, PlaceRow
 
 
-def place_fields(place: Place) -> dict[str, Any]:
-    return dict(zip(("symbol", "file", "line"), place, strict=True))
+def place_fields(place: Place) -> PlaceRow:
+    symbol, file, line = place
+    return {"symbol": symbol, "file": file, "line": line}
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +29,7 @@ class Name:
         for field in fields(self):
             setattr(self, field.name, getattr(other, field.name))
 
-    def source_lines(self) -> dict[str, Any]:
+    def source_lines(self) -> LineFields:
         *inlined, (_, file, line) = self.places or [(None, None, None)]
         return {"file": file, "line": line, "inlined": list(map(place_fields, inlined))}
 

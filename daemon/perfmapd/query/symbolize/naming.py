@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from perfmapd.model.file_id import FileId
+from perfmapd.model.frames import FrameKind, frames_of
 from perfmapd.model.jit_symbols import ANON_ELF, DUMPS
 from perfmapd.model.mapping import (
     ANONYMOUS,
@@ -20,7 +21,8 @@ from perfmapd.model.mapping import (
 )
 from perfmapd.model.procmaps import format_path
 from perfmapd.model.symbol_timeline import LookupResult
-from perfmapd.native.samples import LOWEST_MARKER, USER_MARKER, Sample
+from perfmapd.native.samples import Sample
+from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.processes import Process
 from perfmapd.query.symbolize.file_names import FileNames
@@ -32,25 +34,14 @@ from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, image_at
 from perfmapd.store.segment import Segment
 from perfmapd.symbols import jitdump
 
-Frame = tuple[int, Name]
+NamedFrame = tuple[FrameKind, int, Name]  # with its address
 
-_UNANNOUNCED = "it is in no ELF image, and no perf map or jitdump had named it"
+_KERNEL = FrameKind.KERNEL  # looking up a member is slow, and this is done for each frame
+_NO_JIT_SYMBOL = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is in doubt"
 _OVERWRITTEN = "the file was written to while it was mapped"
 _STALE = "the code that was named there may have been replaced by then"
 _UNREAD = "its perf map or jitdump has not been read as far as that time"
-
-
-def _calls(sample: Sample) -> Iterator[tuple[int, int, bool]]:
-    """Leaf first: each frame's address, the address to name it by, and if it is the kernel's."""
-    in_kernel, back = sample.in_kernel, 1
-    yield sample.ip, sample.ip, in_kernel
-    for address in sample.callers:
-        if address >= LOWEST_MARKER:
-            in_kernel, back = address != USER_MARKER, 0
-        else:
-            yield address, address - back, in_kernel
-            back = 1  # a return address may lie past the end of the caller. Its call does not
 
 
 def _is_mutable(mapping: Mapping) -> bool:
@@ -61,7 +52,8 @@ class Namer:
     """For one segment. What needs the ELF worker is gathered, and filled in by `settle`."""
 
     def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
-        self.kernel = KernelNames(context.recording.directory, segment, bool(context.viewer.user))
+        access = KernelAccess(context.viewer)
+        self.kernel = KernelNames(context.recording.directory, segment, access)
         self._context, self._segment, self._with_lines = context, segment, with_lines
         self.files = FileNames(context, with_lines)
         self._atlas = Atlas(context.recording, segment)
@@ -73,24 +65,24 @@ class Namer:
         self._choices: list[tuple[Name, list[Name]]] = []
         self._mangled: list[Name] = []
 
-    def stack(self, sample: Sample, process: Process | None) -> list[Frame]:
+    def stack(self, sample: Sample, process: Process | None) -> list[NamedFrame]:
         """Leaf first."""
         time_ns = sample.time_ns
         code = self._code_of(process, time_ns)
         return [
-            (address, self._of_call(code, call, in_kernel, time_ns))
-            for address, call, in_kernel in _calls(sample)
+            (kind, address, self._of_call(code, call, kind, time_ns))
+            for kind, address, call in frames_of(sample.ip, sample.in_kernel, sample.callers)
         ]
 
-    def of_code(self, process: Process, address: int, in_kernel: bool, time_ns: int) -> Name:
-        return self._of_call(self._code_of(process, time_ns), address, in_kernel, time_ns)
+    def of_code(self, process: Process, address: int, kind: FrameKind, time_ns: int) -> Name:
+        return self._of_call(self._code_of(process, time_ns), address, kind, time_ns)
 
     def locate(
-        self, process: Process | None, call: int, in_kernel: bool, time_ns: int
+        self, process: Process | None, call: int, kind: FrameKind, time_ns: int
     ) -> tuple[Name, Mapping | None]:
         code = self._code_of(process, time_ns)
         life = code.holder(call, time_ns) if code else None
-        return self._of_call(code, call, in_kernel, time_ns), life.mapping if life else None
+        return self._of_call(code, call, kind, time_ns), life.mapping if life else None
 
     def _code_of(self, process: Process | None, time_ns: int) -> Timeline | None:
         # Past what the tracker has seen, the map may be stale.
@@ -98,8 +90,8 @@ class Namer:
         mm_binding = process.mm_binding_at(time_ns) if process and is_tracked else None
         return process.code(mm_binding) if process and mm_binding else None
 
-    def _of_call(self, code: Timeline | None, call: int, in_kernel: bool, time_ns: int) -> Name:
-        if in_kernel:
+    def _of_call(self, code: Timeline | None, call: int, kind: FrameKind, time_ns: int) -> Name:
+        if kind is _KERNEL:
             return self.kernel.name(call, time_ns)
         if code and (life := code.holder(call, time_ns)):
             return self.of_mapped(code, life, call, time_ns)
@@ -202,13 +194,13 @@ class Namer:
         elif backing == VDSO and not mapping.start >> 32:
             name.reason = "the vDSO of a 32-bit process is not kept"
         elif is_anonymous(backing):
-            name.reason, name.is_generated = f"it is anonymous memory: {_UNANNOUNCED}", True
+            name.reason, name.is_generated = f"it is anonymous memory: {_NO_JIT_SYMBOL}", True
         elif backing != VDSO and not backing.inode:
             name.reason = "the kernel put it there, with no symbols"
         elif not (image := self.image_of(mapping)):
             name.reason = "the file was not secured in time"
         elif image.problem == NOT_ELF:
-            name.reason, name.is_generated = _UNANNOUNCED, True
+            name.reason, name.is_generated = _NO_JIT_SYMBOL, True
         elif not image.file:
             name.reason = f"the file was not secured: {image.problem}"
         else:
@@ -221,8 +213,7 @@ class Namer:
         if backing not in self._images:
             file = FileId.of(backing)
             images = self._segment.images(VDSO_KEY if backing == VDSO else file.key)
-            # Format 1 went by device and inode alone.
-            self._images[backing] = images or self._segment.images(file._replace(path_crc=0).key)
+            self._images[backing] = images or self._segment.images(file.format_1_key)
         return image_at(self._images[backing], mapping.reported_ns)
 
     @cached_property

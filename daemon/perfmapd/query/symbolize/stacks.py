@@ -1,23 +1,32 @@
 """The selected samples as a tree of named stacks. C walks them, and we name what it finds."""
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from perfmapd.model.frames import FrameKind, kind_of_code
 from perfmapd.model.mapping import FOREVER, Mapping
-from perfmapd.native.call_tree import SKIP, UNLESS_OUTERMOST, WHOLE_STACKS, CallTreeBuilder, Site
+from perfmapd.native.call_tree import (
+    SKIP,
+    STACKED_BYTES,
+    UNLESS_OUTERMOST,
+    WHOLE_STACKS,
+    CallTreeBuilder,
+    Site,
+)
 from perfmapd.native.elf import Place
 from perfmapd.native.samples import ENDS_UNKNOWN, UNSAMPLED_IP, SampleBlock
 from perfmapd.numbered import Numbered
+from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.selection import Part
 from perfmapd.query.symbolize.advice import Adviser
-from perfmapd.query.symbolize.kernel_names import HIDDEN
 from perfmapd.query.symbolize.names import NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.renamings import Renamings
 
-NATIVE, JIT, KERNEL = "native", "jit", "kernel"
+_ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
 
 
 class Detail(NamedTuple):
@@ -49,7 +58,7 @@ class Module(NamedTuple):
 class Frame(NamedTuple):
     symbol: str | None
     path: str | None
-    kind: str
+    kind: FrameKind
     is_backdated: bool = False
     places: tuple[Place, ...] = ()
     address: int = 0
@@ -57,16 +66,17 @@ class Frame(NamedTuple):
 
 
 # The root of every stack that ended early, so that its outermost frame does not pass for an entry.
-TRUNCATED = Frame(None, "[truncated]", NATIVE)
+TRUNCATED = Frame(None, "[truncated]", FrameKind.MARKER)
 # The whole stack of CPU time that was measured but not sampled. It has a period and no count.
-UNSAMPLED = Frame("[unsampled]", "[unsampled]", NATIVE)
+UNSAMPLED = Frame("[unsampled]", "[unsampled]", FrameKind.MARKER)
 
 
 class Stacks:
     """Threads, frames and nodes keep their numbers from one round to the next."""
 
     def __init__(self, context: Context, detail: Detail) -> None:
-        self.builder = CallTreeBuilder(detail.depth, bool(context.viewer.user))
+        self.builder = CallTreeBuilder(detail.depth, False)
+        self._access = KernelAccess(context.viewer)
         self._context, self._detail = context, detail
         self._threads: Numbered[Thread] = Numbered()
         self._frames: Numbered[Frame] = Numbered()
@@ -88,6 +98,17 @@ class Stacks:
             if self._detail.depth and not with_data:
                 self._advise()
             yield
+
+    def samples(self) -> bytes:
+        """Gives the round's samples, packed, with 0 for each address that is not shown."""
+        packed = self.builder.samples()
+        if self._access.is_whole:
+            return packed
+        words, shows = array("Q", packed), self._access.shows_address
+        for first in _ADDRESS_WORDS:
+            column = slice(first, None, STACKED_BYTES // words.itemsize)
+            words[column] = array("Q", [word if shows(word) else 0 for word in words[column]])
+        return words.tobytes()
 
     def _counted(self, block: SampleBlock) -> SampleBlock:
         self.blocks_read += 1
@@ -117,7 +138,7 @@ class Stacks:
         for time_ns, key in self.builder.cut_sites(cuts):
             address, pid, in_kernel, _ = sites[key]
             process = None if in_kernel else part.processes.at(pid, time_ns)
-            name, mapping = namer.locate(process, address, bool(in_kernel), time_ns)
+            name, mapping = namer.locate(process, address, kind_of_code(in_kernel), time_ns)
             named.append((time_ns, key, process, name, mapping))
         namer.settle()
         self.functions, labels = {}, []
@@ -137,14 +158,12 @@ class Stacks:
             return self._frames[TRUNCATED]
         if address == UNSAMPLED_IP and not is_caller:
             return self._frames[UNSAMPLED]
-        if name is HIDDEN and is_caller:
+        kind = FrameKind.JIT if name.is_generated or name.function else kind_of_code(in_kernel)
+        if not self._access.shows_frame(kind, is_leaf=not is_caller):
             return SKIP
-        kind = KERNEL if in_kernel else JIT if name.is_generated or name.function else NATIVE
         is_backdated = self._detail.backdating and name.is_backdated and not is_caller
         frame = Frame(name.symbol, name.path, kind, is_backdated, name.places)
-        if self._detail.addresses and not (
-            self._context.viewer.user and (in_kernel or address >> 63)
-        ):
+        if self._detail.addresses and self._access.shows_address(address, kind):
             frame = frame._replace(address=address)
             if mapping:
                 frame = self._placed(frame, name, mapping, build_id)
@@ -176,7 +195,7 @@ class Stacks:
     def _advise(self) -> None:
         for number, label, count, period in self.builder.leaves():
             leaf, thread = self.frames[label], self.threads[number]
-            is_unnamed_jit = leaf.kind == JIT and not leaf.symbol
+            is_unnamed_jit = leaf.kind is FrameKind.JIT and not leaf.symbol
             self.adviser.note(thread.pid, thread.event, is_unnamed_jit, count, period)
 
 
