@@ -33,6 +33,7 @@ def patched(*lines):
 
 # Five segments a second.
 SHORTEN_SEGMENTS = "replace('recorder.indexer.SEGMENT_NS', 200_000_000)"
+QUICK_STALLS = "replace('workers.heartbeat.STALL_NS', 1_000_000_000)"
 SHORT_SEGMENTS = patched(SHORTEN_SEGMENTS)
 
 

@@ -15,7 +15,8 @@ from perfmapd.query.symbolize.naming import Namer
 from perfmapd.store import layout
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Setup, Summary, TargetKind, Totals
+from perfmapd.store.summary import Setup, Summary, TargetKind
+from perfmapd.store.totals import Totals
 from perfmapd.tracker.tracker import Tracker
 
 PAGE, MS = 4096, 1_000_000

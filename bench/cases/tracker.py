@@ -20,7 +20,8 @@ from perfmapd.model.changes import Kind
 from perfmapd.model.machine import Hook, Machine
 from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping
 from perfmapd.store.index import IndexWriter
-from perfmapd.store.summary import Setup, Summary, TargetKind, Totals
+from perfmapd.store.summary import Setup, Summary, TargetKind
+from perfmapd.store.totals import Totals
 from perfmapd.tracker.tracker import Tracker
 from table import Figures, compare
 

@@ -43,6 +43,7 @@ class Config:
     access_group: str | None = None
     metrics: tuple[str, int] | None = None
     log_format: str = "auto"
+    log_level: str = "info"
 
     @property
     def has_targets(self) -> bool:
@@ -227,6 +228,12 @@ OPTIONS = [
         "auto|text|json",
         _one_of("auto", "text", "json"),
         "auto is the journal's own fields under systemd, and otherwise text",
+    ),
+    Option(
+        "log_level",
+        "debug|info|warning|error",
+        _one_of("debug", "info", "warning", "error"),
+        "debug also says why a file was skipped or a stack cut (default info)",
     ),
 ]
 

@@ -14,7 +14,7 @@ from perfmapd.escapes import printable
 
 PROGRAM = "perfmapd"
 _JOURNAL = "/run/systemd/journal/socket"
-_PRIORITIES = {"error": 3, "warning": 4, "info": 6}
+_PRIORITIES = {"error": 3, "warning": 4, "info": 6, "debug": 7}
 
 Fields = dict[str, str]
 
@@ -50,7 +50,7 @@ def _to_journal(level: str, message: str, fields: Fields) -> None:
 
 
 def _is_stderr_the_journal() -> bool:
-    """The variable alone may have been inherited from a service that started a terminal."""
+    """Compares stderr with JOURNAL_STREAM, which a terminal may have inherited from a service."""
     found = os.fstat(sys.stderr.fileno())
     return os.environ.get("JOURNAL_STREAM") == f"{found.st_dev}:{found.st_ino}"
 
@@ -60,6 +60,7 @@ def is_plain(log_format: str) -> bool:
 
 
 def configure(log_format: str) -> None:
+    """Sends structlog's events where the format says. recorder/settings.py sets the level."""
     import structlog
 
     write: Callable[[str, str, Fields], None] = _as_json if log_format == "json" else _to_journal

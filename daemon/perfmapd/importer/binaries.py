@@ -13,12 +13,14 @@ from pathlib import Path
 from perfmapd.importer.description import Description, padded
 from perfmapd.importer.sideband import Sideband
 from perfmapd.kernel import system
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import ANYONE, Root
 from perfmapd.model.events import Event, Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.mapping import EXECUTE, FOREVER, Backing, is_anonymous
 from perfmapd.model.procmaps import format_path
-from perfmapd.recorder.binaries.debug_search import DebugSearch
+from perfmapd.open_file import OpenFile
+from perfmapd.recorder.binaries.debug_finder import Binary, DebugFinder
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.store.binary_store import BinaryStore, ChangedError
 from perfmapd.store.index import VDSO_KEY, kernel_key
@@ -28,7 +30,6 @@ from perfmapd.symbols.debug_files import USUAL_FOLDER
 from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
 _KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
-_TIMEOUT_SECONDS = 600
 _COARSE_CLOCK_NS = 10_000_000  # by which files are dated
 _OVERWRITTEN = "the file was written to after it had been mapped"
 
@@ -72,7 +73,7 @@ class BinaryFinder:
         self._description, self._sideband, self._binary_store = description, sideband, binary_store
         self._beside, self.trusts_paths = beside, trusts_paths
         self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL)
-        self._search = DebugSearch(binary_store, [Path(os.fsdecode(USUAL_FOLDER))])
+        self._debug_finder = DebugFinder(Files(), binary_store, [Path(os.fsdecode(USUAL_FOLDER))])
         self._capture = cache(self._find)
 
     def _listed(self, path: bytes) -> bytes | None:
@@ -80,7 +81,6 @@ class BinaryFinder:
         return next(iter(ids)) if len(ids) == 1 else None
 
     def capture(self, events: Iterable[Event], summary: Summary) -> None:
-        self._search.start()
         reports: dict[FileId, list[tuple[Backing, int]]] = defaultdict(list)
         latest: dict[bytes, Backing] = {}
         for event in events:
@@ -103,7 +103,6 @@ class BinaryFinder:
                     self.images.add(file.key, times[stale], times[-1], *outcome)
         self._capture_vdso()
         self._capture_kernel()
-        self._search.wait(_TIMEOUT_SECONDS)
 
     def _written_ns(self, backing: Backing, build_id: bytes | None, summary: Summary) -> int:
         """When the file was overwritten in place, by perf's clock, if its build id hides that.
@@ -139,9 +138,8 @@ class BinaryFinder:
                     found = os.fstat(fd)
                     is_elf = os.pread(fd, len(MAGIC), 0) == MAGIC
                     if _build_id(fd) == build_id if build_id else is_elf and found.st_ino == inode:
-                        self._search.request(
-                            file := self._binary_store.add_file(fd, found), place, None
-                        )
+                        file = self._binary_store.add_file(OpenFile(fd), found)
+                        self._debug_finder.capture(Binary(file, place))
                         return file, None
         if not build_id:
             self.unidentified.add(format_path(path))

@@ -28,7 +28,8 @@ from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
-from perfmapd.store.summary import Ending, Setup, Summary, TargetKind, Totals
+from perfmapd.store.summary import Ending, Setup, Summary, TargetKind
+from perfmapd.store.totals import Totals
 from perfmapd.store.writer import SegmentWriter, StoreWriter
 from perfmapd.tracker.tracker import Tracker
 

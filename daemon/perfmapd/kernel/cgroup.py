@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from perfmapd.errors import PerfmapdError
+from perfmapd.errors import PerfmapdError, is_out_of_descriptors
 from perfmapd.native import syscalls
 
 
@@ -51,7 +51,15 @@ def names_by_id(ids: Iterable[int]) -> dict[int, str]:
     return names
 
 
+def _skip_folder(error: OSError) -> None:
+    """Passes over a cgroup that has gone, or is threaded: then its parent lists its processes."""
+    if is_out_of_descriptors(error):
+        raise error
+
+
 class Cgroup:
+    """The cgroup that is recorded."""
+
     def __init__(self, path: Path) -> None:
         """Takes its directory, or its path as /proc/PID/cgroup spells it."""
         mounts = _mounts()
@@ -77,8 +85,9 @@ class Cgroup:
         if not os.path.exists(f"{top}/cgroup.procs"):
             return None
         pids: set[int] = set()
-        for folder, _, _ in os.walk(top):
-            # A threaded cgroup refuses the read. Its parent lists its processes.
-            with suppress(OSError), open(f"{folder}/cgroup.procs", "rb") as file:
-                pids.update(map(int, file.read().split()))
+        for folder, _, _ in os.walk(top, onerror=_skip_folder):
+            try:
+                pids.update(map(int, Path(folder, "cgroup.procs").read_bytes().split()))
+            except OSError as error:
+                _skip_folder(error)
         return pids - {0}

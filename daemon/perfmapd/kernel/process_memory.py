@@ -7,6 +7,7 @@ from typing import Self
 
 from perfmapd.kernel.system import PAGE_SIZE
 from perfmapd.model.mapping import Mapping
+from perfmapd.open_file import OpenFile
 
 # In the top byte of a page's entry: bit 7 if it is present, bit 6 if it is in swap.
 _POPULATED = re.compile(rb"[\x40-\xff]+")
@@ -23,7 +24,7 @@ class ProcessMemory:
                 for name in ("mem", "pagemap")
             )
             self._files = files.pop_all()
-        self._views: list[tuple[Mapping, int]] = []
+        self._views: list[tuple[Mapping, OpenFile]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -31,12 +32,11 @@ class ProcessMemory:
     def __exit__(self, *_: object) -> None:
         self._files.close()
 
-    def add_view(self, mapping: Mapping, fd: int) -> None:
+    def add_view(self, mapping: Mapping, file: OpenFile) -> None:
         """Takes a shared mapping's file, which has the pages that were filled some other way."""
-        self._files.callback(os.close, fd)
-        self._views.append((mapping, fd))
+        self._views.append((mapping, self._files.enter_context(file)))
 
-    def _view(self, start: int, end: int) -> tuple[Mapping, int] | None:
+    def _view(self, start: int, end: int) -> tuple[Mapping, OpenFile] | None:
         return next((v for v in self._views if v[0].start <= start and end <= v[0].end), None)
 
     def populated(self, start: int, end: int) -> list[tuple[int, int]]:
@@ -58,8 +58,8 @@ class ProcessMemory:
     def read(self, size: int, address: int) -> bytes:
         """Zeros where there is nothing."""
         if view := self._view(address, address + size):
-            mapping, fd = view
-            return os.pread(fd, size, mapping.offset_of(address)).ljust(size, b"\0")
+            mapping, file = view
+            return file.read(size, mapping.offset_of(address)).ljust(size, b"\0")
         data = bytearray(size)
         for start, end in self.populated(address, address + size):
             count = -1

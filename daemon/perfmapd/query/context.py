@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.model.mapping import FOREVER
+from perfmapd.open_file import OpenFile
 from perfmapd.query.gaps import notes_on_gaps
 from perfmapd.query.moments import Moment, moment_of, stretches
 from perfmapd.store.recording import Recording
@@ -36,7 +37,7 @@ class Need(NamedTuple):
 class Keeper(Protocol):
     """A recorder's vault, which keeps the debug files that a question comes upon."""
 
-    def add_beside(self, file: str, suffix: str, fd: int) -> None: ...
+    def add_beside(self, file: str, suffix: str, debug: OpenFile) -> None: ...
 
 
 @dataclass

@@ -17,36 +17,43 @@ class GapRow(TypedDict):
     until_wall_ns: int
 
 
-class StatusRow(TypedDict):
-    """The answer to `status`. The last five fields are null unless a recorder answers."""
+class CountsRow(TypedDict):
+    """The counters of store/totals.py."""
+
+    samples: int
+    data_samples: int
+    skipped_samples: int
+    unstored_samples: int
+    map_events: int
+    processes: int
+    unsecured_binaries: int
+    unexplained_changes: int
+    jit_functions: int
+    skipped_jit_records: int
+    refused_jit_files: int
+    complete_stacks: int
+    truncated_stacks: int
+    too_deep_stacks: int
+    fallback_stacks: int
+
+
+class StatusRow(CountsRow):
+    """The answer to `status`. The fields from `paused` on are empty unless a recorder answers."""
 
     recording: bool
     event: str
     unmap_source: str
-    samples: int
-    map_events: int
     lost: int
-    processes: int
     lost_by_cause: dict[str, int]
     lost_samples: int
-    unsecured_binaries: int
-    unexplained_changes: int
-    skipped_samples: int
-    jit_functions: int
-    skipped_jit_records: int
-    refused_jit_files: int
+    worker_failures: dict[str, int]
     events: list[str]
     event_units: dict[str, str]
     frequency: int | None
     period: int | None
     call_graph: str
     stack_size: int | None
-    complete_stacks: int
-    truncated_stacks: int
-    too_deep_stacks: int
-    fallback_stacks: int
     samples_kernel: bool
-    data_samples: int
     data_events: list[str]
     data_method: str | None
     data_period: int | None
@@ -72,6 +79,7 @@ class StatusRow(TypedDict):
     disk_bytes: int | None
     max_size: int | None
     max_age_ns: int | None
+    stalled_workers: list[str]
 
 
 class ProcessRow(TypedDict):

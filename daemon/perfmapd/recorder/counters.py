@@ -1,40 +1,43 @@
-"""Adds up what one run has stored and what it has lost, from everyone who counts."""
+"""Gathers the values of the counters in store/totals.py from the parts that count."""
 
 import time
 from collections import Counter
 
 from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
-from perfmapd.recorder.binaries.capture import BinaryCapture
-from perfmapd.recorder.jit.watch import JitWatch
+from perfmapd.recorder.naming import Naming
 from perfmapd.recorder.pacing import Pace
 from perfmapd.recorder.targets.hotplug import Hotplug
 from perfmapd.recorder.targets.targets import Target, Tools
-from perfmapd.store.summary import Totals
+from perfmapd.store.totals import Totals
 from perfmapd.tracker.tracker import Tracker
+from perfmapd.workers.supervisor import Supervisor
 
 _IDLE_SECONDS = 30
 
 
 class Counters:
+    """`count` is for any thread, and the rest for the tracker's."""
+
     def __init__(
         self,
+        supervisor: Supervisor,
         tools: Tools,
         target: Target,
         tracker: Tracker,
-        capture: BinaryCapture,
-        jit: JitWatch,
+        naming: Naming,
         hotplug: Hotplug,
     ) -> None:
         self._tools, self._target, self._tracker = tools, target, tracker
-        self._capture, self._jit, self._hotplug = capture, jit, hotplug
+        self._capture, self._jit, self._hotplug = naming.capture, naming.jit, hotplug
+        self._supervisor = supervisor
         self._kernel_lost: Counter[Role] = Counter()
         self._overflows = self._dropped = self._activity = 0
         self._asked = 0.0
         self._pace = Pace(0.0005, 2.0)
 
     def ask_kernel_if_due(self, progress: Progress) -> None:
-        """It costs a call for each event, so it is seldom, unless a ring has been full."""
+        """Asks after a ring has been full, and otherwise seldom: it costs a call for each event."""
         activity = progress.samples + progress.waiting_samples + progress.news
         if progress.overflows == self._overflows:
             is_idle = activity == self._activity and time.monotonic() < self._asked + _IDLE_SECONDS
@@ -44,7 +47,10 @@ class Counters:
             self.ask_kernel()
 
     def ask_kernel(self) -> None:
-        """At high rates it drops some samples for reasons of its own, and adds them to the rest."""
+        """Reads the kernel's count of lost records.
+
+        At high rates it drops some samples though the ring has room, and counts them with the rest.
+        """
         sampler, before = self._tools.sampler, self._kernel_lost[Role.SAMPLES]
         overflows, self._overflows = self._overflows, sampler.drain.progress().overflows
         if self._overflows > overflows:
@@ -87,4 +93,5 @@ class Counters:
                 "unprobed": probe.missed() if probe else 0,
                 "cpu_online": self._hotplug.arrivals,
             },
+            worker_failures=self._supervisor.failures(),
         )

@@ -9,6 +9,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import structlog
+
+from perfmapd.errors import is_out_of_descriptors
 from perfmapd.model.events import ClockSync
 from perfmapd.model.facts import Facts
 from perfmapd.model.file_id import FileId
@@ -19,10 +22,12 @@ from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.retention import Retention
-from perfmapd.store.summary import Ending, Setup, Summary, Totals, write_summary
+from perfmapd.store.summary import Ending, Setup, Summary, write_summary
+from perfmapd.store.totals import Totals
 from perfmapd.store.writer import SCRATCH_BYTES, Journal, SegmentWriter, StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.tracker.tracker import Tracker
+from perfmapd.workers import heartbeat
 
 SEGMENT_NS = 900 * SECOND
 SEGMENT_BYTES = 32 << 20  # of blocks
@@ -33,16 +38,36 @@ _SAME_OFFSET_NS = 1_000_000
 _QUIET_COMMIT_NS, _BUSY_COMMIT_NS = 30 * SECOND, SECOND // 5
 _EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
 _STORM_DISCOUNT = 8  # its facts are packed
-_CAPTURE_TIMEOUT_SECONDS = 30
+_CAPTURE_SECONDS, _LAST_CAPTURE_SECONDS = 30, 5  # to wait for a segment's binaries as it ends
 _MIN_ROOM = 512 << 10
+
+log = structlog.get_logger()
 
 
 def _present_clock_sync() -> ClockSync:
-    """The clocks are read as nearly at once as a few tries allow."""
+    """Reads the clocks, as nearly at once as a few tries allow."""
     clocks = (time.CLOCK_MONOTONIC, time.CLOCK_REALTIME, time.CLOCK_BOOTTIME, time.CLOCK_MONOTONIC)
     readings = ([*map(time.clock_gettime_ns, clocks)] for _ in range(5))
     now_ns, wall_ns, uptime_ns, _ = min(readings, key=lambda reading: reading[-1] - reading[0])
     return ClockSync(now_ns, wall_ns - now_ns, uptime_ns - now_ns)
+
+
+def _explain_stacks(before: Totals, after: Totals) -> None:
+    """Logs why the stacks between two commits were cut, if any were."""
+    too_deep = after.too_deep_stacks - before.too_deep_stacks
+    for count, fate in (
+        (too_deep, "were cut: they are deeper than --stack-size"),
+        (
+            after.truncated_stacks - before.truncated_stacks - too_deep,
+            "were cut: a frame has no unwind rule, or a caller is not in code",
+        ),
+        (
+            after.fallback_stacks - before.fallback_stacks,
+            "followed frame pointers: their copies or their rules could not be had in time",
+        ),
+    ):
+        if count > 0:
+            log.debug(f"{count} stacks {fate}")
 
 
 class Indexer:
@@ -65,8 +90,8 @@ class Indexer:
         self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
         self._cycle_ns = cycle_ns
         self._segment: SegmentWriter | None = None
-        self._is_index_whole = False
-        self._uncommitted = self._checkpoint_bytes = self._added_before = 0
+        self._is_index_whole = self._must_end = False
+        self._uncommitted = self._checkpoint_bytes = self._added_before = self._last_size = 0
         self._clock_syncs = [_present_clock_sync()]
         self._journal = Journal.in_memory()
         self._progress = drain.flush()
@@ -74,7 +99,7 @@ class Indexer:
         self.committed = Summary(
             setup, store.run, self._clock_syncs, now_ns, now_ns, 0, Totals(), is_whole_job=False
         )
-        self._turn()
+        self._rotate()
         if self.pause.error and not store.has_segments:
             raise self.pause.error
         if not self._segment:
@@ -90,12 +115,13 @@ class Indexer:
         )
 
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
-        """Track all that the journal held at `progress`, however long that takes."""
+        """Tracks all that the journal held at `progress`, however long that takes."""
         self._progress = progress
         if progress.error:
             self.fail(OSError(progress.error, os.strerror(progress.error)))
         for events, (count, *_, last_ns) in self._journal.follow(progress.journal_bytes):
             self._tracker.apply(events)
+            heartbeat.beat()
             self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
             self._uncommitted += max(len(events), count // _STORM_DISCOUNT)
             if self._uncommitted >= _EVENTS_A_COMMIT:
@@ -109,7 +135,7 @@ class Indexer:
         self.tracked_ns = max(self.tracked_ns, progress.journalled_ns)
 
     def fail(self, error: Exception) -> None:
-        """Nothing more is stored until it has passed."""
+        """Pauses storing, until the cause of the error has passed."""
         if self._segment:
             self._drain.halt()
             self.pause.begin(error)
@@ -125,10 +151,8 @@ class Indexer:
     def _take_facts(self) -> Facts:
         facts, self._uncommitted = self._tracker.take_facts(), 0
         for clock_sync in facts.clock_syncs:
-            if (
-                abs(clock_sync.wall_offset_ns - self._clock_syncs[-1].wall_offset_ns)
-                >= _SAME_OFFSET_NS
-            ):
+            step_ns = clock_sync.wall_offset_ns - self._clock_syncs[-1].wall_offset_ns
+            if abs(step_ns) >= _SAME_OFFSET_NS:
                 self._clock_syncs = [*self._clock_syncs[-2 * _MAX_CLOCK_SYNCS :], clock_sync]
         return facts
 
@@ -150,46 +174,61 @@ class Indexer:
             self._store.syncer.hurry()
         elif had_news or images:
             self._store.syncer.stay_alert()
+        _explain_stacks(self.committed.totals, summary.totals)
         self.committed = summary
 
-    def commit_if_due(self) -> bool:
-        """Returns whether a segment has begun."""
+    def end_segment_if_deleted(self) -> bool:
+        """Has a new segment begun if files of the present one have gone. Returns whether so."""
+        self._must_end = bool(self._segment and self._segment.has_lost_files())
+        return self._must_end
+
+    def commit_if_due(self, may_resume: bool) -> bool:
+        """Commits, ends the segment or ends a pause, if due. True if a segment has begun."""
         progress, committed = self._progress, self.committed
         if self.pause.error:
-            return self._tend_pause()
+            return self._tend_pause(may_resume)
         has_changes = self.has_news or self._capture.images.has_changes
         wait_ns = _BUSY_COMMIT_NS if has_changes else _QUIET_COMMIT_NS
         has_samples = progress.sample_bytes != committed.sample_bytes
         longest_ns = SEGMENT_NS
         if max_age_ns := self._retention.max_age_ns:
             longest_ns = min(longest_ns, max(max_age_ns // _SEGMENTS_IN_AGE, SECOND))
-        is_over = self.tracked_ns - committed.started_ns >= longest_ns
+        is_over = self._must_end or self.tracked_ns - committed.started_ns >= longest_ns
         if not is_over and (has_samples or self.tracked_ns - committed.tracked_ns >= wait_ns):
             self.commit()
             is_full = progress.sample_bytes + progress.journal_bytes >= SEGMENT_BYTES
             is_over = is_full or self._is_large() or len(self._clock_syncs) > _MAX_CLOCK_SYNCS
-        return is_over and not self.pause.error and self._turn()
+        return is_over and not self.pause.error and self._rotate()
 
     def _size(self) -> int:
-        return layout.size_of(self._segment.folder) if self._segment else 0
+        try:
+            self._last_size = layout.size_of(self._segment.folder) if self._segment else 0
+        except OSError as error:
+            if not is_out_of_descriptors(error):
+                raise
+        return self._last_size
 
     def _is_large(self) -> bool:
-        """With the binaries that it has brought. It may always grow to twice its checkpoint."""
+        """Tells whether the segment, with the binaries that it brought, should end for its size.
+
+        It may always grow to twice its checkpoint.
+        """
         size = self._size() + self._binary_store.added - self._added_before if self._segment else 0
         return size > max(self._retention.max_size // _SEGMENTS_IN_SIZE, 2 * self._checkpoint_bytes)
 
-    def _tend_pause(self) -> bool:
+    def _tend_pause(self, may_resume: bool) -> bool:
         progress = self._progress
         if self._segment or progress.error or progress.journal_bytes > SCRATCH_BYTES // 8:
             journal = Journal.in_memory()
             self._leave(self._drain.flush(-1, journal.fd), Ending.PAUSED)
             self._enter(journal)
         self.commit()
-        if not self.pause.is_time_to_look():
+        if not self.pause.is_check_due():
             return False
         self._count_late()
         room = _MIN_ROOM + 2 * self._checkpoint_bytes
-        return self.pause.may_end() and self._store.has_room(room) and self._turn()
+        may_end = may_resume and self.pause.may_end()
+        return may_end and self._store.has_room(room) and self._rotate()
 
     def _count_late(self) -> None:
         with suppress(OSError):
@@ -205,8 +244,9 @@ class Indexer:
             earlier_samples=summary.totals.samples,
         )
 
-    def _turn(self) -> bool:
-        """To a new segment."""
+    def _rotate(self) -> bool:
+        """Ends the segment or the pause, and begins a segment. Returns whether that worked."""
+        self._must_end = False
         try:
             following = self._store.new_segment(self._first_summary(self._progress))
         except OSError as error:
@@ -223,11 +263,8 @@ class Indexer:
         in_use = {FileId.of(event.mapping.backing).key for event in self._tracker.live_code()}
         self._capture.images.checkpoint(in_use, before_ns)
         self.committed = self._first_summary(last)
-        self._segment, self._is_index_whole, self._clock_syncs = (
-            following,
-            True,
-            self._clock_syncs[-1:],
-        )
+        self._segment, self._is_index_whole = following, True
+        self._clock_syncs = self._clock_syncs[-1:]
         self._enter(following.journal)
         self.commit()
         self._binary_store.segment = following.number
@@ -238,8 +275,10 @@ class Indexer:
         self._journal = journal
         self._progress = self._progress._replace(sample_bytes=0, journal_bytes=0, error=0)
 
-    def _leave(self, last: Progress, ending: Ending) -> None:
-        """The drain has finished with the journal, and with the segment if there is one."""
+    def _leave(
+        self, last: Progress, ending: Ending, capture_seconds: float = _CAPTURE_SECONDS
+    ) -> None:
+        """Closes the journal that the drain has finished with, and its segment if it has one."""
         if segment := self._segment:  # the syncer has turned to the next, and the waits may be long
             self._store.syncer.add(segment.folder / layout.SAMPLES)
         self.follow(last)
@@ -249,7 +288,7 @@ class Indexer:
             return
         self._store.syncer.add(database.log_of(segment.folder / layout.INDEX))
         self._capture.request(self._tracker.take_code())
-        self._capture.wait(_CAPTURE_TIMEOUT_SECONDS)
+        self._capture.wait(capture_seconds)
         self.commit()
         summary = self.summarise(last)._replace(
             ending=Ending.PAUSED if self.pause.error else ending,
@@ -263,7 +302,7 @@ class Indexer:
 
     def close(self, last: Progress, is_whole_job: bool) -> None:
         self.committed = self.committed._replace(is_whole_job=is_whole_job)
-        self._leave(last, Ending.STOPPED)
+        self._leave(last, Ending.STOPPED, _LAST_CAPTURE_SECONDS)
         if self.pause.error:
             self._count_late()
         with suppress(OSError):

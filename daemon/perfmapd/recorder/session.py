@@ -8,8 +8,10 @@ import shutil
 import signal
 import sqlite3
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +27,9 @@ from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
 from perfmapd.model.units import perf_event_units
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.recorder import Recorder
-from perfmapd.recorder.settings import Settings
+from perfmapd.recorder.settings import Settings, set_log_level
 from perfmapd.recorder.signals import SignalWatch
+from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.targets.targets import Target, choose_target
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
@@ -34,13 +37,18 @@ from perfmapd.service.systemd import Manager
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.writer import StoreWriter
+from perfmapd.times import SECOND
+from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.supervisor import Role, Supervisor
 
-_OWN_DESCRIPTORS = 36
+_OWN_DESCRIPTORS = 44
 
 log = structlog.get_logger()
 
 
 class Outcome(NamedTuple):
+    """How a run ended, and where its recording is."""
+
     exit_status: int
     directory: Path
     started_ns: int
@@ -55,7 +63,8 @@ def record(
     manager: Manager,
     loader: ProbeLoader | None,
 ) -> Outcome:
-    """`load` reads the config again."""
+    """Records until the run ends. `load` reads the config again, for a reload."""
+    set_log_level(config.log_level)
     try:
         with ExitStack() as stack:
             return _record(config, load, signals, manager, loader, stack)
@@ -72,7 +81,7 @@ def _record(
     stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
-    # For each CPU: two rings, the probe's three outputs, map events, each event and its stand-in.
+    # For each CPU: two rings, the probe's three outputs, map events, each event and its fallback.
     for_a_cpu = 6 + 2 * len(config.event) + 5 * config.data
     needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * for_a_cpu
     system.check_descriptors(needs + len(config.pid), "recording")
@@ -85,7 +94,9 @@ def _record(
     # After the fork, so that the command keeps the caller's limits.
     system.raise_limit(resource.RLIMIT_NOFILE)
     system.raise_limit(resource.RLIMIT_MEMLOCK)
-    settings = Settings(config, load, manager)
+    supervisor = Supervisor()
+    stack.callback(supervisor.stop)
+    settings = Settings(supervisor, config, load, manager)
 
     is_fresh = config.has_targets and not config.state_dir
     directory = locations.new_run() if is_fresh else config.state_dir or locations.STATE_DIR
@@ -105,7 +116,12 @@ def _record(
         if probe:
             probe.send_to(sampler.open_probe_outputs, target.cgroup_fd)
         setup = _describe(config, sampler, target, probe, reason)
-        recorder = Recorder(config, target, store, drain, sampler, probe, setup, manager)
+        recorder = Recorder(
+            config, Sources(target, drain, sampler, probe), store, setup, supervisor
+        )
+        supervisor.start(
+            lambda is_well: manager.beat(recorder.state, is_well), manager.beat_seconds
+        )
         first = recorder.summary()
 
         def on_recording() -> None:
@@ -115,9 +131,13 @@ def _record(
         recorder.start(on_recording)
         if_it_never_begins.pop_all()
 
-    (server := Server(directory, recorder, settings.access_group)).start(listener.socket)
+    server = Server(supervisor, directory, listener, recorder, settings.access_group)
+    server.start()
     settings.start(recorder, server)
-    signals.start(recorder.stop, settings.reload, launch, config.duration)
+    if config.duration:
+        signals.deadline = time.monotonic() + config.duration / SECOND
+    take_signal = partial(signals.step, recorder.stop, settings.reload, launch)
+    LoopWorker(supervisor, "signal handler", Role.VITAL, take_signal).start()
     manager.ready()
     _tune_interpreter()
     try:
@@ -129,8 +149,8 @@ def _record(
         raise
     manager.stopping()
     recorder.finish()
-    listener.close()
     server.finish()
+    supervisor.stop()
 
     code = launch.wait() if launch else 0
     if signals.time_is_up and code == -signal.SIGTERM:
@@ -142,7 +162,7 @@ def _record(
 
 
 def _tune_interpreter() -> None:
-    # The collector needs the GIL for each of its system calls, and is racing an unlink.
+    # The binary opener needs the GIL for each of its system calls, and is racing an unlink.
     sys.setswitchinterval(0.001)
     # The tracker makes many tuples and no cycles.
     gc.freeze()
@@ -159,7 +179,7 @@ def _listen(config: Config, directory: Path) -> Listener:
 
 
 def _load_probe(config: Config, loader: ProbeLoader | None) -> tuple[Probe | None, str]:
-    """The probe and how it works, or why there is none."""
+    """Returns the probe and how it works, or why there is none."""
     if loader is None:
         return None, "procfs was asked for"
     try:

@@ -6,6 +6,7 @@ Anyone may connect. What they may see goes by their credentials.
 import os
 import socket
 import stat
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,27 +17,43 @@ _CURE = "Name another path with --socket."
 
 
 class Listener:
-    """It changes the umask for a moment, so make it before any thread."""
+    """A socket of the recorder's own. Binding changes the umask for a moment."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.socket = socket.socket(socket.AF_UNIX)
         self._draft = path.with_name(f".perfmapd-{os.urandom(4).hex()}")
+        self._lock, self._is_closed = threading.Lock(), False
+        self._bind()
+
+    def _bind(self) -> None:
+        path, listening = self.path, socket.socket(socket.AF_UNIX)
         umask = os.umask(0)  # a chmod afterwards could be led along a link
         try:
             for folder in reversed(path.parents):
                 if not folder.is_dir():
                     folder.mkdir(mode=0o755, exist_ok=True)
             self._clear_the_way()
-            os.fchmod(self.socket.fileno(), 0o666)  # bind gives the file the socket's mode
+            os.fchmod(listening.fileno(), 0o666)  # bind gives the file the socket's mode
             with locations.socket_address(self._draft) as address:
-                self.socket.bind(address)
+                listening.bind(address)
             self._inode = self._draft.stat().st_ino
         except OSError as error:
             raise PerfmapdError(f"cannot listen at {path}: {error.strerror}.\n{_CURE}") from None
         finally:
             os.umask(umask)
-        self.socket.listen(128)
+        listening.listen(128)
+        self.socket = listening
+
+    def restore_if_deleted(self) -> None:
+        """Listens afresh, on a new `socket`, if the file has gone and its folder has not."""
+        with self._lock:
+            if self._is_closed or os.path.lexists(self.path) or not self.path.parent.is_dir():
+                return
+            with suppress(PerfmapdError):  # another has taken the path
+                deleted = self.socket
+                self._bind()
+                deleted.close()
+                self.publish()
 
     def _clear_the_way(self) -> None:
         with suppress(FileNotFoundError):
@@ -63,6 +80,8 @@ class Listener:
         self._draft.unlink()
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
         for path in (self.path, self._draft):
             with suppress(OSError):
                 if path.lstat().st_ino == self._inode:
@@ -70,12 +89,15 @@ class Listener:
 
 
 class Inherited:
-    """It is systemd's, and goes on listening when we have gone."""
+    """systemd's socket, which goes on listening when we have gone. Its file is systemd's care."""
 
     def __init__(self, listening: socket.socket) -> None:
         self.socket, self.path = listening, Path(os.fsdecode(listening.getsockname()))
 
     def publish(self) -> None:
+        pass
+
+    def restore_if_deleted(self) -> None:
         pass
 
     def close(self) -> None:

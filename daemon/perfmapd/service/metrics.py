@@ -1,7 +1,7 @@
 """Prometheus metrics over HTTP, on the loopback interface. It is imported only if they are on."""
 
 import socket
-import threading
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,19 +16,17 @@ from prometheus_client.registry import Collector
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.service.server import Live
+from perfmapd.store.totals import COUNTERS
 from perfmapd.times import SECOND
+from perfmapd.workers import heartbeat
+from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.supervisor import Role, Supervisor
 
 _MAX_CONNECTIONS = 16
 _TIMEOUT_SECONDS = 5
 _PAUSE_SECONDS = 0.01  # for each connection, so that a flood cannot keep the recorder busy
-_COUNTERS = {
-    "samples": "Samples stored, since the recording began",
-    "map_events": "Map events stored",
-    "processes": "Processes seen",
-    "truncated_stacks": "Stacks that were unwound only part of the way",
-    "fallback_stacks": "Stacks that were to be unwound, and followed frame pointers instead",
-    "unsecured_binaries": "Files that could not be copied, and give no names",
-}
+_RETRY_SECONDS = 0.1
+_NAME = "metrics server"
 
 
 class _Figures(Collector):
@@ -37,19 +35,23 @@ class _Figures(Collector):
 
     def collect(self) -> Iterator[Metric]:
         totals, vitals = self._live.summary().totals, self._live.vitals()
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"perfmapd_{name}", meaning, getattr(totals, name))
-        lost = CounterMetricFamily(
-            "perfmapd_lost", "Losses, as status counts them", labels=["cause"]
-        )
-        for cause, count in totals.lost.items():
-            lost.add_metric([cause], count)
-        yield lost
+        for name, count in totals.counts().items():
+            unit, meaning = COUNTERS[name]
+            yield CounterMetricFamily(f"perfmapd_{name}", f"{meaning}, in {unit}", count)
+        for name, label, meaning, counts in (
+            ("lost", "cause", "Losses, as status counts them", totals.lost),
+            ("worker_failures", "worker", "Exceptions, deaths and stalls", totals.worker_failures),
+        ):
+            family = CounterMetricFamily(f"perfmapd_{name}", meaning, labels=[label])
+            for key, count in counts.items():
+                family.add_metric([key], count)
+            yield family
         cpu_seconds = sum(self._process.cpu_times()[:4])
         yield CounterMetricFamily("perfmapd_cpu_seconds", "Used by it and its helpers", cpu_seconds)
         for name, meaning, value in (
             ("lag_seconds", "How far behind the tracker is", (vitals.lag_ns or 0) / SECOND),
             ("paused", "1 while nothing can be stored", bool(vitals.paused)),
+            ("stalled_workers", "Workers that are stalled now", len(vitals.stalled_workers)),
             ("disk_bytes", "The size of the recording", vitals.disk_bytes or 0),
             ("disk_limit_bytes", "max_size", vitals.max_size or 0),
             ("resident_bytes", "The recorder's memory", self._process.memory_info().rss),
@@ -77,12 +79,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class MetricsServer(ThreadingTCPServer):
-    """Anyone on the machine can connect, and so the oldest connection makes way for the newest."""
+    """Serves /metrics. Anyone can connect, so the oldest connection makes way for the newest."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, address: tuple[str, int]) -> None:
+    def __init__(self, supervisor: Supervisor, address: tuple[str, int]) -> None:
+        self._supervisor = supervisor
+        self._worker = LoopWorker(supervisor, _NAME, Role.AUXILIARY, self._serve)
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.registry = CollectorRegistry()
         self._open: list[socket.socket] = []
@@ -98,12 +102,24 @@ class MetricsServer(ThreadingTCPServer):
     def start(self, live: Live) -> None:
         self.registry.register(_Figures(live))
         self._is_serving = True
-        threading.Thread(target=self.serve_forever, args=[1.0], name="metrics", daemon=True).start()
+        self._worker.start()
+
+    def _serve(self) -> None:
+        with heartbeat.waiting():
+            self.serve_forever(1.0)
 
     def close(self) -> None:
         if self._is_serving:
+            self._worker.stop()
             self.shutdown()
         self.server_close()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:
+            time.sleep(_RETRY_SECONDS)  # for a descriptor to come free, or it would spin
+            raise
 
     def verify_request(self, request: Any, _: Any) -> bool:
         time.sleep(_PAUSE_SECONDS)
@@ -115,4 +131,7 @@ class MetricsServer(ThreadingTCPServer):
         return True
 
     def handle_error(self, *_: Any) -> None:
-        pass  # a client that leaves is no news
+        error = sys.exception()
+        # A client that leaves or is slow is no news.
+        if isinstance(error, Exception) and not isinstance(error, ConnectionError | TimeoutError):
+            self._supervisor.note_failure(_NAME, error)

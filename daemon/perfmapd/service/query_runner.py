@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 
 from perfmapd.model.mapping import FOREVER
+from perfmapd.open_file import OpenFile
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
 from perfmapd.query.methods.watch import watch
@@ -66,8 +67,9 @@ class _Query:
                 tag = MORE if reply and reply.get("continues") else LAST
                 channel.sendall(tag + encode(reply) if reply else b"")
 
-    def add_beside(self, file: str, suffix: str, fd: int) -> None:
-        socket.send_fds(self._channel, [KEEP + encode({"file": file, "suffix": suffix})], [fd])
+    def add_beside(self, file: str, suffix: str, debug: OpenFile) -> None:
+        message = KEEP + encode({"file": file, "suffix": suffix})
+        socket.send_fds(self._channel, [message], [debug.fd])
 
     def _guarded(self, job: Job) -> Iterator[Parameters | None]:
         try:
@@ -79,6 +81,9 @@ class _Query:
                 yield from (self._watch if job.method == "Watch" else _batches)(context, job)
         except VarlinkError:
             raise
+        except MemoryError:
+            message = "there is not enough memory for this query.\nAsk about less time."
+            raise VarlinkError("io.perfmapd.Failed", message=message) from None
         except Exception as error:
             self._channel.sendall(FAULT + encode({"exception": traceback.format_exc()}))
             message = f"the recorder could not answer: {type(error).__name__}.\nIts log says more."

@@ -1,27 +1,31 @@
-"""Hands questions to answerers: one for those who see everything, and one for each other user."""
+"""Hands queries to query workers: one for those who see everything, and one for each other user."""
 
 import json
 import os
-import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd import children
 from perfmapd.service.varlink import Parameters, RefusedError
+from perfmapd.workers.process import ChannelHelper
+from perfmapd.workers.supervisor import Supervisor
 
-# The tags of an answerer's messages: a reply, the last reply, a debug file, and a traceback.
+NAME = "query worker"
+# The tags of a worker's messages: a reply, the last reply, a debug file, and a traceback.
 MORE, LAST, KEEP, FAULT = b"+", b".", b"K", b"!"
 MAX_USERS = 8
 _IDLE_SECONDS = 20
 
 
 class Job(NamedTuple):
+    """A query, with all that the worker needs to know of its client and of the recorder."""
+
     method: str
     parameters: Parameters
     more: bool
@@ -35,43 +39,63 @@ class Job(NamedTuple):
         return json.dumps(self).encode() + b"\n"
 
 
-@dataclass
+class QueryChannel(NamedTuple):
+    """The way to the worker that has one query."""
+
+    socket: socket.socket
+    end_if_stuck: Callable[[], bool]  # to be called while it is silent. Returns whether it did.
+
+
+@dataclass(eq=False)
 class _QueryWorker:
-    pid: int
-    control: socket.socket
+    process: ChannelHelper
     queries: int = 0
     idle_since: float = 0.0
 
 
 class QueryWorkers:
-    """For any thread. An idle one is ended, which gives its memory back."""
+    """For any thread. A worker that is dead or stuck is replaced, and one that is idle is ended."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, supervisor: Supervisor, directory: Path) -> None:
+        self._supervisor, self._directory = supervisor, directory
         self._lock = threading.Lock()
         self._running: dict[int | None, _QueryWorker] = {}  # by uid
 
     @contextmanager
-    def channel(self, uid: int | None) -> Iterator[socket.socket]:
-        """For one question. Raises RefusedError."""
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs, self._lock:
-                worker = self._hand_over(uid, theirs)
-                worker.queries += 1
-            try:
-                yield ours
-            finally:
-                with self._lock:
-                    worker.queries -= 1
-                    worker.idle_since = time.monotonic()
+    def channel(self, uid: int | None) -> Iterator[QueryChannel]:
+        """Opens a channel for one query. Raises RefusedError, and OSError if none can start."""
+        with self._lock:
+            worker, channel = self._connect(uid)
+            worker.queries += 1
+        try:
+            with channel:
+                yield QueryChannel(channel, partial(self._end_if_stuck, uid, worker))
+        finally:
+            with self._lock:
+                worker.queries -= 1
+                worker.idle_since = time.monotonic()
 
-    def _hand_over(self, uid: int | None, theirs: socket.socket) -> _QueryWorker:
+    def end_idle(self) -> None:
+        """Ends the workers that have long been idle, which gives their memory back."""
+        if self._lock.acquire(blocking=False):  # a stalled disk may hold up a worker's start
+            try:
+                for uid, worker in list(self._running.items()):
+                    if not worker.queries and time.monotonic() > worker.idle_since + _IDLE_SECONDS:
+                        self._end(uid)
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            for uid in list(self._running):
+                self._end(uid)
+
+    def _connect(self, uid: int | None) -> tuple[_QueryWorker, socket.socket]:
         if worker := self._running.get(uid):
             try:
-                socket.send_fds(worker.control, [b"?"], [theirs.fileno()])
-                return worker
-            except (BrokenPipeError, ConnectionResetError):  # it has died
+                return worker, worker.process.open_channel()
+            except (ConnectionError, BlockingIOError):
+                self._supervisor.note_failure(NAME, "it died or was stuck, and has been replaced")
                 self._end(uid)
         if uid is not None and len(self._running.keys() - {None}) >= MAX_USERS:
             idle = (u for u, other in self._running.items() if u and not other.queries)
@@ -80,25 +104,18 @@ class QueryWorkers:
                 raise RefusedError("connections", text)
             self._end(spare)
         arguments = [str(self._directory), "trusted" if uid is None else "ordinary"]
-        started = children.start("perfmapd.service.query_worker", arguments, os.environ)
-        worker = self._running[uid] = _QueryWorker(*started)
-        socket.send_fds(worker.control, [b"?"], [theirs.fileno()])
-        return worker
+        process = ChannelHelper("perfmapd.service.query_worker", arguments, os.environ)
+        worker = self._running[uid] = _QueryWorker(process)
+        return worker, process.open_channel()
+
+    def _end_if_stuck(self, uid: int | None, worker: _QueryWorker) -> bool:
+        with self._lock:
+            if self._running.get(uid) is not worker:
+                return True
+            if is_stuck := worker.process.is_stuck():
+                self._supervisor.note_failure(NAME, "it was stuck, and has been replaced")
+                self._end(uid)
+            return is_stuck
 
     def _end(self, uid: int | None) -> None:
-        worker = self._running.pop(uid)
-        worker.control.close()
-        with suppress(OSError):
-            os.kill(worker.pid, signal.SIGKILL)
-            os.waitpid(worker.pid, 0)
-
-    def end_idle(self) -> None:
-        with self._lock:
-            for uid, worker in list(self._running.items()):
-                if not worker.queries and time.monotonic() > worker.idle_since + _IDLE_SECONDS:
-                    self._end(uid)
-
-    def close(self) -> None:
-        with self._lock:
-            for uid in list(self._running):
-                self._end(uid)
+        self._running.pop(uid).process.kill()

@@ -1,4 +1,4 @@
-"""Carries one question to its answerer, and the replies back to the client."""
+"""Carries one query to its query worker, and the replies back to the client."""
 
 import json
 import os
@@ -8,34 +8,38 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-import structlog
-
-from perfmapd.service.query_workers import FAULT, KEEP, LAST, Job
+from perfmapd.open_file import OpenFile
+from perfmapd.service.query_workers import FAULT, KEEP, LAST, NAME, Job, QueryChannel
 from perfmapd.service.varlink import VarlinkError
 from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.store.summary import Summary
+from perfmapd.workers.supervisor import Supervisor
 
 _VOUCH_SECONDS = 0.4
+_PING_SECONDS = 1.0
 _DIED = "the process that was answering ended, perhaps for lack of memory.\nAsk about less time."
-
-log = structlog.get_logger()
+_STUCK = "the process that was answering was stuck, and has been replaced.\nAsk again."
+_STOPPED = "the recorder stopped before it had answered.\nAsk again, with --state-dir."
 
 
 class Relay:
+    """For one connection's thread. `over_fd` becomes readable when the recording is complete."""
+
     def __init__(
-        self, client: socket.socket, channel: socket.socket, binary_store: BinaryStore, over_fd: int
+        self,
+        supervisor: Supervisor,
+        client: socket.socket,
+        channel: QueryChannel,
+        binary_store: BinaryStore,
+        over_fd: int,
     ) -> None:
-        """`over_fd` becomes readable when the recording is complete."""
-        self._client, self._channel, self._binary_store, self._over_fd = (
-            client,
-            channel,
-            binary_store,
-            over_fd,
-        )
+        self._supervisor, self._client = supervisor, client
+        self._channel, self._end_if_stuck = channel
+        self._binary_store, self._over_fd = binary_store, over_fd
         self._fds: list[int] = []  # that have come, and have yet to be taken
 
     def run(self, catch_up: Callable[[], Job]) -> None:
-        """Raises VarlinkError if the answerer dies, and OSError if the client leaves or stalls."""
+        """Relays the query. Raises VarlinkError if the worker fails, OSError if the client does."""
         job = catch_up()
         try:
             with suppress(BrokenPipeError):  # and its silence is noticed below
@@ -45,28 +49,36 @@ class Relay:
                 if tag == KEEP:
                     self._keep(**json.loads(text))
                 elif tag == FAULT:
-                    log.error("a question failed", method=job.method, **json.loads(text))
+                    self._supervisor.note_fault(NAME, json.loads(text)["exception"])
                 else:
                     self._client.sendall(text + b"\0")
                     if tag == LAST:
                         return
         except OSError:
-            # It holds its place until the answerer has stopped, or leaving would lift every limit.
+            # It holds its place until the worker has stopped, or leaving would lift every limit.
             self._channel.shutdown(socket.SHUT_RD)
             poller = select.poll()
             poller.register(self._channel, 0)
-            poller.poll()
+            while not poller.poll(_PING_SECONDS * 1000) and not self._end_if_stuck():
+                continue
             raise
         finally:
             for fd in self._fds:
                 os.close(fd)
-        raise VarlinkError("io.perfmapd.Failed", message=_DIED)
+        raise VarlinkError("io.perfmapd.Failed", message=_STOPPED if self._is_over() else _DIED)
+
+    def _is_over(self) -> bool:
+        poller = select.poll()
+        poller.register(self._over_fd, select.POLLIN)
+        return bool(poller.poll(0))
 
     def _keep(self, file: str, suffix: str) -> None:
         if self._fds:
-            with suppress(OverQuotaError, ChangedError, OSError):
-                self._binary_store.add_beside(file, suffix, self._fds[0])
-            os.close(self._fds.pop(0))
+            with (
+                suppress(OverQuotaError, ChangedError, OSError),
+                OpenFile(self._fds.pop(0)) as debug,
+            ):
+                self._binary_store.add_beside(file, suffix, debug)
 
     def _messages(self, readable: Iterator[None]) -> Iterator[bytes]:
         received = bytearray()
@@ -86,7 +98,7 @@ class Relay:
                 yield from map(bytes, whole)
 
     def _readable(self, job: Job, catch_up: Callable[[], Job]) -> Iterator[None]:
-        """Yields whenever the channel is. Meanwhile it tells a watch what it needs to go on."""
+        """Yields when the channel is readable. Meanwhile it feeds a watch and pings the worker."""
         poller = select.poll()
         poller.register(self._channel, select.POLLIN)
         poller.register(self._client, 0)
@@ -94,7 +106,10 @@ class Relay:
             poller.register(self._over_fd, select.POLLIN)
         due = time.monotonic() + _VOUCH_SECONDS if job.method == "Watch" and job.user else None
         while True:
-            ready = dict(poller.poll(due and max(due - time.monotonic(), 0) * 1000))
+            seconds = max(due - time.monotonic(), 0) if due else _PING_SECONDS
+            ready = dict(poller.poll(seconds * 1000))
+            if not ready and self._end_if_stuck():
+                raise VarlinkError("io.perfmapd.Failed", message=_STUCK)
             if self._client.fileno() in ready:
                 raise BrokenPipeError
             if self._over_fd in ready:

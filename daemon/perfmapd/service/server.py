@@ -1,49 +1,54 @@
-"""Serves io.perfmapd, on a thread for each connection. All but Status goes to an answerer."""
+"""Serves io.perfmapd, on a thread for each connection. All but Status goes to a query worker."""
 
 import os
 import select
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from perfmapd.query.context import Context, Need, Viewer
-from perfmapd.query.methods.status import Vitals, status
+from perfmapd.errors import describe_os_error, is_out_of_descriptors
+from perfmapd.query.context import Need, Viewer
+from perfmapd.query.methods.status import Vitals, status_row
 from perfmapd.service import varlink
+from perfmapd.service.coverage_reader import CoverageReader
+from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.peers import Peer, Shares
-from perfmapd.service.query_workers import Job, QueryWorkers
+from perfmapd.service.query_workers import NAME, Job, QueryWorkers
 from perfmapd.service.relay import Relay
 from perfmapd.service.varlink import Call, Parameters, RefusedError, VarlinkError, encode
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
-from perfmapd.symbols.elf import ElfNamer
+from perfmapd.workers import heartbeat
+from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.supervisor import Role, Supervisor
 
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
 _LAST_WORDS_SECONDS = 2.0
 _REFUSAL_SECONDS = 0.0002  # so that a flood of connections cannot take a whole core
 _TIDY_MS = 10_000
+_NAME = "socket server"
 _USERS_SHARE = 0.25  # of the time, for which one ordinary user may keep the recorder at work
 _LARGEST_CHARGE_SECONDS = 2.0  # since a wait for a tracker that is behind is not their doing
 
 
 class Live(Protocol):
-    """The recorder, as a question sees it."""
+    """The recorder, as a query sees it."""
 
     binary_store: BinaryStore
 
     def summary(self) -> Summary:
-        """The counts as of now. Never waits, and nor does the next."""
+        """Returns the counts as of now. It never waits, and nor does `vitals`."""
 
     def vitals(self) -> Vitals: ...
 
     def catch_up(self, need: Need) -> tuple[Summary, str | None]:
-        """Wait for the store to hold all up to now, with a fresh look at this user's processes.
+        """Waits for the store to hold all up to now, with this user's processes read afresh.
 
-        If it is slow to, give a note that says so.
+        If it is slow to, it gives a note that says so.
         """
 
 
@@ -58,39 +63,68 @@ def _uid_of(viewer: Viewer) -> int | None:
 
 
 class Server:
-    def __init__(self, directory: Path, live: Live, access_group: int | None) -> None:
+    """Accepts connections on a worker's thread. `access_group` may be changed at any time."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        directory: Path,
+        listener: Listener | Inherited,
+        live: Live,
+        access_group: int | None,
+    ) -> None:
         self.access_group = access_group
-        self._directory, self._live = directory, live
-        self._shares, self._workers = Shares(), QueryWorkers(directory)
+        self._supervisor, self._listener, self._live = supervisor, listener, live
+        self._directory = directory.absolute()
+        self._shares, self._workers = Shares(), QueryWorkers(supervisor, directory)
+        self._coverage = CoverageReader(supervisor, directory, live.summary())
+        self._acceptor = LoopWorker(supervisor, _NAME, Role.VITAL, self._accept)
         self._over_fd = os.eventfd(0, os.EFD_CLOEXEC)  # readable once the recording is complete
+        # Given up at the descriptor limit, so that `status` can still say what is wrong.
+        self._spare_fds = [os.dup(self._over_fd)]
         self._busy: set[threading.Thread] = set()
         text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
         self._service = varlink.Service(text, _info)
 
-    def start(self, listening: socket.socket) -> None:
-        threading.Thread(target=self._accept, args=[listening], name="accept", daemon=True).start()
+    def start(self) -> None:
+        self._coverage.start()
+        self._acceptor.start()
 
     def finish(self) -> None:
-        """The recording is complete. Let those who are being answered hear the last of it."""
+        """Stops listening, and gives the queries that are under way a moment to end."""
+        self._acceptor.stop()
+        self._listener.close()
         os.eventfd_write(self._over_fd, 1)
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         for thread in list(self._busy):
             thread.join(max(deadline - time.monotonic(), 0))
         self._workers.close()
 
-    def _accept(self, listening: socket.socket) -> None:
+    def _accept(self) -> None:
+        listening, poller = self._listener.socket, select.poll()
         listening.setblocking(False)
-        poller = select.poll()
         for fd in (listening.fileno(), self._over_fd):
             poller.register(fd, select.POLLIN)
-        while self._over_fd not in dict(poller.poll(_TIDY_MS)):
-            self._workers.end_idle()
-            try:
-                self._admit(listening.accept()[0])
-            except BlockingIOError:
-                continue
-            except (OSError, RuntimeError):
-                time.sleep(0.1)  # for descriptors or threads to come free
+        with heartbeat.waiting():
+            ready = dict(poller.poll(_TIDY_MS))
+        if self._over_fd in ready:
+            return
+        self._workers.end_idle()
+        if not ready:
+            self._listener.restore_if_deleted()
+            return
+        try:
+            self._spare_fds = self._spare_fds or [os.dup(self._over_fd)]
+            connection, _ = listening.accept()
+        except BlockingIOError:
+            return
+        except OSError as error:
+            if not is_out_of_descriptors(error):
+                raise
+            while self._spare_fds:
+                os.close(self._spare_fds.pop())
+            connection, _ = listening.accept()
+        self._admit(connection)
 
     def _admit(self, connection: socket.socket) -> None:
         peer = Peer.of(connection)
@@ -110,7 +144,7 @@ class Server:
 
     def _serve(self, connection: socket.socket, peer: Peer, uid: int | None) -> None:
         try:
-            with connection, suppress(OSError):
+            with self._supervisor.guard(_NAME), connection, suppress(OSError):
                 try:
                     time.sleep(self._shares.spend(uid))
                     self._take_calls(connection, peer)
@@ -149,14 +183,31 @@ class Server:
         elif call.method == "Status":
             connection.sendall(encode({"parameters": self._status(viewer)}))
         else:
-            with self._workers.channel(_uid_of(viewer)) as channel:
-                catch_up = partial(self._catch_up, call, viewer)
-                Relay(connection, channel, self._live.binary_store, self._over_fd).run(catch_up)
+            self._relay(connection, call, viewer)
+
+    def _relay(self, connection: socket.socket, call: Call, viewer: Viewer) -> None:
+        with ExitStack() as stack:
+            try:
+                channel = stack.enter_context(self._workers.channel(_uid_of(viewer)))
+            except OSError as error:
+                self._supervisor.note_failure(NAME, error)
+                message = (
+                    f"the recorder cannot start a process to answer: {describe_os_error(error)}.\n"
+                    "Try again, or read the recording with --state-dir."
+                )
+                raise VarlinkError("io.perfmapd.Failed", message=message) from None
+            binary_store = self._live.binary_store
+            relay = Relay(self._supervisor, connection, channel, binary_store, self._over_fd)
+            relay.run(partial(self._catch_up, call, viewer))
 
     def _status(self, viewer: Viewer) -> Parameters:
-        with varlink.typed_errors(), Recording(self._directory) as recording:
-            context = Context(recording, ElfNamer(), self._live.summary(), viewer=viewer)
-            return dict(status(context, self._live.vitals()))
+        coverage, is_fresh = self._coverage.read()
+        vitals = self._live.vitals()
+        if not is_fresh:
+            stalled = sorted({*vitals.stalled_workers, self._coverage.name})
+            vitals = vitals._replace(stalled_workers=stalled)
+        summary = self._live.summary()
+        return dict(status_row(self._directory, summary, coverage, viewer, True, vitals))
 
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
         time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))

@@ -45,12 +45,16 @@ class Manager:
     def stopping(self) -> None:
         self._tell("STOPPING=1")
 
-    def beat(self, status: str) -> None:
-        """From the thread whose progress is to be watched, at least every `beat_seconds`."""
+    def beat(self, status: str, is_well: bool) -> None:
+        """Gives the status and, if all is well, feeds the watchdog. Due every `beat_seconds`."""
         if status != self._status:
             self._status = status
             self._tell("STATUS=" + " ".join(status.split()))
-        if self.beat_seconds and time.monotonic() - self._beaten >= self.beat_seconds / 2:
+        if (
+            is_well
+            and self.beat_seconds
+            and time.monotonic() - self._beaten >= self.beat_seconds / 2
+        ):
             self._beaten = time.monotonic()
             self._tell("WATCHDOG=1")
 

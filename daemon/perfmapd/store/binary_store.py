@@ -2,7 +2,6 @@
 
 import errno
 import os
-import queue
 import re
 import threading
 from collections import Counter, deque
@@ -10,14 +9,15 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from perfmapd.native.blocks import compress, decompress
+from perfmapd.open_file import OpenFile
 from perfmapd.store import layout
 from perfmapd.store.syncer import Syncer
 
 _NAME = re.compile(r"\d+/[0-9a-f]{64}")
 _LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
+_CHUNK = 1 << 20
 _LEFT_FREE = 256 << 10  # on the disk, for samples
 DEBUG, SHARED_DEBUG = ".debug", ".alt"  # added to a file's name
 _DIGEST = ".sha256"  # added to a debug file's name, for the file that holds its hash
@@ -28,11 +28,11 @@ Chunks = Callable[[], Iterable[bytes]]
 
 
 class OverQuotaError(Exception):
-    """Says which limit."""
+    """The file does not fit. The message says which limit it meets."""
 
 
 class ChangedError(Exception):
-    pass
+    """The file changed while it was read."""
 
 
 def _stem(name: str) -> str:
@@ -44,7 +44,7 @@ def owner_of(name: str) -> int:
 
 
 def _digest(parts: Iterable[bytes]) -> str:
-    import hashlib  # brings in OpenSSL, which many questions do without
+    import hashlib  # brings in OpenSSL, which many queries do without
 
     digest = hashlib.sha256()
     for part in parts:
@@ -85,7 +85,7 @@ class BinaryStore:
             del self._alike[owner, size]
 
     def _claim(self, name: str, size: int) -> bool:
-        """Whether it is here, and whole, which a power cut may have prevented."""
+        """Marks a copy as needed, if it is here and whole. A power cut may have cut it short."""
         with self._lock:
             if is_here := self._sizes.get(name) == size:
                 # Its name may not reach an index before the next segment.
@@ -145,25 +145,25 @@ class BinaryStore:
             self._sizes[name], self._needed[_stem(name)] = size, self.segment + 1
         self._syncer.add(kept, kept.parent, self._folder)
 
-    def add_file(self, fd: int, found: os.stat_result, version: Hashable = None) -> str:
-        """Raises ChangedError unless it stays as it was found.
+    def add_file(self, file: OpenFile, found: os.stat_result, version: Hashable = None) -> str:
+        """Copies a file, and returns the copy's name. Raises ChangedError if it changes meanwhile.
 
         `version` tells apart files for which stat says the same.
         """
         key = (_version(found), version)
         if not self._claim(name := self._large_files.get(key, ""), found.st_size):
-            name = self.add(found.st_uid, found.st_size, partial(_read, fd, found))
+            name = self.add(found.st_uid, found.st_size, partial(_read, file, found))
             if found.st_size >= _LARGE_FILE:
                 with self._lock:
                     self._large_files[key] = name
         return name
 
-    def add_beside(self, file: str, suffix: str, fd: int) -> None:
+    def add_beside(self, file: str, suffix: str, debug: OpenFile) -> None:
         """Keeps a debug file and its hash. The hash goes first, so the file is never without it."""
-        found, owner, name = os.fstat(fd), owner_of(file), file + suffix
+        found, owner, name = debug.stat(), owner_of(file), file + suffix
         if self._claim(name, found.st_size):
             return
-        digest = _digest(_read(fd, found))
+        digest = _digest(_read(debug, found))
 
         def name_of_digest(parts: Iterable[bytes]) -> str:
             deque(parts, maxlen=0)
@@ -176,7 +176,7 @@ class BinaryStore:
 
         self._remove(name + _DIGEST)
         self._copy(owner, len(digest), lambda: [digest.encode()], name_of_digest, is_debug=True)
-        self._copy(owner, found.st_size, partial(_read, fd, found), name_of, is_debug=True)
+        self._copy(owner, found.st_size, partial(_read, debug, found), name_of, is_debug=True)
 
     def _remove(self, name: str) -> None:
         with self._lock:
@@ -184,8 +184,27 @@ class BinaryStore:
                 (self._folder / name).unlink(missing_ok=True)
                 self._count(owner_of(name), self._sizes.pop(name), -1)
 
+    def has(self, name: str) -> bool:
+        return name in self._sizes
+
+    def forget_deleted(self) -> set[str]:
+        """Finds the copies that someone has deleted, and returns the names of their binaries."""
+        with self._lock:
+            expected = list(self._sizes)
+        present: set[str] = set()
+        for owner in {name.partition("/")[0] for name in expected}:
+            with suppress(FileNotFoundError):
+                present.update(f"{owner}/{name}" for name in os.listdir(self._folder / owner))
+        deleted = set()
+        for name in set(expected) - present:
+            with self._lock:  # it may have expired, or been copied again, since
+                if name in self._sizes and not (self._folder / name).exists():
+                    self._count(owner_of(name), self._sizes.pop(name), -1)
+                    deleted.add(_stem(name))
+        return deleted
+
     def charge(self, owner: int, size: int) -> bool:
-        """For what is kept in a listing. False if it does not fit."""
+        """Charges an owner's quota for JIT symbols. Returns False if they do not fit."""
         with self._lock:
             if fits := self._used[owner] + self._charged[owner] + size <= self.quota:
                 self._charged[owner] += size
@@ -204,18 +223,18 @@ class BinaryStore:
         return [n for n, stem in stems if self._needed.get(stem, 0) < oldest and stem not in spared]
 
     def size_in_use(self, spared: Container[str]) -> int:
-        """What would be left if only the present segment were."""
+        """Returns the size of the copies that the present segment needs, and of the spared."""
         with self._lock:
             unneeded = self._unneeded(self.segment, spared)
             return self.size - sum(self._sizes[name] + layout.BLOCK for name in unneeded)
 
     def remove_unneeded(self, oldest: int, spared: Container[str]) -> None:
-        """Once `need` has been told of every segment from `oldest` on."""
+        """Removes the copies that no segment needs. `need` must know of all from `oldest` on."""
         with self._lock:
             unneeded = self._unneeded(oldest, spared)
         for name in unneeded:
-            with self._lock:  # a file at a time, since the collector is racing
-                if self._needed.get(_stem(name), 0) < oldest:
+            with self._lock:  # a file at a time, so that no copy is kept waiting
+                if name in self._sizes and self._needed.get(_stem(name), 0) < oldest:
                     (self._folder / name).unlink(missing_ok=True)
                     self._count(owner_of(name), self._sizes.pop(name), -1)
         with self._lock:
@@ -232,17 +251,21 @@ def _version(found: os.stat_result) -> tuple[int, ...]:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _read(fd: int, expected: os.stat_result) -> Iterator[bytes]:
-    for offset in range(0, expected.st_size, 1 << 20):
-        yield os.pread(fd, min(1 << 20, expected.st_size - offset), offset)
-    found = os.fstat(fd)
+def _chunks(file: OpenFile, size: int) -> Iterator[bytes]:
+    for offset in range(0, size, _CHUNK):
+        yield file.read(min(_CHUNK, size - offset), offset)
+
+
+def _read(file: OpenFile, expected: os.stat_result) -> Iterator[bytes]:
+    yield from _chunks(file, expected.st_size)
+    found = file.stat()
     if (found.st_size, found.st_mtime_ns) != (expected.st_size, expected.st_mtime_ns):
         raise ChangedError
 
 
-def digest_of(file: BinaryIO) -> str:
+def digest_of(file: OpenFile) -> str:
     """Returns the hash that a copy of the file would have at the end of its name."""
-    return _digest(iter(partial(file.read, 1 << 20), b""))
+    return _digest(_chunks(file, file.stat().st_size))
 
 
 def binary_path(directory: Path, name: str, suffix: str = "") -> Path:
@@ -257,7 +280,7 @@ def _is_damaged(name: str, fd: int) -> bool:
     if _sound.get(name) == _version(found):
         return False
     with suppress(OSError, ChangedError):
-        if name.endswith(_digest(_read(fd, found))):
+        if name.endswith(_digest(_read(OpenFile(fd), found))):
             if len(_sound) >= _MAX_REMEMBERED:
                 _sound.clear()
             _sound[name] = _version(found)
@@ -266,12 +289,18 @@ def _is_damaged(name: str, fd: int) -> bool:
 
 
 def check_copy(name: str, fd: int) -> Callable[[], bool]:
-    """Begins the check above, and gives a way to wait for it. Until then `fd` must stay open."""
+    """Starts checking a copy, and returns a call that waits to tell whether it is damaged."""
     if _sound.get(name) == _version(os.fstat(fd)):
         return lambda: False
-    result: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    threading.Thread(target=lambda: result.put(_is_damaged(name, fd)), daemon=True).start()
-    return result.get
+    verdicts: list[bool] = []
+    thread = threading.Thread(target=lambda: verdicts.append(_is_damaged(name, fd)), daemon=True)
+    thread.start()
+
+    def wait() -> bool:
+        thread.join()
+        return verdicts[0] if verdicts else _is_damaged(name, fd)  # which raises what it raised
+
+    return wait
 
 
 def is_debug_file_damaged(directory: Path, file: str, suffix: str, fd: int) -> bool:

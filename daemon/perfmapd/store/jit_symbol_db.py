@@ -5,8 +5,10 @@ is written at exit holds for all the segments before.
 """
 
 import json
+import os
 import sqlite3
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +120,26 @@ class JitSymbolWriter:
         self._symbol_tables.clear()
         self.discard()
         self.commits += 1
+
+    @property
+    def is_deleted(self) -> bool:
+        """Whether someone has deleted the file, or its log. For any thread."""
+        paths = (self._path, database.log_of(self._path))
+        return self.commits > 0 and not all(os.access(path, os.F_OK) for path in paths)
+
+    def restore(self) -> None:
+        """Writes the database out again from the deleted file, which is still open."""
+        if not self._db:
+            return
+        draft = self._path.with_suffix(".new")
+        database.remove(draft)
+        with closing(database.create(draft, "")) as copy:
+            self._db.backup(copy)
+        self._db.close()
+        database.remove(self._path)
+        draft.rename(self._path)
+        self._db = database.create(self._path, "", self._log_bytes)
+        self._db.execute("SELECT count(*) FROM listings").fetchall()  # which makes the log
 
     def close(self) -> None:
         if self._db:

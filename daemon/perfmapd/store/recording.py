@@ -6,12 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from perfmapd.errors import PerfmapdError
+from perfmapd.errors import PerfmapdError, is_out_of_descriptors
 from perfmapd.store import layout
 from perfmapd.store.extent import read_extent
 from perfmapd.store.jit_symbol_db import JitSymbolReader
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Ending, LaterFormatError, Summary, Totals
+from perfmapd.store.summary import Ending, LaterFormatError, Summary
+from perfmapd.store.totals import Totals
 
 
 class Recording:
@@ -126,6 +127,8 @@ class Recording:
             )
             return None
         except (OSError, sqlite3.Error, ValueError) as error:
+            if is_out_of_descriptors(error):  # which says nothing of the segment
+                raise
             with suppress(OSError):
                 if not may_be_starting and (folder / layout.SAMPLES).stat().st_size:
                     self.damage.append(f"{folder} cannot be read, and is left out: {error}")

@@ -9,7 +9,8 @@ from typing import BinaryIO
 from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
 from perfmapd.store import layout
 from perfmapd.store.blocks import Block, scan_blocks
-from perfmapd.store.summary import Summary, Totals
+from perfmapd.store.summary import Summary
+from perfmapd.store.totals import Totals
 
 EXPIRED = "the oldest data expired while it was being read, and some of it is left out"
 

@@ -5,11 +5,10 @@ import json
 import os
 import zlib
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
-from operator import add, itemgetter
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +17,9 @@ from perfmapd.model.events import ClockSync
 from perfmapd.model.mapping import FOREVER
 from perfmapd.model.units import EventUnit, perf_event_units
 from perfmapd.store import layout
+from perfmapd.store.totals import Totals
 
-_SPARE_BYTES = 2048
+_SPARE_BYTES = 2560
 
 
 class LaterFormatError(PerfmapdError):
@@ -31,32 +31,6 @@ class LaterFormatError(PerfmapdError):
             f"{layout.FORMAT}.\nUpgrade perfmapd, or name another directory with --state-dir."
         )
         self.format = format
-
-
-class Totals(NamedTuple):
-    """Counts since the recording began, so the latest segment's are those of the whole."""
-
-    samples: int = 0
-    map_events: int = 0
-    processes: int = 0
-    skipped_samples: int = 0
-    unsecured_binaries: int = 0
-    unexplained_changes: int = 0
-    jit_functions: int = 0
-    skipped_jit_records: int = 0
-    refused_jit_files: int = 0
-    data_samples: int = 0  # among the samples
-    complete_stacks: int = 0
-    truncated_stacks: int = 0
-    too_deep_stacks: int = 0  # among the truncated
-    fallback_stacks: int = 0  # that were to be unwound, and were not
-    unstored_samples: int = 0  # among the `unstored` that are lost, which has map events too
-    lost: dict[str, int] = {}  # noqa: RUF012 - by cause; never changed in place
-
-    def plus(self, more: "Totals") -> "Totals":
-        lost = Counter(self.lost)
-        lost.update(more.lost)
-        return Totals._make((*map(add, self[:-1], more[:-1]), dict(lost)))
 
 
 class TargetKind(StrEnum):

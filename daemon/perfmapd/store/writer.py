@@ -20,28 +20,29 @@ from perfmapd.store.bursts import read_events
 from perfmapd.store.extent import read_extent, write_newest, write_oldest
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.recording import Recording
-from perfmapd.store.summary import LaterFormatError, Summary, Totals, read_summary, write_summary
+from perfmapd.store.summary import LaterFormatError, Summary, read_summary, write_summary
 from perfmapd.store.syncer import Syncer, sync
+from perfmapd.store.totals import Totals
 
 SCRATCH_BYTES = 8 << 20
 
 
 class Journal:
-    """The drain writes to the descriptor, and the tracker reads it back."""
+    """A segment's journal of map events. The drain writes it, and the tracker reads it back."""
 
     def __init__(self, fd: int) -> None:
         self.fd, self.read_bytes = fd, 0
 
     @classmethod
     def in_memory(cls) -> "Journal":
-        """For when nothing can be stored. Writing fails beyond SCRATCH_BYTES."""
+        """Makes a journal for when nothing can be stored. Writing fails beyond SCRATCH_BYTES."""
         fd = os.memfd_create("journal", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(fd, SCRATCH_BYTES)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
         return cls(fd)
 
     def follow(self, size: int) -> Iterator[tuple[list[Event], BlockHeader]]:
-        """The blocks not yet read."""
+        """Yields the blocks not yet read, up to that size of the file."""
         for block in scan_blocks(self.fd, self.read_bytes, size):
             self.read_bytes = block.end
             yield read_events(self.fd, block), block.header
@@ -51,8 +52,9 @@ class Journal:
 
 
 class SegmentWriter:
+    """The open files of a new segment. If they cannot be made, nothing is left behind."""
+
     def __init__(self, directory: Path, number: int, summary: Summary) -> None:
-        """If it fails, it leaves nothing behind."""
         self.number = number
         self.folder = folder = layout.segment_folder(directory, number)
         self.index: IndexWriter | None = None
@@ -67,8 +69,15 @@ class SegmentWriter:
             write_summary(folder, summary)
             undo.pop_all()
 
+    def has_lost_files(self) -> bool:
+        """Tells whether someone has deleted any of the segment's files."""
+        paths = [self.folder / name for name in (layout.SAMPLES, layout.JOURNAL, layout.SUMMARY)]
+        if self.index:
+            paths += [self.folder / layout.INDEX, database.log_of(self.folder / layout.INDEX)]
+        return not all(os.access(path, os.F_OK) for path in paths)
+
     def close(self, summary: Summary) -> None:
-        """The summary goes last, since one with an ending vouches for the rest."""
+        """Closes the files. The summary goes last, since its ending vouches for the rest."""
         with ExitStack() as stack:
             stack.callback(sync, self.folder / layout.SUMMARY)
             stack.callback(write_summary, self.folder, summary)
@@ -86,24 +95,14 @@ def _make_private(folder: Path) -> None:
 
 
 class StoreWriter:
+    """The one writer of a state directory, which it locks. For the tracker's thread."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._last_closed: tuple[int, Summary] | None = None
+        self._lock_fd = -1
         try:
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock()
-            try:
-                is_marked = layout.check_format(directory) == layout.FORMAT
-            except FileNotFoundError:
-                is_marked = False
-            if not is_marked:
-                layout.write_marker(directory)
-            for name in (layout.SEGMENTS, layout.BINARIES, layout.JIT_SYMBOLS):
-                (directory / name).mkdir(mode=0o700, exist_ok=True)
-                _make_private(directory / name)
-            # Someone else's directory, such as /tmp, is left as it is.
-            if all(name in layout.NAMES for name in os.listdir(directory)):
-                _make_private(directory)
+            self._lay_out()
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             cause = error.strerror if isinstance(error, PermissionError) else "not a directory"
             raise PerfmapdError(
@@ -112,15 +111,64 @@ class StoreWriter:
             ) from None
         numbers = layout.segment_numbers(directory)
         self._earlier = self._latest = max(numbers, default=0)
-        if not numbers or not read_extent(directory):
-            write_oldest(directory, min(numbers, default=1))
-            write_newest(directory, self._latest)
+        extent = read_extent(directory) if numbers else None
+        self._oldest = extent.oldest if extent else min(numbers, default=1)
+        if not extent:
+            self._write_extent()
         self.jit_symbols_path = layout.jit_symbols_path(directory, self._earlier + 1)
         database.remove(self.jit_symbols_path)  # a run that failed to begin may have left one
         self.run = self._earlier + 1
         self.syncer = Syncer()
         self.syncer.add(directory, directory.parent)
         self.earlier_totals = self._mend()
+
+    def _lay_out(self) -> None:
+        """Makes whatever is missing of the directory, its lock, its marker and its folders."""
+        directory = self.directory
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self._holds_lock():
+            self._lock()
+        try:
+            is_marked = layout.check_format(directory) == layout.FORMAT
+        except FileNotFoundError:
+            is_marked = False
+        if not is_marked:
+            layout.write_marker(directory)
+        for name in (layout.SEGMENTS, layout.BINARIES, layout.JIT_SYMBOLS):
+            (directory / name).mkdir(mode=0o700, exist_ok=True)
+            _make_private(directory / name)
+        # Someone else's directory, such as /tmp, is left as it is.
+        if all(name in layout.NAMES for name in os.listdir(directory)):
+            _make_private(directory)
+
+    def _write_extent(self) -> None:
+        write_oldest(self.directory, self._oldest)
+        write_newest(self.directory, self._latest)
+
+    def repair(self) -> bool:
+        """Makes again what has been deleted of the layout, and returns whether anything had.
+
+        Raises PerfmapdError if another recorder has taken the directory meanwhile.
+        """
+        needed = (layout.MARKER, layout.SEGMENTS, layout.BINARIES, layout.JIT_SYMBOLS)
+        is_whole = all(os.access(self.directory / name, os.F_OK) for name in needed)
+        if is_damaged := not (is_whole and self._holds_lock()):
+            self._lay_out()
+            self.syncer.add(self.directory, self.directory.parent)
+        if extent := read_extent(self.directory):
+            self._oldest = extent.oldest
+        else:  # written as it was, it shows the deleted segments as missing
+            self._write_extent()
+        return is_damaged
+
+    def _holds_lock(self) -> bool:
+        if self._lock_fd < 0:
+            return False
+        try:
+            found = os.lstat(self.directory / layout.LOCK)
+        except FileNotFoundError:
+            return False
+        return os.path.samestat(found, os.fstat(self._lock_fd))
 
     def _mend(self) -> Totals:
         """Ends the segments that a crash left open, and returns the totals of the last."""
@@ -144,7 +192,7 @@ class StoreWriter:
 
     def _lock(self) -> None:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        self._lock_fd = fd = os.open(self.directory / layout.LOCK, flags, 0o600)
+        fd = os.open(self.directory / layout.LOCK, flags, 0o600)
         if not layout.take_lock(fd):
             holder = os.pread(fd, 16, 0).decode(errors="replace").strip()
             os.close(fd)
@@ -152,6 +200,9 @@ class StoreWriter:
                 f"{self.directory} is locked by another recorder (pid {holder or 'unknown'}).\n"
                 "Stop that one, or name another directory with --state-dir."
             )
+        if self._lock_fd >= 0:
+            os.close(self._lock_fd)
+        self._lock_fd = fd
         os.pwrite(fd, b"%-15d\n" % os.getpid(), 0)
 
     @property
@@ -170,10 +221,11 @@ class StoreWriter:
 
     def close_segment(self, segment: SegmentWriter, summary: Summary) -> None:
         self._last_closed = segment.number, summary
-        segment.close(summary)
+        with suppress(FileNotFoundError):  # someone has deleted its folder
+            segment.close(summary)
 
     def count_late(self, totals: Totals) -> None:
-        """With no segment open, the last one takes the count of what is lost."""
+        """Stores the counts of what is lost in the last segment, while no segment is open."""
         if self._last_closed:
             number, summary = self._last_closed
             folder = layout.segment_folder(self.directory, number)
@@ -181,7 +233,7 @@ class StoreWriter:
             self.syncer.add(folder / layout.SUMMARY)
 
     def has_room(self, size: int) -> bool:
-        """Trying heeds quotas and limits too, which statvfs does not."""
+        """Tells whether so many bytes fit, by trying: statvfs knows no quotas or file limits."""
         with suppress(OSError), tempfile.TemporaryFile(dir=self.directory) as file:
             if layout.free_space(self.directory) >= size:
                 os.posix_fallocate(file.fileno(), 0, size)

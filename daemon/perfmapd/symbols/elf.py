@@ -1,28 +1,31 @@
-"""Names and unwind rules from ELF files, asked of the worker."""
+"""Names and unwind rules from ELF files, asked of the ELF worker."""
 
 import json
 import os
-import signal
 import socket
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from perfmapd import children
 from perfmapd.native.elf import Place
+from perfmapd.workers import heartbeat
+from perfmapd.workers.process import HelperProcess
 
 _TIMEOUT_SECONDS = 20.0
 _IDLE_SECONDS = 20
+_CLOSE_SECONDS = 1.0
 _LONGEST_ANSWER = 1 << 28
+_FIRST_BAN_SHARE, _BAN_GROWTH = 0.2, 10  # of the timeout, and from one failure to the next
 
 
 Answer = tuple[str | None, tuple[Place, ...]]
 
 
 def _answers(rows: Any, count: int) -> list[Answer]:
-    """The worker has read a stranger's file, so even its answer is checked."""
+    """Checks the worker's answer, since the worker has read an untrusted file."""
     if len(rows) != count:
         raise ValueError
     return [
@@ -38,33 +41,52 @@ class UnreadableError(Exception):
     """Says why a file gives no names."""
 
 
+class WorkerFailedError(Exception):
+    """The request crashed the worker or timed out, now or lately. It may be tried again later."""
+
+
+class _Ban(NamedTuple):
+    """Keeps a request that failed from the worker for a while."""
+
+    until: float
+    seconds: float
+
+
 class ElfNamer:
-    """Starts the worker when it is needed, and again when it has died. Any thread may ask."""
+    """Starts the worker when it is needed, and again when it has died. Any thread may ask.
+
+    A request that fails is refused for a while, and ten times as long after each further failure:
+    the cause may have been the file, or only a slow machine.
+    """
 
     def __init__(
-        self, timeout_seconds: float = _TIMEOUT_SECONDS, idle_seconds: int = _IDLE_SECONDS
+        self,
+        timeout_seconds: float = _TIMEOUT_SECONDS,
+        idle_seconds: int = _IDLE_SECONDS,
+        on_failure: Callable[[str], None] = lambda cause: None,
     ) -> None:
         self._timeout_seconds, self._idle_seconds = timeout_seconds, idle_seconds
+        self._on_failure = on_failure
         self._lock = threading.Lock()
-        self._worker: tuple[int, socket.socket] | None = None
-        self._deadly: set[object] = set()
+        self._worker: HelperProcess | None = None
+        self._bans: dict[object, _Ban] = {}
 
     @staticmethod
     def open(path: Path) -> int:
-        """A recording may come from anyone, and hold a FIFO or a link."""
+        """Opens a copy without blocking or following a link: a recording may come from anyone."""
         return os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
 
     def prepare(self) -> None:
         """Lets the worker start while the caller does other things."""
         if self._lock.acquire(blocking=False):
-            with suppress(OSError):  # the first question tries again
+            with suppress(OSError):  # the first request tries again
                 self._worker = self._worker or self._start()
             self._lock.release()
 
     def look_up(
         self, path: Path, offsets: list[int], debug_fds: Sequence[int] = (), lines: bool = False
     ) -> list[Answer]:
-        """`debug_fds` are of its debug file, and then of the DWARF which that shares."""
+        """Names offsets in a file. `debug_fds` are its debug file, then its shared DWARF."""
         try:
             fd = self.open(path)
         except OSError as error:
@@ -74,17 +96,20 @@ class ElfNamer:
             for fds, with_lines in dict.fromkeys([((fd, *debug_fds), lines), ((fd,), False)]):
                 key = f"{path.parent.name}/{path.name}:{[os.fstat(n).st_ctime_ns for n in fds]}"
                 wanted = "lines" if with_lines else "names"
-                answer = self._ask((key, wanted), [key, offsets, wanted], fds)
-                if isinstance(answer, str):
-                    raise UnreadableError(answer)
-                with suppress(TypeError, ValueError):
+                with suppress(WorkerFailedError, TypeError, ValueError):
+                    answer = self._ask((key, wanted), [key, offsets, wanted], fds)
+                    if isinstance(answer, str):
+                        raise UnreadableError(answer)
                     return _answers(answer, len(offsets))
         finally:
             os.close(fd)
         raise UnreadableError("reading its symbols failed or took too long")
 
     def rules(self, key: str, fds: Sequence[int], sites: list[int]) -> bytes:
-        """Empty if the file gives none. `key` stands for what the descriptors hold."""
+        """Returns the unwind rules at these sites, or none. Raises WorkerFailedError.
+
+        `key` stands for what the descriptors hold.
+        """
         return self._ask_for_rules("rules", key, fds, sites)
 
     def generated_rules(self, key: str, fd: int, sites: list[int]) -> bytes:
@@ -98,48 +123,56 @@ class ElfNamer:
         return b""
 
     def demangle(self, names: list[str]) -> list[str]:
-        answer = self._ask(hash(tuple(names)), names, ())
+        """Returns the names demangled or, if the worker fails, as they are."""
+        try:
+            answer = self._ask(hash(tuple(names)), names, ())
+        except WorkerFailedError:
+            return names
         is_sound = isinstance(answer, list) and len(answer) == len(names)
         return list(map(str, answer)) if is_sound else names
 
     def _ask(self, key: object, request: list[Any], fds: Sequence[int]) -> Any:
-        """None if it kills the worker, or did before under this key."""
         text = json.dumps(request).encode() + b"\n"
         with self._lock:
-            # The first worker may have left because it was idle.
-            for _ in () if key in self._deadly else range(2):
-                _, channel = self._worker = self._worker or self._start()
+            ban = self._bans.get(key)
+            if ban and time.monotonic() < ban.until:
+                raise WorkerFailedError
+            cause = "it crashed"
+            for _ in range(2):  # the first worker may have left because it was idle
+                self._worker = self._worker or self._start()
                 try:
-                    socket.send_fds(channel, [text[:1]], fds)
-                    channel.sendall(text[1:])
-                    with channel.makefile("rb") as answers:
-                        return json.loads(answers.readline(_LONGEST_ANSWER))
-                except (OSError, ValueError) as error:
+                    return _exchange(self._worker.socket, text, fds)
+                except TimeoutError:
                     self._stop()
-                    if isinstance(error, TimeoutError):
-                        break
-            self._deadly.add(key)
-            return None
+                    cause = f"it gave no answer in {self._timeout_seconds:g} s"
+                    break
+                except (OSError, ValueError):
+                    self._stop()
+            seconds = ban.seconds * _BAN_GROWTH if ban else self._timeout_seconds * _FIRST_BAN_SHARE
+            self._bans[key] = _Ban(time.monotonic() + seconds, seconds)
+        self._on_failure(cause)
+        raise WorkerFailedError
 
-    def _start(self) -> tuple[int, socket.socket]:
-        kept = {
-            key: value for key, value in os.environ.items() if key.startswith(("PYTHON", "LD_"))
-        }
-        pid, ours = children.start("perfmapd.symbols.elf_worker", [str(self._idle_seconds)], kept)
-        ours.settimeout(self._timeout_seconds)
-        return pid, ours
+    def _start(self) -> HelperProcess:
+        kept = {k: value for k, value in os.environ.items() if k.startswith(("PYTHON", "LD_"))}
+        worker = HelperProcess("perfmapd.symbols.elf_worker", [str(self._idle_seconds)], kept)
+        worker.socket.settimeout(self._timeout_seconds)
+        return worker
 
     def _stop(self) -> None:
-        if self._worker:
-            pid, channel = self._worker
-            self._worker = None
-            channel.close()
-            try:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-            except (PermissionError, ChildProcessError):
-                pass  # it leaves by itself, on finding the channel closed
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.kill()
 
     def close(self) -> None:
-        with self._lock:
+        """Ends the worker. One that is busy ends by itself, when this process does."""
+        if self._lock.acquire(timeout=_CLOSE_SECONDS):
             self._stop()
+            self._lock.release()
+
+
+def _exchange(channel: socket.socket, request: bytes, fds: Sequence[int]) -> Any:
+    with heartbeat.waiting(), channel.makefile("rb") as answers:
+        socket.send_fds(channel, [request[:1]], fds)
+        channel.sendall(request[1:])
+        return json.loads(answers.readline(_LONGEST_ANSWER))

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 MAGIC = b"\x7fELF"
 OBJECT = 1  # a kind of file
-LOAD, DYNAMIC, PROCFS = 1, 2, 4  # kinds of segment
+LOAD, DYNAMIC, NOTE = 1, 2, 4  # kinds of segment
 EXECUTABLE, WRITABLE = 1, 2  # their flags
 STRINGS, NOTES, NO_BITS = 3, 7, 8  # kinds of section
 CODE = 4  # a flag of theirs
@@ -120,7 +120,7 @@ class Headers:
     def build_id(self) -> bytes | None:
         # A debug file keeps its program's segments, whose offsets no longer hold.
         places = [(s.offset, s.size) for s in self.sections if s.kind == NOTES]
-        places = places or [(s.offset, s.size) for s in self.segments if s.kind == PROCFS]
+        places = places or [(s.offset, s.size) for s in self.segments if s.kind == NOTE]
         notes = (self._bytes(offset, size, _LONGEST_NOTES) for offset, size in places[:32])
         return next(filter(None, (build_id_among(some, self.order) for some in notes)), None)
 

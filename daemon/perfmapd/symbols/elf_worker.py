@@ -16,10 +16,10 @@ import sys
 from collections import OrderedDict
 from contextlib import suppress
 
-from perfmapd.children import CHANNEL_FD
 from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges, generated_rules
 from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
+from perfmapd.workers.process import SOCKET_FD
 
 NOBODY = 65534
 MAX_FILES, MAX_SYMBOLS = 64, 1_000_000
@@ -71,7 +71,7 @@ def _answer(
 
 
 def main() -> None:
-    channel = socket.socket(fileno=CHANNEL_FD)
+    channel = socket.socket(fileno=SOCKET_FD)
     channel.settimeout(int(sys.argv[1]))  # it leaves once it has been idle for so long
     _confine()
     cache: OrderedDict[str, ElfNames] = OrderedDict()

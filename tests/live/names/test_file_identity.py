@@ -150,7 +150,7 @@ def test_a_mapped_file_that_is_only_touched_keeps_its_names(running_plugin):
 
 
 def held_up_copy(gate):
-    is_ours = "lambda _, fd, found, version: found.st_mtime == 1e9"
+    is_ours = "lambda _, file, found, version: found.st_mtime == 1e9"
     return f"hold_until('{gate}', 'store.binary_store.BinaryStore.add_file', {is_ours})"
 
 

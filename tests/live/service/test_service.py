@@ -21,6 +21,7 @@ from harness import (
     NO_PROBE,
     NOBODY,
     PROGRAMS,
+    QUICK_STALLS,
     ROOT,
     as_user,
     assert_refused,
@@ -189,7 +190,9 @@ def test_the_watchdog_starves_when_the_tracker_is_stuck(record, puppet, tmp_path
     systemd = Mailbox(address := tmp_path / "notify")
     environment = os.environ | {"NOTIFY_SOCKET": str(address), "WATCHDOG_USEC": "300000"}
     stuck = "before('tracker.tracker.Tracker.apply', hang, lambda _, events: len(events) > 100)"
-    recorder = record(*NO_PROBE, "--pid", puppet.pid, env=environment, prefix=patched(stuck))
+    recorder = record(
+        *NO_PROBE, "--pid", puppet.pid, env=environment, prefix=patched(stuck, QUICK_STALLS)
+    )
     systemd.until("WATCHDOG=1")
     puppet.do("storm", 5000)
     systemd.socket.settimeout(1.5)

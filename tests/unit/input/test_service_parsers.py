@@ -9,7 +9,8 @@ from perfmapd.query import cgroups
 from perfmapd.query.moments import Moment, stretches
 from perfmapd.service import varlink
 from perfmapd.store import layout
-from perfmapd.store.summary import Ending, Summary, Totals, read_summary, write_summary
+from perfmapd.store.summary import Ending, Summary, read_summary, write_summary
+from perfmapd.store.totals import Totals
 from stored import SETUP
 
 ID = "0123abcd" * 8

@@ -81,6 +81,8 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
         "map events": row["map_events"],
         "processes": row["processes"],
         "lost": format_losses(row["lost_by_cause"]),
+        "worker failures": format_losses(row["worker_failures"]),
+        "stalled now": ", ".join(row["stalled_workers"]) or None,
         "unsecured binaries": row["unsecured_binaries"],
         "unexplained changes": row["unexplained_changes"],
         "JIT functions": row["jit_functions"],

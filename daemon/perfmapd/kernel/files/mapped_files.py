@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Iterator
 
+from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.events import Mmap
 from perfmapd.model.mapping import Backing, device_of, undeleted
@@ -82,7 +83,7 @@ def _is_reborn(fd: int, event: Mmap) -> bool:
 
 
 def open_mapped(event: Mmap, relative: int | None = None) -> int:
-    """A descriptor for reading. Raises FileNotFoundError or PermissionError.
+    """Opens the mapped file for reading. Raises OSError: FileNotFoundError if it has gone.
 
     `relative` is a task that sees the same files, and may have outlived the process.
     """
@@ -91,7 +92,9 @@ def open_mapped(event: Mmap, relative: int | None = None) -> int:
         try:
             # Until it is known for what it is, opening it could block, or set off a device.
             handle = os.open(path, os.O_PATH)
-        except OSError:
+        except OSError as error:
+            if is_out_of_descriptors(error):
+                raise
             continue
         try:
             if _is_the_file(os.fstat(handle), event, is_own_view):

@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import NamedTuple, Self
 
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native.syscalls import mount_id
+from perfmapd.open_file import OpenFile
 
 _MAX_MOUNTS = 4096
 
 
 class Mount(NamedTuple):
+    """One mounting of one file system."""
+
     device: int
     id: int  # never used twice, from Linux 6.8 on
     disk_sequence: str  # changes with a block device's medium, from Linux 5.15 on
@@ -29,13 +33,22 @@ class Mount(NamedTuple):
         return cls(device, mount_id(fd), sequence)
 
 
+def _is_on_our_mount(fd: int) -> bool:
+    found = re.search(rb"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{fd}").read_bytes())
+    table = b"\n" + Path("/proc/self/mountinfo").read_bytes()
+    return bool(found and b"\n%s " % found[1] in table)
+
+
 class MountTimes:
-    """Our own mount table says when it has changed. Of other mounts, only a mapping can tell."""
+    """Since when each mount has been in place.
+
+    Our own mount table says when it has changed. Of other mounts, only a mapping can tell.
+    """
 
     def __init__(self) -> None:
         self._since_ns: dict[Mount, int] = {}
         self._table_fd = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        self._table_changes = select.poll()
+        self._table_lock, self._table_changes = threading.Lock(), select.poll()
         self._table_changes.register(self._table_fd, select.POLLPRI)
         self._table_ns = time.monotonic_ns()  # it has not changed since
 
@@ -45,18 +58,11 @@ class MountTimes:
             self._since_ns.clear()
         self._since_ns[mount] = min(time_ns, self._since_ns.get(mount, FOREVER))
 
-    def was_in_place(self, mount: Mount, fd: int, time_ns: int) -> bool:
-        """Whether it is known to have been there at that time. `fd` is a file on it."""
-        if time_ns < self._since_ns.get(mount, FOREVER) and self._is_ours(fd):
-            if self._table_changes.poll(0):
-                self._table_ns = time.monotonic_ns()
+    def was_in_place(self, mount: Mount, file: OpenFile, time_ns: int) -> bool:
+        """Tells whether the mount, which the file is on, is known to have been there then."""
+        if time_ns < self._since_ns.get(mount, FOREVER) and file.apply(_is_on_our_mount):
+            with self._table_lock:
+                if self._table_changes.poll(0):
+                    self._table_ns = time.monotonic_ns()
             self.note(mount, self._table_ns)
         return time_ns >= self._since_ns.get(mount, FOREVER)
-
-    @staticmethod
-    def _is_ours(fd: int) -> bool:
-        with suppress(OSError):
-            found = re.search(rb"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{fd}").read_bytes())
-            table = b"\n" + Path("/proc/self/mountinfo").read_bytes()
-            return bool(found and b"\n%s " % found[1] in table)
-        return False

@@ -1,4 +1,4 @@
-"""Opens a stranger's files with care: inside its own root, regular, and its own or root's."""
+"""Opens an untrusted process's files: only regular ones, in its root, and its own or root's."""
 
 import errno
 import os
@@ -7,6 +7,8 @@ from collections.abc import Container
 from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Self
+
+from perfmapd.errors import is_out_of_descriptors
 
 ANYONE = range(2**32)  # as the owners that a file may have
 _MAX_LINKS, _MAX_STEPS, _MAX_NAMES = 16, 256, 4096
@@ -17,7 +19,7 @@ class UntrustedFileError(Exception):
 
 
 def reopen(handle: int, owners: Container[int]) -> int:
-    """For reading, from an O_PATH descriptor."""
+    """Opens for reading the file of an O_PATH descriptor, if it is fit to be read."""
     found = os.fstat(handle)
     if not stat.S_ISREG(found.st_mode):
         raise UntrustedFileError("it is not a regular file")
@@ -37,13 +39,18 @@ def check_owner(found: os.stat_result, owners: Container[int]) -> None:
 class Root:
     """A process's root directory, which stays within reach after the process has gone."""
 
-    def __init__(self, task: str = "self") -> None:
-        self._fd = os.open(f"/proc/{task}/root", os.O_PATH | os.O_DIRECTORY)
+    def __init__(self, link: str = "/proc/self/root") -> None:
+        self._fd = os.open(link, os.O_PATH | os.O_DIRECTORY)
+
+    @property
+    def link(self) -> str:
+        """A path by which a helper process can reach this root."""
+        return f"/proc/{os.readlink('/proc/self')}/fd/{self._fd}"
 
     @classmethod
     def of(cls, pid: int, tid: int) -> Self | None:
         try:
-            return cls(f"{pid}/task/{tid}")
+            return cls(f"/proc/{pid}/task/{tid}/root")
         except OSError:
             return None
 
@@ -57,7 +64,7 @@ class Root:
         os.close(self._fd)
 
     def find(self, path: bytes) -> int:
-        """An O_PATH descriptor. The kernel would follow links and `..` by our root, not this."""
+        """Returns an O_PATH descriptor. Follows links and `..` by this root, as open would not."""
         trail = [os.dup(self._fd)]
         ahead, links = path.split(b"/")[::-1], 0
         try:
@@ -87,15 +94,21 @@ class Root:
         return []
 
     def open(self, path: bytes, owners: Container[int]) -> int | None:
-        """None unless it is there, and fit to be read."""
+        """Returns a descriptor for reading, or None unless the file is there and fit to be read."""
         try:
-            handle = self.find(path)
-        except OSError:
+            with ExitStack() as stack:
+                stack.callback(os.close, handle := self.find(path))
+                # The files of /proc and /sys have no blocks, and some act when they are read.
+                return reopen(handle, owners) if os.fstat(handle).st_blocks else None
+        except (OSError, UntrustedFileError) as error:
+            if is_out_of_descriptors(error):
+                raise
             return None
-        try:
-            # The files of /proc and /sys have no blocks, and some act when they are read.
-            return reopen(handle, owners) if os.fstat(handle).st_blocks else None
-        except (OSError, UntrustedFileError):
-            return None
-        finally:
-            os.close(handle)
+
+
+def open_in_root(link: str, path: bytes, owners: Container[int]) -> int:
+    """Does `Root.open` for the root at `link`, in any process. Raises FileNotFoundError."""
+    with Root(link) as root:
+        if (fd := root.open(path, owners)) is None:
+            raise FileNotFoundError
+        return fd

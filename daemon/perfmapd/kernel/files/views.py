@@ -33,8 +33,8 @@ class Views:
     def viewer_for(self, pid: int, tid: int) -> ViewHolder | None:
         """The task itself or, if it has ended, its nearest live ancestor."""
         tasks = [tid, pid]
-        while tasks[-1] in self._parents and len(tasks) < _MAX_GENERATIONS:
-            tasks.append(self._parents[tasks[-1]])
+        while (parent := self._parents.get(tasks[-1])) and len(tasks) < _MAX_GENERATIONS:
+            tasks.append(parent)
         for task in dict.fromkeys(tasks):
             with suppress(OSError):
                 root, namespace = os.stat(f"/proc/{task}/root"), os.stat(f"/proc/{task}/ns/mnt")

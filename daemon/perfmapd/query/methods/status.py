@@ -1,12 +1,15 @@
 """Answers `status`: whether it is recording, with what, and what was lost."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self, cast
 
-from perfmapd.query.context import Context
+from perfmapd.query.context import Context, Viewer
 from perfmapd.query.gaps import gaps, missing_samples
-from perfmapd.query.rows import GapRow, StatusRow
-from perfmapd.store.summary import TargetKind, Totals
+from perfmapd.query.rows import CountsRow, GapRow, StatusRow
+from perfmapd.store.recording import Recording
+from perfmapd.store.segment import Segment
+from perfmapd.store.summary import Summary, TargetKind
 
 _NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
 
@@ -19,11 +22,39 @@ class Vitals(NamedTuple):
     disk_bytes: int | None = None
     max_size: int | None = None
     max_age_ns: int | None = None
+    stalled_workers: Sequence[str] = ()
 
 
-def _lost_samples(totals: Totals) -> int:
-    in_kernel = totals.lost.get("sample_ring", 0) + totals.lost.get("dropped", 0)
-    return in_kernel + totals.unstored_samples
+class Coverage(NamedTuple):
+    """What a recording holds and lacks, which takes reading all its segments."""
+
+    first: Summary
+    expired_samples: int
+    missing_samples: int
+    gaps: list[GapRow]
+    event_units: dict[str, str]
+
+    @classmethod
+    def of(cls, recording: Recording, oldest_first: Sequence[Segment]) -> Self:
+        first = oldest_first[0]
+        units: dict[str, str] = {}
+        for segment in oldest_first:
+            units.update(segment.summary.setup.event_units)
+        return cls(
+            first.summary,
+            0 if recording.lacks_segments_before(first) else first.summary.earlier_samples,
+            missing_samples(recording, oldest_first),
+            [
+                GapRow(cause=cause, since_wall_ns=since_ns, until_wall_ns=until_ns)
+                for cause, since_ns, until_ns in gaps(recording, oldest_first)
+            ],
+            units,
+        )
+
+    @classmethod
+    def of_run(cls, first: Summary) -> Self:
+        """Gives the coverage of a run that has just begun, for until the disk has been read."""
+        return cls(first, 0, 0, [], {})
 
 
 def lost_share(context: Context) -> float:
@@ -32,8 +63,7 @@ def lost_share(context: Context) -> float:
     It cannot be narrowed to a selection: the process and the time of a lost sample are not known.
     """
     totals = (context.live or context.latest.summary).totals
-    lost = _lost_samples(totals)
-    return lost / ((totals.samples + lost) or 1)
+    return totals.lost_samples / ((totals.samples + totals.lost_samples) or 1)
 
 
 def stack_advice(context: Context) -> Iterator[str]:
@@ -52,46 +82,43 @@ def stack_advice(context: Context) -> Iterator[str]:
             yield f"{count / whole:.0%} of the recording's stacks {fate}."
 
 
-def status(context: Context, vitals: Vitals | None = None) -> StatusRow:
+def status(context: Context) -> StatusRow:
+    """Gives the status of a recording as it is stored."""
+    recording = context.recording
     summary = context.live or context.latest.whole_summary()
-    recording, segments = context.recording, context.segments
-    totals, first = summary.totals, segments[0].summary
-    setup = summary.setup
+    coverage = Coverage.of(recording, context.segments)
+    directory, is_recording = recording.directory.absolute(), context.is_recording
+    return status_row(directory, summary, coverage, context.viewer, is_recording, Vitals())
+
+
+def status_row(
+    directory: Path,
+    summary: Summary,
+    coverage: Coverage,
+    viewer: Viewer,
+    is_recording: bool,
+    vitals: Vitals,
+) -> StatusRow:
+    """Puts the answer together. It reads nothing, so a stalled disk cannot hold it up."""
+    totals, setup, first = summary.totals, summary.setup, coverage.first
     events = [event for event in setup.events if event not in setup.data_events]
-    is_private = context.viewer.user and setup.target_kind is TargetKind.COMMAND
-    units: dict[str, str] = {}
-    for run in (*(segment.summary.setup for segment in segments), setup):
-        units.update(run.event_units)
-    has_lost_start = recording.lacks_segments_before(segments[0])
-    vitals = vitals or Vitals()
+    is_private = viewer.user and setup.target_kind is TargetKind.COMMAND
     return {
-        "recording": context.is_recording,
+        "recording": is_recording,
         "event": ",".join(events),
         "unmap_source": setup.unmap_source,
-        "samples": totals.samples,
-        "map_events": totals.map_events,
+        **cast(CountsRow, totals.counts()),
         "lost": sum(totals.lost.values()),
-        "processes": totals.processes,
         "lost_by_cause": totals.lost,
-        "lost_samples": _lost_samples(totals),
-        "unsecured_binaries": totals.unsecured_binaries,
-        "unexplained_changes": totals.unexplained_changes,
-        "skipped_samples": totals.skipped_samples,
-        "jit_functions": totals.jit_functions,
-        "skipped_jit_records": totals.skipped_jit_records,
-        "refused_jit_files": totals.refused_jit_files,
+        "lost_samples": totals.lost_samples,
+        "worker_failures": totals.worker_failures,
         "events": events,
-        "event_units": units,
+        "event_units": {**coverage.event_units, **setup.event_units},
         "frequency": setup.frequency,
         "period": setup.period,
         "call_graph": setup.call_graph,
         "stack_size": setup.stack_size,
-        "complete_stacks": totals.complete_stacks,
-        "truncated_stacks": totals.truncated_stacks,
-        "too_deep_stacks": totals.too_deep_stacks,
-        "fallback_stacks": totals.fallback_stacks,
         "samples_kernel": setup.samples_kernel,
-        "data_samples": totals.data_samples,
         "data_events": list(setup.data_events),
         "data_method": setup.data_method,
         "data_period": setup.data_period,
@@ -99,7 +126,7 @@ def status(context: Context, vitals: Vitals | None = None) -> StatusRow:
         "unmap_hook": setup.unmap_hook,
         "unmap_reason": setup.unmap_reason,
         "target": "a command" if is_private else setup.target,
-        "state_dir": str(recording.directory.absolute()),
+        "state_dir": str(directory),
         "host": setup.host,
         "architecture": setup.architecture,
         "kernel": setup.kernel,
@@ -108,16 +135,14 @@ def status(context: Context, vitals: Vitals | None = None) -> StatusRow:
         "wall_offset_ns": summary.clock_syncs[-1].wall_offset_ns,
         "started_wall_ns": first.wall_ns(first.started_ns),
         "tracked_wall_ns": summary.wall_ns(summary.tracked_ns),
-        "expired_samples": 0 if has_lost_start else first.earlier_samples,
-        "missing_samples": missing_samples(recording, segments),
-        "gaps": [
-            GapRow(cause=cause, since_wall_ns=since_ns, until_wall_ns=until_ns)
-            for cause, since_ns, until_ns in gaps(recording, segments)
-        ],
-        "sees_everything": not context.viewer.user,
+        "expired_samples": coverage.expired_samples,
+        "missing_samples": coverage.missing_samples,
+        "gaps": coverage.gaps,
+        "sees_everything": not viewer.user,
         "paused": vitals.paused,
         "lag_ns": vitals.lag_ns,
         "disk_bytes": vitals.disk_bytes,
         "max_size": vitals.max_size,
         "max_age_ns": vitals.max_age_ns,
+        "stalled_workers": list(vitals.stalled_workers),
     }

@@ -10,6 +10,7 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.kernel.files.roots import Root
 from perfmapd.native import debuginfod
 from perfmapd.native.elf import VARIABLE
+from perfmapd.open_file import OpenFile
 from perfmapd.query.context import Context
 from perfmapd.query.symbolize.names import Name
 from perfmapd.store.binary_store import (
@@ -131,7 +132,7 @@ class FileNames:
             found.append(fd)
             if binary_store := self._context.binary_store:
                 with suppress(OverQuotaError, ChangedError, OSError):
-                    binary_store.add_beside(file, suffix, fd)
+                    binary_store.add_beside(file, suffix, OpenFile(fd))
 
     def _find(self, stack: ExitStack, wanted: Wanted) -> int:
         with Root() as root:

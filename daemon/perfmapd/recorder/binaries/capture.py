@@ -1,133 +1,93 @@
-"""Secures the code that runs, before it can vanish. It never waits for the tracker.
+"""Captures the binaries that run, before they can vanish. It never waits for the tracker.
 
-One thread opens each file as soon as the drain meets it, which is quick and pins the file. Two more
-copy files into the vault: one the small, so that they never wait behind the large, since an open
-file can still be overwritten. What is no plain ELF file is passed on, as generated code.
+One worker opens each file as soon as the drain sees it mapped, which is quick and pins the file.
+Two more copy files into the binary store. Small files have their own, so that they never wait
+behind large ones: an open file can still be overwritten. Each device is a lane, so a mount that
+hangs holds up only its own files. What is not a plain ELF file is passed on as JIT code.
 """
 
 import os
-import queue
-import select
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
-import structlog
-
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import Root
 from perfmapd.model.events import Fork, Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.mapping import is_anonymous
-from perfmapd.model.procmaps import format_path
 from perfmapd.native.drain import FILES, Drain
+from perfmapd.recorder.binaries.debug_finder import Binary
 from perfmapd.recorder.binaries.debug_search import DebugSearch
+from perfmapd.recorder.binaries.failures import CaptureFailures
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.recorder.binaries.kernel_code import KernelCode
-from perfmapd.recorder.binaries.opener import Opened, Opener
+from perfmapd.recorder.binaries.opener import FAULT, Opened, Opener
 from perfmapd.recorder.binaries.overwrites import CHANGED_WHILE_COPIED, OverwriteWatch
 from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.store.journal import decode_events
+from perfmapd.workers.jobs import Intake, JobWorker
+from perfmapd.workers.supervisor import Supervisor
 
-_MAX_WAITING_FILES = 128
+# For each device. A file that waits to be copied holds a descriptor.
+_MAX_WAITING_OPENS, _MAX_WAITING_COPIES = 16_384, 128
+_QUEUE_TIMEOUT_SECONDS = 30
 _SMALL_FILE = 4 << 20
 _MODULE_POLL_SECONDS = 5
-
-log = structlog.get_logger()
+_KERNEL_LANE = "kernel"
+_TOO_MANY = "too many files were waiting to be captured"
 
 
 class BinaryCapture:
+    """Any thread may call any method."""
+
     def __init__(
         self,
+        supervisor: Supervisor,
         drain: Drain,
+        files: Files,
         binary_store: BinaryStore,
         debug_search: DebugSearch,
         pass_on: Callable[[list[Mmap]], None],
         with_kernel: bool,
     ) -> None:
-        self.images = ImageBook()
-        self.overwrites = OverwriteWatch(self.images, partial(os.eventfd_write, drain.stored_fd, 1))
-        self._opener = Opener(self.images, self._copy_soon, pass_on)
-        self._uncopied = 0
+        self.images, self.failures = ImageBook(), CaptureFailures()
+        wake_tracker = partial(os.eventfd_write, drain.stored_fd, 1)
+        self.overwrites = OverwriteWatch(supervisor, files, self.images, wake_tracker)
         self._drain, self._binary_store, self._debug_search = drain, binary_store, debug_search
-        self._pass_on, self._notice_fd = pass_on, drain.notice_fds[FILES]
+        self._pass_on = pass_on
+        self._opener = Opener(files, self.images, self.failures, self._copy_soon, pass_on)
         self._kernel_code = KernelCode(binary_store, self.images, with_kernel)
-        self._requests: queue.SimpleQueue[list[Mmap] | Callable[[], None]] = queue.SimpleQueue()
-        self._small_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MAX_WAITING_FILES)
-        self._large_jobs: queue.Queue[Callable[[], None]] = queue.Queue(_MAX_WAITING_FILES)
-        self._unstored: set[int] = set()  # the images that the disk would not take
-        self._has_warned = False
+        self._notices_lock = threading.Lock()
+        intake = Intake(drain.notice_fds[FILES], self._take_notices)
+        self._opens = JobWorker(supervisor, "binary opener", _MAX_WAITING_OPENS, intake)
+        self._small_copies = JobWorker(supervisor, "small-binary copier", _MAX_WAITING_COPIES)
+        self._large_copies = JobWorker(supervisor, "large-binary copier", _MAX_WAITING_COPIES)
+        self._modules_due_at = 0.0
+        self._unfinished = 0
 
     @property
     def uncaptured(self) -> int:
         """How many files give no names."""
-        return self._opener.failures + self._uncopied + self.overwrites.count
+        return self.failures.count + self.overwrites.count + self._unfinished
 
     def start(self) -> None:
         self.overwrites.start()
-        for loop in (self._open_forever, self._copy_small_forever, self._copy_large_forever):
-            threading.Thread(target=loop, name=loop.__name__.strip("_"), daemon=True).start()
+        for worker in (self._opens, self._small_copies, self._large_copies):
+            worker.start()
+        self.poll_modules()
 
-    def request(self, code: list[Mmap]) -> None:
-        """For mappings that the drain never saw."""
-        self._send(code)
+    def poll_modules(self) -> None:
+        """Every few seconds, has the kernel's symbols brought up to date."""
+        if (now := time.monotonic()) >= self._modules_due_at:
+            self._modules_due_at = now + _MODULE_POLL_SECONDS
+            self._large_copies.submit(_KERNEL_LANE, self._kernel_code.refresh)
 
-    def retry(self, code: Iterable[Mmap]) -> None:
-        """What could not be copied, and is among this code."""
-        if unstored := self._unstored:
-            self._unstored = set()
-            files = self._opener.forget(unstored)
-            self.request([event for event in code if FileId.of(event.mapping.backing) in files])
-
-    def finish(self, seconds: float) -> None:
-        """Waits for the copies, and counts those that take longer."""
-        if not self.wait(seconds):
-            self._uncopied += self.images.uncopied
-
-    def wait(self, seconds: float, for_copies: bool = True) -> bool:
-        """For everything that the drain has met so far to be secured, or else only opened."""
-        done = threading.Event()
-        after_copies = partial(self._small_jobs.put, partial(self._large_jobs.put, done.set))
-        self._send(after_copies if for_copies else done.set)
-        return done.wait(max(seconds, 0))
-
-    def _send(self, request: list[Mmap] | Callable[[], None]) -> None:
-        self._requests.put(request)
-        os.eventfd_write(self._notice_fd, 1)
-
-    def _open_forever(self) -> None:
-        poller = select.poll()
-        poller.register(self._notice_fd, select.POLLIN)
-        while poller.poll():
-            os.eventfd_read(self._notice_fd)
-            requests = [self._requests.get() for _ in range(self._requests.qsize())]
-            if notices := self._drain.take_notices(FILES):
-                events = list(decode_events(notices))
-                for fork in (event for event in events if isinstance(event, Fork)):
-                    self._opener.views.note_fork(fork.pid, fork.parent_pid)
-                self._open_all(event for event in events if isinstance(event, Mmap))
-            for request in requests:
-                if isinstance(request, list):
-                    self._open_all(request)
-                else:
-                    request()
-
-    def _copy_small_forever(self) -> None:
-        while True:
-            self._small_jobs.get()()
-
-    def _copy_large_forever(self) -> None:
-        while True:
-            self._kernel_code.refresh()
-            until = time.monotonic() + _MODULE_POLL_SECONDS
-            with suppress(queue.Empty):
-                while (left := until - time.monotonic()) > 0:
-                    self._large_jobs.get(timeout=left)()
-
-    def _open_all(self, code: Iterable[Mmap]) -> None:
+    def request(self, code: Iterable[Mmap]) -> None:
+        """Captures the files of these mappings."""
         files, generated = defaultdict(list), []
         for event in code:
             if is_anonymous(backing := event.mapping.backing) or is_marker(backing):
@@ -137,38 +97,77 @@ class BinaryCapture:
         if generated:
             self._pass_on(generated)
         for (file, _), events in files.items():
-            self._opener.open(file, events)
+            if not self._opens.submit(file.device, partial(self._opener.open, file, events)):
+                self._opener.give_up(file, events, _TOO_MANY, retry=True)
+
+    def retry(self, live_code: Callable[[], Iterable[Mmap]], at_once: bool) -> None:
+        """Tries again those files that failed for a passing reason, and are still mapped."""
+        if files := self.failures.take_retries(at_once):
+            self._opener.forget(files)
+            self.request(e for e in live_code() if FileId.of(e.mapping.backing) in files)
+
+    def recapture(self, copies: Container[str]) -> None:
+        """Has the files captured again whose copies, by these names, have been deleted."""
+        files = self._opener.files_copied_as(copies)
+        self._opener.forget(files)
+        self.failures.retry_later(files)
+
+    def finish(self, seconds: float) -> None:
+        """Waits for the copies, and counts the files that take longer."""
+        self.wait(seconds)
+        self._unfinished = self._opens.unfinished + self.images.uncopied
+
+    def wait(self, seconds: float, for_copies: bool = True) -> bool:
+        """Waits until all that has been mapped so far is copied, or else only opened."""
+        deadline = time.monotonic() + seconds
+        self._take_notices()
+        copiers = (self._small_copies, self._large_copies) if for_copies else ()
+        return all(worker.wait(deadline - time.monotonic()) for worker in (self._opens, *copiers))
+
+    def _take_notices(self) -> None:
+        with self._notices_lock:  # so that `wait` misses none that another thread has taken
+            if notices := self._drain.take_notices(FILES):
+                events = list(decode_events(notices))
+                for fork in (event for event in events if isinstance(event, Fork)):
+                    self._opener.views.note_fork(fork.pid, fork.parent_pid)
+                self.request(event for event in events if isinstance(event, Mmap))
 
     def _copy_soon(self, opened: Opened, id: int, event: Mmap) -> None:
-        self.overwrites.add(opened.fd, id, event)
-        jobs = self._small_jobs if opened.found.st_size <= _SMALL_FILE else self._large_jobs
+        self.overwrites.add(opened.file, id, event)
+        copier = self._small_copies if opened.found.st_size <= _SMALL_FILE else self._large_copies
         root = Root.of(event.pid, event.tid)
-        jobs.put(partial(self._copy, opened, id, event.mapping.backing.path, root))
+        job = partial(self._copy, opened, id, event, root)
+        if not copier.submit(event.mapping.backing.device, job, _QUEUE_TIMEOUT_SECONDS):
+            self._give_up(opened, id, event, root, _TOO_MANY, retry=True)
 
-    def _copy(self, opened: Opened, id: int, path: bytes, root: Root | None) -> None:
-        file = problem = None
+    def _copy(self, opened: Opened, id: int, event: Mmap, root: Root | None) -> None:
+        give_up = partial(self._give_up, opened, id, event, root)
         try:
-            file = self._binary_store.add_file(opened.fd, opened.found, opened.version)
+            copy = self._binary_store.add_file(opened.file, opened.found, opened.version)
             self.overwrites.catch_up()  # stat misses a writer that keeps the size and the mtime
             if not self.images.is_being_copied(id):
                 raise ChangedError
         except ChangedError:
-            file, problem = None, CHANGED_WHILE_COPIED
+            give_up(CHANGED_WHILE_COPIED, retry=False)
         except OverQuotaError as error:
-            problem = str(error)
+            give_up(str(error), retry=False)
         except OSError as error:
-            self._unstored.add(id)
-            problem = f"it could not be copied ({error.strerror})"
-        self.images.settle(id, file, problem)
-        os.close(opened.fd)
-        if file:
-            self._debug_search.request(file, path, root)
-            return
+            give_up(f"it could not be copied ({error.strerror})", retry=True)
+        except Exception:
+            give_up(FAULT, retry=True)
+            raise
+        else:
+            self.images.finish_copy(id, copy)
+            opened.file.close()
+            backing = event.mapping.backing
+            self._debug_search.request(Binary(copy, backing.path, root, backing.device))
+
+    def _give_up(
+        self, opened: Opened, id: int, event: Mmap, root: Root | None, problem: str, retry: bool
+    ) -> None:
+        backing = event.mapping.backing
+        self.failures.add(FileId.of(backing), backing.path, problem, retry=retry, warn=True)
+        self.images.finish_copy(id, problem=problem)
+        opened.file.close()
         if root:
             root.close()
-        self._uncopied += 1
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"{format_path(path)} will have no names: {problem}. `status` counts any more"
-            )

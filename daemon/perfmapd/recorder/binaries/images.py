@@ -1,18 +1,20 @@
-"""What the collector has found, on its way from its threads to the index."""
+"""The images that the binary capture has made, on their way from its threads to the index."""
 
-import os
 import threading
 
+from perfmapd.open_file import OpenFile
 from perfmapd.store.index import Image, image_at
 
 
 class ImageBook:
+    """Any thread may call any method."""
+
     def __init__(self) -> None:
         self.changes = 0
         self._lock = threading.Lock()
         self._images: dict[int, Image] = {}
         self._ids: dict[str, list[int]] = {}  # by key
-        self._originals: dict[int, int] = {}  # by id: the descriptor that is being copied
+        self._originals: dict[int, OpenFile] = {}  # by id: the file that is being copied
         self._changed: set[int] = set()
         self._count = 0
 
@@ -28,9 +30,9 @@ class ImageBook:
         last_ns: int,
         file: str | None = None,
         problem: str | None = None,
-        original: int | None = None,
+        original: OpenFile | None = None,
     ) -> int:
-        """`original` is a descriptor that stays open until `settle`."""
+        """Adds an image and returns its id. `original` must stay open until `finish_copy`."""
         with self._lock:
             self._count += 1
             self._ids.setdefault(key, []).append(self._count)
@@ -47,7 +49,7 @@ class ImageBook:
             return image_at((self._images[id] for id in self._ids.get(key, ())), mapped_ns)
 
     def overlaps(self, key: str, first_ns: int, last_ns: int, but_for: int = 0) -> bool:
-        """Whether an image of that key, other than the one with this id, claims any of the time."""
+        """Tells whether any image of that key but one claims part of that time."""
         with self._lock:
             others = (self._images[id] for id in reversed(self._ids.get(key, ())) if id != but_for)
             return any(first_ns <= i.last_ns and i.first_ns <= last_ns for i in others)
@@ -60,12 +62,11 @@ class ImageBook:
     def uncopied(self) -> int:
         return len(self._originals)
 
-    def borrow(self, id: int) -> int | str:
-        """A new descriptor while it is being copied, and then its name in the vault, if any."""
+    def borrow_original(self, id: int) -> OpenFile | None:
+        """Returns a duplicate of a local file that is still being copied."""
         with self._lock:
-            if id in self._originals:
-                return os.dup(self._originals[id])
-            return (id in self._images and self._images[id].file) or ""
+            original = self._originals.get(id)
+            return original.duplicate() if original and not original.is_remote else None
 
     def extend(self, id: int, first_ns: int, last_ns: int) -> None:
         with self._lock:
@@ -83,7 +84,7 @@ class ImageBook:
             if image := self._images.get(id):
                 self._put(image._replace(written_ns=written_ns))
 
-    def settle(self, id: int, file: str | None = None, problem: str | None = None) -> None:
+    def finish_copy(self, id: int, file: str | None = None, problem: str | None = None) -> None:
         with self._lock:
             self._originals.pop(id, None)
             if image := self._images.get(id):

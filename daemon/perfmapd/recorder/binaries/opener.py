@@ -3,12 +3,15 @@
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import ExitStack
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
+import structlog
+
+from perfmapd.errors import is_transient
 from perfmapd.kernel.files.file_versions import FileVersion
 from perfmapd.kernel.files.mapped_files import (
     has_made_up_device,
@@ -17,20 +20,29 @@ from perfmapd.kernel.files.mapped_files import (
     still_mapped,
 )
 from perfmapd.kernel.files.mounts import MountTimes
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.views import Views
 from perfmapd.model.events import Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.mapping import SHARED, Mapping
+from perfmapd.model.procmaps import format_path
+from perfmapd.open_file import OpenFile
+from perfmapd.recorder.binaries.failures import CaptureFailures
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.store.index import BEING_COPIED, NOT_ELF, Image
 from perfmapd.symbols.elf_headers import MAGIC
 
+FAULT = "capturing it failed, by a fault in perfmapd"
 _MAX_KNOWN_FILES = 20_000
 _MAX_ATTEMPTS = 4
 
+log = structlog.get_logger()
+
 
 class Opened(NamedTuple):
-    fd: int
+    """A mapped file, and what it held when it was opened."""
+
+    file: OpenFile
     found: os.stat_result
     version: FileVersion
     is_elf: bool
@@ -38,55 +50,67 @@ class Opened(NamedTuple):
 
 
 class _KnownFile(NamedTuple):
-    """A file as it was last met."""
+    """A file as it was when last opened."""
 
     version: FileVersion
     image_id: int
 
 
 def _may_be_memory(mapping: Mapping) -> bool:
-    """A memfd or a hugetlbfs file may begin with an ELF image, and hold anything."""
+    """Tells a memfd or a hugetlbfs file, which may begin with an ELF image and hold anything."""
     backing = mapping.backing
     return backing.is_huge or bool(mapping.perms & SHARED) or backing.path.startswith(b"/memfd:")
 
 
-def _open(event: Mmap, relative: int | None) -> Opened:
-    checked_ns = time.monotonic_ns()
-    with ExitStack() as on_failure:
-        on_failure.callback(os.close, fd := open_mapped(event, relative))
-        found = os.fstat(fd)
-        opened = Opened(
-            fd, found, FileVersion.of(fd, found), os.pread(fd, 4, 0) == MAGIC, checked_ns
-        )
-        on_failure.pop_all()
-    return opened
-
-
 class Opener:
-    """`copy` takes over a descriptor, for a new image. `pass_on` takes what may be JIT code."""
+    """Threads may open the files of different devices at once.
+
+    `copy` takes over an open file, for a new image. `pass_on` takes what may be JIT code.
+    """
 
     def __init__(
         self,
+        files: Files,
         images: ImageBook,
+        failures: CaptureFailures,
         copy: Callable[[Opened, int, Mmap], None],
         pass_on: Callable[[list[Mmap]], None],
     ) -> None:
-        self.failures = 0
         self.views = Views()
-        self._images, self._copy, self._pass_on = images, copy, pass_on
+        self._files, self._images, self._failures = files, images, failures
+        self._copy, self._pass_on = copy, pass_on
         self._known: OrderedDict[FileId, _KnownFile] = OrderedDict()
         self._mounts = MountTimes()
 
-    def forget(self, image_ids: Container[int]) -> set[FileId]:
-        """Has the files of these images opened afresh, and returns them. For any thread."""
-        files = {file for file, known in list(self._known.items()) if known.image_id in image_ids}
+    def files_copied_as(self, copies: Container[str]) -> list[FileId]:
+        """Returns the files whose latest copies have these names in the binary store."""
+        known = list(self._known.items())
+        images = ((file, self._images.get(latest.image_id)) for file, latest in known)
+        return [file for file, image in images if image and image.file and image.file in copies]
+
+    def forget(self, files: Iterable[FileId]) -> None:
+        """Has these files copied afresh when they are next opened."""
         for file in files:
             self._known.pop(file, None)
-        return files
 
     def open(self, file: FileId, events: list[Mmap]) -> None:
         """Gives each of these mappings an image, or a reason why it has none."""
         events.sort(key=lambda event: event.time_ns)
+        try:
+            self._open_by_view(file, events)
+        except OSError as error:
+            self.give_up(file, events, f"it cannot be read ({error.strerror})", retry=True)
+        except Exception:
+            self.give_up(file, events, FAULT, retry=True)
+            raise
+
+    def give_up(self, file: FileId, events: list[Mmap], problem: str, retry: bool = False) -> None:
+        """Counts the file, and records why these mappings of it have no names."""
+        self._failures.add(file, events[0].mapping.backing.path, problem, retry=retry, warn=retry)
+        times = [event.time_ns for event in events]
+        self._images.add(file.key, min(times), max(times), problem=problem)
+
+    def _open_by_view(self, file: FileId, events: list[Mmap]) -> None:
         if not file.path_crc:
             self._open_for(file, events, None)
             return
@@ -98,29 +122,34 @@ class Opener:
             self._open_for(file, [event for _, event in run], viewer.task if viewer else None)
 
     def _open_for(self, file: FileId, events: list[Mmap], relative: int | None) -> None:
-        """All map one file. The latest is the likeliest to have it still."""
+        """Opens the file that these events map. The latest is the likeliest to have it still."""
         problem = "it was deleted or replaced too soon"
-        for event in events[: -_MAX_ATTEMPTS - 1 : -1]:
+        for event in reversed(events[-_MAX_ATTEMPTS:]):
             try:
-                opened = _open(event, relative)
+                opened = self._open(event, relative)
             except FileNotFoundError:
                 continue
             except OSError as error:
+                if is_transient(error):
+                    raise
                 problem = f"it cannot be read ({error.strerror})"
                 continue
             if not opened.is_elf or _may_be_memory(events[-1].mapping):
                 self._pass_on(events)
-            try:
+            with opened.file:
                 self._take(file, opened, events)
-            finally:
-                os.close(opened.fd)
             return
-        self._give_up(file, events, problem)
+        self.give_up(file, events, problem)
         self._pass_on(events)
 
-    def _give_up(self, file: FileId, events: list[Mmap], problem: str) -> None:
-        self.failures += 1
-        self._images.add(file.key, events[0].time_ns, events[-1].time_ns, problem=problem)
+    def _open(self, event: Mmap, relative: int | None) -> Opened:
+        checked_ns, device = time.monotonic_ns(), event.mapping.backing.device
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(self._files.open(device, open_mapped, event, relative))
+            found = file.stat()
+            version, is_elf = file.apply(FileVersion.of, found), file.read(4, 0) == MAGIC
+            on_failure.pop_all()
+        return Opened(file, found, version, is_elf, checked_ns)
 
     def _take(self, file: FileId, opened: Opened, events: list[Mmap]) -> None:
         known = self._known.get(file)
@@ -129,7 +158,7 @@ class Opener:
         if opened.is_elf and not (image and image.first_ns <= events[0].time_ns):
             vouched = (i for i, event in enumerate(events) if self._was_mapped(opened, event))
             if first := next(vouched, len(events)):
-                self._give_up(file, events[:first], "it may have changed since it was mapped")
+                self.give_up(file, events[:first], "it may have changed since it was mapped")
             if not (events := events[first:]):
                 return
         if has_made_up_device(opened.found, events[0].mapping.backing):
@@ -140,9 +169,9 @@ class Opener:
             self._add(file, opened, events, opened.checked_ns)
 
     def _was_mapped(self, opened: Opened, event: Mmap) -> bool:
-        """Whether the mapping showed this content, and not an earlier file's or mount's."""
+        """Tells whether the mapping showed this content, and not an earlier file's or mount's."""
         mount = opened.version.mount
-        if mount and not self._mounts.was_in_place(mount, opened.fd, event.time_ns):
+        if mount and not self._mounts.was_in_place(mount, opened.file, event.time_ns):
             if not still_mapped(event):  # which would keep its file system in place
                 return False
             self._mounts.note(mount, event.time_ns)
@@ -151,7 +180,7 @@ class Opener:
     def _take_twin(
         self, file: FileId, opened: Opened, events: list[Mmap], image: Image | None
     ) -> None:
-        """Another file may have this FileId, so an image spans no mapping that is not its own."""
+        """Takes a file whose FileId another may share, so that no image spans another's mapping."""
         first_ns, last_ns = events[0].time_ns, events[-1].time_ns
         if image:
             span = min(first_ns, image.first_ns), max(last_ns, image.last_ns)
@@ -165,11 +194,13 @@ class Opener:
     def _add(self, file: FileId, opened: Opened, events: list[Mmap], last_ns: int) -> None:
         first_ns = events[0].time_ns
         if opened.is_elf:
-            opened = opened._replace(fd=os.dup(opened.fd))
-            id = self._images.add(file.key, first_ns, last_ns, None, BEING_COPIED, opened.fd)
+            opened = opened._replace(file=opened.file.duplicate())
+            id = self._images.add(file.key, first_ns, last_ns, None, BEING_COPIED, opened.file)
             self._copy(opened, id, events[-1])
         else:
             id = self._images.add(file.key, first_ns, last_ns, problem=NOT_ELF)
+            path = format_path(events[0].mapping.backing.path)
+            log.debug(f"{path} is not an ELF file, so it is taken for JIT code")
         self._known[file] = _KnownFile(opened.version, id)
         if len(self._known) > _MAX_KNOWN_FILES:
             self._known.popitem(last=False)

@@ -1,7 +1,6 @@
-"""Notices writes to files that have been secured, since a mapping shows them at once."""
+"""Notices writes to files that have been captured, since a mapping shows them at once."""
 
 import os
-import queue
 import select
 import struct
 import threading
@@ -9,21 +8,30 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
 from perfmapd.kernel.files.mapped_files import open_mapped
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.model.events import Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.procmaps import format_path
 from perfmapd.native import syscalls
+from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.store.binary_store import digest_of
-from perfmapd.store.index import BEING_COPIED
+from perfmapd.store.index import BEING_COPIED, Image
+from perfmapd.workers import heartbeat
+from perfmapd.workers.jobs import JobWorker
+from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.supervisor import Role, Supervisor
 
 CHANGED_WHILE_COPIED = "it was changed while it was copied"
 _MAX_WATCHES = 4096  # they come out of the user's fs.inotify.max_user_watches
+_MAX_WAITING_WRITES = 1024
 _EVENT = struct.Struct("=iIII")  # one of a file has no name
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_IGNORED = 0x2, 0x8, 0x8000
 
@@ -45,16 +53,19 @@ class _Write(NamedTuple):
 class OverwriteWatch:
     """A write ends an image's names. They return if the writer leaves the content as it was.
 
-    One thread listens, and another compares the contents and calls `on_write`.
+    One worker listens, and another compares the contents and calls `on_write`.
     """
 
-    def __init__(self, images: ImageBook, on_write: Callable[[], None]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, files: Files, images: ImageBook, on_write: Callable[[], None]
+    ) -> None:
         self.count = 0  # of files that were written while they were mapped
-        self._images, self._on_write = images, on_write
-        self._lock = threading.Lock()
+        self._files, self._images, self._on_write = files, images, on_write
+        self._lock = threading.RLock()
         self._watches: dict[int, _Watched] = {}  # oldest first
         self._uncounted: set[int] = set()
-        self._writes: queue.SimpleQueue[_Write] = queue.SimpleQueue()
+        self._listener = LoopWorker(supervisor, "overwrite watch", Role.VITAL, self._listen)
+        self._comparer = JobWorker(supervisor, "overwrite comparer", _MAX_WAITING_WRITES)
         self._fd = -1
 
     def start(self) -> None:
@@ -67,13 +78,23 @@ class OverwriteWatch:
             )
             return
         os.set_blocking(self._fd, False)
-        threading.Thread(target=self._listen, name="overwrites", daemon=True).start()
-        threading.Thread(target=self._compare_forever, name="compare", daemon=True).start()
+        self._listener.start()
+        self._comparer.start()
 
-    def add(self, fd: int, image_id: int, mapped: Mmap) -> None:
+    def add(self, file: OpenFile, image_id: int, mapped: Mmap) -> None:
+        """Watches the file that an image is being copied from."""
         self.catch_up()  # the writes that made this content must not count against it
+        try:
+            handle = os.open(file.link, os.O_PATH)
+            try:
+                # Outside the lock, since it may ask a mount's server for permission.
+                watch = syscalls.watch_file(self._fd, handle, _IN_MODIFY | _IN_CLOSE_WRITE)
+            finally:
+                os.close(handle)
+        except OSError as error:
+            log.debug(f"writes to {format_path(mapped.mapping.backing.path)} go unnoticed: {error}")
+            return
         with self._lock, suppress(OSError):
-            watch = syscalls.watch_file(self._fd, fd, _IN_MODIFY | _IN_CLOSE_WRITE)
             earlier = self._watches.pop(watch, None)
             ids = [id for id in earlier.image_ids if self._images.get(id)] if earlier else []
             self._watches[watch] = _Watched(mapped, [*ids, image_id])
@@ -122,31 +143,45 @@ class OverwriteWatch:
             for id in watched.image_ids:
                 self._images.abandon_copy(id, CHANGED_WHILE_COPIED)
         if mask & (_IN_MODIFY | _IN_CLOSE_WRITE):
-            self._writes.put(_Write(watched, time.monotonic_ns(), bool(mask & _IN_CLOSE_WRITE)))
+            write = _Write(watched, time.monotonic_ns(), bool(mask & _IN_CLOSE_WRITE))
+            device = watched.mapped.mapping.backing.device
+            if not self._comparer.submit(device, partial(self._compare, write)):
+                self._mark(write, self._images_of(watched), write.heard_ns, unchanged=set())
 
     def _listen(self) -> None:
         poller = select.poll()
         poller.register(self._fd, select.POLLIN)
-        while poller.poll():
-            self.catch_up()
+        with heartbeat.waiting():
+            poller.poll()
+        self.catch_up()
 
-    def _compare_forever(self) -> None:
-        while True:
-            self._take_write(*self._writes.get())
-
-    def _take_write(self, watched: _Watched, heard_ns: int, is_finished: bool) -> None:
-        """A write through a shared mapping is told only by its close, and so is a `data_sample`."""
+    def _images_of(self, watched: _Watched) -> list[Image]:
         known = filter(None, map(self._images.get, list(watched.image_ids)))
-        images = [image for image in known if image.file or image.problem == BEING_COPIED]
-        if not is_finished and all(image.written_ns != FOREVER for image in images):
+        return [image for image in known if image.file or image.problem == BEING_COPIED]
+
+    def _compare(self, write: _Write) -> None:
+        """Finds out when the file was written, and whether its content is what it was.
+
+        A write through a shared mapping shows only as a close, and so does touch(1).
+        """
+        images, mapped = self._images_of(write.watched), write.watched.mapped
+        if not write.is_finished and all(image.written_ns != FOREVER for image in images):
             return
-        written_ns, unchanged = heard_ns, set()
-        with suppress(OSError), open(open_mapped(watched.mapped), "rb") as file:
-            found = os.fstat(file.fileno())
-            written_ns = min(heard_ns, found.st_ctime_ns - time.time_ns() + time.monotonic_ns())
-            if is_finished and any(image.file for image in images):
-                digest = digest_of(file)
-                unchanged = {i.id for i in images if i.file and i.file.endswith(digest)}
+        written_ns, unchanged, device = write.heard_ns, set(), mapped.mapping.backing.device
+        try:
+            with suppress(OSError), self._files.open(device, open_mapped, mapped) as file:
+                changed_ns = file.stat().st_ctime_ns - time.time_ns() + time.monotonic_ns()
+                written_ns = min(written_ns, changed_ns)
+                if write.is_finished and any(image.file for image in images):
+                    digest = digest_of(file)
+                    unchanged = {i.id for i in images if i.file and i.file.endswith(digest)}
+        finally:
+            self._mark(write, images, written_ns, unchanged)
+
+    def _mark(
+        self, write: _Write, images: list[Image], written_ns: int, unchanged: set[int]
+    ) -> None:
+        """Ends the names of these images, and restores those of the unchanged."""
         with self._lock:
             for image in images:
                 if image.id in unchanged:
@@ -155,6 +190,6 @@ class OverwriteWatch:
                 if image.written_ns == FOREVER:
                     self._images.set_written(image.id, written_ns)
                     self._uncounted.add(image.id)
-                if is_finished and image.id in watched.image_ids:
-                    watched.image_ids.remove(image.id)  # for good
+                if write.is_finished and image.id in write.watched.image_ids:
+                    write.watched.image_ids.remove(image.id)  # for good
         self._on_write()

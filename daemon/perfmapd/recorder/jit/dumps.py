@@ -1,18 +1,19 @@
 """Follows the jitdumps that programs have marked by mapping them."""
 
-import os
 import re
 import time
 from collections import defaultdict
-from functools import partial
+from contextlib import ExitStack
 
 from perfmapd.kernel.files.mapped_files import open_mapped
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import UntrustedFileError, check_owner
 from perfmapd.kernel.perf.cycle_counter import CycleCounter
 from perfmapd.model.events import Mmap
 from perfmapd.model.jit_symbols import JITDUMP, UNTIMED_JITDUMP, JitSymbol, make_jit_symbol
 from perfmapd.model.mapping import FOREVER, Backing
 from perfmapd.model.procmaps import format_path
+from perfmapd.open_file import OpenFile
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.jit.unwind_records import Load, UnwindRecords
@@ -28,10 +29,11 @@ def is_marker(backing: Backing) -> bool:
 
 
 class _Dump:
-    def __init__(self, fd: int, event: Mmap, program: Program) -> None:
-        self.fd, self.backing, self.program = fd, event.mapping.backing, program
+    def __init__(self, file: OpenFile, event: Mmap, program: Program) -> None:
+        self.file, self.backing, self.program = file, event.mapping.backing, program
         # A child goes on writing to its parent's file, under its own pid.
         self.writers = [program]
+        self.error: OSError | None = None  # of measuring it
         self.header = b""
         self.reader: jitdump.Reader | None = None
         self.size = 0  # as of `seen_ns`. What is unread came between the two times
@@ -42,9 +44,11 @@ class _Dump:
 
 
 class Dumps:
-    def __init__(self, programs: Programs, checks: CodeChecks) -> None:
+    """The jitdumps that are being followed. For the JIT watch's thread."""
+
+    def __init__(self, files: Files, programs: Programs, checks: CodeChecks) -> None:
         self.unwind_records = UnwindRecords()
-        self._programs, self._checks = programs, checks
+        self._files, self._programs, self._checks = files, programs, checks
         self._dumps: list[_Dump] = []
         self._met: dict[Program, set[tuple[int, int]]] = defaultdict(set)
         self._counter = CycleCounter()
@@ -65,19 +69,20 @@ class Dumps:
         if is_followed or backing[:2] in met or len(met) >= _MAX_A_PROGRAM:
             return
         met.add(backing[:2])
-        try:
-            fd = open_mapped(event)
-        except OSError as error:
-            self._refuse(backing, error.strerror or "it was deleted too soon")
-            return
-        try:
-            program.refresh()
-            check_owner(os.fstat(fd), program.uids)
-        except UntrustedFileError as error:
-            os.close(fd)
-            self._refuse(backing, str(error))
-            return
-        self._dumps.append(dump := _Dump(fd, event, program))
+        with ExitStack() as on_failure:
+            try:
+                file = self._files.open(backing.device, open_mapped, event)
+                on_failure.enter_context(file)
+                program.refresh()
+                check_owner(file.stat(), program.uids)
+            except OSError as error:
+                self._refuse(backing, error.strerror or "it was deleted too soon")
+                return
+            except UntrustedFileError as error:
+                self._refuse(backing, str(error))
+                return
+            on_failure.pop_all()
+        self._dumps.append(dump := _Dump(file, event, program))
         dump.writers = [p for p in self._programs.live.values() if p.descends_from(program)]
 
     def _refuse(self, backing: Backing, problem: str) -> None:
@@ -103,7 +108,11 @@ class Dumps:
         dump.is_due = dump.is_behind
         if not dump.is_behind:
             dump.is_whole = all(program.has_ended for program in dump.writers)
-            dump.since_ns, dump.size = dump.seen_ns, os.fstat(dump.fd).st_size
+            dump.since_ns = dump.seen_ns
+            try:
+                dump.size = dump.file.stat().st_size
+            except OSError as error:
+                dump.error = error
             dump.seen_ns, dump.is_behind = time.monotonic_ns(), True
 
     def read_on(self) -> None:
@@ -112,12 +121,17 @@ class Dumps:
                 if dump.is_behind:
                     self._read(dump)
             except (OSError, ValueError) as error:
-                self._refuse(dump.backing, getattr(error, "strerror", None) or str(error))
+                if isinstance(error, OSError):  # its unread records may replace those read
+                    for program in dump.writers:
+                        problem = f"its jitdump cannot be read ({error.strerror})"
+                        self._programs.give_up(program, dump.since_ns, problem)
+                else:
+                    self._refuse(dump.backing, str(error))
                 dump.is_behind, dump.is_whole = False, True
             if not dump.is_behind:
-                self._settle(dump)
+                self._after_reading(dump)
 
-    def _settle(self, dump: _Dump) -> None:
+    def _after_reading(self, dump: _Dump) -> None:
         for program in dump.writers:
             self._programs.set_unread(program, FOREVER)
         if dump.is_whole:
@@ -125,25 +139,27 @@ class Dumps:
             if dump.reader and not dump.reader.is_torn:
                 self._programs.set_flushed(dump.program, FOREVER)
             self._dumps.remove(dump)
-            os.close(dump.fd)
+            dump.file.close()
             return
         dump.writers = [p for p in dump.writers if p.symbol_table.until_ns > dump.since_ns]
         if dump.is_due or all(program.has_ended for program in dump.writers):
             self._measure(dump)
 
     def _read(self, dump: _Dump) -> None:
+        if dump.error:
+            raise dump.error
         for program in dump.writers if dump.size > LARGEST else ():
             self._programs.give_up(program, dump.since_ns, "its jitdump is over 16 GiB")
         if all(program.is_full for program in dump.writers):
             dump.is_behind, dump.is_whole = False, True
             return
-        header = os.pread(dump.fd, jitdump.HEADER_SIZE, 0)
+        header = dump.file.read(jitdump.HEADER_SIZE, 0)
         if len(header) < jitdump.HEADER_SIZE or not header.strip(b"\0"):  # it is in some buffer
             dump.is_behind = False
             return
         if not dump.reader or header != dump.header or dump.size < dump.reader.offset:
             dump.header = header
-            dump.reader = jitdump.Reader(jitdump.parse_header(header), partial(os.pread, dump.fd))
+            dump.reader = jitdump.Reader(jitdump.parse_header(header), dump.file.read)
         reader = dump.reader
         reader.keeps_code = any(map(self._checks.wants_code, dump.writers))
         offset, damaged = reader.offset, reader.damaged

@@ -9,11 +9,14 @@ from itertools import filterfalse, islice
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.files.mapped_files import open_mapped
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import Root
 from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.model.events import Mmap
 from perfmapd.model.jit_symbols import ANON_ELF, COPIED_TEXT
 from perfmapd.model.mapping import EXECUTE, SHARED, Backing, Mapping, is_anonymous
+from perfmapd.open_file import OpenFile
+from perfmapd.recorder.binaries.debug_finder import Binary
 from perfmapd.recorder.binaries.debug_search import DebugSearch
 from perfmapd.recorder.jit.findings import FoundImage
 from perfmapd.recorder.jit.programs import Program
@@ -33,8 +36,8 @@ _MAX_LAYOUTS = 4096
 class FinderTools:
     """What all visits share."""
 
-    def __init__(self, binary_store: BinaryStore, debug_search: DebugSearch) -> None:
-        self.binary_store, self.debug_search = binary_store, debug_search
+    def __init__(self, files: Files, binary_store: BinaryStore, debug_search: DebugSearch) -> None:
+        self.files, self.binary_store, self.debug_search = files, binary_store, debug_search
         self.layouts: dict[Backing, list[ProgramHeader]] = {}  # only a guide to where to compare
         self.uncaptured = 0
 
@@ -117,7 +120,9 @@ class Finder:
             tools.uncaptured += 1
             return None
         leads = proc.files_at_hand(program.pid, program.tid)
-        tools.debug_search.request(file, b"", Root.of(program.pid, program.tid), leads)
+        tools.debug_search.request(
+            Binary(file, b"", Root.of(program.pid, program.tid), leads=leads)
+        )
         return file
 
     def copies_in(self, region: Mapping, files: ExitStack) -> list[FoundImage]:
@@ -139,8 +144,9 @@ class Finder:
                 best.append(one)
         return best
 
-    def _open(self, mapping: Mapping) -> int:
-        return open_mapped(Mmap(mapping.reported_ns, self._program.pid, self._program.tid, mapping))
+    def _open(self, mapping: Mapping) -> OpenFile:
+        event = Mmap(mapping.reported_ns, self._program.pid, self._program.tid, mapping)
+        return self._tools.files.open(mapping.backing.device, open_mapped, event)
 
     def _layout(self, mapping: Mapping) -> list[ProgramHeader]:
         layouts = self._tools.layouts
@@ -148,29 +154,33 @@ class Finder:
             if len(layouts) >= _MAX_LAYOUTS:
                 layouts.clear()
             layouts[mapping.backing] = []
-            with suppress(OSError, ValueError), open(self._open(mapping), "rb", 0) as file:
-                layouts[mapping.backing] = Headers.of_file(file.fileno()).loads
+            with suppress(OSError, ValueError), self._open(mapping) as file:
+                layouts[mapping.backing] = Headers(file.read).loads
         return layouts.get(mapping.backing, [])
 
     def _compare(self, neighbour: Mapping, place: Piece, files: ExitStack) -> FoundImage | None:
         try:
-            files.callback(os.close, fd := self._open(neighbour))
+            file = files.enter_context(self._open(neighbour))
+            pages = copied_text.confirmed(place, self._memory.read, file.read)
+            found, path = file.stat(), neighbour.backing.path
+        except ProcessLookupError:
+            raise
         except OSError:
             return None
-        if not (pages := copied_text.confirmed(place, self._memory.read, partial(os.pread, fd))):
+        if not pages:
             return None
-        found, path = os.fstat(fd), neighbour.backing.path
         identity = found.st_ino, found.st_size, found.st_mtime_ns, place.start - place.offset
-        capture = partial(self._capture_file, fd, found, path)
+        capture = partial(self._capture_file, file, found, neighbour.backing)
         return FoundImage(
             (COPIED_TEXT, place.start), copied_text.joined(pages), identity, [], path, capture
         )
 
-    def _capture_file(self, fd: int, found: os.stat_result, path: bytes) -> str | None:
+    def _capture_file(self, file: OpenFile, found: os.stat_result, backing: Backing) -> str | None:
         try:
-            file = self._tools.binary_store.add_file(fd, found)
+            copy = self._tools.binary_store.add_file(file, found)
         except (OverQuotaError, ChangedError, OSError):
             self._tools.uncaptured += 1
             return None
-        self._tools.debug_search.request(file, path, Root.of(self._program.pid, self._program.tid))
-        return file
+        root = Root.of(self._program.pid, self._program.tid)
+        self._tools.debug_search.request(Binary(copy, backing.path, root, backing.device))
+        return copy

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
+import structlog
+
 from perfmapd.kernel import proc
 from perfmapd.kernel.files.roots import Root, UntrustedFileError, reopen
 from perfmapd.model.jit_symbols import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_jit_symbol
@@ -23,6 +25,8 @@ LARGEST = 1 << 30
 _UNCLAIMED_NS = SECOND  # for a file's writer to turn out to be of interest
 _MAX_LEFTOVERS = 4096
 _NAME = re.compile(r"perf-([1-9]\d{0,8})\.map")
+
+log = structlog.get_logger()
 
 Place = tuple[int, int]  # a folder, and the number in the file's name
 
@@ -85,7 +89,7 @@ class PerfMaps:
             return
         known = self._places.get(program) or self._places.get(program.parent or program)
         folder = known[-1][0] if known else self._own_folder
-        with suppress(OSError), Root(f"{program.pid}/task/{program.tid}") as root:
+        with suppress(OSError), Root(f"/proc/{program.pid}/task/{program.tid}/root") as root:
             self._folders.add(folder := self._watcher.add_folder(root.find(b"/tmp")))
         if (place := (folder, program.number)) not in self._places.get(program, ())[-1:]:
             filled = {file.first[1:3] for file in self._files.values()} - {place}
@@ -96,6 +100,10 @@ class PerfMaps:
             if not isinstance(error, FileNotFoundError) and folder >= 0 and insists:
                 self._programs.refuse(
                     f"cannot watch pid {program.pid}'s perf map: {error.strerror}"
+                )
+            elif insists:
+                log.debug(
+                    f"pid {program.pid} has JIT code, and no /tmp/perf-{program.number}.map yet"
                 )
 
     def take_observations(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import structlog
 
+from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.jit_symbols import JitSymbol, JitSymbolTable
 from perfmapd.model.mapping import FOREVER
@@ -167,8 +168,10 @@ class Programs:
             program.clock_offset_ns = parent.clock_offset_ns if parent else 0
         try:
             self.exits[os.pidfd_open(pid)] = program
-        except OSError:
+        except OSError as error:
             program.has_exited = True
+            if is_out_of_descriptors(error):
+                self.refuse(f"the JIT code of pid {pid} is not followed: {error.strerror}")
         self.begun.append(program)
         self._writer.put(symbol_table)
         return program
@@ -239,13 +242,15 @@ class Programs:
             self._warnings += 1
             is_last = self._warnings == _MAX_WARNINGS
             log.warning(message + (". `status` counts any more" if is_last else ""))
+        else:
+            log.debug(message)
 
     def commit(self) -> None:
         try:
             self._writer.commit()
         except database.ERRORS as error:
             is_lasting = isinstance(error, sqlite3.Error) and database.is_damage(error)
-            self.error = None if is_lasting else error
+            self.error = None if is_lasting or is_out_of_descriptors(error) else error
             if not is_lasting and self._writer.waiting_bytes < _MAX_WAITING_BYTES:
                 return
             self._writer.discard()

@@ -1,4 +1,4 @@
-"""The thread that follows generated code. Like the collector, it never waits for the tracker."""
+"""Follows JIT code. Like the binary capture, it never waits for the tracker."""
 
 import os
 import queue
@@ -11,9 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import structlog
-
 from perfmapd.kernel import system
+from perfmapd.kernel.files.remote_files import Files
 from perfmapd.model import events
 from perfmapd.model.jit_symbols import WAKE_NS, JitSymbol
 from perfmapd.native.drain import GENERATED, Drain
@@ -30,13 +29,16 @@ from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.journal import decode_events
 from perfmapd.store.retention import Retention
+from perfmapd.workers import heartbeat
+from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.supervisor import Role, Supervisor
 
 # Between two turns, unless there is a backlog. The longer is for when they have been costing much.
 _TURN_SECONDS, _LONG_TURN_SECONDS = 0.01, 0.05
 _POLL_SECONDS = 0.25  # to store, and to look at jitdumps and at what inotify would not take
-_ANSWERING_SECONDS = 0.5  # of looking into memory, for one question
-
-log = structlog.get_logger()
+_ANSWERING_SECONDS = 0.5  # of looking into memory, for one query
+_MAX_REQUESTS = 16_384
+_NAME = "JIT watch"
 
 
 class _Barrier(NamedTuple):
@@ -46,33 +48,44 @@ class _Barrier(NamedTuple):
 
 
 class JitWatch:
-    """`request`, `wait`, `unwind_record` and the counts are for other threads."""
+    """The public methods are for other threads.
+
+    `on_images` is told, with a pid, of the ELF images that are found in that process's memory.
+    """
 
     def __init__(
         self,
+        supervisor: Supervisor,
         drain: Drain,
+        files: Files,
         binary_store: BinaryStore,
         retention: Retention,
         debug_search: DebugSearch,
         path: Path,
         is_recorded: Callable[[int], bool],
+        on_images: Callable[[int, list[JitSymbol]], None],
         infers_unmaps: bool,
     ) -> None:
-        # It is told, with a pid, what is found in memory.
-        self.on_images: Callable[[int, list[JitSymbol]], None] = lambda pid, images: None
+        self._supervisor, self._on_images = supervisor, on_images
         self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
         self._writer = JitSymbolWriter(path, retention.log_bytes)
         self._programs = programs = Programs(self._writer, binary_store, retention)
         self._watcher = PerfMapWatcher(self._wake_fd, WAKE_NS)
         self._checks = checks = CodeChecks(programs, infers_unmaps)
         self._maps = PerfMaps(programs, checks, self._watcher, is_recorded)
-        self._dumps = Dumps(programs, checks)
-        self._tools = FinderTools(binary_store, debug_search)
+        self._dumps = Dumps(files, programs, checks)
+        self._tools = FinderTools(files, binary_store, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
         self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 1)
-        self._requests: queue.SimpleQueue[list[events.Mmap] | _Barrier] = queue.SimpleQueue()
+        self._turns = Budget(0.02, 0.5)
+        self._requests: queue.Queue[list[events.Mmap] | _Barrier] = queue.Queue(_MAX_REQUESTS)
+        self._barriers: list[_Barrier] = []  # that wait for a backlog to be read
         self._poll_at = 0.0
-        self._has_failed = False
+        self._needs_restoring = False
+        self._worker = LoopWorker(supervisor, _NAME, Role.VITAL, self._step)
+        self._watcher_worker = LoopWorker(
+            supervisor, "perf-map watcher", Role.VITAL, self._watcher.run, lambda: 0
+        )
 
     @property
     def counts(self) -> Counts:
@@ -93,19 +106,29 @@ class JitWatch:
 
     def start(self) -> None:
         self._maps.note_leftovers()
-        threading.Thread(target=self._run_watcher, name="lookout", daemon=True).start()
-        threading.Thread(target=self._run, name="jit", daemon=True).start()
+        self._watcher_worker.start(prepare=system.raise_thread_priority)
+        self._worker.start()
 
     def request(self, code: list[events.Mmap]) -> None:
-        """For mappings that are not of ELF files, and of which the drain does not tell us."""
-        self._requests.put(code)
-        os.eventfd_write(self._wake_fd, 1)
+        """Follows mappings that are not of ELF files, and of which the drain does not tell us."""
+        if not self._submit(code):
+            self.counts.skipped += len(code)
 
     def wait(self, seconds: float, pid: int | None = None, is_last: bool = False) -> bool:
-        """For all that has been written so far to be stored."""
-        self._requests.put(barrier := _Barrier(pid, is_last, threading.Event()))
-        os.eventfd_write(self._wake_fd, 1)
-        return barrier.done.wait(max(seconds, 0))
+        """Waits until all that has been written so far is stored. False on a timeout or a stall."""
+        barrier = _Barrier(pid, is_last, threading.Event())
+        if self._worker.is_stalled or not self._submit(barrier):
+            return False
+        with heartbeat.waiting():
+            return barrier.done.wait(max(seconds, 0))
+
+    def restore_if_deleted(self) -> bool:
+        """Has the JIT symbols written out again if their file has gone. True if that is news."""
+        is_news = not self._needs_restoring
+        if is_deleted := self._writer.is_deleted:
+            self._needs_restoring = True
+            os.eventfd_write(self._wake_fd, 1)
+        return is_deleted and is_news
 
     def unwind_record(self, pid: int, address: int) -> tuple[int, int, bytes] | None:
         """Returns the start, size and .eh_frame of the function that a jitdump last put there.
@@ -115,47 +138,50 @@ class JitWatch:
         program = self._programs.live.get(pid)
         return self._dumps.unwind_records.find(program, address) if program else None
 
-    def _run_watcher(self) -> None:
-        system.raise_thread_priority()
-        self._watcher.run()
+    def _submit(self, request: list[events.Mmap] | _Barrier) -> bool:
+        try:
+            self._requests.put_nowait(request)
+        except queue.Full:
+            return False
+        os.eventfd_write(self._wake_fd, 1)
+        return True
 
-    def _run(self) -> None:
-        waiting: list[_Barrier] = []
-        turns = Budget(0.02, 0.5)
-        while True:
+    def _step(self) -> None:
+        with heartbeat.waiting():
             time.sleep(self._reading.seconds_to_wait())
             self._sleep()
-            requests = [self._requests.get() for _ in range(self._requests.qsize())]
-            barriers = [request for request in requests if isinstance(request, _Barrier)]
-            code = [event for request in requests if isinstance(request, list) for event in request]
-            is_behind = False
-            try:
-                with turns.spending():
-                    self._take_turn(code, barriers)
-                is_behind = self._is_behind
-            except Exception:  # a stranger's file must not end the naming of everyone's code
-                self._fail()
-            waiting += barriers
-            if is_behind:
-                continue
-            if waiting:
-                self._programs.commit()
-            if is_last := any(barrier.is_last for barrier in waiting):
-                self._watcher.look(is_last=True)
-                self._writer.close()
-            while waiting:
-                waiting.pop().done.set()
-            if is_last:
-                return
-            if not barriers:
-                time.sleep(_LONG_TURN_SECONDS if turns.seconds_to_wait() else _TURN_SECONDS)
+        requests = [self._requests.get() for _ in range(self._requests.qsize())]
+        barriers = [request for request in requests if isinstance(request, _Barrier)]
+        code = [event for request in requests if isinstance(request, list) for event in request]
+        self._barriers += barriers
+        try:
+            with self._turns.spending():
+                self._take_turn(code, barriers)
+        except Exception:
+            self.counts.refused += 1
+            self._release_barriers()
+            raise
+        if self._is_behind:
+            return
+        self._release_barriers()
+        if self._needs_restoring:
+            with self._supervisor.guard(_NAME):
+                if self._writer.is_deleted:
+                    self._writer.restore()
+                self._needs_restoring = False
+        if not barriers:
+            time.sleep(_LONG_TURN_SECONDS if self._turns.seconds_to_wait() else _TURN_SECONDS)
 
-    def _fail(self) -> None:
-        self.counts.refused += 1
-        if not self._has_failed:
-            self._has_failed = True
-            log.exception("some JIT code will have no names, by a fault in perfmapd")
-        time.sleep(_TURN_SECONDS)
+    def _release_barriers(self) -> None:
+        if self._barriers:
+            self._programs.commit()
+        if any(barrier.is_last for barrier in self._barriers):
+            self._worker.stop()
+            self._watcher_worker.stop()
+            self._watcher.look(is_last=True)
+            self._writer.close()
+        while self._barriers:
+            self._barriers.pop().done.set()
 
     @property
     def _is_behind(self) -> bool:
@@ -177,31 +203,34 @@ class JitWatch:
             os.eventfd_read(self._wake_fd)
 
     def _take_turn(self, code: list[events.Mmap], barriers: list[_Barrier]) -> None:
-        """Files are measured before notices are read, so every exec before a write is known."""
+        """Reads what has been written and mapped since the last turn.
+
+        Files are measured before notices are read, so that every exec before a write is known.
+        """
         programs, now = self._programs, time.monotonic()
-        parting = set(programs.exited())
+        exited = set(programs.exited())
         is_polling = now >= self._poll_at
-        if barriers or parting or is_polling:
+        if barriers or exited or is_polling:
             self._poll_at = now + _POLL_SECONDS if is_polling else self._poll_at
-            if barriers or parting or self._maps.is_watching:
+            if barriers or exited or self._maps.is_watching:
                 self._watcher.look()
             self._dumps.measure()
         self._maps.take_observations()
-        if barriers or parting or self._is_behind:
+        if barriers or exited or self._is_behind:
             self._drain.glance()
         self._take_notices(code)
         self._maps.claim()
-        self._greet()
+        self._adopt_begun()
         for barrier in barriers:
             if program := programs.live.get(barrier.pid or 0):
                 self._maps.seek(program, insists=True)
-        if not parting.issuperset(programs.exited()):  # some were gone when we first heard of them
+        if not exited.issuperset(programs.exited()):  # some were gone when we first heard of them
             self._watcher.look()
         if self._maps.take_observations():  # of the files that have just been found
             self._drain.glance()
             self._take_notices([])
         programs.end_exited()
-        self._part()
+        self._drop_ended()
         with self._reading.spending():
             self._maps.read_on()
             self._dumps.read_on()
@@ -223,7 +252,7 @@ class JitWatch:
                 self._on_mmap(event)
             elif isinstance(event, events.Seen):
                 self._on_seen(event)
-            self._greet()
+            self._adopt_begun()
 
     def _on_seen(self, event: events.Seen) -> None:
         program = self._programs.live.get(event.pid)
@@ -234,7 +263,7 @@ class JitWatch:
     def _on_mmap(self, event: events.Mmap) -> None:
         if not (program := self._programs.find_or_begin(event.pid, event.tid, event.time_ns)):
             return
-        self._greet()
+        self._adopt_begun()
         if is_marker(event.mapping.backing):
             self._dumps.on_marker(program, event)
         else:
@@ -242,7 +271,7 @@ class JitWatch:
             self._checks.on_mmap(program)
             self._maps.seek(program)
 
-    def _greet(self) -> None:
+    def _adopt_begun(self) -> None:
         while self._programs.begun:
             program = self._programs.begun.pop(0)
             add_symbols = partial(self._add_images, program)
@@ -254,10 +283,10 @@ class JitWatch:
             self._dumps.on_begun(program)
 
     def _add_images(self, program: Program, images: list[JitSymbol]) -> None:
-        self.on_images(program.pid, images)
+        self._on_images(program.pid, images)
         self._programs.add_symbols(program, images)
 
-    def _part(self) -> None:
+    def _drop_ended(self) -> None:
         while self._programs.ended:
             program = self._programs.ended.pop()
             del self._inspectors[program]

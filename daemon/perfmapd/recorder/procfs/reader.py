@@ -12,6 +12,7 @@ from perfmapd.model.facts import ProcfsRequests
 from perfmapd.recorder.pacing import Pace
 from perfmapd.store import journal
 from perfmapd.tracker.tracker import Tracker
+from perfmapd.workers import heartbeat
 
 _RETRY_REFUSED_SECONDS = 10.0
 _NAMED = re.compile(rb"^(\S+) \S+ \S+ \S+ \S+ +(\[anon.*)$", re.MULTILINE)
@@ -43,9 +44,10 @@ class ProcfsReader:
         self._refused: dict[int, float] = {}  # pid: when
         self._digests: dict[int, int] = {}  # pid: of its maps at the last look
 
-    def send(self, add_record: bytes) -> None:
+    def send(self, record: bytes) -> None:
+        heartbeat.beat()  # a scan of thousands of processes is long
         self.records_sent += 1
-        self._add_record(add_record)
+        self._add_record(record)
 
     def identify(self, pid: int) -> None:
         if pid in self._leaving:

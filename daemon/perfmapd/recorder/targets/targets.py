@@ -79,10 +79,10 @@ class Target:
             self._recovery_pace.run(lambda: self.rescan(tools, live))
 
     def rescan(self, tools: Tools, live: set[int]) -> None:
-        """Meets those of which no event has told, if there may be any."""
+        """After a loss, scans /proc for processes whose fork was missed."""
         if self._needs_rescan:
-            self._needs_rescan = False
             tools.procfs.discover(self._present(live) - live)
+            self._needs_rescan = False
 
     @property
     def needs_polling(self) -> bool:

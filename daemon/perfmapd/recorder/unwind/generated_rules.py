@@ -38,7 +38,7 @@ def _stretches_around(addresses: Iterable[int]) -> list[tuple[int, int]]:
 
 
 class GeneratedRules:
-    """The code is read here, and decoded in the worker. Past its budget it gives no rules."""
+    """Reads the code here, and has the ELF worker decode it. Past its budget it gives no rules."""
 
     def __init__(self, worker: ElfNamer, find_record: FindRecord) -> None:
         self._worker, self._find_record = worker, find_record
@@ -47,7 +47,7 @@ class GeneratedRules:
     def answer(
         self, pid: int, requests: list[RuleRequest]
     ) -> list[tuple[list[RuleRequest], bytes]]:
-        """Returns all the questions in groups, each with its rules, which may be empty."""
+        """Returns all the requests in groups, each with its rules, which may be empty."""
         groups: defaultdict[_Record | None, list[RuleRequest]] = defaultdict(list)
         for request in requests:
             record = self._find_record(pid, request.key >> 1)

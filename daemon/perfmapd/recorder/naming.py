@@ -1,0 +1,137 @@
+"""The workers that gather what names and unwinds addresses: binaries, JIT symbols and rules."""
+
+import time
+from functools import partial
+
+import structlog
+
+from perfmapd.config import Config
+from perfmapd.kernel.files.remote_files import Files
+from perfmapd.model.facts import ProcfsRequests
+from perfmapd.native.unwinder import Unwinder
+from perfmapd.recorder.binaries.capture import BinaryCapture
+from perfmapd.recorder.binaries.debug_finder import DebugFinder
+from perfmapd.recorder.binaries.debug_search import DebugSearch
+from perfmapd.recorder.jit.watch import JitWatch
+from perfmapd.recorder.sources import Sources
+from perfmapd.recorder.unwind.backpressure import Backpressure
+from perfmapd.recorder.unwind.code_table import CodeTable
+from perfmapd.recorder.unwind.rule_server import RuleServer
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.retention import Retention
+from perfmapd.store.writer import StoreWriter
+from perfmapd.tracker.tracker import Tracker
+from perfmapd.workers.supervisor import Supervisor
+
+log = structlog.get_logger()
+
+
+def _ignore(*_: object) -> None:
+    """Takes the news that only an unwinder needs, when there is none."""
+
+
+class Naming:
+    """For the tracker's thread, but for `wait`. None of its workers waits for the tracker."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        config: Config,
+        sources: Sources,
+        tracker: Tracker,
+        store: StoreWriter,
+        binary_store: BinaryStore,
+        retention: Retention,
+    ) -> None:
+        _, drain, sampler, probe = sources
+        self._supervisor, self._sampler, self._tracker = supervisor, sampler, tracker
+        self._files = files = Files(partial(supervisor.note_failure, "file helper"))
+        code_table = CodeTable(Unwinder(drain)) if sampler.plan.checks_stacks else None
+        on_frames = code_table.unwinder.forget_rules if code_table else _ignore
+        finder = DebugFinder(files, binary_store, config.debug_dir, on_frames, log.debug)
+        self._search = DebugSearch(supervisor, finder)
+        self.jit = JitWatch(
+            supervisor,
+            drain,
+            files,
+            binary_store,
+            retention,
+            self._search,
+            store.jit_symbols_path,
+            tracker.is_live,
+            on_images=code_table.add_images if code_table else _ignore,
+            infers_unmaps=probe is None,
+        )
+        self.capture = BinaryCapture(
+            supervisor,
+            drain,
+            files,
+            binary_store,
+            self._search,
+            self.jit.request,
+            sampler.plan.samples_kernel,
+        )
+        self._code_table, self._rule_server = code_table, None
+        if code_table:
+            self._rule_server = RuleServer(
+                supervisor,
+                code_table,
+                self.capture,
+                binary_store,
+                finder.with_frames,
+                self.jit.unwind_record,
+            )
+
+    def start_capture(self) -> None:
+        self.capture.start()
+        self.jit.start()
+        self._search.start()
+
+    def start_unwinding(self) -> None:
+        """Call it once the events are open, since their rings decide how stacks are taken."""
+        sampler = self._sampler
+        if self._rule_server:
+            self._rule_server.start(sampler.stacks.rate if sampler.stacks else 0)
+        if self._code_table and sampler.has_fallback_events:
+            pressure_fd = self._code_table.unwinder.pressure_fd
+            Backpressure(self._supervisor, sampler, pressure_fd).start()
+
+    def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
+        """Passes on the code that the tracker has learnt of from /proc, and has lost."""
+        self.capture.request(self._tracker.take_code())
+        overwritten = self.capture.overwrites.take_mapped(self._tracker.live_code())
+        if self._code_table:
+            if overwritten:
+                self._code_table.withdraw(overwritten)
+            self._code_table.update(self._tracker, requests, tracked_ns)
+
+    def do_chores(self, has_new_segment: bool) -> None:
+        """Does what is periodic here, on the tracker's wakeups, which cost less than more would."""
+        self.capture.retry(self._tracker.live_code, at_once=has_new_segment)
+        self.capture.poll_modules()
+        self._files.end_idle()
+
+    def wait(self, deadline: float, pid: int | None) -> str | None:
+        """Waits until all that has run so far can be named. On a timeout, returns a note."""
+        note = None
+        if not self.capture.wait(deadline - time.monotonic()):
+            note = "some binaries are still being copied, and give no names yet"
+        if not self.jit.wait(deadline - time.monotonic(), pid):
+            note = note or "some perf maps or jitdumps are still being read, and give no names yet"
+        if not self._search.wait(deadline - time.monotonic()):
+            note = note or "some debug files are still being copied, and give no names yet"
+        return note
+
+    def finish(self, seconds: float) -> None:
+        """Gives each worker so long to finish, and counts what it leaves undone."""
+        self.capture.finish(seconds)
+        if not self.jit.wait(seconds, is_last=True):
+            self.jit.counts.refused += 1
+            log.warning("some perf maps or jitdumps were not read to their end")
+        self._search.finish(seconds)
+
+    def close(self) -> None:
+        """Ends the helper processes."""
+        if self._rule_server:
+            self._rule_server.close()
+        self._files.close()

@@ -1,0 +1,76 @@
+"""The table of counters: each one's name, unit and meaning.
+
+Summaries, `status` and the metrics are all made from it. recorder/counters.py supplies the values.
+"""
+
+from collections import Counter
+from typing import Annotated, Any, NamedTuple
+
+
+class About(NamedTuple):
+    """What a counter counts."""
+
+    unit: str
+    meaning: str
+
+
+class Totals(NamedTuple):
+    """Counts since the recording began, so the latest segment's are those of the whole."""
+
+    samples: Annotated[int, About("samples", "Stored")] = 0
+    data_samples: Annotated[int, About("samples", "Of a data address, among the stored")] = 0
+    skipped_samples: Annotated[int, About("samples", "Repeated or not asked for, so left out")] = 0
+    unstored_samples: Annotated[int, About("samples", "Lost while nothing could be stored")] = 0
+    map_events: Annotated[int, About("events", "Changes to address spaces that were stored")] = 0
+    processes: Annotated[int, About("processes", "Seen")] = 0
+    unsecured_binaries: Annotated[int, About("files", "Not captured, and so without names")] = 0
+    unexplained_changes: Annotated[int, About("changes", "To a map's size, with no event")] = 0
+    jit_functions: Annotated[int, About("functions", "Named by a perf map or a jitdump")] = 0
+    skipped_jit_records: Annotated[int, About("records", "Of JIT code, damaged or dropped")] = 0
+    refused_jit_files: Annotated[int, About("files", "Perf maps and jitdumps not read")] = 0
+    complete_stacks: Annotated[int, About("stacks", "Unwound to their outermost frame")] = 0
+    truncated_stacks: Annotated[int, About("stacks", "Unwound only part of the way")] = 0
+    too_deep_stacks: Annotated[int, About("stacks", "Truncated by stack_size")] = 0
+    fallback_stacks: Annotated[int, About("stacks", "Taken by frame pointers, not unwound")] = 0
+    # These two are never changed in place.
+    lost: dict[str, int] = {}  # noqa: RUF012 - by the causes in LOSSES
+    worker_failures: dict[str, int] = {}  # noqa: RUF012 - exceptions, deaths and stalls, by worker
+
+    def plus(self, more: "Totals") -> "Totals":
+        return Totals._make(map(_add, self, more))
+
+    def counts(self) -> dict[str, int]:
+        """Returns the value of each counter in COUNTERS."""
+        return {name: getattr(self, name) for name in COUNTERS}
+
+    @property
+    def lost_samples(self) -> int:
+        in_kernel = self.lost.get("sample_ring", 0) + self.lost.get("dropped", 0)
+        return in_kernel + self.unstored_samples
+
+
+def _add(one: Any, other: Any) -> Any:
+    if not isinstance(one, dict):
+        return one + other
+    total = Counter(one)
+    total.update(other)  # unlike +, this keeps the zeros
+    return dict(total)
+
+
+COUNTERS: dict[str, About] = {
+    name: hint.__metadata__[0]
+    for name, hint in Totals.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
+
+LOSSES = {
+    "sample_ring": About("samples", "A ring of samples was full"),
+    "dropped": About("samples", "The kernel dropped them though the ring had room"),
+    "map_ring": About("events", "A ring of map events was full"),
+    "throttled": About("intervals", "The kernel throttled an event"),
+    "unstored": About("records", "Samples and map events that could not be stored"),
+    "malformed": About("records", "They could not be decoded"),
+    "detached": About("intervals", "A process was without its events"),
+    "unprobed": About("events", "The unmap probe missed them"),
+    "cpu_online": About("intervals", "A CPU came online, and had no events yet"),
+}

@@ -1,0 +1,1 @@
+"""Helper threads and processes, and the supervisor that notices when one fails or hangs."""
