@@ -25,6 +25,7 @@ class StateRepair:
         self._store, self._binary_store = store, binary_store
         self._indexer, self._capture, self._jit = indexer, naming.capture, naming.jit
         self._pace, self._binaries_pace = Pace(0.001, 2.0), Pace(0.0001, 2.0)
+        self._repairs = 0
 
     def run_if_due(self) -> None:
         """Raises PerfmapdError if another recorder has taken the directory."""
@@ -33,11 +34,12 @@ class StateRepair:
 
     def _repair_layout(self) -> None:
         try:
-            has_lost = self._store.repair()
+            self._store.repair()
         except OSError as error:
             if not is_out_of_descriptors(error):
                 self._indexer.fail(error)
             return
+        has_lost, self._repairs = self._store.repairs > self._repairs, self._store.repairs
         has_lost |= self._indexer.end_segment_if_deleted()
         has_lost |= self._jit.restore_if_deleted()
         if has_lost:

@@ -100,7 +100,7 @@ class StoreWriter:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._last_closed: tuple[int, Summary] | None = None
-        self._lock_fd = -1
+        self.repairs, self._lock_fd = 0, -1
         try:
             self._lay_out()
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
@@ -145,21 +145,21 @@ class StoreWriter:
         write_oldest(self.directory, self._oldest)
         write_newest(self.directory, self._latest)
 
-    def repair(self) -> bool:
-        """Makes again what has been deleted of the layout, and returns whether anything had.
+    def repair(self) -> None:
+        """Makes again what has been deleted of the layout, and counts that in `repairs`.
 
         Raises PerfmapdError if another recorder has taken the directory meanwhile.
         """
         needed = (layout.MARKER, layout.SEGMENTS, layout.BINARIES, layout.JIT_SYMBOLS)
         is_whole = all(os.access(self.directory / name, os.F_OK) for name in needed)
-        if is_damaged := not (is_whole and self._holds_lock()):
+        if not (is_whole and self._holds_lock()):
             self._lay_out()
             self.syncer.add(self.directory, self.directory.parent)
+            self.repairs += 1
         if extent := read_extent(self.directory):
             self._oldest = extent.oldest
         else:  # written as it was, it shows the deleted segments as missing
             self._write_extent()
-        return is_damaged
 
     def _holds_lock(self) -> bool:
         if self._lock_fd < 0:
@@ -210,6 +210,7 @@ class StoreWriter:
         return self._last_closed is not None
 
     def new_segment(self, summary: Summary) -> SegmentWriter:
+        self.repair()
         segment = SegmentWriter(self.directory, self._latest + 1, summary)
         self._latest += 1
         write_newest(self.directory, self._latest)
