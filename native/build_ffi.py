@@ -1,24 +1,52 @@
-"""Describes the extension module `perfmapd._ffi` to cffi. setup.py names this file."""
+"""Describes the two extension modules to cffi. setup.py names this file.
+
+`perfmapd._ffi` is what every process loads. `perfmapd._elf` parses files that any user may have
+written, so it and its libraries are kept out of the recorder, which may run as root.
+"""
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from cffi import FFI
 
 NATIVE = Path("native")  # setuptools wants paths relative to the project's root
 FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
-LIBRARIES = ["dw", "elf", "iberty", "zstd", "z", "Zydis"]
 
-builder = FFI()
-header = (NATIVE / "perfmapd.h").read_text().splitlines()
-builder.cdef("\n".join(line for line in header if not line.startswith("#")))
-builder.set_source(
-    "perfmapd._ffi",
-    '#include "perfmapd.h"',
-    sources=sorted(map(str, NATIVE.glob("*.c"))),
-    depends=sorted(map(str, NATIVE.glob("*.h"))),
-    include_dirs=[str(NATIVE)],
-    libraries=LIBRARIES,
-    # A newer compiler's new warning must not stop a user's install.
-    extra_compile_args=FLAGS + (["-Werror"] if os.environ.get("PERFMAPD_WERROR") else []),
-)
+
+class Module(NamedTuple):
+    """An extension module: what Python may call in it, and what it is built from."""
+
+    name: str
+    headers: list[str]  # each after those that it includes
+    folders: list[str]
+    libraries: list[str]
+
+    def sources(self) -> list[str]:
+        return sorted(str(path) for name in self.folders for path in (NATIVE / name).glob("*.c"))
+
+    def builder(self) -> FFI:
+        builder = FFI()
+        for header in self.headers:
+            lines = (NATIVE / header).read_text().splitlines()
+            builder.cdef("\n".join(line for line in lines if not line.startswith("#")))
+        # A newer compiler's new warning must not stop a user's install.
+        strictness = ["-Werror"] if os.environ.get("PERFMAPD_WERROR") else []
+        builder.set_source(
+            f"perfmapd.{self.name}",
+            "\n".join(f'#include "{header}"' for header in self.headers),
+            sources=self.sources(),
+            depends=sorted(map(str, [NATIVE / "records.h", *NATIVE.glob("*/*.h")])),
+            include_dirs=[str(NATIVE)],
+            libraries=self.libraries,
+            extra_compile_args=FLAGS + strictness,
+        )
+        return builder
+
+
+_FOLDERS = ["base", "perf", "format", "unwind", "drain", "tracker", "jit", "query"]
+CORE = Module("_ffi", ["records.h", *(f"{f}/api.h" for f in _FOLDERS)], _FOLDERS, ["zstd", "z"])
+ELF = Module("_elf", ["elf/api.h"], ["elf"], ["dw", "elf", "iberty", "Zydis"])
+
+core_builder = CORE.builder()
+elf_builder = ELF.builder()

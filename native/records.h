@@ -1,47 +1,168 @@
-// Reads the kernel's records, as the attributes in syscalls.c lay them out. Each function is given
-// a record that ring_peek has found, and returns false if it is too short for what it claims.
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// The kinds, flags and payloads of the records that a recording holds.
+//
+// This is their only definition. The BPF programs and the C include it, and Python reads it through
+// cffi (perfmapd/native/records.py). Recordings hold these numbers, so add to them, and never
+// change one.
 #pragma once
 
-#include <linux/perf_event.h>
+#include <stdint.h>
 
-#include "journal.h"
-#include "walk.h"
+// ---- Journal entries ----
 
-static inline uint64_t sample_event_id(const struct perf_event_header *record) {
-    return ((const uint64_t *)record)[1];
-}
+enum pm_kind {
+    // From perf_event and from the drain:
+    PM_MMAP = 1,
+    PM_FORK = 2,
+    PM_EXIT = 3,
+    PM_COMM = 4,      // the text is the thread's new name
+    PM_EXEC = 5,      // the text is the new program's name
+    PM_SEEN = 6,      // a thread's first sample in a block
+    PM_OVERFLOW = 7,  // map events may be missing from its time on
+    PM_PROCFS = 8,    // the text is what the recorder read from /proc, in JSON
+    PM_CLOCK = 21,    // the wall clock was set, or the machine slept
 
-// Of any other record.
-static inline uint64_t trailer_event_id(const struct perf_event_header *record) {
-    return ((const uint64_t *)record)[record->size / 8 - 1];
-}
-
-static inline uint32_t trailer_pid(const struct perf_event_header *record) {
-    return ((const uint32_t *)record)[record->size / 4 - 6];
-}
-
-static inline uint32_t trailer_tid(const struct perf_event_header *record) {
-    return ((const uint32_t *)record)[record->size / 4 - 5];
-}
-
-// Some PMUs cannot leave out a guest or the hypervisor, whose addresses mean nothing here.
-static inline bool is_of_the_host(const struct perf_event_header *record) {
-    unsigned mode = record->misc & PERF_RECORD_MISC_CPUMODE_MASK;
-    return mode == PERF_RECORD_MISC_USER || mode == PERF_RECORD_MISC_KERNEL;
-}
-
-// Fills all but `cpu` and `event`. `period` is 0 if the record has its own.
-bool parse_sample(const struct perf_event_header *record, uint64_t period, uint16_t fields, struct pm_sample *sample,
-                  struct user_state *state);
-
-struct map_event {
-    struct entry entry;  // kind 0 if the record is of no interest
-    const char *text;    // inside the record
-    size_t text_size;
-    uint32_t is_cgroup_migration;  // some process has changed its cgroup
+    // From the unmap probe:
+    PM_UNMAPPED = 9,
+    PM_MOVED = 10,            // by mremap
+    PM_DETACHED = 11,         // by shmdt
+    PM_IMPLICIT_UNMAP = 12,   // any other call has ended, and may have removed memory
+    PM_MAP_FIXED_BEGIN = 13,  // the thread's next PM_MMAP is new memory, and no mprotect
+    PM_ADVISED = 14,          // MADV_DONTFORK or MADV_DOFORK
+    PM_DUP_MMAP = 15,         // a fork holds the mmap lock
+    PM_FORKED = 16,
+    PM_EXEC_DONE = 17,
+    PM_SYSCALL_BEGIN = 18,  // a call begins that is reported at its exit, outside the mmap lock
+    PM_ATTACHING = 19,      // an shmat begins
+    PM_OBSERVED = 20,       // a reading of a process's credentials and cgroup
 };
 
-bool parse_map_event(const struct perf_event_header *record, uint64_t time_ns, struct map_event *event);
+// Bit N is set if a BPF program may report kind N. The drain counts any other as malformed.
+enum { PM_PROBE_KINDS = 0x1ffe00 };
 
-// How many records a LOST or LOST_SAMPLES stands for.
-uint64_t lost_count(const struct perf_event_header *record);
+enum { PM_VALUES = 5 };
+
+struct pm_entry {
+    uint16_t kind, flags;
+    uint32_t pid, tid;
+    uint32_t text;  // an index into the block's table of texts
+    uint64_t time_ns;
+    uint64_t values[PM_VALUES];  // indexed by the enums below
+};
+
+// What a BPF program sends. perf_event adds the thread and the time.
+struct pm_report {
+    uint16_t kind, flags;
+    uint32_t values[2 * PM_VALUES];  // split, because perf aligns raw data to four bytes only
+};
+
+// The payload of the wakeup and cgroup-migration events, which is one uint32_t.
+enum { PM_WAKEUP = 0, PM_CGROUP_MIGRATION = 1 };
+
+// The system call behind a PM_UNMAPPED, PM_DETACHED, PM_IMPLICIT_UNMAP, PM_MAP_FIXED_BEGIN or
+// PM_SYSCALL_BEGIN, in its flags.
+enum pm_call {
+    PM_CALL_OTHER = 0,  // any call that is not listed, or a page fault
+    PM_CALL_MUNMAP = 1,
+    PM_CALL_MREMAP = 2,
+    PM_CALL_BRK = 3,
+    PM_CALL_SHMDT = 4,
+    PM_CALL_MMAP = 5,
+    PM_CALL_MADVISE = 6,
+    PM_CALL_CLONE = 7,
+    PM_CALL_IO_DESTROY = 8,
+    PM_CALL_SHMAT = 9,
+    PM_CALL_HARMLESS = 10,  // it never takes memory away, and is not reported
+};
+
+// Values that several kinds share.
+enum {
+    // An address range: of PM_MMAP, PM_UNMAPPED, PM_DETACHED, PM_IMPLICIT_UNMAP,
+    // PM_MAP_FIXED_BEGIN and PM_ADVISED.
+    PM_START = 0,
+    PM_END = 1,
+    // Of PM_DETACHED and PM_IMPLICIT_UNMAP.
+    PM_REMOVED_BYTES = 2,
+    // Of PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_IMPLICIT_UNMAP, PM_FORKED and PM_EXEC_DONE: the
+    // kernel's total_vm afterwards, in bytes, or 0 if another thread may have changed it.
+    PM_TOTAL_VM = 4,
+};
+
+// PM_MMAP. The text is the path. The identity is generation << 32 | device.
+enum { PM_MMAP_OFFSET = 2, PM_MMAP_INODE = 3, PM_MMAP_IDENTITY = 4 };
+enum {
+    PM_MMAP_PROT = 7,  // a mask of the PROT_* bits
+    PM_MMAP_SHARED = 8,
+    PM_MMAP_HUGETLB = 16,
+};
+
+// PM_FORK and PM_EXIT.
+enum { PM_PARENT_PID = 0, PM_PARENT_TID = 1 };
+
+// PM_SEEN. Only a notice has an address, and only a data sample a stack pointer.
+enum { PM_SEEN_ADDRESS = 0, PM_SEEN_STACK_POINTER = 1 };
+
+// PM_OVERFLOW.
+enum { PM_OVERFLOW_UNTIL_NS = 0 };
+
+// PM_CLOCK: the signed offsets of CLOCK_REALTIME and CLOCK_BOOTTIME from CLOCK_MONOTONIC.
+enum { PM_CLOCK_WALL_NS = 0, PM_CLOCK_BOOT_NS = 1 };
+
+// PM_MOVED.
+enum { PM_MOVED_FROM = 0, PM_MOVED_LENGTH = 1, PM_MOVED_TO = 2, PM_MOVED_NEW_LENGTH = 3 };
+enum { PM_MOVED_KEEPS_SOURCE = 1, PM_MOVED_MAY_BE_PARTIAL = 2 };
+
+// PM_ADVISED. Without the flag it is MADV_DOFORK.
+enum { PM_ADVISED_DONTFORK = 1 };
+
+// PM_FORKED, whose values are the child's.
+enum { PM_FORKED_PID = 0, PM_FORKED_BRK = 1 };
+enum { PM_FORKED_SHARES_MM = 1, PM_FORKED_UNPROBED = 2 };
+
+// PM_EXEC_DONE.
+enum { PM_EXEC_DONE_HEAP = 0, PM_EXEC_DONE_STACK = 1 };
+
+// PM_ATTACHING: the inode of the task's IPC namespace.
+enum { PM_ATTACHING_NAMESPACE = 0 };
+
+// PM_OBSERVED. Each pair of ids is gid << 32 | uid, in the order of the kernel's struct cred.
+enum {
+    PM_OBSERVED_PID = 0,
+    PM_OBSERVED_REAL_IDS = 1,
+    PM_OBSERVED_SAVED_IDS = 2,
+    PM_OBSERVED_EFFECTIVE_IDS = 3,
+    PM_OBSERVED_CGROUP = 4,
+};
+enum {
+    PM_OBSERVED_DUMPABLE = 1,
+    PM_OBSERVED_CAPABLE = 2,
+    PM_OBSERVED_AT_BEGINNING = 4,  // of a program's life
+    PM_OBSERVED_AT_END = 8,
+};
+
+// ---- Markers among a sample's callers ----
+
+// No address lies in the top 4,095 values, so perf_event and the unwinder use them as markers.
+enum {
+    PM_LOWEST_MARKER = -4095,
+
+    // As PERF_CONTEXT_*. The next address was interrupted, and is no return address.
+    PM_CONTEXT_KERNEL = -128,
+    PM_CONTEXT_USER = -512,
+
+    // The last of an unwound sample's callers says how its stack ends.
+    PM_ENDS_AT_ENTRY = -4001,
+    PM_ENDS_DEEPER = -4002,    // than the copy of the stack had room for
+    PM_ENDS_UNCOPIED = -4003,  // what is needed next is elsewhere, or the kernel could not read it
+    PM_ENDS_UNKNOWN = -4004,   // at a frame whose caller cannot be found
+    PM_ENDS_FALLBACK = -4005,  // as far as frame pointers could be trusted, with no unwinding
+
+    // In the place of an ip. The record is no sample: its period is CPU time that its thread's
+    // samples do not account for.
+    PM_UNSAMPLED = -4010,
+};
+
+// ---- The unmap probe's table of targets, which is not stored ----
+
+enum { PM_TARGET_SAMPLED = 1, PM_TARGET_AWAITS_EXEC = 2 };

@@ -1,1 +1,1 @@
-"""The unmap probe's source, and the program that compiles it. Installed as `perfmapd._bpf`."""
+"""The BPF programs, a folder each, and the loader for them. Installed as `perfmapd._bpf`."""

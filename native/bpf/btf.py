@@ -1,4 +1,4 @@
-"""Member offsets of kernel structures, and the shapes of tracepoints, from BTF.
+"""Reads member offsets of kernel structures, and the shapes of tracepoints, from BTF.
 
 libbpf could answer, but an older one refuses the whole of a newer kernel's file. This needs only
 the sizes of the records that lie before the ones it wants.
@@ -14,7 +14,7 @@ _EACH = [{4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}.get(kind, 0) for kind in range(
 
 
 class Btf:
-    """Every failure is a ValueError."""
+    """A kernel's BTF, indexed by type. Every failure is a ValueError."""
 
     def __init__(self, data: bytes) -> None:
         if len(data) < 24 or struct.unpack_from("=H", data) != (0xEB9F,):
@@ -50,7 +50,7 @@ class Btf:
         return self._place_of(name) > 0
 
     def tracepoint_arguments(self, tracepoint: str) -> int:
-        """Its typedef is of a pointer to a function that takes one more."""
+        """Counts a tracepoint's arguments. The function in its typedef takes one more."""
         try:
             pointer = self._types[self._typedefs[self._place_of(f"btf_trace_{tracepoint}")]]
             return int(self._words[self._types[self._words[pointer + 2]] + 1] & 0xFFFF) - 1
@@ -67,7 +67,7 @@ class Btf:
         raise ValueError(f"the kernel's struct {structure} has no member {member}")
 
     def _members(self, type_id: int, depth: int) -> Iterator[tuple[int, int]]:
-        """Names and bit offsets, those inside nameless structs and unions too."""
+        """Yields names and bit offsets, those inside nameless structs and unions too."""
         if not 0 < type_id < len(self._types) or depth > 8:
             return
         at = self._types[type_id]

@@ -1,9 +1,10 @@
-// Built with ASan and UBSan. tests/unit/test_storms.py holds the results to the tracker's.
-// Usage: burst_test CASE
+// Bursts, built with ASan and UBSan. tests/unit/tracker/test_storms.py holds the results to the
+// tracker's. Usage: burst_test CASE
 #include <assert.h>
 
 #include "cases.h"
-#include "journal.h"
+#include "records.h"
+#include "tracker/api.h"
 
 #define EVENTS 300
 #define PAGES 64
@@ -23,20 +24,28 @@ static uint64_t covered(const struct pm_burst *burst, enum pm_burst_view view, s
 static void mappings_and_memory_stay_sorted_and_add_up(void) {
     int played = 0;
     for (int round = 0; round < 2000; round++) {
-        struct entry entries[EVENTS];
+        struct pm_entry entries[EVENTS];
         uint64_t pages = 0xff00;
         for (uint64_t i = 0; i < EVENTS; i++) {
             uint64_t start = random_word() % (PAGES - 8), length = 1 + random_word() % 8;
             uint64_t mask = ((1ull << length) - 1) << start;
             bool maps = random_word() % 2;
             pages = maps ? pages | mask : pages & ~mask;
-            entries[i] = (struct entry){maps ? PM_MMAP : PM_UNMAPPED, maps ? random_word() % 8 : 1, 1, 1, 0, i,
-                                        {start, start + length, 0, 0, maps ? 0 : __builtin_popcountll(pages)}};
+            entries[i] = (struct pm_entry){
+                maps ? PM_MMAP : PM_UNMAPPED,
+                maps ? random_word() % 8 : 1,
+                1,
+                1,
+                0,
+                i,
+                {start, start + length, 0, 0, maps ? 0 : __builtin_popcountll(pages)}};
         }
-        if (round % 2) ((uint8_t *)entries)[random_word() % sizeof entries] = (uint8_t)random_word();
+        if (round % 2)
+            ((uint8_t *)entries)[random_word() % sizeof entries] = (uint8_t)random_word();
         struct pm_burst *burst = pm_burst_new((const uint8_t *)entries, EVENTS, 1);
         struct pm_tally tally = {.size = 8};
-        int outcome = pm_burst_play(burst, &(struct pm_mapping){.start = 8, .end = 16}, 1, (int32_t[EVENTS]){0}, &tally);
+        int outcome = pm_burst_play(burst, &(struct pm_mapping){.start = 8, .end = 16}, 1,
+                                    (int32_t[EVENTS]){0}, &tally);
         assert(outcome == 1 || (round % 2 && !outcome));
         if (outcome) {
             assert(covered(burst, PM_LASTING, sizeof(struct pm_mapping)) == tally.size);
@@ -48,5 +57,4 @@ static void mappings_and_memory_stay_sorted_and_add_up(void) {
     assert(played > 1000 && played < 2000);
 }
 
-MAIN((void)0, (void)0,
-     CASE(mappings_and_memory_stay_sorted_and_add_up))
+MAIN((void)0, (void)0, CASE(mappings_and_memory_stay_sorted_and_add_up))

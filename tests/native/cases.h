@@ -14,20 +14,27 @@ struct test_case {
     void (*run)(void);
 };
 
-#define CASE(name) {#name, name}
+#define CASE(name) \
+    { #name, name }
 
-#define MAIN(set_up, tear_down, ...)                                         \
-    int main(int argc, char **argv) {                                        \
-        static const struct test_case cases[] = {__VA_ARGS__};               \
+#define MAIN(set_up, tear_down, ...)                                            \
+    int main(int argc, char **argv) {                                           \
+        static const struct test_case cases[] = {__VA_ARGS__};                  \
         for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) { \
-            if (strcmp(argv[1], cases[i].name)) continue;                    \
-            set_up, cases[i].run(), tear_down;                               \
-            return puts("ok") < 0;                                           \
-        }                                                                    \
-        return 2;                                                            \
+            if (strcmp(argv[1], cases[i].name))                                 \
+                continue;                                                       \
+            set_up;                                                             \
+            cases[i].run();                                                     \
+            tear_down;                                                          \
+            return puts("ok") < 0;                                              \
+        }                                                                       \
+        return 2;                                                               \
     }
 
 static inline uint64_t random_word(void) {
     static uint64_t state = 88172645463325252ull;
-    return state ^= state << 13, state ^= state >> 7, state ^= state << 17;
+    state ^= state << 13;
+    state ^= state >> 7;
+    state ^= state << 17;
+    return state;
 }

@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,15 @@ from frame_shapes import assert_right
 from harness import PROGRAMS, ROOT, output, require_program
 
 HERE, NATIVE = Path(__file__).parent, ROOT / "native"
-STRICT = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
+SOURCES = sorted(NATIVE.glob("*/*.c"))
+STRICT = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror"]
+STRICT += [f"-I{NATIVE}", f"-I{NATIVE / 'bpf'}"]
 SANITIZE = ["-g", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all"]
 LIBRARIES = ["-pthread", "-ldw", "-lelf", "-liberty", "-lzstd", "-lz", "-lZydis"]
 CASES = [
     (source.stem, case)
     for source in sorted(HERE.glob("*_test.c"))
-    for case in re.findall(r"^ +CASE\((\w+)\)", source.read_text(), re.MULTILINE)
+    for case in re.findall(r"\bCASE\(\s*(\w+)\)", source.read_text())
 ]
 KNOW_OF_PAGES = "drain_test", "probe_test"
 # Older sanitizers crash at random under the wider address randomisation of newer kernels.
@@ -26,7 +29,7 @@ UNRANDOMISED = "setarch", "-R"
 
 
 def linker(folder, *compiler):
-    output(*compiler, *STRICT, "-c", *NATIVE.glob("*.c"), cwd=folder)
+    output(*compiler, *STRICT, "-c", *SOURCES, cwd=folder)
 
     @cache
     def linked(name):
@@ -64,6 +67,47 @@ def test_case(linked, program, case):
 )
 def test_case_on_arm64(cross_linked, program, case, page_size):
     assert output(*arm64.emulator(page_size), cross_linked(program), case) == "ok\n"
+
+
+def test_threads_that_run_at_once_have_no_data_race(tmp_path):
+    require_program("cc")
+    threaded = ("base", "perf", "format", "unwind", "drain", "jit")
+    sources = HERE / "all_threads.c", *(path for path in SOURCES if path.parent.name in threaded)
+    program = tmp_path / "all_threads"
+    flags = "-g", "-fsanitize=thread", "-pthread"
+    output("cc", *STRICT, *flags, *sources, "-lzstd", "-lz", "-o", program)
+    # A report from the sanitizer makes the exit status non-zero.
+    assert output(*UNRANDOMISED, program, tmp_path) == "ok\n"
+
+
+def in_order(needs):
+    """Sorts a graph, and raises CycleError, which names the files, if it has a circle."""
+    return list(TopologicalSorter(needs).static_order())
+
+
+def test_no_two_files_call_each_other_in_a_circle(linked):
+    objects = {path.stem: path for path in linked("drain_test").parent.glob("*.o")}
+    assert len(objects) == len(SOURCES), "two sources have the same name"
+
+    def symbols(path, which):
+        return output("nm", "--extern-only", which, "--format=just-symbols", path).split()
+
+    homes = {s: name for name, path in objects.items() for s in symbols(path, "--defined-only")}
+    callees = {
+        name: {homes[s] for s in symbols(path, "--undefined-only") if s in homes}
+        for name, path in objects.items()
+    }
+    order = in_order(callees)
+    assert order.index("block") < order.index("block_writer") < order.index("merge")
+
+
+def test_no_two_headers_include_each_other_in_a_circle():
+    includes = {
+        str(path.relative_to(NATIVE)): re.findall(r'#include "(.*)"', path.read_text())
+        for path in NATIVE.glob("*/*.h")
+    }
+    order = in_order(includes)
+    assert order.index("records.h") < order.index("drain/sink.h")
 
 
 def code_in(maps):

@@ -3,7 +3,7 @@
 #include <assert.h>
 
 #include "cases.h"
-#include "unsampled.h"
+#include "perf/unsampled.h"
 
 #define PERIOD 1000
 
@@ -12,7 +12,8 @@ static struct unsampled unsampled = {.is_on = true, .period_ns = PERIOD};
 static uint64_t recorded_ns(void) {
     uint64_t sum = 0;
     const struct pm_sample *records = (const struct pm_sample *)unsampled.records.bytes;
-    for (size_t i = 0; i < unsampled.records.size / sizeof *records; i++) sum += records[i].period;
+    for (size_t i = 0; i < unsampled.records.size / sizeof *records; i++)
+        sum += records[i].period;
     return sum;
 }
 
@@ -23,8 +24,12 @@ static void samples_and_records_add_up_to_the_time_on_a_cpu(void) {
         unsampled_see_running(&unsampled, (struct on_cpu){cpu, 1, tid, now += random_word() % 50});
         for (uint64_t left = random_word() % (2 * PERIOD); left; left--, ran_ns++) {
             now++;
-            if (++own_ns[tid] % PERIOD) continue;
-            unsampled_see_sample(&unsampled, &(struct pm_sample){.time_ns = now, .period = PERIOD, .pid = 1, .tid = tid, .cpu = cpu});
+            if (++own_ns[tid] % PERIOD)
+                continue;
+            unsampled_see_sample(
+                &unsampled,
+                &(struct pm_sample){
+                    .time_ns = now, .period = PERIOD, .pid = 1, .tid = tid, .cpu = cpu});
             sampled_ns += PERIOD;
         }
         if (random_word() % 3) {
@@ -33,9 +38,10 @@ static void samples_and_records_add_up_to_the_time_on_a_cpu(void) {
             unsampled_see_exit(&unsampled, (struct on_cpu){cpu, 1, tid, now});
             own_ns[tid] = 0;
         }
-        if (!(random_word() % 100)) unsampled_settle(&unsampled, now, false);
+        if (!(random_word() % 100))
+            unsampled_flush(&unsampled, now, false);
     }
-    unsampled_settle(&unsampled, now, true);
+    unsampled_flush(&unsampled, now, true);
     assert(recorded_ns() && recorded_ns() + sampled_ns == ran_ns);
 }
 
@@ -46,6 +52,5 @@ static void time_across_lost_records_is_not_made_up(void) {
     assert(!recorded_ns());
 }
 
-MAIN((void)0, unsampled_deinit(&unsampled),
-     CASE(samples_and_records_add_up_to_the_time_on_a_cpu),
+MAIN((void)0, unsampled_deinit(&unsampled), CASE(samples_and_records_add_up_to_the_time_on_a_cpu),
      CASE(time_across_lost_records_is_not_made_up))

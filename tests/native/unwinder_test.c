@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "cases.h"
-#include "unwinder.h"
+#include "unwind/unwinder.h"
 
 #define PAGES 64
 #define PIDS 6
@@ -16,12 +16,13 @@ static struct unwinder unwinder;
 static uint64_t now;
 
 static uint64_t below(uint64_t limit) {
-    static uint64_t state = 88172645463325252ull;
-    return (state ^= state << 13, state ^= state >> 7, state ^= state << 17) % limit;
+    return random_word() % limit;
 }
 
-static void happen(uint16_t kind, uint16_t flags, uint32_t pid, uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
-    struct entry entry = {.kind = kind, .flags = flags, .pid = pid, .time_ns = ++now, .values = {a, b, c, d}};
+static void happen(uint16_t kind, uint16_t flags, uint32_t pid, uint64_t a, uint64_t b, uint64_t c,
+                   uint64_t d) {
+    struct pm_entry entry = {
+        .kind = kind, .flags = flags, .pid = pid, .time_ns = ++now, .values = {a, b, c, d}};
     code_maps_take_event(&unwinder.maps, &entry, "", 0);
 }
 
@@ -42,18 +43,25 @@ static void expect(const struct code_map *map, const struct model *model) {
 static void maps_follow_the_events_and_a_held_one_never_changes(void) {
     struct model models[PIDS + 1] = {0}, then = {0};
     struct code_map *held = NULL;
-    for (uint32_t pid = 1; pid <= PIDS; pid++) happen(PM_EXEC, 0, pid, 0, 0, 0, 0);
+    for (uint32_t pid = 1; pid <= PIDS; pid++)
+        happen(PM_EXEC, 0, pid, 0, 0, 0, 0);
     for (int turn = 0; turn < 50000; turn++) {
         uint32_t pid = 1 + (uint32_t)below(PIDS), parent = 1 + pid % PIDS;
-        uint64_t size = 1 + below(12), from = below(PAGES - size), to = below(PAGES - size), kind = below(40);
+        uint64_t size = 1 + below(12), from = below(PAGES - size), to = below(PAGES - size),
+                 kind = below(40);
         struct model *model = &models[pid], before = *model;
         if (kind < 20) {
             happen(PM_MMAP, PROT_EXEC, pid, from, from + size, to, kind + 1);
-            for (uint64_t i = 0; i < size; i++) model->pages[from + i].inode = kind + 1, model->pages[from + i].offset = to + i;
+            for (uint64_t i = 0; i < size; i++) {
+                model->pages[from + i].inode = kind + 1;
+                model->pages[from + i].offset = to + i;
+            }
         } else if (kind < 37) {
-            happen(kind < 28 ? PM_UNMAPPED : PM_MOVED, 0, pid, from, kind < 28 ? from + size : size, to, size);
+            happen(kind < 28 ? PM_UNMAPPED : PM_MOVED, 0, pid, from, kind < 28 ? from + size : size,
+                   to, size);
             memset(&model->pages[from], 0, size * sizeof *model->pages);
-            if (kind >= 28) memcpy(&model->pages[to], &before.pages[from], size * sizeof *model->pages);
+            if (kind >= 28)
+                memcpy(&model->pages[to], &before.pages[from], size * sizeof *model->pages);
         } else {
             happen(kind == 37 ? PM_EXEC : PM_FORK, 0, pid, parent, 0, 0, 0);
             *model = kind == 37 ? (struct model){0} : models[parent];
@@ -61,7 +69,8 @@ static void maps_follow_the_events_and_a_held_one_never_changes(void) {
         struct code_map *map = code_maps_find(&unwinder.maps, pid);
         expect(map, model);
         expect(held, &then);
-        if (below(10)) continue;
+        if (below(10))
+            continue;
         code_map_release(held);
         (held = map)->holders++;
         then = *model;
@@ -91,36 +100,48 @@ static void the_tracker_fills_in_only_what_is_older_than_its_word(void) {
     code_maps_forget(maps, 5, then);
     assert((map = code_maps_find(maps, 5)) && !code_at(map, 15));
 
-    for (uint64_t i = 0; i <= PM_MAX_CODE; i++) happen(PM_MMAP, PROT_EXEC, 5, 2 * i, 2 * i + 1, 0, 1);
+    for (uint64_t i = 0; i <= PM_MAX_CODE; i++)
+        happen(PM_MMAP, PROT_EXEC, 5, 2 * i, 2 * i + 1, 0, 1);
     assert(!code_maps_find(maps, 5));
 }
 
 static uint64_t taken, given;
 
 static void collect(uint64_t overdue_ns) {
-    for (const struct pm_sample *sample; (sample = unwinder_next(&unwinder, overdue_ns));) assert(sample->period == ++given);
+    for (const struct pm_sample *sample; (sample = unwinder_next(&unwinder, overdue_ns));)
+        assert(sample->period == ++given);
 }
 
 static void sample_at(uint64_t pc, const uint64_t *stack, size_t size) {
     static const uint64_t chain[] = {CODE + 1, CODE + 2, CODE + 3};
-    struct pm_sample sample = {.time_ns = ++now, .period = ++taken, .pid = 1, .callers = chain, .depth = 3};
-    struct user_state state = {.stack = (const uint8_t *)stack, .stack_size = size, .is_present = true};
+    struct pm_sample sample = {
+        .time_ns = ++now, .period = ++taken, .pid = 1, .callers = chain, .depth = 3};
+    struct user_state state = {
+        .stack = (const uint8_t *)stack, .stack_size = size, .is_present = true};
     state.is_chain_only = size && !below(10);
-    for (int i = 0; i < PC; i++) state.registers[i] = SP + 8 * below(40);
+    for (int i = 0; i < PC; i++)
+        state.registers[i] = SP + 8 * below(40);
     state.registers[unwinder.machine.sp] = SP;
     state.registers[PC] = pc;
-    if (unwinder_take(&unwinder, &sample, &state)) assert(sample.period == ++given);
+    if (unwinder_take(&unwinder, &sample, &state))
+        assert(sample.period == ++given);
     collect(0);
 }
 
 static void answer(void (*make)(struct rule *)) {
     for (struct pm_rule_request q;;) {
-        while (unwinder_retry(&unwinder)) continue;
-        if (!rule_cache_take_requests(&unwinder.cache, &q, 1)) break;
+        while (unwinder_retry(&unwinder))
+            continue;
+        if (!rule_cache_take_requests(&unwinder.cache, &q, 1))
+            break;
         struct rule rule = {.kind = RULE_OUTERMOST};
-        if (make) make(&rule);
-        if (q.binary == PM_UNSOUGHT) rule_cache_tell_binary(&unwinder.cache, &q, PM_FIRST_BINARY);
-        else rule_cache_tell_rules(&unwinder.cache, &q, 1, (uint8_t *)&rule, sizeof rule - (make ? below(9) : 0));
+        if (make)
+            make(&rule);
+        if (q.binary == PM_UNSOUGHT)
+            rule_cache_tell_binary(&unwinder.cache, &q, PM_FIRST_BINARY);
+        else
+            rule_cache_tell_rules(&unwinder.cache, &q, 1, (uint8_t *)&rule,
+                                  sizeof rule - (make ? below(9) : 0));
     }
     collect(0);
 }
@@ -132,28 +153,45 @@ static void start_program(void) {
 }
 
 static struct term any_term(void) {
-    return (struct term){below(2) ? PC : below(35), below(2) ? CFA : below(35), below(4), 0, 8 * (int32_t)below(12) - 40};
+    return (struct term){below(2) ? PC : below(35), below(2) ? CFA : below(35), below(4), 0,
+                         8 * (int32_t)below(12) - 40};
 }
 
 static void any_rule(struct rule *rule) {
-    *rule = (struct rule){below(2) ? RULE_TERMS : below(9), below(64), below(20), below(99), below(2) * 8, any_term(), {{0}}};
-    if (below(2)) rule->count %= 3, rule->cfa = (struct term){.base = unwinder.machine.sp, .offset = 8 * below(4)};
-    for (int i = 0; i < MAX_SAVES; i++) rule->saves[i] = any_term();
-    if (!below(20)) ((uint8_t *)rule)[below(sizeof *rule)] = below(256);
+    *rule = (struct rule){below(2) ? RULE_TERMS : below(9),
+                          below(64),
+                          below(20),
+                          below(99),
+                          below(2) * 8,
+                          any_term(),
+                          {{0}}};
+    if (below(2)) {
+        rule->count %= 3;
+        rule->cfa = (struct term){.base = unwinder.machine.sp, .offset = 8 * below(4)};
+    }
+    for (int i = 0; i < MAX_SAVES; i++)
+        rule->saves[i] = any_term();
+    if (!below(20))
+        ((uint8_t *)rule)[below(sizeof *rule)] = below(256);
 }
 
 static void any_rules_on_any_stack_harm_nothing_and_keep_the_order(void) {
     start_program();
     for (int turn = 0; turn < 60000; turn++) {
-        if (turn == 30000) unwinder.machine = (struct machine){ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1};
+        if (turn == 30000)
+            unwinder.machine = (struct machine){ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1};
         size_t count = below(40);
         uint64_t *stack = malloc(8 * count + 1);
-        for (size_t i = 0; i < count; i++) stack[i] = below(3) ? CODE - 70 + below(500) : SP + 8 * below(50);
+        for (size_t i = 0; i < count; i++)
+            stack[i] = below(3) ? CODE - 70 + below(500) : SP + 8 * below(50);
         sample_at(CODE - 70 + below(500), stack, 8 * count + below(2));
         free(stack);
-        if (!below(20)) answer(any_rule);
-        if (!below(50)) collect(now - 5);
-        if (!below(300)) rule_cache_deinit(&unwinder.cache);
+        if (!below(20))
+            answer(any_rule);
+        if (!below(50))
+            collect(now - 5);
+        if (!below(300))
+            rule_cache_deinit(&unwinder.cache);
     }
     collect(UINT64_MAX);
     const struct pm_stack_counts *counts = &unwinder.counts;

@@ -1,20 +1,23 @@
-"""The unmap probe, as the recorder holds it. native/bpf/ has its source and its loader."""
+"""Loads BPF programs, and holds the unmap probe. native/bpf/ has the sources and the loader."""
 
+import json
 import os
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
+from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
 from perfmapd.model.machine import Hook
-from perfmapd.native import syscalls
+from perfmapd.native import records, syscalls
 from perfmapd.native.syscalls import Role
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 _TIMEOUT_SECONDS = 60
-_IS_SAMPLED, _AWAITS_EXEC = 1, 2  # the states of a target, in native/bpf/unmaps.c
+_MAX_MESSAGE_BYTES = 1 << 16
+_MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD
 
 OutputOpener = Callable[[int | None, Role], dict[int, int]]
 
@@ -27,16 +30,25 @@ class ProbeError(PerfmapdError):
         self.cause, self.cure = cause, cure
 
 
-class Probe:
-    """Attached for as long as its descriptors are open."""
+class BpfProgram(NamedTuple):
+    """A loaded BPF program, which stays attached for as long as its descriptors are open."""
 
-    def __init__(self, hook: Hook, fds: list[int], follows_pids: bool) -> None:
-        self.hook, self._fds = hook, fds
-        # A BPF program that lets through only the samples of the processes that are followed.
-        self.filter_fd = fds[5] if follows_pids else None
-        self._reports, self._wakeup_events, self._cgroup_migrations, self._targets, self._missed = (
-            fds[:5]
-        )
+    variant: str
+    fds: dict[str, int]  # by the name of a map or a function, as its spec.py lists them
+
+    def close(self) -> None:
+        while self.fds:
+            os.close(self.fds.popitem()[1])
+
+
+class Probe:
+    """The unmap probe, which reports the changes to maps that perf_event does not."""
+
+    def __init__(self, program: BpfProgram) -> None:
+        self._program = program
+        self.hook = Hook(program.variant)
+        # When pids are followed: a function that lets through only the samples of those.
+        self.filter_fd = program.fds.get("sampled")
 
     @property
     def description(self) -> str:
@@ -49,38 +61,40 @@ class Probe:
 
     @property
     def has_wakeup_event(self) -> bool:
-        """Only the lock's hook hears of every change."""
+        """Whether it can wake an idle drain. Only the lock's hook hears of every change."""
         return self.hook is Hook.LOCK
 
     def send_to(self, open_outputs: OutputOpener, cgroup_fd: int | None) -> None:
-        tables = [(self._reports, cgroup_fd, Role.PROBE)]
+        """Points the probe's outputs at the rings."""
+        fds = self._program.fds
+        tables = [(fds["reports"], cgroup_fd, Role.PROBE)]
         if self.has_wakeup_event:
-            tables.append((self._wakeup_events, cgroup_fd, Role.WAKEUP))
+            tables.append((fds["wakeups"], cgroup_fd, Role.WAKEUP))
         if self.has_wakeup_event and cgroup_fd is not None:  # a move may be made from anywhere
-            tables.append((self._cgroup_migrations, None, Role.WAKEUP))
+            tables.append((fds["cgroup_migrations"], None, Role.WAKEUP))
         for table, within_fd, role in tables:
             for cpu, fd in open_outputs(within_fd, role).items():
                 syscalls.bpf_set(table, cpu, fd)
 
     def follow(self, pid: int, from_exec: bool = False) -> None:
         """Takes in a process and its future descendants. `from_exec` holds back its samples."""
-        syscalls.bpf_set(self._targets, pid, _AWAITS_EXEC if from_exec else _IS_SAMPLED)
+        state = records.TARGET_AWAITS_EXEC if from_exec else records.TARGET_SAMPLED
+        syscalls.bpf_set(self._program.fds["targets"], pid, state)
 
     def missed(self) -> int:
-        """How many processes and calls found the probe's tables full."""
-        return syscalls.bpf_get(self._missed, 0)
+        """Counts how many processes and calls found the probe's tables full."""
+        return syscalls.bpf_get(self._program.fds["missed"], 0)
 
     def close(self) -> None:
-        while self._fds:
-            os.close(self._fds.pop())
+        self._program.close()
 
 
-class ProbeLoader:
-    """Compiles in the background, since that is the slowest part of starting."""
+class BpfLoader:
+    """Compiles and attaches BPF programs in a child, since that is the slowest part of starting."""
 
-    def __init__(self, follows_pids: bool) -> None:
+    def __init__(self, names: Sequence[str], follows_pids: bool) -> None:
         self._child: subprocess.Popen[bytes] | None = None
-        self._follows_pids = follows_pids
+        self._names = names
         self._problem = ProbeError("it needs root, or CAP_BPF and CAP_PERFMON")
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
@@ -100,7 +114,7 @@ class ProbeLoader:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._child = subprocess.Popen(
-                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), mode],
+                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), mode, *self._names],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -109,26 +123,42 @@ class ProbeLoader:
                 start_new_session=True,
             )
 
-    def result(self) -> Probe:
+    def programs(self) -> dict[str, BpfProgram]:
+        """Waits for every program. If any cannot be loaded, none stays attached."""
         if not self._child:
             raise self._problem
         self._channel.settimeout(_TIMEOUT_SECONDS)
+        programs: dict[str, BpfProgram] = {}
         try:
-            message, fds, flags, _ = socket.recv_fds(self._channel, 4096, 16)
-        except TimeoutError:
-            raise ProbeError(f"bcc did not finish in {_TIMEOUT_SECONDS} s") from None
+            for name in self._names:
+                programs[name] = self._receive()
+        except ProbeError:
+            for program in programs.values():
+                program.close()
+            raise
         finally:
             self.cancel()
+        return programs
+
+    def _receive(self) -> BpfProgram:
+        try:
+            data, fds, flags, _ = socket.recv_fds(
+                self._channel, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS
+            )
+        except TimeoutError:
+            raise ProbeError(f"bcc did not finish in {_TIMEOUT_SECONDS} s") from None
+        if not data:
+            raise ProbeError("bcc crashed", "Reinstall python3-bpfcc")
+        if flags & socket.MSG_CTRUNC:
+            for fd in fds:
+                os.close(fd)
+            raise ProbeError("there are too few file descriptors", "Raise `ulimit -n`")
         for fd in fds:
             os.set_inheritable(fd, False)
-        if message not in map(str.encode, Hook):
-            if not message:
-                raise ProbeError("bcc crashed", "Reinstall python3-bpfcc")
-            cause, _, cure = message.decode(errors="replace").partition("\0")
-            raise ProbeError(cause, cure)
-        if flags & socket.MSG_CTRUNC:
-            raise ProbeError("there are too few file descriptors", "Raise `ulimit -n`")
-        return Probe(Hook(message.decode()), fds, self._follows_pids)
+        message = json.loads(data)
+        if "cause" in message:
+            raise ProbeError(message["cause"], message["cure"])
+        return BpfProgram(message["variant"], dict(zip(message["names"], fds, strict=True)))
 
     def cancel(self) -> None:
         if self._child:
@@ -136,3 +166,13 @@ class ProbeLoader:
             self._child.wait()
             self._channel.close()
             self._child = None
+
+
+class ProbeLoader(BpfLoader):
+    """Loads the unmap probe in the background."""
+
+    def __init__(self, follows_pids: bool) -> None:
+        super().__init__(["unmaps"], follows_pids)
+
+    def result(self) -> Probe:
+        return Probe(self.programs()["unmaps"])

@@ -1,1 +1,1 @@
-"""The typed border with C (native/perfmapd.h). Nothing outside this package sees cffi."""
+"""Typed wrappers round the C (native/*/api.h). Nothing outside this package sees cffi."""

@@ -1,4 +1,4 @@
-"""Block headers, compression, and the kinds of journal entry."""
+"""Parses the headers of blocks, and compresses with zstd."""
 
 from typing import NamedTuple
 
@@ -6,30 +6,10 @@ from perfmapd.native._c import checked, ffi, lib
 
 HEADER_SIZE: int = lib.PM_BLOCK_HEADER_SIZE
 
-MMAP: int = lib.PM_MMAP
-FORK: int = lib.PM_FORK
-EXIT: int = lib.PM_EXIT
-COMM: int = lib.PM_COMM
-EXEC: int = lib.PM_EXEC
-SEEN: int = lib.PM_SEEN
-OVERFLOW: int = lib.PM_OVERFLOW
-PROCFS: int = lib.PM_PROCFS
-UNMAPPED: int = lib.PM_UNMAPPED
-MOVED: int = lib.PM_MOVED
-DETACHED: int = lib.PM_DETACHED
-IMPLICIT_UNMAP: int = lib.PM_IMPLICIT_UNMAP
-MAP_FIXED_BEGIN: int = lib.PM_MAP_FIXED_BEGIN
-ADVISED: int = lib.PM_ADVISED
-DUP_MMAP: int = lib.PM_DUP_MMAP
-FORKED: int = lib.PM_FORKED
-EXEC_DONE: int = lib.PM_EXEC_DONE
-SYSCALL_BEGIN: int = lib.PM_SYSCALL_BEGIN
-ATTACHING: int = lib.PM_ATTACHING
-OBSERVED: int = lib.PM_OBSERVED
-CLOCK: int = lib.PM_CLOCK
-
 
 class BlockHeader(NamedTuple):
+    """What precedes a block's compressed bytes: struct pm_block."""
+
     items: int
     plain_size: int
     stored_size: int
@@ -54,7 +34,7 @@ def compress(plain: bytes | memoryview) -> bytes:
 
 
 def decompress(stored: bytes, plain_size: int) -> bytearray | None:
-    """None if the bytes are damaged."""
+    """Returns the plain bytes, or None if the stored ones are damaged."""
     plain = bytearray(plain_size)
     size = lib.pm_decompress(stored, len(stored), ffi.from_buffer("uint8_t[]", plain), plain_size)
     return plain if size == plain_size else None

@@ -1,4 +1,4 @@
-"""Plays one process's run of mmaps and munmaps. See burst.c."""
+"""Applies one process's run of mmaps and munmaps in C. See native/tracker/burst.c."""
 
 import struct
 from array import array
@@ -13,7 +13,7 @@ _RANGE, _EXTENT, _BACKING = map(struct.Struct, ("=2Q", "=4Q", "=2Q2I"))
 
 
 class Player:
-    """The methods after `play` tell what came of it."""
+    """One burst of journal entries. The methods after `play` tell what came of applying it."""
 
     def __init__(self, entries: memoryview, count: int, pid: int) -> None:
         c = lib.pm_burst_new(ffi.from_buffer("uint8_t[]", entries), count, pid)
@@ -29,17 +29,18 @@ class Player:
         return list(_RANGE.iter_unpack(self._view(lib.PM_TOUCHED)))
 
     def backings(self) -> Iterator[tuple[int, int, int, int]]:
-        """An entry's last two values, its text, and whether it is on hugetlbfs."""
+        """Yields each one's inode, generation and device, text, and whether it is on hugetlbfs."""
         return _BACKING.iter_unpack(self._view(lib.PM_BACKINGS))
 
     def play(
         self, lent: bytes, numbers: Iterable[int], tally: tuple[int, int, int]
     ) -> tuple[int, int, int] | None:
-        """`numbers` are for `backings`. The tally is a struct pm_tally."""
-        mappings, c = (
-            ffi.from_buffer("struct pm_mapping[]", lent),
-            ffi.new("struct pm_tally *", tally),
-        )
+        """Applies the burst to the lent mappings. Returns the new tally, or None if C gives up.
+
+        `numbers` has one for each of `backings`. The tally is a struct pm_tally.
+        """
+        mappings = ffi.from_buffer("struct pm_mapping[]", lent)
+        c = ffi.new("struct pm_tally *", tally)
         backings = ffi.from_buffer("int32_t[]", array("i", numbers))
         is_played = checked(lib.pm_burst_play(self._c, mappings, len(mappings), backings, c))
         return (c.now_ns, c.size, c.verified_ns) if is_played else None

@@ -1,4 +1,4 @@
-"""Turns blocks of samples into a tree of labelled stacks. See stacker.c."""
+"""Turns blocks of samples into a tree of labelled stacks. See native/query/call_tree.c."""
 
 import struct
 from array import array
@@ -23,7 +23,9 @@ _THREAD, _SITE, _PIECE = map(struct.Struct, ("=3I", "=QI2H", "=2Q"))
 
 
 class CallTreeBuilder:
-    """Each round calls the methods from `fill` to `label_sites`, in order, and then reads.
+    """Builds a call tree in rounds, in which Python names each sampled address once.
+
+    Each round calls the methods from `fill` to `label_sites`, in order, and then reads.
 
     The `cuts` of a key are the times, sorted, at which it may come to mean something else. Keys
     may share one list. Back come its pieces that were sampled, each with a time within it.
@@ -55,7 +57,7 @@ class CallTreeBuilder:
         self._label(lib.pm_call_tree_label_threads, labels)
 
     def sites(self) -> list[Site]:
-        """Those of the samples that were not skipped. The kernel's have pid 0."""
+        """Returns the sites of the samples that were not skipped. The kernel's have pid 0."""
         return list(_SITE.iter_unpack(self._view(lib.PM_SITES)))
 
     def cut_sites(self, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
@@ -81,17 +83,17 @@ class CallTreeBuilder:
         checked(label(self._c, ffi.from_buffer("uint32_t[]", array("I", labels))))
 
     def nodes(self, known: int = 0) -> bytes:
-        """Of every round so far, less the first few: struct pm_node."""
+        """Returns the nodes of every round so far, after the `known` ones: struct pm_node."""
         return self._view(lib.PM_NODES, known * NODE_BYTES)
 
     def totals(self) -> bytes:
-        """struct pm_total, which TOTAL unpacks."""
+        """Returns the round's totals by thread and node: struct pm_total, which TOTAL unpacks."""
         return self._view(lib.PM_TOTALS)
 
     def leaves(self) -> Iterator[Total]:
-        """With the label of the leaf for a node."""
+        """Yields the round's totals by thread, with the leaf's label in the place of a node."""
         return TOTAL.iter_unpack(self._view(lib.PM_LEAVES))
 
     def samples(self) -> bytes:
-        """In time order: struct pm_stacked."""
+        """Returns the round's samples in time order: struct pm_stacked."""
         return self._view(lib.PM_STACKED)

@@ -1,4 +1,4 @@
-"""Debug files from the servers in DEBUGINFOD_URLS, through elfutils' client and its cache."""
+"""Fetches debug files from DEBUGINFOD_URLS, through elfutils' client and its cache."""
 
 import os
 from functools import cache
@@ -15,7 +15,7 @@ void debuginfod_end(void *client);
 
 @cache
 def _load() -> tuple[Any, Any]:
-    """It brings in curl and TLS, which few runs need."""
+    """Loads the client when it is first needed, since it brings in curl and TLS."""
     from cffi import FFI
 
     (ffi := FFI()).cdef(_DECLARATIONS)
@@ -28,7 +28,7 @@ def _load() -> tuple[Any, Any]:
 
 
 def fetch(build_id: bytes) -> int | None:
-    """A descriptor, or None if no server is set, or none has it."""
+    """Returns a descriptor of the debug file, or None if no server is set, or none has it."""
     if not os.environ.get("DEBUGINFOD_URLS", "").strip():
         return None
     ffi, lib = _load()

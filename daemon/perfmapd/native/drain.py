@@ -1,4 +1,4 @@
-"""The drain: rings in, files of blocks out. It runs without the GIL."""
+"""Controls the drain, which turns perf rings into files of blocks without the GIL."""
 
 import os
 import struct
@@ -18,7 +18,7 @@ _HOT_PAGE = struct.Struct("=QQII")
 
 
 class StackCounts(NamedTuple):
-    """struct pm_stack_counts."""
+    """How the unwound stacks have ended: struct pm_stack_counts."""
 
     complete: int
     truncated: int
@@ -27,7 +27,7 @@ class StackCounts(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """struct pm_progress."""
+    """What the drain has stored and lost so far. native/drain/api.h explains each field."""
 
     journalled_ns: int
     sample_bytes: int
@@ -62,7 +62,11 @@ def _progress_from(fill: Callable[[Any], None]) -> Progress:
 
 
 class Drain:
-    """Any thread may call any method."""
+    """Empties the rings, and stores their samples and map events.
+
+    It needs one thread in `run` and one in `write_blocks`. Any thread may call the other methods.
+    Only `flush` waits for the disk, and `forget_events` and `take_births`, which flush.
+    """
 
     def __init__(self) -> None:
         flags = os.EFD_CLOEXEC | os.EFD_NONBLOCK
@@ -75,7 +79,7 @@ class Drain:
         self.c = owned(lib.pm_drain_new(self.stored_fd, *self.notice_fds), lib.pm_drain_free)
 
     def start_over(self) -> None:
-        """Unmap every ring, giving back its locked memory. Only before `run`."""
+        """Unmaps every ring, giving back its locked memory. Only before `run`."""
         ffi.release(self.c)
         self._create()
 
@@ -93,7 +97,7 @@ class Drain:
         lib.pm_drain_measure_unsampled(self.c, event, period_ns)
 
     def forget_events(self) -> None:
-        """Once they are all closed."""
+        """Stores the last samples of the events, which must all be closed, and forgets them."""
         self.flush()
         lib.pm_drain_forget_events(self.c)
 
@@ -106,29 +110,44 @@ class Drain:
             lib.pm_drain_watch_births(self.c, False)
 
     def take_births(self, tids: Iterable[int]) -> list[int]:
-        """For each thread, WAS_BORN and GAVE_BIRTH as FORK records said since the last call."""
+        """Returns WAS_BORN and GAVE_BIRTH for each thread, from the FORK records since last."""
         self.flush()
         return [lib.pm_drain_take_births(self.c, tid) for tid in tids]
 
     def allow_idle(self) -> None:
-        """There is a bell to wake it."""
+        """Lets it sleep for longer, since the probe's wakeup event will tell of a change."""
         lib.pm_drain_allow_idle(self.c)
 
     def run(self) -> None:
+        """Drains the rings until `stop`."""
         lib.pm_drain_run(self.c)
 
+    def write_blocks(self) -> None:
+        """Compresses and writes finished blocks until `stop`. Without it, only `flush` writes."""
+        lib.pm_drain_write_blocks(self.c)
+
+    def busy_since_ns(self) -> int:
+        """Returns since when `run` has been at work, or 0 while it sleeps. It takes no lock."""
+        return int(lib.pm_drain_busy_since_ns(self.c))
+
+    def writing_since_ns(self) -> int:
+        """Returns since when the present block has been being written, or 0. It takes no lock."""
+        return int(lib.pm_drain_writing_since_ns(self.c))
+
     def stop(self) -> None:
+        """Makes `run` and `write_blocks` return. A last `flush` writes what is left."""
         lib.pm_drain_stop(self.c)
 
     def flush(self, samples_fd: int = -1, journal_fd: int = -1) -> Progress:
-        """Store all that has happened, then turn to the new files, if given."""
+        """Writes all that has happened, then turns to the new files, if given."""
         return _progress_from(lambda to: lib.pm_drain_flush(self.c, samples_fd, journal_fd, to))
 
     def progress(self) -> Progress:
+        """Reads the counters, without waiting for the disk."""
         return _progress_from(lambda to: lib.pm_drain_progress(self.c, to))
 
     def halt(self) -> None:
-        """Write nothing more, until it is turned to new files."""
+        """Stores nothing that is drained from now on, until it is turned to new files."""
         lib.pm_drain_halt(self.c)
 
     def add_procfs_record(self, text: bytes) -> None:
@@ -143,10 +162,10 @@ class Drain:
         checked(lib.pm_drain_spot(self.c, pid, round and round % 127 + 1, steadily))
 
     def hot_pages(self) -> list[tuple[int, int, int]]:
-        """The pid, address and latest frame of the pages with the most data samples of late."""
+        """Returns the pid, address and physical address of the pages most sampled of late."""
         to = ffi.new("struct pm_hot_page[]", lib.PM_HOT_PAGES)
         found = ffi.buffer(to, lib.pm_drain_hot_pages(self.c, to) * _HOT_PAGE.size)
-        return [(pid, page, frame) for page, frame, pid, _ in _HOT_PAGE.iter_unpack(found[:])]
+        return [(pid, page, physical) for page, physical, pid, _ in _HOT_PAGE.iter_unpack(found[:])]
 
     def take_notices(self, channel: int) -> bytes:
         room = 1 << 12

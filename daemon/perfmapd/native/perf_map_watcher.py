@@ -10,7 +10,7 @@ _OBSERVATIONS_AT_ONCE = 256
 
 
 class SizeObservation(NamedTuple):
-    """struct pm_size_observation."""
+    """A size that a perf map came to have between two times: struct pm_size_observation."""
 
     fd: int
     folder: int
@@ -23,7 +23,10 @@ class SizeObservation(NamedTuple):
 
 
 class PerfMapWatcher:
-    """One thread runs it, and one other does the rest."""
+    """Observes each size that a perf map has, and when.
+
+    One thread is in `run`, and one other does the rest. Any may call `busy_since_ns`.
+    """
 
     def __init__(self, observed_fd: int, wake_ns: int) -> None:
         self._watcher = owned(lib.pm_map_watcher_new(observed_fd, wake_ns), lib.pm_map_watcher_free)
@@ -32,11 +35,16 @@ class PerfMapWatcher:
     def run(self) -> None:
         lib.pm_map_watcher_run(self._watcher)
 
+    def busy_since_ns(self) -> int:
+        """Returns since when `run` has been at work, or 0 while it sleeps. It takes no lock."""
+        return int(lib.pm_map_watcher_busy_since_ns(self._watcher))
+
     def look(self, is_last: bool = False) -> None:
+        """Waits for `run` to look at every file. After the last look, `run` returns."""
         lib.pm_map_watcher_look(self._watcher, is_last)
 
     def add_folder(self, fd: int) -> int:
-        """Closes the descriptor, and returns the one by which the folder is known."""
+        """Watches a folder. Closes the descriptor, and returns the one by which it is known."""
         try:
             return checked(lib.pm_map_watcher_add_folder(self._watcher, fd))
         finally:

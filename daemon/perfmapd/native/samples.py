@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from perfmapd.native._c import checked, ffi, lib, owned
 
 # Among a sample's callers: what follows is user code that was interrupted, and made no call.
-USER_MARKER = 2**64 - 512
-LOWEST_MARKER = 2**64 - 4095
-# The last of an unwound sample's.
+USER_MARKER: int = 2**64 + lib.PM_CONTEXT_USER
+LOWEST_MARKER: int = 2**64 + lib.PM_LOWEST_MARKER
+# The last of an unwound sample's callers says how its stack ends.
 ENDS_AT_ENTRY: int = 2**64 + lib.PM_ENDS_AT_ENTRY
 ENDS_DEEPER: int = 2**64 + lib.PM_ENDS_DEEPER
 ENDS_UNCOPIED: int = 2**64 + lib.PM_ENDS_UNCOPIED
@@ -18,9 +18,8 @@ ENDS_FALLBACK: int = 2**64 + lib.PM_ENDS_FALLBACK
 # In the place of an ip. The record's period is CPU time that no sample of its thread stands for.
 UNSAMPLED_IP: int = 2**64 + lib.PM_UNSAMPLED
 
-# struct pm_data_sample: time, address, physical, ip, period; pid, tid; event, page bits,
-# in the kernel;
-# and latency. There are millions, so they stay plain tuples.
+# struct pm_data_sample: time, address, physical, ip, period; pid, tid; event, page bits, in the
+# kernel; and latency. There are millions, so they stay plain tuples.
 DataSample = tuple[int, int, int, int, int, int, int, int, int, bool, int]
 _DATA_SAMPLE = struct.Struct("=5Q2IHB?I")
 _DATA_SAMPLES_A_READ = 4096
@@ -38,6 +37,8 @@ class DataAccess(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """One stored sample. Its callers are innermost first, with markers among them."""
+
     time_ns: int
     pid: int
     tid: int
@@ -63,7 +64,7 @@ def _sample_from(c: Any) -> Sample:
 
 
 class SampleBlock:
-    """Can be read once. Raises ValueError if the bytes are malformed."""
+    """A block of samples, which can be read once. Raises ValueError if it is malformed."""
 
     def __init__(self, plain: bytearray) -> None:
         samples = lib.pm_samples_open(ffi.from_buffer("uint8_t[]", plain), len(plain))
@@ -77,7 +78,7 @@ class SampleBlock:
             yield _sample_from(sample)
 
     def data_samples(self) -> list[DataSample]:
-        """Its data samples, in time order."""
+        """Returns its data samples, in time order."""
         to = ffi.new("struct pm_data_sample[]", _DATA_SAMPLES_A_READ)
         found: list[DataSample] = []
         while count := lib.pm_samples_read_data(self.c, to, _DATA_SAMPLES_A_READ):
@@ -93,7 +94,7 @@ class SampleStore:
         self._c = owned(lib.pm_sample_store_new(fd), lib.pm_sample_store_free)
 
     def add(self, sample: tuple[int, int, int, int, int, int, bool, int], callers: bytes) -> None:
-        """The fields of a Sample up to its callers, which come packed."""
+        """Adds a sample, given as the fields of a Sample up to its callers, which come packed."""
         checked(lib.pm_sample_store_add(self._c, *sample, callers, len(callers) >> 3))
 
     def flush(self) -> None:

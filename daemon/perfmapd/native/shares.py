@@ -1,4 +1,4 @@
-"""Adds up a tree of stacks. See shares.c."""
+"""Adds up a tree of stacks. See native/query/shares.c."""
 
 from array import array
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class NodeSums:
         return self._sums[2 * node - 2]
 
     def shares(self, nodes: bytes, rows: Iterable[int], row_count: int) -> list[tuple[int, ...]]:
-        """Given each node's row: each row's own count and period, and then its total ones."""
+        """Returns each row's self count and period, then its totals. `rows` is by node."""
         count, found = self._reach(nodes), array("Q", bytes(32 * row_count))
         tree = ffi.from_buffer("struct pm_node[]", nodes)
         of_node = ffi.from_buffer("uint32_t[]", array("I", rows))

@@ -1,4 +1,4 @@
-"""perf_event_open, bpf, kcmp, file handles and the CPU's counter. Every failure is an OSError."""
+"""Wraps the system calls that Python lacks, such as perf_event_open. Failures are OSErrors."""
 
 import os
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from perfmapd.native._c import checked, ffi, lib
 
 
 class Role(IntEnum):
+    """What an event is opened for: enum pm_role."""
+
     RING = lib.PM_ROLE_RING
     SAMPLES = lib.PM_ROLE_SAMPLES
     MAPS = lib.PM_ROLE_MAPS
@@ -17,6 +19,8 @@ class Role(IntEnum):
 
 
 class Field(IntFlag):
+    """What an event's samples hold, beyond the thread, the time and the ip."""
+
     CALL_CHAIN = lib.PM_CALL_CHAIN
     DATA = lib.PM_DATA
     PHYSICAL = lib.PM_PHYSICAL
@@ -30,7 +34,7 @@ class Field(IntFlag):
 
 @dataclass(frozen=True)
 class Attributes:
-    """struct pm_event."""
+    """How to open an event: struct pm_event."""
 
     role: Role
     type: int = 0
@@ -112,7 +116,7 @@ def open_cgroup(mount_fd: int, id: int) -> int:
 
 
 def read_counter() -> tuple[int, int]:
-    """The CPU's counter, and CLOCK_MONOTONIC at that moment."""
+    """Reads the CPU's counter, and CLOCK_MONOTONIC at that moment."""
     count = ffi.new("uint64_t *")
     time_ns = lib.pm_read_counter(count)
     return count[0], time_ns
@@ -127,9 +131,14 @@ def open_inotify() -> int:
 
 
 def watch_file(inotify_fd: int, fd: int, mask: int) -> int:
-    """Returns the watch's number, which is the same for each descriptor of one inode."""
+    """Adds an inotify watch. Returns its number, which is the same for all of one inode."""
     return checked(lib.pm_inotify_add(inotify_fd, b"/proc/self/fd/%d" % fd, mask))
 
 
 def unwatch_file(inotify_fd: int, watch: int) -> None:
     checked(lib.pm_inotify_remove(inotify_fd, watch))
+
+
+def drop_privileges(uid: int, gid: int) -> None:
+    """Permanently gives up every capability, and root's identity if the process has it."""
+    checked(lib.pm_drop_privileges(uid, gid))

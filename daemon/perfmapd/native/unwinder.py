@@ -1,4 +1,4 @@
-"""The drain's unwinder: what it asks, and what it is told."""
+"""Takes the unwinder's requests for rules, and gives it rules and executable mappings."""
 
 import os
 import struct
@@ -21,7 +21,7 @@ _AT_A_TIME = 4096
 
 
 class RuleRequest(NamedTuple):
-    """struct pm_rule_request."""
+    """A binary or an unwind rule that the unwinder needs: struct pm_rule_request."""
 
     key: int  # an inode, or a site
     mapped_ns: int
@@ -31,7 +31,7 @@ class RuleRequest(NamedTuple):
 
 
 class Unwinder:
-    """Any thread may call any method, but only one may take questions."""
+    """Turns on a drain's unwinding. Any thread may call it, but only one may take requests."""
 
     def __init__(self, drain: Drain) -> None:
         # Reading either waits until there is something to do.

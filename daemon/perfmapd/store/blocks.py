@@ -21,6 +21,8 @@ def _read(fd: int, size: int, offset: int) -> bytes:
 
 
 class Block(NamedTuple):
+    """A block's header, and where in its file it lies."""
+
     header: BlockHeader
     offset: int
 
@@ -29,13 +31,13 @@ class Block(NamedTuple):
         return self.offset + HEADER_SIZE + self.header.stored_size
 
     def read(self, fd: int) -> bytearray | None:
-        """None if the block is damaged."""
+        """Returns the plain bytes, or None if the block is damaged."""
         stored = _read(fd, self.header.stored_size, self.offset + HEADER_SIZE)
         return decompress(stored, self.header.plain_size)
 
 
 def scan_blocks(fd: int, start: int, end: int) -> Iterator[Block]:
-    """Every whole block between two offsets. Damage is stepped over."""
+    """Yields every whole block between two offsets, and steps over damage."""
     while start + HEADER_SIZE <= end:
         if header := parse_header(_read(fd, HEADER_SIZE, start)):
             block = Block(header, start)

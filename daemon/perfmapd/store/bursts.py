@@ -1,4 +1,4 @@
-"""Finds the storms in a journal block, so that the tracker need not take them event by event."""
+"""Finds the storms in a journal block: long runs of mmaps and munmaps, which C applies at once."""
 
 import re
 from functools import partial
@@ -6,14 +6,15 @@ from functools import partial
 from perfmapd.model.bursts import BurstResult, BurstTally, Storm, Trail
 from perfmapd.model.events import Event, Overflow
 from perfmapd.model.mapping import Backing, Mapping
-from perfmapd.native import blocks as kinds
+from perfmapd.native import records
 from perfmapd.native.burst import MAPPING, Player
+from perfmapd.native.records import ENTRY
 from perfmapd.numbered import Numbered
 from perfmapd.store.blocks import Block
-from perfmapd.store.journal import ENTRY, backing_in, decode_entries, decoding, split_block
+from perfmapd.store.journal import backing_in, decode_entries, decoding, split_block
 
 MIN_STORM = 32  # events. Fewer are quicker one by one
-_PLAIN = re.escape(bytes([kinds.MMAP, kinds.UNMAPPED]))
+_PLAIN = re.escape(bytes([records.MMAP, records.UNMAPPED]))
 _STORM = re.compile(b"[%s]{%d,}" % (_PLAIN, MIN_STORM))
 
 
@@ -22,11 +23,13 @@ def _unfold(texts: list[bytes], entries: memoryview) -> list[Event]:
         with decoding():
             return list(decode_entries(texts, entries))
     except ValueError:
-        times = [entry[5] for entry in ENTRY.iter_unpack(entries)]
+        times = [records.time_of(entry) for entry in ENTRY.iter_unpack(entries)]
         return [Overflow(min(times), max(times))]
 
 
 class _JournalBurst:
+    """One process's part of a storm, still packed as journal entries."""
+
     def __init__(self, texts: list[bytes], entries: memoryview, pid: int, count: int) -> None:
         self.pid, self.count, self._texts = pid, count, texts
         self._player = Player(entries, len(entries) // ENTRY.size, pid)
@@ -62,27 +65,30 @@ class _JournalBurst:
 
 
 def _storm(texts: list[bytes], entries: memoryview) -> Storm:
-    pids = entries.cast("I")[1 :: ENTRY.size // 4].tolist()
+    pids = entries.cast("I")[records.PID_OFFSET // 4 :: ENTRY.size // 4].tolist()
     bursts = [_JournalBurst(texts, entries, pid, pids.count(pid)) for pid in dict.fromkeys(pids)]
-    return Storm(ENTRY.unpack_from(entries)[5], bursts, partial(_unfold, texts, entries))
+    first_ns = records.time_of(ENTRY.unpack_from(entries))
+    return Storm(first_ns, bursts, partial(_unfold, texts, entries))
 
 
 def decode_storms(plain: bytes) -> list[Event]:
-    """Like `decode_events`."""
+    """Decodes a block as `decode_events` does, but gives each storm as one event."""
     found: list[Event] = []
     with decoding():
         texts, entries = split_block(plain)
         done = 0
-        for storm in _STORM.finditer(entries[:: ENTRY.size].tobytes()):
+        kinds = entries[records.KIND_OFFSET :: ENTRY.size].tobytes()
+        for storm in _STORM.finditer(kinds):
             start, end = (ENTRY.size * at for at in storm.span())
             found += decode_entries(texts, entries[done:start])
-            found.append(_storm(texts, entries[start : (done := end)]))
+            found.append(_storm(texts, entries[start:end]))
+            done = end
         found += decode_entries(texts, entries[done:])
     return found
 
 
 def read_events(fd: int, block: Block) -> list[Event]:
-    """A damaged block reads as the loss that it is."""
+    """Reads a journal block's events. A damaged block reads as an overflow over its times."""
     try:
         return decode_storms(bytes(block.read(fd) or b""))
     except ValueError:

@@ -1,4 +1,7 @@
-"""The journal: all that the tracker is told, in order. Replaying it gives the same facts."""
+"""Encodes procfs records for the journal, and decodes its blocks into events.
+
+The journal is all that the tracker is told, in order, so replaying it gives the same facts.
+"""
 
 import json
 import struct
@@ -12,18 +15,21 @@ from perfmapd.model import events
 from perfmapd.model.changes import Kind
 from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping, backing_of
 from perfmapd.model.procmaps import parse_maps
-from perfmapd.native import blocks as kinds
+from perfmapd.native import records
+from perfmapd.native.records import ENTRY, Entry
 
-ENTRY = struct.Struct("<HHIIIQ5Q")
-# The probe's names for system calls, in native/bpf/calls.h.
-_MUNMAP, _MREMAP, _BRK = 1, 2, 3
-_UNMAPPED_BY = {_MUNMAP: Kind.MUNMAP, _MREMAP: Kind.MREMAP_SHRANK, _BRK: Kind.BRK_SHRANK}
-_PERMS, _HUGE = 15, 16  # in an mmap's flags
+_UNMAPPED_BY = {
+    records.CALL_MUNMAP: Kind.MUNMAP,
+    records.CALL_MREMAP: Kind.MREMAP_SHRANK,
+    records.CALL_BRK: Kind.BRK_SHRANK,
+}
+_PERMS = records.MMAP_PROT | records.MMAP_SHARED
 _LOW = 0xFFFFFFFF
 _new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
 
-# A note is a JSON list: a tag, and the rest. The drain gives it its time.
+# A procfs record is a JSON list that begins with a tag. Recordings hold the tags, so they never
+# change. The drain gives the record its time.
 def snapshot_begin_record(pid: int, resumed: bool) -> bytes:
     return _record("looking", pid, resumed)
 
@@ -37,7 +43,10 @@ def snapshot_record(
     shares_with: int | None,
     traits: dict[int, tuple[int, bool, int, bool]],
 ) -> bytes:
-    """`traits` has the fields that follow the path, for the backing at each address."""
+    """Encodes a reading of /proc/PID/maps.
+
+    `traits` has the fields that follow the path, for the backing at each address.
+    """
     text, lists = maps.decode("latin-1"), (list(traits.items()), list(threads.items()))
     return _record("snapshot", pid, text, *lists, heap, stack_top, shares_with)
 
@@ -65,8 +74,8 @@ def lost_interval_record(since_ns: int) -> bytes:
     return _record("blind", since_ns)
 
 
-def pfns_record(pid: int, since_ns: int, until_ns: int, frames: dict[int, int]) -> bytes:
-    return _record("sighted", pid, since_ns, until_ns, list(frames.items()))
+def pfns_record(pid: int, since_ns: int, until_ns: int, pfns: dict[int, int]) -> bytes:
+    return _record("sighted", pid, since_ns, until_ns, list(pfns.items()))
 
 
 def _record(*fields: object) -> bytes:
@@ -74,7 +83,7 @@ def _record(*fields: object) -> bytes:
 
 
 def identity_from(fields: Any) -> events.Identity:
-    """As JSON gives it back."""
+    """Rebuilds an identity from the lists that JSON made of it."""
     (uids, gids, *flags), cgroup, namespaces = fields
     return events.Identity(events.Credentials(tuple(uids), tuple(gids), *flags), cgroup, namespaces)
 
@@ -95,70 +104,90 @@ def _decode_procfs_record(time_ns: int, text: bytes) -> events.ProcfsRecord:
             return events.Gone(time_ns, pid, exited, unseen_ns)
         case ["blind", since_ns]:
             return events.LostInterval(time_ns, since_ns)
-        case ["sighted", pid, since_ns, until_ns, frames]:
-            return events.PfnsRead(time_ns, pid, since_ns, until_ns, list(dict(frames).items()))
-    raise ValueError("unknown note")
+        case ["sighted", pid, since_ns, until_ns, pfns]:
+            return events.PfnsRead(time_ns, pid, since_ns, until_ns, list(dict(pfns).items()))
+    raise ValueError("unknown procfs record")
 
 
-def _decode_report(
-    kind: int, flags: int, pid: int, tid: int, time_ns: int, values: tuple[int, ...]
-) -> events.Event:
-    a, b, c, d, total = values
+def _decode_observed(entry: Entry, flags: int, time_ns: int) -> events.Observed:
+    pid, cgroup = records.observed_of(entry)
+    real, effective, saved = records.observed_ids_of(entry)
+    uids = real & _LOW, effective & _LOW, saved & _LOW
+    gids = real >> 32, effective >> 32, saved >> 32
+    is_capable = bool(flags & records.OBSERVED_CAPABLE)
+    is_dumpable = bool(flags & records.OBSERVED_DUMPABLE and effective & _LOW)
+    credentials = events.Credentials(uids, gids, is_capable, is_dumpable)
+    is_beginning = bool(flags & records.OBSERVED_AT_BEGINNING)
+    is_ending = bool(flags & records.OBSERVED_AT_END)
+    return events.Observed(time_ns, pid, credentials, cgroup, is_beginning, is_ending)
+
+
+def _signed(value: int) -> int:
+    return value - (value >> 63 << 64)
+
+
+def _decode_other(entry: Entry, texts: list[bytes]) -> events.Event:
+    """Decodes any kind but the two commonest, which `decode_entries` takes itself."""
+    kind, flags, pid, tid, text, time_ns = records.header_of(entry)
+    start, end = records.range_of(entry)
+    total_vm = records.total_vm_of(entry)
     match kind:
-        case kinds.MAP_FIXED_BEGIN:
-            return _new_tuple(events.MapFixedBegin, (time_ns, pid, tid, a, b, flags == _BRK))
-        case kinds.IMPLICIT_UNMAP:
-            return _new_tuple(events.ImplicitUnmap, (time_ns, pid, tid, a, b, c, total))
-        case kinds.MOVED:
-            return events.Moved(
-                time_ns, pid, tid, a, b, c, d, bool(flags & 1), bool(flags & 2), total
-            )
-        case kinds.SYSCALL_BEGIN:
-            return events.SyscallBegin(time_ns, pid, tid, flags == _BRK)
-        case kinds.ATTACHING:
-            return events.Attaching(time_ns, pid, tid, a)
-        case kinds.DUP_MMAP:
+        case records.SEEN:
+            return events.Seen(time_ns, pid, *records.seen_of(entry))
+        case records.MAP_FIXED_BEGIN:
+            is_brk = flags == records.CALL_BRK
+            return _new_tuple(events.MapFixedBegin, (time_ns, pid, tid, start, end, is_brk))
+        case records.IMPLICIT_UNMAP:
+            fields = time_ns, pid, tid, start, end, records.removed_bytes_of(entry), total_vm
+            return _new_tuple(events.ImplicitUnmap, fields)
+        case records.MOVED:
+            source, length, target, new_length = records.moved_of(entry)
+            keeps_source = bool(flags & records.MOVED_KEEPS_SOURCE)
+            may_be_partial = bool(flags & records.MOVED_MAY_BE_PARTIAL)
+            move = source, length, target, new_length, keeps_source, may_be_partial
+            return events.Moved(time_ns, pid, tid, *move, total_vm)
+        case records.SYSCALL_BEGIN:
+            return events.SyscallBegin(time_ns, pid, tid, flags == records.CALL_BRK)
+        case records.FORK:
+            return events.Fork(time_ns, pid, tid, *records.parent_of(entry))
+        case records.EXIT:
+            parent_pid, _ = records.parent_of(entry)
+            return events.Exit(time_ns, pid, tid, parent_pid)
+        case records.EXEC:
+            return events.Exec(time_ns, pid, texts[text].decode(errors="backslashreplace"))
+        case records.COMM:
+            return events.Rename(time_ns, pid, tid, texts[text].decode(errors="backslashreplace"))
+        case records.OBSERVED:
+            return _decode_observed(entry, flags, time_ns)
+        case records.DUP_MMAP:
             return events.DupMmap(time_ns, pid, tid)
-        case kinds.FORKED:
-            return events.Forked(time_ns, pid, a, bool(flags & 1), bool(flags & 2), b, total)
-        case kinds.EXEC_DONE:
-            return events.ExecDone(time_ns, pid, a, b, total)
-        case kinds.DETACHED:
-            return events.Detached(time_ns, pid, tid, a, b, c, total)
-        case kinds.ADVISED:
-            return events.Advised(time_ns, pid, tid, a, b, bool(flags))
-        case kinds.OBSERVED:
-            uids, gids = (b & _LOW, d & _LOW, c & _LOW), (b >> 32, d >> 32, c >> 32)
-            who = events.Credentials(uids, gids, bool(flags & 2), bool(flags & 1 and uids[1]))
-            return events.Observed(time_ns, a, who, total, bool(flags & 4), bool(flags & 8))
-        case kinds.CLOCK:
-            return events.ClockSync(time_ns, a - (a >> 63 << 64), b - (b >> 63 << 64))
-    raise ValueError(f"unknown kind of entry {kind}")
-
-
-def _decode_other(
-    kind: int, pid: int, tid: int, text: bytes, time_ns: int, values: tuple[int, ...]
-) -> events.Event:
-    match kind:
-        case kinds.SEEN:
-            return events.Seen(time_ns, pid, *values[:2])
-        case kinds.FORK:
-            return events.Fork(time_ns, pid, tid, *values[:2])
-        case kinds.EXIT:
-            return events.Exit(time_ns, pid, tid, values[0])
-        case kinds.EXEC:
-            return events.Exec(time_ns, pid, text.decode(errors="backslashreplace"))
-        case kinds.COMM:
-            return events.Rename(time_ns, pid, tid, text.decode(errors="backslashreplace"))
-        case kinds.OVERFLOW:
-            return events.Overflow(time_ns, values[0])
-        case kinds.PROCFS:
-            return _decode_procfs_record(time_ns, text)
+        case records.FORKED:
+            child, brk = records.forked_of(entry)
+            shares_mm = bool(flags & records.FORKED_SHARES_MM)
+            is_unprobed = bool(flags & records.FORKED_UNPROBED)
+            return events.Forked(time_ns, pid, child, shares_mm, is_unprobed, brk, total_vm)
+        case records.EXEC_DONE:
+            heap, stack = records.exec_done_of(entry)
+            return events.ExecDone(time_ns, pid, heap, stack, total_vm)
+        case records.ATTACHING:
+            return events.Attaching(time_ns, pid, tid, records.attaching_of(entry))
+        case records.DETACHED:
+            removed = records.removed_bytes_of(entry)
+            return events.Detached(time_ns, pid, tid, start, end, removed, total_vm)
+        case records.ADVISED:
+            is_dontfork = bool(flags & records.ADVISED_DONTFORK)
+            return events.Advised(time_ns, pid, tid, start, end, is_dontfork)
+        case records.PROCFS:
+            return _decode_procfs_record(time_ns, texts[text])
+        case records.OVERFLOW:
+            return events.Overflow(time_ns, records.overflow_of(entry))
+        case records.CLOCK:
+            return events.ClockSync(time_ns, *map(_signed, records.clock_of(entry)))
     raise ValueError(f"unknown kind of entry {kind}")
 
 
 def split_block(plain: bytes) -> tuple[list[bytes], memoryview]:
-    """Its texts and its entries."""
+    """Splits a journal block into its texts and its entries."""
     (count,) = struct.unpack_from("<I", plain)
     ends = struct.unpack_from(f"<{count}I", plain, 4)
     base = 4 + 4 * count
@@ -175,23 +204,27 @@ def backing_in(path: bytes, inode: int, generation_and_device: int, is_huge: boo
 
 
 def decode_entries(texts: list[bytes], entries: bytes | memoryview) -> Iterator[events.Event]:
-    for kind, flags, pid, tid, text, time_ns, a, b, c, d, e in ENTRY.iter_unpack(entries):
-        if kind == kinds.MMAP:
-            backing = backing_in(texts[text], d, e, bool(flags & _HUGE))
-            # An anonymous mapping's offset is its first address, where /proc shows 0.
-            shown = (a, b, c if e & _LOW else 0, flags & _PERMS, backing, time_ns, time_ns)
-            yield _new_tuple(events.Mmap, (time_ns, pid, tid, _new_tuple(Mapping, shown), e >> 32))
-        elif kind == kinds.UNMAPPED:
-            yield _new_tuple(events.Unmapped, (time_ns, pid, tid, a, b, _UNMAPPED_BY[flags], e))
-        elif kind > kinds.PROCFS:
-            yield _decode_report(kind, flags, pid, tid, time_ns, (a, b, c, d, e))
+    for entry in ENTRY.iter_unpack(entries):
+        kind, flags, pid, tid, text, time_ns = records.header_of(entry)
+        if kind == records.MMAP:
+            start, end, offset, inode, identity = records.mmap_of(entry)
+            backing = backing_in(texts[text], inode, identity, bool(flags & records.MMAP_HUGETLB))
+            if not identity & _LOW:
+                offset = 0  # perf gives an anonymous mapping's first address, where /proc shows 0
+            fields = start, end, offset, flags & _PERMS, backing, time_ns, time_ns
+            mapping = _new_tuple(Mapping, fields)
+            yield _new_tuple(events.Mmap, (time_ns, pid, tid, mapping, identity >> 32))
+        elif kind == records.UNMAPPED:
+            start, end, total_vm = records.unmapped_of(entry)
+            cause = _UNMAPPED_BY[flags]
+            yield _new_tuple(events.Unmapped, (time_ns, pid, tid, start, end, cause, total_vm))
         else:
-            yield _decode_other(kind, pid, tid, texts[text], time_ns, (a, b, c, d, e))
+            yield _decode_other(entry, texts)
 
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Raises ValueError if the bytes are malformed."""
+    """Turns any failure to decode malformed bytes into a ValueError."""
     try:
         yield
     except (struct.error, LookupError, TypeError, AttributeError) as error:

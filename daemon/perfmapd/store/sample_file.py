@@ -1,4 +1,4 @@
-"""Reads a segment's samples. Damage costs the blocks that it is in, and is told."""
+"""Reads a segment's samples. Damage costs the blocks that it is in, and is reported."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -16,12 +16,12 @@ EXPIRED = "the oldest data expired while it was being read, and some of it is le
 
 
 class SampleFile:
+    """A segment's file of samples. It appends to `damage` a sentence for each loss it finds."""
+
     def __init__(self, folder: Path, counted_bytes: int, damage: list[str]) -> None:
-        self._path, self._counted_bytes, self._damage = (
-            folder / layout.SAMPLES,
-            counted_bytes,
-            damage,
-        )
+        self._path = folder / layout.SAMPLES
+        self._counted_bytes = counted_bytes
+        self._damage = damage
 
     def _open(self) -> BinaryIO | None:
         try:
@@ -47,7 +47,7 @@ class SampleFile:
         return blocks
 
     def add_to(self, summary: Summary) -> Summary:
-        """The blocks that it has not counted."""
+        """Returns the summary with the blocks that it has not counted added in."""
         later = self._scan(summary.sample_bytes) or []
         with_data = self._read(later) if summary.setup.data_events else ()
         with_unsampled = self._read(later) if summary.setup.measures_unsampled else ()

@@ -22,8 +22,11 @@ def offset(structure, member, own=btf.offset):
     return changes[key]
 
 btf.offset = offset
-program = loader["compile_for"](bcc, btf, "aarch64", page_bytes, True)
-for function in loader["hooks_of"](btf):
+loader["shorten_kallsyms"](btf)
+spec = loader["spec_of"]("unmaps", btf, True)
+flags = loader["common_flags"]("aarch64", page_bytes, True)
+program = loader["compile_program"](bcc, btf, "unmaps", spec, flags)
+for function in spec.tracepoints:
     print(program.load_func(function, bcc.BPF.RAW_TRACEPOINT).name.decode())
 program.load_func("sampled", bcc.BPF.PERF_EVENT)
 """

@@ -27,19 +27,20 @@ for question in questions:
 
 @pytest.fixture(scope="module")
 def package(public):
-    """With the extension module as setup.py would build it, and warnings as errors."""
+    """With the extension modules as setup.py would build them, and warnings as errors."""
     arm64.require_arm64()
     (package := public / "arm64/perfmapd").mkdir(parents=True)
     for path in (ROOT / "daemon/perfmapd").iterdir():
         if path.suffix != ".so":
             (package / path.name).symlink_to(path)
+    (headers,) = arm64.SYSROOT.glob("usr/include/python3*")
     with chdir(ROOT):
         recipe = runpy.run_path("native/build_ffi.py")
-        recipe["builder"].emit_c_code(str(binding := package.parent / "binding.c"))
-    (headers,) = arm64.SYSROOT.glob("usr/include/python3*")
-    flags = *recipe["FLAGS"], "-Werror", "-shared", "-fPIC", f"-I{headers}", f"-I{ROOT}/native"
-    sources = binding, *ROOT.glob("native/*.c"), *(f"-l{name}" for name in recipe["LIBRARIES"])
-    output(*arm64.COMPILER, *flags, *sources, "-o", package / "_ffi.abi3.so")
+        flags = *recipe["FLAGS"], "-Werror", "-shared", "-fPIC", f"-I{headers}", "-Inative"
+        for module in recipe["CORE"], recipe["ELF"]:
+            module.builder().emit_c_code(str(binding := package.parent / f"{module.name}.c"))
+            sources = binding, *module.sources(), *(f"-l{name}" for name in module.libraries)
+            output(*arm64.COMPILER, *flags, *sources, "-o", package / f"{module.name}.abi3.so")
     return package
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from perfmapd.model.bursts import Storm
 from perfmapd.model.mapping import EXECUTE, FOREVER
-from perfmapd.native import blocks as kinds
+from perfmapd.native import records
 from perfmapd.store.bursts import decode_storms
-from perfmapd.store.journal import ENTRY, decode_events
+from perfmapd.store.journal import decode_events
 from stored import PAGE, Stored, fork, launch
 
 PAGES = 48
@@ -35,7 +35,7 @@ class Kernel:
             for page in span:
                 pages.pop(page, None)
             total = PAGE * (len(pages) + is_odd * rng.randrange(2))
-            return self.entry(kinds.UNMAPPED, 3 if is_odd else 1, 0, time, span, 0, 0, total)
+            return self.entry(records.UNMAPPED, 3 if is_odd else 1, 0, time, span, 0, 0, total)
         known = {pages[page][1] for page in span if page in pages}
         text = rng.randrange(5) if is_odd else min(known, default=rng.choice([0, 0, 0, 1]))
         if len(known) > 1 and not is_odd:
@@ -45,11 +45,11 @@ class Kernel:
         low = next(page for page in count(first, -1) if pages.get(page - 1) != look)
         high = next(page for page in count(first) if pages.get(page) != look)
         file = (low * PAGE, text, 1 << 32 | DEVICE) if text in (1, 2) else (self.base, 0, 0)
-        return self.entry(kinds.MMAP, look[0], text, time, range(low, high), *file)
+        return self.entry(records.MMAP, look[0], text, time, range(low, high), *file)
 
     def entry(self, kind, flags, text, time, span, *rest):
         start, end = (self.base + page * PAGE for page in (span.start, span.stop))
-        return ENTRY.pack(kind, flags, self.pid, self.pid, text, time, start, end, *rest)
+        return records.ENTRY.pack(kind, flags, self.pid, self.pid, text, time, start, end, *rest)
 
 
 def block(entries):
@@ -104,7 +104,7 @@ def test_it_leaves_the_same_recording(tmp_path, seed):
 def test_a_block_is_cut_at_whatever_is_no_mmap_or_munmap():
     kernel = Kernel(random.Random(0), 1, 1 << 30, 0)
     steps = [kernel.step(time) for time in range(100)]
-    exit = ENTRY.pack(kinds.EXIT, 0, 7, 7, 0, 60, 1, 1, 0, 0, 0)
+    exit = records.ENTRY.pack(records.EXIT, 0, 7, 7, 0, 60, 1, 1, 0, 0, 0)
     plain = block([*steps[:40], exit, *steps[40:45], exit, *steps[45:]])
     found = decode_storms(plain)
     assert [type(event) is Storm for event in found] == [True, *[False] * 7, True]

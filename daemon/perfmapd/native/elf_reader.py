@@ -1,0 +1,122 @@
+"""Reads symbols, source lines and unwind rules from ELF files, and demangles names.
+
+Importing this loads libdw and libelf, so only the unprivileged ELF worker does.
+"""
+
+import os
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from perfmapd._elf import ffi, lib
+from perfmapd.native.elf import Place, Symbol
+
+
+class Folding(IntEnum):
+    """Which identical functions the tools that made a file can fold into one."""
+
+    STATICS = lib.PM_FOLDS_STATICS
+    ANY = lib.PM_FOLDS_ANY
+    ANY_AND_DROPS_STATICS = lib.PM_FOLDS_AND_DROPS_STATICS  # gold keeps no symbol of a folded one
+
+
+class Demangling(IntEnum):
+    """How much a demangled name says."""
+
+    BARE = lib.PM_BARE
+    PARAMETERS = lib.PM_PARAMETERS
+    EVERYTHING = lib.PM_EVERYTHING
+
+
+def _text(pointer: Any) -> bytes:
+    return b"" if pointer == ffi.NULL else bytes(ffi.string(pointer))
+
+
+def demangle(name: bytes, detail: Demangling = Demangling.BARE) -> str:
+    return str(_text(lib.pm_demangle(name, detail)) or name, "utf-8", "backslashreplace")
+
+
+def is_deleting_destructor(name: bytes) -> bool:
+    return bool(lib.pm_is_deleting_destructor(name))
+
+
+class ElfSymbols:
+    """An open ELF file, with its debug files.
+
+    Raises ValueError unless it is an executable, a library or an object file.
+    """
+
+    def __init__(self, fd: int, debug_fd: int, shared_debug_fd: int, mini_debug: bytes) -> None:
+        self._mini_debug = ffi.new("char[]", mini_debug)
+        elf = lib.pm_elf_open(fd, debug_fd, shared_debug_fd, self._mini_debug, len(mini_debug))
+        if elf == ffi.NULL:
+            raise ValueError("not an ELF executable or library")
+        self._elf = ffi.gc(elf, lib.pm_elf_free)
+        self._address, self._found = ffi.new("uint64_t *"), ffi.new("struct pm_symbol **")
+        self.folding = Folding(lib.pm_elf_folding(self._elf))
+
+    def __len__(self) -> int:
+        return int(lib.pm_elf_symbol_count(self._elf))
+
+    def address(self, offset: int) -> int | None:
+        """Returns the address that the file states for an offset."""
+        is_stated = lib.pm_elf_address(self._elf, offset, self._address)
+        return int(self._address[0]) if is_stated else None
+
+    def variable(self, address: int) -> bytes:
+        return _text(lib.pm_elf_variable(self._elf, address))
+
+    def at(self, address: int) -> list[Symbol]:
+        """Returns the symbols of the code at an address. The first is the one that perf shows."""
+        return self._symbols(lib.pm_elf_symbols_at(self._elf, address, self._found))
+
+    def namesakes(self, name: bytes) -> list[Symbol]:
+        """Returns the symbols that read as this name does when demangled, and rarely another."""
+        return self._symbols(lib.pm_elf_namesakes(self._elf, name, self._found))
+
+    def static_functions(self, start: int, size: int) -> list[Symbol]:
+        """Returns the static functions that DWARF puts in just this range."""
+        return self._symbols(lib.pm_elf_static_functions(self._elf, start, size, self._found))
+
+    def line_sequences(self, address: int) -> int:
+        """Counts the line sequences that hold an address. Each folded function leaves one."""
+        return int(lib.pm_elf_line_sequences(self._elf, address))
+
+    def _symbols(self, count: int) -> list[Symbol]:
+        return [
+            Symbol(
+                _text(s.name), _text(s.source), s.start, s.size, s.binding, s.is_alias, s.is_stub
+            )
+            for s in (self._found[0][0:count] if count else ())
+        ]
+
+    def places(self, address: int, describe: Callable[[bytes], str]) -> list[Place]:
+        """Returns where in the source an address is, with inlined functions named by `describe`.
+
+        The innermost comes first. The last is in the function that has the symbol, and names none.
+        """
+        found = ffi.new("struct pm_place **")
+        count = lib.pm_elf_places(self._elf, address, found)
+        return [_place(found[0][index], describe) for index in range(count)]
+
+    def rules(self, sites: list[int]) -> bytes:
+        """Returns the unwind rule for each site, in the form that the drain takes."""
+        to = ffi.new("uint8_t[]", len(sites) * lib.PM_RULE_SIZE)
+        return bytes(ffi.buffer(to, lib.pm_elf_rules(self._elf, sites, len(sites), to)))
+
+
+def generated_rules(fd: int, sites: list[int]) -> bytes:
+    """Reads rules from instructions. The file holds a process's code, at its addresses."""
+    to = ffi.new("uint8_t[]", len(sites) * lib.PM_RULE_SIZE)
+    return bytes(ffi.buffer(to, lib.pm_generated_rules(fd, sites, len(sites), to)))
+
+
+def _place(place: Any, describe: Callable[[bytes], str]) -> Place:
+    function, folder, file = _text(place.function), _text(place.folder), _text(place.file)
+    if file and folder.startswith(b"/"):  # a relative one is part of the file's name already
+        file = os.path.join(folder, file)
+    return (
+        describe(function) if function else None,
+        file.decode(errors="backslashreplace") or None,
+        place.line or None,
+    )

@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Reads the kernel's memory, and the few facts about a task that the probe needs.
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+// Unrolled, loops would double the time that bcc takes, and the recorder is waiting.
+#define ROLLED _Pragma("clang loop unroll(disable)")
+
+INLINE u64 word(u64 address) {
+    u64 value = 0;
+    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
+    return value;
+}
+
+INLINE u32 half(u64 address) {
+    u32 value = 0;
+    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
+    return value;
+}
+
+// A member of the current task or its registers. Under the lock the verifier knows their types, and
+// allows a plain load.
+#if UNDER_LOCK
+#define OWN(type, base, offset) (*(type *)((char *)(base) + (offset)))
+#else
+#define OWN(type, base, offset) \
+    (sizeof(type) == sizeof(u64) ? word((base) + (offset)) : half((base) + (offset)))
+#endif
+
+// Keeps the compiler from turning arithmetic back into a branch.
+INLINE u64 opaque(u64 value) {
+    __asm__("" : "+r"(value));
+    return value;
+}
+
+// Compares with no branch, and gives 1 or 0. The two must be less than 2 to the 63 apart.
+INLINE u64 is_less(u64 one, u64 other) {
+    return opaque(opaque(one - other) >> 63);
+}
+
+INLINE u64 page_up(u64 address) {
+    return address + (-address & (PAGE_BYTES - 1));
+}
+
+INLINE u64 mm_of(u64 task) {
+    return word(task + AT_task_struct_mm);
+}
+
+// When the task's process started. With the pid, that tells it from every other process.
+INLINE u64 start_time_of(u64 task) {
+    return word(word(task + AT_task_struct_group_leader) + AT_task_struct_start_time);
+}
+
+// The address space's total_vm, in bytes.
+INLINE u64 total_of(u64 mm) {
+    return word(mm + AT_mm_struct_total_vm) * PAGE_BYTES;
+}
+
+// How much of that is code and how much data, as one number. A call that fails may leave mappings
+// split, but cannot change this unless it changes the total.
+INLINE u64 makeup_of(u64 mm) {
+    return word(mm + AT_mm_struct_exec_vm) << 32 ^ word(mm + AT_mm_struct_data_vm);
+}
+
+INLINE u32 ipc_namespace(u64 task) {
+#ifdef AT_ipc_namespace_ns
+    return half(word(word(task + AT_task_struct_nsproxy) + AT_nsproxy_ipc_ns) +
+                AT_ipc_namespace_ns + AT_ns_common_inum);
+#else
+    return 0;
+#endif
+}
+
+// The task's process id as the recorder sees it, or 0 for a task outside its namespace.
+INLINE u32 process_id(u64 task) {
+#ifdef PID_NAMESPACE
+    u64 pid = word(word(task + AT_task_struct_group_leader) + AT_task_struct_thread_pid);
+    u32 deepest = half(pid + AT_pid_level), found = 0;
+    ROLLED
+    for (u32 level = 1; level <= 32 && level <= deepest; level++) {
+        u64 upid = pid + AT_pid_numbers + level * 2 * sizeof(u64);
+        u64 namespace = word(upid + AT_upid_ns);
+        if (half(namespace + AT_pid_namespace_ns + AT_ns_common_inum) != PID_NAMESPACE)
+            continue;
+        found = half(upid + AT_upid_nr);
+        break;
+    }
+    return found;
+#else
+    return half(task + AT_task_struct_tgid);
+#endif
+}

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Looks an address up in the kernel's own tree of mappings. bpf_find_vma cannot, since it wants the
+// very lock that the task is holding.
+#pragma once
+
+#include "common/tasks.h"
+
+#define HUGETLBFS_MAGIC 0x958458f6
+#define LONGEST_WALK 32        // mappings and holes. The verifier walks each turn of a loop
+#define TRACKED_FLAGS 0x20087  // VM_READ, VM_WRITE, VM_EXEC, VM_MAYSHARE and VM_DONTCOPY
+
+// A mapping, or else the hole that reaches up to `end`. All zeros if the tree made no sense.
+struct place {
+    u64 vma, end;
+};
+
+#ifdef AT_mm_struct_mm_mt  // a maple tree, from Linux 6.1
+
+enum { LEAF_NODE = 1, RANGE_NODE, GAP_NODE };  // enum maple_type
+#define WIDEST_PIVOTS (AT_maple_range_64_slot - AT_maple_range_64_pivot)
+
+// A pivot that is unused is 0, and the rest are odd.
+INLINE u64 is_below(u64 pivot, u64 address) {
+    return is_less(pivot - 1 >> 1, address >> 1);
+}
+
+// A node is bisected with no branch. With branches in a third nested loop, the verifier of
+// Linux 6.18 forgets which states it has seen, and runs out of steps.
+INLINE struct place place_of(u64 mm, u64 address) {
+    u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root), last = ~0ull - 2;
+    ROLLED
+    for (int depth = 0; depth < 10; depth++) {
+        u64 type = entry >> 3 & 15, pivot = (entry & ~255ull) + AT_maple_range_64_pivot, at = 0;
+        u64 slots = WIDEST_PIVOTS -
+                    is_less(RANGE_NODE, type) * (AT_maple_range_64_slot - AT_maple_arange_64_slot);
+        ROLLED
+        for (u64 step = 8 * sizeof(u64); step >= sizeof(u64); step /= 2) {
+            u64 tried = at + step - sizeof(u64);
+            at += step * (is_below(word(pivot + tried), address) & is_less(tried, slots));
+        }
+        // A slot holds the range that ends at its pivot. The last in use ends where the node does.
+        u64 limit = word(pivot + at);
+        last += (limit - last) * opaque(is_below(limit, last) & is_less(at, slots));
+        entry = word(pivot + slots + at);
+        if (opaque(type - RANGE_NODE) > GAP_NODE - RANGE_NODE) {
+            u64 is_leaf = is_less(type ^ LEAF_NODE, 1);
+            return (struct place){entry * is_leaf, (last + 1) * is_leaf};
+        }
+    }
+    return (struct place){};
+}
+
+#else  // a red-black tree
+
+INLINE struct place place_of(u64 mm, u64 address) {
+    u64 node = word(mm + AT_mm_struct_mm_rb), next = ~0ull;
+    ROLLED
+    for (int depth = 0; depth < 48; depth++) {
+        if (!node)
+            return (struct place){0, next};
+        u64 vma = node - AT_vm_area_struct_vm_rb;
+        u64 start = word(vma + AT_vm_area_struct_vm_start),
+            end = word(vma + AT_vm_area_struct_vm_end);
+        if (start <= address && address < end)
+            return (struct place){vma, end};
+        if (address < start)
+            next = start;
+        node = word(node + (address < start ? AT_rb_node_rb_left : AT_rb_node_rb_right));
+    }
+    return (struct place){};
+}
+
+#endif
+
+// Returns a hash that changes if the mapping is replaced, split or resized, even if the kernel
+// uses its structure again.
+INLINE u64 fingerprint_of(struct place place) {
+    if (!place.vma)
+        return 0;
+    u64 offset = word(place.vma + AT_vm_area_struct_vm_pgoff),
+        file = word(place.vma + AT_vm_area_struct_vm_file);
+    u64 start = word(place.vma + AT_vm_area_struct_vm_start),
+        flags = word(place.vma + AT_vm_area_struct_vm_flags);
+    const u64 prime = 1000003;
+    return ((((place.vma * prime + place.end) * prime + start) * prime + offset) * prime + file) *
+               prime +
+           flags;
+}
+
+// Whether `copy` shows what `vma` does, `shift` bytes further on.
+INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
+    u64 file = word(vma + AT_vm_area_struct_vm_file);
+    u64 apart =
+        word(copy + AT_vm_area_struct_vm_start) - word(vma + AT_vm_area_struct_vm_start) - shift;
+    u64 pages_apart =
+        word(copy + AT_vm_area_struct_vm_pgoff) - word(vma + AT_vm_area_struct_vm_pgoff);
+    u64 flags = word(copy + AT_vm_area_struct_vm_flags) ^ word(vma + AT_vm_area_struct_vm_flags);
+    return !((file ^ word(copy + AT_vm_area_struct_vm_file)) | (flags & TRACKED_FLAGS) |
+             (file ? apart - pages_apart * PAGE_BYTES : 0));
+}
+
+// Whether it may be part of a System V segment that was attached at this address. Unlike most
+// files, a segment's has private data.
+INLINE int is_placed(u64 vma, u64 address) {
+    u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES,
+        file = word(vma + AT_vm_area_struct_vm_file);
+    return word(vma + AT_vm_area_struct_vm_start) - offset == address && file &&
+           word(file + AT_file_private_data);
+}
+
+// Nothing of a segment that was attached at `start` is left below the address that this returns.
+INLINE u64 first_remains(u64 mm, u64 start) {
+    u64 at = start;
+    ROLLED
+    for (int i = 0; i < LONGEST_WALK; i++) {
+        struct place place = place_of(mm, at);
+        if (place.end <= at || (place.vma && is_placed(place.vma, start)))
+            break;
+        at = place.end;
+    }
+    return at;
+}
+
+// What mremap rounds lengths up to.
+INLINE u64 page_size_of(u64 vma) {
+    u64 file = word(vma + AT_vm_area_struct_vm_file);
+    if (!file)
+        return PAGE_BYTES;
+    u64 super = word(word(file + AT_file_f_inode) + AT_inode_i_sb);
+    return word(super + AT_super_block_s_magic) == HUGETLBFS_MAGIC
+               ? word(super + AT_super_block_s_blocksize)
+               : PAGE_BYTES;
+}

@@ -1,0 +1,144 @@
+// What Python calls in drain/: the drain, which turns perf rings into files of blocks.
+//
+// The caller lends it two threads, one for pm_drain_run and one for pm_drain_write_blocks. Every
+// other call but pm_drain_free may come from any thread. Only pm_drain_flush waits for the disk.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "perf/api.h"
+#include "unwind/api.h"
+
+// ---- Rings and events (drain.c) ----
+
+struct pm_drain;
+
+// Notices tell of what cannot wait for the tracker, on two channels.
+enum {
+    PM_FILES,      // executable mappings of files, and forks
+    PM_GENERATED,  // other executable mappings; forks and execs; and PM_SEEN, with an address
+    PM_CHANNELS
+};
+
+// Makes a drain. It adds to the eventfd `stored_fd` when the tracker has something to read, and to
+// a channel's when that has notices.
+struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd);
+// Frees it. Blocks that were not flushed are not written.
+void pm_drain_free(struct pm_drain *drain);
+
+// Maps a ring of `size` bytes, a power of two, after the control page.
+int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples);
+// Says which event the samples that bear `id` are of. `period` is 0 where they carry their own. A
+// thread that has events from several rounds of attaching is sampled by the latest round's alone.
+int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
+                       uint32_t fields, uint8_t round);
+// Multiplies the periods of an event's samples from now on.
+void pm_drain_scale_event(struct pm_drain *drain, uint64_t id, double scale);
+// Forgets every event. They must all have been closed and flushed.
+void pm_drain_forget_events(struct pm_drain *drain);
+// Starts measuring the time that the event with PM_SWITCHES does not sample. A period of 0 stops
+// that, which must be done while the event is disabled.
+void pm_drain_measure_unsampled(struct pm_drain *drain, uint16_t event, uint64_t period_ns);
+
+// Starts afresh, or stops, remembering the threads that FORK records name.
+int pm_drain_watch_births(struct pm_drain *drain, bool on);
+// Returns PM_WAS_BORN and PM_GAVE_BIRTH for a thread, and clears them.
+uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
+
+// Puts a PM_PROCFS into the journal, in order with the kernel's records.
+int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size);
+
+// Hands over the notices since the last call, laid out as a journal block. Returns the size. If
+// that exceeds `room`, nothing was taken.
+size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, size_t room);
+// Empties the rings, which brings the notices up to the present. It forces no block out.
+void pm_drain_glance(struct pm_drain *drain);
+// Asks where a process runs: each stretch of its code is noticed when it is sampled, ever more
+// seldom unless `steadily`. Another `round`, from 1 to 127, starts over, and 0 stops it.
+int pm_drain_spot(struct pm_drain *drain, uint32_t pid, uint8_t round, bool steadily);
+
+struct pm_hot_page {
+    uint64_t address, physical;  // as of its latest sample
+    uint32_t pid, count;
+};
+
+enum { PM_HOT_PAGES = 4096 };
+// Gives the pages with the most data samples of late. `to` has room for PM_HOT_PAGES.
+size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to);
+
+// ---- The two threads (loop.c) ----
+
+// Drains the rings until pm_drain_stop.
+void pm_drain_run(struct pm_drain *drain);
+// Compresses and writes the blocks that the drain has queued, until pm_drain_stop.
+void pm_drain_write_blocks(struct pm_drain *drain);
+// Makes both return, without waiting for them. A last pm_drain_flush writes what is left.
+void pm_drain_stop(struct pm_drain *drain);
+// Lets the drain sleep for longer, since a PM_ROLE_WAKEUP event will wake it when a map changes.
+void pm_drain_allow_idle(struct pm_drain *drain);
+
+// Return since when the drain has been in its present step, and since when the present block has
+// been on its way to the disk, or 0 while there is none. They take no lock.
+uint64_t pm_drain_busy_since_ns(const struct pm_drain *drain);
+uint64_t pm_drain_writing_since_ns(const struct pm_drain *drain);
+
+// ---- Files and counters (flush.c) ----
+
+// How many bytes of uncompressed blocks may wait for the disk. At any more the drain halts with
+// the error ENOBUFS, and counts what follows as unstored until the next turn.
+enum { PM_MAX_QUEUED_BYTES = 67108864 };
+
+struct pm_progress {
+    uint64_t journalled_ns;                // the journal file holds every map event up to this time
+    uint64_t sample_bytes, journal_bytes;  // written to the present files
+    uint64_t samples, map_events;          // written
+    uint64_t news;                         // journal entries so far, but for PM_SEEN
+    uint64_t cgroup_migrations;            // moves between cgroups, of any process
+    uint64_t waiting_samples, waiting_map_events;  // drained, and not yet written
+    uint64_t data_samples, waiting_data_samples;   // among those samples
+    uint64_t lost_samples, lost_map_events, overflows, throttles;
+    uint64_t malformed, unstored;
+    uint64_t unstored_samples;              // among the unstored
+    uint64_t lost_notices, lost_generated;  // on each channel
+    // Samples of tasks that have no pid here, and loads and stores with no address.
+    uint64_t skipped;
+    struct pm_stack_counts stacks;
+    int error;  // the errno of a block that was lost on its way to the present files, or 0
+};
+
+// Writes all that has happened, after a short wait for any unwind rules that are needed. Then,
+// unless `journal_fd` is negative, turns to these empty files. With no `samples_fd` the journal is
+// for the tracker alone, and everything counts as unstored. `progress` is as of just before the
+// turn. It needs no thread in pm_drain_write_blocks.
+void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd,
+                    struct pm_progress *progress);
+// Reads the counters. If the drain is idle, this looks at the rings first.
+void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
+// Queues no more blocks until the next turn. Those that are queued are still written.
+void pm_drain_halt(struct pm_drain *drain);
+
+// ---- Unwinding (unwinding.c) ----
+
+// Starts unwinding the samples that have PM_STACK. The drain adds to the eventfd `asking_fd` when
+// it has requests for rules, and to `pressure_fd` when it finds a ring of samples half full.
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd);
+
+// Gives a process's executable mappings as of a time that the drain has passed. What the drain has
+// seen since then stands.
+void pm_drain_lay_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns,
+                       const struct pm_code *code, size_t count, bool is_whole);
+// Forgets the mappings of a process that had ended by that time.
+void pm_drain_forget_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns);
+// Hands over the pids that were sampled while their mappings were not known.
+size_t pm_drain_take_unknown_pids(struct pm_drain *drain, uint32_t *to, size_t room);
+
+// Unwinds the samples that wait, as far as the known rules allow, and hands over the next requests.
+size_t pm_drain_take_requests(struct pm_drain *drain, struct pm_rule_request *to, size_t room);
+void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_rule_request *request,
+                          uint32_t binary);
+// Answers requests with rules from pm_elf_rules. A stack ends where one is missing or malformed.
+void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *requests,
+                         size_t count, const uint8_t *rules, size_t size);
+void pm_drain_forget_rules(struct pm_drain *drain);

@@ -1,0 +1,132 @@
+// Empties the rings into the sink, in time order across CPUs.
+//
+// A pass fixes a horizon, then reads the rings' heads, then merges the records up to the horizon.
+// Whatever caused one of those was written before it was stamped, so before the heads were read:
+// cause always precedes effect. The horizon trails the clock a little, so that unrelated records
+// are in order too, unless a CPU stalls between stamping one and publishing it.
+#include "drain/state.h"
+
+#define UNSAMPLED_INTERVAL_NS (250 * MS)
+#define RULE_WAIT_NS (3000 * MS)
+
+static void take_procfs_records(struct pm_drain *drain, uint64_t until_ns) {
+    while (drain->procfs_records_taken < drain->procfs_records.size) {
+        const uint8_t *at = drain->procfs_records.bytes + drain->procfs_records_taken;
+        struct procfs_record record;
+        memcpy(&record, at, sizeof record);
+        if (record.time_ns > until_ns)
+            return;
+        struct pm_entry entry = {.kind = PM_PROCFS, .time_ns = record.time_ns};
+        output_add_entry(&drain->sink.output, entry, at + sizeof record, record.size);
+        drain->procfs_records_taken += sizeof record + record.size;
+    }
+    drain->procfs_records_taken = 0;
+    drain->procfs_records.size = 0;
+}
+
+static void sift_down(struct ring **heap, size_t count, size_t at) {
+    for (size_t child; (child = 2 * at + 1) < count; at = child) {
+        if (child + 1 < count && heap[child + 1]->time_ns < heap[child]->time_ns)
+            child++;
+        if (heap[at]->time_ns <= heap[child]->time_ns)
+            return;
+        struct ring *later = heap[at];
+        heap[at] = heap[child];
+        heap[child] = later;
+    }
+}
+
+static bool has_due_record(struct pm_drain *drain, struct ring *ring) {
+    return ring_peek(ring, &drain->sink.counts.malformed) && ring->time_ns <= drain->horizon_ns;
+}
+
+static void merge(struct pm_drain *drain) {
+    struct ring **heap = drain->heap;
+    size_t count = 0;
+    for (size_t i = 0; i < drain->ring_count; i++)
+        if (has_due_record(drain, &drain->rings[i]))
+            heap[count++] = &drain->rings[i];
+    for (size_t i = count / 2; i--;)
+        sift_down(heap, count, i);
+    while (count) {
+        struct ring *ring = heap[0];
+        if (drain->procfs_records.size)
+            take_procfs_records(drain, ring->time_ns);
+        sink_take(&drain->sink, ring);
+        ring_skip(ring);
+        if (!has_due_record(drain, ring))
+            heap[0] = heap[--count];
+        sift_down(heap, count, 0);
+    }
+    take_procfs_records(drain, drain->horizon_ns);
+}
+
+static void take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
+    output_add_overflow(&sink->output, since_ns, until_ns);
+    sink->unwinder.maps.lossy_until_ns = until_ns;
+}
+
+static void tend_unwinder(struct pm_drain *drain) {
+    struct sink *sink = &drain->sink;
+    sink_take_unwound(sink,
+                      drain->horizon_ns > RULE_WAIT_NS ? drain->horizon_ns - RULE_WAIT_NS : 0);
+    if (unwinder_batch_due_ns(&sink->unwinder) <= drain->horizon_ns)
+        eventfd_write(drain->asking_fd, 1);
+    sink->wakes_tracker |= sink->unwinder.maps.unknown_pids.size > 0;
+}
+
+// The kernel's LOST comes only with the next record, which may be never, and does not say since
+// when. So a ring of map events that is found full is taken to have overflowed.
+static void pass(struct pm_drain *drain) {
+    struct sink *sink = &drain->sink;
+    uint64_t since_ns = drain->horizon_ns;
+    drain->horizon_ns = now_ns() - TRAIL_NS;
+    bool maps_overflowed = false;
+    bool is_under_pressure = false;
+    for (size_t i = 0; i < drain->ring_count; i++) {
+        struct ring *ring = &drain->rings[i];
+        ring_refresh(ring);
+        if (ring->holds_samples)
+            is_under_pressure |= ring_is_half_full(ring);
+        else
+            maps_overflowed |= ring_is_full(ring);
+    }
+    if (is_under_pressure && sink->unwinder.is_on)
+        eventfd_write(drain->pressure_fd, 1);
+    if (maps_overflowed)
+        take_overflow(sink, since_ns, drain->horizon_ns);
+    merge(drain);
+    for (size_t i = 0; i < drain->ring_count; i++) {
+        if (!ring_release(&drain->rings[i]))
+            continue;
+        sink->counts.overflows++;
+        unsampled_forget_cpu(&sink->unsampled, drain->rings[i].cpu);
+        maps_overflowed |= !drain->rings[i].holds_samples;
+    }
+    if (maps_overflowed)
+        take_overflow(sink, drain->horizon_ns, now_ns());
+    tend_unwinder(drain);
+    for (int channel = 0; channel < PM_CHANNELS; channel++) {
+        if (sink->notices.has_news[channel])
+            eventfd_write(drain->notice_fds[channel], 1);
+        sink->notices.has_news[channel] = false;
+    }
+}
+
+void drain_step(struct pm_drain *drain) {
+    struct sink *sink = &drain->sink;
+    pass(drain);
+    output_check_clock(&sink->output, drain->horizon_ns);
+    if (sink->unsampled.is_on &&
+        sink->unsampled.flushed_ns + UNSAMPLED_INTERVAL_NS <= drain->horizon_ns)
+        sink_flush_unsampled(sink, drain->horizon_ns, false);
+    output_queue_due(&sink->output, drain->horizon_ns, drain->may_idle);
+}
+
+void drain_lock_at_present(struct pm_drain *drain) {
+    // Lets the horizon pass the present.
+    nanosleep(&(struct timespec){.tv_nsec = TRAIL_NS}, NULL);
+    pthread_mutex_lock(&drain->lock);
+    if (drain->sink.output.has_file[JOURNAL_FILE])
+        pass(drain);
+}

@@ -1,0 +1,28 @@
+// Picks out the records that binary capture and the JIT watch must hear of before the tracker does.
+// All zeros is an empty set of notices.
+#pragma once
+
+#include "drain/api.h"
+#include "format/journal.h"
+#include "perf/thread_table.h"
+
+struct notices {
+    struct journal waiting[PM_CHANNELS];
+    uint64_t lost[PM_CHANNELS];
+    struct buffer plain;
+    bool has_news[PM_CHANNELS];  // the owner resets these
+    uint8_t *rounds;             // by pid, as pm_drain_spot was told; NULL until it is
+    int spotted;                 // how many have one
+    struct spot *spots;          // the stretches of code that were noticed lately
+};
+
+// As pm_drain_spot.
+int notices_spot(struct notices *notices, uint32_t pid, uint8_t round, bool steadily);
+void notices_take_event(struct notices *notices, struct pm_entry entry, const char *text,
+                        size_t size);
+// Makes a notice of where a sample was, if one is due. Returns whether pm_drain_spot has asked
+// about its process.
+bool notices_take_sample(struct notices *notices, const struct pm_sample *sample);
+// As pm_drain_take_notices.
+size_t notices_hand_over(struct notices *notices, int channel, uint8_t *to, size_t room);
+void notices_deinit(struct notices *notices);

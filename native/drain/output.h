@@ -1,0 +1,66 @@
+// Gathers samples and journal entries into blocks, and hands each to the block writer when it is
+// full or has waited long enough.
+#pragma once
+
+#include "drain/api.h"
+#include "drain/block_writer.h"
+#include "format/journal.h"
+#include "format/sample_block.h"
+
+#define SAMPLE_WAIT_NS (1000 * MS)
+#define SEEN_PIDS 1024
+
+struct output {
+    struct sample_writer samples;
+    struct journal journal;
+    struct buffer plain;
+    struct intern
+        held_threads;  // those whose PM_SEEN went ahead of a sample that the unwinder holds
+    uint32_t seen_pids[SEEN_PIDS];
+    bool has_urgent_entries;    // the journal block has something that the tracker should act on
+    bool has_routine_entries;   // it has changes to memory that is not code
+    uint64_t wall_offset_ns;    // as the journal last gave it
+    uint64_t journal_failures;  // the writer's count, when it was last read
+
+    struct block_writer *writer;
+    bool has_file[FILE_COUNT];
+    bool is_halted;
+    int error;  // why the writer has refused a block since the last turn, or 0
+
+    struct record_counts in_block[FILE_COUNT];  // in the two blocks that are being filled
+    struct record_counts queued, dropped;       // of all the blocks that are finished
+    uint64_t news;                              // as in pm_progress
+    uint64_t queued_ns;  // every map event up to this time has gone to the writer
+};
+
+// Adds a map event that came from a ring.
+void output_add_event(struct output *output, struct pm_entry entry, const void *text, size_t size);
+// Adds any other journal entry.
+void output_add_entry(struct output *output, struct pm_entry entry, const void *text, size_t size);
+// Records that map events may be missing from this interval.
+void output_add_overflow(struct output *output, uint64_t since_ns, uint64_t until_ns);
+// Adds a PM_CLOCK if the wall clock has been set, or the machine has slept.
+void output_check_clock(struct output *output, uint64_t time_ns);
+
+// Adds a sample, and a PM_SEEN if it is its thread's first in the block.
+void output_add_sample(struct output *output, const struct pm_sample *sample);
+// These do the same in two steps, for a sample that the unwinder holds. The journal is in time
+// order, and cannot wait for it.
+void output_announce_held(struct output *output, const struct pm_sample *sample);
+void output_add_held(struct output *output, const struct pm_sample *sample);
+// Adds a PM_UNSAMPLED record, which does not count as a sample.
+void output_add_unsampled(struct output *output, const struct pm_sample *record);
+
+// Queues the blocks that have waited long enough by `horizon_ns`, which the drain has reached.
+void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeup_event);
+// Queues both blocks, and then the barrier, at which it turns to the files that the barrier names.
+// It fills its own part of `progress` as of just before the turn, as output_report does.
+void output_flush(struct output *output, uint64_t horizon_ns, struct write_barrier *barrier,
+                  struct pm_progress *progress);
+
+// Fills the counters of what is stored, taking all that was ever queued to be still waiting.
+void output_report(const struct output *output, struct pm_progress *progress);
+// Then corrects them by what the writer has done.
+void output_report_writes(const struct write_report *writes, struct pm_progress *progress);
+
+void output_deinit(struct output *output);

@@ -1,0 +1,192 @@
+#include "drain/sink.h"
+
+#include <sys/mman.h>
+
+#include "perf/parse.h"
+
+#define ECHO_NS (5 * MS)
+
+// The idle task and tasks outside our pid namespace have pid 0; one already reaped has -1.
+static bool has_pid(uint32_t pid) {
+    return pid && pid != UINT32_MAX;
+}
+
+// ---- Time that is not sampled ----
+
+static void take_unsampled_records(struct sink *sink) {
+    struct buffer *buffer = &sink->unsampled.records;
+    const struct pm_sample *records = (const struct pm_sample *)buffer->bytes;
+    for (size_t i = 0; i < buffer->size / sizeof *records; i++)
+        output_add_unsampled(&sink->output, &records[i]);
+    buffer_clear(buffer);
+}
+
+void sink_flush_unsampled(struct sink *sink, uint64_t time_ns, bool is_last) {
+    unsampled_flush(&sink->unsampled, time_ns, is_last);
+    take_unsampled_records(sink);
+}
+
+static void take_switch(struct sink *sink, const struct ring *ring) {
+    const struct perf_event_header *record = ring->record;
+    const struct sampling_event *event = event_table_find(&sink->events, trailer_event_id(record));
+    struct on_cpu thread = {ring->cpu, trailer_pid(record), trailer_tid(record), ring->time_ns};
+    if (!event || !(event->fields & PM_SWITCHES) || !has_pid(thread.pid))
+        return;
+    if (record->misc & PERF_RECORD_MISC_SWITCH_OUT)
+        unsampled_see_switch_out(&sink->unsampled, thread);
+    else
+        unsampled_see_running(&sink->unsampled, thread);
+}
+
+// An exec that enables the events follows no switch, and none follows an exit.
+static void take_exec_or_exit(struct sink *sink, const struct ring *ring,
+                              const struct pm_entry *entry) {
+    struct on_cpu thread = {ring->cpu, entry->pid, entry->tid, entry->time_ns};
+    if (entry->kind == PM_EXEC)
+        unsampled_see_running(&sink->unsampled, thread);
+    if (entry->kind == PM_EXIT)
+        unsampled_see_exit(&sink->unsampled, thread);
+    take_unsampled_records(sink);
+}
+
+// ---- Samples ----
+
+void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
+    const struct pm_sample *sample;
+    while ((sample = unwinder_next(&sink->unwinder, overdue_ns)))
+        output_add_held(&sink->output, sample);
+}
+
+static void take_sample(struct sink *sink, const struct ring *ring) {
+    const struct perf_event_header *record = ring->record;
+    const struct sampling_event *event = event_table_find(&sink->events, sample_event_id(record));
+    struct pm_sample sample;
+    struct user_state state;
+    if (!event || !parse_sample(record, event->period, event->fields, &sample, &state)) {
+        sink->counts.malformed++;
+        return;
+    }
+    if (!has_pid(sample.pid) || !is_of_the_host(record)) {
+        sink->counts.skipped++;
+        return;
+    }
+    if (thread_table_is_duplicate(&sink->threads, sample.tid, event->round))
+        return;
+    // AMD's IBS samples every kind of instruction, and gives an address for those that have one.
+    if ((event->fields & PM_COST) && !sample.address) {
+        sink->counts.skipped++;
+        return;
+    }
+    sample.cpu = ring->cpu;
+    sample.event = event->number;
+    if (event->scale != 1)
+        sample.period = (uint64_t)((double)sample.period * event->scale);
+
+    if (event->fields & PM_SWITCHES)
+        unsampled_see_sample(&sink->unsampled, &sample);
+    if (notices_take_sample(&sink->notices, &sample))
+        sink->active_ns = sample.time_ns;
+    if (sample.is_data && (event->fields & PM_PHYSICAL))
+        hot_pages_add(&sink->hot_pages, &sample);
+    if (!sink->unwinder.is_on || unwinder_take(&sink->unwinder, &sample, &state)) {
+        output_add_sample(&sink->output, &sample);
+    } else {
+        output_announce_held(&sink->output, &sample);
+        sink_take_unwound(sink, 0);
+    }
+}
+
+// ---- Map events ----
+
+// A thread with two sets of events (see thread_table.h) reports everything twice: at once, to the
+// same ring, through another event.
+static bool is_echo(struct ring *ring, const struct pm_entry *entry) {
+    const struct pm_entry *latest = &ring->latest;
+    uint64_t id = trailer_event_id(ring->record);
+    if (id != ring->latest_id && entry->kind == latest->kind && entry->flags == latest->flags &&
+        entry->tid == latest->tid && entry->time_ns - latest->time_ns < ECHO_NS &&
+        !memcmp(entry->values, latest->values, sizeof entry->values))
+        return true;
+    ring->latest = *entry;
+    ring->latest_id = id;
+    return false;
+}
+
+static bool is_part_of_a_launch(const struct pm_entry *entry) {
+    if (entry->kind == PM_MMAP)
+        return (entry->flags & PROT_EXEC) && entry->values[PM_MMAP_INODE];
+    return entry->kind == PM_FORK;
+}
+
+static void take_map_event(struct sink *sink, struct ring *ring) {
+    struct map_event event;
+    if (!parse_map_event(ring->record, ring->time_ns, &event)) {
+        sink->counts.malformed++;
+        return;
+    }
+    struct pm_entry entry = event.entry;
+    sink->active_ns = entry.time_ns;
+    if (event.is_cgroup_migration) {
+        sink->counts.cgroup_migrations++;
+        sink->wakes_tracker = true;
+    }
+    if (!entry.kind || !has_pid(entry.pid))
+        return;
+    if (ring->record->type != PERF_RECORD_SAMPLE && is_echo(ring, &entry))
+        return;
+
+    if (is_part_of_a_launch(&entry))
+        sink->launch_ns = entry.time_ns;
+    thread_table_take_event(&sink->threads, &entry);
+    notices_take_event(&sink->notices, entry, event.text, event.text_size);
+    if (sink->unwinder.is_on)
+        code_maps_take_event(&sink->unwinder.maps, &entry, event.text, event.text_size);
+    output_add_event(&sink->output, entry, event.text, event.text_size);
+    if (sink->unsampled.is_on)
+        take_exec_or_exit(sink, ring, &entry);
+}
+
+// ---- Any record ----
+
+static void take_loss(struct sink *sink, const struct ring *ring) {
+    if (ring->record->type == PERF_RECORD_LOST)
+        unsampled_forget_cpu(&sink->unsampled, ring->cpu);
+    if (ring->holds_samples)
+        sink->counts.lost_samples += lost_count(ring->record);
+    else
+        sink->counts.lost_map_events += lost_count(ring->record);
+}
+
+void sink_take(struct sink *sink, struct ring *ring) {
+    uint32_t type = ring->record->type;
+    if (type == PERF_RECORD_LOST || type == PERF_RECORD_LOST_SAMPLES)
+        take_loss(sink, ring);
+    else if (type == PERF_RECORD_THROTTLE)
+        sink->counts.throttles++;
+    else if (!ring->holds_samples)
+        take_map_event(sink, ring);
+    else if (type == PERF_RECORD_SAMPLE)
+        take_sample(sink, ring);
+    else if (type == PERF_RECORD_SWITCH)
+        take_switch(sink, ring);
+}
+
+struct pm_progress sink_report(const struct sink *sink) {
+    struct pm_progress progress = sink->counts;
+    progress.lost_notices = sink->notices.lost[PM_FILES];
+    progress.lost_generated = sink->notices.lost[PM_GENERATED];
+    progress.waiting_samples = sink->unwinder.waiting;
+    progress.waiting_data_samples = sink->unwinder.waiting_data;
+    progress.stacks = sink->unwinder.counts;
+    return progress;
+}
+
+void sink_deinit(struct sink *sink) {
+    event_table_deinit(&sink->events);
+    thread_table_deinit(&sink->threads);
+    unwinder_deinit(&sink->unwinder);
+    unsampled_deinit(&sink->unsampled);
+    notices_deinit(&sink->notices);
+    hot_pages_deinit(&sink->hot_pages);
+    output_deinit(&sink->output);
+}

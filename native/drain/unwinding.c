@@ -1,0 +1,65 @@
+// Passes mappings and unwind rules from Python to the unwinder, under the drain's lock.
+#include "drain/state.h"
+
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd) {
+    pthread_mutex_lock(&drain->lock);
+    drain->asking_fd = asking_fd;
+    drain->pressure_fd = pressure_fd;
+    unwinder_start(&drain->sink.unwinder);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_lay_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns,
+                       const struct pm_code *code, size_t count, bool is_whole) {
+    pthread_mutex_lock(&drain->lock);
+    code_maps_lay(&drain->sink.unwinder.maps, pid, time_ns, code, count, is_whole);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_forget_code(struct pm_drain *drain, uint32_t pid, uint64_t time_ns) {
+    pthread_mutex_lock(&drain->lock);
+    code_maps_forget(&drain->sink.unwinder.maps, pid, time_ns);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+size_t pm_drain_take_unknown_pids(struct pm_drain *drain, uint32_t *to, size_t room) {
+    pthread_mutex_lock(&drain->lock);
+    size_t count = code_maps_take_unknown_pids(&drain->sink.unwinder.maps, to, room);
+    pthread_mutex_unlock(&drain->lock);
+    return count;
+}
+
+size_t pm_drain_take_requests(struct pm_drain *drain, struct pm_rule_request *to, size_t room) {
+    struct unwinder *unwinder = &drain->sink.unwinder;
+    size_t count = 0;
+    for (bool has_advanced = true; has_advanced && !count;) {
+        pthread_mutex_lock(&drain->lock);
+        has_advanced = unwinder_retry(unwinder);
+        sink_take_unwound(&drain->sink, 0);
+        if (!unwinder->first)
+            pthread_cond_broadcast(&drain->unwound);
+        count = rule_cache_take_requests(&unwinder->cache, to, room);
+        pthread_mutex_unlock(&drain->lock);
+    }
+    return count;
+}
+
+void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_rule_request *request,
+                          uint32_t binary) {
+    pthread_mutex_lock(&drain->lock);
+    rule_cache_tell_binary(&drain->sink.unwinder.cache, request, binary);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *requests,
+                         size_t count, const uint8_t *rules, size_t size) {
+    pthread_mutex_lock(&drain->lock);
+    rule_cache_tell_rules(&drain->sink.unwinder.cache, requests, count, rules, size);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_forget_rules(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    rule_cache_deinit(&drain->sink.unwinder.cache);
+    pthread_mutex_unlock(&drain->lock);
+}

@@ -1,0 +1,174 @@
+// One ELF file, with whatever else describes it. Used only in the unprivileged worker.
+#pragma once
+
+#include <elfutils/libdw.h>
+#include <gelf.h>
+
+#include "base/buffer.h"
+#include "elf/api.h"
+#include "unwind/rule.h"
+
+// Addresses are those that the file states. An object file states none, and its offsets serve.
+struct symbol {
+    uint64_t start, end;
+    uint64_t section_end;
+    uint64_t reach;      // the highest end among this symbol and all before it
+    const char *name;    // owned by libelf
+    const char *source;  // the file that a local symbol is from, or NULL
+    uint8_t binding;
+    bool is_function;
+    bool is_alias;  // an ifunc, which has its resolver's address, or an old version that .symver
+                    // made
+};
+
+// The first member of each item of a table that is searched by address, in which items may overlap.
+struct range {
+    uint64_t start, end;
+    uint64_t reach;  // as a symbol's
+};
+
+// A row of a line table.
+struct row {
+    uint64_t address;
+    uint32_t file, line;
+};
+
+struct sequence {
+    struct range range;
+    size_t first, count;  // its rows
+};
+
+// Go's pclntab.
+struct go_table {
+    const uint8_t *bytes;  // NULL if the file has none
+    uint64_t size, text_start;
+};
+
+struct pm_elf {
+    Elf *elf, *debug, *shared_debug, *mini_debug;  // all but the first may be NULL
+    GElf_Ehdr header;
+    struct buffer segments;   // GElf_Phdr, the loadable ones
+    struct buffer symbols;    // sorted, one for each start
+    struct buffer aliases;    // sorted: the other functions that have a symbol's start and size
+    struct buffer stubs;      // symbols too: the PLT's entries, named by their targets
+    struct buffer variables;  // likewise, but sorted only when one is first asked for
+    bool has_local_functions, has_sorted_variables;
+
+    struct buffer name_entries;  // a hash table of the functions, made when it is first needed
+    uint32_t *name_chains;
+    struct buffer found;  // the latest answer that is made of struct pm_symbol
+
+    bool has_sought_dwarf, has_all_sequences;
+    Dwarf *dwarf, *shared_dwarf;
+    struct buffer units, unit_ranges, code_sections, all_sequences;
+    struct buffer places;  // the latest answer of pm_elf_places
+
+    bool has_sought_frames, has_sought_debug_frames;
+    bool is_go;  // its .debug_frame says nothing of frame pointers or of changing stacks, and is
+                 // not used
+    struct go_table go;
+    Dwarf_CFI *frames;
+    Dwarf *frames_dwarf;
+};
+
+// A pc, as the file states it and as an offset into the file.
+struct site {
+    uint64_t address, offset;
+    bool is_return;
+};
+
+static inline bool is_arm64(const struct pm_elf *file) {
+    return file->header.e_machine == EM_AARCH64;
+}
+
+static inline bool is_plt(const char *section) {
+    return !strncmp(section, ".plt", 4) || !strcmp(section, ".iplt");
+}
+
+// Returns the next section that has a header and a name.
+static inline Elf_Scn *next_section(Elf *elf, Elf_Scn *scn, GElf_Shdr *header, const char **name) {
+    size_t names;
+    if (elf_getshdrstrndx(elf, &names))
+        return NULL;
+    while ((scn = elf_nextscn(elf, scn)))
+        if (gelf_getshdr(scn, header) && (*name = elf_strptr(elf, names, header->sh_name)))
+            break;
+    return scn;
+}
+
+static inline bool has_section(Elf *elf, const char *sought) {
+    GElf_Shdr section;
+    const char *name;
+    for (Elf_Scn *scn = NULL; (scn = next_section(elf, scn, &section, &name));)
+        if (section.sh_type != SHT_NOBITS && !strcmp(name, sought))
+            return true;
+    return false;
+}
+
+// Finds a section by name. Returns NULL if there is none with any content.
+static inline Elf_Scn *section_named(Elf *elf, const char *sought, GElf_Shdr *header) {
+    const char *name;
+    Elf_Scn *scn = NULL;
+    while ((scn = next_section(elf, scn, header, &name)))
+        if (header->sh_type != SHT_NOBITS && !strcmp(name, sought))
+            break;
+    return scn;
+}
+
+// symbols.c
+bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address);
+const struct symbol *symbol_at(const struct buffer *symbols, uint64_t address);
+// `known` has the name and what else the table's entry does not say. Its start is what values count
+// from.
+void add_symbol(struct pm_elf *file, const GElf_Sym *sym, struct symbol known);
+// Adds the symbols of .symtab and .dynsym. Returns whether there was either.
+bool add_symbol_tables(struct pm_elf *file, Elf *elf);
+// Sorts the table. Other names for the same function go to `aliases`, unless that is NULL.
+void keep_one_for_each_start(struct buffer *table, struct buffer *aliases);
+// Makes a sorted table fit for symbol_at.
+void drop_empty_symbols(struct buffer *table);
+// Does both of those.
+void index_symbols(struct buffer *table);
+
+// extents.c: once the symbols are sorted, and there is one for each start. `is_whole` says that
+// the file still has local symbols. A symbol that is not believed keeps its size of 0.
+void guess_sizes(struct pm_elf *file, bool is_whole);
+
+// ranges.c, for tables whose items begin with a struct range.
+void sort_ranges(struct buffer *table, size_t item_size);
+// Returns the next item of a sorted table that holds the address. `previous` is NULL for the first.
+void *next_holder(const struct buffer *table, size_t item_size, uint64_t address,
+                  const void *previous);
+// Whether a range from DWARF lies in a section of code, and is no linker's tombstone.
+bool is_live_code(const struct pm_elf *file, uint64_t start, uint64_t end);
+
+#define FOR_HOLDERS(type, item, table, address) \
+    for (type *item = NULL; (item = next_holder(table, sizeof *item, address, item));)
+
+// lines.c
+void free_units(struct pm_elf *file);
+// line_table.c: appends the sequences of live code, and their rows.
+void read_line_table(const struct pm_elf *file, Dwarf_Die *unit, struct buffer *sequences,
+                     struct buffer *rows);
+const struct row *row_at(const struct buffer *rows, const struct sequence *sequence,
+                         uint64_t address);
+
+// dynamic.c: for a file with no section headers.
+void add_dynamic_symbols(struct pm_elf *file);
+// plt.c: once the symbols are sorted.
+void add_stubs(struct pm_elf *file);
+
+// go.c
+void find_go_table(struct pm_elf *file);
+bool from_go_table(const struct pm_elf *file, struct site site, struct rule *rule);
+
+// heuristics.c
+uint64_t bytes_at(const struct pm_elf *file, struct site site, int64_t distance, size_t size);
+void add_load(struct rule *rule, unsigned target, unsigned base, int32_t offset);
+void as_leaf(const struct pm_elf *file, int32_t pushed, struct rule *rule);
+bool is_in_arm64_prologue(const struct pm_elf *file, struct site site);
+bool for_sigreturn(const struct pm_elf *file, struct site site, struct rule *rule);
+bool follows_x86_syscall(const struct pm_elf *file, struct site site);
+bool is_at_arm64_landing_pad(const struct pm_elf *file, struct site site);
+void for_bare_code(const struct pm_elf *file, struct site site, struct rule *rule);
+void check_call(const struct pm_elf *file, struct site site, struct rule *rule);

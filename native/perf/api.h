@@ -1,0 +1,61 @@
+// What Python calls in perf/: opening and controlling perf events, and BPF maps.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum pm_role {
+    PM_ROLE_RING,     // owns a ring and reports nothing
+    PM_ROLE_SAMPLES,  // samples, LOST and THROTTLE
+    PM_ROLE_MAPS,     // MMAP2, COMM, FORK, EXIT and LOST
+    PM_ROLE_PROBE,    // carries the unmap probe's output
+    PM_ROLE_WAKEUP,   // carries the probe's wakeup and cgroup-migration events
+};
+
+// What an event's samples hold, beyond the thread, the time and the ip. These flags are never
+// stored, and have 32 bits to grow into.
+enum {
+    PM_CALL_CHAIN = 1,
+    PM_DATA = 2,  // the data address, and the user's stack pointer
+    PM_PHYSICAL = 4,
+    PM_PAGE_SIZE = 8,
+    PM_COST = 16,       // latency, and where the data came from
+    PM_MAJOR = 32,      // adds no field: the samples are of major faults
+    PM_STACK = 64,      // the user's registers, and the top of its stack
+    PM_FALLBACK = 128,  // adds no field: the call chains replace unwinding, and must be checked
+    PM_SWITCHES = 256,  // adds no field: the event also reports context switches
+};
+
+struct pm_event {
+    enum pm_role role;
+    uint32_t type;
+    uint64_t config[3];
+    uint64_t frequency, period;  // one of them is 0
+    uint32_t wakeup_bytes, stack_bytes;
+    uint32_t fields;
+    uint8_t precise;
+    bool exclude_user, exclude_kernel, exclude_guest;
+    bool inherit, disabled, enable_on_exec, counts_lost;
+};
+
+// Opens an event, and returns its descriptor. With `cgroup`, `pid` is a descriptor of the cgroup's
+// directory. `leader_fd` may be -1.
+int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, int leader_fd);
+int pm_event_redirect(int fd, int ring_fd);
+int pm_event_enable(int fd, bool on);
+int pm_event_id(int fd, uint64_t *id);
+// Makes the event write only the samples for which the BPF program returns non-zero.
+int pm_event_filter(int fd, int program_fd);
+
+int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
+int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
+
+// Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.
+uint64_t pm_read_counter(uint64_t *count);
+
+// What FORK records have said of a thread while events were being attached.
+enum { PM_WAS_BORN = 1, PM_GAVE_BIRTH = 2 };
+
+// The round of attaching of an event that belongs to a CPU, and not to a thread.
+enum { PM_NO_ROUND = 255 };

@@ -1,0 +1,93 @@
+#include "perf/ring.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+// Above any record we ask for, with a LOST in front: an MMAP2 with the longest path, or a sample
+// with a copy of its stack.
+#define LARGEST_MAP_EVENT (PATH_MAX + 256)
+#define LARGEST_SAMPLE (UINT16_MAX + 256)
+
+int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples) {
+    size_t page = (size_t)getpagesize();
+    if (size < page || (size & (size - 1)))
+        return -EINVAL;
+    // Mapped writable, the kernel respects the tail and counts what it drops.
+    uint8_t *bytes = mmap(NULL, page + size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED)
+        return -errno;
+    *ring = (struct ring){.control = (void *)bytes,
+                          .data = bytes + page,
+                          .size = size,
+                          .cpu = cpu,
+                          .holds_samples = holds_samples};
+    return 0;
+}
+
+void ring_deinit(struct ring *ring) {
+    munmap(ring->control, (size_t)getpagesize() + ring->size);
+    buffer_deinit(&ring->unwrapped);
+}
+
+// Acquire: on arm64 the records could otherwise be read before the head that announces them.
+static uint64_t published_head(const struct ring *ring) {
+    return __atomic_load_n(&ring->control->data_head, __ATOMIC_ACQUIRE);
+}
+
+void ring_refresh(struct ring *ring) {
+    ring->head = published_head(ring);
+}
+
+static const void *contiguous(struct ring *ring, size_t at, size_t size) {
+    size_t before_end = ring->size - at;
+    if (size <= before_end)
+        return ring->data + at;
+    buffer_clear(&ring->unwrapped);
+    buffer_add(&ring->unwrapped, ring->data + at, before_end);
+    buffer_add(&ring->unwrapped, ring->data, size - before_end);
+    return ring->unwrapped.failed ? NULL : ring->unwrapped.bytes;
+}
+
+bool ring_peek(struct ring *ring, uint64_t *malformed) {
+    uint64_t unread = ring->head - ring->tail;
+    if (!unread)
+        return false;
+    // A header never wraps, since sizes are multiples of eight.
+    size_t at = ring->tail & (ring->size - 1);
+    const struct perf_event_header *header = (const void *)(ring->data + at);
+    // A sample starts with id, ip, pid and tid, time. Any other record ends with pid and tid, time,
+    // id.
+    size_t size = header->size;
+    size_t min_size = header->type == PERF_RECORD_SAMPLE ? 40 : 32;
+    bool sound = unread <= ring->size && size >= min_size && size % 8 == 0 && size <= unread;
+    if (!sound || !(ring->record = contiguous(ring, at, size))) {
+        // With no size to trust there is no next record to find.
+        ++*malformed;
+        ring->tail = ring->head & ~7ull;
+        ring->head = ring->tail;
+        return false;
+    }
+    const uint64_t *words = (const uint64_t *)ring->record;
+    ring->time_ns = header->type == PERF_RECORD_SAMPLE ? words[4] : words[size / 8 - 2];
+    return true;
+}
+
+static bool was_full(const struct ring *ring, uint64_t tail) {
+    uint64_t used = published_head(ring) - tail;
+    return used && used + (ring->holds_samples ? LARGEST_SAMPLE : LARGEST_MAP_EVENT) > ring->size;
+}
+
+bool ring_is_full(const struct ring *ring) {
+    return was_full(ring, ring->released);
+}
+
+bool ring_release(struct ring *ring) {
+    uint64_t before = ring->released;
+    // Release: our reads must be done before the kernel may overwrite them.
+    if (ring->tail != before)
+        __atomic_store_n(&ring->control->data_tail, ring->tail, __ATOMIC_RELEASE);
+    ring->released = ring->tail;
+    return was_full(ring, before);
+}

@@ -1,0 +1,93 @@
+// What Python calls in query/: building a call tree from samples, and adding it up.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "format/api.h"
+
+// ---- The call-tree builder (call_tree.c) ----
+//
+// It works in rounds: clear, add blocks, cut and label the threads, cut and label the sites, read.
+// To cut is to give each key its span of `cuts`, which are sorted times. That makes PM_PIECES, the
+// stretches between cuts that were sampled. To label is to give each piece a number.
+
+struct pm_thread {
+    uint32_t pid, tid, event;
+};
+
+// A caller's address is within its call. The kernel's sites have pid 0. A truncated stack has
+// PM_ENDS_UNKNOWN for its outermost.
+struct pm_site {
+    uint64_t address;
+    uint32_t pid;
+    uint16_t in_kernel, is_caller;
+};
+
+struct pm_span {
+    uint32_t start, end;
+};
+
+struct pm_piece {
+    uint64_t time_ns, key;
+};
+
+// Nodes are numbered from 1, each after its parent. 0 is the root.
+struct pm_node {
+    uint32_t parent, label;
+};
+
+struct pm_total {
+    uint32_t thread, node;
+    uint64_t count, period;
+};
+
+struct pm_stacked {
+    uint64_t time_ns, period, ip, address;
+    uint32_t thread, node;
+    uint64_t cpu;
+};
+
+// PM_LEAVES are totals too, with the label of the leaf for a node.
+enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_LEAVES, PM_STACKED };
+// A label that drops a sample or a frame, and a flag for one that drops a frame with no caller.
+enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000 };
+
+struct pm_call_tree;
+
+// Makes a builder that keeps `depth` frames from the leaf.
+struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool hides_kernel);
+void pm_call_tree_free(struct pm_call_tree *builder);
+// Begins a round. Only PM_NODES are kept from the last.
+void pm_call_tree_clear(struct pm_call_tree *builder);
+// Adds a block's samples. Returns 1 if it has enough for a round.
+int pm_call_tree_add(struct pm_call_tree *builder, struct pm_samples *samples, uint64_t since_ns,
+                     uint64_t until_ns, bool with_data);
+int pm_call_tree_cut_threads(struct pm_call_tree *builder, const struct pm_span *spans,
+                             const uint64_t *cuts);
+int pm_call_tree_label_threads(struct pm_call_tree *builder, const uint32_t *labels);
+int pm_call_tree_cut_sites(struct pm_call_tree *builder, const struct pm_span *spans,
+                           const uint64_t *cuts);
+int pm_call_tree_label_sites(struct pm_call_tree *builder, const uint32_t *labels);
+// Returns an array, and its size in bytes. It lasts until the next call of another kind.
+const void *pm_call_tree_view(const struct pm_call_tree *builder, enum pm_view view, size_t *size);
+
+// ---- The figures of a report (shares.c) ----
+
+struct pm_sum {
+    uint64_t count, period;
+};
+
+struct pm_share {
+    struct pm_sum self, total;
+};
+
+// Adds the totals of the chosen threads to `sums`. Here and below, an array by node starts with
+// node 1.
+void pm_sum_by_node(const struct pm_total *totals, size_t count, const bool *takes_thread,
+                    struct pm_sum *sums);
+// Adds up each row's self and total. A node whose row is out of range is in none. Recursion counts
+// once in a row's total.
+int pm_shares(const struct pm_node *nodes, uint32_t count, const struct pm_sum *sums,
+              const uint32_t *rows, struct pm_share *shares, uint32_t row_count);

@@ -1,0 +1,329 @@
+// Turns samples into a tree of labelled stacks, so that Python names a place once for each stretch
+// of time in which its meaning holds. api.h gives the order of the calls.
+#include <errno.h>
+
+#include "base/intern.h"
+#include "format/frames.h"
+#include "query/api.h"
+
+#define MAX_SAMPLES (1 << 19)
+#define MAX_STEPS (1 << 19)
+
+// There are three trees. In each, a node'tree number is its index plus one, and 0 is the root.
+// Steps are stacks of sites, routes are stacks of pieces, and the result has stacks of labels.
+struct step {
+    struct pm_site site;
+    uint64_t parent;
+};
+
+struct step_state {
+    uint64_t since_ns, until_ns;  // for when `route` holds; the second is excluded
+    uint32_t site_plus_one, route;
+};
+
+struct pm_call_tree {
+    uint32_t depth;
+    bool hides_kernel;
+    struct intern nodes;  // it alone outlasts a round
+    struct intern threads, steps, sites, piece_numbers, pairs, leaf_pairs, stacks_in_block;
+    struct buffer samples, states, routes, pieces, totals, leaves, tops, scratch;
+    struct buffer path;  // the numbers of the steps of the last stack, from the root
+};
+
+#define ITEMS(buffer, type) ((type *)(buffer).bytes)
+#define COUNT(buffer, type) ((buffer).size / sizeof(type))
+#define TABLES(tree)                                                                    \
+    {                                                                                   \
+        &tree->threads, &tree->steps, &tree->sites, &tree->piece_numbers, &tree->pairs, \
+            &tree->leaf_pairs, &tree->stacks_in_block                                   \
+    }
+#define BUFFERS(tree)                                                                              \
+    {                                                                                              \
+        &tree->samples, &tree->states, &tree->routes, &tree->pieces, &tree->totals, &tree->leaves, \
+            &tree->tops, &tree->scratch, &tree->path                                               \
+    }
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+static int outcome(struct pm_call_tree *tree) {
+    struct intern *tables[] = TABLES(tree);
+    struct buffer *buffers[] = BUFFERS(tree);
+    bool failed = tree->nodes.failed;
+    for (size_t i = 0; i < LENGTH(tables); i++)
+        failed |= tables[i]->failed;
+    for (size_t i = 0; i < LENGTH(buffers); i++)
+        failed |= buffers[i]->failed;
+    return failed ? -ENOMEM : 0;
+}
+
+struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool hides_kernel) {
+    struct pm_call_tree *tree = malloc(sizeof *tree);
+    if (tree)
+        *tree = (struct pm_call_tree){.depth = depth, .hides_kernel = hides_kernel};
+    return tree;
+}
+
+void pm_call_tree_clear(struct pm_call_tree *tree) {
+    struct intern *tables[] = TABLES(tree);
+    struct buffer *buffers[] = BUFFERS(tree);
+    for (size_t i = 0; i < LENGTH(tables); i++)
+        intern_deinit(tables[i]);
+    for (size_t i = 0; i < LENGTH(buffers); i++)
+        buffer_deinit(buffers[i]);
+}
+
+void pm_call_tree_free(struct pm_call_tree *tree) {
+    if (!tree)
+        return;
+    pm_call_tree_clear(tree);
+    intern_deinit(&tree->nodes);
+    free(tree);
+}
+
+const void *pm_call_tree_view(const struct pm_call_tree *tree, enum pm_view view, size_t *size) {
+    const struct buffer *views[] = {
+        [PM_THREADS] = &tree->threads.keys, [PM_SITES] = &tree->sites.keys,
+        [PM_PIECES] = &tree->pieces,        [PM_NODES] = &tree->nodes.keys,
+        [PM_TOTALS] = &tree->totals,        [PM_LEAVES] = &tree->leaves,
+        [PM_STACKED] = &tree->samples,
+    };
+    *size = views[view]->size;
+    return views[view]->bytes;
+}
+
+static struct pm_site site_in(const struct pm_sample *sample, uint64_t address, bool in_kernel,
+                              bool is_caller) {
+    return (struct pm_site){address, in_kernel ? 0 : sample->pid, in_kernel, is_caller};
+}
+
+// Writes at most `max` of a sample'tree sites, leaf first, and returns how many. An address whose
+// owner is not known is left out, and a stack that ends in one is truncated.
+static uint32_t list_sites(const struct pm_sample *sample, uint32_t max, struct pm_site *sites) {
+    uint32_t count = 0;
+    sites[count++] = site_in(sample, sample->ip, sample->in_kernel, false);
+    bool is_truncated = false;
+    struct frame_reader reader = frames_of(sample);
+    struct stack_frame frame;
+    while (count < max && next_frame(&reader, &frame)) {
+        switch (frame.kind) {
+        case FRAME_USER:
+        case FRAME_KERNEL:
+            // A return address may lie past the end of the caller. Its call does not.
+            sites[count++] =
+                site_in(sample, frame.address - frame.is_return, frame.kind == FRAME_KERNEL, true);
+            is_truncated = false;
+            break;
+        case FRAME_UNKNOWN:
+            is_truncated = true;
+            break;
+        case FRAME_MARKER:
+            is_truncated |= frame.address != (uint64_t)PM_ENDS_AT_ENTRY;
+            break;
+        }
+    }
+    if (is_truncated)
+        sites[count++] = (struct pm_site){.address = (uint64_t)PM_ENDS_UNKNOWN, .is_caller = true};
+    return count;
+}
+
+static uint32_t add_steps(struct pm_call_tree *tree, const struct pm_sample *sample) {
+    buffer_clear(&tree->scratch);
+    if (!buffer_reserve(&tree->scratch, (sample->depth + 1ull) * sizeof(struct pm_site)))
+        return 0;
+    struct pm_site *sites = ITEMS(tree->scratch, struct pm_site);
+    uint32_t count = list_sites(sample, tree->depth, sites);
+    // It mostly begins as the last one did, and comparing is cheaper than looking up.
+    uint32_t top = 0, shared = 0;
+    for (const uint32_t *path = ITEMS(tree->path, uint32_t);
+         count && shared < COUNT(tree->path, uint32_t); count--) {
+        if (memcmp(&ITEMS(tree->steps.keys, struct step)[path[shared] - 1].site, &sites[count - 1],
+                   sizeof *sites))
+            break;
+        top = path[shared++];
+    }
+    tree->path.size = shared * sizeof top;
+    while (count--) {
+        top =
+            1 + intern_fixed(&tree->steps, &(struct step){sites[count], top}, sizeof(struct step));
+        if (tree->steps.failed)
+            return 0;
+        buffer_add_u32(&tree->path, top);
+    }
+    return top;
+}
+
+// A block holds each list of callers once, so its address stands for it.
+static uint32_t top_step(struct pm_call_tree *tree, const struct pm_sample *sample) {
+    uint64_t key[] = {(uintptr_t)sample->callers, sample->ip, sample->pid,
+                      sample->depth << 1 | sample->in_kernel};
+    uint32_t number = intern_fixed(&tree->stacks_in_block, key, sizeof key);
+    if (number >= COUNT(tree->tops, uint32_t))
+        buffer_add_u32(&tree->tops, add_steps(tree, sample));
+    return tree->tops.failed ? 0 : ITEMS(tree->tops, uint32_t)[number];
+}
+
+static bool is_kernels(const struct pm_sample *sample) {
+    return sample->in_kernel || (sample->ip >> 63 && sample->ip != (uint64_t)PM_UNSAMPLED);
+}
+
+int pm_call_tree_add(struct pm_call_tree *tree, struct pm_samples *samples, uint64_t since_ns,
+                     uint64_t until_ns, bool with_data) {
+    intern_clear(&tree->stacks_in_block);
+    buffer_clear(&tree->tops);
+    for (struct pm_sample sample; pm_samples_next(samples, &sample);) {
+        if (sample.time_ns < since_ns || sample.time_ns > until_ns ||
+            (sample.is_data && !with_data))
+            continue;
+        struct pm_thread thread = {sample.pid, sample.tid, sample.event};
+        struct pm_stacked stacked = {
+            .time_ns = sample.time_ns,
+            .period = sample.period,
+            .ip = tree->hides_kernel && is_kernels(&sample) ? 0 : sample.ip,
+            .address = tree->hides_kernel && sample.address >> 63 ? 0 : sample.address,
+            .thread = intern_fixed(&tree->threads, &thread, sizeof thread),
+            .node = tree->depth ? top_step(tree, &sample) : 0,
+            .cpu = sample.cpu,
+        };
+        buffer_add(&tree->samples, &stacked, sizeof stacked);
+        if (tree->scratch.failed || tree->path.failed)
+            return -ENOMEM;
+    }
+    bool is_full =
+        COUNT(tree->samples, struct pm_stacked) >= MAX_SAMPLES || tree->steps.count >= MAX_STEPS;
+    return outcome(tree) ?: is_full;
+}
+
+// Returns the piece of a key that holds a time, and narrows `state` to that piece.
+static uint32_t piece_at(struct pm_call_tree *tree, const struct pm_span *spans,
+                         const uint64_t *cuts, uint32_t key, uint64_t time_ns,
+                         struct step_state *state) {
+    uint32_t low = spans[key].start, high = spans[key].end;
+    while (low < high) {
+        uint32_t middle = low + (high - low) / 2;
+        if (cuts[middle] <= time_ns)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    if (low > spans[key].start && cuts[low - 1] > state->since_ns)
+        state->since_ns = cuts[low - 1];
+    if (low < spans[key].end && cuts[low] < state->until_ns)
+        state->until_ns = cuts[low];
+    uint32_t number =
+        intern_fixed(&tree->piece_numbers, (uint32_t[]){key, low}, 2 * sizeof(uint32_t));
+    if (number >= COUNT(tree->pieces, struct pm_piece))
+        buffer_add(&tree->pieces, &(struct pm_piece){time_ns, key}, sizeof(struct pm_piece));
+    return number;
+}
+
+static int by_time(const void *one, const void *other) {
+    uint64_t a = ((const struct pm_stacked *)one)->time_ns,
+             b = ((const struct pm_stacked *)other)->time_ns;
+    return (a > b) - (a < b);
+}
+
+int pm_call_tree_cut_threads(struct pm_call_tree *tree, const struct pm_span *spans,
+                             const uint64_t *cuts) {
+    struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
+    size_t count = COUNT(tree->samples, struct pm_stacked), sorted = 1;
+    while (sorted < count && samples[sorted - 1].time_ns <= samples[sorted].time_ns)
+        sorted++;
+    if (sorted < count)
+        qsort(samples, count, sizeof *samples, by_time);
+    for (size_t i = 0; i < count; i++)
+        samples[i].thread = piece_at(tree, spans, cuts, samples[i].thread, samples[i].time_ns,
+                                     &(struct step_state){0});
+    return outcome(tree);
+}
+
+int pm_call_tree_label_threads(struct pm_call_tree *tree, const uint32_t *labels) {
+    size_t size = (tree->steps.count + 1ull) * sizeof(struct step_state), kept = 0;
+    if (!buffer_reserve(&tree->states, size))
+        return -ENOMEM;
+    struct step_state *states = memset(tree->states.bytes, 0, size);
+    states[0].until_ns = UINT64_MAX;
+    const struct step *steps = ITEMS(tree->steps.keys, struct step);
+    struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
+    for (size_t i = 0; i < COUNT(tree->samples, struct pm_stacked); i++) {
+        samples[i].thread = labels[samples[i].thread];
+        if (samples[i].thread == PM_SKIP)
+            continue;
+        for (uint64_t at = samples[i].node; at && !states[at].site_plus_one;
+             at = steps[at - 1].parent)
+            states[at].site_plus_one =
+                1 + intern_fixed(&tree->sites, &steps[at - 1].site, sizeof(struct pm_site));
+        samples[kept++] = samples[i];
+    }
+    tree->samples.size = kept * sizeof *samples;
+    intern_clear(&tree->piece_numbers);
+    buffer_clear(&tree->pieces);
+    return outcome(tree);
+}
+
+int pm_call_tree_cut_sites(struct pm_call_tree *tree, const struct pm_span *spans,
+                           const uint64_t *cuts) {
+    struct step_state *states = ITEMS(tree->states, struct step_state);
+    const struct step *steps = ITEMS(tree->steps.keys, struct step);
+    struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
+    for (size_t i = 0; i < COUNT(tree->samples, struct pm_stacked); i++) {
+        uint64_t time_ns = samples[i].time_ns;
+        uint32_t at = samples[i].node;
+        buffer_clear(&tree->scratch);
+        for (; at && (time_ns < states[at].since_ns || time_ns >= states[at].until_ns);
+             at = steps[at - 1].parent)
+            buffer_add_u32(&tree->scratch, at);
+        if (tree->scratch.failed)
+            return -ENOMEM;
+        for (size_t left = COUNT(tree->scratch, uint32_t); left--;) {
+            struct step_state state = states[at];
+            at = ITEMS(tree->scratch, uint32_t)[left];
+            state.site_plus_one = states[at].site_plus_one;
+            struct pm_node route = {
+                state.route, piece_at(tree, spans, cuts, state.site_plus_one - 1, time_ns, &state)};
+            buffer_add(&tree->routes, &route, sizeof route);  // time only rises, so it is new
+            state.route = (uint32_t)COUNT(tree->routes, struct pm_node);
+            states[at] = state;
+        }
+        samples[i].node = states[at].route;
+    }
+    return outcome(tree);
+}
+
+static void count_in(struct intern *keys, struct buffer *totals, const struct pm_stacked *sample,
+                     uint32_t node) {
+    struct pm_total total = {.thread = sample->thread, .node = node};
+    uint32_t number = intern_fixed(keys, &total, offsetof(struct pm_total, count));
+    if (number >= COUNT(*totals, struct pm_total))
+        buffer_add(totals, &total, sizeof total);
+    if (totals->failed)
+        return;
+    ITEMS(*totals, struct pm_total)[number].count += sample->ip != (uint64_t)PM_UNSAMPLED;
+    ITEMS(*totals, struct pm_total)[number].period += sample->period;
+}
+
+int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) {
+    buffer_clear(&tree->scratch);
+    if (!buffer_reserve(&tree->scratch,
+                        (COUNT(tree->routes, struct pm_node) + 1) * sizeof(uint32_t)))
+        return -ENOMEM;
+    uint32_t *nodes = ITEMS(tree->scratch, uint32_t);  // by route
+    nodes[0] = 0;
+    for (uint32_t i = 0; i < COUNT(tree->routes, struct pm_node); i++) {
+        struct pm_node route = ITEMS(tree->routes, struct pm_node)[i];
+        uint32_t parent = nodes[route.parent], label = labels[route.label];
+        struct pm_node node = {parent, label & ~PM_UNLESS_OUTERMOST};
+        bool is_skipped = label == PM_SKIP || (!parent && label & PM_UNLESS_OUTERMOST);
+        nodes[i + 1] = is_skipped ? parent : 1 + intern_fixed(&tree->nodes, &node, sizeof node);
+    }
+    struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
+    for (size_t i = 0; i < COUNT(tree->samples, struct pm_stacked); i++) {
+        uint32_t node = nodes[samples[i].node];
+        samples[i].node = node;
+        if (tree->nodes.failed)
+            break;
+        count_in(&tree->pairs, &tree->totals, &samples[i], node);
+        if (node)
+            count_in(&tree->leaf_pairs, &tree->leaves, &samples[i],
+                     ITEMS(tree->nodes.keys, struct pm_node)[node - 1].label);
+    }
+    return outcome(tree);
+}

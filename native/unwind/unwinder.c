@@ -1,0 +1,246 @@
+#include "unwind/unwinder.h"
+
+#include <malloc.h>
+
+#include "base/clock.h"
+#include "unwind/host.h"
+
+#define BATCH_BYTES (1 << 20)
+#define BATCH_NS (800 * MS)
+#define URGENT_BATCH_NS (20 * MS)
+#define YOUNG_CODE_NS (10000 * MS)
+#define MAX_TRIES 256
+
+struct job {
+    struct code_map *map;
+    struct user_state state;
+    uint8_t stack[];
+};
+
+struct waiter {
+    struct waiter *next;
+    struct job *job;  // NULL once it has its callers
+    struct pm_sample sample;
+};
+
+struct search {
+    struct unwinder *unwinder;
+    const struct pm_sample *sample;
+    const struct code_map *map;
+    struct pm_code *latest;
+};
+
+void unwinder_start(struct unwinder *unwinder) {
+    unwinder->is_on = true;
+    unwinder->machine = host_machine();
+}
+
+static struct pm_code *code_for(struct search *search, uint64_t address) {
+    if (!search->latest || address < search->latest->start || address >= search->latest->end)
+        search->latest = code_at(search->map, address);
+    return search->latest;
+}
+
+static bool is_code(void *context, uint64_t address) {
+    return code_for(context, address);
+}
+
+static const struct rule *find_rule(void *context, uint64_t pc, bool is_return) {
+    static const struct rule no_frame = {.kind = RULE_NO_FRAME};
+    struct search *search = context;
+    struct pm_code *code = code_for(search, pc - is_return);
+    return code ? rule_cache_find(&search->unwinder->cache, code, pc, is_return) : &no_frame;
+}
+
+static const struct rule *read_rule(void *context, uint64_t pc, bool is_return) {
+    struct search *search = context;
+    const struct pm_code *code = code_for(search, pc - is_return);
+    const struct pm_sample *sample = search->sample;
+    const struct rule *rule = rule_cache_read(&search->unwinder->cache, code, sample->pid,
+                                              sample->time_ns, pc, is_return);
+    search->unwinder->is_urgent |= !rule && sample->time_ns - code->mapped_ns < YOUNG_CODE_NS;
+    return rule;
+}
+
+// Unwinds a sample. On success, the callers are in `unwinder->callers`. With no `map`, they are the
+// kernel's alone.
+static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample,
+                   struct user_state *state, const struct code_map *map, bool is_last_try) {
+    struct buffer *callers = &unwinder->callers;
+    uint32_t kernels = 0;
+    while (sample->in_kernel && kernels < sample->depth &&
+           sample->callers[kernels] != (uint64_t)PM_CONTEXT_USER)
+        kernels++;
+    // The user's return addresses follow the kernel's frames, a marker and the user's pc.
+    uint32_t users = sample->in_kernel ? kernels + 2 : 0;
+    if (users > sample->depth)
+        users = sample->depth;
+    state->chain = sample->callers + users;
+    state->chain_size = sample->depth - users;
+    buffer_clear(callers);
+    buffer_add(callers, sample->callers, kernels * sizeof(uint64_t));
+    // During an exec, the registers are still those of the program that has gone.
+    if (sample->in_kernel && (!map || code_at(map, state->registers[PC])))
+        buffer_add(callers, (uint64_t[]){PM_CONTEXT_USER, state->registers[PC]},
+                   2 * sizeof(uint64_t));
+
+    rule_cache_make_room(&unwinder->cache);
+    struct search search = {unwinder, sample, map, NULL};
+    struct guide guide = {find_rule, read_rule, is_code, &search, unwinder->machine, is_last_try};
+    int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
+    buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
+    if (!ending || callers->failed)
+        return false;
+    if (ending == PM_ENDS_AT_ENTRY)
+        unwinder->counts.complete++;
+    else if (ending == PM_ENDS_FALLBACK)
+        unwinder->counts.fallback++;
+    else
+        unwinder->counts.truncated++;
+    unwinder->counts.too_deep += ending == PM_ENDS_DEEPER;
+    return true;
+}
+
+static size_t size_of(const struct waiter *waiter) {
+    size_t job = waiter->job ? sizeof(struct job) + waiter->job->state.stack_size : 0;
+    return sizeof *waiter + waiter->sample.depth * sizeof(uint64_t) + job;
+}
+
+static void end_job(struct waiter *waiter) {
+    struct job *job = waiter->job;
+    if (!job)
+        return;
+    code_map_release(job->map);
+    explicit_bzero(job, sizeof *job + job->state.stack_size);  // a stack can hold secrets
+    free(job);
+    waiter->job = NULL;
+}
+
+static void free_waiter(struct waiter *waiter) {
+    if (!waiter)
+        return;
+    end_job(waiter);
+    free((void *)waiter->sample.callers);
+    free(waiter);
+}
+
+static const uint64_t *copy_of(const void *callers, size_t size) {
+    uint64_t *copy = malloc(size + 1);
+    return copy && size ? memcpy(copy, callers, size) : copy;
+}
+
+// Holds a copy of a sample. `map` is NULL for one that has its callers.
+static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
+                    const struct user_state *state, struct code_map *map) {
+    struct waiter *waiter = malloc(sizeof *waiter);
+    if (!waiter)
+        return false;
+    *waiter = (struct waiter){.sample = *sample};
+    waiter->sample.callers = copy_of(sample->callers, sample->depth * sizeof(uint64_t));
+    if (map && (waiter->job = malloc(sizeof(struct job) + state->stack_size))) {
+        *waiter->job = (struct job){map, *state};
+        map->holders++;
+        waiter->job->state.stack = waiter->job->stack;
+        if (state->stack_size)
+            memcpy(waiter->job->stack, state->stack, state->stack_size);
+    }
+    if (!waiter->sample.callers || (map && !waiter->job)) {
+        free_waiter(waiter);
+        return false;
+    }
+    if (unwinder->first)
+        unwinder->last->next = waiter;
+    else
+        unwinder->first = waiter;
+    unwinder->last = waiter;
+    unwinder->waiting++;
+    unwinder->waiting_data += sample->is_data;
+    unwinder->waiting_bytes += size_of(waiter);
+    if (unwinder->waiting_bytes > unwinder->peak_bytes)
+        unwinder->peak_bytes = unwinder->waiting_bytes;
+    return true;
+}
+
+bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state) {
+    if (state->is_present) {
+        struct code_map *map = code_maps_find(&unwinder->maps, sample->pid);
+        if (!unwind(unwinder, sample, state, map, false)) {
+            if (map && enqueue(unwinder, sample, state, map))
+                return false;
+            unwind(unwinder, sample, state, map, true);
+        }
+        sample->callers = (const uint64_t *)unwinder->callers.bytes;
+        sample->depth =
+            unwinder->callers.failed ? 0 : (uint32_t)(unwinder->callers.size / sizeof(uint64_t));
+    }
+    return !unwinder->first || !enqueue(unwinder, sample, state, NULL);
+}
+
+// Gives a waiting sample its callers, if the rules are known or this is the last try.
+static bool finish(struct unwinder *unwinder, struct waiter *waiter, bool is_last_try) {
+    struct buffer *callers = &unwinder->callers;
+    bool is_unwound =
+        unwind(unwinder, &waiter->sample, &waiter->job->state, waiter->job->map, is_last_try);
+    if (!is_unwound && !is_last_try)
+        return false;
+    unwinder->waiting_bytes -= size_of(waiter);
+    end_job(waiter);
+    free((void *)waiter->sample.callers);
+    waiter->sample.callers = is_unwound ? copy_of(callers->bytes, callers->size) : NULL;
+    waiter->sample.depth =
+        waiter->sample.callers ? (uint32_t)(callers->size / sizeof(uint64_t)) : 0;
+    unwinder->waiting_bytes += size_of(waiter);
+    return true;
+}
+
+const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdue_ns) {
+    free_waiter(unwinder->spent);
+    unwinder->spent = NULL;
+    struct waiter *waiter = unwinder->first;
+    if (!waiter) {
+        if (unwinder->peak_bytes > 4 * BATCH_BYTES)
+            malloc_trim(0);
+        unwinder->peak_bytes = 0;
+        unwinder->is_urgent = false;
+        return NULL;
+    }
+    if (waiter->job && waiter->sample.time_ns >= overdue_ns &&
+        unwinder->waiting_bytes <= PM_MAX_WAITING_BYTES)
+        return NULL;
+    if (waiter->job)
+        finish(unwinder, waiter, true);
+    unwinder->first = waiter->next;
+    unwinder->waiting--;
+    unwinder->waiting_data -= waiter->sample.is_data;
+    unwinder->waiting_bytes -= size_of(waiter);
+    unwinder->spent = waiter;
+    return &waiter->sample;
+}
+
+bool unwinder_retry(struct unwinder *unwinder) {
+    unsigned tries = 0, finished = 0;
+    for (struct waiter *waiter = unwinder->first; waiter && tries < MAX_TRIES;
+         waiter = waiter->next) {
+        if (!waiter->job)
+            continue;
+        tries++;
+        finished += finish(unwinder, waiter, false);
+    }
+    return finished;
+}
+
+uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder) {
+    if (!unwinder->first)
+        return UINT64_MAX;
+    if (unwinder->waiting_bytes >= BATCH_BYTES)
+        return 0;
+    return unwinder->first->sample.time_ns + (unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS);
+}
+
+void unwinder_deinit(struct unwinder *unwinder) {
+    while (unwinder_next(unwinder, UINT64_MAX))
+        continue;
+    code_maps_deinit(&unwinder->maps);
+    rule_cache_deinit(&unwinder->cache);
+    buffer_deinit(&unwinder->callers);
+}
