@@ -1,6 +1,7 @@
 """The names that are shown for one ELF file's code. It is used only in the worker."""
 
-from perfmapd.native.elf import VARIABLE, ElfSymbols, Place, Symbol
+from perfmapd.native.elf import VARIABLE, Place, Symbol
+from perfmapd.native.elf_reader import ElfSymbols
 from perfmapd.symbols import folding, mangling, namesakes
 from perfmapd.symbols.joint_names import joint_name
 

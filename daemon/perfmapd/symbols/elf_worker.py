@@ -16,7 +16,8 @@ import sys
 from collections import OrderedDict
 from contextlib import suppress
 
-from perfmapd.native.elf import ElfSymbols, demangle, drop_privileges, generated_rules
+from perfmapd.native.elf_reader import ElfSymbols, demangle, generated_rules
+from perfmapd.native.syscalls import drop_privileges
 from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
 from perfmapd.workers.process import SOCKET_FD

@@ -8,7 +8,8 @@ alias is only long, whereas a single name for folded code blames a function that
 import os
 from collections.abc import Callable
 
-from perfmapd.native.elf import LOCAL, WEAK, ElfSymbols, Folding, Symbol
+from perfmapd.native.elf import LOCAL, WEAK, Symbol
+from perfmapd.native.elf_reader import ElfSymbols, Folding
 from perfmapd.symbols import mangling
 
 _MAX_COMPARED = 64  # names at one address that are compared each with each

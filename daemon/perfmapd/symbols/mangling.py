@@ -2,7 +2,7 @@
 
 import re
 
-from perfmapd.native.elf import Demangling, demangle, is_deleting_destructor
+from perfmapd.native.elf_reader import Demangling, demangle, is_deleting_destructor
 
 # What compilers add to a part or a specialised copy of a function, or to a second name for it.
 _PIECE = re.compile(

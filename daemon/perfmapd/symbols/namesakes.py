@@ -8,7 +8,8 @@ import os
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from perfmapd.native.elf import LOCAL, Demangling, Symbol
+from perfmapd.native.elf import LOCAL, Symbol
+from perfmapd.native.elf_reader import Demangling
 from perfmapd.symbols import mangling
 
 
