@@ -11,9 +11,10 @@ from table import Figures, compare
 SECONDS, RATE = 5, 1000
 TOOLS = USUAL | {"perf at 4,000 Hz": perf("-g")}  # its default
 MAKEFILE = f"""
-VPATH = {ROOT}/native
-CFLAGS = -O2 -g -D_GNU_SOURCE
-all: $(patsubst %.c,%.o,$(notdir $(wildcard $(VPATH)/*.c)))
+SOURCES = $(wildcard {ROOT}/native/*/*.c)
+VPATH = $(sort $(dir $(SOURCES)))
+CFLAGS = -O2 -g -D_GNU_SOURCE -I{ROOT}/native
+all: $(patsubst %.c,%.o,$(notdir $(SOURCES)))
 """
 
 

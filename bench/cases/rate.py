@@ -5,6 +5,7 @@ import os
 import struct
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -53,13 +54,20 @@ def _records(state: Path) -> Iterator[bytes]:
                 yield struct.pack("=IHH", 9, 1 if s.in_kernel else 2, 8 + len(body)) + body
 
 
+def _seconds_of_writing(drain: Drain) -> float:
+    before = time.thread_time()
+    drain.write_blocks()
+    return time.thread_time() - before
+
+
 def _replay(stream: bytes, ends: list[int]) -> Figures:
-    """Only the drain is timed, from the ring to the file."""
+    """Only the drain and its block writer are timed, from the ring to the file."""
     drain, fd, page = Drain(), os.memfd_create("ring"), mmap.PAGESIZE
     os.ftruncate(fd, page + RING)
     drain.add_ring(fd, RING, 0, holds_samples=True)
     drain.add_event(1, 0, 0, Field.CALL_CHAIN, 0)
     head, seconds = 0, 0.0
+    writing = ThreadPoolExecutor(1).submit(_seconds_of_writing, drain)
     with mmap.mmap(fd, 0) as ring, open("samples", "wb") as one, open("journal", "wb") as other:
         drain.flush(one.fileno(), other.fileno())
         for start, end in [*zip([0, *ends], ends, strict=False)] * LAPS:
@@ -73,6 +81,8 @@ def _replay(stream: bytes, ends: list[int]) -> Figures:
             drain.glance()
             seconds += time.thread_time() - before
         progress = drain.flush()
+    drain.stop()
+    seconds += writing.result()
     os.close(fd)
     assert not progress.malformed
     return {"million samples a second": progress.samples / seconds / 1e6}

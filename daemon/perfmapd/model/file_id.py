@@ -15,7 +15,7 @@ class FileId(NamedTuple):
 
     A device with major number 0 may show one inode number for several files at once: btrfs does,
     for its subvolumes, and so does an overlay of several file systems. There the path counts too.
-    native/code_maps.c works out the same.
+    native/unwind/code_maps.c works out the same.
     """
 
     device: int
