@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -33,7 +35,10 @@ def patched(*lines):
 
 # Five segments a second.
 SHORTEN_SEGMENTS = "replace('recorder.indexer.SEGMENT_NS', 200_000_000)"
-QUICK_STALLS = "replace('workers.heartbeat.STALL_NS', 1_000_000_000)"
+QUICK_STALLS = (
+    "replace('workers.heartbeat.STALL_NS', 1_000_000_000); "
+    "replace('workers.supervisor._IDLE_SECONDS', 0.2)"
+)
 SHORT_SEGMENTS = patched(SHORTEN_SEGMENTS)
 
 
@@ -144,6 +149,29 @@ def as_user(uid, *command, groups=()):
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class Mailbox:
+    """A datagram socket, as systemd has for notifications and for the journal."""
+
+    def __init__(self, address):
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.socket.bind(re.sub("^@", "\0", str(address)))
+        self.socket.settimeout(30)
+
+    def until(self, start, containing=""):
+        """Returns the messages before the one that is wanted, which becomes `last`."""
+        earlier = []
+        while True:
+            self.last = self.socket.recv(1 << 16).decode(errors="replace")
+            if self.last.startswith(start) and containing in self.last:
+                return earlier
+            earlier.append(self.last)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 class Run:

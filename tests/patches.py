@@ -34,6 +34,17 @@ def before(name, action, when=lambda *_: True):
     wrap(name, wrapper)
 
 
+def throw_once(name, when=lambda *_: True):
+    """Makes the first call whose arguments satisfy `when` raise an exception."""
+    faults = [RuntimeError(f"a test's fault in {name}")]
+
+    def throw():
+        if faults:
+            raise faults.pop()
+
+    before(name, throw, when)
+
+
 def hang():
     time.sleep(3600)
 

@@ -99,7 +99,12 @@ class Recorder:
         hears_all = bool(probe and not target.cgroup and not config.data)
         self._barrier = QueryBarrier(drain, self._indexer, naming, hears_all)
 
-        self._drain_worker = LoopWorker(supervisor, "drain", Role.VITAL, drain.run, lambda: 0)
+        self._drain_workers = [
+            LoopWorker(supervisor, "drain", Role.VITAL, drain.run, drain.busy_since_ns),
+            LoopWorker(
+                supervisor, "block writer", Role.DISK, drain.write_blocks, drain.writing_since_ns
+            ),
+        ]
         self._stopping = threading.Event()
         self._unserved: deque[ProcfsRequests] = deque(maxlen=_MAX_UNSERVED)
         self._has_logged_lag = False
@@ -111,7 +116,8 @@ class Recorder:
 
     def start(self, on_recording: Callable[[], None]) -> None:
         """Starts the workers and the events. `on_recording` is called before a command runs."""
-        self._drain_worker.start(prepare=system.make_thread_real_time)  # or a ring may fill first
+        for worker in self._drain_workers:
+            worker.start(prepare=system.make_thread_real_time)  # or a ring or a queue may fill
         self._naming.start_capture()
         LoopWorker(self._supervisor, "syncer", Role.DISK, self._syncer.step).start()
         self._pruner.start()
@@ -163,9 +169,11 @@ class Recorder:
             self._tools.procfs.confirm_owners()
             if self._page_poller:
                 self._page_poller.check()
-        self._drain_worker.stop()
+        for worker in self._drain_workers:
+            worker.stop()
         self._drain.stop()
-        self._drain_worker.join(_FINISH_SECONDS)
+        for worker in self._drain_workers:
+            worker.join(_FINISH_SECONDS)
         last = self._drain.flush()
         self._tools.sampler.disable()
         self._counters.ask_kernel()

@@ -237,8 +237,8 @@ def test_while_a_line_is_arriving_over_an_image_neither_gives_the_name(record, r
     runtime.do(f"announce({at}, 'said')")
     assert runtime.name(recorder, at)["symbol"] == "said"
     with Recording(recorder.stop().state) as recording:
-        (listing,) = (listings := recording.listings(1)).of_pid(runtime.pid)
-        (line,) = (said for said in listings.covering(listing.id, at) if said.name == b"said")
+        (table,) = (tables := recording.symbol_tables(1)).of_pid(runtime.pid)
+        (line,) = (said for said in tables.covering(table.id, at) if said.name == b"said")
     moments = (line.since_ns - 1, line.since_ns, line.seen_ns - 1, line.seen_ns)
     found = [runtime.name(recorder, at, "--at", f"mono:{ns}")["symbol"] for ns in moments]
     assert found == ["alpha", None, None, "said"]

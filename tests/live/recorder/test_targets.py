@@ -108,7 +108,9 @@ def test_two_thousand_threads(record, puppet):
     assert avoidable_losses(run.status()) == 0
 
 
-def test_the_drain_and_the_perf_map_watcher_are_real_time_where_allowed(record, puppet):
+def test_the_drain_the_block_writer_and_the_perf_map_watcher_are_real_time_where_allowed(
+    record, puppet
+):
     is_allowed = subprocess.run(["chrt", "--fifo", "1", "true"], check=False).returncode == 0
     run = record(*NO_PROBE, "--pid", puppet.pid).begun()
     threads = Path(f"/proc/{run.process.pid}/task")
@@ -116,7 +118,7 @@ def test_the_drain_and_the_perf_map_watcher_are_real_time_where_allowed(record, 
     def real_time_threads():
         return sum(os.sched_getscheduler(int(t.name)) == os.SCHED_FIFO for t in threads.iterdir())
 
-    wait_until(lambda: real_time_threads() == (2 if is_allowed else 0))
+    wait_until(lambda: real_time_threads() == (3 if is_allowed else 0))
 
 
 def test_threads_born_while_attaching_are_sampled_once(record, build, spawn):

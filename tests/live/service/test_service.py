@@ -23,9 +23,11 @@ from harness import (
     PROGRAMS,
     QUICK_STALLS,
     ROOT,
+    Mailbox,
     as_user,
     assert_refused,
     avoidable_losses,
+    free_port,
     in_own_pid_namespace,
     inside,
     output,
@@ -42,30 +44,6 @@ from perfmapd import Client
 
 UNITS = ROOT / "systemd"
 CONTAINER = "4f5e" * 16
-
-
-class Mailbox:
-    """A datagram socket, as systemd has for notifications and for the journal."""
-
-    def __init__(self, address):
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self.socket.bind(re.sub("^@", "\0", str(address)))
-        self.socket.settimeout(30)
-
-    def until(self, wanted):
-        """The messages before the one that starts so."""
-        earlier = []
-        while not (message := self.socket.recv(1 << 16).decode(errors="replace")).startswith(
-            wanted
-        ):
-            earlier.append(message)
-        self.last = message
-        return earlier
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def metrics(port):

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from functools import partial
+from itertools import chain
 
 from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import Root
@@ -101,16 +102,18 @@ class BinaryCapture:
                 self._opener.give_up(file, events, _TOO_MANY, retry=True)
 
     def retry(self, live_code: Callable[[], Iterable[Mmap]], at_once: bool) -> None:
-        """Tries again those files that failed for a passing reason, and are still mapped."""
+        """Tries again the files that failed for a passing reason."""
         if files := self.failures.take_retries(at_once):
             self._opener.forget(files)
-            self.request(e for e in live_code() if FileId.of(e.mapping.backing) in files)
+            mapped = (event for event in live_code() if FileId.of(event.mapping.backing) in files)
+            self.request(chain(mapped, *files.values()))
 
     def recapture(self, copies: Container[str]) -> None:
         """Has the files captured again whose copies, by these names, have been deleted."""
         files = self._opener.files_copied_as(copies)
         self._opener.forget(files)
-        self.failures.retry_later(files)
+        for file in files:
+            self.failures.retry_later(file, [])
 
     def finish(self, seconds: float) -> None:
         """Waits for the copies, and counts the files that take longer."""
@@ -165,8 +168,7 @@ class BinaryCapture:
     def _give_up(
         self, opened: Opened, id: int, event: Mmap, root: Root | None, problem: str, retry: bool
     ) -> None:
-        backing = event.mapping.backing
-        self.failures.add(FileId.of(backing), backing.path, problem, retry=retry, warn=True)
+        self.failures.add([event], problem, retry=retry, warn=True)
         self.images.finish_copy(id, problem=problem)
         opened.file.close()
         if root:

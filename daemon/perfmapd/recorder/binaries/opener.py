@@ -106,7 +106,7 @@ class Opener:
 
     def give_up(self, file: FileId, events: list[Mmap], problem: str, retry: bool = False) -> None:
         """Counts the file, and records why these mappings of it have no names."""
-        self._failures.add(file, events[0].mapping.backing.path, problem, retry=retry, warn=retry)
+        self._failures.add(events, problem, retry=retry, warn=retry)
         times = [event.time_ns for event in events]
         self._images.add(file.key, min(times), max(times), problem=problem)
 

@@ -84,7 +84,11 @@ class JitWatch:
         self._needs_restoring = False
         self._worker = LoopWorker(supervisor, _NAME, Role.VITAL, self._step)
         self._watcher_worker = LoopWorker(
-            supervisor, "perf-map watcher", Role.VITAL, self._watcher.run, lambda: 0
+            supervisor,
+            "perf-map watcher",
+            Role.VITAL,
+            self._watcher.run,
+            self._watcher.busy_since_ns,
         )
 
     @property
