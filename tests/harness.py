@@ -146,6 +146,11 @@ def as_user(uid, *command, groups=()):
     return "setpriv", f"--reuid={uid}", f"--regid={uid}", membership, *command
 
 
+def plugin(build, name):
+    """Builds a library with one function of that name, and no frame pointers."""
+    return build("plugin.c", "-shared", "-fPIC", "-fomit-frame-pointer", f"-DNAME={name}")
+
+
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

@@ -108,9 +108,7 @@ def test_two_thousand_threads(record, puppet):
     assert avoidable_losses(run.status()) == 0
 
 
-def test_the_drain_the_block_writer_and_the_perf_map_watcher_are_real_time_where_allowed(
-    record, puppet
-):
+def test_the_drain_its_writer_and_the_perf_map_watcher_are_real_time_where_allowed(record, puppet):
     is_allowed = subprocess.run(["chrt", "--fifo", "1", "true"], check=False).returncode == 0
     run = record(*NO_PROBE, "--pid", puppet.pid).begun()
     threads = Path(f"/proc/{run.process.pid}/task")

@@ -33,7 +33,8 @@ class Mirror(mfusepy.Operations):
         return {name: getattr(found, name) for name in STATVFS.split()}
 
     def readdir(self, path, fh):
-        return [".", "..", *os.listdir(real(path))]
+        names = os.listdir(real(path))
+        return [(name, self.getattr(f"{path}/{name}"), 0) for name in names]
 
     def open(self, path, flags):
         return os.open(real(path), flags)

@@ -5,7 +5,7 @@ import shutil
 import psutil
 import pytest
 
-from harness import NO_PROBE, PIPES, Puppet, assert_refused, patched, perfmapctl, wait_until
+from harness import NO_PROBE, PIPES, Puppet, assert_refused, patched, perfmapctl, plugin, wait_until
 
 QUICK = (
     "replace('workers.process.STUCK_SECONDS', 0.5)",
@@ -26,10 +26,6 @@ def helper(run, module):
 def recorded(record, build):
     run = record(*NO_PROBE, "--", build("puppet.c"), prefix=patched(*QUICK), **PIPES).begun()
     return run, Puppet(run.process)
-
-
-def plugin(build, name):
-    return build("plugin.c", "-shared", "-fPIC", "-fomit-frame-pointer", f"-DNAME={name}")
 
 
 def test_a_query_worker_that_is_killed_is_replaced(recorded):

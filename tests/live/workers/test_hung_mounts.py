@@ -17,6 +17,7 @@ from harness import (
     avoidable_losses,
     output,
     patched,
+    plugin,
     wait_until,
 )
 
@@ -24,10 +25,6 @@ QUICK_TIMEOUTS = (
     "replace('kernel.files.remote_files.TIMEOUT_SECONDS', 2)",
     "replace('recorder.binaries.failures.MIN_RETRY_SECONDS', 0.2)",
 )
-
-
-def plugin(build, name):
-    return build("plugin.c", "-shared", "-fPIC", f"-DNAME={name}")
 
 
 def test_a_program_on_a_fuse_mount_has_its_names_and_debug_file(stalling_mount, record, build):

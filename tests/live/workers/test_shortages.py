@@ -6,7 +6,7 @@ import shutil
 import psutil
 import pytest
 
-from harness import NO_PROBE, PIPES, Puppet, patched, perfmapctl, wait_until
+from harness import NO_PROBE, PIPES, Puppet, patched, perfmapctl, plugin, wait_until
 
 EAGER = patched(
     "wrap('recorder.state_repair.Pace', lambda pace, *_: pace(1, 0.1))",
@@ -75,7 +75,7 @@ def test_a_recorder_whose_directory_another_has_taken_stops(record, puppet):
 
 @pytest.mark.parametrize("target", ["--pid", "--cgroup"])
 def test_at_the_descriptor_limit_it_goes_on_and_catches_up(record, build, spawn, cgroup, target):
-    library = build("plugin.c", "-shared", "-fPIC", "-DNAME=alpha")
+    library = plugin(build, "alpha")
     puppet = Puppet(spawn(build("puppet.c"), **PIPES))
     (cgroup / "cgroup.procs").write_text(str(puppet.pid))
     run = record(*NO_PROBE, target, puppet.pid if target == "--pid" else cgroup, prefix=EAGER)

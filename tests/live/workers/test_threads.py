@@ -1,6 +1,8 @@
 """Every kind of worker thread throws and hangs, and recording recovers or counts the loss."""
 
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +14,9 @@ from harness import (
     Puppet,
     Runtime,
     free_port,
+    now,
     patched,
+    plugin,
     require_root,
     wait_until,
 )
@@ -47,7 +51,7 @@ NATIVE_STEPS = {
 def scene(record, build, tmp_path):
     """Records a Python runtime, whose `work` gives every worker something to do."""
     require_root()
-    library = shutil.copy(build("plugin.c", "-shared", "-fPIC", "-DNAME=alpha"), tmp_path)
+    library = Path(shutil.copy(plugin(build, "alpha"), tmp_path))
     flags = *NO_PROBE, "--freq", 4000, "--ring-size", "4M", "--metrics", free_port()
     runtimes = []
 
@@ -58,8 +62,10 @@ def scene(record, build, tmp_path):
         runtime.do(f"ctypes.CDLL('{library}')._handle")
 
         def work():
+            is_copied = run.has_copy_of(library)
             runtime.do("sum(range(3_000_000))")
-            open(library, "ab").close()  # which the overwrite watch hears of
+            if is_copied:
+                library.open("ab").close()  # which the overwrite watch hears of
 
         return run, runtime, work
 
@@ -69,7 +75,7 @@ def scene(record, build, tmp_path):
 
 
 def assert_it_records(run, runtime, build):
-    """New JIT code and a new binary get their names, and the binary its stacks."""
+    """New JIT code and a new binary get their names, and old and new binaries their stacks."""
     address = runtime.do("announce(put(memory()), 'fresh')")
     wait_until(lambda: runtime.name(run, address)["symbol"] == "fresh")
     program = build("split.c", "-fomit-frame-pointer")
@@ -80,6 +86,14 @@ def assert_it_records(run, runtime, build):
         return any({"sixty", "main"} <= {frame["symbol"] for frame in s} for s in stacks)
 
     wait_until(has_whole_stack)
+
+    def unwinds_the_runtime():
+        since = now()
+        runtime.do("sum(range(3_000_000))")
+        stacks = [sample["stack"] for sample in run.ask("samples", "--since", since)]
+        return any(stack[-1]["symbol"] == "_start" for stack in stacks)
+
+    wait_until(unwinds_the_runtime)
 
 
 def test_each_worker_that_throws_is_logged_counted_and_run_again(scene, build):
@@ -118,7 +132,7 @@ def stalled_among(names, log):
 
 
 def test_a_file_whose_opening_hangs_holds_up_no_other_device(record, build, mounted):
-    hung = shutil.copy(build("plugin.c", "-shared", "-fPIC", "-DNAME=alpha"), mounted("tmpfs"))
+    hung = shutil.copy(plugin(build, "alpha"), mounted("tmpfs"))
     is_hung = f"lambda _, event, relative: event.mapping.backing.path == b'{hung}'"
     prefix = patched(
         QUICK_STALLS, f"before('recorder.binaries.opener.Opener._open', hang, {is_hung})"
@@ -126,9 +140,7 @@ def test_a_file_whose_opening_hangs_holds_up_no_other_device(record, build, moun
     run = record(*NO_PROBE, "--", build("puppet.c"), prefix=prefix, **PIPES).begun()
     puppet = Puppet(run.process)
     puppet.do("plugin", 50, 0, 0, 0, hung, "alpha")
-    puppet.do(
-        "plugin", 300, 0, 0, 0, build("plugin.c", "-shared", "-fPIC", "-DNAME=gamma"), "gamma"
-    )
+    puppet.do("plugin", 300, 0, 0, 0, plugin(build, "gamma"), "gamma")
     wait_until(lambda: "binary opener" in run.status()["stalled_workers"])
     puppet.quit()
     shares = run.wait().shares()
@@ -147,8 +159,8 @@ def test_a_tracker_that_throws_ends_the_run_and_the_gap_is_shown(record, puppet)
     assert [gap["cause"] for gap in again.status()["gaps"]] == ["crashed"]
 
 
-def test_debug_says_why_a_file_was_skipped_and_a_stack_cut(record, build):
-    command = "--stack-size", 64, "--", build("split.c", "-fomit-frame-pointer"), 0.2
+def test_debug_says_why_a_file_was_skipped_and_a_stack_cut(record):
+    command = "--stack-size", "1K", "--", sys.executable, "-c", "eval('sum(range(10**7))')"
     quiet, talkative = (record(*NO_PROBE, "--log-level", to, *command) for to in ("info", "debug"))
     assert "debug:" not in quiet.wait().log
     assert "debug: no debug file was found for" in talkative.wait().log

@@ -75,6 +75,10 @@ class BinaryCapture:
         """How many files give no names."""
         return self.failures.count + self.overwrites.count + self._unfinished
 
+    @property
+    def is_opener_stalled(self) -> bool:
+        return self._opens.is_stalled
+
     def start(self) -> None:
         self.overwrites.start()
         for worker in (self._opens, self._small_copies, self._large_copies):

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import count
+from typing import NamedTuple
 
 from perfmapd.model.facts import ProcfsRequests
 from perfmapd.model.file_id import FileId
@@ -23,7 +24,16 @@ from perfmapd.tracker.tracker import Tracker
 
 _MAX_BINARIES = 20_000
 
-Origin = int | str  # an image's id, or the binary store's name for a file found in memory
+
+class PendingImage(NamedTuple):
+    """Stands for the image that a mapping will have, once its file has been captured."""
+
+    key: str
+    mapped_ns: int
+
+
+# An image's id, the binary store's name for a file found in memory, or an image that is to come.
+Origin = int | str | PendingImage
 
 
 def _code_of(mapping: Mapping) -> Code:
@@ -84,4 +94,7 @@ class CodeTable:
             return number
 
     def origin(self, number: int) -> Origin | None:
-        return self._origins.get(number)
+        with self._lock:
+            if (origin := self._origins.get(number)) is not None:
+                self._numbers.move_to_end(origin)
+            return origin

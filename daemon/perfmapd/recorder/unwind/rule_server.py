@@ -12,12 +12,13 @@ import structlog
 from perfmapd.errors import is_transient
 from perfmapd.kernel import system
 from perfmapd.model.file_id import FileId
+from perfmapd.model.mapping import FOREVER
 from perfmapd.native.unwinder import NO_FILE, UNSOUGHT, VDSO_INODE, RuleRequest
 from perfmapd.recorder.binaries.capture import BinaryCapture
-from perfmapd.recorder.unwind.code_table import CodeTable
+from perfmapd.recorder.unwind.code_table import CodeTable, PendingImage
 from perfmapd.recorder.unwind.generated_rules import FindRecord, GeneratedRules
 from perfmapd.store.binary_store import DEBUG, BinaryStore, binary_path
-from perfmapd.store.index import NOT_ELF, VDSO_KEY
+from perfmapd.store.index import BEING_COPIED, NOT_ELF, VDSO_KEY
 from perfmapd.symbols.elf import ElfNamer, WorkerFailedError
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
@@ -31,6 +32,11 @@ _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 300.0
 _HASTY_RATE = 2_000  # at which too many samples would pile up while the worker starts
 
 log = structlog.get_logger()
+
+
+def _pending_image(request: RuleRequest) -> PendingImage:
+    file = FileId(request.device, request.key, request.path_crc)
+    return PendingImage(VDSO_KEY if file == FileId(0, VDSO_INODE) else file.key, request.mapped_ns)
 
 
 class RuleServer:
@@ -63,7 +69,9 @@ class RuleServer:
         self._poller.register(self._unwinder.asking_fd, select.POLLIN)
         self._retry_at: float | None = None
         self._retried_at, self._retry_seconds = 0.0, _MIN_RETRY_SECONDS
-        self._has_waited = False  # for the capture, in this batch of requests
+        # A batch of requests waits at most once for the opener, and once for a copy.
+        self._has_opened: bool | None = None
+        self._has_waited = False
 
     def start(self, stack_rate: float) -> None:
         # It holds the drain's lock for much of its time.
@@ -97,7 +105,7 @@ class RuleServer:
 
     def _answer(self, requests: list[RuleRequest]) -> None:
         by_binary, by_pid = defaultdict(list), defaultdict(list)
-        self._has_waited = False
+        self._has_opened, self._has_waited = None, False
         for request in requests:
             if request.binary == NO_FILE:
                 by_pid[request.device].append(request)
@@ -112,11 +120,11 @@ class RuleServer:
             for group, rules in groups:
                 self._unwinder.tell_rules(group, rules)
         for request in by_binary.pop(UNSOUGHT, []):
-            binary = NO_FILE
             try:
                 binary = self._binary_of(request)
             except Exception as error:
                 self._note_failure(error)
+                binary = self._code_table.number(_pending_image(request))
             self._unwinder.tell_binary(request, binary)
         for binary, asked in by_binary.items():
             rules = b""
@@ -132,36 +140,47 @@ class RuleServer:
         self._retry_later()
 
     def _binary_of(self, request: RuleRequest) -> int:
-        file, images = FileId(request.device, request.key, request.path_crc), self._capture.images
-        key = VDSO_KEY if file == FileId(0, VDSO_INODE) else file.key
-        if not (image := images.find(key, request.mapped_ns)) and not self._has_waited:
-            self._has_waited = True
-            if not self._capture.wait(_OPEN_TIMEOUT_SECONDS, for_copies=False):
-                self._retry_later()
-            image = images.find(key, request.mapped_ns)
-        # Shared memory gets no image.
-        return self._code_table.number(image.id) if image and image.problem != NOT_ELF else NO_FILE
+        """Returns the number of a mapping's binary. The unwinder never asks for it again."""
+        images, pending = self._capture.images, _pending_image(request)
+        if not (image := images.find(*pending)):
+            if self._has_opened is None:
+                self._has_opened = self._capture.wait(_OPEN_TIMEOUT_SECONDS, for_copies=False)
+            image = images.find(*pending)
+        if not image:  # shared memory gets none
+            is_final = self._has_opened and not self._capture.is_opener_stalled
+            return NO_FILE if is_final else self._code_table.number(pending)
+        if image.problem == NOT_ELF:
+            return NO_FILE
+        is_sound = image.file or image.problem == BEING_COPIED
+        return self._code_table.number(image.id if is_sound else pending)
 
     def _rules(self, binary: int, sites: list[int]) -> bytes:
-        origin = self._code_table.origin(binary)
+        images, origin = self._capture.images, self._code_table.origin(binary)
         if origin is None:
             return b""
         if isinstance(origin, str):
             return self._rules_in_copy(origin, sites)
-        images = self._capture.images
-        if original := images.borrow_original(origin):  # a large file is not kept waiting
+        image = images.get(origin) if isinstance(origin, int) else images.find(*origin)
+        if image and image.id == origin and not image.file:  # a retry makes a new one
+            image = images.find(image.key, image.first_ns) or image
+        if not image:
+            if isinstance(origin, PendingImage):
+                self._retry_later()
+            return b""
+        if image.written_ns != FOREVER and image.id != origin:
+            return b""  # `withdraw` knows it only by its id
+        if original := images.borrow_original(image.id):  # a large file is not kept waiting
             with original:
-                return self._elf.rules(f"original {binary}", [original.fd], sites)
-        if images.is_being_copied(origin) and not self._has_waited:  # from a remote mount
+                return self._elf.rules(f"original {image.id}", [original.fd], sites)
+        if images.is_being_copied(image.id) and not self._has_waited:  # from a remote mount
             self._has_waited = True
             self._capture.wait(_COPY_TIMEOUT_SECONDS)
-        image = images.get(origin)
-        if image and image.file:
+        image = images.get(image.id) or image
+        if image.file:
             return self._rules_in_copy(image.file, sites)
-        if images.is_being_copied(origin) or self._capture.failures.has_retries:
+        if image.problem == BEING_COPIED or self._capture.failures.has_retries:
             self._retry_later()
-        if image:
-            log.debug(f"stacks are cut at {image.key}, which has no unwind rules: {image.problem}")
+        log.debug(f"stacks are cut at {image.key}, which has no unwind rules: {image.problem}")
         return b""
 
     def _rules_in_copy(self, copy: str, sites: list[int]) -> bytes:
