@@ -48,7 +48,11 @@ def _cgroup(text: str) -> str:
 
 def add_moment(parser: ArgumentParser) -> None:
     parser.add_argument("pid", type=pid, metavar="PID")
-    parser.add_argument("--at", type=_time, metavar="TIME", help="default: now, or its last moment")
+    add_at(parser.add_argument, "default: now, or its last moment")
+
+
+def add_at(add: Callable[..., object], help: str) -> None:
+    add("--at", type=_time, metavar="TIME", help=help)
 
 
 def add_filters(parser: ArgumentParser) -> None:

@@ -427,6 +427,21 @@ class SliceRow(SegmentFields):
     samples: bytes | str
 
 
+class ReplayedRow(MappingRow):
+    """A row of `replay`."""
+
+    pid: int
+
+
+class JournalRow(TypedDict):
+    """A row of `replay --events`. The fields are those of the event's class in model/events.py."""
+
+    time_ns: int
+    pid: int | None
+    event: str
+    fields: dict[str, object]
+
+
 class Method(str, Generic[Row]):
     """The name of a socket method, with the type of its rows."""
 

@@ -239,6 +239,19 @@ class Segment:
             lives = packing.unpack_fleeting(packed, count, self._backing, since_ns, until_ns)
             yield from (life for life in lives if life.mapping.perms & EXECUTE or not code_only)
 
+    def fixed_mappings(self) -> tuple[Mapping, ...]:
+        """Gives what the kernel puts in every process with no event: [vsyscall], if it has that."""
+        rows = self._db.execute(  # a start in the kernel's half is stored as negative
+            "SELECT DISTINCT start, size, perms, path FROM lifetimes "
+            "JOIN backings ON backings.id = backing WHERE start < 0"
+        )
+        return tuple(
+            Mapping(
+                start & _UNSIGNED, start + size & _UNSIGNED, 0, perms, Backing(0, 0, path), 0, 0
+            )
+            for start, size, perms, path in rows
+        )
+
     def batches(self, space: int, since_ns: int, until_ns: int) -> list[ChangeBatch]:
         return self._batches(
             "space = ? AND last_ns >= ? AND first_ns <= ?", space, since_ns, until_ns

@@ -25,7 +25,7 @@ class Command(Protocol[Row]):
 
 NAMES = (
     *("status", "ps", "maps", "resolve", "history", "watch", "samples", "report", "diff", "top"),
-    *("shared", "pages", "export", "import", "doctor", "completion"),
+    *("shared", "pages", "export", "import", "replay", "doctor", "completion"),
 )
 
 

@@ -11,7 +11,7 @@ from perfmapd.query.rows import MAPS, MappingRow
 HELP = "/proc/PID/maps as it was at a time"
 EXAMPLES = ["perfmapctl maps 4242", "perfmapctl maps 4242 --at 14:05"]
 
-COLUMNS: list[Column[MappingRow]] = [
+_COLUMNS: list[Column[MappingRow]] = [
     Column("ADDRESSES", lambda row: f"{row['start'][2:]}-{row['end'][2:]}"),
     Column("PERMS", lambda row: row["perms"]),
     Column("OFFSET", lambda row: f"{row['offset']:08x}"),
@@ -31,6 +31,6 @@ def ask(arguments: Namespace, source: Source) -> Iterable[MappingRow]:
 
 def show(rows: Iterable[MappingRow], arguments: Namespace, source: Source) -> Iterator[str]:
     rows = list(rows)
-    yield from table(COLUMNS, rows)
+    yield from table(_COLUMNS, rows)
     if not all(row["exact"] for row in rows):
         yield "Not exact: some changes up to this moment were lost, or are only inferred."
