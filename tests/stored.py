@@ -1,4 +1,4 @@
-"""Events go through the tracker into a real index, and are read back as a question would."""
+"""Events go through the tracker into a real index, and are read back as a query would."""
 
 from types import SimpleNamespace
 

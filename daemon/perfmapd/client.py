@@ -1,4 +1,4 @@
-"""Asks a running perfmapd, from Python."""
+"""Queries a running perfmapd from Python."""
 
 import json
 import os
@@ -69,13 +69,16 @@ class Client:
             self._idle = None
 
     def status(self) -> StatusRow:
+        """Says whether it is recording, with what, and what was lost."""
         (reply,) = self._call("Status", {}, more=False)
         return cast(StatusRow, reply)
 
     def ps(self, **filters: Any) -> list[ProcessRow]:
+        """Lists the processes seen, dead ones too."""
         return list(self._rows(PS, filters))
 
     def maps(self, pid: int, *, at: str | None = None) -> list[MappingRow]:
+        """Gives /proc/PID/maps as it was at a time, or as it last was."""
         return list(self._rows(MAPS, {"pid": pid, "at": at}))
 
     def resolve(
@@ -86,6 +89,7 @@ class Client:
         at: str | None = None,
         lines: bool = False,
     ) -> list[ResolutionRow]:
+        """Says what each address meant at a time, or why it has no name."""
         in_hex = [hex(address) if isinstance(address, int) else address for address in addresses]
         parameters = {"pid": pid, "addresses": in_hex, "at": at, "lines": lines}
         return list(self._rows(RESOLVE, parameters))
@@ -98,17 +102,18 @@ class Client:
         since: str | None = None,
         until: str | None = None,
     ) -> Iterator[ChangeRow]:
+        """Streams every change to a process's address space, or to one address in it."""
         in_hex = hex(address) if isinstance(address, int) else address
         return self._rows(HISTORY, {"pid": pid, "address": in_hex, "since": since, "until": until})
 
     def watch(self, pids: Iterable[int] = ()) -> Iterator[ChangeRow]:
-        """Changes from this call on, until the recording or all these processes have ended."""
+        """Streams changes from this call on, until the recording or all these pids have ended."""
         replies = self._call("Watch", {"pids": list(pids)}, more=True)
         next(replies)
         return (row for reply in replies for row in reply["rows"])
 
     def samples(self, *, lines: bool = False, **filters: Any) -> Iterator[SampleRow]:
-        """Streams, since there may be millions."""
+        """Streams the samples with their stacks, in time order."""
         return self._rows(SAMPLES, filters | {"lines": lines})
 
     def report(
@@ -119,21 +124,24 @@ class Client:
         callees: str | None = None,
         **filters: Any,
     ) -> list[ReportRow]:
+        """Gives self and total shares, for each event."""
         view = {"by": by, "callers": callers, "callees": callees}
         return list(self._rows(REPORT, filters | view))
 
     def objects(self, **filters: Any) -> list[ObjectRow]:
-        """`report --by object`."""
+        """Gives memory objects by their share of the data samples, as `report --by object`."""
         return list(self._rows(OBJECTS, filters))
 
     def shared(
         self, *, by: str = "page", top: int = 20, object_id: str | None = None, **filters: Any
     ) -> list[SharedRow]:
+        """Lists the memory objects that several processes map or access."""
         return list(self._rows(SHARED, filters | {"by": by, "top": top, "object_id": object_id}))
 
     def pages(
         self, *, physical: int | str | None = None, object_id: str | None = None, **filters: Any
     ) -> Iterator[PageRow]:
+        """Streams the sampled pages, with their physical addresses over time."""
         in_hex = hex(physical) if isinstance(physical, int) else physical
         return self._rows(PAGES, filters | {"physical": in_hex, "object_id": object_id})
 
@@ -149,7 +157,7 @@ class Client:
             yield from reply["rows"]
 
     def _with_zone(self, text: str) -> str:
-        """Spells a TIME so that it means the same to a recorder in another time zone.
+        """Rewrites a TIME so that it means the same to a recorder in another time zone.
 
         A time of day gets its date here, since daylight saving makes its offset depend on that.
         """

@@ -14,12 +14,14 @@ from perfmapd.times import parse_duration
 
 DEFAULT_FILE = Path("/etc/perfmapd/config.toml")
 AUTO = "auto"
-_LARGEST_STACK_COPY = 65528  # the kernel's limit
+_MAX_STACK_COPY = 65528  # the kernel's limit
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
 class Config:
+    """The settings of one run of the recorder, parsed and checked."""
+
     state_dir: Path | None = None  # None: whichever suits the run
     socket: Path | None = None
     pid: tuple[int, ...] = ()
@@ -96,9 +98,8 @@ def _size(text: str) -> int:
 
 def _binary_quota(text: str) -> int:
     size = _size(text)
-    if (
-        0 < size < 1 << 20 and not text.strip()[-1].isalpha()
-    ):  # whoever writes 4 does not mean bytes
+    has_unit = text.strip()[-1].isalpha()
+    if 0 < size < 1 << 20 and not has_unit:  # whoever writes 4 does not mean bytes
         raise ValueError("write a size with its unit, such as 512M or 4G")
     return size
 
@@ -117,7 +118,7 @@ def _stack_size(text: str) -> int | None:
         return None
     if not 1 << 10 <= (size := _size(text)) <= 64 << 10:
         raise ValueError("write auto, or a size from 1K to 64K")
-    return min(size, _LARGEST_STACK_COPY) & -8
+    return min(size, _MAX_STACK_COPY) & -8
 
 
 def _call_graph(text: str) -> str:
@@ -170,6 +171,8 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 class Option(NamedTuple):
+    """A setting: its key, which also gives its flag, and how its text is parsed."""
+
     key: str
     metavar: str | None  # None: the flag takes no value
     parse: Callable[[str], Any]
@@ -239,7 +242,7 @@ OPTIONS = [
 
 
 def suggest(word: str, known: list[str]) -> str:
-    """`Did you mean ...? `, or nothing."""
+    """Returns `Did you mean ...? ` if a known word is close to this one, or else nothing."""
     close = difflib.get_close_matches(word, known, n=1) or [
         name for name in known if word.startswith(name)
     ]
@@ -247,6 +250,7 @@ def suggest(word: str, known: list[str]) -> str:
 
 
 def _parse_all(given: dict[str, Any], name_of: Callable[[Option], str]) -> dict[str, Any]:
+    """Parses the values that are given, by key. `name_of` names an option in a message."""
     parsed = {}
     for option in OPTIONS:
         if (value := given.get(option.key)) is None:
@@ -270,6 +274,7 @@ def _parse_all(given: dict[str, Any], name_of: Callable[[Option], str]) -> dict[
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """Reads a config file, and returns its parsed values by key."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -305,7 +310,10 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config:
-    """`flags` has the text of each flag given, or a list of them, by key."""
+    """Combines the flags with the config file.
+
+    `flags` has the text of each flag given, or a list of them, by key.
+    """
     chosen = _parse_all(flags, lambda option: option.flag)
     has_own_targets = bool(command or chosen.get("pid") or chosen.get("cgroup"))
     if command and (chosen.get("pid") or chosen.get("cgroup")):
@@ -321,8 +329,9 @@ def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config
         for key, services in (("state_dir", locations.STATE_DIR), ("socket", locations.SOCKET)):
             if file is None or settings.get(key) == services:
                 settings.pop(key, None)
-        for key in ("max_size", "max_age", "metrics") if file is None else ():
-            settings.pop(key, None)
+        if file is None:
+            for key in ("max_size", "max_age", "metrics"):
+                settings.pop(key, None)
     if "data_period" in chosen:
         chosen.setdefault("data", True)
     if "freq" in chosen:
@@ -336,7 +345,10 @@ def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config
 
 
 def _is_readable(path: Path) -> bool:
-    """The service's config may be for root's eyes only, which must not stop a user's own run."""
+    """Says whether a file can be opened.
+
+    The service's config may be for root alone, which must not stop a user's own run.
+    """
     try:
         path.open().close()
     except (FileNotFoundError, PermissionError, NotADirectoryError):

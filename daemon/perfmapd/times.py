@@ -1,4 +1,4 @@
-"""TIMEs and durations, as people write them."""
+"""Parses and formats TIMEs and durations, as people write them."""
 
 import re
 from datetime import datetime, time, timedelta
@@ -34,10 +34,14 @@ _LATEST = 2**63 - 2
 
 
 class Ago(NamedTuple):
+    """A TIME that counts back from now, or from the end of a finished recording."""
+
     ns: int
 
 
 class Mono(NamedTuple):
+    """A TIME by CLOCK_MONOTONIC."""
+
     ns: int
 
 
@@ -45,7 +49,7 @@ Time = Ago | Mono | datetime | time
 
 
 class _AmbiguousError(ValueError):
-    """Its message says what to write instead."""
+    """The text could mean two things. The message says what to write instead."""
 
 
 def parse_duration(text: str) -> int:
@@ -68,14 +72,14 @@ def parse_duration(text: str) -> int:
 
 
 def _may_mean_minutes(units: list[str]) -> bool:
-    """As the M does in `1h30M`, in `5M30s` and in `1M2D`."""
+    """Says whether an M may stand for minutes, as in `1h30M`, `5M30s` and `1M2D`."""
     return any(_UNITS.get(unit, 0) < _DAY for unit in units) or any(
         _UNITS[unit] < _MONTH for unit in units[: units.index("M")]
     )
 
 
 def parse_time(text: str) -> Time:
-    """A stamp or clock time with no zone is in the local one."""
+    """Parses a TIME. A stamp or clock time with no zone is in the local one."""
     text = text.strip()
     try:
         if text == "now":
@@ -99,7 +103,7 @@ def parse_time(text: str) -> Time:
 
 
 def _readings(stamp: datetime) -> list[datetime]:
-    """What a stamp may mean, in order: two times where daylight saving repeats or skips it."""
+    """Lists what a stamp may mean, in order: two times if daylight saving repeats or skips it."""
     if stamp.tzinfo:
         return [stamp]
     return sorted({stamp.replace(fold=fold).astimezone() for fold in (0, 1)})
@@ -140,5 +144,5 @@ def format_duration(ns: int) -> str:
 
 
 def format_stamp(wall_ns: int) -> str:
-    """As a TIME, in the local zone."""
+    """Formats a wall time as a TIME, in the local zone."""
     return datetime.fromtimestamp(wall_ns / SECOND).astimezone().isoformat(timespec="milliseconds")

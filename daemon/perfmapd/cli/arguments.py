@@ -41,7 +41,7 @@ def _time(text: str) -> str:
 
 
 def _cgroup(text: str) -> str:
-    from perfmapd.kernel import cgroup  # it loads the C, which a live question does not need
+    from perfmapd.kernel import cgroup  # it loads the C, which a live query does not need
 
     return cgroup.name_of(Path(text)) or text
 

@@ -1,4 +1,4 @@
-"""A recording's times, by the reader's wall clock."""
+"""Formats a recording's times by the reader's wall clock."""
 
 from datetime import datetime
 
@@ -6,7 +6,7 @@ from perfmapd.times import SECOND
 
 
 def wall_clock(wall_ns: int | None, digits: int = 3) -> str | None:
-    """With the date only if that is not today."""
+    """Formats a time of day, with the date only if that is not today."""
     if wall_ns is None:
         return None
     seconds, ns = divmod(wall_ns, SECOND)

@@ -38,6 +38,8 @@ def _identity(row: ReportRow) -> tuple[object, ...]:
 
 
 class LiveView(App[None]):
+    """The Textual app of `top`. Queries run on `executor`, so the screen stays responsive."""
+
     ENABLE_COMMAND_PALETTE = False
     CSS = "#trail { text-style: bold reverse } #notes { color: $warning } DataTable { height: 1fr }"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -49,9 +51,9 @@ class LiveView(App[None]):
         Binding("q,ctrl+c", "quit", "quit", key_display="q", priority=True),
     ]
 
-    def __init__(self, lookback: Lookback, asker: ThreadPoolExecutor, seconds: float) -> None:
+    def __init__(self, lookback: Lookback, executor: ThreadPoolExecutor, seconds: float) -> None:
         super().__init__()
-        self._lookback, self._asker, self._seconds = lookback, asker, seconds
+        self._lookback, self._executor, self._seconds = lookback, executor, seconds
         self._levels = [_Level("processes", {"by": "process"})]
         self._shown: _Level | None = None
         self._rows: list[ReportRow] = []
@@ -72,7 +74,7 @@ class LiveView(App[None]):
         self.run_worker(self._follow())
 
     def _say(self, where: str, *lines: str) -> None:
-        """As Text, since a string would be read as markup."""
+        """Shows lines in a widget, as Text, since a string would be read as markup."""
         self.query_one(where, Static).update(Text("\n".join(map(printable, lines))))
 
     def _ask(self, level: _Level) -> tuple[StatusRow, list[ReportRow], list[str]]:
@@ -83,7 +85,7 @@ class LiveView(App[None]):
             self._wake.clear()
             level, is_live = self._levels[-1], False
             try:
-                answer = await asyncio.wrap_future(self._asker.submit(self._ask, level))
+                answer = await asyncio.wrap_future(self._executor.submit(self._ask, level))
             except (PerfmapdError, OSError) as error:
                 self._say("#notes", *str(error).split("\n"))
             else:
@@ -168,8 +170,8 @@ def _restore_terminal(modes: list[Any]) -> None:
 
 def browse(lookback: Lookback, seconds: float) -> None:
     """Runs the screen until the user quits, and refreshes it every so many seconds."""
-    asker = ThreadPoolExecutor(1)
-    asker.submit(lookback.ask, {"by": "process"}).result()  # to fail before the screen is taken
+    executor = ThreadPoolExecutor(1)
+    executor.submit(lookback.ask, {"by": "process"}).result()  # to fail before the screen is taken
     with interrupts.restoring(partial(_restore_terminal, termios.tcgetattr(0))):
-        LiveView(lookback, asker, seconds).run()
-    asker.submit(lookback.source.notes).result()
+        LiveView(lookback, executor, seconds).run()
+    executor.submit(lookback.source.notes).result()

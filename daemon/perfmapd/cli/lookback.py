@@ -9,7 +9,7 @@ from perfmapd.times import format_duration
 
 
 class Lookback:
-    """For one thread."""
+    """Repeats a report over a sliding window. It is for one thread."""
 
     def __init__(self, source: Source, filters: dict[str, Any], window_ns: int) -> None:
         self.source, self._filters, self._window_ns = source, filters, window_ns

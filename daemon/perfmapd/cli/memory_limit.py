@@ -2,7 +2,7 @@
 
 Catching MemoryError is not enough. When an allocation fails, the loader raises ImportError, a
 thread does not start, OpenBLAS calls exit and Arrow aborts. So under a limit the command runs in a
-child, and a parent that allocates nothing more explains any end that the child did not announce.
+child, and a parent that allocates nothing more explains any end that the child did not report.
 """
 
 import fcntl
@@ -59,7 +59,7 @@ def cure() -> str:
     return f"The limit is {size >> 20} MiB. Raise it with `ulimit {flag}`, or {narrow}."
 
 
-def announce_exit() -> None:
+def report_exit() -> None:
     """Tells the parent, if there is one, that the command has said all that it had to."""
     if _outcome:
         _outcome.write([_FINISHED])

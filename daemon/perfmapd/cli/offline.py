@@ -18,6 +18,8 @@ from perfmapd.symbols.elf import ElfNamer
 
 
 class DirectorySource:
+    """Runs queries in this process, on a state directory."""
+
     def __init__(self, directory: Path, binary_store: BinaryStore | None = None) -> None:
         self._context = Context(
             Recording(directory),

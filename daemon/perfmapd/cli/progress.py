@@ -69,7 +69,7 @@ class ProgressBar:
             bar.update(bar.task_ids[0], total=1, completed=self._done)
 
     def update(self, doing: str, done: float | None) -> None:
-        """`done` runs from 0 to 1, if it is known."""
+        """Sets the bar's title and position. `done` runs from 0 to 1, if it is known."""
         with self._lock:
             self._doing, self._done = doing, done
             if self._bar:

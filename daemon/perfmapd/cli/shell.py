@@ -90,6 +90,6 @@ def run(program: str, main: Callable[[Sequence[str]], int]) -> NoReturn:
             raise
         say(program, str(failure))
         status = failure.exit_status
-    memory_limit.announce_exit()
+    memory_limit.report_exit()
     # An orderly exit would flush a broken pipe again, and pull the drain from under its thread.
     os._exit(status)

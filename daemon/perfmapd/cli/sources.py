@@ -53,12 +53,12 @@ class _SocketSource:
 
 
 class Source:
-    """Finds the recorder or recording at the first question, since some commands ask none."""
+    """A recorder or a recording, found at the first query, since some commands make none."""
 
     def __init__(
-        self, socket: Path | None, directory: Path | None, announce: Callable[[str], None]
+        self, socket: Path | None, directory: Path | None, say: Callable[[str], None]
     ) -> None:
-        self.progress, self.announce = ProgressBar(), announce
+        self.progress, self.say = ProgressBar(), say
         self._socket, self._directory = socket, directory
         self._notes: list[str] = []
         self._found: _Backend | None = None
@@ -67,7 +67,7 @@ class Source:
         if self._found is None:
             self._found, choice = _choose(self._socket, self._directory)
             if choice:
-                self.announce(choice)
+                self.say(choice)
         return self._found
 
     def status(self) -> StatusRow:
@@ -80,14 +80,14 @@ class Source:
         return self._find().watch(pids)
 
     def refresh(self) -> None:
-        """A directory is otherwise read as it stood at the first question."""
+        """Reads a directory afresh. Otherwise it is read as it stood at the first query."""
         self._find().refresh()
 
     def add_note(self, note: str) -> None:
         self._notes.append(note)
 
     def notes(self) -> list[str]:
-        """Those that have come since the last call."""
+        """Takes the notes that have come since the last call."""
         own, self._notes = self._notes, []
         return list(dict.fromkeys([*(self._found.notes() if self._found else []), *own]))
 
@@ -97,13 +97,13 @@ class Source:
 
 
 def _directory_source(directory: Path) -> _Backend:
-    from perfmapd.cli.offline import DirectorySource  # a live question need not load the store
+    from perfmapd.cli.offline import DirectorySource  # a live query need not load the store
 
     return DirectorySource(directory)
 
 
 def _choose(socket: Path | None, directory: Path | None) -> tuple[_Backend, str | None]:
-    """With neither given, also says which was chosen."""
+    """Opens the socket or the directory. With neither given, it also says which it chose."""
     if socket:
         return _SocketSource(socket), None
     if directory:

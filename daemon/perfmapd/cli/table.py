@@ -1,4 +1,4 @@
-"""Rows as aligned text. It streams, so it takes its widths from the first rows."""
+"""Formats rows as aligned text. It streams, so it takes its widths from the first rows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice

@@ -1,4 +1,7 @@
-"""One format a file. Each has `write(request)`, which returns how many samples it wrote."""
+"""The exports, one format to a file.
+
+Each has `write(request)`, which returns how many samples it wrote.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,6 +21,8 @@ class Ask(Protocol):
 
 
 class Request(NamedTuple):
+    """What an export is to write, and how it asks for the samples."""
+
     output: str
     ask: Ask
     status: StatusRow

@@ -48,7 +48,7 @@ def _json(value: Any) -> str:
 
 
 def _column(name: str, values: Array, form: str = "%d") -> Iterator[str]:
-    """There may be millions of values, so it comes in pieces. -1 stands for null."""
+    """Yields a JSON array in pieces, since it may have millions of values. -1 stands for null."""
     yield f'"{name}":['
     for at in range(0, len(values), _VALUES_A_WRITE):
         texts = map(form.__mod__, values[at : at + _VALUES_A_WRITE].tolist())
@@ -57,13 +57,13 @@ def _column(name: str, values: Array, form: str = "%d") -> Iterator[str]:
 
 
 def _table(length: int, **columns: Any) -> _Json:
-    """A column that is not a list has that value in every row."""
+    """Makes a table of columns. A column that is not a list has that value in every row."""
     lists = {name: c if isinstance(c, list) else [c] * length for name, c in columns.items()}
     return lists | {"length": length}
 
 
 def _code(frames: list[CodeRow], libraries: Numbered[str]) -> _Json:
-    """A thread's tables of code, in which each frame is a function."""
+    """Makes a thread's tables of code, in which each frame is a function."""
     strings: Numbered[str] = Numbered()
     binaries, resources = numbered([printable(binary_of(frame)) for frame in frames])
     functions = _table(
@@ -120,7 +120,10 @@ def _identity(thread: ThreadRow) -> _Json:
 
 
 class _Document:
-    """A sample's weight is its period over the mean period, so 1 where all are equal."""
+    """The profile, as pieces of JSON.
+
+    A sample's weight is its period over the mean period, so 1 where all are equal.
+    """
 
     def __init__(self, request: Request, profile: Profile, event: str, samples: Array) -> None:
         self._request, self._profile, self._event, self._samples = request, profile, event, samples
@@ -170,7 +173,7 @@ class _Document:
         return meta
 
     def _thread(self, samples: Array, nodes: Array) -> Iterator[str]:
-        """`nodes` are those of its stacks, sorted, without the root."""
+        """Yields a thread's JSON. `nodes` are those of its stacks, sorted, without the root."""
         profile, periods = self._profile, samples["period"]
         yield '{"samples":{'
         yield from _column("stack", np.searchsorted(nodes, samples["node"]))

@@ -23,13 +23,16 @@ _LAST_NUMBER = re.compile(r"\s(?=\d+(\.\d*)?\s*$)")
 
 
 def escape(name: str) -> bytes:
-    """flamegraph.pl would take a number that ends a name for a second count."""
+    """Makes a name safe for a line.
+
+    flamegraph.pl would take a number that ends a name for a second count.
+    """
     text = _LAST_NUMBER.sub("_", printable(name).replace(";", ":").strip())
     return text.encode(errors="backslashreplace") or b"[unknown]"
 
 
 def _weights(request: Request, event: str, counts: Array, periods: Array, period: int) -> Array:
-    """Counts of samples if each has this period, and otherwise the sums of periods."""
+    """Gives the counts of samples if each has this period, and otherwise the sums of periods."""
     is_sampled, status = counts > 0, request.status
     if not is_sampled.any():
         period = status["period"] or SECOND // (status["frequency"] or 1)

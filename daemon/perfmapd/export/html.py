@@ -1,4 +1,4 @@
-"""One page that needs nothing else. What it does in a browser is in page/."""
+"""Writes one HTML page that needs no other file. Its scripts and style are in page/."""
 
 import gzip
 import json
@@ -29,7 +29,7 @@ _SCRIPTS = ("data.js", "strip.js", "flames.js", "space.js", "page.js")
 
 
 def _named_frames(profile: Profile) -> tuple[list[tuple[str, str, str]], Array, Array]:
-    """Sorted, as they are drawn. Also the place of each frame, and of each thread's process."""
+    """Sorts the frames as they are drawn, and gives the place of each frame and process."""
     frames = [
         (printable(name_of(f)), printable(f["path"] or ""), f["kind"]) for f in profile.frames
     ]
@@ -45,7 +45,7 @@ def _named_frames(profile: Profile) -> tuple[list[tuple[str, str, str]], Array, 
 def _flames(
     profile: Profile, samples: Array, of_frame: Array, of_thread: Array
 ) -> dict[str, Array]:
-    """A tree under each process name, and by bucket of time the nodes at which samples end."""
+    """Builds a tree under each process name and, by bucket of time, the nodes where samples end."""
     groups, times = of_thread[samples["thread"]], samples["time_ns"]
     forest = profile.forest(groups, samples["node"])
     group, node = split(forest)
@@ -67,7 +67,7 @@ def _flames(
 
 
 def _packed(facts: dict[str, object], arrays: dict[str, Array]) -> str:
-    """The length of some JSON, that JSON, and the arrays that it lists, all of 4-byte items."""
+    """Packs the length of some JSON, that JSON, and the arrays that it lists, of 4-byte items."""
     listed = [(name, array.dtype.kind, len(array)) for name, array in arrays.items()]
     text = json.dumps(facts | {"arrays": listed}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 4)
@@ -76,7 +76,7 @@ def _packed(facts: dict[str, object], arrays: dict[str, Array]) -> str:
 
 
 def _page(data: str) -> str:
-    """Every name is inside the base64, so none can be taken for markup."""
+    """Fills in the template. Every name is inside the base64, so none can be taken for markup."""
     folder = Path(__file__).with_name("page")
     script = "\n".join(['"use strict";', *((folder / name).read_text() for name in _SCRIPTS)])
     style = (folder / "page.css").read_text()

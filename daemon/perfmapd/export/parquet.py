@@ -46,8 +46,8 @@ def _path(request: Request, table: str, segment: tuple[str, str, int], hour: int
 
 
 def _extend(columns: dict[str, pa.StringArray], field: str, more: Iterable[str | None]) -> None:
-    spelt = [text and text.encode(errors="backslashreplace").decode() for text in more]
-    added = pa.array(spelt, pa.string())
+    escaped = [text and text.encode(errors="backslashreplace").decode() for text in more]
+    added = pa.array(escaped, pa.string())
     columns[field] = pa.concat_arrays([columns[field], added]) if field in columns else added
 
 
@@ -56,13 +56,15 @@ def _digest(text: str) -> int:
 
 
 def _mixed(values: Array) -> Array:
-    """A bijection on 64 bits in which each bit depends on all."""
+    """Scrambles 64 bits, one to one, so that each bit depends on all."""
     for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         values = (values ^ values >> np.uint64(31)) * np.uint64(factor)
     return values
 
 
 class _Tables:
+    """Turns a profile's samples and stacks into Arrow tables."""
+
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._code: dict[str, pa.StringArray] = {}  # by field: a text for each frame
@@ -86,7 +88,7 @@ class _Tables:
         self._ids = np.concatenate([self._ids, ids.reshape(-1, 2)])
 
     def stack_ids(self, nodes: Array, salt: int) -> Array:
-        """The same names give the same id in the same file, and in no other."""
+        """Hashes each stack. The same names give the same id in the same file, and in no other."""
         ids, places = np.full(len(nodes), salt, np.uint64), np.arange(len(nodes))
         while len(nodes):
             ids[places] = _mixed(ids[places] ^ self._digests[self._profile.labels[nodes]])
@@ -141,7 +143,10 @@ def _sample_keys(table: pa.Table) -> Array:
 def _write_hour(
     request: Request, tables: _Tables, segment: tuple[str, str, int], rows: Array, walls: Array
 ) -> None:
-    """Stacks go first and are pruned last, so that whenever it stops each sample has its own."""
+    """Writes one hour of one segment.
+
+    Stacks go first and are pruned last, so that whenever it stops each sample has its stack.
+    """
     hour, boot_id = int(walls[0] // _HOUR_NS), segment[1]
     samples, stacks = (_path(request, table, segment, hour) for table in ("samples", "stacks"))
     nodes, of_row = np.unique(rows["node"], return_inverse=True)

@@ -1,4 +1,4 @@
-"""The schemas, and how rows are added to a file."""
+"""The Parquet schemas, and how rows are added to a file."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -34,7 +34,7 @@ _ALL_DIFFERENT = ("time", "time_ns", "stack_id")
 
 
 def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
-    """A group of rows at a time."""
+    """Yields a file's rows, a group at a time."""
     try:
         with pq.ParquetFile(path) as file:
             for group in range(file.num_row_groups):
@@ -46,7 +46,7 @@ def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
 
 
 def _is_absent(keys: Array, known: Array) -> Array:
-    """From sorted ones. Searching in order is far kinder to the cache."""
+    """Says which keys are not among the sorted `known`. Searching in order spares the cache."""
     order, found = np.argsort(keys), np.empty(len(keys), bool)
     found[order] = np.searchsorted(known, keys[order]) == np.searchsorted(
         known, keys[order], "right"
@@ -60,7 +60,10 @@ def merge(
     new: Iterable[pa.Table],
     keys_of: Callable[[pa.Table], Array] | None = None,
 ) -> bool:
-    """Given keys, the rows of the file stay unless a new one has theirs. Says whether any did."""
+    """Rewrites a file with new rows, and says whether any old row stayed.
+
+    Given `keys_of`, an old row stays unless a new one has its key.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     keys, has_kept = [np.zeros(0, np.int64)], False
     repetitive = [name for name in schema.names if name not in _ALL_DIFFERENT]

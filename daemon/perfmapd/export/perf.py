@@ -49,21 +49,23 @@ def _padded(text: bytes, unit: int = 8) -> bytes:
 
 
 def _record(kind: int, body: bytes, pid: int = 0, tid: int = 0, time_ns: int = 0) -> bytes:
-    """perf acts at once on one whose time is 0."""
+    """Encodes a record that is not a sample. perf acts at once on one whose time is 0."""
     body += struct.pack("<IIQQQ", pid, tid, time_ns, 0, 1)
     return struct.pack("<IHH", kind, _USER, 8 + len(body)) + body
 
 
-def _spelt(text: str) -> bytes:
-    """perf prints every text as it is."""
+def _escaped(text: str) -> bytes:
+    """Escapes and encodes a text, since perf prints every text as it is."""
     return printable(text).encode(errors="backslashreplace")
 
 
 def _string(text: str) -> bytes:
-    return struct.pack("<I", len(padded := _padded(_spelt(text), 64))) + padded
+    return struct.pack("<I", len(padded := _padded(_escaped(text), 64))) + padded
 
 
 class _Binaries:
+    """The made-up binaries, in which each function has an address of its own."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._numbers: Numbered[tuple[str | None, str]] = Numbered()
@@ -84,23 +86,25 @@ class _Binaries:
         return f"{number}/{name.decode(errors='ignore').strip('.') or '[unknown]'}"
 
     def path(self, number: int) -> bytes:
-        """perf takes whatever begins with /tmp/perf- for a perf map."""
+        """Gives a binary's path. perf takes whatever begins with /tmp/perf- for a perf map."""
         path = os.fsencode(self._folder / self._within(number))
         return b"/." + path if path.startswith(b"/tmp/perf-") else path
 
     def write(self, folder: Path, architecture: str) -> bytes:
-        """Returns their build ids, with which perf will refuse the files of another export."""
+        """Writes the files, and returns their build ids, so that perf refuses another export's."""
         table = b""
         for number, names in enumerate(self._names):
             (file := folder / self._within(number)).parent.mkdir()
-            spelt = list(map(_spelt, names))
-            file.write_bytes(symbol_file(spelt, build_id := os.urandom(20), architecture))
+            escaped = list(map(_escaped, names))
+            file.write_bytes(symbol_file(escaped, build_id := os.urandom(20), architecture))
             body = struct.pack("<i24s", -1, build_id) + _padded(self.path(number), 64)
             table += struct.pack("<IHH", 0, _USER, 8 + len(body)) + body
         return table
 
 
 class _Records:
+    """Encodes samples, with the COMM and MMAP records that they need."""
+
     def __init__(self, profile: Profile, binaries: _Binaries) -> None:
         self.events: Numbered[str] = Numbered()
         self._profile, self._binaries = profile, binaries
@@ -139,7 +143,7 @@ class _Records:
             pid, tid, comm = thread["pid"], thread["tid"], thread["comm"]
             if comm and self._comms.get(tid) != (pid, comm):
                 self._comms[tid] = pid, comm
-                body = struct.pack("<II", pid, tid) + _padded(_spelt(comm))
+                body = struct.pack("<II", pid, tid) + _padded(_escaped(comm))
                 yield _record(_COMM, body, pid, tid, int(times[index]))
 
     def _mappings(self, pids: Array, addresses: Array) -> Iterator[bytes]:
@@ -155,7 +159,7 @@ class _Records:
 
 
 def _attr(number: int, is_clock: bool) -> bytes:
-    """A clock is told by its type, and anything else only by its name."""
+    """Encodes a perf_event_attr. perf knows a clock by its type, and other events only by name."""
     kind, config = (1, 0) if is_clock else (4, number)
     flags = 1 << 8 | 1 << 9 | 1 << 10 | 1 << 18  # mmap, comm, freq, sample_id_all
     fields = struct.pack("<II5Q", kind, _ATTR_BYTES, config, 1000, _SAMPLE_TYPE, 0, flags)
@@ -165,7 +169,7 @@ def _attr(number: int, is_clock: bool) -> bytes:
 def _finish(
     file: BinaryIO, request: Request, events: list[str], build_ids: bytes, host: str, arch: str
 ) -> None:
-    """What follows the records, and then the header."""
+    """Writes what follows the records, and then the header."""
     attrs = [_attr(n, request.is_in_nanoseconds(event)) for n, event in enumerate(events)]
     described = struct.pack("<II", len(events), _ATTR_BYTES) + b"".join(
         attrs[n] + struct.pack("<I", 1) + _string(event) + struct.pack("<Q", n + 1)

@@ -70,7 +70,10 @@ def _mapping_key(frame: CodeRow) -> tuple[Any, ...]:
 def _add_mappings(
     to: Any, frames: list[CodeRow], strings: Numbered[str], has_lines: bool
 ) -> list[int]:
-    """Returns each frame's. `has_functions` keeps pprof from naming addresses by its own guess."""
+    """Adds the mappings, and returns the id of each frame's.
+
+    `has_functions` keeps pprof from naming addresses by its own guess.
+    """
     groups: dict[tuple[Any, ...], list[CodeRow]] = {}
     for frame in frames:
         if frame["path"] is not None:
@@ -127,7 +130,10 @@ def _varint(number: int) -> bytes:
 
 
 def _samples(profile: Profile, totals: Array, strings: Numbered[str]) -> Iterator[bytes]:
-    """Joined from parts that are encoded once. The library takes several times as long."""
+    """Encodes the samples from parts that are encoded once.
+
+    The library takes several times as long.
+    """
     labels = [_labels(thread, strings).SerializeToString() for thread in profile.threads]
 
     @lru_cache(maxsize=1 << 14)
@@ -170,7 +176,10 @@ def _header(
 
 
 def write(request: Request) -> int:
-    """Messages that follow one another read as one, so it is never all in memory."""
+    """Writes the profile in pieces.
+
+    Messages that follow one another read as one, so it is never all in memory.
+    """
     with opened(request, False) as file, gzip.GzipFile("", "wb", 2, file, 0) as packed:
         event, totals = (profile := Profile(request)).totals(addresses=True, lines=request.lines)
         strings: Numbered[str] = Numbered()

@@ -1,4 +1,4 @@
-"""The answer to `Profile`, as arrays."""
+"""Reads the answer to the `Profile` method into numpy arrays, for the exports."""
 
 from base64 import b64decode
 from collections.abc import Iterator
@@ -31,18 +31,18 @@ _STACKS_A_BATCH = 1 << 15
 
 
 def _bytes(field: bytes | str) -> bytes:
-    """It is text if it has come through a socket."""
+    """Decodes a packed field, which is base64 if it has come through a socket."""
     return b64decode(field) if isinstance(field, str) else field
 
 
 def is_sample(records: Array) -> Array:
-    """Which of some SAMPLES were sampled. The rest are unsampled time, and have only a period."""
+    """Says which of some SAMPLES were sampled. The rest are unsampled time, with only a period."""
     found: Array = records["ip"] != np.uint64(UNSAMPLED_IP)
     return found
 
 
 def mean_period(totals: Array) -> int:
-    """Of the samples in some TOTALS, or 0 if there are none."""
+    """Gives the mean period of the samples in some TOTALS, or 0 if there are none."""
     sampled = totals[totals["count"] > 0]
     return int(sampled["period"].sum()) // max(int(sampled["count"].sum()), 1)
 
@@ -54,7 +54,7 @@ def binary_of(frame: CodeRow) -> str:
 
 
 def name_of(frame: CodeRow) -> str:
-    """What has no name goes by where it is, in brackets."""
+    """Gives a frame's symbol or, if it has none, its binary in brackets."""
     if frame["symbol"]:
         return frame["symbol"]
     binary = "[unnamed JIT code]" if frame["kind"] == FrameKind.JIT else binary_of(frame)
@@ -62,14 +62,14 @@ def name_of(frame: CodeRow) -> str:
 
 
 def numbered(items: list[Any]) -> tuple[list[Any], Array]:
-    """The distinct ones, and each item's place among them."""
+    """Gives the distinct items, and each item's place among them."""
     numbers: Numbered[Any] = Numbered()
     places = [numbers[item] for item in items]
     return numbers.items_in_order, np.array(places, np.int64)
 
 
 def pairs(high: Array, low: Array) -> Array:
-    """Each as one number, which sorts as the pair would."""
+    """Packs each pair into one number, which sorts as the pair would."""
     both: Array = high.astype(np.int64) << 32 | low
     return both
 
@@ -79,7 +79,7 @@ def split(both: Array) -> tuple[Array, Array]:
 
 
 def distinct(values: Array) -> Array:
-    """Sorted. np.unique hashes instead, which is many times slower for millions."""
+    """Gives the distinct values, sorted. np.unique hashes, which is far slower for millions."""
     ordered = np.sort(values)
     is_first = np.ones(len(ordered), bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
@@ -87,7 +87,7 @@ def distinct(values: Array) -> Array:
 
 
 def summed(keys: Array, *columns: Array) -> tuple[Array, ...]:
-    """The distinct keys, sorted, and each column's sums for them."""
+    """Gives the distinct keys, sorted, and each column's sums for them."""
     found, places = np.unique(keys, return_inverse=True)
     sums = [np.zeros(len(found), np.uint64) for _ in columns]
     for to, column in zip(sums, columns, strict=True):
@@ -96,7 +96,10 @@ def summed(keys: Array, *columns: Array) -> tuple[Array, ...]:
 
 
 class Profile:
-    """Threads, frames and nodes grow as it is read. Node 0 is the root, which has no frame."""
+    """The call tree of the selected samples.
+
+    Threads, frames and nodes grow as it is read. Node 0 is the root, which has no frame.
+    """
 
     def __init__(self, request: Request) -> None:
         self.threads: list[ThreadRow] = []
@@ -109,11 +112,11 @@ class Profile:
         self._shifts: dict[str, int] = {}  # by boot
 
     def shift_of(self, boot_id: str) -> int:
-        """What puts a later boot's times on the clock of the first."""
+        """Gives what must be added to a later boot's times to put them on the first's clock."""
         return self._shifts.get(boot_id, 0)
 
     def batches(self, samples: bool, **detail: bool) -> Iterator[tuple[SliceRow, Array]]:
-        """Of SAMPLES or TOTALS, each with the slice that it came in."""
+        """Yields arrays of SAMPLES or TOTALS, each with the slice that it came in."""
         for slice in self._request.ask(PROFILE, {"samples": samples, **detail}):
             self._request.progress("Reading", slice["done"])
             offset_ns = slice["eras"][0]["wall_offset_ns"]
@@ -141,7 +144,7 @@ class Profile:
         self._depths = np.concatenate([self._depths, depths + self._depths[above]])
 
     def totals(self, **detail: bool) -> tuple[str, Array]:
-        """Of one event, with a row for each thread and stack."""
+        """Gives the busiest event, and its totals for each thread and stack."""
         found = np.zeros(0, TOTALS)
         waiting: list[Array] = []
         for _, batch in self.batches(False, **detail):
@@ -152,7 +155,7 @@ class Profile:
         return self._of_one_event(found, found["count"])
 
     def samples(self) -> tuple[str, Array]:
-        """Of one event, in time order, by the first boot's clock."""
+        """Gives the busiest event, and its samples in time order by the first boot's clock."""
         packed = bytearray()
         for slice, batch in self.batches(True):
             shifted = batch.copy()
@@ -174,7 +177,7 @@ class Profile:
         return events[chosen], rows[of_row == chosen]
 
     def stacks(self, nodes: Array) -> tuple[Array, Array]:
-        """The frames of them all, leaf first, and where each stack begins and the last ends."""
+        """Gives the frames of all the stacks, leaf first, and the bounds of each stack."""
         starts = np.concatenate([[0], np.cumsum(self._depths[nodes], dtype=np.int64)])
         frames, places = np.empty(starts[-1], np.uint32), starts[:-1]
         while len(nodes):
@@ -184,7 +187,7 @@ class Profile:
         return frames, starts
 
     def listed(self, nodes: Array, of_frame: Array) -> Iterator[list[Any]]:
-        """Each stack, leaf first, with something else for each frame."""
+        """Yields each stack, leaf first, with `of_frame`'s item in place of each frame."""
         for at in range(0, len(nodes), _STACKS_A_BATCH):
             self._request.progress("Writing", at / len(nodes))
             frames, starts = self.stacks(nodes[at : at + _STACKS_A_BATCH])
@@ -192,7 +195,7 @@ class Profile:
             yield from map(items.__getitem__, map(slice, bounds, bounds[1:]))
 
     def forest(self, groups: Array, nodes: Array) -> Array:
-        """A tree for each group, with a root: `pairs` of group and node, sorted, parents first."""
+        """Builds a tree for each group: `pairs` of group and node, sorted, parents first."""
         level = distinct(pairs(groups, nodes))
         depths = self._depths[split(level)[1]]
         order = np.argsort(depths, kind="stable")

@@ -40,7 +40,7 @@ class _Box(NamedTuple):
 
 
 def _joined(boxes: Iterable[_Box]) -> list[_Box]:
-    """One that lasts through several segments has come in parts."""
+    """Joins the parts of each box, which has one for each segment that it lasts through."""
     found: list[_Box] = []
     for box in sorted(boxes):
         if found and found[-1][:5] == box[:5] and box.since_ns <= found[-1].until_ns:
@@ -78,11 +78,13 @@ def _boxes(
     return {pid: _joined(boxes[pid]) for pid in pids}
 
 
-def _some(count: int, most: int) -> Array:
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
+def _some(count: int, max_count: int) -> Array:
+    return np.linspace(0, count - 1, min(count, max_count)).astype(np.int64)
 
 
 class _Heights:
+    """Maps addresses to heights, from 0 to 1."""
+
     def __init__(self, starts: Array, ends: Array, points: Array) -> None:
         self._edges = edges = distinct(np.concatenate([starts, ends, [0, 2**63 - 1]]))
         opened = np.searchsorted(np.sort(starts), edges[:-1], "right")
@@ -109,7 +111,7 @@ class _Heights:
 def spaces(
     request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
 ) -> tuple[list[SpaceCaption], dict[str, Array]]:
-    """Of the busiest processes. A point is a sample's code address, or else its data's."""
+    """Draws the busiest processes. A point is a sample's code address, or else its data address."""
     if not len(samples):
         return [], {}
     first_ns, last_ns = samples["time_ns"][[0, -1]].tolist()

@@ -12,7 +12,7 @@ _GLOBAL_FUNCTION = 0x12
 
 
 def offset_of(index: int) -> int:
-    """Of the middle of a name's code, since some readers step back from a return address."""
+    """Gives the middle of a name's code, since some readers step back from a return address."""
     return _TEXT + index * _SLOT + _SLOT // 2
 
 

@@ -23,7 +23,7 @@ RawSample = tuple[int, int, int, int, int, int, bytes]
 
 
 class Attr:
-    """Whatever parses raises struct.error."""
+    """A perf_event_attr, which decodes that event's records. Its methods raise struct.error."""
 
     def __init__(self, raw: bytes, order: str) -> None:
         kind, config, rate, self.fields, self._read_format = struct.unpack_from(
@@ -49,7 +49,7 @@ class Attr:
         self.id_at = next((8 * present.index(f) for f in (IDENTIFIER, ID) if f in present), None)
         codes = {IP: "Q", TID: "II", TIME: "Q", CPU: "I4x", PERIOD: "Q"}
         self._head = struct.Struct(order + "".join(codes.get(field, "8x") for field in present))
-        # Those that it has come first, and then a stand-in for each that it may lack.
+        # Those that it has come first, and then a default for each that it may lack.
         wanted = [IP, TID, -TID, TIME, CPU, PERIOD]
         had = [field for field in wanted if self.fields & abs(field)]
         self._defaults = (0, 2**32 - 1, 2**32 - 1, 0, 0, self.period or 1)

@@ -41,7 +41,7 @@ def _build_id(fd: int) -> bytes | None:
 
 
 def _in_perfs_cache(build_id: bytes) -> Iterator[bytes]:
-    """The folder that holds its files, or in old caches the file itself."""
+    """Yields where perf's cache may have a build: a folder, or in old caches the file itself."""
     top = os.environ.get("PERF_BUILDID_DIR") or os.path.expanduser("~/.debug")
     for length in (20, 16, 8):
         if not build_id[length:].strip(b"\0"):
@@ -56,7 +56,10 @@ def _moved(text: bytes, shift: int) -> bytes:
 
 
 class BinaryFinder:
-    """With `trusts_paths`, what has no build id is taken from its path, if it has the inode."""
+    """Copies the binaries that a perf.data ran into the binary store.
+
+    With `trusts_paths`, one that has no build id is taken from its path, if it has the inode.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class BinaryFinder:
         self._capture_kernel()
 
     def _written_ns(self, backing: Backing, build_id: bytes | None, summary: Summary) -> int:
-        """When the file was overwritten in place, by perf's clock, if its build id hides that.
+        """Gives when the file was overwritten, by perf's clock, if its build id hides that.
 
         One in a mapping's own record hides nothing, nor does a listed one after perf has ended.
         """
@@ -123,7 +126,7 @@ class BinaryFinder:
     def _find(
         self, path: bytes, build_id: bytes | None, inode: int
     ) -> tuple[str | None, str | None]:
-        """A file in the vault, or why there is none."""
+        """Returns a file in the binary store, or else why there is none."""
         places = [path] if build_id or self.trusts_paths else []
         if build_id:
             if self._beside:
@@ -170,14 +173,20 @@ class BinaryFinder:
         with suppress(OSError):
             if self._is_this_kernel():
                 yield system.read_kallsyms()
-        for folder in _in_perfs_cache(self._kernel_id) if self._kernel_id else ():
+        if not self._kernel_id:
+            return
+        for folder in _in_perfs_cache(self._kernel_id):
             with suppress(OSError):
                 yield Path(os.fsdecode(folder), "kallsyms").read_bytes()
 
     def _capture_kernel(self) -> None:
-        """Its own text, which another boot has put somewhere else. Modules move apart from it."""
+        """Stores the symbols of the kernel's own text, moved to where that boot had it.
+
+        Modules move independently, and are left out.
+        """
         symbol, then = self._sideband.kernel_landmark or (b"", 0)
-        for text in self._symbol_lists() if then else ():
+        symbol_lists = self._symbol_lists() if then else ()
+        for text in symbol_lists:
             line = re.search(rb"(?m)^([0-9a-f]{16}) \w %s$" % re.escape(symbol), text)
             now = int(line[1], 16) if line else 0
             if now and (table := kallsyms.core_table(_moved(text, then - now))):

@@ -18,13 +18,13 @@ _ORDERS = {b"PERFILE2": "<", b"2ELIFREP": ">"}
 _PIPE_HEADER, _SHORTEST_HEADER, _FULL_HEADER = 16, 72, 104
 _HOSTNAME, _DIRECTORY = 3, 24  # features
 _TRACING_DATA, _AUXTRACE, _COMPRESSED, _COMPRESSED2 = 66, 71, 81, 83
-_SHORTEST_ATTR, _LARGEST_SECTION = 64, 1 << 26
+_SHORTEST_ATTR, _MAX_SECTION = 64, 1 << 26
 _CHUNK = 1 << 20
 _PACKED_CHUNK = 1 << 10  # which cannot unpack to more than 32 MiB
 
 
 class NotPerfDataError(Exception):
-    """Says why, and what to do."""
+    """The input cannot be imported. The message says why, and what to do."""
 
 
 class _Splitter:
@@ -86,8 +86,8 @@ class Container:
             ) from None
 
     def _section(self, offset: int, size: int) -> bytes:
-        """Nothing, unless it is all there."""
-        if size > _LARGEST_SECTION or offset + size > self._length:
+        """Reads a section, or returns nothing unless it is all there."""
+        if size > _MAX_SECTION or offset + size > self._length:
             return b""
         self._file.seek(offset)
         return self._file.read(size)
@@ -142,7 +142,7 @@ class Container:
                 return
 
     def records(self) -> Iterator[Record]:
-        """The compressed ones are all one stream, which is cut with no regard for its records."""
+        """Yields the records. The compressed ones are one stream, cut with no regard for them."""
         outer, inner = _Splitter(self.order), _Splitter(self.order)
         unpacker = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
         for record in self._split(outer, self._chunks()):

@@ -23,6 +23,8 @@ def text_of(field: bytes) -> str:
 
 
 class Description:
+    """The events, host and build ids of a perf.data, from its header and perf's own records."""
+
     def __init__(self, container: Container) -> None:
         self.attrs: list[Attr] = []
         self.host = self.release = self.architecture = ""
@@ -50,7 +52,7 @@ class Description:
         self._by_id |= dict.fromkeys(self._ids(ids), attr)
 
     def take(self, kind: int, misc: int, body: bytes) -> None:
-        """A record of perf's own. Raises struct.error."""
+        """Takes in one of perf's own records. Raises struct.error."""
         if kind == _ATTR:
             size = self._unpack("I", body, 4)[0] or 64
             self._add_attr(body[:size], body[size:])
@@ -94,7 +96,7 @@ class Description:
                 attr.name = name
 
     def of_sample(self, body: bytes) -> Attr:
-        """Raises struct.error, and so does the next."""
+        """Finds the event of a sample. Raises struct.error."""
         if len(self.attrs) == 1 or (self.attrs and self.attrs[0].id_at is None):
             return self.attrs[0]
         if self.attrs and (
@@ -104,12 +106,15 @@ class Description:
         raise struct.error
 
     def named_by(self, body: bytes) -> Attr | None:
-        """The event whose id ends a record that is not a sample, if that is known."""
+        """Finds the event whose id ends a record that is not a sample, if that is known."""
         layout = self.of_other(body)
         return self._by_id.get(layout.trailing(body, IDENTIFIER) or layout.trailing(body, ID) or -1)
 
     def of_other(self, body: bytes) -> Attr:
-        """Without IDENTIFIER they all end alike. One that perf made up has no id."""
+        """Finds the event whose layout a record that is not a sample has. Raises struct.error.
+
+        Without IDENTIFIER they all end alike. A record that perf made up has no id.
+        """
         if not self.attrs:
             raise struct.error
         if not (self.attrs[0].fields & IDENTIFIER and self.attrs[0].trailer_bytes):

@@ -26,8 +26,12 @@ from perfmapd.symbols import jitdump, perf_map
 _SLACK_NS = 30 * 10**9  # the wall clock may be known only from when the perf.data was written
 _CHUNK = 1 << 22
 
+_Program = tuple[JitSymbolTable, ProcessFact]
 
-class Circumstances(NamedTuple):
+
+class Provenance(NamedTuple):
+    """Where and when a perf.data was recorded, which decides what JIT files belong to it."""
+
     beside: Path | None
     is_this_host: bool
     is_monotonic: bool  # whether perf's clock is that of jitdumps
@@ -37,14 +41,14 @@ class Circumstances(NamedTuple):
 
 
 class JitFiles:
-    def __init__(self, writer: JitSymbolWriter, circumstances: Circumstances) -> None:
+    """Finds the perf maps and jitdumps of the recorded processes, and stores their symbols."""
+
+    def __init__(self, writer: JitSymbolWriter, provenance: Provenance) -> None:
         self.functions = self.skipped = 0
         self.notes: list[str] = []
-        self._writer, self._known = writer, circumstances
-        self._programs: dict[int, list[tuple[JitSymbolTable, ProcessFact]]] = defaultdict(
-            list
-        )  # by pid
-        self._dumped: set[int] = set()  # the listings that have exact times, which a child inherits
+        self._writer, self._known = writer, provenance
+        self._programs: dict[int, list[_Program]] = defaultdict(list)  # by pid
+        self._dumped: set[int] = set()  # the tables with exact times, which a child inherits
         self._untimed: set[int] = set()
 
     def read(
@@ -100,7 +104,10 @@ class JitFiles:
         return self._open_beside(root, name) or self._open_in_place(root, pid, b"/tmp/" + name)
 
     def _open_in_place(self, root: Root, pid: int, path: bytes) -> BinaryIO | None:
-        """Another process may have had the pid, so the file must date from this one's life."""
+        """Opens a file at its original path.
+
+        Another process may have had the pid, so the file must date from this one's life.
+        """
         if not self._known.is_this_host or (fd := root.open(path, ANYONE)) is None:
             return None
         found, (_, process) = os.fstat(fd), self._programs[pid][-1]
@@ -126,7 +133,7 @@ class JitFiles:
     def _add_untimed(
         self, pid: int, source: int, found: list[tuple[int, int, bytes | None, str | None]]
     ) -> None:
-        """Each was made at some moment in the life of the last program that had the pid."""
+        """Adds symbols that were made at some moment in the life of the pid's last program."""
         symbol_table, _ = self._programs[pid][-1]
         times = (
             symbol_table.since_ns,
@@ -189,10 +196,8 @@ class JitFiles:
     def _dumped_parent(
         self, symbol_table: JitSymbolTable, process: ProcessFact
     ) -> JitSymbolTable | None:
-        if (
-            symbol_table.since_ns != process.started_ns
-        ):  # it began with an exec, or before the recording
-            return None
+        if symbol_table.since_ns != process.started_ns:
+            return None  # it began with an exec, or before the recording
         for known, _ in self._programs.get(process.ppid or 0, ()):
             if (
                 known.id in self._dumped

@@ -17,7 +17,7 @@ from perfmapd.importer.attrs import CALLCHAIN, STACK_USER
 from perfmapd.importer.binaries import BinaryFinder
 from perfmapd.importer.container import Container, NotPerfDataError
 from perfmapd.importer.description import Description
-from perfmapd.importer.jit_files import Circumstances, JitFiles
+from perfmapd.importer.jit_files import JitFiles, Provenance
 from perfmapd.importer.reading import RecordPass
 from perfmapd.model.events import ClockSync, Event
 from perfmapd.model.facts import EVERY_SPACE, Cause, InexactInterval, MmBinding, ProcessFact
@@ -134,16 +134,13 @@ class _Import:
         offset_ns = self._description.wall_offset_ns
         if offset_ns is None or offset_ns + last_ns not in _PLAUSIBLE_WALL_NS:
             found = os.fstat(self._file.fileno())
-            offset_ns = (
-                found.st_mtime_ns if stat.S_ISREG(found.st_mode) else time.time_ns()
-            ) - last_ns
+            written_ns = found.st_mtime_ns if stat.S_ISREG(found.st_mode) else time.time_ns()
+            offset_ns = written_ns - last_ns
         idle = (a for a in self._description.attrs if not a.name.startswith("dummy"))
         names = [attr.name for attr in dict.fromkeys([*samples.events, *idle])]
         setup = _setup(self._description, self._name, names, (first_ns, last_ns, samples.count))
-        size, clock_syncs = (
-            os.fstat(segment.samples_fd).st_size,
-            [ClockSync(started_ns, offset_ns, 0)],
-        )
+        size = os.fstat(segment.samples_fd).st_size
+        clock_syncs = [ClockSync(started_ns, offset_ns, 0)]
         return Summary(
             setup, store.run, clock_syncs, started_ns, last_ns, size, Totals(), ended_ns=last_ns
         )
@@ -162,7 +159,7 @@ class _Import:
     def _read_jit_files(
         self, store: StoreWriter, events: list[Event], first_ns: int, summary: Summary
     ) -> JitFiles:
-        known = Circumstances(
+        known = Provenance(
             self._beside,
             self._description.host == os.uname().nodename,
             all(attr.is_monotonic for attr in self._description.attrs),
@@ -239,6 +236,7 @@ def _new_store(directory: Path) -> Iterator[StoreWriter]:
 def import_file(
     name: str, directory: Path, trusts_paths: bool, progress: Progress, note: Callable[[str], None]
 ) -> Totals:
+    """Makes a recording in `directory` from a perf.data, or from stdin if `name` is `-`."""
     try:
         with ExitStack() as stack:
             if name == "-" and sys.stdin.isatty():

@@ -14,7 +14,7 @@ from perfmapd.model.mapping import FOREVER
 
 Span = tuple[int, int]  # the first and last time
 _MAX_SPANS = 64  # since each costs every lookup of a name
-_LARGEST_COUNT = 2**62
+_MAX_COUNT = 2**62
 _UNUSUAL = 1.5  # times the mean
 _NEARLY_LARGEST = 0.75
 
@@ -43,7 +43,10 @@ class _Round:
 
     @property
     def earliest_end_ns(self) -> int:
-        """Of any ring's records. If a thread moved to the next ring, only a pause shows that."""
+        """Gives the earliest time at which any ring's records end.
+
+        If a thread moved to the next ring, only a pause shows that.
+        """
         since_ns, until_ns = self._longest_step
         is_pause = (until_ns - since_ns) * self._steps > _UNUSUAL * self._stepped_ns
         return min(self._earliest_turn_ns, since_ns if is_pause else FOREVER, self._latest_ns)
@@ -75,7 +78,7 @@ class _Rounds:
 
 
 class Losses:
-    """Is told of the records in the order of the file."""
+    """Adds up perf's records of loss. It must be given the records in the order of the file."""
 
     def __init__(self) -> None:
         self._rounds = _Rounds()
@@ -103,7 +106,7 @@ class Losses:
         self._told_in_rings += count
 
     def on_dropped(self, count: int) -> None:
-        """Samples that a PMU lost, which never came near a ring."""
+        """Counts samples that a PMU lost before they reached a ring."""
         self._dropped += count
 
     def on_total(self, count: int, event: Attr | None) -> None:
@@ -116,10 +119,10 @@ class Losses:
     def counts(self) -> dict[str, int]:
         samples = max(self._told_in_rings - self._told_of_maps, self._told_of_samples)
         counts = {"sample_ring": samples, "map_ring": self._told_of_maps, "dropped": self._dropped}
-        return {cause: min(count, _LARGEST_COUNT) for cause, count in counts.items()}
+        return {cause: min(count, _MAX_COUNT) for cause, count in counts.items()}
 
     def lost_spans(self) -> list[Span]:
-        """When map events may have been lost, in order."""
+        """Lists the times at which map events may have been lost, in order."""
         told_at_end = self._told_of_samples + self._told_of_maps
         if told_at_end >= self._told_in_rings and not self._may_be_of_maps:
             return []

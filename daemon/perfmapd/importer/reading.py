@@ -8,7 +8,7 @@ from perfmapd.importer.attrs import CPU, TIME
 from perfmapd.importer.container import Container
 from perfmapd.importer.description import Description
 from perfmapd.importer.losses import Losses
-from perfmapd.importer.samples import Samples
+from perfmapd.importer.samples import SampleSorter
 from perfmapd.importer.sideband import Sideband
 
 _LOST, _THROTTLE, _SAMPLE, _LOST_SAMPLES, _FIRST_OF_PERFS, _FINISHED_ROUND = 2, 5, 9, 13, 64, 68
@@ -20,8 +20,10 @@ _UNTIMED_START_NS = 10**9
 
 
 class RecordPass:
+    """Reads every record once, and hands it to the samples, the sideband or the losses."""
+
     def __init__(self, container: Container, description: Description, samples_fd: int) -> None:
-        self.samples, self.sideband = Samples(samples_fd), Sideband(container.order)
+        self.samples, self.sideband = SampleSorter(samples_fd), Sideband(container.order)
         self._container, self._description = container, description
         self.losses = Losses()
         self._throttles = self._malformed = 0

@@ -21,7 +21,10 @@ _time = itemgetter(0)
 
 @lru_cache(maxsize=1 << 14)
 def callers_of(chain: bytes, in_kernel: bool) -> bytes:
-    """A chain begins with the sample's own address. A guest's part, and what follows it, is cut."""
+    """Turns perf's call chain into a sample's callers.
+
+    A chain begins with the sample's own address. A guest's part, and what follows it, is cut.
+    """
     words = array("Q", chain)
     if (
         words
@@ -45,14 +48,16 @@ def callers_of(chain: bytes, in_kernel: bool) -> bytes:
     return (kernel[1:] + (array("Q", [USER_MARKER]) + user if user else user)).tobytes()
 
 
-class Samples:
+class SampleSorter:
+    """Holds samples back until they can be stored in time order."""
+
     def __init__(self, fd: int) -> None:
         self.count, self.first_ns, self.last_ns = 0, FOREVER, 0
         self.events: Numbered[Attr] = Numbered()
         self.threads: dict[tuple[int, int], int] = {}  # by pid and tid: when it was first sampled
         self._store = SampleStore(fd)
         self._waiting: list[_Waiting] = []
-        self._settled_ns = 0
+        self._complete_ns = 0
 
     def add(self, attr: Attr, mode: int, sample: RawSample, time_ns: int) -> None:
         ip, pid, tid, _, cpu, period, chain = sample
@@ -69,11 +74,11 @@ class Samples:
             self._store_first(_MAX_WAITING // 2)
 
     def end_round(self) -> None:
-        """perf has emptied every ring, so nothing still to come is older than the round before."""
+        """Stores what is older than the round before, since perf has now emptied every ring."""
         self._waiting.sort(key=_time)
-        latest_ns = self._waiting[-1][0] if self._waiting else self._settled_ns
-        self._store_first(bisect_right(self._waiting, self._settled_ns, key=_time))
-        self._settled_ns = latest_ns
+        latest_ns = self._waiting[-1][0] if self._waiting else self._complete_ns
+        self._store_first(bisect_right(self._waiting, self._complete_ns, key=_time))
+        self._complete_ns = latest_ns
 
     def finish(self) -> None:
         self._waiting.sort(key=_time)

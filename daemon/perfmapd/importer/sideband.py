@@ -34,7 +34,10 @@ def _is_process(pid: int) -> bool:
 
 
 class Sideband:
-    """Time 0 is that of what perf read from /proc before it began."""
+    """Collects the tracker's events.
+
+    Time 0 is that of what perf read from /proc before it began.
+    """
 
     def __init__(self, order: str) -> None:
         self.events: list[Any] = []
@@ -46,7 +49,7 @@ class Sideband:
         self._files: Numbered[tuple[bytes, bytes | None]] = Numbered()  # that came with no inode
 
     def add(self, kind: int, misc: int, body: bytes, time_ns: int) -> None:
-        """`body` has lost its trailer. Raises struct.error."""
+        """Decodes a record, whose `body` has lost its trailer. Raises struct.error."""
         if kind in (MMAP, MMAP2):
             self._add_mapping(kind, misc, body, time_ns)
         elif kind == COMM:
@@ -101,7 +104,10 @@ class Sideband:
         self.events.append(events.Mmap(time_ns, pid, tid, mapping))
 
     def in_order(self, threads: dict[tuple[int, int], int], first_ns: int) -> list[events.Event]:
-        """With what the tracker needs and perf leaves out. `threads` are the sampled ones."""
+        """Sorts the events, and adds those that the tracker needs and perf leaves out.
+
+        `threads` are the sampled ones.
+        """
         known = {(event.pid, getattr(event, "tid", event.pid)) for event in self.events}
         found = list(self.events)
         for (pid, tid), time_ns in threads.items():
@@ -122,7 +128,10 @@ class Sideband:
 
 
 def _with_ends_of_exec(found: list[events.Event]) -> list[events.Event]:
-    """The tracker takes the vDSO for the end of an exec, and some kernels report none."""
+    """Adds an ExecDone to each exec that has no vDSO.
+
+    The tracker takes the vDSO for the end of an exec, and some kernels report none.
+    """
     ordered: list[events.Event] = []
     have_vdso: set[int] = set()
     for event in reversed(found):

@@ -1,4 +1,4 @@
-"""The memories that a page of addresses has held, and which one each announcement is about."""
+"""The allocations that a page has held over time, and which one each JIT symbol is about."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -18,6 +18,8 @@ _UNRIVALLED_NS = 100_000_000
 
 @dataclass(slots=True)
 class Allocation:
+    """One stretch of memory's stay at a page, from its mapping or arrival to its removal."""
+
     since_ns: int
     until_ns: int = FOREVER
     is_code: bool = True  # it was executable at some time
@@ -28,7 +30,7 @@ class Allocation:
 
 
 def allocations_of(held: Extent | None, changes: Iterable[Change], met_ns: int) -> list[Allocation]:
-    """From what the page held when the segment began, and the changes that cover it."""
+    """Lists a page's allocations, from what it first held and the changes that cover it."""
 
     def aged(born_ns: int) -> int:
         return 0 if born_ns <= met_ns else born_ns
@@ -58,23 +60,23 @@ def allocations_of(held: Extent | None, changes: Iterable[Change], met_ns: int) 
 
 
 def index_at(allocations: list[Allocation], time_ns: int) -> int | None:
+    """Finds the allocation that was there at a time."""
     index = bisect_right(allocations, time_ns, key=lambda allocation: allocation.since_ns) - 1
     return index if index >= 0 and time_ns < allocations[index].until_ns else None
 
 
 def candidates(allocations: list[Allocation], jit_symbol: JitSymbol) -> list[int]:
-    """The memories that were there during its interval: those that ran, if any did."""
+    """Lists the allocations during a JIT symbol's interval: the executable ones, if any is."""
     first = bisect_right(
         allocations, jit_symbol.since_ns, key=lambda allocation: allocation.until_ns
     )
     last = bisect_right(allocations, jit_symbol.seen_ns, key=lambda allocation: allocation.since_ns)
-    return [index for index in range(first, last) if allocations[index].is_code] or [
-        *range(first, last)
-    ]
+    indexes = list(range(first, last))
+    return [index for index in indexes if allocations[index].is_code] or indexes
 
 
 def _just_before(allocations: list[Allocation], index: int, jit_symbol: JitSymbol) -> int | None:
-    """The code that was unmapped a moment before a line's stamp, which now and then is late."""
+    """Finds code that was unmapped a moment before a line's stamp, which may be late."""
     if not index or jit_symbol.source == JITDUMP or not allocations[index - 1].is_code:
         return None
     return index - 1 if jit_symbol.since_ns - allocations[index - 1].until_ns < _LATE_NS else None
@@ -83,7 +85,7 @@ def _just_before(allocations: list[Allocation], index: int, jit_symbol: JitSymbo
 def bind(
     allocations: list[Allocation], jit_symbols: list[JitSymbol], exit_ns: int = FOREVER
 ) -> dict[int, list[JitSymbol]]:
-    """Each tenure's announcements. One that may be about either of two leaves both nameless.
+    """Assigns JIT symbols to allocations. One that may be of either of two leaves both unnamed.
 
     But a runtime writes its line microseconds after it maps the memory, which no stamp can tell
     from microseconds before. Such a line goes to the new memory. If a run of them began with
@@ -91,7 +93,7 @@ def bind(
     lines last, and they are all taken back.
     """
     bound: dict[int, list[JitSymbol]] = {}
-    presumed: list[tuple[int, int]] = []  # that run: each line's tenure, and its place there
+    presumed: list[tuple[int, int]] = []  # that run: each line's allocation, and its place there
     for jit_symbol in jit_symbols:
         if not (rivals := candidates(allocations, jit_symbol)):
             continue

@@ -7,13 +7,15 @@ from perfmapd.model.mapping import Backing, Mapping
 
 
 class BurstTally(NamedTuple):
+    """The state of an address space that is carried into a burst, and out of it."""
+
     now_ns: int
     size: int  # as the kernel would give it
     verified_ns: int
 
 
 class Trail(NamedTuple):
-    """What happened on the way, as the store's records, which number these backings."""
+    """The changes within a burst, as the store's records, which number these backings."""
 
     backings: Sequence[Backing]
     changes: bytes
@@ -21,6 +23,8 @@ class Trail(NamedTuple):
 
 
 class BurstResult(NamedTuple):
+    """What a burst did to an address space."""
+
     tally: BurstTally
     deaths: Sequence[int]  # for each mapping that was lent: when it ended, or 0
     begun: Iterable[Mapping]  # and still there
@@ -30,17 +34,17 @@ class BurstResult(NamedTuple):
 
 
 class Burst(Protocol):
-    """Of one process."""
+    """The events of one process within a storm."""
 
     pid: int
     count: int
     backings: list[Backing]
 
     def touched(self) -> list[tuple[int, int]]:
-        """Sorted, and apart."""
+        """Lists the address ranges that it changes, sorted and disjoint."""
 
     def play(self, lent: list[Mapping], tally: BurstTally) -> BurstResult | None:
-        """Given the mappings in those ranges. None if anything in it is not plain."""
+        """Applies it to the mappings in those ranges. Returns None if it needs the full tracker."""
 
     def events(self) -> Iterable[Any]: ...
 

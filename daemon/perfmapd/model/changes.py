@@ -9,7 +9,7 @@ EVERYTHING = (0, 2**64 - 1)
 
 
 class Kind(IntEnum):
-    """The values are stored."""
+    """The kind of a change to an address space. The values are stored."""
 
     MMAP = 1
     MUNMAP = 2
@@ -51,7 +51,7 @@ RawChange = tuple[int, Kind, int, int, int, Mapping | None]
 
 
 class Change(NamedTuple):
-    """As it is read back."""
+    """A change to an address space, as it is read back from the index."""
 
     time_ns: int
     kind: Kind

@@ -1,4 +1,4 @@
-"""What the tracker is told. Each event starts with its time and, but for losses, a pid."""
+"""The tracker's input. Each event starts with its time and, except for losses, a pid."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from perfmapd.model.mapping import Mapping
 
 
 class Mmap(NamedTuple):
+    """The kernel reports a mapping that is new, or has changed."""
+
     time_ns: int
     pid: int
     tid: int
@@ -18,6 +20,8 @@ class Mmap(NamedTuple):
 
 
 class Fork(NamedTuple):
+    """A process or thread has been created."""
+
     time_ns: int
     pid: int
     tid: int
@@ -26,6 +30,8 @@ class Fork(NamedTuple):
 
 
 class Exit(NamedTuple):
+    """A thread has exited."""
+
     time_ns: int
     pid: int
     tid: int
@@ -33,12 +39,16 @@ class Exit(NamedTuple):
 
 
 class Exec(NamedTuple):
+    """A process has begun an exec."""
+
     time_ns: int
     pid: int
     comm: str
 
 
 class Rename(NamedTuple):
+    """A thread has a new name."""
+
     time_ns: int
     pid: int
     tid: int
@@ -46,7 +56,7 @@ class Rename(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """The process was sampled. Only a notice says where, and only a data sample on which stack."""
+    """The process was sampled. The address and the stack pointer are 0 unless they are known."""
 
     time_ns: int
     pid: int
@@ -55,7 +65,7 @@ class Seen(NamedTuple):
 
 
 class Overflow(NamedTuple):
-    """Any events between these times may be missing."""
+    """A ring overflowed, so any events between these times may be missing."""
 
     time_ns: int
     until_ns: int
@@ -65,6 +75,8 @@ class Overflow(NamedTuple):
 
 
 class Unmapped(NamedTuple):
+    """An munmap, an mremap or a brk has removed a range."""
+
     time_ns: int
     pid: int
     tid: int
@@ -125,7 +137,7 @@ class MapFixedBegin(NamedTuple):
 
 
 class Advised(NamedTuple):
-    """MADV_DONTFORK, or else MADV_DOFORK."""
+    """The thread has given MADV_DONTFORK, or else MADV_DOFORK, for a range."""
 
     time_ns: int
     pid: int
@@ -144,7 +156,7 @@ class DupMmap(NamedTuple):
 
 
 class SyscallBegin(NamedTuple):
-    """The thread begins a call that will be told of at its exit, while others may make theirs."""
+    """The thread begins a call that is reported at its exit, while others may make theirs."""
 
     time_ns: int
     pid: int
@@ -162,7 +174,7 @@ class Attaching(NamedTuple):
 
 
 class Forked(NamedTuple):
-    """Follows a Fork, before the child has run."""
+    """Completes a Fork with what the probe saw, before the child has run."""
 
     time_ns: int
     pid: int
@@ -218,7 +230,7 @@ class ClockSync(NamedTuple):
 
 
 class SnapshotBegin(NamedTuple):
-    """The reading of a Snapshot begins. `resumed`: the process outlived its Exit."""
+    """The reading of a Snapshot begins. With `resumed`, the process outlived its Exit."""
 
     time_ns: int
     pid: int
@@ -238,7 +250,7 @@ class Snapshot(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """Who a process is and where it lives."""
+    """A process's credentials, cgroup and namespaces."""
 
     credentials: Credentials
     cgroup: str | None
@@ -246,7 +258,7 @@ class Identity(NamedTuple):
 
 
 class Identified(NamedTuple):
-    """What /proc showed, at some moment since `read_since_ns`."""
+    """A process's identity as /proc showed it, at some moment since `read_since_ns`."""
 
     time_ns: int
     pid: int
@@ -258,6 +270,8 @@ class Identified(NamedTuple):
 
 
 class CgroupNamed(NamedTuple):
+    """The path of the cgroup with this id."""
+
     time_ns: int
     id: int
     name: str | None  # None if it has gone
@@ -280,7 +294,7 @@ class LostInterval(NamedTuple):
 
 
 class PfnsRead(NamedTuple):
-    """The frames that pagemap showed behind some pages, at some moment between two times."""
+    """The physical addresses that pagemap showed for some pages, between two times."""
 
     time_ns: int
     pid: int

@@ -11,11 +11,11 @@ from perfmapd.model.events import ClockSync, Identity, PfnsRead
 from perfmapd.model.mapping import Mapping
 from perfmapd.model.memory import Extent
 
-EVERY_SPACE = 0  # in a InexactInterval
+EVERY_SPACE = 0  # in an InexactInterval
 
 
 class ProcessFact(NamedTuple):
-    """One holder of a pid."""
+    """A process. Its id tells it from others that have had its pid."""
 
     id: int
     pid: int
@@ -46,6 +46,8 @@ class MmBinding(NamedTuple):
 
 
 class SpaceNews(NamedTuple):
+    """What has happened to one address space since the last facts were taken."""
+
     space: int
     begun: list[Mapping]
     ended: list[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
@@ -66,6 +68,8 @@ class Label(NamedTuple):
 
 
 class ThreadName(NamedTuple):
+    """A thread's name, from a time on."""
+
     process: int
     tid: int
     since_ns: int
@@ -73,6 +77,8 @@ class ThreadName(NamedTuple):
 
 
 class IdentityFact(NamedTuple):
+    """A process's identity, from a time on."""
+
     process: int
     since_ns: int
     identity: Identity
@@ -99,12 +105,12 @@ class Cause(StrEnum):
     SHARED = "shared"  # with a process that is not recorded
     LOSS = "loss"  # events were lost
     LASTING_LOSS = "lasting-loss"  # likewise, in an import, where no /proc can say what survived
-    GUESSED_HEAP = (
-        "guessed-heap"  # memory was called [heap], or was not, by a break that is unknown
-    )
+    GUESSED_HEAP = "guessed-heap"  # whether memory is [heap] depends on an unknown break
 
 
 class InexactInterval(NamedTuple):
+    """An interval in which a space's map may differ from the kernel's."""
+
     space: int
     cause: Cause
     since_ns: int
@@ -113,6 +119,8 @@ class InexactInterval(NamedTuple):
 
 @dataclass
 class Facts:
+    """All that the tracker has concluded since its facts were last taken."""
+
     processes: list[ProcessFact] = field(default_factory=list)
     spaces: list[SpaceFact] = field(default_factory=list)
     mm_bindings: list[MmBinding] = field(default_factory=list)
@@ -128,7 +136,7 @@ class Facts:
 
 @dataclass
 class ProcfsRequests:
-    """What the tracker would have someone find out, since it cannot look for itself."""
+    """What the tracker needs read from /proc, since it does no I/O itself."""
 
     newcomers: set[int] = field(default_factory=set)  # pids whose identity may have changed
     active: set[int] = field(default_factory=set)  # pids that were sampled

@@ -30,10 +30,10 @@ class FileId(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Its name in a segment's table of images."""
+        """Gives its name in a segment's table of images."""
         return f"{self.format_1_key}:{self.path_crc:08x}" if self.path_crc else self.format_1_key
 
     @property
     def format_1_key(self) -> str:
-        """Its name in format 1, which goes by device and inode alone."""
+        """Gives its name in format 1, which goes by device and inode alone."""
         return f"file:{self.device}:{self.inode}"

@@ -21,17 +21,21 @@ class _KnownInode(NamedTuple):
 
 def _key(backing: Backing) -> tuple[int, int, int]:
     # A segment's number is its id, which a memfd on the same device may have too.
-    return backing[0], backing[1], backing.namespace if backing[2].startswith(SYSV_PREFIX) else -1
+    is_segment = backing.path.startswith(SYSV_PREFIX)
+    return backing.device, backing.inode, backing.namespace if is_segment else -1
 
 
 def _needs_no_generation(backing: Backing) -> bool:
-    """hugetlbfs never uses a number twice, and on a disk its second use has a generation."""
+    """Says whether device and inode are enough.
+
+    hugetlbfs never uses a number twice, and on a disk its second use has a generation.
+    """
     is_segment = backing.path.startswith(SYSV_PREFIX)
     return not is_segment and (backing.is_huge or backing.device >> 20 not in (0, _LOOP))
 
 
 def may_have_twins(backing: Backing) -> bool:
-    """Whether another file may have its device, number and stamp.
+    """Says whether another file may have the same device, number and stamp.
 
     btrfs subvolumes and the layers of an overlay share one device and number their inodes apart,
     and a loop device shows one image after another. tmpfs has such a device too, but draws each
@@ -52,7 +56,10 @@ def _first_stamp(backing: Backing, earlier: _KnownInode | None, time_ns: int) ->
 
 
 class Inodes:
-    """An inode's generation is the stamp. Some filesystems have none, and /proc may hide it."""
+    """Gives each backing a stamp, which tells it from others that have had its number.
+
+    The stamp is the inode's generation. Some filesystems have none, and /proc may hide it.
+    """
 
     def __init__(self, mapped_now: Callable[[], Iterable[Backing]]) -> None:
         self._mapped_now = mapped_now
@@ -60,7 +67,7 @@ class Inodes:
         self.settled: dict[int, Backing] = {}  # by inode: those that need nothing done
 
     def stamp(self, backing: Backing, time_ns: int) -> Backing:
-        """Takes one whose stamp is its generation, or 0."""
+        """Returns the backing with its stamp. It takes one whose stamp is its generation, or 0."""
         key, generation = _key(backing), backing.stamp
         known = self._known.get(key)
         if not (known and self._is_the_same(known, backing)):

@@ -31,7 +31,7 @@ LIMIT = 1 << 63  # above every address that a process can map
 class JitSymbol(NamedTuple):
     """At some moment between two times, a range came to have a name or, given none, to lack one.
 
-    Copied text's `name` is its file's path. An image's `detail` is JSON: a file in the vault,
+    Copied text's `name` is its file's path. An image's `detail` is JSON: a captured file,
     and the offset in it of `start`. A jitdump's `detail` is its source lines.
     """
 
@@ -49,7 +49,7 @@ make_jit_symbol = partial(tuple.__new__, JitSymbol)
 
 
 class JitSymbolTable(NamedTuple):
-    """The announcements of one program: a process from a fork or exec to the next exec or exit."""
+    """The JIT symbols of one program: a process from a fork or exec to the next exec or exit."""
 
     id: int
     pid: int
@@ -59,4 +59,4 @@ class JitSymbolTable(NamedTuple):
     until_ns: int = FOREVER
     unread_ns: int = FOREVER  # some that it made from here on are missing
     flushed_ns: int = FOREVER  # its jitdump's buffer may hold some that it made after this
-    checked_ns: int = 0  # its named code was intact then, but for what CHECKS announce
+    checked_ns: int = 0  # its named code was intact then, but for what CHECKS record

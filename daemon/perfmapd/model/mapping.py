@@ -25,11 +25,11 @@ HEAP = Backing(0, 0, b"[heap]")
 STACK = Backing(0, 0, b"[stack]")
 VDSO = Backing(0, 0, b"[vdso]")
 _USUAL = {backing.path: backing for backing in (ANONYMOUS, HEAP, STACK, VDSO)}
-_USUAL[b"//anon"] = ANONYMOUS  # as perf_event spells it
+_USUAL[b"//anon"] = ANONYMOUS  # as perf_event names it
 
 
 def backing_of(device: int, inode: int, path: bytes, *more: Any) -> Backing:
-    """Those above come back as themselves, so `is` tells them."""
+    """Makes a backing. The constants above come back as themselves, so `is` can test for them."""
     return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path, *more)
 
 
@@ -50,13 +50,15 @@ _SHARED_ANONYMOUS = (b"/dev/zero", SYSV_PREFIX, b"/anon_hugepage")
 
 
 def is_anonymous(backing: Backing) -> bool:
-    """Whether it is a process's own memory, private or shared, with no file to open."""
+    """Says whether it is a process's own memory, private or shared, with no file to open."""
     if backing.device:
         return backing.path.startswith(_SHARED_ANONYMOUS)
     return not backing.path.startswith((b"[v", b"[u"))  # vdso, vsyscall, uprobes
 
 
 class Mapping(NamedTuple):
+    """A range of addresses with one backing and one set of permissions, from its birth on."""
+
     start: int
     end: int
     offset: int
@@ -67,11 +69,11 @@ class Mapping(NamedTuple):
 
     @property
     def is_copy(self) -> bool:
-        """Whether it is private and has been writable, so that any page may be its own."""
+        """Says whether it is private and has been writable, so that any page may be its own."""
         return not self.perms & SHARED and (bool(self.perms & WRITE) or self.backing.was_writable)
 
     def offset_of(self, address: int) -> int:
-        """In its file."""
+        """Gives the offset of an address in the mapped file."""
         return self.offset + address - self.start
 
     def cut_to(self, start: int, end: int) -> "Mapping":
@@ -79,11 +81,13 @@ class Mapping(NamedTuple):
         return Mapping(start, end, offset, *self[3:])
 
     def shows_the_same(self, other: "Mapping") -> bool:
-        """A file's path aside: that changes with every rename and unlink."""
+        """Compares two mappings. A file's path is ignored: a rename or unlink changes it."""
         told_by = 2 if self.backing.device else 3
         return self[:4] == other[:4] and self.backing[:told_by] == other.backing[:told_by]
 
 
 class Lifetime(NamedTuple):
+    """A mapping, and when it ended."""
+
     mapping: Mapping
     died_ns: int = FOREVER

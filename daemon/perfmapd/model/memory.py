@@ -65,17 +65,12 @@ class Memory:
         return twin
 
     def add(self, start: int, end: int, born_ns: int, first: int | None = None) -> None:
-        """Where there is none. `first` is its start, unless it has lost its lower part."""
-        self._young[start] = (
-            start,
-            end,
-            born_ns,
-            start if first is None else first,
-            0,
-            False,
-            0,
-            0,
-        )
+        """Adds new memory where there is none.
+
+        `first` is its start, unless it has lost its lower part.
+        """
+        first = start if first is None else first
+        self._young[start] = (start, end, born_ns, first, 0, False, 0, 0)
 
     def remove(self, start: int, end: int) -> None:
         young = self._young
@@ -92,7 +87,7 @@ class Memory:
             young[end] = _cut(extent, end, extent[1])
 
     def advise_like(self, start: int, end: int, address: int) -> None:
-        """A mapping that grows passes its advice on."""
+        """Gives a range the fork advice of an address, as a mapping that grows does."""
         if self._withholds and (extent := self._all().find(address)):
             self.withhold(start, end, extent[5])
 
@@ -114,7 +109,7 @@ class Memory:
                 self._sorted.swap(extent[0], extent[1], advised, _cut)
 
     def take_withheld(self) -> list[tuple[int, int]]:
-        """For a child, which is about to lose them."""
+        """Lists the ranges marked MADV_DONTFORK, for a child that is about to lose them."""
         withholds, self._withholds = self._withholds, False
         return [extent[:2] for extent in self if extent[5]] if withholds else []
 
@@ -132,8 +127,8 @@ def trace(
     return next((origin_in(e, address) for e in at_first() if e[0] <= address < e[1]), None)
 
 
-class Replay:
-    """What `trace` finds, for many addresses: it plays the changes forwards.
+class ExtentPlayer:
+    """Finds what `trace` finds, for many addresses, by playing the changes forwards.
 
     Nothing is ever removed, so it answers only for an address that is known to be mapped.
     """
@@ -145,8 +140,8 @@ class Replay:
         for extent in at_first:
             self._extents.swap(extent[0], extent[1], extent, _cut)
 
-    def copy(self) -> "Replay":
-        twin = Replay(())
+    def copy(self) -> "ExtentPlayer":
+        twin = ExtentPlayer(())
         twin._extents = self._extents.copy()
         return twin
 
@@ -154,7 +149,7 @@ class Replay:
         return self._extents.find(address)
 
     def play(self, change: Change) -> bool:
-        """Returns whether it is of a kind that matters."""
+        """Applies a change, and says whether it was of a kind that matters here."""
         time_ns, kind, start, end, source, *_ = change
         if kind in BIRTHS:
             self._extents.swap(start, end, (start, end, time_ns, start, 0, False, 0, 0), _cut)

@@ -1,4 +1,4 @@
-"""What a mapping shows, as an object that may be mapped elsewhere too."""
+"""Identifies the memory object behind a mapping, which may be mapped elsewhere too."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,6 +32,8 @@ _DEVICES = (b"/dev/", b"anon_inode:")
 
 
 class MemoryObject(NamedTuple):
+    """A file, a shared segment or a piece of private memory, with an id that users see."""
+
     id: str
     kind: str
     name: str
@@ -55,7 +57,7 @@ def _kind(backing: Backing) -> str:
 def shared_object(
     mapping: Mapping, boot_id: str, mount_namespace: Callable[[int], int]
 ) -> MemoryObject | None:
-    """None unless every process that maps it so has the same pages.
+    """Gives a mapping's object, or None unless every process that maps it so has the same pages.
 
     `mount_namespace` gives that of the process at a time.
     """
@@ -73,7 +75,10 @@ def shared_object(
 def own_object(
     mapping: Mapping, address: int, origin: Origin, run: int, space: SpaceFact
 ) -> tuple[MemoryObject, int]:
-    """With the offset. A child's copy is another object."""
+    """Gives a private mapping's object, and an address's offset.
+
+    A child's copy is another object.
+    """
     backing, prefix = mapping.backing, f"private:{run}.{space.id}"
     # The kernel may report the heap's first growth as plain anonymous memory.
     is_heap = backing is HEAP or (mapping.start == space.heap and not backing.path)

@@ -1,4 +1,4 @@
-"""The way /proc/PID/maps spells things."""
+"""Parses and formats the fields of /proc/PID/maps."""
 
 import re
 
@@ -31,7 +31,7 @@ def format_path(path: bytes) -> str:
 def parse_maps(
     text: bytes, time_ns: int, traits: dict[int, tuple[int, bool, int, bool]] | None = None
 ) -> list[Mapping]:
-    """`traits` has more of a backing's fields, by the start of its mapping."""
+    """Parses the file. `traits` has more of a backing's fields, by the start of its mapping."""
     more = (traits or {}).get
     return [
         Mapping(

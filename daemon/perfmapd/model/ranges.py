@@ -12,7 +12,10 @@ _FULL, _SPARSE = 256, 32
 
 
 class Ranges(Generic[Item]):
-    """A tree of two levels. Copies share their leaves until one of them writes."""
+    """Disjoint ranges, in a tree of two levels.
+
+    Copies share their leaves until one of them writes.
+    """
 
     __slots__ = ("_fences", "_leaves", "_owner")
 
@@ -40,7 +43,7 @@ class Ranges(Generic[Item]):
         return item if item[0] <= address else None
 
     def within(self, start: int, end: int) -> Iterator[Item]:
-        """Those that overlap, whole. Nothing may be changed while this runs."""
+        """Yields the items that overlap a range, uncut. Nothing may be changed while this runs."""
         leaves, index = self._leaves, bisect_right(self._fences, start)
         ends, items, _ = leaves[index]
         later = chain.from_iterable(leaves[i][1] for i in range(index + 1, len(leaves)))

@@ -1,4 +1,4 @@
-"""What one byte of memory was called over time, from the announcements about it."""
+"""What one byte of memory was called over time, from the JIT symbols that cover it."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ _INHERITABLE_NS = 100_000_000
 
 
 class LookupResult(NamedTuple):
+    """The JIT symbol that names a byte at some time, or why none does."""
+
     jit_symbol: JitSymbol | None  # that names it
     is_backdated: bool = False
     is_contended: bool = False
@@ -39,8 +41,13 @@ def _meaning(jit_symbol: JitSymbol) -> object:
 
 
 class SymbolTimeline:
+    """The JIT symbols of one byte of one allocation, searchable by time."""
+
     def __init__(self, jit_symbols: list[JitSymbol]) -> None:
-        """Of those seen at one moment, the later in the list came later."""
+        """Sorts the symbols by time.
+
+        Of those seen at one moment, the later in the list came later.
+        """
         self.jit_symbols = sorted(jit_symbols, key=lambda known: known.seen_ns)
         self._seen = [known.seen_ns for known in self.jit_symbols]
         sinces = (known.since_ns for known in reversed(self.jit_symbols))
@@ -69,7 +76,11 @@ class SymbolTimeline:
         return LookupResult(chosen, is_backdated, is_arriving=not count and not is_backdated)
 
     def of_image_at(self, time_ns: int, life: Lifetime) -> LookupResult:
-        """Images are found by looking, and a look tells only of memory as it was last mapped."""
+        """Looks up an ELF image.
+
+        Images are found by reading memory, which tells only of the mapping that was there at the
+        time.
+        """
         if (index := bisect_left(self._seen, life.mapping.reported_ns)) == len(self._seen):
             return SILENT
         if not life.mapping.perms & (WRITE | SHARED) and self._seen[index] < life.died_ns:
@@ -81,7 +92,7 @@ class SymbolTimeline:
 
 
 def without_twins(jit_symbols: list[JitSymbol]) -> list[JitSymbol]:
-    """A runtime that writes both files says each thing twice, and its jitdump says it better."""
+    """Drops each perf map line that a jitdump repeats, since the jitdump is more exact."""
     dumped = sorted(
         (known.start, known.seen_ns) for known in jit_symbols if known.source == JITDUMP
     )
@@ -95,7 +106,10 @@ def without_twins(jit_symbols: list[JitSymbol]) -> list[JitSymbol]:
 
 
 def as_snapshots(jit_symbols: list[JitSymbol]) -> list[JitSymbol]:
-    """Where the whole map is written on request, a change came at any time since the last."""
+    """Widens the intervals of a map that is rewritten whole on request.
+
+    A change there may have come at any time since the last writing.
+    """
     return jit_symbols[:1] + [
         known._replace(since_ns=min(known.since_ns, earlier.seen_ns))
         if known.source == REWRITTEN_MAP
@@ -105,7 +119,10 @@ def as_snapshots(jit_symbols: list[JitSymbol]) -> list[JitSymbol]:
 
 
 def inherited(jit_symbols: list[JitSymbol], fork_ns: int) -> list[JitSymbol]:
-    """What a child has of its parent's. From the fork on, each puts code in its own copy."""
+    """Gives the symbols that a child has from its parent.
+
+    From the fork on, each puts code in its own copy.
+    """
     taken = [known for known in jit_symbols if known.seen_ns <= fork_ns]
     for known in jit_symbols:
         woken_ns, late_ns = known.since_ns + WAKE_NS, known.seen_ns - fork_ns

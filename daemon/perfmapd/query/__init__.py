@@ -1,1 +1,1 @@
-"""The questions. Each reads the store, so a live answer and an offline one are the same code."""
+"""The queries. Each reads the store, so a live answer and an offline one are the same code."""

@@ -23,7 +23,10 @@ HIDDEN_PHYSICAL = (
 
 
 def not_recorded(context: Context, pid: int) -> PerfmapdError:
-    """An ordinary user is not told which of the two it is."""
+    """Makes the error for an unknown pid.
+
+    An ordinary user is not told whether it is absent or hidden.
+    """
     if context.viewer.user:
         return PerfmapdError(
             f"pid {pid} is not in this recording, or was not yours to ptrace at that time.\n"
@@ -51,12 +54,15 @@ class KernelAccess:
         return is_leaf or self.shows_name(kind)
 
     def shows_address(self, address: int, kind: FrameKind = FrameKind.NATIVE) -> bool:
-        """Takes the address of some data, or of a frame of this kind."""
+        """Says whether to show the address of some data, or of a frame of this kind."""
         return self.is_whole or (self.shows_name(kind) and not is_kernel_address(address))
 
 
 class Access:
-    """To one segment. Processes are known by their ids, and intervals include both ends."""
+    """Which processes a viewer may see in one segment, and when.
+
+    Processes are known by their ids, and intervals include both ends.
+    """
 
     def __init__(self, context: Context, segment: Segment) -> None:
         self.is_whole = context.viewer.user is None
@@ -65,20 +71,28 @@ class Access:
             return
         # One that is open as a segment ends is confirmed as the next begins.
         following = context.recording.following(segment)
-        later = {known[:2]: known for known in following.ownerships(*user)} if following else {}
+        confirmed = following.ownerships(*user) if following else []
+        later = {(known.process, known.since_ns): known for known in confirmed}
         for known in segment.ownerships(*user):
-            if (latest := later.get(known[:2], known)).until_ns:  # or it was taken back
+            latest = later.get((known.process, known.since_ns), known)
+            if latest.until_ns:  # or it was taken back
                 self._owned[known.process].append(latest)
 
     def intervals(self, process: int, since_ns: int, until_ns: int) -> Iterator[tuple[int, int]]:
-        """The parts of this one that may be seen."""
-        spans = [(0, FOREVER)] if self.is_whole else [o[1:3] for o in self._owned.get(process, ())]
+        """Yields the parts of an interval in which the process may be seen."""
+        if self.is_whole:
+            spans = [(0, FOREVER)]
+        else:
+            spans = [(known.since_ns, known.until_ns) for known in self._owned.get(process, ())]
         for low, high in spans:
             if max(low, since_ns) <= min(high, until_ns):
                 yield max(low, since_ns), min(high, until_ns)
 
     def parts_of(self, mm_binding: MmBinding) -> Iterator[tuple[int, int]]:
-        """Its last moment is that of its exit, or else the first of the next program."""
+        """Yields the parts of a binding that may be seen.
+
+        Its last moment is that of its exit, or else the first of the next program.
+        """
         parts = self.intervals(mm_binding.process, mm_binding.since_ns, mm_binding.until_ns)
         return (part for part in parts if self.is_whole or part[0] < mm_binding.until_ns)
 
@@ -86,12 +100,12 @@ class Access:
         return self.is_whole or any(self.intervals(process, time_ns, time_ns))
 
     def last_by(self, process: int, time_ns: int) -> int | None:
-        """That time, or the last look at a process that was then still the viewer's."""
+        """Gives that time if it may be seen, or else the last at which it was the viewer's."""
         if self.allows(process, time_ns):
             return time_ns
-        for known in self._owned.get(process, ())[-1:]:
-            if known.is_open and known.until_ns < time_ns:
-                return known.until_ns
+        owned = self._owned.get(process)
+        if owned and owned[-1].is_open and owned[-1].until_ns < time_ns:
+            return owned[-1].until_ns
         return None
 
     def changes(self, process: int) -> Iterator[int]:

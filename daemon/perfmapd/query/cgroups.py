@@ -16,7 +16,10 @@ _CONTAINER = re.compile(
 
 
 def from_root(cgroup: str) -> PurePosixPath:
-    """As /proc/PID/cgroup spells it. The recording may be another machine's, so ask no mount."""
+    """Gives a cgroup's path as /proc/PID/cgroup would.
+
+    The recording may be another machine's, so no mount is consulted.
+    """
     path = PurePosixPath("/", cgroup)
     for mount in _MOUNTS:
         if path.is_relative_to(mount):
@@ -37,7 +40,7 @@ def _containers(cgroup: str) -> tuple[str, ...]:
 
 
 def unit_of(cgroup: str | None) -> str | None:
-    """The innermost: a user's service, and not the user's manager."""
+    """Gives the innermost unit: a user's service, and not the user's manager."""
     return next((u for u in reversed(_units(cgroup or "")) if not u.endswith(".slice")), None)
 
 
@@ -46,13 +49,19 @@ def container_of(cgroup: str | None) -> str | None:
 
 
 def is_in_unit(cgroup: str, unit: str) -> bool:
-    """As for systemctl, a name with no suffix is a service's, and it may be a pattern."""
+    """Says whether a cgroup is in a unit.
+
+    As for systemctl, a name with no suffix is a service's, and it may be a pattern.
+    """
     pattern = unit if _UNIT.fullmatch(unit) or unit.endswith("*") else f"{unit}.service"
     return any(fnmatchcase(name, pattern) for name in _units(cgroup))
 
 
 def is_in_container(cgroup: str, container: str) -> bool:
-    """An id may be shortened, and a name may not. Kubernetes puts its runtime in front."""
+    """Says whether a cgroup is in a container.
+
+    An id may be shortened, and a name may not. Kubernetes puts its runtime in front.
+    """
     sought = container.rpartition("://")[2]
     return any(
         name == sought or (len(name) == 64 and bool(sought) and name.startswith(sought.lower()))

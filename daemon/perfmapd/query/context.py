@@ -1,4 +1,4 @@
-"""What a question is asked of, and what its TIMEs mean there."""
+"""What a query runs against, and what its TIMEs mean there."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from perfmapd.times import Ago, parse_time
 
 
 class Viewer(NamedTuple):
-    """Whoever asks."""
+    """The user who makes a query, as the access rule needs them."""
 
     # A uid and gid that see only what they could have ptraced, and nothing of the kernel's.
     user: tuple[int, int] | None = None
@@ -26,7 +26,7 @@ class Viewer(NamedTuple):
 
 
 class Need(NamedTuple):
-    """What a live question needs the recorder to have looked at."""
+    """What the recorder must have read from /proc before a live query can be answered."""
 
     pid: int | None = None
     uid: int | None = None  # of an ordinary user
@@ -34,20 +34,22 @@ class Need(NamedTuple):
     is_of_a_map: bool = False  # as it is now, and of nothing else
 
 
-class Keeper(Protocol):
-    """A recorder's vault, which keeps the debug files that a question comes upon."""
+class DebugFileSink(Protocol):
+    """A recorder's binary store, which keeps the debug files that a query finds."""
 
     def add_beside(self, file: str, suffix: str, debug: OpenFile) -> None: ...
 
 
 @dataclass
 class Context:
+    """The recording, the viewer and the ELF worker of one query, and the notes for its answer."""
+
     recording: Recording
     elf: ElfNamer
     live: Summary | None = None  # from the recorder that is answering: its present segment's
     notes: list[str] = field(default_factory=list)  # for the user, beside the answer
     asked_ns: int | None = None  # when that recorder was asked
-    binary_store: Keeper | None = None
+    binary_store: DebugFileSink | None = None
     viewer: Viewer = field(default_factory=Viewer)
 
     def take_notes(self) -> list[str]:
@@ -76,7 +78,7 @@ class Context:
 
     @cached_property
     def segments(self) -> list[Segment]:
-        """Oldest first. It raises if there is none."""
+        """Lists the segments, oldest first. It raises if there is none."""
         latest, found = self.latest, list(self.recording.oldest_first())
         for segment in found:
             if segment is not latest:
@@ -92,7 +94,7 @@ class Context:
         return moment_of(when, summaries, self.is_recording)
 
     def window(self, since: str | None, until: str | None) -> Iterator[tuple[Segment, int, int]]:
-        """The segments between two TIMEs, oldest first, each with both times by its own clock."""
+        """Yields the segments between two TIMEs, oldest first, with both times by their clocks."""
         first = None if since is None else self.moment(since)
         last = None if until is None else self.moment(until)
         if first and last and _is_later(first, last):

@@ -9,11 +9,11 @@ from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 from perfmapd.times import SECOND
 
-_LONGEST_START_NS = SECOND
+_MAX_START_NS = SECOND
 
 
 def seconds_per_period(context: Context, summary: Summary, event: str) -> float | None:
-    """The CPU time that a period of 1 stands for in a segment, or None if that is not known."""
+    """Gives the CPU time that a period of 1 stands for in a segment, if that is known."""
     unit = summary.setup.event_units[event]
     if unit is EventUnit.NANOSECONDS:
         return 1 / SECOND
@@ -44,7 +44,7 @@ class CpuTime:
         return period / (self.period or 1)
 
     def seconds_of(self, period: int) -> float | None:
-        """At the mean clock rate, so that seconds and shares are in proportion."""
+        """Converts a period at the mean clock rate, so seconds and shares are in proportion."""
         return None if self.seconds is None else self.seconds * self.share_of(period)
 
 
@@ -72,7 +72,7 @@ class Coverage:
 
     @property
     def is_whole_job(self) -> bool:
-        """Whether it is all of one run, which lasted until its command or processes ended."""
+        """Says whether it is all of one run, which lasted until its command or processes ended."""
         return (
             self._is_uncut
             and _is_one_run(self._segments)
@@ -81,15 +81,16 @@ class Coverage:
 
 
 def _sampled_span(segment: Segment, summary: Summary) -> tuple[int, int]:
-    """A run takes a moment to attach to its first process, and to notice that its last has ended.
+    """Gives the first and last time at which a segment's targets were being sampled.
 
-    That is not part of it. But a cgroup may have been watched for long while it was empty.
+    A run takes a moment to attach to its first process, and to notice that its last has ended.
+    Those moments are left out. But a cgroup may have been watched for long while it was empty.
     """
     since_ns, until_ns = summary.started_ns, summary.ended_ns
     is_first, is_last = segment.number == summary.run, summary.is_whole_job
     if processes := segment.processes() if is_first or is_last else []:
         seen_ns = min(fact.seen_ns for fact in processes)
-        if is_first and (not summary.setup.cgroup or seen_ns - since_ns < _LONGEST_START_NS):
+        if is_first and (not summary.setup.cgroup or seen_ns - since_ns < _MAX_START_NS):
             since_ns = max(since_ns, seen_ns)
         if is_last:
             until_ns = min(until_ns, max(fact.ended_ns or until_ns for fact in processes))
@@ -97,6 +98,6 @@ def _sampled_span(segment: Segment, summary: Summary) -> tuple[int, int]:
 
 
 def _is_one_run(segments: Sequence[Segment]) -> bool:
-    """Whether they are a run's first segments, with none missing."""
+    """Says whether they are a run's first segments, with none missing."""
     runs = {segment.summary.run for segment in segments}
     return len(runs) == 1 and segments[-1].number - runs.pop() + 1 == len(segments)

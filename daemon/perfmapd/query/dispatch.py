@@ -1,4 +1,4 @@
-"""Every question that is answered with rows, by the name of its socket method."""
+"""Finds and calls the function of a socket method."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -33,7 +33,10 @@ def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[
 
 
 def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
-    """Until there is a first row, a damaged index can be done without."""
+    """Yields a method's rows.
+
+    If a damaged index fails it before the first, it tries again without.
+    """
     while True:
         rows = _ask(context, method, dict(parameters))
         try:
@@ -48,6 +51,7 @@ def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterato
 
 @contextmanager
 def reporting_damage() -> Iterator[None]:
+    """Turns a damaged index into a message."""
     try:
         yield
     except sqlite3.DatabaseError as error:

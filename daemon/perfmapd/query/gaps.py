@@ -26,7 +26,10 @@ _CAUSES = {
 
 
 class Gap(NamedTuple):
-    """One before the first segment or after the last has no length, since that is not known."""
+    """A stretch with nothing recorded.
+
+    One before the first segment or after the last has no length, since that is not known.
+    """
 
     cause: str
     since_wall_ns: int
@@ -87,7 +90,10 @@ def _cause(recording: Recording, segment: Segment, following: Segment) -> str | 
 
 
 def _are_missing_between(segment: Segment, following: Segment) -> bool:
-    """A run that is killed as it starts may skip a number, and has nothing that could be missed."""
+    """Says whether segments with samples are absent between two.
+
+    A run that is killed as it starts may skip a number, and has nothing that could be missed.
+    """
     is_same_run = segment.summary.run == following.summary.run
     if following.number == segment.number + 1:
         return segment.summary.ending is Ending.CONTINUED and not is_same_run
@@ -99,7 +105,7 @@ def _are_missing_between(segment: Segment, following: Segment) -> bool:
 
 
 def missing_samples(recording: Recording, oldest_first: Sequence[Segment]) -> int:
-    """Counts those that `status` has among its samples, though their segments are missing."""
+    """Counts the samples that `status` includes, though their segments are absent."""
     first = oldest_first[0]
     count = first.summary.earlier_samples if recording.lacks_segments_before(first) else 0
     for segment, following in pairwise(oldest_first):
@@ -117,7 +123,7 @@ def notes_on_end(recording: Recording, last: Segment) -> Iterator[str]:
 def notes_on_gaps(
     recording: Recording, oldest_first: Sequence[Segment], since_ns: int, until_ns: int
 ) -> Iterator[str]:
-    """Between two times by the wall clock."""
+    """Yields notes on what is absent between two times by the wall clock."""
     first = oldest_first[0]
     if since_ns < (start_ns := _start(first.summary)):
         if recording.lacks_segments_before(first):

@@ -17,6 +17,8 @@ _USUAL_LAG_NS = 3 * SECOND  # of the index behind a recorder that nobody has ask
 
 
 class Instant(NamedTuple):
+    """A process's address space at one time."""
+
     segment: Segment
     process: Process
     timeline: Timeline
@@ -35,6 +37,8 @@ class _UnwatchedError(PerfmapdError):
 
 
 class EndedError(PerfmapdError):
+    """The process had exited, or had left the recording, by the time that was asked about."""
+
     def __init__(self, pid: int, since_ns: int, has_exited: bool) -> None:
         self.how = f"had {'exited' if has_exited else 'left the recording'}"
         self.has_exited, self.since = has_exited, format_duration(since_ns)
@@ -42,7 +46,7 @@ class EndedError(PerfmapdError):
 
 
 def find_instant(context: Context, pid: int, at: str | None) -> Instant:
-    """With no TIME: now, or the last moment at which the pid was watched."""
+    """Finds a pid's space at a TIME or, with none, now or at its last recorded moment."""
     try:
         segment, process, time_ns = _last(context, pid) if at is None else _at(context, pid, at)
     except _UnwatchedError:
@@ -69,7 +73,7 @@ def find_instant(context: Context, pid: int, at: str | None) -> Instant:
 def _permitted(
     context: Context, segment: Segment, process: Process, time_ns: int, is_last: bool
 ) -> tuple[int, int]:
-    """Since when the viewer has been able to see it, and the time at which to answer."""
+    """Gives since when the viewer has been able to see it, and the time at which to answer."""
     access, id = Access(context, segment), process.fact.id
     meant_ns = min(time_ns, process.fact.ended_ns or FOREVER)
     seen_ns = access.last_by(id, meant_ns)
@@ -81,7 +85,7 @@ def _permitted(
 
 
 def _is_behind(context: Context, meant_ns: int | None) -> bool:
-    """Whether a running recorder has yet to store a time; or, given none, the present."""
+    """Says whether a running recorder has yet to store a time or, given none, the present."""
     tracked_ns = context.latest.summary.tracked_ns
     if context.asked_ns:  # then it has added a note of its own
         return min(meant_ns or FOREVER, context.asked_ns) > tracked_ns

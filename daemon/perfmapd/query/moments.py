@@ -25,7 +25,10 @@ class Moment(NamedTuple):
         return min(self.wall_ns - clock_sync.wall_offset_ns, FOREVER - 1)
 
     def within(self, summary: Summary) -> int:
-        """By a segment's clock: the later, if the wall clock showed it twice."""
+        """Converts it to a segment's clock.
+
+        If the wall clock showed it twice, it takes the later.
+        """
         for clock_sync, since_ns, until_ns in reversed(list(_extents(summary))):
             if (ns := self.during(summary, clock_sync)) >= since_ns:
                 return min(ns, until_ns)
@@ -39,15 +42,16 @@ def _extents(summary: Summary) -> Iterator[tuple[ClockSync, int, int]]:
 
 
 def stretches(summary: Summary, first: Moment | None, last: Moment | None) -> list[tuple[int, int]]:
-    """What a segment has between two moments. It is in pieces only if the clock was set back."""
+    """Lists a segment's intervals between two moments: several only if the clock was set back."""
     found: list[tuple[int, int]] = []
     for clock_sync, since_ns, until_ns in _extents(summary):
         since_ns = max(since_ns, first.during(summary, clock_sync) if first else 0)
         until_ns = min(until_ns, last.during(summary, clock_sync) if last else FOREVER)
-        if since_ns <= until_ns:
-            found.append(
-                (found.pop()[0] if found and found[-1][1] + 1 == since_ns else since_ns, until_ns)
-            )
+        if since_ns > until_ns:
+            continue
+        if found and found[-1][1] + 1 == since_ns:
+            since_ns, _ = found.pop()
+        found.append((since_ns, until_ns))
     # A sample that was published late may lie just before its segment's start.
     earliest_ns = summary.started_ns - SECOND
     return [(low, high) for low, high in found if high >= earliest_ns and low <= summary.ended_ns]
@@ -72,7 +76,10 @@ def moment_of(when: Time, newest_first: list[Summary], is_recording: bool) -> Mo
 
 
 def _before(now_ns: int, ns: int, newest_first: list[Summary]) -> int:
-    """Time that the machine slept through counts, and a setting of the clock does not."""
+    """Counts back from now.
+
+    Time that the machine slept through counts, and a setting of the clock does not.
+    """
     latest = newest_first[0]
     uptime_ns, ceiling_ns = now_ns + latest.clock_syncs[-1].slept_ns - ns, FOREVER
     for summary in takewhile(lambda s: s.setup.boot_id == latest.setup.boot_id, newest_first):

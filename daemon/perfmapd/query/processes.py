@@ -1,4 +1,4 @@
-"""Who held a pid at a time in one segment, under what name, and in which address space."""
+"""Finds which process had a pid at a time in one segment, with its name and address space."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -17,6 +17,8 @@ _READING_LAG_NS = 1_000_000_000
 
 
 class Process:
+    """One process in one segment. It reads its names, identities and mappings on demand."""
+
     def __init__(self, segment: Segment, fact: ProcessFact, window: Window = _ALWAYS) -> None:
         self.fact = fact
         self._segment, self._window = segment, window
@@ -51,7 +53,7 @@ class Process:
         return known.cgroup if (known := self.identity(time_ns)) else None
 
     def mount_namespace(self, time_ns: int) -> int:
-        """The one in which it mapped a file then, or 0 if that is not known.
+        """Gives the namespace in which it mapped a file then, or 0 if that is not known.
 
         /proc is read a moment after an exec, when the program's files have been mapped already.
         """
@@ -59,7 +61,10 @@ class Process:
         return known.namespaces.get("mnt", 0) if known else 0
 
     def mm_binding_at(self, time_ns: int) -> MmBinding | None:
-        return next((t for t in self.mm_bindings if t.since_ns <= time_ns < t.until_ns), None)
+        for mm_binding in self.mm_bindings:
+            if mm_binding.since_ns <= time_ns < mm_binding.until_ns:
+                return mm_binding
+        return None
 
     def timeline(
         self, mm_binding: MmBinding, code_only: bool, since_ns: int, until_ns: int
@@ -69,34 +74,37 @@ class Process:
         return Timeline(mm_binding, lifetimes, self._segment.inexact_intervals(mm_binding.space))
 
     def code(self, mm_binding: MmBinding) -> Timeline:
-        """The space's executable mappings, within the window."""
+        """Gives the space's executable mappings, within the window."""
         if mm_binding not in self._code:
             self._code[mm_binding] = self.timeline(mm_binding, True, *self._window)
         return self._code[mm_binding]
 
     def changes(self, of_code: bool) -> Iterator[int]:
-        """Every time at which its names or cgroup change and, if asked, its code."""
+        """Yields every time at which its names or cgroup change and, if asked, its code."""
         yield self.fact.seen_ns
         yield from (name.since_ns for names in self._names.values() for name in names[1:])
         yield from (known.since_ns for known in self._identities[1:])
-        for mm_binding in self.mm_bindings if of_code else ():
-            yield from self.code(mm_binding).changes()
+        if of_code:
+            for mm_binding in self.mm_bindings:
+                yield from self.code(mm_binding).changes()
 
 
 class Processes:
+    """The processes of one segment, by pid."""
+
     def __init__(self, segment: Segment, window: Window = _ALWAYS) -> None:
         self._segment, self.window = segment, window
         self._holders: dict[int, list[Process]] = {}
 
     def holders(self, pid: int) -> list[Process]:
-        """Oldest first."""
+        """Lists the processes that have had a pid, oldest first."""
         if pid not in self._holders:
             facts = self._segment.processes(pid)
             self._holders[pid] = [Process(self._segment, fact, self.window) for fact in facts]
         return self._holders[pid]
 
     def at(self, pid: int, time_ns: int) -> Process | None:
-        """The latest holder by then, ended or not: the kernel's work of exit is sampled too."""
+        """Gives the pid's latest process by then, ended or not: the work of exit is sampled too."""
         for process in reversed(self.holders(pid)):
             if process.fact.seen_ns <= time_ns:
                 return process

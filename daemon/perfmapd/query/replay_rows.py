@@ -24,7 +24,7 @@ _ADDRESSES = {"start", "end", "to", "address", "stack_pointer", "heap", "heap_en
 def maps(
     directory: Path, pids: list[int], at: str | None, note: Callable[[str], None]
 ) -> Iterator[ReplayedRow]:
-    """With no pids, it takes every process that was being recorded at that time."""
+    """Yields the maps of these pids or, with none, of every process recorded at that time."""
     with Recording(directory) as original, replayed(original) as scratch, Recording(scratch) as new:
         context = Context(new, ElfNamer())
         is_empty = True
@@ -53,7 +53,10 @@ def _all_pids(context: Context) -> list[int]:
 
 
 def events(directory: Path, pids: list[int], note: Callable[[str], None]) -> Iterator[JournalRow]:
-    """An event that is of no one process, such as a loss, is shown whatever the pids."""
+    """Yields the events of these pids, or of all.
+
+    One that is of no process, such as a loss, is always included.
+    """
     with Recording(directory) as recording:
         for event in journal_events(recording):
             fields = event._asdict()

@@ -19,6 +19,8 @@ _COMM_BYTES = 15  # the kernel keeps no more
 
 @dataclass(frozen=True)
 class Selection:
+    """The filters of a query."""
+
     pids: list[int] | None = None
     comm: str | None = None
     cgroup: str | None = None
@@ -103,7 +105,7 @@ class Part:
         return is_the_event and self.takes_thread(process, tid, time_ns), process
 
     def changes(self, pid: int) -> list[int]:
-        """The times, sorted, at which its threads may change in name, cgroup or visibility."""
+        """Lists, sorted, when a pid's threads may change in name, cgroup or visibility."""
         holders = self.processes.holders(pid) if self.takes_pid(pid) else []
         times = {ns for process in holders for ns in process.changes(of_code=False)}
         return sorted(times.union(*(self.access.changes(process.fact.id) for process in holders)))

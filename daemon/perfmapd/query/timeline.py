@@ -1,4 +1,4 @@
-"""The rectangles of one address space, searchable by point."""
+"""The mappings of one address space, searchable by address and time."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from perfmapd.model.ranges import Ranges
 
 
 class Timeline:
+    """The lifetimes of a space's mappings, and the intervals in which they are inexact."""
+
     def __init__(
         self,
         mm_binding: MmBinding,
@@ -31,7 +33,7 @@ class Timeline:
         self._pages: dict[int, list[Lifetime]] = {}
 
     def changes(self, address: int | None = None) -> Iterator[int]:
-        """Every time at which an answer may change: about any address, or this one's page."""
+        """Yields every time at which an answer may change, for any address or this one's page."""
         yield from (self.mm_binding.since_ns, self.mm_binding.until_ns)
         for life in self.lifetimes if address is None else self.holders(address):
             yield from (life.mapping.born_ns, life.died_ns)
@@ -46,7 +48,7 @@ class Timeline:
         return (life.mapping for life in self.lifetimes)
 
     def holders(self, address: int) -> list[Lifetime]:
-        """Oldest first."""
+        """Lists the mappings that have held an address, oldest first."""
         if (holders := self._pages.get(page := address >> SMALLEST_PAGE_BITS)) is None:
             holders = self._pages[page] = []
             index = bisect_right(self._starts, address)
@@ -66,7 +68,7 @@ class Timeline:
         )
 
     def trusted_until(self, life: Lifetime, time_ns: int) -> int:
-        """When the mapping ends, or may have been replaced unseen. That may be by this time."""
+        """Gives when the mapping ends, or may have been replaced unseen, even if that is past."""
         # One that /proc confirmed after a loss had been there throughout.
         losses = (loss for loss in self._losses if time_ns < loss.until_ns >= life.died_ns)
         reported_ns = life.mapping.reported_ns
@@ -74,7 +76,7 @@ class Timeline:
         return min([life.died_ns, *(loss.since_ns for loss in chain(losses, lasting))])
 
     def why_distrust(self, life: Lifetime, time_ns: int) -> str | None:
-        """Why the mapping must not lend its names to this moment, if so."""
+        """Says why the mapping must not be used for names at this moment, if there is a reason."""
         has_losses = self._losses or self._lasting_losses
         if has_losses and self.trusted_until(life, time_ns) <= time_ns:
             return "map events were lost, so this mapping may have been replaced by then"
@@ -85,7 +87,10 @@ class Timeline:
 
 
 class Sweep:
-    """For many addresses at times that only rise. A timeline's search slows where many overlap."""
+    """Finds the mappings of many addresses, at times that only rise.
+
+    A timeline's search slows where many mappings overlap.
+    """
 
     def __init__(self, lifetimes: list[Lifetime]) -> None:
         self._unborn = sorted(lifetimes, key=_birth, reverse=True)
@@ -93,7 +98,7 @@ class Sweep:
         self._time_ns = self._born_ns = 0
 
     def advance(self, time_ns: int) -> bool:
-        """False if that time has gone by."""
+        """Moves on to a time. Returns False if that time has gone by."""
         self._time_ns = time_ns
         while self._unborn and self._unborn[-1].mapping.born_ns <= time_ns:
             start, end, *_, self._born_ns, _ = (life := self._unborn.pop()).mapping

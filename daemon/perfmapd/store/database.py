@@ -1,4 +1,4 @@
-"""How the store's SQLite files are made, read and left."""
+"""Creates, opens and closes the store's SQLite files."""
 
 import os
 import sqlite3
@@ -12,7 +12,10 @@ LARGEST_LOG = 4 << 20
 
 @contextmanager
 def closed_on_failure(db: sqlite3.Connection) -> Iterator[None]:
-    """A connection refers to itself, so one that is only dropped keeps its descriptors."""
+    """Closes the connection if the block raises.
+
+    A connection refers to itself, so one that is only dropped keeps its descriptors.
+    """
     try:
         yield
     except BaseException:
@@ -21,7 +24,10 @@ def closed_on_failure(db: sqlite3.Connection) -> Iterator[None]:
 
 
 def create(path: Path, schema: str, log_bytes: int = LARGEST_LOG) -> sqlite3.Connection:
-    """Readers see whole commits, and never block us. Syncing `log_of` makes them durable."""
+    """Creates a database in WAL mode.
+
+    Readers see whole commits, and never block the writer. Syncing `log_of` makes commits durable.
+    """
     path.touch(mode=0o600)
     db = edit(path)
     with closed_on_failure(db):
@@ -35,6 +41,7 @@ def create(path: Path, schema: str, log_bytes: int = LARGEST_LOG) -> sqlite3.Con
 
 
 def edit(path: Path) -> sqlite3.Connection:
+    """Opens an existing database for writing."""
     db = sqlite3.connect(path.absolute().as_uri() + "?mode=rw", uri=True)
     with closed_on_failure(db):
         db.executescript(
@@ -44,12 +51,15 @@ def edit(path: Path) -> sqlite3.Connection:
 
 
 def log_of(path: Path) -> Path:
-    """Unlike the file itself, it bears no POSIX lock, which closing any descriptor would drop."""
+    """Gives the path of the write-ahead log.
+
+    Unlike the database itself, it bears no POSIX lock, which closing any descriptor would drop.
+    """
     return Path(f"{path}-wal")
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    """As against a lack of space, memory or descriptors, which may pass."""
+    """Tells damage from a lack of space, memory or descriptors, which may pass."""
     return not isinstance(error, sqlite3.OperationalError) or "no such table" in str(error)
 
 
@@ -63,7 +73,7 @@ def close(db: sqlite3.Connection) -> None:
 
 
 def read(path: Path) -> sqlite3.Connection:
-    """It shows the file as it stands at the first question."""
+    """Opens a database for reading. It shows the file as it stands at the first statement."""
     uri = path.absolute().as_uri() + "?mode=ro"
     if not os.access(path.parent, os.W_OK) and not log_of(path).exists():
         uri += "&immutable=1"  # else a file left in WAL mode wants to create others

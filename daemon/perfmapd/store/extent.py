@@ -16,16 +16,18 @@ _LINE = b"%012d\n"
 _LINES = re.compile(rb"(\d{12})\n(\d{12})\n")
 
 
-class Extent(NamedTuple):
+class SegmentRange(NamedTuple):
+    """The numbers of the oldest and the newest segment."""
+
     oldest: int
     newest: int
 
 
-def read_extent(directory: Path) -> Extent | None:
-    """None if it is damaged, or if there is none, as in format 1."""
+def read_extent(directory: Path) -> SegmentRange | None:
+    """Reads the file. Returns None if it is damaged, or is absent, as in format 1."""
     with suppress(OSError):
         if found := _LINES.fullmatch((directory / layout.EXTENT).read_bytes()):
-            return Extent(int(found[1]), int(found[2]))
+            return SegmentRange(int(found[1]), int(found[2]))
     return None
 
 
@@ -40,10 +42,10 @@ def _write_line(directory: Path, line: int, number: int) -> None:
 
 
 def write_oldest(directory: Path, number: int) -> None:
-    """Call it before dropping the segments that are older."""
+    """Stores the oldest number. Call it before dropping the segments that are older."""
     _write_line(directory, 0, number)
 
 
 def write_newest(directory: Path, number: int) -> None:
-    """Call it once that segment exists."""
+    """Stores the newest number. Call it once that segment exists."""
     _write_line(directory, 1, number)

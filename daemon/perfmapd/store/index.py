@@ -64,13 +64,13 @@ CREATE TABLE images (
 
 
 class Image(NamedTuple):
-    """Says which secured file shows the code of `key`, if that was mapped between two times."""
+    """Says which captured file holds the code of `key`, if that was mapped between two times."""
 
     key: str
     id: int
     first_ns: int
     last_ns: int
-    file: str | None  # in the vault
+    file: str | None  # in the binary store
     problem: str | None  # why there is no file
     written_ns: int = FOREVER  # from when its mappings show something else
 
@@ -103,7 +103,7 @@ def parse_kernel_key(key: str) -> tuple[str, int, int]:
 
 
 def _signed(value: int) -> int:
-    """SQLite has no unsigned integers."""
+    """Reinterprets 64 bits as signed, since SQLite has no unsigned integers."""
     return value - (value >> 63 << 64)
 
 
@@ -120,15 +120,19 @@ class _Numbers(dict[Backing, int]):
 
 
 class IndexWriter:
+    """Creates a segment's index, and adds the tracker's facts to it."""
+
     def __init__(self, path: Path, log_bytes: int = database.LARGEST_LOG) -> None:
         self._backings = _Numbers()
         self._db = database.create(path, SCHEMA, log_bytes)
 
     def commit(self, facts: Facts, images: Iterable[Image], summary: Summary) -> None:
+        """Stores the facts, the images and the summary in one transaction."""
         identities = ((*fact[:2], json.dumps(fact.identity)) for fact in facts.identities)
         memory = ((n.space, len(n.held), packing.pack_memory(n.held)) for n in facts.news if n.held)
         pfn_readings = (
-            (*s[1:4], len(s.frames), packing.pack_pfns(s.frames)) for s in facts.pfn_readings
+            (pid, since_ns, until_ns, len(pfns), packing.pack_pfns(pfns))
+            for _, pid, since_ns, until_ns, pfns in facts.pfn_readings
         )
         with self._db:
             self._put("summary", 2, [(0, summary.encode())])
@@ -189,7 +193,8 @@ class IndexWriter:
         for news in all_news:
             done = 0
             for position, trail in (*news.trails, (len(news.changes), None)):
-                if changes := news.changes[done : (done := position)]:
+                changes, done = news.changes[done:position], position
+                if changes:
                     yield None, news.space, *packing.pack_changes(changes, self._backings)
                 if trail and trail.changes:
                     yield None, news.space, *packing.pack_trail(trail, self._backings)

@@ -1,4 +1,4 @@
-"""Changes, mappings, extents and frames in the index's blobs: too many for a row each."""
+"""Packs changes, mappings, extents and PFNs into the index's blobs: a row each costs too much."""
 
 import sqlite3
 import struct
@@ -16,13 +16,13 @@ from perfmapd.native.burst import MAPPING
 
 _CHANGE = struct.Struct("<QHhiQQQ")
 _EXTENT = struct.Struct("<QQQQq?QQ")
-_FRAME = struct.Struct("<QQ")
+_PFN = struct.Struct("<QQ")
 _KINDS = {int(kind): kind for kind in Kind}
 
-Row = tuple[int | bytes, ...]  # of the index, after its space
+Columns = tuple[int | bytes, ...]  # of the index, after its space
 
 
-def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> Row:
+def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> Columns:
     pack = _CHANGE.pack
     records = [
         pack(time_ns, kind, mapping[3], numbers[mapping[4]], start, end, other)
@@ -33,27 +33,27 @@ def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> Row:
     return _batch(memoryview(b"".join(records)))
 
 
-def _batch(records: memoryview) -> Row:
+def _batch(records: memoryview) -> Columns:
     times, starts, ends = (records.cast("Q")[at :: _CHANGE.size // 8].tolist() for at in (0, 2, 3))
     pages = min(starts) >> SMALLEST_PAGE_BITS, max(ends) - 1 >> SMALLEST_PAGE_BITS
     return min(times), max(times), *pages, len(times), compress(records)
 
 
 def _renumbered(records: bytes, stride: int, place: int, numbers: list[int]) -> memoryview:
-    """Each record has its backing's number at this offset."""
+    """Replaces the backing's number in each record, which is `place` bytes into it."""
     words = memoryview(bytearray(records)).cast("i")
     column, numbers = words[place // 4 :: stride // 4], [*numbers, -1]
     column[:] = array("i", map(numbers.__getitem__, column.tolist()))
     return words.cast("B")
 
 
-def pack_trail(trail: Trail, numbers: Table[Backing, int]) -> Row:
+def pack_trail(trail: Trail, numbers: Table[Backing, int]) -> Columns:
     return _batch(
         _renumbered(trail.changes, _CHANGE.size, 12, [numbers[b] for b in trail.backings])
     )
 
 
-def pack_fleeting(trail: Trail, numbers: Table[Backing, int]) -> Row:
+def pack_fleeting(trail: Trail, numbers: Table[Backing, int]) -> Columns:
     records = _renumbered(trail.fleeting, MAPPING.size, 48, [numbers[b] for b in trail.backings])
     births, deaths = (records.cast("Q")[at :: MAPPING.size // 8] for at in (3, 5))
     has_code = any(perms & EXECUTE for perms in set(records[52 :: MAPPING.size].tobytes()))
@@ -63,7 +63,7 @@ def pack_fleeting(trail: Trail, numbers: Table[Backing, int]) -> Row:
 def unpack_fleeting(
     packed: bytes, count: int, backing: Callable[[int], Backing], since_ns: int, until_ns: int
 ) -> Iterator[Lifetime]:
-    """Those that were alive at some time between the two."""
+    """Yields the mappings that were alive at some time between the two."""
     for start, end, offset, born, reported, died, number, perms, _ in _unpack(
         MAPPING, packed, count
     ):
@@ -76,11 +76,16 @@ def unpack_fleeting(
 def unpack_changes(
     packed: bytes, count: int, backing: Callable[[int], Backing], address: int | None = None
 ) -> list[Change]:
-    """With an `address`, only those that cover it."""
+    """Unpacks the changes or, given an `address`, only those that cover it."""
     return [
         Change(
-            *(time_ns, _KINDS[kind], start, end, other),
-            *((None, None) if number < 0 else (perms, backing(number).path)),
+            time_ns,
+            _KINDS[kind],
+            start,
+            end,
+            other,
+            None if number < 0 else perms,
+            None if number < 0 else backing(number).path,
         )
         for time_ns, kind, perms, number, start, end, other in _unpack(_CHANGE, packed, count)
         if address is None or start <= address < end
@@ -95,12 +100,12 @@ def unpack_memory(packed: bytes, count: int) -> Iterator[Extent]:
     return _unpack(_EXTENT, packed, count)
 
 
-def pack_pfns(frames: list[tuple[int, int]]) -> bytes:
-    return compress(b"".join([_FRAME.pack(*pair) for pair in frames]))
+def pack_pfns(pfns: list[tuple[int, int]]) -> bytes:
+    return compress(b"".join([_PFN.pack(*pair) for pair in pfns]))
 
 
 def unpack_pfns(packed: bytes, count: int) -> Iterator[tuple[int, int]]:
-    return _unpack(_FRAME, packed, count)
+    return _unpack(_PFN, packed, count)
 
 
 def _unpack(layout: struct.Struct, packed: bytes, count: int) -> Iterator[Any]:

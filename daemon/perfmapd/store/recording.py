@@ -16,7 +16,10 @@ from perfmapd.store.totals import Totals
 
 
 class Recording:
-    """For one thread. Each segment is read as it stood when first asked for."""
+    """The segments and JIT symbol tables of a state directory.
+
+    It is for one thread. Each segment is read as it stood when it was first asked for.
+    """
 
     def __init__(self, directory: Path, holds_lock: bool = False) -> None:
         self.directory = directory
@@ -59,7 +62,10 @@ class Recording:
         return self._symbol_tables[run]
 
     def _has_jit_names(self, run: int) -> bool:
-        """Whether the run is known to have stored any. Totals count from the recording's start."""
+        """Says whether the run is known to have stored any JIT symbols.
+
+        Totals count from the recording's start.
+        """
         own: list[int] = []
         for summary in (segment.summary for segment in self.newest_first()):
             count = summary.totals.jit_functions
@@ -79,12 +85,12 @@ class Recording:
         return filter(None, map(self._segment, self._numbers))
 
     def following(self, segment: Segment) -> Segment | None:
-        """In the same run."""
+        """Gives the next segment of the same run."""
         later = self._segment(segment.number + 1) if segment.number < self._numbers[-1] else None
         return later if later and later.summary.run == segment.summary.run else None
 
     def lacks_segments_before(self, first: Segment) -> bool:
-        """Whether any that are older than the first readable one have gone without expiring."""
+        """Says whether segments before the first readable one are absent, yet did not expire."""
         if any(number < first.number for number in self.later_formats):
             return True
         extent = read_extent(self.directory)  # now, since more may have expired meanwhile
@@ -93,7 +99,7 @@ class Recording:
         return bool(first.summary.earlier_samples) or extent.oldest not in self._numbers
 
     def lacks_segments_after(self, last: Segment) -> bool:
-        """Whether any that are newer than the last readable one have gone."""
+        """Says whether segments after the last readable one are absent."""
         if any(number > last.number for number in self.later_formats):
             return True
         if self._was_being_written:
@@ -101,12 +107,12 @@ class Recording:
         return last.summary.ending is Ending.CONTINUED or self._newest > self._numbers[-1]
 
     def preceding(self, segment: Segment) -> Segment | None:
-        """In the same run."""
+        """Gives the previous segment of the same run."""
         earlier = self._segment(segment.number - 1) if segment.number - 1 in self._numbers else None
         return earlier if earlier and earlier.summary.run == segment.summary.run else None
 
     def give_up_damaged_indexes(self) -> bool:
-        """After a question has failed. Says whether there was one."""
+        """Checks the open indexes after a query has failed, and says whether any was damaged."""
         return sum(s.give_up_index_if_damaged() for s in self._segments.values() if s) > 0
 
     def _segment(self, number: int) -> Segment | None:
@@ -138,6 +144,7 @@ class Recording:
         return segment
 
     def _after_crash(self, segment: Segment) -> Summary:
+        """Completes the summary of a segment that was never ended."""
         summary = segment.whole_summary()._replace(ending=Ending.CRASHED)
         # A segment is made a moment before the drain leaves the last, which may store more by then.
         earlier = self._segment(segment.number - 1) if segment.number - 1 in self._numbers else None

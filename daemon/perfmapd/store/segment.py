@@ -43,7 +43,7 @@ _UNSIGNED = 2**64 - 1
 
 
 class ChangeBatch(NamedTuple):
-    """Some changes to one space, from one commit. Ids rise with each."""
+    """Some changes to one space, from one commit. Later batches have higher ids."""
 
     id: int
     space: int
@@ -57,7 +57,10 @@ class ChangeBatch(NamedTuple):
 
 
 class Segment:
-    """With no index it still has its samples, but nothing to name them by."""
+    """A segment's summary, samples and index.
+
+    With no index it still has its samples, but nothing to name them by.
+    """
 
     def __init__(self, folder: Path, damage: list[str], may_be_starting: bool = False) -> None:
         """Raises LaterFormatError or, with no summary, OSError, ValueError or sqlite3.Error."""
@@ -114,7 +117,7 @@ class Segment:
             self._damage.append(EXPIRED)
 
     def give_up_index_if_damaged(self) -> bool:
-        """It checks only one that is open."""
+        """Checks the index, if it is open, and goes on without it if it is damaged."""
         if not self._connection or self._is_bare:
             return False
         with suppress(sqlite3.Error):
@@ -124,17 +127,17 @@ class Segment:
         return True
 
     def close(self) -> None:
-        """Give back the descriptors. The segment opens again if it is asked more."""
+        """Gives back the descriptors. The segment opens again if it is asked more."""
         if self._connection:
             self._connection.close()
             self._connection = None
 
     def whole_summary(self) -> Summary:
-        """With the samples that were stored since the last commit."""
+        """Gives the summary, with the samples that were stored since the last commit."""
         return self.summary if self.summary.ending else self._samples.add_to(self.summary)
 
     def sample_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
-        """The blocks that may hold samples from between these times."""
+        """Yields the blocks that may hold samples from between these times."""
         return self._samples.between(since_ns, until_ns)
 
     def block_count(self, since_ns: int, until_ns: int) -> int:
@@ -165,7 +168,7 @@ class Segment:
         return list(map(MmBinding._make, self._db.execute(query, (process,))))
 
     def mm_users(self, space: int, since_ns: int, until_ns: int) -> list[tuple[int, MmBinding]]:
-        """Who used it between two times, with their pids."""
+        """Lists the bindings of a space between two times, each with its process's pid."""
         rows = self._db.execute(
             "SELECT pid, tenancies.* FROM tenancies JOIN processes ON id = process "
             "WHERE space = ? AND until_ns >= ? AND since_ns <= ?",
@@ -174,7 +177,7 @@ class Segment:
         return [(pid, MmBinding._make(rest)) for pid, *rest in rows]
 
     def lineage(self, space: int) -> list[SpaceFact]:
-        """The space and its ancestors, as far as they lent it mappings."""
+        """Lists the space and its ancestors, as far as it inherited mappings from them."""
         line: list[SpaceFact] = []
         next_id: int | None = space
         while next_id is not None and (not line or next_id < line[-1].id):
@@ -196,7 +199,7 @@ class Segment:
     def lifetimes(
         self, space: int, code_only: bool, since_ns: int = 0, until_ns: int = FOREVER
     ) -> list[Lifetime]:
-        """At least the mappings that were alive at some time between the two.
+        """Lists at least the mappings that were alive at some time between the two.
 
         They are not clipped to the life of the space: an inherited one was born before it.
         """
@@ -270,7 +273,10 @@ class Segment:
         return list(map(ChangeBatch._make, self._db.execute(query, arguments)))
 
     def changes(self, batch: ChangeBatch, address: int | None = None) -> list[Change]:
-        """In the order they were made, which is that of time but for what was learnt late."""
+        """Lists a batch's changes in the order they were made.
+
+        That is the order of time, except for what was learnt late.
+        """
         if address is not None and not batch.may_cover(address):
             return []
         query = "SELECT packed, count FROM changes WHERE id = ?"
@@ -280,7 +286,10 @@ class Segment:
     def changes_in_order(
         self, space: int, since_ns: int, until_ns: int, address: int | None = None
     ) -> Iterator[Change]:
-        """At least those between two times. Batches overlap where something was learnt late."""
+        """Yields at least the changes between two times, in time order.
+
+        Batches overlap where something was learnt late.
+        """
         waiting: list[Change] = []
         for batch in sorted(self.batches(space, since_ns, until_ns), key=attrgetter("first_ns")):
             yield from (change for change in waiting if change.time_ns < batch.first_ns)
@@ -289,7 +298,7 @@ class Segment:
         yield from waiting
 
     def memory(self, space: int) -> Iterator[Extent]:
-        """What a space with no parent held before its first change here."""
+        """Yields what a space with no parent held before its first change here."""
         for row in self._db.execute("SELECT packed, count FROM memory WHERE space = ?", (space,)):
             yield from packing.unpack_memory(*row)
 
@@ -298,7 +307,7 @@ class Segment:
         return [Label._make(row[1:]) for row in self._db.execute(query, (space,))]
 
     def pfn_readings(self, since_ns: int, until_ns: int) -> Iterator[PfnsRead]:
-        """In time order."""
+        """Yields the readings of pagemap between two times, in time order."""
         query = "SELECT * FROM sightings WHERE since_ns >= ? AND until_ns <= ? ORDER BY since_ns"
         for pid, since, until, count, packed in self._db.execute(query, (since_ns, until_ns)):
             yield PfnsRead(until, pid, since, until, list(packing.unpack_pfns(packed, count)))
@@ -319,6 +328,6 @@ class Segment:
         return [Image(*row) for row in self._db.execute(query, (KERNEL_KEY_PREFIX + "*",))]
 
     def write_times(self) -> set[int]:
-        """The times at which secured files were written to. Format 1 has no such column."""
+        """Gives the times at which captured files were written to. Format 1 has none."""
         rows = self._db.execute("SELECT * FROM images")
         return {Image(*row).written_ns for row in rows} - {FOREVER}

@@ -1,4 +1,4 @@
-"""Data samples: private memory, physical frames, and who may see them."""
+"""Data samples: private memory, physical addresses, and who may see them."""
 
 import json
 import os

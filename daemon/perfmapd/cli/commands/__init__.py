@@ -1,4 +1,4 @@
-"""perfmapctl's commands, one a file. Each has what `Command` lists."""
+"""perfmapctl's commands, one to a file. Each has what `Command` lists."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator

@@ -47,7 +47,7 @@ def _report(side: str | None, parameters: dict[str, Any], source: Source) -> lis
     if (window := _window(side) if side else {}) is not None:
         rows = list(source.rows(REPORT, parameters | window))
     else:
-        other = Source(None, Path(side or ""), source.announce)
+        other = Source(None, Path(side or ""), source.say)
         try:
             rows = list(other.rows(REPORT, parameters))
             for note in other.notes():

@@ -45,7 +45,7 @@ def _what(row: ChangeRow) -> str:
 
 
 def show(rows: Iterable[ChangeRow], arguments: Namespace, source: Source) -> Iterator[str]:
-    """A line at a time, with no table to fill, since `watch` shows these too."""
+    """Prints a line at a time, with no table to fill, since `watch` shows these rows too."""
     for row in rows:
         when = wall_clock(row["wall_ns"], digits=6)
         yield printable(f"{when}  {row['pid']:>7}  {row['kind']:14}  {_what(row)}").rstrip()

@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _let_one_ctrl_c_pass() -> None:
-    """Ctrl-C is how perf is stopped, and it has more to write then. A second one stops us."""
+    """Ignores the first Ctrl-C. That is how perf is stopped, and it has more to write then."""
     handler = signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
 

@@ -9,12 +9,14 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, format_losses, format_pids, format_size, table
 from perfmapd.query.rows import PAGES, PageRow
 
-HELP = "sampled pages, and their physical frames over time"
+HELP = "sampled pages, and their physical addresses over time"
 EXAMPLES = ["perfmapctl pages --pid 4242", "perfmapctl pages --physical 0x1a2b3c000"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--physical", metavar="ADDRESS", help="only what was in this frame, in hex")
+    parser.add_argument(
+        "--physical", metavar="ADDRESS", help="only what was in this physical page, in hex"
+    )
     add_object(parser)
     add_filters(parser)
 

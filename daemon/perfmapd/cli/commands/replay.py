@@ -36,7 +36,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ReplayedRow | JournalR
     directory = getattr(arguments, "state_dir", None)
     if not directory:
         directory = locations.latest_run() or locations.STATE_DIR
-        source.announce(f"reading {directory}")
+        source.say(f"reading {directory}")
     if arguments.events:
         return replay_rows.events(directory, arguments.pids, source.add_note)
     return replay_rows.maps(directory, arguments.pids, arguments.at, source.add_note)

@@ -24,7 +24,7 @@ _COLUMNS: list[Column[ResolutionRow]] = [
 
 
 def _name(row: ResolutionRow) -> str:
-    return format_frame(row) + " (backdated)" * bool(row["backdated"])
+    return format_frame(row) + (" (backdated)" if row["backdated"] else "")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -23,7 +23,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[SampleRow]:
 
 
 def format_frame(frame: FrameRow) -> str:
-    """With the functions that were inlined there, if it has them."""
+    """Formats a frame, with the functions that were inlined there, if it has them."""
 
     def format_place(place: PlaceRow | FrameRow, unnamed: str) -> str:
         where = f" at {place['file']}:{place['line'] or '?'}" if place.get("file") else ""
@@ -42,7 +42,9 @@ def format_object(row: ObjectFields) -> str | None:
 
 
 def _stack(row: SampleRow) -> str:
-    return " < ".join(map(format_frame, row["stack"])) + " < [truncated]" * bool(row["truncated"])
+    return " < ".join(map(format_frame, row["stack"])) + (
+        " < [truncated]" if row["truncated"] else ""
+    )
 
 
 def show(rows: Iterable[SampleRow], arguments: Namespace, source: Source) -> Iterator[str]:

@@ -9,7 +9,7 @@ from perfmapd.cli.table import Column, format_losses, format_size, table
 from perfmapd.escapes import printable
 from perfmapd.query.rows import SHARED, AccessorRow, OffsetRow, Row, SharedRow, SharerRow
 
-HELP = "memory objects that several processes map or touch"
+HELP = "memory objects that several processes map or access"
 EXAMPLES = ["perfmapctl shared --comm postgres", "perfmapctl shared --by cacheline --top 5"]
 
 _DETAILED_OBJECTS = 3

@@ -3,8 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import chain
+from typing import Final
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.model.events import PfnsRead
 from perfmapd.model.frames import kind_of_code
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native.samples import DataSample
@@ -15,11 +17,26 @@ from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import Namer
 
-SIGHTING = -1  # in place of an event. Its period is how long the look into pagemap took
+PFN_READING = -1  # in place of an event. Its period is how long the reading of pagemap took
+
+# Positions in a DataSample, which is a plain tuple since there are millions.
+_TIME: Final = 0
+_ADDRESS: Final = 1
+_PID: Final = 5
+_TID: Final = 6
+_EVENT: Final = 7
+
+
+def _as_data_samples(reading: PfnsRead) -> list[DataSample]:
+    _, pid, since_ns, until_ns, pages = reading
+    return [
+        (since_ns, address, physical, 0, until_ns - since_ns, pid, pid, PFN_READING, 0, False, 0)
+        for address, physical in pages
+    ]
 
 
 class DataSamples:
-    """Of one segment."""
+    """The selected data samples of one segment."""
 
     def __init__(self, context: Context, part: Part) -> None:
         self.part, self.namer = part, Namer(context, part.segment)
@@ -28,7 +45,7 @@ class DataSamples:
         self._code: dict[tuple[Process, int, int], Name] = {}
 
     def code(self, process: Process, ip: int, in_kernel: bool, time_ns: int) -> Name:
-        """The function that touched. Few instructions make most of the samples."""
+        """Names the function that made an access. Few instructions make most of the samples."""
         if process not in self._cuts:
             times = {*process.changes(of_code=True), *self.namer.kernel.changes()}
             times |= self.namer.write_times
@@ -42,63 +59,68 @@ class DataSamples:
         return name
 
     def _batches(self, with_pfn_readings: bool) -> Iterator[list[DataSample]]:
-        part = self.part
-        # The last sight of a frame is stored when the next comes, which may be a segment later.
-        first_ns = max(part.since_ns, part.segment.summary.started_ns)
-        pfn_readings = (
-            part.segment.pfn_readings(first_ns, part.until_ns) if with_pfn_readings else iter(())
-        )
-        pfn_reading = next(pfn_readings, None)
-        blocks = (
-            part.segment.sample_blocks(part.since_ns, part.until_ns) if part.data_events else ()
-        )
-        for data_samples in chain(filter(None, (block.data_samples() for block in blocks)), [[]]):
-            last_ns = data_samples[-1][0] if data_samples else FOREVER
+        """Yields the data samples of each block, with the readings of pagemap merged in."""
+        part, segment = self.part, self.part.segment
+        readings: Iterator[PfnsRead] = iter(())
+        if with_pfn_readings:
+            # The last reading of a PFN is stored when the next comes, which may be a segment later.
+            first_ns = max(part.since_ns, segment.summary.started_ns)
+            readings = segment.pfn_readings(first_ns, part.until_ns)
+        reading = next(readings, None)
+        blocks = segment.sample_blocks(part.since_ns, part.until_ns) if part.data_events else ()
+        batches = filter(None, (block.data_samples() for block in blocks))
+        for batch in chain(batches, [[]]):  # the empty one takes the readings that are left
+            last_ns = batch[-1][_TIME] if batch else FOREVER
             due: list[DataSample] = []
-            while pfn_reading and pfn_reading.since_ns <= last_ns:
-                _, pid, since_ns, until_ns, frames = pfn_reading
-                rest = (0, until_ns - since_ns, pid, pid, SIGHTING, 0, False, 0)
-                due += [(since_ns, address, frame, *rest) for address, frame in frames]
-                pfn_reading = next(pfn_readings, None)
-            yield sorted(data_samples + due) if due else data_samples
+            while reading and reading.since_ns <= last_ns:
+                due += _as_data_samples(reading)
+                reading = next(readings, None)
+            yield sorted(batch + due) if due else batch
 
-    def _taken(self, data_samples: list[DataSample]) -> list[DataSample]:
-        part, events = self.part, {*self.part.data_events, SIGHTING}
-        pids = set(filter(part.takes_pid, {data_sample[5] for data_sample in data_samples}))
+    def _taken(self, batch: list[DataSample]) -> list[DataSample]:
+        part, events = self.part, {*self.part.data_events, PFN_READING}
+        pids = set(filter(part.takes_pid, {sample[_PID] for sample in batch}))
         since_ns, until_ns = part.since_ns, part.until_ns
-        data_samples = [
-            t
-            for t in data_samples
-            if since_ns <= t[0] <= until_ns and t[5] in pids and t[7] in events
+        batch = [
+            sample
+            for sample in batch
+            if since_ns <= sample[_TIME] <= until_ns
+            and sample[_PID] in pids
+            and sample[_EVENT] in events
         ]
-        if part.takes_every_thread:
-            return data_samples
-        return [
-            t for t in data_samples if part.takes_thread(part.processes.at(t[5], t[0]), t[6], t[0])
-        ]
+        return batch if part.takes_every_thread else list(filter(self._takes_thread, batch))
+
+    def _takes_thread(self, sample: DataSample) -> bool:
+        process = self.part.processes.at(sample[_PID], sample[_TIME])
+        return self.part.takes_thread(process, sample[_TID], sample[_TIME])
 
     def located(
         self, with_pfn_readings: bool = False
     ) -> Iterator[tuple[DataSample, Region | None]]:
-        """In time order. The namer has settled when this ends."""
+        """Yields each sample with its region, in time order. Names are filled in at the end."""
         find, processes = self.regions.at, self.part.processes
         for data_samples in map(self._taken, self._batches(with_pfn_readings)):
             latest: dict[int, Region | None] = {}  # by pid
             for data_sample in data_samples:
-                time_ns, address, pid = data_sample[0], data_sample[1], data_sample[5]
+                time_ns, address, pid = data_sample[_TIME], data_sample[_ADDRESS], data_sample[_PID]
                 region = latest.get(pid)
-                if not (region and region[0] <= address < region[1] and time_ns < region[3]):
+                if not (
+                    region and region.start <= address < region.end and time_ns < region.until_ns
+                ):
                     region = latest[pid] = find(processes, pid, time_ns, address)
                 yield data_sample, region
             if data_samples:
-                self.regions.forget_ended(data_samples[-1][0])
-        self.namer.settle()
+                self.regions.forget_ended(data_samples[-1][_TIME])
+        self.namer.resolve_pending()
 
 
 def data_samples_of(
     context: Context, selection: Selection, insists: bool = True
 ) -> Iterator[DataSamples]:
-    """Unless it `insists`, a recording with no data samples gets a note and not an error."""
+    """Yields each segment's data samples.
+
+    Unless it `insists`, a recording with no data samples gets a note and not an error.
+    """
     recorded: dict[str, None] | None = None
     for part in selection.parts(context):
         recorded = (recorded or {}) | dict.fromkeys(part.segment.summary.setup.data_events)
@@ -111,4 +133,4 @@ def data_samples_of(
     if recorded == {} and insists:
         raise PerfmapdError("no data addresses were sampled.\nRecord with `perfmapd --data`.")
     if recorded == {}:
-        context.notes.append("to see who touched what, record with `perfmapd --data`")
+        context.notes.append("to see who accessed what, record with `perfmapd --data`")

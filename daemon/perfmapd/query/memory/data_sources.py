@@ -1,4 +1,4 @@
-"""Spells perf_event's `perf_mem_data_src`: what kind of access it was, and what served it."""
+"""Formats perf_event's `perf_mem_data_src`: what kind of access it was, and what served it."""
 
 _OPERATIONS = {2: "load", 4: "store", 8: "prefetch", 16: "fetch"}
 _HIT, _MISS = 2, 4
@@ -15,7 +15,7 @@ _REMOTE, _MODIFIED_ELSEWHERE, _LOCKED = 1 << 37, 0x10 << 19, 2 << 24
 
 
 def format_data_source(bits: int) -> str | None:
-    """Such as `load, L3 hit, HITM`."""
+    """Formats the bits as, for example, `load, L3 hit, HITM`."""
     older = bits >> 5 & 0x3FFF
     if level := _LEVELS_BY_NUMBER.get(bits >> 33 & 15):
         level = f"remote {level}" if bits & _REMOTE else level

@@ -4,36 +4,38 @@ from collections import defaultdict
 
 from perfmapd.model.facts import SpaceFact
 from perfmapd.model.mapping import FOREVER
-from perfmapd.model.memory import Extent, Replay
+from perfmapd.model.memory import Extent, ExtentPlayer
 from perfmapd.store.segment import Segment
 
 
 class _Cursor:
-    def __init__(self, segment: Segment, space: int, replay: Replay, children: list[SpaceFact]):
-        self.replay, self.played_ns = replay, 0
+    def __init__(
+        self, segment: Segment, space: int, player: ExtentPlayer, children: list[SpaceFact]
+    ):
+        self.player, self.played_ns = player, 0
         self._changes = segment.changes_in_order(space, 0, FOREVER)
         self._next = next(self._changes, None)
         self._unborn = sorted(children, key=lambda child: -child.born_ns)
 
     def _play(self, time_ns: int) -> None:
         while self._next and self._next.time_ns <= time_ns:
-            if self.replay.play(self._next):
+            if self.player.play(self._next):
                 self.played_ns = self._next.time_ns
             self._next = next(self._changes, None)
 
-    def advance(self, time_ns: int, inheritances: dict[int, Replay]) -> None:
+    def advance(self, time_ns: int, inheritances: dict[int, ExtentPlayer]) -> None:
         while self._unborn and self._unborn[-1].born_ns <= time_ns:
             self._play((child := self._unborn.pop()).born_ns)
-            inheritances[child.id] = self.replay.copy()
+            inheritances[child.id] = self.player.copy()
         self._play(time_ns)
 
-    def bequeath(self, inheritances: dict[int, Replay]) -> None:
+    def serve_children(self, inheritances: dict[int, ExtentPlayer]) -> None:
         if self._unborn:
             self.advance(self._unborn[0].born_ns, inheritances)
 
 
 class ForwardLookup:
-    """Each space's changes are played once, however many children it has."""
+    """Plays each space's changes forwards, once, however many children it has."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
@@ -41,7 +43,7 @@ class ForwardLookup:
         for fact in segment.spaces():
             self._children[fact.parent].append(fact)
         self._cursors: dict[int, _Cursor] = {}
-        self._inheritances: dict[int, Replay] = {}
+        self._inheritances: dict[int, ExtentPlayer] = {}
 
     def _cursor(self, space: int) -> _Cursor:
         line = self._segment.lineage(space)
@@ -55,18 +57,20 @@ class ForwardLookup:
                 parent.advance(fact.born_ns, self._inheritances)
             if fact.id not in self._cursors:
                 inherited = self._inheritances.get(fact.id)
-                replay = inherited.copy() if inherited else Replay(self._segment.memory(fact.id))
+                player = (
+                    inherited.copy() if inherited else ExtentPlayer(self._segment.memory(fact.id))
+                )
                 children = self._children[fact.id]
-                self._cursors[fact.id] = _Cursor(self._segment, fact.id, replay, children)
+                self._cursors[fact.id] = _Cursor(self._segment, fact.id, player, children)
             parent = self._cursors[fact.id]
         return self._cursors[space]
 
     def extent(self, space: int, address: int, time_ns: int) -> Extent | None:
-        """Of a mapped address. None if a later time was asked about first."""
+        """Finds the extent of a mapped address. Returns None if a later time was asked first."""
         cursor = self._cursors.get(space) or self._cursor(space)
         cursor.advance(time_ns, self._inheritances)
-        return cursor.replay.find(address) if cursor.played_ns <= time_ns else None
+        return cursor.player.find(address) if cursor.played_ns <= time_ns else None
 
     def forget(self, space: int) -> None:
         if cursor := self._cursors.pop(space, None):
-            cursor.bequeath(self._inheritances)
+            cursor.serve_children(self._inheritances)

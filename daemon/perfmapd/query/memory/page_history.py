@@ -10,7 +10,7 @@ from perfmapd.model.mapping import EXECUTE, FOREVER, SMALLEST_PAGE_BITS
 from perfmapd.model.memory import Extent
 from perfmapd.store.segment import Segment
 
-_TELLING = BIRTHS | REMOVALS | {Kind.MOVED_IN}
+_ALLOCATING = BIRTHS | REMOVALS | {Kind.MOVED_IN}
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,7 @@ class Spans(Generic[Item]):
                 grid[cell].append((order, start, end, item))
 
     def covering(self, address: int) -> list[Item]:
-        """In the order in which they were given."""
+        """Lists the items that cover an address, in the order in which they were given."""
         near = (
             span for bits, grid in self._grids.items() for span in grid.get(address >> bits, ())
         )
@@ -35,27 +35,29 @@ class Spans(Generic[Item]):
 
 
 class PageHistory:
+    """Works out and caches the allocations of each page, in one segment."""
+
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._changes: dict[int, Spans[Change]] = {}
         self._held: dict[int, Spans[Extent]] = {}
         self._allocations: dict[tuple[int, int], list[Allocation]] = {}
 
-    def _telling_changes(self, space: int) -> Iterator[tuple[int, int, Change]]:
+    def _allocating_changes(self, space: int) -> Iterator[tuple[int, int, Change]]:
         for batch in self.segment.batches(space, 0, FOREVER):
             for change in self.segment.changes(batch):
                 is_to_code = change.kind is Kind.MPROTECT and (change.perms or 0) & EXECUTE
-                if is_to_code or change.kind in _TELLING:
+                if is_to_code or change.kind in _ALLOCATING:
                     yield change.start, change.end, change
 
     def allocations(self, space: int, address: int) -> list[Allocation]:
-        """Oldest first. Those before a fork are the parent's."""
+        """Lists a page's allocations, oldest first. Those before a fork are the parent's."""
         if (key := (space, address >> SMALLEST_PAGE_BITS)) not in self._allocations:
             lineage, until_ns = self.segment.lineage(space), FOREVER
             changes: list[Change] = []
             for fact in lineage:
                 if fact.id not in self._changes:
-                    self._changes[fact.id] = Spans(self._telling_changes(fact.id))
+                    self._changes[fact.id] = Spans(self._allocating_changes(fact.id))
                 covering = self._changes[fact.id].covering(address)
                 changes[:0] = (change for change in covering if change.time_ns <= until_ns)
                 until_ns = min(until_ns, fact.born_ns)

@@ -15,7 +15,7 @@ from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant
 from perfmapd.query.memory.forward_lookup import ForwardLookup
 from perfmapd.query.memory.reverse_lookup import ReverseLookup
-from perfmapd.query.memory.variables import Data, Layout, Segments
+from perfmapd.query.memory.variables import DataLayout, DataSegment, LoadSegments
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.rows import ObjectFields
 from perfmapd.query.symbolize.names import Name
@@ -26,7 +26,7 @@ from perfmapd.tracker.labels import THREAD_STACK
 
 
 class Region(NamedTuple):
-    """A rectangle in which every address is in one object."""
+    """A range of addresses and times in which every address is in one object."""
 
     start: int
     end: int
@@ -35,7 +35,7 @@ class Region(NamedTuple):
     object: MemoryObject
     base: int  # the address of offset 0
     is_shared: bool
-    data: Data | None  # if it may hold global variables
+    data: DataSegment | None  # if it may hold global variables
     mapped_ns: int
     process: Process
 
@@ -58,15 +58,15 @@ class _MmUser:
     """One process in one address space."""
 
     def __init__(
-        self, segment: Segment, segments: Segments, process: Process, timeline: Timeline
+        self, segment: Segment, segments: LoadSegments, process: Process, timeline: Timeline
     ) -> None:
         self.process, self.timeline, self.mm_binding = process, timeline, timeline.mm_binding
         self.known: Ranges[Region] = Ranges()
         self._segment, self._space = segment, segment.lineage(self.mm_binding.space)[0]
-        self._layout = Layout(segments, timeline)
+        self._layout = DataLayout(segments, timeline)
         self._labels: dict[tuple[int, int], list[Label]] = defaultdict(list)
         for label in segment.labels(self._space.id):
-            self._labels[label[:2]].append(label)
+            self._labels[label.born_ns, label.first].append(label)
 
     @cached_property
     def sweep(self) -> Sweep:
@@ -81,7 +81,7 @@ class _MmUser:
         span: tuple[int, int],
         holder: Callable[[int], Lifetime | None],
     ) -> Region | None:
-        """`span` is as far as the origin holds."""
+        """Finds the region round an address. `span` is as far as the origin holds."""
 
         def mapping_at(other: int) -> Mapping | None:
             return found.mapping if (found := holder(other)) else None
@@ -99,13 +99,13 @@ class _MmUser:
         # Memory that was first seen in /proc may be .bss merged with the heap, or with a neighbour.
         edges = [self._space.heap]
         if data := self._layout.data_at(address, time_ns, mapping_at):
-            edges += data[:2]
+            edges += (data.start, data.end)
             if not shared and object.kind != "heap":
                 object = object._replace(kind="global", name=data.path)
         elif below := self._layout.data_at(start, time_ns, mapping_at):
             edges.append(below.end)
         is_labelled = False
-        for *_, low, high, name, seen_ns in self._labels.get(origin[:2], ()):
+        for *_, low, high, name, seen_ns in self._labels.get((origin.born_ns, origin.first), ()):
             edges += (address - origin.offset + low, address - origin.offset + high)
             if low <= origin.offset < high:
                 # A name is seen a while after it is given, so the first counts from the start.
@@ -115,36 +115,47 @@ class _MmUser:
                     kind = "stack" if name == THREAD_STACK else object.kind
                     object, is_labelled = MemoryObject(object.id, kind, format_path(name)), True
         for edge in edges:
-            start, end = (max(start, edge), end) if edge <= address else (start, min(end, edge))
+            if edge <= address:
+                start = max(start, edge)
+            else:
+                end = min(end, edge)
         return Region(
-            *(start, end, time_ns, until_ns, object, address - offset),
-            *(bool(shared), data, origin.born_ns, self.process),
+            start=start,
+            end=end,
+            since_ns=time_ns,
+            until_ns=until_ns,
+            object=object,
+            base=address - offset,
+            is_shared=bool(shared),
+            data=data,
+            mapped_ns=origin.born_ns,
+            process=self.process,
         )
 
 
 class Regions:
-    """For one segment. `at` is quick if times come in order, and right in any case."""
+    """Finds regions in one segment. `at` is quick if times come in order, and right in any case."""
 
     def __init__(self, context: Context, segment: Segment, namer: Namer) -> None:
         self._segment, self._namer = segment, namer
-        self._segments = Segments(context, namer, segment.summary.setup.page_size)
+        self._segments = LoadSegments(context, namer, segment.summary.setup.page_size)
         self._mm_users: dict[int, _MmUser] = {}  # by pid
 
     @cached_property
-    def _origins(self) -> ForwardLookup:
+    def _forward_lookup(self) -> ForwardLookup:
         return ForwardLookup(self._segment)
 
     def variable(self, region: Region | None, address: int) -> Name | None:
-        """It is filled in by Namer.settle."""
+        """Names the global variable at an address. `Namer.resolve_pending` fills it in."""
         if not region or not (data := region.data):
             return None
         return self._namer.files.variable(data.file, address - data.bias, data.path)
 
     def of_instant(
-        self, instant: Instant, past: ReverseLookup, addresses: list[int]
+        self, instant: Instant, lookup: ReverseLookup, addresses: list[int]
     ) -> list[Region | None]:
         mm_user = _MmUser(self._segment, self._segments, instant.process, instant.timeline)
-        return [_trace(mm_user, past, address, instant.time_ns) for address in addresses]
+        return [_trace(mm_user, lookup, address, instant.time_ns) for address in addresses]
 
     def at(self, processes: Processes, pid: int, time_ns: int, address: int) -> Region | None:
         mm_user = self._mm_users.get(pid)
@@ -165,29 +176,29 @@ class Regions:
         if mm_user.sweep.advance(time_ns):
             if not (life := mm_user.sweep.holder(address)):
                 return None
-            if extent := self._origins.extent(mm_user.mm_binding.space, address, time_ns):
+            if extent := self._forward_lookup.extent(mm_user.mm_binding.space, address, time_ns):
                 origin, holder = origin_in(extent, address), mm_user.sweep.holder
                 if region := mm_user.region(address, time_ns, life, origin, extent[:2], holder):
                     mm_user.known.swap(region.start, region.end, region, _cut)
                 return region
-        past = ReverseLookup(Instant(self._segment, mm_user.process, mm_user.timeline, time_ns))
-        return _trace(mm_user, past, address, time_ns)
+        lookup = ReverseLookup(Instant(self._segment, mm_user.process, mm_user.timeline, time_ns))
+        return _trace(mm_user, lookup, address, time_ns)
 
     def _forget(self, pid: int) -> None:
         if mm_user := self._mm_users.pop(pid, None):
             space, until_ns = mm_user.mm_binding.space, mm_user.mm_binding.until_ns
             if until_ns < FOREVER and not self._segment.mm_users(space, until_ns + 1, FOREVER):
-                self._origins.forget(space)
+                self._forward_lookup.forget(space)
 
     def forget_ended(self, time_ns: int) -> None:
         for pid in [pid for pid, t in self._mm_users.items() if t.mm_binding.until_ns < time_ns]:
             self._forget(pid)
 
 
-def _trace(mm_user: _MmUser, past: ReverseLookup, address: int, time_ns: int) -> Region | None:
+def _trace(mm_user: _MmUser, lookup: ReverseLookup, address: int, time_ns: int) -> Region | None:
     def holder(other: int) -> Lifetime | None:
         return mm_user.timeline.holder(other, time_ns)
 
-    if not (life := holder(address)) or not (origin := past.origin(address)):
+    if not (life := holder(address)) or not (origin := lookup.origin(address)):
         return None
     return mm_user.region(address, time_ns, life, origin, (address, address + 1), holder)

@@ -22,13 +22,15 @@ _HOW = {
 
 
 class ReverseLookup:
+    """Follows an address back through the changes before an instant."""
+
     def __init__(self, instant: Instant) -> None:
         self._instant = instant
         self._lineage = instant.segment.lineage(instant.timeline.mm_binding.space)
         self._recent: dict[ChangeBatch, list[Change]] = {}
 
     def _newest_first(self, address: int, until_ns: int) -> Iterator[Change]:
-        """Those that cover it, and then wherever it was moved from."""
+        """Yields the changes that cover an address, and then those where it was moved from."""
         segment = self._instant.segment
         for space in self._lineage:
             for batch in reversed(segment.batches(space.id, 0, until_ns)):

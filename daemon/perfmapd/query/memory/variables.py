@@ -15,24 +15,24 @@ from perfmapd.store.binary_store import binary_path
 from perfmapd.symbols.elf_headers import EXECUTABLE, Headers, ProgramHeader
 
 
-class Data(NamedTuple):
-    """A loaded segment that is not code."""
+class DataSegment(NamedTuple):
+    """A loaded ELF segment that is not code."""
 
     start: int
     end: int
     bias: int  # from an address that the file states to where that is
-    file: str  # in the vault
+    file: str  # in the binary store
     path: str
 
 
 class _LoadedFile(NamedTuple):
     segment: ProgramHeader
-    data: Data
+    data: DataSegment
     file_id: FileId
 
 
-class Segments:
-    """The loadable segments of the recording's files."""
+class LoadSegments:
+    """The PT_LOAD segments of the recording's files."""
 
     def __init__(self, context: Context, namer: Namer, page_size: int) -> None:
         self._context, self._namer, self._page_size = context, namer, page_size
@@ -50,7 +50,7 @@ class Segments:
         return self._loads[file]
 
     def beside(self, code: Mapping) -> list[_LoadedFile]:
-        """Where a loader would have put the rest of the file."""
+        """Lists where a loader would have put the rest of the file."""
         image = code.backing.inode and self._namer.image_of(code)
         if not image or not (file := image.file):
             return []
@@ -61,26 +61,28 @@ class Segments:
                 for segment in (load for load in loads if not load.flags & EXECUTABLE):
                     start = bias + segment.address
                     end = start + segment.size_in_memory + page - 1 & -page
-                    data = Data(start & -page, end, bias, file, path)
+                    data = DataSegment(start & -page, end, bias, file, path)
                     found.append(_LoadedFile(segment, data, FileId.of(code.backing)))
         return found
 
 
-class Layout:
-    """Those of one address space."""
+class DataLayout:
+    """Where the ELF data segments lie in one address space."""
 
-    def __init__(self, segments: Segments, timeline: Timeline) -> None:
+    def __init__(self, segments: LoadSegments, timeline: Timeline) -> None:
         self._loaded: dict[Lifetime, _LoadedFile] = {}
         for mapping, died_ns in timeline.lifetimes:
-            for loaded in segments.beside(mapping) if mapping.perms & EXECUTE else ():
+            if not mapping.perms & EXECUTE:
+                continue
+            for loaded in segments.beside(mapping):
                 place = mapping._replace(start=loaded.data.start, end=loaded.data.end)
                 self._loaded[Lifetime(place, died_ns)] = loaded
         self._places = Timeline(timeline.mm_binding, list(self._loaded), [])
 
     def data_at(
         self, address: int, time_ns: int, mapping_at: Callable[[int], Mapping | None]
-    ) -> Data | None:
-        """Only if the file really is mapped there, or just below if it is .bss."""
+    ) -> DataSegment | None:
+        """Finds the segment at an address, if its file is mapped there or, for .bss, just below."""
         for life in self._places.holders(address):
             if life.mapping.born_ns <= time_ns < life.died_ns:
                 segment, data, file_id = self._loaded[life]

@@ -1,6 +1,7 @@
-"""Every change to a process's address space, or to one address in it."""
+"""Answers `history`: every change to a process's address space, or to one address in it."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from perfmapd.model.changes import Change, Kind
 from perfmapd.model.facts import MmBinding
@@ -15,7 +16,7 @@ from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 
 _MAPPED, _UNMAPPED = "mapped", "unmapped"
-_SPELLINGS: dict[Kind, tuple[str, str | None]] = {
+_KIND_AND_EFFECT: dict[Kind, tuple[str, str | None]] = {
     Kind.MMAP: ("mmap", _MAPPED),
     Kind.MUNMAP: ("munmap", _UNMAPPED),
     Kind.MPROTECT: ("mprotect", "protected"),
@@ -58,31 +59,39 @@ def history(
             for change in segment.changes_in_order(mm_binding.space, first_ns, last_ns, number):
                 if first_ns <= change.time_ns <= last_ns and concerns(change, pid, mm_binding):
                     yield row_of(change, pid, segment.summary)
-    for segment in () if is_known else context.segments:
-        is_known = is_known or any(visible_mm_bindings(context, segment, pid))
-        segment.close()
-    if not is_known:
+    if not is_known and not _is_in_any_segment(context, pid):
         raise not_recorded(context, pid)
+
+
+def _is_in_any_segment(context: Context, pid: int) -> bool:
+    for segment in context.segments:
+        with closing(segment):
+            if any(visible_mm_bindings(context, segment, pid)):
+                return True
+    return False
 
 
 def visible_mm_bindings(
     context: Context, segment: Segment, pid: int
 ) -> Iterator[tuple[MmBinding, int, int]]:
-    """Each with a first and a last time that the viewer may see."""
+    """Yields a pid's bindings, each with a first and a last time that the viewer may see."""
     if holders := Processes(segment).holders(pid):
         access = Access(context, segment)
         for process in holders:
-            yield from ((t, *seen) for t in process.mm_bindings for seen in access.parts_of(t))
+            for mm_binding in process.mm_bindings:
+                for first_ns, last_ns in access.parts_of(mm_binding):
+                    yield mm_binding, first_ns, last_ns
 
 
 def concerns(change: Change, pid: int, mm_binding: MmBinding) -> bool:
+    """Says whether a change to a space, which may be shared, belongs in this process's history."""
     if not mm_binding.since_ns <= change.time_ns <= mm_binding.until_ns:
         return False
     return change.kind not in _OF_ONE_PROCESS or change.other == pid
 
 
 def row_of(change: Change, pid: int, summary: Summary) -> ChangeRow:
-    kind, effect = _SPELLINGS[change.kind]
+    kind, effect = _KIND_AND_EFFECT[change.kind]
     if change.kind is Kind.MMAP and change.path and change.path.startswith(SYSV_PREFIX):
         kind = "shmat"
     return {

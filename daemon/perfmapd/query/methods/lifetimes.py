@@ -1,4 +1,4 @@
-"""Each mapping of the selected processes, with when it began and ended, a segment at a time."""
+"""Answers `Lifetimes`: each selected mapping, with when it began and ended, by segment."""
 
 from collections.abc import Iterator
 
@@ -17,8 +17,10 @@ def lifetimes(
     for part in selection.parts(context):
         summary = part.segment.summary
         for fact in part.segment.processes():
+            if not part.takes_pid(fact.pid):
+                continue
             process = Process(part.segment, fact)
-            for mm_binding in process.mm_bindings if part.takes_pid(fact.pid) else ():
+            for mm_binding in process.mm_bindings:
                 for low, high in part.access.parts_of(mm_binding):
                     low, high = max(low, summary.started_ns), min(high, summary.tracked_ns)
                     yield from _between(part, process, mm_binding, low, high, bool(code))
@@ -27,7 +29,10 @@ def lifetimes(
 def _between(
     part: Part, process: Process, mm_binding: MmBinding, low: int, high: int, code_only: bool
 ) -> Iterator[LifetimeRow]:
-    """The window chooses mappings but does not cut them, so answers that overlap agree."""
+    """Yields a binding's rows.
+
+    The window chooses mappings but does not cut them, so answers that overlap agree.
+    """
     first_ns, last_ns = max(low, part.since_ns), min(high, part.until_ns, mm_binding.until_ns - 1)
     pid, summary = process.fact.pid, part.segment.summary
     if first_ns > last_ns or not any(

@@ -1,4 +1,4 @@
-"""/proc/PID/maps as it was at a time."""
+"""Answers `maps`: /proc/PID/maps as it was at a time."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Memory objects by their share of the data samples. Events are never added together."""
+"""Answers `report --by object`: memory objects by their share of each event's data samples."""
 
 from collections import defaultdict
 from collections.abc import Iterator

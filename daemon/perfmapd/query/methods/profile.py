@@ -1,4 +1,4 @@
-"""Every selected sample with its named stack, packed, for exports. See io.perfmapd.varlink."""
+"""Answers `Profile`: the selected samples with their named stacks, packed, for the exports."""
 
 from collections.abc import Iterator
 from typing import TypeVar

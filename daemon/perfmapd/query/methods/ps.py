@@ -1,4 +1,4 @@
-"""The processes seen, dead ones too."""
+"""Answers `ps`: the processes seen, dead ones too."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Shares of the samples, by where they fell or by whose they were. Events are never added up."""
+"""Answers `report`: shares of the samples, by code or by owner. Events are never added up."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, Th
 
 _Key = tuple[Any, ...]
 _NOTABLE_UNSAMPLED_SHARE = 0.01
-_MAX_NAMES_TOLD = 5
+_MAX_NAMES_SHOWN = 5
 
 
 def _innermost(frame: Frame) -> _Key:
@@ -84,7 +84,7 @@ class _Share(NamedTuple):
 
 
 class _Sums:
-    """Of one event. The counters are by thread."""
+    """The sums of one event. The counters are by thread."""
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
@@ -102,7 +102,8 @@ def report(
     callers: str | None = None,
     callees: str | None = None,
 ) -> Iterator[ReportRow]:
-    _check(by := by or "function", callers, callees)
+    by = by or "function"
+    _check(by, callers, callees)
     detail = Detail(lines=by in ("file", "line"), backdating=True)
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
     events: dict[str, _Sums] = defaultdict(_Sums)
@@ -112,7 +113,8 @@ def report(
         for _ in stacks.rounds(part, wants_data(context, part)):
             _add_round(context, part, stacks, events)
     context.notes += stacks.adviser.advice()
-    context.notes += stack_advice(context) if by in _BY_FRAME else ()
+    if by in _BY_FRAME:
+        context.notes += stack_advice(context)
     if events and (sought := callers or callees):
         context.notes += _notes_on_name(stacks, sought)
     for event, sums in sorted(events.items()):
@@ -134,7 +136,7 @@ def _notes_on_name(stacks: Stacks, name: str) -> Iterator[str]:
     if not found:
         yield f"no stack has {name}. Give a whole name, as `report` prints it"
     elif len(found) > 1:
-        some = "; ".join(found[:_MAX_NAMES_TOLD])
+        some = "; ".join(found[:_MAX_NAMES_SHOWN])
         yield f"{name} means {len(found)} functions, which are added together: {some}"
 
 
@@ -223,15 +225,17 @@ def _by_frame(
         rows = [row_of[label] for label in labels]
     figures = sums.by_node.shares(nodes, rows, len(keys))
     backdated: Counter[int] = Counter()
-    for index, label in enumerate(labels if sums.backdated.total() else ()):
-        if stacks.frames[label].is_backdated:
-            backdated[rows[index]] += sums.by_node.count_at(index + 1)
+    if sums.backdated.total():
+        for index, label in enumerate(labels):
+            if stacks.frames[label].is_backdated:
+                backdated[rows[index]] += sums.by_node.count_at(index + 1)
     shares = {key: _Share._make((*figures[row], backdated[row])) for key, row in keys.items()}
     return {key: share for key, share in shares.items() if share.total_count or share.total_period}
 
 
 def _rank(item: tuple[_Key, _Share]) -> tuple[int, int, str]:
-    return -item[1].self_period, -item[1].total_period, str(item[0])
+    key, share = item
+    return -share.self_period, -share.total_period, str(key)
 
 
 def _figures(share: _Share, time: CpuTime, coverage: Coverage) -> ShareFields:

@@ -1,4 +1,4 @@
-"""What an address meant at a time, or why it has no name."""
+"""Answers `resolve`: what an address meant at a time, or why it has no name."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,13 +33,15 @@ def resolve(
         # An import may lack the fork of a later process with this pid.
         is_exact = error.has_exited and context.latest.summary.setup.unmap_source != "none"
     else:
-        namer, past = Namer(context, instant.segment, lines), ReverseLookup(instant)
+        namer, lookup = Namer(context, instant.segment, lines), ReverseLookup(instant)
         regions = Regions(context, instant.segment, namer)
         found = [
-            _Resolution(*_find(namer, instant, past, at), region, regions.variable(region, at))
-            for at, region in zip(numbers, regions.of_instant(instant, past, numbers), strict=True)
+            _Resolution(*_find(namer, instant, lookup, at), region, regions.variable(region, at))
+            for at, region in zip(
+                numbers, regions.of_instant(instant, lookup, numbers), strict=True
+            )
         ]
-        namer.settle()
+        namer.resolve_pending()
         is_exact = instant.is_exact
     for address, resolution in zip(numbers, found, strict=True):
         yield _row(address, resolution, is_exact, lines)
@@ -65,7 +67,7 @@ def _row(address: int, resolution: _Resolution, exact: bool, lines: bool) -> Res
     }
 
 
-def _find(namer: Namer, instant: Instant, past: ReverseLookup, address: int) -> tuple[bool, Name]:
+def _find(namer: Namer, instant: Instant, lookup: ReverseLookup, address: int) -> tuple[bool, Name]:
     timeline, time_ns = instant.timeline, instant.time_ns
     if life := timeline.holder(address, time_ns):
         time_ns = namer.as_of_query(timeline, life, time_ns)
@@ -73,4 +75,4 @@ def _find(namer: Namer, instant: Instant, past: ReverseLookup, address: int) -> 
     if is_kernel_address(address):
         name = namer.kernel.name(address, time_ns)
         return bool(name.symbol), name if name.symbol else Name(None, reason=name.reason)
-    return False, Name(None, reason=past.why_unmapped(address))
+    return False, Name(None, reason=lookup.why_unmapped(address))

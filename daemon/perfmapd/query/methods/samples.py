@@ -1,4 +1,4 @@
-"""Raw samples, named, in time order."""
+"""Answers `samples`: each sample with its named stack, in time order."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -44,7 +44,7 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
             (sample, process, namer.stack(sample, process), _locate(regions, part, sample))
             for sample, process in islice(taken, _BATCH)
         ]:
-            namer.settle()
+            namer.resolve_pending()
             regions.forget_ended(batch[-1][0].time_ns)
             for sample, process, stack, (region, variable) in batch:
                 row = _row(part, sample, process, stack[0][2], _frames(stack, access, lines))

@@ -1,4 +1,4 @@
-"""Memory objects that several processes map or touch: who, where, and from which functions."""
+"""Answers `shared`: memory objects that several processes map, and who accessed them where."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -49,14 +49,14 @@ class _Tally(Generic[_Key]):
 
 
 @dataclass(slots=True)
-class _User:
+class _Sharer:
     comm: str | None = None
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by where offset 0 would be
 
     def add(self, mapping: Mapping) -> None:
         base = mapping.start - mapping.offset
         if base in self.places or len(self.places) < _MAX_PLACES:
-            start, end = self.places.get(base, mapping[:2])
+            start, end = self.places.get(base, (mapping.start, mapping.end))
             self.places[base] = min(start, mapping.start), max(end, mapping.end)
 
 
@@ -67,7 +67,7 @@ class _Sharing:
     is_probed: bool  # or else a segment's namespace may be out of date
     is_chosen: bool = False  # a process that the filters take has it mapped
     size: int = 0
-    users: dict[int, _User] = field(default_factory=lambda: defaultdict(_User))  # by pid
+    users: dict[int, _Sharer] = field(default_factory=lambda: defaultdict(_Sharer))  # by pid
     data_samples: _Tally[_DataSample] = field(default_factory=_Tally)
 
     def rank(self) -> tuple[int, bool, int, MemoryObject]:
@@ -76,7 +76,7 @@ class _Sharing:
 
 
 def _uses(part: Part) -> Iterator[tuple[Process, int, int, int]]:
-    """Each process that may be seen, with a space, and the first and last time that it had it."""
+    """Yields each process that may be seen, with a space and its first and last time in it."""
     for fact in part.segment.processes():
         for mm_binding in (process := Process(part.segment, fact)).mm_bindings:
             since_ns = max(part.since_ns, mm_binding.since_ns)
@@ -107,19 +107,8 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) ->
 
 def _add_data_samples(data_samples: DataSamples, sharings: dict[str, _Sharing], grain: int) -> None:
     name_of = data_samples.code
-    for (
-        time_ns,
-        address,
-        _,
-        ip,
-        period,
-        pid,
-        _,
-        _,
-        _,
-        in_kernel,
-        _,
-    ), region in data_samples.located():
+    for data_sample, region in data_samples.located():
+        time_ns, address, _, ip, period, pid, _, _, _, in_kernel, _ = data_sample
         if region and region.is_shared and (sharing := sharings.get(region.object.id)):
             code = name_of(region.process, ip, in_kernel, time_ns)
             sharing.data_samples.add((address - region.base & -grain, pid, code), 1, period)
@@ -182,10 +171,8 @@ def _hottest(data_samples: _Tally[_DataSample], top: int) -> list[OffsetRow]:
 
 
 def _row(sharing: _Sharing, top: int) -> SharedRow:
-    by_pid, by_code = (
-        sharing.data_samples.grouped(itemgetter(1)),
-        sharing.data_samples.grouped(itemgetter(2)),
-    )
+    by_pid = sharing.data_samples.grouped(itemgetter(1))
+    by_code = sharing.data_samples.grouped(itemgetter(2))
     users = sorted(sharing.users.items(), key=lambda user: (-by_pid.periods[user[0]], user[0]))
     object, is_segment = sharing.object, sharing.object.kind == "sysv"
     return {

@@ -1,4 +1,4 @@
-"""Changes to address spaces, as the recorder stores them."""
+"""Answers `watch`: changes to address spaces, as the recorder stores them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.1
 _MAX_ROWS = 10_000  # are put in order at a time
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     segment: int
     batch: int
 
@@ -26,48 +26,52 @@ class _Place(NamedTuple):
 def watch(
     context: Context, vouched_ns: Callable[[], int | None], pids: list[int] | None = None
 ) -> Iterator[list[ChangeRow]]:
-    """From now until the recording, or each of the processes, has ended. Empty when it waits.
+    """Yields batches of changes from now until the recording, or each of the processes, has ended.
 
-    `vouched_ns` says up to when it is known what the viewer may see, or None once all is over.
+    A batch is empty while it waits. `vouched_ns` says up to when it is known what the viewer may
+    see, or None once all is over.
     """
     for pid in pids or ():
         if not any(visible_mm_bindings(context, context.latest, pid)):
             raise not_recorded(context, pid)
-    place = _Place(context.latest.number, context.latest.latest_batch())
+    position = _Position(context.latest.number, context.latest.latest_batch())
     context.latest.close()  # an open reader keeps the index's log from being emptied
-    return _follow(context, place, vouched_ns, set(pids or ()))
+    return _follow(context, position, vouched_ns, set(pids or ()))
 
 
 def _follow(
-    context: Context, place: _Place, vouched_ns: Callable[[], int | None], pids: set[int]
+    context: Context, position: _Position, vouched_ns: Callable[[], int | None], pids: set[int]
 ) -> Iterator[list[ChangeRow]]:
     while True:
         until_ns = vouched_ns()
         with Recording(context.recording.directory) as recording:
             present = replace(context, recording=recording)
-            rows, new_place, have_ended = _read(present, place, until_ns or FOREVER, pids)
+            rows, new_position, have_ended = _read(present, position, until_ns or FOREVER, pids)
         yield rows
-        if new_place == place:
+        if new_position == position:
             if until_ns is None or have_ended:
                 return
             time.sleep(_POLL_SECONDS)
-        place = new_place
+        position = new_position
 
 
 def _read(
-    context: Context, place: _Place, until_ns: int, pids: set[int]
-) -> tuple[list[ChangeRow], _Place, bool]:
-    """Also gives the place that it got to, and whether all the pids have ended."""
+    context: Context, position: _Position, until_ns: int, pids: set[int]
+) -> tuple[list[ChangeRow], _Position, bool]:
+    """Reads new changes.
+
+    It also gives the position that it got to, and whether all the pids have ended.
+    """
     # The newest is opened first, so any other is complete.
     newest_first = context.recording.newest_first()
-    if not (segments := list(takewhile(lambda s: s.number >= place.segment, newest_first))):
-        return [], place, False
+    if not (segments := list(takewhile(lambda s: s.number >= position.segment, newest_first))):
+        return [], position, False
     segment = segments[-1]
     rows: list[ChangeRow] = []
-    last = place.batch if segment.number == place.segment else 0
+    last = position.batch if segment.number == position.segment else 0
     batches = segment.batches_after(last)
     if not batches and len(segments) > 1:
-        return [], _Place(segments[-2].number, 0), False
+        return [], _Position(segments[-2].number, 0), False
     access = Access(context, segment)
     for batch in batches:
         if len(rows) >= _MAX_ROWS or batch.last_ns > until_ns:
@@ -78,7 +82,7 @@ def _read(
     else:
         have_ended = bool(pids) and all(p.ended_ns for pid in pids for p in segment.processes(pid))
     rows.sort(key=lambda row: row["time_ns"])
-    return rows, _Place(segment.number, last), have_ended
+    return rows, _Position(segment.number, last), have_ended
 
 
 def _rows(segment: Segment, access: Access, batch: ChangeBatch, pids: set[int]) -> list[ChangeRow]:
@@ -88,9 +92,11 @@ def _rows(segment: Segment, access: Access, batch: ChangeBatch, pids: set[int]) 
         if not pids or pid in pids
         for first_ns, last_ns in access.parts_of(mm_binding)
     ]
+    if not wanted:
+        return []
     return [
         row_of(change, pid, segment.summary)
-        for change in (segment.changes(batch) if wanted else ())
+        for change in segment.changes(batch)
         for pid, mm_binding, first_ns, last_ns in wanted
         if first_ns <= change.time_ns <= last_ns and concerns(change, pid, mm_binding)
     ]

@@ -11,6 +11,8 @@ _MAX_LINES = 5
 
 
 class Adviser:
+    """Adds up each process's time in unnamed JIT code, to advise on how to name it."""
+
     def __init__(self) -> None:
         # By pid and event.
         self._periods: Counter[tuple[int, str]] = Counter()
@@ -18,11 +20,10 @@ class Adviser:
         self._unnamed: Counter[tuple[int, str]] = Counter()
         self._programs: dict[int, tuple[str | None, Runtime]] = {}
 
-    def meet(self, process: Process, time_ns: int) -> None:
-        """One that was seen in JIT code with no name."""
-        if (pid := process.fact.pid) not in self._programs and (
-            mm_binding := process.mm_binding_at(time_ns)
-        ):
+    def note_runtime(self, process: Process, time_ns: int) -> None:
+        """Notes the runtime of a process that was seen in JIT code with no name."""
+        pid = process.fact.pid
+        if pid not in self._programs and (mm_binding := process.mm_binding_at(time_ns)):
             paths = (m.backing.path for m in process.code(mm_binding).all_mappings())
             self._programs[pid] = process.comm(pid, time_ns), runtime_of(paths)
 
@@ -33,7 +34,7 @@ class Adviser:
             self._unnamed_periods[pid, event] += period
 
     def advice(self) -> Iterator[str]:
-        """Once for each runtime, about its busiest process."""
+        """Yields a note for each runtime, about its busiest process."""
         told: set[Runtime] = set()
         for (pid, event), count in self._unnamed.most_common():
             share = self._unnamed_periods[pid, event] / (self._periods[pid, event] or 1)

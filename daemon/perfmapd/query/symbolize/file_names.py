@@ -31,25 +31,27 @@ _STRIPPED = "no symbol in the file covers it; the file may be stripped"
 
 
 class FileNames:
+    """Names offsets in captured files. The names are empty until `resolve_pending`."""
+
     def __init__(self, context: Context, with_lines: bool) -> None:
         self._context, self._with_lines = context, with_lines
         self._names: dict[tuple[object, ...], Name] = {}
-        self._unsettled: dict[str, list[tuple[int, str, Name]]] = defaultdict(list)
+        self._pending: dict[str, list[tuple[int, str, Name]]] = defaultdict(list)
         self._has_no_debug_file: set[str] = set()
         self._build_ids: dict[str, str | None] = {}
 
     def name(
         self, file: str, offset: int, path: str, source: str, is_backdated: bool = False
     ) -> Name:
-        """Every process that maps this file shares the one look-up."""
+        """Gives the name of an offset. Every process that maps this file shares the one lookup."""
         key = (file, offset, path, source, is_backdated)
         if key not in self._names:
             self._names[key] = name = Name(path, is_backdated=is_backdated, origin=(file, offset))
-            self._unsettled[file].append((offset, source, name))
+            self._pending[file].append((offset, source, name))
         return self._names[key]
 
     def variable(self, file: str, address: int, path: str) -> Name:
-        """At an address that the file states."""
+        """Gives the name of the variable at an address that the file states."""
         return self.name(file, VARIABLE | address, path, "elf")
 
     def build_id(self, file: str) -> str | None:
@@ -61,9 +63,10 @@ class FileNames:
             self._build_ids[file] = found.hex() if found else None
         return self._build_ids[file]
 
-    def settle(self) -> None:
-        while self._unsettled:
-            file, wanted = self._unsettled.popitem()
+    def resolve_pending(self) -> None:
+        """Asks the ELF worker about all the offsets that are waiting, a file at a time."""
+        while self._pending:
+            file, wanted = self._pending.popitem()
             answers: list[Answer] = [(None, ())] * len(wanted)
             reason = _STRIPPED
             try:
@@ -80,7 +83,7 @@ class FileNames:
                     name.reason, name.is_backdated = reason, False
 
     def _ask(self, file: str, offsets: list[int]) -> list[Answer]:
-        """Checking a large copy takes as long as reading its symbols, so both go on at once."""
+        """Looks offsets up while the copy is checked, since each takes about as long."""
         path = binary_path(self._context.recording.directory, file)
         with ExitStack() as stack:
             with suppress(OSError):  # the look-up says that it is lost
@@ -121,7 +124,7 @@ class FileNames:
         return fds
 
     def _seek(self, stack: ExitStack, file: str, fd: int, found: list[int]) -> None:
-        """The recording has none, but this machine or its debuginfod servers may, by build id."""
+        """Looks for missing debug files by build id, on this machine and through debuginfod."""
         for suffix, kind in (
             (DEBUG, debug_files.debug_file),
             (SHARED_DEBUG, debug_files.shared_file),

@@ -6,7 +6,7 @@ _INNERMOST_BRACKETS = re.compile(r"\([^()]*\)")
 
 
 def is_called(symbol: str | None, name: str) -> bool:
-    """Whether a symbol is this name, alone or with what tells it from its namesakes.
+    """Says whether a symbol is this name, alone or with what tells it from its namesakes.
 
     `solve` means `solve(int) const` and `solve (a.c)`, but not `solve(int)::Local::run`.
     """

@@ -1,4 +1,4 @@
-"""What was announced of the memory at an address, wherever and in whichever process it then was."""
+"""Finds the JIT symbols of the memory at an address, following it through moves and forks."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -20,19 +20,22 @@ from perfmapd.symbols.runtimes import runtime_of
 
 _ALWAYS = range(FOREVER)
 _MAX_MOVES = 64
-_UNSTORED_NS = 400_000_000  # announcements may wait this long to be stored
+_UNSTORED_NS = 400_000_000  # JIT symbols may wait this long to be stored
 _SKEW_NS = 10_000  # between the tracker's time for an exec, and the kernel's
 
 
 class _SymbolTimelines(NamedTuple):
-    """Of one byte of one memory. Each announcement is as if made at the byte's present address."""
+    """The timelines of one byte of one allocation.
+
+    Each symbol is shifted to the byte's present address.
+    """
 
     names: SymbolTimeline
     images: SymbolTimeline
 
 
-class Atlas:
-    """The segments of one run."""
+class RunSymbols:
+    """The JIT symbol tables and page histories of one run, as seen from one of its segments."""
 
     def __init__(self, recording: Recording, segment: Segment) -> None:
         self.recording, self.here = recording, PageHistory(segment)
@@ -41,7 +44,7 @@ class Atlas:
 
     @cached_property
     def unread_ns(self) -> int:
-        """From when any program's announcements may be missing."""
+        """Gives the time from which any program's JIT symbols may be missing."""
         segment = self.here.segment
         if self.symbol_tables.has_expired(segment.number):
             return 0
@@ -70,33 +73,35 @@ class Atlas:
 
 
 class GeneratedCode:
-    """Of one address space, in one segment."""
+    """Names the JIT code of one address space, in one segment."""
 
-    def __init__(self, atlas: Atlas, space: int) -> None:
-        self._atlas, self._space, self._segment = atlas, space, atlas.here.segment
+    def __init__(self, run: RunSymbols, space: int) -> None:
+        self._run, self._space, self._segment = run, space, run.here.segment
         mm_users = self._segment.mm_users(space, 0, FOREVER)
         self._exit_ns = max((mm_binding.until_ns for _, mm_binding in mm_users), default=FOREVER)
         own = [
             symbol_table
             for pid, mm_binding in mm_users
-            for symbol_table in atlas.symbol_tables.of_pid(pid)
+            for symbol_table in run.symbol_tables.of_pid(pid)
             if _overlap(symbol_table, mm_binding)
         ]
-        self._unread_ns = min(atlas.unread_ns, *(li.unread_ns for li in own)) if own else FOREVER
-        # Each listing that applies, the oldest first, with the fork at which it ceases to.
+        self._unread_ns = (
+            min(run.unread_ns, *(table.unread_ns for table in own)) if own else FOREVER
+        )
+        # Each symbol table that applies, the oldest first, with the fork at which it ceases to.
         self._sources = {symbol_table.id: FOREVER for symbol_table in own}
         for symbol_table in own:
-            line = atlas.symbol_tables.lineage(symbol_table)
+            line = run.symbol_tables.lineage(symbol_table)
             for child, parent in pairwise(line):
                 if parent.unread_ns < child.forked_ns:
                     break
                 self._sources.setdefault(parent.id, child.forked_ns)
         self._sources = {
-            id: ns for id, ns in sorted(self._sources.items()) if atlas.symbol_tables.has_any(id)
+            id: ns for id, ns in sorted(self._sources.items()) if run.symbol_tables.has_any(id)
         }
         self._bound: dict[int, dict[int, list[JitSymbol]]] = {}
         self._symbol_timelines: dict[tuple[int, int], _SymbolTimelines] = {}
-        self.staleness = Staleness(atlas.recording, self._segment, space, own)
+        self.staleness = Staleness(run.recording, self._segment, space, own)
         self._alterations: dict[int, list[JitSymbol]] = {}  # by address
         self._trusted_times: dict[tuple[int, int, JitSymbol], range] = {}
 
@@ -108,11 +113,11 @@ class GeneratedCode:
         code = self._segment.lifetimes(self._space, True)
         return runtime_of(life.mapping.backing.path for life in code).writes_snapshots
 
-    def _announced(self, address: int) -> list[JitSymbol]:
+    def _jit_symbols_at(self, address: int) -> list[JitSymbol]:
         found: list[JitSymbol] = []
         alterations: list[JitSymbol] = []
         for id, until_ns in self._sources.items():
-            made = self._atlas.symbol_tables.covering(id, address)
+            made = self._run.symbol_tables.covering(id, address)
             if altered := [known for known in made if known.source in CHECKS]:
                 alterations += (known for known in altered if known.since_ns < until_ns)
                 made = [known for known in made if known.source not in CHECKS]
@@ -122,13 +127,16 @@ class GeneratedCode:
 
     def _bound_at(self, address: int) -> dict[int, list[JitSymbol]]:
         if address not in self._bound:
-            allocations = self._atlas.here.allocations(self._space, address)
-            tracked_ns, announced = self._segment.summary.tracked_ns, self._announced(address)
+            allocations = self._run.here.allocations(self._space, address)
+            tracked_ns, jit_symbols = (
+                self._segment.summary.tracked_ns,
+                self._jit_symbols_at(address),
+            )
             bound = self._bound[address] = bind(
-                allocations, [a for a in announced if a.since_ns <= tracked_ns], self._exit_ns
+                allocations, [a for a in jit_symbols if a.since_ns <= tracked_ns], self._exit_ns
             )
             if allocations and allocations[-1].until_ns == FOREVER:
-                late = [a for a in announced if a.since_ns > tracked_ns]
+                late = [a for a in jit_symbols if a.since_ns > tracked_ns]
                 own = bound.setdefault(len(allocations) - 1, [])
                 for is_image in (False, True):
                     # Only the first can reach back to here, and those that contend with it.
@@ -138,7 +146,7 @@ class GeneratedCode:
         return self._bound[address]
 
     def _has_lasted(self, allocation: Allocation, address: int, jit_symbol: JitSymbol) -> bool:
-        later = self._atlas.later(jit_symbol.since_ns)
+        later = self._run.later(jit_symbol.since_ns)
         if not later or not later.segment.mm_users(self._space, 0, FOREVER):
             return False
         allocations = later.allocations(self._space, address)
@@ -146,18 +154,20 @@ class GeneratedCode:
         return [rival.since_ns for rival in rivals] == [allocation.since_ns]
 
     def _about(self, address: int, index: int) -> list[JitSymbol]:
-        """Follows the memory back through its moves."""
-        allocation = self._atlas.here.allocations(self._space, address)[index]
+        """Lists an allocation's JIT symbols, following the memory back through its moves."""
+        allocation = self._run.here.allocations(self._space, address)[index]
         found, moved = list(self._bound_at(address).get(index, ())), 0
         for _ in range(_MAX_MOVES):
             if not allocation.shift:
                 break
             moved += allocation.shift
             if allocation.source:
-                earlier = bind([allocation.source], self._announced(address - moved)).get(0, [])
+                earlier = bind([allocation.source], self._jit_symbols_at(address - moved)).get(
+                    0, []
+                )
                 allocation = allocation.source
             else:
-                allocations = self._atlas.here.allocations(self._space, address - moved)
+                allocations = self._run.here.allocations(self._space, address - moved)
                 if (before := index_at(allocations, allocation.since_ns - 1)) is None:
                     break
                 earlier = self._bound_at(address - moved).get(before, [])
@@ -167,16 +177,14 @@ class GeneratedCode:
         return found
 
     def _afterwards(self, address: int, index: int) -> list[JitSymbol]:
-        """The first lines about memory that had none until it had moved on."""
-        allocation, moved = self._atlas.here.allocations(self._space, address)[index], 0
+        """Lists the first symbols of memory that had none until it had moved on."""
+        allocation, moved = self._run.here.allocations(self._space, address)[index], 0
         for _ in range(_MAX_MOVES):
-            allocations = self._atlas.here.allocations(
-                self._space, address + (moved := moved + allocation.onward)
-            )
-            if (
-                not allocation.onward
-                or (after := index_at(allocations, allocation.until_ns)) is None
-            ):
+            if not allocation.onward:
+                break
+            moved += allocation.onward
+            allocations = self._run.here.allocations(self._space, address + moved)
+            if (after := index_at(allocations, allocation.until_ns)) is None:
                 break
             later = self._bound_at(address + moved).get(after, [])
             if lines := [known for known in later if known.source not in IMAGES]:
@@ -203,20 +211,20 @@ class GeneratedCode:
     def results(
         self, life: Lifetime, address: int, time_ns: int
     ) -> tuple[LookupResult, LookupResult]:
-        """What its runtime called it, and of which image it was."""
-        if (index := index_at(self._atlas.here.allocations(self._space, address), time_ns)) is None:
+        """Looks up what its runtime called an address, and which ELF image it was in."""
+        if (index := index_at(self._run.here.allocations(self._space, address), time_ns)) is None:
             return symbol_timeline.SILENT, symbol_timeline.SILENT
         names, images = self._symbol_timelines_of(address, index)
-        said = names.at(time_ns)
-        if said.jit_symbol and time_ns not in self._trusted(address, index, said.jit_symbol):
-            said = symbol_timeline.STALE
-        return said, images.of_image_at(time_ns, life)
+        result = names.at(time_ns)
+        if result.jit_symbol and time_ns not in self._trusted(address, index, result.jit_symbol):
+            result = symbol_timeline.STALE
+        return result, images.of_image_at(time_ns, life)
 
     def _trusted(self, address: int, index: int, function: JitSymbol) -> range:
         if not (self._alterations[address] or self.staleness.needs_proof):
             return _ALWAYS
         if (key := (address, index, function)) not in self._trusted_times:
-            allocation = self._atlas.here.allocations(self._space, address)[index]
+            allocation = self._run.here.allocations(self._space, address)[index]
             alterations = self._alterations[address]
             self._trusted_times[key] = self.staleness.trusted(
                 function, address, allocation, alterations
@@ -224,9 +232,9 @@ class GeneratedCode:
         return self._trusted_times[key]
 
     def changes(self, address: int) -> Iterator[int]:
-        """Every time at which those may change, but for the changes to the map."""
+        """Yields every time at which `results` may change, other than changes to the map."""
         yield self._unread_ns
-        for index, allocation in enumerate(self._atlas.here.allocations(self._space, address)):
+        for index, allocation in enumerate(self._run.here.allocations(self._space, address)):
             if allocation.is_code:
                 yield from (allocation.since_ns, allocation.until_ns)
                 names, images = self._symbol_timelines_of(address, index)
@@ -237,6 +245,5 @@ class GeneratedCode:
 
 
 def _overlap(symbol_table: JitSymbolTable, mm_binding: MmBinding) -> bool:
-    return max(symbol_table.since_ns, mm_binding.since_ns) + _SKEW_NS < min(
-        symbol_table.until_ns, mm_binding.until_ns
-    )
+    since_ns = max(symbol_table.since_ns, mm_binding.since_ns)
+    return since_ns + _SKEW_NS < min(symbol_table.until_ns, mm_binding.until_ns)

@@ -16,11 +16,13 @@ _HIDDEN = Name("[kernel]", reason=HIDDEN_KERNEL)
 
 @lru_cache(maxsize=256)
 def _namesakes_in(file: str) -> kallsyms.Namesakes:
-    """A table's name is the hash of its content, so segments and questions share the work."""
+    """Caches a table's namesakes. Its name is its hash, so segments and queries share the work."""
     return kallsyms.Namesakes()
 
 
 class KernelNames:
+    """The kernel's symbol tables in one segment."""
+
     def __init__(self, directory: Path, segment: Segment, access: KernelAccess) -> None:
         self._directory, self._segment, self._access = directory, segment, access
         self._names: dict[tuple[int, int], Name] = {}

@@ -13,7 +13,10 @@ def place_fields(place: Place) -> PlaceRow:
 
 @dataclass(slots=True, eq=False)
 class Name:
-    """One that needs the ELF worker is filled in by Namer.settle."""
+    """What an address is called, or why it has no name.
+
+    One that needs the ELF worker is filled in by `Namer.resolve_pending`.
+    """
 
     path: str | None
     symbol: str | None = None
@@ -22,8 +25,10 @@ class Name:
     is_backdated: bool = False
     is_generated: bool = False  # it is code that only its runtime can name
     places: tuple[Place, ...] = ()  # innermost first; the last is in `symbol` itself
-    origin: tuple[str, int] | None = None  # a file in the vault, and the offset in it
-    function: tuple[int, int, int] | None = None  # a JIT's: its start, size, and when it was told
+    origin: tuple[str, int] | None = None  # a file in the binary store, and the offset in it
+    function: tuple[int, int, int] | None = (
+        None  # a JIT's: its start, size, and when its symbol was seen
+    )
 
     def become(self, other: "Name") -> None:
         for field in fields(self):

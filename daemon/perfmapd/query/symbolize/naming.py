@@ -26,7 +26,7 @@ from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.processes import Process
 from perfmapd.query.symbolize.file_names import FileNames
-from perfmapd.query.symbolize.generated import Atlas, GeneratedCode
+from perfmapd.query.symbolize.generated import GeneratedCode, RunSymbols
 from perfmapd.query.symbolize.kernel_names import KernelNames
 from perfmapd.query.symbolize.names import NOT_CODE, Name
 from perfmapd.query.timeline import Timeline
@@ -38,7 +38,7 @@ NamedFrame = tuple[FrameKind, int, Name]  # with its address
 
 _KERNEL = FrameKind.KERNEL  # looking up a member is slow, and this is done for each frame
 _NO_JIT_SYMBOL = "it is in no ELF image, and no perf map or jitdump had named it"
-_CONTENDED = "its name was changing at about that time, or the line that gave it is in doubt"
+_CONTENDED = "its name was changing at about that time, or the line that gave it is ambiguous"
 _OVERWRITTEN = "the file was written to while it was mapped"
 _STALE = "the code that was named there may have been replaced by then"
 _UNREAD = "its perf map or jitdump has not been read as far as that time"
@@ -49,24 +49,27 @@ def _is_mutable(mapping: Mapping) -> bool:
 
 
 class Namer:
-    """For one segment. What needs the ELF worker is gathered, and filled in by `settle`."""
+    """Names addresses in one segment.
+
+    What needs the ELF worker is gathered, and filled in by `resolve_pending`.
+    """
 
     def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
         access = KernelAccess(context.viewer)
         self.kernel = KernelNames(context.recording.directory, segment, access)
         self._context, self._segment, self._with_lines = context, segment, with_lines
         self.files = FileNames(context, with_lines)
-        self._atlas = Atlas(context.recording, segment)
+        self._run = RunSymbols(context.recording, segment)
         self._generated: dict[int, GeneratedCode] = {}
         self._images: dict[Backing, list[Image]] = {}
         self._own_names: dict[tuple[Mapping, int], Name] = {}
-        self._announced_names: dict[tuple[object, ...], Name] = {}
+        self._jit_names: dict[tuple[object, ...], Name] = {}
         # The first to have a symbol is taken, or else the last.
         self._choices: list[tuple[Name, list[Name]]] = []
         self._mangled: list[Name] = []
 
     def stack(self, sample: Sample, process: Process | None) -> list[NamedFrame]:
-        """Leaf first."""
+        """Names a sample's frames, leaf first."""
         time_ns = sample.time_ns
         code = self._code_of(process, time_ns)
         return [
@@ -99,11 +102,11 @@ class Namer:
 
     def _generated_in(self, space: int) -> GeneratedCode:
         if space not in self._generated:
-            self._generated[space] = GeneratedCode(self._atlas, space)
+            self._generated[space] = GeneratedCode(self._run, space)
         return self._generated[space]
 
     def as_of_query(self, timeline: Timeline, life: Lifetime, now_ns: int) -> int:
-        """Returns now, or the moment since the question at which JIT code was last checked."""
+        """Returns now, or the moment since the query at which JIT code was last checked."""
         known_ns = self._generated_in(timeline.mm_binding.space).staleness.known_until_ns
         is_recent = known_ns >= max(self._context.asked_ns or now_ns, life.mapping.born_ns)
         return min(known_ns, now_ns) if is_recent else now_ns
@@ -112,13 +115,13 @@ class Namer:
         return any(self._generated_in(mm_binding.space) for mm_binding in process.mm_bindings)
 
     def prepare(self, process: Process, address: int) -> None:
-        """For `changes`, with a `settle` in between."""
+        """Queues the lookups that `changes` needs. Call `resolve_pending` between the two."""
         for mm_binding in process.mm_bindings:
             if self._generated_in(mm_binding.space):
                 self._fixed_names(process.code(mm_binding), address)
 
     def changes(self, process: Process, address: int) -> Iterator[int]:
-        """Every time at which an announcement may rename it."""
+        """Yields every time at which a JIT symbol may rename an address."""
         for mm_binding in process.mm_bindings:
             if generated := self._generated_in(mm_binding.space):
                 names = self._fixed_names(process.code(mm_binding), address)
@@ -148,28 +151,29 @@ class Namer:
         generated = self._generated_in(timeline.mm_binding.space)
         if not generated or not mapping.perms & EXECUTE:
             return own
-        said, shown = generated.results(life, address, time_ns)
-        key = (own, address, said, shown, is_unread := generated.is_unread(time_ns))
-        if (name := self._announced_names.get(key)) is None:
-            name = self._announced_names[key] = replace(own)
+        jit, in_memory = generated.results(life, address, time_ns)
+        is_unread = generated.is_unread(time_ns)
+        key = (own, address, jit, in_memory, is_unread)
+        if (name := self._jit_names.get(key)) is None:
+            name = self._jit_names[key] = replace(own)
             is_mutable = own.is_generated or _is_mutable(mapping)
-            if is_unread or said.is_contended or (said.is_arriving and shown.jit_symbol):
-                reason = _UNREAD if is_unread else _STALE if said.is_stale else _CONTENDED
+            if is_unread or jit.is_contended or (jit.is_arriving and in_memory.jit_symbol):
+                reason = _UNREAD if is_unread else _STALE if jit.is_stale else _CONTENDED
                 unnamed = Name(own.path, reason=reason)
                 options = [unnamed] if is_mutable else [own]
             else:
-                options = [own, *self._of_image(own, address, shown)]
-                # What was said overrides what memory has shown, but not what a file holds.
-                at = 0 if is_mutable and not said.is_backdated else len(options)
-                options[at:at] = self._of_function(own, address, said)
+                options = [own, *self._of_image(own, address, in_memory)]
+                # A JIT symbol overrides an image in memory, but not what a file holds.
+                at = 0 if is_mutable and not jit.is_backdated else len(options)
+                options[at:at] = self._of_function(own, address, jit)
             self._choices.append((name, options))
         return name
 
-    def _of_function(self, own: Name, address: int, said: LookupResult) -> Iterator[Name]:
-        if function := said.jit_symbol:
+    def _of_function(self, own: Name, address: int, jit: LookupResult) -> Iterator[Name]:
+        if function := jit.jit_symbol:
             symbol = (function.name or b"").decode(errors="backslashreplace")
             source = "jitdump" if function.source in DUMPS else "perf-map"
-            name = Name(own.path, symbol, source, is_backdated=said.is_backdated)
+            name = Name(own.path, symbol, source, is_backdated=jit.is_backdated)
             name.function = function.start, function.size, function.seen_ns
             if self._with_lines and function.detail:
                 name.places = ((None, *jitdump.line_at(function.detail, address - function.start)),)
@@ -177,14 +181,14 @@ class Namer:
                 self._mangled.append(name)
             yield name
 
-    def _of_image(self, own: Name, address: int, shown: LookupResult) -> Iterator[Name]:
-        if image := shown.jit_symbol:
+    def _of_image(self, own: Name, address: int, result: LookupResult) -> Iterator[Name]:
+        if image := result.jit_symbol:
             file, offset = json.loads(image.detail or "")
             is_anon = image.source == ANON_ELF
             path = own.path or "" if is_anon else format_path(image.name or b"")
             offset += address - image.start
             source = "anon-elf" if is_anon else "elf"
-            yield self.files.name(file, offset, path, source, shown.is_backdated)
+            yield self.files.name(file, offset, path, source, result.is_backdated)
 
     def _look_up(self, mapping: Mapping, address: int) -> Name:
         backing = mapping.backing
@@ -198,11 +202,11 @@ class Namer:
         elif backing != VDSO and not backing.inode:
             name.reason = "the kernel put it there, with no symbols"
         elif not (image := self.image_of(mapping)):
-            name.reason = "the file was not secured in time"
+            name.reason = "the file was not captured in time"
         elif image.problem == NOT_ELF:
             name.reason, name.is_generated = _NO_JIT_SYMBOL, True
         elif not image.file:
-            name.reason = f"the file was not secured: {image.problem}"
+            name.reason = f"the file was not captured: {image.problem}"
         else:
             offset = mapping.offset_of(address)
             return self.files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")
@@ -218,11 +222,12 @@ class Namer:
 
     @cached_property
     def write_times(self) -> set[int]:
-        """When files that may have been mapped were written to, which ends their names."""
+        """Gives the times at which mapped files were written to, which ends their names."""
         return self._segment.write_times()
 
-    def settle(self) -> None:
-        self.files.settle()
+    def resolve_pending(self) -> None:
+        """Fills in every name that was waiting for the ELF worker."""
+        self.files.resolve_pending()
         if mangled := self._mangled:
             self._mangled = []
             symbols = self._context.elf.demangle([name.symbol or "" for name in mangled])

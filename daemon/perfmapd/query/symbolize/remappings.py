@@ -14,7 +14,7 @@ from perfmapd.store.segment import Segment
 
 
 class Remappings:
-    """Of one address space, in one segment."""
+    """The possible replacements of code in one address space, in one segment."""
 
     def __init__(self, segment: Segment, space: int) -> None:
         self._segment, self._space = segment, space
@@ -28,7 +28,7 @@ class Remappings:
 
     @cached_property
     def _changes(self) -> list[Change]:
-        """Those that brought or took what may be code."""
+        """Lists the changes that brought or took what may be code."""
         return [
             change
             for batch in self._segment.batches(self._space, 0, FOREVER)
@@ -43,7 +43,7 @@ class Remappings:
 
     @cached_property
     def vanishings(self) -> list[int]:
-        """When /proc showed that some code had gone. mremap may have put it over other code."""
+        """Lists when /proc showed that code had gone. mremap may have put it over other code."""
         return [change.time_ns for change in self._changes if change.kind is Kind.MISSING]
 
     def at(self, address: int) -> list[int]:

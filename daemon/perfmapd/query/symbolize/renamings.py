@@ -9,25 +9,31 @@ from perfmapd.query.symbolize.naming import Namer
 
 
 class Renamings:
+    """Finds those times for the sites of a call tree."""
+
     def __init__(self, namer: Namer, processes: Processes, tracked_ns: int) -> None:
         self._namer, self._processes, self._tracked_ns = namer, processes, tracked_ns
         self._pages: dict[tuple[int, int], list[int]] = {}  # by pid and page
 
     def of(self, sites: list[Site]) -> list[Sequence[int]]:
-        """For each, sorted."""
+        """Lists each site's times, sorted."""
         namer, holders = self._namer, self._processes.holders
         pids = {pid for _, pid, in_kernel, _ in sites if not in_kernel}
-        announcers = {pid: list(filter(namer.has_jit_symbols, holders(pid))) for pid in pids}
+        jit_processes = {pid: list(filter(namer.has_jit_symbols, holders(pid))) for pid in pids}
         # Most are in files that have names of their own, which is quick to learn all at once.
         for address, pid, in_kernel, _ in sites:
-            for process in () if in_kernel else announcers[pid]:
-                namer.prepare(process, address)
-        namer.settle()
+            if not in_kernel:
+                for process in jit_processes[pid]:
+                    namer.prepare(process, address)
+        namer.resolve_pending()
         of_kernel = sorted(namer.kernel.changes())
         found: list[Sequence[int]] = []
         for address, pid, in_kernel, _ in sites:
-            times = of_kernel if in_kernel else self._of_page(pid, address)
-            for process in () if in_kernel else announcers[pid]:
+            if in_kernel:
+                found.append(of_kernel)
+                continue
+            times = self._of_page(pid, address)
+            for process in jit_processes[pid]:
                 if more := {max(ns, 0) for ns in namer.changes(process, address)}:
                     times = sorted(more.union(times))
             found.append(times)
@@ -39,8 +45,11 @@ class Renamings:
             for process in self._processes.holders(pid):
                 times.add(process.fact.seen_ns)
                 for mm_binding in process.mm_bindings:
-                    times.update((code := process.code(mm_binding)).changes(address))
-                    for life in code.holders(address) if self._namer.write_times else ():
+                    code = process.code(mm_binding)
+                    times.update(code.changes(address))
+                    if not self._namer.write_times:
+                        continue
+                    for life in code.holders(address):
                         if image := self._namer.image_of(life.mapping):
                             times.add(image.written_ns)
             self._pages[key] = sorted(times)

@@ -39,6 +39,8 @@ class Detail(NamedTuple):
 
 
 class Thread(NamedTuple):
+    """A thread under one name and cgroup, for one event."""
+
     event: str
     pid: int
     tid: int
@@ -49,6 +51,8 @@ class Thread(NamedTuple):
 
 
 class Module(NamedTuple):
+    """The mapping of a binary that a frame lies in."""
+
     start: int
     end: int
     offset: int
@@ -56,6 +60,8 @@ class Module(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """A named frame of the call tree. `Detail` decides which of the optional fields are set."""
+
     symbol: str | None
     path: str | None
     kind: FrameKind
@@ -72,10 +78,13 @@ UNSAMPLED = Frame("[unsampled]", "[unsampled]", FrameKind.MARKER)
 
 
 class Stacks:
-    """Threads, frames and nodes keep their numbers from one round to the next."""
+    """Builds the call tree in rounds.
+
+    Threads, frames and nodes keep their numbers from one round to the next.
+    """
 
     def __init__(self, context: Context, detail: Detail) -> None:
-        self.builder = CallTreeBuilder(detail.depth, False)
+        self.builder = CallTreeBuilder(detail.depth, hides_kernel=False)
         self._access = KernelAccess(context.viewer)
         self._context, self._detail = context, detail
         self._threads: Numbered[Thread] = Numbered()
@@ -83,12 +92,12 @@ class Stacks:
         self.threads, self.frames = self._threads.items_in_order, self._frames.items_in_order
         self._modules: dict[tuple[object, ...], Module] = {}
         self.adviser = Adviser()
-        # Of the latest round: by pid, start, size, time of announcement and name, when it held.
+        # Of the latest round: by pid, start, size, time of the JIT symbol and name, when it held.
         self.functions: dict[tuple[int, int, int, int, str], tuple[int, int]] = {}
         self.blocks_read = 0
 
     def rounds(self, part: Part, with_data: bool) -> Iterator[None]:
-        """After each, the stacker holds some more of the part's samples."""
+        """Yields after each round, when the builder holds some more of the part's samples."""
         namer = Namer(self._context, part.segment, self._detail.lines)
         renamings = Renamings(namer, part.processes, part.segment.summary.tracked_ns)
         blocks = map(self._counted, part.segment.sample_blocks(part.since_ns, part.until_ns))
@@ -140,12 +149,12 @@ class Stacks:
             process = None if in_kernel else part.processes.at(pid, time_ns)
             name, mapping = namer.locate(process, address, kind_of_code(in_kernel), time_ns)
             named.append((time_ns, key, process, name, mapping))
-        namer.settle()
+        namer.resolve_pending()
         self.functions, labels = {}, []
         for time_ns, key, process, name, mapping in named:
             labels.append(self._label(sites[key], name, mapping, namer.files.build_id))
             if process and name.is_generated:
-                self.adviser.meet(process, time_ns)
+                self.adviser.note_runtime(process, time_ns)
             elif name.function:
                 self._note_function(sites[key][1], name, cuts[key], time_ns)
         self.builder.label_sites(labels)
@@ -173,7 +182,10 @@ class Stacks:
     def _placed(
         self, frame: Frame, name: Name, mapping: Mapping, build_id: Callable[[str], str | None]
     ) -> Frame:
-        """A build lies where it was first met, or each process would have stacks of its own."""
+        """Adds the frame's module.
+
+        A build lies where it was first met, or each process would have stacks of its own.
+        """
         # Copied text, and an image in anonymous memory, lie at an offset of their own.
         file, offset = name.origin or (None, mapping.offset_of(frame.address))
         start = max(mapping.start, frame.address - offset)
@@ -200,7 +212,7 @@ class Stacks:
 
 
 def wants_data(context: Context, part: Part) -> bool:
-    """A data sample is in a profile only if its event is asked for by name."""
+    """Says whether to take data samples, which needs their event to be asked for by name."""
     if part.data_events and not part.is_of_one_event:
         context.notes.append(
             "data samples are left out. `report --by object` has them, and so has "

@@ -25,7 +25,7 @@ from perfmapd.times import SECOND
 
 _NOTICING_NS = 2 * SECOND  # /proc is normally reread well within this
 
-# By segment and space, since each segment of a question looks back on the same ones.
+# By segment and space, since each segment of a query looks back on the same ones.
 _remappings: WeakKeyDictionary[Recording, dict[tuple[int, int], Remappings]] = WeakKeyDictionary()
 
 
@@ -37,7 +37,10 @@ def _is_borne_out(function: JitSymbol, remapped_ns: int, intact_ns: int) -> bool
 
 
 class Staleness:
-    """Of one address space, in one segment. `own` are the listings of the programs that use it."""
+    """Judges the JIT symbols of one address space, in one segment.
+
+    `own` are the symbol tables of the programs that use it.
+    """
 
     def __init__(
         self, recording: Recording, segment: Segment, space: int, own: list[JitSymbolTable]
@@ -51,12 +54,12 @@ class Staleness:
 
     @property
     def needs_proof(self) -> bool:
-        """Whether a name may be stale though no check has found its code changed."""
+        """Says whether a name may be stale though no check has found its code changed."""
         return self._infers_unmaps or self._flushed_ns != FOREVER
 
     @property
     def known_until_ns(self) -> int:
-        """The last time at which a buffered jitdump's names can be believed."""
+        """Gives the last time at which a buffered jitdump's names can be believed."""
         return max(self._flushed_ns, self._checked_ns)
 
     def trusted(
