@@ -4,7 +4,10 @@
 
 // Hashes four words at a time, since each multiplication must wait for the last of its own chain.
 static uint32_t hash_of(const uint8_t *key, size_t size) {
-    uint64_t a = size, b = 1, c = 2, d = 3;
+    uint64_t a = size;
+    uint64_t b = 1;
+    uint64_t c = 2;
+    uint64_t d = 3;
     for (; size >= 32; key += 32, size -= 32) {
         a = intern_mix(a, key, 8);
         b = intern_mix(b, key + 8, 8);
@@ -59,7 +62,8 @@ uint32_t intern_add(struct intern *table, const void *key, size_t size, uint32_t
         table->failed = true;
         return 0;
     }
-    uint32_t mask = table->slot_count - 1, at = hash & mask;
+    uint32_t mask = table->slot_count - 1;
+    uint32_t at = hash & mask;
     while (table->slots[at].number_plus_one)
         at = (at + 1) & mask;
     buffer_add(&table->keys, key, size);
@@ -68,7 +72,9 @@ uint32_t intern_add(struct intern *table, const void *key, size_t size, uint32_t
 }
 
 uint32_t intern(struct intern *table, const void *key, size_t size) {
-    uint32_t hash = hash_of(key, size), mask = table->slot_count - 1, count = table->count;
+    uint32_t hash = hash_of(key, size);
+    uint32_t mask = table->slot_count - 1;
+    uint32_t count = table->count;
     for (uint32_t at = hash & mask; count && table->slots[at].number_plus_one;
          at = (at + 1) & mask) {
         if (table->slots[at].hash != hash)

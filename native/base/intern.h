@@ -40,7 +40,8 @@ static inline __attribute__((always_inline)) uint32_t intern_fixed(struct intern
     uint64_t mixed = 0;
     for (size_t at = 0; at < size; at += 8)
         mixed = intern_mix(mixed, (const uint8_t *)key + at, size - at < 8 ? size - at : 8);
-    uint32_t hash = (uint32_t)(mixed >> 32), mask = table->slot_count - 1;
+    uint32_t hash = (uint32_t)(mixed >> 32);
+    uint32_t mask = table->slot_count - 1;
     for (uint32_t at = hash & mask; table->count && table->slots[at].number_plus_one;
          at = (at + 1) & mask) {
         uint32_t number = table->slots[at].number_plus_one - 1;

@@ -14,8 +14,8 @@ struct output {
     struct sample_writer samples;
     struct journal journal;
     struct buffer plain;
-    struct intern
-        held_threads;  // those whose PM_SEEN went ahead of a sample that the unwinder holds
+    // The threads whose PM_SEEN went ahead of a sample that the unwinder holds.
+    struct intern held_threads;
     uint32_t seen_pids[SEEN_PIDS];
     bool has_urgent_entries;    // the journal block has something that the tracker should act on
     bool has_routine_entries;   // it has changes to memory that is not code

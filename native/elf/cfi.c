@@ -66,7 +66,8 @@ static bool combine(unsigned atom, struct value *left, struct value right) {
     }
     if (!is_constant(right))
         return false;
-    uint64_t a = left->offset, b = right.offset;
+    uint64_t a = left->offset;
+    uint64_t b = right.offset;
     if (atom == DW_OP_plus || atom == DW_OP_minus) {
         *left = plus(*left, atom == DW_OP_plus ? b : -b);
         return true;

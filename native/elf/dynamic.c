@@ -4,10 +4,12 @@
 // From an address to the end of its segment.
 static Elf_Data *data_at(const struct pm_elf *file, uint64_t address, Elf_Type type) {
     const GElf_Phdr *segments = (const GElf_Phdr *)file->segments.bytes;
-    size_t file_size = 0, item = gelf_fsize(file->elf, type, 1, EV_CURRENT);
+    size_t file_size = 0;
+    size_t item = gelf_fsize(file->elf, type, 1, EV_CURRENT);
     elf_rawfile(file->elf, &file_size);
     for (size_t i = 0; item && i < file->segments.size / sizeof *segments; i++) {
-        uint64_t into = address - segments[i].p_vaddr, offset = segments[i].p_offset + into;
+        uint64_t into = address - segments[i].p_vaddr;
+        uint64_t offset = segments[i].p_offset + into;
         if (into >= segments[i].p_filesz || offset >= file_size)
             continue;
         uint64_t size = segments[i].p_filesz - into;
@@ -21,11 +23,13 @@ static Elf_Data *data_at(const struct pm_elf *file, uint64_t address, Elf_Type t
 // The table has no stated size, but the chain of the highest bucket ends with its last symbol.
 static size_t count_by_gnu_hash(const struct pm_elf *file, const Elf_Data *hash) {
     const uint32_t *words = hash->d_buf;
-    size_t size = hash->d_size / 4, highest = 0;
+    size_t size = hash->d_size / 4;
+    size_t highest = 0;
     if (size < 4)
         return 0;
     size_t buckets = 4 + (size_t)words[2] * (gelf_getclass(file->elf) == ELFCLASS64 ? 2 : 1);
-    size_t chains = buckets + words[0], first = words[1];
+    size_t chains = buckets + words[0];
+    size_t first = words[1];
     for (size_t i = buckets; i < chains && i < size; i++)
         if (words[i] > highest)
             highest = words[i];

@@ -48,7 +48,8 @@ static bool read_encoded(const uint8_t **at, const uint8_t *end, uint8_t encodin
 static uint8_t fde_encoding(const Dwarf_CIE *cie, size_t pointer_size) {
     if (*cie->augmentation != 'z')
         return *cie->augmentation ? DW_EH_PE_omit : DW_EH_PE_absptr;
-    const uint8_t *at = cie->augmentation_data, *end = at + cie->augmentation_data_size;
+    const uint8_t *at = cie->augmentation_data;
+    const uint8_t *end = at + cie->augmentation_data_size;
     for (const char *letter = cie->augmentation + 1; *letter; letter++) {
         if (!strchr("LPR", *letter))
             continue;
@@ -65,7 +66,8 @@ static uint8_t fde_encoding(const Dwarf_CIE *cie, size_t pointer_size) {
 }
 
 static void apply_fde(struct guesses guesses, uint64_t start, uint64_t end) {
-    size_t low = 0, high = guesses.count;
+    size_t low = 0;
+    size_t high = guesses.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (guesses.all[middle].symbol->start < start)
@@ -95,7 +97,9 @@ static void apply_unwind_table(const struct pm_elf *file, struct guesses guesses
     size_t pointer_size = ident[EI_CLASS] == ELFCLASS64 ? 8 : 4;
     uint8_t encoding = DW_EH_PE_omit;
     Dwarf_CFI_Entry entry, cie;
-    Dwarf_Off next, after_cie, known_cie = (Dwarf_Off)-1;
+    Dwarf_Off next;
+    Dwarf_Off after_cie;
+    Dwarf_Off known_cie = (Dwarf_Off)-1;
     for (Dwarf_Off offset = 0; !dwarf_next_cfi(ident, data, true, offset, &next, &entry);
          offset = next) {
         if (dwarf_cfi_cie_p(&entry))
@@ -108,8 +112,9 @@ static void apply_unwind_table(const struct pm_elf *file, struct guesses guesses
             encoding = is_cie ? fde_encoding(&cie.cie, pointer_size) : DW_EH_PE_omit;
         }
         const uint8_t *at = entry.fde.start;
-        uint64_t here = section.sh_addr + (uint64_t)(at - (const uint8_t *)data->d_buf), start,
-                 size;
+        uint64_t here = section.sh_addr + (uint64_t)(at - (const uint8_t *)data->d_buf);
+        uint64_t start;
+        uint64_t size;
         if (!read_encoded(&at, entry.fde.end, encoding, pointer_size, &start))
             continue;
         if (!read_encoded(&at, entry.fde.end, encoding, pointer_size, &size) || !size)
@@ -126,7 +131,8 @@ static const uint8_t *code_at(const struct pm_elf *file, uint64_t address, uint6
     size_t file_size = 0;
     const uint8_t *bytes = (const uint8_t *)elf_rawfile(file->elf, &file_size);
     for (size_t i = 0; bytes && i < file->segments.size / sizeof *segments; i++) {
-        uint64_t into = address - segments[i].p_vaddr, offset = segments[i].p_offset + into;
+        uint64_t into = address - segments[i].p_vaddr;
+        uint64_t offset = segments[i].p_offset + into;
         if (into >= segments[i].p_filesz || offset >= file_size)
             continue;
         if (*size > file_size - offset)
@@ -188,7 +194,8 @@ static void apply_calls(const struct pm_elf *file, struct symbol *symbol,
     int machine = file->header.e_machine;
     if (machine != EM_X86_64 && machine != EM_386 && machine != EM_AARCH64)
         return;
-    uint64_t from = symbol->end, to = from;
+    uint64_t from = symbol->end;
+    uint64_t to = from;
     for (const struct symbol *caller = symbol + 1; caller < stop; caller++) {
         if (caller->start >= symbol->section_end || caller->start - from > FARTHEST_CALLER)
             break;

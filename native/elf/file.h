@@ -17,8 +17,7 @@ struct symbol {
     const char *source;  // the file that a local symbol is from, or NULL
     uint8_t binding;
     bool is_function;
-    bool is_alias;  // an ifunc, which has its resolver's address, or an old version that .symver
-                    // made
+    bool is_alias;  // an ifunc, which has its resolver's address, or a version from .symver
 };
 
 // The first member of each item of a table that is searched by address, in which items may overlap.
@@ -64,8 +63,8 @@ struct pm_elf {
     struct buffer places;  // the latest answer of pm_elf_places
 
     bool has_sought_frames, has_sought_debug_frames;
-    bool is_go;  // its .debug_frame says nothing of frame pointers or of changing stacks, and is
-                 // not used
+    // Go's .debug_frame says nothing of frame pointers or of changing stacks, and is not used.
+    bool is_go;
     struct go_table go;
     Dwarf_CFI *frames;
     Dwarf *frames_dwarf;

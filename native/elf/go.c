@@ -30,13 +30,14 @@ static uint64_t number_at(const struct go_table *table, uint64_t at, size_t size
 }
 
 static bool is_named(const struct go_table *table, uint64_t record, const char *name) {
-    uint64_t at = number_at(table, NAMES, 8) + number_at(table, record + NAME, 4),
-             size = strlen(name) + 1;
+    uint64_t at = number_at(table, NAMES, 8) + number_at(table, record + NAME, 4);
+    uint64_t size = strlen(name) + 1;
     return at < table->size && size <= table->size - at && !memcmp(table->bytes + at, name, size);
 }
 
 static bool has_header(const struct go_table *table) {
-    uint64_t magic = number_at(table, 0, 6), count = number_at(table, FUNCTION_COUNT, 8);
+    uint64_t magic = number_at(table, 0, 6);
+    uint64_t count = number_at(table, FUNCTION_COUNT, 8);
     return (magic == MAGIC_1_18 || magic == MAGIC_1_20) && number_at(table, 7, 1) == 8 && count &&
            count < table->size / 8 && number_at(table, NAMES, 8) >= HEADER_SIZE &&
            number_at(table, FUNCTIONS, 8) < table->size;
@@ -94,7 +95,8 @@ struct function {
 static bool find_function(const struct go_table *table, uint64_t address,
                           struct function *function) {
     uint64_t functions = number_at(table, FUNCTIONS, 8), offset = address - table->text_start;
-    uint64_t low = 0, high = number_at(table, FUNCTION_COUNT, 8);
+    uint64_t low = 0;
+    uint64_t high = number_at(table, FUNCTION_COUNT, 8);
     if (offset < number_at(table, functions, 4) ||
         offset >= number_at(table, functions + 8 * high, 4))
         return false;
@@ -133,14 +135,15 @@ static int32_t frame_size(const struct go_table *table, struct function function
 static void for_x86(const struct pm_elf *file, struct site site, int32_t size, bool is_assembly,
                     struct rule *rule) {
     as_leaf(file, size, rule);
-    uint64_t next = site.is_return ? 0 : bytes_at(file, site, 0, 4), start = next & 0xffffff;
+    uint64_t next = site.is_return ? 0 : bytes_at(file, site, 0, 4);
+    uint64_t start = next & 0xffffff;
     bool is_about_to_save = (next & 0xff3fffff) == 0x242c8948;  // mov [rsp+n], rbp
     if (!size || is_about_to_save)
         return;
     add_load(rule, X86_FP, CFA, -16);
-    bool is_about_to_link =
-        (next & 0xff3fffff) == 0x242c8d48 || start == 0xe58948;  // lea rbp, [rsp+n]; mov rbp, rsp
-    bool may_have_unlinked = (start | 0x200) == 0xc48348;        // add rsp, n
+    // lea rbp, [rsp+n]; mov rbp, rsp
+    bool is_about_to_link = (next & 0xff3fffff) == 0x242c8d48 || start == 0xe58948;
+    bool may_have_unlinked = (start | 0x200) == 0xc48348;  // add rsp, n
     rule->record_offset = -16;
     rule->flags |= RULE_HAS_RECORD;
     if (site.is_return || !(is_assembly || is_about_to_link || may_have_unlinked))

@@ -12,7 +12,8 @@
 uint64_t bytes_at(const struct pm_elf *file, struct site site, int64_t distance, size_t size) {
     size_t file_size = 0;
     const char *content = elf_rawfile(file->elf, &file_size);
-    uint64_t at = site.offset + (uint64_t)distance, bytes = 0;
+    uint64_t at = site.offset + (uint64_t)distance;
+    uint64_t bytes = 0;
     if (content && at < file_size && size <= file_size - at)
         memcpy(&bytes, content + at, size);
     return bytes;
@@ -45,7 +46,8 @@ static bool is_sigreturn(const struct pm_elf *file, struct site site, int64_t ba
 
 // The trampolines of arm64's vDSO, of musl and of Go have no tables.
 bool for_sigreturn(const struct pm_elf *file, struct site site, struct rule *rule) {
-    int64_t second = is_arm64(file) ? 4 : 7, end = is_arm64(file) ? 8 : 9;
+    int64_t second = is_arm64(file) ? 4 : 7;
+    int64_t end = is_arm64(file) ? 8 : 9;
     if (!is_sigreturn(file, site, 0) &&
         (site.is_return || (!is_sigreturn(file, site, second) && !is_sigreturn(file, site, end))))
         return false;
@@ -65,7 +67,9 @@ bool for_sigreturn(const struct pm_elf *file, struct site site, struct rule *rul
 
 // The length of an x86 `call r/m` that begins here, or 0.
 static int64_t indirect_call_size(const struct pm_elf *file, struct site site, int64_t distance) {
-    uint64_t bytes = bytes_at(file, site, distance, 2), mode = bytes >> 14, base = bytes >> 8 & 7;
+    uint64_t bytes = bytes_at(file, site, distance, 2);
+    uint64_t mode = bytes >> 14;
+    uint64_t base = bytes >> 8 & 7;
     if ((bytes & 0x38ff) != 0x10ff)
         return 0;
     bool has_index = mode != 3 && base == 4;
@@ -82,7 +86,8 @@ static int64_t indirect_call_size(const struct pm_elf *file, struct site site, i
 // A return address follows a call. Bad tables, and a frame pointer that is none, seldom lead to one
 // that does.
 void check_call(const struct pm_elf *file, struct site site, struct rule *rule) {
-    bool is_direct, is_indirect = false;
+    bool is_direct;
+    bool is_indirect = false;
     if (is_arm64(file)) {
         uint64_t last = bytes_at(file, site, -4, 4);
         is_direct = (last & 0xfc000000) == 0x94000000;    // bl

@@ -8,7 +8,8 @@ static uint32_t field(uint32_t word, unsigned lowest, unsigned width) {
 }
 
 static int64_t signed_field(uint32_t word, unsigned lowest, unsigned width) {
-    int64_t value = field(word, lowest, width), sign = 1ll << (width - 1);
+    int64_t value = field(word, lowest, width);
+    int64_t sign = 1ll << (width - 1);
     return (value ^ sign) - sign;
 }
 
@@ -63,9 +64,11 @@ static void add_transfer(uint32_t word, struct transfer transfer, struct instruc
 }
 
 static void read_effects(uint32_t word, struct instruction *to) {
-    uint32_t target = field(word, 0, 5), size = field(word, 30, 2);
-    bool is_vector = field(word, 26, 1), is_load = field(word, 22, 1),
-         is_word = !is_vector && size == 3;
+    uint32_t target = field(word, 0, 5);
+    uint32_t size = field(word, 30, 2);
+    bool is_vector = field(word, 26, 1);
+    bool is_load = field(word, 22, 1);
+    bool is_word = !is_vector && size == 3;
     if ((word & 0xbf800000) == 0x91000000) {  // add, sub (immediate)
         int64_t amount = (int64_t)field(word, 10, 12) << (field(word, 22, 1) ? 12 : 0);
         add_effect(to, ASSIGNS, general_or_sp(target), general_or_sp(field(word, 5, 5)),
@@ -86,8 +89,8 @@ static void read_effects(uint32_t word, struct instruction *to) {
             word, (struct transfer){{target}, 1, 0, is_load, is_word, 8 * field(word, 10, 12)}, to);
     } else if ((word & 0x3fe00000) == 0x0b200000 ||
                ((word & 0x1f800000) == 0x12000000 && field(word, 29, 2) != 3)) {
-        add_clobber(
-            to, general_or_sp(target));  // add, sub (extended register); and, orr, eor (immediate)
+        // add, sub (extended register); and, orr, eor (immediate)
+        add_clobber(to, general_or_sp(target));
     } else if ((word & 0x1c000000) == 0x10000000 ||
                (word & 0x0e000000) == 0x0a000000) {  // other data processing
         add_clobber(to, general(target));

@@ -162,7 +162,8 @@ void read_line_table(const struct pm_elf *file, Dwarf_Die *unit, struct buffer *
 const struct row *row_at(const struct buffer *rows, const struct sequence *sequence,
                          uint64_t address) {
     const struct row *own = (const struct row *)rows->bytes + sequence->first;
-    size_t low = 1, high = sequence->count;
+    size_t low = 1;
+    size_t high = sequence->count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (own[middle].address <= address)

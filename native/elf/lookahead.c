@@ -72,7 +72,8 @@ static struct value address_in(const struct path *path, struct effect effect) {
 }
 
 static void apply(struct path *path, struct effect effect) {
-    struct value address = address_in(path, effect), *reg = &path->registers[effect.reg];
+    struct value address = address_in(path, effect);
+    struct value *reg = &path->registers[effect.reg];
     struct save *save = &path->saves[effect.reg];
     switch (effect.kind) {
     case ASSIGNS:
@@ -98,7 +99,8 @@ static void add_save(struct rule *rule, unsigned target, int64_t offset, int64_t
 // Makes the rule for a path that leaves its function here. Returns false if it cannot be doing so.
 static bool leave(const struct search *search, const struct path *path, struct rule *rule) {
     bool is_arm64 = search->code->is_arm64;
-    struct value sp = path->registers[STACK_POINTER], fp = path->registers[FRAME_POINTER];
+    struct value sp = path->registers[STACK_POINTER];
+    struct value fp = path->registers[FRAME_POINTER];
     struct value address =
         is_arm64 ? path->registers[LINK_REGISTER] : (struct value){STACK_POINTER, true, sp.offset};
     // A function that calls has a frame. Without one, the path has run on into the next function.
@@ -163,7 +165,8 @@ static void put_off(struct paths *paths, const struct path *path, uint64_t at) {
 }
 
 static bool visit(struct search *search, uint64_t at) {
-    uint8_t *byte = &search->visited[at % VISITED_BITS / 8], bit = (uint8_t)(1 << at % 8);
+    uint8_t *byte = &search->visited[at % VISITED_BITS / 8];
+    uint8_t bit = (uint8_t)(1 << at % 8);
     bool is_new = !(*byte & bit);
     *byte |= bit;
     return is_new && at < search->code->size && ++search->instructions <= MAX_INSTRUCTIONS;
@@ -187,8 +190,8 @@ static bool follow(struct search *search, struct path path) {
                 return true;
             apply(&path, instruction.effects[i]);
         }
-        uint64_t target = path.at + (uint64_t)instruction.distance,
-                 next = path.at + instruction.size;
+        uint64_t target = path.at + (uint64_t)instruction.distance;
+        uint64_t next = path.at + instruction.size;
         if (next == code->function_end)
             next = code->size;
         struct rule rule;
@@ -249,8 +252,8 @@ size_t pm_generated_rules(int fd, const uint64_t *sites, size_t count, uint8_t *
     size_t size = 0;
     for (size_t i = 0; i < count; i++) {
         bool is_return = sites[i] & 1;
-        uint64_t pc = (sites[i] >> 1) + is_return,
-                 start = pc > PM_CODE_BEFORE ? pc - PM_CODE_BEFORE : 0;
+        uint64_t pc = (sites[i] >> 1) + is_return;
+        uint64_t start = pc > PM_CODE_BEFORE ? pc - PM_CODE_BEFORE : 0;
         ssize_t got = pread(fd, bytes, sizeof bytes, (off_t)start);
         struct code code = {bytes, got > 0 ? (uint64_t)got : 0, 0, host_machine().lr != 0};
         struct rule rule = look_ahead(&code, pc - start, is_return);

@@ -61,8 +61,8 @@ static uint32_t exact_key(const char *name) {
     char *unversioned = strndup(name, strcspn(name, "@"));
     if (!unversioned)
         abort();
-    const char *demangled = pm_demangle(unversioned, PM_BARE),
-               *text = demangled ? demangled : unversioned;
+    const char *demangled = pm_demangle(unversioned, PM_BARE);
+    const char *text = demangled ? demangled : unversioned;
     uint32_t hash = hash_on(FNV_BASIS, text, strlen(text));
     free(unversioned);
     return hash;
@@ -159,7 +159,9 @@ size_t pm_elf_symbols_at(struct pm_elf *file, uint64_t address, const struct pm_
     buffer_clear(&file->found);
     add_found(file, symbol, stub);
     const struct symbol *aliases = (const struct symbol *)file->aliases.bytes;
-    size_t count = stub ? 0 : file->aliases.size / sizeof *aliases, low = 0, high = count;
+    size_t count = stub ? 0 : file->aliases.size / sizeof *aliases;
+    size_t low = 0;
+    size_t high = count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (aliases[middle].start < symbol->start)

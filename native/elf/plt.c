@@ -38,7 +38,8 @@ static struct jump decode_arm64(const uint8_t *code, size_t room, uint64_t addre
     size_t at = room >= 4 && word_at(code) == 0xd503245f ? 4 : 0;
     if (room < at + 16)
         return (struct jump){0};
-    uint32_t adrp = word_at(&code[at]), ldr = word_at(&code[at + 4]);
+    uint32_t adrp = word_at(&code[at]);
+    uint32_t ldr = word_at(&code[at + 4]);
     if ((adrp & 0x9f00001f) != 0x90000010 || (ldr & 0xffc003ff) != 0xf9400211)
         return (struct jump){0};
     int64_t pages = (int32_t)((adrp >> 5 << 2 | (adrp >> 29 & 3)) << 11) >> 11;
@@ -48,7 +49,8 @@ static struct jump decode_arm64(const uint8_t *code, size_t room, uint64_t addre
 }
 
 static int compare_slots(const void *left, const void *right) {
-    uint64_t a = ((const struct slot *)left)->address, b = ((const struct slot *)right)->address;
+    uint64_t a = ((const struct slot *)left)->address;
+    uint64_t b = ((const struct slot *)right)->address;
     return (a > b) - (a < b);
 }
 
@@ -65,7 +67,8 @@ static bool get_relocation(Elf_Data *data, int index, GElf_Rela *to) {
 static void add_slots(const struct pm_elf *file, Elf_Scn *scn, const GElf_Shdr *section,
                       struct buffer *slots) {
     Elf_Scn *table = elf_getscn(file->elf, section->sh_link);
-    Elf_Data *data = elf_getdata(scn, NULL), *symbols = elf_getdata(table, NULL);
+    Elf_Data *data = elf_getdata(scn, NULL);
+    Elf_Data *symbols = elf_getdata(table, NULL);
     uint64_t indirect =
         file->header.e_machine == EM_AARCH64 ? R_AARCH64_IRELATIVE : R_X86_64_IRELATIVE;
     GElf_Shdr table_header;

@@ -2,7 +2,8 @@
 #include "elf/file.h"
 
 static int compare_ranges(const void *left, const void *right) {
-    uint64_t a = ((const struct range *)left)->start, b = ((const struct range *)right)->start;
+    uint64_t a = ((const struct range *)left)->start;
+    uint64_t b = ((const struct range *)right)->start;
     return (a > b) - (a < b);
 }
 
@@ -20,7 +21,8 @@ void sort_ranges(struct buffer *table, size_t item_size) {
 
 void *next_holder(const struct buffer *table, size_t item_size, uint64_t address,
                   const void *previous) {
-    size_t low = 0, high = table->size / item_size;
+    size_t low = 0;
+    size_t high = table->size / item_size;
     if (previous)
         low = high = (size_t)((const uint8_t *)previous - table->bytes) / item_size;
     while (low < high) {

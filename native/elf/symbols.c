@@ -5,7 +5,8 @@
 
 void add_symbol(struct pm_elf *file, const GElf_Sym *sym, struct symbol known) {
     const char *name = known.name;
-    int type = GELF_ST_TYPE(sym->st_info), binding = GELF_ST_BIND(sym->st_info);
+    int type = GELF_ST_TYPE(sym->st_info);
+    int binding = GELF_ST_BIND(sym->st_info);
     bool is_function = type == STT_FUNC || type == STT_GNU_IFUNC;
     bool is_variable = type == STT_OBJECT;
     if (!is_function && !is_variable && type != STT_NOTYPE)
@@ -95,7 +96,8 @@ bool add_symbol_tables(struct pm_elf *file, Elf *elf) {
 
 // Orders by address, and puts first the alias that perf would show.
 static int compare_symbols(const void *left, const void *right) {
-    const struct symbol *a = left, *b = right;
+    const struct symbol *a = left;
+    const struct symbol *b = right;
     PREFER(b->start, a->start);
     PREFER(a->end > a->start, b->end > b->start);
     PREFER(a->is_function, b->is_function);
@@ -121,7 +123,8 @@ static void sort_symbols(struct symbol *symbols, size_t count) {
         return;
     }
     int shift = differing >> 8 ? 56 - __builtin_clzll(differing) : 0;
-    size_t next[256] = {0}, ends[256];
+    size_t next[256] = {0};
+    size_t ends[256];
     for (size_t i = 0; i < count; i++)
         next[symbols[i].start >> shift & 255]++;
     for (size_t bin = 0, at = 0; bin < 256; at = ends[bin++]) {
@@ -130,7 +133,8 @@ static void sort_symbols(struct symbol *symbols, size_t count) {
     }
     for (size_t bin = 0, start = 0; bin < 256; start = ends[bin++]) {
         while (next[bin] < ends[bin]) {
-            size_t from = next[bin], to = next[symbols[from].start >> shift & 255]++;
+            size_t from = next[bin];
+            size_t to = next[symbols[from].start >> shift & 255]++;
             struct symbol symbol = symbols[from];
             symbols[from] = symbols[to];
             symbols[to] = symbol;
@@ -142,7 +146,8 @@ static void sort_symbols(struct symbol *symbols, size_t count) {
 
 void keep_one_for_each_start(struct buffer *table, struct buffer *aliases) {
     struct symbol *symbols = (struct symbol *)table->bytes;
-    size_t count = table->size / sizeof *symbols, kept = 0;
+    size_t count = table->size / sizeof *symbols;
+    size_t kept = 0;
     if (!count)
         return;
     sort_symbols(symbols, count);
@@ -200,7 +205,8 @@ bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *addres
 // The innermost symbol that holds the address.
 const struct symbol *symbol_at(const struct buffer *table, uint64_t address) {
     const struct symbol *symbols = (const struct symbol *)table->bytes;
-    size_t low = 0, high = table->size / sizeof *symbols;
+    size_t low = 0;
+    size_t high = table->size / sizeof *symbols;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (symbols[middle].start <= address)

@@ -34,8 +34,8 @@ static int64_t compress_with(ZSTD_CCtx *zstd, const uint8_t *from, size_t size, 
     if (!zstd)
         return -ENOMEM;
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_compressionLevel, LEVEL);
-    ZSTD_CCtx_setParameter(zstd, ZSTD_c_minMatch,
-                           7);  // in columns of small numbers, shorter ones are chance
+    // In columns of small numbers, shorter matches are chance.
+    ZSTD_CCtx_setParameter(zstd, ZSTD_c_minMatch, 7);
     ZSTD_CCtx_setParameter(zstd, ZSTD_c_checksumFlag, 1);
     size_t written = ZSTD_compress2(zstd, to, room, from, size);
     return ZSTD_isError(written) ? -ENOMEM : (int64_t)written;

@@ -6,7 +6,8 @@
 static void write_stacks(const struct intern *stacks, struct intern *frames, struct buffer *to) {
     const uint64_t *words = (const uint64_t *)stacks->keys.bytes;
     for (size_t i = 0, before = 0, start = 0; i < stacks->count; i++) {
-        size_t end = ((const uint32_t *)stacks->ends.bytes)[i] / WORD, shared = 0;
+        size_t end = ((const uint32_t *)stacks->ends.bytes)[i] / WORD;
+        size_t shared = 0;
         size_t max_shared = end - start < start - before ? end - start : start - before;
         while (shared < max_shared && words[end - 1 - shared] == words[start - 1 - shared])
             shared++;

@@ -65,7 +65,8 @@ bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
     for (int i = 0; i < ADDRESS_COLUMN; i++)
         if (!take_varint(&samples->columns[i], &values[i]))
             return false;
-    const uint32_t *counts = samples->counts, *ends = (const uint32_t *)samples->stack_ends.bytes;
+    const uint32_t *counts = samples->counts;
+    const uint32_t *ends = (const uint32_t *)samples->stack_ends.bytes;
     uint64_t stack = values[CALLERS_COLUMN] ? values[CALLERS_COLUMN] - 1 : samples->stacks_met++;
     if (values[CONTEXT_COLUMN] >= counts[CONTEXTS] || values[IP_COLUMN] >= counts[IPS] ||
         stack >= counts[CALLERS])

@@ -95,7 +95,8 @@ static int64_t birth_of(int fd) {
 
 static void look_at(struct pm_map_watcher *watcher, struct watch *watch, uint64_t since_ns) {
     struct pm_size_observation *observation = &watch->latest;
-    uint64_t last_ns = watch->looked_ns, before_ns = now_ns();
+    uint64_t last_ns = watch->looked_ns;
+    uint64_t before_ns = now_ns();
     bool is_due = watch->is_due;
     struct stat found;
     watch->is_due = false;
@@ -104,7 +105,8 @@ static void look_at(struct pm_map_watcher *watcher, struct watch *watch, uint64_
         watch->has_missed_a_look = true;
         return;
     }
-    uint64_t seen_ns = now_ns(), mtime_ns = ns_of(found.st_mtim);
+    uint64_t seen_ns = now_ns();
+    uint64_t mtime_ns = ns_of(found.st_mtim);
     watch->looked_ns = before_ns - watcher->wake_ns;
     if (!is_due && observation->size == (uint64_t)found.st_size &&
         observation->mtime_ns == mtime_ns)

@@ -139,7 +139,8 @@ static uint64_t counter(void) {
 }
 
 uint64_t pm_read_counter(uint64_t *count) {
-    uint64_t narrowest = UINT64_MAX, time_ns = 0;
+    uint64_t narrowest = UINT64_MAX;
+    uint64_t time_ns = 0;
     for (int i = 0; i < 8; i++) {  // some tries are interrupted
         uint64_t before_ns = now_ns();
         uint64_t reading = counter();

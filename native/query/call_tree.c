@@ -216,15 +216,16 @@ static uint32_t piece_at(struct pm_call_tree *tree, const struct pm_span *spans,
 }
 
 static int by_time(const void *one, const void *other) {
-    uint64_t a = ((const struct pm_stacked *)one)->time_ns,
-             b = ((const struct pm_stacked *)other)->time_ns;
+    uint64_t a = ((const struct pm_stacked *)one)->time_ns;
+    uint64_t b = ((const struct pm_stacked *)other)->time_ns;
     return (a > b) - (a < b);
 }
 
 int pm_call_tree_cut_threads(struct pm_call_tree *tree, const struct pm_span *spans,
                              const uint64_t *cuts) {
     struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
-    size_t count = COUNT(tree->samples, struct pm_stacked), sorted = 1;
+    size_t count = COUNT(tree->samples, struct pm_stacked);
+    size_t sorted = 1;
     while (sorted < count && samples[sorted - 1].time_ns <= samples[sorted].time_ns)
         sorted++;
     if (sorted < count)
@@ -236,7 +237,8 @@ int pm_call_tree_cut_threads(struct pm_call_tree *tree, const struct pm_span *sp
 }
 
 int pm_call_tree_label_threads(struct pm_call_tree *tree, const uint32_t *labels) {
-    size_t size = (tree->steps.count + 1ull) * sizeof(struct step_state), kept = 0;
+    size_t size = (tree->steps.count + 1ull) * sizeof(struct step_state);
+    size_t kept = 0;
     if (!buffer_reserve(&tree->states, size))
         return -ENOMEM;
     struct step_state *states = memset(tree->states.bytes, 0, size);
@@ -309,7 +311,8 @@ int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) 
     nodes[0] = 0;
     for (uint32_t i = 0; i < COUNT(tree->routes, struct pm_node); i++) {
         struct pm_node route = ITEMS(tree->routes, struct pm_node)[i];
-        uint32_t parent = nodes[route.parent], label = labels[route.label];
+        uint32_t parent = nodes[route.parent];
+        uint32_t label = labels[route.label];
         struct pm_node node = {parent, label & ~PM_UNLESS_OUTERMOST};
         bool is_skipped = label == PM_SKIP || (!parent && label & PM_UNLESS_OUTERMOST);
         nodes[i + 1] = is_skipped ? parent : 1 + intern_fixed(&tree->nodes, &node, sizeof node);

@@ -187,7 +187,8 @@ static void remove_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
                           const struct pm_mapping *only) {
     size_t low, high, count = 0;
     find(&burst->views[PM_EXTENTS], sizeof(struct extent), (struct range){start, end}, &low, &high);
-    struct extent *old = ITEMS(PM_EXTENTS, struct extent), rest[2];
+    struct extent *old = ITEMS(PM_EXTENTS, struct extent);
+    struct extent rest[2];
     uint64_t own = 0;
     for (size_t i = low; i < high; i++)
         own += min_u64(old[i].end, end) - max_u64(old[i].start, start);
@@ -247,8 +248,9 @@ static bool report(struct pm_burst *burst, const struct pm_entry *entry, int32_t
 }
 
 static bool unmap(struct pm_burst *burst, const struct pm_entry *entry, size_t low, size_t high) {
-    uint64_t start = entry->values[PM_START], end = entry->values[PM_END],
-             total = entry->values[PM_TOTAL_VM];
+    uint64_t start = entry->values[PM_START];
+    uint64_t end = entry->values[PM_END];
+    uint64_t total = entry->values[PM_TOTAL_VM];
     const struct pm_mapping *old = ITEMS(PM_LASTING, struct pm_mapping);
     for (size_t first = low, next; first < high;
          first = next) {  // one change for each unbroken run

@@ -31,7 +31,8 @@ static size_t count_of(const struct code_map *map) {
 
 // The index of the first range that ends above the address.
 static size_t first_above(const struct code_map *map, uint64_t address) {
-    size_t low = 0, high = count_of(map);
+    size_t low = 0;
+    size_t high = count_of(map);
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (ranges_of(map)[middle].code.end <= address)
@@ -106,7 +107,8 @@ static void replace(struct space *space, uint64_t start, uint64_t end,
         space->born_ns = space->changed_ns;  // nothing older can make it whole
         return;
     }
-    struct code_range *ranges = ranges_of(space->map), parts[3];
+    struct code_range *ranges = ranges_of(space->map);
+    struct code_range parts[3];
     if (first < last && ranges[first].code.start < start)
         parts[count++] = cut_to(ranges[first], 0, start);
     if (new)
@@ -153,7 +155,8 @@ static struct mm_user *bind_new_space(struct code_maps *maps, uint32_t pid, stru
     if (!maps->mm_users && !(maps->mm_users = calloc(CHAINS, sizeof *maps->mm_users)))
         return NULL;
     hold(like.map);
-    struct mm_user **link = link_to(maps, pid), *mm_user = malloc(sizeof *mm_user);
+    struct mm_user **link = link_to(maps, pid);
+    struct mm_user *mm_user = malloc(sizeof *mm_user);
     struct space *space = malloc(sizeof *space);
     if (*link)
         unbind(link);

@@ -15,8 +15,7 @@ enum rule_kind {
     RULE_NO_FRAME,        // nothing runs here, or returns here, so the step that led here was wrong
     RULE_OUTERMOST,       // a thread's entry
     RULE_TERMS,           // as `cfa` and `saves` say
-    RULE_FRAME_POINTER,   // no table covers it, but the frame pointer is known to point to its
-                          // record
+    RULE_FRAME_POINTER,   // no table covers it, but the frame pointer points to its record
     RULE_GENERATED,       // there is no file to look at
     RULE_UNPROVEN,        // it may keep a frame pointer, which the stack itself has to bear out
     RULE_CHANGES_STACKS,  // its return address is on another stack, and no register leads there
@@ -29,8 +28,8 @@ enum {
     RULE_AFTER_INDIRECT = 4,  // the call was through a pointer
     RULE_IS_LINKED = 8,       // the frame pointer points to that record
     RULE_IS_READ = 16,        // from the instructions. It restores no register but the frame's own
-    RULE_IS_GUESS =
-        32,  // it takes a jump for a tail call, so it serves only where the frame pointer will not
+    // It takes a jump for a tail call, so it serves only where the frame pointer will not.
+    RULE_IS_GUESS = 32,
 };
 
 // base + offset, or the word that is there.
@@ -48,8 +47,8 @@ struct rule {
     int32_t record_offset;  // from the CFA
     int32_t cfa_addend;     // after the load
     struct term cfa;
-    struct term
-        saves[MAX_SAVES];  // the caller's registers. Others stay, but for its sp, which is the CFA
+    // The caller's registers. Others stay, but for its sp, which is the CFA.
+    struct term saves[MAX_SAVES];
 };
 
 static inline size_t rule_size(const struct rule *rule) {

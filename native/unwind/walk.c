@@ -39,7 +39,8 @@ static void set(struct frame *frame, unsigned reg, uint64_t value) {
 }
 
 static bool load(const struct walk *w, uint64_t address, uint64_t *value) {
-    uint64_t at = address - w->state->registers[w->guide->machine.sp], size = w->state->stack_size;
+    uint64_t at = address - w->state->registers[w->guide->machine.sp];
+    uint64_t size = w->state->stack_size;
     if (at >= size || size - at < sizeof *value)
         return false;
     memcpy(value, w->state->stack + at, sizeof *value);
@@ -89,7 +90,10 @@ static int find_cfa(const struct walk *w, const struct rule *rule, uint64_t *cfa
 static int by_terms(struct walk *w, const struct rule *rule) {
     struct frame *frame = &w->frame;
     unsigned sp = w->guide->machine.sp;
-    uint64_t cfa, values[MAX_SAVES], found = 0, missing = 0;
+    uint64_t cfa;
+    uint64_t values[MAX_SAVES];
+    uint64_t found = 0;
+    uint64_t missing = 0;
     int result = find_cfa(w, rule, &cfa);
     if (result != STEPPED)
         return result;
@@ -144,7 +148,9 @@ static int by_frame_pointer(struct walk *w, bool may_change_stacks) {
     if (frame->beyond)
         return frame->link < w->state->chain_size ? return_to(w, w->state->chain[frame->link++])
                                                   : frame->beyond;
-    uint64_t record = frame->values[m->fp], outer, address;
+    uint64_t record = frame->values[m->fp];
+    uint64_t outer;
+    uint64_t address;
     if (!knows(frame, m->fp) || record % 8)
         return PM_ENDS_UNKNOWN;
     bool is_above = record - frame->floor < LARGEST_STACK;
@@ -196,7 +202,8 @@ static enum finding is_free_of_returns(const struct walk *w, uint64_t end, bool 
 static enum finding skips_no_caller(const struct walk *w, bool is_hasty) {
     const struct machine *m = &w->guide->machine;
     const struct frame *frame = &w->frame;
-    uint64_t record = frame->values[m->fp], address;
+    uint64_t record = frame->values[m->fp];
+    uint64_t address;
     if (!knows(frame, m->fp) || record % 8 || record - frame->floor >= LARGEST_STACK)
         return NO;
     if (m->lr && frame->is_exact &&
@@ -249,7 +256,8 @@ static int try_rule(struct walk *w, const struct rule *rule) {
 static int by_small_frame(struct walk *w, unsigned padding) {
     const struct machine *m = &w->guide->machine;
     struct frame *frame = &w->frame;
-    uint64_t address = frame->values[m->lr], slot = frame->values[m->sp] + padding;
+    uint64_t address = frame->values[m->lr];
+    uint64_t slot = frame->values[m->sp] + padding;
     if (!knows(frame, m->sp) || (m->lr ? padding : !load(w, slot, &address)))
         return PM_ENDS_UNKNOWN;
     const struct rule *rule = find(w, address & m->address_mask, true);

@@ -27,7 +27,8 @@ static void mappings_and_memory_stay_sorted_and_add_up(void) {
         struct pm_entry entries[EVENTS];
         uint64_t pages = 0xff00;
         for (uint64_t i = 0; i < EVENTS; i++) {
-            uint64_t start = random_word() % (PAGES - 8), length = 1 + random_word() % 8;
+            uint64_t start = random_word() % (PAGES - 8);
+            uint64_t length = 1 + random_word() % 8;
             uint64_t mask = ((1ull << length) - 1) << start;
             bool maps = random_word() % 2;
             pages = maps ? pages | mask : pages & ~mask;

@@ -25,8 +25,8 @@ static struct pm_sample data_sample(uint64_t time) {
 
 static bool publish_data_sample(uint64_t time) {
     struct pm_sample s = data_sample(time);
-    uint64_t words[16] = {0, 9, 0x400000, 4 | 4ull << 32, time, s.address, 1, 0x400000},
-             *at = words + 8;
+    uint64_t words[16] = {0, 9, 0x400000, 4 | 4ull << 32, time, s.address, 1, 0x400000};
+    uint64_t *at = words + 8;
     if ((*at++ = time % 2))
         *at++ = 0x7ffc0000;  // the registers, if it has any
     *at++ = s.latency;
@@ -43,10 +43,10 @@ static void data_samples_come_out_whole_among_the_others(void) {
             flush();
     flush();
     struct buffer plain = {0};
-    uint64_t time = 0, touched = 0;
+    uint64_t time = 0, data_samples = 0;
     for (off_t offset = 0; next_block(samples_fd, &offset, &plain);) {
-        struct pm_samples *samples = pm_samples_open(plain.bytes, plain.size),
-                          *again = pm_samples_open(plain.bytes, plain.size);
+        struct pm_samples *samples = pm_samples_open(plain.bytes, plain.size);
+        struct pm_samples *again = pm_samples_open(plain.bytes, plain.size);
         for (struct pm_sample s; pm_samples_next(samples, &s);) {
             assert(s.time_ns == ++time && s.is_data == (time % 11 != 0));
             if (!s.is_data)
@@ -56,19 +56,21 @@ static void data_samples_come_out_whole_among_the_others(void) {
             assert(s.address == sent.address && s.physical == sent.physical &&
                    s.page_bits == sent.page_bits);
             assert(s.latency == sent.latency && s.data_source == sent.data_source && s.period == 5);
-            touched += pm_samples_read_data(again, &data_sample, 1);
+            data_samples += pm_samples_read_data(again, &data_sample, 1);
             assert(data_sample.time_ns == time && data_sample.address == s.address &&
                    data_sample.physical == s.physical);
         }
         pm_samples_free(samples);
         pm_samples_free(again);
     }
-    assert(time == 90000 && touched == progress.data_samples && touched == time - time / 11);
+    assert(time == 90000 && data_samples == progress.data_samples &&
+           data_samples == time - time / 11);
     buffer_deinit(&plain);
 
     // One page in a flood of others has had a fifth of the samples.
     static struct pm_hot_page pages[PM_HOT_PAGES];
-    size_t count = pm_drain_hot_pages(drain, pages), hot = 0;
+    size_t count = pm_drain_hot_pages(drain, pages);
+    size_t hot = 0;
     for (size_t i = 0; i < count; i++)
         hot += pages[i].address == 0x10000 && pages[i].count > 16000;
     assert(count == PM_HOT_PAGES && hot == 1);

@@ -63,7 +63,8 @@ static inline bool publish(int ring, uint32_t type, uint16_t misc, uint64_t *wor
 
 // Everything in the sample follows from its time, so that a reader can check it.
 static inline bool publish_sample(int ring, uint64_t id, uint64_t time) {
-    uint64_t depth = time % 40, pid = 1 + time % 3;
+    uint64_t depth = time % 40;
+    uint64_t pid = 1 + time % 3;
     uint64_t words[64] = {0,
                           id,
                           0x400000 + time % 99,
@@ -143,7 +144,8 @@ static inline uint64_t each_entry(uint16_t kind,
     struct buffer plain = {0};
     uint64_t count = 0;
     for (off_t offset = 0; next_block(journal_fd, &offset, &plain);) {
-        const uint32_t *table = (const uint32_t *)plain.bytes, *ends = table + 1;
+        const uint32_t *table = (const uint32_t *)plain.bytes;
+        const uint32_t *ends = table + 1;
         const char *texts = (const char *)(ends + table[0]);
         for (const char *at = texts + ends[table[0] - 1]; at < (char *)plain.bytes + plain.size;
              at += sizeof(struct pm_entry)) {

@@ -35,7 +35,8 @@ static void parse(uint32_t fields, uint64_t *words, size_t count) {
 }
 
 static void each_register_is_found_where_the_kernel_puts_it(void) {
-    uint64_t words[64] = {[START] = PERF_SAMPLE_REGS_ABI_64}, *at = words + START + 1;
+    uint64_t words[64] = {[START] = PERF_SAMPLE_REGS_ABI_64};
+    uint64_t *at = words + START + 1;
     for (int number = 0; number < 64; number++)
         if (SAMPLED_REGISTERS >> number & 1)
             *at++ = 100 + number;
@@ -49,7 +50,8 @@ static void each_register_is_found_where_the_kernel_puts_it(void) {
 }
 
 static void the_machines_mask_gives_back_a_signed_address(void) {
-    uint64_t mask = host_machine().address_mask, changed = 0;
+    uint64_t mask = host_machine().address_mask;
+    uint64_t changed = 0;
     for (uint64_t address = 0x7ffff7001000; address < 0x7ffff7001100; address += 4) {
         uint64_t pointer = address;
 #if defined(__aarch64__)

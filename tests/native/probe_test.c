@@ -186,7 +186,8 @@ static struct node *tree_of(size_t first, size_t end) {
 }
 
 static void the_red_black_tree_gives_each_mapping_and_hole(void) {
-    u64 end = 0, count = sizeof vmas / sizeof *vmas;
+    u64 end = 0;
+    u64 count = sizeof vmas / sizeof *vmas;
     for (struct vma *vma = vmas; vma < vmas + count; vma++) {
         vma->start = end + random_word() % 3 * PAGE_BYTES;
         vma->end = end = vma->start + (1 + random_word() % 3) * PAGE_BYTES;

@@ -18,9 +18,13 @@ static uint64_t recorded_ns(void) {
 }
 
 static void samples_and_records_add_up_to_the_time_on_a_cpu(void) {
-    uint64_t now = 1, ran_ns = 0, sampled_ns = 0, own_ns[8] = {0};
+    uint64_t now = 1;
+    uint64_t ran_ns = 0;
+    uint64_t sampled_ns = 0;
+    uint64_t own_ns[8] = {0};
     for (int turn = 0; turn < 20000; turn++) {
-        uint32_t tid = 1 + (uint32_t)(random_word() % 7), cpu = (uint32_t)(random_word() % 3);
+        uint32_t tid = 1 + (uint32_t)(random_word() % 7);
+        uint32_t cpu = (uint32_t)(random_word() % 3);
         unsampled_see_running(&unsampled, (struct on_cpu){cpu, 1, tid, now += random_word() % 50});
         for (uint64_t left = random_word() % (2 * PERIOD); left; left--, ran_ns++) {
             now++;

@@ -41,15 +41,20 @@ static void expect(const struct code_map *map, const struct model *model) {
 }
 
 static void maps_follow_the_events_and_a_held_one_never_changes(void) {
-    struct model models[PIDS + 1] = {0}, then = {0};
+    struct model models[PIDS + 1] = {0};
+    struct model then = {0};
     struct code_map *held = NULL;
     for (uint32_t pid = 1; pid <= PIDS; pid++)
         happen(PM_EXEC, 0, pid, 0, 0, 0, 0);
     for (int turn = 0; turn < 50000; turn++) {
-        uint32_t pid = 1 + (uint32_t)below(PIDS), parent = 1 + pid % PIDS;
-        uint64_t size = 1 + below(12), from = below(PAGES - size), to = below(PAGES - size),
-                 kind = below(40);
-        struct model *model = &models[pid], before = *model;
+        uint32_t pid = 1 + (uint32_t)below(PIDS);
+        uint32_t parent = 1 + pid % PIDS;
+        uint64_t size = 1 + below(12);
+        uint64_t from = below(PAGES - size);
+        uint64_t to = below(PAGES - size);
+        uint64_t kind = below(40);
+        struct model *model = &models[pid];
+        struct model before = *model;
         if (kind < 20) {
             happen(PM_MMAP, PROT_EXEC, pid, from, from + size, to, kind + 1);
             for (uint64_t i = 0; i < size; i++) {

@@ -1,4 +1,4 @@
-"""Settles which file each of one space's mappings shows."""
+"""Decides which file each of one space's mappings shows."""
 
 from perfmapd.model.inodes import Inodes
 from perfmapd.model.mapping import READ, SYSV_PREFIX, WRITE, Mapping, as_copy
@@ -6,32 +6,39 @@ from perfmapd.tracker.space import AddressSpace
 
 
 class Backings:
+    """Gives each file mapping of one space a backing that tells its file from others."""
+
     def __init__(self, inodes: Inodes, space: AddressSpace) -> None:
         self.inodes, self._space = inodes, space
         self.namespace = 0  # of IPC, as far as is known
         self.is_attaching = False  # the next segment to be reported is of an shmat
 
-    def settle(self, mapping: Mapping, is_new: bool = False) -> Mapping:
-        """Before a file's mapping is reported. Unless `is_new`, that may be for an mprotect."""
+    def identify(self, mapping: Mapping, is_new: bool = False) -> Mapping:
+        """Returns a file's mapping with a stamped backing. Unless new, it may be an mprotect's."""
         start, end, _, perms, backing, time_ns, _ = mapping
         if backing.path.startswith(SYSV_PREFIX) and not backing.namespace:
             backing = backing._replace(namespace=self.namespace)
             is_new, self.is_attaching = is_new or self.is_attaching, False
-        for old in () if is_new or backing.stamp else self._space.mappings.within(start, end):
-            if old.perms != perms and old.backing[:2] == backing[:2]:
-                same = backing._replace(stamp=old.backing.stamp, namespace=old.backing.namespace)
-                return mapping._replace(backing=same)
+        if not is_new and not backing.stamp:
+            for old in self._space.mappings.within(start, end):
+                if old.perms != perms and old.backing[:2] == backing[:2]:
+                    stamp, namespace = old.backing.stamp, old.backing.namespace
+                    same = backing._replace(stamp=stamp, namespace=namespace)
+                    return mapping._replace(backing=same)
         return mapping._replace(backing=self.inodes.stamp(backing, time_ns))
 
-    def settle_found(self, mappings: list[Mapping]) -> list[Mapping]:
-        """/proc does not say what was once writable, but a loader's RELRO lies just below data."""
-        settled: list[Mapping] = []
+    def identify_found(self, mappings: list[Mapping]) -> list[Mapping]:
+        """Identifies the files of a snapshot's mappings.
+
+        /proc does not say what was once writable, but a loader's RELRO lies just below data.
+        """
+        identified: list[Mapping] = []
         above: Mapping | None = None
         for found in reversed(mappings):
-            mapping = self.settle(found) if found.backing.device else found
+            mapping = self.identify(found) if found.backing.device else found
             is_below_data = above and above.perms == READ | WRITE and above.backing == found.backing
             if is_below_data and found.perms == READ and found.backing.device:
                 mapping = mapping._replace(backing=as_copy(mapping.backing))
-            settled.append(mapping)
+            identified.append(mapping)
             above = found if found.perms else above
-        return settled[::-1]
+        return identified[::-1]

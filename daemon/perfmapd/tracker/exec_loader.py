@@ -1,4 +1,4 @@
-"""Follows what exec does to the new address space without a word."""
+"""Infers the changes that exec makes to the new address space and does not report."""
 
 from bisect import bisect_left
 
@@ -24,12 +24,15 @@ def holds_arguments(mapping: Mapping, space: AddressSpace) -> bool:
 
 
 class ExecLoader:
+    """Corrects one address space while exec is loading a program into it."""
+
     def __init__(self, space: AddressSpace, is_told_of_trims: bool) -> None:
         self._space, self._is_told_of_trims = space, is_told_of_trims
         self._reports = 0
         self._latest: Mapping | None = None  # of a file, less what has been trimmed
 
     def before(self, mapping: Mapping) -> None:
+        """Removes what exec has silently unmapped before it reported this mapping."""
         space = self._space
         self._reports += 1
         if self._reports == 2 and mapping.backing is STACK:
@@ -44,7 +47,7 @@ class ExecLoader:
                     space.unmap(mapping.end, first.end, Kind.KERNEL_UNMAPPED)
 
     def trim(self, size: int) -> None:
-        """A file's first mapping reserves room for all its segments, and is trimmed at once."""
+        """Shrinks a file's first mapping, which had reserved room for all of its segments."""
         if latest := self._latest:
             self._space.unmap(latest.end - size, latest.end, Kind.KERNEL_UNMAPPED)
             self._latest = latest._replace(end=latest.end - size)

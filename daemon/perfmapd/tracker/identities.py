@@ -1,7 +1,7 @@
-"""Who each process is, where it lives, and who could have ptraced it.
+"""Tracks each process's credentials and cgroup, and which user could have ptraced it.
 
 Nothing reports a change of credentials. So a process is taken to have had an owner only between two
-sights of that owner, with no exec and no loss of events between them.
+readings that show that owner, with no exec and no loss of events between them.
 """
 
 from collections import OrderedDict
@@ -16,13 +16,15 @@ _EXEC_LASTS_NS = 1_000_000_000
 
 
 def _owner(credentials: Credentials) -> tuple[int, int] | None:
-    """By the rules of the kernel's __ptrace_may_access and cap_ptrace_access_check."""
+    """Returns the uid and gid that may ptrace it, by the rules of __ptrace_may_access."""
     (uid, *_), (gid, *_), is_capable, is_dumpable = credentials
     is_plain = credentials[:2] == ((uid,) * 3, (gid,) * 3)
     return (uid, gid) if is_plain and is_dumpable and not is_capable else None
 
 
 class Identities:
+    """Turns readings from the probe and from /proc into identities and intervals of ownership."""
+
     def __init__(self, process_table: ProcessTable) -> None:
         self._process_table = process_table
         self._cgroups: OrderedDict[int, str] = OrderedDict()  # by id
@@ -40,7 +42,7 @@ class Identities:
         since_ns = process.mm_binding.since_ns
         is_from_start = is_beginning and since_ns > self._process_table.lossy_until_ns
         if is_from_start and (late := process.ownership) and late.since_ns > since_ns:
-            # A look at /proc came first. It is taken back, for an interval that begins sooner.
+            # A reading of /proc came first. It is taken back, for an interval that begins sooner.
             process.ownership = late._replace(until_ns=0)
             self._process_table.disown(process)
         self._own(process, credentials, since_ns if is_from_start else time_ns, time_ns)
@@ -62,9 +64,8 @@ class Identities:
         if event.read_since_ns <= max(process.mm_binding.since_ns, process.observed_ns):
             return  # it may be of an earlier program, or an earlier cgroup
         self._own(process, event.identity.credentials, event.time_ns, event.read_since_ns)
-        process.is_ending &= (
-            event.read_since_ns - process.observed_ns < _EXEC_LASTS_NS
-        )  # it may fail
+        if event.read_since_ns - process.observed_ns >= _EXEC_LASTS_NS:
+            process.is_ending = False  # its exec has failed
         if not process.identity or process.identity.identity != event.identity:
             self._identify(process, event.time_ns, event.identity)
         self._process_table.procfs_requests.newcomers.discard(event.pid)

@@ -1,4 +1,4 @@
-"""When an address space's map may differ from the kernel's."""
+"""Tracks the intervals in which an address space's map may differ from the kernel's."""
 
 from perfmapd.model.facts import Cause, InexactInterval
 from perfmapd.model.mapping import FOREVER
@@ -7,11 +7,13 @@ _INCURABLE = {Cause.UNPROBED, Cause.SHARED}
 
 
 class InexactIntervals:
+    """One space's inexact intervals. At most one is open for each cause."""
+
     __slots__ = ("_ended", "open", "unsure_until_ns")
 
     def __init__(self) -> None:
         self.open: dict[Cause, int] = {}  # cause: since when
-        self.unsure_until_ns = 0  # a snapshot begun before this settles no loss or surprise
+        self.unsure_until_ns = 0  # a snapshot begun before this cures no loss or mismatch
         self._ended: list[tuple[Cause, int, int]] = []
 
     @property
@@ -31,16 +33,16 @@ class InexactIntervals:
             self.open.setdefault(Cause.UNEXPLAINED if cause is Cause.SHARED else cause, time_ns)
         self.unsure_until_ns = max(self.unsure_until_ns, parent.unsure_until_ns)
 
-    def settle(self, cause: Cause, time_ns: int) -> None:
+    def close(self, cause: Cause, time_ns: int) -> None:
         if cause in self.open:
             self._ended.append((cause, self.open.pop(cause), time_ns))
 
-    def settle_by_snapshot(self, read_since_ns: int, time_ns: int) -> None:
+    def close_by_snapshot(self, read_since_ns: int, time_ns: int) -> None:
         causes = [Cause.UNREAD, Cause.LOADING]
         if read_since_ns >= self.unsure_until_ns:
             causes += [Cause.LOSS, Cause.UNEXPLAINED, Cause.GUESSED_HEAP]
         for cause in causes:
-            self.settle(cause, time_ns)
+            self.close(cause, time_ns)
 
     def take(self, space: int) -> list[InexactInterval]:
         ended, self._ended = self._ended, []

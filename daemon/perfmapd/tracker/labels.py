@@ -1,4 +1,4 @@
-"""Names for a space's anonymous memory: those given with prctl, and its threads' stacks."""
+"""Labels a space's anonymous memory with prctl names, and as its threads' stacks."""
 
 from collections.abc import Iterable
 
@@ -11,6 +11,8 @@ _LARGEST_GUARD = 1 << 20
 
 
 class Labels:
+    """The labels of one space's memory, and those that have yet to be stored."""
+
     def __init__(self, space: AddressSpace, inherited: "Labels | None" = None) -> None:
         self._space = space
         self._known: dict[int, Label] = inherited._known.copy() if inherited else {}  # by address
@@ -25,13 +27,16 @@ class Labels:
                 self._untold.append(label)
 
     def read(self, found: Iterable[Mapping], read_since_ns: int) -> None:
-        """From a snapshot, which may not show memory that came while it was being read."""
+        """Takes prctl names from a snapshot, but not for memory that came while it was read."""
         for mapping in found:
             if mapping.backing.path.startswith(b"[anon"):
                 self._add(mapping.start, mapping.end, mapping.backing.path, read_since_ns)
 
     def see_stack_pointer(self, address: int, met_ns: int) -> None:
-        """Coroutines run on pieces of a heap, so only memory with a guard below it is believed."""
+        """Labels the memory round a sampled stack pointer as a thread's stack.
+
+        Coroutines run on pieces of a heap, so only memory with a guard below it is believed.
+        """
         space = self._space
         if not (mapping := space.mappings.find(address)) or mapping.backing is not ANONYMOUS:
             return

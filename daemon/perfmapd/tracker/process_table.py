@@ -1,4 +1,4 @@
-"""The live processes, where each of them lives, and the facts about them that wait to be told."""
+"""Keeps the live processes, their address spaces, and the facts that wait to be stored."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -27,33 +27,37 @@ _AFTERLIFE_NS = 5_000_000_000
 
 @dataclass(eq=False)
 class LiveProcess:
+    """A process that has not ended, with its address space, threads and credentials."""
+
     fact: ProcessFact
     space: SpaceHistory
     mm_binding: MmBinding
     threads: dict[int, ThreadName | None]
     identity: IdentityFact | None = None
     ownership: Ownership | None = None
-    # As of the probe's latest word on it:
+    # As of the probe's latest reading of it:
     observed_ns: int = 0
     cgroup_id: int = 0
     is_ending: bool = False  # its program was about to exit or exec
-    # While a snapshot is being read: the threads of which events have told since it began.
-    stirred: set[int] | None = None
+    # While a snapshot is being read: the threads that events have named since it began.
+    changed_tids: set[int] | None = None
     read_since_ns: int = 0  # when the latest snapshot began
-    looked_ns: int = 0  # and the latest that was read to its end
+    snapshot_ns: int = 0  # and the latest that was read to its end
 
-    def stir(self, tid: int) -> None:
-        if self.stirred is not None:
-            self.stirred.add(tid)
+    def note_thread_change(self, tid: int) -> None:
+        if self.changed_tids is not None:
+            self.changed_tids.add(tid)
 
 
 class ProcessTable:
+    """Begins and ends processes, and binds each to an address space."""
+
     def __init__(self, machine: Machine) -> None:
         self.live: dict[int, LiveProcess] = {}  # by pid
         self.changed_spaces: set[SpaceHistory] = set()
         self.facts, self.procfs_requests = Facts(), ProcfsRequests()
         self.process_count = self.total_vm_mismatches = 0
-        self.lossy_until_ns = 0  # a space that begins before this is in doubt
+        self.lossy_until_ns = 0  # a space that begins before this is inexact
         self._machine = machine
         self.inodes = Inodes(self._mapped_now)
         self._space_count = 0
@@ -67,10 +71,8 @@ class ProcessTable:
         facts, self.facts = self.facts, Facts()
         for space in self.changed_spaces:
             space.report(facts)
-            self.total_vm_mismatches, space.total_vm_mismatches = (
-                self.total_vm_mismatches + space.total_vm_mismatches,
-                0,
-            )
+            self.total_vm_mismatches += space.total_vm_mismatches
+            space.total_vm_mismatches = 0
         self.changed_spaces.clear()
         return facts
 
@@ -86,7 +88,7 @@ class ProcessTable:
             self.changed_spaces.add(process.space)
 
     def number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
-        """Gives an id to a fork's copy, or to a new space that starts with this doubt."""
+        """Gives an id to a fork's copy, or to a new space that starts inexact for this cause."""
         if isinstance(origin, Cause):
             origin = SpaceHistory.fresh(self._machine, self.inodes, time_ns, origin)
         self._space_count += 1
@@ -95,15 +97,14 @@ class ProcessTable:
             origin.mark_inexact(Cause.LOSS, time_ns, self.lossy_until_ns)
         return origin
 
-    def _move_in(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> MmBinding:
+    def _bind(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> MmBinding:
         space.mm_users.append(fact.pid)
         self.changed_spaces.add(space)
-        self.facts.mm_bindings.append(
-            mm_binding := MmBinding(fact.id, time_ns, space.fact.id, FOREVER)
-        )
+        mm_binding = MmBinding(fact.id, time_ns, space.fact.id, FOREVER)
+        self.facts.mm_bindings.append(mm_binding)
         return mm_binding
 
-    def move_out(self, process: LiveProcess, time_ns: int) -> int:
+    def unbind(self, process: LiveProcess, time_ns: int) -> int:
         time_ns = process.space.tick(time_ns)
         process.space.mm_users.remove(process.fact.pid)
         for tid in process.threads:
@@ -113,11 +114,11 @@ class ProcessTable:
 
     def rebind(self, process: LiveProcess, space: SpaceHistory, time_ns: int) -> None:
         space.backings.namespace = process.space.backings.namespace
-        process.space, process.mm_binding = space, self._move_in(process.fact, space, time_ns)
+        process.space, process.mm_binding = space, self._bind(process.fact, space, time_ns)
 
     def start_afresh(self, process: LiveProcess, time_ns: int, cause: Cause) -> int:
         """Moves it to an empty space, as exec does, and returns the moment of the move."""
-        time_ns = self.move_out(process, time_ns)
+        time_ns = self.unbind(process, time_ns)
         self.disown(process, time_ns - 1)
         self.rebind(process, self.number(cause, time_ns), time_ns)
         self.procfs_requests.newcomers.add(process.fact.pid)
@@ -137,7 +138,7 @@ class ProcessTable:
             self.process_count += 1
             fact = ProcessFact(self.process_count, pid, None, None, time_ns, None, None)
         space = self.number(origin, time_ns)
-        process = LiveProcess(fact, space, self._move_in(fact, space, time_ns), {pid: None})
+        process = LiveProcess(fact, space, self._bind(fact, space, time_ns), {pid: None})
         self.live[pid] = process
         self.facts.processes.append(fact)
         self.procfs_requests.newcomers.add(pid)
@@ -155,9 +156,8 @@ class ProcessTable:
     def end(
         self, process: LiveProcess, time_ns: int, exited: bool = True, kind: Kind = Kind.EXIT
     ) -> None:
-        self.tell(
-            process, last_ns := self.move_out(process, time_ns), kind if exited else Kind.LEFT
-        )
+        last_ns = self.unbind(process, time_ns)
+        self.tell(process, last_ns, kind if exited else Kind.LEFT)
         self.disown(process, last_ns if exited else 0)
         if exited:
             self.amend(process, ended_ns=time_ns)
@@ -181,7 +181,7 @@ class ProcessTable:
             self.amend(process, comm=comm)
 
     def disown(self, process: LiveProcess, ended_ns: int = 0) -> None:
-        """Its ownership lasts to `ended_ns` only if the probe saw that end coming."""
+        """Closes its ownership, which lasts to `ended_ns` only if the probe saw that end coming."""
         if known := process.ownership:
             is_whole = ended_ns and process.is_ending and known.until_ns > self.lossy_until_ns
             until_ns = ended_ns if is_whole else known.until_ns

@@ -10,10 +10,12 @@ Range = tuple[int, int]
 
 
 class Races:
+    """The calls that are under way in one space, and the changes that have overtaken each."""
+
     __slots__ = ("_breaks", "calls")
 
     def __init__(self) -> None:
-        # By thread: the ranges of which others have told since its call began.
+        # By thread: the ranges that others have reported since its call began.
         self.calls: dict[int, list[Range]] = {}
         self._breaks: dict[int, bool] = {}  # by thread: whether its brk has met another
 
@@ -30,7 +32,7 @@ class Races:
                 overtakers[:] = [EVERYTHING]
 
     def end(self, tid: int, ranges: Iterable[Range]) -> bool:
-        """Whether a change to these ranges may really have come before one that was told first."""
+        """Ends a call. Returns whether its change may have preceded one that was reported first."""
         overtakers = self.calls.pop(tid, ())
         return self._breaks.pop(tid, False) or any(
             max(low, start) < min(high, end) for start, end in ranges for low, high in overtakers

@@ -14,7 +14,7 @@ _LARGEST_HOLE = 1 << 30  # that is taken to be possible at the top of a heap
 
 
 class Move(NamedTuple):
-    """Of what we believed to be in a range, which may not be what was."""
+    """An mremap of what we believed to be in a range, which may not be what was there."""
 
     start: int
     end: int
@@ -26,11 +26,11 @@ Step = Mapping | tuple[int, int] | Move  # a report, an unmap, or the first half
 
 
 class SnapshotMerge:
-    """The changes that a snapshot may or may not show."""
+    """Logs the changes made while /proc is read, which the snapshot may or may not show."""
 
     def __init__(self, is_whole: bool) -> None:
-        self.is_whole = is_whole  # it has every change since the space was first met
-        self.is_spoilt = False  # it can settle nothing
+        self.is_whole = is_whole  # it has every change since the space was first seen
+        self.is_spoilt = False  # it can close no inexact interval
         self.has_guessed = False  # which memory is the heap
         self.read_since_ns: int | None = None
         self.heap_end = 0  # as the latest brk left it, if there has been one
@@ -49,7 +49,10 @@ class SnapshotMerge:
     def correct(
         self, space: AddressSpace, snapshot: Snapshot, first_ns: int | None
     ) -> list[Mapping]:
-        """Returns what it adds. What no event has told of is dated `first_ns`, if it can be."""
+        """Makes the space agree with the snapshot, and returns the mappings that this adds.
+
+        What no event has reported is dated `first_ns`, if it can be.
+        """
         truth = self._truth(snapshot.mappings)
         space.unknown_break = (0, 0)
         if heap := [m for m in (*snapshot.mappings, *truth) if m.backing is HEAP]:
@@ -80,7 +83,7 @@ class SnapshotMerge:
         return added
 
     def _truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
-        """Plays the changes over it. Each says outright what its range holds, so twice is safe."""
+        """Plays the log over the snapshot. Each step sets its range outright, so twice is safe."""
         truth: Ranges[Mapping] = Ranges()
         for step in (*snapshot, *self._log):
             if isinstance(step, Move):
@@ -94,7 +97,7 @@ class SnapshotMerge:
 
 
 def _bounds_of_break(snapshot: Snapshot, guess: int) -> tuple[int, int]:
-    """The break lies above the start of the last [heap], and below other anonymous memory."""
+    """Bounds the break: above the start of the last [heap], and below other anonymous memory."""
     starts = [m.start for m in snapshot.mappings if m.backing is HEAP]
     above = (m.start for m in snapshot.mappings if m.backing is ANONYMOUS and m.start >= guess)
     return max(starts, default=snapshot.heap - 1), min([guess + _LARGEST_HOLE, *above])

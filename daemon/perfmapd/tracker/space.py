@@ -1,4 +1,4 @@
-"""The present of one address space: its mappings, and the memory that they show."""
+"""Holds the present state of one address space: its mappings, and the memory that they show."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,17 +22,18 @@ from perfmapd.model.ranges import Ranges
 # Looked up on the class each time, these would be a tenth of an event's cost.
 _MMAP, _MPROTECT, _REPLACED = Kind.MMAP, Kind.MPROTECT, Kind.REPLACED
 _new_tuple = tuple.__new__
-_MAX_STRANGERS = 32  # how far to look for more of a segment than the kernel has detached
+_MAX_OTHER_MAPPINGS = 32  # how far to look for more of a segment than the kernel has detached
 
 
 def parts_of(mappings: Ranges[Mapping], start: int, end: int) -> list[Mapping]:
-    """The mappings in a range, cut to it."""
+    """Returns the mappings in a range, cut to it."""
     return [m.cut_to(max(m.start, start), min(m.end, end)) for m in mappings.within(start, end)]
 
 
 class AddressSpace:
-    """Each change happens at `now`. The past waits for `take_news`, then is forgotten.
+    """The mappings and memory of one address space, as of `now`.
 
+    Each change happens at `now`. The past waits for `take_news`, and is then forgotten.
     Mappings are as the kernel reports them: a merge or an mprotect ends them and begins others.
     Memory covers the same pages, and ends only when it is unmapped.
     """
@@ -60,7 +61,7 @@ class AddressSpace:
         self._trails: list[tuple[int, Trail]] = []
 
     def copy(self) -> "AddressSpace":
-        """The same, with nothing to tell of it until it changes."""
+        """Returns a copy, of which nothing need be stored until it changes."""
         twin = AddressSpace(self.now)
         twin.mappings, twin.memory = self.mappings.copy(), self.memory.copy()
         twin.size, twin.heap, twin.stack_top = self.size, self.heap, self.stack_top
@@ -83,7 +84,7 @@ class AddressSpace:
         return STACK if backing is STACK else ANONYMOUS
 
     def with_heap_named(self, mapping: Mapping) -> Mapping:
-        """Before Linux 6.6, a report says [heap] only of a mapping that spans all of it."""
+        """Names a part of the heap. Before Linux 6.6, a report says [heap] only of all of it."""
         if mapping[4] is not ANONYMOUS:
             return mapping
         self._tell_if_guessing(mapping[0])
@@ -103,7 +104,7 @@ class AddressSpace:
         return rest
 
     def report(self, mapping: Mapping, kind: Kind = _MMAP) -> None:
-        """The kernel reports the whole merged VMA, so only the gaps in it are new memory."""
+        """Applies an mmap report. It is of the whole merged VMA, so only gaps are new memory."""
         start, end, offset, perms, backing, time_ns, _ = mapping
         at, device = start, backing[0]
         if old := self.mappings.swap(start, end, mapping, self._remnant):
@@ -132,7 +133,7 @@ class AddressSpace:
             self._changes.append((time_ns, kind, at, end, 0, mapping))
 
     def _remember_writes(self, mapping: Mapping, old: Sequence[Mapping]) -> Mapping:
-        """Pages that were copied on write stay private when they are protected."""
+        """Marks a mapping as a copy if it was writable, since copied pages stay private."""
         for part in old:
             if part.is_copy and part[4][:2] == mapping[4][:2]:
                 copy = _new_tuple(Mapping, (*mapping[:4], as_copy(mapping[4]), *mapping[5:]))
@@ -160,7 +161,7 @@ class AddressSpace:
         self._changes.append((time_ns, kind, start, end, 0, mapping))
 
     def unmap(self, start: int, end: int, kind: Kind, shift: int = 0) -> None:
-        """A `shift` says how far the memory has moved."""
+        """Removes a range. A `shift` says how far its memory has moved."""
         if start >= end or not (old := self.mappings.swap(start, end, None, self._remnant)):
             return
         now = self.now
@@ -185,7 +186,7 @@ class AddressSpace:
         self._changes.append((now, kind, low, high, shift and low + shift, only))
 
     def play(self, burst: Burst, tally: BurstTally) -> BurstTally | None:
-        """Does what `report` and `unmap` would for each of its events, or else nothing."""
+        """Applies a burst as `report` and `unmap` would, or does nothing and returns None."""
         within, swap = self.mappings.within, self.mappings.swap
         touched = burst.touched()
         lent = list({m[0]: m for span in touched for m in within(*span)}.values())
@@ -216,16 +217,16 @@ class AddressSpace:
         return parts_of(self.mappings, start, end)
 
     def segment_at(self, address: int, size: int) -> list[tuple[int, int]]:
-        """What is left of a System V segment that was attached there, and is at least this size."""
+        """Finds what is left of a System V segment, of at least this size, attached there."""
         parts: list[Mapping] = []
-        strangers = 0
+        others = 0
         for mapping in self.mappings.within(address, 1 << 64):
             is_placed = mapping.start - mapping.offset == address
             is_segment = is_placed and mapping.backing.path.startswith(SYSV_PREFIX)
             if is_segment and (not parts or mapping.backing[:2] == parts[0].backing[:2]):
                 parts.append(mapping)
                 size -= mapping.end - mapping.start
-            elif size <= 0 and (strangers := strangers + 1) > _MAX_STRANGERS:
+            elif size <= 0 and (others := others + 1) > _MAX_OTHER_MAPPINGS:
                 break
         return [mapping[:2] for mapping in parts]
 
@@ -240,7 +241,7 @@ class AddressSpace:
         return mapping
 
     def move(self, part: Mapping, to: int, keeps_source: bool) -> None:
-        """`part` is from `parts`, and does not overlap where it goes."""
+        """Moves a mapping, as mremap does. It is from `parts`, and does not overlap its target."""
         start, end, shift = part.start, part.end, to - part.start
         self.unmap(to, end + shift, _REPLACED)
         self.memory.duplicate(start, end, shift, self.now)
@@ -263,7 +264,7 @@ class AddressSpace:
             self.memory.advise_like(end, new_end, end - 1)
 
     def move_break(self, end: int) -> None:
-        """With no change to the mappings, but for which of them are called the heap."""
+        """Sets the break, which changes only which mappings are called the heap."""
         (start, old_end), self.heap = self.heap, (self.heap[0], end)
         self.unknown_break = (0, 0)
         for mapping in list(self.mappings.within(max(min(end, old_end), start), max(end, old_end))):

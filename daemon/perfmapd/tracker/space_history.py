@@ -1,4 +1,4 @@
-"""One address space over time: applies events to it, and knows when not to be sure of it."""
+"""Applies events to one address space, and records when its map may be inexact."""
 
 from perfmapd.model import events
 from perfmapd.model.bursts import Burst, BurstTally
@@ -21,6 +21,8 @@ _BRK_SHRANK = Kind.BRK_SHRANK
 
 
 class SpaceHistory:
+    """One address space over time, checked against the kernel's total_vm and against /proc."""
+
     def __init__(
         self,
         machine: Machine,
@@ -29,12 +31,11 @@ class SpaceHistory:
         parent: "SpaceHistory | None" = None,
     ) -> None:
         self.present = space
-        self.backings, self._settled = Backings(inodes, space), inodes.settled
+        self.backings, self._known_files = Backings(inodes, space), inodes.settled
         self.labels: Labels = Labels(space, parent.labels if parent else None)
         self.inexact_intervals = InexactIntervals()
-        space.on_guess = (
-            self.inexact_intervals.add_guess if machine.hook else None
-        )  # or else nothing is exact
+        # With no probe nothing is exact, so a guess need not be recorded.
+        space.on_guess = self.inexact_intervals.add_guess if machine.hook else None
         self.fact: SpaceFact = SpaceFact(0, parent.fact.id if parent else None, space.now)
         self.mm_users: list[int] = []  # the pids that use it, the longest first
         self.total_vm_mismatches = 0  # changes that were noticed but not explained
@@ -44,7 +45,7 @@ class SpaceHistory:
         self._merge: SnapshotMerge | None = None
         self._verified_ns = space.now  # when our size last agreed with the kernel's
         self._skew = 0  # what our size has that the kernel's has not
-        self._last_skew = 0  # as of the last surprise
+        self._last_skew = 0  # as of the last total_vm mismatch
         self._races = Races()
         # By thread: what its next report is, and the copy that its fork has made.
         self._expected: dict[int, events.MapFixedBegin] = {}
@@ -82,7 +83,7 @@ class SpaceHistory:
             self._races = Races()
 
     def verify(self, total: int) -> None:
-        """The kernel's own sum of the mappings shows up any change that went untold."""
+        """Checks our size against the kernel's total_vm, which shows up any unreported change."""
         space = self.present
         if not total:
             return
@@ -104,8 +105,8 @@ class SpaceHistory:
         else:
             mapping = mapping._replace(born_ns=self.tick(time_ns))
         self.is_unchecked = True
-        if (backing := mapping[4])[0] and self._settled.get(backing[1]) != backing:
-            mapping = self.backings.settle(mapping, is_new=event[2] in self._expected)
+        if (backing := mapping[4])[0] and self._known_files.get(backing[1]) != backing:
+            mapping = self.backings.identify(mapping, is_new=event[2] in self._expected)
         elif mapping[0] < space.heap[1] or mapping[0] < space.unknown_break[1]:
             mapping = self._with_heap_named(mapping, event[2])
         if self._loader:
@@ -124,7 +125,7 @@ class SpaceHistory:
             self._note(mapping)
 
     def _with_heap_named(self, mapping: Mapping, tid: int) -> Mapping:
-        """In doubt, the snapshot that is to come names it. What a brk adds is named by that."""
+        """Names a part of the heap, unless a coming snapshot or the brk under way will."""
         expected = self._expected.get(tid)
         is_growth = expected and expected.is_brk and self.present.unknown_break[1]
         if self._infers_unmaps or self.inexact_intervals.open or is_growth:
@@ -132,7 +133,7 @@ class SpaceHistory:
         return self.present.with_heap_named(mapping)
 
     def on_burst(self, burst: Burst) -> bool:
-        """False if its events must be taken one by one. Its backings are settled."""
+        """Applies a burst whose files are known. False if its events must be taken one by one."""
         is_busy = self._loader or self._merge or self._expected or self._races.calls
         if (
             is_busy
@@ -160,7 +161,7 @@ class SpaceHistory:
         for fixed in self._machine.fixed if is_wide else ():
             self.present.report(fixed._replace(born_ns=now, reported_ns=now))
             self._skew += fixed.end - fixed.start
-        self.inexact_intervals.settle(Cause.LOADING, now)
+        self.inexact_intervals.close(Cause.LOADING, now)
         self._loader = None
 
     def _fulfil(self, expected: events.MapFixedBegin, mapping: Mapping) -> Mapping:
@@ -184,7 +185,7 @@ class SpaceHistory:
             self._merge.heap_end = end
 
     def _infer_unmap(self, mapping: Mapping) -> None:
-        """An mprotect that changes nothing is silent, so the same again is other memory."""
+        """Unmaps what is reported again unchanged, since such an mprotect would be silent."""
         known = self.present.mappings.find(mapping.start)
         if known and known.perms == mapping.perms and mapping.end <= known.end:
             self.present.unmap(mapping.start, mapping.end, Kind.REPLACED)
@@ -232,9 +233,8 @@ class SpaceHistory:
             # Only a move that keeps its size may leave holes, and leave what lies under them.
             if length != new_length:
                 self._cut(to, to + new_length, Kind.REPLACED)
-            elif (
-                self.inexact_intervals.open
-            ):  # we may see holes that are not there: /proc will tell
+            elif self.inexact_intervals.open:
+                # We may see holes that are not there. /proc will tell.
                 space.unmap(to, to + length, Kind.REPLACED)
                 self._races.note((to, to + length))
             self._cut(start + kept, start + length, Kind.MREMAP_SHRANK)
@@ -299,7 +299,7 @@ class SpaceHistory:
         return self.is_loading and not self.present.size
 
     def on_dup_mmap(self, event: events.DupMmap) -> None:
-        """FORK is stamped after the lock is released, when other threads may have moved on."""
+        """Copies the space for a fork. FORK comes later, when other threads may have moved on."""
         self._copies[event.tid] = self._copy(event.time_ns)
         if self._machine.hook is Hook.SYSCALLS:
             self._races.begin(event.tid)
@@ -328,12 +328,13 @@ class SpaceHistory:
         return child
 
     def on_forked(self, event: events.Forked) -> None:
-        """For the child."""
+        """Corrects a child's copy of the space by the total_vm and break that the probe saw."""
         space = self.present
         if event.total and (excess := space.size - self._skew - event.total) > 0:
             rings = [m[:2] for m in space.mappings if m.backing.path.startswith(_UNINHERITED)]
-            for start, end in rings if _size(rings) == excess else ():
-                space.unmap(start, end, Kind.WITHHELD)
+            if _size(rings) == excess:
+                for start, end in rings:
+                    space.unmap(start, end, Kind.WITHHELD)
         # Its break was copied before the lock was taken, so it may be stale.
         if event.heap_end and space.heap[1] not in (0, event.heap_end):
             self.tick(space.now)
@@ -353,7 +354,7 @@ class SpaceHistory:
         if self._loader and time_ns - self.fact.born_ns < _EXEC_LASTS_NS:
             return
         merge = self._merge
-        # With any other doubt its log may lack an unmap, and would bring the mapping back.
+        # With any other cause of inexactness, its log may lack an unmap, and revive the mapping.
         if not (merge and merge.is_whole and self._is_only_unread) or merge.has_overflowed:
             self._merge = merge = SnapshotMerge(is_whole=False)
         merge.read_since_ns, self.is_unchecked = time_ns, False
@@ -361,8 +362,8 @@ class SpaceHistory:
     def abandon_snapshot(self) -> None:
         self._merge = None
 
-    def reconcile(self, snapshot: events.Snapshot, may_settle: bool) -> list[Mapping]:
-        """Correct the map from /proc, and return the mappings that this adds."""
+    def reconcile(self, snapshot: events.Snapshot, may_close_intervals: bool) -> list[Mapping]:
+        """Corrects the map from /proc, and returns the mappings that this adds."""
         merge, space = self._merge, self.present
         if merge is None or merge.read_since_ns is None:
             return []
@@ -374,9 +375,9 @@ class SpaceHistory:
             merge.heap_end = space.heap[1]  # no brk has been missed
         if Cause.UNREAD in self.inexact_intervals.open:
             self.fact = self.fact._replace(met_ns=now)
-        snapshot = snapshot._replace(mappings=self.backings.settle_found(snapshot.mappings))
+        snapshot = snapshot._replace(mappings=self.backings.identify_found(snapshot.mappings))
         held = list(filter(_is_files_code, space.mappings)) if self._infers_unmaps else []
-        # What no event has touched since we began to watch was there all along.
+        # What no event has changed since we began to watch was there all along.
         added = merge.correct(space, snapshot, self.fact.born_ns if self._is_only_unread else None)
         self.labels.read(snapshot.mappings, merge.read_since_ns)
         # With no probe, mremap makes no event. It may have been at any time since the last reading.
@@ -390,14 +391,14 @@ class SpaceHistory:
         fixed = sum(m.end - m.start for m in space.mappings.within(1 << 63, EVERYTHING[1]))
         self._skew = self._last_skew if is_borne_out and self._last_skew else fixed
         self._verified_ns, self._last_skew, self._loader = now, 0, None
-        if may_settle and not merge.is_spoilt:
-            self.inexact_intervals.settle_by_snapshot(merge.read_since_ns, now)
+        if may_close_intervals and not merge.is_spoilt:
+            self.inexact_intervals.close_by_snapshot(merge.read_since_ns, now)
         if merge.has_guessed and self._machine.hook:
             self.inexact_intervals.add_guess(now)
         return added
 
     def stand_alone(self) -> None:
-        """Report everything that lasts again, with no reference to another space."""
+        """Reports everything that lasts again, with no reference to another space."""
         self.fact = self.fact._replace(parent=None)
         self.present.tell_all_again()
         self.labels.tell_all_again()
@@ -416,7 +417,7 @@ def _is_files_code(mapping: Mapping) -> bool:
 
 
 def _replaces(new: Mapping, old: Mapping) -> bool:
-    """Whether it shows other bytes at any address that they both have."""
+    """Whether `new` shows other bytes than `old` at any address that they both have."""
     start = max(new.start, old.start)
     is_same = new.backing[:2] == old.backing[:2] and new.offset_of(start) == old.offset_of(start)
     return start < min(new.end, old.end) and not is_same

@@ -30,6 +30,8 @@ _SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
 
 
 class Tracker:
+    """Turns the journal's events into facts about processes and their maps. It does no I/O."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._process_table = ProcessTable(machine)
@@ -58,7 +60,7 @@ class Tracker:
         }
 
     def apply(self, stream: Iterable[events.Event]) -> None:
-        """Events come in time order."""
+        """Applies events, which come in time order."""
         handler_of, pid, space = _SPACE_HANDLERS.get, 0, None
         event: Any
         for event in stream:
@@ -93,11 +95,11 @@ class Tracker:
         return set(self._live)
 
     def is_live(self, pid: int) -> bool:
-        """For any thread."""
+        """Whether a process has not ended. Any thread may call this."""
         return pid in self._live
 
     def inexact_pids(self) -> set[int]:
-        """Those whose maps should be read from /proc."""
+        """Returns the pids whose maps should be read from /proc."""
         return {
             pid
             for pid, process in self._live.items()
@@ -105,14 +107,14 @@ class Tracker:
         }
 
     def mm_users(self, pid: int) -> list[int]:
-        """The pids that use this one's address space, the longest first."""
+        """Returns the pids that use this one's address space, the longest first."""
         return self._live[pid].space.mm_users if pid in self._live else []
 
     def has_mapped_since_snapshot(self, pid: int) -> bool:
         return pid in self._live and self._live[pid].space.is_unchecked
 
     def owned_pids(self, uid: int | None = None) -> set[int]:
-        """Those that this user, or else any ordinary one, could ptrace when last seen."""
+        """Returns the pids that this user, or any ordinary one, could ptrace when last seen."""
         owners = ((pid, process.ownership) for pid, process in self._live.items())
         return {pid for pid, known in owners if known and uid in (None, known.uid)}
 
@@ -122,20 +124,18 @@ class Tracker:
                 yield events.Mmap(mapping.reported_ns, pid, pid, mapping)
 
     def whole_map(self, pid: int) -> Iterable[Mapping] | None:
-        """None if it may lack some."""
+        """Returns a process's mappings, or None if some may be missing."""
         space = self._live[pid].space
         return None if space.inexact_intervals.open.keys() & _LACKING else space.present.mappings
 
     def take_code(self) -> list[events.Mmap]:
-        """The executable mappings of which only /proc has told."""
+        """Hands over the executable mappings that only /proc has shown."""
         code, self._code = self._code, []
         return code
 
     def take_procfs_requests(self) -> ProcfsRequests:
-        procfs_requests, self._process_table.procfs_requests = (
-            self._process_table.procfs_requests,
-            ProcfsRequests(),
-        )
+        procfs_requests = self._process_table.procfs_requests
+        self._process_table.procfs_requests = ProcfsRequests()
         procfs_requests.cgroups = self._identities.unnamed_cgroups()
         return procfs_requests
 
@@ -143,15 +143,15 @@ class Tracker:
         return self._process_table.take_facts()
 
     def checkpoint(self) -> None:
-        """Make the next facts tell all that still holds, for a reader who saw none before."""
+        """Makes the next facts include all that still holds, for a reader who saw none before."""
         self._process_table.checkpoint()
 
     def _on_storm(self, storm: Storm) -> None:
-        """Processes are taken one after another, if nothing that one does can bear on another."""
+        """Applies a storm process by process, if nothing that one does can bear on another."""
         spaces = [self._live[b.pid].space for b in storm.bursts if b.pid in self._live]
-        settled = self._process_table.inodes.settled
+        known = self._process_table.inodes.settled
         files = (backing for burst in storm.bursts for backing in burst.backings if backing.device)
-        if len(set(spaces)) < len(storm.bursts) or any(settled.get(f.inode) != f for f in files):
+        if len(set(spaces)) < len(storm.bursts) or any(known.get(f.inode) != f for f in files):
             self.apply(storm.events())
             return
         self._process_table.changed_spaces.update(spaces)
@@ -162,15 +162,13 @@ class Tracker:
     def _on_fork(self, event: events.Fork) -> None:
         time_ns = event.time_ns
         is_thread = event.pid == event.parent_pid
-        parent = (
-            self._process_table.find_or_begin(event.parent_pid, time_ns)
-            if event.parent_pid
-            else None
-        )
+        parent = None
+        if event.parent_pid:
+            parent = self._process_table.find_or_begin(event.parent_pid, time_ns)
         if is_thread and parent:
             child = parent
             child.threads.setdefault(event.tid, None)
-            child.stir(event.tid)
+            child.note_thread_change(event.tid)
             child.space.forget_thread(event.parent_tid)
         else:
             if holder := self._live.get(event.pid):
@@ -210,7 +208,7 @@ class Tracker:
         # The leader may go first; the process lasts as long as any thread.
         process.threads.pop(event.tid, None)
         process.space.forget_thread(event.tid)
-        process.stir(event.tid)
+        process.note_thread_change(event.tid)
         if not process.threads:
             if process.fact.ppid is None:
                 self._process_table.amend(process, ppid=event.parent_pid)
@@ -230,7 +228,7 @@ class Tracker:
             process = self._process_table.begin(event.pid, time_ns, Cause.LOADING, resumes=True)
         self._process_table.tell(process, time_ns, Kind.EXEC)
         # Whichever thread called exec is now the only one, and has the leader's tid.
-        process.threads, process.stirred = {}, None
+        process.threads, process.changed_tids = {}, None
         self._process_table.name_thread(process, event.pid, time_ns, event.comm)
 
     def _on_exec_done(self, event: events.ExecDone) -> None:
@@ -242,12 +240,12 @@ class Tracker:
         else:  # the exec began unseen
             time_ns = self._process_table.start_afresh(process, event.time_ns, Cause.UNREAD)
             self._process_table.tell(process, time_ns, Kind.EXEC)
-            process.threads, process.stirred = {event.pid: None}, None
+            process.threads, process.changed_tids = {event.pid: None}, None
 
     def _on_rename(self, event: events.Rename) -> None:
         process = self._process_table.find_or_begin(event.pid, event.time_ns)
         self._process_table.name_thread(process, event.tid, event.time_ns, event.comm)
-        process.stir(event.tid)
+        process.note_thread_change(event.tid)
 
     def _on_seen(self, event: events.Seen) -> None:
         if process := self._process_table.unless_departed(event.pid, event.time_ns):
@@ -265,7 +263,7 @@ class Tracker:
             self._process_table.changed_spaces.add(process.space)
 
     def _on_lost_interval(self, event: events.LostInterval) -> None:
-        # Spaces that have ended since then are in doubt too.
+        # Spaces that have ended since then are inexact too.
         self._process_table.facts.inexact_intervals.append(
             InexactInterval(EVERY_SPACE, Cause.LOSS, event.since_ns, event.time_ns)
         )
@@ -276,19 +274,20 @@ class Tracker:
             self._process_table.begin(event.pid, event.time_ns, Cause.UNREAD, resumes=True)
         if process := self._process_table.unless_departed(event.pid, event.time_ns):
             process.space.begin_snapshot(event.time_ns)
-            process.stirred, process.read_since_ns = set(), event.time_ns
+            process.changed_tids, process.read_since_ns = set(), event.time_ns
 
     def _on_snapshot(self, event: events.Snapshot) -> None:
         process = self._live.get(event.pid)
-        if process is None or process.stirred is None:
+        if process is None or process.changed_tids is None:
             return  # an exec came in between, so there is no telling which program it shows
-        stirred, process.stirred, process.looked_ns = process.stirred, None, process.read_since_ns
-        for tid in event.threads.keys() - stirred:
+        changed_tids, process.changed_tids = process.changed_tids, None
+        process.snapshot_ns = process.read_since_ns
+        for tid in event.threads.keys() - changed_tids:
             since_ns = event.time_ns if process.threads.get(tid) else process.fact.seen_ns
             self._process_table.name_thread(process, tid, since_ns, event.threads[tid])
         if process.space.inexact_intervals.open.keys() & _LACKING:
             self._process_table.procfs_requests.snapshotted.add(event.pid)
-            for tid in process.threads.keys() - event.threads.keys() - stirred:
+            for tid in process.threads.keys() - event.threads.keys() - changed_tids:
                 del process.threads[tid]
         if self._correct_sharing(process, event):
             return
@@ -300,16 +299,19 @@ class Tracker:
             self._process_table.procfs_requests.snapshotted.add(event.pid)
 
     def _knows_mm_users(self, space: SpaceHistory) -> bool:
-        """One of them may have left by an exec that was lost, which only a look at it can show."""
+        """Whether its users are certain. Only a snapshot shows that one left by a lost exec."""
         mm_users = (self._live[pid] for pid in space.mm_users)
         return Cause.LOSS not in space.inexact_intervals.open or all(
-            max(mm_user.mm_binding.since_ns, mm_user.looked_ns)
+            max(mm_user.mm_binding.since_ns, mm_user.snapshot_ns)
             >= space.inexact_intervals.unsure_until_ns
             for mm_user in mm_users
         )
 
     def _correct_sharing(self, process: LiveProcess, event: events.Snapshot) -> bool:
-        """Sharing may date from before we watched, or have ended in an exec that was lost."""
+        """Rebinds a process if the snapshot shows other sharing. Returns whether it did.
+
+        Sharing may date from before we watched, or have ended in an exec that was lost.
+        """
         host = self._live.get(event.shares_with or 0)
         space: SpaceHistory | None = None
         if host and host.space is not process.space and self._machine.hook:
@@ -320,9 +322,8 @@ class Tracker:
             space = self._process_table.number(Cause.UNREAD, event.time_ns)
         if space:
             process.space.abandon_snapshot()
-            self._process_table.rebind(
-                process, space, self._process_table.move_out(process, event.time_ns)
-            )
+            time_ns = self._process_table.unbind(process, event.time_ns)
+            self._process_table.rebind(process, space, time_ns)
         return space is not None
 
     def _on_identified(self, event: events.Identified) -> None:

@@ -76,7 +76,8 @@ INLINE u32 ipc_namespace(u64 task) {
 INLINE u32 process_id(u64 task) {
 #ifdef PID_NAMESPACE
     u64 pid = word(word(task + AT_task_struct_group_leader) + AT_task_struct_thread_pid);
-    u32 deepest = half(pid + AT_pid_level), found = 0;
+    u32 deepest = half(pid + AT_pid_level);
+    u32 found = 0;
     ROLLED
     for (u32 level = 1; level <= 32 && level <= deepest; level++) {
         u64 upid = pid + AT_pid_numbers + level * 2 * sizeof(u64);

@@ -28,10 +28,13 @@ INLINE u64 is_below(u64 pivot, u64 address) {
 // A node is bisected with no branch. With branches in a third nested loop, the verifier of
 // Linux 6.18 forgets which states it has seen, and runs out of steps.
 INLINE struct place place_of(u64 mm, u64 address) {
-    u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root), last = ~0ull - 2;
+    u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root);
+    u64 last = ~0ull - 2;
     ROLLED
     for (int depth = 0; depth < 10; depth++) {
-        u64 type = entry >> 3 & 15, pivot = (entry & ~255ull) + AT_maple_range_64_pivot, at = 0;
+        u64 type = entry >> 3 & 15;
+        u64 pivot = (entry & ~255ull) + AT_maple_range_64_pivot;
+        u64 at = 0;
         u64 slots = WIDEST_PIVOTS -
                     is_less(RANGE_NODE, type) * (AT_maple_range_64_slot - AT_maple_arange_64_slot);
         ROLLED
@@ -54,14 +57,15 @@ INLINE struct place place_of(u64 mm, u64 address) {
 #else  // a red-black tree
 
 INLINE struct place place_of(u64 mm, u64 address) {
-    u64 node = word(mm + AT_mm_struct_mm_rb), next = ~0ull;
+    u64 node = word(mm + AT_mm_struct_mm_rb);
+    u64 next = ~0ull;
     ROLLED
     for (int depth = 0; depth < 48; depth++) {
         if (!node)
             return (struct place){0, next};
         u64 vma = node - AT_vm_area_struct_vm_rb;
-        u64 start = word(vma + AT_vm_area_struct_vm_start),
-            end = word(vma + AT_vm_area_struct_vm_end);
+        u64 start = word(vma + AT_vm_area_struct_vm_start);
+        u64 end = word(vma + AT_vm_area_struct_vm_end);
         if (start <= address && address < end)
             return (struct place){vma, end};
         if (address < start)
@@ -78,10 +82,10 @@ INLINE struct place place_of(u64 mm, u64 address) {
 INLINE u64 fingerprint_of(struct place place) {
     if (!place.vma)
         return 0;
-    u64 offset = word(place.vma + AT_vm_area_struct_vm_pgoff),
-        file = word(place.vma + AT_vm_area_struct_vm_file);
-    u64 start = word(place.vma + AT_vm_area_struct_vm_start),
-        flags = word(place.vma + AT_vm_area_struct_vm_flags);
+    u64 offset = word(place.vma + AT_vm_area_struct_vm_pgoff);
+    u64 file = word(place.vma + AT_vm_area_struct_vm_file);
+    u64 start = word(place.vma + AT_vm_area_struct_vm_start);
+    u64 flags = word(place.vma + AT_vm_area_struct_vm_flags);
     const u64 prime = 1000003;
     return ((((place.vma * prime + place.end) * prime + start) * prime + offset) * prime + file) *
                prime +
@@ -103,8 +107,8 @@ INLINE int looks_alike(u64 vma, u64 copy, u64 shift) {
 // Whether it may be part of a System V segment that was attached at this address. Unlike most
 // files, a segment's has private data.
 INLINE int is_placed(u64 vma, u64 address) {
-    u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES,
-        file = word(vma + AT_vm_area_struct_vm_file);
+    u64 offset = word(vma + AT_vm_area_struct_vm_pgoff) * PAGE_BYTES;
+    u64 file = word(vma + AT_vm_area_struct_vm_file);
     return word(vma + AT_vm_area_struct_vm_start) - offset == address && file &&
            word(file + AT_file_private_data);
 }

@@ -56,7 +56,9 @@ INLINE u64 address_in(u64 result) {
 
 INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
 #define REGISTER(name) OWN(u64, regs, name)
-    u64 di = REGISTER(AT_pt_regs_di), si = REGISTER(AT_pt_regs_si), dx = REGISTER(AT_pt_regs_dx);
+    u64 di = REGISTER(AT_pt_regs_di);
+    u64 si = REGISTER(AT_pt_regs_si);
+    u64 dx = REGISTER(AT_pt_regs_dx);
     u32 number = REGISTER(AT_pt_regs_orig_ax);        // -1 in a page fault
     if (OWN(u32, task, AT_thread_info_status) & 2) {  // TS_COMPAT
         u32 a[5] = {REGISTER(AT_pt_regs_bx), REGISTER(AT_pt_regs_cx), dx, si, di};

@@ -10,7 +10,9 @@
 enum { MREMAP_MAYMOVE = 1, MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4 };
 
 INLINE void begin_mremap(struct call *call) {
-    u64 start = call->args[0], flags = call->args[3], to = call->args[4];
+    u64 start = call->args[0];
+    u64 flags = call->args[3];
+    u64 to = call->args[4];
     struct place source = place_of(call->mm, start);
     u64 rest = (source.vma ? page_size_of(source.vma) : PAGE_BYTES) - 1;
     call->args[1] += -call->args[1] & rest;
@@ -87,8 +89,8 @@ INLINE u16 finish_mremap(struct call *call, struct place source, s64 growth, u64
         } else if (is_copy && !looks_alike(source.vma, target.vma, to - start)) {
             return 0;  // it only split the target, and then met a seal
         } else {
-            u64 first =
-                source.end - start;  // the size of its first mapping, or of the hole that it left
+            // The size of its first mapping, or of the hole that it left.
+            u64 first = source.end - start;
             if (first < length && length == new_length) {
                 // From Linux 6.17 it may move several mappings, and fail after some.
                 u64 done = is_copy ? copied_length(call->mm, start, length, to) : first;

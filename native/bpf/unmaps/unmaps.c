@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Reports the changes to an address space of which perf_event says nothing, and who each process
-// is.
+// Reports the changes to an address space that perf_event does not, and credentials.
 //
 // A call is noted when it has won the mmap write lock. What it did is reported just before it lets
 // go, so the report is in order with other threads' changes, and is of what happened, not of what
@@ -35,8 +34,8 @@ BPF_PERF_OUTPUT(wakeups);            // these wake the drain
 BPF_PERF_OUTPUT(cgroup_migrations);  // and these the tracker too
 BPF_ARRAY(last_wakeup, u64, 1);      // in jiffies
 BPF_HASH(targets, u32, u32, 32768);
-BPF_ARRAY(exiting, u64,
-          EXITING_SLOTS);   // by pid: the start time of a target that has left `targets`
+// By pid: the start time of a target that has left `targets`.
+BPF_ARRAY(exiting, u64, EXITING_SLOTS);
 BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
 
 static void count_miss(void) {
@@ -138,11 +137,15 @@ static void begin(void *ctx, u64 task, u64 current, u64 regs, u64 mm) {
 
 // Reports what a call did. `result` is known only to the system calls' hooks.
 static void finish(void *ctx, struct call *call, u64 result) {
-    u64 mm = call->mm, start = call->args[0] & -(u64)PAGE_BYTES, total = total_of(mm);
+    u64 mm = call->mm;
+    u64 start = call->args[0] & -(u64)PAGE_BYTES;
+    u64 total = total_of(mm);
     s64 growth = total - call->total;
     u32 name = call->name;
-    int has_failed = result > -4096ull, has_removed = UNDER_LOCK ? growth < 0 : !has_failed;
-    u16 kind = 0, flags = name;
+    int has_failed = result > -4096ull;
+    int has_removed = UNDER_LOCK ? growth < 0 : !has_failed;
+    u16 kind = 0;
+    u16 flags = name;
     u64 values[PM_VALUES] = {
         [PM_START] = start, [PM_END] = start, [PM_TOTAL_VM] = is_steady(mm) ? total : 0};
     // Whatever a call did, the total shows whether it has been reported in full.
@@ -248,7 +251,8 @@ int released(struct bpf_raw_tracepoint_args *ctx) {
 
 // vm_unmapped_area(address, info)
 int searched(struct bpf_raw_tracepoint_args *ctx) {
-    u64 task = bpf_get_current_task(), address = ctx->args[0];
+    u64 task = bpf_get_current_task();
+    u64 address = ctx->args[0];
     struct call *call = call_of(task);
     if (call && !(address & (PAGE_BYTES - 1)))
         call->found = address;
@@ -266,7 +270,8 @@ int entered(struct bpf_raw_tracepoint_args *ctx) {
 
 // sys_exit(regs, result)
 int returned(struct bpf_raw_tracepoint_args *ctx) {
-    u64 task = bpf_get_current_task(), result = ctx->args[1];
+    u64 task = bpf_get_current_task();
+    u64 result = ctx->args[1];
     struct call *call = call_of(task);
     if (!call)
         return 0;
@@ -279,11 +284,15 @@ int returned(struct bpf_raw_tracepoint_args *ctx) {
 
 // sched_process_fork(parent, child), before the child first runs.
 int forked(struct bpf_raw_tracepoint_args *ctx) {
-    u64 parent = ctx->args[0], child = ctx->args[1], mm = mm_of(child);
+    u64 parent = ctx->args[0];
+    u64 child = ctx->args[1];
+    u64 mm = mm_of(child);
     if (!mm || word(child + AT_task_struct_group_leader) != child || !is_wanted(parent))
         return 0;
-    u32 pid = process_id(child), yes = PM_TARGET_SAMPLED;
-    u16 shares = mm == mm_of(parent), is_unprobed = 0;
+    u32 pid = process_id(child);
+    u32 yes = PM_TARGET_SAMPLED;
+    u16 shares = mm == mm_of(parent);
+    u16 is_unprobed = 0;
 #ifdef FOLLOW_PIDS
     if (targets.update(&pid, &yes)) {
         is_unprobed = 1;
@@ -299,11 +308,13 @@ int forked(struct bpf_raw_tracepoint_args *ctx) {
 
 // sched_process_exec(task, ...), when the new program is about to run.
 int loaded(struct bpf_raw_tracepoint_args *ctx) {
-    u64 task = ctx->args[0], mm = mm_of(task);
+    u64 task = ctx->args[0];
+    u64 mm = mm_of(task);
     if (!is_wanted(task))
         return 0;
 #ifdef FOLLOW_PIDS
-    u32 pid = process_id(task), *state = targets.lookup(&pid);
+    u32 pid = process_id(task);
+    u32 *state = targets.lookup(&pid);
     if (state)
         *state = PM_TARGET_SAMPLED;
 #endif
@@ -315,7 +326,8 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
 
 // cgroup_attach_task(cgroup, path, task, whole_group), after the move.
 int moved(struct bpf_raw_tracepoint_args *ctx) {
-    u64 task = ctx->args[2], mm = mm_of(task);
+    u64 task = ctx->args[2];
+    u64 mm = mm_of(task);
     u32 payload = PM_CGROUP_MIGRATION;
     if (is_wanted(task))
         cgroup_migrations.perf_submit(ctx, &payload, sizeof payload);
@@ -326,14 +338,16 @@ int moved(struct bpf_raw_tracepoint_args *ctx) {
 
 // sched_process_exit(task), for each thread.
 int exited(struct bpf_raw_tracepoint_args *ctx) {
-    u64 task = ctx->args[0], mm = mm_of(task);
+    u64 task = ctx->args[0];
+    u64 mm = mm_of(task);
     forget_thread(task);
     if (half(word(task + AT_task_struct_signal) + AT_signal_struct_live) || !is_wanted(task))
         return 0;
     if (mm || DUMPABLE_IS_OF_TASK)
         observe(ctx, task, mm, PM_OBSERVED_AT_END);
 #ifdef FOLLOW_PIDS
-    u32 pid = process_id(task), slot = pid % EXITING_SLOTS;
+    u32 pid = process_id(task);
+    u32 slot = pid % EXITING_SLOTS;
     u64 *started = exiting.lookup(&slot);
     if (started)
         *started = start_time_of(task);
@@ -349,7 +363,9 @@ int exited(struct bpf_raw_tracepoint_args *ctx) {
 // time.
 int sampled(void *ctx) {
     u64 task = bpf_get_current_task();
-    u32 pid = process_id(task), slot = pid % EXITING_SLOTS, *state = targets.lookup(&pid);
+    u32 pid = process_id(task);
+    u32 slot = pid % EXITING_SLOTS;
+    u32 *state = targets.lookup(&pid);
     if (state)
         return *state == PM_TARGET_SAMPLED;
     u64 *started = exiting.lookup(&slot);

@@ -47,7 +47,7 @@ def opened(sources):
         ("r01c2", RAW, 0x1C2),
     ],
 )
-def test_perfs_names(boot, name, kind, config):
+def test_perfs_event_names_give_perfs_numbers(boot, name, kind, config):
     boot({})
     assert parse_event(name).counters == [PmuEvent(kind, (config, 0, 0))]
 
@@ -133,14 +133,14 @@ def test_ibs_is_taken_though_it_cannot_leave_the_kernel_out(boot):
     assert (name, operations.type, operations.period) == ("mem-ops", 11, 100_016)
 
 
-def test_from_linux_6_14_it_can_and_so_serves_an_ordinary_user(boot):
+def test_from_linux_6_14_ibs_leaves_the_kernel_out_and_serves_an_ordinary_user(boot):
     boot(AMD_FROM_6_14, version=(6, 14), is_for_root=False)
     name, operations, *_ = planned(data=True, command=("true",)).sources[-1]
     assert (name, operations.config, operations.exclude_kernel) == ("mem-ops", (0, 0, 1), True)
 
 
 @pytest.mark.parametrize(("machine", "version"), [(AMD, (5, 15)), (BIG_LITTLE, (6, 12))])
-def test_elsewhere_data_comes_from_faults(boot, machine, version):
+def test_without_pebs_or_ibs_data_comes_from_faults(boot, machine, version):
     boot(machine, version=version)
     assert "page faults alone" in planned(data=True).data.method
 

@@ -51,7 +51,7 @@ def test_a_process_may_have_any_name(name):
     assert (*found[:3], found.stack_top, found.heap) == (name, 34, True, 77, 88)
 
 
-def test_cpu_lists():
+def test_cpu_lists_are_expanded():
     assert parse_cpu_list("0-2,8,10-11\n") == [0, 1, 2, 8, 10, 11]
     assert parse_cpu_list("\n") == []
 
@@ -60,7 +60,7 @@ def test_cpu_lists():
     ("text", "seconds"),
     [("30s", 30), ("30", 30), ("1.5m", 90), ("1h30m", 5400), ("250ms", 0.25), ("2 min", 120)],
 )
-def test_durations(text, seconds):
+def test_durations_are_read_in_each_unit(text, seconds):
     assert parse_duration(text) == seconds * SECOND
 
 
@@ -72,7 +72,7 @@ def test_durations_are_spelt_for_people():
     ]
 
 
-def test_each_form_of_time():
+def test_each_form_of_time_is_understood():
     assert parse_time("-5m") == Ago(300 * SECOND)
     assert parse_time("mono:123") == Mono(123)
     assert parse_time("9:05") == time(9, 5)

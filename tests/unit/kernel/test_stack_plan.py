@@ -23,7 +23,7 @@ def test_rings_keep_to_their_limits_and_always_hold_several_copies(size, rate, f
         assert 1 << bits < 8 * size
 
 
-def test_the_usual_rate_needs_no_stand_ins():
+def test_the_usual_rate_needs_no_fallback_events():
     plan = StackPlan(32 << 10, 99, False)
     assert not plan.may_overflow(plan.ring_size(64))
     assert plan._replace(rate=4000).may_overflow(plan.ring_size(64))

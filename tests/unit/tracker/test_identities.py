@@ -54,7 +54,7 @@ steps = st.tuples(
 
 
 @given(st.lists(steps, max_size=12), st.booleans())
-def test_no_moment_is_shown_at_which_it_was_not_theirs(script, has_probe):
+def test_a_user_is_shown_no_moment_at_which_the_process_was_not_theirs(script, has_probe):
     """A process can give up being its user's at any time, but becomes so only by an exec."""
     who, time = ANN, 100
     events, truth = begin(time, 1, who), {}
@@ -81,7 +81,7 @@ def test_no_moment_is_shown_at_which_it_was_not_theirs(script, has_probe):
         assert shown == {moment for moment, is_theirs in truth.items() if is_theirs}
 
 
-def test_what_follows_the_last_look_is_not_shown():
+def test_what_follows_the_last_reading_of_credentials_is_not_shown():
     access = access_to([*begin(100, 1, ANN), look(200, 1, ANN)])
     assert (access.allows(1, 150), access.allows(1, 201), access.last_by(1, 300)) == (
         True,
@@ -91,7 +91,7 @@ def test_what_follows_the_last_look_is_not_shown():
 
 
 @pytest.mark.parametrize("birth", [launch(100, 2), [fork(100, 1, 2)]])
-def test_a_look_that_beats_the_probe_to_a_newborn_hides_none_of_its_life(birth):
+def test_a_reading_of_proc_that_beats_the_probe_to_a_newborn_hides_none_of_its_life(birth):
     events = [*begin(50, 1, ANN), *birth, look(110, 2, ANN), e.Observed(120, 2, ANN, 1, True)]
     access = access_to(events)
     assert ([*access.intervals(2, 0, 200)], access.last_by(2, 200)) == ([(100, 120)], 120)

@@ -37,7 +37,7 @@ def test_a_file_whose_generation_was_hidden_is_known_again_while_it_is_mapped(st
     assert stored.object_at(1, 1, 35) == stored.object_at(2, 5, 35) == stored.object_at(2, 7, 55)
 
 
-def test_once_it_is_unmapped_its_number_may_be_anothers(stored):
+def test_the_inode_number_of_an_unmapped_file_may_be_another_files(stored):
     stored.feed(*found(10, 1, pages(1, 2, 11, POOL, SHARED_RW)), munmap(20, 1, 1, 2))
     stored.feed(mmap(30, 1, 1, 2, POOL._replace(stamp=77), SHARED_RW))
     assert stored.object_at(1, 1, 15).id != stored.object_at(1, 1, 35).id
@@ -108,7 +108,7 @@ def test_a_generation_is_read_from_each_filesystems_handle(inode, generation):
         assert generation_in(handle, inode + 2**41) == 0
 
 
-def test_a_frames_node_is_known_unless_nodes_interleave():
+def test_a_pfns_node_is_known_unless_nodes_interleave():
     zone = "Node {}, zone   Normal\n  pages free 1\n        spanned  {}\n  start_pfn:     {}\n"
     empty = "Node 0, zone  Movable\n        spanned  0\n"
     zones = pagemap.parse_zones(zone.format(0, 10, 1) + empty + zone.format(1, 10, 8))

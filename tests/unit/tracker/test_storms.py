@@ -76,7 +76,7 @@ def everything(stored, end):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_it_leaves_the_same_recording(tmp_path, seed):
+def test_a_storm_played_in_c_leaves_the_same_recording_as_its_events_one_by_one(tmp_path, seed):
     rng, oddity, time = random.Random(seed), [0, 0, 0.002, 0.01][seed % 4], 100
     bases = [1 << 30, CEILING - PAGES * PAGE if seed % 5 == 0 else 1 << 30]
     kernels = [Kernel(rng, pid, base, oddity) for pid, base in enumerate(bases, 1)]

@@ -57,7 +57,7 @@ def test_the_exit_in_a_setuid_exec_ends_nothing_where_events_go_on(stored):
     assert stored.spans(1, 30) == [(1, 9)]
 
 
-def test_where_it_takes_the_events_off_the_process_is_asked_after():
+def test_a_process_whose_setuid_exec_takes_its_events_off_is_looked_up_in_proc():
     tracker = Tracker(Machine(Hook.LOCK, has_task_events=True))
     tracker.apply([*launch(10, 1), e.Exec(20, 1, "su"), e.Exit(21, 1, 1, 0)])
     assert (tracker.take_procfs_requests().exited, tracker.live_pids()) == ({1: 21}, set())
@@ -88,7 +88,7 @@ def test_a_part_of_the_heap_is_the_heap_though_an_older_kernel_calls_it_anonymou
 
 
 @pytest.mark.parametrize("shrinks", [False, True])
-def test_so_is_one_that_is_reported_while_proc_is_being_read(stored, shrinks):
+def test_a_part_of_the_heap_that_is_reported_while_proc_is_read_is_the_heap(stored, shrinks):
     shrink = e.Unmapped(21, 1, 1, 5 * PAGE, 9 * PAGE, Kind.BRK_SHRANK, 0)
     stored.feed(mmap(5, 1, 20, 21), e.SnapshotBegin(20, 1), *[shrink] * shrinks)
     stored.feed(mmap(22, 1, 7, 9, ANONYMOUS, perms=0))
@@ -121,7 +121,7 @@ def test_with_no_probe_the_same_report_again_is_new_memory(tmp_path):
     assert [stored.origin(1, 2, time).born_ns for time in (35, 45)] == [20, 40]
 
 
-def test_a_total_that_disagrees_casts_doubt_back_to_the_last_that_agreed(stored):
+def test_a_total_vm_mismatch_is_inexact_back_to_the_last_total_that_agreed(stored):
     stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), munmap(30, 1, 1, 2, total=7))
     stored.feed(munmap(50, 1, 2, 3, total=4))
     stored.feed(e.SnapshotBegin(60, 1), e.Snapshot(70, 1, [pages(3, 7, 70)], {1: "p"}))
@@ -130,7 +130,7 @@ def test_a_total_that_disagrees_casts_doubt_back_to_the_last_that_agreed(stored)
     assert stored.tracker.total_vm_mismatches == 1
 
 
-def test_a_kernel_whose_total_has_drifted_is_doubted_only_once(stored):
+def test_a_total_vm_that_has_drifted_opens_only_one_inexact_interval(stored):
     stored.feed(*launch(10, 1), mmap(20, 1, 1, 9), munmap(30, 1, 8, 9, total=20))
     stored.feed(e.SnapshotBegin(60, 1), e.Snapshot(70, 1, [pages(1, 8, 70)], {1: "p"}))
     stored.feed(munmap(80, 1, 7, 8, total=19))
@@ -138,7 +138,7 @@ def test_a_kernel_whose_total_has_drifted_is_doubted_only_once(stored):
 
 
 @pytest.mark.parametrize(("overtaken", "is_exact"), [((1, 2), False), ((20, 21), True)])
-def test_a_call_stamped_at_its_exit_is_doubted_if_overtaken(tmp_path, overtaken, is_exact):
+def test_a_call_stamped_at_its_exit_is_inexact_if_overtaken(tmp_path, overtaken, is_exact):
     stored = Stored(tmp_path, Hook.SYSCALLS)
     stored.feed(
         *launch(10, 1), mmap(20, 1, 1, 9), e.SyscallBegin(30, 1, 7), mmap(40, 1, *overtaken)
@@ -164,8 +164,8 @@ def test_a_vfork_child_whose_exec_was_lost_is_parted_from_its_parent(stored):
 
 
 @pytest.mark.parametrize("shares_with", [0, 1])
-def test_a_loss_in_a_shared_space_lasts_until_all_its_tenants_are_looked_at(stored, shares_with):
-    def look(time, pid, *span, **more):
+def test_a_loss_in_a_shared_space_lasts_until_all_its_users_have_a_snapshot(stored, shares_with):
+    def take_snapshot(time, pid, *span, **more):
         mappings = [pages(*span, time + 1)]
         stored.feed(
             e.SnapshotBegin(time, pid), e.Snapshot(time + 1, pid, mappings, {pid: "p"}, **more)
@@ -174,11 +174,11 @@ def test_a_loss_in_a_shared_space_lasts_until_all_its_tenants_are_looked_at(stor
     own = (1, 9) if shares_with else (20, 22)
     stored.feed(*launch(10, 1), mmap(15, 1, 1, 9), fork(20, 1, 2), e.Forked(21, 1, 2, True))
     stored.feed(e.Overflow(30, 40))
-    look(50, 1, 1, 9)
+    take_snapshot(50, 1, 1, 9)
     assert (stored.tracker.inexact_pids(), stored.is_exact(2, 55)) == ({1, 2}, False)
     for time in (60, 80):
-        look(time, 2, *own, shares_with=shares_with)
-    look(90, 1, 1, 9)
+        take_snapshot(time, 2, *own, shares_with=shares_with)
+    take_snapshot(90, 1, 1, 9)
     assert (stored.spans(2, 95), stored.tracker.inexact_pids()) == ([own], set())
 
 
@@ -238,7 +238,7 @@ def test_what_an_unread_process_mapped_before_a_loss_does_not_overrule_proc(stor
     assert stored.is_exact(1, 450)
 
 
-def test_a_snapshot_begun_during_a_loss_settles_nothing(stored):
+def test_a_snapshot_begun_during_a_loss_closes_no_inexact_interval(stored):
     stored.feed(
         *launch(10, 1),
         e.Overflow(100, 500),
@@ -248,16 +248,16 @@ def test_a_snapshot_begun_during_a_loss_settles_nothing(stored):
     assert stored.tracker.inexact_pids() == {1}
 
 
-@pytest.mark.parametrize(("shown_at", "is_settled"), [(1, True), (5, True), (9, False)])
-def test_a_move_while_proc_is_read_must_be_borne_out_by_it(stored, shown_at, is_settled):
+@pytest.mark.parametrize(("shown_at", "is_exact"), [(1, True), (5, True), (9, False)])
+def test_a_move_while_proc_is_read_must_be_borne_out_by_it(stored, shown_at, is_exact):
     stored.feed(*launch(10, 1), mmap(20, 1, 1, 2), e.Overflow(100, 200), e.SnapshotBegin(300, 1))
     stored.feed(e.Moved(350, 1, 1, PAGE, PAGE, 5 * PAGE, PAGE))
     stored.feed(e.Snapshot(400, 1, [pages(shown_at, shown_at + 1, 400)], {1: "p"}))
-    assert stored.is_exact(1, 450) == is_settled
-    assert not is_settled or stored.spans(1, 450) == [(5, 6)]
+    assert stored.is_exact(1, 450) == is_exact
+    assert not is_exact or stored.spans(1, 450) == [(5, 6)]
 
 
-def test_what_lay_under_a_hole_in_such_a_move_stays(stored):
+def test_what_lay_under_a_hole_in_a_move_during_a_snapshot_stays(stored):
     stored.feed(*launch(10, 1), mmap(20, 1, 1, 2), mmap(21, 1, 5, 7), e.Overflow(100, 200))
     stored.feed(e.SnapshotBegin(300, 1), e.Moved(350, 1, 1, PAGE, 2 * PAGE, 5 * PAGE, 2 * PAGE))
     stored.feed(e.Snapshot(400, 1, [pages(1, 2, 400), pages(5, 7, 400)], {1: "p"}))

@@ -11,7 +11,10 @@ _MAX_PAIRS = 4096
 
 
 class CycleCounter:
-    """NTP bends the clock and not the counter, so it goes by the two nearest pairs of readings."""
+    """Converts counter readings to times, by the two nearest pairs of readings of both.
+
+    One rate would not do, since NTP bends the clock and not the counter.
+    """
 
     ERROR_NS = 1_000_000  # far more than a conversion is ever out by
 

@@ -18,6 +18,8 @@ _IBS_GRAIN = 16  # its periods are multiples of this
 
 
 class DataPlan(NamedTuple):
+    """The events that sample data addresses, and a phrase that describes them."""
+
     sources: list[EventSource]
     method: str
     has_physical: bool
@@ -31,7 +33,7 @@ class _Precise(NamedTuple):
 
 
 def plan_data(config: Config, sampling: Attributes, cpus: list[int]) -> DataPlan:
-    """`sampling` has the rate and the stacks that were asked for."""
+    """Chooses the data events. `sampling` has the rate and the stacks that were asked for."""
     fields = sampling.fields | Field.DATA
     base = replace(sampling, type=pmu.SOFTWARE, frequency=0, period=config.data_period)
     # Only root is shown physical addresses, so nobody else's recording holds any.

@@ -48,9 +48,10 @@ def _idle_ns() -> int:
 
 
 class CounterMeter:
-    """Where events outnumber counters, the kernel takes turns among them.
+    """Scales the periods of multiplexed events, and measures the time of a cycle.
 
-    A sample then stands for the time that its event was off too, so its period is scaled up.
+    Where events outnumber counters, the kernel takes turns among them. A sample then stands for
+    the time that its event was off too.
     """
 
     def __init__(self, set_scale: Callable[[int, float], None]) -> None:

@@ -19,6 +19,8 @@ _SERVICE_HZ, _TASK_HZ = 99, 999
 
 @dataclass
 class Plan:
+    """The events that will be opened, in the forms that this kernel accepts."""
+
     cpus: list[int]
     samples_kernel: bool
     counts_lost: bool  # PERF_FORMAT_LOST, from Linux 6.0
@@ -32,7 +34,7 @@ class Plan:
 
     @property
     def names(self) -> list[str]:
-        """A sample's event is an index into this."""
+        """The events' names. A sample's event is an index into them."""
         return list(dict.fromkeys(source.event for source in self.sources))
 
     @property
@@ -50,8 +52,9 @@ class Plan:
 
 
 def make_plan(config: Config, has_probe: bool = True) -> Plan:
-    """With the probe, processes and commands are sampled by CPU-wide events that it filters.
+    """Chooses the events for a configuration, by trying them on the kernel.
 
+    With the probe, processes and commands are sampled by CPU-wide events that it filters.
     A thread's own event starts a new period in each child, and so misses the short ones. Where
     there is no other kind, a clock is preferred, since the time that it misses can be measured.
     """
@@ -60,13 +63,13 @@ def make_plan(config: Config, has_probe: bool = True) -> Plan:
     usual = "cpu-clock" if is_per_thread else "cycles"
     events = [pmu.parse_event(usual if name == AUTO else name) for name in config.event]
     cpus = system.online_cpus()
-    least = Attributes(Role.MAPS, exclude_kernel=True)
-    if code := refusal(least, 0, cpus[0]):
+    simplest = Attributes(Role.MAPS, exclude_kernel=True)
+    if code := refusal(simplest, 0, cpus[0]):
         raise _no_perf_events(code)
     plan = Plan(
         cpus,
-        samples_kernel=not refusal(replace(least, exclude_kernel=False), 0, cpus[0]),
-        counts_lost=not refusal(replace(least, counts_lost=True), 0, cpus[0]),
+        samples_kernel=not refusal(replace(simplest, exclude_kernel=False), 0, cpus[0]),
+        counts_lost=not refusal(replace(simplest, counts_lost=True), 0, cpus[0]),
         frequency=_frequency(config, _TASK_HZ if has_tasks else _SERVICE_HZ),
         is_per_thread=is_per_thread,
     )

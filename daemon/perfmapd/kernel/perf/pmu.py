@@ -37,6 +37,8 @@ _CONFIGS = ["config", "config1", "config2"]
 
 
 class PmuEvent(NamedTuple):
+    """An event's type and config on one PMU."""
+
     type: int
     config: tuple[int, ...]
     cpus: frozenset[int] | None = None  # None: on all of them
@@ -46,6 +48,8 @@ class PmuEvent(NamedTuple):
 
 
 class Event(NamedTuple):
+    """An event as the user named it, with its form on each PMU that counts it."""
+
     name: str
     counters: list[PmuEvent]
     modifiers: str = ""
@@ -97,7 +101,7 @@ def _of_any_core(name: str) -> PmuEvent | None:
 
 
 def _cores() -> list[Path]:
-    """The PMU of each kind of core lists its CPUs, but for an x86 that has only one kind."""
+    """Finds the PMU of each kind of core. Each lists its CPUs, but on an x86 with one kind."""
     return sorted(path.parent for path in SYSFS.glob("*/cpus")) or [*SYSFS.glob("cpu")]
 
 

@@ -27,7 +27,7 @@ _A_SWITCH_SECONDS = 0.0001
 
 
 def _usual_sizes(plan: Plan) -> dict[Role, int]:
-    """Rings are resident, so those that meet bursts shrink as CPUs multiply."""
+    """Sizes the rings. They are resident, so those that meet bursts shrink as CPUs multiply."""
     share = 1 << ((8 << 20) // len(plan.cpus)).bit_length() - 1
     samples = min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10
     if plan.stacks:
@@ -49,15 +49,16 @@ class _Scope(NamedTuple):
         return self.pid > 0 and not self.is_cgroup
 
     def applied_to(self, attributes: Attributes, is_fallback_event: bool = False) -> Attributes:
-        """Until it is redirected an event has nowhere to write, so it starts disabled."""
+        """Fits an event to this scope. It starts disabled, having as yet no ring to write to."""
         starts = self.on_exec and not is_fallback_event
         return replace(attributes, inherit=self.is_thread, disabled=True, enable_on_exec=starts)
 
 
 class Sampler:
-    """`pause` and `use_fallback_events` may be called from any thread.
+    """Opens, enables and closes a plan's perf events, and gives their rings to the drain.
 
-    Where copies of stacks could fill a ring, each such event has a stand-in that makes none.
+    Where copies of stacks could fill a ring, each such event has a fallback event that makes none.
+    `pause` and `use_fallback_events` may be called from any thread.
     """
 
     def __init__(self, plan: Plan, drain: Drain, ring_size: int | None) -> None:
@@ -68,7 +69,7 @@ class Sampler:
         self._events: dict[int, Role] = {}
         self._lost_by_closed: Counter[Role] = Counter()
         self._is_enabled = self._uses_fallback_events = False
-        self._alternates: dict[int, bool] = {}  # by descriptor: whether it is the stand-in
+        self._alternates: dict[int, bool] = {}  # by descriptor: whether it is the fallback event
         self._meter = CounterMeter(drain.scale_event)
         sizes = _usual_sizes(plan)
         if ring_size:
@@ -111,7 +112,7 @@ class Sampler:
         return True
 
     def start_over(self, plan: Plan) -> None:
-        """Close every event, and have rings ready for the plan's CPUs."""
+        """Closes every event, and has rings ready for the plan's CPUs."""
         with self._lock:
             self._measure_unsampled(False)
             for fd in list(self._events):
@@ -138,7 +139,7 @@ class Sampler:
         )
 
     def _forms(self, source: EventSource) -> list[Attributes]:
-        """The event, and then its stand-in if it has one."""
+        """Returns the event's attributes, and then its fallback event's if it has one."""
         plain = source.attributes
         if not self.plan.checks_stacks:
             return [plain]
@@ -176,12 +177,13 @@ class Sampler:
                         counters.ids[fd] = id
                 if len(fds) > 1:
                     self._alternates |= {fds[0]: False, fds[1]: True}
-                self._settle((*fds, *group) if self._is_enabled else ())
+                if self._is_enabled:
+                    self._enable_or_disable((*fds, *group))
 
     def _counter_group(
         self, source: EventSource, form: Attributes, scope: _Scope, cpu: int
     ) -> CounterGroup | None:
-        """None for an event that is never multiplexed, or whose times cannot tell."""
+        """Returns its group, or None if it is never multiplexed or its times cannot tell."""
         covered = {c for s in self.plan.sources if s.event == source.event for c in s.cpus}
         if form.type == pmu.SOFTWARE or (scope.is_thread and covered != set(self.plan.cpus)):
             return None
@@ -201,11 +203,11 @@ class Sampler:
                 syscalls.enable_event(fd, True)
 
     def attach_thread(self, tid: int, round: int) -> None:
-        """And all that it starts from now on. Map events flow at once, samples after `enable`."""
+        """Opens events on a thread and its future children. Samples flow only after `enable`."""
         self._attach(_Scope(tid, round=round))
 
     def attach_at_exec(self, pid: int) -> None:
-        """Its exec stands in for `enable`."""
+        """Opens events on a process with `enable_on_exec`, so `enable` is not needed."""
         self._attach(_Scope(pid, round=0, on_exec=True))
         self._is_enabled = True
         self._measure_unsampled(True)
@@ -221,8 +223,9 @@ class Sampler:
         self.read_counters()
 
     def open_probe_outputs(self, cgroup_fd: int | None, role: Role) -> dict[int, int]:
-        """By CPU. Sharing the map events' rings puts both in one order.
+        """Opens the events that the probe writes to, and returns them by CPU.
 
+        They share the map events' rings, which puts both in one order.
         An output that belongs to a cgroup is live only while that runs, which filters the probe.
         """
         pid, attributes = -1 if cgroup_fd is None else cgroup_fd, self.plan.attributes(role)
@@ -235,22 +238,24 @@ class Sampler:
             self._is_enabled = True
             self._meter.read()
             self._measure_unsampled(True)
-            self._settle(self._of_role(Role.SAMPLES))
+            self._enable_or_disable(self._of_role(Role.SAMPLES))
 
     def pause(self) -> None:
-        """Stop sampling. Map events go on."""
+        """Stops sampling. Map events go on."""
         with self._lock:
             if self._is_enabled:
                 self._meter.read()
             self._is_enabled = False
             self._measure_unsampled(False)
-            self._settle(self._of_role(Role.SAMPLES))
+            self._enable_or_disable(self._of_role(Role.SAMPLES))
 
     def use_fallback_events(self, on: bool) -> None:
         with self._lock:
             self._uses_fallback_events = on
-            self._settle([*self._alternates] * 2)  # a thread born meanwhile may miss the first call
-            self._measure_unsampled(self._is_enabled)  # afresh, since a switch may have gone untold
+            for _ in range(2):  # a thread born meanwhile may miss the first call
+                self._enable_or_disable(self._alternates)
+            # This starts afresh, since a context switch may have gone unreported.
+            self._measure_unsampled(self._is_enabled)
 
     def _measure_unsampled(self, on: bool) -> None:
         if source := self.plan.timed_source:
@@ -279,7 +284,7 @@ class Sampler:
     def _of_role(self, role: Role) -> list[int]:
         return [fd for fd, its_role in self._events.items() if its_role is role]
 
-    def _settle(self, fds: Iterable[int]) -> None:
+    def _enable_or_disable(self, fds: Iterable[int]) -> None:
         for fd in fds:
             is_its_turn = self._alternates.get(fd) in (None, self._uses_fallback_events)
             syscalls.enable_event(fd, self._is_enabled and is_its_turn)
@@ -288,7 +293,7 @@ class Sampler:
         return syscalls.read_event(fd).lost if self.plan.counts_lost else 0
 
     def lost(self) -> Counter[Role]:
-        """The kernel's own counts, which need not wait for room in a ring as LOST records do."""
+        """Reads the kernel's counts of lost records, which unlike LOST need no room in a ring."""
         with self._lock:
             lost = self._lost_by_closed.copy()
             for fd, role in self._events.items():
@@ -296,9 +301,10 @@ class Sampler:
         return lost
 
     def draw_out_losses(self) -> None:
-        """A kernel with no such counts tells of a loss only with a ring's next record.
+        """Makes a kernel that does not count losses write its pending LOST records.
 
-        So the thread that owns the rings, and must be the caller, has itself recorded on each CPU.
+        It writes one only with a ring's next record. So the thread that owns the rings, which must
+        be the caller, has itself recorded on each CPU.
         """
         if self.plan.counts_lost:
             return
@@ -312,7 +318,7 @@ class Sampler:
         os.sched_setaffinity(0, usual_cpus)
 
     def close_finished(self) -> None:
-        """Close the events whose thread has ended, with all its heirs."""
+        """Closes the events whose thread has ended, with all that inherited them."""
         with self._lock:
             poller = select.poll()
             for fd in self._events:

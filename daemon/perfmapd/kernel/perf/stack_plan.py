@@ -20,6 +20,8 @@ _LARGEST_RING, _ALL_RINGS = 16 << 20, 64 << 20
 
 
 class StackPlan(NamedTuple):
+    """How much of the stack each sample copies, and how many samples a CPU may take a second."""
+
     size: int  # of each copy
     rate: float
     is_size_fixed: bool
@@ -29,7 +31,7 @@ class StackPlan(NamedTuple):
         return min(wanted, _LARGEST_RING, 1 << (_ALL_RINGS // cpu_count).bit_length() - 1)
 
     def fitted_to(self, ring_size: int) -> Self | None:
-        """None if such a ring is of no use."""
+        """Shrinks the copies to suit a ring. Returns None if it cannot hold enough of them."""
         size = self.size
         if not self.is_size_fixed:
             size = min(size, max(ring_size // _USUAL_SAMPLES, _MIN_SIZE))
@@ -77,5 +79,5 @@ def plan_stacks(config: Config, sources: list[EventSource], notices: list[str]) 
             "Use --call-graph fp."
         )
     rate = sum(rates.values())
-    usual = next((size for most, size in _SIZES_BY_RATE if rate <= most), _MIN_SIZE)
+    usual = next((size for limit, size in _SIZES_BY_RATE if rate <= limit), _MIN_SIZE)
     return StackPlan(config.stack_size or usual, rate, bool(config.stack_size)) if rates else None

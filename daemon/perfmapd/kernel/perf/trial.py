@@ -11,6 +11,8 @@ from perfmapd.native.syscalls import Attributes, open_event
 
 
 class EventSource(NamedTuple):
+    """One form of an event, and the CPUs on which it is opened."""
+
     event: str
     attributes: Attributes
     cpus: list[int]
@@ -20,7 +22,7 @@ class EventSource(NamedTuple):
 
 
 def refusal(attributes: Attributes, pid: int, cpu: int, leader: Attributes | None = None) -> int:
-    """The errno with which the kernel refuses the event, or 0."""
+    """Returns the errno with which the kernel refuses the event, or 0."""
     try:
         with ExitStack() as opened:
             fd = -1
