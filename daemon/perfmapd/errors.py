@@ -11,6 +11,8 @@ class PerfmapdError(Exception):
 
 
 class UsageError(PerfmapdError):
+    """A fault in the command line or the config, which running it again will not cure."""
+
     exit_status = 2
 
 

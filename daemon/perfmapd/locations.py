@@ -18,7 +18,7 @@ _LONGEST_ADDRESS = 107
 
 
 def _is_ours(path: Path) -> bool:
-    """Whether we own the path, or its nearest ancestor if it is yet to be made."""
+    """Tells whether we own the path, or its nearest ancestor if it is yet to be made."""
     for candidate in (path, *path.parents):
         with suppress(FileNotFoundError):
             is_owned = candidate.stat().st_uid == os.geteuid()
@@ -27,7 +27,10 @@ def _is_ours(path: Path) -> bool:
 
 
 def runs_folder() -> Path:
-    """Under sudo, HOME may be another user's. A service account may have none."""
+    """Returns the folder that holds this user's recordings of commands and processes.
+
+    Under sudo, HOME may be another user's. A service account may have none.
+    """
     homes = [os.environ.get("HOME", "")]
     with suppress(KeyError):
         homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
@@ -46,7 +49,7 @@ def runs_folder() -> Path:
 
 
 def new_run() -> Path:
-    """Names sort by time."""
+    """Makes a directory for a run, with a name that sorts by time."""
     return runs_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z"
 
 
@@ -63,7 +66,7 @@ def reading_command(directory: Path) -> str:
 
 @contextmanager
 def socket_address(path: Path) -> Iterator[str]:
-    """A name for the path that fits in a sockaddr_un."""
+    """Gives a name for the path that fits in a sockaddr_un."""
     if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
         yield str(path)
         return

@@ -11,7 +11,7 @@ from perfmapd.native import syscalls
 
 
 def _mounts() -> list[tuple[Path, Path]]:
-    """Each cgroup2 mount point, with the cgroup that is its root."""
+    """Returns each cgroup2 mount point, with the cgroup that is its root."""
     found = []
     for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
         mount, _, filesystem = line.partition(" - ")
@@ -29,7 +29,7 @@ def is_mounted() -> bool:
 
 
 def name_of(folder: Path) -> str | None:
-    """A cgroup's directory, spelt as in /proc/PID/cgroup. None if it is under no cgroup2 mount."""
+    """Returns a directory's cgroup as /proc/PID/cgroup writes it, or None if it is no cgroup."""
     for point, root in _mounts():
         if folder.is_relative_to(point):
             return str(root / folder.relative_to(point))
@@ -37,7 +37,7 @@ def name_of(folder: Path) -> str | None:
 
 
 def names_by_id(ids: Iterable[int]) -> dict[int, str]:
-    """Of those that still exist. It needs CAP_DAC_READ_SEARCH."""
+    """Returns the names of those cgroups that still exist. It needs CAP_DAC_READ_SEARCH."""
     names = {}
     for point, root in _mounts()[:1]:
         with suppress(OSError), ExitStack() as stack:
@@ -80,7 +80,7 @@ class Cgroup:
         )
 
     def pids(self) -> set[int] | None:
-        """The processes in it and below it. None once it has been removed."""
+        """Returns the processes in it and below it, or None once it has been removed."""
         top = f"/proc/self/fd/{self.fd}"
         if not os.path.exists(f"{top}/cgroup.procs"):
             return None

@@ -37,7 +37,7 @@ def _find_user(name: str) -> pwd.struct_passwd:
 
 
 def _original_environment() -> dict[bytes, bytes]:
-    """Python adds LC_CTYPE to its own in the C locale. What was taken out of that stays out."""
+    """Returns the caller's environment, without the LC_CTYPE that Python may have added."""
     try:
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     except OSError:
@@ -112,7 +112,7 @@ class Launch:
             raise LaunchError(self._argv[0], failure[0])
 
     def abandon(self) -> None:
-        """Unless it has been released, the command exits without running."""
+        """Has the command exit without running, unless it has been released."""
         if self._go >= 0:
             os.close(self._go)
             os.close(self._failure)
@@ -129,7 +129,7 @@ class Launch:
             return True
 
     def wait(self) -> int:
-        """The exit code, or minus the number of the signal that ended it."""
+        """Returns the exit code, or minus the number of the signal that ended it."""
         if self._status is None:
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self._status

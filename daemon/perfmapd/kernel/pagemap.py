@@ -35,7 +35,7 @@ def _read(fd: int, pages: list[int]) -> dict[int, int]:
 
 
 def read_pfns(pid: int, pages: list[int]) -> dict[int, int]:
-    """Physical addresses by virtual, of those that are present. `pages` is sorted."""
+    """Returns physical addresses by virtual, of the sorted pages that are present."""
     for tid in proc.thread_ids(pid):  # a leader that has exited shows none
         with suppress(OSError), open(f"/proc/{pid}/task/{tid}/pagemap", "rb", 0) as file:
             if os.pread(file.fileno(), 8, 0):
@@ -44,7 +44,7 @@ def read_pfns(pid: int, pages: list[int]) -> dict[int, int]:
 
 
 def parse_zones(text: str) -> list[tuple[int, int, int]]:
-    """The node of each zone, and the physical addresses that it spans."""
+    """Returns the node of each zone, and the physical addresses that it spans."""
     zones = []
     for node, body in _ZONE.findall(text):
         if found := re.search(r"spanned +(\d{1,19})\b.*?start_pfn: +(\d{1,19})", body, re.DOTALL):

@@ -13,7 +13,7 @@ from perfmapd.model.events import Credentials, Identity
 from perfmapd.native import syscalls
 
 _PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
-_MAX_ENTRIES = 256  # of a directory that a stranger fills
+_MAX_ENTRIES = 256  # of a directory that an untrusted process fills
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 _NAMESPACES = ("pid", "mnt", "user", "ipc")
 _SIZES = re.compile(rb"^(?:Vm|Rss).*", re.MULTILINE)
@@ -22,6 +22,8 @@ _STATUS = re.compile(rb"^(Tgid|NStgid|Uid|Gid|CapPrm|Umask):\t(.*)$", re.MULTILI
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that are needed."""
+
     comm: str
     parent_pid: int
     is_exiting: bool
@@ -82,7 +84,7 @@ def thread_ids(pid: int) -> list[int]:
 
 
 def live_threads(pid: int) -> dict[int, str]:
-    """Names by tid. A thread that has begun to exit may have been reported as ended already."""
+    """Returns names by tid, but not of exiting threads, whose end may have been reported."""
     threads = {}
     for tid in thread_ids(pid):
         with suppress(ProcessLookupError):
@@ -94,7 +96,7 @@ def live_threads(pid: int) -> dict[int, str]:
 
 
 def maps(pid: int, tids: list[int]) -> tuple[bytes, Stat]:
-    """Through any thread that still has them: a leader that has exited shows none."""
+    """Reads the maps through any thread that has them: a leader that has exited shows none."""
     for tid in tids:
         with suppress(ProcessLookupError):
             text = _read(f"/proc/{pid}/task/{tid}/maps")
@@ -105,7 +107,7 @@ def maps(pid: int, tids: list[int]) -> tuple[bytes, Stat]:
 
 
 def shares_space(pid: int, other_pid: int) -> bool | None:
-    """With one that it may descend from. None if there is no telling."""
+    """Tells whether it shares its space with a possible ancestor. None if there is no telling."""
     with suppress(OSError):
         return syscalls.have_one_space(pid, other_pid)
     # Before Linux 5.12 a kernel may lack kcmp, and a container may forbid it. Only one space gives
@@ -145,7 +147,7 @@ def identity(pid: int) -> Identity:
 
 
 def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:
-    """Its pid as it sees it, its uids, and how far ahead of ours its CLOCK_MONOTONIC is."""
+    """Returns its pid as it sees it, its uids, and how far ahead its CLOCK_MONOTONIC is."""
     status = dict(_STATUS.findall(_read(f"/proc/{pid}/task/{tid}/status")))
     if b"Umask" not in status:  # it has let go of its root, and of its namespaces
         raise ProcessLookupError
@@ -166,7 +168,7 @@ def descriptors(pid: int, tid: int) -> list[str]:
 
 
 def writes_from_start(pid: int, tid: int, file: os.stat_result) -> bool:
-    """Whether it has the file open for writing, and not for appending."""
+    """Tells whether it has the file open for writing, and not for appending."""
     for path in descriptors(pid, tid):
         with suppress(OSError, ValueError, IndexError):
             if os.path.samestat(os.stat(path), file):
@@ -176,7 +178,7 @@ def writes_from_start(pid: int, tid: int, file: os.stat_result) -> bool:
 
 
 def files_at_hand(pid: int, tid: int) -> list[bytes]:
-    """What it has open or was told of; then, each with a slash, its directory and its program's."""
+    """Returns its open files and arguments, then its own and its program's folder with a slash."""
     paths = []
     for path in descriptors(pid, tid):
         with suppress(OSError):
@@ -190,7 +192,7 @@ def files_at_hand(pid: int, tid: int) -> list[bytes]:
 
 
 def is_alive(pid: int, started_before_ns: int | None = None) -> bool:
-    """Whether any thread of the process has yet to begin exiting."""
+    """Tells whether any thread of the process has yet to begin exiting."""
     for tid in thread_ids(pid):
         with suppress(ProcessLookupError):
             if not stat(pid, tid).is_exiting:

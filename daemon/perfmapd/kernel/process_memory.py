@@ -40,7 +40,10 @@ class ProcessMemory:
         return next((v for v in self._views if v[0].start <= start and end <= v[0].end), None)
 
     def populated(self, start: int, end: int) -> list[tuple[int, int]]:
-        """To read any other page would allocate it, or wait on the process's own fault handler."""
+        """Returns the parts of a range whose pages are present or in swap.
+
+        To read any other page would allocate it, or wait on the process's own fault handler.
+        """
         if not 0 <= start < end < _LIMIT:
             return []
         if self._view(start, end):

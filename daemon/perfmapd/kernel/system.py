@@ -14,7 +14,7 @@ from perfmapd.model.procmaps import parse_maps
 
 PAGE_SIZE = resource.getpagesize()
 CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON, CAP_BPF = 19, 21, 38, 39
-_SPARE_DESCRIPTORS = 32  # for the store, the collector and questions
+_SPARE_DESCRIPTORS = 32  # for the store, the binary capture and queries
 _URGENT_NICENESS = -15
 SEE_DOCTOR = "`perfmapctl doctor` shows what this machine allows."
 AS_ROOT = f"Run with sudo, or grant CAP_PERFMON. {SEE_DOCTOR}"
@@ -28,7 +28,7 @@ def sysctl(name: str) -> int | None:
 
 
 def has_capability(number: int) -> bool:
-    """CAP_SYS_ADMIN stands in for those that were split from it."""
+    """Tells whether we have a capability, or CAP_SYS_ADMIN, from which it was split."""
     found = re.search(rb"^CapEff:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
     held = int(found[1], 16) if found else 0
     return bool(held >> number & 1 or (number >= CAP_PERFMON and held >> CAP_SYS_ADMIN & 1))
@@ -55,27 +55,30 @@ def boot_id() -> str:
 
 
 def raise_limit(kind: int) -> int:
-    """Take as much as we may, and say how much that is."""
+    """Raises a resource limit as far as we may, and returns it."""
     _, hard = resource.getrlimit(kind)
     resource.setrlimit(kind, (hard, hard))
     return hard
 
 
 def raise_thread_priority() -> None:
-    """For a thread that must get a CPU at once on a busy machine, and does little with it."""
+    """Lowers the calling thread's niceness, so that it gets a CPU soon on a busy machine."""
     with suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _URGENT_NICENESS)
 
 
 def make_thread_real_time() -> None:
-    """No niceness outweighs thousands of running threads. Only for a thread without the GIL."""
+    """Gives the calling thread real-time priority, where that is allowed.
+
+    No niceness outweighs thousands of running threads. Only for a thread without the GIL.
+    """
     raise_thread_priority()
     with suppress(PermissionError):
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
 
 
 def check_descriptors(more: int, purpose: str, alternative: str = "") -> None:
-    """Refuse now, rather than fail half way, unless the hard limit leaves room for this many."""
+    """Refuses now, and not half way, unless the hard limit leaves room for this many."""
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     if (need := len(os.listdir("/proc/self/fd")) + more + _SPARE_DESCRIPTORS) > limit:
         raise PerfmapdError(
@@ -85,7 +88,7 @@ def check_descriptors(more: int, purpose: str, alternative: str = "") -> None:
 
 
 def check_namespaces() -> None:
-    """Refuse where /proc or the clock would tell of a world other than the samples'."""
+    """Refuses where /proc or the clock would tell of a world other than the samples'."""
     if not Path("/proc/self").exists() or os.readlink("/proc/self") != str(os.getpid()):
         raise PerfmapdError(
             "/proc does not belong to this pid namespace.\n"
@@ -105,7 +108,7 @@ def describe_machine(hook: Hook | None, has_task_events: bool) -> Machine:
 
 
 def read_vdso() -> bytes | None:
-    """Every 64-bit process has the same one."""
+    """Returns our vDSO, which is that of every 64-bit process."""
     for mapping in parse_maps(Path("/proc/self/maps").read_bytes(), 0):
         if mapping.backing == VDSO:
             with open("/proc/self/mem", "rb", buffering=0) as memory:
@@ -121,7 +124,7 @@ def read_kallsyms() -> bytes:
 
 
 def loaded_modules() -> set[tuple[str, str]]:
-    """The name and address of each."""
+    """Returns the name and address of each kernel module."""
     try:
         lines = [line.split() for line in Path("/proc/modules").read_text().splitlines()]
     except OSError:

@@ -17,7 +17,7 @@ _IDLE_SECONDS = 30
 
 
 class Counters:
-    """`count` is for any thread, and the rest for the tracker's."""
+    """Adds up one run's counts. `count` is for any thread, and the rest for the tracker's."""
 
     def __init__(
         self,

@@ -71,7 +71,10 @@ def _explain_stacks(before: Totals, after: Totals) -> None:
 
 
 class Indexer:
-    """For the tracker's thread. Others may read its attributes, and call `summarise`."""
+    """Commits the tracker's facts, and begins and ends segments.
+
+    For the tracker's thread. Others may read its attributes, and call `summarise`.
+    """
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ def _ignore(*_: object) -> None:
 
 
 class Naming:
-    """For the tracker's thread, but for `wait`. None of its workers waits for the tracker."""
+    """Owns those workers. `wait` is for any thread, and the rest for the tracker's."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Naming:
         self._search.start()
 
     def start_unwinding(self) -> None:
-        """Call it once the events are open, since their rings decide how stacks are taken."""
+        """Starts serving the unwinder. The events must be open: their rings decide how."""
         sampler = self._sampler
         if self._rule_server:
             self._rule_server.start(sampler.stacks.rate if sampler.stacks else 0)

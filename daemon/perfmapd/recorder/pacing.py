@@ -28,7 +28,7 @@ class Backoff:
 
 
 class Pace:
-    """Keeps a chore to a share of the time, and to a least interval."""
+    """Keeps a chore to a share of the time, and to a minimum interval."""
 
     def __init__(self, share: float, min_seconds: float) -> None:
         self._share, self._min_seconds = share, min_seconds

@@ -28,7 +28,7 @@ def _cure_for(error: Exception) -> str:
 
 
 class Pause:
-    """For the tracker's thread. Others may read `reason`."""
+    """The state of a pause in storing. For the tracker's thread, but others may read `reason`."""
 
     def __init__(self) -> None:
         self.error: Exception | None = None

@@ -10,7 +10,7 @@ from perfmapd.store.retention import Retention
 from perfmapd.times import SECOND
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _NAME = "pruner"
 _GROWTH = 16 << 20  # bytes a second. It prunes before that could fill the spare eighth of max_size
@@ -21,14 +21,14 @@ log = structlog.get_logger()
 
 
 class Pruner:
-    """Any thread may call any method."""
+    """Drops the oldest segments as the limits require. Any thread may call any method."""
 
     def __init__(
         self, supervisor: Supervisor, binary_store: BinaryStore, run: int, boot_id: str
     ) -> None:
         self.retention = Retention(binary_store, run, boot_id, self._on_expiry)
         self._supervisor = supervisor
-        self._worker = LoopWorker(supervisor, _NAME, Role.VITAL, self._step)
+        self._worker = LoopWorker(supervisor, _NAME, Importance.VITAL, self._step)
         self._wake = threading.Event()
         self._waited_seconds = 0.0
         self._has_logged_expiry = False

@@ -34,7 +34,10 @@ class _QuietPass(NamedTuple):
 
 
 class QueryBarrier:
-    """`catch_up` is for the clients' threads, and `take` for the tracker's."""
+    """Where queries wait for the tracker.
+
+    `catch_up` is for the clients' threads, and `take` for the tracker's.
+    """
 
     def __init__(
         self, drain: Drain, indexer: Indexer, naming: Naming, hears_of_every_change: bool

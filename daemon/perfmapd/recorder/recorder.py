@@ -36,7 +36,7 @@ from perfmapd.times import SECOND
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _NOTICEABLE_LAG_NS = 3 * SECOND
 _MAX_SNAPSHOTS = 3  # of a process for one query, while its map stays inexact
@@ -49,7 +49,10 @@ log = structlog.get_logger()
 
 
 class Recorder:
-    """`stop`, `set_limits`, `summary`, `vitals` and `catch_up` are for other threads."""
+    """Wires the parts of a run together, and drives the tracker.
+
+    `stop`, `set_limits`, `summary`, `vitals` and `catch_up` are for other threads.
+    """
 
     def __init__(
         self,
@@ -100,9 +103,13 @@ class Recorder:
         self._barrier = QueryBarrier(drain, self._indexer, naming, hears_all)
 
         self._drain_workers = [
-            LoopWorker(supervisor, "drain", Role.VITAL, drain.run, drain.busy_since_ns),
+            LoopWorker(supervisor, "drain", Importance.VITAL, drain.run, drain.busy_since_ns),
             LoopWorker(
-                supervisor, "block writer", Role.DISK, drain.write_blocks, drain.writing_since_ns
+                supervisor,
+                "block writer",
+                Importance.DISK,
+                drain.write_blocks,
+                drain.writing_since_ns,
             ),
         ]
         self._stopping = threading.Event()
@@ -119,7 +126,7 @@ class Recorder:
         for worker in self._drain_workers:
             worker.start(prepare=system.make_thread_real_time)  # or a ring or a queue may fill
         self._naming.start_capture()
-        LoopWorker(self._supervisor, "syncer", Role.DISK, self._syncer.step).start()
+        LoopWorker(self._supervisor, "syncer", Importance.DISK, self._syncer.step).start()
         self._pruner.start()
         self._target.attach(self._tools)
         self._naming.start_unwinding()

@@ -39,7 +39,7 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.writer import StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _OWN_DESCRIPTORS = 44
 
@@ -137,7 +137,7 @@ def _record(
     if config.duration:
         signals.deadline = time.monotonic() + config.duration / SECOND
     take_signal = partial(signals.step, recorder.stop, settings.reload, launch)
-    LoopWorker(supervisor, "signal handler", Role.VITAL, take_signal).start()
+    LoopWorker(supervisor, "signal handler", Importance.VITAL, take_signal).start()
     manager.ready()
     _tune_interpreter()
     try:

@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 
 class StateRepair:
-    """For the tracker's thread.
+    """Checks the state directory every few seconds, on the tracker's thread.
 
     Deleted samples stay deleted, and `status` counts them as missing. What comes back is all that
     recording needs to go on: the folders, a segment, the binaries in use, and the JIT symbols.
@@ -28,7 +28,7 @@ class StateRepair:
         self._repairs = 0
 
     def run_if_due(self) -> None:
-        """Raises PerfmapdError if another recorder has taken the directory."""
+        """Checks and repairs. Raises PerfmapdError if another recorder has taken the directory."""
         self._pace.run(self._repair_layout)
         self._binaries_pace.run(self._repair_binaries)
 

@@ -20,7 +20,7 @@ from perfmapd.store.totals import COUNTERS
 from perfmapd.times import SECOND
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _MAX_CONNECTIONS = 16
 _TIMEOUT_SECONDS = 5
@@ -86,7 +86,7 @@ class MetricsServer(ThreadingTCPServer):
 
     def __init__(self, supervisor: Supervisor, address: tuple[str, int]) -> None:
         self._supervisor = supervisor
-        self._worker = LoopWorker(supervisor, _NAME, Role.AUXILIARY, self._serve)
+        self._worker = LoopWorker(supervisor, _NAME, Importance.AUXILIARY, self._serve)
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.registry = CollectorRegistry()
         self._open: list[socket.socket] = []

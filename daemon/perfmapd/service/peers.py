@@ -63,7 +63,7 @@ class Peer(NamedTuple):
 
 
 class Shares:
-    """For any thread. Those who see everything are one user, None, whom no other can crowd out."""
+    """Shares out connections and time. Those who see everything are one user, None."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -71,7 +71,7 @@ class Shares:
         self._busy_until: dict[int, float] = {}
 
     def admit(self, uid: int | None) -> None:
-        """Raises RefusedError."""
+        """Counts a new connection, or raises RefusedError."""
         with self._lock:
             own = self._connections[uid]
             others = self._connections.total() - self._connections[None]
@@ -91,7 +91,7 @@ class Shares:
             self._busy_until = {u: until for u, until in self._busy_until.items() if until > now}
 
     def spend(self, uid: int | None, seconds: float = _CALL_SECONDS) -> float:
-        """Of an ordinary user's time. Returns how long they must now wait."""
+        """Charges an ordinary user for time, and returns how long they must now wait."""
         if uid is None:
             return 0.0
         with self._lock:

@@ -1,8 +1,8 @@
-"""Answers the questions that come to an answerer.
+"""Answers the queries that come to a query worker.
 
-Each question comes as a socket of its own, over the channel from the recorder. On that it sends
+Each query comes as a socket of its own, over the channel from the recorder. On that it sends
 a JSON line, a `Job`, and during a watch a line for each time up to which the asker's processes have
-been looked at; it shuts its side when the recording ends. A message back is a tag, JSON and NUL.
+been read; it shuts its side when the recording ends. A message back is a tag, JSON and NUL.
 """
 
 import json
@@ -32,7 +32,7 @@ _ROWS_WITHOUT_MORE = 20_000
 
 
 class _OpenRecording:
-    """A thread's recording. It serves the next question too, if nothing has been stored since."""
+    """A thread's recording. It serves the next query too, if nothing has been stored since."""
 
     def __init__(self, directory: Path) -> None:
         self._directory, self._stack = directory, ExitStack()
@@ -123,7 +123,7 @@ def _batches(context: Context, job: Job) -> Iterator[Parameters | None]:
 
 
 class QueryThreads:
-    """One that has answered waits a moment for another question, which then costs half as much."""
+    """Runs each query on a thread, which then lingers: a second query costs it half as much."""
 
     def __init__(self, directory: Path, elf: ElfNamer) -> None:
         self._directory, self._elf = directory, elf

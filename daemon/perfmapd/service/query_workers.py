@@ -54,7 +54,7 @@ class _QueryWorker:
 
 
 class QueryWorkers:
-    """For any thread. A worker that is dead or stuck is replaced, and one that is idle is ended."""
+    """Starts query workers, replaces the dead and the stuck, and ends the idle. Thread-safe."""
 
     def __init__(self, supervisor: Supervisor, directory: Path) -> None:
         self._supervisor, self._directory = supervisor, directory

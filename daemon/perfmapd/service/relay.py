@@ -23,7 +23,7 @@ _STOPPED = "the recorder stopped before it had answered.\nAsk again, with --stat
 
 
 class Relay:
-    """For one connection's thread. `over_fd` becomes readable when the recording is complete."""
+    """Relays one query. `over_fd` becomes readable when the recording is complete."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from perfmapd.errors import describe_os_error, is_out_of_descriptors
 from perfmapd.query.context import Need, Viewer
 from perfmapd.query.methods.status import Vitals, status_row
 from perfmapd.service import varlink
-from perfmapd.service.coverage_reader import CoverageReader
+from perfmapd.service.status_reader import StatusReader
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.peers import Peer, Shares
 from perfmapd.service.query_workers import NAME, Job, QueryWorkers
@@ -24,7 +24,7 @@ from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.summary import Summary
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
 _LAST_WORDS_SECONDS = 2.0
@@ -77,8 +77,8 @@ class Server:
         self._supervisor, self._listener, self._live = supervisor, listener, live
         self._directory = directory.absolute()
         self._shares, self._workers = Shares(), QueryWorkers(supervisor, directory)
-        self._coverage = CoverageReader(supervisor, directory, live.summary())
-        self._acceptor = LoopWorker(supervisor, _NAME, Role.VITAL, self._accept)
+        self._status_reader = StatusReader(supervisor, directory, live.summary())
+        self._acceptor = LoopWorker(supervisor, _NAME, Importance.VITAL, self._accept)
         self._over_fd = os.eventfd(0, os.EFD_CLOEXEC)  # readable once the recording is complete
         # Given up at the descriptor limit, so that `status` can still say what is wrong.
         self._spare_fds = [os.dup(self._over_fd)]
@@ -87,7 +87,7 @@ class Server:
         self._service = varlink.Service(text, _info)
 
     def start(self) -> None:
-        self._coverage.start()
+        self._status_reader.start()
         self._acceptor.start()
 
     def finish(self) -> None:
@@ -201,13 +201,13 @@ class Server:
             relay.run(partial(self._catch_up, call, viewer))
 
     def _status(self, viewer: Viewer) -> Parameters:
-        coverage, is_fresh = self._coverage.read()
+        inventory, is_fresh = self._status_reader.read()
         vitals = self._live.vitals()
         if not is_fresh:
-            stalled = sorted({*vitals.stalled_workers, self._coverage.name})
+            stalled = sorted({*vitals.stalled_workers, self._status_reader.name})
             vitals = vitals._replace(stalled_workers=stalled)
         summary = self._live.summary()
-        return dict(status_row(self._directory, summary, coverage, viewer, True, vitals))
+        return dict(status_row(self._directory, summary, inventory, viewer, True, vitals))
 
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
         time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))

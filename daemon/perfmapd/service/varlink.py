@@ -37,6 +37,8 @@ error ExpectedMore ()
 
 
 class VarlinkError(Exception):
+    """An error reply."""
+
     def __init__(self, name: str, **parameters: object) -> None:
         self.reply = {
             "error": name if "." in name else f"{_SERVICE}.{name}",
@@ -45,13 +47,15 @@ class VarlinkError(Exception):
 
 
 class RefusedError(VarlinkError):
-    """It ends the connection."""
+    """An error reply that also ends the connection."""
 
     def __init__(self, limit: str, message: str) -> None:
         super().__init__("io.perfmapd.Refused", limit=limit, message=message)
 
 
 class Call(NamedTuple):
+    """A method call that has been checked against the interface."""
+
     method: str  # its short name
     parameters: Parameters
     more: bool
@@ -72,7 +76,7 @@ def encode(reply: Parameters) -> bytes:
 
 
 def replies(answers: Iterator[Parameters | None]) -> Iterator[Parameters | None]:
-    """Before `answers` waits it yields None, which promises another."""
+    """Wraps answers as replies. Before `answers` waits it yields None, which promises another."""
     held = None  # until it is known whether another follows
     try:
         for parameters in answers:
@@ -88,7 +92,7 @@ def replies(answers: Iterator[Parameters | None]) -> Iterator[Parameters | None]
 
 
 def messages(connection: socket.socket) -> Iterator[bytes]:
-    """Until the peer leaves or, between calls, falls silent. Raises RefusedError."""
+    """Yields each message until the peer leaves or falls silent. Raises RefusedError."""
     received = bytearray()
     while True:
         deadline, end = time.monotonic() + IDLE_SECONDS, received.find(0)
@@ -111,7 +115,7 @@ def messages(connection: socket.socket) -> Iterator[bytes]:
 
 
 def _check_nesting(message: bytes) -> None:
-    """Before it is parsed, which is slow for many lists and fails for deep ones."""
+    """Refuses a message with many lists or deep ones, which are slow to parse, or fail to."""
     plain = message.replace(b"\\\\", b"").replace(b'\\"', b"")
     brackets = b"".join(plain.split(b'"')[::2]).translate(None, _NOT_BRACKETS)
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
@@ -124,7 +128,7 @@ def _check_nesting(message: bytes) -> None:
 
 
 def parse(message: bytes) -> Parameters | None:
-    """None if it is not varlink. Raises RefusedError."""
+    """Decodes a message, or returns None if it is not varlink. Raises RefusedError."""
     _check_nesting(message)
     try:
         call = json.loads(message.decode(errors="surrogatepass"))
@@ -146,6 +150,8 @@ def _fits(value: object, kind: str) -> bool:
 
 
 class Service:
+    """Checks calls against an interface, and answers those of org.varlink.service."""
+
     def __init__(self, text: str, info: Callable[[], Parameters]) -> None:
         self._info = info
         self._texts: dict[str, str] = {}

@@ -53,7 +53,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 class BinaryStore:
-    """For any thread."""
+    """Adds copies within their owners' quotas, and removes the unneeded. For any thread."""
 
     def __init__(self, directory: Path, quota: int, syncer: Syncer) -> None:
         self.directory, self.quota = directory, quota
@@ -93,7 +93,7 @@ class BinaryStore:
             return is_here
 
     def add(self, owner: int, size: int, chunks: Chunks) -> str:
-        """Keep the bytes, at their owner's expense, and return their name."""
+        """Keeps the bytes, at their owner's expense, and returns their name."""
 
         def name_of(parts: Iterable[bytes]) -> str:
             return f"{owner}/{_digest(parts)}"
@@ -242,7 +242,7 @@ class BinaryStore:
             self._large_files = {k: n for k, n in self._large_files.items() if n in self._sizes}
 
     def add_table(self, text: bytes | memoryview) -> str:
-        """Keep a table of kernel symbols."""
+        """Keeps a table of kernel symbols, and returns its name."""
         packed = len(text).to_bytes(4, "little") + compress(text)
         return self.add(0, len(packed), lambda: [packed])
 
@@ -275,7 +275,7 @@ def binary_path(directory: Path, name: str, suffix: str = "") -> Path:
 
 
 def _is_damaged(name: str, fd: int) -> bool:
-    """Whether a copy no longer holds what it is named after. One that is sound is read once."""
+    """Tells whether a copy no longer holds what it is named after. A sound one is read once."""
     found = os.fstat(fd)
     if _sound.get(name) == _version(found):
         return False
@@ -317,7 +317,7 @@ def is_debug_file_damaged(directory: Path, file: str, suffix: str, fd: int) -> b
 
 
 def read_table(directory: Path, name: str) -> bytearray | None:
-    """None if the table is missing or damaged."""
+    """Reads a table of kernel symbols, or returns None if it is missing or damaged."""
     try:
         packed = binary_path(directory, name).read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""Takes out of a run's listings the names that no remaining segment can need."""
+"""Takes out of a run's JIT symbols those that no remaining segment can need."""
 
 import sqlite3
 from collections import defaultdict
@@ -14,7 +14,7 @@ from perfmapd.store.jit_symbol_db import ROW_BYTES, SCALES
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND
 
-_WORTH_SIFTING = 64 << 10  # of one listing
+_WORTH_SIFTING = 64 << 10  # of one symbol table
 _STRETCH_BITS = 20  # names are sifted a stretch of addresses at a time, which bounds the memory
 _PAGES_A_COMMIT = 64
 _OLD = "FROM announcements WHERE listing = ? AND seen_ns < ?"
@@ -60,12 +60,14 @@ class _NamedMemory(NamedTuple):
 
 
 class Expiry:
+    """Remembers, from one pruning to the next, which symbol tables are worth sifting."""
+
     def __init__(self) -> None:
-        self._kept: dict[int, int] = {}  # by listing: how many old names its last sifting left
+        self._kept: dict[int, int] = {}  # by symbol table: how many old names its last sifting left
         self._path: Path | None = None
 
     def apply(self, path: Path, oldest: Segment) -> None:
-        """Raises sqlite3.Error."""
+        """Removes the symbols that died before the oldest segment. Raises sqlite3.Error."""
         if path != self._path:
             self._path, self._kept = path, {}
         horizon_ns = oldest.summary.started_ns - SECOND
@@ -87,7 +89,7 @@ class Expiry:
             db.executescript("PRAGMA busy_timeout = 50; PRAGMA wal_checkpoint(TRUNCATE);")
 
     def _sift_all(self, db: sqlite3.Connection, oldest: Segment, horizon_ns: int) -> None:
-        """Each time that a listing's old names have grown by a quarter, which bounds the work."""
+        """Sifts each symbol table whose old names have grown by a quarter, to bound the work."""
         query = "SELECT DISTINCT id, pid FROM charges JOIN listings ON id = listing WHERE bytes > ?"
         earlier, self._kept = self._kept, {}
         for symbol_table, pid in db.execute(query, (_WORTH_SIFTING,)).fetchall():
@@ -109,7 +111,7 @@ class Expiry:
 def _dead(
     db: sqlite3.Connection, old: tuple[int, int], stretch: int, memory: _NamedMemory
 ) -> Iterator[_Row]:
-    """Those whose memory had gone, or had all been renamed by the same kind of source."""
+    """Yields the symbols whose memory had gone, or had all been renamed by a like source."""
     query = (
         f"SELECT scale, start, serial, size, source, length(name) + length(detail) {_OLD} "
         f"AND scale IN {(*SCALES,)} AND start BETWEEN ? AND ? ORDER BY seen_ns DESC, serial DESC"

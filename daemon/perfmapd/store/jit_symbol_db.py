@@ -1,4 +1,4 @@
-"""What each program of a run announced of its code.
+"""The JIT symbols of one run, with a table of them for each program.
 
 It is kept apart from the segments, since a name holds for as long as its memory does, and one that
 is written at exit holds for all the segments before.
@@ -15,7 +15,8 @@ from typing import Any
 from perfmapd.model.jit_symbols import IMAGES, JitSymbol, JitSymbolTable
 from perfmapd.store import database
 
-# An announcement's scale bounds its size, and so how far below an address a search need begin.
+# The SQL keeps the names of format 1: a listing is a symbol table, and an announcement a symbol.
+# A symbol's scale bounds its size, and so how far below an address a search need begin.
 _SCHEMA = """
 CREATE TABLE listings (
     id INTEGER PRIMARY KEY, pid INT, parent INT, forked_ns INT, since_ns INT, until_ns INT,
@@ -35,7 +36,7 @@ _CHARGE = (
     "INSERT INTO charges VALUES (?,?,?) "
     "ON CONFLICT (listing, owner) DO UPDATE SET bytes = bytes + excluded.bytes"
 )
-ROW_BYTES = 50  # with the name and the detail, what an announcement is charged
+ROW_BYTES = 50  # with the name and the detail, what a symbol is charged
 _COLUMNS = 10
 SCALES = range(17)  # a size is below 16 to the power of its scale
 # Python gives up the GIL for each statement, and may wait a millisecond to have it back.
@@ -47,7 +48,7 @@ def cost_of(jit_symbols: list[JitSymbol]) -> int:
 
 
 class JitSymbolWriter:
-    """For one thread. The file is made when there is first something to put in it."""
+    """Writes one run's JIT symbols, on one thread. The first commit makes the file."""
 
     def __init__(self, path: Path, log_bytes: int) -> None:
         self._path, self._log_bytes = path, log_bytes
@@ -55,7 +56,7 @@ class JitSymbolWriter:
         self._symbol_tables: dict[int, JitSymbolTable] = {}
         self._values: list[object] = []  # of the rows that wait, end to end
         self._files: set[tuple[int, str]] = set()
-        self._charges: Counter[tuple[int, int]] = Counter()  # by listing and owner
+        self._charges: Counter[tuple[int, int]] = Counter()  # by symbol table and owner
         self.commits = self._serial = 0
 
     def put(self, symbol_table: JitSymbolTable) -> None:
@@ -94,11 +95,11 @@ class JitSymbolWriter:
         return self._charges.total()
 
     def discard(self) -> None:
-        """The announcements that wait."""
+        """Drops the symbols that wait to be committed."""
         self._values, self._files, self._charges = [], set(), Counter()
 
     def commit(self) -> None:
-        """If it fails, they go on waiting."""
+        """Stores the symbols that wait. If it fails, they go on waiting."""
         if not self.has_news:
             return
         values = self._values
@@ -147,12 +148,12 @@ class JitSymbolWriter:
 
 
 def _symbol_table(row: tuple[Any, ...]) -> JitSymbolTable:
-    """Format 1 lacks the last two columns."""
+    """Makes a symbol table of a row. Format 1 lacks the last two columns."""
     return JitSymbolTable(*row)
 
 
 class JitSymbolReader:
-    """Damage costs the names, and not the answer."""
+    """Reads one run's JIT symbols. Damage costs the names, and not the answer."""
 
     def __init__(self, path: Path, damage: list[str]) -> None:
         self._path, self._damage = path, damage
@@ -180,14 +181,14 @@ class JitSymbolReader:
             return []
 
     def has_expired(self, segment: int) -> bool:
-        """Whether names that the segment needs may have gone, since it has."""
+        """Tells whether the segment has expired, so that names that it needs may have gone."""
         return bool(self._ask("SELECT 1 FROM pragma_user_version WHERE user_version > ?", segment))
 
     def of_pid(self, pid: int) -> list[JitSymbolTable]:
         return list(map(_symbol_table, self._ask("SELECT * FROM listings WHERE pid = ?", pid)))
 
     def lineage(self, symbol_table: JitSymbolTable) -> list[JitSymbolTable]:
-        """Itself, and those from which it was forked."""
+        """Returns the symbol table, and those from which it was forked."""
         line = [symbol_table]
         query = "SELECT * FROM listings WHERE id = ? AND id < ?"
         while rows := self._ask(query, line[-1].parent or 0, line[-1].id):
@@ -212,7 +213,7 @@ class JitSymbolReader:
         return self._searches[symbol_table]
 
     def covering(self, symbol_table: int, address: int) -> list[JitSymbol]:
-        """In the order in which they were made."""
+        """Returns the symbols that cover an address, in the order in which they were made."""
         if address >> 63 or not (search := self._search(symbol_table)):
             return []
         return [

@@ -44,7 +44,7 @@ def segment_numbers(directory: Path) -> list[int]:
 
 
 def size_of(folder: Path) -> int:
-    """With its files, as `du` counts or as `du --apparent-size` does, whichever is more."""
+    """Returns a folder's size with its files: by blocks or by length, whichever is more."""
     size = BLOCK
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
@@ -55,7 +55,7 @@ def size_of(folder: Path) -> int:
 
 
 def free_space(directory: Path) -> int:
-    """Without what is kept back for root, which is for emergencies."""
+    """Returns the free space, without root's reserve, which is for emergencies."""
     found = os.statvfs(directory)
     return found.f_bavail * found.f_frsize if found.f_blocks else 1 << 62  # ramfs does not say
 

@@ -22,7 +22,7 @@ from perfmapd.store.extent import write_oldest
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import LaterFormatError, Summary, read_summary
 
-# Shares of the largest size. What is left above the first is for growth between two looks.
+# Shares of the largest size. What is left above the first is for growth between two prunings.
 _USUAL_SHARE = 7 / 8
 _BINARIES_SHARE, _WITH_DEBUG_SHARE = 1 / 2, 1 / 4  # for those in use
 _JIT_SYMBOLS_SHARE, _MAX_JIT_SYMBOLS_SHARE = 1 / 4, 3 / 8
@@ -30,7 +30,7 @@ _MIN_AUTO, _MAX_AUTO = 1 << 30, 10 << 30
 
 
 def _ask(path: Path, query: str) -> list[Any]:
-    """Nothing, if the file is missing or damaged. Any other failure may pass, and is raised."""
+    """Runs a query. A missing or damaged file gives no rows, and any other failure is raised."""
     try:
         with closing(database.read(path)) as db:
             return db.execute(query).fetchall()
@@ -41,20 +41,20 @@ def _ask(path: Path, query: str) -> list[Any]:
 
 
 class Retention:
-    """For any thread."""
+    """Measures a recording, and drops what is beyond its limits. For any thread."""
 
     def __init__(
         self, binary_store: BinaryStore, run: int, boot_id: str, on_expiry: Callable[[], None]
     ) -> None:
         self.max_size = _MAX_AUTO
         self.max_age_ns: int | None = None
-        self.size = 0  # as of the last look
+        self.size = 0  # as of the last pruning
         self._directory, self._binary_store = binary_store.directory, binary_store
         self._run, self._boot_id, self._on_expiry = run, boot_id, on_expiry
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # of the segments, oldest first
         self._jit_symbols_size = 0
-        self._listed: set[str] = set()  # the binaries that listings name
+        self._jit_binaries: set[str] = set()  # the binaries that JIT symbols name
         self._knows_earlier_needs = False
         self._is_swept = True  # of what only dropped segments needed
         self._expiry = Expiry()
@@ -65,7 +65,7 @@ class Retention:
         binary_store.make_room, binary_store.segment = self._make_room, run
 
     def set_limits(self, max_size: int | None, max_age_ns: int | None) -> None:
-        """With no size given, a tenth of the file system, within bounds."""
+        """Sets the limits. The default size is a tenth of the file system, within bounds."""
         tenth = shutil.disk_usage(self._directory).total // 10
         self.max_size = max_size or min(max(tenth, _MIN_AUTO), _MAX_AUTO)
         self.max_age_ns = max_age_ns
@@ -80,13 +80,16 @@ class Retention:
         return self._jit_symbols_size <= self.max_size * _MAX_JIT_SYMBOLS_SHARE
 
     def has_room_for(self, segment_size: int) -> bool:
-        """For the present segment, if all the others were to go."""
-        rest = self._binary_store.size_in_use(self._listed) + self._jit_symbols_size
+        """Tells whether the present segment would fit, if all the others were to go."""
+        rest = self._binary_store.size_in_use(self._jit_binaries) + self._jit_symbols_size
         return segment_size + rest <= self.max_size * _USUAL_SHARE
 
     def _make_room(self, is_debug: bool) -> bool:
-        most = self.max_size * (_WITH_DEBUG_SHARE if is_debug else _BINARIES_SHARE)
-        if self._binary_store.size > most and self._binary_store.size_in_use(self._listed) > most:
+        limit = self.max_size * (_WITH_DEBUG_SHARE if is_debug else _BINARIES_SHARE)
+        if (
+            self._binary_store.size > limit
+            and self._binary_store.size_in_use(self._jit_binaries) > limit
+        ):
             return False
         if self._sum() > self.max_size * _USUAL_SHARE:
             with suppress(*database.ERRORS):
@@ -98,8 +101,8 @@ class Retention:
 
     def _measure(self) -> None:
         numbers = layout.segment_numbers(self._directory)
-        settled = {number: self._sizes.get(number) for number in numbers[:-3]}
-        self._sizes = {n: settled.get(n) or layout.size_of(self._folder(n)) for n in numbers}
+        final = {number: self._sizes.get(number) for number in numbers[:-3]}
+        self._sizes = {n: final.get(n) or layout.size_of(self._folder(n)) for n in numbers}
         self._jit_symbols_size = layout.size_of(self._directory / layout.JIT_SYMBOLS)
         self.size = self._sum()
 
@@ -107,7 +110,7 @@ class Retention:
         return layout.segment_folder(self._directory, number)
 
     def enforce(self) -> None:
-        """Raises OSError or sqlite3.Error."""
+        """Drops segments until the limits hold. Raises OSError or sqlite3.Error."""
         with self._lock:
             self._measure()
             while dropping := list(self._due()):
@@ -125,7 +128,7 @@ class Retention:
                 self._sweep()
 
     def _due(self) -> Iterator[int]:
-        """Those that are too old or, failing that, the oldest if the whole is too large."""
+        """Yields the segments that are too old or else, if the whole is too large, the oldest."""
         # The newest has the totals, and the one before it is open until the turn is over.
         closed = [n for n in list(self._sizes)[:-1] if n < self._binary_store.segment]
         old = list(takewhile(self._is_too_old, closed)) if self.max_age_ns else []
@@ -168,7 +171,7 @@ class Retention:
                 rows = _ask(self._folder(number) / layout.INDEX, query)
                 self._binary_store.need((file for (file,) in rows), number)
             self._knows_earlier_needs = True
-        self._binary_store.remove_unneeded(oldest, self._listed)
+        self._binary_store.remove_unneeded(oldest, self._jit_binaries)
         self._is_swept = True
         self._measure()
 
@@ -185,5 +188,5 @@ class Retention:
                 listed.update(file for (file,) in _ask(folder / name, "SELECT file FROM files"))
                 query = "SELECT owner, sum(bytes) FROM charges GROUP BY owner"
                 charges.update(dict(_ask(folder / name, query)))
-        self._listed = listed
+        self._jit_binaries = listed
         self._binary_store.set_charges(charges)

@@ -40,7 +40,7 @@ def _state(path: Path) -> tuple[int, int] | None:
 
 
 class Syncer:
-    """Any thread may call any method, and one must call `step` again and again."""
+    """Calls fsync soon after writes. Any thread may use it, and one must keep calling `step`."""
 
     def __init__(self) -> None:
         self.error: OSError | None = None  # the owner clears it

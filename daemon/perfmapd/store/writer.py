@@ -242,7 +242,7 @@ class StoreWriter:
         return False
 
     def discard_run(self) -> None:
-        """Remove the segments of a run that failed to begin."""
+        """Removes the segments of a run that failed to begin."""
         write_newest(self.directory, self._earlier)
         for number in range(self._earlier + 1, self._latest + 1):
             shutil.rmtree(layout.segment_folder(self.directory, number), ignore_errors=True)

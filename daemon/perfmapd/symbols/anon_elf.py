@@ -25,6 +25,8 @@ class Piece(NamedTuple):
 
 
 class MemoryImage(NamedTuple):
+    """An ELF image in a process's memory, and how to put its file together again."""
+
     code: list[Piece]
     identity: object  # differs between builds, and stays as the program runs
     size: int
@@ -46,7 +48,7 @@ class MemoryImage(NamedTuple):
 
 
 def recognise(read: Read, base: int) -> MemoryImage | None:
-    """The image whose ELF header is at `base`, if there is one, and its layout is beyond doubt."""
+    """Returns the image whose ELF header is at `base`, if its layout is certain."""
     try:
         headers = Headers(lambda size, offset: read(size, base + offset))
     except ValueError:
@@ -76,7 +78,7 @@ def _object(read: Read, base: int, headers: Headers) -> MemoryImage | None:
 
 
 def _linked(read: Read, base: int, headers: Headers) -> MemoryImage | None:
-    """It lies as in its file, or as its segments say. The dynamic table shows which."""
+    """Finds, by its dynamic table, whether an image lies as in its file or as its segments say."""
     if not headers.loads:
         return None
     bias = base - (headers.loads[0].address - headers.loads[0].offset)
@@ -127,7 +129,7 @@ def _laid_out(
 def _dynamic_table(
     read: Read, headers: Headers, dynamic: ProgramHeader, address: int, bias: int
 ) -> dict[int, int]:
-    """Empty unless there is one at the address. Some loaders relocate it, which is undone."""
+    """Reads the dynamic table at an address, if any, undoing a loader's relocation of it."""
 
     def is_inside(stated: int) -> bool:
         return any(0 <= stated - segment.address < segment.size for segment in headers.loads)

@@ -12,7 +12,7 @@ _CHUNK = 1 << 20
 
 
 def likely_places(loads: list[ProgramHeader], neighbour: Mapping, region: Mapping) -> list[Piece]:
-    """Where in a region the text would be, going by another mapping of its file."""
+    """Returns where in a region the text would be, going by another mapping of its file."""
     # lld's segments share file pages, so the neighbour may be any of several.
     biases = {
         neighbour.start - neighbour.offset + segment.offset - segment.address
@@ -30,7 +30,7 @@ def likely_places(loads: list[ProgramHeader], neighbour: Mapping, region: Mappin
 
 
 def pages_of(piece: Piece, read: Read) -> Iterator[tuple[Piece, bytes]]:
-    """Its part of each page, with the bytes there. Parts that are all zeros hold no code yet."""
+    """Yields a piece's part of each page, with its bytes. Parts of only zeros hold no code yet."""
     for low in range(piece.start & -PAGE, piece.end, _CHUNK):
         data = read(min(_CHUNK, piece.end - low), low)
         for page in range(low, low + len(data), PAGE):
@@ -40,7 +40,7 @@ def pages_of(piece: Piece, read: Read) -> Iterator[tuple[Piece, bytes]]:
 
 
 def confirmed(place: Piece, read_memory: Read, read_file: Read) -> list[Piece]:
-    """The pages that hold the file's own bytes."""
+    """Returns the pages that hold the file's own bytes."""
     return [
         page
         for page, content in pages_of(place, read_memory)

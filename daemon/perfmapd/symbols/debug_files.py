@@ -12,6 +12,8 @@ USUAL_FOLDER = b"/usr/lib/debug"
 
 
 class Wanted(NamedTuple):
+    """A debug file: where it may be, and how it is recognised."""
+
     build_id: bytes | None
     paths: list[bytes]
     crc: int | None = None  # of the whole file
@@ -43,7 +45,7 @@ def _by_build_id(build_id: bytes | None, folders: Iterable[bytes]) -> Iterator[b
 
 
 def debug_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted | None:
-    """None if the file has it all, or does not say what would match it."""
+    """Describes a file's debug file. None if it needs none, or does not say what would match."""
     link = headers.debug_link
     if (headers.has(b".symtab") and headers.has(b".debug_info")) or not (headers.build_id or link):
         return None
@@ -56,7 +58,7 @@ def debug_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted | 
 
 
 def shared_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted | None:
-    """The DWARF that a debug file shares with others."""
+    """Describes the DWARF that a debug file shares with others."""
     if not (link := headers.shared_link):
         return None
     stated = os.path.join(os.path.dirname(path), link[0])

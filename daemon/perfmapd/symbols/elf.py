@@ -113,7 +113,7 @@ class ElfNamer:
         return self._ask_for_rules("rules", key, fds, sites)
 
     def generated_rules(self, key: str, fd: int, sites: list[int]) -> bytes:
-        """Like `rules`, for a file that holds a process's generated code at its addresses."""
+        """Does what `rules` does, for a file that has a process's JIT code at its addresses."""
         return self._ask_for_rules("generated", key, [fd], sites)
 
     def _ask_for_rules(self, wanted: str, key: str, fds: Sequence[int], sites: list[int]) -> bytes:

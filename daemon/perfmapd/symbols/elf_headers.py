@@ -23,6 +23,8 @@ Read = Callable[[int, int], bytes]  # given a size and an offset; it may give le
 
 
 class ProgramHeader(NamedTuple):
+    """One segment of an ELF file."""
+
     kind: int
     flags: int
     offset: int
@@ -36,6 +38,8 @@ class ProgramHeader(NamedTuple):
 
 
 class Section(NamedTuple):
+    """One section of an ELF file."""
+
     name: bytes
     kind: int
     flags: int
@@ -55,7 +59,7 @@ def build_id_among(notes: bytes, order: str) -> bytes | None:
 
 
 class Headers:
-    """Raises ValueError if there is no sound ELF header."""
+    """An ELF file's headers. Raises ValueError if there is no sound ELF header."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
@@ -81,8 +85,8 @@ class Headers:
     def of_file(cls, fd: int) -> Self:
         return cls(partial(os.pread, fd))
 
-    def _bytes(self, offset: int, size: int, most: int) -> bytes:
-        return self._read(size, offset) if size <= most and offset < _FARTHEST else b""
+    def _bytes(self, offset: int, size: int, max_size: int) -> bytes:
+        return self._read(size, offset) if size <= max_size and offset < _FARTHEST else b""
 
     def _table(self, fields: str, at: int, stride: int, count: int) -> list[tuple[int, ...]]:
         layout = struct.Struct(self.order + fields)
@@ -112,9 +116,9 @@ class Headers:
     def has(self, name: bytes) -> bool:
         return any(s.name == name and s.kind != NO_BITS for s in self.sections)
 
-    def content(self, name: bytes, most: int = 4096) -> bytes:
+    def content(self, name: bytes, max_size: int = 4096) -> bytes:
         found = (s for s in self.sections if s.name == name and s.kind != NO_BITS)
-        return next((self._bytes(s.offset, s.size, most) for s in found), b"")
+        return next((self._bytes(s.offset, s.size, max_size) for s in found), b"")
 
     @cached_property
     def build_id(self) -> bytes | None:

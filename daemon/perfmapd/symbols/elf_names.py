@@ -7,6 +7,8 @@ from perfmapd.symbols.joint_names import joint_name
 
 
 class ElfNames:
+    """Gives the name and the source lines to show for an offset in one file."""
+
     def __init__(self, symbols: ElfSymbols) -> None:
         self.symbols = symbols
         # These two are by the start of a symbol.
@@ -55,7 +57,7 @@ class ElfNames:
         return self._told_apart[symbol]
 
     def _is_shown(self, symbol: Symbol) -> bool:
-        """An alias that is never shown makes no other name ambiguous."""
+        """Tells whether a symbol is ever shown. An alias that is not makes no name ambiguous."""
         return symbol in self._functions_at(symbol.start)
 
     def _namesakes(self, name: bytes) -> list[Symbol]:
@@ -63,7 +65,7 @@ class ElfNames:
         return [s for s in found if s.name == name or mangling.bare(s.name) == mangling.bare(name)]
 
     def _name_of_inlined(self, name: bytes) -> str:
-        """It has its parameters if the file has a symbol for another overload."""
+        """Names an inlined function, with its parameters if the file has another overload."""
         if name not in self._inlined_names:
             rivals = self._namesakes(name) if mangling.is_mangled(name) else []
             own = mangling.signature(name)

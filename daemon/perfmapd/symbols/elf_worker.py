@@ -42,7 +42,7 @@ def _confine() -> None:
 
 
 def _mini_debug(fd: int) -> bytes:
-    """MiniDebugInfo: the symbols that were stripped, as a small ELF file packed with xz."""
+    """Unpacks MiniDebugInfo: the stripped symbols, as a small ELF file packed with xz."""
     with suppress(ValueError, OSError, lzma.LZMAError):
         packed = Headers.of_file(fd).content(b".gnu_debugdata", LARGEST_MINI_DEBUG)
         return lzma.LZMADecompressor().decompress(packed, LARGEST_MINI_DEBUG)

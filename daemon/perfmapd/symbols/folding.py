@@ -46,7 +46,7 @@ def _without_aliases(file: ElfSymbols, symbols: list[Symbol]) -> list[Symbol]:
 
 
 def _one_for_each_signature(symbols: list[Symbol]) -> list[Symbol]:
-    """Static functions of one signature are several if they are known to be from several files."""
+    """Keeps one symbol of each signature, but static ones from different files apart."""
     kept: list[Symbol] = []
     sources: dict[str, set[bytes]] = {}
     for symbol in symbols:
@@ -99,7 +99,7 @@ def _dropped_statics(file: ElfSymbols, symbols: list[Symbol]) -> list[Symbol]:
 
 
 def _is_named_by(static: Symbol, symbol: Symbol) -> bool:
-    """gcc's DWARF has only the last part of a static C++ function's name."""
+    """Tells whether DWARF's name is this symbol's. gcc keeps only a static C++ name's end."""
     if mangling.is_mangled(static.name):
         return mangling.signature(static.name) == mangling.signature(symbol.name)
     if mangling.is_mangled(symbol.name):

@@ -30,6 +30,8 @@ Function = tuple[int, int, int, int, bytes | None, str | None]
 
 
 class DumpHeader(NamedTuple):
+    """What a jitdump's header says of its writer and its clock."""
+
     order: str
     size: int
     pid: int
@@ -38,7 +40,7 @@ class DumpHeader(NamedTuple):
 
 
 def parse_header(data: bytes) -> DumpHeader:
-    """Raises ValueError."""
+    """Parses a jitdump's header. Raises ValueError."""
     order = {b"DTiJ": "<", b"JiTD": ">"}.get(data[:4])
     if not order or len(data) < HEADER_SIZE:
         raise ValueError("it is not a jitdump")
@@ -49,6 +51,8 @@ def parse_header(data: bytes) -> DumpHeader:
 
 
 class Reader:
+    """Reads the records of a jitdump that may still be growing."""
+
     def __init__(self, header: DumpHeader, read: Read) -> None:
         self.header, self.offset = header, header.size
         self.counts: Counter[int] = Counter()  # of sound records, by kind
@@ -72,7 +76,7 @@ class Reader:
         self._loads: dict[tuple[int, int], int] | None = None
 
     def read_on(self, size: int, is_whole: bool = False) -> list[Function]:
-        """Some more of a file of this size. It is all read when `offset` stays where it was."""
+        """Reads some more of a file of this size. It is all read when `offset` stops moving."""
         base = self.offset
         data = self._read(max(min(size - base, _STRIDE + _LONGEST_NAME), 0), base)
         functions: list[Function] = []
@@ -115,7 +119,7 @@ class Reader:
         return self._stop(at, functions)
 
     def read_all(self, size: int) -> Iterator[list[Function]]:
-        """The rest of a file that will grow no more."""
+        """Reads the rest of a file that will grow no more."""
         reached = 0
         while reached < self.offset:
             reached = self.offset
@@ -126,7 +130,7 @@ class Reader:
         return functions
 
     def _may_be_load(self, data: bytes, at: int, length: int) -> bool:
-        """Of one that is not all there. A damaged size must not have us wait for ever."""
+        """Tells whether a partial record is plausible, so that a damaged size is not waited on."""
         if len(data) < at + _LOAD_SIZE:
             return True
         return bool(length <= _LOAD_SIZE + _LONGEST_NAME + self._load(data, at)[5])
@@ -196,7 +200,10 @@ class Reader:
         return None
 
     def _take_lines(self, record: bytes) -> bool:
-        """node 20 writes freed memory for file names, whose NULs put the entries out of step."""
+        """Keeps a debug record's lines for the next function, if they are sound.
+
+        node 20 writes freed memory for file names, whose NULs put the entries out of step.
+        """
         if len(record) < 32:
             return False
         start, count = struct.unpack_from(self.header.order + "QQ", record, _PREFIX)
@@ -250,7 +257,7 @@ class Reader:
 
 
 def line_at(lines: str, offset: int) -> tuple[str | None, int | None]:
-    """The file and line at an offset into a function."""
+    """Returns the file and line at an offset into a function."""
     files, rows = json.loads(lines)
     if not (count := bisect_right(rows, offset, key=lambda row: row[0])):
         return None, None

@@ -20,6 +20,8 @@ _MODULE_LINE = re.compile(rb"^([0-9a-f]{16}) ([tTwW]) (\S+)\t\[(\S+)\]$", re.MUL
 
 
 class Table(NamedTuple):
+    """The text symbols of the kernel, or of one module."""
+
     name: str
     start: int
     end: int
@@ -27,7 +29,7 @@ class Table(NamedTuple):
 
 
 def core_table(kallsyms: bytes) -> Table | None:
-    """The kernel's own text. None if its addresses are hidden from us."""
+    """Returns the kernel's own text symbols, or None if their addresses are hidden from us."""
     first, last = kallsyms.find(b" _stext\n"), kallsyms.find(b" _etext\n")
     if not 0 <= first < last:
         return None

@@ -49,7 +49,7 @@ def with_parameters(name: bytes) -> str:
 
 
 def _suffixes(group: list[_Function]) -> list[str]:
-    """The one function that is not static, if there is one, keeps the plain name."""
+    """Returns what tells each apart. A sole function that is not static keeps the plain name."""
     if len(group) == 1:
         return [""]
     counts = Counter((function.is_static, function.source) for function in group)

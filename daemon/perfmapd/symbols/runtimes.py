@@ -8,6 +8,8 @@ from perfmapd.model.mapping import undeleted
 
 
 class Runtime(NamedTuple):
+    """A runtime with a JIT, and how to have it name its code."""
+
     file: str  # a pattern for the name of its program or library
     advice: str  # may hold {pid}
     writes_snapshots: bool = False  # its whole perf map, when it is asked to

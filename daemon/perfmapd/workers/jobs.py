@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from perfmapd.workers import heartbeat
 from perfmapd.workers.heartbeat import Heartbeat
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _HANDOVER_NS = 250_000_000
 _MAX_THREADS = 8
@@ -45,7 +45,7 @@ class JobWorker:
     the other lanes, and the old one ends with its job.
     """
 
-    role = Role.AUXILIARY
+    importance = Importance.AUXILIARY
 
     def __init__(
         self, supervisor: Supervisor, name: str, max_waiting: int, intake: Intake | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from perfmapd.workers import heartbeat
 from perfmapd.workers.heartbeat import Heartbeat
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.01, 1.0
 
@@ -22,11 +22,11 @@ class LoopWorker:
         self,
         supervisor: Supervisor,
         name: str,
-        role: Role,
+        importance: Importance,
         step: Callable[[], None],
         busy_since_ns: Callable[[], int] | None = None,
     ) -> None:
-        self.name, self.role = name, role
+        self.name, self.importance = name, importance
         self._supervisor, self._step = supervisor, step
         self._heartbeat = Heartbeat(busy_since_ns)
         self._last_success = Heartbeat()  # has a time only while the step is failing

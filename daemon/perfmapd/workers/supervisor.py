@@ -26,7 +26,7 @@ _LOG_SECONDS = 60.0  # a worker that keeps failing is logged this seldom
 log = structlog.get_logger()
 
 
-class Role(Enum):
+class Importance(Enum):
     """What a worker's stall means."""
 
     VITAL = auto()  # recording is not working, and a restart may cure that
@@ -38,7 +38,7 @@ class Worker(Protocol):
     """What the supervisor needs of a worker."""
 
     name: str
-    role: Role
+    importance: Importance
 
     def check(self, now_ns: int) -> bool:
         """Checks its heartbeats, recovers what it can, and returns whether it is stalled."""
@@ -51,7 +51,7 @@ class Worker(Protocol):
 class _OwnLoop:
     """A vital thread that runs its own loop, and handles its own exceptions."""
 
-    role = Role.VITAL
+    importance = Importance.VITAL
 
     def __init__(self, name: str) -> None:
         self.name, self._heartbeat = name, Heartbeat()
@@ -160,8 +160,8 @@ class Supervisor:
             if worker.is_busy:
                 self.alert()
         self._report([worker.name for worker in stalled])
-        roles = {worker.role for worker in stalled}
-        return Role.VITAL not in roles or Role.DISK in roles
+        importances = {worker.importance for worker in stalled}
+        return Importance.VITAL not in importances or Importance.DISK in importances
 
     def _report(self, stalled: list[str]) -> None:
         before, self.stalled = self.stalled, stalled

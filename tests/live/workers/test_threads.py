@@ -36,7 +36,7 @@ STEPS = {
     "pruner": "recorder.pruner.Pruner._step",
     "signal handler": "recorder.signals.SignalWatch.step",
     "socket server": "service.server.Server._accept",
-    "status reader": "service.coverage_reader.CoverageReader._read",
+    "status reader": "service.status_reader.StatusReader._read",
     "metrics server": "service.metrics.MetricsServer._serve",
 }
 # Their heartbeats are kept in C, where tests/native and test_hung_mounts.py hold them up.

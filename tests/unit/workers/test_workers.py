@@ -7,7 +7,7 @@ from harness import wait_until
 from perfmapd.workers import heartbeat
 from perfmapd.workers.jobs import JobWorker
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 
 @pytest.fixture
@@ -34,8 +34,8 @@ def gate():
 def loop(supervisor):
     started = []
 
-    def loop(name, role, step, *more):
-        started.append(LoopWorker(supervisor, name, role, step, *more))
+    def loop(name, importance, step, *more):
+        started.append(LoopWorker(supervisor, name, importance, step, *more))
         started[-1].start()
 
     yield loop
@@ -96,7 +96,7 @@ def test_a_long_step_that_beats_is_no_stall(supervisor, loop, verdicts, gate):
         while not gate.wait(0.001):
             heartbeat.beat()
 
-    loop("tracker", Role.VITAL, step)
+    loop("tracker", Importance.VITAL, step)
     wait_until(lambda: len(verdicts) > 30)
     assert verdicts.count(True) > 25
 
@@ -112,15 +112,15 @@ def test_a_vital_worker_calls_for_a_restart_when_it(supervisor, loop, verdicts, 
         "keeps throwing": [lambda: 1 / 0],
         "hangs in C": [wait_in_c, lambda: 1],
     }
-    loop("drain", Role.VITAL, *arguments[kind])
+    loop("drain", Importance.VITAL, *arguments[kind])
     wait_until(lambda: False in verdicts)
     assert supervisor.stalled == ["drain"]
 
 
 def test_a_stalled_disk_calls_for_no_restart(supervisor, loop, verdicts, gate):
-    loop("syncer", Role.DISK, gate.wait)
+    loop("syncer", Importance.DISK, gate.wait)
     wait_until(lambda: supervisor.stalled)
-    loop("tracker", Role.VITAL, gate.wait)
+    loop("tracker", Importance.VITAL, gate.wait)
     wait_until(lambda: len(supervisor.stalled) == 2)
     checks = len(verdicts)
     wait_until(lambda: len(verdicts) > checks + 2)

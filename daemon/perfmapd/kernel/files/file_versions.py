@@ -23,7 +23,7 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of(cls, fd: int, found: os.stat_result) -> Self:
-        """Raises OSError."""
+        """Reads the version of an open file. Raises OSError."""
         crc, mount = zlib.crc32(os.pread(fd, _SAMPLED_BYTES, 0)), None
         if not found.st_ctime_ns % SECOND:
             tail = os.pread(fd, _SAMPLED_BYTES, max(found.st_size - _SAMPLED_BYTES, 0))

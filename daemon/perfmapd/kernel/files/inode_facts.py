@@ -1,4 +1,4 @@
-"""What an MMAP2 says of a mapped file and /proc/PID/maps does not, for a process met late."""
+"""Finds what an MMAP2 record says of a mapped file, and /proc/PID/maps does not."""
 
 import os
 import re
@@ -23,7 +23,10 @@ _MOUNTS_LAST_SECONDS = 1.0  # a device's number is soon given to another mount
 
 
 def generation_in(handle: list[int], inode: int) -> int:
-    """Each filesystem has its own layout. The inode's number shows that this one is understood."""
+    """Returns the inode generation in a file handle, or 0.
+
+    Each filesystem has its own layout. The inode's number shows that this one is understood.
+    """
     low, high = inode & 0xFFFFFFFF, inode >> 32
     match handle:
         case [generation, *number] if number == [low, high]:  # tmpfs
@@ -44,7 +47,7 @@ def _device_of_memfd(flags: int) -> int:
 
 @cache
 def _hidden_mounts() -> dict[int, bytes]:
-    """Those of memfds, System V segments and shared anonymous memory."""
+    """Returns the types of the kernel's mounts for memfds, segments and shared memory."""
     kinds = {os.MFD_CLOEXEC: b"tmpfs"}
     for folder in Path("/sys/kernel/mm/hugepages").glob("hugepages-*kB"):
         bits = (int(folder.name[10:-2]) << 10).bit_length() - 1
@@ -58,12 +61,17 @@ def _hidden_mounts() -> dict[int, bytes]:
 
 
 class InodeFacts:
+    """Looks up those facts, without touching a file system that has a server behind it."""
+
     def __init__(self) -> None:
         self._mounts: dict[int, dict[int, bytes]] = {}  # by namespace, and then by device
         self._stale_at = 0.0
 
     def read(self, tid: int, maps: bytes, has_unseen_past: bool) -> dict[int, Traits]:
-        """By each mapping's start. Without an unseen past, events have told what was writable."""
+        """Returns the traits of each mapping, by its start.
+
+        By each mapping's start. Without an unseen past, events have told what was writable.
+        """
         if time.monotonic() > self._stale_at:
             self._mounts, self._stale_at = {}, time.monotonic() + _MOUNTS_LAST_SECONDS
         known: dict[object, Traits] = {}

@@ -36,7 +36,7 @@ def _ways_to(event: Mmap, relative: int | None) -> Iterator[tuple[str | bytes, b
 
 
 def _leads_to(link: str, backing: Backing) -> bool:
-    """Whether a link in /proc spells the mapping's path, where that is needed to tell files apart.
+    """Tells whether a link in /proc has the mapping's path, where that tells files apart.
 
     It is spelled from our root, and the mapping's from the process's.
     """
@@ -49,7 +49,7 @@ def _leads_to(link: str, backing: Backing) -> bool:
 
 
 def still_mapped(event: Mmap) -> list[str]:
-    """The ranges at which the process has that device and inode mapped now."""
+    """Returns the ranges at which the process has that device and inode mapped now."""
     try:
         now = parse_maps(proc.maps(event.pid, [event.tid, event.pid])[0], 0)
     except OSError:
@@ -58,7 +58,7 @@ def still_mapped(event: Mmap) -> list[str]:
 
 
 def has_made_up_device(found: os.stat_result, backing: Backing) -> bool:
-    """Whether stat gives another device than the mapping, as on btrfs and on some overlays.
+    """Tells whether stat gives another device than the mapping, as on btrfs and some overlays.
 
     Then other files may show the same device and inode in a mapping.
     """
@@ -74,7 +74,7 @@ def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
 
 
 def _is_reborn(fd: int, event: Mmap) -> bool:
-    """Whether the inode number has since passed to another file."""
+    """Tells whether the inode number has since passed to another file."""
     try:
         generation = int.from_bytes(fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))[:4], "little")
     except OSError:
@@ -110,7 +110,7 @@ def open_mapped(event: Mmap, relative: int | None = None) -> int:
 
 
 def is_as_mapped(found: os.stat_result, event: Mmap) -> bool:
-    """Whether the file still holds the bytes that it held when it was mapped."""
+    """Tells whether the file still holds the bytes that it held when it was mapped."""
     now_ns = time.time_ns()
     mapped_ns = event.time_ns + now_ns - time.monotonic_ns()
     if found.st_ctime_ns + FILE_CLOCK_LAG_NS <= mapped_ns:

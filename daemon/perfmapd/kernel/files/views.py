@@ -9,6 +9,8 @@ _MAX_CHILDREN, _MAX_GENERATIONS = 8192, 8
 
 
 class View(NamedTuple):
+    """What decides which file a path leads to."""
+
     mount_namespace: int
     root: tuple[int, int]  # device and inode
 
@@ -21,6 +23,8 @@ class ViewHolder(NamedTuple):
 
 
 class Views:
+    """Remembers recent forks, to find a live relative of a process that has ended."""
+
     def __init__(self) -> None:
         self._parents: OrderedDict[int, int] = OrderedDict()
 
@@ -31,7 +35,7 @@ class Views:
             self._parents.popitem(last=False)
 
     def viewer_for(self, pid: int, tid: int) -> ViewHolder | None:
-        """The task itself or, if it has ended, its nearest live ancestor."""
+        """Returns the task itself or, if it has ended, its nearest live ancestor."""
         tasks = [tid, pid]
         while (parent := self._parents.get(tasks[-1])) and len(tasks) < _MAX_GENERATIONS:
             tasks.append(parent)

@@ -25,7 +25,7 @@ class Vitals(NamedTuple):
     stalled_workers: Sequence[str] = ()
 
 
-class Coverage(NamedTuple):
+class Inventory(NamedTuple):
     """What a recording holds and lacks, which takes reading all its segments."""
 
     first: Summary
@@ -53,7 +53,7 @@ class Coverage(NamedTuple):
 
     @classmethod
     def of_run(cls, first: Summary) -> Self:
-        """Gives the coverage of a run that has just begun, for until the disk has been read."""
+        """Gives the inventory of a run that has just begun, for until the disk has been read."""
         return cls(first, 0, 0, [], {})
 
 
@@ -86,21 +86,21 @@ def status(context: Context) -> StatusRow:
     """Gives the status of a recording as it is stored."""
     recording = context.recording
     summary = context.live or context.latest.whole_summary()
-    coverage = Coverage.of(recording, context.segments)
+    inventory = Inventory.of(recording, context.segments)
     directory, is_recording = recording.directory.absolute(), context.is_recording
-    return status_row(directory, summary, coverage, context.viewer, is_recording, Vitals())
+    return status_row(directory, summary, inventory, context.viewer, is_recording, Vitals())
 
 
 def status_row(
     directory: Path,
     summary: Summary,
-    coverage: Coverage,
+    inventory: Inventory,
     viewer: Viewer,
     is_recording: bool,
     vitals: Vitals,
 ) -> StatusRow:
     """Puts the answer together. It reads nothing, so a stalled disk cannot hold it up."""
-    totals, setup, first = summary.totals, summary.setup, coverage.first
+    totals, setup, first = summary.totals, summary.setup, inventory.first
     events = [event for event in setup.events if event not in setup.data_events]
     is_private = viewer.user and setup.target_kind is TargetKind.COMMAND
     return {
@@ -113,7 +113,7 @@ def status_row(
         "lost_samples": totals.lost_samples,
         "worker_failures": totals.worker_failures,
         "events": events,
-        "event_units": {**coverage.event_units, **setup.event_units},
+        "event_units": {**inventory.event_units, **setup.event_units},
         "frequency": setup.frequency,
         "period": setup.period,
         "call_graph": setup.call_graph,
@@ -135,9 +135,9 @@ def status_row(
         "wall_offset_ns": summary.clock_syncs[-1].wall_offset_ns,
         "started_wall_ns": first.wall_ns(first.started_ns),
         "tracked_wall_ns": summary.wall_ns(summary.tracked_ns),
-        "expired_samples": coverage.expired_samples,
-        "missing_samples": coverage.missing_samples,
-        "gaps": coverage.gaps,
+        "expired_samples": inventory.expired_samples,
+        "missing_samples": inventory.missing_samples,
+        "gaps": inventory.gaps,
         "sees_everything": not viewer.user,
         "paused": vitals.paused,
         "lag_ns": vitals.lag_ns,

@@ -43,7 +43,7 @@ _TOO_MANY = "too many files were waiting to be captured"
 
 
 class BinaryCapture:
-    """Any thread may call any method."""
+    """Opens and copies each mapped binary. Any thread may call any method."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class BinaryCapture:
         self.poll_modules()
 
     def poll_modules(self) -> None:
-        """Every few seconds, has the kernel's symbols brought up to date."""
+        """Has the kernel's symbols brought up to date, if a few seconds have passed."""
         if (now := time.monotonic()) >= self._modules_due_at:
             self._modules_due_at = now + _MODULE_POLL_SECONDS
             self._large_copies.submit(_KERNEL_LANE, self._kernel_code.refresh)

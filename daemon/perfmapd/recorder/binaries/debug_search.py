@@ -15,7 +15,7 @@ _QUEUE_TIMEOUT_SECONDS = 30
 
 
 class DebugSearch:
-    """Any thread may call any method."""
+    """Runs a DebugFinder on a worker's thread. Any thread may call any method."""
 
     def __init__(self, supervisor: Supervisor, finder: DebugFinder) -> None:
         self.finder = finder

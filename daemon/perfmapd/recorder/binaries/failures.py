@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 
 class CaptureFailures:
-    """Any thread may call any method."""
+    """The files that give no names. Any thread may call any method."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -7,7 +7,7 @@ from perfmapd.store.index import Image, image_at
 
 
 class ImageBook:
-    """Any thread may call any method."""
+    """Which copy shows each file's code, and when. Any thread may call any method."""
 
     def __init__(self) -> None:
         self.changes = 0
@@ -105,7 +105,7 @@ class ImageBook:
             return [self._images[id] for id in changed]
 
     def checkpoint(self, keys_in_use: set[str], since_ns: int) -> None:
-        """Make the next `take` give all that a new segment needs, and forget the rest."""
+        """Makes the next `take` give all that a new segment needs, and forgets the rest."""
         with self._lock:
             self._images = {
                 id: image

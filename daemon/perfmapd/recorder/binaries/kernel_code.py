@@ -21,7 +21,7 @@ def _key_of(table: kallsyms.Table) -> str:
 
 
 class KernelCode:
-    """For one thread at a time."""
+    """Keeps the images of the vDSO, the kernel and its modules. For one thread at a time."""
 
     def __init__(self, binary_store: BinaryStore, images: ImageBook, with_kernel: bool) -> None:
         self._binary_store, self._images, self._with_kernel = binary_store, images, with_kernel
@@ -31,7 +31,7 @@ class KernelCode:
         self._has_vdso = self._has_warned = False
 
     def refresh(self) -> None:
-        """Captures what is new. A module's names hold from its first sight until its last."""
+        """Captures what is new. A module's names hold for as long as it is seen loaded."""
         now_ns = time.monotonic_ns()
         try:
             if not self._has_vdso and (vdso := system.read_vdso()):

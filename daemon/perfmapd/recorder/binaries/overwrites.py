@@ -27,7 +27,7 @@ from perfmapd.store.index import BEING_COPIED, Image
 from perfmapd.workers import heartbeat
 from perfmapd.workers.jobs import JobWorker
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 CHANGED_WHILE_COPIED = "it was changed while it was copied"
 _MAX_WATCHES = 4096  # they come out of the user's fs.inotify.max_user_watches
@@ -64,7 +64,7 @@ class OverwriteWatch:
         self._lock = threading.RLock()
         self._watches: dict[int, _Watched] = {}  # oldest first
         self._uncounted: set[int] = set()
-        self._listener = LoopWorker(supervisor, "overwrite watch", Role.VITAL, self._listen)
+        self._listener = LoopWorker(supervisor, "overwrite watch", Importance.VITAL, self._listen)
         self._comparer = JobWorker(supervisor, "overwrite comparer", _MAX_WAITING_WRITES)
         self._fd = -1
 

@@ -1,6 +1,6 @@
 """Checks that named JIT code is still in memory, since no event tells of code that is overwritten.
 
-What has changed is announced, and the listing says when the rest was last found intact. A change
+What has changed is stored, and the symbol table says when the rest was last found intact. A change
 need not be a replacement, since runtimes patch their code. query/staleness.py decides what follows.
 """
 
@@ -24,7 +24,7 @@ from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.pacing import Budget
 
 _INTERVAL_NS = 500_000_000
-_ANSWERING_SECONDS = 0.5  # of checking, for one question
+_ANSWERING_SECONDS = 0.5  # of checking, for one query
 _MAX_BYTES, _MAX_BYTES_A_PROGRAM = 128 << 20, 32 << 20
 _PIECE_BYTES = 1024  # what one counts for besides its code, which bounds the time too
 _MAX_LINES = 10_000  # in one turn. More are a flood or a backlog, and too old to copy
@@ -52,7 +52,7 @@ def _cost(piece: _CodePiece) -> int:
 
 
 def _is_telling(code: bytes) -> bool:
-    """A few bytes of code are too often alike, or patched throughout, to show anything."""
+    """Tells whether there is enough code to compare: a few bytes are too often alike."""
     return len(code) - code.count(0) >= MIN_TELLING_SIZE
 
 
@@ -97,6 +97,8 @@ class _Code:
 
 
 class CodeChecks:
+    """Keeps a copy of each named function's code, and compares it with memory now and then."""
+
     def __init__(self, programs: Programs, infers_unmaps: bool) -> None:
         self._programs, self._infers_unmaps = programs, infers_unmaps
         self._code: dict[Program, _Code] = {}
@@ -104,7 +106,7 @@ class CodeChecks:
         self._budget = Budget(0.002, 0.25)
 
     def _needs_proof(self, program: Program) -> bool:
-        """Whether queries need to know when its code was intact, and not only when it was not."""
+        """Tells whether queries must know when its code was intact, not only when it changed."""
         return self._infers_unmaps or program.symbol_table.flushed_ns != FOREVER
 
     def _code_for(self, program: Program, functions: list[JitSymbol]) -> _Code | None:
@@ -123,14 +125,14 @@ class CodeChecks:
         )
 
     def on_lines(self, program: Program, lines: list[JitSymbol]) -> None:
-        """Takes a perf map's lines, which have just been announced."""
+        """Takes a perf map's lines, which have just been stored."""
         if code := self._code_for(program, lines):
             code.lines += lines
 
     def on_records(
         self, program: Program, functions: list[JitSymbol], copies: Mapping[JitSymbol, bytes]
     ) -> None:
-        """Takes a jitdump's functions, which have just been announced, and their code."""
+        """Takes a jitdump's functions, which have just been stored, and their code."""
         if code := self._code_for(program, functions):
             self._add(program, code, functions, copies)
 

@@ -50,7 +50,7 @@ class Dumps:
         self.unwind_records = UnwindRecords()
         self._files, self._programs, self._checks = files, programs, checks
         self._dumps: list[_Dump] = []
-        self._met: dict[Program, set[tuple[int, int]]] = defaultdict(set)
+        self._tried: dict[Program, set[tuple[int, int]]] = defaultdict(set)
         self._counter = CycleCounter()
 
     @property
@@ -62,13 +62,13 @@ class Dumps:
         return any(dump.is_behind for dump in self._dumps)
 
     def on_marker(self, program: Program, event: Mmap) -> None:
-        backing, met = event.mapping.backing, self._met[program]
+        backing, tried = event.mapping.backing, self._tried[program]
         is_followed = any(
             d.backing[:2] == backing[:2] and program in d.writers for d in self._dumps
         )
-        if is_followed or backing[:2] in met or len(met) >= _MAX_A_PROGRAM:
+        if is_followed or backing[:2] in tried or len(tried) >= _MAX_A_PROGRAM:
             return
-        met.add(backing[:2])
+        tried.add(backing[:2])
         with ExitStack() as on_failure:
             try:
                 file = self._files.open(backing.device, open_mapped, event)
@@ -94,11 +94,11 @@ class Dumps:
                 dump.writers.append(program)
 
     def on_ended(self, program: Program) -> None:
-        self._met.pop(program, None)
+        self._tried.pop(program, None)
         self.unwind_records.keep_only_for(self._programs.live.values())
 
     def measure(self) -> None:
-        """Before the notices are read, so that all who wrote this much are known by the reading."""
+        """Notes each file's size. Call it before reading notices, which name all its writers."""
         for dump in self._dumps:
             self._measure(dump)
             if dump.reader is None or dump.reader.header.has_counter_stamps:
@@ -174,7 +174,7 @@ class Dumps:
             is_first = program is dump.program and program.number != reader.header.pid
             others = by_pid.get(reader.header.pid, []) if is_first else []
             jit_symbols, codes = self._jit_symbols(dump, reader, program, own, others)
-            self._programs.announce_functions(program, jit_symbols)
+            self._programs.add_functions(program, jit_symbols)
             if reader.header.is_v8s and program is dump.program and jit_symbols:
                 self._programs.set_flushed(program, jit_symbols[-1].since_ns)
             self._checks.on_records(program, jit_symbols, codes)
@@ -210,13 +210,13 @@ class Dumps:
         own: list[jitdump.Function],
         makers: list[jitdump.Function],
     ) -> tuple[list[JitSymbol], dict[JitSymbol, bytes]]:
-        """Returns the program's announcements, and their code if the reader keeps that.
+        """Returns the program's JIT symbols, and their code if the reader keeps that.
 
         `makers` bear the header's pid, if the program that mapped the file has another.
         """
         symbol_table, header, found, codes = program.symbol_table, reader.header, [], {}
         clock = self._counter.clock() if header.has_counter_stamps and (own or makers) else None
-        # One that we met later has the marker from its parent, and the parent's code up to then.
+        # One found later has the marker from its parent, and the parent's code up to then.
         is_inherited = program.birth is None
         since_ns, until_ns = symbol_table.since_ns, symbol_table.until_ns
         latest_ns = dump.seen_ns + CycleCounter.ERROR_NS

@@ -43,6 +43,8 @@ class FinderTools:
 
 
 class Finder:
+    """Searches one program's memory, given its mappings as they are now."""
+
     def __init__(
         self,
         tools: FinderTools,
@@ -59,13 +61,13 @@ class Finder:
         return is_anonymous(mapping.backing) or mapping.backing[:2] in self._own_files
 
     def regions(self, start: int, end: int) -> list[Mapping]:
-        """The executable memory in a range."""
+        """Returns the executable memory in a range."""
         first = bisect_left(self._mappings, start + 1, key=lambda mapping: mapping.end)
         last = bisect_left(self._mappings, end, key=lambda mapping: mapping.start)
         return [m for m in self._mappings[first:last] if m.perms & EXECUTE and self.is_memory(m)]
 
     def enter(self, region: Mapping) -> None:
-        """Before a region is read."""
+        """Prepares a region for reading: a shared one is read through its file."""
         if (
             region.perms & SHARED
             and region.backing[:2] in self._own_files
@@ -76,7 +78,7 @@ class Finder:
                 self._memory.add_view(region, self._open(region))
 
     def below(self, region: Mapping) -> list[tuple[int, int]]:
-        """Where the header of an image may be, if its code is at the start of the region."""
+        """Returns where an image's header may be, if its code is at the start of the region."""
         index, spans, floor = bisect_left(self._mappings, region), [], region.start
         for mapping in reversed(self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index]):
             if not self.is_memory(mapping) or floor - mapping.end > _WIDEST_GAP:
@@ -126,7 +128,7 @@ class Finder:
         return file
 
     def copies_in(self, region: Mapping, files: ExitStack) -> list[FoundImage]:
-        """Of the files that are mapped on either side, which stay open in `files`."""
+        """Finds copied text of the files mapped on either side. They stay open in `files`."""
         index = bisect_left(self._mappings, region)
         below = self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index][::-1]
         claims = {

@@ -12,17 +12,19 @@ from perfmapd.model.jit_symbols import JitSymbol
 from perfmapd.symbols.anon_elf import Piece, Read
 from perfmapd.symbols.copied_text import PAGE, joined, pages_of
 
-_MAX_STRANGERS = 256
+_MAX_OTHER_SAMPLES = 256
 MAX_FINDINGS = 1024
 
 
 class FoundImage(NamedTuple):
+    """An ELF image, or a copy of a file's text, that was found in memory."""
+
     key: tuple[int, int]  # its source, and where its file begins or would begin
     code: list[Piece]  # in order
     identity: object
     ends: list[int]  # addresses, a page from which will differ if another file takes its place
     path: bytes
-    capture: Callable[[], str | None]  # gives its name in the vault
+    capture: Callable[[], str | None]  # gives its name in the binary store
 
 
 @dataclass
@@ -31,7 +33,7 @@ class _KnownImage:
     file: str | None
     ends_crc: int = 0
     confirmed_ns: int = 0
-    is_announced: bool = False  # since its memory was last mapped
+    is_stored: bool = False  # since its memory was last mapped
     crcs: dict[Piece, int] = field(default_factory=dict)  # of each page, when it was first seen
     named: dict[int, dict[Piece, int]] = field(default_factory=dict)  # by page: last confirmed
 
@@ -41,11 +43,11 @@ def _crc_of_ends(finding: FoundImage, read: Read) -> int:
 
 
 class Findings:
-    """Each method that returns announcements has changed what is believed."""
+    """The images believed to be in a program's memory. Each change returns its JIT symbols."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int], _KnownImage] = {}
-        self._strangers: deque[tuple[int, int]] = deque(maxlen=_MAX_STRANGERS)
+        self._other_samples: deque[tuple[int, int]] = deque(maxlen=_MAX_OTHER_SAMPLES)
 
     def __len__(self) -> int:
         return len(self._known)
@@ -64,14 +66,14 @@ class Findings:
 
     def owe(self, keys: Iterable[tuple[int, int]]) -> None:
         for key in keys:
-            self._known[key].is_announced = False
+            self._known[key].is_stored = False
 
-    def note_stranger(self, address: int, time_ns: int) -> None:
-        """Other code ran here, so an image that is found later was not there all along."""
-        self._strangers.append((time_ns, address))
+    def note_other_code(self, address: int, time_ns: int) -> None:
+        """Notes that other code ran here, so an image found later was not there all along."""
+        self._other_samples.append((time_ns, address))
 
     def confirm(self, key: tuple[int, int], address: int, read: Read) -> bool:
-        """A quick look at an image, and at the page of it that has been running."""
+        """Checks that an image is still there, by its ends and by the page that was sampled."""
         known, time_ns = self._known[key], time.monotonic_ns()
         if _crc_of_ends(known.finding, read) != known.ends_crc:
             return False
@@ -88,7 +90,7 @@ class Findings:
         return _nameless(key, _parts(known), known.confirmed_ns, time.monotonic_ns())
 
     def adopt(self, finding: FoundImage, read: Read, since_ns: int) -> list[JitSymbol]:
-        """It was found by reading that began at `since_ns`."""
+        """Takes in an image that was found by reading that began at `since_ns`."""
         key, said = finding.key, []
         crcs = {
             part: zlib.crc32(content)
@@ -102,12 +104,12 @@ class Findings:
             for other in rivals | (self._known.keys() & {key}):
                 said += self.retract(other)
             seen_ns = time.monotonic_ns()
-            said += self._after_strangers(finding)
+            said += self._after_other_code(finding)
             self._known[key] = known = _KnownImage(finding, finding.capture())
         # A page that differs from what the image first had there holds someone else's code.
         sound = [part for part, crc in crcs.items() if known.crcs.setdefault(part, crc) == crc]
         before = set(_parts(known))
-        is_news = not known.is_announced or not before.issuperset(sound)
+        is_news = not known.is_stored or not before.issuperset(sound)
         for part in before.difference(sound):
             said += _nameless(key, [part], known.named[part.start // PAGE][part], seen_ns)
         known.finding, known.ends_crc, known.confirmed_ns, known.named = (
@@ -123,11 +125,11 @@ class Findings:
             said.append(
                 JitSymbol(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
             )
-        known.is_announced = True
+        known.is_stored = True
         return said
 
-    def _after_strangers(self, finding: FoundImage) -> list[JitSymbol]:
-        for time_ns, address in reversed(self._strangers):
+    def _after_other_code(self, finding: FoundImage) -> list[JitSymbol]:
+        for time_ns, address in reversed(self._other_samples):
             if any(piece.start <= address < piece.end for piece in finding.code):
                 return _nameless(finding.key, finding.code, time_ns, time_ns)
         return []

@@ -1,6 +1,6 @@
-"""Decides when and where to look in one program's executable memory.
+"""Decides when and where to search one program's executable memory.
 
-Memory is looked at when it becomes executable, and where samples fall, ever more seldom while
+Memory is searched when it becomes executable, and where samples fall, ever more seldom while
 nothing is found. What is writable too is given a moment to be filled.
 """
 
@@ -33,6 +33,8 @@ _LONGEST_WAIT_NS = 60 * SECOND
 
 
 class Inspector:
+    """Schedules the searches of one program's memory. For the JIT watch's thread."""
+
     def __init__(
         self, tools: FinderTools, program: Program, add_symbols: Callable[[list[JitSymbol]], object]
     ) -> None:
@@ -74,7 +76,7 @@ class Inspector:
         return None if due_ns is None else max(due_ns, self._in_vain.due_ns)
 
     def visit(self, is_asked: bool) -> None:
-        """With `is_asked`, someone wants to know now about all that has been mapped."""
+        """Searches what is due or, if a query `is_asked`, all that has been mapped."""
         samples, self._samples = self._samples, {}
         began, self._is_fruitful = time.thread_time(), False
         try:
@@ -87,14 +89,14 @@ class Inspector:
                 self._finder = Finder(
                     self._tools, self._program, memory, self._mappings, self.own_files
                 )
-                self._look(list(samples.values()), is_asked)
+                self._search_due(list(samples.values()), is_asked)
         except OSError:
             self._waiting.clear()
             self._unscanned.clear()
         if not self._is_fruitful:
             self._in_vain.spend(time.thread_time() - began)
 
-    def _look(self, samples: list[Seen], is_asked: bool) -> None:
+    def _search_due(self, samples: list[Seen], is_asked: bool) -> None:
         finder, now_ns = self._finder, time.monotonic_ns()
         regions = finder.regions(0, 1 << 63)
         # Some come with no notice: by mremap, or by fork.
@@ -124,7 +126,7 @@ class Inspector:
         )
 
     def _scan(self, region: Mapping) -> None:
-        """It may be new memory, so all that is in it is announced again."""
+        """Searches a region. It may be new memory, so all that is found is stored again."""
         start, end = region[:2]
         self._finder.enter(region)
         for block in [b for b in self._searches if start - _BLOCK < b * _BLOCK < end]:
@@ -158,7 +160,7 @@ class Inspector:
         ]
         self._search(region, [(region.start, region.start + PAGE), *spans], set())
         if not self._findings.within(address, address + 1):
-            self._findings.note_stranger(address, sample.time_ns)
+            self._findings.note_other_code(address, sample.time_ns)
 
     def _is_due(self, block: int) -> bool:
         return self._searches.setdefault(block, Backoff(_LONGEST_WAIT_NS)).take()
@@ -182,7 +184,7 @@ class Inspector:
         return found
 
     def _is_copied(self, image: FoundImage, found: set[tuple[int, int]]) -> bool:
-        """Text may begin with its file's header, and the file says more than the image."""
+        """Tells whether an image is only the start of a file's copied text, which says more."""
         return any(
             key in found and key[0] != ANON_ELF
             for piece in image.code

@@ -30,6 +30,8 @@ class Bookmark(NamedTuple):
 
 
 class Lines(NamedTuple):
+    """A batch of a perf map's lines, and when they were written."""
+
     since_ns: int  # 0 if the lines were there before the file was watched
     seen_ns: int
     lines: list[Line]
@@ -37,6 +39,8 @@ class Lines(NamedTuple):
 
 
 class MapFile:
+    """One perf map, with the sizes that it has been seen to have."""
+
     def __init__(self, first: SizeObservation) -> None:
         self.first = first
         self.observations = [first]  # that have yet to be read up to
@@ -47,7 +51,7 @@ class MapFile:
         self._torn_ns = 0
 
     def read_on(self, fd: int) -> list[Lines]:
-        """Some more of what the marks tell of."""
+        """Reads some more of what the size observations tell of."""
         self._notice_rewriting(fd)
         offset = self.bookmark.offset
         data = os.pread(fd, min(self.observations[-1].size - offset, _STRIDE), offset)
@@ -96,7 +100,7 @@ class MapFile:
         return [*batches, Lines(observation.since_ns, observation.seen_ns, *parse_lines(whole))]
 
     def take_torn(self, until_ns: int) -> Lines:
-        """Its writer has gone, and the last line's name may be only the start of one."""
+        """Takes the unfinished last line of a writer that has gone. Its name may be cut short."""
         lines, damaged = parse_lines(self._torn)
         self._torn = b""
         nameless: list[Line] = [(start, size, None) for start, size, _ in lines]

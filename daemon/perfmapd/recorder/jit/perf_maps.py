@@ -32,6 +32,8 @@ Place = tuple[int, int]  # a folder, and the number in the file's name
 
 
 class PerfMaps:
+    """The perf maps that are being followed. For the JIT watch's thread."""
+
     def __init__(
         self,
         programs: Programs,
@@ -41,7 +43,7 @@ class PerfMaps:
     ) -> None:
         self._programs, self._watcher, self._is_recorded = programs, watcher, is_recorded
         self._checks = checks
-        self._files: dict[int, MapFile] = {}  # by the lookout's descriptor
+        self._files: dict[int, MapFile] = {}  # by the watcher's descriptor
         # Where each one's perf map would be now, after any other places in which it has one.
         self._places: dict[Program, list[Place]] = {}
         self._searches: dict[Program, Backoff] = {}
@@ -65,7 +67,7 @@ class PerfMaps:
         )
 
     def note_leftovers(self) -> None:
-        """A process that is given an old pid may append to an old file."""
+        """Notes the perf maps of ended processes, since a reused pid may append to one."""
         with suppress(OSError), Root() as root:
             names = map(_NAME.fullmatch, os.listdir(f"/proc/self/fd/{self._own_folder}"))
             for found in islice(filter(None, names), _MAX_LEFTOVERS):
@@ -81,7 +83,7 @@ class PerfMaps:
             self._leftovers.popitem(last=False)
 
     def seek(self, program: Program, insists: bool = False) -> None:
-        """Again and again, since a process may yet move to another root, or mount another /tmp."""
+        """Searches for a program's perf map. It is repeated, since its /tmp may change."""
         if program.has_ended:
             return
         is_due = self._searches.setdefault(program, Backoff(SECOND)).take() or insists
@@ -116,7 +118,7 @@ class PerfMaps:
         return bool(observations)
 
     def claim(self) -> None:
-        """A recorded process that writes a perf map is of interest for that alone."""
+        """Begins following each recorded process that has written a perf map."""
         taken = {places[-1] for program, places in self._places.items() if not program.has_ended}
         for file in self._files.values():
             _, folder, pid, *_ = file.first
@@ -199,11 +201,11 @@ class PerfMaps:
             make_jit_symbol((start, size, since_ns, seen_ns, source, name, None))
             for start, size, name in batch.lines
         ]
-        self._programs.announce_functions(authors[0], lines)
+        self._programs.add_functions(authors[0], lines)
         self._checks.on_lines(authors[0], lines)
 
     def _let_go(self) -> None:
-        """Of programs that have ended, once all that they wrote has been read."""
+        """Drops the files of programs that have ended, once all that they wrote has been read."""
         ended = [program for program in self._places if program.has_ended]
         for program in ended:
             places = self._places[program]
@@ -235,7 +237,10 @@ class PerfMaps:
 
 
 def _wrote(program: Program, first: SizeObservation, batch: Lines) -> bool:
-    """An earlier holder of the pid, or the program before an exec, may have written to the file."""
+    """Tells whether this program wrote the batch.
+
+    An earlier holder of the pid, or the program before an exec, may have written to the file.
+    """
     symbol_table, birth = program.symbol_table, program.birth
     if batch.seen_ns < symbol_table.since_ns:
         return False

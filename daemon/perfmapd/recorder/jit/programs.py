@@ -1,4 +1,4 @@
-"""The programs that have generated code, each with its listing."""
+"""The programs that have generated code, each with its table of JIT symbols."""
 
 import os
 import sqlite3
@@ -28,6 +28,8 @@ log = structlog.get_logger()
 
 
 class Birth(NamedTuple):
+    """The fork or exec with which a program began."""
+
     time_ns: int
     parent_pid: int | None = None  # or else it began with an exec
     follows_jit: bool = False  # the program before that exec had generated code too
@@ -35,6 +37,8 @@ class Birth(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
+    """One process between two execs, which has generated code."""
+
     symbol_table: JitSymbolTable
     birth: Birth | None  # None if it was not seen
     parent: "Program | None"
@@ -81,12 +85,16 @@ class Program:
 
 @dataclass
 class Counts:
+    """What the JIT watch has named, skipped and refused."""
+
     functions: int = 0
     skipped: int = 0  # lines and records
     refused: int = 0  # files
 
 
 class Programs:
+    """The live programs, and the way by which their JIT symbols are stored."""
+
     def __init__(
         self, writer: JitSymbolWriter, binary_store: BinaryStore, retention: Retention
     ) -> None:
@@ -95,14 +103,14 @@ class Programs:
         self.begun: list[Program] = []  # the owner empties these two
         self.ended: list[Program] = []
         self.counts = Counts()
-        self.error: Exception | None = None  # for which announcements are waiting to be stored
+        self.error: Exception | None = None  # for which JIT symbols are waiting to be stored
         self._writer, self._binary_store, self._retention = writer, binary_store, retention
         self._births: OrderedDict[int, Birth] = OrderedDict()
         self._uncommitted: dict[Program, int] = {}  # from when
         self._count = self._warnings = 0
 
     def exited(self) -> list[Program]:
-        """Those that have yet to be ended."""
+        """Returns the programs that have exited, and have yet to be ended."""
         return [program for program in self.live.values() if program.has_exited]
 
     def was_born(self, pid: int) -> bool:
@@ -125,7 +133,7 @@ class Programs:
             self._births.popitem(last=False)
 
     def find_or_begin(self, pid: int, tid: int, time_ns: int) -> Program | None:
-        """None if the program that had the pid at that time has since made way for another."""
+        """Returns the program with that pid at that time, or None if another has followed it."""
         birth = self._births.get(pid)
         if birth and time_ns < birth.time_ns:
             return None
@@ -211,7 +219,7 @@ class Programs:
         self._uncommitted.setdefault(program, jit_symbols[0].since_ns)
         return True
 
-    def announce_functions(self, program: Program, functions: list[JitSymbol]) -> None:
+    def add_functions(self, program: Program, functions: list[JitSymbol]) -> None:
         named = sum(function.name is not None for function in functions)
         if self.add_symbols(program, functions):
             self.counts.functions += named
@@ -219,7 +227,7 @@ class Programs:
             self.counts.skipped += named
 
     def set_unread(self, program: Program, since_ns: int) -> None:
-        """From then on an old name may have been replaced, and none is given."""
+        """Marks a time from which names are withheld, since unread records may replace them."""
         if not program.is_full:
             self._amend(program, program.symbol_table._replace(unread_ns=since_ns))
 

@@ -12,6 +12,8 @@ _ENTRY_BYTES = 300  # what Python takes for an entry, without its .eh_frame
 
 
 class Load(NamedTuple):
+    """One function's place in memory from a time on, with its .eh_frame if it has one."""
+
     start: int
     size: int
     time_ns: int
@@ -56,14 +58,17 @@ def _lineage(program: Program | None) -> Iterator[Program]:
 
 
 class UnwindRecords:
-    """Any thread may call `find`. A child has its parent's records from before the fork."""
+    """The unwind tables that jitdumps have supplied.
+
+    Any thread may call `find`. A child has its parent's records from before the fork.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tables: dict[Program, _RecordTable] = {}
 
     def has_any(self, program: Program) -> bool:
-        """Whether a load with no record could hide one that the program has or inherits."""
+        """Tells whether the program has or inherits a record, which a later load could hide."""
         return any(known in self._tables for known in _lineage(program))
 
     def add(self, program: Program, loads: Iterable[Load]) -> None:

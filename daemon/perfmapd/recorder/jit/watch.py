@@ -31,12 +31,12 @@ from perfmapd.store.journal import decode_events
 from perfmapd.store.retention import Retention
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 # Between two turns, unless there is a backlog. The longer is for when they have been costing much.
 _TURN_SECONDS, _LONG_TURN_SECONDS = 0.01, 0.05
-_POLL_SECONDS = 0.25  # to store, and to look at jitdumps and at what inotify would not take
-_ANSWERING_SECONDS = 0.5  # of looking into memory, for one query
+_POLL_SECONDS = 0.25  # to store, and to poll jitdumps and what inotify would not take
+_ANSWERING_SECONDS = 0.5  # of searching memory, for one query
 _MAX_REQUESTS = 16_384
 _NAME = "JIT watch"
 
@@ -76,17 +76,17 @@ class JitWatch:
         self._dumps = Dumps(files, programs, checks)
         self._tools = FinderTools(files, binary_store, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
-        self._reading, self._looking = Budget(0.25, 10), Budget(0.02, 1)
+        self._reading, self._searching = Budget(0.25, 10), Budget(0.02, 1)
         self._turns = Budget(0.02, 0.5)
         self._requests: queue.Queue[list[events.Mmap] | _Barrier] = queue.Queue(_MAX_REQUESTS)
         self._barriers: list[_Barrier] = []  # that wait for a backlog to be read
         self._poll_at = 0.0
         self._needs_restoring = False
-        self._worker = LoopWorker(supervisor, _NAME, Role.VITAL, self._step)
+        self._worker = LoopWorker(supervisor, _NAME, Importance.VITAL, self._step)
         self._watcher_worker = LoopWorker(
             supervisor,
             "perf-map watcher",
-            Role.VITAL,
+            Importance.VITAL,
             self._watcher.run,
             self._watcher.busy_since_ns,
         )
@@ -194,7 +194,7 @@ class JitWatch:
     def _sleep(self) -> None:
         now = time.monotonic()
         dues = [i.due_ns / 1e9 for i in self._inspectors.values() if i.due_ns is not None]
-        waits = [max(min(dues) - now, self._looking.seconds_to_wait())] if dues else []
+        waits = [max(min(dues) - now, self._searching.seconds_to_wait())] if dues else []
         if self._maps.is_watching or self._dumps.is_watching or self._writer.has_news:
             waits.append(0 if self._is_behind else self._poll_at - now)
         poller = select.poll()
@@ -305,9 +305,9 @@ class JitWatch:
         for program, inspector in list(self._inspectors.items()):
             if (due_ns := inspector.due_ns) is None or (due_ns > now_ns and not is_asked):
                 continue
-            if self._looking.seconds_to_wait() and time.monotonic() >= deadline:
+            if self._searching.seconds_to_wait() and time.monotonic() >= deadline:
                 break
-            with self._looking.spending():
+            with self._searching.spending():
                 inspector.visit(is_asked)
             self._drain.spot(program.pid, inspector.round, inspector.needs_steady_watch)
             self._inspectors[program] = self._inspectors.pop(program)  # to the back of the queue

@@ -16,11 +16,11 @@ _LONGEST_SILENCE = 64  # rounds
 class _PagemapReading(NamedTuple):
     since_ns: int
     until_ns: int
-    pages: dict[int, tuple[int, int]]  # the frame of each, and for how many rounds it has had it
+    pages: dict[int, tuple[int, int]]  # each one's physical address, and for how many rounds
 
 
 class PageMigrationPoller:
-    """Stores each change of frame, the last sight of the old one, and ever less of the rest."""
+    """Stores each change of PFN, the last reading of the old one, and ever less of the rest."""
 
     def __init__(
         self, drain: Drain, add_record: Callable[[bytes], None], is_live: Callable[[int], bool]
@@ -34,8 +34,8 @@ class PageMigrationPoller:
 
     def check(self, stores_all: bool = True) -> None:
         sampled: dict[int, dict[int, int]] = defaultdict(dict)
-        for pid, page, frame in self._drain.hot_pages():
-            sampled[pid][page] = frame
+        for pid, page, address in self._drain.hot_pages():
+            sampled[pid][page] = address
         earlier, self._latest = self._latest, {}
         for pid, pages in sampled.items():
             if self._is_live(pid):
@@ -47,20 +47,22 @@ class PageMigrationPoller:
     def _read(
         self, pid: int, sampled: dict[int, int], before: _PagemapReading, stores_all: bool
     ) -> _PagemapReading:
-        since_ns, frames = time.monotonic_ns(), read_pfns(pid, sorted(sampled))
+        since_ns, physical = time.monotonic_ns(), read_pfns(pid, sorted(sampled))
         reading, news = _PagemapReading(since_ns, time.monotonic_ns(), {}), []
-        for page, frame in frames.items():
+        for page, address in physical.items():
             old, rounds = before.pages.get(page) or (sampled[page], 0)
-            rounds = rounds + 1 if frame == old else 0
-            reading.pages[page] = (frame, rounds)
+            rounds = rounds + 1 if address == old else 0
+            reading.pages[page] = (address, rounds)
             if stores_all or rounds in (2, 8) or rounds % _LONGEST_SILENCE == 0:
                 news.append(page)
-        # A page that has merely cooled has not left its frame.
-        left = [p for p, (old, _) in before.pages.items() if p in sampled and frames.get(p) != old]
+        # A page that has merely cooled has not left its PFN.
+        left = [
+            p for p, (old, _) in before.pages.items() if p in sampled and physical.get(p) != old
+        ]
         self._store(pid, before, left)
         self._store(pid, reading, news)
         return reading
 
     def _store(self, pid: int, reading: _PagemapReading, pages: Iterable[int]) -> None:
-        if frames := {page: reading.pages[page][0] for page in pages}:
-            self._add_record(pfns_record(pid, reading.since_ns, reading.until_ns, frames))
+        if physical := {page: reading.pages[page][0] for page in pages}:
+            self._add_record(pfns_record(pid, reading.since_ns, reading.until_ns, physical))

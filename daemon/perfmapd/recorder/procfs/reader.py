@@ -19,6 +19,8 @@ _NAMED = re.compile(rb"^(\S+) \S+ \S+ \S+ \S+ +(\[anon.*)$", re.MULTILINE)
 
 
 class ProcfsReader:
+    """Takes snapshots of maps and identities. For the tracker's thread."""
+
     def __init__(
         self,
         add_record: Callable[[bytes], None],
@@ -42,7 +44,7 @@ class ProcfsReader:
         self._unsought: set[int] = set()  # sampled since they were last searched for names
         self._names: dict[int, int] = {}  # pid: a digest of them, if it has any
         self._refused: dict[int, float] = {}  # pid: when
-        self._digests: dict[int, int] = {}  # pid: of its maps at the last look
+        self._digests: dict[int, int] = {}  # pid: of its maps at the last snapshot
 
     def send(self, record: bytes) -> None:
         heartbeat.beat()  # a scan of thousands of processes is long
@@ -61,7 +63,7 @@ class ProcfsReader:
             )
 
     def confirm_owners(self, uid: int | None = None) -> None:
-        """Ordinary users see their processes only up to the latest such look."""
+        """Reads credentials again. A user sees a process only up to the latest reading."""
         for pid in self._tracker.owned_pids(uid):
             self.identify(pid)
 
@@ -74,7 +76,7 @@ class ProcfsReader:
         self.send(journal.lost_interval_record(since_ns))
 
     def take_snapshot(self, pid: int, resumed: bool = False) -> None:
-        """Take a snapshot. Unless the process's events are flowing already, there is a gap."""
+        """Reads a process's maps. Unless its events are flowing already, there is a gap."""
         self.send(journal.snapshot_begin_record(pid, resumed))
         try:
             threads = proc.live_threads(pid)
@@ -103,7 +105,7 @@ class ProcfsReader:
         return None if shares is None else other if shares else 0
 
     def discover(self, pids: Iterable[int], resumed: bool = False) -> None:
-        """Parents first, since a child may share its parent's space."""
+        """Takes snapshots of new processes, parents first: a child may share its parent's space."""
         parents = {pid: [proc.parent_of(pid) or 0] for pid in pids}
         for pid in TopologicalSorter(parents).static_order():
             if pid in parents and proc.is_alive(pid):
@@ -135,7 +137,7 @@ class ProcfsReader:
             self._rescan_pace.run(self._rescan_all)
 
     def on_cgroup_migrations(self, count: int) -> None:
-        """Each says that some process has changed its cgroup, and not which."""
+        """Rereads every process's cgroup if the count has risen, since no event says who moved."""
         if count != self._cgroup_migrations and self._move_pace.run(self._identify_all):
             self._cgroup_migrations = count
         self.owes_a_rescan = count != self._cgroup_migrations
@@ -145,7 +147,7 @@ class ProcfsReader:
             self.identify(pid)
 
     def prepare_answer(self, pid: int) -> None:
-        """Someone is about to ask for this process's map."""
+        """Takes a snapshot of a process whose map a query is about to ask for, if it needs one."""
         if pid in self._tracker.inexact_pids():
             for mm_user in self._tracker.mm_users(pid):
                 self.take_snapshot(mm_user)
@@ -169,7 +171,7 @@ class ProcfsReader:
                 self._seek_names(pid)
 
     def _seek_names(self, pid: int) -> None:
-        """Naming memory with prctl makes no event."""
+        """Takes a snapshot if names of anonymous memory have changed, which makes no event."""
         with suppress(ProcessLookupError, PermissionError):
             maps, _ = proc.maps(pid, [pid])
             if b"[anon" in maps and (d := hash((*_NAMED.findall(maps),))) != self._names.get(pid):
@@ -183,7 +185,7 @@ class ProcfsReader:
             self._rescan(pid)
 
     def _rescan(self, pid: int) -> None:
-        """With no probe, this is the only way to learn of an unmap."""
+        """Takes a snapshot if the map may have changed. With no probe, only that shows an unmap."""
         if not self._tracker.has_mapped_since_snapshot(pid):
             with suppress(ProcessLookupError, PermissionError):
                 if hash(proc.maps(pid, [pid])[0]) == self._digests.get(pid):

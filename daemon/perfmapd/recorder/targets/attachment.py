@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 
 class Attachment:
+    """One attempt to put events on some process trees."""
+
     def __init__(
         self,
         sampler: Sampler,
@@ -32,7 +34,7 @@ class Attachment:
         leave_out: set[int],
         insists: bool,
     ) -> None:
-        """If it `insists`, a root that may not be sampled is an error."""
+        """Prepares to attach. If it `insists`, a root that may not be sampled is an error."""
         self._insists = insists
         self._sampler, self._probe, self._roots = sampler, probe, roots
         self._left_out = set(leave_out)
@@ -42,7 +44,7 @@ class Attachment:
         return sorted(set(self._met.values()) - self._left_out)
 
     def complete(self) -> bool:
-        """False if the threads kept ahead of us."""
+        """Attaches in rounds until no thread is missed. Returns False if new threads kept ahead."""
         drain = self._sampler.drain
         with drain.watching_births():
             for round in range(_MAX_ROUNDS):

@@ -17,6 +17,8 @@ log = structlog.get_logger()
 
 
 class Hotplug:
+    """Checks for new CPUs, on the tracker's thread."""
+
     def __init__(
         self, config: Config, target: Target, tools: Tools, live: Callable[[], set[int]]
     ) -> None:

@@ -30,13 +30,15 @@ log = structlog.get_logger()
 
 
 class Tools(NamedTuple):
+    """What a target is attached with."""
+
     sampler: Sampler
     probe: Probe | None
     procfs: ProcfsReader
 
 
 class Target:
-    """As it stands, the whole machine."""
+    """The whole machine, and the base of the narrower targets."""
 
     kind = TargetKind.MACHINE
     description = "the whole machine"
@@ -55,7 +57,7 @@ class Target:
         return self.cgroup.fd if self.cgroup else None
 
     def attach(self, tools: Tools) -> None:
-        """Map events first, then snapshots, and samples only at `begin`: nothing falls between."""
+        """Opens map events and then takes snapshots, so that no change falls between."""
         tools.sampler.attach_cpus(self.cgroup_fd)
         tools.procfs.discover(self._present(set()))
 
@@ -63,17 +65,17 @@ class Target:
         tools.sampler.enable()
 
     def attach_again(self, tools: Tools, live: set[int]) -> None:
-        """After every event has been closed."""
+        """Opens the events again, after they have all been closed."""
         tools.sampler.attach_cpus(self.cgroup_fd)
 
     def release(self, tools: Tools) -> None:
-        """Let go of a target that has been waiting for the recording to begin."""
+        """Lets go of a target that has been waiting for the recording to begin."""
 
     def _present(self, live: set[int]) -> set[int]:
         return set(proc.all_pids())
 
     def tend(self, tools: Tools, live: set[int], procfs_requests: ProcfsRequests) -> None:
-        """Called often, with the pids that the tracker holds live."""
+        """Keeps up with who belongs to the target. It is called often, with the live pids."""
         self._needs_rescan |= procfs_requests.has_lost
         if self._needs_rescan:
             self._recovery_pace.run(lambda: self.rescan(tools, live))
@@ -94,6 +96,8 @@ class Target:
 
 
 class CgroupTarget(Target):
+    """A cgroup and all below it. The run ends when it is removed, or stays empty."""
+
     kind = TargetKind.CGROUP
     cgroup: Cgroup
 
@@ -118,7 +122,7 @@ class CgroupTarget(Target):
         self._needs_rescan = not (has_taken and tools.probe and tools.probe.has_wakeup_event)
 
     def rescan(self, tools: Tools, live: set[int]) -> None:
-        """Joining and leaving make no event. The probe only knocks, to say that someone moved."""
+        """Finds who has joined or left. A cgroup-migration event says only that someone moved."""
         last_ns, self._rescan_ns = self._rescan_ns, time.monotonic_ns()
         present = self._present(live)
         tools.procfs.discover(present - live)
@@ -185,6 +189,8 @@ class _TaskTarget(Target):
 
 
 class PidTarget(_TaskTarget):
+    """Running processes and their descendants."""
+
     kind = TargetKind.PIDS
 
     def __init__(self, pids: Iterable[int]) -> None:
@@ -210,6 +216,8 @@ class PidTarget(_TaskTarget):
 
 
 class CommandTarget(_TaskTarget):
+    """A command that the recorder starts, and its descendants."""
+
     kind = TargetKind.COMMAND
     launch: Launch
 
@@ -227,10 +235,10 @@ class CommandTarget(_TaskTarget):
         self._attach_filtered(tools)
 
     def begin(self, tools: Tools) -> None:
-        """Nothing to do: its samples begin with its exec."""
+        """Does nothing: the events have `enable_on_exec`."""
 
     def release(self, tools: Tools) -> None:
-        # Told any sooner, the tracker would have this copy of the recorder read and secured.
+        # Told any sooner, the tracker would have this copy of the recorder read and captured.
         tools.procfs.identify(self.launch.pid)
         self.launch.release()
 

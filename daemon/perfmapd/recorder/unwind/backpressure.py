@@ -8,10 +8,10 @@ import structlog
 
 from perfmapd.kernel import system
 from perfmapd.kernel.perf.sampler import Sampler
-from perfmapd.native import syscalls
+from perfmapd.native.syscalls import Role
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.25, 8.0
 _POLL_SECONDS, _POLLING_SHARE = 0.2, 0.002
@@ -25,8 +25,8 @@ class Backpressure:
 
     def __init__(self, supervisor: Supervisor, sampler: Sampler, pressure_fd: int) -> None:
         self._sampler, self._pressure_fd = sampler, pressure_fd
-        self._worker = LoopWorker(supervisor, "backpressure", Role.VITAL, self._step)
-        self._seconds = 0.0  # of the last spell on frame pointers
+        self._worker = LoopWorker(supervisor, "backpressure", Importance.VITAL, self._step)
+        self._seconds = 0.0  # of the last turn to frame pointers
 
     def start(self) -> None:
         self._worker.start(prepare=system.raise_thread_priority)
@@ -57,7 +57,7 @@ class Backpressure:
         poller.register(self._pressure_fd, select.POLLIN)
         while True:
             began, before = time.thread_time(), lost
-            lost = self._sampler.lost()[syscalls.Role.SAMPLES]
+            lost = self._sampler.lost()[Role.SAMPLES]
             if before is not None and lost - before > max(_BEARABLE_LOSS * rate * seconds, 1):
                 return
             seconds = max(_POLL_SECONDS, (time.thread_time() - began) / _POLLING_SHARE)

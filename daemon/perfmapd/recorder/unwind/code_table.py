@@ -47,7 +47,7 @@ def _code_of(mapping: Mapping) -> Code:
 
 
 class CodeTable:
-    """`update` is for the tracker's thread, and the rest for any."""
+    """Feeds the unwinder's map of code. `update` is for the tracker's thread, the rest for any."""
 
     def __init__(self, unwinder: Unwinder) -> None:
         self.unwinder = unwinder

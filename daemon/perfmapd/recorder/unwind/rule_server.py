@@ -22,7 +22,7 @@ from perfmapd.store.index import BEING_COPIED, NOT_ELF, VDSO_KEY
 from perfmapd.symbols.elf import ElfNamer, WorkerFailedError
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
-from perfmapd.workers.supervisor import Role, Supervisor
+from perfmapd.workers.supervisor import Importance, Supervisor
 
 _NAME = "rule server"
 _WORKER_TIMEOUT_SECONDS = 10.0
@@ -64,7 +64,7 @@ class RuleServer:
             on_failure=lambda cause: supervisor.note_failure("ELF worker", cause),
         )
         self._generated = GeneratedRules(self._elf, find_record)
-        self._worker = LoopWorker(supervisor, _NAME, Role.VITAL, self._step)
+        self._worker = LoopWorker(supervisor, _NAME, Importance.VITAL, self._step)
         self._poller = select.poll()
         self._poller.register(self._unwinder.asking_fd, select.POLLIN)
         self._retry_at: float | None = None

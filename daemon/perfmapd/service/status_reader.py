@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.methods.status import Coverage
+from perfmapd.query.methods.status import Inventory
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary
 from perfmapd.workers.jobs import JobWorker
@@ -14,14 +14,14 @@ TIMEOUT_SECONDS = 2.0
 _LANE = "disk"
 
 
-class CoverageReader:
-    """Any thread may call `read`."""
+class StatusReader:
+    """Reads the recording's inventory on a worker's thread. Any thread may call `read`."""
 
     name = "status reader"
 
     def __init__(self, supervisor: Supervisor, directory: Path, first: Summary) -> None:
         self._directory = directory
-        self._latest = Coverage.of_run(first)
+        self._latest = Inventory.of_run(first)
         self._is_overdue = self._has_failed = False
         # One read that waits serves all who ask before it begins.
         self._worker = JobWorker(supervisor, self.name, max_waiting=1)
@@ -30,8 +30,8 @@ class CoverageReader:
         self._worker.start()
         self._worker.submit(_LANE, self._read)
 
-    def read(self) -> tuple[Coverage, bool]:
-        """Returns the coverage, and whether it is fresh: if the disk is slow, the last one read."""
+    def read(self) -> tuple[Inventory, bool]:
+        """Returns the inventory, and whether it is fresh: if the disk is slow, the last one read."""
         self._worker.submit(_LANE, self._read)
         seconds = 0 if self._is_overdue else TIMEOUT_SECONDS
         if is_overdue := not self._worker.wait(seconds) or self._worker.is_stalled:
@@ -44,6 +44,6 @@ class CoverageReader:
             # The recorder is about to make again a directory that has been emptied.
             with suppress(PerfmapdError), Recording(self._directory) as recording:
                 if segments := list(recording.oldest_first()):
-                    self._latest, has_failed = Coverage.of(recording, segments), False
+                    self._latest, has_failed = Inventory.of(recording, segments), False
         finally:
             self._is_overdue, self._has_failed = False, has_failed
