@@ -4,6 +4,7 @@ When storing fails there is no segment. The tracker goes on from a journal in me
 segment can begin with a checkpoint as any other does.
 """
 
+import errno
 import os
 import time
 from collections.abc import Callable
@@ -120,7 +121,9 @@ class Indexer:
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
         """Tracks all that the journal held at `progress`, however long that takes."""
         self._progress = progress
-        if progress.error:
+        if progress.error == errno.ENOBUFS:
+            self.fail(OSError(progress.error, "the disk has fallen too far behind"))
+        elif progress.error:
             self.fail(OSError(progress.error, os.strerror(progress.error)))
         for events, (count, *_, last_ns) in self._journal.follow(progress.journal_bytes):
             self._tracker.apply(events)
@@ -223,8 +226,12 @@ class Indexer:
         progress = self._progress
         if self._segment or progress.error or progress.journal_bytes > SCRATCH_BYTES // 8:
             journal = Journal.in_memory()
-            self._leave(self._drain.flush(-1, journal.fd), Ending.PAUSED)
+            last = self._drain.flush(-1, journal.fd)
+            self._leave(last, Ending.PAUSED)
             self._enter(journal)
+            # The queue may have filled again during that flush. A segment that began now would be
+            # dated from then, so wait for the drain's next progress.
+            may_resume &= last.error != errno.ENOBUFS
         self.commit()
         if not self.pause.is_check_due():
             return False
@@ -293,9 +300,12 @@ class Indexer:
         self._capture.request(self._tracker.take_code())
         self._capture.wait(capture_seconds)
         self.commit()
+        # A drain whose queue has filled stored nothing after the journal's end. The pause may have
+        # begun much later, if this thread was waiting for the disk too.
+        was_stored_until_pause = self.pause.error and last.error != errno.ENOBUFS
         summary = self.summarise(last)._replace(
             ending=Ending.PAUSED if self.pause.error else ending,
-            ended_ns=max(self.tracked_ns, self.pause.since_ns if self.pause.error else 0),
+            ended_ns=max(self.tracked_ns, self.pause.since_ns if was_stored_until_pause else 0),
         )
         try:
             self._store.close_segment(segment, summary)
