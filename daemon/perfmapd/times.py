@@ -2,7 +2,6 @@
 
 import re
 from datetime import datetime, time, timedelta
-from decimal import Decimal
 from typing import NamedTuple
 
 from perfmapd.errors import UsageError
@@ -57,6 +56,8 @@ def parse_duration(text: str) -> int:
 
     A bare number is seconds. A unit may be in capitals too, but `M` is months and `m` minutes.
     """
+    from decimal import Decimal  # it would add two milliseconds to the start of every command
+
     text = text.strip()
     text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
     parts = _PART.findall(text)
