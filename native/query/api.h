@@ -57,7 +57,7 @@ enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000 };
 struct pm_call_tree;
 
 // Makes a builder that keeps `depth` frames from the leaf.
-struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool hides_kernel);
+struct pm_call_tree *pm_call_tree_new(uint32_t depth);
 void pm_call_tree_free(struct pm_call_tree *builder);
 // Begins a round. Only PM_NODES are kept from the last.
 void pm_call_tree_clear(struct pm_call_tree *builder);

@@ -9,7 +9,7 @@
 #define MAX_SAMPLES (1 << 19)
 #define MAX_STEPS (1 << 19)
 
-// There are three trees. In each, a node'tree number is its index plus one, and 0 is the root.
+// There are three trees. In each, a node's number is its index plus one, and 0 is the root.
 // Steps are stacks of sites, routes are stacks of pieces, and the result has stacks of labels.
 struct step {
     struct pm_site site;
@@ -23,7 +23,6 @@ struct step_state {
 
 struct pm_call_tree {
     uint32_t depth;
-    bool hides_kernel;
     struct intern nodes;  // it alone outlasts a round
     struct intern threads, steps, sites, piece_numbers, pairs, leaf_pairs, stacks_in_block;
     struct buffer samples, states, routes, pieces, totals, leaves, tops, scratch;
@@ -55,10 +54,10 @@ static int outcome(struct pm_call_tree *tree) {
     return failed ? -ENOMEM : 0;
 }
 
-struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool hides_kernel) {
+struct pm_call_tree *pm_call_tree_new(uint32_t depth) {
     struct pm_call_tree *tree = malloc(sizeof *tree);
     if (tree)
-        *tree = (struct pm_call_tree){.depth = depth, .hides_kernel = hides_kernel};
+        *tree = (struct pm_call_tree){.depth = depth};
     return tree;
 }
 
@@ -95,7 +94,7 @@ static struct pm_site site_in(const struct pm_sample *sample, uint64_t address, 
     return (struct pm_site){address, in_kernel ? 0 : sample->pid, in_kernel, is_caller};
 }
 
-// Writes at most `max` of a sample'tree sites, leaf first, and returns how many. An address whose
+// Writes at most `max` of a sample's sites, leaf first, and returns how many. An address whose
 // owner is not known is left out, and a stack that ends in one is truncated.
 static uint32_t list_sites(const struct pm_sample *sample, uint32_t max, struct pm_site *sites) {
     uint32_t count = 0;
@@ -161,10 +160,6 @@ static uint32_t top_step(struct pm_call_tree *tree, const struct pm_sample *samp
     return tree->tops.failed ? 0 : ITEMS(tree->tops, uint32_t)[number];
 }
 
-static bool is_kernels(const struct pm_sample *sample) {
-    return sample->in_kernel || (sample->ip >> 63 && sample->ip != (uint64_t)PM_UNSAMPLED);
-}
-
 int pm_call_tree_add(struct pm_call_tree *tree, struct pm_samples *samples, uint64_t since_ns,
                      uint64_t until_ns, bool with_data) {
     intern_clear(&tree->stacks_in_block);
@@ -177,8 +172,8 @@ int pm_call_tree_add(struct pm_call_tree *tree, struct pm_samples *samples, uint
         struct pm_stacked stacked = {
             .time_ns = sample.time_ns,
             .period = sample.period,
-            .ip = tree->hides_kernel && is_kernels(&sample) ? 0 : sample.ip,
-            .address = tree->hides_kernel && sample.address >> 63 ? 0 : sample.address,
+            .ip = sample.ip,
+            .address = sample.address,
             .thread = intern_fixed(&tree->threads, &thread, sizeof thread),
             .node = tree->depth ? top_step(tree, &sample) : 0,
             .cpu = sample.cpu,

@@ -42,17 +42,17 @@ def is_kernel_address(address: int) -> bool:
 def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> Iterator[RawFrame]:
     """Yields the frames of code in a sample's stack, leaf first.
 
-    Only perf's two context markers change the kind of the frames after them.
+    Addresses after a marker that is not known, such as a guest's, are left out.
     """
-    kind = kind_of_code(in_kernel)
-    yield kind, ip, ip
+    yield kind_of_code(in_kernel), ip, ip
+    kind: FrameKind | None = kind_of_code(in_kernel)
     # A return address may lie past the end of the caller, so the byte before it is named. The
     # address after a marker is where the code was interrupted, and is named as it is.
     step_back = 1
     for word in callers:
         if word >= LOWEST_MARKER:
-            kind = _CONTEXTS.get(word, kind)
+            kind = _CONTEXTS.get(word)
             step_back = 0
-        else:
+        elif kind:
             yield kind, word, word - step_back
             step_back = 1

@@ -31,8 +31,8 @@ class CallTreeBuilder:
     may share one list. Back come its pieces that were sampled, each with a time within it.
     """
 
-    def __init__(self, depth: int, hides_kernel: bool) -> None:
-        self._c = owned(lib.pm_call_tree_new(depth, hides_kernel), lib.pm_call_tree_free)
+    def __init__(self, depth: int) -> None:
+        self._c = owned(lib.pm_call_tree_new(depth), lib.pm_call_tree_free)
 
     def _view(self, view: int, start: int = 0) -> bytes:
         return viewed(lib.pm_call_tree_view, self._c, view, start)

@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
 
-# Among a sample's callers: what follows is user code that was interrupted, and made no call.
-USER_MARKER: int = 2**64 + lib.PM_CONTEXT_USER
-LOWEST_MARKER: int = 2**64 + lib.PM_LOWEST_MARKER
 # The last of an unwound sample's callers says how its stack ends.
 ENDS_AT_ENTRY: int = 2**64 + lib.PM_ENDS_AT_ENTRY
 ENDS_DEEPER: int = 2**64 + lib.PM_ENDS_DEEPER

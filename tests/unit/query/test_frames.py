@@ -28,10 +28,11 @@ def test_a_stack_divides_at_the_user_marker_and_a_return_address_is_named_by_its
     ]
 
 
-def test_no_marker_but_the_kernels_own_makes_the_next_frame_the_kernels():
+def test_an_address_after_a_marker_that_is_not_known_is_left_out():
+    known = {KERNEL_MARKER: [KERNEL], USER_MARKER: [NATIVE]}
     for marker in range(LOWEST_MARKER, 2**64):
         kinds = [kind for kind, _, _ in frames_of(TEXT, False, [marker, TEXT])]
-        assert kinds == [NATIVE, KERNEL if marker == KERNEL_MARKER else NATIVE]
+        assert kinds == [NATIVE, *known.get(marker, [])]
         assert not is_kernel_address(marker)
 
 

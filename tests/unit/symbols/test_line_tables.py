@@ -94,4 +94,4 @@ def test_a_damaged_table_costs_no_symbols_and_no_worker(namer, build, tmp_path, 
             data[start + chance.randrange(size)] = chance.choice([0, 1, 255, chance.randrange(256)])
         (path := tmp_path / str(number)).write_bytes(data)
         assert "main" in {name for name, _ in namer.look_up(path, offsets, lines=True)}
-    assert not namer._deadly
+    assert not namer._bans

@@ -84,7 +84,7 @@ class Stacks:
     """
 
     def __init__(self, context: Context, detail: Detail) -> None:
-        self.builder = CallTreeBuilder(detail.depth, hides_kernel=False)
+        self.builder = CallTreeBuilder(detail.depth)
         self._access = KernelAccess(context.viewer)
         self._context, self._detail = context, detail
         self._threads: Numbered[Thread] = Numbered()
