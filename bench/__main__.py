@@ -11,6 +11,7 @@ from collections.abc import Callable
 from cases import (
     answers,
     calm,
+    crashes,
     disk,
     exports,
     faults,
@@ -58,6 +59,7 @@ OTHERS: dict[str, Case] = {
     "exports": exports.exports,
     "tracker": tracker.tracker,
     "soak": soak.soak,
+    "crashes": crashes.crashes,
 }
 
 

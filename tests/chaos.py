@@ -13,6 +13,7 @@ from oracle import Oracle, family, is_exact
 OPERATIONS = int(os.environ.get("PERFMAPD_OPERATIONS", 20_000))
 SEED = int(os.environ.get("PERFMAPD_SEED", 1))
 A_CHECKPOINT = 500
+MAX_INEXACT_SHARE = 0.25  # where that is allowed at all. Racing threads give about 0.05
 # At real-time priority it may keep up with any ring.
 SLOW_DRAIN = patched("replace('kernel.system.make_thread_real_time', lambda: 0)")
 
@@ -44,7 +45,9 @@ def hold_to_proc(run, chaos, threads, operations=OPERATIONS, allows_inexact=Fals
     oracle.check_again()
     assert avoidable_losses(status) == avoidable_losses(before)
     assert allows_inexact or status["unexplained_changes"] == before["unexplained_changes"]
-    print(f"{len(oracle.moments)} maps, {oracle.inexact} doubts, {status['map_events']} events")
+    answers = 2 * len(oracle.moments)  # live, and from the directory
+    assert oracle.inexact <= answers * MAX_INEXACT_SHARE
+    print(f"{len(oracle.moments)} maps, {oracle.inexact} inexact, {status['map_events']} events")
     return status
 
 

@@ -44,7 +44,7 @@ class Oracle:
             pytest.fail(self._evidence(pid, ours, truth))
         if not is_exact(rows):
             history = perfmapctl(*self.run.where(), "history", pid).stdout
-            pytest.fail("in doubt, after:\n" + history.rpartition(" loss ")[0][-800:])
+            pytest.fail("inexact, after:\n" + history.rpartition(" loss ")[0][-800:])
 
     def _evidence(self, pid, ours, truth):
         extra, missing = set(ours) - set(truth), set(truth) - set(ours)

@@ -14,11 +14,11 @@ from perfmapd.errors import describe_os_error, is_out_of_descriptors
 from perfmapd.query.context import Need, Viewer
 from perfmapd.query.methods.status import Vitals, status_row
 from perfmapd.service import varlink
-from perfmapd.service.status_reader import StatusReader
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.peers import Peer, Shares
 from perfmapd.service.query_workers import NAME, Job, QueryWorkers
 from perfmapd.service.relay import Relay
+from perfmapd.service.status_reader import StatusReader
 from perfmapd.service.varlink import Call, Parameters, RefusedError, VarlinkError, encode
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.summary import Summary

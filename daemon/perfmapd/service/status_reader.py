@@ -31,7 +31,7 @@ class StatusReader:
         self._worker.submit(_LANE, self._read)
 
     def read(self) -> tuple[Inventory, bool]:
-        """Returns the inventory, and whether it is fresh: if the disk is slow, the last one read."""
+        """Returns the inventory and whether it is fresh. A slow disk gives the last one read."""
         self._worker.submit(_LANE, self._read)
         seconds = 0 if self._is_overdue else TIMEOUT_SECONDS
         if is_overdue := not self._worker.wait(seconds) or self._worker.is_stalled:

@@ -36,7 +36,9 @@ def test_a_32_bit_process_is_followed_as_well(record, build):
 
 
 @pytest.mark.parametrize("target", ["--pid", "--cgroup"])
-def test_so_is_one_that_is_met_at_work_and_across_segments(record, build, spawn, cgroup, target):
+def test_a_running_process_is_followed_exactly_across_segments(
+    record, build, spawn, cgroup, target
+):
     chaos = Chaos(spawn(build("chaos.c"), SEED, **PIPES))
     (cgroup / "cgroup.procs").write_text(str(chaos.pid))
     arguments = ("--unmap-source", "bcc", target, chaos.pid if target == "--pid" else cgroup)

@@ -187,7 +187,7 @@ def test_advice_from_before_the_recording_is_noticed_in_the_child(record, puppet
     assert_inexact_at_first(run, puppet.do("fork"))
 
 
-def test_so_is_advice_that_was_refused(watched):
+def test_advice_that_was_refused_is_noticed_in_the_child(watched):
     run, puppet = watched
     (start, end), *_ = (m[:2] for m in kernel_map(puppet.pid) if m[-1] == "[vvar]")
     vvar = int(start, 16), int(end, 16) - int(start, 16)

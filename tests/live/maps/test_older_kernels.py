@@ -79,7 +79,9 @@ def test_the_heap_is_named_though_reports_call_it_anonymous(record, build, threa
     hold_to_proc(*launch(record, build("chaos.c"), prefix=UNNAMED_HEAP), threads, FEWER)
 
 
-def test_so_is_that_of_a_process_that_is_met_at_work(record, build, spawn):
+def test_the_heap_of_a_running_process_is_named_though_reports_call_it_anonymous(
+    record, build, spawn
+):
     require_root()
     chaos = Chaos(spawn(build("chaos.c"), SEED, **PIPES))
     run = record("--unmap-source", "bcc", "--pid", chaos.pid, prefix=UNNAMED_HEAP)
@@ -103,18 +105,22 @@ def test_the_system_calls_hooks_are_exact_for_one_thread(record, build, linux, v
     assert {row["page_size"] for row in pages} == {None}
 
 
-def test_and_for_one_of_32_bits(record, build):
+def test_the_system_calls_hooks_are_exact_for_a_32_bit_process(record, build):
     environment = os.environ | {"PERFMAPD_PROBE_HOOK": "syscalls"}
     run, chaos = launch(record, build_for_32_bits(build), env=environment)
     assert hold_to_proc(run, chaos, 1, FEWER)["unmap_hook"] == "syscalls"
 
 
-def test_with_them_racing_threads_get_a_right_answer_or_an_inexact_one(record, build, linux):
+def test_the_system_calls_hooks_give_racing_threads_a_right_map_or_an_inexact_one(
+    record, build, linux
+):
     hold_to_proc(*launch(record, build("chaos.c"), prefix=linux(510)), 4, allows_inexact=True)
 
 
 @pytest.mark.parametrize("target", ["--pid", "--cgroup"])
-def test_so_does_a_process_that_is_met_at_work(record, build, spawn, cgroup, linux, target):
+def test_the_system_calls_hooks_give_a_running_process_a_right_map_or_an_inexact_one(
+    record, build, spawn, cgroup, linux, target
+):
     chaos = Chaos(spawn(build("chaos.c"), SEED, **PIPES))
     (cgroup / "cgroup.procs").write_text(str(chaos.pid))
     chaos.do("run", 4 * A_CHECKPOINT, 4)
@@ -144,7 +150,7 @@ def test_lost_map_events_are_counted_though_nothing_follows_them(record, build, 
     wait_until(lambda: run.status()["lost_by_cause"]["map_ring"] > 1000)
 
 
-def test_so_are_the_samples_of_a_command_that_has_ended(record, build, linux):
+def test_the_lost_samples_of_a_command_that_has_ended_are_counted(record, build, linux):
     arguments = "--event", "cpu-clock", "--freq", 1000, "--ring-size", "8K", "--call-graph", "fp"
     command = "sh", "-c", f"echo begun; read go; {build('split.c')} 1; echo done"
     run = record(*NO_PROBE, *arguments, "--", *command, prefix=linux(515), **PIPES)

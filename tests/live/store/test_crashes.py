@@ -1,4 +1,7 @@
-"""A recorder that is killed, or whose machine loses power, has stored all but its last moments."""
+"""A recorder that is killed, or whose machine loses power, keeps what it had stored.
+
+`bench crashes` measures how recent that is.
+"""
 
 import fcntl
 import os
@@ -6,7 +9,6 @@ import random
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import pytest
 
@@ -25,7 +27,6 @@ from harness import (
     wait_until,
 )
 
-SECOND = 10**9
 FUNCTIONS = {"sixty", "thirty", "ten"}
 SHUT_DOWN, WITHOUT_FLUSHING = 0x8004587D, 2  # FS_IOC_SHUTDOWN
 
@@ -42,57 +43,62 @@ def named_times(state):
     return [row["time_ns"] for row in rows_of(done.stdout) if row["symbol"] in FUNCTIONS]
 
 
-def check_run(state, earlier, begun_ns, ended_ns):
-    """Returns every named sample's time, and how long before the end the last of them is."""
+def wait_for_more(state, earlier):
+    """Returns the named samples once a recorder, unasked, has stored some beyond the earlier."""
+    wait_until(lambda: len(named_times(state)) > len(earlier))
+    return named_times(state)
+
+
+def assert_kept(state, earlier):
+    """Returns the named samples, which must begin with all of the earlier ones."""
     times = named_times(state)
     assert times[: len(earlier)] == earlier
-    new = [begun_ns, *times[len(earlier) :]]
-    assert ended_ns - new[-1] < 2 * SECOND
-    assert all(later - sooner < SECOND for sooner, later in pairwise(new))
-    return times, (ended_ns - new[-1]) / SECOND
+    return times
 
 
-def test_fifty_kills_at_random_moments_lose_nothing_older_than_two_seconds(record, busy):
+def test_fifty_kills_at_random_moments_lose_nothing_that_had_been_stored(record, busy):
     def kill_ten_times(seed):
-        dice, losses = random.Random(seed), []
+        dice = random.Random(seed)
         prefix = SHORT_SEGMENTS if seed % 2 else (BIN / "perfmapd",)
         options = ("--pid", busy.pid, *(NO_PROBE if seed else ()))
         first = record(*options).begun()
         state, times = first.stop().state, named_times(first.state)
-        for _ in range(10):
-            run, begun_ns = record(*options, prefix=prefix, state=state), None
-            deadline = time.monotonic() + dice.uniform(0, 5)
-            while time.monotonic() < deadline:
-                begun_ns = begun_ns or (run.socket.exists() and time.monotonic_ns())
-                time.sleep(0.005)
+        for turn in range(10):
+            run = record(*options, prefix=prefix, state=state)
+            if turn % 2:  # the rest may be killed as they start
+                times = wait_for_more(run.begun().state, times)
+            time.sleep(dice.uniform(0, 2))
             assert run.process.poll() is None, run.log
-            killed_ns = run.kill()
-            times, loss = check_run(state, times, begun_ns or killed_ns, killed_ns)
-            losses.append(loss)
+            run.kill()
+            times = assert_kept(state, times)
         last = record(*options, state=state).begun().stop()
         assert last.status()["samples"] == len(last.ask("samples"))
         causes = [gap["cause"] for gap in last.status()["gaps"]]
         assert (causes[0], set(causes[1:])) == ("stopped", {"crashed"})
-        return losses
 
     with ThreadPoolExecutor(5) as pool:
-        losses = sorted(loss for lane in pool.map(kill_ten_times, range(5)) for loss in lane)
-    print(f"lost at a kill: median {losses[25]:.2f} s, most {losses[-1]:.2f} s")
+        list(pool.map(kill_ten_times, range(5)))
 
 
-def test_a_power_cut_loses_nothing_older_than_two_seconds(mounted, record, busy, tmp_path):
+def test_a_power_cut_loses_nothing_that_was_stored_before_a_sync(mounted, record, busy, tmp_path):
     require_root()
     require_program("mkfs.ext4")
     output("mkfs.ext4", "-q", image := tmp_path / "disk", "128M")
     # Left to itself, the file system would write nothing for a minute.
     disk = mounted("ext4", "-o", "loop,commit=60", source=image)
-    dice, times, losses = random.Random(1), [], []
-    for turn in range(int(os.environ.get("PERFMAPD_POWER_CUTS", 4))):
-        prefix = SHORT_SEGMENTS if turn % 2 else (BIN / "perfmapd",)
+    (syncs := tmp_path / "syncs").touch()
+    count_syncs = (
+        f"def counted(sync, *a): sync(*a); print(file=open('{syncs}', 'a'), flush=True)",
+        "wrap('store.syncer.Syncer.sync', counted)",
+    )
+    times = []
+    for turn in range(4):
+        prefix = patched(*count_syncs, SHORTEN_SEGMENTS if turn % 2 else "")
         run = record(*NO_PROBE, "--pid", busy.pid, prefix=prefix, state=disk / "state").begun()
-        begun_ns = time.monotonic_ns()
-        time.sleep(dice.uniform(2.5, 3.5))
-        fd, cut_ns = os.open(disk, os.O_RDONLY), time.monotonic_ns()
+        times = wait_for_more(run.state, times)
+        before = syncs.stat().st_size  # the next to end may have begun already
+        wait_until(lambda before=before: syncs.stat().st_size >= before + 2)
+        fd = os.open(disk, os.O_RDONLY)
         fcntl.ioctl(fd, SHUT_DOWN, struct.pack("I", WITHOUT_FLUSHING))
         os.close(fd)
         run.kill()
@@ -100,11 +106,7 @@ def test_a_power_cut_loses_nothing_older_than_two_seconds(mounted, record, busy,
         # Some other mount namespace may still have the dead file system, and so its loop device.
         output("cp", "--sparse=always", image, image := tmp_path / f"disk{turn}")
         output("mount", "-o", "loop,commit=60", image, disk)
-        times, loss = check_run(run.state, times, begun_ns, cut_ns)
-        losses.append(loss)
-    print(
-        f"lost at a power cut: median {sorted(losses)[turn // 2]:.2f} s, most {max(losses):.2f} s"
-    )
+        times = assert_kept(run.state, times)
 
 
 def test_a_jit_name_that_may_have_been_replaced_just_before_a_kill_is_not_given(record, runtime):
@@ -123,14 +125,13 @@ def test_a_jit_name_that_may_have_been_replaced_just_before_a_kill_is_not_given(
 
 def test_a_restart_shows_the_gap(record, busy):
     first = record(*NO_PROBE, "--pid", busy.pid).begun()
-    time.sleep(1.2)
+    wait_for_more(first.state, [])
+    stored = first.ask("samples")[-1]["wall_ns"]
     first.kill()
     killed = time.time_ns()
     second = record(*NO_PROBE, "--pid", busy.pid, state=first.state).begun()
     (gap,) = second.status()["gaps"]
-    assert (
-        killed - 2 * SECOND < gap["since_wall_ns"] < killed < gap["until_wall_ns"] < time.time_ns()
-    )
+    assert stored <= gap["since_wall_ns"] < killed < gap["until_wall_ns"] < time.time_ns()
     assert ": crashed" in perfmapctl(*second.where(), "status").stdout
     assert "there is a gap" in perfmapctl(*second.where(), "report").stderr
     assert "gap" not in perfmapctl(*second.where(), "report", "--since", "-1ms").stderr
@@ -147,12 +148,20 @@ def test_a_restart_shows_the_gap(record, busy):
     ],
     ids=["the tracker is behind", "between two segments"],
 )
-def test_samples_outlive_a_kill_when(record, busy, stall, note):
+def test_samples_that_are_not_yet_indexed_outlive_a_kill(record, busy, stall, note):
     run = record(*NO_PROBE, "--pid", busy.pid, prefix=patched(*stall)).begun()
-    time.sleep(3.6)
-    killed_ns = run.kill()
+
+    def stored_bytes():
+        return sum(path.stat().st_size for path in run.state.glob("segments/*/samples"))
+
+    time.sleep(1)  # by when a short segment has ended
+    stalled_ns = time.monotonic_ns()
+    for _ in range(2):  # the first block may have been finished earlier
+        before = stored_bytes()
+        wait_until(lambda before=before: stored_bytes() > before)
+    run.kill()
     done = perfmapctl(*run.where(), "samples", "--json")
-    assert killed_ns - rows_of(done.stdout)[-1]["time_ns"] < 2 * SECOND
+    assert rows_of(done.stdout)[-1]["time_ns"] > stalled_ns
     assert note in done.stderr
     assert run.status()["samples"] == len(rows_of(done.stdout))
 
