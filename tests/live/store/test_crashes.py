@@ -154,7 +154,7 @@ def test_samples_that_are_not_yet_indexed_outlive_a_kill(record, busy, stall, no
     def stored_bytes():
         return sum(path.stat().st_size for path in run.state.glob("segments/*/samples"))
 
-    time.sleep(1)  # by when a short segment has ended
+    time.sleep(2.5)  # a short segment has ended, and the lag is enough for a note
     stalled_ns = time.monotonic_ns()
     for _ in range(2):  # the first block may have been finished earlier
         before = stored_bytes()
