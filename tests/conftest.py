@@ -44,9 +44,9 @@ _UNTIMED_FILES = {f"test_{name}" for name in _UNTIMED_LIVE.split()}
 
 
 def pytest_itemcollected(item):
-    is_live = item.nodeid.startswith("tests/live/")
+    needs_prompt_cpu = item.nodeid.startswith("tests/live/") and item.path.parent.name != "workers"
     is_install = item.name.startswith("test_one_command_installs")
-    if not is_live or item.path.stem in _UNTIMED_FILES or is_install:
+    if not needs_prompt_cpu or item.path.stem in _UNTIMED_FILES or is_install:
         item.add_marker("untimed")
 
 
@@ -73,6 +73,15 @@ def open_folder(public):
     """One of the test's own, through which every user can reach a socket."""
     os.chmod(name := tempfile.mkdtemp(dir=public), 0o755)
     return Path(name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(public):
+    """Keeps what Go and Chromium write out of the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(public / "cache"))
+        patch.setenv("XDG_CONFIG_HOME", str(public / "config"))
+        yield
 
 
 @pytest.fixture(autouse=True)

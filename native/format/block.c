@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <unistd.h>
 #include <zlib.h>
+#include <zstd_errors.h>
 
 #define MAGIC 0x4b424d50  // "PMBK"
 #define LEVEL 1
@@ -51,7 +52,9 @@ int64_t pm_compress(const uint8_t *from, size_t size, uint8_t *to, size_t room) 
 
 int64_t pm_decompress(const uint8_t *from, size_t size, uint8_t *to, size_t room) {
     size_t written = ZSTD_decompress(to, room, from, size);
-    return ZSTD_isError(written) ? -EBADMSG : (int64_t)written;
+    if (!ZSTD_isError(written))
+        return (int64_t)written;
+    return ZSTD_getErrorCode(written) == ZSTD_error_memory_allocation ? -ENOMEM : -EBADMSG;
 }
 
 static int write_at_end(struct block_file *file, const uint8_t *bytes, size_t size) {

@@ -220,7 +220,7 @@ static void stack(struct pm_samples *samples) {
         labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
     for (int i = 1023; !spans[0].end; i--)
         spans[i].end = 1;
-    struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX, false);
+    struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX);
     assert(!pm_call_tree_add(builder, samples, 0, UINT64_MAX, true));
     assert(!pm_call_tree_cut_threads(builder, spans, &(uint64_t){30}) &&
            !pm_call_tree_label_threads(builder, labels));
@@ -270,7 +270,7 @@ static size_t sites_of(const uint64_t *callers, size_t depth, struct pm_site *to
     struct buffer plain = {0};
     assert(next_block(fd, &(off_t){0}, &plain));
     struct pm_samples *samples = pm_samples_open(plain.bytes, plain.size);
-    struct pm_call_tree *tree = pm_call_tree_new(UINT32_MAX, false);
+    struct pm_call_tree *tree = pm_call_tree_new(UINT32_MAX);
     assert(!pm_call_tree_add(tree, samples, 0, UINT64_MAX, true));
     assert(!pm_call_tree_cut_threads(tree, &(struct pm_span){0}, NULL));
     assert(!pm_call_tree_label_threads(tree, &(uint32_t){0}));

@@ -1,5 +1,6 @@
 """Parses the headers of blocks, and compresses with zstd."""
 
+import errno
 from typing import NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib
@@ -37,4 +38,6 @@ def decompress(stored: bytes, plain_size: int) -> bytearray | None:
     """Returns the plain bytes, or None if the stored ones are damaged."""
     plain = bytearray(plain_size)
     size = lib.pm_decompress(stored, len(stored), ffi.from_buffer("uint8_t[]", plain), plain_size)
+    if size == -errno.ENOMEM:
+        raise MemoryError
     return plain if size == plain_size else None

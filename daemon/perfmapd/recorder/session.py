@@ -139,6 +139,7 @@ def _record(
     take_signal = partial(signals.step, recorder.stop, settings.reload, launch)
     LoopWorker(supervisor, "signal handler", Importance.VITAL, take_signal).start()
     manager.ready()
+    supervisor.alert()  # which gives systemd the first status
     _tune_interpreter()
     try:
         recorder.run()

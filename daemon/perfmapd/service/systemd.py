@@ -29,6 +29,7 @@ class Manager:
         self.beat_seconds = _number(usec) / 1e6 / _BEATS_A_TIMEOUT if is_watched else 0.0
         self.socket = _take_socket(_number(count)) if _number(heir) == os.getpid() else None
         self._beaten, self._status = 0.0, ""
+        self._is_ready = False
 
     def _tell(self, *lines: str) -> None:
         if self._address:
@@ -38,6 +39,7 @@ class Manager:
 
     def ready(self) -> None:
         self._tell("READY=1")
+        self._is_ready = True
 
     def reloading(self) -> None:
         self._tell("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
@@ -47,6 +49,8 @@ class Manager:
 
     def beat(self, status: str, is_well: bool) -> None:
         """Gives the status and, if all is well, feeds the watchdog. Due every `beat_seconds`."""
+        if not self._is_ready:
+            return
         if status != self._status:
             self._status = status
             self._tell("STATUS=" + " ".join(status.split()))

@@ -12,6 +12,7 @@ from harness import (
     NOBODY,
     OBEY,
     PROGRAMS,
+    ROOT,
     in_own_pid_namespace,
     now,
     perfmapctl,
@@ -127,13 +128,16 @@ def test_an_earlier_holder_of_the_pid_is_not_believed(tmp_path, when):
         perfmapd --state-dir state --socket socket 2> log &
         until [ -S socket ]; do sleep 0.05; done"""
     script = f"""
+        mount --rbind {ROOT} checkout  # which may lie under /tmp
         mount -t tmpfs none /tmp
+        mkdir -p {ROOT}; mount --no-canonicalize --rbind checkout {ROOT}
         echo '70000000 40 stale' > /tmp/perf-500.map; sleep 0.05
         {start + recorder if when == "before" else recorder + start}
         perfmapctl --socket socket resolve 500 70000000 70000040 --json
         perfmapctl --socket socket status --json"""
     own_mounts = "exec unshare --mount sh -ec 'mount --bind . /mnt; cd /mnt; . ./script'"
     (tmp_path / "script").write_text(script)
+    (tmp_path / "checkout").mkdir()
     stale, fresh, status = rows_of(in_own_pid_namespace(own_mounts, tmp_path))
     # Met later, the file's old lines cannot be told from its new.
     assert (stale["symbol"], fresh["symbol"]) == (None, "fresh" if when == "after" else None)

@@ -167,12 +167,15 @@ def test_it_says_when_it_is_ready_alive_and_stopping(record, puppet, tmp_path, i
 def test_the_watchdog_starves_when_the_tracker_is_stuck(record, puppet, tmp_path):
     systemd = Mailbox(address := tmp_path / "notify")
     environment = os.environ | {"NOTIFY_SOCKET": str(address), "WATCHDOG_USEC": "300000"}
-    stuck = "before('tracker.tracker.Tracker.apply', hang, lambda _, events: len(events) > 100)"
+    trap = tmp_path / "trap"
+    stuck = f"before('tracker.tracker.Tracker.apply', hang, lambda *_: os.path.exists('{trap}'))"
     recorder = record(
         *NO_PROBE, "--pid", puppet.pid, env=environment, prefix=patched(stuck, QUICK_STALLS)
     )
     systemd.until("WATCHDOG=1")
+    trap.touch()
     puppet.do("storm", 5000)
+    wait_until(lambda: "tracker" in recorder.status()["stalled_workers"])
     systemd.socket.settimeout(1.5)
     with pytest.raises(TimeoutError):  # noqa: PT012
         for _ in range(100):

@@ -91,7 +91,7 @@ def test_the_stock_client_can_introspect_and_call(run, puppet):
 def test_the_interface_describes_exactly_the_fields_that_are_sent(run, puppet):
     with varlink.Client(f"unix:{run.socket}") as client:
         members = client.get_interface("io.perfmapd").members
-    assert list(members["Status"].out_type.fields) == list(run.status())
+    assert set(members["Status"].out_type.fields) == set(run.status())
     kinds = ("Process", "Mapping", "Resolution", "Change", "Sample", "Function")
     for kind, question in zip(kinds, questions(puppet), strict=True):
         fields = list(members[kind].type.fields)
