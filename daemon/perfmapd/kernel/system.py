@@ -5,6 +5,7 @@ import re
 import resource
 import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
@@ -39,9 +40,15 @@ def parse_cpu_list(text: str) -> list[int]:
     return [cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)]
 
 
+@cache
+def _online_fd() -> int:
+    """Stays open, since an idle recorder reads it often, and may be out of descriptors."""
+    return os.open("/sys/devices/system/cpu/online", os.O_RDONLY | os.O_CLOEXEC)
+
+
 def online_cpus() -> list[int]:
     try:
-        return parse_cpu_list(Path("/sys/devices/system/cpu/online").read_text())
+        return parse_cpu_list(os.pread(_online_fd(), 1 << 14, 0).decode())
     except OSError:
         return list(range(os.cpu_count() or 1))
 

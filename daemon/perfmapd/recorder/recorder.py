@@ -143,9 +143,9 @@ class Recorder:
         """
         self._supervisor.add_this_thread("tracker")
         while not self._stopping.is_set() and not self._target.is_over():
-            self._wait()
+            was_woken = self._wait()
             with self._unless_out_of_descriptors():
-                self._repair.run_if_due()
+                self._repair.run_if_due(was_woken)
             if requests := self._barrier.take():
                 self._prepare_answers([request.need for request in requests])
                 for request in requests:
@@ -238,14 +238,16 @@ class Recorder:
                 raise
             self._supervisor.note_failure("procfs reader", error)
 
-    def _wait(self) -> None:
+    def _wait(self) -> bool:
+        """Sleeps until there is work. Returns False if it only timed out."""
         poller = select.poll()
         for fd in (self._drain.stored_fd, *self._target.wake_fds):
             poller.register(fd, select.POLLIN)
         with heartbeat.waiting():
-            poller.poll(self._wait_ms())
+            ready = poller.poll(self._wait_ms())
         with suppress(BlockingIOError):
             os.eventfd_read(self._drain.stored_fd)
+        return bool(ready)
 
     def _wait_ms(self) -> int:
         procfs = self._tools.procfs

@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 
 class StateRepair:
-    """Checks the state directory every few seconds, on the tracker's thread.
+    """Checks the state directory every few seconds while it is in use, on the tracker's thread.
 
     Deleted samples stay deleted, and `status` counts them as missing. What comes back is all that
     recording needs to go on: the folders, a segment, the binaries in use, and the JIT symbols.
@@ -26,11 +26,20 @@ class StateRepair:
         self._indexer, self._capture, self._jit = indexer, naming.capture, naming.jit
         self._pace, self._binaries_pace = Pace(0.001, 2.0), Pace(0.0001, 2.0)
         self._repairs = 0
+        self._committed = indexer.committed
+        self._is_owed = False
 
-    def run_if_due(self) -> None:
-        """Checks and repairs. Raises PerfmapdError if another recorder has taken the directory."""
-        self._pace.run(self._repair_layout)
-        self._binaries_pace.run(self._repair_binaries)
+    def run_if_due(self, was_woken: bool) -> None:
+        """Checks and repairs. Raises PerfmapdError if another recorder has taken the directory.
+
+        To spare an idle machine, a check is owed only after an event, a query or a commit, or
+        when the lock has been deleted.
+        """
+        self._is_owed |= was_woken or self._indexer.committed is not self._committed
+        self._committed = self._indexer.committed
+        if self._is_owed or self._store.is_lock_deleted:
+            self._is_owed = not self._pace.run(self._repair_layout)
+            self._binaries_pace.run(self._repair_binaries)
 
     def _repair_layout(self) -> None:
         try:

@@ -161,6 +161,10 @@ class StoreWriter:
         else:  # written as it was, it shows the deleted segments as missing
             self._write_extent()
 
+    @property
+    def is_lock_deleted(self) -> bool:
+        return self._lock_fd < 0 or os.fstat(self._lock_fd).st_nlink == 0
+
     def _holds_lock(self) -> bool:
         if self._lock_fd < 0:
             return False
