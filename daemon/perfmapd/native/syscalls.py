@@ -137,8 +137,3 @@ def watch_file(inotify_fd: int, fd: int, mask: int) -> int:
 
 def unwatch_file(inotify_fd: int, watch: int) -> None:
     checked(lib.pm_inotify_remove(inotify_fd, watch))
-
-
-def drop_privileges(uid: int, gid: int) -> None:
-    """Permanently gives up every capability, and root's identity if the process has it."""
-    checked(lib.pm_drop_privileges(uid, gid))

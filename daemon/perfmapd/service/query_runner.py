@@ -20,7 +20,7 @@ from perfmapd.open_file import OpenFile
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
 from perfmapd.query.methods.watch import watch
-from perfmapd.service.query_workers import FAULT, KEEP, LAST, MORE, Job
+from perfmapd.service.query_messages import FAULT, KEEP, LAST, MORE, Job
 from perfmapd.service.varlink import Parameters, VarlinkError, encode, replies, typed_errors
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Summary

@@ -1,6 +1,5 @@
 """Hands queries to query workers: one for those who see everything, and one for each other user."""
 
-import json
 import os
 import socket
 import threading
@@ -12,31 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.service.varlink import Parameters, RefusedError
+from perfmapd.service.varlink import RefusedError
 from perfmapd.workers.process import ChannelHelper
 from perfmapd.workers.supervisor import Supervisor
 
 NAME = "query worker"
-# The tags of a worker's messages: a reply, the last reply, a debug file, and a traceback.
-MORE, LAST, KEEP, FAULT = b"+", b".", b"K", b"!"
 MAX_USERS = 8
 _IDLE_SECONDS = 20
-
-
-class Job(NamedTuple):
-    """A query, with all that the worker needs to know of its client and of the recorder."""
-
-    method: str
-    parameters: Parameters
-    more: bool
-    user: tuple[int, int] | None
-    sees_physical: bool
-    summary: str
-    notes: list[str]
-    asked_ns: int
-
-    def encode(self) -> bytes:
-        return json.dumps(self).encode() + b"\n"
 
 
 class QueryChannel(NamedTuple):

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from perfmapd.open_file import OpenFile
-from perfmapd.service.query_workers import FAULT, KEEP, LAST, NAME, Job, QueryChannel
+from perfmapd.service.query_messages import FAULT, KEEP, LAST, Job
+from perfmapd.service.query_workers import NAME, QueryChannel
 from perfmapd.service.varlink import VarlinkError
 from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.store.summary import Summary

@@ -16,7 +16,8 @@ from perfmapd.query.methods.status import Vitals, status_row
 from perfmapd.service import varlink
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.peers import Peer, Shares
-from perfmapd.service.query_workers import NAME, Job, QueryWorkers
+from perfmapd.service.query_messages import Job
+from perfmapd.service.query_workers import NAME, QueryWorkers
 from perfmapd.service.relay import Relay
 from perfmapd.service.status_reader import StatusReader
 from perfmapd.service.varlink import Call, Parameters, RefusedError, VarlinkError, encode

@@ -17,7 +17,7 @@ from collections import OrderedDict
 from contextlib import suppress
 
 from perfmapd.native.elf_reader import ElfSymbols, demangle, generated_rules
-from perfmapd.native.syscalls import drop_privileges
+from perfmapd.native.privileges import drop_privileges
 from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
 from perfmapd.workers.process import SOCKET_FD

@@ -49,7 +49,7 @@ def test_a_query_worker_that_is_stuck_costs_one_query(recorded):
 
 def test_a_query_that_throws_is_logged_and_the_next_is_answered(record, puppet):
     garble = "lambda encode, job: encode(job._replace(user=1) if job.method == 'Maps' else job)"
-    prefix = patched(f"wrap('service.query_workers.Job.encode', {garble})")
+    prefix = patched(f"wrap('service.query_messages.Job.encode', {garble})")
     run = record(*NO_PROBE, "--pid", puppet.pid, prefix=prefix).begun()
     assert_refused(perfmapctl(*run.where(), "maps", puppet.pid), 1, "TypeError", "log")
     assert puppet.pid in [row["pid"] for row in run.ask("ps")]
