@@ -122,6 +122,12 @@ class ElfNamer:
             return bytes.fromhex(text)
         return b""
 
+    def forget(self, key: str) -> None:
+        """Has the worker unmap the file that `rules` gave it. A worker that fails is ended."""
+        if self._worker:
+            with suppress(WorkerFailedError, OSError):
+                self._ask(key, key, ())
+
     def demangle(self, names: list[str]) -> list[str]:
         """Returns the names demangled or, if the worker fails, as they are."""
         try:
@@ -131,7 +137,7 @@ class ElfNamer:
         is_sound = isinstance(answer, list) and len(answer) == len(names)
         return list(map(str, answer)) if is_sound else names
 
-    def _ask(self, key: object, request: list[Any], fds: Sequence[int]) -> Any:
+    def _ask(self, key: object, request: list[Any] | str, fds: Sequence[int]) -> Any:
         text = json.dumps(request).encode() + b"\n"
         with self._lock:
             ban = self._bans.get(key)

@@ -3,7 +3,8 @@
 It has no privileges and opens nothing: each request brings descriptors, of a file and of its debug
 files. A request is a JSON line, `[key, offsets, wanted]`. The answer says why the file is of no
 use, or else gives a symbol and places for each offset, or a list of one string: the rules for
-unwinding, in hex. A request with no descriptor is a list of names to demangle.
+unwinding, in hex. A request with no descriptor is a list of names to demangle, or else the key of
+a file to forget.
 """
 
 import array  # noqa: F401 - recv_fds imports it when called, and by then we may not read it
@@ -84,7 +85,12 @@ def main() -> None:
             if not request.endswith(b"\n"):
                 return
             asked = json.loads(request)
-            answer = _answer(cache, fds, *asked) if fds else [demangle(n.encode()) for n in asked]
+            if fds:
+                answer = _answer(cache, fds, *asked)
+            elif isinstance(asked, str):
+                answer = cache.pop(asked, None) is not None
+            else:
+                answer = [demangle(name.encode()) for name in asked]
             for fd in fds:
                 os.close(fd)
             channel.sendall(json.dumps(answer).encode() + b"\n")

@@ -15,6 +15,7 @@ from harness import (
     patched,
     require_program,
     require_root,
+    run,
     wait_until,
 )
 
@@ -102,13 +103,30 @@ def test_images_with_fixed_times_that_are_mounted_in_turn_keep_their_own_names(
         (folder := tmp_path / name).mkdir()
         shutil.copy(program, folder / "app")
         output("mksquashfs", folder, f"{folder}.img", "-quiet", "-all-time", 1, "-mkfs-time", 1)
-    script = (
-        "for n in alpha gamma alpha; do mount -o loop $n.img mnt; mnt/app 0.3; umount mnt; done"
-    )
+    script = """for name in alpha gamma alpha; do
+        mount -o loop $name.img mnt; mnt/app 0.3
+        until umount mnt; do sleep 0.05; done  # it is busy while the program is being copied
+    done"""
     (tmp_path / "mnt").mkdir()
     command = "unshare", "--mount", "sh", "-ec", script
     recorder = record(*NO_PROBE, "--", *command, cwd=tmp_path).wait()
     assert names_by_program(recorder) == [{"alpha"}, {"gamma"}, {"alpha"}]
+
+
+def test_a_mount_is_free_once_its_program_is_copied_though_it_was_unwound_before(
+    record, build, mounted, tmp_path
+):
+    require_root()
+    point, gate = mounted("tmpfs"), tmp_path / "gate"
+    program = shutil.copy(build("split.c"), point / "app")
+    slow = patched(f"hold_until('{gate}', 'store.binary_store.BinaryStore.add_file')")
+    script = f"{program} 0.5; echo done; read line"
+    recorder = record(*NO_PROBE, "--", "sh", "-c", script, prefix=slow, **PIPES)
+    assert "done\n" in iter(recorder.process.stdout.readline, "")
+    assert run("umount", point).returncode != 0
+    gate.touch()
+    wait_until(lambda: run("umount", point).returncode == 0)
+    assert recorder.process.poll() is None
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ _WORKER_TIMEOUT_SECONDS = 10.0
 _WORKER_IDLE_SECONDS = 600  # on a quiet machine, restarting it would cost more than all else
 _OPEN_TIMEOUT_SECONDS, _COPY_TIMEOUT_SECONDS = 2.0, 0.25
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 300.0
+_LOAN_POLL_MS = 10
 _HASTY_RATE = 2_000  # at which too many samples would pile up while the worker starts
 
 log = structlog.get_logger()
@@ -72,6 +73,7 @@ class RuleServer:
         # A batch of requests waits at most once for the opener, and once for a copy.
         self._has_opened: bool | None = None
         self._has_waited = False
+        self._lent: set[int] = set()  # the images whose originals the ELF worker has mapped
 
     def start(self, stack_rate: float) -> None:
         # It holds the drain's lock for much of its time.
@@ -85,8 +87,12 @@ class RuleServer:
     def _step(self) -> None:
         while requests := self._unwinder.take_requests():
             self._answer(requests)
-        timeout_ms = None
-        if self._retry_at is not None:
+            self._end_loans()
+        self._end_loans()
+        timeout_ms: float | None = None
+        if self._lent:
+            timeout_ms = _LOAN_POLL_MS
+        elif self._retry_at is not None:
             timeout_ms = max(self._retry_at - time.monotonic(), 0) * 1000
         with heartbeat.waiting():
             if self._poller.poll(timeout_ms):
@@ -94,6 +100,12 @@ class RuleServer:
         if self._retry_at is not None and time.monotonic() >= self._retry_at:
             self._retry_at, self._retried_at = None, time.monotonic()
             self._unwinder.forget_rules()
+
+    def _end_loans(self) -> None:
+        """Takes back each original whose copy is made, since its mount is busy until then."""
+        for id in [id for id in self._lent if not self._capture.images.is_being_copied(id)]:
+            self._lent.remove(id)
+            self._elf.forget(f"original {id}")
 
     def _retry_later(self) -> None:
         if self._retry_at is None:
@@ -170,6 +182,7 @@ class RuleServer:
         if image.written_ns != FOREVER and image.id != origin:
             return b""  # `withdraw` knows it only by its id
         if original := images.borrow_original(image.id):  # a large file is not kept waiting
+            self._lent.add(image.id)
             with original:
                 return self._elf.rules(f"original {image.id}", [original.fd], sites)
         if images.is_being_copied(image.id) and not self._has_waited:  # from a remote mount
