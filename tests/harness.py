@@ -22,6 +22,7 @@ BIN = Path(sys.executable).parent
 READERS = BIN.parent / "readers/node_modules"
 PAGE = os.sysconf("SC_PAGESIZE")
 NOBODY = 65534
+SLOWNESS = int(os.environ.get("PERFMAPD_SLOWNESS", 1))  # of an emulated guest
 # For tests that are not about unmaps, and need not wait for the probe to compile.
 NO_PROBE = ("--unmap-source", "procfs")
 
@@ -121,7 +122,7 @@ def avoidable_notes(client):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOWNESS
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

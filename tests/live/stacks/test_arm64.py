@@ -1,9 +1,7 @@
 """perfmapctl, built for arm64 and run by an arm64 Python. qemu-user has no perf events."""
 
-import runpy
 import shlex
 import sysconfig
-from contextlib import chdir
 
 import pytest
 
@@ -27,20 +25,12 @@ for question in questions:
 
 @pytest.fixture(scope="module")
 def package(public):
-    """With the extension modules as setup.py would build them, and warnings as errors."""
     arm64.require_arm64()
     (package := public / "arm64/perfmapd").mkdir(parents=True)
     for path in (ROOT / "daemon/perfmapd").iterdir():
         if path.suffix != ".so":
             (package / path.name).symlink_to(path)
-    (headers,) = arm64.SYSROOT.glob("usr/include/python3*")
-    with chdir(ROOT):
-        recipe = runpy.run_path("native/build_ffi.py")
-        flags = *recipe["FLAGS"], "-Werror", "-shared", "-fPIC", f"-I{headers}", "-Inative"
-        for module in recipe["CORE"], recipe["ELF"]:
-            module.builder().emit_c_code(str(binding := package.parent / f"{module.name}.c"))
-            sources = binding, *module.sources(), *(f"-l{name}" for name in module.libraries)
-            output(*arm64.COMPILER, *flags, *sources, "-o", package / f"{module.name}.abi3.so")
+    arm64.build_extension_modules(package)
     return package
 
 
