@@ -74,6 +74,7 @@ enum pm_call {
     PM_CALL_IO_DESTROY = 8,
     PM_CALL_SHMAT = 9,
     PM_CALL_HARMLESS = 10,  // it never takes memory away, and is not reported
+    PM_CALL_ENDING = 11,    // exec or exit
 };
 
 // Values that several kinds share.
@@ -85,7 +86,7 @@ enum {
     // Of PM_DETACHED and PM_IMPLICIT_UNMAP.
     PM_REMOVED_BYTES = 2,
     // Of PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_IMPLICIT_UNMAP, PM_FORKED and PM_EXEC_DONE: the
-    // kernel's total_vm afterwards, in bytes, or 0 if another thread may have changed it.
+    // kernel's total_vm afterwards, in bytes, or 0 if that is not known.
     PM_TOTAL_VM = 4,
 };
 

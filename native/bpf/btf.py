@@ -1,4 +1,4 @@
-"""Reads member offsets of kernel structures, and the shapes of tracepoints, from BTF.
+"""Reads member offsets of kernel structures, and the shapes of hooks, from BTF.
 
 libbpf could answer, but an older one refuses the whole of a newer kernel's file. This needs only
 the sizes of the records that lie before the ones it wants.
@@ -7,7 +7,7 @@ the sizes of the records that lie before the ones it wants.
 import struct
 from collections.abc import Iterator
 
-_STRUCT, _UNION, _TYPEDEF = 4, 5, 8
+_STRUCT, _UNION, _TYPEDEF, _FUNC = 4, 5, 8, 12
 # A type's size in words, by kind: its fixed part, and what each of its `vlen` items adds.
 _FIXED = [3 + {1: 1, 3: 3, 14: 1, 17: 1}.get(kind, 0) for kind in range(20)]
 _EACH = [{4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}.get(kind, 0) for kind in range(20)]
@@ -26,6 +26,7 @@ class Btf:
         self._places: dict[str, int] = {}
         self._types = types_at = [0]  # where each type starts; ids count from 1
         self._structs: dict[int, int] = {}  # ids, by where the name starts
+        self._functions: dict[int, int] = {}  # likewise
         self._typedefs: dict[int, int] = {}  # the ids that they stand for, likewise
         at, fixed, each = 0, _FIXED, _EACH
         try:
@@ -34,6 +35,8 @@ class Btf:
                 kind = info >> 24 & 0x1F
                 if kind == _STRUCT:
                     self._structs.setdefault(words[at], len(types_at))
+                elif kind == _FUNC:
+                    self._functions[words[at]] = len(types_at)
                 elif kind == _TYPEDEF:
                     self._typedefs[words[at]] = words[at + 2]
                 types_at.append(at)
@@ -57,6 +60,21 @@ class Btf:
         except LookupError:
             raise ValueError(f"the kernel's BTF has no tracepoint {tracepoint}") from None
 
+    def function_id(self, function: str) -> int:
+        name = self._place_of(function)
+        if not name or name not in self._functions:
+            raise ValueError(f"the kernel's BTF has no function {function}")
+        return self._functions[name]
+
+    def parameters(self, function: str) -> list[str]:
+        """Returns the names of a function's parameters."""
+        try:
+            at = self._types[self._words[self._types[self.function_id(function)] + 2]]
+        except IndexError:
+            raise ValueError(f"the kernel's BTF does not describe {function}") from None
+        names = self._words[at + 3 : at + 3 + 2 * (self._words[at + 1] & 0xFFFF) : 2]
+        return [self._strings[name : self._strings.index(0, name)].decode() for name in names]
+
     def offset(self, structure: str, member: str) -> int:
         name = self._place_of(structure)
         if not name or name not in self._structs:
@@ -75,7 +93,7 @@ class Btf:
         if info >> 24 & 0x1F not in (_STRUCT, _UNION):
             return
         members = self._words[at + 3 : at + 3 + 3 * (info & 0xFFFF)]
-        for name, inner, place in zip(members[::3], members[1::3], members[2::3], strict=False):
+        for name, inner, place in zip(members[::3], members[1::3], members[2::3]):
             bits = place & 0xFFFFFF  # the top byte is a bitfield's width
             if name:
                 yield name, bits

@@ -2,12 +2,14 @@
 
 Usage: load.py SOCKET_FD all|pids PROGRAM...
 
-A program is a folder beside this file, with its source in PROGRAM.c and its `Spec` in spec.py.
+A program is a folder beside this file, with its source in PROGRAM.c. Its spec.py lists the forms
+that it can take, and gives a `Spec` for each. The first form that the kernel accepts is used.
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
-process of its own, because LLVM never gives its memory back. It sends a JSON message for each
-program, in order: {"variant": …, "names": […]}, with a descriptor for each name. At a failure it
-sends {"cause": …, "cure": …} instead, and stops.
+process of its own, because LLVM never gives its memory back. So it must keep to Python 3.9 and
+bcc 0.18. It sends a JSON message for each program, in order: {"form": …, "names": […],
+"refusals": […]}, with a descriptor for each name. At a failure it sends {"cause": …, "cure": …,
+"refusals": […]} instead, and stops. A refusal is a form, its cause, and the verifier's log.
 """
 
 import ctypes
@@ -15,14 +17,18 @@ import importlib
 import json
 import os
 import re
+import resource
 import runpy
 import socket
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
+HOOKS = runpy.run_path(str(HERE / "hooks.py"))
 INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+LOG_CHARACTERS = 2000  # that are kept, from its end
 STRUCTURES = (
     "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
@@ -31,14 +37,13 @@ STRUCTURES = (
 
 
 class Spec(NamedTuple):
-    """How to compile and attach one program on this kernel, as its spec.py describes it."""
+    """How to compile and attach one form of a program, as its spec.py describes it."""
 
-    variant: str  # tells the recorder which form of the program this kernel got
     defines: dict[str, int]
     map_headers: list[str]  # those that declare or use maps
     maps: list[str]  # those that the recorder needs
     perf_event_functions: list[str]  # the recorder attaches these to its own events
-    tracepoints: dict[str, str]  # by function, in the order of attaching
+    hooks: list[tuple[str, str, str]]  # function, kind of hook and place, in the order of attaching
 
 
 class UnavailableError(Exception):
@@ -46,13 +51,12 @@ class UnavailableError(Exception):
 
 
 def import_bcc() -> Any:
-    # First on the path, so that PyPI's unrelated `bcc` is not found instead.
-    sys.path.insert(0, "/usr/lib/python3/dist-packages")
+    sys.path.sort(key=lambda path: path.startswith("/usr/local/"))  # PyPI has an unrelated `bcc`
     try:
         return importlib.import_module("bcc.libbcc") and importlib.import_module("bcc")
     except (ImportError, OSError):
         raise UnavailableError(
-            "bcc is not installed", "Install the distribution's: `apt install python3-bpfcc`"
+            "bcc is not installed", "Run `apt install python3-bpfcc`, or `dnf install python3-bcc`"
         ) from None
 
 
@@ -63,7 +67,10 @@ def read_btf() -> Any:
         raise UnavailableError(
             "this kernel has no BTF", "Use one built with CONFIG_DEBUG_INFO_BTF"
         ) from None
-    return runpy.run_path(str(HERE / "btf.py"))["Btf"](data)
+    try:
+        return runpy.run_path(str(HERE / "btf.py"))["Btf"](data)
+    except ValueError:
+        raise UnavailableError("this kernel's BTF cannot be read", "Use a stock kernel") from None
 
 
 def offsets(btf: Any, program: str) -> list[str]:
@@ -77,11 +84,6 @@ def offsets(btf: Any, program: str) -> list[str]:
         except ValueError:
             continue  # another kernel's; the compiler says so if it is needed after all
     return found
-
-
-def spec_of(program: str, btf: Any, follows_pids: bool) -> Spec:
-    describe = runpy.run_path(str(HERE / program / "spec.py"))["describe"]
-    return Spec(**describe(btf, follows_pids))
 
 
 def shorten_kallsyms(btf: Any) -> None:
@@ -112,61 +114,74 @@ def compile_program(bcc: Any, btf: Any, program: str, spec: Spec, flags: list[st
     folder = HERE / program
     source = (folder / f"{program}.c").read_text()
     for header in spec.map_headers:  # bcc understands the methods of maps only in the main file
-        source = source.replace(f'#include "{header}"', (folder / header).read_text())
+        source = source.replace(f'#include "{header}"', (folder / header).read_text(), 1)
+    for header in spec.map_headers:
+        source = source.replace(f'#include "{header}"', "")
     defines = [f"-D{name}={value}" for name, value in spec.defines.items()]
     os.environ["BCC_KERNEL_SOURCE"] = str(HERE / "shim")
     return bcc.BPF(text=source, cflags=[*flags, f"-I{folder}", *defines, *offsets(btf, program)])
 
 
-def attach(bcc: Any, compiled: Any, function: str, tracepoint: str) -> int:
-    loaded = compiled.load_func(function, bcc.BPF.RAW_TRACEPOINT)
-    fd = int(bcc.libbcc.lib.bpf_attach_raw_tracepoint(loaded.fd, tracepoint.encode()))
-    if fd < 0:
-        raise UnavailableError(
-            f"the kernel refused the tracepoint {tracepoint}", "Use one built with CONFIG_FTRACE"
-        )
-    return fd
+def load(bcc: Any, btf: Any, compiled: Any, spec: Spec) -> dict[str, int]:
+    """Loads and attaches a program. Returns descriptors, by the name of a map or a function.
 
-
-def load(bcc: Any, compiled: Any, spec: Spec) -> dict[str, int]:
-    """Loads and attaches a program. Returns descriptors, by the name of a map or a function."""
-    fds = {}
-    for name in spec.maps:
-        fds[name] = bcc.libbcc.lib.bpf_table_fd(compiled.module, name.encode())
-        if fds[name] < 0:
-            raise UnavailableError(f"the probe has no map {name}", "Reinstall perfmapd")
+    That of a function's hook has "hook:" before its name. After a failure, nothing is attached.
+    """
+    fds = {name: bcc.libbcc.lib.bpf_table_fd(compiled.module, name.encode()) for name in spec.maps}
+    if min(fds.values()) < 0:
+        raise UnavailableError("the probe lacks a map", "Reinstall perfmapd")
     for name in spec.perf_event_functions:
-        fds[name] = compiled.load_func(name, bcc.BPF.PERF_EVENT).fd
-    for name, tracepoint in spec.tracepoints.items():
-        fds[name] = attach(bcc, compiled, name, tracepoint)
+        fds[name] = HOOKS["load_function"]("perf_event", name, compiled.dump_func(name))
+    with ExitStack() as on_failure:
+        for name, kind, place in spec.hooks:
+            target_id = btf.function_id(place) if kind == "fentry" else 0
+            fds[name] = HOOKS["load_function"](kind, name, compiled.dump_func(name), target_id)
+            fds[f"hook:{name}"] = hook = HOOKS["attach"](kind, fds[name], place)
+            on_failure.callback(os.close, hook)
+        on_failure.pop_all()
     return fds
 
 
-def send_programs(channel: socket.socket, programs: list[str], follows_pids: bool) -> None:
-    bcc, btf = import_bcc(), read_btf()
-    shorten_kallsyms(btf)
+def load_best_form(
+    bcc: Any, btf: Any, program: str, follows_pids: bool, refusals: list[tuple[str, str, str]]
+) -> tuple[str, dict[str, int]]:
+    """Returns the first form that loads, and its descriptors. It adds the others to `refusals`."""
     flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), follows_pids)
-    for program in programs:
-        spec = spec_of(program, btf, follows_pids)
-        fds = load(bcc, compile_program(bcc, btf, program, spec, flags), spec)
-        message = json.dumps({"variant": spec.variant, "names": list(fds)})
-        socket.send_fds(channel, [message.encode()], list(fds.values()))
-
-
-def send_failure(channel: socket.socket, cause: str, cure: str) -> None:
-    channel.send(json.dumps({"cause": cause, "cure": cure}).encode())
+    specs = runpy.run_path(str(HERE / program / "spec.py"))
+    for form in specs["forms"](btf):
+        try:
+            spec = Spec(**specs["describe"](form, btf, follows_pids))
+            return form, load(bcc, btf, compile_program(bcc, btf, program, spec, flags), spec)
+        except UnavailableError:
+            raise
+        except HOOKS["RefusedError"] as error:
+            cause, log = error.args
+            refusals.append((form, cause, log[-LOG_CHARACTERS:]))
+        except Exception as error:  # bcc raises nothing narrower
+            refusals.append((form, str(error), ""))
+    raise UnavailableError(
+        f"no form of the probe could be loaded: {refusals[-1][1]}",
+        "It needs Linux 5.4, with CONFIG_FTRACE, and the right to use BPF",
+    )
 
 
 def main() -> None:
     fd, mode, *programs = sys.argv[1:]
     channel = socket.socket(fileno=int(fd))
+    with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+    refusals: list[tuple[str, str, str]] = []
     try:
-        send_programs(channel, programs, follows_pids=mode == "pids")
+        bcc, btf = import_bcc(), read_btf()
+        shorten_kallsyms(btf)
+        for program in programs:
+            form, fds = load_best_form(bcc, btf, program, mode == "pids", refusals)
+            message = json.dumps({"form": form, "names": list(fds), "refusals": refusals})
+            socket.send_fds(channel, [message.encode()], list(fds.values()))
+            refusals.clear()
     except UnavailableError as error:
-        send_failure(channel, *error.args)
-    except Exception as error:  # bcc raises nothing narrower
-        cause = f"bcc could not load the probe ({error})"
-        send_failure(channel, cause, "It needs Linux 5.4 and the right to use BPF")
+        cause, cure = error.args
+        channel.send(json.dumps({"cause": cause, "cure": cure, "refusals": refusals}).encode())
     os._exit(0)  # bcc's own exit handler would only spend time
 
 

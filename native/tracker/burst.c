@@ -260,8 +260,9 @@ static bool unmap(struct pm_burst *burst, const struct pm_entry *entry, size_t l
                       next == first + 1 ? &old[first] : NULL);
     }
     swap(burst, (struct range){start, end}, low, high, NULL);
-    burst->tally->verified_ns = burst->tally->now_ns;
-    return entry->flags == PM_CALL_MUNMAP && burst->tally->size == total;
+    if (total)
+        burst->tally->verified_ns = burst->tally->now_ns;
+    return entry->flags == PM_CALL_MUNMAP && (!total || burst->tally->size == total);
 }
 
 int pm_burst_play(struct pm_burst *burst, const struct pm_mapping *lent, size_t count,

@@ -46,9 +46,10 @@ def boot(guest, number, log):
     (kernel,) = system_for(guest.machine).glob(f"vmlinuz-{guest.release}")
     settings = f"console={terminal} quiet panic=-1 perfmapd_boot={number} "
     if guest.has_systemd:
-        settings += f"systemd.mask=serial-getty@{terminal} systemd.show_status=0"
+        settings += f"systemd.mask=serial-getty@{terminal}.service systemd.show_status=0 "
+        settings += "first_program=/sbin/init"
     else:
-        settings += "init=/srv/perfmapd/tests/vm/init"
+        settings += "first_program=/srv/perfmapd/tests/vm/init"
     command = [
         *("timeout", "--foreground", "--signal", "KILL", str(BOOT_SECONDS)),
         *f"qemu-system-{guest.machine} {LIMITS} {board}".split(),

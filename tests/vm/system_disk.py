@@ -31,7 +31,7 @@ for module in /*.ko; do /busybox insmod $module; done
 until [ -e /dev/vdb ]; do /busybox sleep 1; done
 /busybox mount -t ext4 /dev/vda /root
 /busybox mount -t ext4 /dev/vdb /root/srv
-exec /busybox switch_root /root ${init:-/sbin/init}
+exec /busybox switch_root /root $first_program
 """
 TESTS_UNIT = """[Service]
 ExecStart=/srv/perfmapd/tests/vm/init

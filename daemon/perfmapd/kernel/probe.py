@@ -22,19 +22,28 @@ _MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD
 OutputOpener = Callable[[int | None, Role], dict[int, int]]
 
 
+class Refusal(NamedTuple):
+    """A form of a program that could not be loaded."""
+
+    form: str
+    cause: str
+    log: str  # the end of the verifier's
+
+
 class ProbeError(PerfmapdError):
     """Says in a phrase why there is no probe, and what would bring it."""
 
-    def __init__(self, cause: str, cure: str = "") -> None:
+    def __init__(self, cause: str, cure: str = "", refusals: Sequence[Refusal] = ()) -> None:
         super().__init__(f"{cause}. {cure}" if cure else cause)
-        self.cause, self.cure = cause, cure
+        self.cause, self.cure, self.refusals = cause, cure, refusals
 
 
 class BpfProgram(NamedTuple):
     """A loaded BPF program, which stays attached for as long as its descriptors are open."""
 
-    variant: str
+    form: str
     fds: dict[str, int]  # by the name of a map or a function, as its spec.py lists them
+    refusals: Sequence[Refusal]  # of the forms that were tried first
 
     def close(self) -> None:
         while self.fds:
@@ -46,17 +55,21 @@ class Probe:
 
     def __init__(self, program: BpfProgram) -> None:
         self._program = program
-        self.hook = Hook(program.variant)
+        self.hook = Hook.SYSCALLS if program.form == "syscalls" else Hook.LOCK
+        self.refusals = program.refusals
         # When pids are followed: a function that lets through only the samples of those.
         self.filter_fd = program.fds.get("sampled")
 
     @property
     def description(self) -> str:
         if self.hook is Hook.LOCK:
-            return "the probe reports each change under the mmap lock"
+            means = "tracepoints" if self._program.form == "lock" else self._program.form
+            return f"the probe reports each change under the mmap lock, by {means}"
+        refused = " and ".join(refusal.form for refusal in self.refusals)
+        why = f"its {refused} hooks were refused" if refused else "it can hook the mmap lock only from Linux 5.15"
         return (
-            "the probe reports at each system call's exit, since it cannot hook the mmap lock "
-            "before Linux 5.15. Where threads race for an address, the map is marked inexact"
+            f"the probe reports at each system call's exit, since {why}. "
+            "Where threads race for an address, the map is marked inexact"
         )
 
     @property
@@ -102,7 +115,7 @@ class BpfLoader:
             self._start("pids" if follows_pids else "all")
         except FileNotFoundError:
             self._problem = ProbeError(
-                f"there is no {SYSTEM_PYTHON} for bcc", "`apt install python3-bpfcc`"
+                f"there is no {SYSTEM_PYTHON} for bcc", "Run `apt install python3-bpfcc`, or `dnf install python3-bcc`"
             )
         except OSError as error:
             self._problem = ProbeError(
@@ -148,7 +161,7 @@ class BpfLoader:
         except TimeoutError:
             raise ProbeError(f"bcc did not finish in {_TIMEOUT_SECONDS} s") from None
         if not data:
-            raise ProbeError("bcc crashed", "Reinstall python3-bpfcc")
+            raise ProbeError("bcc crashed", "Reinstall the distribution's bcc")
         if flags & socket.MSG_CTRUNC:
             for fd in fds:
                 os.close(fd)
@@ -156,9 +169,10 @@ class BpfLoader:
         for fd in fds:
             os.set_inheritable(fd, False)
         message = json.loads(data)
+        refusals = [Refusal(*refusal) for refusal in message["refusals"]]
         if "cause" in message:
-            raise ProbeError(message["cause"], message["cure"])
-        return BpfProgram(message["variant"], dict(zip(message["names"], fds, strict=True)))
+            raise ProbeError(message["cause"], message["cure"], refusals)
+        return BpfProgram(message["form"], dict(zip(message["names"], fds, strict=True)), refusals)
 
     def cancel(self) -> None:
         if self._child:

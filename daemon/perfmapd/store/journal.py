@@ -22,6 +22,9 @@ _UNMAPPED_BY = {
     records.CALL_MUNMAP: Kind.MUNMAP,
     records.CALL_MREMAP: Kind.MREMAP_SHRANK,
     records.CALL_BRK: Kind.BRK_SHRANK,
+    records.CALL_SHMDT: Kind.SHMDT,
+    records.CALL_SHMAT: Kind.REPLACED,
+    records.CALL_MMAP: Kind.REPLACED,
 }
 _PERMS = records.MMAP_PROT | records.MMAP_SHARED
 _LOW = 0xFFFFFFFF
@@ -216,7 +219,7 @@ def decode_entries(texts: list[bytes], entries: bytes | memoryview) -> Iterator[
             yield _new_tuple(events.Mmap, (time_ns, pid, tid, mapping, identity >> 32))
         elif kind == records.UNMAPPED:
             start, end, total_vm = records.unmapped_of(entry)
-            cause = _UNMAPPED_BY[flags]
+            cause = _UNMAPPED_BY.get(flags, Kind.KERNEL_UNMAPPED)
             yield _new_tuple(events.Unmapped, (time_ns, pid, tid, start, end, cause, total_vm))
         else:
             yield _decode_other(entry, texts)

@@ -20,8 +20,15 @@ struct call {
 #define CLONE3 435  // in every ABI, like the next
 #define MAP_FIXED 0x10
 
+enum { MREMAP_MAYMOVE = 1, MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4 };
+enum { MADV_DONTFORK = 10, MADV_DOFORK = 11 };
+
+INLINE int is_about_forks(u32 advice) {
+    return advice == MADV_DONTFORK || advice == MADV_DOFORK;
+}
+
 // i386 and 32-bit Arm share most numbers.
-INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy) {
+INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy, u32 exit_group, u32 execveat) {
     switch (number) {
     case 91:
         return PM_CALL_MUNMAP;
@@ -36,6 +43,8 @@ INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy) {
     case CLONE3:
         return PM_CALL_CLONE;
     }
+    if (number == 1 || number == 11 || number == exit_group || number == execveat)
+        return PM_CALL_ENDING;
     if (number == shmdt - 1)
         return PM_CALL_SHMAT;
     if (number == shmdt)
@@ -62,7 +71,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
     u32 number = REGISTER(AT_pt_regs_orig_ax);        // -1 in a page fault
     if (OWN(u32, task, AT_thread_info_status) & 2) {  // TS_COMPAT
         u32 a[5] = {REGISTER(AT_pt_regs_bx), REGISTER(AT_pt_regs_cx), dx, si, di};
-        u32 name = compat_name(number, 398, 219, 246);
+        u32 name = compat_name(number, 398, 219, 246, 252, 358);
         if (number == 117 && (a[0] & 0xffff) == 22) {  // ipc(SHMDT, 0, 0, 0, address)
             name = PM_CALL_SHMDT;
             a[0] = a[4];
@@ -108,6 +117,11 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
         return PM_CALL_MADVISE;
     case 207:
         return PM_CALL_IO_DESTROY;
+    case 59:
+    case 60:
+    case 231:
+    case 322:
+        return PM_CALL_ENDING;
     case 56:
     case 57:
     case CLONE3:
@@ -129,7 +143,7 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
             args[3] = MAP_FIXED;
             return PM_CALL_MMAP;
         }
-        return compat_name(number, 306, 220, 244);
+        return compat_name(number, 306, 220, 244, 248, 387);
     }
     switch (number) {
     case 222:
@@ -153,6 +167,11 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
         return PM_CALL_MADVISE;
     case 1:
         return PM_CALL_IO_DESTROY;
+    case 93:
+    case 94:
+    case 221:
+    case 281:
+        return PM_CALL_ENDING;
     case 220:
     case CLONE3:
         return PM_CALL_CLONE;

@@ -7,8 +7,6 @@
 #include "calls.h"
 #include "common/vmas.h"
 
-enum { MREMAP_MAYMOVE = 1, MREMAP_FIXED = 2, MREMAP_DONTUNMAP = 4 };
-
 INLINE void begin_mremap(struct call *call) {
     u64 start = call->args[0];
     u64 flags = call->args[3];

@@ -1,42 +1,88 @@
-"""Tells the loader how to compile and attach the unmap probe on the running kernel."""
+"""Tells the loader which forms of the unmap probe to try on the running kernel, best first."""
 
 import os
 from typing import Any
 
-# The tracepoint for each function, in the order of attaching.
-_PROCESS_HOOKS = {
+# What each function of the probe is attached to, in the order of attaching.
+_PROCESS_TRACEPOINTS = {
     "forked": "sched_process_fork",
     "loaded": "sched_process_exec",
     "exited": "sched_process_exit",
 }
-_LOCK_HOOKS = {
+_LOCK_TRACEPOINTS = {
     "released": "mmap_lock_released",
     "searched": "vm_unmapped_area",
     "acquired": "mmap_lock_acquire_returned",  # last, so that no call is begun and never finished
 }
-_SYSCALL_HOOKS = {"returned": "sys_exit", "entered": "sys_enter"}
+_SYSCALL_TRACEPOINTS = {
+    "signalled": "signal_deliver",
+    "returned": "sys_exit",
+    "entered": "sys_enter",
+}
+_KERNEL_FUNCTIONS = {
+    "unmapping": "unmap_vmas",
+    "moving": "copy_vma",
+    "accounting": "vm_stat_account",
+    "mapping": "perf_event_mmap",
+    "advising": "find_vma_prev",
+    "copying": "uprobe_dup_mmap",
+    "replacing": "exec_mm_release",
+    "releasing": "exit_mm_release",
+}
+_FORMS = ("lock", "fentry", "kprobes", "syscalls")
+_ARGUMENTS_WITH_MEMCG_PATH = 4
 
 
-def _can_hook_the_lock(btf: Any) -> bool:
-    """Returns true from Linux 5.15. The variable lets a newer kernel be treated as an older."""
-    needs = ["BPF_FUNC_task_pt_regs", *(f"btf_trace_{name}" for name in _LOCK_HOOKS.values())]
-    return os.environ.get("PERFMAPD_PROBE_HOOK") != "syscalls" and all(map(btf.has_name, needs))
+def _lock_arguments(btf: Any) -> int:
+    """Counts those of mmap_lock_acquire_returned, or returns 0 if the lock has no tracepoints."""
+    if not all(btf.has_name(f"btf_trace_{name}") for name in _LOCK_TRACEPOINTS.values()):
+        return 0
+    return int(btf.tracepoint_arguments(_LOCK_TRACEPOINTS["acquired"]))
 
 
-def describe(btf: Any, follows_pids: bool) -> dict[str, Any]:
-    """Returns the fields of the loader's `Spec`."""
-    under_lock = _can_hook_the_lock(btf)
-    defines = {"UNDER_LOCK": int(under_lock)}
-    if under_lock:
-        defines["LOCK_ARGUMENTS"] = btf.tracepoint_arguments(_LOCK_HOOKS["acquired"])
-    tracepoints = _PROCESS_HOOKS | (_LOCK_HOOKS if under_lock else _SYSCALL_HOOKS)
+def _is_preemptible() -> bool:
+    """Tells whether an fentry program can be preempted, after which its CPU skips it for a time."""
+    with open("/proc/cmdline") as command_line:
+        words = {*command_line.read().split(), *os.uname().version.split()}
+    return bool(words & {"preempt=full", "preempt=lazy", "PREEMPT", "PREEMPT_RT"})
+
+
+def forms(btf: Any) -> list[str]:
+    """Returns the forms that are worth trying. The variable names others, separated by commas."""
+    if named := [form for form in os.environ.get("PERFMAPD_PROBE_HOOK", "").split(",") if form]:
+        return named
+    if not btf.has_name("BPF_FUNC_task_pt_regs"):  # before Linux 5.15
+        return ["syscalls"]
+    # While a tracepoint with that path is in use, every process takes one global lock to build it.
+    if 0 < _lock_arguments(btf) < _ARGUMENTS_WITH_MEMCG_PATH:
+        return ["lock", "syscalls"]
+    return [*(["kprobes"] if _is_preemptible() else ["fentry", "kprobes"]), "syscalls"]
+
+
+def describe(form: str, btf: Any, follows_pids: bool) -> dict[str, Any]:
+    """Returns the fields of the loader's `Spec`. Raises ValueError if the kernel lacks a hook."""
+    if form not in _FORMS:
+        raise ValueError(f"PERFMAPD_PROBE_HOOK has {form}, which is none of {', '.join(_FORMS)}")
+    on_functions = form in ("fentry", "kprobes")
+    defines = {"UNDER_LOCK": int(form != "syscalls"), "ON_FUNCTIONS": int(on_functions)}
+    tracepoints = dict(_PROCESS_TRACEPOINTS)
+    if on_functions:
+        defines["BY_KPROBES"] = int(form == "kprobes")
+        defines["START_ARGUMENT"] = btf.parameters("unmap_vmas").index("start_addr")
+    elif form == "lock":
+        defines["LOCK_ARGUMENTS"] = _lock_arguments(btf)
+        tracepoints |= _LOCK_TRACEPOINTS
+    else:
+        tracepoints |= _SYSCALL_TRACEPOINTS
     if btf.has_name("btf_trace_cgroup_attach_task"):
         tracepoints["moved"] = "cgroup_attach_task"
+    hooks = [(name, "tracepoint", place) for name, place in tracepoints.items()]
+    if on_functions:  # these first, since they are the likeliest to be refused
+        hooks[:0] = [(name, form, place) for name, place in _KERNEL_FUNCTIONS.items()]
     return {
-        "variant": "lock" if under_lock else "syscalls",
         "defines": defines,
-        "map_headers": ["pending.h"],
+        "map_headers": ["reports.h", "function_hooks.h", "call_hooks.h", "pending.h"],
         "maps": ["reports", "wakeups", "cgroup_migrations", "targets", "missed"],
         "perf_event_functions": ["sampled"] if follows_pids else [],
-        "tracepoints": tracepoints,
+        "hooks": hooks,
     }

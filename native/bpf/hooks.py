@@ -1,0 +1,87 @@
+"""Loads compiled BPF functions into the kernel, and attaches them.
+
+bcc could, but it writes the verifier's log to stderr, and for fentry it needs a libbpf that can
+read the kernel's BTF, which one that is older than the kernel cannot.
+"""
+
+import ctypes
+import os
+import struct
+from contextlib import ExitStack
+from pathlib import Path
+
+_BPF, _PERF_EVENT_OPEN = {"x86_64": (321, 298), "aarch64": (280, 241)}[os.uname().machine]
+_PROG_LOAD, _RAW_TRACEPOINT_OPEN = 5, 17
+_PROGRAM_TYPES = {"kprobes": 2, "perf_event": 7, "tracepoint": 17, "fentry": 26}
+_TRACE_FENTRY = 24
+_IOC_SET_BPF = 0x40042408
+_LOG_BYTES = (1 << 24) - 1  # the most that every kernel takes
+_KPROBE_TYPE = Path("/sys/bus/event_source/devices/kprobe/type")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class RefusedError(Exception):
+    """The kernel has refused a program. The arguments are the cause and the verifier's log."""
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _bpf(command: int, attributes: bytes) -> int:
+    return _checked(_libc.syscall(_BPF, command, attributes, len(attributes)))
+
+
+def _load(kind: str, name: str, code: bytes, target_id: int, log: "ctypes.Array[ctypes.c_char] | None") -> int:
+    instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"GPL")
+    attributes = struct.pack(
+        "=IIQQIIQ8x16s4xI36xI",  # of union bpf_attr, from prog_type to attach_btf_id
+        *(_PROGRAM_TYPES[kind], len(code) // 8, ctypes.addressof(instructions)),
+        ctypes.addressof(licence),
+        *((1, len(log), ctypes.addressof(log)) if log else (0, 0, 0)),
+        name.encode()[:15],
+        *((_TRACE_FENTRY, target_id) if kind == "fentry" else (0, 0)),
+    )
+    return _bpf(_PROG_LOAD, attributes)
+
+
+def load_function(kind: str, name: str, code: bytes, target_id: int = 0) -> int:
+    """Has the kernel verify a function. For fentry, `target_id` is the hooked one's in the BTF."""
+    try:
+        return _load(kind, name, code, target_id, None)
+    except OSError as error:
+        cause = f"the kernel refused the function {name} ({error.strerror})"
+    log = ctypes.create_string_buffer(_LOG_BYTES)  # only now, since writing it is slow
+    try:
+        return _load(kind, name, code, target_id, log)
+    except OSError:
+        raise RefusedError(cause, log.value.decode(errors="replace")) from None
+
+
+def _attach_kprobe(program_fd: int, function: str) -> int:
+    name = ctypes.create_string_buffer(function.encode())
+    # Of struct perf_event_attr: type, size and kprobe_func.
+    attributes = struct.pack("=II48xQ8x", int(_KPROBE_TYPE.read_text()), 72, ctypes.addressof(name))
+    everyone, first_cpu, no_group = -1, min(os.sched_getaffinity(0)), -1
+    # The program runs on every CPU, whichever the event is on.
+    with ExitStack() as on_failure:
+        fd = _libc.syscall(_PERF_EVENT_OPEN, attributes, everyone, first_cpu, no_group, ctypes.c_long(0))
+        on_failure.callback(os.close, _checked(fd))
+        _checked(_libc.ioctl(fd, _IOC_SET_BPF, program_fd))
+        on_failure.pop_all()
+    return int(fd)
+
+
+def attach(kind: str, program_fd: int, place: str) -> int:
+    """Attaches a loaded function, for as long as the descriptor that this returns is open."""
+    name = ctypes.create_string_buffer(place.encode())
+    try:
+        if kind == "kprobes":
+            return _attach_kprobe(program_fd, place)
+        tracepoint = ctypes.addressof(name) if kind == "tracepoint" else 0
+        return _bpf(_RAW_TRACEPOINT_OPEN, struct.pack("=QI", tracepoint, program_fd))
+    except OSError as error:
+        raise RefusedError(f"the kernel refused a hook on {place} ({error.strerror})", "") from None
