@@ -5,6 +5,8 @@ written, so it and its libraries are kept out of the recorder, which may run as 
 """
 
 import os
+import shlex
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,9 +46,16 @@ class Module(NamedTuple):
         return builder
 
 
+def _has_zydis() -> bool:
+    """Tells whether the compiler finds Zydis 4, by the test in elf/instruction_x86.c."""
+    command = [*shlex.split(os.environ.get("CC", "cc")), "-E", "-dM", "-"]
+    found = subprocess.run(command, input=b"#include <Zydis/Zydis.h>", capture_output=True)
+    return b"ZYDIS_MAX_OPERAND_COUNT_VISIBLE" in found.stdout
+
+
 _FOLDERS = ["base", "perf", "format", "unwind", "drain", "tracker", "jit", "query"]
 CORE = Module("_ffi", ["records.h", *(f"{f}/api.h" for f in _FOLDERS)], _FOLDERS, ["zstd", "z"])
-ELF = Module("_elf", ["elf/api.h"], ["elf"], ["dw", "elf", "iberty", "Zydis"])
+ELF = Module("_elf", ["elf/api.h"], ["elf"], ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis())
 
 core_builder = CORE.builder()
 elf_builder = ELF.builder()

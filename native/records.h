@@ -36,10 +36,11 @@ enum pm_kind {
     PM_SYSCALL_BEGIN = 18,  // a call begins that is reported at its exit, outside the mmap lock
     PM_ATTACHING = 19,      // an shmat begins
     PM_OBSERVED = 20,       // a reading of a process's credentials and cgroup
+    PM_OVERLAID = 22,       // corrects the thread's next PM_MMAP, and is not stored
 };
 
 // Bit N is set if a BPF program may report kind N. The drain counts any other as malformed.
-enum { PM_PROBE_KINDS = 0x1ffe00 };
+enum { PM_PROBE_KINDS = 0x5ffe00 };
 
 enum { PM_VALUES = 5 };
 
@@ -97,6 +98,11 @@ enum {
     PM_MMAP_SHARED = 8,
     PM_MMAP_HUGETLB = 16,
 };
+
+// PM_OVERLAID has the start, inode and identity of a PM_MMAP. The report is followed by the names in
+// the file's path, the last first, each with a NUL after it.
+enum { PM_OVERLAID_NAMES_SIZE = 1 };
+enum { PM_OVERLAID_DELETED = 1 };
 
 // PM_FORK and PM_EXIT.
 enum { PM_PARENT_PID = 0, PM_PARENT_TID = 1 };

@@ -201,7 +201,7 @@ class Run:
         return self
 
     def wait(self, status=0):
-        assert self.process.wait(90) == status, self.log
+        assert self.process.wait(90 * SLOWNESS) == status, self.log
         assert "Traceback" not in self.log
         return self
 

@@ -134,6 +134,14 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         return;
     if (ring->record->type != PERF_RECORD_SAMPLE && is_echo(ring, &entry))
         return;
+    if (entry.kind == PM_OVERLAID) {
+        overlays_expect(&sink->overlays, &event);
+        return;
+    }
+    if (entry.kind == PM_MMAP) {
+        overlays_correct(&sink->overlays, &event);
+        entry = event.entry;
+    }
 
     if (is_part_of_a_launch(&entry))
         sink->launch_ns = entry.time_ns;
@@ -184,6 +192,7 @@ struct pm_progress sink_report(const struct sink *sink) {
 void sink_deinit(struct sink *sink) {
     event_table_deinit(&sink->events);
     thread_table_deinit(&sink->threads);
+    buffer_deinit(&sink->overlays.waiting);
     unwinder_deinit(&sink->unwinder);
     unsampled_deinit(&sink->unsampled);
     notices_deinit(&sink->notices);

@@ -5,6 +5,7 @@
 #include "drain/notices.h"
 #include "drain/output.h"
 #include "perf/event_table.h"
+#include "perf/overlays.h"
 #include "perf/ring.h"
 #include "perf/thread_table.h"
 #include "perf/unsampled.h"
@@ -13,6 +14,7 @@
 struct sink {
     struct event_table events;
     struct thread_table threads;
+    struct overlays overlays;
     struct unwinder unwinder;
     struct unsampled unsampled;
     struct notices notices;

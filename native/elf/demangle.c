@@ -1,6 +1,10 @@
 // Demangles C++ and Rust names, with libiberty.
-#include <libiberty/demangle.h>
 #include <stdlib.h>
+#if __has_include(<libiberty/demangle.h>)
+#include <libiberty/demangle.h>
+#else  // as Red Hat ships it
+#include <demangle.h>
+#endif
 
 #include "elf/api.h"
 

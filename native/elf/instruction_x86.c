@@ -1,7 +1,19 @@
 // Reduces what Zydis decodes to a struct instruction.
+#if __has_include(<Zydis/Zydis.h>)
 #include <Zydis/Zydis.h>
+#endif
 
 #include "elf/instruction.h"
+
+#ifndef ZYDIS_MAX_OPERAND_COUNT_VISIBLE  // which came with version 4
+
+// Some distributions have none. Then no code can be read, and no frame is proved by it.
+struct instruction decode_x86(const uint8_t *bytes, size_t size) {
+    (void)bytes, (void)size;
+    return (struct instruction){.flow = FLOW_STOPS};
+}
+
+#else
 
 static enum frame_register frame_register(ZydisRegister reg) {
     if (reg == ZYDIS_REGISTER_RSP)
@@ -116,3 +128,5 @@ struct instruction decode_x86(const uint8_t *bytes, size_t size) {
                                           decoder.machine_mode, operand->reg.value)));
     return instruction;
 }
+
+#endif

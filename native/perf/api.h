@@ -48,6 +48,10 @@ int pm_event_id(int fd, uint64_t *id);
 // Makes the event write only the samples for which the BPF program returns non-zero.
 int pm_event_filter(int fd, int program_fd);
 
+bool pm_is_on_overlay(int fd);
+// Gives the inode and the identity that a PM_MMAP of this file would have.
+int pm_identify_by_mapping(int fd, uint64_t *inode, uint64_t *identity);
+
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
 

@@ -213,7 +213,11 @@ static bool parse_report(const struct perf_event_header *record, struct map_even
         .tid = r->start.tid,
     };
     memcpy(event->entry.values, r->report.values, sizeof r->report.values);
-    return true;
+    if (r->report.kind != PM_OVERLAID)
+        return true;
+    event->text = (const char *)(&r->report + 1);
+    event->text_size = event->entry.values[PM_OVERLAID_NAMES_SIZE];
+    return event->text_size <= record->size - (size_t)(event->text - (const char *)record);
 }
 
 bool parse_map_event(const struct perf_event_header *record, uint64_t time_ns,

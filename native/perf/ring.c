@@ -3,19 +3,34 @@
 #include <errno.h>
 #include <limits.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 // Above any record we ask for, with a LOST in front: an MMAP2 with the longest path, or a sample
 // with a copy of its stack.
 #define LARGEST_MAP_EVENT (PATH_MAX + 256)
 #define LARGEST_SAMPLE (UINT16_MAX + 256)
+#define NO_USER 65535  // the -1 of 16-bit uids
+
+// Rings count against the locked memory of the real user, up to 516 KiB for each CPU. io_uring,
+// MSG_ZEROCOPY and AF_XDP hold that against the limits of all of the user's processes. So for the
+// one call, root's thread has a real uid that no user is given.
+static void *map_ring(int fd, size_t size) {
+    bool has_switched = getuid() == 0 && geteuid() == 0 && !syscall(SYS_setresuid, NO_USER, -1, -1);
+    // Mapped writable, the kernel respects the tail and counts what it drops.
+    void *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    int error = errno;
+    if (has_switched && syscall(SYS_setresuid, 0, -1, -1))
+        abort();  // the kernel is out of memory, and the thread must not go on as another
+    errno = error;
+    return bytes;
+}
 
 int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples) {
     size_t page = (size_t)getpagesize();
     if (size < page || (size & (size - 1)))
         return -EINVAL;
-    // Mapped writable, the kernel respects the tail and counts what it drops.
-    uint8_t *bytes = mmap(NULL, page + size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    uint8_t *bytes = map_ring(fd, page + size);
     if (bytes == MAP_FAILED)
         return -errno;
     *ring = (struct ring){.control = (void *)bytes,

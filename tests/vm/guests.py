@@ -26,17 +26,22 @@ BOARDS = {
 class Guest(NamedTuple):
     machine: str
     release: str  # a pattern
-    boots: list[str]  # what pytest runs in each, from the folder `inside`
+    boots: list[str]  # the command for each, which runs in the folder `inside`
     has_systemd: bool = False
 
 
-_EVERY = ["machine", "targets", "bystanders"]
+_EVERY = ["pytest test_machine.py test_containers.py", "pytest test_targets.py"]
+_CYCLES = "pytest test_cycles.py"
 GUESTS = {
-    "amd64-6.1": Guest("x86_64", "6.1.0-*", [*_EVERY, "old_bcc"]),
-    "amd64-6.12": Guest("x86_64", "6.12.*", _EVERY),
-    "arm64-6.1": Guest("aarch64", "6.1.0-*", [*_EVERY, "cycles"]),
-    "arm64-6.12-16k": Guest("aarch64", "6.12.*-16k", [*_EVERY, "cycles"]),
-    "systemd": Guest("x86_64", "6.1.0-*", ["service", "reboot"], has_systemd=True),
+    "amd64-6.1": Guest("x86_64", "6.1.0-*", [*_EVERY, "pytest test_old_bcc.py"]),
+    "amd64-6.12": Guest("x86_64", "6.12.???+*", _EVERY),
+    # Its MMAP2 tells of overlays as that of 6.8 does.
+    "amd64-6.12.43": Guest("x86_64", "6.12.43+*", ["pytest test_containers.py"]),
+    "arm64-6.1": Guest("aarch64", "6.1.0-*", [*_EVERY, _CYCLES]),
+    "arm64-6.12-16k": Guest("aarch64", "6.12.*-16k", [*_EVERY, _CYCLES]),
+    "systemd": Guest(
+        "x86_64", "6.1.0-*", ["pytest test_service.py", "pytest test_reboot.py"], has_systemd=True
+    ),
 }
 
 
@@ -71,7 +76,7 @@ def boot(guest, number, log):
 def run_guest(name, commands):
     """Boots it once for each command, with the same disks. Returns whether all passed."""
     guest = GUESTS[name]
-    commands = commands or [f"pytest test_{boot}.py" for boot in guest.boots]
+    commands = commands or guest.boots
     output("cp", "--sparse=always", system_for(guest.machine) / "disk", CACHE / "system.disk")
     make_project_disk(guest.machine, commands, CACHE / "project.disk")
     results = []

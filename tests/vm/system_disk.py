@@ -16,6 +16,8 @@ from pathlib import Path
 from harness import BIN, ROOT, output
 
 CACHE = ROOT / "build/vm"
+UNPACK = ROOT / "scripts/unpack-packages"
+OLDER_KERNEL = "6.12.43+deb12-amd64"
 PACKAGES = (
     "?essential usr-is-merged busybox-static e2fsprogs kmod linux-perf mawk passwd procps "
     "python3 python3-bpfcc libdw1 libzstd1 libzydis4.0"
@@ -102,13 +104,23 @@ def _write_initramfs(root, release, path):
         output("cpio", "-o", "-H", "newc", "-R", "0:0", "-O", path, input=names, cwd=folder)
 
 
+def _add_older_packages(root):
+    """Adds Debian 11's Python 3.9 and bcc 0.18, and a kernel that only the backports still have."""
+    older = root / "opt/debian-11", "amd64", "python3", "python3-bpfcc"
+    patiently(UNPACK, *older, env=os.environ | {"SUITE": "bullseye"})
+    kernel = root.with_name("kernel")
+    backports = os.environ | {"SUITE": "bookworm bookworm-backports"}
+    patiently(UNPACK, kernel, "amd64", f"linux-image-{OLDER_KERNEL}", env=backports)
+    for name in (f"boot/vmlinuz-{OLDER_KERNEL}", f"lib/modules/{OLDER_KERNEL}"):
+        (kernel / name).rename(root / name)
+    shutil.rmtree(kernel)
+
+
 def _build(draft, machine, project):
     root, (architecture, more) = draft / "root", ARCHITECTURES[machine]
-    unpack = ROOT / "scripts/unpack-packages"
-    patiently(unpack, root, architecture, *PACKAGES.split(), *more.split())
-    if machine == "x86_64":  # Debian 11 has Python 3.9 and bcc 0.18
-        older = root / "opt/debian-11", architecture, "python3", "python3-bpfcc"
-        patiently(unpack, *older, env=os.environ | {"SUITE": "bullseye"})
+    patiently(UNPACK, root, architecture, *PACKAGES.split(), *more.split())
+    if machine == "x86_64":
+        _add_older_packages(root)
     _configure(root)
     _add_virtualenv(root / "opt/perfmapd", machine, project)
     for kernel in root.glob("boot/vmlinuz-*"):

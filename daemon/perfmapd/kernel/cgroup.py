@@ -9,13 +9,15 @@ from pathlib import Path
 from perfmapd.errors import PerfmapdError, is_out_of_descriptors
 from perfmapd.native import syscalls
 
+V2_CURE = "boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 in the place of v1"
 
-def _mounts() -> list[tuple[Path, Path]]:
-    """Returns each cgroup2 mount point, with the cgroup that is its root."""
+
+def _mounts(kind: str = "cgroup2") -> list[tuple[Path, Path]]:
+    """Returns each mount point of that file system, with the cgroup that is its root."""
     found = []
     for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
         mount, _, filesystem = line.partition(" - ")
-        if filesystem.startswith("cgroup2 "):
+        if filesystem.startswith(f"{kind} "):
             root, point = (
                 Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field))
                 for field in mount.split()[3:5]
@@ -26,6 +28,15 @@ def _mounts() -> list[tuple[Path, Path]]:
 
 def is_mounted() -> bool:
     return bool(_mounts())
+
+
+def why_unusable() -> str | None:
+    """Says why no cgroup can be recorded, if cgroup v1 is in the way."""
+    if not is_mounted():
+        return "cgroup v2 is not mounted" + ", only v1" * bool(_mounts("cgroup"))
+    if re.search(rb"(?m)^\d+:[^:]*\bperf_event\b", Path("/proc/self/cgroup").read_bytes()):
+        return "the perf_event controller belongs to cgroup v1"
+    return None
 
 
 def name_of(folder: Path) -> str | None:
@@ -62,6 +73,10 @@ class Cgroup:
 
     def __init__(self, path: Path) -> None:
         """Takes its directory, or its path as /proc/PID/cgroup spells it."""
+        if cause := why_unusable():
+            raise PerfmapdError(
+                f"cannot record a cgroup: {cause}.\nUse --pid, or {V2_CURE}."
+            )
         mounts = _mounts()
         spellings = [path, *(point / path.relative_to("/") for point, _ in mounts)]
         with suppress(ValueError):  # as typed, it was relative
@@ -70,13 +85,10 @@ class Cgroup:
             if (name := name_of(folder)) and (folder / "cgroup.procs").exists():
                 self.name, self.fd = name, os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
                 return
+        is_v1 = any(path.resolve().is_relative_to(point) for point, _ in _mounts("cgroup"))
         raise PerfmapdError(
-            f"{path} is not a cgroup v2.\n"
-            + (
-                f"Name a directory under {mounts[0][0]}; /proc/PID/cgroup shows a process's."
-                if mounts
-                else "Mount the hierarchy: `mount -t cgroup2 none /sys/fs/cgroup`."
-            )
+            f"{path} is {'a cgroup v1, and ' * is_v1}not a cgroup v2.\n"
+            f"Name a directory under {mounts[0][0]}; /proc/PID/cgroup shows a process's, after 0::"
         )
 
     def pids(self) -> set[int] | None:

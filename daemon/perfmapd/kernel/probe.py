@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
@@ -18,6 +20,7 @@ SYSTEM_PYTHON = "/usr/bin/python3"
 _TIMEOUT_SECONDS = 60
 _MAX_MESSAGE_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD
+_SKIPS = re.compile(r"^recursion_misses:\s*(\d+)", re.MULTILINE)
 
 OutputOpener = Callable[[int | None, Role], dict[int, int]]
 
@@ -97,6 +100,16 @@ class Probe:
     def missed(self) -> int:
         """Counts how many processes and calls found the probe's tables full."""
         return syscalls.bpf_get(self._program.fds["missed"], 0)
+
+    @property
+    def may_be_skipped(self) -> bool:
+        return self._program.form == "fentry"
+
+    def skips(self) -> int:
+        """Counts the calls that passed an fentry program while another was preempted in it."""
+        hooked = (name.removeprefix("hook:") for name in self._program.fds if "hook:" in name)
+        facts = (Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text() for name in hooked)
+        return sum(int(count) for text in facts for count in _SKIPS.findall(text))
 
     def close(self) -> None:
         self._program.close()

@@ -5,6 +5,7 @@ import re
 from contextlib import ExitStack, suppress
 from typing import Self
 
+from perfmapd.kernel import system
 from perfmapd.kernel.system import PAGE_SIZE
 from perfmapd.model.mapping import Mapping
 from perfmapd.open_file import OpenFile
@@ -12,6 +13,20 @@ from perfmapd.open_file import OpenFile
 # In the top byte of a page's entry: bit 7 if it is present, bit 6 if it is in swap.
 _POPULATED = re.compile(rb"[\x40-\xff]+")
 _LIMIT = 1 << 62
+
+
+def yama_refusal(is_of_descendants: bool) -> tuple[str, str] | None:
+    """Returns the cause and the cure, if Yama keeps us out of our own user's processes."""
+    scope = system.sysctl("kernel.yama.ptrace_scope") or 0
+    cause = (
+        f"kernel.yama.ptrace_scope is {scope}, so the memory of processes cannot be read, and "
+        "generated code may lack names and callers"
+    )
+    if scope >= 3:
+        return cause, "set it to 2 or less in /etc/sysctl.d, and reboot"
+    if scope > is_of_descendants and not system.has_capability(system.CAP_SYS_PTRACE):
+        return cause, "run with sudo, or `sudo sysctl kernel.yama.ptrace_scope=0`"
+    return None
 
 
 class ProcessMemory:

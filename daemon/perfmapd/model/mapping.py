@@ -85,6 +85,20 @@ class Mapping(NamedTuple):
         told_by = 2 if self.backing.device else 3
         return self[:4] == other[:4] and self.backing[:told_by] == other.backing[:told_by]
 
+    def is_overlay_of(self, reported: "Mapping") -> bool:
+        """Says whether this may be how /proc shows a mapping whose MMAP2 told of a layer.
+
+        They differ so from Linux 6.8 to 6.12.54, unless the probe corrects the report.
+        """
+        own, other = self.backing, reported.backing
+        return (
+            bool(own.inode and other.inode)
+            and not own.device >> 20
+            and own.device != other.device
+            and self.start - self.offset == reported.start - reported.offset
+            and undeleted(own.path).endswith(undeleted(other.path))
+        )
+
 
 class Lifetime(NamedTuple):
     """A mapping, and when it ended."""

@@ -92,6 +92,17 @@ def event_id(fd: int) -> int:
     return int(found[0])
 
 
+def is_on_overlay(fd: int) -> bool:
+    return bool(lib.pm_is_on_overlay(fd))
+
+
+def identify_by_mapping(fd: int) -> tuple[int, int, int]:
+    """Returns the device, inode and generation that an MMAP2 record gives for a file."""
+    inode, identity = ffi.new("uint64_t *"), ffi.new("uint64_t *")
+    checked(lib.pm_identify_by_mapping(fd, inode, identity))
+    return identity[0] & 0xFFFFFFFF, inode[0], identity[0] >> 32
+
+
 def bpf_set(map_fd: int, key: int, value: int) -> None:
     checked(lib.pm_bpf_set(map_fd, key, value))
 

@@ -7,6 +7,7 @@ from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
 from perfmapd.recorder.naming import Naming
 from perfmapd.recorder.pacing import Pace
+from perfmapd.recorder.probe_skips import ProbeSkips
 from perfmapd.recorder.targets.hotplug import Hotplug
 from perfmapd.recorder.targets.targets import Target, Tools
 from perfmapd.store.totals import Totals
@@ -27,10 +28,11 @@ class Counters:
         tracker: Tracker,
         naming: Naming,
         hotplug: Hotplug,
+        skips: ProbeSkips,
     ) -> None:
         self._tools, self._target, self._tracker = tools, target, tracker
         self._capture, self._jit, self._hotplug = naming.capture, naming.jit, hotplug
-        self._supervisor = supervisor
+        self._supervisor, self._skips = supervisor, skips
         self._kernel_lost: Counter[Role] = Counter()
         self._overflows = self._dropped = self._activity = 0
         self._asked = 0.0
@@ -90,7 +92,7 @@ class Counters:
                 "unstored": progress.unstored,
                 "malformed": progress.malformed,
                 "detached": self._target.detachments,
-                "unprobed": probe.missed() if probe else 0,
+                "unprobed": probe.missed() + self._skips.count if probe else 0,
                 "cpu_online": self._hotplug.arrivals,
             },
             worker_failures=self._supervisor.failures(),

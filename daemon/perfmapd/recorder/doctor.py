@@ -11,11 +11,17 @@ from perfmapd.kernel import cgroup, system
 from perfmapd.kernel.perf.plan import Plan, make_plan
 from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import ProbeError, ProbeLoader
+from perfmapd.kernel.process_memory import yama_refusal
+from perfmapd.model.machine import Hook
 from perfmapd.native.drain import Drain
 from perfmapd.symbols import kallsyms
 
 _ENOUGH_THREADS = 1000
 _AS_ROOT = "run with sudo"
+_HOOK_FIXES = {
+    "fentry": "use a kernel with CONFIG_FUNCTION_TRACER, and `sudo sysctl kernel.ftrace_enabled=1`",
+    "kprobes": "use a kernel with CONFIG_KPROBE_EVENTS",
+}
 
 
 class Diagnosis(NamedTuple):
@@ -25,6 +31,7 @@ class Diagnosis(NamedTuple):
     ok: bool
     detail: str
     fix: str | None = None
+    log: str | None = None  # the end of the BPF verifier's
 
 
 def _finding(check: str, ok: bool, if_so: str, if_not: str, fix: str) -> Diagnosis:
@@ -47,12 +54,7 @@ def examine() -> Iterator[Diagnosis]:
         yield from _sampling(plan)
         yield from _data()
         yield from _limits(plan)
-    try:
-        (probe := loader.result()).close()
-        yield Diagnosis("unmap_probe", True, f"unmaps are exact: {probe.description}")
-    except ProbeError as error:
-        detail = f"unmaps are inferred: {error.cause}"
-        yield Diagnosis("unmap_probe", False, detail, error.cure or _AS_ROOT)
+    yield from _probe(loader)
     yield _finding(
         "kernel_symbols",
         kallsyms.core_table(system.read_kallsyms()) is not None,
@@ -67,13 +69,31 @@ def examine() -> Iterator[Diagnosis]:
         f"only the processes of uid {os.geteuid()} can be read",
         _AS_ROOT,
     )
-    yield _finding(
-        "cgroup_v2",
-        cgroup.is_mounted(),
-        "mounted",
-        "not mounted, so --cgroup cannot be used",
-        "sudo mount -t cgroup2 none /sys/fs/cgroup",
-    )
+    if refusal := yama_refusal(is_of_descendants=False):
+        yield Diagnosis("yama", False, *refusal)
+    else:
+        yield Diagnosis("yama", True, "it does not keep generated code from being read")
+    if cause := cgroup.why_unusable():
+        yield Diagnosis("cgroup_v2", False, f"{cause}, so --cgroup cannot be used", cgroup.V2_CURE)
+    else:
+        yield Diagnosis("cgroup_v2", True, "mounted")
+
+
+def _probe(loader: ProbeLoader) -> Iterator[Diagnosis]:
+    try:
+        (probe := loader.result()).close()
+    except ProbeError as error:
+        detail = f"unmaps are inferred: {error.cause}"
+        yield Diagnosis("unmap_probe", False, detail, error.cure or _AS_ROOT)
+        refusals, is_exact = error.refusals, False
+    else:
+        refusals, is_exact = probe.refusals, probe.hook is Hook.LOCK
+        seen = "exact" if is_exact else "seen"
+        yield Diagnosis("unmap_probe", True, f"unmaps are {seen}: {probe.description}")
+    for form, cause, log in refusals:
+        detail = f"not used{', nor needed' * is_exact}: {cause}"
+        fix = None if is_exact else _HOOK_FIXES.get(form, "use a stock kernel, and its bcc")
+        yield Diagnosis(f"hook_{form}", is_exact, detail, fix, log or None)
 
 
 def _sampling(plan: Plan) -> Iterator[Diagnosis]:
@@ -85,7 +105,7 @@ def _sampling(plan: Plan) -> Iterator[Diagnosis]:
         "hardware_pmu",
         plan.names == ["cycles"],
         "cycles can be sampled",
-        "there is none, so cpu-clock is used",
+        "there is none that counts, so cpu-clock is used",
         "in a virtual machine, have the host pass its PMU through (QEMU: -cpu host)",
     )
     yield _finding(

@@ -21,6 +21,7 @@ from perfmapd.recorder.counters import Counters
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
 from perfmapd.recorder.pacing import Backoff
+from perfmapd.recorder.probe_skips import ProbeSkips
 from perfmapd.recorder.procfs.page_migrations import PageMigrationPoller
 from perfmapd.recorder.procfs.reader import ProcfsReader
 from perfmapd.recorder.pruner import Pruner
@@ -75,6 +76,7 @@ class Recorder:
         if setup.has_physical:
             self._page_poller = PageMigrationPoller(drain, procfs.send, tracker.is_live)
         self._hotplug = Hotplug(config, target, self._tools, tracker.live_pids)
+        self._skips = ProbeSkips(self._tools)
 
         self.binary_store = BinaryStore(store.directory, config.binary_quota, store.syncer)
         self._pruner = Pruner(supervisor, self.binary_store, store.run, setup.boot_id)
@@ -85,7 +87,7 @@ class Recorder:
         self._naming = naming = Naming(
             supervisor, config, sources, tracker, store, self.binary_store, retention
         )
-        self._counters = Counters(supervisor, self._tools, target, tracker, naming, self._hotplug)
+        self._counters = Counters(supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips)
         self._indexer = Indexer(
             store,
             self.binary_store,
@@ -154,6 +156,7 @@ class Recorder:
                 self._follow(self._drain.progress())
                 with self._unless_out_of_descriptors():
                     self._hotplug.check_if_due()
+                    self._skips.check_if_due()
             if has_new_segment := self._indexer.commit_if_due(self._naming.jit.error is None):
                 with self._unless_out_of_descriptors():
                     self._tools.procfs.confirm_owners()
@@ -171,6 +174,7 @@ class Recorder:
         self._tools.sampler.draw_out_losses()
         with self._unless_out_of_descriptors():
             self._hotplug.check()
+            self._skips.check()
             # While map events still flow, a last snapshot can end an inexact interval.
             self._tools.procfs.snapshot_inexact()
             self._tools.procfs.confirm_owners()
@@ -301,6 +305,7 @@ class Recorder:
         self._follow(self._drain.flush())
         with self._unless_out_of_descriptors():
             self._hotplug.check()
+            self._skips.check()
             self._read_procfs_for(needs, records_followed)
         self._indexer.commit()
 

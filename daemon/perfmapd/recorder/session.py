@@ -20,10 +20,11 @@ import structlog
 from perfmapd import locations
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
-from perfmapd.kernel import pagemap, system
+from perfmapd.kernel import cgroup, pagemap, system
 from perfmapd.kernel.perf.plan import make_plan
 from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
+from perfmapd.kernel.process_memory import yama_refusal
 from perfmapd.model.units import perf_event_units
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.recorder import Recorder
@@ -35,7 +36,7 @@ from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
 from perfmapd.service.systemd import Manager
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.summary import Setup, Summary
+from perfmapd.store.summary import Setup, Summary, TargetKind
 from perfmapd.store.writer import StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.workers.loop import LoopWorker
@@ -239,6 +240,13 @@ def _log_start(summary: Summary, sampler: Sampler, directory: Path, socket: Path
         log.info(
             f"there is no unmap probe: {setup.unmap_reason}. Unmaps are inferred from /proc, so "
             "`maps` may show memory that has just gone, and is marked inexact"
+        )
+    if refusal := yama_refusal(is_of_descendants=setup.target_kind == TargetKind.COMMAND):
+        log.warning(". To cure that, ".join(refusal))
+    if setup.target_kind == TargetKind.MACHINE and not cgroup.is_mounted():
+        log.warning(
+            "cgroup v2 is not mounted, so no process has a cgroup, unit or container. "
+            f"To cure that, {cgroup.V2_CURE}"
         )
     if sampler.plan.stacks and not sampler.stacks:
         log.warning(

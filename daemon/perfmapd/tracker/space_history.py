@@ -420,7 +420,7 @@ def _replaces(new: Mapping, old: Mapping) -> bool:
     """Whether `new` shows other bytes than `old` at any address that they both have."""
     start = max(new.start, old.start)
     is_same = new.backing[:2] == old.backing[:2] and new.offset_of(start) == old.offset_of(start)
-    return start < min(new.end, old.end) and not is_same
+    return start < min(new.end, old.end) and not is_same and not new.is_overlay_of(old)
 
 
 def _size(ranges: list[tuple[int, int]]) -> int:

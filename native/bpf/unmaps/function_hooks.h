@@ -9,11 +9,15 @@
 // spec.py defines:
 //   BY_KPROBES       1, or 0 for fentry
 //   START_ARGUMENT   which of unmap_vmas's arguments is the start. The end is the next
+//   NAMES_OVERLAYS   1 where overlays.h is needed
 #pragma once
 
 #include "calls.h"
 #include "common/vmas.h"
 #include "reports.h"
+#if NAMES_OVERLAYS
+#include "overlays.h"
+#endif
 
 // Reads an argument of the hooked function as a plain number, whatever its type.
 INLINE u64 argument(void *ctx, int index) {
@@ -111,6 +115,9 @@ int mapping(void *ctx) {
     } else if (name == PM_CALL_SHMAT) {
         SEND(PM_ATTACHING, 0, [PM_ATTACHING_NAMESPACE] = ipc_namespace(bpf_get_current_task()));
     }
+#if NAMES_OVERLAYS
+    report_if_overlaid(ctx, argument(ctx, 0));
+#endif
     wake_drain(ctx);
     return 0;
 }

@@ -1,6 +1,7 @@
 """Tells the loader which forms of the unmap probe to try on the running kernel, best first."""
 
 import os
+import re
 from typing import Any
 
 # What each function of the probe is attached to, in the order of attaching.
@@ -40,6 +41,19 @@ def _lock_arguments(btf: Any) -> int:
     return int(btf.tracepoint_arguments(_LOCK_TRACEPOINTS["acquired"]))
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:3]))
+
+
+def _reports_layers(btf: Any) -> bool:
+    """Tells whether MMAP2 may disagree with /proc about a file on an overlay. See overlays.h."""
+    try:
+        btf.offset("backing_file", "user_path")
+    except ValueError:
+        return False
+    return not ((6, 12, 55) <= _release() < (6, 13) or _release() >= (6, 17, 5))
+
+
 def _is_preemptible() -> bool:
     """Tells whether an fentry program can be preempted, after which its CPU skips it for a time."""
     with open("/proc/cmdline") as command_line:
@@ -53,10 +67,14 @@ def forms(btf: Any) -> list[str]:
         return named
     if not btf.has_name("BPF_FUNC_task_pt_regs"):  # before Linux 5.15
         return ["syscalls"]
+    on_functions = ["kprobes"] if _is_preemptible() else ["fentry", "kprobes"]
     # While a tracepoint with that path is in use, every process takes one global lock to build it.
-    if 0 < _lock_arguments(btf) < _ARGUMENTS_WITH_MEMCG_PATH:
-        return ["lock", "syscalls"]
-    return [*(["kprobes"] if _is_preemptible() else ["fentry", "kprobes"]), "syscalls"]
+    if not 0 < _lock_arguments(btf) < _ARGUMENTS_WITH_MEMCG_PATH:
+        return [*on_functions, "syscalls"]
+    # From 6.15 mremap is made otherwise than function_hooks.h expects.
+    if _reports_layers(btf) and _release() < (6, 15):
+        return [*on_functions, "lock", "syscalls"]
+    return ["lock", "syscalls"]
 
 
 def describe(form: str, btf: Any, follows_pids: bool) -> dict[str, Any]:
@@ -69,6 +87,7 @@ def describe(form: str, btf: Any, follows_pids: bool) -> dict[str, Any]:
     if on_functions:
         defines["BY_KPROBES"] = int(form == "kprobes")
         defines["START_ARGUMENT"] = btf.parameters("unmap_vmas").index("start_addr")
+        defines["NAMES_OVERLAYS"] = int(_reports_layers(btf))
     elif form == "lock":
         defines["LOCK_ARGUMENTS"] = _lock_arguments(btf)
         tracepoints |= _LOCK_TRACEPOINTS
@@ -81,7 +100,7 @@ def describe(form: str, btf: Any, follows_pids: bool) -> dict[str, Any]:
         hooks[:0] = [(name, form, place) for name, place in _KERNEL_FUNCTIONS.items()]
     return {
         "defines": defines,
-        "map_headers": ["reports.h", "function_hooks.h", "call_hooks.h", "pending.h"],
+        "map_headers": ["reports.h", "function_hooks.h", "overlays.h", "call_hooks.h", "pending.h"],
         "maps": ["reports", "wakeups", "cgroup_migrations", "targets", "missed"],
         "perf_event_functions": ["sampled"] if follows_pids else [],
         "hooks": hooks,

@@ -5,15 +5,18 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.events import Mmap
 from perfmapd.model.mapping import Backing, device_of, undeleted
 from perfmapd.model.procmaps import parse_maps
+from perfmapd.native import syscalls
 from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS
 
 _FS_IOC_GETVERSION = 0x80087601
+_BELOW_XINO = (1 << 52) - 1  # with xino, an overlay numbers its layers in an inode's top bits
 
 
 def _ways_to(event: Mmap, relative: int | None) -> Iterator[tuple[str | bytes, bool]]:
@@ -49,12 +52,14 @@ def _leads_to(link: str, backing: Backing) -> bool:
 
 
 def still_mapped(event: Mmap) -> list[str]:
-    """Returns the ranges at which the process has that device and inode mapped now."""
+    """Returns the ranges at which the process has that file mapped now."""
     try:
         now = parse_maps(proc.maps(event.pid, [event.tid, event.pid])[0], 0)
     except OSError:
         return []
-    return [f"{m.start:x}-{m.end:x}" for m in now if m.backing[:2] == event.mapping.backing[:2]]
+    then = event.mapping
+    same = (m for m in now if m.backing[:2] == then.backing[:2] or m.is_overlay_of(then))
+    return [f"{mapping.start:x}-{mapping.end:x}" for mapping in same]
 
 
 def has_made_up_device(found: os.stat_result, backing: Backing) -> bool:
@@ -65,12 +70,17 @@ def has_made_up_device(found: os.stat_result, backing: Backing) -> bool:
     return device_of(os.major(found.st_dev), os.minor(found.st_dev)) != backing.device
 
 
-def _is_the_file(found: os.stat_result, event: Mmap, is_own_view: bool) -> bool:
-    backing = event.mapping.backing
-    is_on_device = not has_made_up_device(found, backing) or (
-        is_own_view and not os.major(found.st_dev)
-    )
-    return stat.S_ISREG(found.st_mode) and found.st_ino == backing.inode and is_on_device
+def _has_its_numbers(found: os.stat_result, backing: Backing, is_own_view: bool) -> bool:
+    if not has_made_up_device(found, backing):
+        return found.st_ino == backing.inode
+    is_its_inode = backing.inode in (found.st_ino, found.st_ino & _BELOW_XINO)
+    return is_own_view and not os.major(found.st_dev) and is_its_inode
+
+
+def _maps_alike(fd: int, event: Mmap) -> bool:
+    """Tells whether the kernel says the same of a mapping of this file as it did of that one."""
+    device, inode, generation = syscalls.identify_by_mapping(fd)
+    return (device, inode) == event.mapping.backing[:2] and event.generation in (0, generation)
 
 
 def _is_reborn(fd: int, event: Mmap) -> bool:
@@ -80,6 +90,25 @@ def _is_reborn(fd: int, event: Mmap) -> bool:
     except OSError:
         return False
     return bool(event.generation and generation and generation != event.generation)
+
+
+def _open_if_mapped(handle: int, event: Mmap, is_own_view: bool) -> int | None:
+    """Opens the file behind an O_PATH descriptor, if it is the one that was mapped."""
+    found = os.fstat(handle)
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    has_numbers = _has_its_numbers(found, event.mapping.backing, is_own_view)
+    # Before Linux 6.12.55 MMAP2 tells of an overlay's layer, and stat may not.
+    if not has_numbers and not (is_own_view and syscalls.is_on_overlay(handle)):
+        return None
+    with ExitStack() as if_another:
+        fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+        if_another.callback(os.close, fd)
+        is_the_file = not _is_reborn(fd, event) if has_numbers else _maps_alike(fd, event)
+        if not is_the_file:
+            return None
+        if_another.pop_all()
+    return fd
 
 
 def open_mapped(event: Mmap, relative: int | None = None) -> int:
@@ -97,11 +126,8 @@ def open_mapped(event: Mmap, relative: int | None = None) -> int:
                 raise
             continue
         try:
-            if _is_the_file(os.fstat(handle), event, is_own_view):
-                fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-                if not _is_reborn(fd, event):
-                    return fd
-                os.close(fd)
+            if (fd := _open_if_mapped(handle, event, is_own_view)) is not None:
+                return fd
         except OSError as error:
             failure = error
         finally:

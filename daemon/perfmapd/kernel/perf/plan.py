@@ -10,11 +10,13 @@ from perfmapd.kernel import system
 from perfmapd.kernel.perf import pmu
 from perfmapd.kernel.perf.data_plan import DataPlan, plan_data
 from perfmapd.kernel.perf.stack_plan import StackPlan, plan_stacks
-from perfmapd.kernel.perf.trial import EventSource, first_accepted, refusal
+from perfmapd.kernel.perf.trial import EventSource, first_accepted, is_counting, refusal
 from perfmapd.native.syscalls import Attributes, Field, Role
 
 _SHORTEST_CLOCK_PERIOD_NS = 10_000  # the kernel silently takes this for anything less
 _SERVICE_HZ, _TASK_HZ = 99, 999
+_RATE_LIMIT = "kernel.perf_event_max_sample_rate"
+_RATE_LIMIT_AT_BOOT = 100_000
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Plan:
     counts_lost: bool  # PERF_FORMAT_LOST, from Linux 6.0
     frequency: int | None = None
     is_per_thread: bool = False  # all its events are on the targets' own threads
+    has_cycles: bool | None = None  # whether they are counted, if that has been tried
     data: DataPlan | None = None  # its sources are among these
     stacks: StackPlan | None = None  # for those that are unwound
     checks_stacks: bool = False  # so that frame pointers are believed only as far as rules allow
@@ -51,12 +54,13 @@ class Plan:
         return not refusal(self.attributes(Role.RING), -1, self.cpus[0])
 
 
-def make_plan(config: Config, has_probe: bool = True) -> Plan:
+def make_plan(config: Config, has_probe: bool = True, has_cycles: bool | None = None) -> Plan:
     """Chooses the events for a configuration, by trying them on the kernel.
 
     With the probe, processes and commands are sampled by CPU-wide events that it filters.
     A thread's own event starts a new period in each child, and so misses the short ones. Where
     there is no other kind, a clock is preferred, since the time that it misses can be measured.
+    `has_cycles` is an earlier plan's, since a run must keep to its events.
     """
     has_tasks = bool(config.pid or config.command)
     is_per_thread = has_tasks and not has_probe
@@ -70,9 +74,11 @@ def make_plan(config: Config, has_probe: bool = True) -> Plan:
         cpus,
         samples_kernel=not refusal(replace(simplest, exclude_kernel=False), 0, cpus[0]),
         counts_lost=not refusal(replace(simplest, counts_lost=True), 0, cpus[0]),
-        frequency=_frequency(config, _TASK_HZ if has_tasks else _SERVICE_HZ),
         is_per_thread=is_per_thread,
+        has_cycles=has_cycles,
     )
+    if not config.period:
+        _set_frequency(plan, config.freq or (_TASK_HZ if has_tasks else _SERVICE_HZ))
     if not plan.samples_kernel:
         plan.notices.append(
             "time in the kernel is not sampled. That needs sudo, CAP_PERFMON or "
@@ -80,10 +86,13 @@ def make_plan(config: Config, has_probe: bool = True) -> Plan:
         )
     for event in events:
         sources = _sources(plan, event, config)
-        if not sources and event.is_cycles:
+        if event.is_cycles and plan.has_cycles is None:
+            plan.has_cycles = any(map(is_counting, sources))
+        if event.is_cycles and not plan.has_cycles:
+            lack = "cycles are never counted" if sources else "no hardware PMU samples cycles"
             modifiers = event.modifiers.replace("p", "")
             event = pmu.parse_event(f"cpu-clock:{modifiers}" if modifiers else "cpu-clock")
-            plan.notices.append("no hardware PMU samples cycles here, so cpu-clock is used")
+            plan.notices.append(f"{lack} here, so cpu-clock is used")
             sources = _sources(plan, event, config)
         if not sources:
             raise PerfmapdError(
@@ -103,11 +112,21 @@ def make_plan(config: Config, has_probe: bool = True) -> Plan:
     return plan
 
 
-def _frequency(config: Config, usual: int) -> int | None:
-    if config.freq or config.period:
-        return config.freq
-    # The kernel lowers its limit by itself when interrupts are slow.
-    return min(usual, system.sysctl("kernel.perf_event_max_sample_rate") or usual)
+def _set_frequency(plan: Plan, wanted: int) -> None:
+    """Keeps to the kernel's limit, which it lowers by itself when interrupts are slow."""
+    highest = system.sysctl(_RATE_LIMIT) or wanted
+    cure = f"`sysctl {_RATE_LIMIT}={wanted}`"
+    if wanted > max(highest, _RATE_LIMIT_AT_BOOT):
+        raise PerfmapdError(
+            f"a rate of {wanted} Hz is above the kernel's limit of {highest} Hz.\n"
+            f"Lower --freq, or raise the limit: {cure}."
+        )
+    plan.frequency = min(wanted, highest)
+    if wanted > highest:
+        plan.notices.append(
+            f"sampling at {highest} Hz and not {wanted}, since the kernel's limit has been "
+            f"lowered. To raise it: {cure}"
+        )
 
 
 def _for_short_threads(
@@ -151,7 +170,7 @@ def _add_data(plan: Plan, data: DataPlan) -> None:
 
 
 def _sources(plan: Plan, event: pmu.Event, config: Config) -> list[EventSource]:
-    _check_rate(event, config)
+    _check_period(event, config)
     only_user, only_kernel = (set(event.modifiers) - {"p"} == {mode} for mode in "uk")
     if only_kernel and not plan.samples_kernel:
         raise PerfmapdError(
@@ -184,14 +203,7 @@ def _accepted(wanted: Attributes, cpu: int) -> Attributes | None:
     return first_accepted(forms, 0, cpu)
 
 
-def _check_rate(event: pmu.Event, config: Config) -> None:
-    highest = system.sysctl("kernel.perf_event_max_sample_rate")
-    if config.freq and highest and config.freq > highest:
-        raise PerfmapdError(
-            f"a rate of {config.freq} Hz is above the kernel's limit of {highest} Hz.\n"
-            f"Lower --freq, or raise the limit: `sysctl kernel.perf_event_max_sample_rate="
-            f"{config.freq}`."
-        )
+def _check_period(event: pmu.Event, config: Config) -> None:
     if config.period and event.is_a_clock and config.period < _SHORTEST_CLOCK_PERIOD_NS:
         raise PerfmapdError(
             f"the period of {event.name} is in nanoseconds, and {config.period} is below the "

@@ -1,13 +1,16 @@
-"""Asks the kernel whether it would sample an event, by opening one."""
+"""Asks the kernel whether it would sample an event, and count it, by opening one."""
 
 import errno
 import os
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from perfmapd.native.syscalls import Attributes, open_event
+from perfmapd.native.syscalls import Attributes, open_event, read_event
+
+_LONGEST_TRIAL_SECONDS = 0.05  # of CPU time: many turns, where events share the counters
 
 
 class EventSource(NamedTuple):
@@ -45,3 +48,21 @@ def first_accepted(
             if not refusal(attributes, pid, cpu, leader):
                 return attributes
     return None
+
+
+def is_counting(source: EventSource) -> bool:
+    """Tells whether a hardware event counts. Some hypervisors offer a PMU that never does."""
+    usual_cpus = os.sched_getaffinity(0)
+    if not (cpus := usual_cpus.intersection(source.cpus)):
+        return True  # there is no trying it
+    fd = open_event(replace(source.attributes, frequency=0, period=0, precise=0), 0, min(cpus))
+    try:
+        os.sched_setaffinity(0, [min(cpus)])
+        deadline = time.thread_time() + _LONGEST_TRIAL_SECONDS
+        while not read_event(fd).value:
+            if time.thread_time() > deadline:
+                return False
+        return True
+    finally:
+        os.sched_setaffinity(0, usual_cpus)
+        os.close(fd)

@@ -8,7 +8,7 @@ import structlog
 
 from perfmapd.config import Config
 from perfmapd.kernel.cpus import CpuWatch
-from perfmapd.kernel.perf.plan import make_plan
+from perfmapd.kernel.perf.plan import Plan, make_plan
 from perfmapd.recorder.targets.targets import Target, Tools
 
 _CHECK_NS = 250_000_000
@@ -37,7 +37,7 @@ class Hotplug:
             return
         tools, since_ns, self._is_whole = self._tools, self._watch.checked_ns, False
         try:
-            tools.sampler.start_over(make_plan(self._config, tools.probe is not None))
+            tools.sampler.start_over(self._plan_again())
             if tools.probe:
                 tools.probe.send_to(tools.sampler.open_probe_outputs, self._target.cgroup_fd)
             self._target.attach_again(tools, self._live())
@@ -50,3 +50,12 @@ class Hotplug:
             self._is_whole = True
             log.info("a CPU has come online, so the events were opened again")
         tools.procfs.report_lost_interval(since_ns)
+
+    def _plan_again(self) -> Plan:
+        """Plans the same events for the CPUs that there are now, within today's limits."""
+        before = self._tools.sampler.plan
+        plan = make_plan(self._config, self._tools.probe is not None, before.has_cycles)
+        for notice in plan.notices:
+            if notice not in before.notices:
+                log.info(notice)
+        return plan

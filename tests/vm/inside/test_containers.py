@@ -1,0 +1,89 @@
+"""Programs on overlayfs are named, and their maps are /proc's, whatever MMAP2 says of them."""
+
+import itertools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import NO_PROBE, PIPES, Puppet, Run, kernel_map, now, our_map, output
+from vm.guest import PROGRAMS, ask, exact_map, status_of
+
+_numbers = itertools.count()
+# The upper layer's file system, and more options. The lower layers are on the root's.
+OVERLAYS = {
+    "one_file_system": ("", ""),
+    "xino": ("tmpfs", ",xino=on"),
+    "no_xino": ("tmpfs", ",xino=off"),
+    "metacopy": ("", ",metacopy=on"),
+}
+CHANGES = {
+    "plain": lambda path: None,
+    "chmod": lambda path: path.chmod(0o750),
+    "chown": lambda path: os.chown(path, 1, 1),
+}
+
+
+@pytest.fixture(scope="module")
+def unprobed(public):
+    run = Run(public / "unprobed", NO_PROBE).begun()
+    yield run
+    run.stop()
+
+
+@pytest.fixture(params=OVERLAYS)
+def overlay(request):
+    """An image with the system's libraries, and a copy of a program for each change."""
+    output("modprobe", "overlay")
+    kind, options = OVERLAYS[request.param]
+    top = Path(f"/var/overlay{next(_numbers)}")
+    for name in ("image/app", "writable", "root"):
+        (top / name).mkdir(parents=True)
+    if kind:
+        output("mount", "-t", kind, "none", top / "writable")
+    for name in ("upper", "work"):
+        (top / "writable" / name).mkdir()
+    for name in CHANGES:
+        shutil.copy(PROGRAMS / "puppet", top / "image/app" / name)
+    for library in output("ldd", PROGRAMS / "puppet").split():
+        if library.startswith("/"):
+            (top / "image" / library[1:]).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(library, top / "image" / library[1:])
+    layers = f"lowerdir={top}/image,upperdir={top}/writable/upper,workdir={top}/writable/work"
+    output("mount", "-t", "overlay", "-o", layers + options, "none", top / "root")
+    for name, change in CHANGES.items():
+        change(top / "root/app" / name)
+    return top / "root"
+
+
+def in_a_container(root, name):
+    enter = f"cd {root}; mkdir -p old; pivot_root . old; exec /app/{name}"
+    return "unshare", "--mount", "--uts", "--ipc", "sh", "-ec", enter
+
+
+def assert_named(run, puppet, since):
+    samples = ask(run.socket, "samples", pids=[puppet.pid], since=since)
+    stacks = [[frame["symbol"] for frame in sample["stack"]] for sample in samples]
+    whole = [names for names in stacks if {"burn", "main", "__libc_start_main"} <= {*names}]
+    assert len(whole) > 0.7 * len(stacks) > 10, stacks[-3:]
+
+
+def test_each_is_named_and_mapped_as_proc_says(machine, unprobed, overlay, spawn):
+    commands = [in_a_container(overlay, name) for name in CHANGES] + [[overlay / "app/chmod"]]
+    for command in commands:
+        puppet, since = Puppet(spawn(*command, **PIPES, stderr=subprocess.STDOUT)), now()
+        puppet.do("burn", 400)
+        assert our_map(exact_map(machine.socket, puppet.pid)) == kernel_map(puppet.pid)
+        for run in (machine, unprobed):
+            assert_named(run, puppet, since)
+    for run in (machine, unprobed):
+        assert status_of(run.socket)["unsecured_binaries"] == 0, run.log
+
+
+def test_one_that_has_ended_is_named_too(machine, overlay):
+    since = now()
+    output(*in_a_container(overlay, "chown"), input="burn 300\n")
+    rows = ask(machine.socket, "report", comm="chown", since=since)
+    assert (rows[0]["symbol"], rows[0]["path"]) == ("burn", "/app/chown")
