@@ -35,7 +35,9 @@ def _bpf(command: int, attributes: bytes) -> int:
     return _checked(_libc.syscall(_BPF, command, attributes, len(attributes)))
 
 
-def _load(kind: str, name: str, code: bytes, target_id: int, log: "ctypes.Array[ctypes.c_char] | None") -> int:
+def _load(
+    kind: str, name: str, code: bytes, target_id: int, log: "ctypes.Array[ctypes.c_char] | None"
+) -> int:
     instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"GPL")
     attributes = struct.pack(
         "=IIQQIIQ8x16s4xI36xI",  # of union bpf_attr, from prog_type to attach_btf_id
@@ -68,7 +70,9 @@ def _attach_kprobe(program_fd: int, function: str) -> int:
     everyone, first_cpu, no_group = -1, min(os.sched_getaffinity(0)), -1
     # The program runs on every CPU, whichever the event is on.
     with ExitStack() as on_failure:
-        fd = _libc.syscall(_PERF_EVENT_OPEN, attributes, everyone, first_cpu, no_group, ctypes.c_long(0))
+        fd = _libc.syscall(
+            _PERF_EVENT_OPEN, attributes, everyone, first_cpu, no_group, ctypes.c_long(0)
+        )
         on_failure.callback(os.close, _checked(fd))
         _checked(_libc.ioctl(fd, _IOC_SET_BPF, program_fd))
         on_failure.pop_all()

@@ -1,6 +1,6 @@
 """Compiles and attaches BPF programs, hands their descriptors to the recorder, and exits.
 
-Usage: load.py SOCKET_FD all|pids PROGRAM...
+Usage: load.py SOCKET_FD all|pids|cgroup PROGRAM...
 
 A program is a folder beside this file, with its source in PROGRAM.c. Its spec.py lists the forms
 that it can take, and gives a `Spec` for each. The first form that the kernel accepts is used.
@@ -100,12 +100,12 @@ def shorten_kallsyms(btf: Any) -> None:
         libc.mount(bytes(HERE / "shim/kallsyms"), b"/proc/kallsyms", None, bind, None)
 
 
-def common_flags(machine: str, page_bytes: int, follows_pids: bool) -> list[str]:
+def common_flags(machine: str, page_bytes: int, scope: str) -> list[str]:
     """Returns the compiler's flags that every program gets."""
     flags = ["-w", f"-I{HERE}", f"-DTARGET_{machine}", f"-DPAGE_BYTES={page_bytes}"]
     flags += ["-Xclang", "-disable-llvm-passes"]  # bcc runs the optimiser itself, and twice is slow
-    if follows_pids:
-        flags.append("-DFOLLOW_PIDS")
+    if scope != "all":
+        flags.append(f"-DFOLLOW_{scope.upper()}")
     if (namespace := os.stat("/proc/self/ns/pid").st_ino) != INITIAL_PID_NAMESPACE:
         flags.append(f"-DPID_NAMESPACE={namespace}u")
     return flags
@@ -144,14 +144,14 @@ def load(bcc: Any, btf: Any, compiled: Any, spec: Spec) -> dict[str, int]:
 
 
 def load_best_form(
-    bcc: Any, btf: Any, program: str, follows_pids: bool, refusals: list[tuple[str, str, str]]
+    bcc: Any, btf: Any, program: str, scope: str, refusals: list[tuple[str, str, str]]
 ) -> tuple[str, dict[str, int]]:
     """Returns the first form that loads, and its descriptors. It adds the others to `refusals`."""
-    flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), follows_pids)
+    flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), scope)
     specs = runpy.run_path(str(HERE / program / "spec.py"))
     for form in specs["forms"](btf):
         try:
-            spec = Spec(**specs["describe"](form, btf, follows_pids))
+            spec = Spec(**specs["describe"](form, btf, scope))
             return form, load(bcc, btf, compile_program(bcc, btf, program, spec, flags), spec)
         except UnavailableError:
             raise
@@ -167,7 +167,7 @@ def load_best_form(
 
 
 def main() -> None:
-    fd, mode, *programs = sys.argv[1:]
+    fd, scope, *programs = sys.argv[1:]
     channel = socket.socket(fileno=int(fd))
     with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
@@ -176,7 +176,7 @@ def main() -> None:
         bcc, btf = import_bcc(), read_btf()
         shorten_kallsyms(btf)
         for program in programs:
-            form, fds = load_best_form(bcc, btf, program, mode == "pids", refusals)
+            form, fds = load_best_form(bcc, btf, program, scope, refusals)
             message = json.dumps({"form": form, "names": list(fds), "refusals": refusals})
             socket.send_fds(channel, [message.encode()], list(fds.values()))
             refusals.clear()

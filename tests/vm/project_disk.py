@@ -6,11 +6,12 @@ programs/   the tests' programs
 commands/   a script for each boot
 """
 
+import os
 import shutil
 
 import arm64
 from harness import BIN, PROGRAMS, ROOT, output
-from vm.system_disk import CACHE, make_disk
+from vm.system_disk import CACHE, make_disk, patiently
 
 COMPILERS = {"x86_64": ["cc"], "aarch64": arm64.COMPILER}
 NARROW_COMPILERS = {
@@ -22,6 +23,7 @@ FLAGS = {
     "bystander": [],
     "chaos": [],
     "frames": ["-O2", "-fomit-frame-pointer"],
+    "pinner": [],
     "puppet": [],
     "split": [],
 }
@@ -63,6 +65,9 @@ def _build_programs(folder, machine):
         output(*COMPILERS[machine], *usual, PROGRAMS / f"{name}.c", *flags, "-o", folder / name)
     narrow = *NARROW_COMPILERS[machine], *usual, "-static"
     output(*narrow, PROGRAMS / "chaos.c", "-o", folder / "chaos-32")
+    if machine == "aarch64":
+        settings = os.environ | {"GOARCH": "arm64", "GOCACHE": CACHE / "go"}
+        patiently("go", "build", "-o", folder / "pprof", "cmd/pprof", env=settings, cwd="/")
 
 
 def make_project_disk(machine, commands, disk):

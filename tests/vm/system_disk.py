@@ -84,7 +84,7 @@ def _add_virtualenv(prefix, machine, project):
     (prefix / "pyvenv.cfg").write_text("home = /usr/bin\n")
     (prefix / "bin").mkdir()
     (prefix / "bin/python").symlink_to("/usr/bin/python3")
-    for name, entry in (project["scripts"] | {"pytest": "pytest:console_main"}).items():
+    for name, entry in (project["scripts"] | {"pytest": "pytest:main"}).items():
         (prefix / "bin" / name).write_text(COMMAND.format(*entry.split(":")))
         (prefix / "bin" / name).chmod(0o755)
 

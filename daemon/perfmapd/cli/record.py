@@ -76,7 +76,9 @@ def _record(argv: Sequence[str]) -> int:
     config, signals, manager = load(), SignalWatch(), Manager()
     loader = None
     if config.unmap_source != "procfs":
-        loader = ProbeLoader(follows_pids=bool(config.pid or config.command))
+        loader = ProbeLoader(
+            "pids" if config.pid or config.command else "cgroup" if config.cgroup else "all"
+        )
     try:
         # structlog imports rich wherever it finds it, which costs 0.1 s and megabytes for nothing.
         sys.modules["rich"] = None  # type: ignore[assignment]

@@ -74,9 +74,7 @@ class Cgroup:
     def __init__(self, path: Path) -> None:
         """Takes its directory, or its path as /proc/PID/cgroup spells it."""
         if cause := why_unusable():
-            raise PerfmapdError(
-                f"cannot record a cgroup: {cause}.\nUse --pid, or {V2_CURE}."
-            )
+            raise PerfmapdError(f"cannot record a cgroup: {cause}.\nUse --pid, or {V2_CURE}.")
         mounts = _mounts()
         spellings = [path, *(point / path.relative_to("/") for point, _ in mounts)]
         with suppress(ValueError):  # as typed, it was relative

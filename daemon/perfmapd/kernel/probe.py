@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
@@ -22,6 +22,7 @@ _MAX_MESSAGE_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD
 _SKIPS = re.compile(r"^recursion_misses:\s*(\d+)", re.MULTILINE)
 
+Scope = Literal["all", "pids", "cgroup"]  # whom a program reports on
 OutputOpener = Callable[[int | None, Role], dict[int, int]]
 
 
@@ -69,7 +70,11 @@ class Probe:
             means = "tracepoints" if self._program.form == "lock" else self._program.form
             return f"the probe reports each change under the mmap lock, by {means}"
         refused = " and ".join(refusal.form for refusal in self.refusals)
-        why = f"its {refused} hooks were refused" if refused else "it can hook the mmap lock only from Linux 5.15"
+        why = (
+            f"its {refused} hooks were refused"
+            if refused
+            else "it can hook the mmap lock only from Linux 5.15"
+        )
         return (
             f"the probe reports at each system call's exit, since {why}. "
             "Where threads race for an address, the map is marked inexact"
@@ -83,6 +88,8 @@ class Probe:
     def send_to(self, open_outputs: OutputOpener, cgroup_fd: int | None) -> None:
         """Points the probe's outputs at the rings."""
         fds = self._program.fds
+        if cgroup_fd is not None:
+            syscalls.bpf_set(fds["cgroup"], 0, cgroup_fd)
         tables = [(fds["reports"], cgroup_fd, Role.PROBE)]
         if self.has_wakeup_event:
             tables.append((fds["wakeups"], cgroup_fd, Role.WAKEUP))
@@ -108,7 +115,9 @@ class Probe:
     def skips(self) -> int:
         """Counts the calls that passed an fentry program while another was preempted in it."""
         hooked = (name.removeprefix("hook:") for name in self._program.fds if "hook:" in name)
-        facts = (Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text() for name in hooked)
+        facts = (
+            Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text() for name in hooked
+        )
         return sum(int(count) for text in facts for count in _SKIPS.findall(text))
 
     def close(self) -> None:
@@ -118,29 +127,30 @@ class Probe:
 class BpfLoader:
     """Compiles and attaches BPF programs in a child, since that is the slowest part of starting."""
 
-    def __init__(self, names: Sequence[str], follows_pids: bool) -> None:
+    def __init__(self, names: Sequence[str], scope: Scope) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._names = names
         self._problem = ProbeError("it needs root, or CAP_BPF and CAP_PERFMON")
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
         try:
-            self._start("pids" if follows_pids else "all")
+            self._start(scope)
         except FileNotFoundError:
             self._problem = ProbeError(
-                f"there is no {SYSTEM_PYTHON} for bcc", "Run `apt install python3-bpfcc`, or `dnf install python3-bcc`"
+                f"there is no {SYSTEM_PYTHON} for bcc",
+                "Run `apt install python3-bpfcc`, or `dnf install python3-bcc`",
             )
         except OSError as error:
             self._problem = ProbeError(
                 f"bcc could not be started ({error.strerror})", "See `ulimit -a`"
             )
 
-    def _start(self, mode: str) -> None:
+    def _start(self, scope: Scope) -> None:
         loader = str(files("perfmapd._bpf") / "load.py")
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._child = subprocess.Popen(
-                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), mode, *self._names],
+                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), scope, *self._names],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -198,8 +208,8 @@ class BpfLoader:
 class ProbeLoader(BpfLoader):
     """Loads the unmap probe in the background."""
 
-    def __init__(self, follows_pids: bool) -> None:
-        super().__init__(["unmaps"], follows_pids)
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(["unmaps"], scope)
 
     def result(self) -> Probe:
         return Probe(self.programs()["unmaps"])

@@ -44,7 +44,7 @@ def _failure(check: str, error: PerfmapdError) -> Diagnosis:
 
 
 def examine() -> Iterator[Diagnosis]:
-    loader = ProbeLoader(follows_pids=True)
+    loader = ProbeLoader("pids")
     try:
         system.check_namespaces()
         plan = make_plan(Config())

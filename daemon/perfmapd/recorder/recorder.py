@@ -87,7 +87,9 @@ class Recorder:
         self._naming = naming = Naming(
             supervisor, config, sources, tracker, store, self.binary_store, retention
         )
-        self._counters = Counters(supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips)
+        self._counters = Counters(
+            supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips
+        )
         self._indexer = Indexer(
             store,
             self.binary_store,

@@ -63,9 +63,12 @@ class Identities:
     def on_identified(self, process: LiveProcess, event: events.Identified) -> None:
         if event.read_since_ns <= max(process.mm_binding.since_ns, process.observed_ns):
             return  # it may be of an earlier program, or an earlier cgroup
-        self._own(process, event.identity.credentials, event.time_ns, event.read_since_ns)
         if event.read_since_ns - process.observed_ns >= _EXEC_LASTS_NS:
             process.is_ending = False  # its exec has failed
+        credentials = event.identity.credentials
+        # To /proc, a process that has let go of its space is not dumpable.
+        if credentials.is_dumpable or not process.is_ending:
+            self._own(process, credentials, event.time_ns, event.read_since_ns)
         if not process.identity or process.identity.identity != event.identity:
             self._identify(process, event.time_ns, event.identity)
         self._process_table.procfs_requests.newcomers.discard(event.pid)

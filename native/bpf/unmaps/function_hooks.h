@@ -19,17 +19,26 @@
 #include "overlays.h"
 #endif
 
-// Reads an argument of the hooked function as a plain number, whatever its type.
-INLINE u64 argument(void *ctx, int index) {
+// Where an argument of the hooked function lies in the context.
+INLINE u64 place_of_argument(int index) {
 #if !BY_KPROBES
-    return word((u64)ctx + index * sizeof(u64));
+    return index * sizeof(u64);
 #elif defined(TARGET_aarch64)
-    return word((u64)ctx + AT_pt_regs_regs + index * sizeof(u64));
+    return AT_pt_regs_regs + index * sizeof(u64);
 #else
     const u64 places[] = {AT_pt_regs_di, AT_pt_regs_si, AT_pt_regs_dx, AT_pt_regs_cx,
                           AT_pt_regs_r8};
-    return word((u64)ctx + places[index]);
+    return places[index];
 #endif
+}
+
+INLINE u64 argument(void *ctx, int index) {
+    return OWN(u64, ctx, place_of_argument(index));
+}
+
+// Reads a pointer as a plain number. The verifier refuses some of their types.
+INLINE u64 pointer_argument(void *ctx, int index) {
+    return word((u64)ctx + place_of_argument(index));
 }
 
 INLINE u32 read_current_call(u64 *args) {
@@ -45,7 +54,7 @@ INLINE u64 current_mm(void) {
 int unmapping(void *ctx) {
     if (!is_current_wanted())
         return 0;
-    u64 first = argument(ctx, START_ARGUMENT - 1);
+    u64 first = pointer_argument(ctx, START_ARGUMENT - 1);
     u64 start = argument(ctx, START_ARGUMENT);
     u64 end = argument(ctx, START_ARGUMENT + 1);
     u64 mm = word(first + AT_vm_area_struct_vm_mm);
@@ -73,7 +82,7 @@ int moving(void *ctx) {
         return 0;
     u64 args[5];
     read_current_call(args);
-    u64 rest = page_size_of(word(argument(ctx, 0))) - 1;
+    u64 rest = page_size_of(word(pointer_argument(ctx, 0))) - 1;
     u64 length = args[1] + (-args[1] & rest);
     u64 new_length = argument(ctx, 2);
     if (length > new_length)
@@ -90,11 +99,11 @@ int moving(void *ctx) {
 // vm_stat_account(mm, flags, pages). An mremap in place counts its growth, and a move all it has.
 int accounting(void *ctx) {
     u64 args[5];
-    if (!is_current_wanted() || read_current_call(args) != PM_CALL_MREMAP)
+    s64 growth = argument(ctx, 2) * PAGE_BYTES;
+    if (growth <= 0 || !is_current_wanted() || read_current_call(args) != PM_CALL_MREMAP)
         return 0;
     u64 length = page_up(args[1]), new_length = page_up(args[2]);
-    s64 growth = argument(ctx, 2) * PAGE_BYTES;
-    if (growth <= 0 || !length || length + growth != new_length)
+    if (!length || length + growth != new_length)
         return 0;
     SEND(PM_MOVED, 0, [PM_MOVED_FROM] = args[0], [PM_MOVED_LENGTH] = length,
          [PM_MOVED_TO] = args[0], [PM_MOVED_NEW_LENGTH] = new_length,
@@ -116,7 +125,7 @@ int mapping(void *ctx) {
         SEND(PM_ATTACHING, 0, [PM_ATTACHING_NAMESPACE] = ipc_namespace(bpf_get_current_task()));
     }
 #if NAMES_OVERLAYS
-    report_if_overlaid(ctx, argument(ctx, 0));
+    report_if_overlaid(ctx, pointer_argument(ctx, 0));
 #endif
     wake_drain(ctx);
     return 0;
@@ -155,9 +164,10 @@ int replacing(void *ctx) {
     return 0;
 }
 
-// exit_mm_release(task, mm), for each thread.
-int releasing(void *ctx) {
-    if (!half(word(bpf_get_current_task() + AT_task_struct_signal) + AT_signal_struct_live))
+// taskstats_exit(task, is_last_thread). It comes before both EXIT and the loss of the task's space,
+// whose order differs between kernels.
+int ending(void *ctx) {
+    if ((u32)argument(ctx, 1))
         observe_ending(ctx);
     return 0;
 }

@@ -12,6 +12,7 @@ BPF_PERF_OUTPUT(reports);
 BPF_PERF_OUTPUT(wakeups);        // these wake the drain
 BPF_ARRAY(last_wakeup, u64, 1);  // in jiffies
 BPF_HASH(targets, u32, u32, 32768);
+BPF_CGROUP_ARRAY(cgroup, 1);
 BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
 
 static void count_miss(void) {
@@ -35,7 +36,9 @@ static int is_wanted(u64 task) {
 
 // As is_wanted, for the current task. This is all that most hooks cost a bystander.
 static int is_current_wanted(void) {
-#ifdef PID_NAMESPACE
+#if defined(FOLLOW_CGROUP)  // its outputs would drop the reports, but only once they were made
+    return cgroup.check_current_task(0) == 1;
+#elif defined(PID_NAMESPACE)
     return is_wanted(bpf_get_current_task());
 #else
     return is_target(bpf_get_current_pid_tgid() >> 32);

@@ -28,7 +28,7 @@ _KERNEL_FUNCTIONS = {
     "advising": "find_vma_prev",
     "copying": "uprobe_dup_mmap",
     "replacing": "exec_mm_release",
-    "releasing": "exit_mm_release",
+    "ending": "taskstats_exit",
 }
 _FORMS = ("lock", "fentry", "kprobes", "syscalls")
 _ARGUMENTS_WITH_MEMCG_PATH = 4
@@ -77,7 +77,7 @@ def forms(btf: Any) -> list[str]:
     return ["lock", "syscalls"]
 
 
-def describe(form: str, btf: Any, follows_pids: bool) -> dict[str, Any]:
+def describe(form: str, btf: Any, scope: str) -> dict[str, Any]:
     """Returns the fields of the loader's `Spec`. Raises ValueError if the kernel lacks a hook."""
     if form not in _FORMS:
         raise ValueError(f"PERFMAPD_PROBE_HOOK has {form}, which is none of {', '.join(_FORMS)}")
@@ -101,7 +101,7 @@ def describe(form: str, btf: Any, follows_pids: bool) -> dict[str, Any]:
     return {
         "defines": defines,
         "map_headers": ["reports.h", "function_hooks.h", "overlays.h", "call_hooks.h", "pending.h"],
-        "maps": ["reports", "wakeups", "cgroup_migrations", "targets", "missed"],
-        "perf_event_functions": ["sampled"] if follows_pids else [],
+        "maps": ["reports", "wakeups", "cgroup_migrations", "targets", "cgroup", "missed"],
+        "perf_event_functions": ["sampled"] if scope == "pids" else [],
         "hooks": hooks,
     }

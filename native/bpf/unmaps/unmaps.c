@@ -9,6 +9,7 @@
 //   PAGE_BYTES
 //   PID_NAMESPACE         the inode of the recorder's pid namespace, unless it is the initial one
 //   FOLLOW_PIDS           when only the processes in `targets` are wanted
+//   FOLLOW_CGROUP         when only those in `cgroup` are
 // and, from spec.py:
 //   UNDER_LOCK            1, or 0 for the system calls' hooks
 //   ON_FUNCTIONS          1, or 0 for tracepoints

@@ -22,7 +22,7 @@ def test_a_recorder_that_unwinds_and_names_maps_neither_libdw_nor_libelf(record,
 
 def test_the_loader_gives_each_map_and_function_by_name():
     require_root()
-    (program,) = BpfLoader(["unmaps"], follows_pids=True).programs().values()
+    (program,) = BpfLoader(["unmaps"], "pids").programs().values()
     try:
         kinds = {name: os.readlink(f"/proc/self/fd/{fd}") for name, fd in program.fds.items()}
         assert kinds["targets"] == "anon_inode:bpf-map"
@@ -36,5 +36,5 @@ def test_no_program_stays_attached_if_a_later_one_cannot_be_loaded():
     require_root()
     before = set(os.listdir("/proc/self/fd"))
     with pytest.raises(ProbeError, match="absent"):
-        BpfLoader(["unmaps", "absent"], follows_pids=True).programs()
+        BpfLoader(["unmaps", "absent"], "pids").programs()
     assert set(os.listdir("/proc/self/fd")) <= before

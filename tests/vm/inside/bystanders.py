@@ -1,23 +1,30 @@
 """Measures what a recorder costs a process that it does not record. It asserts nothing.
 
 Each turn measures the bystander alone, and then beside each recorder of an idle process.
+Usage: bystanders.py TURNS [FORM...], where a form is another one of the probe's to measure.
 """
 
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-from harness import NO_PROBE, Run, inside, output, wait_until
-from vm.guest import PROGRAMS, with_hooks
+from harness import Run, inside, output, wait_until
+from perfmapd._bpf import hooks
+from perfmapd._bpf.btf import Btf
+from perfmapd._bpf.unmaps import spec
+from vm.guest import PROGRAMS, USUAL_HOOKS, with_hooks
 
 KINDS = "faults", "mmaps", "writes", "syscalls"
 CGROUP = Path("/sys/fs/cgroup/idle")
-SECONDS, SETTLING_SECONDS = 0.75, 2
+SECONDS, SETTLING_SECONDS = 0.5, 2
+RETURN = bytes.fromhex("b700000000000000 9500000000000000")  # r0 = 0; exit
 
 
 def rates():
@@ -26,8 +33,8 @@ def rates():
 
 
 @contextmanager
-def perfmapd(*arguments, hooks=""):
-    run = Run(Path(tempfile.mkdtemp()), arguments, env=with_hooks(hooks)).begun()
+def perfmapd(*arguments, form=""):
+    run = Run(Path(tempfile.mkdtemp()), arguments, env=with_hooks(form)).begun()
     time.sleep(SETTLING_SECONDS)
     yield
     run.kill()
@@ -44,17 +51,29 @@ def perf(pid):
         process.kill()
 
 
-def main(turns, *more_hooks):
+@contextmanager
+def empty_programs():
+    """The least that the probe's hooks can cost: on each is a program that only returns."""
+    btf = Btf(Path("/sys/kernel/btf/vmlinux").read_bytes())
+    with ExitStack() as attached:
+        for _, kind, place in spec.describe(USUAL_HOOKS, btf, "all")["hooks"]:
+            target_id = btf.function_id(place) if kind == "fentry" else 0
+            attached.callback(os.close, fd := hooks.load_function(kind, "empty", RETURN, target_id))
+            attached.callback(os.close, hooks.attach(kind, fd, place))
+        yield
+
+
+def main(turns, *other_forms):
     CGROUP.mkdir()
     idle = subprocess.Popen(list(map(str, inside(CGROUP, "sleep", "inf"))))
     recorders = {
         "perfmapd --cgroup": lambda: perfmapd("--cgroup", CGROUP),
         "perfmapd --pid": lambda: perfmapd("--pid", idle.pid),
-        "with no probe": lambda: perfmapd("--pid", idle.pid, *NO_PROBE),
+        "empty programs": empty_programs,
         "perf record --pid": lambda: perf(idle.pid),
     }
-    for hooks in more_hooks:
-        recorders[f"--cgroup, {hooks}"] = lambda h=hooks: perfmapd("--cgroup", CGROUP, hooks=h)
+    for form in other_forms:
+        recorders[f"--cgroup, {form}"] = partial(perfmapd, "--cgroup", CGROUP, form=form)
     ratios = defaultdict(list)
     for _ in range(int(turns)):
         for name, recorder in recorders.items():

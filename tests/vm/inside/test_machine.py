@@ -1,13 +1,22 @@
 """One recorder of the whole machine, with default settings, through all that the kernel does."""
 
 import os
-from pathlib import Path
 
 import pytest
 
 from chaos import A_CHECKPOINT, SEED, Chaos
 from frame_shapes import assert_right, names_in
-from harness import PIPES, Puppet, avoidable_losses, kernel_map, now, our_map, output, wait_until
+from harness import (
+    PIPES,
+    Puppet,
+    avoidable_losses,
+    kernel_map,
+    now,
+    our_map,
+    output,
+    run,
+    wait_until,
+)
 from oracle import Oracle, family
 from vm.guest import (
     IS_ARM64,
@@ -29,8 +38,7 @@ def test_it_hooks_functions_under_the_lock_and_not_the_locks_tracepoints(machine
     assert status["unmap_hook"] == "lock"
     assert status["unmap_reason"].endswith(USUAL_HOOKS)
     assert status["event"] == ("cycles" if IS_ARM64 else "cpu-clock")
-    descriptors = Path(f"/proc/{machine.process.pid}/fdinfo").iterdir()
-    hooks = "".join(output("cat", *descriptors, "/dev/null").split())
+    hooks = run("grep", "-r", "tp_name", f"/proc/{machine.process.pid}/fdinfo").stdout
     assert "sched_process_fork" in hooks
     assert "mmap_lock" not in hooks
 
