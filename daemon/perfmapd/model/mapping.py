@@ -41,6 +41,14 @@ def undeleted(path: bytes) -> bytes:
     return path.removesuffix(b" (deleted)")
 
 
+def may_end_with(path: bytes, reported: bytes) -> bool:
+    """Says whether a path ends with one that an MMAP2 gave, from another root or from a layer.
+
+    In an overlay's layer, a file that has just been copied up is "/ (deleted)".
+    """
+    return undeleted(path).endswith(undeleted(reported).rstrip(b"/"))
+
+
 def as_copy(backing: Backing) -> Backing:
     return tuple.__new__(Backing, (*backing[:-1], True))
 
@@ -96,7 +104,7 @@ class Mapping(NamedTuple):
             and not own.device >> 20
             and own.device != other.device
             and self.start - self.offset == reported.start - reported.offset
-            and undeleted(own.path).endswith(undeleted(other.path))
+            and may_end_with(own.path, other.path)
         )
 
 

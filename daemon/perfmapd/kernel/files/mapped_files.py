@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.events import Mmap
-from perfmapd.model.mapping import Backing, device_of, undeleted
+from perfmapd.model.mapping import Backing, device_of, may_end_with, undeleted
 from perfmapd.model.procmaps import parse_maps
 from perfmapd.native import syscalls
 from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS
@@ -46,7 +46,7 @@ def _leads_to(link: str, backing: Backing) -> bool:
     if backing.device >> 20:
         return True
     try:
-        return undeleted(os.readlink(os.fsencode(link))).endswith(undeleted(backing.path))
+        return may_end_with(os.readlink(os.fsencode(link)), backing.path)
     except OSError:
         return False
 
