@@ -35,7 +35,7 @@ static int map_and_listen(int fd, struct ring *ring, uint64_t *inode, uint64_t *
 }
 
 int pm_identify_by_mapping(int fd, uint64_t *inode, uint64_t *identity) {
-    struct pm_event own = {.role = PM_ROLE_MAPS, .exclude_kernel = true};
+    struct pm_event own = {.role = PM_ROLE_MAPS, .exclude_kernel = true, .disabled = true};
     int event_fd = pm_event_open(&own, 0, -1, false, -1);
     if (event_fd < 0)
         return event_fd;
@@ -43,7 +43,8 @@ int pm_identify_by_mapping(int fd, uint64_t *inode, uint64_t *identity) {
     struct ring ring;
     int error = ring_init(&ring, event_fd, page > RING_BYTES ? page : RING_BYTES, 0, false);
     if (!error) {
-        error = map_and_listen(fd, &ring, inode, identity);
+        // Enabled any sooner, it would tell first of the ring's own mapping.
+        error = pm_event_enable(event_fd, true) ?: map_and_listen(fd, &ring, inode, identity);
         ring_deinit(&ring);
     }
     close(event_fd);

@@ -5,9 +5,8 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-static char memory[64 << 10];
-
 int main(void) {
+    char memory[64 << 10];
     struct io_uring_params parameters = {0};
     struct iovec buffer = {memory, sizeof memory};
     long ring = syscall(SYS_io_uring_setup, 1, &parameters);

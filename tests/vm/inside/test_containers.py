@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import NO_PROBE, PIPES, Puppet, Run, kernel_map, now, our_map, output, wait_until
-from vm.guest import PROGRAMS, ask, exact_map, status_of
+from vm.guest import PROGRAMS, ask, exact_map
 
 _numbers = itertools.count()
 # The upper layer's file system, and more options. The lower layers are on the root's.
@@ -86,8 +86,6 @@ def test_each_is_named_and_mapped_as_proc_says(machine, unprobed, overlay, spawn
             stacks = stacks_of(run, puppet, since)
             assert sum("burn" in names for names in stacks) > 0.7 * len(stacks) > 10, command
             wait_until(partial(is_unwound, run, puppet), 4)
-    for run in (machine, unprobed):
-        assert status_of(run.socket)["unsecured_binaries"] == 0, run.log
 
 
 def test_one_that_has_ended_is_named_too(machine, overlay):

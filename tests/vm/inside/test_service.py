@@ -53,7 +53,7 @@ def test_its_rings_leave_roots_locked_memory_to_others():
 
 def test_a_reload_opens_metrics_without_a_gap():
     before, pid = gaps(), show("MainPID")
-    CONFIG.write_text(CONFIG.read_text() + "\nmetrics = 9464\n")
+    CONFIG.write_text(CONFIG.read_text().replace('metrics = "off"', "metrics = 9464"))
     output("systemctl", "reload", "perfmapd")
     with socket.socket() as knock:
         wait_until(lambda: knock.connect_ex(("127.0.0.1", 9464)) == 0)
