@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, kernel_map, our_map, output, rows_of, wait_until
-from vm.guest import exact_map, short_lives_that_nobody_sees
+from harness import ROOT, kernel_map, our_map, output, rows_of, run, wait_until
+from vm.guest import PROGRAMS, exact_map, short_lives_that_nobody_sees
 from vm.service import BEFORE_REBOOT, SOCKET, assert_recording, burn, burnt, gaps, show
 
 CONFIG = Path("/etc/perfmapd/config.toml")
@@ -48,7 +48,9 @@ def test_an_ordinary_user_sees_their_short_processes():
 def test_its_rings_leave_roots_locked_memory_to_others():
     """io_uring holds all of the user's against this process's limit."""
     limited = "prlimit", "--memlock=262144", "setpriv", "--bounding-set=-ipc_lock"
-    output(*limited, "/srv/programs/pinner")
+    output(*limited, PROGRAMS / "pinner")
+    beside_perf = run("perf", "record", "-a", "-o", "/dev/null", *limited, PROGRAMS / "pinner")
+    assert "io_uring: Cannot allocate memory" in beside_perf.stderr
 
 
 def test_a_reload_opens_metrics_without_a_gap():
