@@ -99,8 +99,8 @@ enum {
     PM_MMAP_HUGETLB = 16,
 };
 
-// PM_OVERLAID has the start, inode and identity of a PM_MMAP. The report is followed by the names in
-// the file's path, the last first, each with a NUL after it.
+// PM_OVERLAID has the start, inode and identity of a PM_MMAP. The report is followed by the names
+// in the file's path, the last first, each with a NUL after it.
 enum { PM_OVERLAID_NAMES_SIZE = 1 };
 enum { PM_OVERLAID_DELETED = 1 };
 

@@ -120,6 +120,7 @@ enum {
 
 #pragma GCC diagnostic ignored "-Wunknown-pragmas"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-variable"
 #include "common/vmas.h"
 #include "unmaps/calls.h"
 
@@ -128,7 +129,9 @@ enum {
     [__NR_munmap] = PM_CALL_MUNMAP, [__NR_mremap] = PM_CALL_MREMAP, [__NR_brk] = PM_CALL_BRK,     \
     [__NR_shmat] = PM_CALL_SHMAT, [__NR_shmdt] = PM_CALL_SHMDT, [__NR_madvise] = PM_CALL_MADVISE, \
     [__NR_io_destroy] = PM_CALL_IO_DESTROY, [__NR_clone] = PM_CALL_CLONE,                         \
-    [__NR_clone3] = PM_CALL_CLONE, [__NR_remap_file_pages] = PM_CALL_MMAP
+    [__NR_clone3] = PM_CALL_CLONE, [__NR_remap_file_pages] = PM_CALL_MMAP,                        \
+    [__NR_execve] = PM_CALL_ENDING, [__NR_execveat] = PM_CALL_ENDING,                             \
+    [__NR_exit] = PM_CALL_ENDING, [__NR_exit_group] = PM_CALL_ENDING
 
 static void expect_calls(const u32 *names, int remap_file_pages, int is_narrow) {
     for (int number = -1; number < NUMBERS; number++) {

@@ -80,6 +80,23 @@ def test_threads_that_run_at_once_have_no_data_race(tmp_path):
     assert output(*UNRANDOMISED, program, tmp_path) == "ok\n"
 
 
+def test_it_builds_with_red_hats_headers_and_no_zydis(tmp_path):
+    require_program("cc")
+    for header in Path("/usr/include").iterdir():
+        own = header.iterdir() if header.name == "libiberty" else [header]
+        for path in own:
+            if path.name != "Zydis" and not (tmp_path / path.name).exists():
+                (tmp_path / path.name).symlink_to(path)
+    builtin, machine = (
+        output("cc", f"-print-{it}").strip() for it in ("file-name=include", "multiarch")
+    )
+    flags = (f"-isystem{folder}" for folder in (builtin, tmp_path, tmp_path / machine))
+    sources = NATIVE / "elf/demangle.c", NATIVE / "elf/instruction_x86.c"
+    output("cc", *STRICT, "-nostdinc", *flags, "-c", *sources, cwd=tmp_path)
+    needs = output("nm", "--undefined-only", *tmp_path.glob("*.o"))
+    assert ("cplus_demangle" in needs, "Zydis" in needs) == (True, False)
+
+
 def in_order(needs):
     """Sorts a graph, and raises CycleError, which names the files, if it has a circle."""
     return list(TopologicalSorter(needs).static_order())

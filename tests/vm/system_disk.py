@@ -19,7 +19,7 @@ CACHE = ROOT / "build/vm"
 UNPACK = ROOT / "scripts/unpack-packages"
 OLDER_KERNEL = "6.12.43+deb12-amd64"
 PACKAGES = (
-    "?essential usr-is-merged busybox-static e2fsprogs kmod linux-perf mawk passwd procps "
+    "?essential usr-is-merged busybox-static e2fsprogs kmod linux-perf mawk mount passwd procps "
     "python3 python3-bpfcc libdw1 libzstd1 libzydis4.0"
 )
 ARCHITECTURES = {

@@ -28,7 +28,8 @@ INLINE int is_about_forks(u32 advice) {
 }
 
 // i386 and 32-bit Arm share most numbers.
-INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy, u32 exit_group, u32 execveat) {
+INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy, u32 exit_group,
+                       u32 execveat) {
     switch (number) {
     case 91:
         return PM_CALL_MUNMAP;

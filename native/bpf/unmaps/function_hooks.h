@@ -88,10 +88,11 @@ int moving(void *ctx) {
     if (length > new_length)
         length = new_length;
     int keeps_source = args[3] & MREMAP_DONTUNMAP || !length;
-    SEND(PM_MOVED, keeps_source * PM_MOVED_KEEPS_SOURCE, [PM_MOVED_FROM] = args[0],
-         [PM_MOVED_LENGTH] = length, [PM_MOVED_TO] = argument(ctx, 1),
-         [PM_MOVED_NEW_LENGTH] = new_length,
-         [PM_TOTAL_VM] = total_of(current_mm()) + new_length - (keeps_source ? 0 : length));
+    SEND(
+        PM_MOVED,
+        keeps_source * PM_MOVED_KEEPS_SOURCE, [PM_MOVED_FROM] = args[0], [PM_MOVED_LENGTH] = length,
+        [PM_MOVED_TO] = argument(ctx, 1), [PM_MOVED_NEW_LENGTH] = new_length,
+        [PM_TOTAL_VM] = total_of(current_mm()) + new_length - (keeps_source ? 0 : length));
     wake_drain(ctx);
     return 0;
 }
@@ -105,9 +106,9 @@ int accounting(void *ctx) {
     u64 length = page_up(args[1]), new_length = page_up(args[2]);
     if (!length || length + growth != new_length)
         return 0;
-    SEND(PM_MOVED, 0, [PM_MOVED_FROM] = args[0], [PM_MOVED_LENGTH] = length,
-         [PM_MOVED_TO] = args[0], [PM_MOVED_NEW_LENGTH] = new_length,
-         [PM_TOTAL_VM] = total_of(current_mm()) + growth);
+    SEND(PM_MOVED,
+         0, [PM_MOVED_FROM] = args[0], [PM_MOVED_LENGTH] = length, [PM_MOVED_TO] = args[0],
+         [PM_MOVED_NEW_LENGTH] = new_length, [PM_TOTAL_VM] = total_of(current_mm()) + growth);
     wake_drain(ctx);
     return 0;
 }

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 # What each function of the probe is attached to, in the order of attaching.
@@ -30,6 +31,7 @@ _KERNEL_FUNCTIONS = {
     "replacing": "exec_mm_release",
     "ending": "taskstats_exit",
 }
+_COMMAND_LINE = Path("/proc/cmdline")
 _FORMS = ("lock", "fentry", "kprobes", "syscalls")
 _ARGUMENTS_WITH_MEMCG_PATH = 4
 
@@ -56,8 +58,7 @@ def _reports_layers(btf: Any) -> bool:
 
 def _is_preemptible() -> bool:
     """Tells whether an fentry program can be preempted, after which its CPU skips it for a time."""
-    with open("/proc/cmdline") as command_line:
-        words = {*command_line.read().split(), *os.uname().version.split()}
+    words = {*_COMMAND_LINE.read_text(errors="replace").split(), *os.uname().version.split()}
     return bool(words & {"preempt=full", "preempt=lazy", "PREEMPT", "PREEMPT_RT"})
 
 

@@ -1,17 +1,19 @@
-"""The probe as other machines would compile it passes this kernel's verifier, unattached."""
+"""The probe's forms: those of other machines pass this verifier, and a refused one gives way."""
+
+import shutil
+import sys
 
 import pytest
 
-from harness import ROOT, output, require_root
+from harness import ROOT, output, patched, require_root, rows_of
 
 # As in Debian's 6.1 and 6.12 for arm64.
 ARM64 = {"pt_regs.regs": 0, "pt_regs.pstate": 264, "pt_regs.orig_x0": 272, "pt_regs.syscallno": 280}
 RED_BLACK = {"mm_struct.mm_mt": None, "mm_struct.mm_rb": 8, "vm_area_struct.vm_rb": 32}
 LOAD = """
-import os, runpy, sys
-changes, hook, page_bytes = eval(sys.argv[1])
-os.environ["PERFMAPD_PROBE_HOOK"] = hook
-loader = runpy.run_path("load.py")
+import runpy, sys
+changes, form, page_bytes = eval(sys.argv[1])
+loader, specs = runpy.run_path("load.py"), runpy.run_path("unmaps/spec.py")
 bcc, btf = loader["import_bcc"](), loader["read_btf"]()
 
 def offset(structure, member, own=btf.offset):
@@ -21,26 +23,53 @@ def offset(structure, member, own=btf.offset):
         raise ValueError
     return changes[key]
 
-btf.offset = offset
+btf.offset, btf.parameters = offset, lambda _: ["tlb", "vma", "start_addr"]
 loader["shorten_kallsyms"](btf)
-spec = loader["spec_of"]("unmaps", btf, True)
-flags = loader["common_flags"]("aarch64", page_bytes, True)
+spec = loader["Spec"](**specs["describe"](form, btf, "pids"))
+flags = loader["common_flags"]("aarch64", page_bytes, "pids")
 program = loader["compile_program"](bcc, btf, "unmaps", spec, flags)
-for function in spec.tracepoints:
-    print(program.load_func(function, bcc.BPF.RAW_TRACEPOINT).name.decode())
-program.load_func("sampled", bcc.BPF.PERF_EVENT)
+for function, kind, _ in [*spec.hooks, ("sampled", "perf_event", "")]:
+    loader["HOOKS"]["load_function"](kind, function, program.dump_func(function))
+    print(function)
 """
 
 
 @pytest.mark.parametrize(
-    ("changes", "hook", "page_bytes", "function"),
+    ("changes", "form", "page_bytes", "function"),
     [
         (ARM64, "lock", 16384, "released"),
-        (ARM64 | RED_BLACK, "lock", 65536, "released"),
+        (ARM64 | RED_BLACK, "kprobes", 65536, "unmapping"),
         (ARM64 | RED_BLACK, "syscalls", 4096, "returned"),
     ],
 )
-def test_on_arm64_and_before_the_maple_tree(changes, hook, page_bytes, function):
+def test_on_arm64_and_before_the_maple_tree(changes, form, page_bytes, function):
     require_root()
-    form = repr((changes, hook, page_bytes))
-    assert function in output("/usr/bin/python3", "-IBc", LOAD, form, cwd=ROOT / "native/bpf")
+    given = repr((changes, form, page_bytes))
+    assert function in output("/usr/bin/python3", "-IBc", LOAD, given, cwd=ROOT / "native/bpf")
+
+
+@pytest.fixture
+def spoilt(tmp_path, monkeypatch):
+    """A line for `patched`, after which the verifier refuses the hook on the lock."""
+    require_root()
+    monkeypatch.setenv("PERFMAPD_PROBE_HOOK", "lock,syscalls")
+    hooks = shutil.copytree(ROOT / "native/bpf", tmp_path / "bpf") / "unmaps/call_hooks.h"
+    hooks.write_text(hooks.read_text().replace("LOCK_ARGUMENTS - 1", "99"))
+    return (
+        f"import pathlib; replace('kernel.probe.files', lambda _: pathlib.Path('{tmp_path}/bpf'))"
+    )
+
+
+def test_a_form_that_is_refused_gives_way_to_the_next(record, spoilt):
+    status = record("--", "true", prefix=patched(spoilt)).wait().status()
+    assert (status["unmap_source"], status["unmap_hook"]) == ("bcc", "syscalls")
+    assert "its lock hooks were refused" in status["unmap_reason"]
+
+
+def test_doctor_shows_the_verifiers_log(spoilt):
+    code = patched(spoilt)[-1].replace("cli.record", "cli.ask")
+    rows = {
+        row["check"]: row for row in rows_of(output(sys.executable, "-c", code, "doctor", "--json"))
+    }
+    assert (rows["unmap_probe"]["ok"], rows["hook_lock"]["ok"]) == (True, False)
+    assert "invalid bpf_context access" in rows["hook_lock"]["log"]

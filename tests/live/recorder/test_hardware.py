@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from harness import NO_PROBE, avoidable_losses, require, require_program, require_root, run
+from harness import NO_PROBE, avoidable_losses, patched, require, require_program, require_root, run
 
 hardware = pytest.mark.hardware
 EVENTS = ["cpu-clock", *(pytest.param(name, marks=hardware) for name in ("cycles", "instructions"))]
@@ -63,3 +63,15 @@ def test_stores_have_addresses(record, build, require_samples, ours, perfs, verb
     recorder = record(*NO_PROBE, "--data", "--freq", 499, "--", build("split.c"), 2).wait()
     stores = [row for row in recorder.ask("samples") if row["event"] == ours]
     assert any((row["symbol"], row["object_kind"]) == ("sixty", "stack") for row in stores)
+
+
+def test_a_counter_that_opens_and_never_counts_gives_way_to_the_clock(record, build):
+    dummy = "counters=[event.counters[0]._replace(type=1, config=(9, 0, 0))]"
+    prefix = patched(
+        f"def dead(event): return event._replace({dummy}) if event.is_cycles else event",
+        "wrap('kernel.perf.pmu.parse_event', lambda real, name: dead(real(name)))",
+    )
+    arguments = *NO_PROBE, "--event", "cycles", "--", build("split.c"), 0.2
+    recorder = record(*arguments, prefix=prefix).wait()
+    assert "cycles are never counted here" in recorder.log
+    assert (recorder.status()["event"], "sixty" in recorder.shares()) == ("cpu-clock", True)

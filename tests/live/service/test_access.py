@@ -237,3 +237,12 @@ def test_watching_shows_a_users_own_changes_only(machine, build, spawn):
     assert pids_in(rows) == {ann.pid}
     assert {row["start"] for row in rows} >= set(addresses)
     assert secret not in {row["start"] for row in rows}
+
+
+@pytest.mark.parametrize("hook", ["lock", "syscalls"])
+def test_a_user_sees_their_short_processes_however_they_end(machine, hook):
+    machine = machine(env=os.environ | {"PERFMAPD_PROBE_HOOK": hook})
+    script = "/bin/true; env /bin/true; dash -c 'kill -9 $$'; /bin/echo; exit"
+    machine.start(ANN, "bash", "-c", script, kind=subprocess.Popen.communicate)
+    names = sorted(row["comm"] for row in machine.ask(ANN, "ps"))
+    assert names == ["bash", "dash", "echo", "true", "true"]

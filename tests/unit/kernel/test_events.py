@@ -18,13 +18,14 @@ LOW, HIGH, ALL = [0, 1], [2, 3], [0, 1, 2, 3]
 
 @pytest.fixture
 def boot(tmp_path, monkeypatch):
-    def boot(files, cpus=ALL, **options):
+    def boot(files, cpus=ALL, counts=True, **options):
         kernel = Kernel(tmp_path, files, **options)
         monkeypatch.setattr(pmu, "SYSFS", tmp_path)
         monkeypatch.setattr(system, "online_cpus", lambda: cpus)
         monkeypatch.setattr(system, "kernel_version", lambda: kernel.version)
         for module in (plan, data_plan, stack_plan, trial):
             monkeypatch.setattr(module, "refusal", kernel.refusal)
+        monkeypatch.setattr(plan, "is_counting", lambda _: counts)
 
     return boot
 
@@ -187,3 +188,24 @@ def test_any_name_is_understood_or_refused(boot, name):
     boot(INTEL_HYBRID)
     with suppress(UsageError):
         assert parse_event(name).counters
+
+
+def test_cycles_that_are_never_counted_give_way_to_the_clock(boot):
+    boot(AMD, counts=False)
+    assert planned().names == ["cpu-clock"]
+    assert "cycles are never counted here, so cpu-clock is used" in planned().notices
+
+
+@pytest.mark.parametrize(("has_cycles", "event"), [(True, "cycles"), (False, "cpu-clock")])
+def test_a_run_keeps_to_its_event_when_it_plans_again(boot, has_cycles, event):
+    boot(AMD, counts=not has_cycles)
+    assert plan.make_plan(Config(), has_cycles=has_cycles).names == [event]
+
+
+@pytest.mark.parametrize(("asked", "taken"), [(None, 50), (4000, 50), (50, 50), (20, 20)])
+def test_a_rate_is_clamped_to_a_limit_that_the_kernel_has_lowered(boot, monkeypatch, asked, taken):
+    boot(AMD)
+    monkeypatch.setattr(system, "sysctl", {"kernel.perf_event_max_sample_rate": 50}.get)
+    made = planned(freq=asked)
+    assert {source.attributes.frequency for source in made.sources} == {taken}
+    assert any("limit has been lowered" in notice for notice in made.notices) == (asked != taken)

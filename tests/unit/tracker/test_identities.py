@@ -97,6 +97,12 @@ def test_a_reading_of_proc_that_beats_the_probe_to_a_newborn_hides_none_of_its_l
     assert ([*access.intervals(2, 0, 200)], access.last_by(2, 200)) == ([(100, 120)], 120)
 
 
+def test_a_reading_of_proc_while_a_process_is_taken_down_does_not_hide_it():
+    ending, spaceless = e.Observed(200, 1, ANN, 1, is_ending=True), ANN._replace(is_dumpable=False)
+    access = access_to([*begin(100, 1, ANN), ending, look(210, 1, spaceless), e.Exit(220, 1, 1, 0)])
+    assert access.allows(1, 220)
+
+
 def test_a_cgroup_that_is_named_after_its_processes_have_gone_is_still_theirs():
     events = [*begin(100, 1, ANN, 5), fork(110, 1, 2), e.Observed(111, 2, ANN, 5, True)]
     events += [e.Exit(120, 2, 2, 1), e.Observed(125, 1, ANN, 6), e.Exit(130, 1, 1, 0)]

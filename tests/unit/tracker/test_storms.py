@@ -35,6 +35,7 @@ class Kernel:
             for page in span:
                 pages.pop(page, None)
             total = PAGE * (len(pages) + is_odd * rng.randrange(2))
+            total *= len(span) < 5  # the probe does not always know it
             return self.entry(records.UNMAPPED, 3 if is_odd else 1, 0, time, span, 0, 0, total)
         known = {pages[page][1] for page in span if page in pages}
         text = rng.randrange(5) if is_odd else min(known, default=rng.choice([0, 0, 0, 1]))

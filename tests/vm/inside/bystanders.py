@@ -15,10 +15,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from harness import Run, inside, output, wait_until
 from perfmapd._bpf import hooks
 from perfmapd._bpf.btf import Btf
 from perfmapd._bpf.unmaps import spec
+
+from harness import Run, inside, output, wait_until
 from vm.guest import PROGRAMS, USUAL_HOOKS, with_hooks
 
 KINDS = "faults", "mmaps", "writes", "syscalls"
