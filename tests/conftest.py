@@ -32,6 +32,8 @@ from harness import (
 )
 from touching import Toucher
 
+collect_ignore = ["vm"]  # tests/vm/run runs those
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -112,8 +112,9 @@ def assert_refused(done, status, *phrases):
 
 
 def avoidable_losses(status):
-    """Some kernels drop a sample now and then, whatever the recorder does."""
-    return status["lost"] - status["lost_by_cause"]["dropped"]
+    """Some kernels drop a sample now and then, and throttle a counter whose period is small."""
+    lost = status["lost_by_cause"]
+    return status["lost"] - lost["dropped"] - lost["throttled"] * (status["event"] == "cycles")
 
 
 def avoidable_notes(client):

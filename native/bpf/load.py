@@ -32,8 +32,8 @@ LOG_CHARACTERS = 2000  # that are kept, from its end
 STRUCTURES = (
     "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
-    "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node backing_file path dentry "
-    "qstr fs_struct mount vfsmount"
+    "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node backing_file path "
+    "dentry qstr fs_struct mount vfsmount"
 )
 
 
@@ -180,8 +180,11 @@ def main() -> None:
             message = json.dumps({"form": form, "names": list(fds), "refusals": refusals})
             socket.send_fds(channel, [message.encode()], list(fds.values()))
             refusals.clear()
-    except UnavailableError as error:
-        cause, cure = error.args
+    except Exception as error:
+        is_foreseen = isinstance(error, UnavailableError)
+        cause, cure = (
+            error.args if is_foreseen else (f"the loader failed ({error})", "Reinstall perfmapd")
+        )
         channel.send(json.dumps({"cause": cause, "cure": cure, "refusals": refusals}).encode())
     os._exit(0)  # bcc's own exit handler would only spend time
 

@@ -67,6 +67,17 @@ static void take_stack(struct words *words, struct pm_sample *sample, struct use
     words->is_short |= state->stack_size > room;
 }
 
+// Older kernels still give the user registers of a task that has let go of its address space. Its
+// call chain then ends in the kernel, and there is no stack to copy.
+static bool has_left_its_space(const struct pm_sample *sample, const struct user_state *state) {
+    if (!sample->in_kernel || state->stack_size)
+        return false;
+    for (uint32_t i = 0; i < sample->depth; i++)
+        if (sample->callers[i] == (uint64_t)PERF_CONTEXT_USER)
+            return false;
+    return sample->depth > 0;
+}
+
 static void take_chain_alone(const struct pm_sample *sample, struct user_state *state) {
     *state = (struct user_state){.is_present = !sample->in_kernel, .is_chain_only = true};
     state->registers[PC] = sample->ip;
@@ -101,6 +112,8 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint3
         take_stack(&words, sample, state);
     else if (sample->is_data && next_word(&words))
         sample->stack_pointer = next_word(&words);
+    if (state->is_present && has_left_its_space(sample, state))
+        state->is_present = false;
     if (fields & PM_FALLBACK)
         take_chain_alone(sample, state);
     if (fields & PM_COST) {

@@ -162,11 +162,8 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
 }
 
 bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state) {
-    struct code_map *map = state->is_present ? code_maps_find(&unwinder->maps, sample->pid) : NULL;
-    // Older kernels still give the registers of a process that has exited, and has no stack left.
-    bool has_exited = state->is_present && !map && sample->in_kernel && !state->is_chain_only &&
-                      !state->stack_size;
-    if (state->is_present && !has_exited) {
+    if (state->is_present) {
+        struct code_map *map = code_maps_find(&unwinder->maps, sample->pid);
         if (!unwind(unwinder, sample, state, map, false)) {
             if (map && enqueue(unwinder, sample, state, map))
                 return false;

@@ -75,6 +75,22 @@ static void user_code_is_not_called_by_the_kernel_that_its_interrupt_found(void)
     assert(!sample.depth);
 }
 
+static void a_task_that_has_left_its_space_has_no_user_state(void) {
+    for (int has_space = 0; has_space < 2; has_space++) {
+        uint64_t words[64] = {
+            [START] = 3 + 2 * has_space, PERF_CONTEXT_KERNEL, -9, -8, PERF_CONTEXT_USER, 0x1002};
+        uint64_t *abi = words + START + 1 + words[START];
+        *abi = PERF_SAMPLE_REGS_ABI_64;
+        size_t count = (size_t)(abi - words) + 2 + __builtin_popcountll(SAMPLED_REGISTERS);
+        struct perf_event_header header = {PERF_RECORD_SAMPLE, PERF_RECORD_MISC_KERNEL,
+                                           (uint16_t)(8 * count)};
+        memcpy(words, &header, sizeof header);
+        assert(parse_sample((void *)words, 1, PM_CALL_CHAIN | PM_STACK, &sample, &state));
+        assert(state.is_present == has_space);
+    }
+}
+
 MAIN((void)0, (void)0, CASE(each_register_is_found_where_the_kernel_puts_it),
      CASE(the_machines_mask_gives_back_a_signed_address),
+     CASE(a_task_that_has_left_its_space_has_no_user_state),
      CASE(user_code_is_not_called_by_the_kernel_that_its_interrupt_found))

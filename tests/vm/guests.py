@@ -30,7 +30,11 @@ class Guest(NamedTuple):
     has_systemd: bool = False
 
 
-_EVERY = ["pytest test_machine.py test_containers.py", "pytest test_targets.py"]
+_EVERY = [
+    "pytest test_machine.py test_containers.py",
+    "pytest test_targets.py",
+    "python bystanders.py 3",
+]
 _CYCLES = "pytest test_cycles.py"
 GUESTS = {
     "amd64-6.1": Guest("x86_64", "6.1.0-*", [*_EVERY, "pytest test_old_bcc.py"]),

@@ -1,4 +1,4 @@
-"""What is chosen and said on kernels and hosts other than this one. tests/vm boots the real ones."""
+"""What is chosen and said on other kernels and hosts. tests/vm boots the real ones."""
 
 import os
 import sys

@@ -61,7 +61,8 @@ def test_parquet(recording):
     import pyarrow.dataset  # slow to import
 
     table = pyarrow.dataset.dataset(exported(recording, "parquet") / "samples").to_table()
-    assert_as_reported(recording, ((row["symbol"], row["period"]) for row in table.to_pylist()))
+    columns = (table[name].to_pylist() for name in ("symbol", "period"))
+    assert_as_reported(recording, zip(*columns, strict=True))
 
 
 def test_pprof(recording):
