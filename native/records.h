@@ -173,3 +173,4 @@ enum {
 // ---- The unmap probe's table of targets, which is not stored ----
 
 enum { PM_TARGET_SAMPLED = 1, PM_TARGET_AWAITS_EXEC = 2 };
+enum { PM_TARGET_HINTS = 4096 };

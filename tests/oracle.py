@@ -24,6 +24,19 @@ def is_exact(rows):
     return bool(rows) and all(row["exact"] for row in rows)
 
 
+def up_to_date(client, method, *arguments, **options):
+    """Asks until the recorder is not behind."""
+    while True:
+        try:
+            rows = list(getattr(client, method)(*arguments, **options))
+        except Client.Error as error:
+            if "behind" not in str(error):
+                raise
+        else:
+            if not any("behind" in note for note in client.notes):
+                return rows
+
+
 def _shown(runs, address):
     return [run[2:] for run in runs if int(run[0], 16) <= address < int(run[1], 16)]
 
@@ -60,10 +73,7 @@ class Oracle:
         with Client(self.run.socket) as client:
             for pid in pids:
                 self.moments.append((pid, now(), truth := kernel_map(pid)))
-                rows = client.maps(pid)
-                while any("behind" in note for note in client.notes):
-                    rows = client.maps(pid)
-                self._judge(rows, truth, pid)
+                self._judge(up_to_date(client, "maps", pid), truth, pid)
 
     def check_again(self):
         """Once the recorder has ended."""

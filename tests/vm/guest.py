@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from harness import NOBODY, as_user, output, rows_of, wait_until
+from oracle import up_to_date
 from perfmapd import Client
 
 PROGRAMS = Path("/srv/programs")
@@ -18,12 +19,9 @@ def with_hooks(form):
 
 
 def ask(socket, method, *arguments, **options):
-    """Asks with no new process, each of which takes seconds here, until it is not behind."""
+    """Asks with no new process, each of which takes seconds here."""
     with Client(socket) as client:
-        while True:
-            rows = list(getattr(client, method)(*arguments, **options))
-            if not any("behind" in note for note in client.notes):
-                return rows
+        return up_to_date(client, method, *arguments, **options)
 
 
 def status_of(socket):

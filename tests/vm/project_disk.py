@@ -41,7 +41,9 @@ def _extension_modules(machine):
     if machine == "x86_64":
         return (ROOT / "daemon/perfmapd").glob("*.so")
     folder = CACHE / "arm64-modules"
-    sources = [path for path in ROOT.glob("native/**/*.[ch]") if path.parent.name != "unmaps"]
+    sources = [
+        path for path in ROOT.glob("native/**/*.[ch]") if "bpf" not in path.relative_to(ROOT).parts
+    ]
     built = [path.stat().st_mtime for path in folder.glob("*.so")]
     if len(built) < 2 or min(built) < max(path.stat().st_mtime for path in sources):
         folder.mkdir(exist_ok=True)

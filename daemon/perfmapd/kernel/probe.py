@@ -102,6 +102,7 @@ class Probe:
     def follow(self, pid: int, from_exec: bool = False) -> None:
         """Takes in a process and its future descendants. `from_exec` holds back its samples."""
         state = records.TARGET_AWAITS_EXEC if from_exec else records.TARGET_SAMPLED
+        syscalls.bpf_set(self._program.fds["target_hints"], pid % records.TARGET_HINTS, 1)
         syscalls.bpf_set(self._program.fds["targets"], pid, state)
 
     def missed(self) -> int:

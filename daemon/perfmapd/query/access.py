@@ -27,13 +27,14 @@ def not_recorded(context: Context, pid: int) -> PerfmapdError:
 
     An ordinary user is not told whether it is absent or hidden.
     """
+    behind = "".join(f" Or ask again: {note}." for note in context.notes if " behind;" in note)
     if context.viewer.user:
         return PerfmapdError(
             f"pid {pid} is not in this recording, or was not yours to ptrace at that time.\n"
-            f"`perfmapctl ps` lists those that you may see. {_OTHERS}."
+            f"`perfmapctl ps` lists those that you may see. {_OTHERS}.{behind}"
         )
     return PerfmapdError(
-        f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are."
+        f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are.{behind}"
     )
 
 

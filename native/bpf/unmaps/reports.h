@@ -12,6 +12,8 @@ BPF_PERF_OUTPUT(reports);
 BPF_PERF_OUTPUT(wakeups);        // these wake the drain
 BPF_ARRAY(last_wakeup, u64, 1);  // in jiffies
 BPF_HASH(targets, u32, u32, 32768);
+// By the low bits of a pid: whether any target has had them. It is far quicker to look in.
+BPF_ARRAY(target_hints, u32, PM_TARGET_HINTS);
 BPF_CGROUP_ARRAY(cgroup, 1);
 BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
 
@@ -24,7 +26,9 @@ static void count_miss(void) {
 
 static int is_target(u32 pid) {
 #ifdef FOLLOW_PIDS
-    return targets.lookup(&pid) != 0;
+    u32 slot = pid % PM_TARGET_HINTS;
+    u32 *hint = target_hints.lookup(&slot);
+    return hint && *hint && targets.lookup(&pid);
 #else
     return pid != 0;
 #endif

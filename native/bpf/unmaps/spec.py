@@ -102,7 +102,15 @@ def describe(form: str, btf: Any, scope: str) -> dict[str, Any]:
     return {
         "defines": defines,
         "map_headers": ["reports.h", "function_hooks.h", "overlays.h", "call_hooks.h", "pending.h"],
-        "maps": ["reports", "wakeups", "cgroup_migrations", "targets", "cgroup", "missed"],
+        "maps": [
+            "reports",
+            "wakeups",
+            "cgroup_migrations",
+            "targets",
+            "target_hints",
+            "cgroup",
+            "missed",
+        ],
         "perf_event_functions": ["sampled"] if scope == "pids" else [],
         "hooks": hooks,
     }

@@ -42,6 +42,10 @@ int forked(struct bpf_raw_tracepoint_args *ctx) {
     u16 shares = mm == mm_of(parent);
     u16 is_unprobed = 0;
 #ifdef FOLLOW_PIDS
+    u32 slot = pid % PM_TARGET_HINTS;
+    u32 *hint = target_hints.lookup(&slot);
+    if (hint)
+        *hint = 1;
     if (targets.update(&pid, &yes)) {
         is_unprobed = 1;
         count_miss();

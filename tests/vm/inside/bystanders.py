@@ -70,6 +70,7 @@ def main(turns, *other_forms):
     recorders = {
         "perfmapd --cgroup": lambda: perfmapd("--cgroup", CGROUP),
         "perfmapd --pid": lambda: perfmapd("--pid", idle.pid),
+        "the same at 99 Hz": lambda: perfmapd("--pid", idle.pid, "--freq", 99),
         "empty programs": empty_programs,
         "perf record --pid": lambda: perf(idle.pid),
     }

@@ -69,7 +69,7 @@ def test_stacks_without_frame_pointers_are_unwound(machine):
         own = [s for s in samples if s["comm"] == shape and s["truncated"] is not None]
         own = [s for s in own if shape != "thread" or s["tid"] != s["pid"]]
         assert_right(shape, [(names_in(s), s["truncated"]) for s in own], min_complete=0.95)
-    assert any(sample["symbol_source"] == "kernel" for sample in samples)
+    assert any(sample["source"] == "kernel" for sample in samples)
 
 
 def test_an_ordinary_user_sees_their_short_processes(machine):
