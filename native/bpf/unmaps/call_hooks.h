@@ -82,6 +82,16 @@ static void begin(void *ctx, u64 task, u64 current, u64 regs, u64 mm) {
         count_miss();
 }
 
+// Before Linux 6.13 an mremap shrinks its source before it checks the move, which may then fail.
+static void report_lost_tail(void *ctx, struct call *call) {
+    u64 start = call->args[0] + call->args[2], end = call->args[0] + call->args[1];
+    if (!(call->args[3] & MREMAP_FIXED) || start >= end)
+        return;
+    struct place tail = place_of(call->mm, start);
+    if (!tail.vma && tail.end >= end)
+        SEND(PM_UNMAPPED, PM_CALL_MREMAP, [PM_START] = start, [PM_END] = end);
+}
+
 // Reports what a call did. `result` is known only to the system calls' hooks.
 static void finish(void *ctx, struct call *call, u64 result) {
     u64 mm = call->mm;
@@ -140,6 +150,8 @@ static void finish(void *ctx, struct call *call, u64 result) {
         kind = PM_IMPLICIT_UNMAP;
         values[PM_REMOVED_BYTES] = growth < 0 && values[PM_TOTAL_VM] ? -growth : 0;
     }
+    if (name == PM_CALL_MREMAP && kind != PM_MOVED && growth < 0)
+        report_lost_tail(ctx, call);
     if (kind)
         send(ctx, kind, flags, values);
 }
