@@ -43,8 +43,9 @@ GUESTS = {
     "amd64-6.12.43": Guest("x86_64", "6.12.43+*", ["pytest test_containers.py"]),
     "arm64-6.1": Guest("aarch64", "6.1.0-*", [*_EVERY, _CYCLES]),
     "arm64-6.12-16k": Guest("aarch64", "6.12.*-16k", [*_EVERY, _CYCLES]),
+    # It also charges rings to the user's locked memory, as 5.15 and 6.8 do.
     "systemd": Guest(
-        "x86_64", "6.1.0-*", ["pytest test_service.py", "pytest test_reboot.py"], has_systemd=True
+        "x86_64", "6.12.43+*", ["pytest test_service.py", "pytest test_reboot.py"], has_systemd=True
     ),
 }
 
