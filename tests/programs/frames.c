@@ -93,8 +93,12 @@ KEPT void in_library(void) {
     }
 }
 
+// A child that ran for less than a period would never be sampled.
 KEPT void in_child(void) {
-    if (!fork()) spin(), spin(), spin(), _exit(0);
+    if (!fork()) {
+        while (clock() < CLOCKS_PER_SEC / 500) spin();
+        _exit(0);
+    }
     wait(NULL), sink++;
 }
 
@@ -180,7 +184,12 @@ static double now(void) {
 }
 
 KEPT void *repeat(void *shape) {
-    for (double end = now() + seconds; now() < end;) ((const struct shape *)shape)->enter();
+    // A pause of the machine counts for little.
+    for (double left = seconds, before = now(), after; left > 0; before = after) {
+        ((const struct shape *)shape)->enter();
+        after = now();
+        left -= after - before < 0.02 ? after - before : 0.02;
+    }
     return NULL;
 }
 
