@@ -45,8 +45,7 @@ def generated(record, tmp_path, expected, *more):
 def test_generated_code_is_unwound_from_any_instruction(record, tmp_path, chain):
     found = generated(record, tmp_path, expected := chain.split())
     assert_no_caller_is_missing(found, expected, min_complete=0.99)
-    # Some processors seldom take an interrupt in a function of four instructions.
-    assert len({names[-1] for names, _ in found} & set(expected[2:-1])) >= len(expected) - 4
+    assert {names[-1] for names, _ in found} >= set(expected[2:])
 
 
 def test_a_generated_frame_that_cannot_be_read_ends_the_stack(record, tmp_path):

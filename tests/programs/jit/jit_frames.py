@@ -11,22 +11,24 @@ import sys
 import time
 
 SLOT = 128
+# mov eax, 4; dec eax; jnz. Without it, some processors seldom take an interrupt in a function.
+DELAY = " b804000000 ffc8 75fc"
 # What comes before the call, and after it.
 FRAMES = {
     # push rbp; mov rbp, rsp; sub rsp, 64 ... leave
-    "framed": ("55 4889e5 4883ec40", "c9"),
+    "framed": ("55 4889e5 4883ec40" + DELAY, "c9"),
     # sub rsp, 40 ... add rsp, 40
-    "unframed": ("4883ec28", "4883c428"),
+    "unframed": ("4883ec28" + DELAY, "4883c428"),
     # As a JVM's: sub rsp, 24; mov [rsp+16], rbp; mov ebp, 5 ... add rsp, 16; pop rbp
-    "clobbering": ("4883ec18 48896c2410 bd05000000", "4883c410 5d"),
+    "clobbering": ("4883ec18 48896c2410 bd05000000" + DELAY, "4883c410 5d"),
     # As .NET's: push rbp; push rbx; push rax; lea rbp, [rsp+16] ... add rsp, 8; pop rbx; pop rbp
-    "late_linking": ("55 53 50 488d6c2410", "4883c408 5b 5d"),
+    "late_linking": ("55 53 50 488d6c2410" + DELAY, "4883c408 5b 5d"),
     # mov ecx, 24; sub rsp, rcx ... mov ecx, 24; add rsp, rcx
     "opaque": ("b918000000 4829cc", "b918000000 4801cc"),
     # push rbx; mov ebx, 100000 ... dec ebx; jnz (the call); pop rbx
     "looping": ("53 bba0860100", "ffcb 75f7 5b"),
-    # mov eax, 4; dec eax; jnz, with no call
-    "leaf": ("b804000000 ffc8 75fc", None),
+    # It makes no call.
+    "leaf": (DELAY, None),
 }
 # At 8 the CFA is rsp+32, and at 21 rsp+8 again.
 OPAQUE_CFI = bytes.fromhex("48 0e20 4d 0e08 00")
