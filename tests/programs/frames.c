@@ -54,8 +54,14 @@ KEPT void in_vdso(void) {
     for (int i = 0; i < 10000; i++) clock_gettime(CLOCK_MONOTONIC, &now);
 }
 
+// Some processors take an interrupt at the entry's one instruction only if they must wait for it.
 KEPT void in_plt(void) {
-    for (int i = 0; i < 100000; i++) sink = (long)pthread_getspecific(0);
+    for (int i = 0; i < 10000; i++) {
+#ifdef __x86_64__
+        __asm__ volatile("clflush pthread_getspecific@PLT(%rip); mfence");
+#endif
+        sink = (long)pthread_getspecific(0);
+    }
 }
 
 KEPT void in_kernel(void) {

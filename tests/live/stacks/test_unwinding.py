@@ -94,7 +94,6 @@ def test_stacks_reach_the_entry_with_no_frame_pointers(record, frames):
 
 
 def test_a_plt_entry_is_named_and_unwound(record, frames):
-    """Only about one sample in a hundred falls on its one instruction."""
     check(samples := record(*FAST, "--", frames, "plt", 1.5).wait().ask("samples"), "plt")
     assert any(sample["symbol"] == "pthread_getspecific@plt" for sample in samples)
 

@@ -40,7 +40,7 @@ PYTHON = """
 import decimal, json, re, threading, zlib
 def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
 def work():
-    for _ in range(12):
+    for _ in range(30):
         rows = json.loads(json.dumps([{"a": i, "b": [str(i)] * 5} for i in range(2000)]))
         text = re.sub(r"\\d+", lambda m: m[0][::-1], repr(sorted(rows, key=lambda r: -r["a"])))
         fib(20), zlib.compress(text.encode()), decimal.Decimal(2).sqrt()
