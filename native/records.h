@@ -22,6 +22,7 @@ enum pm_kind {
     PM_OVERFLOW = 7,  // map events may be missing from its time on
     PM_PROCFS = 8,    // the text is what the recorder read from /proc, in JSON
     PM_CLOCK = 21,    // the wall clock was set, or the machine slept
+    PM_BUDGET = 23,   // its flags are what the drain leaves out of this process from now on
 
     // From the unmap probe:
     PM_UNMAPPED = 9,
@@ -76,7 +77,11 @@ enum pm_call {
     PM_CALL_SHMAT = 9,
     PM_CALL_HARMLESS = 10,  // it never takes memory away, and is not reported
     PM_CALL_ENDING = 11,    // exec or exit
+    PM_CALL_UNTOLD = 12,    // any that was over the budget for code, and touched this range
 };
+
+// Which of a process's changes are left out, because it is over its budget.
+enum pm_shedding { PM_SHED_NOTHING = 0, PM_SHED_DATA = 1, PM_SHED_ALL = 2 };
 
 // Values that several kinds share.
 enum {

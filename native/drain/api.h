@@ -50,6 +50,12 @@ uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
 // Puts a PM_PROCFS into the journal, in order with the kernel's records.
 int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size);
 
+// Each process may make PM_BUDGET_RATE plain changes to its map a second, which are mmap, munmap
+// and mprotect, and as many others. Beyond that it has a reserve of each.
+enum { PM_BUDGET_RATE = 10000, PM_PLAIN_RESERVE = 5000000, PM_OTHER_RESERVE = 50000 };
+// Says how far the tracker has got. While it is far behind, budgets are smaller.
+void pm_drain_note_tracked(struct pm_drain *drain, uint64_t time_ns);
+
 // Hands over the notices since the last call, laid out as a journal block. Returns the size. If
 // that exceeds `room`, nothing was taken.
 size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, size_t room);
@@ -100,6 +106,7 @@ struct pm_progress {
     uint64_t data_samples, waiting_data_samples;   // among those samples
     uint64_t lost_samples, lost_map_events, overflows, throttles;
     uint64_t malformed, unstored;
+    uint64_t over_budget;                   // map events that were left out
     uint64_t unstored_samples;              // among the unstored
     uint64_t lost_notices, lost_generated;  // on each channel
     // Samples of tasks that have no pid here, and loads and stores with no address.

@@ -164,3 +164,9 @@ size_t pm_drain_hot_pages(struct pm_drain *drain, struct pm_hot_page *to) {
     pthread_mutex_unlock(&drain->lock);
     return count;
 }
+
+void pm_drain_note_tracked(struct pm_drain *drain, uint64_t time_ns) {
+    pthread_mutex_lock(&drain->lock);
+    drain->sink.budgets.tracked_ns = time_ns;
+    pthread_mutex_unlock(&drain->lock);
+}

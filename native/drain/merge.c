@@ -105,6 +105,7 @@ static void pass(struct pm_drain *drain) {
     }
     if (maps_overflowed)
         take_overflow(sink, drain->horizon_ns, now_ns());
+    budgets_review(&sink->budgets, drain->horizon_ns, &sink->output);
     tend_unwinder(drain);
     for (int channel = 0; channel < PM_CHANNELS; channel++) {
         if (sink->notices.has_news[channel])

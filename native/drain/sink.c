@@ -143,12 +143,13 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         entry = event.entry;
     }
 
+    if (!budgets_admit(&sink->budgets, &entry, &sink->unwinder.maps, &sink->output))
+        return;
     if (is_part_of_a_launch(&entry))
         sink->launch_ns = entry.time_ns;
     thread_table_take_event(&sink->threads, &entry);
     notices_take_event(&sink->notices, entry, event.text, event.text_size);
-    if (sink->unwinder.is_on)
-        code_maps_take_event(&sink->unwinder.maps, &entry, event.text, event.text_size);
+    code_maps_take_event(&sink->unwinder.maps, &entry, event.text, event.text_size);
     output_add_event(&sink->output, entry, event.text, event.text_size);
     if (sink->unsampled.is_on)
         take_exec_or_exit(sink, ring, &entry);
@@ -183,6 +184,7 @@ struct pm_progress sink_report(const struct sink *sink) {
     struct pm_progress progress = sink->counts;
     progress.lost_notices = sink->notices.lost[PM_FILES];
     progress.lost_generated = sink->notices.lost[PM_GENERATED];
+    progress.over_budget = sink->budgets.left_out;
     progress.waiting_samples = sink->unwinder.waiting;
     progress.waiting_data_samples = sink->unwinder.waiting_data;
     progress.stacks = sink->unwinder.counts;

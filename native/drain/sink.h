@@ -1,6 +1,7 @@
 // Takes the kernel's records in time order, and routes each to the stages that want it.
 #pragma once
 
+#include "drain/budgets.h"
 #include "drain/hot_pages.h"
 #include "drain/notices.h"
 #include "drain/output.h"
@@ -15,6 +16,7 @@ struct sink {
     struct event_table events;
     struct thread_table threads;
     struct overlays overlays;
+    struct budgets budgets;
     struct unwinder unwinder;
     struct unsampled unsampled;
     struct notices notices;

@@ -1,5 +1,30 @@
 #include "format/journal.h"
 
+size_t ranges_changed_by(const struct pm_entry *entry, struct address_range ranges[2]) {
+    const uint64_t *values = entry->values;
+    size_t count = 0;
+    switch (entry->kind) {
+    case PM_MOVED:
+        ranges[count] = (struct address_range){values[PM_MOVED_FROM],
+                                               values[PM_MOVED_FROM] + values[PM_MOVED_LENGTH]};
+        count += ranges[count].start < ranges[count].end;
+        ranges[count] = (struct address_range){values[PM_MOVED_TO],
+                                               values[PM_MOVED_TO] + values[PM_MOVED_NEW_LENGTH]};
+        break;
+    case PM_MMAP:
+    case PM_UNMAPPED:
+    case PM_DETACHED:
+    case PM_IMPLICIT_UNMAP:
+    case PM_MAP_FIXED_BEGIN:
+    case PM_ADVISED:
+        ranges[count] = (struct address_range){values[PM_START], values[PM_END]};
+        break;
+    default:
+        return 0;
+    }
+    return count + (ranges[count].start < ranges[count].end);
+}
+
 void journal_add(struct journal *journal, struct pm_entry entry, const void *text, size_t size) {
     entry.text = intern(&journal->texts, text, size);
     buffer_add(&journal->entries, &entry, sizeof entry);

@@ -13,6 +13,13 @@ struct journal {
     struct intern texts;
 };
 
+struct address_range {
+    uint64_t start, end;
+};
+
+// Gives the addresses that an entry changes, in ranges that are not empty. Returns how many.
+size_t ranges_changed_by(const struct pm_entry *entry, struct address_range ranges[2]);
+
 // Adds an entry, and sets its `text` to stand for these bytes.
 void journal_add(struct journal *journal, struct pm_entry entry, const void *text, size_t size);
 // Adds a PM_OVERFLOW: map events may be missing from this interval.

@@ -47,9 +47,13 @@ static bool overlaps(const struct code_map *map, size_t at, uint64_t end) {
     return at < count_of(map) && ranges_of(map)[at].code.start < end;
 }
 
+struct pm_code *code_within(const struct code_map *map, uint64_t start, uint64_t end) {
+    size_t at = first_above(map, start);
+    return overlaps(map, at, end) ? &ranges_of(map)[at].code : NULL;
+}
+
 struct pm_code *code_at(const struct code_map *map, uint64_t address) {
-    size_t at = first_above(map, address);
-    return overlaps(map, at, address + 1) ? &ranges_of(map)[at].code : NULL;
+    return code_within(map, address, address + 1);
 }
 
 static struct code_map *hold(struct code_map *map) {
@@ -302,6 +306,11 @@ struct code_map *code_maps_find(struct code_maps *maps, uint32_t pid) {
         buffer_add_u32(&maps->unknown_pids, pid);
     mm_user->is_listed = true;
     return NULL;
+}
+
+const struct code_map *code_maps_so_far(struct code_maps *maps, uint32_t pid) {
+    const struct mm_user *mm_user = find_user(maps, pid);
+    return mm_user ? mm_user->space->map : NULL;
 }
 
 size_t code_maps_take_unknown_pids(struct code_maps *maps, uint32_t *to, size_t room) {

@@ -31,6 +31,8 @@ void code_maps_take_event(struct code_maps *maps, const struct pm_entry *entry, 
                           size_t size);
 // Returns a process's map. If that is not known, it lists the pid as unknown and returns NULL.
 struct code_map *code_maps_find(struct code_maps *maps, uint32_t pid);
+// Returns as much as is known of it, which may be NULL.
+const struct code_map *code_maps_so_far(struct code_maps *maps, uint32_t pid);
 size_t code_maps_take_unknown_pids(struct code_maps *maps, uint32_t *to, size_t room);
 // As pm_drain_lay_code and pm_drain_forget_code.
 void code_maps_lay(struct code_maps *maps, uint32_t pid, uint64_t time_ns,
@@ -39,4 +41,6 @@ void code_maps_forget(struct code_maps *maps, uint32_t pid, uint64_t time_ns);
 void code_maps_deinit(struct code_maps *maps);
 
 struct pm_code *code_at(const struct code_map *map, uint64_t address);
+// Returns the first code that overlaps the addresses, or NULL.
+struct pm_code *code_within(const struct code_map *map, uint64_t start, uint64_t end);
 void code_map_release(struct code_map *map);

@@ -81,6 +81,15 @@ static long fill(void) {
     return at + 2 * page;
 }
 
+// Grows and shrinks a buffer, as realloc does, so many times.
+__attribute__((noipa)) long resize(long times) {
+    long page = getpagesize(), size = page;
+    void *buffer = (void *)map(0, size, PROT_READ | PROT_WRITE, "", 0);
+    for (long next; times--; size = next)
+        buffer = mremap(buffer, size, next = (times % 64 + 2) * page, MREMAP_MAYMOVE);
+    return (long)buffer;
+}
+
 static void *exec_in_thread(void *path) { return execl(path, path, NULL), NULL; }
 
 // A process that shares our address space, and maps a page when it is asked to.
@@ -125,6 +134,7 @@ static void *obey(void *unused) {
         ON("dumpable") result = prctl(PR_SET_DUMPABLE, a);
         ON("sbrk") result = (long)sbrk(a);
         ON("storm") while (a--) munmap((void *)map(0, getpagesize(), PROT_READ | PROT_EXEC, "", 0), getpagesize());
+        ON("resize") result = resize(a);
         ON("burn") burn((void *)a);
         ON("address") result = (long)burn;
         ON("threads") result = start_threads(a);

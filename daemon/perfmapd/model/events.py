@@ -226,6 +226,15 @@ class ClockSync(NamedTuple):
     slept_ns: int  # CLOCK_BOOTTIME's offset
 
 
+class Budget(NamedTuple):
+    """Says which of a process's changes are left out from now on, for being over its budget."""
+
+    time_ns: int
+    pid: int
+    sheds_data: bool
+    sheds_code: bool = False  # then any code that they touch is told of as unmapped
+
+
 # From /proc.
 
 
@@ -317,4 +326,4 @@ Report = (
 )
 Milestone = Forked | ExecDone | Observed
 Record = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow
-Event = Record | Report | Milestone | ClockSync | ProcfsRecord | Storm
+Event = Record | Report | Milestone | ClockSync | Budget | ProcfsRecord | Storm

@@ -105,6 +105,7 @@ class Cause(StrEnum):
     SHARED = "shared"  # with a process that is not recorded
     LOSS = "loss"  # events were lost
     LASTING_LOSS = "lasting-loss"  # likewise, in an import, where no /proc can say what survived
+    OVER_BUDGET = "over-budget"  # changes to memory that is not code were left out
     GUESSED_HEAP = "guessed-heap"  # whether memory is [heap] depends on an unknown break
 
 
@@ -144,4 +145,5 @@ class ProcfsRequests:
     ended: set[int] = field(default_factory=set)  # pids that have left, in any way
     snapshotted: set[int] = field(default_factory=set)  # pids whose maps /proc has added to
     cgroups: set[int] = field(default_factory=set)  # ids that it cannot name
+    over_budget: set[int] = field(default_factory=set)  # pids that have just gone over it
     has_lost: bool = False  # so there may be processes of which it has not heard

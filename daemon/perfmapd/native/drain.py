@@ -14,6 +14,7 @@ NO_ROUND: int = lib.PM_NO_ROUND
 # The channels of notices.
 FILES: int = lib.PM_FILES
 GENERATED: int = lib.PM_GENERATED
+BUDGET_RATE: int = lib.PM_BUDGET_RATE
 _HOT_PAGE = struct.Struct("=QQII")
 
 
@@ -47,6 +48,7 @@ class Progress(NamedTuple):
     malformed: int
     unstored: int
     unstored_samples: int
+    over_budget: int
     lost_notices: int
     lost_generated: int
     skipped: int
@@ -152,6 +154,10 @@ class Drain:
 
     def add_procfs_record(self, text: bytes) -> None:
         checked(lib.pm_drain_add_procfs_record(self.c, text, len(text)))
+
+    def note_tracked(self, time_ns: int) -> None:
+        """Says how far the tracker has got. While it is far behind, budgets are smaller."""
+        lib.pm_drain_note_tracked(self.c, time_ns)
 
     def glance(self) -> None:
         """Brings the notices up to the present."""

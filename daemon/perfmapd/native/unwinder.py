@@ -31,13 +31,16 @@ class RuleRequest(NamedTuple):
 
 
 class Unwinder:
-    """Turns on a drain's unwinding. Any thread may call it, but only one may take requests."""
+    """A drain's unwinder and map of code. Any thread may call it, but only one takes requests."""
 
     def __init__(self, drain: Drain) -> None:
         # Reading either waits until there is something to do.
         self.asking_fd, self.pressure_fd = (os.eventfd(0, os.EFD_CLOEXEC) for _ in range(2))
         self._c = drain.c
         self._requests = ffi.new("struct pm_rule_request[]", _AT_A_TIME)
+
+    def start(self) -> None:
+        """Turns unwinding on. The map of code is kept in any case, for the budgets."""
         lib.pm_drain_unwind(self._c, self.asking_fd, self.pressure_fd)
 
     def lay_code(self, pid: int, time_ns: int, code: Sequence[Code], is_whole: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate, chain
 
 from perfmapd.model.facts import Cause, InexactInterval, MmBinding
-from perfmapd.model.mapping import SMALLEST_PAGE_BITS, Lifetime, Mapping
+from perfmapd.model.mapping import EXECUTE, SMALLEST_PAGE_BITS, Lifetime, Mapping
 from perfmapd.model.ranges import Ranges
 
 
@@ -21,6 +21,9 @@ class Timeline:
         self.mm_binding = mm_binding
         self._inexact_intervals = inexact_intervals
         self._losses = [interval for interval in inexact_intervals if interval.cause is Cause.LOSS]
+        self._sheddings = [
+            interval for interval in inexact_intervals if interval.cause is Cause.OVER_BUDGET
+        ]
         self._lasting_losses = [
             interval for interval in inexact_intervals if interval.cause is Cause.LASTING_LOSS
         ]
@@ -69,15 +72,16 @@ class Timeline:
 
     def trusted_until(self, life: Lifetime, time_ns: int) -> int:
         """Gives when the mapping ends, or may have been replaced unseen, even if that is past."""
+        unseen = self._losses if life.mapping.perms & EXECUTE else self._losses + self._sheddings
         # One that /proc confirmed after a loss had been there throughout.
-        losses = (loss for loss in self._losses if time_ns < loss.until_ns >= life.died_ns)
+        losses = (loss for loss in unseen if time_ns < loss.until_ns >= life.died_ns)
         reported_ns = life.mapping.reported_ns
         lasting = (loss for loss in self._lasting_losses if reported_ns < loss.until_ns)
         return min([life.died_ns, *(loss.since_ns for loss in chain(losses, lasting))])
 
     def why_distrust(self, life: Lifetime, time_ns: int) -> str | None:
         """Says why the mapping must not be used for names at this moment, if there is a reason."""
-        has_losses = self._losses or self._lasting_losses
+        has_losses = self._losses or self._lasting_losses or self._sheddings
         if has_losses and self.trusted_until(life, time_ns) <= time_ns:
             return "map events were lost, so this mapping may have been replaced by then"
         for loading in self._loadings:

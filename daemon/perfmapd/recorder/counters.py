@@ -5,6 +5,7 @@ from collections import Counter
 
 from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
+from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.naming import Naming
 from perfmapd.recorder.pacing import Pace
 from perfmapd.recorder.probe_skips import ProbeSkips
@@ -29,10 +30,11 @@ class Counters:
         naming: Naming,
         hotplug: Hotplug,
         skips: ProbeSkips,
+        backlog: Backlog,
     ) -> None:
         self._tools, self._target, self._tracker = tools, target, tracker
         self._capture, self._jit, self._hotplug = naming.capture, naming.jit, hotplug
-        self._supervisor, self._skips = supervisor, skips
+        self._supervisor, self._skips, self._backlog = supervisor, skips, backlog
         self._kernel_lost: Counter[Role] = Counter()
         self._overflows = self._dropped = self._activity = 0
         self._asked = 0.0
@@ -88,6 +90,8 @@ class Counters:
                 ),
                 "dropped": self._dropped,
                 "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),
+                "over_budget": progress.over_budget,
+                "untracked": self._backlog.untracked,
                 "throttled": progress.throttles,
                 "unstored": progress.unstored,
                 "malformed": progress.malformed,

@@ -17,6 +17,7 @@ from perfmapd.model.events import ClockSync
 from perfmapd.model.facts import Facts
 from perfmapd.model.file_id import FileId
 from perfmapd.native.drain import Drain, Progress
+from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.binaries.capture import BinaryCapture
 from perfmapd.recorder.pause import Pause
 from perfmapd.store import database, layout
@@ -84,6 +85,7 @@ class Indexer:
         retention: Retention,
         drain: Drain,
         tracker: Tracker,
+        backlog: Backlog,
         capture: BinaryCapture,
         setup: Setup,
         count: Callable[[Progress], Totals],
@@ -92,7 +94,7 @@ class Indexer:
         self.pause = Pause()
         self._store, self._binary_store, self._retention = store, binary_store, retention
         self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
-        self._cycle_ns = cycle_ns
+        self._backlog, self._cycle_ns = backlog, cycle_ns
         self._segment: SegmentWriter | None = None
         self._is_index_whole = self._must_end = False
         self._uncommitted = self._checkpoint_bytes = self._added_before = self._last_size = 0
@@ -119,16 +121,19 @@ class Indexer:
         )
 
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
-        """Tracks all that the journal held at `progress`, however long that takes."""
+        """Tracks all that the journal held at `progress`."""
         self._progress = progress
         if progress.error == errno.ENOBUFS:
             self.fail(OSError(progress.error, "the disk has fallen too far behind"))
         elif progress.error:
             self.fail(OSError(progress.error, os.strerror(progress.error)))
-        for events, (count, *_, last_ns) in self._journal.follow(progress.journal_bytes):
+        for events, (count, *_, last_ns) in self._backlog.follow(
+            self._journal, progress.journal_bytes
+        ):
             self._tracker.apply(events)
             heartbeat.beat()
             self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
+            self._drain.note_tracked(self.tracked_ns)
             self._uncommitted += max(len(events), count // _STORM_DISCOUNT)
             if self._uncommitted >= _EVENTS_A_COMMIT:
                 self.commit()
@@ -139,6 +144,7 @@ class Indexer:
                 if between_commits:
                     between_commits()
         self.tracked_ns = max(self.tracked_ns, progress.journalled_ns)
+        self._drain.note_tracked(self.tracked_ns)
 
     def fail(self, error: Exception) -> None:
         """Pauses storing, until the cause of the error has passed."""
@@ -298,7 +304,7 @@ class Indexer:
             return
         self._store.syncer.add(database.log_of(segment.folder / layout.INDEX))
         self._capture.request(self._tracker.take_code())
-        self._capture.wait(capture_seconds)
+        self._capture.wait(min(capture_seconds, self._backlog.seconds_left()))
         self.commit()
         # A drain whose queue has filled stored nothing after the journal's end. The pause may have
         # begun much later, if this thread was waiting for the disk too.

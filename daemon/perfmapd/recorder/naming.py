@@ -1,6 +1,7 @@
 """The workers that gather what names and unwinds addresses: binaries, JIT symbols and rules."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 import structlog
@@ -26,10 +27,6 @@ from perfmapd.workers.supervisor import Supervisor
 log = structlog.get_logger()
 
 
-def _ignore(*_: object) -> None:
-    """Takes the news that only an unwinder needs, when there is none."""
-
-
 class Naming:
     """Owns those workers. `wait` is for any thread, and the rest for the tracker's."""
 
@@ -46,8 +43,8 @@ class Naming:
         _, drain, sampler, probe = sources
         self._supervisor, self._sampler, self._tracker = supervisor, sampler, tracker
         self._files = files = Files(partial(supervisor.note_failure, "file helper"))
-        code_table = CodeTable(Unwinder(drain)) if sampler.plan.checks_stacks else None
-        on_frames = code_table.unwinder.forget_rules if code_table else _ignore
+        self._code_table = code_table = CodeTable(Unwinder(drain))
+        on_frames = code_table.unwinder.forget_rules
         finder = DebugFinder(files, binary_store, config.debug_dir, on_frames, log.debug)
         self._search = DebugSearch(supervisor, finder)
         self.jit = JitWatch(
@@ -59,7 +56,7 @@ class Naming:
             self._search,
             store.jit_symbols_path,
             tracker.is_live,
-            on_images=code_table.add_images if code_table else _ignore,
+            on_images=code_table.add_images,
             infers_unmaps=probe is None,
         )
         self.capture = BinaryCapture(
@@ -71,8 +68,9 @@ class Naming:
             self.jit.request,
             sampler.plan.samples_kernel,
         )
-        self._code_table, self._rule_server = code_table, None
-        if code_table:
+        self._rule_server = None
+        if sampler.plan.checks_stacks:
+            code_table.unwinder.start()
             self._rule_server = RuleServer(
                 supervisor,
                 code_table,
@@ -92,18 +90,16 @@ class Naming:
         sampler = self._sampler
         if self._rule_server:
             self._rule_server.start(sampler.stacks.rate if sampler.stacks else 0)
-        if self._code_table and sampler.has_fallback_events:
+        if self._rule_server and sampler.has_fallback_events:
             pressure_fd = self._code_table.unwinder.pressure_fd
             Backpressure(self._supervisor, sampler, pressure_fd).start()
 
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""
         self.capture.request(self._tracker.take_code())
-        overwritten = self.capture.overwrites.take_mapped(self._tracker.live_code())
-        if self._code_table:
-            if overwritten:
-                self._code_table.withdraw(overwritten)
-            self._code_table.update(self._tracker, requests, tracked_ns)
+        if overwritten := self.capture.overwrites.take_mapped(self._tracker.live_code()):
+            self._code_table.withdraw(overwritten)
+        self._code_table.update(self._tracker, requests, tracked_ns)
 
     def do_chores(self, has_new_segment: bool) -> None:
         """Does what is periodic here, on the tracker's wakeups, which cost less than more would."""
@@ -122,13 +118,13 @@ class Naming:
             note = note or "some debug files are still being copied, and give no names yet"
         return note
 
-    def finish(self, seconds: float) -> None:
-        """Gives each worker so long to finish, and counts what it leaves undone."""
-        self.capture.finish(seconds)
-        if not self.jit.wait(seconds, is_last=True):
+    def finish(self, seconds_left: Callable[[], float]) -> None:
+        """Gives the workers the time that is left to finish, and counts what they leave undone."""
+        self.capture.finish(seconds_left())
+        if not self.jit.wait(seconds_left(), is_last=True):
             self.jit.counts.refused += 1
             log.warning("some perf maps or jitdumps were not read to their end")
-        self._search.finish(seconds)
+        self._search.finish(seconds_left())
 
     def close(self) -> None:
         """Ends the helper processes."""

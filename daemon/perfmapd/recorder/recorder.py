@@ -3,7 +3,6 @@
 import os
 import select
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +13,10 @@ from perfmapd.config import Config
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import system
 from perfmapd.model.facts import ProcfsRequests
-from perfmapd.native.drain import Progress
+from perfmapd.native.drain import BUDGET_RATE, Progress
 from perfmapd.query.context import Need
 from perfmapd.query.methods.status import Vitals
+from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.counters import Counters
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
@@ -39,9 +39,9 @@ from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor
 
-_NOTICEABLE_LAG_NS = 3 * SECOND
 _MAX_SNAPSHOTS = 3  # of a process for one query, while its map stays inexact
 _MAX_UNSERVED = 1000
+_MAX_WARNINGS = 5
 _FINISH_SECONDS = 30
 # Each wakeup costs a millisecond, since the caches have gone cold.
 _INEXACT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 2500
@@ -87,8 +87,9 @@ class Recorder:
         self._naming = naming = Naming(
             supervisor, config, sources, tracker, store, self.binary_store, retention
         )
+        self._backlog = backlog = Backlog()
         self._counters = Counters(
-            supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips
+            supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips, backlog
         )
         self._indexer = Indexer(
             store,
@@ -96,6 +97,7 @@ class Recorder:
             retention,
             drain,
             tracker,
+            backlog,
             naming.capture,
             setup,
             self._counters.count,
@@ -118,7 +120,7 @@ class Recorder:
         ]
         self._stopping = threading.Event()
         self._unserved: deque[ProcfsRequests] = deque(maxlen=_MAX_UNSERVED)
-        self._has_logged_lag = False
+        self._warned_pids: set[int] = set()
         self._counter_readings = Backoff(SECOND)
 
     def set_limits(self, config: Config) -> None:
@@ -165,6 +167,7 @@ class Recorder:
             self._naming.do_chores(has_new_segment)
 
     def stop(self) -> None:
+        self._backlog.hurry()
         self._tools.sampler.pause()
         self._stopping.set()
         os.eventfd_write(self._drain.stored_fd, 1)
@@ -178,7 +181,7 @@ class Recorder:
             self._hotplug.check()
             self._skips.check()
             # While map events still flow, a last snapshot can end an inexact interval.
-            self._tools.procfs.snapshot_inexact()
+            self._tools.procfs.snapshot_inexact(lambda: self._backlog.is_out_of_time)
             self._tools.procfs.confirm_owners()
             if self._page_poller:
                 self._page_poller.check()
@@ -190,10 +193,10 @@ class Recorder:
         last = self._drain.flush()
         self._tools.sampler.disable()
         self._counters.ask_kernel()
-        self._naming.finish(_FINISH_SECONDS)
+        self._naming.finish(self._backlog.seconds_left)
         self._indexer.close(last, self._target.has_task_events and not self._stopping.is_set())
         self._naming.close()
-        self._pruner.finish(_FINISH_SECONDS)
+        self._pruner.finish(self._backlog.seconds_left())
         for request in self._barrier.take():
             request.done.set()
 
@@ -271,7 +274,7 @@ class Recorder:
         self._counters.ask_kernel_if_due(progress)
         if self._counter_readings.take():
             self._tools.sampler.read_counters()
-        self._indexer.follow(progress, self._while_behind)
+        self._indexer.follow(progress, self._serve_tracker)
         self._serve_tracker()
         with self._unless_out_of_descriptors():
             self._tools.procfs.on_cgroup_migrations(progress.cgroup_migrations)
@@ -279,20 +282,11 @@ class Recorder:
             self._syncer.error = None
             self._indexer.fail(error)
 
-    def _while_behind(self) -> None:
-        self._serve_tracker()
-        behind_ns = time.monotonic_ns() - self._indexer.tracked_ns
-        if behind_ns > _NOTICEABLE_LAG_NS and not self._has_logged_lag:
-            self._has_logged_lag = True
-            log.info(
-                "map events are coming faster than they are tracked. None is lost by that, but "
-                "answers, and the end of the run, wait for them"
-            )
-
     def _serve_tracker(self) -> None:
         """Captures the code that the tracker has found, and reads from /proc what it lacks."""
         self._unserved.append(requests := self._tracker.take_procfs_requests())
         self._naming.follow_tracker(requests, self._indexer.tracked_ns)
+        self._warn_of_budgets(requests.over_budget)
         with self._unless_out_of_descriptors():
             while self._unserved:
                 self._target.tend(self._tools, self._tracker.live_pids(), self._unserved[0])
@@ -300,6 +294,15 @@ class Recorder:
                 self._unserved.popleft()
             if self._page_poller:
                 self._page_poller.check_if_due()
+
+    def _warn_of_budgets(self, pids: set[int]) -> None:
+        for pid in pids - self._warned_pids:
+            if len(self._warned_pids) < _MAX_WARNINGS:
+                self._warned_pids.add(pid)
+                log.warning(
+                    f"pid {pid} changes its map faster than its budget of {BUDGET_RATE:,} times a "
+                    "second. Until it slows down, its data mappings are inexact"
+                )
 
     def _prepare_answers(self, needs: list[Need]) -> None:
         """Brings the index up to the present, for the queries that wait at the barrier."""

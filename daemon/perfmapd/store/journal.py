@@ -25,6 +25,7 @@ _UNMAPPED_BY = {
     records.CALL_SHMDT: Kind.SHMDT,
     records.CALL_SHMAT: Kind.REPLACED,
     records.CALL_MMAP: Kind.REPLACED,
+    records.CALL_UNTOLD: Kind.MISSING,
 }
 _PERMS = records.MMAP_PROT | records.MMAP_SHARED
 _LOW = 0xFFFFFFFF
@@ -184,6 +185,9 @@ def _decode_other(entry: Entry, texts: list[bytes]) -> events.Event:
             return _decode_procfs_record(time_ns, texts[text])
         case records.OVERFLOW:
             return events.Overflow(time_ns, records.overflow_of(entry))
+        case records.BUDGET:
+            sheds_data, sheds_code = flags != records.SHED_NOTHING, flags == records.SHED_ALL
+            return events.Budget(time_ns, pid, sheds_data, sheds_code)
         case records.CLOCK:
             return events.ClockSync(time_ns, *map(_signed, records.clock_of(entry)))
     raise ValueError(f"unknown kind of entry {kind}")

@@ -67,6 +67,8 @@ LOSSES = {
     "sample_ring": About("samples", "A ring of samples was full"),
     "dropped": About("samples", "The kernel dropped them though the ring had room"),
     "map_ring": About("events", "A ring of map events was full"),
+    "over_budget": About("events", "A process changed its map faster than its budget"),
+    "untracked": About("events", "The tracker was too far behind to take them"),
     "throttled": About("intervals", "The kernel throttled an event"),
     "unstored": About("records", "Samples and map events that could not be stored"),
     "malformed": About("records", "They could not be decoded"),

@@ -6,16 +6,14 @@ import shutil
 import sqlite3
 import stat
 import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.events import Event
-from perfmapd.native.blocks import BlockHeader
 from perfmapd.store import database, layout
-from perfmapd.store.blocks import scan_blocks
+from perfmapd.store.blocks import Block, scan_blocks
 from perfmapd.store.bursts import read_events
 from perfmapd.store.extent import read_extent, write_newest, write_oldest
 from perfmapd.store.index import IndexWriter
@@ -41,11 +39,17 @@ class Journal:
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
         return cls(fd)
 
-    def follow(self, size: int) -> Iterator[tuple[list[Event], BlockHeader]]:
-        """Yields the blocks not yet read, up to that size of the file."""
-        for block in scan_blocks(self.fd, self.read_bytes, size):
-            self.read_bytes = block.end
-            yield read_events(self.fd, block), block.header
+    def unread_blocks(self, size: int) -> list[Block]:
+        """Lists the blocks not yet read, up to that size of the file."""
+        return list(scan_blocks(self.fd, self.read_bytes, size))
+
+    def read(self, block: Block) -> list[Event]:
+        self.skip(block)
+        return read_events(self.fd, block)
+
+    def skip(self, block: Block) -> None:
+        """Moves on to the end of a block."""
+        self.read_bytes = block.end
 
     def close(self) -> None:
         os.close(self.fd)

@@ -4,21 +4,30 @@ from perfmapd.model.facts import Cause, InexactInterval
 from perfmapd.model.mapping import FOREVER
 
 _INCURABLE = {Cause.UNPROBED, Cause.SHARED}
+_INCURABLE_WHILE_SHEDDING = {*_INCURABLE, Cause.OVER_BUDGET}
 
 
 class InexactIntervals:
     """One space's inexact intervals. At most one is open for each cause."""
 
-    __slots__ = ("_ended", "open", "unsure_until_ns")
+    __slots__ = ("_ended", "_shed_until_ns", "open", "shedding", "unsure_until_ns")
 
     def __init__(self) -> None:
         self.open: dict[Cause, int] = {}  # cause: since when
         self.unsure_until_ns = 0  # a snapshot begun before this cures no loss or mismatch
+        # By pid, of the users that are over budget: whether changes to code are left out too.
+        self.shedding: dict[int, bool] = {}
+        self._shed_until_ns = 0
         self._ended: list[tuple[Cause, int, int]] = []
 
     @property
     def want_snapshot(self) -> bool:
-        return bool(self.open and self.open.keys() - _INCURABLE)
+        incurable = _INCURABLE_WHILE_SHEDDING if self.shedding else _INCURABLE
+        return bool(self.open and self.open.keys() - incurable)
+
+    def end_shedding(self, pid: int, time_ns: int) -> None:
+        if self.shedding.pop(pid, None) is not None:
+            self._shed_until_ns = time_ns
 
     def add(self, cause: Cause, since_ns: int, until_ns: int = 0) -> None:
         if (known_ns := self.open.setdefault(cause, since_ns)) > since_ns:
@@ -41,6 +50,8 @@ class InexactIntervals:
         causes = [Cause.UNREAD, Cause.LOADING]
         if read_since_ns >= self.unsure_until_ns:
             causes += [Cause.LOSS, Cause.UNEXPLAINED, Cause.GUESSED_HEAP]
+        if not self.shedding and read_since_ns >= self._shed_until_ns:
+            causes.append(Cause.OVER_BUDGET)
         for cause in causes:
             self.close(cause, time_ns)
 

@@ -107,6 +107,7 @@ class ProcessTable:
     def unbind(self, process: LiveProcess, time_ns: int) -> int:
         time_ns = process.space.tick(time_ns)
         process.space.mm_users.remove(process.fact.pid)
+        process.space.inexact_intervals.end_shedding(process.fact.pid, time_ns)
         for tid in process.threads:
             process.space.forget_thread(tid)
         self.facts.mm_bindings.append(process.mm_binding._replace(until_ns=time_ns))

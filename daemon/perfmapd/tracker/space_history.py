@@ -78,9 +78,18 @@ class SpaceHistory:
             self.present.tell(since_ns, Kind.LOSS, *EVERYTHING, 0)
             self.total_vm_mismatches += cause is Cause.UNEXPLAINED
         self.inexact_intervals.add(cause, since_ns, until_ns)
-        if cause is Cause.LOSS:
+        if cause in (Cause.LOSS, Cause.OVER_BUDGET):
             self._expected.clear()
             self._races = Races()
+
+    def on_budget(self, event: events.Budget) -> None:
+        if not event.sheds_data:
+            self.inexact_intervals.end_shedding(event.pid, event.time_ns)
+            return
+        self.mark_inexact(Cause.OVER_BUDGET, self.tick(event.time_ns), 0)
+        self.inexact_intervals.shedding[event.pid] = event.sheds_code
+        if event.sheds_code:
+            self.abandon_snapshot()
 
     def verify(self, total: int) -> None:
         """Checks our size against the kernel's total_vm, which shows up any unreported change."""
@@ -353,6 +362,8 @@ class SpaceHistory:
     def begin_snapshot(self, time_ns: int) -> None:
         if self._loader and time_ns - self.fact.born_ns < _EXEC_LASTS_NS:
             return
+        if any(self.inexact_intervals.shedding.values()):
+            return  # nothing would tell when the code that it shows had gone
         merge = self._merge
         # With any other cause of inexactness, its log may lack an unmap, and revive the mapping.
         if not (merge and merge.is_whole and self._is_only_unread) or merge.has_overflowed:

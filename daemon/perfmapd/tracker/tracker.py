@@ -48,6 +48,7 @@ class Tracker:
             events.Rename: self._on_rename,
             events.Seen: self._on_seen,
             events.Overflow: self._on_overflow,
+            events.Budget: self._on_budget,
             events.SnapshotBegin: self._on_snapshot_begin,
             events.Snapshot: self._on_snapshot,
             events.Identified: self._on_identified,
@@ -105,6 +106,13 @@ class Tracker:
             for pid, process in self._live.items()
             if process.space.inexact_intervals.want_snapshot
         }
+
+    def is_inexact(self, pid: int) -> bool:
+        """Whether /proc would bring a map nearer to the truth, if only for the moment."""
+        if not (process := self._live.get(pid)):
+            return False
+        intervals = process.space.inexact_intervals
+        return intervals.want_snapshot or bool(intervals.shedding)
 
     def mm_users(self, pid: int) -> list[int]:
         """Returns the pids that use this one's address space, the longest first."""
@@ -260,6 +268,15 @@ class Tracker:
         self._process_table.procfs_requests.has_lost = True
         for process in self._live.values():
             process.space.mark_inexact(Cause.LOSS, event.time_ns, event.until_ns)
+            # Word of its end may be among what was lost. If not, the drain will say so again.
+            process.space.inexact_intervals.end_shedding(process.fact.pid, event.until_ns)
+            self._process_table.changed_spaces.add(process.space)
+
+    def _on_budget(self, event: events.Budget) -> None:
+        if process := self._live.get(event.pid):
+            if event.sheds_data and event.pid not in process.space.inexact_intervals.shedding:
+                self._process_table.procfs_requests.over_budget.add(event.pid)
+            process.space.on_budget(event)
             self._process_table.changed_spaces.add(process.space)
 
     def _on_lost_interval(self, event: events.LostInterval) -> None:

@@ -317,3 +317,25 @@ def test_with_no_probe_code_that_was_replaced_unseen_is_distrusted_since_the_las
 
     assert [is_trusted(5, time) for time in (50, 200, 350)] == [True, False, True]
     assert is_trusted(1, 200)
+
+
+def test_over_its_budget_a_process_keeps_its_code_and_is_settled_only_once_it_is_calm(stored):
+    def read(time, *mappings):
+        return e.SnapshotBegin(time, 1), e.Snapshot(time + 1, 1, list(mappings), {1: "program"})
+
+    code, data = pages(1, 2, 0), pages(5, 6, 0, OTHER, 3)
+    stored.feed(*launch(1, 1), mmap(5, 1, 1, 2), mmap(6, 1, 3, 4, OTHER, 3), e.Budget(10, 1, True))
+    assert (stored.tracker.inexact_pids(), stored.tracker.is_inexact(1)) == (set(), True)
+    stored.feed(*read(20, code, data), e.Budget(30, 1, False))
+    assert (stored.tracker.inexact_pids(), stored.spans(1, 25)) == ({1}, [(1, 2), (5, 6)])
+    stored.feed(*read(40, code))
+    assert [stored.is_exact(1, time) for time in (9, 10, 25, 35, 45)] == [1, 0, 0, 0, 1]
+    timeline = stored.timeline(1, 15)
+    reasons = [timeline.why_distrust(timeline.holder(page * PAGE, 15), 15) for page in (1, 3)]
+    assert list(map(bool, reasons)) == [False, True]
+
+
+def test_proc_adds_no_code_while_changes_to_code_are_left_out(stored):
+    stored.feed(*launch(1, 1), e.Budget(10, 1, True, True), e.SnapshotBegin(20, 1))
+    stored.feed(e.Snapshot(21, 1, [pages(1, 2, 0)], {1: "program"}))
+    assert stored.spans(1, 25) == []

@@ -148,16 +148,18 @@ class ProcfsReader:
 
     def prepare_answer(self, pid: int) -> None:
         """Takes a snapshot of a process whose map a query is about to ask for, if it needs one."""
-        if pid in self._tracker.inexact_pids():
+        if self._tracker.is_inexact(pid):
             for mm_user in self._tracker.mm_users(pid):
                 self.take_snapshot(mm_user)
-        elif not self._has_probe and pid in self._tracker.live_pids():
+        elif not self._has_probe and self._tracker.is_live(pid):
             self._rescan(pid)
         if self._name_pace and self._tracker.is_live(pid):
             self._seek_names(pid)
 
-    def snapshot_inexact(self) -> None:
+    def snapshot_inexact(self, must_end: Callable[[], bool] = lambda: False) -> None:
         for pid in self.inexact():
+            if must_end():
+                return
             self.take_snapshot(pid)
 
     def _identify_active(self) -> None:
