@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from perfmapd.model import events as e
 from perfmapd.model.changes import Kind
+from perfmapd.model.facts import SpaceFact
 from perfmapd.model.machine import Hook, Machine
 from perfmapd.model.mapping import Backing, Mapping
 from perfmapd.query.context import Context
@@ -82,6 +83,9 @@ class Stored:
             Summary(SETUP, 1, [e.ClockSync(0, 0, 0)], 0, 2**62, 0, Totals()),
         )
         self.segment = Segment(self._segment, [])
+
+    def spaces(self):
+        return [SpaceFact(*row) for row in self.segment._db.execute("SELECT * FROM spaces")]
 
     def instant(self, pid, time):
         process = Processes(self.segment).at(pid, time)

@@ -57,6 +57,13 @@ static inline void buffer_add_varint(struct buffer *b, uint64_t value) {
         b->size = (size_t)(put_varint(b->bytes + b->size, value) - b->bytes);
 }
 
+// Gives back the spare room of a buffer that will seldom grow.
+static inline void buffer_trim(struct buffer *b) {
+    uint8_t *bytes = b->size ? realloc(b->bytes, b->size) : NULL;
+    if (bytes)
+        *b = (struct buffer){bytes, b->size, b->size, b->failed};
+}
+
 static inline void buffer_clear(struct buffer *b) {
     b->size = 0;
     b->failed = false;

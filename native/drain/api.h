@@ -47,8 +47,10 @@ int pm_drain_watch_births(struct pm_drain *drain, bool on);
 // Returns PM_WAS_BORN and PM_GAVE_BIRTH for a thread, and clears them.
 uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid);
 
-// Puts a PM_PROCFS into the journal, in order with the kernel's records.
-int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size);
+// Puts a PM_PROCFS into the journal, in order with the kernel's records. The tracker gets an urgent
+// one within some milliseconds.
+int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size,
+                               bool is_urgent);
 
 // Each process may make PM_BUDGET_RATE plain changes to its map a second, which are mmap, munmap
 // and mprotect, and as many others. Beyond that it has a reserve of each.
@@ -59,6 +61,10 @@ void pm_drain_note_tracked(struct pm_drain *drain, uint64_t time_ns);
 // Hands over the notices since the last call, laid out as a journal block. Returns the size. If
 // that exceeds `room`, nothing was taken.
 size_t pm_drain_take_notices(struct pm_drain *drain, int channel, uint8_t *to, size_t room);
+// Says that a file has been captured, and is unlikely to change. Its mappings then wake nobody, and
+// only the first and the last of those between two hand-overs are noticed.
+void pm_drain_add_familiar_file(struct pm_drain *drain, uint64_t inode, uint64_t identity);
+void pm_drain_forget_familiar_files(struct pm_drain *drain);
 // Empties the rings, which brings the notices up to the present. It forces no block out.
 void pm_drain_glance(struct pm_drain *drain);
 // Asks where a process runs: each stretch of its code is noticed when it is sampled, ever more

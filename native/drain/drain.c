@@ -113,9 +113,10 @@ uint8_t pm_drain_take_births(struct pm_drain *drain, uint32_t tid) {
     return what;
 }
 
-int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size) {
+int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size_t size,
+                               bool is_urgent) {
     pthread_mutex_lock(&drain->lock);
-    struct procfs_record record = {now_ns(), size};
+    struct procfs_record record = {now_ns(), size, is_urgent};
     bool fits = buffer_reserve(&drain->procfs_records, sizeof record + size);
     if (fits) {
         buffer_add(&drain->procfs_records, &record, sizeof record);
@@ -124,6 +125,18 @@ int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size
     drain_wake(drain);
     pthread_mutex_unlock(&drain->lock);
     return fits ? 0 : -ENOMEM;
+}
+
+void pm_drain_add_familiar_file(struct pm_drain *drain, uint64_t inode, uint64_t identity) {
+    pthread_mutex_lock(&drain->lock);
+    notices_add_familiar_file(&drain->sink.notices, inode, identity);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_forget_familiar_files(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    notices_forget_familiar_files(&drain->sink.notices);
+    pthread_mutex_unlock(&drain->lock);
 }
 
 void pm_drain_glance(struct pm_drain *drain) {

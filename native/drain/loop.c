@@ -53,8 +53,7 @@ static int wait_ms(const struct pm_drain *drain) {
     uint64_t time_ns = drain->horizon_ns;
     if (sink->launch_ns + LAUNCH_NS > time_ns)
         return LAUNCH_POLL_MS;
-    bool has_work = drain->procfs_records.size || sink->output.has_urgent_entries ||
-                    sink->output.has_routine_entries || sink->budgets.shed_count;
+    bool has_work = drain->procfs_records.size || sink->output.haste || sink->budgets.shed_count;
     if (!drain->may_idle || has_work || sink->active_ns + LULL_NS > time_ns)
         return QUIET_POLL_MS;
     // A wakeup event may lie beyond the horizon.

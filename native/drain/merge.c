@@ -17,6 +17,8 @@ static void take_procfs_records(struct pm_drain *drain, uint64_t until_ns) {
         if (record.time_ns > until_ns)
             return;
         struct pm_entry entry = {.kind = PM_PROCFS, .time_ns = record.time_ns};
+        if (record.is_urgent)
+            output_hurry(&drain->sink.output, URGENT_NEWS);
         output_add_entry(&drain->sink.output, entry, at + sizeof record, record.size);
         drain->procfs_records_taken += sizeof record + record.size;
     }

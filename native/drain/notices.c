@@ -7,6 +7,7 @@
 #include "format/frames.h"
 
 #define FULL (1 << 20)
+#define MANY_BIRTHS (64 << 10)  // bytes
 #define STEADILY 0x80
 #define SPOT_BITS 12
 #define STRETCH_BITS 16
@@ -26,19 +27,80 @@ int notices_spot(struct notices *notices, uint32_t pid, uint8_t round, bool stea
     if (pid >= TID_LIMIT)
         return 0;
     notices->spotted += (round != 0) - (notices->rounds[pid] != 0);
+    // It may have forked already.
+    notices->has_news[PM_GENERATED] |=
+        round && !notices->rounds[pid] && notices->waiting[PM_GENERATED].block.count;
     notices->rounds[pid] = round && steadily ? round | STEADILY : round;
     return 0;
 }
 
-static void add(struct notices *notices, int channel, struct pm_entry entry, const char *text,
-                size_t size) {
+static uint8_t round_of(const struct notices *notices, uint64_t pid) {
+    return notices->rounds && pid < TID_LIMIT ? notices->rounds[pid] : 0;
+}
+
+// Adds a notice that can wait for the next to be handed over. Returns whether there was room.
+static bool add_quietly(struct notices *notices, int channel, struct pm_entry entry,
+                        const char *text, size_t size) {
     // Forks and execs say whose names are whose, so they may use room that the rest may not.
     size_t room = entry.kind == PM_FORK || entry.kind == PM_EXEC ? 8 * FULL : FULL;
-    if (journal_size(&notices->waiting[channel]) >= room)
-        notices->lost[channel] += entry.kind != PM_SEEN;
-    else
+    bool has_room = journal_size(&notices->waiting[channel]) < room;
+    if (has_room)
         journal_add(&notices->waiting[channel], entry, text, size);
+    else
+        notices->lost[channel] += entry.kind != PM_SEEN;
+    return has_room;
+}
+
+static void add(struct notices *notices, int channel, struct pm_entry entry, const char *text,
+                size_t size) {
+    add_quietly(notices, channel, entry, text, size);
     notices->has_news[channel] = true;
+}
+
+static struct familiar_file *place_of(struct notices *notices, uint64_t inode) {
+    return &notices->familiar[(inode * 0x9e3779b97f4a7c15 >> 32) % FAMILIAR_FILES];
+}
+
+void notices_add_familiar_file(struct notices *notices, uint64_t inode, uint64_t identity) {
+    struct familiar_file *file = place_of(notices, inode);
+    if (file->inode != inode || file->identity != identity)
+        *file = (struct familiar_file){.inode = inode, .identity = identity};
+}
+
+void notices_forget_familiar_files(struct notices *notices) {
+    memset(notices->familiar, 0, sizeof notices->familiar);
+}
+
+static void add_file(struct notices *notices, struct pm_entry entry, const char *text,
+                     size_t size) {
+    struct journal *waiting = &notices->waiting[PM_FILES];
+    struct familiar_file *file = place_of(notices, entry.values[PM_MMAP_INODE]);
+    if (file->inode != entry.values[PM_MMAP_INODE] ||
+        file->identity != entry.values[PM_MMAP_IDENTITY] || (entry.flags & PM_MMAP_SHARED)) {
+        add(notices, PM_FILES, entry, text, size);
+        return;
+    }
+    if (file->hand_overs != notices->hand_overs)
+        file->waiting = 0;
+    file->hand_overs = notices->hand_overs;
+    if (file->waiting == 2 && !waiting->entries.failed) {
+        entry.text = intern(&waiting->texts, text, size);
+        memcpy(waiting->entries.bytes + file->last_at, &entry, sizeof entry);
+    } else {
+        file->last_at = waiting->entries.size;
+        file->waiting += add_quietly(notices, PM_FILES, entry, text, size);
+    }
+}
+
+// The JIT watch need not hurry for a process that has no generated code, nor its parent.
+static void add_birth(struct notices *notices, struct pm_entry entry, const char *text,
+                      size_t size) {
+    add_quietly(notices, PM_GENERATED, entry, text, size);
+    notices->has_news[PM_GENERATED] |= round_of(notices, entry.pid) ||
+                                       round_of(notices, entry.values[PM_PARENT_PID]) ||
+                                       journal_size(&notices->waiting[PM_GENERATED]) >= MANY_BIRTHS;
+    if (entry.kind == PM_FORK && journal_size(&notices->waiting[PM_FILES]) < FULL / 2)
+        add_quietly(notices, PM_FILES, entry, text, size);
 }
 
 // One mapping that comes and goes in a loop need wait only once.
@@ -57,19 +119,17 @@ void notices_take_event(struct notices *notices, struct pm_entry entry, const ch
         // [vdso] and [uprobes]
         bool is_the_kernels = size >= 2 && (!memcmp(text, "[v", 2) || !memcmp(text, "[u", 2));
         if (entry.values[PM_MMAP_INODE])
-            add(notices, PM_FILES, entry, text, size);
+            add_file(notices, entry, text, size);
         else if (!is_the_kernels && !is_waiting(&notices->waiting[PM_GENERATED], &entry))
             add(notices, PM_GENERATED, entry, text, size);
     } else if (entry.kind == PM_EXEC ||
                (entry.kind == PM_FORK && entry.pid != entry.values[PM_PARENT_PID])) {
-        add(notices, PM_GENERATED, entry, text, size);
-        if (entry.kind == PM_FORK && journal_size(&notices->waiting[PM_FILES]) < FULL / 2)
-            add(notices, PM_FILES, entry, text, size);
+        add_birth(notices, entry, text, size);
     }
 }
 
 bool notices_take_sample(struct notices *notices, const struct pm_sample *sample) {
-    uint8_t round = notices->rounds && sample->pid < TID_LIMIT ? notices->rounds[sample->pid] : 0;
+    uint8_t round = round_of(notices, sample->pid);
     if (!round)
         return false;
     uint64_t address = user_ip_of(sample);
@@ -107,6 +167,7 @@ size_t notices_hand_over(struct notices *notices, int channel, uint8_t *to, size
     if (size > room)
         return size;
     journal_finish(waiting, &notices->plain);
+    notices->hand_overs += channel == PM_FILES;
     if (notices->plain.failed) {
         notices->lost[channel] += count;
         return 0;

@@ -3,8 +3,9 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
-#define FULL_JOURNAL_BYTES (256 << 10)
+#define FULL_JOURNAL_BYTES (2 << 20)
 #define URGENT_WAIT_NS (20 * MS)
+#define LAUNCH_INTERVAL_NS (400 * MS)
 #define ROUTINE_WAIT_NS (400 * MS)
 
 // ---- Finishing blocks ----
@@ -40,8 +41,9 @@ static void queue_journal(struct output *output) {
     struct pm_block block = output->journal.block;
     if (!block.count)
         return;
-    output->has_urgent_entries = false;
-    output->has_routine_entries = false;
+    if (output->haste >= LAUNCH_NEWS)
+        output->launches_told_ns = block.last_ns;
+    output->haste = NO_NEWS;
     journal_finish(&output->journal, &output->plain);
     if (queue(output, JOURNAL_FILE, &block))
         return;
@@ -71,9 +73,14 @@ static void advance_to(struct output *output, uint64_t horizon_ns) {
 
 static uint64_t journal_wait_ns(const struct output *output, bool has_wakeup_event) {
     // Without the probe's wakeup event, samples are all that tells of some changes.
-    if (output->has_urgent_entries || !has_wakeup_event)
+    if (output->haste == URGENT_NEWS || !has_wakeup_event)
         return URGENT_WAIT_NS;
-    return output->has_routine_entries ? ROUTINE_WAIT_NS : SAMPLE_WAIT_NS;
+    if (output->haste == LAUNCH_NEWS) {
+        uint64_t first_ns = output->journal.block.first_ns;
+        uint64_t due_ns = output->launches_told_ns + LAUNCH_INTERVAL_NS;
+        return due_ns > first_ns + URGENT_WAIT_NS ? due_ns - first_ns : URGENT_WAIT_NS;
+    }
+    return output->haste == ROUTINE_NEWS ? ROUTINE_WAIT_NS : SAMPLE_WAIT_NS;
 }
 
 void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeup_event) {
@@ -102,27 +109,42 @@ void output_flush(struct output *output, uint64_t horizon_ns, struct write_barri
 
 // ---- The journal ----
 
-// Nobody acts on a change to memory that is not code, so the tracker may take those by the batch.
-static bool is_routine(const struct pm_entry *entry) {
+void output_hurry(struct output *output, enum haste haste) {
+    if (haste > output->haste)
+        output->haste = haste;
+}
+
+static bool is_new_cgroup(struct output *output, uint64_t id) {
+    uint64_t *known = &output->seen_cgroups[id % SEEN_CGROUPS];
+    bool is_new = *known != id;
+    *known = id;
+    return is_new;
+}
+
+static enum haste haste_of(struct output *output, const struct pm_entry *entry) {
     switch (entry->kind) {
+    case PM_SEEN:
+        return NO_NEWS;
     case PM_MMAP:
-        return !(entry->flags & PROT_EXEC);
+        return entry->flags & PROT_EXEC ? LAUNCH_NEWS : ROUTINE_NEWS;
     case PM_UNMAPPED:
     case PM_MOVED:
     case PM_IMPLICIT_UNMAP:
     case PM_MAP_FIXED_BEGIN:
     case PM_SYSCALL_BEGIN:
-        return true;
+        return ROUTINE_NEWS;
+    case PM_OBSERVED:
+        return is_new_cgroup(output, entry->values[PM_OBSERVED_CGROUP]) ? URGENT_NEWS : LAUNCH_NEWS;
+    case PM_BUDGET:
+    case PM_CLOCK:
+        return URGENT_NEWS;
     default:
-        return false;
+        return LAUNCH_NEWS;
     }
 }
 
 void output_add_entry(struct output *output, struct pm_entry entry, const void *text, size_t size) {
-    if (is_routine(&entry))
-        output->has_routine_entries = true;
-    else if (entry.kind != PM_SEEN)
-        output->has_urgent_entries = true;
+    output_hurry(output, haste_of(output, &entry));
     output->news += entry.kind != PM_SEEN;
     journal_add(&output->journal, entry, text, size);
     if (journal_size(&output->journal) >= FULL_JOURNAL_BYTES) {
@@ -137,7 +159,7 @@ void output_add_event(struct output *output, struct pm_entry entry, const void *
 }
 
 void output_add_overflow(struct output *output, uint64_t since_ns, uint64_t until_ns) {
-    output->has_urgent_entries = true;
+    output_hurry(output, URGENT_NEWS);
     output->news++;
     journal_add_overflow(&output->journal, since_ns, until_ns);
 }
@@ -175,7 +197,8 @@ static void add_seen(struct output *output, const struct pm_sample *sample) {
         .values = {[PM_SEEN_STACK_POINTER] = sample->stack_pointer},
     };
     uint32_t *known = &output->seen_pids[sample->pid % SEEN_PIDS];
-    output->has_urgent_entries |= *known != sample->pid;
+    if (*known != sample->pid)
+        output_hurry(output, LAUNCH_NEWS);
     *known = sample->pid;
     output_add_entry(output, seen, NULL, 0);
 }

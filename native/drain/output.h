@@ -9,6 +9,15 @@
 
 #define SAMPLE_WAIT_NS (1000 * MS)
 #define SEEN_PIDS 1024
+#define SEEN_CGROUPS 1024
+
+// How soon the tracker should hear of a journal block, by the most pressing entry in it.
+enum haste {
+    NO_NEWS,       // only that known processes were sampled
+    ROUTINE_NEWS,  // changes to memory that is not code, on which nobody acts
+    LAUNCH_NEWS,  // processes and code. After a lull that is urgent, but it is cheaper by the batch
+    URGENT_NEWS,  // what the recorder must act on while a process or a cgroup is still there
+};
 
 struct output {
     struct sample_writer samples;
@@ -17,8 +26,9 @@ struct output {
     // The threads whose PM_SEEN went ahead of a sample that the unwinder holds.
     struct intern held_threads;
     uint32_t seen_pids[SEEN_PIDS];
-    bool has_urgent_entries;    // the journal block has something that the tracker should act on
-    bool has_routine_entries;   // it has changes to memory that is not code
+    uint64_t seen_cgroups[SEEN_CGROUPS];
+    enum haste haste;           // of the journal block
+    uint64_t launches_told_ns;  // when a block with LAUNCH_NEWS or more was last finished
     uint64_t wall_offset_ns;    // as the journal last gave it
     uint64_t journal_failures;  // the writer's count, when it was last read
 
@@ -33,6 +43,8 @@ struct output {
     uint64_t queued_ns;  // every map event up to this time has gone to the writer
 };
 
+// Raises the haste of the journal block.
+void output_hurry(struct output *output, enum haste haste);
 // Adds a map event that came from a ring.
 void output_add_event(struct output *output, struct pm_entry entry, const void *text, size_t size);
 // Adds any other journal entry.

@@ -147,6 +147,9 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         return;
     if (is_part_of_a_launch(&entry))
         sink->launch_ns = entry.time_ns;
+    // An exec that gains privileges tells of an exit before it maps anything, and needs new events.
+    if (entry.kind == PM_EXIT && !code_maps_so_far(&sink->unwinder.maps, entry.pid))
+        output_hurry(&sink->output, URGENT_NEWS);
     thread_table_take_event(&sink->threads, &entry);
     notices_take_event(&sink->notices, entry, event.text, event.text_size);
     code_maps_take_event(&sink->unwinder.maps, &entry, event.text, event.text_size);

@@ -16,6 +16,7 @@
 // A PM_PROCFS that waits for its turn. Its text follows it.
 struct procfs_record {
     uint64_t time_ns, size;
+    bool is_urgent;
 };
 
 struct pm_drain {

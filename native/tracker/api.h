@@ -1,9 +1,11 @@
-// What Python calls in tracker/: applying a burst of mmaps and munmaps in one step.
+// What Python calls in tracker/: two ways in which the tracker is spared most of a block's entries.
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+// ---- Applying a burst of mmaps and munmaps in one step (burst.c) ----
 
 struct pm_mapping {
     uint64_t start, end, offset, born_ns, reported_ns, died_ns;
@@ -46,3 +48,29 @@ void pm_burst_free(struct pm_burst *burst);
 int pm_burst_play(struct pm_burst *burst, const struct pm_mapping *lent, size_t count,
                   const int32_t *backings, struct pm_tally *tally);
 const void *pm_burst_view(const struct pm_burst *burst, enum pm_burst_view view, size_t *size);
+
+// ---- Cutting out the changes of short programs (slices.c) ----
+
+// The flags that the PM_EXEC of a short program is given.
+enum { PM_EXEC_SHORT = 1, PM_EXEC_SAMPLED = 2 };
+// The flag of a PM_FORK that stands for its PM_FORKED too, which spares copying the space.
+enum { PM_FORK_SHARES_MM = 1 };
+
+struct pm_slice {
+    uint64_t first_ns, last_ns, count;
+};
+
+enum pm_slice_view {
+    PM_REST,            // the entries that the tracker is to take now
+    PM_SLICES,          // one for each PM_EXEC_SHORT among those
+    PM_SLICED,          // the entries of each slice in turn
+    PM_SLICE_BACKINGS,  // that those number
+    PM_SLICE_VIEWS
+};
+
+struct pm_slices;
+
+// Cuts up the entries of a block that has no PM_OVERFLOW. `vdso_text` is the number of "[vdso]".
+struct pm_slices *pm_slices_new(const uint8_t *entries, size_t count, uint32_t vdso_text);
+void pm_slices_free(struct pm_slices *slices);
+const void *pm_slices_view(const struct pm_slices *slices, enum pm_slice_view view, size_t *size);

@@ -349,6 +349,8 @@ void code_maps_lay(struct code_maps *maps, uint32_t pid, uint64_t time_ns,
             put(space, *range);
     }
     code_map_release(old);
+    if (space->map)
+        buffer_trim(&space->map->ranges);
 }
 
 void code_maps_forget(struct code_maps *maps, uint32_t pid, uint64_t time_ns) {

@@ -59,7 +59,7 @@ static void *answer_rules(void *unused) {
 // As the tracker's thread does.
 static void *turn_to_new_files(void *unused) {
     while (goes_on()) {
-        assert(!pm_drain_add_procfs_record(drain, (const uint8_t *)"[]", 2));
+        assert(!pm_drain_add_procfs_record(drain, (const uint8_t *)"[]", 2, true));
         pm_drain_take_unknown_pids(drain, &(uint32_t){0}, 1);
         int old_samples_fd = samples_fd;
         int old_journal_fd = journal_fd;

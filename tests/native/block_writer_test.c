@@ -97,7 +97,7 @@ static void what_a_full_queue_drops_is_counted_and_journalled_as_a_gap(void) {
     stall();
     uint64_t records = 0;
     for (; !progress.error; records++) {
-        assert(!pm_drain_add_procfs_record(drain, text, SIZE));
+        assert(!pm_drain_add_procfs_record(drain, text, SIZE, true));
         pm_drain_glance(drain);
         pm_drain_progress(drain, &progress);
     }
@@ -134,7 +134,7 @@ static void a_failed_write_is_told_of_ahead_of_the_blocks_that_were_queued_behin
     stall_error = EIO;
     stall();
     static const uint8_t text[1 << 20];  // it fills a block
-    assert(!pm_drain_add_procfs_record(drain, text, sizeof text));
+    assert(!pm_drain_add_procfs_record(drain, text, sizeof text, true));
     pm_drain_glance(drain);
 
     sem_post(&may_go_on);

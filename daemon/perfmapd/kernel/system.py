@@ -10,7 +10,7 @@ from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.machine import Hook, Machine
-from perfmapd.model.mapping import VDSO
+from perfmapd.model.mapping import VDSO, Mapping
 from perfmapd.model.procmaps import parse_maps
 
 PAGE_SIZE = resource.getpagesize()
@@ -109,9 +109,14 @@ def check_namespaces() -> None:
         )
 
 
-def describe_machine(hook: Hook | None, has_task_events: bool) -> Machine:
+def fixed_mappings() -> tuple[Mapping, ...]:
+    """Gives what the kernel puts in every 64-bit process with no event: [vsyscall], if any."""
     own = parse_maps(Path("/proc/self/maps").read_bytes(), 0)
-    return Machine(hook, has_task_events, tuple(mapping for mapping in own if mapping.start >> 63))
+    return tuple(mapping for mapping in own if mapping.start >> 63)
+
+
+def describe_machine(hook: Hook | None, has_task_events: bool) -> Machine:
+    return Machine(hook, has_task_events, fixed_mappings())
 
 
 def read_vdso() -> bytes | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from perfmapd.model.bursts import Storm
 from perfmapd.model.changes import Kind
-from perfmapd.model.mapping import Mapping
+from perfmapd.model.mapping import Backing, Mapping
 
 # From the kernel's rings.
 
@@ -235,6 +235,35 @@ class Budget(NamedTuple):
     sheds_code: bool = False  # then any code that they touch is told of as unmapped
 
 
+# From the reader of the journal, which makes launches cheap.
+
+
+class Vfork(Fork):
+    """A Fork and its Forked in one, where the child shares its parent's space."""
+
+    __slots__ = ()
+
+
+class ShortExec(NamedTuple):
+    """Begins a program that ends within the block, and whose changes are cut out of it.
+
+    If it was sampled, those that decide its code are left in.
+    """
+
+    time_ns: int
+    pid: int
+    comm: str
+    is_sampled: bool
+
+
+class Slices(NamedTuple):
+    """Ends a block, with the changes of each ShortExec in it."""
+
+    time_ns: int
+    backings: list[Backing]  # by the numbers that the entries give
+    slices: list[tuple[int, int, bytes]]  # the first and last time of each, and its journal entries
+
+
 # From /proc.
 
 
@@ -324,6 +353,7 @@ Report = (
     | SyscallBegin
     | Attaching
 )
+Shortcut = Storm | Vfork | ShortExec | Slices
 Milestone = Forked | ExecDone | Observed
 Record = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow
-Event = Record | Report | Milestone | ClockSync | Budget | ProcfsRecord | Storm
+Event = Record | Report | Milestone | ClockSync | Budget | ProcfsRecord | Shortcut

@@ -1,6 +1,6 @@
 """What the tracker concludes. A later fact about the same thing replaces the earlier one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from perfmapd.model.bursts import Trail
 from perfmapd.model.changes import RawChange
 from perfmapd.model.events import ClockSync, Identity, PfnsRead
-from perfmapd.model.mapping import Mapping
-from perfmapd.model.memory import Extent
+from perfmapd.model.mapping import FOREVER, Backing, Mapping
+from perfmapd.model.packed.sheets import Sheet
 
 EVERY_SPACE = 0  # in an InexactInterval
 
@@ -34,6 +34,7 @@ class SpaceFact(NamedTuple):
     born_ns: int
     met_ns: int = 0  # memory that it had by then may be older than the recording
     heap: int = 0  # where it starts, if that is known
+    owner: int = 0  # the real uid of its latest user, whose share of the disk its history takes
 
 
 class MmBinding(NamedTuple):
@@ -50,10 +51,39 @@ class SpaceNews(NamedTuple):
 
     space: int
     begun: list[Mapping]
-    ended: list[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
+    ended: Sequence[tuple[int, Sequence[Mapping]]]  # by time; some of them are in `begun` too
     changes: list[RawChange]
-    held: list[Extent]  # its memory before any of its changes that a reader has
+    # More that have begun. The extents are its memory before any of its changes that a reader has.
+    sheets: Sequence[Sheet] = ()
     trails: Sequence[tuple[int, Trail]] = ()  # each with how many of the changes came before it
+
+    def lives(self) -> Iterator[tuple[Mapping, int]]:
+        """Yields each mapping that has begun or ended, with when it ended."""
+        gone = set()
+        for died_ns, mappings in self.ended:
+            for mapping in mappings:
+                gone.add(id(mapping))
+                if mapping.born_ns != died_ns:  # or it never was, and another may have its key
+                    yield mapping, died_ns
+        yield from ((mapping, FOREVER) for mapping in self.begun if id(mapping) not in gone)
+
+
+class ShortProgram(NamedTuple):
+    """A space whose history is left as a slice of the journal, until a query needs it."""
+
+    space: int
+    owner: int
+    has_code: bool  # its executable mappings are among the facts, as any other space's are
+    first_ns: int
+    last_ns: int
+    entries: bytes
+
+
+class Bundle(NamedTuple):
+    """The short programs of one block, and the backings that their entries number."""
+
+    backings: list[Backing]
+    programs: list[ShortProgram]
 
 
 class Label(NamedTuple):
@@ -126,6 +156,7 @@ class Facts:
     spaces: list[SpaceFact] = field(default_factory=list)
     mm_bindings: list[MmBinding] = field(default_factory=list)
     news: list[SpaceNews] = field(default_factory=list)
+    bundles: list[Bundle] = field(default_factory=list)
     thread_names: list[ThreadName] = field(default_factory=list)
     identities: list[IdentityFact] = field(default_factory=list)
     ownerships: list[Ownership] = field(default_factory=list)

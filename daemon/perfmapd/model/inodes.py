@@ -95,3 +95,14 @@ class Inodes:
         mapped = {_key(backing) for backing in self._mapped_now() if backing.device}
         self._known = {key: known for key, known in self._known.items() if key in mapped}
         self.settled.clear()
+
+
+class StampedInodes(Inodes):
+    """For a tracker whose backings come with their stamps."""
+
+    def __init__(self) -> None:
+        super().__init__(tuple)
+
+    def stamp(self, backing: Backing, time_ns: int) -> Backing:
+        self.settled[backing.inode] = backing
+        return backing

@@ -1,5 +1,6 @@
 """A mapping is a rectangle, addresses by time. It never changes; it only ends."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 READ, WRITE, EXECUTE, SHARED = 1, 2, 4, 8
@@ -31,6 +32,12 @@ _USUAL[b"//anon"] = ANONYMOUS  # as perf_event names it
 def backing_of(device: int, inode: int, path: bytes, *more: Any) -> Backing:
     """Makes a backing. The constants above come back as themselves, so `is` can test for them."""
     return (not (device or inode) and _USUAL.get(path)) or Backing(device, inode, path, *more)
+
+
+@lru_cache(1 << 14)
+def interned(backing: Backing) -> Backing:
+    """Returns one object for equal backings, as far as they are in recent use."""
+    return backing
 
 
 def device_of(major: int, minor: int) -> int:

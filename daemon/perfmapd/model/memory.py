@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from perfmapd.model.changes import BIRTHS, Change, Kind
+from perfmapd.model.packed.leaves import PackedRows
 from perfmapd.model.ranges import Ranges
 
 # Start, end; when the memory was born, and its first address then; how far it has moved since;
@@ -44,8 +45,8 @@ class Memory:
 
     __slots__ = ("_sorted", "_withholds", "_young")
 
-    def __init__(self) -> None:
-        self._sorted: Ranges[Extent] = Ranges()
+    def __init__(self, extents: Ranges[Extent] | None = None) -> None:
+        self._sorted: Ranges[Extent] = extents or Ranges()
         # By start. Most memory is unmapped just as it was mapped, and need never be sorted.
         self._young: dict[int, Extent] = {}
         self._withholds = False
@@ -60,9 +61,17 @@ class Memory:
         return self._sorted
 
     def copy(self) -> "Memory":
-        twin = Memory()
-        twin._sorted, twin._withholds = self._all().copy(), self._withholds
+        twin = Memory(self._all().copy())
+        twin._withholds = self._withholds
         return twin
+
+    @property
+    def unpacked_count(self) -> int:
+        return self._sorted.unpacked_count + len(self._young)
+
+    def pack(self) -> None:
+        self._all().pack(PackedRows.of)
+        self._young = {}  # an emptied dict keeps its room
 
     def add(self, start: int, end: int, born_ns: int, first: int | None = None) -> None:
         """Adds new memory where there is none.

@@ -3,12 +3,36 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
 
 Item = TypeVar("Item", bound=tuple[Any, ...])  # starts with its start and its end
 
 _BEYOND = 1 << 65  # every address
-_FULL, _SPARSE = 256, 32
+_STOP: Any = (_BEYOND, _BEYOND)  # the last item of the last leaf
+_FULL, _SPARSE = 128, 16
+
+
+class Packed(Protocol):
+    """A leaf's items, in a form that takes little memory."""
+
+    def items(self) -> list[Any]: ...
+
+
+# A leaf is its items' ends, its items, and who may write to it. One that is packed is None, a
+# Packed and whether it has the stop. It is packed and unpacked in place, for all who share it.
+_Leaf = list[Any]
+
+
+def _items_of(leaf: _Leaf) -> list[Any]:
+    items: list[Any] = leaf[1] if leaf[0] is not None else leaf[1].items() + [_STOP] * leaf[2]
+    return items
+
+
+def _unpacked(leaf: _Leaf) -> _Leaf:
+    if leaf[0] is None:
+        items = _items_of(leaf)
+        leaf[:] = [item[1] for item in items], items, None
+    return leaf
 
 
 class Ranges(Generic[Item]):
@@ -21,32 +45,56 @@ class Ranges(Generic[Item]):
 
     def __init__(self) -> None:
         self._owner = object()
-        # A leaf is its items' ends, its items, and who may write to it. The last item is a stop.
-        self._leaves: list[tuple[list[int], list[Item], object]] = [
-            ([_BEYOND], [cast(Item, (_BEYOND, _BEYOND))], self._owner)
-        ]
+        self._leaves: list[_Leaf] = [[[_BEYOND], [_STOP], self._owner]]
         self._fences = [_BEYOND]  # no item ends above its own leaf's, or at or below the one before
 
+    @classmethod
+    def of(cls, items: list[Item]) -> "Ranges[Item]":
+        """Makes a set of items that are sorted and disjoint."""
+        ranges, items, size = cls(), [*items, _STOP], _FULL * 3 // 4
+        parts = [items[at : at + size] for at in range(0, len(items), size)]
+        ranges._leaves = [[[item[1] for item in part], part, ranges._owner] for part in parts]
+        ranges._fences = [part[-1][1] for part in parts]
+        return ranges
+
     def __iter__(self) -> Iterator[Item]:
-        return self.within(0, _BEYOND)
+        """Yields every item. Packed leaves stay so."""
+        items = chain.from_iterable(map(_items_of, self._leaves))
+        return iter(items.__next__, _STOP)
 
     def copy(self) -> "Ranges[Item]":
-        twin: Ranges[Item] = Ranges()
+        twin: Ranges[Item] = Ranges.__new__(Ranges)
         twin._leaves, twin._fences = self._leaves.copy(), self._fences.copy()
-        self._owner = object()
+        self._owner, twin._owner = object(), object()
         return twin
 
+    @property
+    def unpacked_count(self) -> int:
+        return sum([len(ends) for ends, _, _ in self._leaves if ends])
+
+    def pack(self, packer: Callable[[list[Item]], Packed]) -> None:
+        """Packs every leaf, until it is next needed."""
+        for leaf in self._leaves:
+            if leaf[0] and leaf[1][0] is not _STOP:
+                has_stop = leaf[1][-1] is _STOP
+                leaf[:] = None, packer(leaf[1][:-1] if has_stop else leaf[1]), has_stop
+
+    def leaves(self) -> Iterator[Any]:
+        """Yields the items of each leaf: a list, or what the packer made of it."""
+        for ends, items, _ in self._leaves:
+            yield items[:-1] if ends and items[-1] is _STOP else items
+
     def find(self, address: int) -> Item | None:
-        ends, items, _ = self._leaves[index := bisect_right(self._fences, address)]
+        ends, items, _ = _unpacked(self._leaves[index := bisect_right(self._fences, address)])
         at = bisect_right(ends, address)
-        item = items[at] if at < len(items) else self._leaves[index + 1][1][0]
+        item: Item = items[at] if at < len(items) else _unpacked(self._leaves[index + 1])[1][0]
         return item if item[0] <= address else None
 
     def within(self, start: int, end: int) -> Iterator[Item]:
         """Yields the items that overlap a range, uncut. Nothing may be changed while this runs."""
         leaves, index = self._leaves, bisect_right(self._fences, start)
-        ends, items, _ = leaves[index]
-        later = chain.from_iterable(leaves[i][1] for i in range(index + 1, len(leaves)))
+        ends, items, _ = _unpacked(leaves[index])
+        later = chain.from_iterable(_unpacked(leaves[i])[1] for i in range(index + 1, len(leaves)))
         for item in chain(islice(items, bisect_right(ends, start), None), later):
             if item[0] >= end:
                 return
@@ -100,21 +148,21 @@ class Ranges(Generic[Item]):
 
     def _claim(self, index: int, end: int) -> tuple[list[int], list[Item]]:
         """Makes a leaf ours, and joins those after it until it has an item that reaches `end`."""
-        ends, items, owner = self._leaves[index]
+        ends, items, owner = _unpacked(self._leaves[index])
         if owner is not self._owner:
             ends, items = ends.copy(), items.copy()
         last = index
         while not ends or ends[-1] < end:
             last += 1
-            ends += self._leaves[last][0]
+            ends += _unpacked(self._leaves[last])[0]
             items += self._leaves[last][1]
-        self._leaves[index : last + 1] = [(ends, items, self._owner)]
+        self._leaves[index : last + 1] = [[ends, items, self._owner]]
         del self._fences[index:last]
         return ends, items
 
     def _split(self, index: int) -> None:
         ends, items, owner = self._leaves[index]
         half = len(ends) // 2
-        self._leaves.insert(index + 1, (ends[half:], items[half:], owner))
+        self._leaves.insert(index + 1, [ends[half:], items[half:], owner])
         self._fences.insert(index, ends[half - 1])
         del ends[half:], items[half:]

@@ -9,7 +9,8 @@ from perfmapd.native._c import checked, ffi, lib, owned, viewed
 
 # Start, end, offset, times of birth, report and death, backing, permissions, and if it is a file's.
 MAPPING = struct.Struct("<6QiHH")
-_RANGE, _EXTENT, _BACKING = map(struct.Struct, ("=2Q", "=4Q", "=2Q2I"))
+BACKING = struct.Struct("=2Q2I")
+_RANGE, _EXTENT = map(struct.Struct, ("=2Q", "=4Q"))
 
 
 class Player:
@@ -30,7 +31,7 @@ class Player:
 
     def backings(self) -> Iterator[tuple[int, int, int, int]]:
         """Yields each one's inode, generation and device, text, and whether it is on hugetlbfs."""
-        return _BACKING.iter_unpack(self._view(lib.PM_BACKINGS))
+        return BACKING.iter_unpack(self._view(lib.PM_BACKINGS))
 
     def play(
         self, lent: bytes, numbers: Iterable[int], tally: tuple[int, int, int]

@@ -152,8 +152,15 @@ class Drain:
         """Stores nothing that is drained from now on, until it is turned to new files."""
         lib.pm_drain_halt(self.c)
 
-    def add_procfs_record(self, text: bytes) -> None:
-        checked(lib.pm_drain_add_procfs_record(self.c, text, len(text)))
+    def add_procfs_record(self, text: bytes, is_urgent: bool) -> None:
+        checked(lib.pm_drain_add_procfs_record(self.c, text, len(text), is_urgent))
+
+    def add_familiar_file(self, device: int, inode: int, generation: int) -> None:
+        """Has a file's mappings wake nobody, and only the first and last of a batch noticed."""
+        lib.pm_drain_add_familiar_file(self.c, inode, generation << 32 | device)
+
+    def forget_familiar_files(self) -> None:
+        lib.pm_drain_forget_familiar_files(self.c)
 
     def note_tracked(self, time_ns: int) -> None:
         """Says how far the tracker has got. While it is far behind, budgets are smaller."""

@@ -43,6 +43,9 @@ CALL_SHMAT: int = lib.PM_CALL_SHMAT
 CALL_UNTOLD: int = lib.PM_CALL_UNTOLD
 SHED_NOTHING: int = lib.PM_SHED_NOTHING
 SHED_ALL: int = lib.PM_SHED_ALL
+FORK_SHARES_MM: int = lib.PM_FORK_SHARES_MM
+EXEC_SHORT: int = lib.PM_EXEC_SHORT
+EXEC_SAMPLED: int = lib.PM_EXEC_SAMPLED
 MMAP_PROT: int = lib.PM_MMAP_PROT
 MMAP_SHARED: int = lib.PM_MMAP_SHARED
 MMAP_HUGETLB: int = lib.PM_MMAP_HUGETLB
@@ -84,13 +87,11 @@ def _values(*indexes: int) -> Callable[[Entry], Any]:
 # Each of these picks from an entry, and gives a tuple, or a lone number.
 header_of = _fields("kind", "flags", "pid", "tid", "text", "time_ns")
 time_of = _fields("time_ns")
-range_of = _values(lib.PM_START, lib.PM_END)
+range_and_total_vm_of = _values(lib.PM_START, lib.PM_END, lib.PM_TOTAL_VM)
 removed_bytes_of = _values(lib.PM_REMOVED_BYTES)
-total_vm_of = _values(lib.PM_TOTAL_VM)
 mmap_of = _values(
     lib.PM_START, lib.PM_END, lib.PM_MMAP_OFFSET, lib.PM_MMAP_INODE, lib.PM_MMAP_IDENTITY
 )
-unmapped_of = _values(lib.PM_START, lib.PM_END, lib.PM_TOTAL_VM)
 parent_of = _values(lib.PM_PARENT_PID, lib.PM_PARENT_TID)
 seen_of = _values(lib.PM_SEEN_ADDRESS, lib.PM_SEEN_STACK_POINTER)
 overflow_of = _values(lib.PM_OVERFLOW_UNTIL_NS)

@@ -67,16 +67,22 @@ class Process:
         return None
 
     def timeline(
-        self, mm_binding: MmBinding, code_only: bool, since_ns: int, until_ns: int
+        self,
+        mm_binding: MmBinding,
+        code_only: bool,
+        since_ns: int,
+        until_ns: int,
+        for_names: bool = False,
     ) -> Timeline:
         since_ns, until_ns = max(since_ns, mm_binding.since_ns), min(until_ns, mm_binding.until_ns)
-        lifetimes = self._segment.lifetimes(mm_binding.space, code_only, since_ns, until_ns)
-        return Timeline(mm_binding, lifetimes, self._segment.inexact_intervals(mm_binding.space))
+        history, space = self._segment.history, mm_binding.space
+        lifetimes = history.lifetimes(space, code_only, since_ns, until_ns)
+        return Timeline(mm_binding, lifetimes, history.inexact_intervals(space, for_names))
 
     def code(self, mm_binding: MmBinding) -> Timeline:
-        """Gives the space's executable mappings, within the window."""
+        """Gives the space's executable mappings, within the window, to name samples by."""
         if mm_binding not in self._code:
-            self._code[mm_binding] = self.timeline(mm_binding, True, *self._window)
+            self._code[mm_binding] = self.timeline(mm_binding, True, *self._window, for_names=True)
         return self._code[mm_binding]
 
     def changes(self, of_code: bool) -> Iterator[int]:

@@ -6,22 +6,21 @@ be asked of it. The original is only read.
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from perfmapd import interrupts
 from perfmapd.errors import PerfmapdError
-from perfmapd.model.bursts import Storm
 from perfmapd.model.events import Event, Overflow
-from perfmapd.model.machine import Hook, Machine
 from perfmapd.store import layout
 from perfmapd.store.blocks import scan_blocks
-from perfmapd.store.bursts import read_events
 from perfmapd.store.index import IndexWriter
+from perfmapd.store.journal import decode_events
+from perfmapd.store.journal_reader import decode_with_shortcuts, read_events
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import Ending, TargetKind, write_summary
+from perfmapd.store.summary import Ending, TargetKind, fixed_fields, write_summary
 from perfmapd.tracker.tracker import Tracker
 
 _EVENTS_A_COMMIT = 50_000
@@ -42,7 +41,9 @@ def _segments(recording: Recording) -> list[Segment]:
     return segments
 
 
-def _blocks(recording: Recording, segment: Segment) -> Iterator[list[Event]]:
+def _blocks(
+    recording: Recording, segment: Segment, decode: Callable[[bytes], list[Event]]
+) -> Iterator[list[Event]]:
     """Yields the events of each block of a journal. Damage reads as a loss of events."""
     path = layout.segment_folder(recording.directory, segment.number) / layout.JOURNAL
     summary = segment.summary
@@ -60,7 +61,7 @@ def _blocks(recording: Recording, segment: Segment) -> Iterator[list[Event]]:
             if block.offset != read_bytes:
                 recording.damage.append(damage)
                 yield [Overflow(read_ns, block.header.first_ns)]
-            yield read_events(file.fileno(), block)
+            yield read_events(file.fileno(), block, decode)
             read_bytes, read_ns = block.end, block.header.last_ns
         if read_bytes < size and summary.ending:  # otherwise the rest is still being written
             recording.damage.append(damage)
@@ -68,24 +69,10 @@ def _blocks(recording: Recording, segment: Segment) -> Iterator[list[Event]]:
 
 
 def journal_events(recording: Recording) -> Iterator[Event]:
-    """Yields every event in the order in which the tracker was given it, with storms unfolded."""
+    """Yields every event, in the order of the journal."""
     for segment in _segments(recording):
-        for events in _blocks(recording, segment):
-            for event in events:
-                if isinstance(event, Storm):
-                    yield from event.events()
-                else:
-                    yield event
-
-
-def _machine(segment: Segment) -> Machine:
-    """Describes the machine as the recorder did for its own tracker."""
-    setup = segment.summary.setup
-    return Machine(
-        hook=Hook(setup.unmap_hook) if setup.unmap_hook else None,
-        has_task_events=setup.target_kind in (TargetKind.PIDS, TargetKind.COMMAND),
-        fixed=segment.fixed_mappings(),
-    )
+        for events in _blocks(recording, segment, decode_events):
+            yield from events
 
 
 def _continues(earlier: Segment, later: Segment) -> bool:
@@ -111,17 +98,22 @@ def _replay_run(recording: Recording, segments: list[Segment], scratch: Path) ->
             f"the events before segment {first.number} are gone, so the maps of the processes "
             "that were running by then are incomplete"
         )
-    tracker = Tracker(_machine(first))
+    tracker = Tracker(first.history.machine)
     for segment in segments:
         folder = layout.segment_folder(scratch, segment.number)
         folder.mkdir(parents=True)
         ending = segment.summary.ending or Ending.STOPPED
-        summary = segment.whole_summary()._replace(run=first.number, ending=ending)
+        summary = segment.whole_summary()._replace(
+            setup=segment.summary.setup._replace(fixed=fixed_fields(first.history.machine.fixed)),
+            run=first.number,
+            ending=ending,
+            format=layout.FORMAT,
+        )
         tracker.checkpoint()
         with closing(IndexWriter(folder / layout.INDEX)) as index:
             index.commit(tracker.take_facts(), (), summary)
             uncommitted = 0
-            for events in _blocks(recording, segment):
+            for events in _blocks(recording, segment, decode_with_shortcuts):
                 tracker.apply(events)
                 uncommitted += len(events)
                 if uncommitted >= _EVENTS_A_COMMIT:

@@ -12,7 +12,7 @@ import structlog
 
 from perfmapd.model.events import Event, Overflow
 from perfmapd.native.blocks import BlockHeader
-from perfmapd.store.writer import Journal
+from perfmapd.store.journal_reader import Journal
 
 # A backlog is given up once it has taken this much CPU time, if so many events are still left.
 _LONGEST_SECONDS, _MANY_EVENTS = 2.0, 200_000

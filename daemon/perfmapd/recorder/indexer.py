@@ -13,9 +13,8 @@ from contextlib import suppress
 import structlog
 
 from perfmapd.errors import is_out_of_descriptors
-from perfmapd.model.events import ClockSync
+from perfmapd.model.events import ClockSync, Event, Snapshot
 from perfmapd.model.facts import Facts
-from perfmapd.model.file_id import FileId
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.binaries.capture import BinaryCapture
@@ -23,10 +22,11 @@ from perfmapd.recorder.pause import Pause
 from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
+from perfmapd.store.journal_reader import SCRATCH_BYTES, Journal
 from perfmapd.store.retention import Retention
 from perfmapd.store.summary import Ending, Setup, Summary, write_summary
 from perfmapd.store.totals import Totals
-from perfmapd.store.writer import SCRATCH_BYTES, Journal, SegmentWriter, StoreWriter
+from perfmapd.store.writer import SegmentWriter, StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers import heartbeat
@@ -39,7 +39,7 @@ _MAX_CLOCK_SYNCS = 16
 _SAME_OFFSET_NS = 1_000_000
 _QUIET_COMMIT_NS, _BUSY_COMMIT_NS = 30 * SECOND, SECOND // 5
 _EVENTS_A_COMMIT = 10_000  # bounds the facts that wait in memory
-_STORM_DISCOUNT = 8  # its facts are packed
+_BYTES_AN_EVENT = 512  # of a storm or of slices, whose facts are packed
 _CAPTURE_SECONDS, _LAST_CAPTURE_SECONDS = 30, 5  # to wait for a segment's binaries as it ends
 _MIN_ROOM = 512 << 10
 
@@ -52,6 +52,10 @@ def _present_clock_sync() -> ClockSync:
     readings = ([*map(time.clock_gettime_ns, clocks)] for _ in range(5))
     now_ns, wall_ns, uptime_ns, _ = min(readings, key=lambda reading: reading[-1] - reading[0])
     return ClockSync(now_ns, wall_ns - now_ns, uptime_ns - now_ns)
+
+
+def _mappings_in(events: list[Event]) -> int:
+    return sum([len(event.mappings) for event in events if type(event) is Snapshot])
 
 
 def _explain_stacks(before: Totals, after: Totals) -> None:
@@ -127,14 +131,14 @@ class Indexer:
             self.fail(OSError(progress.error, "the disk has fallen too far behind"))
         elif progress.error:
             self.fail(OSError(progress.error, os.strerror(progress.error)))
-        for events, (count, *_, last_ns) in self._backlog.follow(
+        for events, (_, size, *_, last_ns) in self._backlog.follow(
             self._journal, progress.journal_bytes
         ):
             self._tracker.apply(events)
             heartbeat.beat()
             self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
             self._drain.note_tracked(self.tracked_ns)
-            self._uncommitted += max(len(events), count // _STORM_DISCOUNT)
+            self._uncommitted += max(len(events), _mappings_in(events), size // _BYTES_AN_EVENT)
             if self._uncommitted >= _EVENTS_A_COMMIT:
                 self.commit()
                 # A segment cannot end until the tracker has caught up.
@@ -276,7 +280,7 @@ class Indexer:
         if was_paused:
             self.pause.end()
         self._tracker.checkpoint()
-        in_use = {FileId.of(event.mapping.backing).key for event in self._tracker.live_code()}
+        in_use = {file.key for file in self._tracker.mapped_files()}
         self._capture.images.checkpoint(in_use, before_ns)
         self.committed = self._first_summary(last)
         self._segment, self._is_index_whole = following, True

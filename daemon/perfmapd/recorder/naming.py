@@ -97,12 +97,13 @@ class Naming:
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""
         self.capture.request(self._tracker.take_code())
-        if overwritten := self.capture.overwrites.take_mapped(self._tracker.live_code()):
+        if overwritten := self.capture.overwrites.take_mapped(self._tracker.live_code):
             self._code_table.withdraw(overwritten)
         self._code_table.update(self._tracker, requests, tracked_ns)
 
     def do_chores(self, has_new_segment: bool) -> None:
         """Does what is periodic here, on the tracker's wakeups, which cost less than more would."""
+        self.capture.take_notices()
         self.capture.retry(self._tracker.live_code, at_once=has_new_segment)
         self.capture.poll_modules()
         self._files.end_idle()

@@ -36,7 +36,7 @@ from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
 from perfmapd.service.systemd import Manager
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.summary import Setup, Summary, TargetKind
+from perfmapd.store.summary import Setup, Summary, TargetKind, fixed_fields
 from perfmapd.store.writer import StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.workers.loop import LoopWorker
@@ -220,6 +220,7 @@ def _describe(
         unmap_reason=reason,
         page_size=system.PAGE_SIZE,
         measures_unsampled=plan.timed_source is not None,
+        fixed=fixed_fields(system.fixed_mappings()),
     )
     if not (data := plan.data):
         return setup

@@ -10,8 +10,7 @@ from perfmapd.native import records
 from perfmapd.native.burst import MAPPING, Player
 from perfmapd.native.records import ENTRY
 from perfmapd.numbered import Numbered
-from perfmapd.store.blocks import Block
-from perfmapd.store.journal import backing_in, decode_entries, decoding, split_block
+from perfmapd.store.journal import backing_in, decode_entries, decoding, kinds_of
 
 MIN_STORM = 32  # events. Fewer are quicker one by one
 _PLAIN = re.escape(bytes([records.MMAP, records.UNMAPPED]))
@@ -71,25 +70,14 @@ def _storm(texts: list[bytes], entries: memoryview) -> Storm:
     return Storm(first_ns, bursts, partial(_unfold, texts, entries))
 
 
-def decode_storms(plain: bytes) -> list[Event]:
-    """Decodes a block as `decode_events` does, but gives each storm as one event."""
+def with_storms(texts: list[bytes], entries: memoryview) -> list[Event]:
+    """Decodes entries as `decode_entries` does, but gives each storm as one event."""
     found: list[Event] = []
-    with decoding():
-        texts, entries = split_block(plain)
-        done = 0
-        kinds = entries[records.KIND_OFFSET :: ENTRY.size].tobytes()
-        for storm in _STORM.finditer(kinds):
-            start, end = (ENTRY.size * at for at in storm.span())
-            found += decode_entries(texts, entries[done:start])
-            found.append(_storm(texts, entries[start:end]))
-            done = end
-        found += decode_entries(texts, entries[done:])
+    done = 0
+    for storm in _STORM.finditer(kinds_of(entries)):
+        start, end = (ENTRY.size * at for at in storm.span())
+        found += decode_entries(texts, entries[done:start])
+        found.append(_storm(texts, entries[start:end]))
+        done = end
+    found += decode_entries(texts, entries[done:])
     return found
-
-
-def read_events(fd: int, block: Block) -> list[Event]:
-    """Reads a journal block's events. A damaged block reads as an overflow over its times."""
-    try:
-        return decode_storms(bytes(block.read(fd) or b""))
-    except ValueError:
-        return [Overflow(block.header.first_ns, block.header.last_ns)]

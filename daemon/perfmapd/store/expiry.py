@@ -51,11 +51,13 @@ class _NamedMemory(NamedTuple):
         held: Ranges[Span] = Ranges()
         moved_from: Ranges[Span] = Ranges()
         spaces = [t.space for p in segment.processes(pid) for t in segment.mm_bindings(p.id)]
-        for start, end, _, _, shift, *_ in (e for space in spaces for e in segment.memory(space)):
+        for start, end, _, _, shift, *_ in (
+            e for space in spaces for e in segment.history.memory(space)
+        ):
             _cover(held, start, end)
             if shift:
                 _cover(moved_from, start - shift, end - shift)
-        is_known = any(held) and not any(map(segment.inexact_intervals, spaces))
+        is_known = any(held) and not any(map(segment.history.inexact_intervals, spaces))
         return cls(held if is_known and not has_children else None, moved_from)
 
 

@@ -1,13 +1,20 @@
 """A segment's SQLite index: its tables, and their writer."""
 
 import json
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from perfmapd.model.facts import Facts, SpaceNews
-from perfmapd.model.mapping import EXECUTE, FOREVER, Backing
-from perfmapd.store import database, packing
+from perfmapd.model.events import Identity
+from perfmapd.model.facts import Bundle, Facts, SpaceNews
+from perfmapd.model.mapping import EXECUTE, FOREVER, SMALLEST_PAGE_BITS, Backing
+from perfmapd.model.packed.columns import pack_columns
+from perfmapd.native.blocks import compress
+from perfmapd.store import database
+from perfmapd.store.maps import packing
 from perfmapd.store.summary import Summary
 
 SCHEMA = """
@@ -20,13 +27,15 @@ CREATE TABLE thread_names (
     process INT, tid INT, since_ns INT, comm TEXT, PRIMARY KEY (process, tid, since_ns)
 ) WITHOUT ROWID;
 CREATE TABLE identities (
-    process INT, since_ns INT, json TEXT, PRIMARY KEY (process, since_ns)
+    process INT, since_ns INT, json, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
 CREATE TABLE ownerships (
     process INT, since_ns INT, until_ns INT, uid INT, gid INT, is_open INT,
     PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
-CREATE TABLE spaces (id INTEGER PRIMARY KEY, parent INT, born_ns INT, met_ns INT, heap INT);
+CREATE TABLE spaces (
+    id INTEGER PRIMARY KEY, parent INT, born_ns INT, met_ns INT, heap INT, owner INT
+);
 CREATE TABLE tenancies (
     process INT, since_ns INT, space INT, until_ns INT, PRIMARY KEY (process, since_ns)
 ) WITHOUT ROWID;
@@ -52,7 +61,6 @@ CREATE TABLE changes (
     count INT, packed BLOB
 );
 CREATE INDEX changes_by_space ON changes (space);
-CREATE TABLE memory (space INTEGER PRIMARY KEY, count INT, packed BLOB);
 CREATE TABLE labels (space INT, born_ns INT, first INT, low INT, high INT, name BLOB, seen_ns INT);
 CREATE INDEX labels_by_space ON labels (space);
 CREATE TABLE sightings (pid INT, since_ns INT, until_ns INT, count INT, packed BLOB);
@@ -61,6 +69,17 @@ CREATE TABLE images (
     PRIMARY KEY (key, id)
 ) WITHOUT ROWID;
 """
+# Format 1 lacks these.
+LATER_TABLES = """
+CREATE TABLE bundles (id INTEGER PRIMARY KEY, owner INT, backings BLOB, size INT, packed BLOB);
+CREATE TABLE slices (space INTEGER PRIMARY KEY, bundle INT, at INT, size INT, has_code INT);
+CREATE TABLE sheets (
+    space INT, latest_ns INT, bundle INT, at INT, size INT, PRIMARY KEY (space, bundle, at)
+) WITHOUT ROWID;
+CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
+"""
+_BUNDLE_BYTES = 2 << 20  # a query must decompress this much for one sheet
+_LAST_PAGE = 2**64 - 1 >> SMALLEST_PAGE_BITS
 
 
 class Image(NamedTuple):
@@ -119,69 +138,114 @@ class _Numbers(dict[Backing, int]):
         return number
 
 
+class _IdentityNumbers:
+    """Numbers each distinct identity. A child's is mostly the very object that its parent has."""
+
+    def __init__(self) -> None:
+        self.new_rows: list[tuple[int, str]] = []
+        self._numbers: dict[str, int] = {}
+        self._latest: tuple[Identity | None, int] = (None, 0)
+
+    def number(self, identity: Identity) -> int:
+        if identity is not self._latest[0]:
+            if (text := json.dumps(identity)) not in self._numbers:
+                self._numbers[text] = len(self._numbers)
+                self.new_rows.append((self._numbers[text], text))
+            self._latest = identity, self._numbers[text]
+        return self._latest[1]
+
+
 class IndexWriter:
     """Creates a segment's index, and adds the tracker's facts to it."""
 
     def __init__(self, path: Path, log_bytes: int = database.LARGEST_LOG) -> None:
-        self._backings = _Numbers()
-        self._db = database.create(path, SCHEMA, log_bytes)
+        self._backings, self._identities = _Numbers(), _IdentityNumbers()
+        self._db = database.create(path, SCHEMA + LATER_TABLES, log_bytes)
 
     def commit(self, facts: Facts, images: Iterable[Image], summary: Summary) -> None:
         """Stores the facts, the images and the summary in one transaction."""
-        identities = ((*fact[:2], json.dumps(fact.identity)) for fact in facts.identities)
-        memory = ((n.space, len(n.held), packing.pack_memory(n.held)) for n in facts.news if n.held)
+        identities = [
+            (*fact[:2], self._identities.number(fact.identity)) for fact in facts.identities
+        ]
         pfn_readings = (
             (pid, since_ns, until_ns, len(pfns), packing.pack_pfns(pfns))
             for _, pid, since_ns, until_ns, pfns in facts.pfn_readings
         )
         with self._db:
             self._put("summary", 2, [(0, summary.encode())])
-            self._put("processes", 7, facts.processes)
+            self._put("processes", 7, {fact.id: fact for fact in facts.processes}.values())
             self._put("thread_names", 4, facts.thread_names)
             self._put("identities", 3, identities)
+            self._put("identity_texts", 2, self._identities.new_rows)
             self._put("ownerships", 6, {fact[:2]: fact for fact in facts.ownerships}.values())
-            self._put("spaces", 5, facts.spaces)
-            self._put("tenancies", 4, facts.mm_bindings)
+            self._put("spaces", 6, facts.spaces)
+            self._put("tenancies", 4, {fact[:2]: fact for fact in facts.mm_bindings}.values())
             self._put("doubts", 4, facts.inexact_intervals)
             self._put("lifetimes", 10, self._lifetime_rows(facts.news))
             self._put("fleeting", 6, self._fleeting_rows(facts.news))
             self._put("changes", 8, self._change_rows(facts.news))
-            self._put("memory", 3, memory)
+            self._put_sheets(facts.news)
+            for bundle in facts.bundles:
+                self._put_slices(bundle)
             self._put("backings", 8, self._backings.new_rows)
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
             self._put("sightings", 5, pfn_readings)
             self._put("images", 7, images)
         self._backings.new_rows.clear()
+        self._identities.new_rows.clear()
 
     def _put(self, table: str, width: int, rows: Iterable[tuple[object, ...]]) -> None:
         if rows := list(rows):
             self._db.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * width)})", rows)
 
+    def _put_bundle(self, owner: int | None, backings: Iterable[Backing], plain: bytes) -> int:
+        numbers = array("i", map(self._backings.__getitem__, backings))
+        row = owner, numbers.tobytes(), len(plain), compress(plain)
+        return self._db.execute("INSERT INTO bundles VALUES (NULL, ?, ?, ?, ?)", row).lastrowid or 0
+
+    def _put_slices(self, bundle: Bundle) -> None:
+        """Stores each owner's slices together, and an empty batch of changes to stand for each."""
+        by_owner = defaultdict(list)
+        for program in bundle.programs:
+            by_owner[program.owner].append(program)
+        for owner, programs in by_owner.items():
+            id = self._put_bundle(owner, bundle.backings, b"".join([p.entries for p in programs]))
+            starts = accumulate([len(program.entries) for program in programs], initial=0)
+            rows = (
+                (program.space, id, at, len(program.entries), program.has_code)
+                for program, at in zip(programs, starts, strict=False)
+            )
+            self._put("slices", 5, rows)
+        batches = (
+            (None, program.space, program.first_ns, program.last_ns, 0, _LAST_PAGE, 0, None)
+            for program in bundle.programs
+        )
+        self._put("changes", 8, batches)
+
+    def _put_sheets(self, all_news: list[SpaceNews]) -> None:
+        """Stores sheets in bundles, like beside like, so that what they share is stored once."""
+        sheets = [(news.space, sheet) for news in all_news for sheet in news.sheets]
+        sheets.sort(key=lambda pair: (hash(pair[1].backings), pair[0]))
+        plain, rows = bytearray(), []
+        for count, (space, sheet) in enumerate(sheets, 1):
+            numbers = [self._backings[backing] for backing in sheet.backings]
+            packed = pack_columns([numbers]) + sheet.columns
+            rows.append((space, sheet.latest_ns, len(plain), len(packed)))
+            plain += packed
+            if len(plain) >= _BUNDLE_BYTES or count == len(sheets):
+                id = self._put_bundle(None, (), bytes(plain))
+                self._put("sheets", 5, ((*row[:2], id, *row[2:]) for row in rows))
+                plain, rows = bytearray(), []
+
     def _lifetime_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[int, ...]]:
         numbers = self._backings
-        for space, begun, ended, *_ in all_news:
-            gone = {id(mapping) for _, mappings in ended for mapping in mappings}
-            lasting = [mapping for mapping in begun if id(mapping) not in gone]
-            for died, mappings in (*ended, (FOREVER, lasting)):
-                for start, end, offset, perms, backing, born, reported in mappings:
-                    if born == died:
-                        continue  # it never was, and its successor may have its key
-                    size, executable = end - start, 1 if perms & EXECUTE else 0
-                    if (start | offset) >> 63:
-                        start, offset = _signed(start), _signed(offset)
-                    number = numbers[backing]
-                    yield (
-                        space,
-                        executable,
-                        born,
-                        start,
-                        size,
-                        offset,
-                        perms,
-                        number,
-                        reported,
-                        died,
-                    )
+        for news in all_news:
+            space = news.space
+            for (start, end, offset, perms, backing, born, reported), died in news.lives():
+                size, is_code, number = end - start, 1 if perms & EXECUTE else 0, numbers[backing]
+                if (start | offset) >> 63:
+                    start, offset = _signed(start), _signed(offset)
+                yield space, is_code, born, start, size, offset, perms, number, reported, died
 
     def _fleeting_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[object, ...]]:
         for news in all_news:

@@ -27,7 +27,7 @@ _UNMAPPED_BY = {
     records.CALL_MMAP: Kind.REPLACED,
     records.CALL_UNTOLD: Kind.MISSING,
 }
-_PERMS = records.MMAP_PROT | records.MMAP_SHARED
+PERMS = records.MMAP_PROT | records.MMAP_SHARED
 _LOW = 0xFFFFFFFF
 _new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
@@ -113,29 +113,47 @@ def _decode_procfs_record(time_ns: int, text: bytes) -> events.ProcfsRecord:
     raise ValueError("unknown procfs record")
 
 
-def _decode_observed(entry: Entry, flags: int, time_ns: int) -> events.Observed:
-    pid, cgroup = records.observed_of(entry)
-    real, effective, saved = records.observed_ids_of(entry)
+@lru_cache(256)
+def _credentials(real: int, effective: int, saved: int, flags: int) -> events.Credentials:
     uids = real & _LOW, effective & _LOW, saved & _LOW
     gids = real >> 32, effective >> 32, saved >> 32
     is_capable = bool(flags & records.OBSERVED_CAPABLE)
     is_dumpable = bool(flags & records.OBSERVED_DUMPABLE and effective & _LOW)
-    credentials = events.Credentials(uids, gids, is_capable, is_dumpable)
-    is_beginning = bool(flags & records.OBSERVED_AT_BEGINNING)
-    is_ending = bool(flags & records.OBSERVED_AT_END)
-    return events.Observed(time_ns, pid, credentials, cgroup, is_beginning, is_ending)
+    return events.Credentials(uids, gids, is_capable, is_dumpable)
+
+
+def _decode_observed(entry: Entry, flags: int, time_ns: int) -> events.Observed:
+    pid, cgroup = records.observed_of(entry)
+    credentials = _credentials(*records.observed_ids_of(entry), flags)
+    is_beginning = flags & records.OBSERVED_AT_BEGINNING != 0
+    is_ending = flags & records.OBSERVED_AT_END != 0
+    return _new_tuple(events.Observed, (time_ns, pid, credentials, cgroup, is_beginning, is_ending))
 
 
 def _signed(value: int) -> int:
     return value - (value >> 63 << 64)
 
 
-def _decode_other(entry: Entry, texts: list[bytes]) -> events.Event:
-    """Decodes any kind but the two commonest, which `decode_entries` takes itself."""
+def decode_entry(entry: Entry, texts: list[bytes]) -> events.Event:
+    """Decodes any kind but an mmap. The commonest come first."""
     kind, flags, pid, tid, text, time_ns = records.header_of(entry)
-    start, end = records.range_of(entry)
-    total_vm = records.total_vm_of(entry)
+    if kind == records.OBSERVED:
+        return _decode_observed(entry, flags, time_ns)
+    start, end, total_vm = records.range_and_total_vm_of(entry)
     match kind:
+        case records.UNMAPPED:
+            cause = _UNMAPPED_BY.get(flags, Kind.KERNEL_UNMAPPED)
+            return _new_tuple(events.Unmapped, (time_ns, pid, tid, start, end, cause, total_vm))
+        case records.FORK:
+            fork = events.Vfork if flags & records.FORK_SHARES_MM else events.Fork
+            return _new_tuple(fork, (time_ns, pid, tid, *records.parent_of(entry)))
+        case records.EXIT:
+            return _new_tuple(events.Exit, (time_ns, pid, tid, records.parent_of(entry)[0]))
+        case records.EXEC:
+            comm = texts[text].decode(errors="backslashreplace")
+            if flags & records.EXEC_SHORT:
+                return events.ShortExec(time_ns, pid, comm, flags & records.EXEC_SAMPLED != 0)
+            return events.Exec(time_ns, pid, comm)
         case records.SEEN:
             return events.Seen(time_ns, pid, *records.seen_of(entry))
         case records.MAP_FIXED_BEGIN:
@@ -152,17 +170,8 @@ def _decode_other(entry: Entry, texts: list[bytes]) -> events.Event:
             return events.Moved(time_ns, pid, tid, *move, total_vm)
         case records.SYSCALL_BEGIN:
             return events.SyscallBegin(time_ns, pid, tid, flags == records.CALL_BRK)
-        case records.FORK:
-            return events.Fork(time_ns, pid, tid, *records.parent_of(entry))
-        case records.EXIT:
-            parent_pid, _ = records.parent_of(entry)
-            return events.Exit(time_ns, pid, tid, parent_pid)
-        case records.EXEC:
-            return events.Exec(time_ns, pid, texts[text].decode(errors="backslashreplace"))
         case records.COMM:
             return events.Rename(time_ns, pid, tid, texts[text].decode(errors="backslashreplace"))
-        case records.OBSERVED:
-            return _decode_observed(entry, flags, time_ns)
         case records.DUP_MMAP:
             return events.DupMmap(time_ns, pid, tid)
         case records.FORKED:
@@ -202,6 +211,11 @@ def split_block(plain: bytes) -> tuple[list[bytes], memoryview]:
     return texts, memoryview(plain)[base + ends[-1] :]
 
 
+def kinds_of(entries: memoryview) -> bytes:
+    """Gives the kind of each entry, as a byte."""
+    return entries[records.KIND_OFFSET :: ENTRY.size].tobytes()
+
+
 @lru_cache(4096)
 def backing_in(path: bytes, inode: int, generation_and_device: int, is_huge: bool) -> Backing:
     if path == b"//anon":
@@ -218,15 +232,11 @@ def decode_entries(texts: list[bytes], entries: bytes | memoryview) -> Iterator[
             backing = backing_in(texts[text], inode, identity, bool(flags & records.MMAP_HUGETLB))
             if not identity & _LOW:
                 offset = 0  # perf gives an anonymous mapping's first address, where /proc shows 0
-            fields = start, end, offset, flags & _PERMS, backing, time_ns, time_ns
+            fields = start, end, offset, flags & PERMS, backing, time_ns, time_ns
             mapping = _new_tuple(Mapping, fields)
             yield _new_tuple(events.Mmap, (time_ns, pid, tid, mapping, identity >> 32))
-        elif kind == records.UNMAPPED:
-            start, end, total_vm = records.unmapped_of(entry)
-            cause = _UNMAPPED_BY.get(flags, Kind.KERNEL_UNMAPPED)
-            yield _new_tuple(events.Unmapped, (time_ns, pid, tid, start, end, cause, total_vm))
         else:
-            yield _decode_other(entry, texts)
+            yield decode_entry(entry, texts)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from operator import itemgetter
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.events import ClockSync
-from perfmapd.model.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER, Mapping
 from perfmapd.model.units import EventUnit, perf_event_units
 from perfmapd.store import layout
 from perfmapd.store.totals import Totals
@@ -70,6 +70,11 @@ class Setup(NamedTuple):
     zones: Sequence[Sequence[int]] = ()  # a NUMA node, and physical addresses that it spans
     stack_size: int | None = None
     measures_unsampled: bool = False  # so not every record among the samples is one
+    fixed: Sequence[tuple[int, int, int, str]] = ()  # Machine.fixed: start, end, permissions, path
+
+
+def fixed_fields(fixed: Iterable[Mapping]) -> Sequence[tuple[int, int, int, str]]:
+    return tuple((m.start, m.end, m.perms, m.backing.path.decode()) for m in fixed)
 
 
 class Ending(StrEnum):
@@ -139,6 +144,7 @@ def _only(keys: Sequence[str], found: dict[str, Any]) -> dict[str, Any]:
 def _decode_setup(found: dict[str, Any]) -> Setup:
     found["target_kind"] = TargetKind(found["target_kind"])
     found["event_units"] = {event: EventUnit(unit) for event, unit in found["event_units"].items()}
+    found["fixed"] = tuple(map(tuple, found.get("fixed", ())))
     return Setup(**_only(Setup._fields, found))
 
 

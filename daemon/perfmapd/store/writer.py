@@ -1,6 +1,5 @@
 """Holds a state directory, and adds segments to the recording in it."""
 
-import fcntl
 import os
 import shutil
 import sqlite3
@@ -11,48 +10,14 @@ from itertools import islice
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.model.events import Event
 from perfmapd.store import database, layout
-from perfmapd.store.blocks import Block, scan_blocks
-from perfmapd.store.bursts import read_events
 from perfmapd.store.extent import read_extent, write_newest, write_oldest
 from perfmapd.store.index import IndexWriter
+from perfmapd.store.journal_reader import Journal
 from perfmapd.store.recording import Recording
 from perfmapd.store.summary import LaterFormatError, Summary, read_summary, write_summary
 from perfmapd.store.syncer import Syncer, sync
 from perfmapd.store.totals import Totals
-
-SCRATCH_BYTES = 8 << 20
-
-
-class Journal:
-    """A segment's journal of map events. The drain writes it, and the tracker reads it back."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd, self.read_bytes = fd, 0
-
-    @classmethod
-    def in_memory(cls) -> "Journal":
-        """Makes a journal for when nothing can be stored. Writing fails beyond SCRATCH_BYTES."""
-        fd = os.memfd_create("journal", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(fd, SCRATCH_BYTES)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
-        return cls(fd)
-
-    def unread_blocks(self, size: int) -> list[Block]:
-        """Lists the blocks not yet read, up to that size of the file."""
-        return list(scan_blocks(self.fd, self.read_bytes, size))
-
-    def read(self, block: Block) -> list[Event]:
-        self.skip(block)
-        return read_events(self.fd, block)
-
-    def skip(self, block: Block) -> None:
-        """Moves on to the end of a block."""
-        self.read_bytes = block.end
-
-    def close(self) -> None:
-        os.close(self.fd)
 
 
 class SegmentWriter:

@@ -8,6 +8,8 @@ from perfmapd.tracker.space import AddressSpace
 class Backings:
     """Gives each file mapping of one space a backing that tells its file from others."""
 
+    __slots__ = ("_space", "inodes", "is_attaching", "namespace")
+
     def __init__(self, inodes: Inodes, space: AddressSpace) -> None:
         self.inodes, self._space = inodes, space
         self.namespace = 0  # of IPC, as far as is known

@@ -5,6 +5,7 @@ readings that show that owner, with no exec and no loss of events between them.
 """
 
 from collections import OrderedDict
+from functools import lru_cache
 
 from perfmapd.model import events
 from perfmapd.model.events import Credentials, Identity
@@ -15,6 +16,7 @@ _MAX_CGROUPS = 4096
 _EXEC_LASTS_NS = 1_000_000_000
 
 
+@lru_cache(256)
 def _owner(credentials: Credentials) -> tuple[int, int] | None:
     """Returns the uid and gid that may ptrace it, by the rules of __ptrace_may_access."""
     (uid, *_), (gid, *_), is_capable, is_dumpable = credentials
@@ -49,6 +51,8 @@ class Identities:
         process.observed_ns, process.is_ending = time_ns, is_ending
 
         known = process.identity.identity if process.identity else Identity(credentials, None, {})
+        if process.identity and id == process.cgroup_id and credentials == known.credentials:
+            return
         cgroup, has_moved = known.cgroup, id != process.cgroup_id
         if has_moved:
             cgroup = self._cgroups.get(id, None if process.cgroup_id else cgroup)
@@ -92,6 +96,9 @@ class Identities:
     def _identify(self, process: LiveProcess, time_ns: int, identity: Identity) -> IdentityFact:
         process.identity = fact = IdentityFact(process.fact.id, time_ns, identity)
         process.space.backings.namespace = identity.namespaces.get("ipc", 0)
+        if process.space.owner != (owner := identity.credentials.uids[0]):
+            process.space.owner = owner
+            self._process_table.changed_spaces.add(process.space)
         self._process_table.facts.identities.append(fact)
         return fact
 
@@ -99,8 +106,10 @@ class Identities:
         self, process: LiveProcess, credentials: Credentials, since_ns: int, until_ns: int
     ) -> None:
         owner, known = _owner(credentials), process.ownership
-        if known and known[3:5] == owner and known.until_ns > self._process_table.lossy_until_ns:
-            process.ownership = known._replace(until_ns=max(known.until_ns, until_ns))
+        is_same = known and known[3:5] == owner
+        if known and owner and is_same and known.until_ns > self._process_table.lossy_until_ns:
+            until_ns = max(known.until_ns, until_ns)
+            process.ownership = Ownership(known.process, known.since_ns, until_ns, *owner)
         else:
             self._process_table.disown(process)
             if owner:

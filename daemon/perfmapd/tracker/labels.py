@@ -13,6 +13,8 @@ _LARGEST_GUARD = 1 << 20
 class Labels:
     """The labels of one space's memory, and those that have yet to be stored."""
 
+    __slots__ = ("_known", "_space", "_untold")
+
     def __init__(self, space: AddressSpace, inherited: "Labels | None" = None) -> None:
         self._space = space
         self._known: dict[int, Label] = inherited._known.copy() if inherited else {}  # by address

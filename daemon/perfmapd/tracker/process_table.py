@@ -1,7 +1,6 @@
 """Keeps the live processes, their address spaces, and the facts that wait to be stored."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +19,13 @@ from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import FOREVER, Backing
 from perfmapd.tracker.space_history import SpaceHistory
+from perfmapd.tracker.working_set import WorkingSet
 
 # A process is sampled for a while after its EXIT, and a setuid exec goes on living after one.
 _AFTERLIFE_NS = 5_000_000_000
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LiveProcess:
     """A process that has not ended, with its address space, threads and credentials."""
 
@@ -52,20 +52,30 @@ class LiveProcess:
 class ProcessTable:
     """Begins and ends processes, and binds each to an address space."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, inodes: Inodes | None = None) -> None:
         self.live: dict[int, LiveProcess] = {}  # by pid
         self.changed_spaces: set[SpaceHistory] = set()
         self.facts, self.procfs_requests = Facts(), ProcfsRequests()
         self.process_count = self.total_vm_mismatches = 0
         self.lossy_until_ns = 0  # a space that begins before this is inexact
         self._machine = machine
-        self.inodes = Inodes(self._mapped_now)
+        self.inodes = inodes or Inodes(self.mapped_now)
         self._space_count = 0
+        self._inexact_spaces: set[SpaceHistory] = set()
+        self._working_set = WorkingSet()
         self._departed: OrderedDict[int, tuple[int, ProcessFact]] = OrderedDict()  # by pid
 
-    def _mapped_now(self) -> Iterator[Backing]:
+    def mapped_now(self) -> set[Backing]:
+        found: set[Backing] = set()
         for process in self.live.values():
-            yield from (mapping.backing for mapping in process.space.present.mappings)
+            found |= process.space.present.backings()
+        return found
+
+    def inexact_spaces(self) -> set[SpaceHistory]:
+        """Returns the live spaces that have an inexact interval open."""
+        candidates = self._inexact_spaces | self.changed_spaces
+        self._inexact_spaces = {s for s in candidates if s.mm_users and s.inexact_intervals.open}
+        return self._inexact_spaces
 
     def take_facts(self) -> Facts:
         facts, self.facts = self.facts, Facts()
@@ -73,6 +83,8 @@ class ProcessTable:
             space.report(facts)
             self.total_vm_mismatches += space.total_vm_mismatches
             space.total_vm_mismatches = 0
+        self.inexact_spaces()  # which would miss these changes afterwards
+        self._working_set.update(self.changed_spaces)
         self.changed_spaces.clear()
         return facts
 
@@ -87,12 +99,12 @@ class ProcessTable:
             process.space.stand_alone()
             self.changed_spaces.add(process.space)
 
-    def number(self, origin: SpaceHistory | Cause, time_ns: int) -> SpaceHistory:
+    def number(self, origin: SpaceHistory | Cause | None, time_ns: int) -> SpaceHistory:
         """Gives an id to a fork's copy, or to a new space that starts inexact for this cause."""
-        if isinstance(origin, Cause):
+        if not isinstance(origin, SpaceHistory):
             origin = SpaceHistory.fresh(self._machine, self.inodes, time_ns, origin)
         self._space_count += 1
-        origin.fact = origin.fact._replace(id=self._space_count)
+        origin.id = self._space_count
         if time_ns <= self.lossy_until_ns:
             origin.mark_inexact(Cause.LOSS, time_ns, self.lossy_until_ns)
         return origin
@@ -100,24 +112,26 @@ class ProcessTable:
     def _bind(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> MmBinding:
         space.mm_users.append(fact.pid)
         self.changed_spaces.add(space)
-        mm_binding = MmBinding(fact.id, time_ns, space.fact.id, FOREVER)
+        mm_binding = MmBinding(fact.id, time_ns, space.id, FOREVER)
         self.facts.mm_bindings.append(mm_binding)
         return mm_binding
 
     def unbind(self, process: LiveProcess, time_ns: int) -> int:
         time_ns = process.space.tick(time_ns)
         process.space.mm_users.remove(process.fact.pid)
+        self.changed_spaces.add(process.space)
         process.space.inexact_intervals.end_shedding(process.fact.pid, time_ns)
         for tid in process.threads:
             process.space.forget_thread(tid)
-        self.facts.mm_bindings.append(process.mm_binding._replace(until_ns=time_ns))
+        self.facts.mm_bindings.append(MmBinding(*process.mm_binding[:3], time_ns))
         return time_ns
 
     def rebind(self, process: LiveProcess, space: SpaceHistory, time_ns: int) -> None:
         space.backings.namespace = process.space.backings.namespace
+        space.owner = process.space.owner
         process.space, process.mm_binding = space, self._bind(process.fact, space, time_ns)
 
-    def start_afresh(self, process: LiveProcess, time_ns: int, cause: Cause) -> int:
+    def start_afresh(self, process: LiveProcess, time_ns: int, cause: Cause | None) -> int:
         """Moves it to an empty space, as exec does, and returns the moment of the move."""
         time_ns = self.unbind(process, time_ns)
         self.disown(process, time_ns - 1)
@@ -130,7 +144,7 @@ class ProcessTable:
         self.changed_spaces.add(process.space)
 
     def begin(
-        self, pid: int, time_ns: int, origin: SpaceHistory | Cause, resumes: bool = False
+        self, pid: int, time_ns: int, origin: SpaceHistory | Cause | None, resumes: bool = False
     ) -> LiveProcess:
         departed = self._departed.pop(pid, None)
         if resumes and departed:
@@ -138,11 +152,22 @@ class ProcessTable:
         else:
             self.process_count += 1
             fact = ProcessFact(self.process_count, pid, None, None, time_ns, None, None)
-        space = self.number(origin, time_ns)
-        process = LiveProcess(fact, space, self._bind(fact, space, time_ns), {pid: None})
-        self.live[pid] = process
+        return self._add(fact, self.number(origin, time_ns), time_ns)
+
+    def begin_child(
+        self, pid: int, ppid: int, comm: str | None, time_ns: int, space: SpaceHistory
+    ) -> LiveProcess:
+        """Begins a process whose fork was seen, in a space that has its id."""
+        self._departed.pop(pid, None)
+        self.process_count += 1
+        fact = ProcessFact(self.process_count, pid, ppid, comm, time_ns, time_ns, None)
+        return self._add(fact, space, time_ns)
+
+    def _add(self, fact: ProcessFact, space: SpaceHistory, time_ns: int) -> LiveProcess:
+        process = LiveProcess(fact, space, self._bind(fact, space, time_ns), {fact.pid: None})
+        self.live[fact.pid] = process
         self.facts.processes.append(fact)
-        self.procfs_requests.newcomers.add(pid)
+        self.procfs_requests.newcomers.add(fact.pid)
         return process
 
     def find_or_begin(self, pid: int, time_ns: int) -> LiveProcess:
@@ -161,7 +186,7 @@ class ProcessTable:
         self.tell(process, last_ns, kind if exited else Kind.LEFT)
         self.disown(process, last_ns if exited else 0)
         if exited:
-            self.amend(process, ended_ns=time_ns)
+            self._restate(process, ProcessFact(*process.fact[:-1], time_ns))
         del self.live[process.fact.pid]
         self.procfs_requests.ended.add(process.fact.pid)
         self._departed[process.fact.pid] = (time_ns, process.fact)
@@ -170,21 +195,26 @@ class ProcessTable:
 
     def amend(self, process: LiveProcess, **changes: Any) -> None:
         if (fact := process.fact._replace(**changes)) != process.fact:
-            process.fact = fact
-            self.facts.processes.append(fact)
+            self._restate(process, fact)
+
+    def _restate(self, process: LiveProcess, fact: ProcessFact) -> None:
+        process.fact = fact
+        self.facts.processes.append(fact)
 
     def name_thread(self, process: LiveProcess, tid: int, time_ns: int, comm: str) -> None:
         known = process.threads.get(tid)
         if known is None or known.comm != comm:
             process.threads[tid] = name = ThreadName(process.fact.id, tid, time_ns, comm)
             self.facts.thread_names.append(name)
-        if tid == process.fact.pid:
-            self.amend(process, comm=comm)
+        if tid == (fact := process.fact).pid and comm != fact.comm:
+            self._restate(process, ProcessFact(*fact[:3], comm, *fact[4:]))
 
     def disown(self, process: LiveProcess, ended_ns: int = 0) -> None:
         """Closes its ownership, which lasts to `ended_ns` only if the probe saw that end coming."""
         if known := process.ownership:
             is_whole = ended_ns and process.is_ending and known.until_ns > self.lossy_until_ns
             until_ns = ended_ns if is_whole else known.until_ns
-            self.facts.ownerships.append(known._replace(until_ns=until_ns, is_open=False))
+            self.facts.ownerships.append(
+                Ownership(*known[:2], until_ns, *known[3:5], is_open=False)
+            )
         process.ownership, process.is_ending = None, False

@@ -33,7 +33,8 @@ class Races:
 
     def end(self, tid: int, ranges: Iterable[Range]) -> bool:
         """Ends a call. Returns whether its change may have preceded one that was reported first."""
-        overtakers = self.calls.pop(tid, ())
+        if (overtakers := self.calls.pop(tid, None)) is None:
+            return False
         return self._breaks.pop(tid, False) or any(
             max(low, start) < min(high, end) for start, end in ranges for low, high in overtakers
         )

@@ -1,6 +1,7 @@
 """Corrects a map from a snapshot of /proc that was read while the process ran."""
 
-from collections.abc import Iterable
+from functools import partial
+from operator import lt
 from typing import NamedTuple
 
 from perfmapd.model.changes import Kind
@@ -9,6 +10,7 @@ from perfmapd.model.mapping import ANONYMOUS, HEAP, STACK, Mapping
 from perfmapd.model.ranges import Ranges
 from perfmapd.tracker.space import AddressSpace, parts_of
 
+_new_mapping = partial(tuple.__new__, Mapping)
 _LONGEST_LOG = 200_000
 _LARGEST_HOLE = 1 << 30  # that is taken to be possible at the top of a heap
 
@@ -60,18 +62,16 @@ class SnapshotMerge:
             space.heap = (snapshot.heap or min(mapping.start for mapping in heap), end)
         space.stack_top = snapshot.stack_top or space.stack_top
         old_ns = first_ns if first_ns and self.is_whole and not self.is_spoilt else space.now
-        at, added = 0, []
-        for mapping in map(space.with_heap_named, truth) if heap else truth:
-            space.unmap(at, mapping.start, Kind.MISSING)
-            at = mapping.end
-            if mapping.backing is STACK and at < space.stack_top:  # a change has cut it off
-                mapping = mapping._replace(backing=ANONYMOUS)
-            known = next(space.mappings.within(mapping.start, at), None)
-            if not (known and known.shows_the_same(mapping)):
-                is_untold = not known and mapping.reported_ns == snapshot.time_ns
-                added.append(mapping._replace(born_ns=old_ns if is_untold else space.now))
-                space.report(added[-1], Kind.FOUND)
-        space.unmap(at, 1 << 64, Kind.MISSING)
+        named = map(space.with_heap_named, truth) if heap else truth
+        # What is called the stack and lies below its top has been cut off by a change.
+        shown = [
+            m._replace(backing=ANONYMOUS) if m[4] is STACK and m[1] < space.stack_top else m
+            for m in named
+        ]
+        if space.size or self._log:
+            added = _amend(space, shown, snapshot.time_ns, old_ns)
+        else:
+            space.adopt(added := [_new_mapping((*m[:5], old_ns, m[6])) for m in shown])
         if not self.heap_end and (heap or snapshot.heap):
             space.unknown_break = _bounds_of_break(
                 snapshot, space.heap[1] if heap else snapshot.heap
@@ -82,10 +82,13 @@ class SnapshotMerge:
             self.has_guessed = any(step[0] < high and step[1] > low for step in changed)
         return added
 
-    def _truth(self, snapshot: Iterable[Mapping]) -> Ranges[Mapping]:
+    def _truth(self, snapshot: list[Mapping]) -> Ranges[Mapping]:
         """Plays the log over the snapshot. Each step sets its range outright, so twice is safe."""
-        truth: Ranges[Mapping] = Ranges()
-        for step in (*snapshot, *self._log):
+        # /proc may repeat or overlap lines where the map changed between two reads.
+        edges = [edge for mapping in snapshot for edge in (mapping[0], mapping[1] - 1)]
+        is_tidy = all(map(lt, edges, edges[1:]))
+        truth = Ranges.of(snapshot if is_tidy else [])
+        for step in self._log if is_tidy else (*snapshot, *self._log):
             if isinstance(step, Move):
                 # The snapshot should bear our belief out, from before the move or from after.
                 before = _shows(truth, step, 0)
@@ -94,6 +97,21 @@ class SnapshotMerge:
                 mapping = step if isinstance(step, Mapping) else None
                 truth.swap(step[0], step[1], mapping, Mapping.cut_to)
         return truth
+
+
+def _amend(space: AddressSpace, truth: list[Mapping], read_ns: int, old_ns: int) -> list[Mapping]:
+    """Makes a space hold just these mappings, and returns those that it lacked."""
+    at, added = 0, []
+    for mapping in truth:
+        space.unmap(at, mapping.start, Kind.MISSING)
+        at = mapping.end
+        known = next(space.mappings.within(mapping.start, at), None)
+        if not (known and known.shows_the_same(mapping)):
+            is_untold = not known and mapping.reported_ns == read_ns
+            added.append(mapping._replace(born_ns=old_ns if is_untold else space.now))
+            space.report(added[-1], Kind.FOUND)
+    space.unmap(at, 1 << 64, Kind.MISSING)
+    return added
 
 
 def _bounds_of_break(snapshot: Snapshot, guess: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Holds the present state of one address space: its mappings, and the memory that they show."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from perfmapd.model.bursts import Burst, BurstTally, Trail
 from perfmapd.model.changes import Kind, RawChange
@@ -16,12 +17,16 @@ from perfmapd.model.mapping import (
     Mapping,
     as_copy,
 )
-from perfmapd.model.memory import Extent, Memory
+from perfmapd.model.memory import Memory
+from perfmapd.model.packed.leaves import PackedMappings
+from perfmapd.model.packed.sheets import Sheet
 from perfmapd.model.ranges import Ranges
 
 # Looked up on the class each time, these would be a tenth of an event's cost.
-_MMAP, _MPROTECT, _REPLACED = Kind.MMAP, Kind.MPROTECT, Kind.REPLACED
+_MMAP, _MPROTECT, _REPLACED, _FOUND = Kind.MMAP, Kind.MPROTECT, Kind.REPLACED, Kind.FOUND
 _new_tuple = tuple.__new__
+_backing = attrgetter("backing")
+_MIN_SHEET = 16  # mappings
 _MAX_OTHER_MAPPINGS = 32  # how far to look for more of a segment than the kernel has detached
 
 
@@ -39,14 +44,14 @@ class AddressSpace:
     """
 
     __slots__ = (
-        *("_begun", "_changes", "_ended", "_held", "_trails", "on_guess", "unknown_break"),
-        *("heap", "mappings", "memory", "now", "size", "stack_top"),
+        *("_begun", "_changes", "_ended", "_sheet", "_sheets", "_trails", "on_guess"),
+        *("heap", "mappings", "memory", "now", "size", "stack_top", "unknown_break"),
     )
 
-    def __init__(self, now: int) -> None:
+    def __init__(self, now: int, original: "AddressSpace | None" = None) -> None:
         self.now = now
-        self.mappings: Ranges[Mapping] = Ranges()
-        self.memory = Memory()
+        self.mappings: Ranges[Mapping] = original.mappings.copy() if original else Ranges()
+        self.memory: Memory = original.memory.copy() if original else Memory()
         self.size = 0  # of all its mappings
         # /proc calls anonymous memory [heap] if it overlaps this, and [stack] if it holds that.
         self.heap = (0, 0)
@@ -57,16 +62,32 @@ class AddressSpace:
         self._begun: list[Mapping] = []
         self._ended: list[tuple[int, Sequence[Mapping]]] = []
         self._changes: list[RawChange] = []
-        self._held: list[Extent] = []
+        self._sheets: list[Sheet] = []
         self._trails: list[tuple[int, Trail]] = []
+        self._sheet: Sheet | None = None  # of all of it, unless there has been news since
 
     def copy(self) -> "AddressSpace":
         """Returns a copy, of which nothing need be stored until it changes."""
-        twin = AddressSpace(self.now)
-        twin.mappings, twin.memory = self.mappings.copy(), self.memory.copy()
+        twin = AddressSpace(self.now, self)
         twin.size, twin.heap, twin.stack_top = self.size, self.heap, self.stack_top
         twin.unknown_break = self.unknown_break
         return twin
+
+    @property
+    def unpacked_count(self) -> int:
+        """How many of its mappings and extents are objects, at over 200 bytes each."""
+        return self.mappings.unpacked_count + self.memory.unpacked_count
+
+    def pack(self) -> None:
+        self.mappings.pack(PackedMappings.of)
+        self.memory.pack()
+
+    def backings(self) -> set[Backing]:
+        """Gives what its mappings show, without unpacking any."""
+        found: set[Backing] = set()
+        for leaf in self.mappings.leaves():
+            found.update(leaf.backings if isinstance(leaf, PackedMappings) else map(_backing, leaf))
+        return found
 
     def _meets_heap(self, start: int, end: int) -> bool:
         return start < self.heap[1] and end > self.heap[0]
@@ -270,13 +291,40 @@ class AddressSpace:
         for mapping in list(self.mappings.within(max(min(end, old_end), start), max(end, old_end))):
             self._place(mapping)
 
+    def adopt(self, found: list[Mapping]) -> None:
+        """Fills an empty space with sorted mappings from /proc, as reporting each would."""
+        self.mappings = Ranges.of(found)
+        self.memory = Memory(Ranges.of([(m[0], m[1], m[5], m[0], 0, False, 0, 0) for m in found]))
+        self.size = sum([mapping[1] - mapping[0] for mapping in found])
+        self._begun += found
+        self._changes += [(m[5], _FOUND, m[0], m[1], 0, m) for m in found]
+
     def tell(self, time_ns: int, kind: Kind, start: int, end: int, other: int) -> None:
         self._changes.append((time_ns, kind, start, end, other, None))
 
+    def withhold(self, start: int, end: int, is_withheld: bool) -> None:
+        self.memory.withhold(start, end, is_withheld)
+        self._sheet = None
+
     def tell_all_again(self) -> None:
-        self._begun, self._held = list(self.mappings), list(self.memory)
+        if not self._sheet or self._has_changed:
+            self._sheet = Sheet.of(list(self.mappings), list(self.memory))
+        self._begun, self._sheets = [], [self._sheet]
+
+    def tell_in_bulk(self) -> None:
+        """Turns the mappings that have begun, and still last, into a sheet."""
+        if len(self._begun) >= _MIN_SHEET:
+            gone = {id(mapping) for _, mappings in self._ended for mapping in mappings}
+            self._sheets.append(Sheet.of(sorted(m for m in self._begun if id(m) not in gone), ()))
+            self._begun, self._sheet = [], None
+
+    @property
+    def _has_changed(self) -> bool:
+        return bool(self._begun or self._ended or self._trails)
 
     def take_news(self, id: int) -> SpaceNews:
-        news = SpaceNews(id, self._begun, self._ended, self._changes, self._held, self._trails)
-        self._begun, self._ended, self._changes, self._held, self._trails = [], [], [], [], []
+        if self._has_changed:
+            self._sheet = None
+        news = SpaceNews(id, self._begun, self._ended, self._changes, self._sheets, self._trails)
+        self._begun, self._ended, self._changes, self._sheets, self._trails = [], [], [], [], []
         return news

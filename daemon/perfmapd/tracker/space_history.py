@@ -1,9 +1,11 @@
 """Applies events to one address space, and records when its map may be inexact."""
 
+from enum import Enum, auto
+
 from perfmapd.model import events
 from perfmapd.model.bursts import Burst, BurstTally
 from perfmapd.model.changes import EVERYTHING, Kind
-from perfmapd.model.facts import Cause, Facts, SpaceFact
+from perfmapd.model.facts import Cause, Facts, SpaceFact, SpaceNews
 from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Hook, Machine
 from perfmapd.model.mapping import ANONYMOUS, EXECUTE, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
@@ -20,8 +22,23 @@ _UNINHERITED = (b"/[aio]", b"anon_inode:[perf_event]")  # what a kernel may keep
 _BRK_SHRANK = Kind.BRK_SHRANK
 
 
+class Detail(Enum):
+    """Which of a space's changes the tracker is told of. A short program's slice has them all."""
+
+    ALL = auto()
+    CODE = auto()
+    NONE = auto()
+
+
 class SpaceHistory:
     """One address space over time, checked against the kernel's total_vm and against /proc."""
+
+    __slots__ = (
+        *("_copies", "_expected", "_heap_start", "_infers_unmaps", "_known_files", "_last_skew"),
+        *("_loader", "_machine", "_merge", "_races", "_skew", "_verified_ns", "backings"),
+        *("born_ns", "detail", "id", "inexact_intervals", "is_unchecked", "labels", "met_ns"),
+        *("mm_users", "owner", "parent", "present", "total_vm_mismatches"),
+    )
 
     def __init__(
         self,
@@ -36,7 +53,13 @@ class SpaceHistory:
         self.inexact_intervals = InexactIntervals()
         # With no probe nothing is exact, so a guess need not be recorded.
         space.on_guess = self.inexact_intervals.add_guess if machine.hook else None
-        self.fact: SpaceFact = SpaceFact(0, parent.fact.id if parent else None, space.now)
+        # As in a SpaceFact:
+        self.id, self.born_ns = 0, space.now
+        self.parent: int | None = parent.id if parent else None
+        self.met_ns: int = parent.met_ns if parent else 0
+        self.owner: int = parent.owner if parent else 0
+        self._heap_start: int = parent._heap_start if parent else 0  # with no probe to tell it
+        self.detail = Detail.ALL
         self.mm_users: list[int] = []  # the pids that use it, the longest first
         self.total_vm_mismatches = 0  # changes that were noticed but not explained
         self.is_unchecked = True  # something was mapped since the last snapshot began
@@ -52,8 +75,13 @@ class SpaceHistory:
         self._copies: dict[int, SpaceHistory] = {}
 
     @classmethod
-    def fresh(cls, machine: Machine, inodes: Inodes, time_ns: int, cause: Cause) -> "SpaceHistory":
+    def fresh(
+        cls, machine: Machine, inodes: Inodes, time_ns: int, cause: Cause | None
+    ) -> "SpaceHistory":
+        """Makes an empty space, which starts inexact for a cause, unless it is to stay empty."""
         history = cls(machine, inodes, AddressSpace(time_ns))
+        if not cause:
+            return history
         history.inexact_intervals.add(cause, time_ns)
         if cause is Cause.LOADING:
             history._loader = ExecLoader(history.present, machine.hook is Hook.LOCK)
@@ -73,7 +101,7 @@ class SpaceHistory:
         self._races.note(step[:2])
 
     def mark_inexact(self, cause: Cause, since_ns: int, until_ns: int) -> None:
-        since_ns = max(since_ns, self.fact.born_ns)
+        since_ns = max(since_ns, self.born_ns)
         if cause not in self.inexact_intervals.open:
             self.present.tell(since_ns, Kind.LOSS, *EVERYTHING, 0)
             self.total_vm_mismatches += cause is Cause.UNEXPLAINED
@@ -127,8 +155,8 @@ class SpaceHistory:
         else:
             if self._infers_unmaps:
                 self._infer_unmap(mapping)
-                if backing is HEAP and not self.fact.heap:  # no probe says where it starts
-                    self.fact = self.fact._replace(heap=mapping.start)
+                if backing is HEAP and not self._heap_start:
+                    self._heap_start = mapping.start
             space.report(mapping)
         if self._merge or self._races.calls:
             self._note(mapping)
@@ -290,13 +318,13 @@ class SpaceHistory:
         self.verify(event.total)
 
     def on_advised(self, event: events.Advised) -> None:
-        self.present.memory.withhold(event.start, event.end, event.withholds)
+        self.present.withhold(event.start, event.end, event.withholds)
 
     def on_exec_done(self, event: events.ExecDone) -> None:
         self.tick(event.time_ns)
         self.present.heap, self.present.stack_top = (event.heap, event.heap), event.stack_top
         self._end_loading(is_wide=event.stack_top >> 32 != 0)
-        self._verified_ns = self.fact.born_ns
+        self._verified_ns = self.born_ns
         self.verify(event.total)
 
     @property
@@ -317,7 +345,6 @@ class SpaceHistory:
         self.tick(time_ns)
         child = SpaceHistory(self._machine, self.backings.inodes, self.present.copy(), self)
         child._skew = self._skew
-        child.fact = child.fact._replace(met_ns=self.fact.met_ns, heap=self.fact.heap)
         child.inexact_intervals.inherit(self.inexact_intervals, self.present.now)
         if Cause.UNREAD in self.inexact_intervals.open:
             # Our own past is about to be filled in, so the child's cannot refer to it.
@@ -335,6 +362,12 @@ class SpaceHistory:
         if self._races.end(tid, [EVERYTHING]) or self._races.calls:
             child.mark_inexact(Cause.UNEXPLAINED, now, now)
         return child
+
+    def forget_fork(self, tid: int, time_ns: int) -> None:
+        """Takes a fork whose child shares the space, and so needs no copy."""
+        if not self._copies.pop(tid, None):
+            self.tick(time_ns)
+        self._races.end(tid, ())
 
     def on_forked(self, event: events.Forked) -> None:
         """Corrects a child's copy of the space by the total_vm and break that the probe saw."""
@@ -360,10 +393,10 @@ class SpaceHistory:
         return list(self.inexact_intervals.open) == [Cause.UNREAD]
 
     def begin_snapshot(self, time_ns: int) -> None:
-        if self._loader and time_ns - self.fact.born_ns < _EXEC_LASTS_NS:
+        if self._loader and time_ns - self.born_ns < _EXEC_LASTS_NS:
             return
-        if any(self.inexact_intervals.shedding.values()):
-            return  # nothing would tell when the code that it shows had gone
+        if self.detail is not Detail.ALL or any(self.inexact_intervals.shedding.values()):
+            return  # nothing would tell when what it shows had gone
         merge = self._merge
         # With any other cause of inexactness, its log may lack an unmap, and revive the mapping.
         if not (merge and merge.is_whole and self._is_only_unread) or merge.has_overflowed:
@@ -385,11 +418,13 @@ class SpaceHistory:
         if self._machine.hook and not (space.unknown_break[1] or self.inexact_intervals.open):
             merge.heap_end = space.heap[1]  # no brk has been missed
         if Cause.UNREAD in self.inexact_intervals.open:
-            self.fact = self.fact._replace(met_ns=now)
+            self.met_ns = now
         snapshot = snapshot._replace(mappings=self.backings.identify_found(snapshot.mappings))
         held = list(filter(_is_files_code, space.mappings)) if self._infers_unmaps else []
         # What no event has changed since we began to watch was there all along.
-        added = merge.correct(space, snapshot, self.fact.born_ns if self._is_only_unread else None)
+        added = merge.correct(space, snapshot, self.born_ns if self._is_only_unread else None)
+        if Cause.UNREAD in self.inexact_intervals.open:
+            space.tell_in_bulk()
         self.labels.read(snapshot.mappings, merge.read_since_ns)
         # With no probe, mremap makes no event. It may have been at any time since the last reading.
         if any(_replaces(new, old) for new in added if new.perms & EXECUTE for old in held):
@@ -410,17 +445,30 @@ class SpaceHistory:
 
     def stand_alone(self) -> None:
         """Reports everything that lasts again, with no reference to another space."""
-        self.fact = self.fact._replace(parent=None)
+        self.parent = None
         self.present.tell_all_again()
         self.labels.tell_all_again()
         for copy in self._copies.values():
             copy.stand_alone()
 
     def report(self, facts: Facts) -> None:
-        facts.spaces.append(self.fact._replace(heap=self.present.heap[0] or self.fact.heap))
-        facts.labels += ((self.fact.id, label) for label in self.labels.take())
-        facts.news.append(self.present.take_news(self.fact.id))
-        facts.inexact_intervals += self.inexact_intervals.take(self.fact.id)
+        heap = self.present.heap[0] or self._heap_start
+        facts.spaces.append(
+            SpaceFact(self.id, self.parent, self.born_ns, self.met_ns, heap, self.owner)
+        )
+        if self.detail is Detail.ALL:
+            facts.labels += ((self.id, label) for label in self.labels.take())
+            facts.news.append(self.present.take_news(self.id))
+        elif self.detail is Detail.CODE:
+            facts.news.append(_of_code(self.present.take_news(self.id)))
+        facts.inexact_intervals += self.inexact_intervals.take(self.id)
+
+
+def _of_code(news: SpaceNews) -> SpaceNews:
+    begun = [mapping for mapping in news.begun if mapping.perms & EXECUTE]
+    ended = [(ns, [m for m in mappings if m.perms & EXECUTE]) for ns, mappings in news.ended]
+    trails = [(0, trail._replace(changes=b"")) for _, trail in news.trails]
+    return SpaceNews(news.space, begun, ended, [], (), trails)
 
 
 def _is_files_code(mapping: Mapping) -> bool:

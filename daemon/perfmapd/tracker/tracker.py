@@ -1,17 +1,27 @@
 """Follows processes through fork, exec and exit, and routes each event to its address space."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from perfmapd.model import events
 from perfmapd.model.bursts import Storm
 from perfmapd.model.changes import Kind
-from perfmapd.model.facts import EVERY_SPACE, Cause, Facts, InexactInterval, ProcfsRequests
+from perfmapd.model.facts import (
+    EVERY_SPACE,
+    Bundle,
+    Cause,
+    Facts,
+    InexactInterval,
+    ProcfsRequests,
+    ShortProgram,
+)
+from perfmapd.model.file_id import FileId
+from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import EXECUTE, Mapping, is_anonymous
 from perfmapd.tracker.identities import Identities
 from perfmapd.tracker.process_table import LiveProcess, ProcessTable
-from perfmapd.tracker.space_history import SpaceHistory
+from perfmapd.tracker.space_history import Detail, SpaceHistory
 
 _MIN_BURST = 16
 _LACKING = {Cause.UNREAD, Cause.LOSS}
@@ -32,19 +42,23 @@ _SPACE_HANDLERS: dict[type, Callable[[SpaceHistory, Any], None]] = {
 class Tracker:
     """Turns the journal's events into facts about processes and their maps. It does no I/O."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, inodes: Inodes | None = None) -> None:
         self._machine = machine
-        self._process_table = ProcessTable(machine)
+        self._process_table = ProcessTable(machine, inodes)
         self._live = self._process_table.live
         self._identities = Identities(self._process_table)
         self._code: list[events.Mmap] = []
+        self._short_spaces: list[SpaceHistory] = []  # whose slices have yet to come
         self._handlers: dict[type, Callable[[Any], None]] = {
             Storm: self._on_storm,
             events.Forked: self._on_forked,
             events.ExecDone: self._on_exec_done,
             events.Fork: self._on_fork,
+            events.Vfork: self._on_fork,
             events.Exit: self._on_exit,
             events.Exec: self._on_exec,
+            events.ShortExec: self._on_short_exec,
+            events.Slices: self._on_slices,
             events.Rename: self._on_rename,
             events.Seen: self._on_seen,
             events.Overflow: self._on_overflow,
@@ -101,10 +115,12 @@ class Tracker:
 
     def inexact_pids(self) -> set[int]:
         """Returns the pids whose maps should be read from /proc."""
+        spaces = self._process_table.inexact_spaces()
         return {
             pid
-            for pid, process in self._live.items()
-            if process.space.inexact_intervals.want_snapshot
+            for space in spaces
+            if space.inexact_intervals.want_snapshot
+            for pid in space.mm_users
         }
 
     def is_inexact(self, pid: int) -> bool:
@@ -126,10 +142,17 @@ class Tracker:
         owners = ((pid, process.ownership) for pid, process in self._live.items())
         return {pid for pid, known in owners if known and uid in (None, known.uid)}
 
-    def live_code(self) -> Iterator[events.Mmap]:
-        for pid, process in self._live.items():
-            for mapping in filter(_is_code, process.space.present.mappings):
-                yield events.Mmap(mapping.reported_ns, pid, pid, mapping)
+    def mapped_files(self) -> set[FileId]:
+        return set(map(FileId.of, self._process_table.mapped_now()))
+
+    def live_code(self, files: Container[FileId]) -> Iterator[events.Mmap]:
+        """Yields the executable mappings of these files."""
+        wanted = {b for b in self._process_table.mapped_now() if FileId.of(b) in files}
+        for pid, process in self._live.items() if wanted else ():
+            if not wanted.isdisjoint(process.space.present.backings()):
+                for mapping in filter(_is_code, process.space.present.mappings):
+                    if mapping.backing in wanted:
+                        yield events.Mmap(mapping.reported_ns, pid, pid, mapping)
 
     def whole_map(self, pid: int) -> Iterable[Mapping] | None:
         """Returns a process's mappings, or None if some may be missing."""
@@ -167,30 +190,34 @@ class Tracker:
             if burst.count < _MIN_BURST or not space.on_burst(burst):
                 self.apply(burst.events())
 
-    def _on_fork(self, event: events.Fork) -> None:
-        time_ns = event.time_ns
-        is_thread = event.pid == event.parent_pid
-        parent = None
-        if event.parent_pid:
-            parent = self._process_table.find_or_begin(event.parent_pid, time_ns)
-        if is_thread and parent:
+    def _on_fork(self, event: events.Fork | events.Vfork) -> None:
+        time_ns, pid, tid, parent_pid, parent_tid = event
+        table = self._process_table
+        parent = table.find_or_begin(parent_pid, time_ns) if parent_pid else None
+        name = parent.threads.get(parent_tid) if parent else None
+        if pid == parent_pid and parent:
             child = parent
-            child.threads.setdefault(event.tid, None)
-            child.note_thread_change(event.tid)
-            child.space.forget_thread(event.parent_tid)
+            child.threads.setdefault(tid, None)
+            child.note_thread_change(tid)
+            child.space.forget_thread(parent_tid)
         else:
-            if holder := self._live.get(event.pid):
-                if holder.fact.ppid == event.parent_pid and not holder.space.inexact_intervals.open:
+            if holder := self._live.get(pid):
+                if holder.fact.ppid == parent_pid and not holder.space.inexact_intervals.open:
+                    if type(event) is events.Vfork:
+                        self._on_forked(events.Forked(time_ns, parent_pid, pid, shares=True))
                     return  # reported twice
-                self._process_table.end(holder, time_ns)  # its EXIT was lost
-            origin = parent.space.fork(event.parent_tid, time_ns) if parent else Cause.UNREAD
-            child = self._process_table.begin(event.pid, time_ns, origin)
-            self._process_table.amend(child, ppid=event.parent_pid, started_ns=time_ns)
-            self._process_table.tell(child, time_ns, Kind.FORK)
+                table.end(holder, time_ns)  # its EXIT was lost
+            if parent and type(event) is events.Vfork:
+                (space := parent.space).forget_fork(parent_tid, time_ns)
+            else:
+                origin = parent.space.fork(parent_tid, time_ns) if parent else Cause.UNREAD
+                space = table.number(origin, time_ns)
+            child = table.begin_child(pid, parent_pid, name.comm if name else None, time_ns, space)
+            table.tell(child, time_ns, Kind.FORK)
             if parent:
                 self._identities.inherit(child, parent, time_ns)
-        if parent and (name := parent.threads.get(event.parent_tid)):
-            self._process_table.name_thread(child, event.tid, time_ns, name.comm)
+        if name:
+            table.name_thread(child, tid, time_ns, name.comm)
 
     def _on_forked(self, event: events.Forked) -> None:
         parent, child = self._live.get(event.pid), self._live.get(event.child)
@@ -198,6 +225,7 @@ class Tracker:
             return
         if event.shares:
             self._process_table.changed_spaces.discard(child.space)
+            child.space.mm_users.remove(event.child)
             self._process_table.rebind(child, parent.space, child.mm_binding.since_ns)
             self._process_table.tell(child, child.mm_binding.since_ns, Kind.FORK)
         else:
@@ -225,19 +253,35 @@ class Tracker:
             )
             self._process_table.procfs_requests.exited[event.pid] = event.time_ns
 
-    def _on_exec(self, event: events.Exec) -> None:
+    def _on_exec(self, event: events.Exec | events.ShortExec, detail: Detail = Detail.ALL) -> None:
         time_ns = event.time_ns
+        cause = None if detail is Detail.NONE else Cause.LOADING
         if process := self._live.get(event.pid):
             is_unprobed = Cause.UNPROBED in process.space.inexact_intervals.open
-            time_ns = self._process_table.start_afresh(process, time_ns, Cause.LOADING)
+            time_ns = self._process_table.start_afresh(process, time_ns, cause)
             if is_unprobed:
                 process.space.inexact_intervals.add(Cause.UNPROBED, time_ns)
         else:
-            process = self._process_table.begin(event.pid, time_ns, Cause.LOADING, resumes=True)
+            process = self._process_table.begin(event.pid, time_ns, cause, resumes=True)
+        process.space.detail = detail
         self._process_table.tell(process, time_ns, Kind.EXEC)
         # Whichever thread called exec is now the only one, and has the leader's tid.
         process.threads, process.changed_tids = {}, None
         self._process_table.name_thread(process, event.pid, time_ns, event.comm)
+
+    def _on_short_exec(self, event: events.ShortExec) -> None:
+        self._on_exec(event, Detail.CODE if event.is_sampled else Detail.NONE)
+        self._short_spaces.append(self._live[event.pid].space)
+
+    def _on_slices(self, event: events.Slices) -> None:
+        spaces, self._short_spaces = self._short_spaces, []
+        stamp = self._process_table.inodes.stamp
+        backings = [stamp(b, event.time_ns) if b.device else b for b in event.backings]
+        programs = [
+            ShortProgram(space.id, space.owner, space.detail is Detail.CODE, *slice)
+            for space, slice in zip(spaces, event.slices, strict=True)
+        ]
+        self._process_table.facts.bundles.append(Bundle(backings, programs))
 
     def _on_exec_done(self, event: events.ExecDone) -> None:
         if not (process := self._live.get(event.pid)):
@@ -260,7 +304,7 @@ class Tracker:
             self._process_table.procfs_requests.active.add(event.pid)
             if event.stack_pointer:
                 space = process.space
-                space.labels.see_stack_pointer(event.stack_pointer, space.fact.met_ns)
+                space.labels.see_stack_pointer(event.stack_pointer, space.met_ns)
                 self._process_table.changed_spaces.add(space)
 
     def _on_overflow(self, event: events.Overflow) -> None:

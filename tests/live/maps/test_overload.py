@@ -46,9 +46,7 @@ def test_once_a_flood_is_over_proc_settles_the_map(record, build):
     assert status["unexplained_changes"] == 0
 
 
-def test_a_backlog_given_up_is_counted_and_the_map_converges(
-    record, build, spawn, tmp_path
-):
+def test_a_backlog_given_up_is_counted_and_the_map_converges(record, build, spawn, tmp_path):
     require_root()
     gate = tmp_path / "gate"
     impatient = patched(
@@ -77,5 +75,6 @@ def test_a_stop_does_not_wait_for_a_backlog(record, build, spawn, tmp_path):
     )
     run = record("--pid", puppet.pid, prefix=late).begun()
     puppet.do("resize", 30_000)
-    assert run.stop().status()["lost_by_cause"]["untracked"] >= 30_000 - 2000  # the last few are tracked
+    untracked = run.stop().status()["lost_by_cause"]["untracked"]
+    assert untracked >= 30_000 - 2000  # the last few are tracked
     assert not is_exact(run.ask("maps", puppet.pid))

@@ -27,7 +27,8 @@ from harness import (
 from perfmapd.kernel.system import describe_machine
 from perfmapd.model.machine import Hook
 from perfmapd.store.blocks import scan_blocks
-from perfmapd.store.bursts import read_events
+from perfmapd.store.journal import decode_events
+from perfmapd.store.journal_reader import read_events
 from perfmapd.store.recording import Recording
 from perfmapd.tracker.tracker import Tracker
 
@@ -161,13 +162,15 @@ def test_the_journal_replays_to_what_the_index_holds(record):
     (path,) = run.state.glob("segments/*/journal")
     with path.open("rb") as file:
         for block in scan_blocks(file.fileno(), 0, path.stat().st_size):
-            tracker.apply(read_events(file.fileno(), block))
+            tracker.apply(read_events(file.fileno(), block, decode_events))
     facts = tracker.take_facts()
     with Recording(run.state) as recording:
         (segment,) = recording.oldest_first()
         assert segment.processes() == sorted({fact.id: fact for fact in facts.processes}.values())
         for news in facts.news:
-            stored = {life.mapping for life in segment.lifetimes(news.space, code_only=False)}
+            stored = {
+                life.mapping for life in segment.history.lifetimes(news.space, code_only=False)
+            }
             never_were = {m for time_ns, ended in news.ended for m in ended if m.born_ns == time_ns}
             assert set(news.begun) - never_were <= stored
 

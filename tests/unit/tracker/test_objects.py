@@ -84,7 +84,11 @@ def test_proc_is_read_again_only_when_names_have_changed(stored, monkeypatch):
     stored.feed(*launch(10, pid := os.getpid()))
     notes, (maps, stat) = [], proc.maps(pid, [pid])
     procfs = ProcfsReader(
-        notes.append, stored.tracker, has_probe=True, seeks_names=True, is_of_cgroup=False
+        lambda note, _: notes.append(note),
+        stored.tracker,
+        has_probe=True,
+        seeks_names=True,
+        is_of_cgroup=False,
     )
     for name, looks in ((b"", 0), (b"[anon:a b]", 1), (b"[anon:a b]", 1), (b"[anon:c]", 2)):
         text = b"1000-2000 rw-p 00000000 00:00 0     %s\n%s" % (name, maps)

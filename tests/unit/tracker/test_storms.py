@@ -9,8 +9,8 @@ import pytest
 from perfmapd.model.bursts import Storm
 from perfmapd.model.mapping import EXECUTE, FOREVER
 from perfmapd.native import records
-from perfmapd.store.bursts import decode_storms
 from perfmapd.store.journal import decode_events
+from perfmapd.store.journal_reader import decode_with_shortcuts
 from stored import PAGE, Stored, fork, launch
 
 PAGES = 48
@@ -60,14 +60,14 @@ def block(entries):
 
 def everything(stored, end):
     segment, found = stored.segment, []
-    for space in segment.spaces():
-        found.append(sorted(segment.lifetimes(space.id, False)))
-        found.append(sorted(segment.lifetimes(space.id, True)))
+    for space in stored.spaces():
+        found.append(sorted(segment.history.lifetimes(space.id, False)))
+        found.append(sorted(segment.history.lifetimes(space.id, True)))
         assert found[-1] == [life for life in found[-2] if life.mapping.perms & EXECUTE]
-        found.append(sorted(segment.lifetimes(space.id, False, end // 2, end // 2)))
+        found.append(sorted(segment.history.lifetimes(space.id, False, end // 2, end // 2)))
         found += [
-            [*segment.changes_in_order(space.id, 0, FOREVER)],
-            segment.inexact_intervals(space.id),
+            [*segment.history.changes_in_order(space.id, 0, FOREVER)],
+            segment.history.inexact_intervals(space.id),
         ]
     for process in stored.tracker._live.values():
         space = process.space
@@ -82,7 +82,7 @@ def test_a_storm_played_in_c_leaves_the_same_recording_as_its_events_one_by_one(
     bases = [1 << 30, CEILING - PAGES * PAGE if seed % 5 == 0 else 1 << 30]
     kernels = [Kernel(rng, pid, base, oddity) for pid, base in enumerate(bases, 1)]
     rivals = {}
-    for decode in (decode_events, decode_storms):
+    for decode in (decode_events, decode_with_shortcuts):
         (folder := tmp_path / decode.__name__).mkdir()
         rivals[decode] = stored = Stored(folder)
         stored.feed(*launch(1, 1), *launch(3, 2))
@@ -107,7 +107,7 @@ def test_a_block_is_cut_at_whatever_is_no_mmap_or_munmap():
     steps = [kernel.step(time) for time in range(100)]
     exit = records.ENTRY.pack(records.EXIT, 0, 7, 7, 0, 60, 1, 1, 0, 0, 0)
     plain = block([*steps[:40], exit, *steps[40:45], exit, *steps[45:]])
-    found = decode_storms(plain)
+    found = decode_with_shortcuts(plain)
     assert [type(event) is Storm for event in found] == [True, *[False] * 7, True]
     unfolded = [e for event in found for e in (event.events() if type(event) is Storm else [event])]
     assert unfolded == decode_events(plain)
@@ -121,7 +121,9 @@ def test_rubbish_is_refused_or_reads_as_events(seed):
         plain = bytearray(block([kernel.step(time) for time in range(50)]))
         plain[rng.randrange(len(plain))] = rng.randrange(256)
         try:
-            found = decode_storms(bytes(plain[: rng.choice([len(plain), rng.randrange(200)])]))
+            found = decode_with_shortcuts(
+                bytes(plain[: rng.choice([len(plain), rng.randrange(200)])])
+            )
         except ValueError:
             refused += 1
         else:

@@ -26,7 +26,7 @@ def test_fork_stores_no_copy_of_the_map():
     tracker.apply([*launch(10, 1), *(mmap(20 + n, 1, 2 * n, 2 * n + 1) for n in range(100))])
     tracker.take_facts()
     tracker.apply([fork(200, 1, 2), e.Exit(300, 2, 2, 1)])
-    assert [(n.begun, n.ended, n.held) for n in tracker.take_facts().news] == [([], [], [])]
+    assert [(n.begun, n.ended, n.sheets) for n in tracker.take_facts().news] == [([], [], [])]
 
 
 def test_exec_ends_the_map_but_not_the_process(stored):

@@ -13,7 +13,7 @@ class _Cursor:
         self, segment: Segment, space: int, player: ExtentPlayer, children: list[SpaceFact]
     ):
         self.player, self.played_ns = player, 0
-        self._changes = segment.changes_in_order(space, 0, FOREVER)
+        self._changes = segment.history.changes_in_order(space, 0, FOREVER)
         self._next = next(self._changes, None)
         self._unborn = sorted(children, key=lambda child: -child.born_ns)
 
@@ -40,13 +40,13 @@ class ForwardLookup:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._children: dict[int | None, list[SpaceFact]] = defaultdict(list)
-        for fact in segment.spaces():
+        for fact in segment.history.forked_spaces():
             self._children[fact.parent].append(fact)
         self._cursors: dict[int, _Cursor] = {}
         self._inheritances: dict[int, ExtentPlayer] = {}
 
     def _cursor(self, space: int) -> _Cursor:
-        line = self._segment.lineage(space)
+        line = self._segment.history.lineage(space)
         # From the nearest ancestor that is at hand, or else from the first.
         known = (
             i for i, f in enumerate(line) if f.id in self._cursors or f.id in self._inheritances
@@ -58,7 +58,9 @@ class ForwardLookup:
             if fact.id not in self._cursors:
                 inherited = self._inheritances.get(fact.id)
                 player = (
-                    inherited.copy() if inherited else ExtentPlayer(self._segment.memory(fact.id))
+                    inherited.copy()
+                    if inherited
+                    else ExtentPlayer(self._segment.history.memory(fact.id))
                 )
                 children = self._children[fact.id]
                 self._cursors[fact.id] = _Cursor(self._segment, fact.id, player, children)

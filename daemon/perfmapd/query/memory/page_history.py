@@ -44,8 +44,8 @@ class PageHistory:
         self._allocations: dict[tuple[int, int], list[Allocation]] = {}
 
     def _allocating_changes(self, space: int) -> Iterator[tuple[int, int, Change]]:
-        for batch in self.segment.batches(space, 0, FOREVER):
-            for change in self.segment.changes(batch):
+        for batch in self.segment.history.batches(space, 0, FOREVER):
+            for change in self.segment.history.changes(batch):
                 is_to_code = change.kind is Kind.MPROTECT and (change.perms or 0) & EXECUTE
                 if is_to_code or change.kind in _ALLOCATING:
                     yield change.start, change.end, change
@@ -53,7 +53,7 @@ class PageHistory:
     def allocations(self, space: int, address: int) -> list[Allocation]:
         """Lists a page's allocations, oldest first. Those before a fork are the parent's."""
         if (key := (space, address >> SMALLEST_PAGE_BITS)) not in self._allocations:
-            lineage, until_ns = self.segment.lineage(space), FOREVER
+            lineage, until_ns = self.segment.history.lineage(space), FOREVER
             changes: list[Change] = []
             for fact in lineage:
                 if fact.id not in self._changes:
@@ -62,7 +62,7 @@ class PageHistory:
                 changes[:0] = (change for change in covering if change.time_ns <= until_ns)
                 until_ns = min(until_ns, fact.born_ns)
             if (first := lineage[-1].id) not in self._held:
-                self._held[first] = Spans((*e[:2], e) for e in self.segment.memory(first))
+                self._held[first] = Spans((*e[:2], e) for e in self.segment.history.memory(first))
             held = next(iter(self._held[first].covering(address)), None)
             self._allocations[key] = allocations_of(held, changes, lineage[0].met_ns)
         return self._allocations[key]

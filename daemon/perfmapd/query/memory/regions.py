@@ -62,10 +62,10 @@ class _MmUser:
     ) -> None:
         self.process, self.timeline, self.mm_binding = process, timeline, timeline.mm_binding
         self.known: Ranges[Region] = Ranges()
-        self._segment, self._space = segment, segment.lineage(self.mm_binding.space)[0]
+        self._segment, self._space = segment, segment.history.lineage(self.mm_binding.space)[0]
         self._layout = DataLayout(segments, timeline)
         self._labels: dict[tuple[int, int], list[Label]] = defaultdict(list)
-        for label in segment.labels(self._space.id):
+        for label in segment.history.labels(self._space.id):
             self._labels[label.born_ns, label.first].append(label)
 
     @cached_property

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from perfmapd.model.changes import REMOVALS, Change, Kind
 from perfmapd.model.memory import Origin, trace
 from perfmapd.query.instant import Instant
-from perfmapd.store.segment import ChangeBatch
+from perfmapd.store.maps.history import ChangeBatch
 from perfmapd.times import format_duration
 
 _KEPT_BATCHES = 20
@@ -26,17 +26,17 @@ class ReverseLookup:
 
     def __init__(self, instant: Instant) -> None:
         self._instant = instant
-        self._lineage = instant.segment.lineage(instant.timeline.mm_binding.space)
+        self._lineage = instant.segment.history.lineage(instant.timeline.mm_binding.space)
         self._recent: dict[ChangeBatch, list[Change]] = {}
 
     def _newest_first(self, address: int, until_ns: int) -> Iterator[Change]:
         """Yields the changes that cover an address, and then those where it was moved from."""
         segment = self._instant.segment
         for space in self._lineage:
-            for batch in reversed(segment.batches(space.id, 0, until_ns)):
+            for batch in reversed(segment.history.batches(space.id, 0, until_ns)):
                 if not batch.may_cover(address):
                     continue
-                changes = self._recent.get(batch) or segment.changes(batch)
+                changes = self._recent.get(batch) or segment.history.changes(batch)
                 if len(self._recent) < _KEPT_BATCHES:
                     self._recent[batch] = changes
                 for change in reversed(changes):
@@ -51,7 +51,7 @@ class ReverseLookup:
         if not (life := self._instant.timeline.holder(address, self._instant.time_ns)):
             return None
         changes = self._newest_first(address, life.mapping.born_ns)
-        return trace(address, changes, lambda: segment.memory(first))
+        return trace(address, changes, lambda: segment.history.memory(first))
 
     def why_unmapped(self, address: int) -> str:
         instant = self._instant

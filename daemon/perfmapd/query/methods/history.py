@@ -56,7 +56,9 @@ def history(
         for mm_binding, first_ns, last_ns in visible_mm_bindings(context, segment, pid):
             is_known = True
             first_ns, last_ns = max(since_ns, first_ns), min(until_ns, last_ns)
-            for change in segment.changes_in_order(mm_binding.space, first_ns, last_ns, number):
+            for change in segment.history.changes_in_order(
+                mm_binding.space, first_ns, last_ns, number
+            ):
                 if first_ns <= change.time_ns <= last_ns and concerns(change, pid, mm_binding):
                     yield row_of(change, pid, segment.summary)
     if not is_known and not _is_in_any_segment(context, pid):

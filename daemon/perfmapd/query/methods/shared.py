@@ -91,7 +91,7 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) ->
     for process, space, since_ns, last_ns in _uses(part):
         pid = process.fact.pid
         is_chosen = part.takes_pid(pid) and part.takes_thread(process, pid, last_ns)
-        for mapping, died_ns in segment.lifetimes(space, False, since_ns, last_ns):
+        for mapping, died_ns in segment.history.lifetimes(space, False, since_ns, last_ns):
             if mapping.born_ns > last_ns or died_ns <= since_ns:
                 continue
             object = shared_object(mapping, segment.summary.setup.boot_id, process.mount_namespace)

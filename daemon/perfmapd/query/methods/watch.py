@@ -11,8 +11,9 @@ from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
 from perfmapd.query.methods.history import concerns, row_of, visible_mm_bindings
 from perfmapd.query.rows import ChangeRow
+from perfmapd.store.maps.history import ChangeBatch
 from perfmapd.store.recording import Recording
-from perfmapd.store.segment import ChangeBatch, Segment
+from perfmapd.store.segment import Segment
 
 _POLL_SECONDS = 0.1
 _MAX_ROWS = 10_000  # are put in order at a time
@@ -34,7 +35,7 @@ def watch(
     for pid in pids or ():
         if not any(visible_mm_bindings(context, context.latest, pid)):
             raise not_recorded(context, pid)
-    position = _Position(context.latest.number, context.latest.latest_batch())
+    position = _Position(context.latest.number, context.latest.history.latest_batch())
     context.latest.close()  # an open reader keeps the index's log from being emptied
     return _follow(context, position, vouched_ns, set(pids or ()))
 
@@ -69,7 +70,7 @@ def _read(
     segment = segments[-1]
     rows: list[ChangeRow] = []
     last = position.batch if segment.number == position.segment else 0
-    batches = segment.batches_after(last)
+    batches = segment.history.batches_after(last)
     if not batches and len(segments) > 1:
         return [], _Position(segments[-2].number, 0), False
     access = Access(context, segment)
@@ -96,7 +97,7 @@ def _rows(segment: Segment, access: Access, batch: ChangeBatch, pids: set[int]) 
         return []
     return [
         row_of(change, pid, segment.summary)
-        for change in segment.changes(batch)
+        for change in segment.history.changes(batch)
         for pid, mm_binding, first_ns, last_ns in wanted
         if first_ns <= change.time_ns <= last_ns and concerns(change, pid, mm_binding)
     ]

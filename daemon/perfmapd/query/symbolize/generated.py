@@ -110,7 +110,7 @@ class GeneratedCode:
 
     @cached_property
     def _writes_snapshots(self) -> bool:
-        code = self._segment.lifetimes(self._space, True)
+        code = self._segment.history.lifetimes(self._space, True)
         return runtime_of(life.mapping.backing.path for life in code).writes_snapshots
 
     def _jit_symbols_at(self, address: int) -> list[JitSymbol]:

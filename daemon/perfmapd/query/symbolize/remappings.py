@@ -22,7 +22,7 @@ class Remappings:
 
     @cached_property
     def _code(self) -> Spans[Lifetime]:
-        lives = self._segment.lifetimes(self._space, True) if self._is_there else []
+        lives = self._segment.history.lifetimes(self._space, True) if self._is_there else []
         lives.sort(key=lambda life: life.mapping.born_ns)
         return Spans((life.mapping.start, life.mapping.end, life) for life in lives)
 
@@ -31,8 +31,8 @@ class Remappings:
         """Lists the changes that brought or took what may be code."""
         return [
             change
-            for batch in self._segment.batches(self._space, 0, FOREVER)
-            for change in self._segment.changes(batch)
+            for batch in self._segment.history.batches(self._space, 0, FOREVER)
+            for change in self._segment.history.changes(batch)
             if change.kind in (Kind.MMAP, Kind.MISSING)
             and (change.perms is None or change.perms & EXECUTE)
         ]

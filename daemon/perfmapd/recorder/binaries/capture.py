@@ -57,13 +57,17 @@ class BinaryCapture:
     ) -> None:
         self.images, self.failures = ImageBook(), CaptureFailures()
         wake_tracker = partial(os.eventfd_write, drain.stored_fd, 1)
-        self.overwrites = OverwriteWatch(supervisor, files, self.images, wake_tracker)
+        self.overwrites = OverwriteWatch(
+            supervisor, files, self.images, wake_tracker, self._on_touch
+        )
         self._drain, self._binary_store, self._debug_search = drain, binary_store, debug_search
         self._pass_on = pass_on
-        self._opener = Opener(files, self.images, self.failures, self._copy_soon, pass_on)
+        self._opener = Opener(
+            files, self.images, self.failures, self._copy_soon, pass_on, self._befriend
+        )
         self._kernel_code = KernelCode(binary_store, self.images, with_kernel)
         self._notices_lock = threading.Lock()
-        intake = Intake(drain.notice_fds[FILES], self._take_notices)
+        intake = Intake(drain.notice_fds[FILES], self.take_notices)
         self._opens = JobWorker(supervisor, "binary opener", _MAX_WAITING_OPENS, intake)
         self._small_copies = JobWorker(supervisor, "small-binary copier", _MAX_WAITING_COPIES)
         self._large_copies = JobWorker(supervisor, "large-binary copier", _MAX_WAITING_COPIES)
@@ -105,12 +109,13 @@ class BinaryCapture:
             if not self._opens.submit(file.device, partial(self._opener.open, file, events)):
                 self._opener.give_up(file, events, _TOO_MANY, retry=True)
 
-    def retry(self, live_code: Callable[[], Iterable[Mmap]], at_once: bool) -> None:
+    def retry(
+        self, live_code: Callable[[Container[FileId]], Iterable[Mmap]], at_once: bool
+    ) -> None:
         """Tries again the files that failed for a passing reason."""
         if files := self.failures.take_retries(at_once):
             self._opener.forget(files)
-            mapped = (event for event in live_code() if FileId.of(event.mapping.backing) in files)
-            self.request(chain(mapped, *files.values()))
+            self.request(chain(live_code(files), *files.values()))
 
     def recapture(self, copies: Container[str]) -> None:
         """Has the files captured again whose copies, by these names, have been deleted."""
@@ -127,11 +132,21 @@ class BinaryCapture:
     def wait(self, seconds: float, for_copies: bool = True) -> bool:
         """Waits until all that has been mapped so far is copied, or else only opened."""
         deadline = time.monotonic() + seconds
-        self._take_notices()
+        self.take_notices()
         copiers = (self._small_copies, self._large_copies) if for_copies else ()
         return all(worker.wait(deadline - time.monotonic()) for worker in (self._opens, *copiers))
 
-    def _take_notices(self) -> None:
+    def _befriend(self, image_id: int, event: Mmap) -> bool:
+        if is_watched := self.overwrites.vouch(image_id):
+            self._drain.add_familiar_file(*event.mapping.backing[:2], event.generation)
+        return is_watched
+
+    def _on_touch(self) -> None:
+        self._drain.forget_familiar_files()
+        os.eventfd_write(self._drain.notice_fds[FILES], 1)
+
+    def take_notices(self) -> None:
+        """Takes what the drain has noticed. Mappings of familiar files wait for this call."""
         with self._notices_lock:  # so that `wait` misses none that another thread has taken
             if notices := self._drain.take_notices(FILES):
                 events = list(decode_events(notices))

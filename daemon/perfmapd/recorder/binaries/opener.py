@@ -24,6 +24,7 @@ from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.views import Views
 from perfmapd.model.events import Mmap
 from perfmapd.model.file_id import FileId
+from perfmapd.model.inodes import may_have_twins
 from perfmapd.model.mapping import SHARED, Mapping
 from perfmapd.model.procmaps import format_path
 from perfmapd.open_file import OpenFile
@@ -31,10 +32,12 @@ from perfmapd.recorder.binaries.failures import CaptureFailures
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.store.index import BEING_COPIED, NOT_ELF, Image
 from perfmapd.symbols.elf_headers import MAGIC
+from perfmapd.times import SECOND
 
 FAULT = "capturing it failed, by a fault in perfmapd"
 _MAX_KNOWN_FILES = 20_000
 _MAX_ATTEMPTS = 4
+_SETTLED_NS = 10 * SECOND
 
 log = structlog.get_logger()
 
@@ -54,6 +57,7 @@ class _KnownFile(NamedTuple):
 
     version: FileVersion
     image_id: int
+    familiar_as: int | None = None  # the generation with which it was befriended
 
 
 def _may_be_memory(mapping: Mapping) -> bool:
@@ -62,10 +66,20 @@ def _may_be_memory(mapping: Mapping) -> bool:
     return backing.is_huge or bool(mapping.perms & SHARED) or backing.path.startswith(b"/memfd:")
 
 
+def _is_settled(opened: Opened, event: Mmap) -> bool:
+    """Tells a file that is not being rebuilt, and whose numbers no other can have."""
+    is_old = opened.found.st_ctime_ns + _SETTLED_NS < time.time_ns()
+    return (
+        is_old and not may_have_twins(event.mapping.backing) and not _may_be_memory(event.mapping)
+    )
+
+
 class Opener:
     """Threads may open the files of different devices at once.
 
     `copy` takes over an open file, for a new image. `pass_on` takes what may be JIT code.
+    `befriend` is offered an image whose file is old and is mapped again and again. If it agrees,
+    the later mappings of that file come late, and only the first and last of each batch.
     """
 
     def __init__(
@@ -75,10 +89,11 @@ class Opener:
         failures: CaptureFailures,
         copy: Callable[[Opened, int, Mmap], None],
         pass_on: Callable[[list[Mmap]], None],
+        befriend: Callable[[int, Mmap], bool],
     ) -> None:
         self.views = Views()
         self._files, self._images, self._failures = files, images, failures
-        self._copy, self._pass_on = copy, pass_on
+        self._copy, self._pass_on, self._befriend = copy, pass_on, befriend
         self._known: OrderedDict[FileId, _KnownFile] = OrderedDict()
         self._mounts = MountTimes()
 
@@ -137,10 +152,31 @@ class Opener:
             if not opened.is_elf or _may_be_memory(events[-1].mapping):
                 self._pass_on(events)
             with opened.file:
-                self._take(file, opened, events)
+                if events := self._not_of_the_past(file, events, opened):
+                    self._take(file, opened, events)
             return
-        self.give_up(file, events, problem)
-        self._pass_on(events)
+        if events := self._not_of_the_past(file, events, None):
+            self.give_up(file, events, problem)
+            self._pass_on(events)
+
+    def _not_of_the_past(self, file: FileId, events: list[Mmap], now: Opened | None) -> list[Mmap]:
+        """Gives a familiar file's image the mappings from before it changed, and returns the rest.
+
+        They have waited, so that may well have happened. Had it been written to any sooner, the
+        overwrite watch would have ended the image's names.
+        """
+        known = self._known.get(file)
+        if not known or known.familiar_as != events[0].generation:
+            return events
+        if now and now.version == known.version:
+            return events
+        self._known[file] = known._replace(familiar_as=None)
+        until_ns = events[-1].time_ns
+        if now:
+            changed_ns = now.found.st_ctime_ns - time.time_ns() + time.monotonic_ns()
+            until_ns = min(until_ns, changed_ns)
+        self._images.extend(known.image_id, until_ns, until_ns)
+        return [event for event in events if event.time_ns > until_ns]
 
     def _open(self, event: Mmap, relative: int | None) -> Opened:
         checked_ns, device = time.monotonic_ns(), event.mapping.backing.device
@@ -165,6 +201,12 @@ class Opener:
             self._take_twin(file, opened, events, image)
         elif image:
             self._images.extend(image.id, events[0].time_ns, opened.checked_ns)
+            if (
+                image.file
+                and _is_settled(opened, events[-1])
+                and self._befriend(image.id, events[-1])
+            ):
+                self._known[file] = _KnownFile(opened.version, image.id, events[-1].generation)
         else:
             self._add(file, opened, events, opened.checked_ns)
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import structlog
 
@@ -42,6 +43,7 @@ log = structlog.get_logger()
 class _Watched:
     mapped: Mmap  # leads to the file again
     image_ids: list[int]
+    is_vouched: bool = False
 
 
 class _Write(NamedTuple):
@@ -53,17 +55,25 @@ class _Write(NamedTuple):
 class OverwriteWatch:
     """A write ends an image's names. They return if the writer leaves the content as it was.
 
-    One worker listens, and another compares the contents and calls `on_write`.
+    One worker listens, and another compares the contents and calls `on_write`. `on_touch` is called
+    at once when a file that is vouched for is written to or deleted.
     """
 
     def __init__(
-        self, supervisor: Supervisor, files: Files, images: ImageBook, on_write: Callable[[], None]
+        self,
+        supervisor: Supervisor,
+        files: Files,
+        images: ImageBook,
+        on_write: Callable[[], None],
+        on_touch: Callable[[], None],
     ) -> None:
         self.count = 0  # of files that were written while they were mapped
         self._files, self._images, self._on_write = files, images, on_write
+        self._on_touch = on_touch
         self._lock = threading.RLock()
         self._watches: dict[int, _Watched] = {}  # oldest first
-        self._uncounted: set[int] = set()
+        self._by_image: WeakValueDictionary[int, _Watched] = WeakValueDictionary()
+        self._uncounted: dict[int, FileId] = {}  # by image
         self._listener = LoopWorker(supervisor, "overwrite watch", Importance.VITAL, self._listen)
         self._comparer = JobWorker(supervisor, "overwrite comparer", _MAX_WAITING_WRITES)
         self._fd = -1
@@ -97,7 +107,7 @@ class OverwriteWatch:
         with self._lock, suppress(OSError):
             earlier = self._watches.pop(watch, None)
             ids = [id for id in earlier.image_ids if self._images.get(id)] if earlier else []
-            self._watches[watch] = _Watched(mapped, [*ids, image_id])
+            self._watches[watch] = self._by_image[image_id] = _Watched(mapped, [*ids, image_id])
             if len(self._watches) > _MAX_WATCHES:
                 syscalls.unwatch_file(self._fd, self._least_needed())
 
@@ -105,24 +115,31 @@ class OverwriteWatch:
         """Forgets a watch whose images have expired, or else the oldest."""
         watches = self._watches.items()
         idle = (w for w, watched in watches if not any(map(self._images.get, watched.image_ids)))
-        del self._watches[watch := next(idle, None) or next(iter(self._watches))]
+        self._end_vouching(
+            self._watches.pop(watch := next(idle, None) or next(iter(self._watches)))
+        )
         return watch
 
-    def take_mapped(self, live_code: Iterable[Mmap]) -> set[int]:
+    def take_mapped(self, live_code: Callable[[set[FileId]], Iterable[Mmap]]) -> set[int]:
         """Counts and returns the images, of those written since the last call, that are mapped."""
         if not self._uncounted:
             return set()
         with self._lock:
-            written, self._uncounted = self._uncounted, set()
-        keys = {image.key for image in map(self._images.get, written) if image}
+            written, self._uncounted = self._uncounted, {}
         mapped = set()
-        for event in live_code:
-            if (key := FileId.of(event.mapping.backing).key) in keys:
-                image = self._images.find(key, event.time_ns)
-                if image and image.id in written and image.written_ns != FOREVER:
-                    mapped.add(image.id)
+        for event in live_code(set(written.values())):
+            image = self._images.find(FileId.of(event.mapping.backing).key, event.time_ns)
+            if image and image.id in written and image.written_ns != FOREVER:
+                mapped.add(image.id)
         self.count += len(mapped)
         return mapped
+
+    def vouch(self, image_id: int) -> bool:
+        """Undertakes to call `on_touch` for an image's file. False if it is not being watched."""
+        with self._lock:
+            if watched := self._by_image.get(image_id):
+                watched.is_vouched = True
+        return watched is not None
 
     def catch_up(self) -> None:
         """Reads the events that are queued, and abandons the copies that they have spoilt."""
@@ -134,9 +151,15 @@ class OverwriteWatch:
                 for watch, mask in masks.items():
                     self._take_event(watch, mask)
 
+    def _end_vouching(self, watched: _Watched) -> None:
+        if watched.is_vouched:
+            watched.is_vouched = False
+            self._on_touch()
+
     def _take_event(self, watch: int, mask: int) -> None:
         if not (watched := self._watches.get(watch)):
             return
+        self._end_vouching(watched)
         if mask & _IN_IGNORED:
             del self._watches[watch]
         if mask & _IN_MODIFY:
@@ -189,7 +212,7 @@ class OverwriteWatch:
                     continue
                 if image.written_ns == FOREVER:
                     self._images.set_written(image.id, written_ns)
-                    self._uncounted.add(image.id)
+                    self._uncounted[image.id] = FileId.of(write.watched.mapped.mapping.backing)
                 if write.is_finished and image.id in write.watched.image_ids:
                     write.watched.image_ids.remove(image.id)  # for good
         self._on_write()

@@ -23,7 +23,7 @@ class ProcfsReader:
 
     def __init__(
         self,
-        add_record: Callable[[bytes], None],
+        add_record: Callable[[bytes, bool], None],
         tracker: Tracker,
         has_probe: bool,
         seeks_names: bool,
@@ -46,21 +46,20 @@ class ProcfsReader:
         self._refused: dict[int, float] = {}  # pid: when
         self._digests: dict[int, int] = {}  # pid: of its maps at the last snapshot
 
-    def send(self, record: bytes) -> None:
+    def send(self, record: bytes, is_urgent: bool = True) -> None:
         heartbeat.beat()  # a scan of thousands of processes is long
         self.records_sent += 1
-        self._add_record(record)
+        self._add_record(record, is_urgent)
 
     def identify(self, pid: int) -> None:
         if pid in self._leaving:
             return  # word of it would bring it back
         with suppress(ProcessLookupError, PermissionError):
             read_since_ns, who, stat = time.monotonic_ns(), proc.identity(pid), proc.stat(pid, pid)
-            self.send(
-                journal.identity_record(
-                    pid, read_since_ns, stat.parent_pid, stat.started_ns, stat.comm, who
-                )
+            record = journal.identity_record(
+                pid, read_since_ns, stat.parent_pid, stat.started_ns, stat.comm, who
             )
+            self.send(record, is_urgent=False)
 
     def confirm_owners(self, uid: int | None = None) -> None:
         """Reads credentials again. A user sees a process only up to the latest reading."""
@@ -127,6 +126,7 @@ class ProcfsReader:
         for id in procfs_requests.cgroups:
             self.send(journal.cgroup_record(id, names.get(id)))
         self._active |= procfs_requests.active
+        self._active -= procfs_requests.exited.keys()
         self._identity_pace.run(self._identify_active)
         if self._name_pace:
             self._unsought |= procfs_requests.active

@@ -92,11 +92,8 @@ def unpack_changes(
     ]
 
 
-def pack_memory(extents: list[Extent]) -> bytes:
-    return compress(b"".join([_EXTENT.pack(*extent) for extent in extents]))
-
-
 def unpack_memory(packed: bytes, count: int) -> Iterator[Extent]:
+    """Unpacks a row of format 1's table `memory`."""
     return _unpack(_EXTENT, packed, count)
 
 
@@ -108,7 +105,11 @@ def unpack_pfns(packed: bytes, count: int) -> Iterator[tuple[int, int]]:
     return _unpack(_PFN, packed, count)
 
 
-def _unpack(layout: struct.Struct, packed: bytes, count: int) -> Iterator[Any]:
-    if (plain := decompress(packed, count * layout.size)) is None:
+def decompressed(packed: bytes, size: int) -> bytearray:
+    if (plain := decompress(packed, size)) is None:
         raise sqlite3.DatabaseError("a blob is damaged")
-    return layout.iter_unpack(plain)
+    return plain
+
+
+def _unpack(layout: struct.Struct, packed: bytes, count: int) -> Iterator[Any]:
+    return layout.iter_unpack(decompressed(packed, count * layout.size))

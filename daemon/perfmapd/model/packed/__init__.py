@@ -1,0 +1,1 @@
+"""Mappings and memory in few bytes, for the tracker to hold and the index to store."""
