@@ -65,6 +65,7 @@ def fork(time, parent, child):
 class Stored:
     def __init__(self, folder, hook=Hook.LOCK):
         self.tracker, self._folder, self._count = Tracker(Machine(hook)), folder, 0
+        self._setup = SETUP._replace(unmap_hook=hook)
         self.rotate()
 
     def rotate(self):
@@ -80,7 +81,7 @@ class Stored:
         self._index.commit(
             self.tracker.take_facts(),
             [],
-            Summary(SETUP, 1, [e.ClockSync(0, 0, 0)], 0, 2**62, 0, Totals()),
+            Summary(self._setup, 1, [e.ClockSync(0, 0, 0)], 0, 2**62, 0, Totals()),
         )
         self.segment = Segment(self._segment, [])
 

@@ -3,7 +3,10 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
-#define FULL_JOURNAL_BYTES (2 << 20)
+// A short program is cheap if it lies within one block, but the tracker decodes a whole one at
+// once.
+#define FULL_JOURNAL_BYTES (1 << 20)
+#define FULL_TEXT_BYTES (256 << 10)
 #define URGENT_WAIT_NS (20 * MS)
 #define LAUNCH_INTERVAL_NS (400 * MS)
 #define ROUTINE_WAIT_NS (400 * MS)
@@ -147,7 +150,8 @@ void output_add_entry(struct output *output, struct pm_entry entry, const void *
     output_hurry(output, haste_of(output, &entry));
     output->news += entry.kind != PM_SEEN;
     journal_add(&output->journal, entry, text, size);
-    if (journal_size(&output->journal) >= FULL_JOURNAL_BYTES) {
+    if (journal_size(&output->journal) >= FULL_JOURNAL_BYTES ||
+        output->journal.texts.keys.size >= FULL_TEXT_BYTES) {
         queue_journal(output);
         block_writer_wake(output->writer);
     }

@@ -15,7 +15,7 @@ from perfmapd.native.blocks import BlockHeader
 from perfmapd.store.journal_reader import Journal
 
 # A backlog is given up once it has taken this much CPU time, if so many events are still left.
-_LONGEST_SECONDS, _MANY_EVENTS = 2.0, 200_000
+_LONGEST_SECONDS, _MANY_EVENTS = 10.0, 1_000_000
 # From the request to stop: until events are no longer tracked, and until files are not waited for.
 _TRACKING_SECONDS, _WAITING_SECONDS = 2.0, 3.0
 _FEW_EVENTS = 2000  # are tracked even then

@@ -97,7 +97,7 @@ class Naming:
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""
         self.capture.request(self._tracker.take_code())
-        if overwritten := self.capture.overwrites.take_mapped(self._tracker.live_code):
+        if overwritten := self.capture.overwrites.take_mapped(self._tracker.live_code, tracked_ns):
             self._code_table.withdraw(overwritten)
         self._code_table.update(self._tracker, requests, tracked_ns)
 

@@ -157,7 +157,8 @@ class Recorder:
                 for request in requests:
                     request.done.set()
             else:
-                self._follow(self._drain.progress())
+                must_hurry = self._naming.capture.overwrites.has_news
+                self._follow(self._drain.flush() if must_hurry else self._drain.progress())
                 with self._unless_out_of_descriptors():
                     self._hotplug.check_if_due()
                     self._skips.check_if_due()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from perfmapd.tracker.space_history import SpaceHistory
 
-_MAX_UNPACKED = 80_000  # mappings and extents: about 20 MB
+_MAX_UNPACKED = 50_000  # mappings and extents: about 12 MB
 
 
 class WorkingSet:

@@ -56,8 +56,9 @@ def test_a_backlog_given_up_is_counted_and_the_map_converges(record, build, spaw
     )
     puppet = Puppet(spawn(build("puppet.c"), **PIPES))
     run = record("--pid", puppet.pid, prefix=impatient).begun()
-    puppet.do("resize", 30_000)
+    puppet.do("resize", 20_000)
     during = now()
+    puppet.do("resize", 10_000)
     gate.touch()
     wait_until(lambda: run.status()["lost_by_cause"]["untracked"])
     wait_until(lambda: is_exact(run.ask("maps", puppet.pid)))
@@ -74,7 +75,9 @@ def test_a_stop_does_not_wait_for_a_backlog(record, build, spawn, tmp_path):
         f"before('kernel.perf.sampler.Sampler.pause', lambda: open('{gate}', 'w').close())",
     )
     run = record("--pid", puppet.pid, prefix=late).begun()
-    puppet.do("resize", 30_000)
+    puppet.do("resize", 20_000)
+    during = now()
+    puppet.do("resize", 10_000)
     untracked = run.stop().status()["lost_by_cause"]["untracked"]
     assert untracked >= 30_000 - 2000  # the last few are tracked
-    assert not is_exact(run.ask("maps", puppet.pid))
+    assert not is_exact(run.ask("maps", puppet.pid, "--at", during))

@@ -167,12 +167,11 @@ def test_the_journal_replays_to_what_the_index_holds(record):
     with Recording(run.state) as recording:
         (segment,) = recording.oldest_first()
         assert segment.processes() == sorted({fact.id: fact for fact in facts.processes}.values())
-        for news in facts.news:
-            stored = {
-                life.mapping for life in segment.history.lifetimes(news.space, code_only=False)
-            }
-            never_were = {m for time_ns, ended in news.ended for m in ended if m.born_ns == time_ns}
-            assert set(news.begun) - never_were <= stored
+        spaces = {binding[:2]: binding.space for binding in facts.mm_bindings}
+        all_news = {news.space: news for news in facts.news}
+        for binding in (b for fact in segment.processes() for b in segment.mm_bindings(fact.id)):
+            stored = segment.history.lifetimes(binding.space, code_only=False)
+            assert set(all_news[spaces[binding[:2]]].lives()) <= set(stored)
 
 
 def test_times_by_the_wall_clock_in_any_zone(record, puppet):

@@ -196,7 +196,11 @@ def assert_objects_agree(stored, moments):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_moment_reads_back_page_by_page_from_its_own_segment_alone(seed, tmp_path):
+def test_every_moment_reads_back_page_by_page_from_its_own_segment_alone(
+    seed, tmp_path, monkeypatch
+):
+    if seed % 2:  # then every space is packed as soon as it rests
+        monkeypatch.setattr("perfmapd.tracker.working_set._MAX_UNPACKED", 0)
     chance = random.Random(seed)
     kernel, stored, origins, moments = Kernel(chance), Stored(tmp_path), {}, []
     lateness = [0] * 9 + [5 * MS]

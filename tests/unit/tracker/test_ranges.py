@@ -3,6 +3,7 @@ import random
 import pytest
 
 from perfmapd.model import ranges
+from perfmapd.model.packed.leaves import PackedRows
 from perfmapd.model.ranges import Ranges
 
 PAGES = 400
@@ -26,6 +27,10 @@ def test_copies_that_share_leaves_each_agree_with_a_model_of_their_own(seed, mon
         held, model = chance.choice(family)
         if chance.random() < 0.02:
             family.append((held.copy(), dict(model)))
+        if chance.random() < 0.1:
+            chance.choice(family)[0].pack(PackedRows.of)
+        if chance.random() < 0.01:
+            family.append((Ranges.of(list(held)), dict(model)))
         start = chance.randrange(PAGES)
         end = start + 1 + chance.randrange(chance.choice([2, 2, 4, 4, 10, 100]))
         item = (start, end, step) if chance.random() < 0.7 else None

@@ -73,7 +73,7 @@ class OverwriteWatch:
         self._lock = threading.RLock()
         self._watches: dict[int, _Watched] = {}  # oldest first
         self._by_image: WeakValueDictionary[int, _Watched] = WeakValueDictionary()
-        self._uncounted: dict[int, FileId] = {}  # by image
+        self._uncounted: dict[int, tuple[FileId, int]] = {}  # by image, with when it was heard
         self._listener = LoopWorker(supervisor, "overwrite watch", Importance.VITAL, self._listen)
         self._comparer = JobWorker(supervisor, "overwrite comparer", _MAX_WAITING_WRITES)
         self._fd = -1
@@ -120,12 +120,22 @@ class OverwriteWatch:
         )
         return watch
 
-    def take_mapped(self, live_code: Callable[[set[FileId]], Iterable[Mmap]]) -> set[int]:
-        """Counts and returns the images, of those written since the last call, that are mapped."""
-        if not self._uncounted:
-            return set()
+    @property
+    def has_news(self) -> bool:
+        return bool(self._uncounted)
+
+    def take_mapped(
+        self, live_code: Callable[[set[FileId]], Iterable[Mmap]], tracked_ns: int
+    ) -> set[int]:
+        """Counts and returns the images, of those newly written to, that are mapped.
+
+        A write that the tracker has yet to reach waits for a later call.
+        """
         with self._lock:
-            written, self._uncounted = self._uncounted, {}
+            written = {id: file for id, (file, ns) in self._uncounted.items() if ns <= tracked_ns}
+            self._uncounted = {id: v for id, v in self._uncounted.items() if id not in written}
+        if not written:
+            return set()
         mapped = set()
         for event in live_code(set(written.values())):
             image = self._images.find(FileId.of(event.mapping.backing).key, event.time_ns)
@@ -212,7 +222,8 @@ class OverwriteWatch:
                     continue
                 if image.written_ns == FOREVER:
                     self._images.set_written(image.id, written_ns)
-                    self._uncounted[image.id] = FileId.of(write.watched.mapped.mapping.backing)
+                    file = FileId.of(write.watched.mapped.mapping.backing)
+                    self._uncounted[image.id] = file, write.heard_ns
                 if write.is_finished and image.id in write.watched.image_ids:
                     write.watched.image_ids.remove(image.id)  # for good
         self._on_write()
