@@ -1,5 +1,6 @@
 """What the tracker concludes. A later fact about the same thing replaces the earlier one."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -136,6 +137,7 @@ class Cause(StrEnum):
     LOSS = "loss"  # events were lost
     LASTING_LOSS = "lasting-loss"  # likewise, in an import, where no /proc can say what survived
     OVER_BUDGET = "over-budget"  # changes to memory that is not code were left out
+    EXPIRED = "expired"  # retention has dropped all but its code
     GUESSED_HEAP = "guessed-heap"  # whether memory is [heap] depends on an unknown break
 
 
@@ -158,6 +160,7 @@ class Facts:
     news: list[SpaceNews] = field(default_factory=list)
     bundles: list[Bundle] = field(default_factory=list)
     thread_names: list[ThreadName] = field(default_factory=list)
+    new_threads: Counter[int] = field(default_factory=Counter)  # how many, by uid
     identities: list[IdentityFact] = field(default_factory=list)
     ownerships: list[Ownership] = field(default_factory=list)
     inexact_intervals: list[InexactInterval] = field(default_factory=list)

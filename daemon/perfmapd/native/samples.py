@@ -74,6 +74,13 @@ class SampleBlock:
         while lib.pm_samples_next(self.c, sample):
             yield _sample_from(sample)
 
+    def threads(self) -> set[tuple[int, int]]:
+        """Returns the pid and tid of each thread that it has samples of."""
+        sample, threads = ffi.new("struct pm_sample *"), set()
+        while lib.pm_samples_next(self.c, sample):
+            threads.add((sample.pid, sample.tid))
+        return threads
+
     def data_samples(self) -> list[DataSample]:
         """Returns its data samples, in time order."""
         to = ffi.new("struct pm_data_sample[]", _DATA_SAMPLES_A_READ)

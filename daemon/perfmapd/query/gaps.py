@@ -10,6 +10,8 @@ from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending, Summary
 from perfmapd.times import SECOND, format_stamp
 
+HISTORY_EXPIRED = "history of data mappings has expired there, so only code is shown"
+
 _MIN_SLEEP_NS = SECOND // 100
 _MAX_NOTES = 3
 _MISSING, _LATER_FORMAT = "missing", "later_format"
@@ -148,3 +150,10 @@ def notes_on_gaps(
         yield f"there is a gap from {since} to {until}: {_CAUSES[cause]}"
     if len(met) > _MAX_NOTES:
         yield f"there are {len(met)} gaps in all. `perfmapctl status` lists them"
+
+
+def notes_on_thinning(summary: Summary, user: tuple[int, int] | None) -> list[str]:
+    """Says whether a segment lacks some of what a viewer could see, other than samples."""
+    if summary.thinned_uids and (not user or user[0] in summary.thinned_uids):
+        return [f"some {HISTORY_EXPIRED}. Short processes with no samples have gone too"]
+    return []

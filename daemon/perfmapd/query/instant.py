@@ -7,6 +7,7 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.model.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
+from perfmapd.query.gaps import HISTORY_EXPIRED
 from perfmapd.query.moments import stretches
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.timeline import Timeline
@@ -67,6 +68,8 @@ def find_instant(context: Context, pid: int, at: str | None) -> Instant:
             raise _not_watched(pid, "was not being recorded at")
         raise EndedError(pid, time_ns - max(ends), max(ends) >= (process.fact.ended_ns or FOREVER))
     timeline = process.timeline(mm_binding, False, time_ns, time_ns)
+    if timeline.has_expired:
+        context.notes.append(f"pid {pid}'s {HISTORY_EXPIRED}")
     return Instant(segment, process, timeline, time_ns, is_stale, horizon_ns)
 
 

@@ -31,7 +31,10 @@ def _segments(recording: Recording) -> list[Segment]:
     segments = []
     for segment in recording.oldest_first():
         segment.close()
-        if segment.summary.setup.target_kind is not TargetKind.IMPORT:
+        if (
+            segment.summary.setup.target_kind is not TargetKind.IMPORT
+            and not segment.summary.is_journal_expired
+        ):
             segments.append(segment)
     if not segments:
         raise PerfmapdError(
@@ -108,6 +111,7 @@ def _replay_run(recording: Recording, segments: list[Segment], scratch: Path) ->
             run=first.number,
             ending=ending,
             format=layout.FORMAT,
+            thinned_uids=(),
         )
         tracker.checkpoint()
         with closing(IndexWriter(folder / layout.INDEX)) as index:

@@ -9,6 +9,13 @@ from typing import Generic, NotRequired, TypedDict, TypeVar
 Row = TypeVar("Row")
 
 
+class UserHistoryRow(TypedDict):
+    """How far back a user's history of data mappings reaches, where that is less than samples."""
+
+    uid: int
+    since_wall_ns: int
+
+
 class GapRow(TypedDict):
     """A stretch of time of which the recording has nothing."""
 
@@ -70,6 +77,8 @@ class StatusRow(CountsRow):
     wall_offset_ns: int
     started_wall_ns: int
     tracked_wall_ns: int
+    history_wall_ns: int
+    history_by_user: list[UserHistoryRow]
     expired_samples: int
     missing_samples: int
     gaps: list[GapRow]
@@ -79,6 +88,8 @@ class StatusRow(CountsRow):
     disk_bytes: int | None
     max_size: int | None
     max_age_ns: int | None
+    sample_days: float | None
+    history_days: float | None
     stalled_workers: list[str]
 
 

@@ -30,6 +30,7 @@ class Timeline:
         self._loadings = [
             interval for interval in inexact_intervals if interval.cause is Cause.LOADING
         ]
+        self.has_expired = any(interval.cause is Cause.EXPIRED for interval in inexact_intervals)
         self.lifetimes = sorted(lifetimes)
         self._starts = [life.mapping.start for life in self.lifetimes]
         self._reach = list(accumulate((life.mapping.end for life in self.lifetimes), max))

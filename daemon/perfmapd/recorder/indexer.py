@@ -23,7 +23,7 @@ from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.journal_reader import SCRATCH_BYTES, Journal
-from perfmapd.store.retention import Retention
+from perfmapd.store.retention.limits import Retention
 from perfmapd.store.summary import Ending, Setup, Summary, write_summary
 from perfmapd.store.totals import Totals
 from perfmapd.store.writer import SegmentWriter, StoreWriter
@@ -32,7 +32,8 @@ from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers import heartbeat
 
 SEGMENT_NS = 900 * SECOND
-SEGMENT_BYTES = 32 << 20  # of blocks
+SEGMENT_BYTES = 32 << 20  # of either kind of block
+_BYTES_A_CHECKPOINT = 50
 # Retention drops whole segments, so each is a small part of its limits.
 _SEGMENTS_IN_SIZE, _SEGMENTS_IN_AGE = 12, 4
 _MAX_CLOCK_SYNCS = 16
@@ -212,7 +213,9 @@ class Indexer:
         is_over = self._must_end or self.tracked_ns - committed.started_ns >= longest_ns
         if not is_over and (has_samples or self.tracked_ns - committed.tracked_ns >= wait_ns):
             self.commit()
-            is_full = progress.sample_bytes + progress.journal_bytes >= SEGMENT_BYTES
+            # One user's flood must not have everybody's checkpoint stored over and over.
+            enough = max(SEGMENT_BYTES, _BYTES_A_CHECKPOINT * self._checkpoint_bytes)
+            is_full = progress.sample_bytes >= SEGMENT_BYTES or progress.journal_bytes >= enough
             is_over = is_full or self._is_large() or len(self._clock_syncs) > _MAX_CLOCK_SYNCS
         return is_over and not self.pause.error and self._rotate()
 
@@ -315,6 +318,7 @@ class Indexer:
         was_stored_until_pause = self.pause.error and last.error != errno.ENOBUFS
         summary = self.summarise(last)._replace(
             ending=Ending.PAUSED if self.pause.error else ending,
+            history_bytes=segment.index.usage if segment.index else (),
             ended_ns=max(self.tracked_ns, self.pause.since_ns if was_stored_until_pause else 0),
         )
         try:

@@ -19,7 +19,7 @@ from perfmapd.recorder.unwind.backpressure import Backpressure
 from perfmapd.recorder.unwind.code_table import CodeTable
 from perfmapd.recorder.unwind.rule_server import RuleServer
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.retention import Retention
+from perfmapd.store.retention.limits import Retention
 from perfmapd.store.writer import StoreWriter
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers.supervisor import Supervisor

@@ -1,12 +1,13 @@
 """Enforces retention on a thread of its own, since removing a segment can take long."""
 
 import threading
+import time
 
 import structlog
 
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.retention import Retention
+from perfmapd.store.retention.limits import Retention
 from perfmapd.times import SECOND
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
@@ -21,7 +22,7 @@ log = structlog.get_logger()
 
 
 class Pruner:
-    """Drops the oldest segments as the limits require. Any thread may call any method."""
+    """Drops the oldest data as the limits require. Any thread may call any method."""
 
     def __init__(
         self, supervisor: Supervisor, binary_store: BinaryStore, run: int, boot_id: str
@@ -42,6 +43,7 @@ class Pruner:
 
     def finish(self, seconds: float) -> None:
         """Prunes once more, unless the worker is still busy after so long."""
+        self.retention.deadline = time.monotonic() + seconds
         self._worker.stop()
         self._wake.set()
         if self._worker.join(seconds):

@@ -225,6 +225,7 @@ class Recorder:
             retention.max_size,
             retention.max_age_ns,
             self._supervisor.stalled,
+            retention.forecast,
         )
 
     @property

@@ -2,11 +2,11 @@
 
 import json
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from perfmapd.model.events import Identity
 from perfmapd.model.facts import Bundle, Facts, SpaceNews
@@ -78,6 +78,8 @@ CREATE TABLE sheets (
 ) WITHOUT ROWID;
 CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
 """
+_ROW_BYTES, _PROCESS_BYTES = 45, 350  # about, with their keys
+_MAX_USERS = 32
 _BUNDLE_BYTES = 2 << 20  # a query must decompress this much for one sheet
 _LAST_PAGE = 2**64 - 1 >> SMALLEST_PAGE_BITS
 
@@ -159,6 +161,8 @@ class IndexWriter:
     """Creates a segment's index, and adds the tracker's facts to it."""
 
     def __init__(self, path: Path, log_bytes: int = database.LARGEST_LOG) -> None:
+        self._usage: Counter[int] = Counter()  # by uid
+        self._owners: dict[int, int] = {}  # by space, of those in the present commit
         self._backings, self._identities = _Numbers(), _IdentityNumbers()
         self._db = database.create(path, SCHEMA + LATER_TABLES, log_bytes)
 
@@ -171,8 +175,8 @@ class IndexWriter:
             (pid, since_ns, until_ns, len(pfns), packing.pack_pfns(pfns))
             for _, pid, since_ns, until_ns, pfns in facts.pfn_readings
         )
+        self._owners = {fact.id: fact.owner for fact in facts.spaces}
         with self._db:
-            self._put("summary", 2, [(0, summary.encode())])
             self._put("processes", 7, {fact.id: fact for fact in facts.processes}.values())
             self._put("thread_names", 4, facts.thread_names)
             self._put("identities", 3, identities)
@@ -191,8 +195,26 @@ class IndexWriter:
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
             self._put("sightings", 5, pfn_readings)
             self._put("images", 7, images)
+            self._charge_processes(facts)
+            self._put("summary", 2, [(0, summary._replace(history_bytes=self.usage).encode())])
         self._backings.new_rows.clear()
         self._identities.new_rows.clear()
+
+    @property
+    def usage(self) -> tuple[tuple[int, int], ...]:
+        """About how many bytes thinning would free, for each of the users who have most."""
+        return tuple(self._usage.most_common(_MAX_USERS))
+
+    def _charge(self, space: int, size: int) -> None:
+        self._usage[self._owners.get(space, 0)] += size
+
+    def _charge_processes(self, facts: Facts) -> None:
+        spaces = {binding.process: binding.space for binding in facts.mm_bindings}
+        for fact in facts.processes:
+            if fact.ended_ns and fact.id in spaces:
+                self._charge(spaces[fact.id], _PROCESS_BYTES)
+        for uid, count in facts.new_threads.items():
+            self._usage[uid] += count * _ROW_BYTES // 2
 
     def _put(self, table: str, width: int, rows: Iterable[tuple[object, ...]]) -> None:
         if rows := list(rows):
@@ -200,7 +222,9 @@ class IndexWriter:
 
     def _put_bundle(self, owner: int | None, backings: Iterable[Backing], plain: bytes) -> int:
         numbers = array("i", map(self._backings.__getitem__, backings))
-        row = owner, numbers.tobytes(), len(plain), compress(plain)
+        row = owner, numbers.tobytes(), len(plain), (packed := compress(plain))
+        if owner is not None:
+            self._usage[owner] += len(packed)
         return self._db.execute("INSERT INTO bundles VALUES (NULL, ?, ?, ?, ?)", row).lastrowid or 0
 
     def _put_slices(self, bundle: Bundle) -> None:
@@ -241,6 +265,7 @@ class IndexWriter:
         numbers = self._backings
         for news in all_news:
             space = news.space
+            self._charge(space, len(news.begun) * _ROW_BYTES)
             for (start, end, offset, perms, backing, born, reported), died in news.lives():
                 size, is_code, number = end - start, 1 if perms & EXECUTE else 0, numbers[backing]
                 if (start | offset) >> 63:
@@ -251,17 +276,21 @@ class IndexWriter:
         for news in all_news:
             for _, trail in news.trails:
                 if trail.fleeting:
-                    yield news.space, *packing.pack_fleeting(trail, self._backings)
+                    yield self._charged(news.space, packing.pack_fleeting(trail, self._backings))
 
     def _change_rows(self, all_news: list[SpaceNews]) -> Iterator[tuple[object, ...]]:
         for news in all_news:
-            done = 0
+            space, done = news.space, 0
             for position, trail in (*news.trails, (len(news.changes), None)):
                 changes, done = news.changes[done:position], position
                 if changes:
-                    yield None, news.space, *packing.pack_changes(changes, self._backings)
+                    yield None, *self._charged(space, packing.pack_changes(changes, self._backings))
                 if trail and trail.changes:
-                    yield None, news.space, *packing.pack_trail(trail, self._backings)
+                    yield None, *self._charged(space, packing.pack_trail(trail, self._backings))
+
+    def _charged(self, space: int, columns: packing.Columns) -> tuple[object, ...]:
+        self._charge(space, _ROW_BYTES + len(cast(bytes, columns[-1])))
+        return space, *columns
 
     def close(self) -> None:
         database.close(self._db)

@@ -101,6 +101,10 @@ class Summary(NamedTuple):
     ended_ns: int = FOREVER  # no sample is later
     cycle_ns: float | None = None  # the CPU time of one period of `cycles`, as measured
     is_whole_job: bool = False  # the run ended because its command or processes did
+    # What retention can drop before the samples, and what it has.
+    history_bytes: Sequence[tuple[int, int]] = ()  # about, by uid, of the users who have most
+    thinned_uids: Sequence[int] = ()
+    is_journal_expired: bool = False
     format: int = layout.FORMAT  # of all the segment's files
 
     def clock_sync_at(self, time_ns: int) -> ClockSync:
@@ -131,6 +135,8 @@ class Summary(NamedTuple):
             found["setup"] = _decode_setup(found["setup"])
             found["totals"] = Totals(**_only(Totals._fields, found["totals"]))
             found["clock_syncs"] = [ClockSync(*fields) for fields in found["eras"]]
+            found["history_bytes"] = tuple(map(tuple, found.get("history_bytes", ())))
+            found["thinned_uids"] = tuple(found.get("thinned_uids", ()))
             found["ending"] = found["ending"] and Ending(found["ending"])
             return cls(**_only(cls._fields, found))
         except (TypeError, KeyError, AttributeError) as error:

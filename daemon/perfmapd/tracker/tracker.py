@@ -200,6 +200,7 @@ class Tracker:
             child.threads.setdefault(tid, None)
             child.note_thread_change(tid)
             child.space.forget_thread(parent_tid)
+            table.facts.new_threads[child.space.owner] += 1
         else:
             if holder := self._live.get(pid):
                 if holder.fact.ppid == parent_pid and not holder.space.inexact_intervals.open:

@@ -8,10 +8,11 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses, format_size
 from perfmapd.escapes import printable
 from perfmapd.query.rows import StatusRow
-from perfmapd.times import format_duration
+from perfmapd.times import SECOND, format_duration
 
 HELP = "is it recording, with what, and what was lost"
 EXAMPLES = ["perfmapctl status", "perfmapctl status --json | jq .lost_by_cause"]
+_MANY_DAYS, _DAY_NS = 2, 86_400 * SECOND
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,6 +34,22 @@ def _disk(row: StatusRow) -> str | None:
         return None
     age = f", for at most {format_duration(row['max_age_ns'])}" if row["max_age_ns"] else ""
     return f"{format_size(row['disk_bytes'])} of {format_size(row['max_size'])}{age}"
+
+
+def _forecast(row: StatusRow) -> str | None:
+    if row["sample_days"] is None or row["history_days"] is None:
+        return None if row["disk_bytes"] is None else "not known until a segment has ended"
+    samples, history = (_days(days) for days in (row["sample_days"], row["history_days"]))
+    return f"{samples} of samples and {history} of data mappings, at the present rate"
+
+
+def _days(days: float) -> str:
+    return f"{days:,.0f} days" if days >= _MANY_DAYS else format_duration(int(days * _DAY_NS))
+
+
+def _history(row: StatusRow) -> str:
+    own = (f"{wall_clock(u['since_wall_ns'])} for uid {u['uid']}" for u in row["history_by_user"])
+    return "; ".join([f"{wall_clock(row['started_wall_ns'])}", *own])
 
 
 def _data(row: StatusRow) -> str:
@@ -67,7 +84,9 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
         "target": f"{row['target']}, on {row['host']}",
         "state directory": row["state_dir"],
         "disk": _disk(row),
+        "will hold": _forecast(row),
         "holds from": wall_clock(row["started_wall_ns"]),
+        "data mappings from": _history(row),
         "holds up to": wall_clock(row["tracked_wall_ns"]),
         "event": f"{row['event']} {rate}" + ("" if row["samples_kernel"] else ", user code only"),
         "data": _data(row),

@@ -88,7 +88,7 @@ class _MmUser:
 
         summary, mapping = self._segment.summary, life.mapping
         until_ns = min(self.timeline.trusted_until(life, time_ns), self.mm_binding.until_ns)
-        if until_ns <= time_ns:
+        if until_ns <= time_ns or self.timeline.has_expired:
             return None
         until_ns = min(until_ns, summary.tracked_ns + 1)
         start, end = max(span[0], mapping.start), min(span[1], mapping.end)

@@ -55,6 +55,8 @@ class ReverseLookup:
 
     def why_unmapped(self, address: int) -> str:
         instant = self._instant
+        if instant.timeline.has_expired:
+            return "it is not code, and the history of data mappings has expired"
         for change in self._newest_first(address, instant.time_ns):
             if change.time_ns < instant.horizon_ns or change.kind is Kind.MOVED_IN:
                 break

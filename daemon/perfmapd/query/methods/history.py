@@ -10,6 +10,7 @@ from perfmapd.model.procmaps import format_path, format_perms
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context
+from perfmapd.query.gaps import HISTORY_EXPIRED
 from perfmapd.query.processes import Processes
 from perfmapd.query.rows import ChangeRow
 from perfmapd.store.segment import Segment
@@ -55,6 +56,8 @@ def history(
     for segment, since_ns, until_ns in context.window(since, until):
         for mm_binding, first_ns, last_ns in visible_mm_bindings(context, segment, pid):
             is_known = True
+            if segment.history.has_expired(mm_binding.space):
+                context.notes.append(f"pid {pid}'s {HISTORY_EXPIRED}")
             first_ns, last_ns = max(since_ns, first_ns), min(until_ns, last_ns)
             for change in segment.history.changes_in_order(
                 mm_binding.space, first_ns, last_ns, number

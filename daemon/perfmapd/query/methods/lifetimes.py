@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from perfmapd.model.facts import MmBinding
 from perfmapd.query.context import Context
+from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.methods.maps import mapping_fields
 from perfmapd.query.methods.profile import segment_fields
 from perfmapd.query.processes import Process
@@ -15,6 +16,7 @@ def lifetimes(
     context: Context, selection: Selection, code: bool | None = None
 ) -> Iterator[LifetimeRow]:
     for part in selection.parts(context):
+        context.notes += notes_on_thinning(part.segment.summary, context.viewer.user)
         summary = part.segment.summary
         for fact in part.segment.processes():
             if not part.takes_pid(fact.pid):

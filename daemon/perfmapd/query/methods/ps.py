@@ -9,6 +9,7 @@ from perfmapd.native.call_tree import TOTAL
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import CpuTime, seconds_per_period
+from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.processes import Process
 from perfmapd.query.rows import ProcessRow
 from perfmapd.query.selection import Part, Selection
@@ -92,6 +93,7 @@ def ps(context: Context, selection: Selection) -> Iterator[ProcessRow]:
     stacks = Stacks(context, Detail(depth=0))
     times: dict[str, CpuTime] = defaultdict(CpuTime)  # by event
     for part in selection.parts(context):
+        context.notes += notes_on_thinning(part.segment.summary, context.viewer.user)
         summary, counts = part.segment.summary, _Counts(stacks, part)
         for event in part.events:
             if period := sum(own[event] for own in counts.periods.values()):

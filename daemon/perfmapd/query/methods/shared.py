@@ -11,6 +11,7 @@ from perfmapd.errors import UsageError
 from perfmapd.model.mapping import Backing, Mapping
 from perfmapd.model.objects import MemoryObject, shared_object
 from perfmapd.query.context import Context
+from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
 from perfmapd.query.processes import Process
 from perfmapd.query.rows import AccessorRow, OffsetRow, SharedRow, TallyFields
@@ -128,6 +129,7 @@ def shared(
         raise UsageError(f"there cannot be {top} hottest offsets.\nAsk for 0 or more.")
     sharings: dict[str, _Sharing] = {}
     for data_samples in data_samples_of(context, selection, insists=False):
+        context.notes += notes_on_thinning(data_samples.part.segment.summary, context.viewer.user)
         _add_mappers(data_samples.part, sharings, object_id)
         page_size = data_samples.part.segment.summary.setup.page_size
         _add_data_samples(data_samples, sharings, _CACHE_LINE if by == "cacheline" else page_size)

@@ -6,12 +6,13 @@ from typing import NamedTuple, Self, cast
 
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.gaps import gaps, missing_samples
-from perfmapd.query.rows import CountsRow, GapRow, StatusRow
+from perfmapd.query.rows import CountsRow, GapRow, StatusRow, UserHistoryRow
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary, TargetKind
 
 _NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
+_DAY = 86_400
 
 
 class Vitals(NamedTuple):
@@ -23,6 +24,7 @@ class Vitals(NamedTuple):
     max_size: int | None = None
     max_age_ns: int | None = None
     stalled_workers: Sequence[str] = ()
+    forecast: tuple[float, float] | None = None  # seconds of samples, and of history
 
 
 class Inventory(NamedTuple):
@@ -33,13 +35,18 @@ class Inventory(NamedTuple):
     missing_samples: int
     gaps: list[GapRow]
     event_units: dict[str, str]
+    history_since: dict[int, int]  # by uid, of those who have lost some: a time by the wall clock
 
     @classmethod
     def of(cls, recording: Recording, oldest_first: Sequence[Segment]) -> Self:
         first = oldest_first[0]
         units: dict[str, str] = {}
-        for segment in oldest_first:
-            units.update(segment.summary.setup.event_units)
+        history_since: dict[int, int] = {}
+        for summary in (segment.summary for segment in oldest_first):
+            units.update(summary.setup.event_units)
+            history_since |= dict.fromkeys(
+                summary.thinned_uids, summary.wall_ns(summary.tracked_ns)
+            )
         return cls(
             first.summary,
             0 if recording.lacks_segments_before(first) else first.summary.earlier_samples,
@@ -49,12 +56,13 @@ class Inventory(NamedTuple):
                 for cause, since_ns, until_ns in gaps(recording, oldest_first)
             ],
             units,
+            history_since,
         )
 
     @classmethod
     def of_run(cls, first: Summary) -> Self:
         """Gives the inventory of a run that has just begun, for until the disk has been read."""
-        return cls(first, 0, 0, [], {})
+        return cls(first, 0, 0, [], {}, {})
 
 
 def lost_share(context: Context) -> float:
@@ -103,6 +111,15 @@ def status_row(
     totals, setup, first = summary.totals, summary.setup, inventory.first
     events = [event for event in setup.events if event not in setup.data_events]
     is_private = viewer.user and setup.target_kind is TargetKind.COMMAND
+    started_wall_ns, own_uid = first.wall_ns(first.started_ns), viewer.user and viewer.user[0]
+    thinned = [
+        UserHistoryRow(uid=uid, since_wall_ns=since_ns)
+        for uid, since_ns in sorted(inventory.history_since.items())
+        if own_uid in (None, uid)
+    ]
+    sample_days, history_days = (
+        [s / _DAY for s in vitals.forecast] if vitals.forecast else [None] * 2
+    )
     return {
         "recording": is_recording,
         "event": ",".join(events),
@@ -133,8 +150,10 @@ def status_row(
         "started_ns": first.started_ns,
         "tracked_ns": summary.tracked_ns,
         "wall_offset_ns": summary.clock_syncs[-1].wall_offset_ns,
-        "started_wall_ns": first.wall_ns(first.started_ns),
+        "started_wall_ns": started_wall_ns,
         "tracked_wall_ns": summary.wall_ns(summary.tracked_ns),
+        "history_wall_ns": max([started_wall_ns, *(row["since_wall_ns"] for row in thinned)]),
+        "history_by_user": thinned,
         "expired_samples": inventory.expired_samples,
         "missing_samples": inventory.missing_samples,
         "gaps": inventory.gaps,
@@ -144,5 +163,7 @@ def status_row(
         "disk_bytes": vitals.disk_bytes,
         "max_size": vitals.max_size,
         "max_age_ns": vitals.max_age_ns,
+        "sample_days": sample_days,
+        "history_days": history_days,
         "stalled_workers": list(vitals.stalled_workers),
     }

@@ -18,7 +18,7 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
-from perfmapd.store.retention import Retention
+from perfmapd.store.retention.limits import Retention
 
 _MAX_BIRTHS = 4096
 _MAX_WARNINGS = 5

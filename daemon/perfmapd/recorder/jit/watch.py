@@ -28,7 +28,7 @@ from perfmapd.recorder.pacing import Budget
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.journal import decode_events
-from perfmapd.store.retention import Retention
+from perfmapd.store.retention.limits import Retention
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor

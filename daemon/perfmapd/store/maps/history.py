@@ -114,6 +114,11 @@ class MapHistory:
         history = self._history(space, for_names)
         return list(dict.fromkeys(intervals + history.inexact_intervals)) if history else intervals
 
+    def has_expired(self, space: int) -> bool:
+        """Tells whether retention has dropped all but the space's code."""
+        query = "SELECT 1 FROM doubts WHERE space = ? AND cause = ?"
+        return bool(self._db().execute(query, (space, Cause.EXPIRED)).fetchone())
+
     def lifetimes(
         self, space: int, code_only: bool, since_ns: int = 0, until_ns: int = FOREVER
     ) -> list[Lifetime]:
@@ -124,7 +129,7 @@ class MapHistory:
         if history := self._history(space, code_only):
             lives = history.lifetimes
             return [life for life in lives if life[0][3] & EXECUTE] if code_only else list(lives)
-        line = self._line(space)
+        line, code_only = self._line(space), code_only or self.has_expired(space)
         inherited: dict[tuple[int, int], Lifetime] = {}
         while True:
             holder = line.pop()
@@ -258,10 +263,11 @@ class MapHistory:
         if address is not None and not batch.may_cover(address):
             return []
         query = "SELECT packed, count FROM changes WHERE id = ?"
-        packed, count = self._db().execute(query, (batch.id,)).fetchone()
-        if packed is None and (history := self._replayed(batch.space)):
-            return [c for c in history.changes() if address is None or c.start <= address < c.end]
-        return packing.unpack_changes(packed, count, self._backing, address)
+        packed, count = self._db().execute(query, (batch.id,)).fetchone() or (None, 0)
+        if packed is not None:
+            return packing.unpack_changes(packed, count, self._backing, address)
+        changes = history.changes() if (history := self._replayed(batch.space)) else []
+        return [c for c in changes if address is None or c.start <= address < c.end]
 
     def changes_in_order(
         self, space: int, since_ns: int, until_ns: int, address: int | None = None

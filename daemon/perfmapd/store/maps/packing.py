@@ -39,6 +39,16 @@ def _batch(records: memoryview) -> Columns:
     return min(times), max(times), *pages, len(times), compress(records)
 
 
+def sift_changes(
+    packed: bytes, count: int, is_wanted: Callable[[int, int], bool]
+) -> tuple[Columns | None, bool]:
+    """Makes a batch of the changes to some ranges. It also says whether any of them is a move."""
+    wanted = [fields for fields in _unpack(_CHANGE, packed, count) if is_wanted(*fields[4:6])]
+    has_moved = any(fields[1] in (Kind.MOVED_IN, Kind.MOVED_OUT) for fields in wanted)
+    records = b"".join(_CHANGE.pack(*fields) for fields in wanted)
+    return _batch(memoryview(records)) if wanted else None, has_moved
+
+
 def _renumbered(records: bytes, stride: int, place: int, numbers: list[int]) -> memoryview:
     """Replaces the backing's number in each record, which is `place` bytes into it."""
     words = memoryview(bytearray(records)).cast("i")

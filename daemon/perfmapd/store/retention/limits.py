@@ -1,8 +1,10 @@
-"""Keeps a recording within its size and age, by dropping whole segments from its old end.
+"""Keeps a recording within its size and age, by dropping data from its old end.
 
-A binary or a JIT name goes with the last segment that needs it.
+When it is full, the history of data mappings that is beyond its user's share goes first, and then
+whole segments. A binary or a JIT name goes with the last segment that needs it.
 """
 
+import math
 import os
 import shutil
 import sqlite3
@@ -17,16 +19,21 @@ from typing import Any
 
 from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.expiry import Expiry
 from perfmapd.store.extent import write_oldest
+from perfmapd.store.retention.expiry import Expiry
+from perfmapd.store.retention.shares import JOURNALS, Forecast, forecast, over_their_share
+from perfmapd.store.retention.thinning import thin
 from perfmapd.store.segment import Segment
-from perfmapd.store.summary import LaterFormatError, Summary, read_summary
+from perfmapd.store.summary import LaterFormatError, Summary, read_summary, write_summary
+from perfmapd.times import SECOND
+from perfmapd.workers import heartbeat
 
 # Shares of the largest size. What is left above the first is for growth between two prunings.
 _USUAL_SHARE = 7 / 8
 _BINARIES_SHARE, _WITH_DEBUG_SHARE = 1 / 2, 1 / 4  # for those in use
 _JIT_SYMBOLS_SHARE, _MAX_JIT_SYMBOLS_SHARE = 1 / 4, 3 / 8
 _MIN_AUTO, _MAX_AUTO = 1 << 30, 10 << 30
+_FORECAST_SEGMENTS = 8
 
 
 def _ask(path: Path, query: str) -> list[Any]:
@@ -49,10 +56,15 @@ class Retention:
         self.max_size = _MAX_AUTO
         self.max_age_ns: int | None = None
         self.size = 0  # as of the last pruning
+        self.forecast: Forecast | None = None  # likewise, once a segment of this run has ended
+        self.deadline = math.inf  # thinning is given up at this time
         self._directory, self._binary_store = binary_store.directory, binary_store
         self._run, self._boot_id, self._on_expiry = run, boot_id, on_expiry
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # of the segments, oldest first
+        # By segment, of those that have ended: what can go before its samples, by whose it is.
+        self._held: dict[int, Counter[int]] = {}
+        self._recent: dict[int, tuple[float, int, Counter[int]]] = {}  # seconds, size and that
         self._jit_symbols_size = 0
         self._jit_binaries: set[str] = set()  # the binaries that JIT symbols name
         self._knows_earlier_needs = False
@@ -113,7 +125,13 @@ class Retention:
         """Drops segments until the limits hold. Raises OSError or sqlite3.Error."""
         with self._lock:
             self._measure()
+            self._update_forecast()
             while dropping := list(self._due()):
+                if self._is_too_large and (due := self._due_for_thinning()):
+                    if self._must_end():
+                        return
+                    self._thin(*due)
+                    continue
                 self._is_swept = False
                 write_oldest(self._directory, min(n for n in self._sizes if n not in dropping))
                 for number in dropping:
@@ -127,14 +145,88 @@ class Retention:
             if not self._is_swept:
                 self._sweep()
 
+    @property
+    def _is_too_large(self) -> bool:
+        return self.size > self.max_size * _USUAL_SHARE
+
+    def _must_end(self) -> bool:
+        heartbeat.beat()
+        return time.monotonic() > self.deadline
+
+    def _closed(self) -> list[int]:
+        # The newest has the totals, and the one before it is open until the turn is over.
+        return [n for n in list(self._sizes)[:-1] if n < self._binary_store.segment]
+
+    def _held_in(self, number: int) -> Counter[int]:
+        if number not in self._held:
+            held = self._held[number] = Counter()
+            summary = self._summary(number)
+            if summary and summary.ending and summary.format == layout.FORMAT:
+                if not summary.setup.data_events:  # or else its samples need the data mappings
+                    held.update(dict(summary.history_bytes))
+                with suppress(FileNotFoundError):
+                    held[JOURNALS] = (self._folder(number) / layout.JOURNAL).stat().st_size
+        return self._held[number]
+
+    def _due_for_thinning(self) -> tuple[int, set[int]] | None:
+        """Finds the oldest segment in which anybody who is over their share has something."""
+        self._held = {number: self._held_in(number) for number in self._closed()}
+        total: Counter[int] = Counter()
+        for held in self._held.values():
+            total.update(held)
+        over = over_their_share(total, self.max_size)
+        due = ((number, over & held.keys()) for number, held in self._held.items())
+        return next(((number, holders) for number, holders in due if holders), None)
+
+    def _thin(self, number: int, holders: set[int]) -> None:
+        """Drops what these have in a segment. If that fails, it stays until the segment goes."""
+        folder, uids = self._folder(number), holders - {JOURNALS}
+        for holder in holders:
+            del self._held[number][holder]
+        if not (summary := self._summary(number)):
+            return
+        with suppress(*database.ERRORS):
+            if JOURNALS in holders:
+                write_summary(folder, summary := summary._replace(is_journal_expired=True))
+                (folder / layout.JOURNAL).unlink()
+            if uids:
+                tables = layout.jit_symbols_path(self._directory, summary.run)
+                jit_pids = {pid for (pid,) in _ask(tables, "SELECT DISTINCT pid FROM listings")}
+                thin(folder, uids, jit_pids, self._must_end)
+                left = [held for held in summary.history_bytes if held[0] not in uids]
+                thinned = sorted({*summary.thinned_uids, *uids})
+                write_summary(folder, summary._replace(history_bytes=left, thinned_uids=thinned))
+        self._sizes[number] = layout.size_of(folder)
+        self._measure()
+        self._on_expiry()
+
+    def _update_forecast(self) -> None:
+        """Works out the forecast from the latest segments, as they were when they ended."""
+        closed = [number for number in self._closed()[-1:] if number >= self._run]
+        if closed and closed[0] not in self._recent and (summary := self._summary(closed[0])):
+            seconds = (summary.ended_ns - summary.started_ns) / SECOND
+            self._recent[closed[0]] = (
+                seconds,
+                self._sizes[closed[0]],
+                self._held_in(closed[0]).copy(),
+            )
+            # The first segment has much that comes only once.
+            stale = (self._run, closed[0] - _FORECAST_SEGMENTS) if len(self._recent) > 1 else (0, 0)
+            self._recent = {n: v for n, v in self._recent.items() if n > max(stale)}
+        if self._recent:
+            times, sizes, holdings = zip(*self._recent.values(), strict=True)
+            room = self.max_size * _USUAL_SHARE - self._binary_store.size - self._jit_symbols_size
+            held: Counter[int] = sum(holdings, Counter())
+            reaches = forecast(max(sum(times), 1e-3), sum(sizes), held, room, self.max_size)
+            longest = self.max_age_ns / SECOND if self.max_age_ns else math.inf
+            self.forecast = Forecast._make(min(reach, longest) for reach in reaches)
+
     def _due(self) -> Iterator[int]:
         """Yields the segments that are too old or else, if the whole is too large, the oldest."""
-        # The newest has the totals, and the one before it is open until the turn is over.
-        closed = [n for n in list(self._sizes)[:-1] if n < self._binary_store.segment]
+        closed = self._closed()
         old = list(takewhile(self._is_too_old, closed)) if self.max_age_ns else []
         has_many_names = self._jit_symbols_size > self.max_size * _JIT_SYMBOLS_SHARE
-        is_too_large = self.size > self.max_size * _USUAL_SHARE or has_many_names
-        yield from old or closed[: int(is_too_large)]
+        yield from old or closed[: int(self._is_too_large or has_many_names)]
 
     def _is_too_old(self, number: int) -> bool:
         if not (summary := self._summary(number)):

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from perfmapd.model.facts import Cause
 from perfmapd.model.jit_symbols import CHECKS, IMAGES, JITDUMP
 from perfmapd.model.ranges import Ranges
 from perfmapd.store import database
@@ -57,7 +58,8 @@ class _NamedMemory(NamedTuple):
             _cover(held, start, end)
             if shift:
                 _cover(moved_from, start - shift, end - shift)
-        is_known = any(held) and not any(map(segment.history.inexact_intervals, spaces))
+        doubts = (doubt for space in spaces for doubt in segment.history.inexact_intervals(space))
+        is_known = any(held) and all(doubt.cause is Cause.EXPIRED for doubt in doubts)
         return cls(held if is_known and not has_children else None, moved_from)
 
 

@@ -1,0 +1,1 @@
+"""What a recording gives up to stay within its limits, and in which order."""
