@@ -14,7 +14,7 @@
 // A pid, as far as the block has been read.
 struct process {
     uint32_t program;  // the number, plus one, of its present program if that may prove short
-    bool was_forked, was_sampled;
+    bool was_forked, was_sampled, has_data_samples;
     struct fate *fork;  // of the PM_FORK of a child, if that is the latest that it has done
     uint32_t child;
 };
@@ -171,8 +171,7 @@ static void follow(struct pm_slices *slices, const struct pm_entry *entry, struc
         return;
     case PM_SEEN:
         process->was_sampled = true;
-        if (entry->values[PM_SEEN_STACK_POINTER])
-            process->program = 0;  // every map of a process with data samples will be asked for
+        process->has_data_samples |= entry->values[PM_SEEN_STACK_POINTER] != 0;
         return;
     case PM_COMM:
     case PM_OBSERVED:
@@ -200,6 +199,8 @@ static void lay_out_slices(struct pm_slices *slices) {
     size_t size = 0;
     for (uint32_t i = 0; i < program_count(slices); i++) {
         struct program *program = program_at(slices, i);
+        // Any query of its data samples would need all of its map.
+        program->is_short &= !process_at(slices, program->process)->has_data_samples;
         if (!program->is_short)
             continue;
         struct pm_slice slice = {program->first_ns, program->last_ns, program->count};

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from hashlib import blake2b
-from itertools import groupby, islice
+from itertools import chain, groupby
 from pathlib import Path
 from urllib.parse import quote
 
@@ -20,14 +20,21 @@ from perfmapd.errors import UsageError
 from perfmapd.export import Request
 from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
-from perfmapd.export.profile import Array, Profile, distinct, is_sample
-from perfmapd.query import rows as answers
+from perfmapd.export.profile import Array, Profile, distinct, is_sample, packed_bytes
+from perfmapd.model.procmaps import format_perms
 from perfmapd.query.cgroups import container_of, unit_of
-from perfmapd.query.rows import LifetimeRow, SegmentFields
+from perfmapd.query.rows import RECTANGLES, ClockSyncRow, RectanglesRow, SegmentFields
 
 _HOUR_NS = 3600 * 10**9
 _ROWS_A_GROUP = 1 << 16
 _STACKS_A_GROUP = 1 << 14
+_RECTANGLES = np.dtype(
+    [
+        *((field, "<i8") for field in ("since_ns", "until_ns", "start", "end", "offset")),
+        *((field, "<i4") for field in ("pid", "comm", "backing")),
+        *(("perms", "u1"), ("ended", "?"), ("exact", "?"), ("padding", "u1")),
+    ]
+)
 
 
 def _segment_of(row: SegmentFields) -> tuple[str, str, int]:
@@ -45,9 +52,13 @@ def _path(request: Request, table: str, segment: tuple[str, str, int], hour: int
     )
 
 
+def _texts(texts: Iterable[str | None]) -> pa.StringArray:
+    escaped = [text and text.encode(errors="backslashreplace").decode() for text in texts]
+    return pa.array(escaped, pa.string())
+
+
 def _extend(columns: dict[str, pa.StringArray], field: str, more: Iterable[str | None]) -> None:
-    escaped = [text and text.encode(errors="backslashreplace").decode() for text in more]
-    added = pa.array(escaped, pa.string())
+    added = _texts(more)
     columns[field] = pa.concat_arrays([columns[field], added]) if field in columns else added
 
 
@@ -173,9 +184,7 @@ def _write_samples(request: Request) -> int:
         slices, batches = zip(*group, strict=True)
         rows, clock_syncs = np.concatenate(batches), slices[-1]["eras"]
         del batches
-        starts = [clock_sync["since_ns"] for clock_sync in clock_syncs[1:]]
-        offsets = np.array([clock_sync["wall_offset_ns"] for clock_sync in clock_syncs])
-        walls = rows["time_ns"] + offsets[np.searchsorted(starts, rows["time_ns"], "right")]
+        walls = _wall_times(rows["time_ns"], clock_syncs)
         hours = walls // _HOUR_NS
         tables.follow()
         for hour in distinct(hours):
@@ -185,25 +194,35 @@ def _write_samples(request: Request) -> int:
     return count
 
 
-def _signed(value: int, bits: int = 64) -> int:
-    return value - (value >> bits - 1 << bits)
+def _wall_times(times_ns: Array, clock_syncs: list[ClockSyncRow]) -> Array:
+    starts = [clock_sync["since_ns"] for clock_sync in clock_syncs[1:]]
+    offsets = np.array([clock_sync["wall_offset_ns"] for clock_sync in clock_syncs])
+    walls: Array = times_ns + offsets[np.searchsorted(starts, times_ns, "right")]
+    return walls
 
 
-def _lifetimes(rows: list[LifetimeRow]) -> pa.Table:
-    records = [
-        {
-            **row,
-            "since": row["since_wall_ns"] // 1000,
-            "until": row["until_wall_ns"] // 1000,
-            "pid": _signed(row["pid"], 32),
-            "start": _signed(int(row["start"], 16)),
-            "end": _signed(int(row["end"], 16)),
-            "offset": _signed(row["offset"]),
-            "inode": row["inode"] and _signed(row["inode"]),
-        }
-        for row in rows
-    ]
-    return pa.Table.from_pylist(records, LIFETIMES)
+def _lifetimes(row: RectanglesRow) -> Iterator[tuple[int, pa.Table]]:
+    """Yields the row's lifetimes by the hour in which they begin."""
+    records, backings = np.frombuffer(packed_bytes(row["records"]), _RECTANGLES), row["backings"]
+    since, until = (_wall_times(records[field], row["eras"]) for field in ("since_ns", "until_ns"))
+    inodes = [inode and inode - (inode >> 63 << 64) for inode in (b["inode"] for b in backings)]
+    columns = {
+        **{field: pa.array(records[field]) for field in _RECTANGLES.fields or ()},
+        "since": pa.array(since // 1000),
+        "until": pa.array(until // 1000),
+        "boot_id": pa.repeat(row["boot_id"], len(records)),
+    }
+    for field, values, numbers in (
+        ("comm", _texts(row["comms"]), "comm"),
+        ("perms", _texts(map(format_perms, range(16))), "perms"),
+        ("device", _texts(backing["device"] for backing in backings), "backing"),
+        ("path", _texts(backing["path"] for backing in backings), "backing"),
+        ("inode", pa.array(inodes, pa.int64()), "backing"),
+    ):
+        columns[field] = values.take(pa.array(records[numbers]))
+    table = pa.table({name: columns[name] for name in LIFETIMES.names}).cast(LIFETIMES)
+    for hour in distinct(hours := since // _HOUR_NS):
+        yield int(hour), table.filter(pa.array(hours == hour))
 
 
 def _lifetime_keys(table: pa.Table) -> Array:
@@ -211,11 +230,10 @@ def _lifetime_keys(table: pa.Table) -> Array:
 
 
 def _write_lifetimes(request: Request) -> None:
-    for segment, rows in groupby(request.ask(answers.LIFETIMES, {}), _segment_of):
+    for segment, rows in groupby(request.ask(RECTANGLES, {}), _segment_of):
         hours: dict[int, list[pa.Table]] = {}
-        while batch := sorted(islice(rows, _ROWS_A_GROUP // 4), key=lambda r: r["since_wall_ns"]):
-            for hour, own in groupby(batch, lambda row: row["since_wall_ns"] // _HOUR_NS):
-                hours.setdefault(hour, []).append(_lifetimes(list(own)))
+        for hour, table in chain.from_iterable(map(_lifetimes, rows)):
+            hours.setdefault(hour, []).append(table)
         for hour, tables in hours.items():
             path = _path(request, "lifetimes", segment, hour)
             merge(path, LIFETIMES, tables, _lifetime_keys)

@@ -30,7 +30,7 @@ SAMPLES = np.dtype(
 _STACKS_A_BATCH = 1 << 15
 
 
-def _bytes(field: bytes | str) -> bytes:
+def packed_bytes(field: bytes | str) -> bytes:
     """Decodes a packed field, which is base64 if it has come through a socket."""
     return b64decode(field) if isinstance(field, str) else field
 
@@ -128,9 +128,9 @@ class Profile:
             self.frames += slice["frames"]
             self.functions += ((function, shift_ns) for function in slice["functions"])
             if slice["nodes"]:
-                self._add_nodes(np.frombuffer(_bytes(slice["nodes"]), "<u4"))
+                self._add_nodes(np.frombuffer(packed_bytes(slice["nodes"]), "<u4"))
             if packed := slice["samples"] if samples else slice["totals"]:
-                yield slice, np.frombuffer(_bytes(packed), SAMPLES if samples else TOTALS)
+                yield slice, np.frombuffer(packed_bytes(packed), SAMPLES if samples else TOTALS)
         self._request.progress("Writing", None)
 
     def _add_nodes(self, fields: Array) -> None:

@@ -1,6 +1,7 @@
 """Parses and formats the fields of /proc/PID/maps."""
 
 import re
+from functools import lru_cache
 
 from perfmapd.model.mapping import EXECUTE, READ, SHARED, WRITE, Mapping, backing_of, device_of
 
@@ -24,6 +25,7 @@ def format_device(device: int) -> str:
     return f"{device >> 20:02x}:{device & 0xFFFFF:02x}"
 
 
+@lru_cache(4096)
 def format_path(path: bytes) -> str:
     return path.replace(b"\n", b"\\012").decode(errors="backslashreplace")
 

@@ -1,7 +1,7 @@
 """A sorted set of address ranges that do not overlap: O(log n) to change, and cheap to copy."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -166,3 +166,23 @@ class Ranges(Generic[Item]):
         self._leaves.insert(index + 1, [ends[half:], items[half:], owner])
         self._fences.insert(index, ends[half - 1])
         del ends[half:], items[half:]
+
+
+class RangeUnion:
+    """The addresses that any of some ranges has."""
+
+    __slots__ = ("_ends", "_starts")
+
+    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        for start, end in sorted(ranges):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def overlaps(self, start: int, end: int) -> bool:
+        at = bisect_right(self._ends, start)
+        return at < len(self._ends) and self._starts[at] < end

@@ -114,6 +114,14 @@ class ProcessRow(TypedDict):
     seconds: float | None
 
 
+class BackingFields(TypedDict):
+    """What a mapping shows."""
+
+    device: str | None
+    inode: int | None
+    path: str
+
+
 class MappingFields(TypedDict):
     """A line of /proc/PID/maps."""
 
@@ -438,6 +446,15 @@ class SliceRow(SegmentFields):
     samples: bytes | str
 
 
+class RectanglesRow(SegmentFields):
+    """A row of `Rectangles`. The records are base64 if they came through a socket."""
+
+    eras: list[ClockSyncRow]
+    comms: list[str | None]
+    backings: list[BackingFields]
+    records: bytes | str
+
+
 class ReplayedRow(MappingRow):
     """A row of `replay`."""
 
@@ -467,4 +484,5 @@ OBJECTS = Method[ObjectRow]("Objects")
 SHARED = Method[SharedRow]("Shared")
 PAGES = Method[PageRow]("Pages")
 LIFETIMES = Method[LifetimeRow]("Lifetimes")
+RECTANGLES = Method[RectanglesRow]("Rectangles")
 PROFILE = Method[SliceRow]("Profile")

@@ -19,21 +19,18 @@ class Timeline:
         inexact_intervals: list[InexactInterval],
     ) -> None:
         self.mm_binding = mm_binding
-        self._inexact_intervals = inexact_intervals
-        self._losses = [interval for interval in inexact_intervals if interval.cause is Cause.LOSS]
-        self._sheddings = [
-            interval for interval in inexact_intervals if interval.cause is Cause.OVER_BUDGET
-        ]
-        self._lasting_losses = [
-            interval for interval in inexact_intervals if interval.cause is Cause.LASTING_LOSS
-        ]
-        self._loadings = [
-            interval for interval in inexact_intervals if interval.cause is Cause.LOADING
-        ]
-        self.has_expired = any(interval.cause is Cause.EXPIRED for interval in inexact_intervals)
         self.lifetimes = sorted(lifetimes)
-        self._starts = [life.mapping.start for life in self.lifetimes]
-        self._reach = list(accumulate((life.mapping.end for life in self.lifetimes), max))
+        self._inexact_intervals = inexact_intervals
+        by_cause: dict[Cause, list[InexactInterval]] = {}
+        for interval in inexact_intervals:
+            by_cause.setdefault(interval.cause, []).append(interval)
+        self._losses = by_cause.get(Cause.LOSS, [])
+        self._sheddings = by_cause.get(Cause.OVER_BUDGET, [])
+        self._lasting_losses = by_cause.get(Cause.LASTING_LOSS, [])
+        self._loadings = by_cause.get(Cause.LOADING, [])
+        self.has_expired = Cause.EXPIRED in by_cause
+        self._starts = [life[0][0] for life in self.lifetimes]
+        self._reach = list(accumulate([life[0][1] for life in self.lifetimes], max))
         self._pages: dict[int, list[Lifetime]] = {}
 
     def changes(self, address: int | None = None) -> Iterator[int]:
@@ -67,9 +64,10 @@ class Timeline:
         return holders[index - 1] if index and time_ns < holders[index - 1].died_ns else None
 
     def is_exact(self, time_ns: int) -> bool:
-        return not any(
-            interval.since_ns <= time_ns < interval.until_ns for interval in self._inexact_intervals
-        )
+        for _, _, since_ns, until_ns in self._inexact_intervals:
+            if since_ns <= time_ns < until_ns:
+                return False
+        return True
 
     def trusted_until(self, life: Lifetime, time_ns: int) -> int:
         """Gives when the mapping ends, or may have been replaced unseen, even if that is past."""

@@ -105,6 +105,8 @@ KERNEL_KEY_PREFIX = "kernel:"
 def image_at(images: Iterable[Image], mapped_ns: int) -> Image | None:
     """Picks, among the images of one key, that of a mapping. They come oldest first."""
     fitting = [image for image in images if image.first_ns <= mapped_ns <= image.last_ns]
+    if len(fitting) == 1:
+        return fitting[0]
     opened = [i for i in fitting if i.file or i.problem in (BEING_COPIED, NOT_ELF)]
     # One that was made for this very mapping overrides one that only spans it.
     opened = [image for image in opened if image.first_ns == image.last_ns] or opened

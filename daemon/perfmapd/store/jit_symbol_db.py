@@ -9,6 +9,7 @@ import os
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -179,6 +180,10 @@ class JitSymbolReader:
                     f"{self._path} cannot be read, so JIT code has no names: {error}"
                 )
             return []
+
+    @cached_property
+    def is_empty(self) -> bool:
+        return not self._ask("SELECT 1 FROM listings LIMIT 1")
 
     def has_expired(self, segment: int) -> bool:
         """Tells whether the segment has expired, so that names that it needs may have gone."""

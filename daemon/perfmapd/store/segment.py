@@ -165,6 +165,11 @@ class Segment:
         )
         return [(pid, MmBinding._make(rest)) for pid, *rest in rows]
 
+    def last_use(self, space: int) -> int:
+        """Gives until when any process used a space."""
+        query = "SELECT max(until_ns) FROM tenancies WHERE space = ?"
+        return self._db.execute(query, (space,)).fetchone()[0] or 0
+
     def pfn_readings(self, since_ns: int, until_ns: int) -> Iterator[PfnsRead]:
         """Yields the readings of pagemap between two times, in time order."""
         query = "SELECT * FROM sightings WHERE since_ns >= ? AND until_ns <= ? ORDER BY since_ns"

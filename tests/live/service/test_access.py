@@ -109,6 +109,8 @@ def test_no_method_shows_another_users_process_or_a_kernel_or_physical_address(m
     for method, more in (("Profile", {"samples": True, "addresses": True}), ("Lifetimes", {})):
         answers.append(rows := machine.call(ANN, method, more))
         assert pids_in(rows) == own
+    records = b"".join(b64decode(row["records"]) for row in machine.call(ANN, "Rectangles", {}))
+    assert set(array("I", records)[10::14]) == own
     words = array("Q", b"".join(b64decode(row["samples"]) for row in answers[-2]))
     assert words
     assert not any(word >> 63 for word in words)

@@ -1,7 +1,7 @@
 """The data samples of a selection, each with the region that it fell in."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Final
 
@@ -95,11 +95,17 @@ class DataSamples:
         return self.part.takes_thread(process, sample[_TID], sample[_TIME])
 
     def located(
-        self, with_pfn_readings: bool = False
+        self, with_pfn_readings: bool = False, is_wanted: Callable[[int, int], bool] | None = None
     ) -> Iterator[tuple[DataSample, Region | None]]:
-        """Yields each sample with its region, in time order. Names are filled in at the end."""
+        """Yields each sample with its region, in time order. Names are filled in at the end.
+
+        `is_wanted` chooses samples by their pid and address.
+        """
         find, processes = self.regions.at, self.part.processes
-        for data_samples in map(self._taken, self._batches(with_pfn_readings)):
+        for batch in map(self._taken, self._batches(with_pfn_readings)):
+            data_samples = (
+                [s for s in batch if is_wanted(s[_PID], s[_ADDRESS])] if is_wanted else batch
+            )
             latest: dict[int, Region | None] = {}  # by pid
             for data_sample in data_samples:
                 time_ns, address, pid = data_sample[_TIME], data_sample[_ADDRESS], data_sample[_PID]

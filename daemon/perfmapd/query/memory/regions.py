@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from perfmapd.model.facts import Label
+from perfmapd.model.facts import Label, SpaceFact
 from perfmapd.model.mapping import FOREVER, Lifetime, Mapping
 from perfmapd.model.memory import Origin, origin_in
 from perfmapd.model.objects import MemoryObject, own_object, shared_object
@@ -23,6 +23,8 @@ from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.timeline import Sweep, Timeline
 from perfmapd.store.segment import Segment
 from perfmapd.tracker.labels import THREAD_STACK
+
+_KEPT_SPACES = 1024  # such as parents, whose space each vfork uses
 
 
 class Region(NamedTuple):
@@ -62,11 +64,22 @@ class _MmUser:
     ) -> None:
         self.process, self.timeline, self.mm_binding = process, timeline, timeline.mm_binding
         self.known: Ranges[Region] = Ranges()
-        self._segment, self._space = segment, segment.history.lineage(self.mm_binding.space)[0]
-        self._layout = DataLayout(segments, timeline)
-        self._labels: dict[tuple[int, int], list[Label]] = defaultdict(list)
-        for label in segment.history.labels(self._space.id):
-            self._labels[label.born_ns, label.first].append(label)
+        self._segment, self._segments = segment, segments
+
+    @cached_property
+    def _space(self) -> SpaceFact:
+        return self._segment.history.lineage(self.mm_binding.space)[0]
+
+    @cached_property
+    def _layout(self) -> DataLayout:
+        return DataLayout(self._segments, self.timeline)
+
+    @cached_property
+    def _labels(self) -> dict[tuple[int, int], list[Label]]:
+        labels = defaultdict(list)
+        for label in self._segment.history.labels(self.mm_binding.space):
+            labels[label.born_ns, label.first].append(label)
+        return labels
 
     @cached_property
     def sweep(self) -> Sweep:
@@ -140,6 +153,7 @@ class Regions:
         self._segment, self._namer = segment, namer
         self._segments = LoadSegments(context, namer, segment.summary.setup.page_size)
         self._mm_users: dict[int, _MmUser] = {}  # by pid
+        self._last_use = lru_cache(_KEPT_SPACES)(segment.last_use)
 
     @cached_property
     def _forward_lookup(self) -> ForwardLookup:
@@ -187,7 +201,7 @@ class Regions:
     def _forget(self, pid: int) -> None:
         if mm_user := self._mm_users.pop(pid, None):
             space, until_ns = mm_user.mm_binding.space, mm_user.mm_binding.until_ns
-            if until_ns < FOREVER and not self._segment.mm_users(space, until_ns + 1, FOREVER):
+            if until_ns < FOREVER and self._last_use(space) <= until_ns:
                 self._forward_lookup.forget(space)
 
     def forget_ended(self, time_ns: int) -> None:

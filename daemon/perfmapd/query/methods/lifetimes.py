@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perfmapd.model.facts import MmBinding
+from perfmapd.model.mapping import Mapping
 from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.methods.maps import mapping_fields
@@ -11,52 +12,70 @@ from perfmapd.query.processes import Process
 from perfmapd.query.rows import LifetimeRow
 from perfmapd.query.selection import Part, Selection
 
+# A mapping; since and until when it lasted in the segment; its process's name; whether it ended
+# then; and whether the map was exact. There are millions, so they stay plain tuples.
+Stretch = tuple[Mapping, int, int, str | None, bool, bool]
+
 
 def lifetimes(
     context: Context, selection: Selection, code: bool | None = None
 ) -> Iterator[LifetimeRow]:
     for part in selection.parts(context):
-        context.notes += notes_on_thinning(part.segment.summary, context.viewer.user)
-        summary = part.segment.summary
-        for fact in part.segment.processes():
-            if not part.takes_pid(fact.pid):
-                continue
-            process = Process(part.segment, fact)
-            for mm_binding in process.mm_bindings:
-                for low, high in part.access.parts_of(mm_binding):
-                    low, high = max(low, summary.started_ns), min(high, summary.tracked_ns)
-                    yield from _between(part, process, mm_binding, low, high, bool(code))
+        summary, origin = part.segment.summary, segment_fields(part)
+        for pid, stretches in stretches_in(context, part, bool(code)):
+            for mapping, since_ns, until_ns, comm, has_ended, is_exact in stretches:
+                yield {
+                    **origin,
+                    "pid": pid,
+                    "comm": comm,
+                    **mapping_fields(mapping),
+                    "since_ns": since_ns,
+                    "until_ns": until_ns,
+                    "since_wall_ns": summary.wall_ns(since_ns),
+                    "until_wall_ns": summary.wall_ns(until_ns),
+                    "ended": has_ended,
+                    "exact": is_exact,
+                }
+
+
+def stretches_in(
+    context: Context, part: Part, code_only: bool
+) -> Iterator[tuple[int, list[Stretch]]]:
+    """Yields a pid and its mappings, for each use of a space that is selected and may be seen."""
+    summary = part.segment.summary
+    context.notes += notes_on_thinning(summary, context.viewer.user)
+    for fact in part.segment.processes():
+        if not part.takes_pid(fact.pid):
+            continue
+        process = Process(part.segment, fact)
+        for mm_binding in process.mm_bindings:
+            for low, high in part.access.parts_of(mm_binding):
+                low, high = max(low, summary.started_ns), min(high, summary.tracked_ns)
+                yield fact.pid, _between(part, process, mm_binding, low, high, code_only)
 
 
 def _between(
     part: Part, process: Process, mm_binding: MmBinding, low: int, high: int, code_only: bool
-) -> Iterator[LifetimeRow]:
-    """Yields a binding's rows.
+) -> list[Stretch]:
+    """Lists a binding's mappings.
 
     The window chooses mappings but does not cut them, so answers that overlap agree.
     """
     first_ns, last_ns = max(low, part.since_ns), min(high, part.until_ns, mm_binding.until_ns - 1)
-    pid, summary = process.fact.pid, part.segment.summary
+    pid, is_probed = process.fact.pid, part.segment.summary.setup.unmap_source == "bcc"
     if first_ns > last_ns or not any(
         part.takes_thread(process, pid, time_ns) for time_ns in (last_ns, first_ns)
     ):
-        return
+        return []
     timeline = process.timeline(mm_binding, code_only, first_ns, last_ns)
-    origin = segment_fields(part)
+    is_exact, comm = timeline.is_exact, process.comm(pid, high - 1)
+    stretches = []
     for mapping, died_ns in timeline.lifetimes:
-        since_ns, until_ns = max(mapping.born_ns, low), min(died_ns, high)
+        since_ns = born_ns if (born_ns := mapping[5]) > low else low
+        until_ns = died_ns if died_ns < high else high
         if since_ns < until_ns and since_ns <= last_ns and until_ns > first_ns:
-            yield {
-                **origin,
-                "pid": pid,
-                "comm": process.comm(pid, until_ns - 1),
-                **mapping_fields(mapping),
-                "since_ns": since_ns,
-                "until_ns": until_ns,
-                "since_wall_ns": summary.wall_ns(since_ns),
-                "until_wall_ns": summary.wall_ns(until_ns),
-                "ended": until_ns in (died_ns, mm_binding.until_ns),
-                "exact": summary.setup.unmap_source == "bcc"
-                and timeline.is_exact(since_ns)
-                and timeline.is_exact(until_ns - 1),
-            }
+            has_ended = until_ns in (died_ns, mm_binding.until_ns)
+            exact = is_probed and is_exact(since_ns) and is_exact(until_ns - 1)
+            then = comm if until_ns == high else process.comm(pid, until_ns - 1)
+            stretches.append((mapping, since_ns, until_ns, then, has_ended, exact))
+    return stretches

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perfmapd.model.mapping import NO_DEVICE, Mapping
+from perfmapd.model.mapping import NO_DEVICE, Backing, Mapping
 from perfmapd.model.procmaps import format_device, format_path, format_perms
 from perfmapd.query.context import Context
 from perfmapd.query.instant import find_instant
-from perfmapd.query.rows import MappingFields, MappingRow
+from perfmapd.query.rows import BackingFields, MappingFields, MappingRow
 
 
 def maps(context: Context, pid: int, at: str | None = None) -> Iterator[MappingRow]:
@@ -19,13 +19,19 @@ def maps(context: Context, pid: int, at: str | None = None) -> Iterator[MappingR
 
 
 def mapping_fields(mapping: Mapping) -> MappingFields:
-    is_known = mapping.backing.device != NO_DEVICE
     return {
         "start": hex(mapping.start),
         "end": hex(mapping.end),
         "perms": format_perms(mapping.perms),
         "offset": mapping.offset,
-        "device": format_device(mapping.backing.device) if is_known else None,
-        "inode": mapping.backing.inode if is_known else None,
-        "path": format_path(mapping.backing.path),
+        **backing_fields(mapping.backing),
+    }
+
+
+def backing_fields(backing: Backing) -> BackingFields:
+    is_known = backing.device != NO_DEVICE
+    return {
+        "device": format_device(backing.device) if is_known else None,
+        "inode": backing.inode if is_known else None,
+        "path": format_path(backing.path),
     }

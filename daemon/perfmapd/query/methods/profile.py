@@ -6,7 +6,14 @@ from typing import TypeVar
 from perfmapd.model.frames import FrameKind
 from perfmapd.native.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.context import Context
-from perfmapd.query.rows import CodeRow, JitFunctionRow, SegmentFields, SliceRow, ThreadRow
+from perfmapd.query.rows import (
+    ClockSyncRow,
+    CodeRow,
+    JitFunctionRow,
+    SegmentFields,
+    SliceRow,
+    ThreadRow,
+)
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.names import place_fields
 from perfmapd.query.symbolize.stacks import Detail, Frame, Stacks, Thread, wants_data
@@ -62,16 +69,18 @@ def segment_fields(part: Part) -> SegmentFields:
     return {"host": setup.host, "boot_id": setup.boot_id, "segment_ns": summary.started_ns}
 
 
+def eras_of(part: Part) -> list[ClockSyncRow]:
+    syncs = part.segment.summary.clock_syncs
+    return [{"since_ns": sync.time_ns, "wall_offset_ns": sync.wall_offset_ns} for sync in syncs]
+
+
 def _empty_slice(part: Part, done: float) -> SliceRow:
     summary = part.segment.summary
     return {
         **segment_fields(part),
         "since_ns": max(part.since_ns, summary.started_ns),
         "until_ns": min(part.until_ns, summary.tracked_ns),
-        "eras": [
-            {"since_ns": sync.time_ns, "wall_offset_ns": sync.wall_offset_ns}
-            for sync in summary.clock_syncs
-        ],
+        "eras": eras_of(part),
         "done": done,
         "threads": [],
         "frames": [],

@@ -8,8 +8,10 @@ from operator import itemgetter
 from typing import Generic, TypeVar
 
 from perfmapd.errors import UsageError
+from perfmapd.model.inodes import may_have_twins
 from perfmapd.model.mapping import Backing, Mapping
 from perfmapd.model.objects import MemoryObject, shared_object
+from perfmapd.model.ranges import RangeUnion
 from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
@@ -26,6 +28,7 @@ _MAX_FUNCTIONS = 10
 _Key = TypeVar("_Key")
 _Group = TypeVar("_Group")
 _DataSample = tuple[int, int, Name]  # offset, pid, code
+_Places = dict[int, RangeUnion]  # by pid: the addresses at which it has ever had a shared object
 
 
 class _Tally(Generic[_Key]):
@@ -54,14 +57,14 @@ class _Sharer:
     comm: str | None = None
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by where offset 0 would be
 
-    def add(self, mapping: Mapping) -> None:
-        base = mapping.start - mapping.offset
-        if base in self.places or len(self.places) < _MAX_PLACES:
-            start, end = self.places.get(base, (mapping.start, mapping.end))
-            self.places[base] = min(start, mapping.start), max(end, mapping.end)
+    def add(self, base: int, start: int, end: int) -> None:
+        if known := self.places.get(base):
+            self.places[base] = min(start, known[0]), max(end, known[1])
+        elif len(self.places) < _MAX_PLACES:
+            self.places[base] = start, end
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Sharing:
     object: MemoryObject
     backing: Backing
@@ -86,29 +89,49 @@ def _uses(part: Part) -> Iterator[tuple[Process, int, int, int]]:
                 yield process, mm_binding.space, *seen
 
 
-def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) -> None:
-    segment = part.segment
-    is_probed = bool(segment.summary.setup.unmap_hook)
+def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) -> _Places:
+    """Notes who maps what, and returns where."""
+    segment, setup, places = part.segment, part.segment.summary.setup, defaultdict(set)
+    # By backing and permissions. An object whose id needs the mount namespace is not kept.
+    known: dict[tuple[Backing, int], _Sharing | None] = {}
+
+    def sharing_of(mapping: Mapping, process: Process) -> _Sharing | None:
+        object, sharing = shared_object(mapping, setup.boot_id, process.mount_namespace), None
+        if object and only in (None, object.id) and not (sharing := sharings.get(object.id)):
+            sharing = sharings[object.id] = _Sharing(object, mapping[4], bool(setup.unmap_hook))
+        if not (object and may_have_twins(mapping.backing)):
+            known[mapping.backing, mapping.perms] = sharing
+        return sharing
+
     for process, space, since_ns, last_ns in _uses(part):
-        pid = process.fact.pid
-        is_chosen = part.takes_pid(pid) and part.takes_thread(process, pid, last_ns)
+        pid, own = process.fact.pid, set()
         for mapping, died_ns in segment.history.lifetimes(space, False, since_ns, last_ns):
-            if mapping.born_ns > last_ns or died_ns <= since_ns:
+            start, end, offset, perms, backing, born_ns, _ = mapping
+            if not backing[0] or born_ns > last_ns or died_ns <= since_ns:
                 continue
-            object = shared_object(mapping, segment.summary.setup.boot_id, process.mount_namespace)
-            if not object or only not in (None, object.id):
-                continue
-            if not (sharing := sharings.get(object.id)):
-                sharing = sharings[object.id] = _Sharing(object, mapping.backing, is_probed)
+            key = backing, perms
+            if sharing := known[key] if key in known else sharing_of(mapping, process):
+                sharing.size = max(sharing.size, offset + end - start)
+                sharing.users[pid].add(start - offset, start, end)
+                own.add(sharing)
+                if setup.data_events:
+                    places[pid].add((start, end))
+        is_chosen = part.takes_pid(pid) and part.takes_thread(process, pid, last_ns)
+        comm = process.fact.comm if part.access.is_whole else process.comm(pid, last_ns)
+        for sharing in own:
             sharing.is_chosen |= is_chosen
-            sharing.size = max(sharing.size, mapping.offset_of(mapping.end))
-            (user := sharing.users[pid]).add(mapping)
-            user.comm = process.fact.comm if part.access.is_whole else process.comm(pid, last_ns)
+            sharing.users[pid].comm = comm
+    return {pid: RangeUnion(ranges) for pid, ranges in places.items()}
 
 
-def _add_data_samples(data_samples: DataSamples, sharings: dict[str, _Sharing], grain: int) -> None:
+def _add_data_samples(
+    data_samples: DataSamples, places: _Places, sharings: dict[str, _Sharing], grain: int
+) -> None:
+    def may_be_shared(pid: int, address: int) -> bool:
+        return pid in places and places[pid].overlaps(address, address + 1)
+
     name_of = data_samples.code
-    for data_sample, region in data_samples.located():
+    for data_sample, region in data_samples.located(is_wanted=may_be_shared):
         time_ns, address, _, ip, period, pid, _, _, _, in_kernel, _ = data_sample
         if region and region.is_shared and (sharing := sharings.get(region.object.id)):
             code = name_of(region.process, ip, in_kernel, time_ns)
@@ -130,9 +153,11 @@ def shared(
     sharings: dict[str, _Sharing] = {}
     for data_samples in data_samples_of(context, selection, insists=False):
         context.notes += notes_on_thinning(data_samples.part.segment.summary, context.viewer.user)
-        _add_mappers(data_samples.part, sharings, object_id)
+        places = _add_mappers(data_samples.part, sharings, object_id)
         page_size = data_samples.part.segment.summary.setup.page_size
-        _add_data_samples(data_samples, sharings, _CACHE_LINE if by == "cacheline" else page_size)
+        _add_data_samples(
+            data_samples, places, sharings, _CACHE_LINE if by == "cacheline" else page_size
+        )
     chosen = [
         s for s in sharings.values() if len(s.users) > 1 and (s.is_chosen or s.data_samples.counts)
     ]

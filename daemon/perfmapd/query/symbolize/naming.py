@@ -112,7 +112,8 @@ class Namer:
         return min(known_ns, now_ns) if is_recent else now_ns
 
     def has_jit_symbols(self, process: Process) -> bool:
-        return any(self._generated_in(mm_binding.space) for mm_binding in process.mm_bindings)
+        spaces = (mm_binding.space for mm_binding in process.mm_bindings)
+        return not self._run.symbol_tables.is_empty and any(map(self._generated_in, spaces))
 
     def prepare(self, process: Process, address: int) -> None:
         """Queues the lookups that `changes` needs. Call `resolve_pending` between the two."""
@@ -146,7 +147,7 @@ class Namer:
         if self.write_times and (image := self.image_of(mapping)) and image.written_ns <= time_ns:
             return Name(format_path(mapping.backing.path), reason=_OVERWRITTEN)
         own = self._own_name(mapping, address)
-        if own.symbol and not _is_mutable(mapping):
+        if (own.symbol and not _is_mutable(mapping)) or self._run.symbol_tables.is_empty:
             return own
         generated = self._generated_in(timeline.mm_binding.space)
         if not generated or not mapping.perms & EXECUTE:

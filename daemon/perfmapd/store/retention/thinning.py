@@ -6,7 +6,6 @@ no sample. The rest is copied to a new index, so a reader or a crash meets one o
 
 import errno
 import sqlite3
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from perfmapd.model.facts import Cause
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.ranges import RangeUnion
 from perfmapd.store import database, layout
 from perfmapd.store.index import LATER_TABLES, SCHEMA
 from perfmapd.store.maps import packing
@@ -74,25 +74,7 @@ _KEPT_ROWS = {
 }
 
 
-class _Spans:
-    """Address ranges, which may overlap."""
-
-    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
-        self._starts: list[int] = []
-        self._ends: list[int] = []
-        for start, end in sorted(ranges):
-            if self._ends and start <= self._ends[-1]:
-                self._ends[-1] = max(self._ends[-1], end)
-            else:
-                self._starts.append(start)
-                self._ends.append(end)
-
-    def overlaps(self, start: int, end: int) -> bool:
-        at = bisect_right(self._ends, start)
-        return at < len(self._ends) and self._starts[at] < end
-
-
-def _code_by_space(segment: Segment, pids: Iterable[int]) -> dict[int, _Spans]:
+def _code_by_space(segment: Segment, pids: Iterable[int]) -> dict[int, RangeUnion]:
     """Gives, for these pids' spaces and their ancestors, where they or their heirs have code."""
     code: dict[int, set[tuple[int, int]]] = defaultdict(set)
     processes = (fact for pid in pids for fact in segment.processes(pid))
@@ -100,10 +82,10 @@ def _code_by_space(segment: Segment, pids: Iterable[int]) -> dict[int, _Spans]:
         own = {life.mapping[:2] for life in segment.history.lifetimes(space, code_only=True)}
         for ancestor in segment.history.lineage(space):
             code[ancestor.id] |= own
-    return {space: _Spans(ranges) for space, ranges in code.items()}
+    return {space: RangeUnion(ranges) for space, ranges in code.items()}
 
 
-def _copy_changes_to_code(db: sqlite3.Connection, space: int, code: _Spans) -> None:
+def _copy_changes_to_code(db: sqlite3.Connection, space: int, code: RangeUnion) -> None:
     """Keeps the changes by which JIT symbols are bound to memory: all, if any code has moved."""
     query = "SELECT id, packed, count FROM old.changes WHERE space = ? AND space IN thinned"
     rows = []
