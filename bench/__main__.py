@@ -7,9 +7,11 @@ import argparse
 import os
 import shutil
 from collections.abc import Callable
+from functools import partial
 
 from cases import (
     answers,
+    big_host,
     calm,
     crashes,
     disk,
@@ -19,6 +21,8 @@ from cases import (
     jit,
     launches,
     machine,
+    many_cpus,
+    overload,
     rate,
     reports,
     soak,
@@ -37,7 +41,12 @@ GOALS: dict[str, Case] = {
     "getppid": calm.getppid,
     "storm": storm.storm,
     "build": launches.build,
-    "spawn": launches.spawn,
+    "launch": launches.launch,
+    "realloc": overload.realloc,
+    "fair-share": overload.fair_share,
+    "big-host": big_host.big_host,
+    "many-cpus": many_cpus.many_cpus,
+    "start": footprint.start,
     "rate": rate.highest,
     "drain": rate.drain_alone,
     "disk": disk.disk,
@@ -51,7 +60,11 @@ GOALS: dict[str, Case] = {
 OTHERS: dict[str, Case] = {
     "long-storm": storm.long_storm,
     "long-report": reports.ten_million,
-    "start": footprint.start,
+    "build-10x": partial(launches.build, scale=10),
+    "launch-10x": partial(launches.launch, scale=10),
+    "realloc-10x": partial(overload.realloc, scale=10),
+    "fair-share-10x": partial(overload.fair_share, scale=10),
+    "big-host-10x": partial(big_host.big_host, scale=10),
     "jit-intake": jit.intake,
     "jit-names": jit.names,
     "unwinding": unwinding.unwinding,

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
@@ -14,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TEST_PROGRAMS = ROOT / "tests/programs"
 LEVELS = (3, 6)  # of programs/tree.c
 _BUILT = tempfile.TemporaryDirectory()
+os.chmod(_BUILT.name, 0o755)  # some run as another user
 
 
 @cache
@@ -31,6 +33,14 @@ def scratch() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.chmod(folder, 0o777)
         yield
+
+
+def in_own_pid_namespace(case: str, runs: int) -> bool:
+    """Runs a case again as pid 1 of a new namespace, unless that is where we are."""
+    if os.getpid() != 1:
+        own = "unshare", "--pid", "--fork", "--mount-proc", sys.executable, ROOT / "bench"
+        subprocess.run(words(*own, "--runs", runs, case), check=True)
+    return os.getpid() == 1
 
 
 @contextmanager
@@ -66,6 +76,6 @@ class Load:
 
 
 @contextmanager
-def load() -> Iterator[Load]:
-    with running(built("load")) as process:
+def load(*prefix: object) -> Iterator[Load]:
+    with running(*prefix, built("load")) as process:
         yield Load(process)

@@ -32,6 +32,7 @@ class Recorder:
 
     def __init__(self, pid: int = 0, path: Path = Path(), start_seconds: float = 0) -> None:
         self.pid, self.path, self.start_seconds = pid, path, start_seconds
+        self.stop_seconds = 0.0
 
     def cpu_seconds(self) -> float:
         return cpu_seconds_so_far(self.pid) if self.pid else 0
@@ -68,7 +69,9 @@ def bare(pid: int) -> Iterator[Recorder]:
     yield Recorder()
 
 
-def perfmapd(*flags: object) -> Callable[[int], AbstractContextManager[Perfmapd]]:
+def perfmapd(
+    *flags: object, program: tuple[object, ...] = (PERFMAPD,)
+) -> Callable[[int], AbstractContextManager[Perfmapd]]:
     """Recording has begun when its socket appears."""
 
     @contextmanager
@@ -76,17 +79,19 @@ def perfmapd(*flags: object) -> Callable[[int], AbstractContextManager[Perfmapd]
         state, launched = Path(tempfile.mkdtemp(dir=os.getcwd())), time.monotonic()
         places = "--state-dir", state, "--socket", state / "socket", "--unmap-source", "bcc"
         target = () if pid == EVERYONE else ("--pid", pid)
-        command = words(PERFMAPD, *places, *flags, *target)
+        command = words(*program, *places, *flags, *target)
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
             while not (state / "socket").exists():
                 if process.poll() is not None:
                     raise SystemExit(f"This failed: {' '.join(command)}")
                 time.sleep(0.002)
-            yield Perfmapd(process.pid, state, time.monotonic() - launched)
+            yield (recorder := Perfmapd(process.pid, state, time.monotonic() - launched))
         finally:
+            stopped = time.monotonic()
             process.terminate()
             process.wait()
+        recorder.stop_seconds = time.monotonic() - stopped
         if process.returncode:
             raise SystemExit(f"This failed as it ran: {' '.join(command)}")
 
@@ -108,13 +113,20 @@ def perf(*flags: object) -> Tool:
         process.stdin.write(b"ping\n")
         process.stdout.readline()
         try:
-            yield Perf(process.pid, data, time.monotonic() - launched)
+            yield (recorder := Perf(process.pid, data, time.monotonic() - launched))
         finally:
+            stopped = time.monotonic()
             process.stdin.write(b"stop\n")
             process.wait()  # if its pipe closes first, it leaves its file unfinished
             process.communicate()
+        recorder.stop_seconds = time.monotonic() - stopped
 
     return attach
+
+
+def of_everyone(tool: Tool) -> Tool:
+    """Has a tool record the whole pid namespace, whichever process it is given."""
+    return lambda _: tool(EVERYONE)
 
 
 # At 99 Hz. Left to itself perfmapd unwinds stacks, which perf's -g does not.

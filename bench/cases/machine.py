@@ -1,15 +1,12 @@
 """The whole-machine mode with its default settings, inside a pid namespace of its own."""
 
 import os
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from costs import words
-from loads import ROOT, running
+from loads import ROOT, in_own_pid_namespace, running
 from recorders import EVERYONE, Perfmapd, Tool, perf, perfmapd, rows
 from table import Figures, compare
 
@@ -59,9 +56,7 @@ def _watch(commands: list[tuple[str, ...]], tool: Tool) -> Figures:
 
 
 def machine(runs: int) -> None:
-    if os.getpid() != 1:
-        own = "unshare", "--pid", "--fork", "--mount-proc", sys.executable, ROOT / "bench"
-        subprocess.run(words(*own, "--runs", runs, "machine"), check=True)
+    if not in_own_pid_namespace("machine", runs):
         return
     tools = {"perfmapd": perfmapd(), "perf": perf("--call-graph", "dwarf", "-F", 99)}
     loads: dict[str, list[tuple[str, ...]]] = {

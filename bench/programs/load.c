@@ -4,10 +4,13 @@
 //   getppid SECONDS        the cheapest system call
 //   storm SECONDS          mmap and munmap of one page
 //   churn SECONDS          the same, of random sizes, with 1,000 alive and each written to
-//   spawn SECONDS RATE     runs /bin/true this many times a second
 //   crowd COUNT            starts programs that wake once a second, and stay until our input ends
+//   launch COUNT           runs /bin/true this many times, one after another
+//   realloc SECONDS        a buffer that grows a page at a time to 64 MB, and is freed
+//   idle COUNT             starts ./idler this many times
+//   prefork COUNT MAPPINGS forks workers, which have so many mappings and do nothing
 //   fault COUNT RATE       page faults; a rate of 0 is as fast as they come
-//   build                  make -j with one job for each CPU
+//   build COUNT            make -j with one job for each CPU
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,6 +56,14 @@ static void churn(void) {
     *(alive[at].start = map(alive[at].size)) = 1;
 }
 
+static void grow(void) {
+    static char *buffer;
+    static size_t size;
+    if (size >= 64 << 20) free(buffer), buffer = NULL, size = 0;
+    buffer = realloc(buffer, size = size ? size + page : 1 << 20);
+    buffer[size - 1] = 1;
+}
+
 static double repeat(void (*step)(void), double seconds) {
     double began = now(), steps = 0;
     for (; now() < began + seconds; steps += BATCH)
@@ -73,13 +84,18 @@ static double run(char **words) {
     return now() - began;
 }
 
-static double spawn(double seconds, double rate) {
-    double began = now(), spent = 0;
-    for (int i = 0; i < seconds * rate; i++) {
-        sleep_until(began + i / rate);
-        spent += run((char *[]){"/bin/true", NULL});
-    }
-    return spent / (seconds * rate);
+static double run_many(double count, char **words) {
+    double spent = 0;
+    for (int i = 0; i < count; i++) spent += run(words);
+    return spent / count;
+}
+
+static double prefork(double count, double mappings) {
+    char *pages = map((size_t)mappings * page);
+    for (size_t i = 0; i < mappings; i += 2) mprotect(pages + i * page, page, PROT_READ);
+    for (int i = 0; i < count; i++)
+        if (!fork()) pause();
+    return 0;
 }
 
 static double fault(double count, double rate) {
@@ -98,9 +114,15 @@ static double obey(const char *word, double one, double other) {
     if (!strcmp(word, "getppid")) return repeat(call, one);
     if (!strcmp(word, "storm")) return repeat(storm, one);
     if (!strcmp(word, "churn")) return repeat(churn, one);
-    if (!strcmp(word, "spawn")) return spawn(one, other);
     if (!strcmp(word, "fault")) return fault(one, other);
-    if (!strcmp(word, "build")) return run((char *[]){"sh", "-c", "exec make -s -B -j$(nproc)", NULL});
+    if (!strcmp(word, "realloc")) return repeat(grow, one);
+    if (!strcmp(word, "launch")) return run_many(one, (char *[]){"/bin/true", NULL});
+    if (!strcmp(word, "prefork")) return prefork(one, other);
+    if (!strcmp(word, "build")) return run_many(one, (char *[]){"sh", "-c", "exec make -s -B -j$(nproc)", NULL});
+    if (!strcmp(word, "idle")) {
+        for (int i = 0; i < one; i++) start((char *[]){"./idler", NULL});
+        return 0;
+    }
     if (strcmp(word, "crowd")) exit(2);
     for (int i = 0; i < one; i++) start((char *[]){"/proc/self/exe", "member", NULL});
     return 0;

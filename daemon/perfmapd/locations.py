@@ -26,18 +26,27 @@ def _is_ours(path: Path) -> bool:
     return False
 
 
-def runs_folder() -> Path:
-    """Returns the folder that holds this user's recordings of commands and processes.
-
-    Under sudo, HOME may be another user's. A service account may have none.
-    """
+def _own_folder(variable: str, in_home: str, name: str) -> Path | None:
+    """Finds one of XDG's folders. Under sudo HOME may be another's, and a service may have none."""
     homes = [os.environ.get("HOME", "")]
     with suppress(KeyError):
         homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
-    for state in (os.environ.get("XDG_STATE_HOME", ""), *(f"{h}/.local/state" for h in homes if h)):
+    for base in (os.environ.get(variable, ""), *(f"{home}/{in_home}" for home in homes if home)):
         with suppress(OSError):
-            if state.startswith("/") and _is_ours(folder := Path(state, "perfmapd/runs")):
+            if base.startswith("/") and _is_ours(folder := Path(base, name)):
                 return folder
+    return None
+
+
+def cache_folder() -> Path | None:
+    """Returns the folder for what can be made again, if this user has one."""
+    return _own_folder("XDG_CACHE_HOME", ".cache", "perfmapd")
+
+
+def runs_folder() -> Path:
+    """Returns the folder that holds this user's recordings of commands and processes."""
+    if own := _own_folder("XDG_STATE_HOME", ".local/state", "perfmapd/runs"):
+        return own
     folder = Path(f"/var/tmp/perfmapd-{os.geteuid()}")
     with suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 _BPF, _PERF_EVENT_OPEN = {"x86_64": (321, 298), "aarch64": (280, 241)}[os.uname().machine]
-_PROG_LOAD, _RAW_TRACEPOINT_OPEN = 5, 17
+_MAP_CREATE, _PROG_LOAD, _OBJ_GET_INFO_BY_FD, _RAW_TRACEPOINT_OPEN = 0, 5, 15, 17
 _PROGRAM_TYPES = {"kprobes": 2, "perf_event": 7, "tracepoint": 17, "fentry": 26}
 _TRACE_FENTRY = 24
 _IOC_SET_BPF = 0x40042408
@@ -33,6 +33,19 @@ def _checked(result: int) -> int:
 
 def _bpf(command: int, attributes: bytes) -> int:
     return _checked(_libc.syscall(_BPF, command, attributes, len(attributes)))
+
+
+def describe_map(fd: int) -> "tuple[int, int, int, int, int, str]":
+    """Gives a map's type, size of key and of value, number of entries, flags and name."""
+    info = ctypes.create_string_buffer(40)  # of struct bpf_map_info, as far as its name
+    _bpf(_OBJ_GET_INFO_BY_FD, struct.pack("=IIQ", fd, len(info), ctypes.addressof(info)))
+    kind, _, key_size, value_size, entries, flags, name = struct.unpack("=6I16s", info.raw)
+    return kind, key_size, value_size, entries, flags, name.rstrip(b"\0").decode()
+
+
+def create_map(description: "tuple[int, int, int, int, int, str]") -> int:
+    """Makes an empty map like one that was described."""
+    return _bpf(_MAP_CREATE, struct.pack("=5I8x16s", *description[:5], description[5].encode()))
 
 
 def _load(

@@ -1,9 +1,10 @@
 """Compiles and attaches BPF programs, hands their descriptors to the recorder, and exits.
 
-Usage: load.py SOCKET_FD all|pids|cgroup PROGRAM...
+Usage: load.py SOCKET_FD CACHE_FOLDER all|pids|cgroup PROGRAM...
 
 A program is a folder beside this file, with its source in PROGRAM.c. Its spec.py lists the forms
-that it can take, and gives a `Spec` for each. The first form that the kernel accepts is used.
+that it can take, and gives a `Spec` for each. The first form that the kernel accepts is used. If
+that is the best, it is kept compiled in CACHE_FOLDER, unless that is empty.
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
 process of its own, because LLVM never gives its memory back. So it must keep to Python 3.9 and
@@ -21,12 +22,16 @@ import resource
 import runpy
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
 HOOKS = runpy.run_path(str(HERE / "hooks.py"))
+CACHE = runpy.run_path(str(HERE / "cache.py"))
+LOAD_MAP = b"\x18\x01"  # the opcode, and the source register, of an instruction that names a map
 INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 LOG_CHARACTERS = 2000  # that are kept, from its end
 STRUCTURES = (
@@ -45,6 +50,17 @@ class Spec(NamedTuple):
     maps: list[str]  # those that the recorder needs
     perf_event_functions: list[str]  # the recorder attaches these to its own events
     hooks: list[tuple[str, str, str]]  # function, kind of hook and place, in the order of attaching
+
+
+class Compiled(NamedTuple):
+    """A form of a program, as plain values that can be loaded without bcc."""
+
+    form: str
+    maps: list[Any]  # a description of each
+    named_maps: dict[str, int]  # indexes in `maps`, of those that the recorder needs
+    code: dict[str, str]  # by function, in hex. A map is given by its index
+    perf_event_functions: list[str]
+    hooks: list[tuple[str, str, str, int]]  # as in a Spec, with the place's id in the BTF
 
 
 class UnavailableError(Exception):
@@ -123,36 +139,80 @@ def compile_program(bcc: Any, btf: Any, program: str, spec: Spec, flags: list[st
     return bcc.BPF(text=source, cflags=[*flags, f"-I{folder}", *defines, *offsets(btf, program)])
 
 
-def load(bcc: Any, btf: Any, compiled: Any, spec: Spec) -> dict[str, int]:
+def with_maps_renumbered(code: bytes, number_for: Callable[[int], int]) -> bytes:
+    instructions = [bytearray(code[at : at + 8]) for at in range(0, len(code), 8)]
+    for instruction in instructions:
+        if bytes([instruction[0], instruction[1] >> 4]) == LOAD_MAP:
+            number = number_for(int.from_bytes(instruction[4:], "little"))
+            instruction[4:] = number.to_bytes(4, "little")
+    return b"".join(instructions)
+
+
+def extract(bcc: Any, btf: Any, form: str, module: Any, spec: Spec) -> Compiled:
+    """Takes a program out of bcc."""
+    indexes: dict[int, int] = {}  # by descriptor
+
+    def index_of(fd: int) -> int:
+        if fd < 0:
+            raise UnavailableError("the probe lacks a map", "Reinstall perfmapd")
+        return indexes.setdefault(fd, len(indexes))
+
+    table_fd = bcc.libbcc.lib.bpf_table_fd
+    named_maps = {name: index_of(table_fd(module.module, name.encode())) for name in spec.maps}
+    functions = [*spec.perf_event_functions, *(name for name, _, _ in spec.hooks)]
+    code = {
+        name: with_maps_renumbered(module.dump_func(name), index_of).hex() for name in functions
+    }
+    hooks = [
+        (name, kind, place, btf.function_id(place) if kind == "fentry" else 0)
+        for name, kind, place in spec.hooks
+    ]
+    maps = list(map(HOOKS["describe_map"], indexes))
+    return Compiled(form, maps, named_maps, code, spec.perf_event_functions, hooks)
+
+
+def load(compiled: Compiled) -> dict[str, int]:
     """Loads and attaches a program. Returns descriptors, by the name of a map or a function.
 
     That of a function's hook has "hook:" before its name. After a failure, nothing is attached.
     """
-    fds = {name: bcc.libbcc.lib.bpf_table_fd(compiled.module, name.encode()) for name in spec.maps}
-    if min(fds.values()) < 0:
-        raise UnavailableError("the probe lacks a map", "Reinstall perfmapd")
-    for name in spec.perf_event_functions:
-        fds[name] = HOOKS["load_function"]("perf_event", name, compiled.dump_func(name))
+    maps = list(map(HOOKS["create_map"], compiled.maps))
+    fds = {name: maps[index] for name, index in compiled.named_maps.items()}
+    code = {
+        name: with_maps_renumbered(bytes.fromhex(text), maps.__getitem__)
+        for name, text in compiled.code.items()
+    }
+    for name in compiled.perf_event_functions:
+        fds[name] = HOOKS["load_function"]("perf_event", name, code[name])
     with ExitStack() as on_failure:
-        for name, kind, place in spec.hooks:
-            target_id = btf.function_id(place) if kind == "fentry" else 0
-            fds[name] = HOOKS["load_function"](kind, name, compiled.dump_func(name), target_id)
+        for name, kind, place, target_id in compiled.hooks:
+            fds[name] = HOOKS["load_function"](kind, name, code[name], target_id)
             fds[f"hook:{name}"] = hook = HOOKS["attach"](kind, fds[name], place)
             on_failure.callback(os.close, hook)
         on_failure.pop_all()
     return fds
 
 
+@cache
+def compiler() -> tuple[Any, Any]:
+    """Returns bcc, and the kernel's BTF."""
+    bcc, btf = import_bcc(), read_btf()
+    shorten_kallsyms(btf)
+    return bcc, btf
+
+
 def load_best_form(
-    bcc: Any, btf: Any, program: str, scope: str, refusals: list[tuple[str, str, str]]
-) -> tuple[str, dict[str, int]]:
+    program: str, scope: str, flags: list[str], refusals: list[tuple[str, str, str]]
+) -> tuple[Compiled, dict[str, int]]:
     """Returns the first form that loads, and its descriptors. It adds the others to `refusals`."""
-    flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), scope)
+    bcc, btf = compiler()
     specs = runpy.run_path(str(HERE / program / "spec.py"))
     for form in specs["forms"](btf):
         try:
             spec = Spec(**specs["describe"](form, btf, scope))
-            return form, load(bcc, btf, compile_program(bcc, btf, program, spec, flags), spec)
+            module = compile_program(bcc, btf, program, spec, flags)
+            compiled = extract(bcc, btf, form, module, spec)
+            return compiled, load(compiled)
         except UnavailableError:
             raise
         except HOOKS["RefusedError"] as error:
@@ -166,18 +226,30 @@ def load_best_form(
     )
 
 
+def load_or_compile(
+    program: str, scope: str, folder: str, refusals: list[tuple[str, str, str]]
+) -> tuple[Compiled, dict[str, int]]:
+    flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), scope)
+    key = CACHE["key_of"](HERE, program, flags, os.environ.get("PERFMAPD_PROBE_HOOK"))
+    if kept := folder and CACHE["read"](folder, key):
+        with suppress(OSError, HOOKS["RefusedError"]):  # then compiling finds the cause
+            return Compiled(*kept), load(Compiled(*kept))
+    compiled, fds = load_best_form(program, scope, flags, refusals)
+    if folder and not refusals:  # a better form may be accepted next time
+        CACHE["write"](folder, key, compiled)
+    return compiled, fds
+
+
 def main() -> None:
-    fd, scope, *programs = sys.argv[1:]
+    fd, folder, scope, *programs = sys.argv[1:]
     channel = socket.socket(fileno=int(fd))
     with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
     refusals: list[tuple[str, str, str]] = []
     try:
-        bcc, btf = import_bcc(), read_btf()
-        shorten_kallsyms(btf)
         for program in programs:
-            form, fds = load_best_form(bcc, btf, program, scope, refusals)
-            message = json.dumps({"form": form, "names": list(fds), "refusals": refusals})
+            compiled, fds = load_or_compile(program, scope, folder, refusals)
+            message = json.dumps({"form": compiled.form, "names": list(fds), "refusals": refusals})
             socket.send_fds(channel, [message.encode()], list(fds.values()))
             refusals.clear()
     except Exception as error:

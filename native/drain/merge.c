@@ -7,6 +7,7 @@
 #include "drain/state.h"
 
 #define UNSAMPLED_INTERVAL_NS (250 * MS)
+#define RELEASE_BYTES (16 << 10)  // are taken for each ring, on average, between two releases
 #define RULE_WAIT_NS (3000 * MS)
 
 static void take_procfs_records(struct pm_drain *drain, uint64_t until_ns) {
@@ -42,9 +43,21 @@ static bool has_due_record(struct pm_drain *drain, struct ring *ring) {
     return ring_peek(ring, &drain->sink.counts.malformed) && ring->time_ns <= drain->horizon_ns;
 }
 
+// Gives the kernel back the room of what has been taken. Unwinding is the one slow step, so it is
+// left out while any ring is close to overflowing.
+static void release_rings(struct pm_drain *drain) {
+    bool is_pressed = false;
+    for (size_t i = 0; i < drain->ring_count; i++) {
+        struct ring *ring = &drain->rings[i];
+        ring->has_overflowed |= ring_release(ring);
+        is_pressed |= ring_is_nearly_full(ring);
+    }
+    drain->sink.unwinder.must_hurry = is_pressed;
+}
+
 static void merge(struct pm_drain *drain) {
     struct ring **heap = drain->heap;
-    size_t count = 0;
+    size_t count = 0, unreleased = 0;
     for (size_t i = 0; i < drain->ring_count; i++)
         if (has_due_record(drain, &drain->rings[i]))
             heap[count++] = &drain->rings[i];
@@ -55,12 +68,19 @@ static void merge(struct pm_drain *drain) {
         if (drain->procfs_records.size)
             take_procfs_records(drain, ring->time_ns);
         sink_take(&drain->sink, ring);
+        unreleased += ring->record->size;
         ring_skip(ring);
+        if (unreleased >= drain->ring_count * RELEASE_BYTES) {
+            release_rings(drain);
+            unreleased = 0;
+        }
         if (!has_due_record(drain, ring))
             heap[0] = heap[--count];
         sift_down(heap, count, 0);
     }
     take_procfs_records(drain, drain->horizon_ns);
+    release_rings(drain);
+    drain->sink.unwinder.must_hurry = false;
 }
 
 static void take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
@@ -99,8 +119,9 @@ static void pass(struct pm_drain *drain) {
         take_overflow(sink, since_ns, drain->horizon_ns);
     merge(drain);
     for (size_t i = 0; i < drain->ring_count; i++) {
-        if (!ring_release(&drain->rings[i]))
+        if (!drain->rings[i].has_overflowed)
             continue;
+        drain->rings[i].has_overflowed = false;
         sink->counts.overflows++;
         unsampled_forget_cpu(&sink->unsampled, drain->rings[i].cpu);
         maps_overflowed |= !drain->rings[i].holds_samples;

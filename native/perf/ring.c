@@ -98,6 +98,10 @@ bool ring_is_full(const struct ring *ring) {
     return was_full(ring, ring->released);
 }
 
+bool ring_is_nearly_full(const struct ring *ring) {
+    return published_head(ring) - ring->released > ring->size / 4 * 3;
+}
+
 bool ring_release(struct ring *ring) {
     uint64_t before = ring->released;
     // Release: our reads must be done before the kernel may overwrite them.

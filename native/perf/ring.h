@@ -14,6 +14,7 @@ struct ring {
     uint64_t released;    // the tail as the kernel knows it
     uint32_t cpu;
     bool holds_samples;
+    bool has_overflowed;  // for the owner, between two releases
     struct buffer unwrapped;
 
     // The record at the tail, after a successful ring_peek. It is aligned to eight bytes.
@@ -40,6 +41,7 @@ static inline void ring_skip(struct ring *ring) {
 // ever too full to take one more record.
 bool ring_release(struct ring *ring);
 bool ring_is_full(const struct ring *ring);
+bool ring_is_nearly_full(const struct ring *ring);
 static inline bool ring_is_half_full(const struct ring *ring) {
     return ring->head - ring->released > ring->size / 2;
 }

@@ -163,7 +163,8 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
 
 bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state) {
     if (state->is_present) {
-        struct code_map *map = code_maps_find(&unwinder->maps, sample->pid);
+        struct code_map *map =
+            unwinder->must_hurry ? NULL : code_maps_find(&unwinder->maps, sample->pid);
         if (!unwind(unwinder, sample, state, map, false)) {
             if (map && enqueue(unwinder, sample, state, map))
                 return false;

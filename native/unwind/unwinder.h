@@ -19,7 +19,8 @@ struct unwinder {
 
     struct waiter *first, *last, *spent;
     uint64_t waiting, waiting_data, waiting_bytes, peak_bytes;
-    bool is_urgent;  // a sample waits for the code of a process that may soon be gone
+    bool must_hurry;  // the owner sets this, while samples are to be stored as they come
+    bool is_urgent;   // a sample waits for the code of a process that may soon be gone
     struct pm_stack_counts counts;
 };
 

@@ -1,5 +1,6 @@
 """perfmapd."""
 
+import gc
 import sys
 from argparse import REMAINDER, ArgumentParser, BooleanOptionalAction
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from perfmapd import locations
 from perfmapd.cli import logs, shell
 from perfmapd.cli.logs import PROGRAM
 from perfmapd.errors import PerfmapdError, UsageError
-from perfmapd.kernel.probe import ProbeLoader
+from perfmapd.kernel.probe import ProbeLoader, Scope
 from perfmapd.recorder.signals import SignalWatch
 from perfmapd.service.systemd import Manager
 
@@ -68,6 +69,7 @@ def _print_profile(outcome: "Outcome") -> None:
 
 
 def _record(argv: Sequence[str]) -> int:
+    gc.set_threshold(50_000)  # imports, and then the tracker, make many objects and few cycles
     arguments = parser().parse_args(argv)
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command and "--" in argv:
@@ -76,9 +78,10 @@ def _record(argv: Sequence[str]) -> int:
     config, signals, manager = load(), SignalWatch(), Manager()
     loader = None
     if config.unmap_source != "procfs":
-        loader = ProbeLoader(
+        scope: Scope = (
             "pids" if config.pid or config.command else "cgroup" if config.cgroup else "all"
         )
+        loader = ProbeLoader(scope, locations.cache_folder())
     try:
         # structlog imports rich wherever it finds it, which costs 0.1 s and megabytes for nothing.
         sys.modules["rich"] = None  # type: ignore[assignment]

@@ -128,14 +128,14 @@ class Probe:
 class BpfLoader:
     """Compiles and attaches BPF programs in a child, since that is the slowest part of starting."""
 
-    def __init__(self, names: Sequence[str], scope: Scope) -> None:
+    def __init__(self, names: Sequence[str], scope: Scope, cache: Path | None = None) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._names = names
         self._problem = ProbeError("it needs root, or CAP_BPF and CAP_PERFMON")
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
         try:
-            self._start(scope)
+            self._start(scope, str(cache or ""))
         except FileNotFoundError:
             self._problem = ProbeError(
                 f"there is no {SYSTEM_PYTHON} for bcc",
@@ -146,12 +146,12 @@ class BpfLoader:
                 f"bcc could not be started ({error.strerror})", "See `ulimit -a`"
             )
 
-    def _start(self, scope: Scope) -> None:
+    def _start(self, scope: Scope, cache: str) -> None:
         loader = str(files("perfmapd._bpf") / "load.py")
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._child = subprocess.Popen(
-                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), scope, *self._names],
+                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), cache, scope, *self._names],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -209,8 +209,8 @@ class BpfLoader:
 class ProbeLoader(BpfLoader):
     """Loads the unmap probe in the background."""
 
-    def __init__(self, scope: Scope) -> None:
-        super().__init__(["unmaps"], scope)
+    def __init__(self, scope: Scope, cache: Path | None = None) -> None:
+        super().__init__(["unmaps"], scope, cache)
 
     def result(self) -> Probe:
         return Probe(self.programs()["unmaps"])

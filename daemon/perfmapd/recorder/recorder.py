@@ -139,6 +139,7 @@ class Recorder:
         self._follow(self._drain.flush())
         self._target.begin(self._tools)
         self._indexer.commit()
+        self._naming.capture.poll_modules()  # only now, since reading kernel symbols hogs the GIL
         on_recording()
         self._target.release(self._tools)
 

@@ -166,9 +166,7 @@ def _record(
 def _tune_interpreter() -> None:
     # The binary opener needs the GIL for each of its system calls, and is racing an unlink.
     sys.setswitchinterval(0.001)
-    # The tracker makes many tuples and no cycles.
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def _listen(config: Config, directory: Path) -> Listener:

@@ -17,6 +17,7 @@ _MIN_SIZE = 8 << 10
 _USUAL_SAMPLES, _FEWEST_SAMPLES = 32, 8  # that a ring holds
 _RING_SECONDS, _SAFE_SECONDS = 0.5, 0.25  # likewise
 _LARGEST_RING, _ALL_RINGS = 16 << 20, 64 << 20
+_LEAST_SHARE = 1 << 20  # of each CPU, however many they are: _USUAL_SAMPLES of the largest size
 
 
 class StackPlan(NamedTuple):
@@ -28,7 +29,8 @@ class StackPlan(NamedTuple):
 
     def ring_size(self, cpu_count: int) -> int:
         wanted = 1 << int(self.size * max(self.rate * _RING_SECONDS, _USUAL_SAMPLES)).bit_length()
-        return min(wanted, _LARGEST_RING, 1 << (_ALL_RINGS // cpu_count).bit_length() - 1)
+        share = 1 << (_ALL_RINGS // cpu_count).bit_length() - 1
+        return min(wanted, _LARGEST_RING, max(share, _LEAST_SHARE))
 
     def fitted_to(self, ring_size: int) -> Self | None:
         """Shrinks the copies to suit a ring. Returns None if it cannot hold enough of them."""

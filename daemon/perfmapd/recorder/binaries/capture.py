@@ -87,7 +87,7 @@ class BinaryCapture:
         self.overwrites.start()
         for worker in (self._opens, self._small_copies, self._large_copies):
             worker.start()
-        self.poll_modules()
+        self._large_copies.submit(_KERNEL_LANE, self._kernel_code.capture_vdso)
 
     def poll_modules(self) -> None:
         """Has the kernel's symbols brought up to date, if a few seconds have passed."""

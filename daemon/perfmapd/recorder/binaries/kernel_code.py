@@ -1,6 +1,7 @@
 """Captures the code that is in no file: the vDSO, the kernel and its modules."""
 
 import time
+from contextlib import suppress
 
 import structlog
 
@@ -30,13 +31,21 @@ class KernelCode:
         self._refreshed_ns = 0
         self._has_vdso = self._has_warned = False
 
+    def capture_vdso(self) -> None:
+        """Captures the vDSO, which the first stacks may need. `refresh` tells of any failure."""
+        with suppress(OSError, OverQuotaError):
+            self._add_vdso()
+
+    def _add_vdso(self) -> None:
+        if not self._has_vdso and (vdso := system.read_vdso()):
+            self._core_ids[VDSO_KEY] = self._images.add(VDSO_KEY, 0, _STILL, self._store(vdso))
+        self._has_vdso = True
+
     def refresh(self) -> None:
         """Captures what is new. A module's names hold for as long as it is seen loaded."""
         now_ns = time.monotonic_ns()
         try:
-            if not self._has_vdso and (vdso := system.read_vdso()):
-                self._core_ids[VDSO_KEY] = self._images.add(VDSO_KEY, 0, _STILL, self._store(vdso))
-            self._has_vdso = True
+            self._add_vdso()
             if self._with_kernel:
                 self._refresh_tables(now_ns if self._refreshed_ns else 0)
             self._restore_deleted()

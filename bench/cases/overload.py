@@ -1,0 +1,85 @@
+"""Allocators that change their maps as fast as they can, under the service's default settings."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+from costs import cpu_seconds_so_far, disk_mb, peak_mb
+from loads import in_own_pid_namespace, load, scratch
+from perfmapd import Client
+from recorders import Perfmapd, Recorder, Tool, bare, of_everyone, perf, perfmapd, rows
+from table import Figures, compare
+
+SECONDS = 6
+CORES = len(os.sched_getaffinity(0))
+AS_ANOTHER_USER = "setpriv", "--reuid=5001", "--regid=5001", "--clear-groups"
+PERF = perf("-g", "-d", "-F", 99)  # it hears of no mremap or munmap
+
+
+def _worst_lag(recorder: Recorder, seconds: float) -> Figures:
+    end, lags = time.monotonic() + seconds, []
+    while time.monotonic() < end:
+        time.sleep(0.25)
+        if isinstance(recorder, Perfmapd):
+            with Client(recorder.socket) as client:
+                lags.append((client.status()["lag_ns"] or 0) / 1e9)
+    return {"worst lag, s": max(lags)} if lags else {}
+
+
+def _loops(count: int, seconds: int, tool: Tool) -> Figures:
+    """Stops the recorder while the loops are still running."""
+    with scratch(), ExitStack() as stack:
+        loops = [stack.enter_context(load()) for _ in range(count)]
+        with tool(loops[0].pid) as recorder:
+            time.sleep(1)
+            before = recorder.cpu_seconds()
+            for loop in loops:
+                loop.order("realloc", seconds + 1)
+            figures = _worst_lag(recorder, seconds)
+            own = sum(cpu_seconds_so_far(loop.pid) for loop in loops)
+            if recorder.pid:
+                spent = recorder.cpu_seconds() - before
+                figures["the recorder's CPU for each second of theirs, s"] = spent / own
+                figures["peak memory, MB"] = peak_mb(recorder.pid)
+        figures["a realloc, µs"] = loops[0].answer()
+        return figures | ({"stopping, s": recorder.stop_seconds} if recorder.pid else {})
+
+
+def realloc(runs: int, scale: int = 1) -> None:
+    if in_own_pid_namespace("realloc" + "-10x" * (scale > 1), runs):
+        tools = {"bare": bare, "perfmapd": of_everyone(perfmapd()), "perf": PERF}
+        for count in (1, 2 * CORES):
+            rivals = {name: partial(_loops, count, scale * SECONDS, t) for name, t in tools.items()}
+            compare(f"{count} realloc loops for {scale * SECONDS} s", runs, rivals)
+
+
+def _crowd_out(seconds: int, tool: Tool) -> Figures:
+    with scratch(), load() as quiet, load(*AS_ANOTHER_USER) as one, load(*AS_ANOTHER_USER) as other:
+        with tool(one.pid) as recorder, ThreadPoolExecutor() as pool:
+            quiet.do("spin", 1)
+            moment = f"mono:{time.monotonic_ns()}"
+            if is_ours := isinstance(recorder, Perfmapd):
+                time.sleep(2)
+                samples = rows(recorder.path, "samples", "--pid", quiet.pid)
+            list(
+                pool.map(
+                    lambda its, what: its.do(what, seconds), (one, other), ("storm", "realloc")
+                )
+            )
+        figures = {"disk, MB": disk_mb(recorder.path)}
+        if is_ours:
+            kept = rows(recorder.path, "samples", "--pid", quiet.pid)
+            figures["of the quiet one's samples kept, %"] = 100 * len(kept) / len(samples)
+            maps = rows(recorder.path, "maps", quiet.pid, "--at", moment)
+            figures["its map is still exact"] = all(row["exact"] for row in maps)
+    return figures
+
+
+def fair_share(runs: int, scale: int = 1) -> None:
+    if in_own_pid_namespace("fair-share" + "-10x" * (scale > 1), runs):
+        tools = {"perfmapd": of_everyone(perfmapd("--max-size", "48M")), "perf": PERF}
+        seconds = 4 * scale * SECONDS
+        rivals = {name: partial(_crowd_out, seconds, tool) for name, tool in tools.items()}
+        compare(f"Another user's storm and realloc loop for {seconds} s, in 48M", runs, rivals)
