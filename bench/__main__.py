@@ -5,6 +5,7 @@ Usage, as root: .venv/bin/python bench [--runs N] [CASE ...]
 
 import argparse
 import os
+import resource
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -90,6 +91,8 @@ def main() -> None:
         parser.error("--runs must be at least 1")
     if arguments.cases != ["tracker"] and (os.geteuid() or not shutil.which("perf")):
         parser.error("it needs root and perf. Run `scripts/setup --dev`, and then this with sudo")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for thousands of events or rings
     for name in arguments.cases or GOALS:
         with scratch():
             cases[name](arguments.runs)

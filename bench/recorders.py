@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -98,13 +98,13 @@ def perfmapd(
     return attach
 
 
-def perf(*flags: object) -> Tool:
-    """It acknowledges a ping once it is recording."""
+def perf(*flags: object, pids: Sequence[int] = ()) -> Tool:
+    """It acknowledges a ping once it is recording. With `pids`, it attaches to those instead."""
 
     @contextmanager
     def attach(pid: int) -> Iterator[Recorder]:
         data, launched = Path(tempfile.mkdtemp(dir=os.getcwd()), "perf.data"), time.monotonic()
-        target = ("-a",) if pid == EVERYONE else ("-p", pid)
+        target = ("-a",) if pid == EVERYONE else ("-p", ",".join(map(str, pids or [pid])))
         command = words(*PERF_RECORD, "-o", data, *flags, *target, "--control", "fd:0,1")
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
         process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=nowhere)

@@ -7,16 +7,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from costs import disk_mb, output, peak_mb
 from loads import in_own_pid_namespace, load
-from recorders import EVERYONE, Perfmapd, Tool, perf, perfmapd
+from recorders import Perfmapd, Tool, of_everyone, perf, perfmapd
 from table import Figures, compare
 
 IDLERS, LIBRARIES = 3000, 31  # which makes about 180 mappings each, as curl has
 WORKERS, MAPPINGS = 320, 5000
 SEGMENTS_A_DAY, ROOM_MB = 96, 10 * 1024**3 * 7 / 8 / 1e6
 SHORT_SEGMENTS = "--max-size", "10G", "--max-age"  # a segment lasts a quarter of that
-PERF = perf("-g", "-d", "-F", 99)
+MOST_FOR_PERF = 10_000  # pids, since one argument must name them all
 
 
 def _build_idler() -> None:
@@ -27,8 +29,8 @@ def _build_idler() -> None:
     output("cc", "idler.c", "-Wl,--no-as-needed", *libraries, "-o", "idler")
 
 
-def _meet(tool: Tool) -> Figures:
-    with tool(EVERYONE) as recorder:
+def _meet(tool: Tool, pid: int) -> Figures:
+    with tool(pid) as recorder:
         figures = {"start, s": recorder.start_seconds}
         if isinstance(recorder, Perfmapd):
             while not (recorder.path / "segments/00000003").exists():
@@ -42,9 +44,11 @@ def _compare(title: str, runs: int, scale: int, *order: object) -> None:
     with load() as its:
         its.do(*order)
         time.sleep(2 * scale)
-        # perf reads every map at the start too, but only to copy it to its file.
-        tools = {"perfmapd": perfmapd(*SHORT_SEGMENTS, f"{80 * scale}s"), "perf": PERF}
-        compare(title, runs, {name: partial(_meet, tool) for name, tool in tools.items()})
+        pids = [child.pid for child in psutil.Process(its.pid).children()]
+        tools = {"perfmapd": of_everyone(perfmapd(*SHORT_SEGMENTS, f"{80 * scale}s"))}
+        if len(pids) <= MOST_FOR_PERF:  # it reads every map too, but only to copy it to its file
+            tools["perf"] = perf("-g", "-d", "-F", 99, pids=pids)
+        compare(title, runs, {name: partial(_meet, tool, its.pid) for name, tool in tools.items()})
     with suppress(ChildProcessError):  # as pid 1, we inherit them
         while os.wait():
             continue

@@ -6,7 +6,6 @@ that process, which is then stopped, and is given rings in memory that this one 
 
 import mmap
 import os
-import resource
 import signal
 import struct
 import sys
@@ -28,7 +27,7 @@ RATE, STACK, SETTLE_SECONDS, SECONDS = 99, 32 << 10, 5, 10
 CPU_COUNTS = (128, 256, 512, 1024)
 FIELDS, EVENT_ID, PERIOD_NS = Field.CALL_CHAIN | Field.STACK, 1 << 40, 10**9 // RATE
 _HEAD, _ID, _TIME, _SAMPLE, _PAGE = 1024, 8, 32, 9, mmap.PAGESIZE
-# A file in memory is always readable, so once it is mapped its descriptor is made one that never is.
+# A file in memory is always readable, so once it is mapped its descriptor becomes one that is not.
 _LAUNCHER = """
 import os
 from perfmapd.cli.record import main
@@ -123,8 +122,6 @@ def _replay(cpu_count: int, pid: int, records: list[bytearray]) -> Figures:
 
 
 def many_cpus(runs: int) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with running("/usr/bin/python3", "-c", ALLOCATING) as python:
         time.sleep(1)
         records = _real_records(python.pid)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +16,12 @@ from table import Figures, compare
 SECONDS = 6
 CORES = len(os.sched_getaffinity(0))
 AS_ANOTHER_USER = "setpriv", "--reuid=5001", "--regid=5001", "--clear-groups"
-PERF = perf("-g", "-d", "-F", 99)  # it hears of no mremap or munmap
+
+ToolFor = Callable[[list[int]], Tool]  # given the pids of the loads
+
+
+def _perf(pids: list[int]) -> Tool:
+    return perf("-g", "-d", "-F", 99, pids=pids)  # it hears of no mremap or munmap
 
 
 def _worst_lag(recorder: Recorder, seconds: float) -> Figures:
@@ -28,11 +34,11 @@ def _worst_lag(recorder: Recorder, seconds: float) -> Figures:
     return {"worst lag, s": max(lags)} if lags else {}
 
 
-def _loops(count: int, seconds: int, tool: Tool) -> Figures:
+def _loops(count: int, seconds: int, tool_for: ToolFor) -> Figures:
     """Stops the recorder while the loops are still running."""
     with scratch(), ExitStack() as stack:
         loops = [stack.enter_context(load()) for _ in range(count)]
-        with tool(loops[0].pid) as recorder:
+        with tool_for([loop.pid for loop in loops])(loops[0].pid) as recorder:
             time.sleep(1)
             before = recorder.cpu_seconds()
             for loop in loops:
@@ -49,15 +55,23 @@ def _loops(count: int, seconds: int, tool: Tool) -> Figures:
 
 def realloc(runs: int, scale: int = 1) -> None:
     if in_own_pid_namespace("realloc" + "-10x" * (scale > 1), runs):
-        tools = {"bare": bare, "perfmapd": of_everyone(perfmapd()), "perf": PERF}
+        ours = of_everyone(perfmapd())
+        tools: dict[str, ToolFor] = {
+            "bare": lambda _: bare,
+            "perfmapd": lambda _: ours,
+            "perf": _perf,
+        }
         for count in (1, 2 * CORES):
             rivals = {name: partial(_loops, count, scale * SECONDS, t) for name, t in tools.items()}
             compare(f"{count} realloc loops for {scale * SECONDS} s", runs, rivals)
 
 
-def _crowd_out(seconds: int, tool: Tool) -> Figures:
+def _crowd_out(seconds: int, tool_for: ToolFor) -> Figures:
     with scratch(), load() as quiet, load(*AS_ANOTHER_USER) as one, load(*AS_ANOTHER_USER) as other:
-        with tool(one.pid) as recorder, ThreadPoolExecutor() as pool:
+        with (
+            tool_for([quiet.pid, one.pid, other.pid])(quiet.pid) as recorder,
+            ThreadPoolExecutor() as pool,
+        ):
             quiet.do("spin", 1)
             moment = f"mono:{time.monotonic_ns()}"
             if is_ours := isinstance(recorder, Perfmapd):
@@ -79,7 +93,8 @@ def _crowd_out(seconds: int, tool: Tool) -> Figures:
 
 def fair_share(runs: int, scale: int = 1) -> None:
     if in_own_pid_namespace("fair-share" + "-10x" * (scale > 1), runs):
-        tools = {"perfmapd": of_everyone(perfmapd("--max-size", "48M")), "perf": PERF}
+        ours = of_everyone(perfmapd("--max-size", "48M"))
+        tools: dict[str, ToolFor] = {"perfmapd": lambda _: ours, "perf": _perf}
         seconds = 4 * scale * SECONDS
         rivals = {name: partial(_crowd_out, seconds, tool) for name, tool in tools.items()}
         compare(f"Another user's storm and realloc loop for {seconds} s, in 48M", runs, rivals)

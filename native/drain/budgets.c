@@ -11,10 +11,12 @@
 #define REMINDER_NS (1000 * MS)
 
 #define BIN_NS (100 * MS)
-// The tracker plays most plain changes in C. A backlog of this much work takes it about a second.
+// The tracker plays most plain changes in C. It does about 400,000 of work in a second.
 #define PLAIN_WORK 1
 #define OTHER_WORK 4
-#define MAX_BACKLOG 400000
+#define BUSY_BACKLOG 200000
+#define BEHIND_BACKLOG 800000
+#define BUSY_RESERVE (PM_OTHER_RESERVE / 10)
 
 // A rule allows a steady number of changes a second, and beyond that a reserve.
 static const struct {
@@ -59,6 +61,10 @@ static bool charge(struct account *account, enum budget_rule rule, uint64_t chan
 
 static bool is_calm(const struct account *account, enum budget_rule rule) {
     return account->debts_ns[rule] + CALM_NS <= limit_ns(rule);
+}
+
+static bool is_deep_in_debt(const struct account *account) {
+    return account->debts_ns[OTHER_RULE] > BUSY_RESERVE * price_ns(OTHER_RULE);
 }
 
 // Orders accounts by how much would be forgiven if they were closed.
@@ -179,6 +185,7 @@ static bool is_kept(struct budgets *budgets, struct account *account, const stru
                     struct code_maps *maps, struct output *output) {
     pay_off(account, entry->time_ns);
     bool is_over = charge(account, is_plain(entry) ? PLAIN_RULE : OTHER_RULE, 1);
+    is_over |= budgets->is_tracker_busy && is_deep_in_debt(account);
     is_over |= charge(account, BACKLOG_RULE, 1) && budgets->is_tracker_behind;
     if (is_over && !account->shedding)
         set_shedding(budgets, account, PM_SHED_DATA, entry->time_ns, output);
@@ -239,11 +246,14 @@ static enum pm_shedding due_shedding(const struct budgets *budgets, const struct
         return PM_SHED_ALL;
     bool is_within_budget = is_calm(account, PLAIN_RULE) && is_calm(account, OTHER_RULE) &&
                             (is_calm(account, BACKLOG_RULE) || !budgets->is_tracker_behind);
+    is_within_budget &= !(budgets->is_tracker_busy && is_deep_in_debt(account));
     return is_within_budget ? PM_SHED_NOTHING : PM_SHED_DATA;
 }
 
 void budgets_review(struct budgets *budgets, uint64_t time_ns, struct output *output) {
-    budgets->is_tracker_behind = backlog(budgets) > MAX_BACKLOG;
+    uint64_t work = backlog(budgets);
+    budgets->is_tracker_busy = work > BUSY_BACKLOG;
+    budgets->is_tracker_behind = work > BEHIND_BACKLOG;
     for (size_t i = 0; budgets->shed_count && i < ACCOUNTS; i++) {
         struct account *account = &budgets->accounts[i];
         if (!account->shedding)

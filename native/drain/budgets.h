@@ -30,7 +30,7 @@ struct budgets {
         uint64_t number, work;
     } bins[BACKLOG_BINS];
     uint64_t tracked_ns;  // the owner sets this
-    bool is_tracker_behind;
+    bool is_tracker_busy, is_tracker_behind;
 };
 
 // Charges a map event to its process, and returns whether it is to be kept.

@@ -121,6 +121,13 @@ static void budgets_are_smaller_while_the_tracker_is_behind(void) {
     assert(is_told(told(0), PM_SHED_NOTHING));
 }
 
+static void a_busy_tracker_costs_only_those_above_the_stated_rate(void) {
+    assert(flood(change(FLOODER, PM_MMAP, 0, DATA), 2000, 400000) == 400000);
+    budgets_review(&budgets, time_ns, &output);
+    assert(flood(move(BYSTANDER, DATA), 1000 * MS / PM_BUDGET_RATE, 20000) == 20000);
+    assert(flood(move(FLOODER, DATA), 0, UINT64_MAX) == PM_OTHER_RESERVE / 10);
+}
+
 static void tear_down(void) {
     code_maps_deinit(&maps);
     output_deinit(&output);
@@ -132,4 +139,5 @@ MAIN((launch(FLOODER), launch(BYSTANDER)), tear_down(), CASE(the_stated_rate_is_
      CASE(shedding_ends_with_calm_and_is_told_again_until_then),
      CASE(a_new_program_has_a_new_budget),
      CASE(a_flood_of_code_gives_up_only_the_code_that_it_touches),
+     CASE(a_busy_tracker_costs_only_those_above_the_stated_rate),
      CASE(budgets_are_smaller_while_the_tracker_is_behind))

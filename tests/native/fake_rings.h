@@ -18,7 +18,9 @@
 
 #define RINGS 4  // the last holds map events
 #define MAP_RING (RINGS - 1)
+#ifndef RING_SIZE
 #define RING_SIZE (64 << 10)
+#endif
 #define ANY_KIND 0
 
 static struct pm_drain *drain;

@@ -73,3 +73,44 @@ def test_doctor_shows_the_verifiers_log(spoilt):
     }
     assert (rows["unmap_probe"]["ok"], rows["hook_lock"]["ok"]) == (True, False)
     assert "invalid bpf_context access" in rows["hook_lock"]["log"]
+
+
+@pytest.fixture
+def starts(record, tmp_path, monkeypatch):
+    """Runs the recorder with its own cache and a bcc that can be taken away. Gives its hook."""
+    require_root()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    loader = shutil.copytree(ROOT / "native/bpf", tmp_path / "bpf") / "load.py"
+    absent = f'if os.path.exists("{tmp_path}/no-bcc"): sys.modules["bcc"] = None\n    sys.path.sort'
+    loader.write_text(loader.read_text().replace("sys.path.sort", absent))
+    prefix = patched(
+        f"import pathlib; replace('kernel.probe.files', lambda _: pathlib.Path('{loader.parent}'))"
+    )
+
+    def start():
+        run = record("--", "sleep", 0.05, prefix=prefix).wait()
+        status, (process,) = run.status(), run.ask("ps")
+        assert run.ask("maps", process["pid"])[0]["exact"] == bool(status["unmap_hook"])
+        return status["unmap_hook"]
+
+    assert start()
+    (tmp_path / "no-bcc").touch()
+    return start
+
+
+def test_a_later_start_needs_no_compiler(starts):
+    assert starts()
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "chown 65534 perfmapd/bpf-*",
+        "chmod g+w perfmapd/bpf-*",
+        "sed -i 2s/0/1/ perfmapd/bpf-*",
+        "echo >>bpf/unmaps/calls.h",
+    ],
+)
+def test_a_cached_probe_that_may_be_anothers_or_stale_is_not_used(starts, tmp_path, harm):
+    output("sh", "-c", harm, cwd=tmp_path)
+    assert starts() is None
