@@ -17,9 +17,9 @@ from harness import (
     OBEY,
     PIPES,
     PROGRAMS,
+    PUNCTUAL_SEGMENTS,
     READERS,
     ROOT,
-    SHORT_SEGMENTS,
     Puppet,
     Run,
     Runtime,
@@ -152,7 +152,7 @@ def varied(tmp_path_factory, build):
     script = f"{build('split.c', '-g')} 0.4; {sys.executable} -S {PROGRAMS}/jit/odd_names.py; true"
     arguments = ("--freq", 1999, "--event", "cpu-clock", "--", "sh", "-c", script)
     recorder = Run(
-        folder, arguments, prefix=SHORT_SEGMENTS, cwd=folder, stdout=subprocess.DEVNULL
+        folder, arguments, prefix=PUNCTUAL_SEGMENTS, cwd=folder, stdout=subprocess.DEVNULL
     ).wait()
     recorder.samples, recorder.report = recorder.ask("samples"), recorder.ask("report")
     return recorder

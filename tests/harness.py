@@ -41,6 +41,12 @@ QUICK_STALLS = (
     "replace('workers.supervisor._IDLE_SECONDS', 0.2)"
 )
 SHORT_SEGMENTS = patched(SHORTEN_SEGMENTS)
+# A segment can end only when the tracker has news. Here it has some ten times a second.
+PUNCTUAL_SEGMENTS = patched(
+    SHORTEN_SEGMENTS,
+    "replace('recorder.recorder.Recorder._wait_ms', lambda _: 100)",
+    "wrap('recorder.recorder.Recorder._wait', lambda wait, it: (wait(it), it._drain.flush())[0])",
+)
 
 
 def require(condition, reason):

@@ -12,9 +12,11 @@ _MOST_FILES = 16  # each pid namespace needs its own
 
 
 def key_of(sources: Path, *settings: object) -> str:
-    """Names all that a program is compiled from. The boot stands for the kernel and its CPUs."""
+    """Names all that a program is compiled from. The boot stands for what BTF does not say."""
     digest = hashlib.sha256(Path("/proc/sys/kernel/random/boot_id").read_bytes())
     digest.update(repr(settings).encode())
+    with suppress(OSError):  # then compiling will say that it has none
+        digest.update(Path("/sys/kernel/btf/vmlinux").read_bytes())
     for path in sorted(sources.rglob("*")):
         if path.suffix in (".c", ".h", ".py"):
             digest.update(path.read_bytes())

@@ -60,6 +60,7 @@ def scene(record, build, tmp_path):
         run = record(*flags, "--", *OBEY, **options).begun()
         runtimes.append(runtime := Runtime(run.process))
         runtime.do(f"ctypes.CDLL('{library}')._handle")
+        runtime.do("put(memory())")
 
         def work():
             is_copied = run.has_copy_of(library)
