@@ -107,7 +107,7 @@ def _ask(argv: Sequence[str]) -> int:
 
 
 def run() -> NoReturn:
-    gc.set_threshold(50_000)  # a query makes many tuples, and few cycles
+    gc.set_threshold(50_000, 50)  # a query makes many tuples, and few cycles
     # numpy only sorts and adds here. OpenBLAS would start a thread, and a buffer, for each CPU.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Arrow's own allocators reserve a gigabyte of addresses, and keep what is freed.

@@ -92,6 +92,10 @@ removed_bytes_of = _values(lib.PM_REMOVED_BYTES)
 mmap_of = _values(
     lib.PM_START, lib.PM_END, lib.PM_MMAP_OFFSET, lib.PM_MMAP_INODE, lib.PM_MMAP_IDENTITY
 )
+sliced_mmap_of = itemgetter(
+    *map(list(_HEADER).index, ("kind", "flags", "text", "time_ns")),
+    *(len(_HEADER) + index for index in (lib.PM_START, lib.PM_END, lib.PM_MMAP_OFFSET)),
+)
 parent_of = _values(lib.PM_PARENT_PID, lib.PM_PARENT_TID)
 seen_of = _values(lib.PM_SEEN_ADDRESS, lib.PM_SEEN_STACK_POINTER)
 overflow_of = _values(lib.PM_OVERFLOW_UNTIL_NS)

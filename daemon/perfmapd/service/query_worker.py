@@ -15,7 +15,7 @@ def main() -> None:
     with suppress(OSError):  # at the service's memory limit, a query goes and the recorder stays
         Path("/proc/self/oom_score_adj").write_text("900" if is_trusted else "1000")
     os.nice(0 if is_trusted else 10)
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 50)
     os.set_inheritable(SOCKET_FD, False)
     elf = ElfNamer()
     elf.prepare()

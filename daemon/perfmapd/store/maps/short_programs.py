@@ -1,11 +1,11 @@
 """Works out the history of a short program from its slice of the journal, with the tracker."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from perfmapd.model.changes import Change, Kind, RawChange
-from perfmapd.model.events import Event, Exec, Mmap
+from perfmapd.model.events import Event, Exec, Gone, Mmap
 from perfmapd.model.facts import InexactInterval
 from perfmapd.model.inodes import StampedInodes
 from perfmapd.model.machine import Machine
@@ -15,6 +15,7 @@ from perfmapd.native.records import ENTRY
 from perfmapd.store.journal import PERMS, decode_entry
 from perfmapd.tracker.tracker import Tracker
 
+_PID = 0  # in every slice
 _new_tuple = tuple.__new__
 _new_lifetime = partial(_new_tuple, Lifetime)
 
@@ -28,30 +29,34 @@ class History(NamedTuple):
     changes: Callable[[], list[Change]]
 
 
-def _events(entries: memoryview, backings: Sequence[Backing]) -> Iterator[Event]:
+def _events(entries: memoryview, backings: Sequence[Backing]) -> list[Event]:
+    found: list[Event] = []
     for entry in ENTRY.iter_unpack(entries):
-        kind, flags, pid, tid, number, time_ns = records.header_of(entry)
+        kind, flags, number, time_ns, start, end, offset = records.sliced_mmap_of(entry)
         if kind == records.MMAP:
-            start, end, offset, _, _ = records.mmap_of(entry)
             fields = start, end, offset, flags & PERMS, backings[number], time_ns, time_ns
-            yield _new_tuple(Mmap, (time_ns, pid, tid, _new_tuple(Mapping, fields), 0))
+            found.append(_new_tuple(Mmap, (time_ns, _PID, _PID, _new_tuple(Mapping, fields), 0)))
         else:
-            yield decode_entry(entry, [])
+            found.append(decode_entry(entry, []))
+    return found
 
 
 class Replayer:
     """Replays the slices of one segment."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine, self._inodes = machine, StampedInodes()
+        self._tracker = Tracker(machine, StampedInodes())
 
     def replay(
         self, space: int, born_ns: int, pid: int, entries: memoryview, backings: Sequence[Backing]
     ) -> History:
-        tracker = Tracker(self._machine, self._inodes)
+        tracker = self._tracker
         # A slice begins with its exec, which the recorder's tracker may have put a moment later.
-        tracker.apply([Exec(born_ns, 0, ""), *_events(entries[ENTRY.size :], backings)])
+        tracker.apply([Exec(born_ns, _PID, ""), *_events(entries[ENTRY.size :], backings)])
         facts = tracker.take_facts()
+        if tracker.is_live(_PID):  # it ended in an exec, which is not in its slice
+            tracker.apply([Gone(born_ns, _PID)])
+            tracker.take_facts()
         (news,) = facts.news
         return History(
             facts.spaces[0].heap,
