@@ -4,7 +4,7 @@ import json
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -80,6 +80,7 @@ CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
 """
 _ROW_BYTES, _PROCESS_BYTES = 45, 350  # about, with their keys
 _MAX_USERS = 32
+_ROWS_A_STATEMENT = 32
 _BUNDLE_BYTES = 2 << 20  # a query must decompress this much for one sheet
 _LAST_PAGE = 2**64 - 1 >> SMALLEST_PAGE_BITS
 
@@ -219,8 +220,18 @@ class IndexWriter:
             self._usage[uid] += count * _ROW_BYTES // 2
 
     def _put(self, table: str, width: int, rows: Iterable[tuple[object, ...]]) -> None:
-        if rows := list(rows):
-            self._db.executemany(f"REPLACE INTO {table} VALUES ({','.join('?' * width)})", rows)
+        """Stores rows, many to a statement, which takes two thirds of the time."""
+        rows, marks = list(rows), f"({','.join('?' * width)})"
+        whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
+        statement = f"REPLACE INTO {table} VALUES "
+        if whole:
+            groups = (
+                [*chain.from_iterable(rows[at : at + _ROWS_A_STATEMENT])]
+                for at in range(0, whole, _ROWS_A_STATEMENT)
+            )
+            self._db.executemany(statement + ",".join([marks] * _ROWS_A_STATEMENT), groups)
+        if rest := rows[whole:]:
+            self._db.executemany(statement + marks, rest)
 
     def _put_bundle(self, owner: int | None, backings: Iterable[Backing], plain: bytes) -> int:
         numbers = array("i", map(self._backings.__getitem__, backings))
