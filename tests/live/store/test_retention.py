@@ -205,7 +205,7 @@ def test_it_stops_and_starts_on_a_full_disk(mounted, record, puppet):
     puppet.do("burn", 200)
     assert first.shares()["burn"] > 0.5
     fill(disk)
-    wait_until(lambda: first.status()["paused"])
+    wait_until(lambda: puppet.do("burn", 20) or first.status()["paused"])
     puppet.do("burn", 200)
     lost = first.stop().status()["lost"]
     assert lost > 150
