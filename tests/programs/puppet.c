@@ -133,7 +133,7 @@ static void *obey(void *unused) {
         ON("share-mmap") result = ask_clone();
         ON("dumpable") result = prctl(PR_SET_DUMPABLE, a);
         ON("sbrk") result = (long)sbrk(a);
-        ON("storm") while (a--) munmap((void *)map(0, getpagesize(), PROT_READ | PROT_EXEC, "", 0), getpagesize());
+        ON("storm") while (a--) munmap((void *)map(0, getpagesize(), b ?: PROT_READ | PROT_EXEC, "", 0), getpagesize());
         ON("resize") result = resize(a);
         ON("burn") burn((void *)a);
         ON("address") result = (long)burn;

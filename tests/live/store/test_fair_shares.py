@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from mmap import PROT_READ
 
 from harness import (
     OBEY,
@@ -31,17 +32,17 @@ def test_one_users_allocator_costs_nobody_else_any(record, build, spawn):
     quiet = Puppet(spawn(build("puppet.c"), **PIPES))
     greedy = Puppet(spawn(*as_user(GREEDY, build("puppet.c")), **PIPES))
     pids = f"{quiet.pid},{greedy.pid}"
-    run = record("--max-size", "24M", "--freq", 199, "--pid", pids).begun()
+    run = record("--max-size", "16M", "--freq", 199, "--pid", pids).begun()
     for puppet in (quiet, greedy):
         puppet.do("mmap", 0, 4096, 1)
         puppet.do("burn", 200)
     start, truth, samples = now(), kernel_map(quiet.pid), run.ask("samples")
     journal = run.state / "segments/00000001/journal"
     while run.status()["history_by_user"] == [] or journal.exists():
-        greedy.do("storm", 20_000)
-        assert disk_usage(run.state) <= 24 * MB
-    for _ in range(10):
-        greedy.do("storm", 20_000)
+        greedy.do("storm", 30_000, PROT_READ)
+        assert disk_usage(run.state) <= 16 * MB
+    for _ in range(5):
+        greedy.do("storm", 30_000, PROT_READ)
         wait_until(lambda: not run.status()["lag_ns"])
 
     status = run.status()
