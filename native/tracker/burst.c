@@ -6,16 +6,11 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-#include "base/intern.h"
-#include "records.h"
+#include "format/journal.h"
 #include "tracker/api.h"
 
 enum { MMAP = 1, MUNMAP, MPROTECT };  // of model/changes.py
 #define PERMS (PM_MMAP_PROT | PM_MMAP_SHARED)
-
-struct range {
-    uint64_t start, end;
-};
 
 struct extent {
     uint64_t start, end, born_ns, first;
@@ -48,20 +43,20 @@ static uint64_t max_u64(uint64_t a, uint64_t b) {
 }
 
 // Finds the items that overlap a range. They are sorted and apart, and each begins with a range.
-static void find(const struct buffer *items, size_t size, struct range range, size_t *low,
+static void find(const struct buffer *items, size_t size, struct address_range range, size_t *low,
                  size_t *high) {
     size_t count = items->size / size;
     *low = 0;
     for (size_t above = count; *low < above;) {
         size_t middle = (*low + above) / 2;
-        if (((const struct range *)(items->bytes + middle * size))->end <= range.start)
+        if (((const struct address_range *)(items->bytes + middle * size))->end <= range.start)
             *low = middle + 1;
         else
             above = middle;
     }
     *high = *low;
     while (*high < count &&
-           ((const struct range *)(items->bytes + *high * size))->start < range.end)
+           ((const struct address_range *)(items->bytes + *high * size))->start < range.end)
         ++*high;
 }
 
@@ -76,13 +71,13 @@ static void splice(struct buffer *items, size_t size, size_t low, size_t high, c
     items->size += (low + count - high) * size;
 }
 
-static void unite(struct buffer *ranges, struct range range) {
+static void unite(struct buffer *ranges, struct address_range range) {
     size_t low, high;
     find(ranges, sizeof range, range, &low, &high);
-    const struct range *known = (const struct range *)ranges->bytes;
+    const struct address_range *known = (const struct address_range *)ranges->bytes;
     if (low < high)
-        range = (struct range){min_u64(range.start, known[low].start),
-                               max_u64(range.end, known[high - 1].end)};
+        range = (struct address_range){min_u64(range.start, known[low].start),
+                                       max_u64(range.end, known[high - 1].end)};
     splice(ranges, sizeof range, low, high, &range, 1);
 }
 
@@ -108,7 +103,7 @@ struct pm_burst *pm_burst_new(const uint8_t *entries, size_t count, uint32_t pid
         buffer_add(&burst->views[PM_ENTRIES], &entry, sizeof entry);
         if (entry.values[PM_START] < entry.values[PM_END])
             unite(&burst->views[PM_TOUCHED],
-                  (struct range){entry.values[PM_START], entry.values[PM_END]});
+                  (struct address_range){entry.values[PM_START], entry.values[PM_END]});
     }
     if (!burst)
         return NULL;
@@ -151,7 +146,7 @@ static struct pm_mapping remnant(struct pm_mapping mapping, uint64_t start, uint
 }
 
 // Puts a mapping, or nothing, in the place of those from `low` to `high`.
-static void swap(struct pm_burst *burst, struct range range, size_t low, size_t high,
+static void swap(struct pm_burst *burst, struct address_range range, size_t low, size_t high,
                  const struct pm_mapping *mapping) {
     struct pm_mapping *old = ITEMS(PM_LASTING, struct pm_mapping), fresh[3];
     uint64_t now_ns = burst->tally->now_ns;
@@ -177,7 +172,7 @@ static void add_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
                        const struct pm_mapping *mapping) {
     struct extent extent = {start, end, mapping->born_ns, start};
     size_t low, high;
-    find(&burst->views[PM_EXTENTS], sizeof extent, (struct range){start, end}, &low, &high);
+    find(&burst->views[PM_EXTENTS], sizeof extent, (struct address_range){start, end}, &low, &high);
     splice(&burst->views[PM_EXTENTS], sizeof extent, low, high, &extent, 1);
     burst->tally->size += end - start;
     add_change(burst, MMAP, start, end, mapping);
@@ -186,14 +181,15 @@ static void add_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
 static void remove_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
                           const struct pm_mapping *only) {
     size_t low, high, count = 0;
-    find(&burst->views[PM_EXTENTS], sizeof(struct extent), (struct range){start, end}, &low, &high);
+    find(&burst->views[PM_EXTENTS], sizeof(struct extent), (struct address_range){start, end}, &low,
+         &high);
     struct extent *old = ITEMS(PM_EXTENTS, struct extent);
     struct extent rest[2];
     uint64_t own = 0;
     for (size_t i = low; i < high; i++)
         own += min_u64(old[i].end, end) - max_u64(old[i].start, start);
     if (own < end - start)
-        unite(&burst->views[PM_REMOVED], (struct range){start, end});
+        unite(&burst->views[PM_REMOVED], (struct address_range){start, end});
     if (low < high && old[low].start < start) {
         rest[count] = old[low];
         rest[count++].end = start;
@@ -243,7 +239,7 @@ static bool report(struct pm_burst *burst, const struct pm_entry *entry, int32_t
     }
     if (at < end)
         add_memory(burst, at, end, &mapping);
-    swap(burst, (struct range){start, end}, low, high, &mapping);
+    swap(burst, (struct address_range){start, end}, low, high, &mapping);
     return true;
 }
 
@@ -259,7 +255,7 @@ static bool unmap(struct pm_burst *burst, const struct pm_entry *entry, size_t l
         remove_memory(burst, max_u64(old[first].start, start), min_u64(old[next - 1].end, end),
                       next == first + 1 ? &old[first] : NULL);
     }
-    swap(burst, (struct range){start, end}, low, high, NULL);
+    swap(burst, (struct address_range){start, end}, low, high, NULL);
     if (total)
         burst->tally->verified_ns = burst->tally->now_ns;
     return entry->flags == PM_CALL_MUNMAP && (!total || burst->tally->size == total);
@@ -278,7 +274,7 @@ int pm_burst_play(struct pm_burst *burst, const struct pm_mapping *lent, size_t 
         return -ENOMEM;
     for (size_t i = 0, low, high; i < COUNT(PM_ENTRIES, struct pm_entry); i++) {
         const struct pm_entry *entry = &ITEMS(PM_ENTRIES, struct pm_entry)[i];
-        struct range range = {entry->values[PM_START], entry->values[PM_END]};
+        struct address_range range = {entry->values[PM_START], entry->values[PM_END]};
         if (range.start >= range.end)
             return 0;
         tally->now_ns = max_u64(entry->time_ns, tally->now_ns + 1);

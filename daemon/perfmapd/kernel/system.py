@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.model.machine import Hook, Machine
 from perfmapd.model.mapping import VDSO, Mapping
 from perfmapd.model.procmaps import parse_maps
 
@@ -113,10 +112,6 @@ def fixed_mappings() -> tuple[Mapping, ...]:
     """Gives what the kernel puts in every 64-bit process with no event: [vsyscall], if any."""
     own = parse_maps(Path("/proc/self/maps").read_bytes(), 0)
     return tuple(mapping for mapping in own if mapping.start >> 63)
-
-
-def describe_machine(hook: Hook | None, has_task_events: bool) -> Machine:
-    return Machine(hook, has_task_events, fixed_mappings())
 
 
 def read_vdso() -> bytes | None:

@@ -1,6 +1,6 @@
 """A mapping is a rectangle, addresses by time. It never changes; it only ends."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 READ, WRITE, EXECUTE, SHARED = 1, 2, 4, 8
@@ -113,6 +113,10 @@ class Mapping(NamedTuple):
             and self.start - self.offset == reported.start - reported.offset
             and may_end_with(own.path, other.path)
         )
+
+
+# Makes a mapping of a tuple of its fields, twice as fast as calling the class.
+new_mapping = partial(tuple.__new__, Mapping)
 
 
 class Lifetime(NamedTuple):

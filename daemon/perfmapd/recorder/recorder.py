@@ -66,8 +66,7 @@ class Recorder:
         target, drain, sampler, probe = sources
         self._target, self._drain, self._supervisor = target, drain, supervisor
         self._syncer = store.syncer
-        machine = system.describe_machine(probe.hook if probe else None, target.has_task_events)
-        self._tracker = tracker = Tracker(machine)
+        self._tracker = tracker = Tracker(setup.machine)
         procfs = ProcfsReader(
             drain.add_procfs_record, tracker, probe is not None, config.data, bool(target.cgroup)
         )

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.events import ClockSync
-from perfmapd.model.mapping import FOREVER, Mapping
+from perfmapd.model.machine import Hook, Machine
+from perfmapd.model.mapping import FOREVER, Backing, Mapping
 from perfmapd.model.units import EventUnit, perf_event_units
 from perfmapd.store import layout
 from perfmapd.store.totals import Totals
@@ -71,6 +72,18 @@ class Setup(NamedTuple):
     stack_size: int | None = None
     measures_unsampled: bool = False  # so not every record among the samples is one
     fixed: Sequence[tuple[int, int, int, str]] = ()  # Machine.fixed: start, end, permissions, path
+
+    @property
+    def machine(self) -> Machine:
+        """What a tracker must know of the run."""
+        return Machine(
+            hook=Hook(self.unmap_hook) if self.unmap_hook else None,
+            has_task_events=self.target_kind in (TargetKind.PIDS, TargetKind.COMMAND),
+            fixed=tuple(
+                Mapping(start, end, 0, perms, Backing(0, 0, path.encode()), 0, 0)
+                for start, end, perms, path in self.fixed
+            ),
+        )
 
 
 def fixed_fields(fixed: Iterable[Mapping]) -> Sequence[tuple[int, int, int, str]]:

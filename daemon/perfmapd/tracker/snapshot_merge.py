@@ -1,16 +1,14 @@
 """Corrects a map from a snapshot of /proc that was read while the process ran."""
 
-from functools import partial
 from operator import lt
 from typing import NamedTuple
 
 from perfmapd.model.changes import Kind
 from perfmapd.model.events import Snapshot
-from perfmapd.model.mapping import ANONYMOUS, HEAP, STACK, Mapping
+from perfmapd.model.mapping import ANONYMOUS, HEAP, STACK, Mapping, new_mapping
 from perfmapd.model.ranges import Ranges
 from perfmapd.tracker.space import AddressSpace, parts_of
 
-_new_mapping = partial(tuple.__new__, Mapping)
 _LONGEST_LOG = 200_000
 _LARGEST_HOLE = 1 << 30  # that is taken to be possible at the top of a heap
 
@@ -71,7 +69,7 @@ class SnapshotMerge:
         if space.size or self._log:
             added = _amend(space, shown, snapshot.time_ns, old_ns)
         else:
-            space.adopt(added := [_new_mapping((*m[:5], old_ns, m[6])) for m in shown])
+            space.adopt(added := [new_mapping((*m[:5], old_ns, m[6])) for m in shown])
         if not self.heap_end and (heap or snapshot.heap):
             space.unknown_break = _bounds_of_break(
                 snapshot, space.heap[1] if heap else snapshot.heap

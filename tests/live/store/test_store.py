@@ -24,8 +24,8 @@ from harness import (
     rows_of,
     wait_until,
 )
-from perfmapd.kernel.system import describe_machine
-from perfmapd.model.machine import Hook
+from perfmapd.kernel.system import fixed_mappings
+from perfmapd.model.machine import Hook, Machine
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.journal import decode_events
 from perfmapd.store.journal_reader import read_events
@@ -158,7 +158,7 @@ def test_the_journal_replays_to_what_the_index_holds(record):
     run = record(
         "--", "sh", "-c", "ls / | sort >/dev/null; /usr/bin/python3 -c 'import json'"
     ).wait()
-    tracker = Tracker(describe_machine(Hook.LOCK if os.geteuid() == 0 else None, True))
+    tracker = Tracker(Machine(Hook.LOCK if os.geteuid() == 0 else None, True, fixed_mappings()))
     (path,) = run.state.glob("segments/*/journal")
     with path.open("rb") as file:
         for block in scan_blocks(file.fileno(), 0, path.stat().st_size):

@@ -2,14 +2,12 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, Self
 
-from perfmapd.model.mapping import Backing, Mapping, interned
+from perfmapd.model.mapping import Backing, Mapping, interned, new_mapping
 from perfmapd.model.packed.columns import pack_columns, unpack_columns
 from perfmapd.numbered import Numbered
 
-_new_mapping = partial(tuple.__new__, Mapping)
 _BACKING = Mapping._fields.index("backing")
 _SMALL_WINDOW = 12  # bits. Setting up a larger one costs more than a leaf's compression
 
@@ -43,7 +41,7 @@ class PackedMappings(NamedTuple):
     def items(self) -> list[Mapping]:
         columns: list[Any] = unpack_columns(zlib.decompress(self.packed))
         columns[_BACKING] = map(self.backings.__getitem__, columns[_BACKING])
-        return list(map(_new_mapping, zip(*columns, strict=True)))
+        return list(map(new_mapping, zip(*columns, strict=True)))
 
 
 def _compressed(columns: Iterable[Sequence[int]]) -> bytes:

@@ -2,17 +2,14 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import accumulate
 from operator import add, sub
 from typing import Any, NamedTuple, Self
 
-from perfmapd.model.mapping import Backing, Mapping, interned
+from perfmapd.model.mapping import Backing, Mapping, interned, new_mapping
 from perfmapd.model.memory import Extent
 from perfmapd.model.packed.columns import pack_columns
 from perfmapd.numbered import Numbered
-
-_new_mapping = partial(tuple.__new__, Mapping)
 
 
 def _gaps_and_sizes(starts: Sequence[int], ends: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -64,7 +61,7 @@ def mappings_in(columns: list[list[int]], backings: Sequence[Backing]) -> list[M
     time_of = list(accumulate(steps)).__getitem__
     shown, times = map(backings.__getitem__, numbers), (map(time_of, births), map(time_of, reports))
     rows = zip(*_starts_and_ends(gaps, sizes), offsets, perms, shown, *times, strict=True)
-    return list(map(_new_mapping, rows))
+    return list(map(new_mapping, rows))
 
 
 def extents_in(columns: list[list[int]]) -> list[Extent]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from perfmapd.model.changes import Change
 from perfmapd.model.facts import EVERY_SPACE, Cause, InexactInterval, Label, SpaceFact
-from perfmapd.model.machine import Hook, Machine
+from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import (
     EXECUTE,
     FOREVER,
@@ -27,7 +27,7 @@ from perfmapd.model.packed.sheets import extents_in, mappings_in
 from perfmapd.store.maps import packing
 from perfmapd.store.maps.life_table import LifeTable
 from perfmapd.store.maps.short_programs import History, Replayer
-from perfmapd.store.summary import Summary, TargetKind
+from perfmapd.store.summary import Summary
 
 _UNSIGNED = 2**64 - 1
 _KEPT = 16  # of each kind of thing that is dear to work out
@@ -68,21 +68,14 @@ class MapHistory:
     def machine(self) -> Machine:
         """Describes the machine as the recorder did for its own tracker."""
         setup = self._summary.setup
-        fixed = [(start, end, perms, path.encode()) for start, end, perms, path in setup.fixed]
         if self._summary.format == 1:  # where a start in the kernel's half is stored as negative
             rows = self._db().execute(
-                "SELECT DISTINCT start, start + size, perms, path FROM lifetimes "
+                "SELECT DISTINCT start, start + size, perms, CAST(path AS TEXT) FROM lifetimes "
                 "JOIN backings ON backings.id = backing WHERE start < 0"
             )
             fixed = [(start & _UNSIGNED, end & _UNSIGNED, *rest) for start, end, *rest in rows]
-        return Machine(
-            hook=Hook(setup.unmap_hook) if setup.unmap_hook else None,
-            has_task_events=setup.target_kind in (TargetKind.PIDS, TargetKind.COMMAND),
-            fixed=tuple(
-                Mapping(start, end, 0, perms, Backing(0, 0, path), 0, 0)
-                for start, end, perms, path in fixed
-            ),
-        )
+            setup = setup._replace(fixed=fixed)
+        return setup.machine
 
     def _space(self, id: int) -> SpaceFact:
         return SpaceFact(*self._db().execute("SELECT * FROM spaces WHERE id = ?", (id,)).fetchone())
