@@ -1,11 +1,13 @@
 """Every kind of helper process is killed, stopped and made to throw."""
 
 import shutil
+import time
 
 import psutil
 import pytest
 
 from harness import NO_PROBE, PIPES, Puppet, assert_refused, patched, perfmapctl, plugin, wait_until
+from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS
 
 QUICK = (
     "replace('workers.process.STUCK_SECONDS', 0.5)",
@@ -78,6 +80,9 @@ def test_a_file_helper_that_is_harmed_is_replaced(stalling_mount, recorded, buil
     run, puppet = recorded
     for name in ("alpha", "gamma"):
         shutil.copy(plugin(build, name), stalling_mount.folder / name)
+    # A file that is mapped as soon as it is written is trusted only while it stays mapped, and a
+    # helper may take longer than that to start.
+    time.sleep(2 * FILE_CLOCK_LAG_NS / 1e9)
     puppet.do("plugin", 100, 0, 0, 0, stalling_mount.point / "alpha", "alpha")
     wait_until(lambda: "alpha" in run.shares())
     harm(helper(run, "file_helper"))
