@@ -93,8 +93,8 @@ def _crowd_out(seconds: int, tool_for: ToolFor) -> Figures:
 
 def fair_share(runs: int, scale: int = 1) -> None:
     if in_own_pid_namespace("fair-share" + "-10x" * (scale > 1), runs):
-        ours = of_everyone(perfmapd("--max-size", "48M"))
+        ours = of_everyone(perfmapd("--max-size", "96M"))
         tools: dict[str, ToolFor] = {"perfmapd": lambda _: ours, "perf": _perf}
         seconds = 4 * scale * SECONDS
         rivals = {name: partial(_crowd_out, seconds, tool) for name, tool in tools.items()}
-        compare(f"Another user's storm and realloc loop for {seconds} s, in 48M", runs, rivals)
+        compare(f"Another user's storm and realloc loop for {seconds} s, in 96M", runs, rivals)

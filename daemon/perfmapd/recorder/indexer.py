@@ -101,7 +101,7 @@ class Indexer:
         self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
         self._backlog, self._cycle_ns = backlog, cycle_ns
         self._segment: SegmentWriter | None = None
-        self._is_index_whole = self._must_end = False
+        self._is_index_whole = self._must_end = self._has_grown = False
         self._uncommitted = self._checkpoint_bytes = self._added_before = self._last_size = 0
         self._clock_syncs = [_present_clock_sync()]
         self._journal = Journal.in_memory()
@@ -192,7 +192,7 @@ class Indexer:
         elif had_news or images:
             self._store.syncer.stay_alert()
         _explain_stacks(self.committed.totals, summary.totals)
-        self.committed = summary
+        self.committed, self._has_grown = summary, True
 
     def end_segment_if_deleted(self) -> bool:
         """Has a new segment begun if files of the present one have gone. Returns whether so."""
@@ -213,6 +213,8 @@ class Indexer:
         is_over = self._must_end or self.tracked_ns - committed.started_ns >= longest_ns
         if not is_over and (has_samples or self.tracked_ns - committed.tracked_ns >= wait_ns):
             self.commit()
+        if not is_over and self._has_grown:  # in a flood, it is `follow` that commits
+            self._has_grown = False
             # One user's flood must not have everybody's checkpoint stored over and over.
             enough = max(SEGMENT_BYTES, _BYTES_A_CHECKPOINT * self._checkpoint_bytes)
             is_full = progress.sample_bytes >= SEGMENT_BYTES or progress.journal_bytes >= enough

@@ -15,6 +15,7 @@ from harness import (
     kernel_map,
     now,
     our_map,
+    patched,
     perfmapctl,
     require_root,
     wait_until,
@@ -60,6 +61,21 @@ def test_one_users_allocator_costs_nobody_else_any(record, build, spawn):
         assert "data mappings has expired" in perfmapctl(*run.where(), *question).stderr
     assert is_exact(run.ask("maps", greedy.pid))
     assert "events before segment" in perfmapctl("--state-dir", run.stop().state, "replay").stderr
+
+
+def test_a_segment_ends_for_its_size_while_a_flood_keeps_the_tracker_committing(
+    record, build, spawn
+):
+    require_root()
+    puppet = Puppet(spawn(build("puppet.c"), **PIPES))
+    always_commits = patched("replace('recorder.indexer._EVENTS_A_COMMIT', 0)")
+    options = ("--max-size", "48M", "--freq", 1, "--call-graph", "fp", "--pid", puppet.pid)
+    run = record(*options, prefix=always_commits).begun()
+    for _ in range(70):
+        puppet.do("storm", 10_000, PROT_READ)
+        wait_until(lambda: not run.status()["lag_ns"])
+    sizes = [disk_usage(folder) for folder in run.stop().state.glob("segments/*")]
+    assert sum(sizes) > 8 * MB > max(sizes)
 
 
 def thin_all(run, jit_pids=()):
