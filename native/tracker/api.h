@@ -21,7 +21,10 @@ struct pm_backing {
 
 // An address space's clock, its total size, and when that last agreed with total_vm.
 struct pm_tally {
-    uint64_t now_ns, size, verified_ns;
+    uint64_t now_ns;
+    int64_t size;
+    uint64_t verified_ns;
+    bool is_inexact;
 };
 
 enum pm_burst_view {

@@ -174,7 +174,7 @@ static void add_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
     size_t low, high;
     find(&burst->views[PM_EXTENTS], sizeof extent, (struct address_range){start, end}, &low, &high);
     splice(&burst->views[PM_EXTENTS], sizeof extent, low, high, &extent, 1);
-    burst->tally->size += end - start;
+    burst->tally->size += (int64_t)(end - start);
     add_change(burst, MMAP, start, end, mapping);
 }
 
@@ -199,7 +199,7 @@ static void remove_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
         rest[count++].start = end;
     }
     splice(&burst->views[PM_EXTENTS], sizeof *rest, low, high, rest, count);
-    burst->tally->size -= end - start;
+    burst->tally->size -= (int64_t)(end - start);
     add_change(burst, MUNMAP, start, end, only);
 }
 
@@ -246,7 +246,7 @@ static bool report(struct pm_burst *burst, const struct pm_entry *entry, int32_t
 static bool unmap(struct pm_burst *burst, const struct pm_entry *entry, size_t low, size_t high) {
     uint64_t start = entry->values[PM_START];
     uint64_t end = entry->values[PM_END];
-    uint64_t total = entry->values[PM_TOTAL_VM];
+    int64_t total = (int64_t)entry->values[PM_TOTAL_VM];
     const struct pm_mapping *old = ITEMS(PM_LASTING, struct pm_mapping);
     for (size_t first = low, next; first < high;
          first = next) {  // one change for each unbroken run
@@ -256,9 +256,11 @@ static bool unmap(struct pm_burst *burst, const struct pm_entry *entry, size_t l
                       next == first + 1 ? &old[first] : NULL);
     }
     swap(burst, (struct address_range){start, end}, low, high, NULL);
-    if (total)
-        burst->tally->verified_ns = burst->tally->now_ns;
-    return entry->flags == PM_CALL_MUNMAP && (!total || burst->tally->size == total);
+    struct pm_tally *tally = burst->tally;
+    if (total && tally->size == total)
+        tally->verified_ns = tally->now_ns;
+    bool is_a_new_mismatch = total && tally->size != total && !tally->is_inexact;
+    return entry->flags == PM_CALL_MUNMAP && !is_a_new_mismatch;
 }
 
 int pm_burst_play(struct pm_burst *burst, const struct pm_mapping *lent, size_t count,

@@ -12,6 +12,7 @@ class BurstTally(NamedTuple):
     now_ns: int
     size: int  # as the kernel would give it
     verified_ns: int
+    is_inexact: bool  # then a size that differs from the kernel's is no news
 
 
 class Trail(NamedTuple):

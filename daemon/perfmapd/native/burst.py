@@ -12,6 +12,8 @@ MAPPING = struct.Struct("<6QiHH")
 BACKING = struct.Struct("=2Q2I")
 _RANGE, _EXTENT = map(struct.Struct, ("=2Q", "=4Q"))
 
+Tally = tuple[int, int, int, bool]  # a struct pm_tally
+
 
 class Player:
     """One burst of journal entries. The methods after `play` tell what came of applying it."""
@@ -33,18 +35,16 @@ class Player:
         """Yields each one's inode, generation and device, text, and whether it is on hugetlbfs."""
         return BACKING.iter_unpack(self._view(lib.PM_BACKINGS))
 
-    def play(
-        self, lent: bytes, numbers: Iterable[int], tally: tuple[int, int, int]
-    ) -> tuple[int, int, int] | None:
+    def play(self, lent: bytes, numbers: Iterable[int], tally: Tally) -> Tally | None:
         """Applies the burst to the lent mappings. Returns the new tally, or None if C gives up.
 
-        `numbers` has one for each of `backings`. The tally is a struct pm_tally.
+        `numbers` has one for each of `backings`.
         """
         mappings = ffi.from_buffer("struct pm_mapping[]", lent)
         c = ffi.new("struct pm_tally *", tally)
         backings = ffi.from_buffer("int32_t[]", array("i", numbers))
         is_played = checked(lib.pm_burst_play(self._c, mappings, len(mappings), backings, c))
-        return (c.now_ns, c.size, c.verified_ns) if is_played else None
+        return (c.now_ns, c.size, c.verified_ns, c.is_inexact) if is_played else None
 
     def deaths(self) -> list[int]:
         return array("Q", self._view(lib.PM_DEATHS)).tolist()

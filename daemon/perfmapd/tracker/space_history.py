@@ -172,17 +172,11 @@ class SpaceHistory:
     def on_burst(self, burst: Burst) -> bool:
         """Applies a burst whose files are known. False if its events must be taken one by one."""
         is_busy = self._loader or self._merge or self._expected or self._races.calls
-        if (
-            is_busy
-            or self._infers_unmaps
-            or self.inexact_intervals.open
-            or reaches_a_ceiling(burst.touched())
-        ):
+        if is_busy or self._infers_unmaps or reaches_a_ceiling(burst.touched()):
             return False
-        space = self.present
-        if tally := space.play(
-            burst, BurstTally(space.now, space.size - self._skew, self._verified_ns)
-        ):
+        space, is_inexact = self.present, bool(self.inexact_intervals.open)
+        before = BurstTally(space.now, space.size - self._skew, self._verified_ns, is_inexact)
+        if tally := space.play(burst, before):
             self._verified_ns, self.is_unchecked = tally.verified_ns, True
         return tally is not None
 

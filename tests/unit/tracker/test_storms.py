@@ -7,6 +7,7 @@ from itertools import accumulate, count
 import pytest
 
 from perfmapd.model.bursts import Storm
+from perfmapd.model.events import Budget
 from perfmapd.model.mapping import EXECUTE, FOREVER
 from perfmapd.native import records
 from perfmapd.store.journal import decode_events
@@ -92,6 +93,10 @@ def test_a_storm_played_in_c_leaves_the_same_recording_as_its_events_one_by_one(
         times = [time := time + rng.randint(-2, 20) for _ in range(rng.randrange(20, 200))]
         plain = block([rng.choice(playing).step(ns) for ns in times])
         more = [fork(time + 5, 1, 10 + number)] * (rng.random() < 0.3)
+        if seed % 3 == 0 and number in (2, 5):  # some changes to the first map are left out
+            for _ in range(10):
+                kernels[0].step(time)
+            more += [Budget(time + 6, 1, sheds, False) for sheds in (True, False)]
         commits = rng.random() < 0.5 or number == 7
         for decode, stored in rivals.items():
             (stored.feed if commits else lambda *e, s=stored: s.tracker.apply(e))(
@@ -100,6 +105,15 @@ def test_a_storm_played_in_c_leaves_the_same_recording_as_its_events_one_by_one(
     slow, quick = rivals.values()
     assert everything(quick, time) == everything(slow, time)
     assert oddity or quick.segment._db.execute("SELECT count(*) FROM fleeting").fetchone()[0]
+
+
+def test_a_storm_is_played_in_c_though_its_process_has_been_over_its_budget(tmp_path):
+    stored, kernel = Stored(tmp_path), Kernel(random.Random(0), 1, 1 << 30, 0)
+    steps = [kernel.step(time) for time in range(100, 400)]
+    stored.feed(*launch(1, 1), Budget(100, 1, True, False), Budget(149, 1, False, False))
+    for part in (steps[50:100], steps[100:]):  # the first makes its files known
+        stored.feed(*decode_with_shortcuts(block(part)))
+    assert stored.segment._db.execute("SELECT sum(count) FROM fleeting").fetchone()[0] > 50
 
 
 def test_a_block_is_cut_at_whatever_is_no_mmap_or_munmap():
