@@ -54,7 +54,7 @@ int pm_drain_add_procfs_record(struct pm_drain *drain, const uint8_t *text, size
 
 // Each process may make PM_BUDGET_RATE plain changes to its map a second, which are mmap, munmap
 // and mprotect, and as many others. Beyond that it has a reserve of each.
-enum { PM_BUDGET_RATE = 10000, PM_PLAIN_RESERVE = 5000000, PM_OTHER_RESERVE = 50000 };
+enum { PM_BUDGET_RATE = 10000, PM_PLAIN_RESERVE = 10000000, PM_OTHER_RESERVE = 50000 };
 // Says how far the tracker has got. While it is far behind, budgets are smaller.
 void pm_drain_note_tracked(struct pm_drain *drain, uint64_t time_ns);
 
