@@ -49,8 +49,8 @@ static void mappings_and_memory_stay_sorted_and_add_up(void) {
                                     (int32_t[EVENTS]){0}, &tally);
         assert(outcome == 1 || (round % 2 && !outcome));
         if (outcome) {
-            assert(covered(burst, PM_LASTING, sizeof(struct pm_mapping)) == tally.size);
-            assert(covered(burst, PM_EXTENTS, 4 * sizeof(uint64_t)) <= tally.size);
+            assert(covered(burst, PM_LASTING, sizeof(struct pm_mapping)) == (uint64_t)tally.size);
+            assert(covered(burst, PM_EXTENTS, 4 * sizeof(uint64_t)) <= (uint64_t)tally.size);
         }
         played += outcome;
         pm_burst_free(burst);
