@@ -53,8 +53,9 @@ def _has_zydis() -> bool:
     return b"ZYDIS_MAX_OPERAND_COUNT_VISIBLE" in found.stdout
 
 
-_FOLDERS = ["base", "perf", "format", "unwind", "drain", "tracker", "jit", "query"]
-CORE = Module("_ffi", ["records.h", *(f"{f}/api.h" for f in _FOLDERS)], _FOLDERS, ["zstd", "z"])
+_FOLDERS = ["base", "perf", "format", "unwind", "runtimes", "drain", "tracker", "jit", "query"]
+_HEADERS = ["records.h", "runtimes/messages.h", *(f"{folder}/api.h" for folder in _FOLDERS)]
+CORE = Module("_ffi", _HEADERS, _FOLDERS, ["zstd", "z"])
 ELF = Module("_elf", ["elf/api.h"], ["elf"], ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis())
 
 core_builder = CORE.builder()

@@ -23,6 +23,7 @@ enum pm_kind {
     PM_PROCFS = 8,    // the text is what the recorder read from /proc, in JSON
     PM_CLOCK = 21,    // the wall clock was set, or the machine slept
     PM_BUDGET = 23,   // its flags are what the drain leaves out of this process from now on
+    PM_FUNCTION = 24,  // an interpreter's. The text is its name, and then its file
 
     // From the unmap probe:
     PM_UNMAPPED = 9,
@@ -121,6 +122,14 @@ enum { PM_OVERFLOW_UNTIL_NS = 0 };
 // PM_CLOCK: the signed offsets of CLOCK_REALTIME and CLOCK_BOOTTIME from CLOCK_MONOTONIC.
 enum { PM_CLOCK_WALL_NS = 0, PM_CLOCK_BOOT_NS = 1 };
 
+// PM_FUNCTION. Sizes are in bytes, and a width is that of one character: 1, 2 or 4.
+enum {
+    PM_FUNCTION_NUMBER = 0,
+    PM_FUNCTION_NAME_SIZE = 1,
+    PM_FUNCTION_NAME_WIDTH = 2,
+    PM_FUNCTION_FILE_WIDTH = 3,
+};
+
 // PM_MOVED.
 enum { PM_MOVED_FROM = 0, PM_MOVED_LENGTH = 1, PM_MOVED_TO = 2, PM_MOVED_NEW_LENGTH = 3 };
 enum { PM_MOVED_KEEPS_SOURCE = 1, PM_MOVED_MAY_BE_PARTIAL = 2 };
@@ -173,7 +182,16 @@ enum {
     // In the place of an ip. The record is no sample: its period is CPU time that its thread's
     // samples do not account for.
     PM_UNSAMPLED = -4010,
+
+    // Python's frames follow. They take the place of the native frame before, which runs them.
+    PM_CONTEXT_PYTHON = -4020,
+    PM_CONTEXT_CALLERS = -4021,  // the user's return addresses go on
+    PM_GAP = -4022,  // native frames are missing here, and what follows takes the place of none
+    PM_RUNTIME_CUT = -4023,  // the interpreter's outer frames are missing too
 };
+
+// An interpreter's frame is its function's number, and below that its line, or 0.
+enum { PM_LINE_BITS = 24 };
 
 // ---- The unmap probe's table of targets, which is not stored ----
 

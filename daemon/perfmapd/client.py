@@ -45,8 +45,8 @@ class Client:
     """A connection to a recorder's socket, for one thread.
 
     Rows are the dictionaries that `perfmapctl --json` prints, and times are its TIMEs. The filters
-    are `pids`, `comm`, `cgroup`, `unit`, `container`, `event`, `since` and `until`.
-    Every failure raises `Client.Error`.
+    are `pids`, `comm`, `cgroup`, `unit`, `container`, `event`, `since` and `until`. `samples` and
+    `report` also take `frames`, the kinds of frame to keep. Every failure raises `Client.Error`.
     """
 
     Error = PerfmapdError
@@ -112,9 +112,9 @@ class Client:
         next(replies)
         return (row for reply in replies for row in reply["rows"])
 
-    def samples(self, *, lines: bool = False, **filters: Any) -> Iterator[SampleRow]:
+    def samples(self, *, lines: bool = False, frames: str | Iterable[str] | None = None, **filters: Any) -> Iterator[SampleRow]:
         """Streams the samples with their stacks, in time order."""
-        return self._rows(SAMPLES, filters | {"lines": lines})
+        return self._rows(SAMPLES, filters | {"lines": lines, "frames": _kinds(frames)})
 
     def report(
         self,
@@ -122,10 +122,11 @@ class Client:
         by: str = "function",
         callers: str | None = None,
         callees: str | None = None,
+        frames: str | Iterable[str] | None = None,
         **filters: Any,
     ) -> list[ReportRow]:
         """Gives self and total shares, for each event."""
-        view = {"by": by, "callers": callers, "callees": callees}
+        view = {"by": by, "callers": callers, "callees": callees, "frames": _kinds(frames)}
         return list(self._rows(REPORT, filters | view))
 
     def objects(self, **filters: Any) -> list[ObjectRow]:
@@ -218,6 +219,10 @@ class Client:
             f"the recorder at {self._path} went away before it had answered.\n"
             "If it has ended, read its recording with `perfmapctl --state-dir DIR`."
         )
+
+
+def _kinds(frames: str | Iterable[str] | None) -> list[str] | None:
+    return frames.split(",") if isinstance(frames, str) else list(frames or ()) or None
 
 
 def _is_closed(connection: socket.socket) -> bool:

@@ -33,20 +33,35 @@ static inline uint64_t intern_mix(uint64_t hash, const uint8_t *bytes, size_t si
     return ((hash << 23 | hash >> 41) ^ word) * 0x9e3779b97f4a7c15;
 }
 
-// Numbers a key as `intern` does. Inlined with a constant size, it needs neither a call to compare
-// keys nor a look at `ends`.
-static inline __attribute__((always_inline)) uint32_t intern_fixed(struct intern *table,
-                                                                   const void *key, size_t size) {
+// The rest are for keys of one size. Inlined with a constant one, they need neither a call to
+// compare keys nor a look at `ends`.
+#define INTERN_INLINE static inline __attribute__((always_inline))
+
+INTERN_INLINE uint32_t intern_fixed_hash(const void *key, size_t size) {
     uint64_t mixed = 0;
     for (size_t at = 0; at < size; at += 8)
         mixed = intern_mix(mixed, (const uint8_t *)key + at, size - at < 8 ? size - at : 8);
-    uint32_t hash = (uint32_t)(mixed >> 32);
+    return (uint32_t)(mixed >> 32);
+}
+
+// Finds a key's number, if it has one.
+INTERN_INLINE bool intern_find(const struct intern *table, const void *key, size_t size,
+                               uint32_t *number) {
+    uint32_t hash = intern_fixed_hash(key, size);
     uint32_t mask = table->slot_count - 1;
     for (uint32_t at = hash & mask; table->count && table->slots[at].number_plus_one;
          at = (at + 1) & mask) {
-        uint32_t number = table->slots[at].number_plus_one - 1;
-        if (table->slots[at].hash == hash && !memcmp(table->keys.bytes + number * size, key, size))
-            return number;
+        *number = table->slots[at].number_plus_one - 1;
+        if (table->slots[at].hash == hash && !memcmp(table->keys.bytes + *number * size, key, size))
+            return true;
     }
-    return intern_add(table, key, size, hash);
+    return false;
+}
+
+// Numbers a key as `intern` does.
+INTERN_INLINE uint32_t intern_fixed(struct intern *table, const void *key, size_t size) {
+    uint32_t number;
+    if (intern_find(table, key, size, &number))
+        return number;
+    return intern_add(table, key, size, intern_fixed_hash(key, size));
 }

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 _BPF, _PERF_EVENT_OPEN = {"x86_64": (321, 298), "aarch64": (280, 241)}[os.uname().machine]
-_MAP_CREATE, _PROG_LOAD, _OBJ_GET_INFO_BY_FD, _RAW_TRACEPOINT_OPEN = 0, 5, 15, 17
+_MAP_CREATE, _MAP_UPDATE, _PROG_LOAD = 0, 2, 5
+_OBJ_GET_INFO_BY_FD, _RAW_TRACEPOINT_OPEN = 15, 17
 _PROGRAM_TYPES = {"kprobes": 2, "perf_event": 7, "tracepoint": 17, "fentry": 26}
 _TRACE_FENTRY = 24
 _IOC_SET_BPF = 0x40042408
@@ -46,6 +47,11 @@ def describe_map(fd: int) -> "tuple[int, int, int, int, int, str]":
 def create_map(description: "tuple[int, int, int, int, int, str]") -> int:
     """Makes an empty map like one that was described."""
     return _bpf(_MAP_CREATE, struct.pack("=5I8x16s", *description[:5], description[5].encode()))
+
+
+def set_element(fd: int, index: int, number: int) -> None:
+    key, value = ctypes.c_uint32(index), ctypes.c_uint32(number)
+    _bpf(_MAP_UPDATE, struct.pack("=I4xQQ8x", fd, ctypes.addressof(key), ctypes.addressof(value)))
 
 
 def _load(

@@ -1,16 +1,17 @@
 """Compiles and attaches BPF programs, hands their descriptors to the recorder, and exits.
 
-Usage: load.py SOCKET_FD CACHE_FOLDER all|pids|cgroup PROGRAM...
+Usage: load.py SOCKET_FD CACHE_FOLDER PROGRAM[:all|:pids|:cgroup]...
 
 A program is a folder beside this file, with its source in PROGRAM.c. Its spec.py lists the forms
 that it can take, and gives a `Spec` for each. The first form that the kernel accepts is used. If
-that is the best, it is kept compiled in CACHE_FOLDER, unless that is empty.
+that is the best, it is kept compiled in CACHE_FOLDER, unless that is empty. A program that chooses
+among processes is given its scope.
 
 This runs under the system's Python, the only one that can import the distribution's bcc, and in a
 process of its own, because LLVM never gives its memory back. So it must keep to Python 3.9 and
 bcc 0.18. It sends a JSON message for each program, in order: {"form": …, "names": […],
 "refusals": […]}, with a descriptor for each name. At a failure it sends {"cause": …, "cure": …,
-"refusals": […]} instead, and stops. A refusal is a form, its cause, and the verifier's log.
+"refusals": […]} instead. A refusal is a form, its cause, and the verifier's log.
 """
 
 import ctypes
@@ -22,7 +23,7 @@ import resource
 import runpy
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -38,7 +39,8 @@ STRUCTURES = (
     "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
     "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node backing_file path "
-    "dentry qstr fs_struct mount vfsmount"
+    "dentry qstr fs_struct mount vfsmount thread_struct perf_event hw_perf_event hrtimer "
+    "bpf_perf_event_data_kern"
 )
 
 
@@ -50,6 +52,7 @@ class Spec(NamedTuple):
     maps: list[str]  # those that the recorder needs
     perf_event_functions: list[str]  # the recorder attaches these to its own events
     hooks: list[tuple[str, str, str]]  # function, kind of hook and place, in the order of attaching
+    steps: Sequence[str] = ()  # functions that the others reach by tail calls, in the map `steps`
 
 
 class Compiled(NamedTuple):
@@ -61,6 +64,7 @@ class Compiled(NamedTuple):
     code: dict[str, str]  # by function, in hex. A map is given by its index
     perf_event_functions: list[str]
     hooks: list[tuple[str, str, str, int]]  # as in a Spec, with the place's id in the BTF
+    steps: Sequence[str]
 
 
 class UnavailableError(Exception):
@@ -120,9 +124,9 @@ def common_flags(machine: str, page_bytes: int, scope: str) -> list[str]:
     """Returns the compiler's flags that every program gets."""
     flags = ["-w", f"-I{HERE}", f"-DTARGET_{machine}", f"-DPAGE_BYTES={page_bytes}"]
     flags += ["-Xclang", "-disable-llvm-passes"]  # bcc runs the optimiser itself, and twice is slow
-    if scope != "all":
+    if scope not in ("", "all"):
         flags.append(f"-DFOLLOW_{scope.upper()}")
-    if (namespace := os.stat("/proc/self/ns/pid").st_ino) != INITIAL_PID_NAMESPACE:
+    if scope and (namespace := os.stat("/proc/self/ns/pid").st_ino) != INITIAL_PID_NAMESPACE:
         flags.append(f"-DPID_NAMESPACE={namespace}u")
     return flags
 
@@ -159,7 +163,7 @@ def extract(bcc: Any, btf: Any, form: str, module: Any, spec: Spec) -> Compiled:
 
     table_fd = bcc.libbcc.lib.bpf_table_fd
     named_maps = {name: index_of(table_fd(module.module, name.encode())) for name in spec.maps}
-    functions = [*spec.perf_event_functions, *(name for name, _, _ in spec.hooks)]
+    functions = [*spec.perf_event_functions, *spec.steps, *(name for name, _, _ in spec.hooks)]
     code = {
         name: with_maps_renumbered(module.dump_func(name), index_of).hex() for name in functions
     }
@@ -168,7 +172,7 @@ def extract(bcc: Any, btf: Any, form: str, module: Any, spec: Spec) -> Compiled:
         for name, kind, place in spec.hooks
     ]
     maps = list(map(HOOKS["describe_map"], indexes))
-    return Compiled(form, maps, named_maps, code, spec.perf_event_functions, hooks)
+    return Compiled(form, maps, named_maps, code, spec.perf_event_functions, hooks, spec.steps)
 
 
 def load(compiled: Compiled) -> dict[str, int]:
@@ -184,6 +188,9 @@ def load(compiled: Compiled) -> dict[str, int]:
     }
     for name in compiled.perf_event_functions:
         fds[name] = HOOKS["load_function"]("perf_event", name, code[name])
+    for index, name in enumerate(compiled.steps):
+        step = HOOKS["load_function"]("perf_event", name, code[name])
+        HOOKS["set_element"](fds["steps"], index, step)
     with ExitStack() as on_failure:
         for name, kind, place, target_id in compiled.hooks:
             fds[name] = HOOKS["load_function"](kind, name, code[name], target_id)
@@ -240,24 +247,27 @@ def load_or_compile(
     return compiled, fds
 
 
-def main() -> None:
-    fd, folder, scope, *programs = sys.argv[1:]
-    channel = socket.socket(fileno=int(fd))
-    with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+def send_program(channel: socket.socket, program: str, scope: str, folder: str) -> None:
     refusals: list[tuple[str, str, str]] = []
     try:
-        for program in programs:
-            compiled, fds = load_or_compile(program, scope, folder, refusals)
-            message = json.dumps({"form": compiled.form, "names": list(fds), "refusals": refusals})
-            socket.send_fds(channel, [message.encode()], list(fds.values()))
-            refusals.clear()
+        compiled, fds = load_or_compile(program, scope, folder, refusals)
+        message = json.dumps({"form": compiled.form, "names": list(fds), "refusals": refusals})
+        socket.send_fds(channel, [message.encode()], list(fds.values()))
     except Exception as error:
         is_foreseen = isinstance(error, UnavailableError)
         cause, cure = (
             error.args if is_foreseen else (f"the loader failed ({error})", "Reinstall perfmapd")
         )
         channel.send(json.dumps({"cause": cause, "cure": cure, "refusals": refusals}).encode())
+
+
+def main() -> None:
+    fd, folder, *programs = sys.argv[1:]
+    channel = socket.socket(fileno=int(fd))
+    with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+    for program, _, scope in (argument.partition(":") for argument in programs):
+        send_program(channel, program, scope, folder)
     os._exit(0)  # bcc's own exit handler would only spend time
 
 

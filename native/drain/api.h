@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #include "perf/api.h"
+#include "runtimes/api.h"
 #include "unwind/api.h"
 
 // ---- Rings and events (drain.c) ----
@@ -41,6 +42,9 @@ void pm_drain_forget_events(struct pm_drain *drain);
 // Starts measuring the time that the event with PM_SWITCHES does not sample. A period of 0 stops
 // that, which must be done while the event is disabled.
 void pm_drain_measure_unsampled(struct pm_drain *drain, uint16_t event, uint64_t period_ns);
+
+// Starts taking the messages of the BPF program that reads CPython, whose settings are in this map.
+void pm_drain_read_python(struct pm_drain *drain, int settings_fd);
 
 // Starts afresh, or stops, remembering the threads that FORK records name.
 int pm_drain_watch_births(struct pm_drain *drain, bool on);
@@ -118,6 +122,7 @@ struct pm_progress {
     // Samples of tasks that have no pid here, and loads and stores with no address.
     uint64_t skipped;
     struct pm_stack_counts stacks;
+    struct pm_runtime_counts python;
     int error;  // the errno of a block that was lost on its way to the present files, or 0
 };
 

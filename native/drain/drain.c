@@ -99,6 +99,13 @@ void pm_drain_forget_events(struct pm_drain *drain) {
     pthread_mutex_unlock(&drain->lock);
 }
 
+void pm_drain_read_python(struct pm_drain *drain, int settings_fd) {
+    pthread_mutex_lock(&drain->lock);
+    drain->sink.runtimes.is_on = true;
+    drain->sink.runtimes.settings_fd = settings_fd;
+    pthread_mutex_unlock(&drain->lock);
+}
+
 int pm_drain_watch_births(struct pm_drain *drain, bool on) {
     pthread_mutex_lock(&drain->lock);
     int error = thread_table_watch_births(&drain->sink.threads, on);

@@ -26,6 +26,8 @@ void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd,
         sink_flush_unsampled(sink, drain->horizon_ns, false);
     *progress = sink_report(sink);
     output_flush(&sink->output, drain->horizon_ns, &barrier, progress);
+    if (journal_fd >= 0)
+        functions_begin_segment(&sink->runtimes.python.functions);
     pthread_mutex_unlock(&drain->lock);
 
     block_writer_wait(&drain->writer, &barrier);

@@ -127,6 +127,7 @@ static bool is_new_cgroup(struct output *output, uint64_t id) {
 static enum haste haste_of(struct output *output, const struct pm_entry *entry) {
     switch (entry->kind) {
     case PM_SEEN:
+    case PM_FUNCTION:
         return NO_NEWS;
     case PM_MMAP:
         return entry->flags & PROT_EXEC ? LAUNCH_NEWS : ROUTINE_NEWS;

@@ -13,7 +13,7 @@
 
 // How soon the tracker should hear of a journal block, by the most pressing entry in it.
 enum haste {
-    NO_NEWS,       // only that known processes were sampled
+    NO_NEWS,       // only that known processes were sampled, and in which functions
     ROUTINE_NEWS,  // changes to memory that is not code, on which nobody acts
     LAUNCH_NEWS,  // processes and code. After a lull that is urgent, but it is cheaper by the batch
     URGENT_NEWS,  // what the recorder must act on while a process or a cgroup is still there

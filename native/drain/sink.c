@@ -57,9 +57,25 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
         output_add_held(&sink->output, sample);
 }
 
-static void take_sample(struct sink *sink, const struct ring *ring) {
+// Returns whether the sample has its callers, and is not held.
+static bool give_callers(struct sink *sink, const struct ring *ring, struct pm_sample *sample,
+                         struct user_state *state) {
+    struct unwinder *unwinder = &sink->unwinder;
+    const struct runtime_stack *stack =
+        runtime_stage_stack(&sink->runtimes, ring, sample, &sink->output);
+    if (unwinder->is_on)
+        return unwinder_take(unwinder, sample, state, stack);
+    if (sink->runtimes.is_on)
+        cut_at_forged_marker(sample);
+    if (stack)
+        weave(&unwinder->weaver, sample, stack, (struct frame_bounds){0},
+              code_maps_so_far(&unwinder->maps, sample->pid));
+    return true;
+}
+
+static void take_sample(struct sink *sink, const struct ring *ring,
+                        const struct sampling_event *event) {
     const struct perf_event_header *record = ring->record;
-    const struct sampling_event *event = event_table_find(&sink->events, sample_event_id(record));
     struct pm_sample sample;
     struct user_state state;
     if (!event || !parse_sample(record, event->period, event->fields, &sample, &state)) {
@@ -88,7 +104,7 @@ static void take_sample(struct sink *sink, const struct ring *ring) {
         sink->active_ns = sample.time_ns;
     if (sample.is_data && (event->fields & PM_PHYSICAL))
         hot_pages_add(&sink->hot_pages, &sample);
-    if (!sink->unwinder.is_on || unwinder_take(&sink->unwinder, &sample, &state)) {
+    if (give_callers(sink, ring, &sample, &state)) {
         output_add_sample(&sink->output, &sample);
     } else {
         output_announce_held(&sink->output, &sample);
@@ -171,6 +187,13 @@ static void take_loss(struct sink *sink, const struct ring *ring) {
 
 void sink_take(struct sink *sink, struct ring *ring) {
     uint32_t type = ring->record->type;
+    const struct sampling_event *event = NULL;
+    if (ring->holds_samples && type == PERF_RECORD_SAMPLE)
+        event = event_table_find(&sink->events, sample_event_id(ring->record));
+    if (event && event->fields & PM_MESSAGES) {
+        sink->counts.malformed += !runtime_stage_take(&sink->runtimes, ring);
+        return;
+    }
     if (type == PERF_RECORD_LOST || type == PERF_RECORD_LOST_SAMPLES)
         take_loss(sink, ring);
     else if (type == PERF_RECORD_THROTTLE)
@@ -178,9 +201,10 @@ void sink_take(struct sink *sink, struct ring *ring) {
     else if (!ring->holds_samples)
         take_map_event(sink, ring);
     else if (type == PERF_RECORD_SAMPLE)
-        take_sample(sink, ring);
+        take_sample(sink, ring, event);
     else if (type == PERF_RECORD_SWITCH)
         take_switch(sink, ring);
+    buffer_clear(&ring->message);
 }
 
 struct pm_progress sink_report(const struct sink *sink) {
@@ -191,6 +215,7 @@ struct pm_progress sink_report(const struct sink *sink) {
     progress.waiting_samples = sink->unwinder.waiting;
     progress.waiting_data_samples = sink->unwinder.waiting_data;
     progress.stacks = sink->unwinder.counts;
+    progress.python = sink->runtimes.python.counts;
     return progress;
 }
 
@@ -198,6 +223,7 @@ void sink_deinit(struct sink *sink) {
     event_table_deinit(&sink->events);
     thread_table_deinit(&sink->threads);
     buffer_deinit(&sink->overlays.waiting);
+    python_stacks_deinit(&sink->runtimes.python);
     unwinder_deinit(&sink->unwinder);
     unsampled_deinit(&sink->unsampled);
     notices_deinit(&sink->notices);

@@ -5,6 +5,7 @@
 #include "drain/hot_pages.h"
 #include "drain/notices.h"
 #include "drain/output.h"
+#include "drain/runtime_stage.h"
 #include "perf/event_table.h"
 #include "perf/overlays.h"
 #include "perf/ring.h"
@@ -17,6 +18,7 @@ struct sink {
     struct thread_table threads;
     struct overlays overlays;
     struct budgets budgets;
+    struct runtime_stage runtimes;
     struct unwinder unwinder;
     struct unsampled unsampled;
     struct notices notices;

@@ -9,19 +9,22 @@
 enum frame_kind {
     FRAME_USER,
     FRAME_KERNEL,
+    FRAME_PYTHON,   // no address, but a function and a line
     FRAME_UNKNOWN,  // an address after a marker that is not known, such as a guest's
-    FRAME_MARKER,   // no address, but one of PM_ENDS_*
+    FRAME_MARKER,   // no address, but one of PM_ENDS_*, PM_GAP or PM_RUNTIME_CUT
 };
 
 struct stack_frame {
     enum frame_kind kind;
     uint64_t address;
     bool is_return;  // or else it was interrupted, and made no call
+    bool replaces;   // the frame before it, which is the evaluator that runs it
 };
 
 struct frame_reader {
     const uint64_t *at, *end;
     enum frame_kind context;
+    bool is_past_gap;
 };
 
 static inline struct frame_reader frames_of(const struct pm_sample *sample) {
@@ -36,29 +39,35 @@ static inline bool is_ending(uint64_t marker) {
     return marker >= (uint64_t)PM_ENDS_FALLBACK && marker <= (uint64_t)PM_ENDS_AT_ENTRY;
 }
 
+static inline bool is_of_runtime(uint64_t marker) {
+    return marker >= (uint64_t)PM_RUNTIME_CUT && marker <= (uint64_t)PM_CONTEXT_PYTHON;
+}
+
 static inline enum frame_kind context_after(uint64_t marker) {
-    if (marker == (uint64_t)PM_CONTEXT_USER)
+    if (marker == (uint64_t)PM_CONTEXT_USER || marker == (uint64_t)PM_CONTEXT_CALLERS)
         return FRAME_USER;
     if (marker == (uint64_t)PM_CONTEXT_KERNEL)
         return FRAME_KERNEL;
-    return FRAME_UNKNOWN;
+    return marker == (uint64_t)PM_CONTEXT_PYTHON ? FRAME_PYTHON : FRAME_UNKNOWN;
 }
 
 // Reads the next frame outwards, or returns false at the end.
 static inline bool next_frame(struct frame_reader *reader, struct stack_frame *frame) {
-    bool is_return = true;
+    bool is_return = true, replaces = false;
     while (reader->at != reader->end) {
         uint64_t word = *reader->at++;
         if (word < (uint64_t)PM_LOWEST_MARKER) {
-            *frame = (struct stack_frame){reader->context, word, is_return};
+            *frame = (struct stack_frame){reader->context, word, is_return, replaces};
             return true;
         }
-        if (is_ending(word)) {
-            *frame = (struct stack_frame){FRAME_MARKER, word, false};
+        if (is_ending(word) || word == (uint64_t)PM_GAP || word == (uint64_t)PM_RUNTIME_CUT) {
+            reader->is_past_gap |= word == (uint64_t)PM_GAP;
+            *frame = (struct stack_frame){.kind = FRAME_MARKER, .address = word};
             return true;
         }
         reader->context = context_after(word);
-        is_return = false;
+        is_return = word == (uint64_t)PM_CONTEXT_CALLERS;
+        replaces = reader->context == FRAME_PYTHON && !reader->is_past_gap;
     }
     return false;
 }

@@ -11,6 +11,7 @@ enum pm_role {
     PM_ROLE_MAPS,     // MMAP2, COMM, FORK, EXIT and LOST
     PM_ROLE_PROBE,    // carries the unmap probe's output
     PM_ROLE_WAKEUP,   // carries the probe's wakeup and cgroup-migration events
+    PM_ROLE_MESSAGES,  // carries what a reader of a runtime's frames sends
 };
 
 // What an event's samples hold, beyond the thread, the time and the ip. These flags are never
@@ -25,6 +26,8 @@ enum {
     PM_STACK = 64,      // the user's registers, and the top of its stack
     PM_FALLBACK = 128,  // adds no field: the call chains replace unwinding, and must be checked
     PM_SWITCHES = 256,  // adds no field: the event also reports context switches
+    PM_PROGRAM = 512,   // adds no field: a BPF program runs at each sample, and may precede it with messages
+    PM_MESSAGES = 1024,  // they are those messages, and no samples
 };
 
 struct pm_event {
@@ -53,6 +56,8 @@ bool pm_is_on_overlay(int fd);
 int pm_identify_by_mapping(int fd, uint64_t *inode, uint64_t *identity);
 
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
+int pm_bpf_put(int map_fd, const void *key, const void *value);
+int pm_bpf_delete(int map_fd, const void *key);
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
 
 // Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.

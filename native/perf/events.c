@@ -47,7 +47,8 @@ static void set_sampling(struct perf_event_attr *attr, const struct pm_event *ev
     // Newer kernels refuse an ordinary user any stack unless it leaves the kernel's part out.
     attr->exclude_callchain_kernel = event->exclude_kernel;
     // Some hardware PMUs refuse this flag. The drain skips their idle samples, which have pid 0.
-    attr->exclude_idle = event->type == PERF_TYPE_SOFTWARE;
+    // A program must run for those too, or it would take them for dropped.
+    attr->exclude_idle = event->type == PERF_TYPE_SOFTWARE && !(event->fields & PM_PROGRAM);
 }
 
 int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, int leader_fd) {
@@ -85,6 +86,7 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
         break;
     case PM_ROLE_PROBE:
     case PM_ROLE_WAKEUP:
+    case PM_ROLE_MESSAGES:
         attr.wakeup_events = event->role == PM_ROLE_WAKEUP;
         attr.config = PERF_COUNT_SW_BPF_OUTPUT;
         attr.sample_type |= PERF_SAMPLE_RAW;
@@ -111,21 +113,29 @@ int pm_event_filter(int fd, int program_fd) {
     return checked(ioctl(fd, PERF_EVENT_IOC_SET_BPF, program_fd));
 }
 
-static int map_call(int command, int map_fd, uint32_t key, void *value) {
+static int map_call(int command, int map_fd, const void *key, const void *value) {
     union bpf_attr attr;
     memset(&attr, 0, sizeof attr);
     attr.map_fd = (uint32_t)map_fd;
-    attr.key = (uintptr_t)&key;
+    attr.key = (uintptr_t)key;
     attr.value = (uintptr_t)value;
     return checked(syscall(SYS_bpf, command, &attr, sizeof attr));
 }
 
+int pm_bpf_put(int map_fd, const void *key, const void *value) {
+    return map_call(BPF_MAP_UPDATE_ELEM, map_fd, key, value);
+}
+
+int pm_bpf_delete(int map_fd, const void *key) {
+    return map_call(BPF_MAP_DELETE_ELEM, map_fd, key, NULL);
+}
+
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value) {
-    return map_call(BPF_MAP_UPDATE_ELEM, map_fd, key, &value);
+    return pm_bpf_put(map_fd, &key, &value);
 }
 
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) {
-    return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, key, value);
+    return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, &key, value);
 }
 
 static uint64_t counter(void) {

@@ -128,6 +128,11 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint3
     return !words.is_short;
 }
 
+struct message parse_message(const struct perf_event_header *record) {
+    const struct sample_start *start = (const void *)record;
+    return (struct message){start + 1, record->size - sizeof *start, start->tid};
+}
+
 // Takes the string that lies between a record's fixed part and its trailer.
 static bool take_text(const struct perf_event_header *record, size_t fixed,
                       struct map_event *event) {

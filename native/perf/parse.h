@@ -35,6 +35,15 @@ static inline bool is_of_the_host(const struct perf_event_header *record) {
 bool parse_sample(const struct perf_event_header *record, uint64_t period, uint32_t fields,
                   struct pm_sample *sample, struct user_state *state);
 
+// What a BPF program has sent about the sample that follows.
+struct message {
+    const void *bytes;  // from perf_event's size of it on
+    size_t size;
+    uint32_t tid;
+};
+
+struct message parse_message(const struct perf_event_header *record);
+
 struct map_event {
     struct pm_entry entry;  // kind 0 if the record is of no interest
     const char *text;       // inside the record

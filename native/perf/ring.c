@@ -44,6 +44,7 @@ int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_s
 void ring_deinit(struct ring *ring) {
     munmap(ring->control, (size_t)getpagesize() + ring->size);
     buffer_deinit(&ring->unwrapped);
+    buffer_deinit(&ring->message);
 }
 
 // Acquire: on arm64 the records could otherwise be read before the head that announces them.

@@ -25,6 +25,9 @@ struct ring {
     // it.
     struct pm_entry latest;
     uint64_t latest_id;
+    // Likewise: the message that was the last record, if it was of a stack, and its thread.
+    struct buffer message;
+    uint32_t message_tid;
 };
 
 int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples);

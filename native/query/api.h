@@ -17,12 +17,15 @@ struct pm_thread {
     uint32_t pid, tid, event;
 };
 
-// A caller's address is within its call. The kernel's sites have pid 0. A truncated stack has
-// PM_ENDS_UNKNOWN for its outermost.
+enum pm_site_kind { PM_USER_SITE, PM_KERNEL_SITE, PM_PYTHON_SITE, PM_MARKER_SITE };
+
+// A caller's address is within its call. Only the user's sites have a pid. Python's have a function
+// and a line for an address. A marker is PM_GAP or, as the outermost of a truncated stack,
+// PM_ENDS_UNKNOWN or PM_RUNTIME_CUT.
 struct pm_site {
     uint64_t address;
     uint32_t pid;
-    uint16_t in_kernel, is_caller;
+    uint16_t kind, is_caller;
 };
 
 struct pm_span {
@@ -51,8 +54,10 @@ struct pm_stacked {
 
 // PM_LEAVES are totals too, with the label of the leaf for a node.
 enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_LEAVES, PM_STACKED };
-// A label that drops a sample or a frame, and a flag for one that drops a frame with no caller.
-enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000 };
+// A label that drops a sample or a frame; a flag for one that drops a frame with no caller; and a
+// flag for one that drops a frame with no callee, or whose caller has that label too. A sample
+// with no frame left is dropped.
+enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000, PM_UNLESS_INNERMOST = 0x20000000 };
 
 struct pm_call_tree;
 
@@ -70,6 +75,8 @@ int pm_call_tree_label_threads(struct pm_call_tree *builder, const uint32_t *lab
 int pm_call_tree_cut_sites(struct pm_call_tree *builder, const struct pm_span *spans,
                            const uint64_t *cuts);
 int pm_call_tree_label_sites(struct pm_call_tree *builder, const uint32_t *labels);
+// Counts the samples of every round so far that had no frame left.
+uint64_t pm_call_tree_frameless(const struct pm_call_tree *builder);
 // Returns an array, and its size in bytes. It lasts until the next call of another kind.
 const void *pm_call_tree_view(const struct pm_call_tree *builder, enum pm_view view, size_t *size);
 

@@ -23,7 +23,8 @@ struct step_state {
 
 struct pm_call_tree {
     uint32_t depth;
-    struct intern nodes;  // it alone outlasts a round
+    uint64_t frameless;
+    struct intern nodes;  // of the tables, it alone outlasts a round
     struct intern threads, steps, sites, piece_numbers, pairs, leaf_pairs, stacks_in_block;
     struct buffer samples, states, routes, pieces, totals, leaves, tops, scratch;
     struct buffer path;  // the numbers of the steps of the last stack, from the root
@@ -91,7 +92,12 @@ const void *pm_call_tree_view(const struct pm_call_tree *tree, enum pm_view view
 
 static struct pm_site site_in(const struct pm_sample *sample, uint64_t address, bool in_kernel,
                               bool is_caller) {
-    return (struct pm_site){address, in_kernel ? 0 : sample->pid, in_kernel, is_caller};
+    return in_kernel ? (struct pm_site){address, 0, PM_KERNEL_SITE, is_caller}
+                     : (struct pm_site){address, sample->pid, PM_USER_SITE, is_caller};
+}
+
+static struct pm_site marker_site(int64_t marker) {
+    return (struct pm_site){(uint64_t)marker, 0, PM_MARKER_SITE, true};
 }
 
 // Writes at most `max` of a sample's sites, leaf first, and returns how many. An address whose
@@ -99,34 +105,44 @@ static struct pm_site site_in(const struct pm_sample *sample, uint64_t address, 
 static uint32_t list_sites(const struct pm_sample *sample, uint32_t max, struct pm_site *sites) {
     uint32_t count = 0;
     sites[count++] = site_in(sample, sample->ip, sample->in_kernel, false);
-    bool is_truncated = false;
+    int64_t ending = 0;
     struct frame_reader reader = frames_of(sample);
     struct stack_frame frame;
-    while (count < max && next_frame(&reader, &frame)) {
+    while (next_frame(&reader, &frame) && count - frame.replaces < max) {
         switch (frame.kind) {
         case FRAME_USER:
         case FRAME_KERNEL:
             // A return address may lie past the end of the caller. Its call does not.
             sites[count++] =
                 site_in(sample, frame.address - frame.is_return, frame.kind == FRAME_KERNEL, true);
-            is_truncated = false;
+            ending = 0;
+            break;
+        case FRAME_PYTHON:
+            count -= frame.replaces;
+            sites[count] = (struct pm_site){frame.address, 0, PM_PYTHON_SITE, count > 0};
+            count++;
             break;
         case FRAME_UNKNOWN:
-            is_truncated = true;
+            ending = PM_ENDS_UNKNOWN;
             break;
         case FRAME_MARKER:
-            is_truncated |= frame.address != (uint64_t)PM_ENDS_AT_ENTRY;
+            if (frame.address == (uint64_t)PM_GAP)
+                sites[count++] = marker_site(PM_GAP);
+            if (frame.address == (uint64_t)PM_RUNTIME_CUT)
+                ending = PM_RUNTIME_CUT;
+            else if (!ending && frame.address != (uint64_t)PM_ENDS_AT_ENTRY)
+                ending = PM_ENDS_UNKNOWN;
             break;
         }
     }
-    if (is_truncated)
-        sites[count++] = (struct pm_site){.address = (uint64_t)PM_ENDS_UNKNOWN, .is_caller = true};
+    if (ending && count < max)
+        sites[count++] = marker_site(ending);
     return count;
 }
 
 static uint32_t add_steps(struct pm_call_tree *tree, const struct pm_sample *sample) {
     buffer_clear(&tree->scratch);
-    if (!buffer_reserve(&tree->scratch, (sample->depth + 1ull) * sizeof(struct pm_site)))
+    if (!buffer_reserve(&tree->scratch, (sample->depth + 2ull) * sizeof(struct pm_site)))
         return 0;
     struct pm_site *sites = ITEMS(tree->scratch, struct pm_site);
     uint32_t count = list_sites(sample, tree->depth, sites);
@@ -297,31 +313,53 @@ static void count_in(struct intern *keys, struct buffer *totals, const struct pm
     ITEMS(*totals, struct pm_total)[number].period += sample->period;
 }
 
+// Where a route has led in the tree of labels: `node` for its callees, and `leaf` for its samples.
+struct destination {
+    uint32_t node, leaf;
+};
+
+static struct destination follow(struct pm_call_tree *tree, struct destination from,
+                                 uint32_t label) {
+    bool needs_callee = label & PM_UNLESS_INNERMOST;
+    if (label == PM_SKIP || (!from.node && label & PM_UNLESS_OUTERMOST) ||
+        (needs_callee && from.node != from.leaf))
+        return from;
+    struct pm_node node = {from.node, label & ~(PM_UNLESS_OUTERMOST | PM_UNLESS_INNERMOST)};
+    uint32_t number = 1 + intern_fixed(&tree->nodes, &node, sizeof node);
+    return (struct destination){number, needs_callee ? from.leaf : number};
+}
+
 int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) {
+    size_t route_count = COUNT(tree->routes, struct pm_node);
     buffer_clear(&tree->scratch);
-    if (!buffer_reserve(&tree->scratch,
-                        (COUNT(tree->routes, struct pm_node) + 1) * sizeof(uint32_t)))
+    if (!buffer_reserve(&tree->scratch, (route_count + 1) * sizeof(struct destination)))
         return -ENOMEM;
-    uint32_t *nodes = ITEMS(tree->scratch, uint32_t);  // by route
-    nodes[0] = 0;
-    for (uint32_t i = 0; i < COUNT(tree->routes, struct pm_node); i++) {
+    struct destination *destinations = ITEMS(tree->scratch, struct destination);  // by route
+    destinations[0] = (struct destination){0};
+    for (size_t i = 0; i < route_count; i++) {
         struct pm_node route = ITEMS(tree->routes, struct pm_node)[i];
-        uint32_t parent = nodes[route.parent];
-        uint32_t label = labels[route.label];
-        struct pm_node node = {parent, label & ~PM_UNLESS_OUTERMOST};
-        bool is_skipped = label == PM_SKIP || (!parent && label & PM_UNLESS_OUTERMOST);
-        nodes[i + 1] = is_skipped ? parent : 1 + intern_fixed(&tree->nodes, &node, sizeof node);
+        destinations[i + 1] = follow(tree, destinations[route.parent], labels[route.label]);
     }
     struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
-    for (size_t i = 0; i < COUNT(tree->samples, struct pm_stacked); i++) {
-        uint32_t node = nodes[samples[i].node];
-        samples[i].node = node;
-        if (tree->nodes.failed)
-            break;
-        count_in(&tree->pairs, &tree->totals, &samples[i], node);
+    size_t kept = 0;
+    for (size_t i = 0; i < COUNT(tree->samples, struct pm_stacked) && !tree->nodes.failed; i++) {
+        uint32_t node = destinations[samples[i].node].leaf;
+        if (tree->depth && !node) {
+            tree->frameless += samples[i].ip != (uint64_t)PM_UNSAMPLED;
+            continue;
+        }
+        struct pm_stacked *sample = &samples[kept++];
+        *sample = samples[i];
+        sample->node = node;
+        count_in(&tree->pairs, &tree->totals, sample, node);
         if (node)
-            count_in(&tree->leaf_pairs, &tree->leaves, &samples[i],
+            count_in(&tree->leaf_pairs, &tree->leaves, sample,
                      ITEMS(tree->nodes.keys, struct pm_node)[node - 1].label);
     }
+    tree->samples.size = kept * sizeof *samples;
     return outcome(tree);
+}
+
+uint64_t pm_call_tree_frameless(const struct pm_call_tree *tree) {
+    return tree->frameless;
 }

@@ -13,6 +13,7 @@
 
 struct job {
     struct code_map *map;
+    struct runtime_stack *runtime_stack;  // or NULL
     struct user_state state;
     uint8_t stack[];
 };
@@ -62,10 +63,11 @@ static const struct rule *read_rule(void *context, uint64_t pc, bool is_return) 
     return rule;
 }
 
-// Unwinds a sample. On success, the callers are in `unwinder->callers`. With no `map`, they are the
-// kernel's alone.
-static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample,
-                   struct user_state *state, const struct code_map *map, bool is_last_try) {
+// Gives a sample its callers, which last until the next call, unless a rule is awaited. With no
+// `map`, its native frames are the kernel's alone.
+static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state,
+                   const struct runtime_stack *stack, const struct code_map *map,
+                   bool is_last_try) {
     struct buffer *callers = &unwinder->callers;
     uint32_t kernels = 0;
     while (sample->in_kernel && kernels < sample->depth &&
@@ -86,7 +88,9 @@ static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample,
 
     rule_cache_make_room(&unwinder->cache);
     struct search search = {unwinder, sample, map, NULL};
-    struct guide guide = {find_rule, read_rule, is_code, &search, unwinder->machine, is_last_try};
+    struct buffer *bounds = &unwinder->bounds;
+    buffer_clear(bounds);
+    struct guide guide = {find_rule,         read_rule,   is_code, &search, unwinder->machine, is_last_try, stack ? bounds : NULL};
     int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
     if (!ending || callers->failed)
@@ -98,12 +102,24 @@ static bool unwind(struct unwinder *unwinder, const struct pm_sample *sample,
     else
         unwinder->counts.truncated++;
     unwinder->counts.too_deep += ending == PM_ENDS_DEEPER;
+    sample->callers = (const uint64_t *)callers->bytes;
+    sample->depth = (uint32_t)(callers->size / sizeof(uint64_t));
+    if (stack) {
+        size_t count = bounds->failed ? 0 : bounds->size / sizeof(uint64_t);
+        weave(&unwinder->weaver, sample, stack,
+              (struct frame_bounds){(const uint64_t *)bounds->bytes, count}, map);
+    }
     return true;
 }
 
 static size_t size_of(const struct waiter *waiter) {
-    size_t job = waiter->job ? sizeof(struct job) + waiter->job->state.stack_size : 0;
-    return sizeof *waiter + waiter->sample.depth * sizeof(uint64_t) + job;
+    const struct job *job = waiter->job;
+    size_t size = sizeof *waiter + waiter->sample.depth * sizeof(uint64_t);
+    if (job)
+        size += sizeof *job + job->state.stack_size;
+    if (job && job->runtime_stack)
+        size += runtime_stack_size(job->runtime_stack->count);
+    return size;
 }
 
 static void end_job(struct waiter *waiter) {
@@ -111,6 +127,7 @@ static void end_job(struct waiter *waiter) {
     if (!job)
         return;
     code_map_release(job->map);
+    free(job->runtime_stack);
     explicit_bzero(job, sizeof *job + job->state.stack_size);  // a stack can hold secrets
     free(job);
     waiter->job = NULL;
@@ -124,21 +141,21 @@ static void free_waiter(struct waiter *waiter) {
     free(waiter);
 }
 
-static const uint64_t *copy_of(const void *callers, size_t size) {
-    uint64_t *copy = malloc(size + 1);
-    return copy && size ? memcpy(copy, callers, size) : copy;
+static void *copy_of(const void *bytes, size_t size) {
+    void *copy = malloc(size + 1);
+    return copy && size ? memcpy(copy, bytes, size) : copy;
 }
 
 // Holds a copy of a sample. `map` is NULL for one that has its callers.
 static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
-                    const struct user_state *state, struct code_map *map) {
+                    const struct user_state *state, const struct runtime_stack *stack, struct code_map *map) {
     struct waiter *waiter = malloc(sizeof *waiter);
     if (!waiter)
         return false;
     *waiter = (struct waiter){.sample = *sample};
     waiter->sample.callers = copy_of(sample->callers, sample->depth * sizeof(uint64_t));
     if (map && (waiter->job = malloc(sizeof(struct job) + state->stack_size))) {
-        *waiter->job = (struct job){map, *state};
+        *waiter->job = (struct job){map, stack ? copy_of(stack, runtime_stack_size(stack->count)) : NULL, *state};
         map->holders++;
         waiter->job->state.stack = waiter->job->stack;
         if (state->stack_size)
@@ -161,35 +178,35 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
     return true;
 }
 
-bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state) {
+bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state,
+                   const struct runtime_stack *stack) {
     if (state->is_present) {
         struct code_map *map =
             unwinder->must_hurry ? NULL : code_maps_find(&unwinder->maps, sample->pid);
-        if (!unwind(unwinder, sample, state, map, false)) {
-            if (map && enqueue(unwinder, sample, state, map))
+        if (!unwind(unwinder, sample, state, stack, map, false)) {
+            if (map && enqueue(unwinder, sample, state, stack, map))
                 return false;
-            unwind(unwinder, sample, state, map, true);
+            if (!unwind(unwinder, sample, state, stack, map, true))
+                sample->depth = 0;
         }
-        sample->callers = (const uint64_t *)unwinder->callers.bytes;
-        sample->depth =
-            unwinder->callers.failed ? 0 : (uint32_t)(unwinder->callers.size / sizeof(uint64_t));
     }
-    return !unwinder->first || !enqueue(unwinder, sample, state, NULL);
+    return !unwinder->first || !enqueue(unwinder, sample, state, NULL, NULL);
 }
 
 // Gives a waiting sample its callers, if the rules are known or this is the last try.
 static bool finish(struct unwinder *unwinder, struct waiter *waiter, bool is_last_try) {
-    struct buffer *callers = &unwinder->callers;
+    struct pm_sample sample = waiter->sample;
+    struct job *job = waiter->job;
     bool is_unwound =
-        unwind(unwinder, &waiter->sample, &waiter->job->state, waiter->job->map, is_last_try);
+        unwind(unwinder, &sample, &job->state, job->runtime_stack, job->map, is_last_try);
     if (!is_unwound && !is_last_try)
         return false;
     unwinder->waiting_bytes -= size_of(waiter);
     end_job(waiter);
     free((void *)waiter->sample.callers);
-    waiter->sample.callers = is_unwound ? copy_of(callers->bytes, callers->size) : NULL;
-    waiter->sample.depth =
-        waiter->sample.callers ? (uint32_t)(callers->size / sizeof(uint64_t)) : 0;
+    waiter->sample.callers =
+        is_unwound ? copy_of(sample.callers, sample.depth * sizeof(uint64_t)) : NULL;
+    waiter->sample.depth = waiter->sample.callers ? sample.depth : 0;
     unwinder->waiting_bytes += size_of(waiter);
     return true;
 }
@@ -243,5 +260,7 @@ void unwinder_deinit(struct unwinder *unwinder) {
         continue;
     code_maps_deinit(&unwinder->maps);
     rule_cache_deinit(&unwinder->cache);
+    weaver_deinit(&unwinder->weaver);
     buffer_deinit(&unwinder->callers);
+    buffer_deinit(&unwinder->bounds);
 }

@@ -9,13 +9,15 @@
 #include "unwind/code_maps.h"
 #include "unwind/rule_cache.h"
 #include "unwind/walk.h"
+#include "unwind/weave.h"
 
 struct unwinder {
     bool is_on;
     struct machine machine;
     struct code_maps maps;
     struct rule_cache cache;
-    struct buffer callers;
+    struct weaver weaver;
+    struct buffer callers, bounds;
 
     struct waiter *first, *last, *spent;
     uint64_t waiting, waiting_data, waiting_bytes, peak_bytes;
@@ -26,8 +28,9 @@ struct unwinder {
 
 void unwinder_start(struct unwinder *unwinder);
 // Unwinds a sample, or holds it. Returns whether it can be stored now. If so, its callers last
-// until the next call.
-bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state);
+// until the next call. `stack` has the frames of the thread's interpreter, and may be NULL.
+bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state,
+                   const struct runtime_stack *stack);
 // Returns the next held sample that can be stored, or NULL. One that is older than `overdue_ns`, or
 // for which there is no more room, keeps the callers that the known rules lead to.
 const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdue_ns);

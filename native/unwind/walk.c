@@ -345,7 +345,14 @@ static void add(struct buffer *callers, uint64_t word) {
     buffer_add(callers, &word, sizeof word);
 }
 
+static void add_bound(const struct walk *w, uint64_t address) {
+    if (w->guide->bounds)
+        add(w->guide->bounds, w->frame.beyond ? 0 : address);
+}
+
 static int walk_once(struct walk *w, struct buffer *callers) {
+    if (w->guide->bounds)
+        buffer_clear(w->guide->bounds);
     w->frame = (struct frame){.known = (2ull << PC) - 1,
                               .floor = w->state->registers[w->guide->machine.sp],
                               .is_exact = true};
@@ -355,6 +362,7 @@ static int walk_once(struct walk *w, struct buffer *callers) {
         w->frame.beyond = PM_ENDS_FALLBACK;
     }
     for (w->depth = 1; w->depth <= MAX_FRAMES; w->depth++) {
+        add_bound(w, w->frame.floor);
         const struct rule *rule = find(w, w->frame.values[PC], !w->frame.is_exact);
         if (!rule)
             return AWAITED;
@@ -367,8 +375,12 @@ static int walk_once(struct walk *w, struct buffer *callers) {
             add(callers, w->frame.values[PC]);
         }
         int result = step(w, rule);
-        if (result != STEPPED)
-            return result;
+        if (result == STEPPED)
+            continue;
+        // The frame may end beyond the copy. Until its rule is followed, the CFA is its callee's.
+        if (knows(&w->frame, CFA) && w->frame.values[CFA] > w->frame.floor)
+            add_bound(w, w->frame.values[CFA]);
+        return result;
     }
     return PM_ENDS_DEEPER;
 }

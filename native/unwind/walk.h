@@ -32,6 +32,9 @@ struct guide {
     void *context;
     struct machine machine;
     bool is_last_try;  // the stack is to end where a rule is not known
+    // If not NULL, it is filled with the stack pointer of each frame, and then with where the last
+    // frame ends, as far as those are known. Any beyond the copy is 0.
+    struct buffer *bounds;
 };
 
 // Appends the callers, as in pm_sample, and returns one of the endings, or 0 if a rule is awaited.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from perfmapd.model.frames import kinds_named
 from perfmapd.times import parse_duration, parse_time
 
 TIME_FLAGS = ("--at", "--since", "--until")
@@ -46,6 +47,10 @@ def _cgroup(text: str) -> str:
     return cgroup.name_of(Path(text)) or text
 
 
+def _kinds(text: str) -> list[str]:
+    return sorted(map(str, kinds_named(text.split(","))))
+
+
 def add_moment(parser: ArgumentParser) -> None:
     parser.add_argument("pid", type=pid, metavar="PID")
     add_at(parser.add_argument, "default: now, or its last moment")
@@ -66,6 +71,16 @@ def add_filters(parser: ArgumentParser) -> None:
     add_window(add)
 
 
+def add_frames(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--frames",
+        type=_kinds,
+        action="extend",
+        metavar="KIND[,KIND]",
+        help="keep only these kinds of frame: kernel, native, jit or python",
+    )
+
+
 def add_object(parser: ArgumentParser) -> None:
     parser.add_argument("--object", metavar="ID", help="only the object with this object_id")
 
@@ -84,3 +99,8 @@ def add_window(add: Callable[..., object]) -> None:
 def filters(arguments: Namespace) -> dict[str, Any]:
     names = ("comm", "cgroup", "unit", "container", "event", "since", "until")
     return {"pids": arguments.pid} | {name: getattr(arguments, name) for name in names}
+
+
+def stack_filters(arguments: Namespace) -> dict[str, Any]:
+    """Gives the filters of a command that has --frames too."""
+    return filters(arguments) | {"frames": arguments.frames}

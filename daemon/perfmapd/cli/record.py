@@ -81,7 +81,8 @@ def _record(argv: Sequence[str]) -> int:
         scope: Scope = (
             "pids" if config.pid or config.command else "cgroup" if config.cgroup else "all"
         )
-        loader = ProbeLoader(scope, locations.cache_folder())
+        readers = [] if config.call_graph == "none" else ["python"]
+        loader = ProbeLoader(scope, locations.cache_folder(), readers)
     try:
         # structlog imports rich wherever it finds it, which costs 0.1 s and megabytes for nothing.
         sys.modules["rich"] = None  # type: ignore[assignment]

@@ -22,6 +22,7 @@ from perfmapd.export.profile import (
     name_of,
     numbered,
     pairs,
+    source_of,
     split,
 )
 from perfmapd.model.frames import FrameKind
@@ -37,6 +38,7 @@ _CATEGORIES = {
     FrameKind.NATIVE: ("Native", "blue"),
     FrameKind.JIT: ("JIT", "green"),
     FrameKind.KERNEL: ("Kernel", "orange"),
+    FrameKind.PYTHON: ("Python", "yellow"),
 }
 _LIBRARY = 1  # a type of resource
 _MARKER_FIELDS = ("data", "name", "startTime", "endTime", "phase", "category")
@@ -71,7 +73,8 @@ def _code(frames: list[CodeRow], libraries: Numbered[str]) -> _Json:
         name=[strings[printable(name_of(frame))] for frame in frames],
         resource=resources.tolist(),
         **dict.fromkeys(("isJS", "relevantForJS"), False),
-        **dict.fromkeys(("fileName", "lineNumber", "columnNumber")),
+        fileName=[strings[printable(file)] if file else None for file in map(source_of, frames)],
+        **dict.fromkeys(("lineNumber", "columnNumber")),
     )
     frame_table = _table(
         len(frames),

@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from perfmapd.export import Request
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Array, Profile, mean_period, name_of
+from perfmapd.export.profile import Array, Profile, mean_period, name_of, source_of
 from perfmapd.model.units import EventUnit
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
@@ -76,7 +76,7 @@ def _add_mappings(
     """
     groups: dict[tuple[Any, ...], list[CodeRow]] = {}
     for frame in frames:
-        if frame["path"] is not None:
+        if frame["path"] is not None and source_of(frame) is None:
             groups.setdefault(_mapping_key(frame), []).append(frame)
     ids: dict[tuple[Any, ...], int] = {}
     # pprof takes the first for the program.
@@ -104,7 +104,7 @@ def _code(frames: list[CodeRow], strings: Numbered[str], has_lines: bool) -> Any
         address = int(frame.get("address", "0"), 16)
         location = message.location.add(id=id, mapping_id=mapping_id, address=address)
         *places, own = frame.get("places") or [_NO_PLACE]
-        places.append({**own, "symbol": name_of(frame)})
+        places.append({**own, "symbol": name_of(frame), "file": own["file"] or source_of(frame)})
         for place in places:
             function = functions[place["symbol"] or "[inlined]", place["file"] or ""]
             location.line.add(function_id=function + 1, line=place["line"] or 0)

@@ -53,6 +53,11 @@ def binary_of(frame: CodeRow) -> str:
     return path.rpartition("/")[2] or "[anonymous]"
 
 
+def source_of(frame: CodeRow) -> str | None:
+    """Gives the source file of an interpreter's frame, which has no binary."""
+    return frame["path"] if frame["kind"] == FrameKind.PYTHON else None
+
+
 def name_of(frame: CodeRow) -> str:
     """Gives a frame's symbol or, if it has none, its binary in brackets."""
     if frame["symbol"]:

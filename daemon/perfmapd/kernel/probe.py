@@ -61,8 +61,9 @@ class Probe:
         self._program = program
         self.hook = Hook.SYSCALLS if program.form == "syscalls" else Hook.LOCK
         self.refusals = program.refusals
-        # When pids are followed: a function that lets through only the samples of those.
-        self.filter_fd = program.fds.get("sampled")
+        # To run at each sample. When pids are followed, it lets through only the samples of those.
+        self.sample_program_fd = program.fds["sampled"]
+        self._reader: BpfProgram | None = None
 
     @property
     def description(self) -> str:
@@ -85,6 +86,11 @@ class Probe:
         """Whether it can wake an idle drain. Only the lock's hook hears of every change."""
         return self.hook is Hook.LOCK
 
+    def pass_samples_to(self, reader: BpfProgram) -> None:
+        """Has a program read a runtime's frames at each sample. Call it before `send_to`."""
+        syscalls.bpf_set(self._program.fds["reader"], 0, reader.fds["begin"])
+        self._reader = reader
+
     def send_to(self, open_outputs: OutputOpener, cgroup_fd: int | None) -> None:
         """Points the probe's outputs at the rings."""
         fds = self._program.fds
@@ -95,6 +101,8 @@ class Probe:
             tables.append((fds["wakeups"], cgroup_fd, Role.WAKEUP))
         if self.has_wakeup_event and cgroup_fd is not None:  # a move may be made from anywhere
             tables.append((fds["cgroup_migrations"], None, Role.WAKEUP))
+        if self._reader:
+            tables.append((self._reader.fds["messages"], None, Role.MESSAGES))
         for table, within_fd, role in tables:
             for cpu, fd in open_outputs(within_fd, role).items():
                 syscalls.bpf_set(table, cpu, fd)
@@ -108,6 +116,10 @@ class Probe:
     def missed(self) -> int:
         """Counts how many processes and calls found the probe's tables full."""
         return syscalls.bpf_get(self._program.fds["missed"], 0)
+
+    def dropped_samples(self) -> int:
+        """Counts those that the kernel dropped because it could not run the probe for them."""
+        return syscalls.bpf_get(self._program.fds["dropped"], 0)
 
     @property
     def may_be_skipped(self) -> bool:
@@ -126,16 +138,19 @@ class Probe:
 
 
 class BpfLoader:
-    """Compiles and attaches BPF programs in a child, since that is the slowest part of starting."""
+    """Compiles and attaches BPF programs in a child, since that is the slowest part of starting.
 
-    def __init__(self, names: Sequence[str], scope: Scope, cache: Path | None = None) -> None:
+    A program that chooses among processes is named with its scope, as in `unmaps:pids`.
+    """
+
+    def __init__(self, names: Sequence[str], cache: Path | None = None) -> None:
         self._child: subprocess.Popen[bytes] | None = None
-        self._names = names
+        self._left = len(names)
         self._problem = ProbeError("it needs root, or CAP_BPF and CAP_PERFMON")
         if not all(map(system.has_capability, (system.CAP_BPF, system.CAP_PERFMON))):
             return
         try:
-            self._start(scope, str(cache or ""))
+            self._start(names, str(cache or ""))
         except FileNotFoundError:
             self._problem = ProbeError(
                 f"there is no {SYSTEM_PYTHON} for bcc",
@@ -146,12 +161,12 @@ class BpfLoader:
                 f"bcc could not be started ({error.strerror})", "See `ulimit -a`"
             )
 
-    def _start(self, scope: Scope, cache: str) -> None:
+    def _start(self, names: Sequence[str], cache: str) -> None:
         loader = str(files("perfmapd._bpf") / "load.py")
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self._child = subprocess.Popen(
-                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), cache, scope, *self._names],
+                [SYSTEM_PYTHON, "-IB", loader, str(theirs.fileno()), cache, *names],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -160,22 +175,17 @@ class BpfLoader:
                 start_new_session=True,
             )
 
-    def programs(self) -> dict[str, BpfProgram]:
-        """Waits for every program. If any cannot be loaded, none stays attached."""
+    def next_program(self) -> BpfProgram:
+        """Waits for the next program, in the order of their names. Raises ProbeError."""
         if not self._child:
             raise self._problem
         self._channel.settimeout(_TIMEOUT_SECONDS)
-        programs: dict[str, BpfProgram] = {}
+        self._left -= 1
         try:
-            for name in self._names:
-                programs[name] = self._receive()
-        except ProbeError:
-            for program in programs.values():
-                program.close()
-            raise
+            return self._receive()
         finally:
-            self.cancel()
-        return programs
+            if not self._left:
+                self.cancel()
 
     def _receive(self) -> BpfProgram:
         try:
@@ -207,10 +217,18 @@ class BpfLoader:
 
 
 class ProbeLoader(BpfLoader):
-    """Loads the unmap probe in the background."""
+    """Loads the unmap probe in the background, and after it any readers of runtimes' frames."""
 
-    def __init__(self, scope: Scope, cache: Path | None = None) -> None:
-        super().__init__(["unmaps"], scope, cache)
+    def __init__(
+        self, scope: Scope, cache: Path | None = None, readers: Sequence[str] = ()
+    ) -> None:
+        super().__init__([f"unmaps:{scope}", *readers], cache)
 
     def result(self) -> Probe:
-        return Probe(self.programs()["unmaps"])
+        """Waits for the probe. Without it no reader can run, so a failure ends the loading."""
+        try:
+            return Probe(self.next_program())
+        except ProbeError as error:
+            self._problem = error
+            self.cancel()
+            raise

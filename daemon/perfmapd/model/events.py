@@ -226,6 +226,15 @@ class ClockSync(NamedTuple):
     slept_ns: int  # CLOCK_BOOTTIME's offset
 
 
+class Function(NamedTuple):
+    """An interpreter's function, and the number by which the segment's samples know it."""
+
+    time_ns: int
+    number: int
+    name: str
+    file: str
+
+
 class Budget(NamedTuple):
     """Says which of a process's changes are left out from now on, for being over its budget."""
 
@@ -356,4 +365,4 @@ Report = (
 Shortcut = Storm | Vfork | ShortExec | Slices
 Milestone = Forked | ExecDone | Observed
 Record = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow
-Event = Record | Report | Milestone | ClockSync | Budget | ProcfsRecord | Shortcut
+Event = Record | Report | Milestone | ClockSync | Function | Budget | ProcfsRecord | Shortcut

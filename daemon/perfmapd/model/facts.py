@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from perfmapd.model.bursts import Trail
 from perfmapd.model.changes import RawChange
-from perfmapd.model.events import ClockSync, Identity, PfnsRead
+from perfmapd.model.events import ClockSync, Function, Identity, PfnsRead
 from perfmapd.model.mapping import FOREVER, Backing, Mapping
 from perfmapd.model.packed.sheets import Sheet
 
@@ -167,6 +167,7 @@ class Facts:
     labels: list[tuple[int, Label]] = field(default_factory=list)  # with their spaces
     pfn_readings: list[PfnsRead] = field(default_factory=list)
     clock_syncs: list[ClockSync] = field(default_factory=list)
+    functions: list[Function] = field(default_factory=list)
 
 
 @dataclass

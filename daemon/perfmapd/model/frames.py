@@ -1,12 +1,17 @@
 """The kinds of stack frame, and how the words of a sample's stack divide into frames."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
+
+from perfmapd.errors import UsageError
 
 # From enum perf_callchain_context. No code lies at or above the lowest marker.
 LOWEST_MARKER = 2**64 - 4095
 USER_MARKER = 2**64 - 512
 KERNEL_MARKER = 2**64 - 128
+# The markers of an interpreter's frames, which native/records.h explains.
+PYTHON_MARKER, CALLERS_MARKER, GAP_MARKER, CUT_MARKER = (2**64 - 4020 - n for n in range(4))
+_LINE_BITS = 24
 
 
 class FrameKind(StrEnum):
@@ -15,13 +20,35 @@ class FrameKind(StrEnum):
     KERNEL = "kernel"
     NATIVE = "native"  # user code. It may prove to be JIT code once it has been named
     JIT = "jit"
+    PYTHON = "python"
     MARKER = "marker"  # no code: a remark on the stack, such as that it ends early
 
 
-_CONTEXTS = {USER_MARKER: FrameKind.NATIVE, KERNEL_MARKER: FrameKind.KERNEL}
+KINDS_OF_CODE = frozenset(FrameKind) - {FrameKind.MARKER}
+_CONTEXTS = {
+    USER_MARKER: FrameKind.NATIVE,
+    CALLERS_MARKER: FrameKind.NATIVE,
+    KERNEL_MARKER: FrameKind.KERNEL,
+    PYTHON_MARKER: FrameKind.PYTHON,
+}
 
-# Its kind, its address, and the address to name it by. There are millions, so it is a plain tuple.
+# Its kind, its address, and what to name it by. There are millions, so it is a plain tuple. That of
+# Python has its evaluator's address, or 0, and is named by its word.
 RawFrame = tuple[FrameKind, int, int]
+
+
+def kinds_named(names: Iterable[str]) -> frozenset[FrameKind]:
+    """Gives the kinds of code that have these names. Raises UsageError for any other."""
+    wanted = {name.strip().lower() for name in names}
+    if unknown := wanted - KINDS_OF_CODE:
+        choices = ", ".join(kind for kind in FrameKind if kind in KINDS_OF_CODE)
+        raise UsageError(f"{min(unknown)!r} is no kind of frame.\nChoose from: {choices}.")
+    return frozenset(map(FrameKind, wanted))
+
+
+def function_and_line(word: int) -> tuple[int, int]:
+    """Splits the word of an interpreter's frame. A line of 0 is none."""
+    return divmod(word, 1 << _LINE_BITS)
 
 
 def kind_of_code(in_kernel: bool | int) -> FrameKind:
@@ -39,20 +66,26 @@ def is_kernel_address(address: int) -> bool:
     return 1 << 63 <= address < LOWEST_MARKER
 
 
-def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> Iterator[RawFrame]:
-    """Yields the frames of code in a sample's stack, leaf first.
+def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> list[RawFrame]:
+    """Lists the frames of code in a sample's stack, leaf first.
 
     Addresses after a marker that is not known, such as a guest's, are left out.
     """
-    yield kind_of_code(in_kernel), ip, ip
+    frames = [(kind_of_code(in_kernel), ip, ip)]
     kind: FrameKind | None = kind_of_code(in_kernel)
     # A return address may lie past the end of the caller, so the byte before it is named. The
     # address after a marker is where the code was interrupted, and is named as it is.
     step_back = 1
+    evaluator, is_python, is_past_gap = 0, False, False
     for word in callers:
         if word >= LOWEST_MARKER:
-            kind = _CONTEXTS.get(word)
-            step_back = 0
+            kind, step_back = _CONTEXTS.get(word), int(word == CALLERS_MARKER)
+            is_past_gap |= word == GAP_MARKER
+            if is_python := word == PYTHON_MARKER:
+                evaluator = frames.pop()[1] if frames and not is_past_gap else 0
+        elif is_python:
+            frames.append((FrameKind.PYTHON, evaluator, word))
         elif kind:
-            yield kind, word, word - step_back
+            frames.append((kind, word, word - step_back))
             step_back = 1
+    return frames or [(kind_of_code(in_kernel), ip, ip)]

@@ -10,11 +10,17 @@ from perfmapd.native.samples import SampleBlock
 
 SKIP: int = lib.PM_SKIP
 UNLESS_OUTERMOST: int = lib.PM_UNLESS_OUTERMOST
+UNLESS_INNERMOST: int = lib.PM_UNLESS_INNERMOST
+# The kinds of site.
+USER_SITE: int = lib.PM_USER_SITE
+KERNEL_SITE: int = lib.PM_KERNEL_SITE
+PYTHON_SITE: int = lib.PM_PYTHON_SITE
+MARKER_SITE: int = lib.PM_MARKER_SITE
 WHOLE_STACKS = 2**32 - 1
 
 # There are many, so they stay plain tuples.
 ThreadKey = tuple[int, int, int]  # pid, tid, event
-Site = tuple[int, int, int, int]  # address, pid, in the kernel, is a caller
+Site = tuple[int, int, int, int]  # address, pid, kind, is a caller
 Total = tuple[int, int, int, int]  # thread, node, count, period
 TOTAL = struct.Struct("=2I2Q")
 NODE_BYTES: int = ffi.sizeof("struct pm_node")
@@ -57,7 +63,7 @@ class CallTreeBuilder:
         self._label(lib.pm_call_tree_label_threads, labels)
 
     def sites(self) -> list[Site]:
-        """Returns the sites of the samples that were not skipped. The kernel's have pid 0."""
+        """Returns the sites of the samples that were not skipped. Only the user's have a pid."""
         return list(_SITE.iter_unpack(self._view(lib.PM_SITES)))
 
     def cut_sites(self, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
@@ -81,6 +87,10 @@ class CallTreeBuilder:
 
     def _label(self, label: Any, labels: Iterable[int]) -> None:
         checked(label(self._c, ffi.from_buffer("uint32_t[]", array("I", labels))))
+
+    def frameless(self) -> int:
+        """Counts the samples of every round so far that were dropped for having no frame left."""
+        return int(lib.pm_call_tree_frameless(self._c))
 
     def nodes(self, known: int = 0) -> bytes:
         """Returns the nodes of every round so far, after the `known` ones: struct pm_node."""

@@ -27,6 +27,13 @@ class StackCounts(NamedTuple):
     fallback: int
 
 
+class RuntimeCounts(NamedTuple):
+    """How many stacks have a runtime's frames, and by `Shortfall` how many lack some or all."""
+
+    stacks: int
+    shortfalls: list[int]
+
+
 class Progress(NamedTuple):
     """What the drain has stored and lost so far. native/drain/api.h explains each field."""
 
@@ -54,13 +61,16 @@ class Progress(NamedTuple):
     skipped: int
     error: int
     stacks: StackCounts
+    python: RuntimeCounts
 
 
 def _progress_from(fill: Callable[[Any], None]) -> Progress:
     progress = ffi.new("struct pm_progress *")
     fill(progress)
     stacks = StackCounts(*(getattr(progress.stacks, field) for field in StackCounts._fields))
-    return Progress._make((*(getattr(progress, field) for field in Progress._fields[:-1]), stacks))
+    python = RuntimeCounts(progress.python.stacks, list(progress.python.shortfalls))
+    plain = (getattr(progress, field) for field in Progress._fields[:-2])
+    return Progress._make((*plain, stacks, python))
 
 
 class Drain:

@@ -20,6 +20,7 @@ OVERFLOW: int = lib.PM_OVERFLOW
 PROCFS: int = lib.PM_PROCFS
 CLOCK: int = lib.PM_CLOCK
 BUDGET: int = lib.PM_BUDGET
+FUNCTION: int = lib.PM_FUNCTION
 UNMAPPED: int = lib.PM_UNMAPPED
 MOVED: int = lib.PM_MOVED
 DETACHED: int = lib.PM_DETACHED
@@ -58,6 +59,8 @@ OBSERVED_DUMPABLE: int = lib.PM_OBSERVED_DUMPABLE
 OBSERVED_CAPABLE: int = lib.PM_OBSERVED_CAPABLE
 OBSERVED_AT_BEGINNING: int = lib.PM_OBSERVED_AT_BEGINNING
 OBSERVED_AT_END: int = lib.PM_OBSERVED_AT_END
+
+LONGEST_FUNCTION_TEXT: int = lib.PM_MAX_PYTHON_TEXT  # in bytes
 
 # The states in the probe's table of targets.
 TARGET_HINTS: int = lib.PM_TARGET_HINTS
@@ -100,6 +103,12 @@ parent_of = _values(lib.PM_PARENT_PID, lib.PM_PARENT_TID)
 seen_of = _values(lib.PM_SEEN_ADDRESS, lib.PM_SEEN_STACK_POINTER)
 overflow_of = _values(lib.PM_OVERFLOW_UNTIL_NS)
 clock_of = _values(lib.PM_CLOCK_WALL_NS, lib.PM_CLOCK_BOOT_NS)
+function_of = _values(
+    lib.PM_FUNCTION_NUMBER,
+    lib.PM_FUNCTION_NAME_SIZE,
+    lib.PM_FUNCTION_NAME_WIDTH,
+    lib.PM_FUNCTION_FILE_WIDTH,
+)
 moved_of = _values(lib.PM_MOVED_FROM, lib.PM_MOVED_LENGTH, lib.PM_MOVED_TO, lib.PM_MOVED_NEW_LENGTH)
 forked_of = _values(lib.PM_FORKED_PID, lib.PM_FORKED_BRK)
 exec_done_of = _values(lib.PM_EXEC_DONE_HEAP, lib.PM_EXEC_DONE_STACK)

@@ -16,6 +16,7 @@ class Role(IntEnum):
     MAPS = lib.PM_ROLE_MAPS
     PROBE = lib.PM_ROLE_PROBE
     WAKEUP = lib.PM_ROLE_WAKEUP
+    MESSAGES = lib.PM_ROLE_MESSAGES
 
 
 class Field(IntFlag):
@@ -30,6 +31,8 @@ class Field(IntFlag):
     STACK = lib.PM_STACK
     FALLBACK = lib.PM_FALLBACK
     SWITCHES = lib.PM_SWITCHES
+    PROGRAM = lib.PM_PROGRAM
+    MESSAGES = lib.PM_MESSAGES
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class CountsRow(TypedDict):
     truncated_stacks: int
     too_deep_stacks: int
     fallback_stacks: int
+    python_stacks: int
 
 
 class StatusRow(CountsRow):
@@ -54,6 +55,8 @@ class StatusRow(CountsRow):
     lost_by_cause: dict[str, int]
     lost_samples: int
     worker_failures: dict[str, int]
+    lost_python_stacks: dict[str, int]
+    python_problem: str | None
     events: list[str]
     event_units: dict[str, str]
     frequency: int | None
@@ -182,15 +185,21 @@ class ObjectFields(TypedDict, total=False):
     variable: str | None
 
 
-class FrameRow(LineFields):
-    """A frame of a sample's stack. An ordinary user sees no address of the kernel's."""
+class NameFields(LineFields):
+    """An address and its name. An ordinary user sees no address of the kernel's."""
 
     address: str | None
     symbol: str | None
     path: str | None
 
 
-class ResolutionRow(FrameRow, ObjectFields):
+class FrameRow(NameFields):
+    """A frame of a sample's stack."""
+
+    kind: str
+
+
+class ResolutionRow(NameFields, ObjectFields):
     """A row of `resolve`."""
 
     mapped: bool

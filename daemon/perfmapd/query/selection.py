@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from operator import itemgetter
 from pathlib import PurePosixPath
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.model.frames import KINDS_OF_CODE, FrameKind, kinds_named
 from perfmapd.native.samples import UNSAMPLED_IP, Sample
 from perfmapd.query import cgroups
 from perfmapd.query.access import ONLY_OWN, Access
@@ -29,10 +30,16 @@ class Selection:
     until: str | None = None
     unit: str | None = None
     container: str | None = None
+    frames: list[str] | None = None  # the kinds that are kept in each stack
 
     @property
     def is_by_cgroup(self) -> bool:
         return (self.cgroup, self.unit, self.container) != (None, None, None)
+
+    @cached_property
+    def kinds(self) -> frozenset[FrameKind]:
+        """The kinds of frame that it keeps."""
+        return kinds_named(self.frames) if self.frames else KINDS_OF_CODE
 
     def takes_cgroup(self, path: str) -> bool:
         cgroup, unit, container = self.cgroup, self.unit, self.container

@@ -35,8 +35,9 @@ class Counters:
         self._tools, self._target, self._tracker = tools, target, tracker
         self._capture, self._jit, self._hotplug = naming.capture, naming.jit, hotplug
         self._supervisor, self._skips, self._backlog = supervisor, skips, backlog
+        self._runtimes = naming.runtimes
         self._kernel_lost: Counter[Role] = Counter()
-        self._overflows = self._dropped = self._activity = 0
+        self._overflows = self._dropped = self._unprobed_samples = self._activity = 0
         self._asked = 0.0
         self._pace = Pace(0.0005, 2.0)
 
@@ -60,13 +61,16 @@ class Counters:
         if self._overflows > overflows:
             sampler.draw_out_losses()
         self._kernel_lost, self._asked = sampler.lost(), time.monotonic()
+        if probe := self._tools.probe:
+            self._unprobed_samples = probe.dropped_samples()
         if (more := self._kernel_lost[Role.SAMPLES] - before) > 0:
             sampler.drain.glance()  # which sees a ring that is full now
             self._dropped += more if sampler.drain.progress().overflows == overflows else 0
 
     def count(self, progress: Progress) -> Totals:
         probe = self._tools.probe
-        return Totals(
+        lost_in_rings = progress.lost_samples - self._kernel_lost[Role.MESSAGES]
+        totals = Totals(
             samples=progress.samples,
             data_samples=progress.data_samples,
             map_events=progress.map_events,
@@ -85,10 +89,8 @@ class Counters:
             fallback_stacks=progress.stacks.fallback,
             unstored_samples=progress.unstored_samples,
             lost={
-                "sample_ring": max(
-                    progress.lost_samples, self._kernel_lost[Role.SAMPLES] - self._dropped
-                ),
-                "dropped": self._dropped,
+                "sample_ring": max(lost_in_rings, self._kernel_lost[Role.SAMPLES] - self._dropped),
+                "dropped": self._dropped + self._unprobed_samples,
                 "map_ring": max(progress.lost_map_events, self._kernel_lost[Role.MAPS]),
                 "over_budget": progress.over_budget,
                 "untracked": self._backlog.untracked,
@@ -101,3 +103,6 @@ class Counters:
             },
             worker_failures=self._supervisor.failures(),
         )
+        for runtime in self._runtimes:
+            totals = totals.plus(runtime.count(progress))
+        return totals

@@ -44,7 +44,7 @@ def _failure(check: str, error: PerfmapdError) -> Diagnosis:
 
 
 def examine() -> Iterator[Diagnosis]:
-    loader = ProbeLoader("pids")
+    loader = ProbeLoader("pids", readers=["python"])
     try:
         system.check_namespaces()
         plan = make_plan(Config())
@@ -55,6 +55,7 @@ def examine() -> Iterator[Diagnosis]:
         yield from _data()
         yield from _limits(plan)
     yield from _probe(loader)
+    yield _python(loader)
     yield _finding(
         "kernel_symbols",
         kallsyms.core_table(system.read_kallsyms()) is not None,
@@ -94,6 +95,16 @@ def _probe(loader: ProbeLoader) -> Iterator[Diagnosis]:
         detail = f"not used{', nor needed' * is_exact}: {cause}"
         fix = None if is_exact else _HOOK_FIXES.get(form, "use a stock kernel, and its bcc")
         yield Diagnosis(f"hook_{form}", is_exact, detail, fix, log or None)
+
+
+def _python(loader: ProbeLoader) -> Diagnosis:
+    try:
+        loader.next_program().close()
+    except ProbeError as error:
+        detail = f"Python's frames are not read: {error.cause}"
+        log = error.refusals[-1].log if error.refusals else None
+        return Diagnosis("python_frames", False, detail, error.cure or _AS_ROOT, log or None)
+    return Diagnosis("python_frames", True, "those of CPython 3.9 to 3.14 are read")
 
 
 def _sampling(plan: Plan) -> Iterator[Diagnosis]:

@@ -24,6 +24,8 @@ from perfmapd.store.writer import StoreWriter
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers.supervisor import Supervisor
 
+_RECOGNISING_SECONDS = 1.0
+
 log = structlog.get_logger()
 
 
@@ -40,7 +42,7 @@ class Naming:
         binary_store: BinaryStore,
         retention: Retention,
     ) -> None:
-        _, drain, sampler, probe = sources
+        _, drain, sampler, probe, self.runtimes = sources
         self._supervisor, self._sampler, self._tracker = supervisor, sampler, tracker
         self._files = files = Files(partial(supervisor.note_failure, "file helper"))
         self._code_table = code_table = CodeTable(Unwinder(drain))
@@ -66,6 +68,7 @@ class Naming:
             binary_store,
             self._search,
             self.jit.request,
+            self.runtimes,
             sampler.plan.samples_kernel,
         )
         self._rule_server = None
@@ -94,6 +97,11 @@ class Naming:
             pressure_fd = self._code_table.unwinder.pressure_fd
             Backpressure(self._supervisor, sampler, pressure_fd).start()
 
+    def wait_for_runtimes(self) -> None:
+        """Waits a moment for running programs' files to be opened, since some may be runtimes."""
+        if self.runtimes:
+            self.capture.wait(_RECOGNISING_SECONDS, for_copies=False)
+
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""
         self.capture.request(self._tracker.take_code())
@@ -107,6 +115,8 @@ class Naming:
         self.capture.retry(self._tracker.live_code, at_once=has_new_segment)
         self.capture.poll_modules()
         self._files.end_idle()
+        for runtime in self.runtimes if has_new_segment else ():
+            runtime.forget_binaries(lambda id: self.capture.images.get(id) is not None)
 
     def wait(self, deadline: float, pid: int | None) -> str | None:
         """Waits until all that has run so far can be named. On a timeout, returns a note."""

@@ -63,7 +63,7 @@ class Recorder:
         setup: Setup,
         supervisor: Supervisor,
     ) -> None:
-        target, drain, sampler, probe = sources
+        target, drain, sampler, probe, _ = sources
         self._target, self._drain, self._supervisor = target, drain, supervisor
         self._syncer = store.syncer
         self._tracker = tracker = Tracker(setup.machine)
@@ -136,6 +136,7 @@ class Recorder:
         self._target.attach(self._tools)
         self._naming.start_unwinding()
         self._follow(self._drain.flush())
+        self._naming.wait_for_runtimes()
         self._target.begin(self._tools)
         self._indexer.commit()
         self._naming.capture.poll_modules()  # only now, since reading kernel symbols hogs the GIL

@@ -22,8 +22,8 @@ from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import cgroup, pagemap, system
 from perfmapd.kernel.perf.plan import make_plan
-from perfmapd.kernel.perf.sampler import Sampler
-from perfmapd.kernel.probe import Probe, ProbeError, ProbeLoader
+from perfmapd.kernel.perf.sampler import SampleProgram, Sampler
+from perfmapd.kernel.probe import BpfProgram, Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.process_memory import yama_refusal
 from perfmapd.model.units import perf_event_units
 from perfmapd.native.drain import Drain
@@ -32,6 +32,8 @@ from perfmapd.recorder.settings import Settings, set_log_level
 from perfmapd.recorder.signals import SignalWatch
 from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.targets.targets import Target, choose_target
+from perfmapd.runtimes.protocol import Runtime
+from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
 from perfmapd.service.systemd import Manager
@@ -82,8 +84,8 @@ def _record(
     stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
-    # For each CPU: two rings, the probe's three outputs, map events, each event and its fallback.
-    for_a_cpu = 6 + 2 * len(config.event) + 5 * config.data
+    # For each CPU: two rings, the probe's four outputs, map events, each event and its fallback.
+    for_a_cpu = 7 + 2 * len(config.event) + 5 * config.data
     needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * for_a_cpu
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
@@ -113,13 +115,19 @@ def _record(
         probe, reason = _load_probe(config, loader)
         if not probe:
             plan = make_plan(config, has_probe=False)
-        sampler = Sampler(plan, drain, config.ring_size)
+        reader, python_problem = _load_python_reader(config, loader)
+        program = probe and SampleProgram(probe.sample_program_fd, reader is not None)
+        sampler = Sampler(plan, drain, config.ring_size, program)
+        runtimes: list[Runtime] = []
+        if probe and reader:
+            probe.pass_samples_to(reader)
+            runtimes.append(PythonReader(reader, drain))
         if probe:
             probe.send_to(sampler.open_probe_outputs, target.cgroup_fd)
         setup = _describe(config, sampler, target, probe, reason)
-        recorder = Recorder(
-            config, Sources(target, drain, sampler, probe), store, setup, supervisor
-        )
+        setup = setup._replace(python_problem=python_problem)
+        sources = Sources(target, drain, sampler, probe, runtimes)
+        recorder = Recorder(config, sources, store, setup, supervisor)
         supervisor.start(
             lambda is_well: manager.beat(recorder.state, is_well), manager.beat_seconds
         )
@@ -192,6 +200,20 @@ def _load_probe(config: Config, loader: ProbeLoader | None) -> tuple[Probe | Non
             ) from None
         return None, str(error)
     return probe, probe.description
+
+
+def _load_python_reader(
+    config: Config, loader: ProbeLoader | None
+) -> tuple[BpfProgram | None, str | None]:
+    """Returns the program that reads Python's frames, or why there is none and the cure."""
+    if config.call_graph == "none":
+        return None, "--call-graph none takes no stacks. Record without it"
+    if loader is None:
+        return None, "they need the probe. Record without --unmap-source procfs"
+    try:
+        return loader.next_program(), None
+    except ProbeError as error:
+        return None, f"they need the probe, and {error.cause}. {error.cure or 'Record with sudo'}"
 
 
 def _describe(

@@ -6,6 +6,7 @@ from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import Probe
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.targets.targets import Target
+from perfmapd.runtimes.protocol import Runtime
 
 
 class Sources(NamedTuple):
@@ -15,3 +16,4 @@ class Sources(NamedTuple):
     drain: Drain
     sampler: Sampler
     probe: Probe | None
+    runtimes: list[Runtime]

@@ -77,6 +77,7 @@ CREATE TABLE sheets (
     space INT, latest_ns INT, bundle INT, at INT, size INT, PRIMARY KEY (space, bundle, at)
 ) WITHOUT ROWID;
 CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
+CREATE TABLE functions (id INTEGER PRIMARY KEY, name TEXT, file TEXT);
 """
 _ROW_BYTES, _PROCESS_BYTES = 45, 350  # about, with their keys
 _MAX_USERS = 32
@@ -197,6 +198,7 @@ class IndexWriter:
             self._put("backings", 8, self._backings.new_rows)
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
             self._put("sightings", 5, pfn_readings)
+            self._put("functions", 3, (function[1:] for function in facts.functions))
             self._put("images", 7, images)
             self._charge_processes(facts)
             self._put("summary", 2, [(0, summary._replace(history_bytes=self.usage).encode())])

@@ -28,6 +28,8 @@ _UNMAPPED_BY = {
     records.CALL_UNTOLD: Kind.MISSING,
 }
 PERMS = records.MMAP_PROT | records.MMAP_SHARED
+# By the width of a character.
+_CODECS = {1: ("latin-1", "strict"), 2: ("utf-16-le", "surrogatepass"), 4: ("utf-32-le", "replace")}
 _LOW = 0xFFFFFFFF
 _new_tuple = tuple.__new__  # twice as fast as calling a named tuple's class
 
@@ -134,6 +136,18 @@ def _signed(value: int) -> int:
     return value - (value >> 63 << 64)
 
 
+def _decode_text(characters: bytes, width: int) -> str:
+    """Decodes a Python string from its memory. A lone surrogate reads as in a traceback."""
+    text = characters.decode(*_CODECS[width]).encode(errors="backslashreplace").decode()
+    return text + "…" * (len(characters) == records.LONGEST_FUNCTION_TEXT)
+
+
+def _decode_function(entry: Entry, time_ns: int, text: bytes) -> events.Function:
+    number, size, name_width, file_width = records.function_of(entry)
+    name, file = _decode_text(text[:size], name_width), _decode_text(text[size:], file_width)
+    return events.Function(time_ns, number, name, file)
+
+
 def decode_entry(entry: Entry, texts: list[bytes]) -> events.Event:
     """Decodes any kind but an mmap. The commonest come first."""
     kind, flags, pid, tid, text, time_ns = records.header_of(entry)
@@ -190,6 +204,8 @@ def decode_entry(entry: Entry, texts: list[bytes]) -> events.Event:
         case records.ADVISED:
             is_dontfork = bool(flags & records.ADVISED_DONTFORK)
             return events.Advised(time_ns, pid, tid, start, end, is_dontfork)
+        case records.FUNCTION:
+            return _decode_function(entry, time_ns, texts[text])
         case records.PROCFS:
             return _decode_procfs_record(time_ns, texts[text])
         case records.OVERFLOW:

@@ -176,6 +176,12 @@ class Segment:
         for pid, since, until, count, packed in self._db.execute(query, (since_ns, until_ns)):
             yield PfnsRead(until, pid, since, until, list(packing.unpack_pfns(packed, count)))
 
+    def function(self, number: int) -> tuple[str, str] | None:
+        """Gives the name and the file of an interpreter's function."""
+        query = "SELECT name, file FROM functions WHERE id = ?"
+        found: tuple[str, str] | None = self._db.execute(query, (number,)).fetchone()
+        return found
+
     def images(self, key: str) -> list[Image]:
         query = "SELECT * FROM images WHERE key = ? ORDER BY id"
         return [Image(*row) for row in self._db.execute(query, (key,))]

@@ -72,6 +72,7 @@ class Setup(NamedTuple):
     stack_size: int | None = None
     measures_unsampled: bool = False  # so not every record among the samples is one
     fixed: Sequence[tuple[int, int, int, str]] = ()  # Machine.fixed: start, end, permissions, path
+    python_problem: str | None = None  # why Python's frames are not read, and the cure
 
     @property
     def machine(self) -> Machine:

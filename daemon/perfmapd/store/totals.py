@@ -32,9 +32,11 @@ class Totals(NamedTuple):
     truncated_stacks: Annotated[int, About("stacks", "Unwound only part of the way")] = 0
     too_deep_stacks: Annotated[int, About("stacks", "Truncated by stack_size")] = 0
     fallback_stacks: Annotated[int, About("stacks", "Taken by frame pointers, not unwound")] = 0
-    # These two are never changed in place.
+    python_stacks: Annotated[int, About("stacks", "That have Python's frames")] = 0
+    # These are never changed in place.
     lost: dict[str, int] = {}  # noqa: RUF012 - by the causes in LOSSES
     worker_failures: dict[str, int] = {}  # noqa: RUF012 - exceptions, deaths and stalls, by worker
+    lost_python_stacks: dict[str, int] = {}  # noqa: RUF012 - by the causes in PYTHON_SHORTFALLS
 
     def plus(self, more: "Totals") -> "Totals":
         return Totals._make(map(_add, self, more))
@@ -75,4 +77,16 @@ LOSSES = {
     "detached": About("intervals", "A process was without its events"),
     "unprobed": About("events", "The unmap probe missed them"),
     "cpu_online": About("intervals", "A CPU came online, and had no events yet"),
+}
+
+# Why a sample lacks some or all of its Python frames. It is stored with its other frames.
+PYTHON_SHORTFALLS = {
+    "unknown_version": About("stacks", "Only 64-bit releases of CPython 3.9 to 3.14 are read"),
+    "free_threaded": About("stacks", "A free-threaded build is not read"),
+    "met_late": About("stacks", "The process's interpreter had yet to be found"),
+    "half_built": About("stacks", "A frame was half built, or corrupt"),
+    "unreadable": About("stacks", "A frame or its code was in no page that was present"),
+    "too_many_threads": About("stacks", "The process has too many threads to search"),
+    "too_deep": About("stacks", "Only the innermost frames were kept"),
+    "no_room": About("stacks", "New names came faster than they could be kept"),
 }

@@ -120,6 +120,11 @@ class Headers:
         found = (s for s in self.sections if s.name == name and s.kind != NO_BITS)
         return next((self._bytes(s.offset, s.size, max_size) for s in found), b"")
 
+    def at(self, address: int, size: int) -> bytes:
+        """Reads what the file has for an address that it states."""
+        holders = (s for s in self.loads if s.address <= address <= s.address + s.size - size)
+        return next((self._bytes(s.offset + address - s.address, size, size) for s in holders), b"")
+
     @cached_property
     def build_id(self) -> bytes | None:
         # A debug file keeps its program's segments, whose offsets no longer hold.

@@ -69,6 +69,7 @@ class Tracker:
             events.Observed: self._on_observed,
             events.CgroupNamed: self._identities.on_cgroup_named,
             events.ClockSync: lambda event: self._process_table.facts.clock_syncs.append(event),
+            events.Function: lambda event: self._process_table.facts.functions.append(event),
             events.Gone: self._on_gone,
             events.LostInterval: self._on_lost_interval,
             events.PfnsRead: lambda event: self._process_table.facts.pfn_readings.append(event),

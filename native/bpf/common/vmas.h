@@ -27,7 +27,11 @@ INLINE u64 is_below(u64 pivot, u64 address) {
 
 // A node is bisected with no branch. With branches in a third nested loop, the verifier of
 // Linux 6.18 forgets which states it has seen, and runs out of steps.
-INLINE struct place place_of(u64 mm, u64 address) {
+//
+// `first` may be NULL. If not, it is set to where the place starts.
+INLINE struct place find_place(u64 mm, u64 address, u64 *first) {
+    if (first)
+        *first = 0;
     u64 entry = word(mm + AT_mm_struct_mm_mt + AT_maple_tree_ma_root);
     u64 last = ~0ull - 2;
     ROLLED
@@ -44,6 +48,8 @@ INLINE struct place place_of(u64 mm, u64 address) {
         }
         // A slot holds the range that ends at its pivot. The last in use ends where the node does.
         u64 limit = word(pivot + at);
+        if (first)
+            *first += (word(pivot + at - sizeof(u64)) + 1 - *first) * is_less(0, at);
         last += (limit - last) * opaque(is_below(limit, last) & is_less(at, slots));
         entry = word(pivot + slots + at);
         if (opaque(type - RANGE_NODE) > GAP_NODE - RANGE_NODE) {
@@ -56,7 +62,9 @@ INLINE struct place place_of(u64 mm, u64 address) {
 
 #else  // a red-black tree
 
-INLINE struct place place_of(u64 mm, u64 address) {
+INLINE struct place find_place(u64 mm, u64 address, u64 *first) {
+    if (first)
+        *first = 0;
     u64 node = word(mm + AT_mm_struct_mm_rb);
     u64 next = ~0ull;
     ROLLED
@@ -66,6 +74,8 @@ INLINE struct place place_of(u64 mm, u64 address) {
         u64 vma = node - AT_vm_area_struct_vm_rb;
         u64 start = word(vma + AT_vm_area_struct_vm_start);
         u64 end = word(vma + AT_vm_area_struct_vm_end);
+        if (first && start <= address)
+            *first = address < end ? start : end;
         if (start <= address && address < end)
             return (struct place){vma, end};
         if (address < start)
@@ -76,6 +86,10 @@ INLINE struct place place_of(u64 mm, u64 address) {
 }
 
 #endif
+
+INLINE struct place place_of(u64 mm, u64 address) {
+    return find_place(mm, address, NULL);
+}
 
 // Returns a hash that changes if the mapping is replaced, split or resized, even if the kernel
 // uses its structure again.

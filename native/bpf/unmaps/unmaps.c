@@ -18,17 +18,14 @@
 #define BPF_LICENSE GPL
 
 #include "reports.h"
+#include "samples.h"
 #if ON_FUNCTIONS
 #include "function_hooks.h"
 #else
 #include "call_hooks.h"
 #endif
 
-#define EXITING_SLOTS 4096
-
 BPF_PERF_OUTPUT(cgroup_migrations);  // these wake the drain and the tracker
-// By pid: the start time of a target that has left `targets`.
-BPF_ARRAY(exiting, u64, EXITING_SLOTS);
 
 // sched_process_fork(parent, child), before the child first runs.
 int forked(struct bpf_raw_tracepoint_args *ctx) {
@@ -109,21 +106,3 @@ int exited(struct bpf_raw_tracepoint_args *ctx) {
 #endif
     return 0;
 }
-
-#ifdef FOLLOW_PIDS
-
-// Runs at each sample of a CPU-wide event, which is written only if this returns non-zero. From
-// Linux 6.16 a process frees its memory after sched_process_exit, and that is much of a short one's
-// time.
-int sampled(void *ctx) {
-    u64 task = bpf_get_current_task();
-    u32 pid = process_id(task);
-    u32 slot = pid % EXITING_SLOTS;
-    u32 *state = targets.lookup(&pid);
-    if (state)
-        return *state == PM_TARGET_SAMPLED;
-    u64 *started = exiting.lookup(&slot);
-    return pid && started && *started == start_time_of(task);
-}
-
-#endif

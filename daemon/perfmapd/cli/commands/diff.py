@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from perfmapd.cli.arguments import add_filters, filters
+from perfmapd.cli.arguments import add_filters, add_frames, stack_filters
 from perfmapd.cli.comparison import Difference, compare
 from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, format_time, key_columns, percent
 from perfmapd.cli.sources import Source
@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("before", metavar="BEFORE", help="SINCE..UNTIL, or a recording's directory")
     add("after", metavar="AFTER", nargs="?", help="the same; by default, the rest of the recording")
     add("--by", choices=(*BY_CODE, *BY_OWNER), default="function")
+    add_frames(parser)
     add_filters(parser)
 
 
@@ -68,7 +69,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Difference]:
         if "until" not in window:
             raise UsageError("nothing comes after a window with no end.\nGive a second one.")
         after = f"{window['until']}.."
-    parameters = filters(arguments) | {"by": arguments.by}
+    parameters = stack_filters(arguments) | {"by": arguments.by}
     reports = [_report(side, parameters, source) for side in (arguments.before, after)]
     before_events, after_events = ({row["event"] for row in rows} for rows in reports)
     if not before_events & after_events:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import Any, TypedDict
 
-from perfmapd.cli.arguments import add_filters, filters
+from perfmapd.cli.arguments import add_filters, add_frames, filters, stack_filters
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable
 from perfmapd.export import FORMATS, Request
-from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows import PROFILE, Method, Row
 
 HELP = "write the samples for another tool, or as a page for a browser"
 EXAMPLES = [
@@ -38,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--lines", action="store_true", help="pprof: add source lines and inlined functions")
     add("--host", metavar="NAME", help="parquet: label it so, and not with the recorded host name")
+    add_frames(parser)
     add_filters(parser)
 
 
@@ -47,9 +48,10 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
             raise UsageError(f"--{flag} is only for --format {format}.\nLeave it out.")
     if not arguments.output:
         raise UsageError("the name of the output is empty.\nGive one after -o.")
-    status, selection = source.status(), filters(arguments)
+    status = source.status()
 
     def ask_selected(method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
+        selection = (stack_filters if method is PROFILE else filters)(arguments)
         return source.rows(method, selection | parameters)
 
     request = Request(

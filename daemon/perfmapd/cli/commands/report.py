@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from perfmapd.cli.arguments import add_filters, filters
+from perfmapd.cli.arguments import add_filters, add_frames, filters, stack_filters
 from perfmapd.cli.shares import BY_CODE, BY_OWNER, object_tables, tables
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
@@ -16,6 +16,7 @@ EXAMPLES = [
     "perfmapctl report --by unit",
     "perfmapctl report --pid 4242 --callers malloc",
     "perfmapctl report --comm postgres --by line",
+    "perfmapctl report --comm gunicorn --frames python",
 ]
 
 
@@ -29,15 +30,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     calls = parser.add_mutually_exclusive_group()
     calls.add_argument("--callers", metavar="FUNCTION", help="only those that call it directly")
     calls.add_argument("--callees", metavar="FUNCTION", help="only those that it calls directly")
+    add_frames(parser)
     add_filters(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ReportRow | ObjectRow]:
     calls = {"callers": arguments.callers, "callees": arguments.callees}
     if arguments.by != "object":
-        return source.rows(REPORT, filters(arguments) | calls | {"by": arguments.by})
+        return source.rows(REPORT, stack_filters(arguments) | calls | {"by": arguments.by})
     if any(calls.values()):
         raise UsageError("an object has no callers or callees.\nLeave out --by.")
+    if arguments.frames:
+        raise UsageError("an object has no frames.\nLeave out --frames.")
     return source.rows(OBJECTS, filters(arguments))
 
 

@@ -3,29 +3,30 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
-from perfmapd.cli.arguments import add_filters, add_lines, filters
+from perfmapd.cli.arguments import add_filters, add_frames, add_lines, stack_filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
-from perfmapd.query.rows import SAMPLES, FrameRow, ObjectFields, PlaceRow, SampleRow
+from perfmapd.query.rows import SAMPLES, NameFields, ObjectFields, PlaceRow, SampleRow
 
 HELP = "raw samples, named"
 EXAMPLES = ["perfmapctl samples --pid 4242 --since -10s", "perfmapctl samples --json | jq .symbol"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_frames(parser)
     add_filters(parser)
     add_lines(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[SampleRow]:
-    return source.rows(SAMPLES, filters(arguments) | {"lines": arguments.lines})
+    return source.rows(SAMPLES, stack_filters(arguments) | {"lines": arguments.lines})
 
 
-def format_frame(frame: FrameRow) -> str:
+def format_frame(frame: NameFields) -> str:
     """Formats a frame, with the functions that were inlined there, if it has them."""
 
-    def format_place(place: PlaceRow | FrameRow, unnamed: str) -> str:
+    def format_place(place: PlaceRow | NameFields, unnamed: str) -> str:
         where = f" at {place['file']}:{place['line'] or '?'}" if place.get("file") else ""
         return f"{place['symbol'] or unnamed}{where}"
 

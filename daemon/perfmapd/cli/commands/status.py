@@ -76,6 +76,12 @@ def _stacks(row: StatusRow) -> str | None:
     )
 
 
+def _python(row: StatusRow) -> str:
+    if row["python_problem"]:
+        return f"not read: {row['python_problem']}"
+    return f"{row['python_stacks']}; lacking frames: {format_losses(row['lost_python_stacks'])}"
+
+
 def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Iterator[str]:
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
@@ -94,6 +100,7 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
         "unmap source": f"{row['unmap_source']}: {row['unmap_reason']}",
         "samples": row["samples"] - row["data_samples"],
         "unwound stacks": _stacks(row),
+        "Python stacks": _python(row),
         "data samples": row["data_samples"],
         "expired samples": row["expired_samples"],
         "missing samples": row["missing_samples"] or None,

@@ -35,6 +35,13 @@ def _usual_sizes(plan: Plan) -> dict[Role, int]:
     return {Role.SAMPLES: samples, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
 
 
+class SampleProgram(NamedTuple):
+    """The BPF program that runs at samples."""
+
+    fd: int
+    reads_runtimes: bool  # or else it only chooses among the samples of CPU-wide events
+
+
 class _Scope(NamedTuple):
     """Whom some events are opened on."""
 
@@ -42,7 +49,6 @@ class _Scope(NamedTuple):
     is_cgroup: bool = False
     round: int = NO_ROUND  # of attaching
     on_exec: bool = False
-    filter_fd: int | None = None
 
     @property
     def is_thread(self) -> bool:
@@ -61,8 +67,9 @@ class Sampler:
     `pause` and `use_fallback_events` may be called from any thread.
     """
 
-    def __init__(self, plan: Plan, drain: Drain, ring_size: int | None) -> None:
+    def __init__(self, plan: Plan, drain: Drain, ring_size: int | None, program: SampleProgram | None = None) -> None:
         self.plan = plan
+        self._program = program
         self.drain = drain
         self._lock = threading.Lock()
         self._rings: dict[tuple[Role, int], int] = {}
@@ -138,9 +145,17 @@ class Sampler:
             len(source.cpus) * (len(self._forms(source)) + bool(source.leader)) for source in own
         )
 
+    def _runs_program(self, source: EventSource) -> bool:
+        # Data samples that come too fast to unwind come too fast to read an interpreter for.
+        has_time = source.is_unwound or not source.attributes.fields & Field.DATA
+        program = self._program
+        return program is not None and (source.is_filtered or (program.reads_runtimes and has_time))
+
     def _forms(self, source: EventSource) -> list[Attributes]:
         """Returns the event's attributes, and then its fallback event's if it has one."""
         plain = source.attributes
+        if self._runs_program(source):
+            plain = replace(plain, fields=plain.fields | Field.PROGRAM)
         if not self.plan.checks_stacks:
             return [plain]
         fallback = replace(plain, fields=plain.fields | Field.FALLBACK)
@@ -152,10 +167,12 @@ class Sampler:
         self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
     ) -> int:
         fd = syscalls.open_event(attributes, pid, cpu, is_cgroup, leader_fd)
-        role = Role.SAMPLES if attributes.role is Role.SAMPLES else Role.MAPS
+        is_with_samples = attributes.role in (Role.SAMPLES, Role.MESSAGES)
         with self._lock:
-            self._events[fd] = role
-        syscalls.redirect_event(fd, self._rings[role, cpu])
+            self._events[fd] = attributes.role if is_with_samples else Role.MAPS
+        if attributes.role is Role.MESSAGES:
+            self.drain.add_event(syscalls.event_id(fd), 0, 0, Field.MESSAGES, NO_ROUND)
+        syscalls.redirect_event(fd, self._rings[Role.SAMPLES if is_with_samples else Role.MAPS, cpu])
         return fd
 
     def _open_source(self, source: EventSource, scope: _Scope) -> None:
@@ -169,8 +186,8 @@ class Sampler:
             fds = [self._open(form, *where, *group) for form in forms]
             with self._lock:
                 for fd, form in zip(fds, forms, strict=True):
-                    if scope.filter_fd is not None:
-                        syscalls.filter_event(fd, scope.filter_fd)
+                    if self._program and form.fields & Field.PROGRAM:
+                        syscalls.filter_event(fd, self._program.fd)
                     id = syscalls.event_id(fd)
                     self.drain.add_event(id, event, form.period, form.fields, scope.round)
                     if counters := self._counter_group(source, form, scope, cpu):
@@ -215,17 +232,17 @@ class Sampler:
     def attach_cpus(self, cgroup_fd: int | None) -> None:
         self._attach(_Scope(-1) if cgroup_fd is None else _Scope(cgroup_fd, is_cgroup=True))
 
-    def attach_filtered(self, filter_fd: int) -> None:
-        """Opens the CPU-wide events whose samples this BPF program chooses among."""
+    def attach_filtered(self) -> None:
+        """Opens the CPU-wide events whose samples the BPF program chooses among."""
         for source in self.plan.sources:
             if source.is_filtered:
-                self._open_source(source, _Scope(-1, filter_fd=filter_fd))
+                self._open_source(source, _Scope(-1))
         self.read_counters()
 
     def open_probe_outputs(self, cgroup_fd: int | None, role: Role) -> dict[int, int]:
         """Opens the events that the probe writes to, and returns them by CPU.
 
-        They share the map events' rings, which puts both in one order.
+        They share the map events' rings, or for messages those of samples, to be in one order.
         An output that belongs to a cgroup is live only while that runs, which filters the probe.
         """
         pid, attributes = -1 if cgroup_fd is None else cgroup_fd, self.plan.attributes(role)

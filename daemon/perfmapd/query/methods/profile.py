@@ -33,7 +33,8 @@ def profile(
 ) -> Iterator[SliceRow]:
     window = context.window(selection.since, selection.until)
     blocks = sum(segment.block_count(since_ns, until_ns) for segment, since_ns, until_ns in window)
-    stacks = Stacks(context, Detail(lines=bool(lines), addresses=bool(addresses)))
+    detail = Detail(lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds)
+    stacks = Stacks(context, detail)
     sent_threads = sent_frames = sent_nodes = 0
     for part in selection.parts(context):
         for _ in stacks.rounds(part, wants_data(context, part)):
@@ -54,7 +55,7 @@ def profile(
             else:
                 for packed in _pieces(stacks.builder.totals()):
                     yield {**empty, "totals": packed}
-    context.notes += stacks.adviser.advice()
+    context.notes += stacks.notes()
 
 
 def _pieces(items: _Items) -> Iterator[_Items]:

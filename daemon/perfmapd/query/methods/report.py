@@ -15,6 +15,7 @@ from perfmapd.query.cpu_time import Coverage, CpuTime, seconds_per_period
 from perfmapd.query.methods.status import lost_share, stack_advice
 from perfmapd.query.rows import EventTotals, ReportKey, ReportRow, ShareFields
 from perfmapd.query.selection import Part, Selection
+from perfmapd.query.symbolize.frame_filter import shows_truncation
 from perfmapd.query.symbolize.function_names import is_called
 from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, Thread, wants_data
 
@@ -104,7 +105,7 @@ def report(
 ) -> Iterator[ReportRow]:
     by = by or "function"
     _check(by, callers, callees)
-    detail = Detail(lines=by in ("file", "line"), backdating=True)
+    detail = Detail(lines=by in ("file", "line"), backdating=True, kinds=selection.kinds)
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
     events: dict[str, _Sums] = defaultdict(_Sums)
     coverage = Coverage()
@@ -112,8 +113,8 @@ def report(
         coverage.add(part)
         for _ in stacks.rounds(part, wants_data(context, part)):
             _add_round(context, part, stacks, events)
-    context.notes += stacks.adviser.advice()
-    if by in _BY_FRAME:
+    context.notes += stacks.notes()
+    if by in _BY_FRAME and shows_truncation(selection.kinds):
         context.notes += stack_advice(context)
     if events and (sought := callers or callees):
         context.notes += _notes_on_name(stacks, sought)

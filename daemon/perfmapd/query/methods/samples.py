@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from perfmapd.model.frames import CUT_MARKER, KINDS_OF_CODE, FrameKind, kind_of_code
 from perfmapd.native.samples import (
     ENDS_AT_ENTRY,
     ENDS_DEEPER,
@@ -19,6 +20,7 @@ from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.processes import Process
 from perfmapd.query.rows import FrameRow, SampleRow
 from perfmapd.query.selection import Part, Selection
+from perfmapd.query.symbolize.frame_filter import note_on_frameless, shows_truncation
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import NamedFrame, Namer
 
@@ -34,6 +36,7 @@ _ENDINGS = {
 
 def samples(context: Context, selection: Selection, lines: bool = False) -> Iterator[SampleRow]:
     viewer, access = context.viewer, KernelAccess(context.viewer)
+    kinds, frameless = selection.kinds, 0
     for part in selection.parts(context):
         has_physical = part.data_events and part.segment.summary.setup.has_physical
         if has_physical and not viewer.sees_physical:
@@ -47,11 +50,15 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
             namer.resolve_pending()
             regions.forget_ended(batch[-1][0].time_ns)
             for sample, process, stack, (region, variable) in batch:
-                row = _row(part, sample, process, stack[0][2], _frames(stack, access, lines))
+                if not (shown := _shown(stack, access, kinds)):
+                    frameless += 1
+                    continue
+                row = _row(part, sample, process, shown, access, kinds, lines)
                 if sample.access:
                     row = _with_object(row, sample.access.address, region, variable, access)
                     _add_memory_fields(row, sample.access, viewer.sees_physical)
                 yield row
+    context.notes += note_on_frameless(frameless, kinds)
 
 
 def _locate(regions: Regions, part: Part, sample: Sample) -> tuple[Region | None, Name | None]:
@@ -62,21 +69,51 @@ def _locate(regions: Regions, part: Part, sample: Sample) -> tuple[Region | None
     return region, regions.variable(region, sample.access.address)
 
 
+def _shown(
+    stack: list[NamedFrame], access: KernelAccess, kinds: frozenset[FrameKind]
+) -> list[NamedFrame]:
+    """Gives the frames that are wanted and may be seen, each with its final kind."""
+    frames = [(name.kind_of(kind), address, name) for kind, address, name in stack]
+    if not access.is_whole:
+        frames = [f for index, f in enumerate(frames) if access.shows_frame(f[0], not index)]
+    return frames if kinds is KINDS_OF_CODE else [frame for frame in frames if frame[0] in kinds]
+
+
 def _frames(stack: list[NamedFrame], access: KernelAccess, lines: bool) -> list[FrameRow]:
     frames: list[FrameRow] = []
-    is_whole = access.is_whole  # which saves two calls for each frame
+    is_whole = access.is_whole  # which saves a call for each frame
     for kind, address, name in stack:
-        if is_whole or access.shows_frame(kind, is_leaf=not frames):
-            shown = hex(address) if is_whole or access.shows_address(address, kind) else None
-            frame: FrameRow = {"address": shown, "symbol": name.symbol, "path": name.path}
-            frames.append({**frame, **name.source_lines()} if lines else frame)
+        has_address = address or kind is not FrameKind.PYTHON
+        is_shown = has_address and (is_whole or access.shows_address(address, kind))
+        frame: FrameRow = {
+            "address": hex(address) if is_shown else None,
+            "symbol": name.symbol,
+            "path": name.path,
+            "kind": str(kind),
+        }
+        frames.append({**frame, **name.source_lines()} if lines else frame)
     return frames
 
 
+def _truncation(sample: Sample, kinds: frozenset[FrameKind]) -> tuple[bool | None, str | None]:
+    ending = sample.callers[-2:]
+    if not shows_truncation(kinds, CUT_MARKER in ending):
+        return False, None
+    return _ENDINGS.get(ending[-1] if ending else 0, (None, None))
+
+
 def _row(
-    part: Part, sample: Sample, process: Process | None, leaf: Name, frames: list[FrameRow]
+    part: Part,
+    sample: Sample,
+    process: Process | None,
+    stack: list[NamedFrame],
+    access: KernelAccess,
+    kinds: frozenset[FrameKind],
+    lines: bool,
 ) -> SampleRow:
-    truncated, why = _ENDINGS.get(sample.callers[-1] if sample.callers else 0, (None, None))
+    truncated, why = _truncation(sample, kinds)
+    leaf = stack[0][2]
+    shows_ip = access.shows_address(sample.ip, kind_of_code(sample.in_kernel))
     return {
         "time_ns": sample.time_ns,
         "wall_ns": part.segment.summary.wall_ns(sample.time_ns),
@@ -86,12 +123,12 @@ def _row(
         "comm": process.comm(sample.tid, sample.time_ns) if process else None,
         "event": part.events[sample.event],
         "period": sample.period,
-        "ip": frames[0]["address"],
+        "ip": hex(sample.ip) if shows_ip else None,
         "symbol": leaf.symbol,
         "path": leaf.path,
         "source": leaf.source,
         "backdated": leaf.is_backdated,
-        "stack": frames,
+        "stack": _frames(stack, access, lines),
         "truncated": truncated,
         "truncation": why,
     }

@@ -129,6 +129,8 @@ def status_row(
         "lost_by_cause": totals.lost,
         "lost_samples": totals.lost_samples,
         "worker_failures": totals.worker_failures,
+        "lost_python_stacks": totals.lost_python_stacks,
+        "python_problem": setup.python_problem,
         "events": events,
         "event_units": {**inventory.event_units, **setup.event_units},
         "frequency": setup.frequency,

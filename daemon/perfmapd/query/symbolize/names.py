@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 
+from perfmapd.model.frames import FrameKind
 from perfmapd.native.elf import Place
 from perfmapd.query.rows import LineFields, PlaceRow
 
@@ -29,6 +30,10 @@ class Name:
     function: tuple[int, int, int] | None = (
         None  # a JIT's: its start, size, and when its symbol was seen
     )
+
+    def kind_of(self, raw: FrameKind) -> FrameKind:
+        """Gives the kind of a frame that has this name."""
+        return FrameKind.JIT if self.is_generated or self.function else raw
 
     def become(self, other: "Name") -> None:
         for field in fields(self):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from perfmapd.model.file_id import FileId
-from perfmapd.model.frames import FrameKind, frames_of
+from perfmapd.model.frames import FrameKind, frames_of, function_and_line
 from perfmapd.model.jit_symbols import ANON_ELF, DUMPS
 from perfmapd.model.mapping import (
     ANONYMOUS,
@@ -36,7 +36,8 @@ from perfmapd.symbols import jitdump
 
 NamedFrame = tuple[FrameKind, int, Name]  # with its address
 
-_KERNEL = FrameKind.KERNEL  # looking up a member is slow, and this is done for each frame
+# Looking up a member is slow, and this is done for each frame.
+_KERNEL, _PYTHON = FrameKind.KERNEL, FrameKind.PYTHON
 _NO_JIT_SYMBOL = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is ambiguous"
 _OVERWRITTEN = "the file was written to while it was mapped"
@@ -63,6 +64,7 @@ class Namer:
         self._generated: dict[int, GeneratedCode] = {}
         self._images: dict[Backing, list[Image]] = {}
         self._own_names: dict[tuple[Mapping, int], Name] = {}
+        self._python_names: dict[int, Name] = {}  # by word
         self._jit_names: dict[tuple[object, ...], Name] = {}
         # The first to have a symbol is taken, or else the last.
         self._choices: list[tuple[Name, list[Name]]] = []
@@ -96,9 +98,20 @@ class Namer:
     def _of_call(self, code: Timeline | None, call: int, kind: FrameKind, time_ns: int) -> Name:
         if kind is _KERNEL:
             return self.kernel.name(call, time_ns)
+        if kind is _PYTHON:
+            return self._python_names.get(call) or self._of_python(call)
         if code and (life := code.holder(call, time_ns)):
             return self.of_mapped(code, life, call, time_ns)
         return NOT_CODE
+
+    def _of_python(self, word: int) -> Name:
+        number, line = function_and_line(word)
+        name = self._python_names[word] = Name(None, reason="its function was not stored")
+        if function := self._segment.function(number):
+            name.become(Name(function[1], function[0], "python"))
+            if self._with_lines:
+                name.places = ((None, name.path, line or None),)
+        return name
 
     def _generated_in(self, space: int) -> GeneratedCode:
         if space not in self._generated:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perfmapd.model.mapping import SMALLEST_PAGE_BITS
-from perfmapd.native.call_tree import Site
+from perfmapd.native.call_tree import KERNEL_SITE, USER_SITE, Site
 from perfmapd.query.processes import Processes
 from perfmapd.query.symbolize.naming import Namer
 
@@ -18,19 +18,19 @@ class Renamings:
     def of(self, sites: list[Site]) -> list[Sequence[int]]:
         """Lists each site's times, sorted."""
         namer, holders = self._namer, self._processes.holders
-        pids = {pid for _, pid, in_kernel, _ in sites if not in_kernel}
+        pids = {pid for _, pid, kind, _ in sites if kind == USER_SITE}
         jit_processes = {pid: list(filter(namer.has_jit_symbols, holders(pid))) for pid in pids}
         # Most are in files that have names of their own, which is quick to learn all at once.
-        for address, pid, in_kernel, _ in sites:
-            if not in_kernel:
+        for address, pid, kind, _ in sites:
+            if kind == USER_SITE:
                 for process in jit_processes[pid]:
                     namer.prepare(process, address)
         namer.resolve_pending()
         of_kernel = sorted(namer.kernel.changes())
         found: list[Sequence[int]] = []
-        for address, pid, in_kernel, _ in sites:
-            if in_kernel:
-                found.append(of_kernel)
+        for address, pid, kind, _ in sites:
+            if kind != USER_SITE:
+                found.append(of_kernel if kind == KERNEL_SITE else ())
                 continue
             times = self._of_page(pid, address)
             for process in jit_processes[pid]:

@@ -5,28 +5,36 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from perfmapd.model.frames import FrameKind, kind_of_code
+from perfmapd.model.frames import CUT_MARKER, KINDS_OF_CODE, FrameKind
 from perfmapd.model.mapping import FOREVER, Mapping
 from perfmapd.native.call_tree import (
+    KERNEL_SITE,
+    MARKER_SITE,
+    PYTHON_SITE,
     SKIP,
     STACKED_BYTES,
+    UNLESS_INNERMOST,
     UNLESS_OUTERMOST,
+    USER_SITE,
     WHOLE_STACKS,
     CallTreeBuilder,
     Site,
 )
 from perfmapd.native.elf import Place
-from perfmapd.native.samples import ENDS_UNKNOWN, UNSAMPLED_IP, SampleBlock
+from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
 from perfmapd.numbered import Numbered
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.selection import Part
 from perfmapd.query.symbolize.advice import Adviser
+from perfmapd.query.symbolize.frame_filter import note_on_frameless, shows_truncation
 from perfmapd.query.symbolize.names import NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
+from perfmapd.query.symbolize.python_notes import PythonNotes
 from perfmapd.query.symbolize.renamings import Renamings
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
+_KINDS = {USER_SITE: FrameKind.NATIVE, KERNEL_SITE: FrameKind.KERNEL, PYTHON_SITE: FrameKind.PYTHON}
 
 
 class Detail(NamedTuple):
@@ -36,6 +44,7 @@ class Detail(NamedTuple):
     lines: bool = False
     addresses: bool = False
     backdating: bool = False
+    kinds: frozenset[FrameKind] = KINDS_OF_CODE  # of the frames that are kept
 
 
 class Thread(NamedTuple):
@@ -72,6 +81,7 @@ class Frame(NamedTuple):
 
 
 # The root of every stack that ended early, so that its outermost frame does not pass for an entry.
+# It also stands where native frames are missing below an interpreter's.
 TRUNCATED = Frame(None, "[truncated]", FrameKind.MARKER)
 # The whole stack of CPU time that was measured but not sampled. It has a period and no count.
 UNSAMPLED = Frame("[unsampled]", "[unsampled]", FrameKind.MARKER)
@@ -84,14 +94,15 @@ class Stacks:
     """
 
     def __init__(self, context: Context, detail: Detail) -> None:
-        self.builder = CallTreeBuilder(detail.depth)
+        self._is_filtered = detail.kinds != KINDS_OF_CODE
+        self.builder = CallTreeBuilder(WHOLE_STACKS if self._is_filtered else detail.depth)
         self._access = KernelAccess(context.viewer)
         self._context, self._detail = context, detail
         self._threads: Numbered[Thread] = Numbered()
         self._frames: Numbered[Frame] = Numbered()
         self.threads, self.frames = self._threads.items_in_order, self._frames.items_in_order
         self._modules: dict[tuple[object, ...], Module] = {}
-        self.adviser = Adviser()
+        self._adviser, self._python_notes = Adviser(), PythonNotes(context)
         # Of the latest round: by pid, start, size, time of the JIT symbol and name, when it held.
         self.functions: dict[tuple[int, int, int, int, str], tuple[int, int]] = {}
         self.blocks_read = 0
@@ -107,6 +118,12 @@ class Stacks:
             if self._detail.depth and not with_data:
                 self._advise()
             yield
+
+    def notes(self) -> Iterator[str]:
+        """Yields what there is to say of the frames that the samples so far lack."""
+        yield from self._adviser.advice()
+        yield from self._python_notes.notes()
+        yield from note_on_frameless(self.builder.frameless(), self._detail.kinds)
 
     def samples(self) -> bytes:
         """Gives the round's samples, packed, with 0 for each address that is not shown."""
@@ -145,34 +162,39 @@ class Stacks:
         cuts = renamings.of(sites)
         named = []
         for time_ns, key in self.builder.cut_sites(cuts):
-            address, pid, in_kernel, _ = sites[key]
-            process = None if in_kernel else part.processes.at(pid, time_ns)
-            name, mapping = namer.locate(process, address, kind_of_code(in_kernel), time_ns)
+            address, pid, kind, _ = sites[key]
+            process = part.processes.at(pid, time_ns) if kind == USER_SITE else None
+            name, mapping = NOT_CODE, None
+            if kind != MARKER_SITE:
+                name, mapping = namer.locate(process, address, _KINDS[kind], time_ns)
             named.append((time_ns, key, process, name, mapping))
         namer.resolve_pending()
         self.functions, labels = {}, []
         for time_ns, key, process, name, mapping in named:
             labels.append(self._label(sites[key], name, mapping, namer.files.build_id))
             if process and name.is_generated:
-                self.adviser.note_runtime(process, time_ns)
+                self._adviser.note_runtime(process, time_ns)
             elif name.function:
                 self._note_function(sites[key][1], name, cuts[key], time_ns)
         self.builder.label_sites(labels)
+        self._python_notes.see(part.segment.summary.setup, (found[3] for found in named))
 
     def _label(
         self, site: Site, name: Name, mapping: Mapping | None, build_id: Callable[[str], str | None]
     ) -> int:
-        address, pid, in_kernel, is_caller = site
-        if address == ENDS_UNKNOWN and not pid and not in_kernel:
-            return self._frames[TRUNCATED]
+        address, _, site_kind, is_caller = site
+        if site_kind == MARKER_SITE:
+            is_shown = shows_truncation(self._detail.kinds, address == CUT_MARKER)
+            return self._frames[TRUNCATED] | UNLESS_INNERMOST if is_shown else SKIP
         if address == UNSAMPLED_IP and not is_caller:
-            return self._frames[UNSAMPLED]
-        kind = FrameKind.JIT if name.is_generated or name.function else kind_of_code(in_kernel)
-        if not self._access.shows_frame(kind, is_leaf=not is_caller):
+            return SKIP if self._is_filtered else self._frames[UNSAMPLED]
+        kind = name.kind_of(_KINDS[site_kind])
+        if kind not in self._detail.kinds or not self._access.shows_frame(kind, not is_caller):
             return SKIP
         is_backdated = self._detail.backdating and name.is_backdated and not is_caller
         frame = Frame(name.symbol, name.path, kind, is_backdated, name.places)
-        if self._detail.addresses and self._access.shows_address(address, kind):
+        has_address = site_kind != PYTHON_SITE
+        if self._detail.addresses and has_address and self._access.shows_address(address, kind):
             frame = frame._replace(address=address)
             if mapping:
                 frame = self._placed(frame, name, mapping, build_id)
@@ -208,7 +230,7 @@ class Stacks:
         for number, label, count, period in self.builder.leaves():
             leaf, thread = self.frames[label], self.threads[number]
             is_unnamed_jit = leaf.kind is FrameKind.JIT and not leaf.symbol
-            self.adviser.note(thread.pid, thread.event, is_unnamed_jit, count, period)
+            self._adviser.note(thread.pid, thread.event, is_unnamed_jit, count, period)
 
 
 def wants_data(context: Context, part: Part) -> bool:

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from itertools import chain
 
@@ -19,6 +19,7 @@ from perfmapd.kernel.files.roots import Root
 from perfmapd.model.events import Fork, Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.mapping import is_anonymous
+from perfmapd.model.procmaps import format_path
 from perfmapd.native.drain import FILES, Drain
 from perfmapd.recorder.binaries.debug_finder import Binary
 from perfmapd.recorder.binaries.debug_search import DebugSearch
@@ -28,6 +29,7 @@ from perfmapd.recorder.binaries.kernel_code import KernelCode
 from perfmapd.recorder.binaries.opener import FAULT, Opened, Opener
 from perfmapd.recorder.binaries.overwrites import CHANGED_WHILE_COPIED, OverwriteWatch
 from perfmapd.recorder.jit.dumps import is_marker
+from perfmapd.runtimes.protocol import MappedBinary, Runtime
 from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.store.journal import decode_events
 from perfmapd.workers.jobs import Intake, JobWorker
@@ -53,6 +55,7 @@ class BinaryCapture:
         binary_store: BinaryStore,
         debug_search: DebugSearch,
         pass_on: Callable[[list[Mmap]], None],
+        runtimes: Sequence[Runtime],
         with_kernel: bool,
     ) -> None:
         self.images, self.failures = ImageBook(), CaptureFailures()
@@ -61,7 +64,7 @@ class BinaryCapture:
             supervisor, files, self.images, wake_tracker, self._on_touch
         )
         self._drain, self._binary_store, self._debug_search = drain, binary_store, debug_search
-        self._pass_on = pass_on
+        self._pass_on, self._runtimes = pass_on, runtimes
         self._opener = Opener(
             files, self.images, self.failures, self._copy_soon, pass_on, self._befriend
         )
@@ -156,6 +159,9 @@ class BinaryCapture:
 
     def _copy_soon(self, opened: Opened, id: int, event: Mmap) -> None:
         self.overwrites.add(opened.file, id, event)
+        path = format_path(event.mapping.backing.path)
+        for runtime in self._runtimes:
+            runtime.note_binary(MappedBinary(id, path, opened.file, opened.found))
         copier = self._small_copies if opened.found.st_size <= _SMALL_FILE else self._large_copies
         root = Root.of(event.pid, event.tid)
         job = partial(self._copy, opened, id, event, root)

@@ -160,8 +160,8 @@ class _TaskTarget(Target):
         self._attach_filtered(tools)
 
     def _attach_filtered(self, tools: Tools) -> None:
-        if tools.probe and tools.probe.filter_fd is not None:
-            tools.sampler.attach_filtered(tools.probe.filter_fd)
+        if tools.probe:
+            tools.sampler.attach_filtered()
 
     def _present(self, live: set[int]) -> set[int]:
         return {pid for root in _roots(live) for pid in proc.descendants(root)} - {os.getpid()}

@@ -1,6 +1,8 @@
-// bcc has no C library's headers. This is what records.h needs of this one.
+// bcc has no C library's headers. This is what records.h and messages.h need of this one.
 #pragma once
 
+typedef unsigned char uint8_t;
+typedef int int32_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;

@@ -1,0 +1,65 @@
+"""Fills the maps of the BPF program that reads CPython. See native/runtimes/messages.h."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from perfmapd.native._c import checked, ffi, lib
+from perfmapd.native.drain import Drain
+
+_WORD = 2**64
+
+
+class Shortfall(IntEnum):
+    """Why a sample lacks some or all of its runtime's frames: enum pm_shortfall."""
+
+    NONE = lib.PM_NO_SHORTFALL
+    UNKNOWN_VERSION = lib.PM_UNKNOWN_VERSION
+    FREE_THREADED = lib.PM_FREE_THREADED
+    MET_LATE = lib.PM_MET_LATE
+    HALF_BUILT = lib.PM_HALF_BUILT
+    UNREADABLE = lib.PM_UNREADABLE
+    TOO_MANY_THREADS = lib.PM_TOO_MANY_THREADS
+    TOO_DEEP = lib.PM_TOO_DEEP
+    NO_ROOM = lib.PM_NO_ROOM
+
+
+class Segment(NamedTuple):
+    """An executable segment of a file: struct pm_python_segment."""
+
+    inode: int
+    size: int
+    modified_seconds: int
+    offset: int
+
+
+def _key(segment: Segment) -> Any:
+    return ffi.new("struct pm_python_segment *", [field % _WORD for field in segment])
+
+
+class BuildTable:
+    """The files that the program takes for CPython. It is for one thread at a time."""
+
+    def __init__(self, builds_fd: int, settings_fd: int, drain: Drain) -> None:
+        self._builds_fd, self._settings_fd = builds_fd, settings_fd
+        self._added = 0
+        lib.pm_drain_read_python(drain.c, settings_fd)
+
+    def add(
+        self,
+        segment: Segment,
+        runtime: int,
+        evaluator: int,
+        evaluator_size: int,
+        minor: int,
+        shortfall: Shortfall,
+        layout: dict[str, int],
+    ) -> None:
+        """Adds a segment. The two addresses count from its first page."""
+        fields = runtime % _WORD, evaluator % _WORD, evaluator_size, minor, shortfall, layout
+        build = ffi.new("struct pm_python_build *", fields)
+        checked(lib.pm_bpf_put(self._builds_fd, _key(segment), build))
+        self._added += 1
+        checked(lib.pm_bpf_set(self._settings_fd, lib.PM_PYTHON_BUILDS_ADDED, self._added))
+
+    def remove(self, segment: Segment) -> None:
+        checked(lib.pm_bpf_delete(self._builds_fd, _key(segment)))

@@ -1,0 +1,31 @@
+"""What the recorder asks of the reader of a runtime's frames."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from perfmapd.native.drain import Progress
+from perfmapd.open_file import OpenFile
+from perfmapd.store.totals import Totals
+
+
+class MappedBinary(NamedTuple):
+    """An ELF file that a recorded process has mapped. It is open only for the call that has it."""
+
+    image_id: int
+    path: str
+    file: OpenFile
+    found: os.stat_result
+
+
+class Runtime(Protocol):
+    """Reads one runtime's frames into samples. Any thread may call any method."""
+
+    def note_binary(self, binary: MappedBinary) -> None:
+        """Takes up a binary, if it is the runtime's. It is told of each once, and must be quick."""
+
+    def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
+        """Lets go of those whose images nothing maps any longer."""
+
+    def count(self, progress: Progress) -> Totals:
+        """Gives its own counters, and leaves the rest at 0."""

@@ -1,0 +1,1 @@
+"""CPython. native/bpf/python reads its frames, and this says where to find them."""

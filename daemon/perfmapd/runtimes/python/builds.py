@@ -1,0 +1,129 @@
+"""Recognises a file that holds CPython, and finds its version and its layout.
+
+The recorder needs this at once, so it reads the file itself, within fixed bounds.
+"""
+
+import json
+import re
+import struct
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from perfmapd.native.python import Shortfall
+from perfmapd.symbols.elf_headers import Headers, Read
+
+_RUNTIME, _EVALUATOR, _VERSION = b"_PyRuntime", b"_PyEval_EvalFrameDefault", b"Py_Version"
+_OLD_EVALUATOR = b"PyEval_EvalFrameEx"  # every version has it
+_LARGEST_SECTION = 64 << 20
+# Every build has the suffix of its extension modules, with its version and its ABI flags.
+_SUFFIX = re.compile(rb"\.cpython-3(\d\d?)([a-z]*)[-.]")
+_SYMBOL = struct.Struct("<I2xHQQ")  # name, section, address and size
+_WORD = struct.Struct("<Q")
+_CANDIDATE = 0xC  # the level of release from which layouts are frozen
+_DEBUG_COOKIE, _DEBUG_BYTES = b"xdebugpy", 1024
+
+
+class Symbol(NamedTuple):
+    """Where a file states that something is."""
+
+    address: int = 0
+    size: int = 0
+
+
+class Build(NamedTuple):
+    """The CPython in a file. One with a shortfall cannot be read."""
+
+    shortfall: Shortfall
+    minor: int = 0  # of its version, or 0 if that is not known
+    runtime: int = 0  # the address of _PyRuntime
+    evaluator: Symbol = Symbol()
+    layout: dict[str, int] = {}  # noqa: RUF012 - never changed. Its keys are in messages.h
+
+
+@cache
+def layouts() -> dict[int, dict[str, dict[str, int]]]:
+    """Gives what scripts/python-layouts found in the headers of each minor version."""
+    text = (files("perfmapd.runtimes.python") / "layouts.json").read_text()
+    return {int(minor): layout for minor, layout in json.loads(text).items()}
+
+
+def _symbols(headers: Headers, table: bytes, strings: bytes) -> dict[bytes, Symbol]:
+    """Finds those of CPython's symbols that a table defines."""
+    names = headers.content(strings, _LARGEST_SECTION)
+    wanted: dict[int, bytes] = {}  # by where the name starts
+    for name in (_RUNTIME, _EVALUATOR, _VERSION, _OLD_EVALUATOR):
+        wanted |= {match.start(): name for match in re.finditer(name + b"\0", names)}
+    if not wanted:
+        return {}
+    entries = headers.content(table, _LARGEST_SECTION)
+    if headers.is_wide:
+        rows = _SYMBOL.iter_unpack(entries[: len(entries) - len(entries) % _SYMBOL.size])
+    else:
+        narrow = struct.iter_unpack("<3I2xH", entries[: len(entries) - len(entries) % 16])
+        rows = ((name, section, address, size) for name, address, size, section in narrow)
+    return {
+        wanted[name]: Symbol(address, size)
+        for name, section, address, size in rows
+        if section and name in wanted
+    }
+
+
+def _runtime_section(headers: Headers) -> Symbol | None:
+    """Finds _PyRuntime with no symbol. From 3.10 it has a section of its own."""
+    for section in headers.sections:
+        for load in headers.loads if section.name == b".PyRuntime" else ():
+            if load.offset <= section.offset < load.end:
+                return Symbol(load.address + section.offset - load.offset, section.size)
+    return None
+
+
+def _is_release(number: bytes, minor: int) -> bool:
+    """Tells whether a PY_VERSION_HEX is of that version, and of no alpha or beta."""
+    level, _, its_minor, major = number[:4].ljust(4, b"\0")
+    return (major, its_minor) == (3, minor) and level >> 4 >= _CANDIDATE
+
+
+def _published(debug_offsets: bytes, minor: int) -> dict[str, int] | None:
+    """Reads the offsets that a build gives for debuggers, or returns None if they are unsound."""
+    places = layouts()[minor]["published_at"]
+    if not places:
+        return {}
+    is_whole = len(debug_offsets) == _DEBUG_BYTES and debug_offsets.startswith(_DEBUG_COOKIE)
+    if not (is_whole and _is_release(debug_offsets[len(_DEBUG_COOKIE) :], minor)):
+        return None
+    offsets = {name: _WORD.unpack_from(debug_offsets, at)[0] for name, at in places.items()}
+    return offsets if max(offsets.values()) < 1 << 16 else None
+
+
+def _build_in(headers: Headers, symbols: dict[bytes, Symbol]) -> Build:
+    suffixes = set(_SUFFIX.findall(headers.content(b".rodata", _LARGEST_SECTION)))
+    minors = {int(minor) for minor, _ in suffixes}
+    minor = minors.pop() if len(minors) == 1 else 0
+    unknown = Build(Shortfall.UNKNOWN_VERSION, minor)
+    if any(b"t" in flags for _, flags in suffixes):
+        return Build(Shortfall.FREE_THREADED, minor)
+    if minor not in layouts() or not headers.is_wide or _RUNTIME not in symbols:
+        return unknown
+    if _VERSION in symbols and not _is_release(headers.at(symbols[_VERSION].address, 4), minor):
+        return unknown
+    runtime = symbols[_RUNTIME].address
+    if (published := _published(headers.at(runtime, _DEBUG_BYTES), minor)) is None:
+        return unknown
+    layout = layouts()[minor]["fixed"] | published
+    return Build(Shortfall.NONE, minor, runtime, symbols.get(_EVALUATOR, Symbol()), layout)
+
+
+def recognise(read: Read) -> tuple[Build, Headers] | None:
+    """Returns the CPython in a file, and the file's headers, or None if it holds none."""
+    try:
+        headers = Headers(read)
+    except ValueError:
+        return None
+    symbols = _symbols(headers, b".dynsym", b".dynstr")
+    if _RUNTIME not in symbols and (section := _runtime_section(headers)):
+        # A program that is linked with libpython.a need export nothing.
+        symbols = _symbols(headers, b".symtab", b".strtab") | {_RUNTIME: section}
+    if _RUNTIME not in symbols and _OLD_EVALUATOR not in symbols:
+        return None
+    return _build_in(headers, symbols), headers

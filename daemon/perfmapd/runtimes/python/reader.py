@@ -1,0 +1,75 @@
+"""Tells the BPF program that reads Python's frames which files are CPython."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import structlog
+
+from perfmapd.kernel.probe import BpfProgram
+from perfmapd.kernel.system import PAGE_SIZE
+from perfmapd.native.drain import Drain, Progress
+from perfmapd.native.python import BuildTable, Segment, Shortfall
+from perfmapd.runtimes.protocol import MappedBinary
+from perfmapd.runtimes.python.builds import Build, recognise
+from perfmapd.store.totals import PYTHON_SHORTFALLS, Totals
+from perfmapd.symbols.elf_headers import EXECUTABLE, Headers
+from perfmapd.times import SECOND
+
+_MOST_SEGMENTS = 4  # of code, in one file
+
+log = structlog.get_logger()
+
+
+def _segments(binary: MappedBinary, headers: Headers) -> Iterator[tuple[Segment, int]]:
+    """Yields each way in which BPF may see the file's code, with the address stated for that."""
+    found, seconds = binary.found, binary.found.st_mtime_ns // SECOND
+    code = [load for load in headers.loads if load.flags & EXECUTABLE]
+    for load in code[:_MOST_SEGMENTS]:
+        within_page = load.offset % PAGE_SIZE
+        for inode in (found.st_ino, 0):
+            segment = Segment(inode, found.st_size, seconds, load.offset - within_page)
+            yield segment, load.address - within_page
+
+
+class PythonReader:
+    """The `Runtime` of CPython."""
+
+    def __init__(self, program: BpfProgram, drain: Drain) -> None:
+        self._table = BuildTable(program.fds["builds"], program.fds["settings"], drain)
+        self._lock = threading.Lock()
+        self._images: dict[Segment, set[int]] = {}  # the ids of those that have each
+
+    def note_binary(self, binary: MappedBinary) -> None:
+        try:
+            if recognised := recognise(binary.file.read):
+                self._add(binary, *recognised)
+        except OSError as error:
+            log.warning(f"if {binary.path} is CPython, its frames are not read: {error.strerror}")
+
+    def _add(self, binary: MappedBinary, build: Build, headers: Headers) -> None:
+        if build.shortfall:
+            why = PYTHON_SHORTFALLS[build.shortfall.name.lower()].meaning
+            log.debug(f"the frames of {binary.path} are not read. {why}")
+        else:
+            log.debug(f"{binary.path} is CPython 3.{build.minor}")
+        with self._lock:
+            for segment, start in _segments(binary, headers):
+                addresses = build.runtime - start, build.evaluator.address - start
+                facts = build.evaluator.size, build.minor, build.shortfall, build.layout
+                self._table.add(segment, *addresses, *facts)
+                self._images.setdefault(segment, set()).add(binary.image_id)
+
+    def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
+        with self._lock:
+            for segment, ids in list(self._images.items()):
+                ids.intersection_update(list(filter(is_in_use, ids)))
+                if not ids:
+                    del self._images[segment]
+                    with suppress(FileNotFoundError):
+                        self._table.remove(segment)
+
+    def count(self, progress: Progress) -> Totals:
+        stacks, shortfalls = progress.python
+        lost = {kind.name.lower(): shortfalls[kind] for kind in Shortfall if kind}
+        return Totals(python_stacks=stacks, lost_python_stacks=lost)

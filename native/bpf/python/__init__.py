@@ -1,0 +1,1 @@
+"""The BPF program that reads the frames of CPython."""

@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Reads the sampled thread's Python frames, which are on the heap and so cannot be read later. The
+// unmap probe passes each sample to `begin`.
+//
+// It only reads, and only pages that are there. The loader defines AT_<struct>_<member>, PAGE_BYTES
+// and TARGET_<machine>.
+
+#define BPF_LICENSE GPL
+
+#include "frames.h"
+#include "interpreters.h"
+#include "threads.h"
+
+// What one step does.
+#define PLACES 12
+#define THREADS 256
+#define FRAMES 32
+// How many steps of one sample may search.
+#define SEARCHES 12
+
+// PF_EXITING, PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD. A worker has its maker's thread pointer.
+#define RUNS_NO_USER_CODE 0x204014
+
+// Goes on from a thread state that has frames.
+static int read_thread(void *ctx, struct walk *w, u64 thread) {
+    u64 *last = last_thread_state();
+    if (last)
+        *last = thread;
+    w->thread = 0;
+    w->stack.is_joined = w->stack.count > 0;
+    steps.call(ctx, TAKE_FRAMES);
+    return send_stack(ctx, w, PM_TOO_MANY_THREADS);
+}
+
+// Goes on from the process's interpreter.
+static int read_interpreter(void *ctx, struct walk *w, struct process *process, u64 task) {
+    __builtin_memset(&w->stack, 0, __builtin_offsetof(struct pm_python_stack, frames));
+    w->stack.message = PM_PYTHON_STACK;
+    w->stack.minor = w->build.minor;
+    w->stack.uid = bpf_get_current_uid_gid();
+    w->stack.evaluator = w->start + w->build.evaluator;
+    w->stack.evaluator_size = w->build.evaluator_size;
+    w->stack.missed = process->missed;
+    process->missed = 0;
+    if (w->build.shortfall)
+        return send_stack(ctx, w, w->build.shortfall);
+
+    // Keys are a user's own, so nobody can give a name to another's code, or learn one.
+    w->seed = mix(mix(MIXER, w->stack.uid), setting(PM_PYTHON_EPOCH));
+    w->faults = w->thread = w->steps = w->mark = w->described_bytes = 0;
+    w->code = w->code_type = ~0ull;
+    w->thread_pointer = thread_pointer_of(task);
+    // It is 0 before the runtime is initialised, and until then its page may not be there.
+    w->interpreter = user_word(w, w->start + w->build.runtime + w->build.layout.first_interpreter);
+    if (!w->interpreter)
+        return send_stack(ctx, w, 0);
+    u64 thread = recall_thread(w);
+    if (thread && !enter_thread(w, thread) && w->frame) {
+        w->interpreter = 0;
+        return read_thread(ctx, w, thread);
+    }
+    w->faults = 0;
+    steps.call(ctx, FIND_THREAD);
+    return KEEP_SAMPLE;
+}
+
+int begin(void *ctx) {
+    u64 task = bpf_get_current_task();
+    struct walk *w = this_walk();
+    struct process *process = process_of(task);
+    if (!w || !process || half(task + AT_task_struct_flags) & RUNS_NO_USER_CODE)
+        return KEEP_SAMPLE;
+    w->mm = mm_of(task);
+    note_sample(w, process, task);
+    if (recall_interpreter(w, process))
+        return read_interpreter(ctx, w, process, task);
+    if (prepare_search(w, process, task))
+        steps.call(ctx, SEARCH);
+    process->missed++;
+    return KEEP_SAMPLE;
+}
+
+int search(void *ctx) {
+    u64 task = bpf_get_current_task();
+    struct walk *w = this_walk();
+    struct process *process = process_of(task);
+    if (!w || !process)
+        return KEEP_SAMPLE;
+    enum outcome outcome = GO_ON;
+    ROLLED
+    for (int i = 0; i < PLACES && outcome == GO_ON; i++)
+        outcome = search_one_place(w, process);
+    if (outcome == FOUND)
+        return read_interpreter(ctx, w, process, task);
+    if (outcome == GO_ON && ++w->searches < SEARCHES)
+        steps.call(ctx, SEARCH);
+    process->missed++;
+    return KEEP_SAMPLE;
+}
+
+// A thread has a state in each interpreter that it runs, and the newest interpreter comes first.
+int find_thread(void *ctx) {
+    struct walk *w = this_walk();
+    if (!w)
+        return KEEP_SAMPLE;
+    u64 own = 0;
+    ROLLED
+    for (int i = 0; i < THREADS && !own; i++) {
+        u64 thread = w->thread;
+        if (thread) {
+            w->thread = user_word(w, thread + PM_PY_THREAD_NEXT);
+            own = is_own_thread(w, thread) ? thread : 0;
+        } else if (w->interpreter) {
+            w->thread = user_word(w, w->interpreter + w->build.layout.first_thread);
+            w->interpreter = user_word(w, w->interpreter + w->build.layout.next_interpreter);
+        } else {
+            return send_stack(ctx, w, w->faults ? PM_UNREADABLE : 0);
+        }
+    }
+    if (own) {
+        u64 shortfall = enter_thread(w, own);
+        if (shortfall)
+            return send_stack(ctx, w, shortfall);
+        // The state of a thread that has yet to start has its maker's id, and no frames.
+        if (w->frame)
+            return read_thread(ctx, w, own);
+    }
+    steps.call(ctx, FIND_THREAD);
+    return send_stack(ctx, w, PM_TOO_MANY_THREADS);
+}
+
+int take_frames(void *ctx) {
+    struct walk *w = this_walk();
+    if (!w)
+        return KEEP_SAMPLE;
+    u64 shortfall = 0;
+    ROLLED
+    for (int i = 0; i < FRAMES && w->frame && !shortfall; i++)
+        shortfall = opaque(take_frame(ctx, w));
+    if (!shortfall && w->frame) {
+        steps.call(ctx, TAKE_FRAMES);
+        shortfall = PM_TOO_DEEP;
+    }
+    if (!shortfall)
+        shortfall = leave_thread(w);
+    if (!shortfall && w->interpreter) {
+        steps.call(ctx, FIND_THREAD);
+        shortfall = PM_TOO_DEEP;
+    }
+    if (shortfall)
+        end_run(w, w->build.minor == 11 ? w->cframe : 0);
+    return send_stack(ctx, w, shortfall);
+}

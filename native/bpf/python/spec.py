@@ -1,0 +1,19 @@
+"""Describes the reader of CPython's frames to the loader. It has one form."""
+
+from typing import Any
+
+
+def forms(btf: Any) -> list[str]:
+    return ["tail calls"]
+
+
+def describe(form: str, btf: Any, scope: str) -> dict[str, Any]:
+    """Returns the fields of the loader's `Spec`."""
+    return {
+        "defines": {},
+        "map_headers": ["interpreters.h", "threads.h", "frames.h", "code.h", "walk.h"],
+        "maps": ["messages", "builds", "settings", "steps"],
+        "perf_event_functions": ["begin"],
+        "hooks": [],
+        "steps": ["search", "find_thread", "take_frames"],  # in the order of enum step
+    }

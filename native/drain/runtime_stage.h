@@ -1,0 +1,25 @@
+// The stage that pairs each sample with the frames that BPF has read of its interpreter, and
+// journals their functions. All zeros is one that is off.
+#pragma once
+
+#include "drain/output.h"
+#include "perf/ring.h"
+#include "runtimes/python_stacks.h"
+
+struct runtime_stage {
+    bool is_on;
+    struct python_stacks python;
+    int settings_fd;  // of the BPF program
+    uint32_t epoch;
+    uint64_t epoch_ns;  // when it began
+};
+
+// Takes the message at the ring's tail. Returns false if it is malformed.
+bool runtime_stage_take(struct runtime_stage *stage, struct ring *ring);
+// Returns the frames that came just before a sample, or NULL. They last until the next call.
+const struct runtime_stack *runtime_stage_stack(struct runtime_stage *stage,
+                                                const struct ring *ring,
+                                                const struct pm_sample *sample,
+                                                struct output *output);
+// Ends a chain of unchecked frame pointers at any word that could bring in another user's names.
+void cut_at_forged_marker(struct pm_sample *sample);

@@ -1,0 +1,9 @@
+// The types that Python exchanges with runtimes/. drain/api.h has the calls.
+#pragma once
+
+#include "runtimes/messages.h"
+
+struct pm_runtime_counts {
+    uint64_t stacks;  // that have the runtime's frames, though perhaps not all
+    uint64_t shortfalls[PM_SHORTFALLS];
+};

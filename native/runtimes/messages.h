@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// What the recorder tells the BPF program that reads CPython, and what that sends back. None of it
+// is stored.
+//
+// A message goes to its CPU's ring of samples, just ahead of the sample that it is about. Each
+// begins with `raw_size`, which perf_event writes.
+#pragma once
+
+#include <stdint.h>
+
+// Why a sample lacks some or all of its runtime's frames.
+enum pm_shortfall {
+    PM_NO_SHORTFALL,
+    PM_UNKNOWN_VERSION,
+    PM_FREE_THREADED,
+    PM_MET_LATE,          // the interpreter had yet to be found
+    PM_HALF_BUILT,        // or corrupt
+    PM_UNREADABLE,        // a page was not there
+    PM_TOO_MANY_THREADS,  // to search
+    PM_TOO_DEEP,          // the innermost frames are kept
+    PM_NO_ROOM,           // in the ring, or in the budget for names
+    PM_SHORTFALLS
+};
+
+// Where CPython's structures have their members. scripts/python-layouts defines each.
+struct pm_python_layout {
+    uint16_t first_interpreter, next_interpreter, first_thread;
+    uint16_t thread_id, thread_frame, thread_cframe, thread_stack_top;
+    uint16_t cframe_frame, cframe_previous;
+    uint16_t frame_size, frame_previous, frame_code, frame_instruction, frame_entry;
+    uint16_t code_size, code_name, code_file, code_lines;
+    uint16_t code_first_line, code_first_traceable, code_version;
+    uint16_t ascii_size, compact_size;
+};
+
+// These are the same in every version that is read, which that script checks.
+enum {
+    PM_PY_OBJECT_TYPE = 8,
+    PM_PY_OBJECT_SIZE = 16,
+    PM_PY_TYPE_BASIC_SIZE = 32,
+    PM_PY_TYPE_FLAGS = 168,
+    PM_PY_IS_TEXT = 0x10000000,  // one of those flags
+    PM_PY_TEXT_STATE = 32,
+    PM_PY_BYTES_DATA = 32,
+    PM_PY_THREAD_PREVIOUS = 0,
+    PM_PY_THREAD_NEXT = 8,
+    PM_PY_OWNED_BY_C = 3,  // and above, from 3.12
+};
+
+// An executable segment of a file, by what BPF can see of it from a mapping.
+struct pm_python_segment {
+    uint64_t inode;  // 0 stands for any, since stat on an overlay may give another
+    uint64_t size, modified_seconds, offset;
+};
+
+// The CPython that has that segment. Addresses count from the segment's first page.
+struct pm_python_build {
+    uint64_t runtime, evaluator, evaluator_size;
+    uint8_t minor;
+    uint8_t shortfall;  // of all its stacks, if it cannot be read
+    struct pm_python_layout layout;
+};
+
+// The indexes of the program's `settings`.
+enum {
+    PM_PYTHON_BUILDS_ADDED,
+    PM_PYTHON_EPOCH,  // when it changes, every code object is described again
+};
+
+enum pm_message { PM_PYTHON_STACK = 1, PM_PYTHON_CODE = 2 };
+
+struct pm_python_frame {
+    uint64_t key;     // of its code
+    uint64_t anchor;  // with `ends_run`: an address in its evaluator's native frame, or 0
+    int32_t offset;   // of its instruction, in bytes. It is negative before the first
+    uint32_t ends_run;
+};
+
+enum { PM_MAX_PYTHON_FRAMES = 1024 };
+
+// A thread's frames, innermost first. A run is those that one call of the evaluator is running.
+struct pm_python_stack {
+    uint32_t raw_size;
+    uint8_t message, minor, shortfall;
+    uint8_t is_joined;  // from those of several interpreters
+    uint32_t uid, count;
+    uint32_t missed;         // samples of the process, before its interpreter was found
+    uint32_t lacks_anchors;  // they are not to be believed
+    uint64_t evaluator, evaluator_size;
+    struct pm_python_frame frames[PM_MAX_PYTHON_FRAMES];
+};
+
+// In bytes. What is longer is cut.
+enum { PM_MAX_PYTHON_TEXT = 4092, PM_MAX_PYTHON_LINES = 16383 };
+
+// A code object, at first sight.
+struct pm_python_code {
+    uint32_t raw_size;
+    uint8_t message, minor;
+    uint8_t name_width, file_width;  // of a character, in bytes
+    uint64_t key;
+    uint32_t uid;
+    int32_t first_line;
+    uint16_t name_size, file_size, lines_size;
+    uint16_t lacks_lines;  // the table is not whole
+    uint8_t bytes[24576];  // its name, its file and its line table
+};
