@@ -39,8 +39,8 @@ STRUCTURES = (
     "task_struct signal_struct thread_info pt_regs pid_namespace pid upid ns_common mm_struct "
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
     "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node backing_file path "
-    "dentry qstr fs_struct mount vfsmount thread_struct perf_event hw_perf_event hrtimer "
-    "bpf_perf_event_data_kern"
+    "dentry qstr fs_struct mount vfsmount thread_struct perf_event hw_perf_event "
+    "hrtimer_clock_base hrtimer_cpu_base hrtimer bpf_perf_event_data_kern"
 )
 
 

@@ -13,12 +13,14 @@
 #define ATTR_CONFIG 8
 #define ATTR_FLAGS 40
 #define EXCLUDES_USER_OR_KERNEL 0x30
-#define SOFTWARE 1
 #define TASK_CLOCK 1  // the CPU clock is 0
+
+#define IS_SOFTWARE 1  // among an event's caps. The kernel gives a clock's attr a type of its own
 
 // An event, when this last ran for it.
 struct reading {
-    u64 id, count, period, was_wanted;
+    u64 id, count, period;
+    u32 interrupts, was_wanted;
 };
 
 // By pid: the start time of a target that has left `targets`.
@@ -45,32 +47,52 @@ static int is_sample_wanted(u64 event, u64 task) {
 #endif
 }
 
+// Counts this CPU's timer interrupts, but for those of its tick.
+INLINE u32 timer_interrupts(u64 hw) {
+#ifdef AT_hrtimer_cpu_base_nr_events
+    u64 base = word(hw + AT_hw_perf_event_hrtimer + AT_hrtimer_base);
+    u32 all = half(word(base + AT_hrtimer_clock_base_cpu_base) + AT_hrtimer_cpu_base_nr_events);
+    return all - half(hw + AT_hw_perf_event_interrupts_seq);
+#else
+    return 0;
+#endif
+}
+
 // While a CPU is in a BPF map's system call, or in another program on a kprobe or a tracepoint, the
 // kernel skips this one, and drops the sample with no record. The event's count goes on.
+//
+// So does a clock's while a hypervisor has paused the CPU, but then nothing is skipped: the timer
+// is late or, if the pause came while it ran, takes no interrupt for the periods between.
 static void count_dropped(u64 event, int is_wanted) {
-    u64 id = word(event + AT_perf_event_id);
-    u32 slot = (id * 0x9e3779b97f4a7c15ull >> 32) % EVENT_SLOTS;
+    u64 attr = event + AT_perf_event_attr, hw = event + AT_perf_event_hw;
+    struct reading now = {
+        .id = word(event + AT_perf_event_id),
+        .count = word(event + AT_perf_event_count),
+        .period = word(hw + AT_hw_perf_event_last_period),
+        .was_wanted = is_wanted,
+    };
+    u32 slot = (now.id * 0x9e3779b97f4a7c15ull >> 32) % EVENT_SLOTS;
     u32 first = 0;
     struct reading *last = readings.lookup(&slot);
     u64 *total = dropped.lookup(&first);
     if (!last || !total)
         return;
-    u64 attr = event + AT_perf_event_attr;
-    u64 count = word(event + AT_perf_event_count);
-    u64 period = word(event + AT_perf_event_hw + AT_hw_perf_event_last_period);
-    s64 elapsed = count - last->count;
-    if (half(attr) == SOFTWARE && word(attr + ATTR_CONFIG) <= TASK_CLOCK) {
+    s64 elapsed = now.count - last->count;
+    s64 most_periods = elapsed;
+    if (half(event + AT_perf_event_event_caps) & IS_SOFTWARE && word(attr + ATTR_CONFIG) <= TASK_CLOCK) {
         if (word(attr + ATTR_FLAGS) & EXCLUDES_USER_OR_KERNEL)  // it counts what it leaves out
             return;
-        // A timer that is late, as after a hypervisor's pause, has skipped nothing of ours.
-        u64 timer = event + AT_perf_event_hw + AT_hw_perf_event_hrtimer;
-        elapsed -= bpf_ktime_get_ns() - word(timer + AT_hrtimer__softexpires);
+        elapsed -= bpf_ktime_get_ns() - word(hw + AT_hw_perf_event_hrtimer + AT_hrtimer__softexpires);
+        now.interrupts = timer_interrupts(hw);
+        most_periods = (s32)(now.interrupts - last->interrupts);
     }
-    u64 longest = period > last->period ? period : last->period;
-    u64 periods = elapsed > 0 && longest ? (elapsed + longest / 4) / longest : 0;
-    if (last->id == id && periods > 1 && (is_wanted || last->was_wanted))
+    u64 period = now.period > last->period ? now.period : last->period;
+    s64 periods = elapsed > 0 && period ? (elapsed + period / 4) / period : 0;
+    if (periods > most_periods)
+        periods = most_periods;
+    if (last->id == now.id && periods > 1 && (is_wanted || last->was_wanted))
         __sync_fetch_and_add(total, periods - 1);
-    *last = (struct reading){id, count, period, is_wanted};
+    *last = now;
 }
 
 // The sample is written only if this returns non-zero.
