@@ -16,13 +16,13 @@ enum pm_kind {
     PM_MMAP = 1,
     PM_FORK = 2,
     PM_EXIT = 3,
-    PM_COMM = 4,      // the text is the thread's new name
-    PM_EXEC = 5,      // the text is the new program's name
-    PM_SEEN = 6,      // a thread's first sample in a block
-    PM_OVERFLOW = 7,  // map events may be missing from its time on
-    PM_PROCFS = 8,    // the text is what the recorder read from /proc, in JSON
-    PM_CLOCK = 21,    // the wall clock was set, or the machine slept
-    PM_BUDGET = 23,   // its flags are what the drain leaves out of this process from now on
+    PM_COMM = 4,       // the text is the thread's new name
+    PM_EXEC = 5,       // the text is the new program's name
+    PM_SEEN = 6,       // a thread's first sample in a block
+    PM_OVERFLOW = 7,   // map events may be missing from its time on
+    PM_PROCFS = 8,     // the text is what the recorder read from /proc, in JSON
+    PM_CLOCK = 21,     // the wall clock was set, or the machine slept
+    PM_BUDGET = 23,    // its flags are what the drain leaves out of this process from now on
     PM_FUNCTION = 24,  // an interpreter's. The text is its name, and then its file
 
     // From the unmap probe:

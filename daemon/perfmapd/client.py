@@ -112,7 +112,9 @@ class Client:
         next(replies)
         return (row for reply in replies for row in reply["rows"])
 
-    def samples(self, *, lines: bool = False, frames: str | Iterable[str] | None = None, **filters: Any) -> Iterator[SampleRow]:
+    def samples(
+        self, *, lines: bool = False, frames: str | Iterable[str] | None = None, **filters: Any
+    ) -> Iterator[SampleRow]:
         """Streams the samples with their stacks, in time order."""
         return self._rows(SAMPLES, filters | {"lines": lines, "frames": _kinds(frames)})
 

@@ -57,12 +57,23 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
         output_add_held(&sink->output, sample);
 }
 
+static void take_untold_functions(struct sink *sink, uint64_t time_ns) {
+    struct buffer *buffer = &sink->runtimes.python.functions.untold;
+    const struct untold *untold = (const struct untold *)buffer->bytes;
+    for (size_t i = 0; i < buffer->size / sizeof *untold; i++) {
+        struct pm_entry entry = untold[i].entry;
+        entry.time_ns = time_ns;
+        output_add_entry(&sink->output, entry, untold[i].text, untold[i].size);
+    }
+    buffer_clear(buffer);
+}
+
 // Returns whether the sample has its callers, and is not held.
 static bool give_callers(struct sink *sink, const struct ring *ring, struct pm_sample *sample,
                          struct user_state *state) {
     struct unwinder *unwinder = &sink->unwinder;
-    const struct runtime_stack *stack =
-        runtime_stage_stack(&sink->runtimes, ring, sample, &sink->output);
+    const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, ring, sample);
+    take_untold_functions(sink, sample->time_ns);
     if (unwinder->is_on)
         return unwinder_take(unwinder, sample, state, stack);
     if (sink->runtimes.is_on)

@@ -5,12 +5,12 @@
 #include "drain/hot_pages.h"
 #include "drain/notices.h"
 #include "drain/output.h"
-#include "drain/runtime_stage.h"
 #include "perf/event_table.h"
 #include "perf/overlays.h"
 #include "perf/ring.h"
 #include "perf/thread_table.h"
 #include "perf/unsampled.h"
+#include "runtimes/stage.h"
 #include "unwind/unwinder.h"
 
 struct sink {

@@ -6,11 +6,11 @@
 #include <stdint.h>
 
 enum pm_role {
-    PM_ROLE_RING,     // owns a ring and reports nothing
-    PM_ROLE_SAMPLES,  // samples, LOST and THROTTLE
-    PM_ROLE_MAPS,     // MMAP2, COMM, FORK, EXIT and LOST
-    PM_ROLE_PROBE,    // carries the unmap probe's output
-    PM_ROLE_WAKEUP,   // carries the probe's wakeup and cgroup-migration events
+    PM_ROLE_RING,      // owns a ring and reports nothing
+    PM_ROLE_SAMPLES,   // samples, LOST and THROTTLE
+    PM_ROLE_MAPS,      // MMAP2, COMM, FORK, EXIT and LOST
+    PM_ROLE_PROBE,     // carries the unmap probe's output
+    PM_ROLE_WAKEUP,    // carries the probe's wakeup and cgroup-migration events
     PM_ROLE_MESSAGES,  // carries what a reader of a runtime's frames sends
 };
 
@@ -26,7 +26,8 @@ enum {
     PM_STACK = 64,      // the user's registers, and the top of its stack
     PM_FALLBACK = 128,  // adds no field: the call chains replace unwinding, and must be checked
     PM_SWITCHES = 256,  // adds no field: the event also reports context switches
-    PM_PROGRAM = 512,   // adds no field: a BPF program runs at each sample, and may precede it with messages
+    PM_PROGRAM =
+        512,  // adds no field: a BPF program runs at each sample, and may precede it with messages
     PM_MESSAGES = 1024,  // they are those messages, and no samples
 };
 

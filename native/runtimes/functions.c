@@ -58,8 +58,8 @@ static bool is_full(const struct generation *generation) {
 static void begin_generation(struct functions *functions) {
     generation_deinit(&functions->older);
     functions->older = functions->younger;
-    functions->younger = (struct generation){
-        .first_function = functions->older.first_function + functions->older.names.count};
+    functions->younger = (struct generation){.first_function = functions->older.first_function +
+                                                               functions->older.names.count};
     functions->wants_new_epoch = true;
 }
 
@@ -130,7 +130,8 @@ static bool tell(struct functions *functions, struct generation *generation, uin
     if (*told == functions->segment)
         return true;
     int64_t *spent = spent_by(functions, uid);
-    if (!spent || *spent > RESERVE_BYTES || !buffer_reserve(&functions->untold, sizeof(struct untold)))
+    if (!spent || *spent > RESERVE_BYTES ||
+        !buffer_reserve(&functions->untold, sizeof(struct untold)))
         return false;
     size_t size;
     const uint8_t *bytes = intern_key(&generation->names, number, &size);
@@ -193,7 +194,8 @@ uint64_t functions_word(struct functions *functions, uint32_t uid,
     struct known_word *known = &functions->known_words[hash >> (64 - KNOWN_WORD_BITS)];
     if (!known->word || known->key != frame->key || known->uid != uid ||
         known->offset != frame->offset)
-        *known = (struct known_word){frame->key, look_up(functions, uid, frame), uid, frame->offset};
+        *known =
+            (struct known_word){frame->key, look_up(functions, uid, frame), uid, frame->offset};
     return known->word;
 }
 

@@ -90,7 +90,13 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
     struct search search = {unwinder, sample, map, NULL};
     struct buffer *bounds = &unwinder->bounds;
     buffer_clear(bounds);
-    struct guide guide = {find_rule,         read_rule,   is_code, &search, unwinder->machine, is_last_try, stack ? bounds : NULL};
+    struct guide guide = {find_rule,
+                          read_rule,
+                          is_code,
+                          &search,
+                          unwinder->machine,
+                          is_last_try,
+                          stack ? bounds : NULL};
     int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
     if (!ending || callers->failed)
@@ -148,14 +154,16 @@ static void *copy_of(const void *bytes, size_t size) {
 
 // Holds a copy of a sample. `map` is NULL for one that has its callers.
 static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
-                    const struct user_state *state, const struct runtime_stack *stack, struct code_map *map) {
+                    const struct user_state *state, const struct runtime_stack *stack,
+                    struct code_map *map) {
     struct waiter *waiter = malloc(sizeof *waiter);
     if (!waiter)
         return false;
     *waiter = (struct waiter){.sample = *sample};
     waiter->sample.callers = copy_of(sample->callers, sample->depth * sizeof(uint64_t));
     if (map && (waiter->job = malloc(sizeof(struct job) + state->stack_size))) {
-        *waiter->job = (struct job){map, stack ? copy_of(stack, runtime_stack_size(stack->count)) : NULL, *state};
+        *waiter->job = (struct job){
+            map, stack ? copy_of(stack, runtime_stack_size(stack->count)) : NULL, *state};
         map->holders++;
         waiter->job->state.stack = waiter->job->stack;
         if (state->stack_size)

@@ -198,7 +198,10 @@ static void the_red_black_tree_gives_each_mapping_and_hole(void) {
     struct node *mm = tree_of(0, count);
     for (u64 address = 0, next = 0; address < end; address += PAGE_BYTES) {
         next += address == vmas[next].end;
-        struct place place = place_of((u64)&mm, address);
+        u64 first;
+        struct place place = find_place((u64)&mm, address, &first);
+        u64 hole = next ? vmas[next - 1].end : 0;
+        assert(first == (address < vmas[next].start ? hole : vmas[next].start));
         if (address < vmas[next].start)
             assert(!place.vma && place.end == vmas[next].start);
         else

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import arm64
+from cpython import VERSIONS, cpython
 from frame_shapes import assert_right
 from harness import PROGRAMS, ROOT, output, require_program
 
@@ -69,9 +70,17 @@ def test_case_on_arm64(cross_linked, program, case, page_size):
     assert output(*arm64.emulator(page_size), cross_linked(program), case) == "ok\n"
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_line_tables_give_the_lines_that_python_does(linked, version):
+    rows = output(cpython(version), PROGRAMS / "python/line_tables.py").splitlines()
+    found = output(*UNRANDOMISED, linked("line_reader"), input="\n".join(rows[::2]))
+    assert len(rows) > 500
+    assert [line.strip() for line in found.splitlines()] == rows[1::2]
+
+
 def test_threads_that_run_at_once_have_no_data_race(tmp_path):
     require_program("cc")
-    threaded = ("base", "perf", "format", "unwind", "drain", "jit")
+    threaded = ("base", "perf", "format", "unwind", "runtimes", "drain", "jit")
     sources = HERE / "all_threads.c", *(path for path in SOURCES if path.parent.name in threaded)
     program = tmp_path / "all_threads"
     flags = "-g", "-fsanitize=thread", "-pthread"

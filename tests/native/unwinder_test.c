@@ -128,7 +128,7 @@ static void sample_at(uint64_t pc, const uint64_t *stack, size_t size) {
         state.registers[i] = SP + 8 * below(40);
     state.registers[unwinder.machine.sp] = SP;
     state.registers[PC] = pc;
-    if (unwinder_take(&unwinder, &sample, &state))
+    if (unwinder_take(&unwinder, &sample, &state, NULL))
         assert(sample.period == ++given);
     collect(0);
 }

@@ -33,6 +33,7 @@ class Guest(NamedTuple):
 _EVERY = [
     "pytest test_machine.py test_containers.py",
     "pytest test_targets.py",
+    "pytest test_python.py",
     "python bystanders.py 3",
 ]
 _CYCLES = "pytest test_cycles.py"

@@ -23,6 +23,7 @@ FLAGS = {
     "bystander": [],
     "chaos": [],
     "frames": ["-O2", "-fomit-frame-pointer"],
+    "map_calls": [],
     "pinner": [],
     "puppet": [],
     "split": [],

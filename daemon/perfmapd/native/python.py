@@ -23,6 +23,23 @@ class Shortfall(IntEnum):
     NO_ROOM = lib.PM_NO_ROOM
 
 
+class Extent(NamedTuple):
+    """Where a file states that something is."""
+
+    address: int = 0
+    size: int = 0
+
+
+class Build(NamedTuple):
+    """The CPython in a file. One with a shortfall cannot be read."""
+
+    shortfall: Shortfall
+    minor: int = 0  # of its version, or 0 if that is not known
+    runtime: int = 0  # the address of _PyRuntime
+    evaluator: Extent = Extent()
+    layout: dict[str, int] = {}  # noqa: RUF012 - struct pm_python_layout, and never changed
+
+
 class Segment(NamedTuple):
     """An executable segment of a file: struct pm_python_segment."""
 
@@ -44,20 +61,18 @@ class BuildTable:
         self._added = 0
         lib.pm_drain_read_python(drain.c, settings_fd)
 
-    def add(
-        self,
-        segment: Segment,
-        runtime: int,
-        evaluator: int,
-        evaluator_size: int,
-        minor: int,
-        shortfall: Shortfall,
-        layout: dict[str, int],
-    ) -> None:
-        """Adds a segment. The two addresses count from its first page."""
-        fields = runtime % _WORD, evaluator % _WORD, evaluator_size, minor, shortfall, layout
-        build = ffi.new("struct pm_python_build *", fields)
-        checked(lib.pm_bpf_put(self._builds_fd, _key(segment), build))
+    def add(self, segment: Segment, address: int, build: Build) -> None:
+        """Adds a segment, for whose first page the file states this address."""
+        fields = {
+            "runtime": (build.runtime - address) % _WORD,
+            "evaluator": (build.evaluator.address - address) % _WORD,
+            "evaluator_size": build.evaluator.size,
+            "minor": build.minor,
+            "shortfall": build.shortfall,
+            "layout": build.layout,
+        }
+        value = ffi.new("struct pm_python_build *", fields)
+        checked(lib.pm_bpf_put(self._builds_fd, _key(segment), value))
         self._added += 1
         checked(lib.pm_bpf_set(self._settings_fd, lib.PM_PYTHON_BUILDS_ADDED, self._added))
 

@@ -116,7 +116,7 @@ def _record(
         if not probe:
             plan = make_plan(config, has_probe=False)
         reader, python_problem = _load_python_reader(config, loader)
-        program = probe and SampleProgram(probe.sample_program_fd, reader is not None)
+        program = SampleProgram(probe.sample_program_fd, bool(reader)) if probe else None
         sampler = Sampler(plan, drain, config.ring_size, program)
         runtimes: list[Runtime] = []
         if probe and reader:

@@ -50,8 +50,8 @@ INLINE u64 key_of(struct walk *w) {
     const struct pm_python_layout *layout = &w->build.layout;
     u64 key = mix(w->seed, w->code);
     key = mix(key, MEMBER(u32, w->code_words, layout->code_first_line));
-    key = mix(key, MEMBER(u32, w->code_words, layout->code_version) *
-                       is_less(0, layout->code_version));
+    key = mix(key,
+              MEMBER(u32, w->code_words, layout->code_version) * is_less(0, layout->code_version));
     key = mix(key, open_text(w, MEMBER(u64, w->code_words, layout->code_name), &w->name));
     key = mix(key, open_text(w, MEMBER(u64, w->code_words, layout->code_file), &w->file));
     bpf_probe_read_kernel(&w->excerpts, sizeof w->excerpts, &w->zeros);

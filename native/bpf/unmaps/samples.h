@@ -43,7 +43,7 @@ static int is_sample_wanted(u64 event, u64 task) {
     u64 *started = exiting.lookup(&slot);
     return pid && started && *started == start_time_of(task);
 #else
-    return bpf_get_current_pid_tgid() != 0;  // the idle task's
+    return process_id(task) != 0;  // as it is for the idle task, and outside our pid namespace
 #endif
 }
 
@@ -79,10 +79,12 @@ static void count_dropped(u64 event, int is_wanted) {
         return;
     s64 elapsed = now.count - last->count;
     s64 most_periods = elapsed;
-    if (half(event + AT_perf_event_event_caps) & IS_SOFTWARE && word(attr + ATTR_CONFIG) <= TASK_CLOCK) {
+    if (half(event + AT_perf_event_event_caps) & IS_SOFTWARE &&
+        word(attr + ATTR_CONFIG) <= TASK_CLOCK) {
         if (word(attr + ATTR_FLAGS) & EXCLUDES_USER_OR_KERNEL)  // it counts what it leaves out
             return;
-        elapsed -= bpf_ktime_get_ns() - word(hw + AT_hw_perf_event_hrtimer + AT_hrtimer__softexpires);
+        elapsed -=
+            bpf_ktime_get_ns() - word(hw + AT_hw_perf_event_hrtimer + AT_hrtimer__softexpires);
         now.interrupts = timer_interrupts(hw);
         most_periods = (s32)(now.interrupts - last->interrupts);
     }
@@ -102,5 +104,10 @@ int sampled(void *ctx) {
     count_dropped(event, is_wanted);
     if (is_wanted)
         reader.call(ctx, 0);
+#ifdef FOLLOW_PIDS
     return is_wanted;
+#else
+    return bpf_get_current_pid_tgid() !=
+           0;  // the drain counts those outside, but not the idle task's
+#endif
 }

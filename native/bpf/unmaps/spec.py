@@ -101,7 +101,14 @@ def describe(form: str, btf: Any, scope: str) -> dict[str, Any]:
         hooks[:0] = [(name, form, place) for name, place in _KERNEL_FUNCTIONS.items()]
     return {
         "defines": defines,
-        "map_headers": ["reports.h", "samples.h", "function_hooks.h", "overlays.h", "call_hooks.h", "pending.h"],
+        "map_headers": [
+            "reports.h",
+            "samples.h",
+            "function_hooks.h",
+            "overlays.h",
+            "call_hooks.h",
+            "pending.h",
+        ],
         "maps": [
             "reports",
             "wakeups",

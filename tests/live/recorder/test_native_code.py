@@ -22,7 +22,7 @@ def test_a_recorder_that_unwinds_and_names_maps_neither_libdw_nor_libelf(record,
 
 def test_the_loader_gives_each_map_and_function_by_name():
     require_root()
-    (program,) = BpfLoader(["unmaps"], "pids").programs().values()
+    program = BpfLoader(["unmaps:pids"]).next_program()
     try:
         kinds = {name: os.readlink(f"/proc/self/fd/{fd}") for name, fd in program.fds.items()}
         assert kinds["targets"] == "anon_inode:bpf-map"
@@ -32,9 +32,13 @@ def test_the_loader_gives_each_map_and_function_by_name():
         program.close()
 
 
-def test_no_program_stays_attached_if_a_later_one_cannot_be_loaded():
+def test_a_program_that_cannot_be_loaded_costs_no_other():
     require_root()
     before = set(os.listdir("/proc/self/fd"))
+    loader = BpfLoader(["absent", "python"])
     with pytest.raises(ProbeError, match="absent"):
-        BpfLoader(["unmaps", "absent"], "pids").programs()
+        loader.next_program()
+    program = loader.next_program()
+    assert "begin" in program.fds
+    program.close()
     assert set(os.listdir("/proc/self/fd")) <= before

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from cpython import cpython
 from frame_shapes import OMITTING
 from harness import (
-    BIN,
     NO_PROBE,
     NOBODY,
     PROGRAMS,
@@ -162,8 +162,7 @@ def test_node_has_javascript_and_native_frames_in_one_stack(record, tmp_path):
 
 
 def test_pythons_stubs_are_crossed(record):
-    python = BIN / "python-with-perf"
-    require(python.exists(), "needs Python 3.12")
+    python = cpython("3.12")
     script = PYTHON + "import time\nwhile time.process_time() < 1.5: work()"
     recorder = record(*NO_PROBE, "--freq", 999, "--", python, "-X", "perf", "-c", script).wait()
     remove_perf_maps(recorder)

@@ -113,7 +113,8 @@ def deep():
 
 
 def deep_through_c():
-    descend("deep_through_c", 520, "next(map({}, [0]))")
+    depth = 300 if sys.version_info[:2] == (3, 12) else 520  # some releases allow no more
+    descend("deep_through_c", depth, "next(map({}, [0]))")
 
 
 def too_deep():
@@ -126,7 +127,7 @@ def any_script():
 def café(): 計算()
 def 計算(): 𐐨𐐩()
 def 𐐨𐐩(): hold("any_script")
-"""  # noqa: RUF001
+"""
     exec(compile(source, "/srv/données/模块🐍.py", "exec"), names)
     names["café"]()
 
@@ -154,6 +155,38 @@ def children():
             in_child()
             os._exit(0)
         os.wait()
+
+
+def crowd():
+    """Holds on the oldest of many threads, which is the last in the interpreter's list."""
+    done = threading.Event()
+    threading.stack_size(1 << 16)
+    for _ in range(700):
+        threading.Thread(target=done.wait).start()
+    hold("crowd")
+    done.set()
+
+
+def subinterpreter():
+    import _interpreters  # from 3.13
+
+    inner = """
+import time
+def within():
+    until = time.thread_time() + %r
+    while time.thread_time() < until: sum(range(1000))
+within()"""
+    other = _interpreters.create()
+    hold("subinterpreter", lambda: _interpreters.exec(other, inner % SECONDS), SECONDS / 2)
+
+
+def flood():
+    """Makes functions with long names, each of which runs for about one sample."""
+    names = {"hold": hold}
+    for n in range(int(SECONDS * 1000)):
+        lines = [f"def f{n}_{k}_{'x' * 3000}(): f{n}_{k + 1}_{'x' * 3000}()" for k in range(9)]
+        lines.append(f"def f{n}_9_{'x' * 3000}(): hold('flood', seconds=0.001)")
+        exec("\n".join([*lines, f"f{n}_0_{'x' * 3000}()"]), dict(names))
 
 
 def wait():

@@ -67,7 +67,9 @@ class Sampler:
     `pause` and `use_fallback_events` may be called from any thread.
     """
 
-    def __init__(self, plan: Plan, drain: Drain, ring_size: int | None, program: SampleProgram | None = None) -> None:
+    def __init__(
+        self, plan: Plan, drain: Drain, ring_size: int | None, program: SampleProgram | None = None
+    ) -> None:
         self.plan = plan
         self._program = program
         self.drain = drain
@@ -172,7 +174,9 @@ class Sampler:
             self._events[fd] = attributes.role if is_with_samples else Role.MAPS
         if attributes.role is Role.MESSAGES:
             self.drain.add_event(syscalls.event_id(fd), 0, 0, Field.MESSAGES, NO_ROUND)
-        syscalls.redirect_event(fd, self._rings[Role.SAMPLES if is_with_samples else Role.MAPS, cpu])
+        syscalls.redirect_event(
+            fd, self._rings[Role.SAMPLES if is_with_samples else Role.MAPS, cpu]
+        )
         return fd
 
     def _open_source(self, source: EventSource, scope: _Scope) -> None:

@@ -8,9 +8,8 @@ import re
 import struct
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
 
-from perfmapd.native.python import Shortfall
+from perfmapd.native.python import Build, Extent, Shortfall
 from perfmapd.symbols.elf_headers import Headers, Read
 
 _RUNTIME, _EVALUATOR, _VERSION = b"_PyRuntime", b"_PyEval_EvalFrameDefault", b"Py_Version"
@@ -24,23 +23,6 @@ _CANDIDATE = 0xC  # the level of release from which layouts are frozen
 _DEBUG_COOKIE, _DEBUG_BYTES = b"xdebugpy", 1024
 
 
-class Symbol(NamedTuple):
-    """Where a file states that something is."""
-
-    address: int = 0
-    size: int = 0
-
-
-class Build(NamedTuple):
-    """The CPython in a file. One with a shortfall cannot be read."""
-
-    shortfall: Shortfall
-    minor: int = 0  # of its version, or 0 if that is not known
-    runtime: int = 0  # the address of _PyRuntime
-    evaluator: Symbol = Symbol()
-    layout: dict[str, int] = {}  # noqa: RUF012 - never changed. Its keys are in messages.h
-
-
 @cache
 def layouts() -> dict[int, dict[str, dict[str, int]]]:
     """Gives what scripts/python-layouts found in the headers of each minor version."""
@@ -48,7 +30,7 @@ def layouts() -> dict[int, dict[str, dict[str, int]]]:
     return {int(minor): layout for minor, layout in json.loads(text).items()}
 
 
-def _symbols(headers: Headers, table: bytes, strings: bytes) -> dict[bytes, Symbol]:
+def _symbols(headers: Headers, table: bytes, strings: bytes) -> dict[bytes, Extent]:
     """Finds those of CPython's symbols that a table defines."""
     names = headers.content(strings, _LARGEST_SECTION)
     wanted: dict[int, bytes] = {}  # by where the name starts
@@ -63,18 +45,18 @@ def _symbols(headers: Headers, table: bytes, strings: bytes) -> dict[bytes, Symb
         narrow = struct.iter_unpack("<3I2xH", entries[: len(entries) - len(entries) % 16])
         rows = ((name, section, address, size) for name, address, size, section in narrow)
     return {
-        wanted[name]: Symbol(address, size)
+        wanted[name]: Extent(address, size)
         for name, section, address, size in rows
         if section and name in wanted
     }
 
 
-def _runtime_section(headers: Headers) -> Symbol | None:
+def _runtime_section(headers: Headers) -> Extent | None:
     """Finds _PyRuntime with no symbol. From 3.10 it has a section of its own."""
     for section in headers.sections:
         for load in headers.loads if section.name == b".PyRuntime" else ():
             if load.offset <= section.offset < load.end:
-                return Symbol(load.address + section.offset - load.offset, section.size)
+                return Extent(load.address + section.offset - load.offset, section.size)
     return None
 
 
@@ -96,7 +78,7 @@ def _published(debug_offsets: bytes, minor: int) -> dict[str, int] | None:
     return offsets if max(offsets.values()) < 1 << 16 else None
 
 
-def _build_in(headers: Headers, symbols: dict[bytes, Symbol]) -> Build:
+def _build_in(headers: Headers, symbols: dict[bytes, Extent]) -> Build:
     suffixes = set(_SUFFIX.findall(headers.content(b".rodata", _LARGEST_SECTION)))
     minors = {int(minor) for minor, _ in suffixes}
     minor = minors.pop() if len(minors) == 1 else 0
@@ -111,7 +93,7 @@ def _build_in(headers: Headers, symbols: dict[bytes, Symbol]) -> Build:
     if (published := _published(headers.at(runtime, _DEBUG_BYTES), minor)) is None:
         return unknown
     layout = layouts()[minor]["fixed"] | published
-    return Build(Shortfall.NONE, minor, runtime, symbols.get(_EVALUATOR, Symbol()), layout)
+    return Build(Shortfall.NONE, minor, runtime, symbols.get(_EVALUATOR, Extent()), layout)
 
 
 def recognise(read: Read) -> tuple[Build, Headers] | None:

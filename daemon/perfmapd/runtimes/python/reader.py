@@ -9,9 +9,9 @@ import structlog
 from perfmapd.kernel.probe import BpfProgram
 from perfmapd.kernel.system import PAGE_SIZE
 from perfmapd.native.drain import Drain, Progress
-from perfmapd.native.python import BuildTable, Segment, Shortfall
+from perfmapd.native.python import Build, BuildTable, Segment, Shortfall
 from perfmapd.runtimes.protocol import MappedBinary
-from perfmapd.runtimes.python.builds import Build, recognise
+from perfmapd.runtimes.python.builds import recognise
 from perfmapd.store.totals import PYTHON_SHORTFALLS, Totals
 from perfmapd.symbols.elf_headers import EXECUTABLE, Headers
 from perfmapd.times import SECOND
@@ -54,16 +54,14 @@ class PythonReader:
         else:
             log.debug(f"{binary.path} is CPython 3.{build.minor}")
         with self._lock:
-            for segment, start in _segments(binary, headers):
-                addresses = build.runtime - start, build.evaluator.address - start
-                facts = build.evaluator.size, build.minor, build.shortfall, build.layout
-                self._table.add(segment, *addresses, *facts)
+            for segment, address in _segments(binary, headers):
+                self._table.add(segment, address, build)
                 self._images.setdefault(segment, set()).add(binary.image_id)
 
     def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
         with self._lock:
             for segment, ids in list(self._images.items()):
-                ids.intersection_update(list(filter(is_in_use, ids)))
+                ids -= {id for id in ids if not is_in_use(id)}
                 if not ids:
                     del self._images[segment]
                     with suppress(FileNotFoundError):

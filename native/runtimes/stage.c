@@ -1,5 +1,6 @@
-#include "drain/runtime_stage.h"
+#include "runtimes/stage.h"
 
+#include "base/clock.h"
 #include "format/frames.h"
 #include "perf/parse.h"
 
@@ -12,17 +13,6 @@ bool runtime_stage_take(struct runtime_stage *stage, struct ring *ring) {
     return python_take_message(&stage->python, message.bytes, message.size, &ring->message);
 }
 
-static void journal_functions(struct functions *functions, uint64_t time_ns,
-                              struct output *output) {
-    const struct untold *untold = (const struct untold *)functions->untold.bytes;
-    for (size_t i = 0; i < functions->untold.size / sizeof *untold; i++) {
-        struct pm_entry entry = untold[i].entry;
-        entry.time_ns = time_ns;
-        output_add_entry(output, entry, untold[i].text, untold[i].size);
-    }
-    buffer_clear(&functions->untold);
-}
-
 static void begin_epoch_if_wanted(struct runtime_stage *stage, uint64_t time_ns) {
     struct functions *functions = &stage->python.functions;
     if (!functions->wants_new_epoch || time_ns < stage->epoch_ns + SHORTEST_EPOCH_NS)
@@ -33,12 +23,10 @@ static void begin_epoch_if_wanted(struct runtime_stage *stage, uint64_t time_ns)
 
 const struct runtime_stack *runtime_stage_stack(struct runtime_stage *stage,
                                                 const struct ring *ring,
-                                                const struct pm_sample *sample,
-                                                struct output *output) {
+                                                const struct pm_sample *sample) {
     if (!ring->message.size || ring->message_tid != sample->tid)
         return NULL;
     const struct runtime_stack *stack = python_stack_in(&stage->python, &ring->message);
-    journal_functions(&stage->python.functions, sample->time_ns, output);
     begin_epoch_if_wanted(stage, sample->time_ns);
     return stack;
 }
