@@ -73,7 +73,8 @@ def assert_calls_are_real(samples, least):
     """Each call in a stack of churn.py is one that its line makes, and 99% of samples have one."""
     calls = [re.search(r"# calls (\w+)|$", line)[1] for line in CHURN.read_text().splitlines()]
     stacks = list(map(python_frames, samples))
-    running = [n for n, stack in enumerate(stacks) if any(f[0] == "main" for f in stack)]
+    main = ["main", str(CHURN)]
+    running = [n for n, stack in enumerate(stacks) if any(f[:2] == main for f in stack)]
     stacks = stacks[running[0] : running[-1] + 1]
     for stack in filter(None, stacks):
         assert stack[-1][:2] == ["<module>", str(CHURN)], stack

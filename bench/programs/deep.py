@@ -1,4 +1,4 @@
-"""Works 50 frames deep. For each number of seconds that it reads, prints the µs that a step took."""
+"""Works 50 frames deep. For each number of seconds that it reads, prints a step's µs."""
 
 import sys
 import time

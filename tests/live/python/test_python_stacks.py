@@ -102,7 +102,7 @@ def test_a_subinterpreter_is_shown_above_the_one_that_runs_it(record):
 
 
 def test_each_segment_has_its_own_names_and_needs_no_file(record, tmp_path):
-    run, truths = record_scenes(record, SYSTEM, 1, "generator", prefix=SHORT_SEGMENTS)
+    run, truths = record_scenes(record, SYSTEM, 2, "generator", prefix=SHORT_SEGMENTS)
     segments = sorted((run.state / "segments").iterdir())
     for segment in segments[: len(segments) // 2]:
         shutil.rmtree(segment)

@@ -3,8 +3,11 @@
 import pytest
 
 from perfmapd.model.frames import (
+    CALLERS_MARKER,
+    GAP_MARKER,
     KERNEL_MARKER,
     LOWEST_MARKER,
+    PYTHON_MARKER,
     USER_MARKER,
     FrameKind,
     frames_of,
@@ -14,7 +17,7 @@ from perfmapd.native.samples import ENDS_AT_ENTRY, UNSAMPLED_IP
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Viewer
 
-KERNEL, NATIVE = FrameKind.KERNEL, FrameKind.NATIVE
+KERNEL, NATIVE, PYTHON = FrameKind.KERNEL, FrameKind.NATIVE, FrameKind.PYTHON
 TEXT, KERNEL_TEXT = 0x401000, 0xFFFFFFFF81000000
 
 
@@ -28,9 +31,20 @@ def test_a_stack_divides_at_the_user_marker_and_a_return_address_is_named_by_its
     ]
 
 
+def test_pythons_frames_take_their_evaluators_place_and_past_a_gap_they_take_none():
+    inner = [TEXT + 32, PYTHON_MARKER, 7, 8, CALLERS_MARKER, TEXT + 64]
+    assert frames_of(TEXT, False, [*inner, GAP_MARKER, PYTHON_MARKER, 9]) == [
+        (NATIVE, TEXT, TEXT),
+        (PYTHON, TEXT + 32, 7),
+        (PYTHON, TEXT + 32, 8),
+        (NATIVE, TEXT + 64, TEXT + 63),
+        (PYTHON, 0, 9),
+    ]
+
+
 def test_an_address_after_a_marker_that_is_not_known_is_left_out():
-    known = {KERNEL_MARKER: [KERNEL], USER_MARKER: [NATIVE]}
-    for marker in range(LOWEST_MARKER, 2**64):
+    known = {KERNEL_MARKER: [KERNEL], USER_MARKER: [NATIVE], CALLERS_MARKER: [NATIVE]}
+    for marker in set(range(LOWEST_MARKER, 2**64)) - {PYTHON_MARKER}:
         kinds = [kind for kind, _, _ in frames_of(TEXT, False, [marker, TEXT])]
         assert kinds == [NATIVE, *known.get(marker, [])]
         assert not is_kernel_address(marker)
