@@ -49,8 +49,8 @@ def test_a_python_inside_another_program_is_read(record, tmp_path, link):
     # An interpreter that lies below thousands of mappings takes a few samples to find.
     late = 15 * (link == "loaded")
     assert_whole([sample for sample, _ in held(samples, truths)][late:], truths)
-    hosts = {sample["stack"][-5]["path"] for sample in samples if sample["truncated"] is False}
-    assert str(program) in hosts
+    whole = (sample for sample, _ in held(samples, truths) if sample["truncated"] is False)
+    assert {sample["stack"][-4]["path"] for sample in whole} == {str(program)}  # its main
 
 
 def test_a_python_that_is_deleted_while_it_runs_is_still_read_in_its_children(record, tmp_path):

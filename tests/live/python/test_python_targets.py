@@ -44,10 +44,8 @@ def test_a_running_python_is_read_from_the_first_sample(record, spawn, cgroup, t
     run = record(target, process.pid if target == "--pid" else cgroup, "--freq", 999).begun()
     truths = rows_of(process.communicate("\n")[0])
     assert_whole(run.stop().ask("samples", "--lines"), truths)
-    assert (avoidable_losses(run.status()), run.status()["lost_python_stacks"]["met_late"]) == (
-        0,
-        0,
-    )
+    assert avoidable_losses(run.status()) == 0
+    assert run.status()["lost_python_stacks"]["met_late"] == 0
 
 
 def test_a_python_that_is_known_is_read_at_once_with_no_help_from_the_recorder(
@@ -143,7 +141,9 @@ def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}/", listener.fileno()
         command = "gunicorn", "--chdir", shop.parent, "--bind", f"fd://{fd}", "shop:application"
         settings = os.environ | {"HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
-        master = spawn(sys.executable, "-m", *command, pass_fds=[fd], env=settings)
+        # py-spy also counts the time that a thread waits for a CPU, so let it wait for none.
+        python = "nice", "-n", -19, sys.executable
+        master = spawn(*python, "-m", *command, pass_fds=[fd], env=settings)
     is_over = threading.Event()
 
     def ask_again_and_again():
@@ -158,7 +158,7 @@ def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn
             client.start()
         run, since = record("--pid", master.pid).begun(), now()
         (worker,) = (row["pid"] for row in run.ask("ps") if row["pid"] != master.pid)
-        flags = "--pid", worker, "--rate", 499, "--duration", 8, "--format", "raw"
+        flags = "--pid", worker, "--rate", 499, "--duration", 12, "--format", "raw"
         output(BIN / "py-spy", "record", *flags, "-o", tmp_path / "peer")
         question = "report", "--pid", worker, "--frames", "python", "--since", since
         ours, lines = run.ask(*question), run.ask(*question, "--by", "line")
@@ -173,8 +173,8 @@ def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn
     for line in (tmp_path / "peer").read_text().splitlines():
         name, count = re.search(r"([^;]*) \([^;]*\) (\d+)$|$", line).groups()
         theirs[name] += int(count or 0)
-    shares = {row["symbol"].rpartition(".")[2]: row["self_share"] for row in reversed(ours)}
-    for name in ("find_stock", "add_up", "pack", "iterencode"):
+    shares = {row["symbol"]: row["self_share"] for row in reversed(ours)}
+    for name in ("find_stock", "add_up", "pack", "JSONEncoder.iterencode"):
         assert shares[name] == pytest.approx(theirs[name] / theirs.total(), abs=0.03), name
     assert "# the slow line" in shop.read_text().splitlines()[lines[0]["line"] - 1]
     assert (lines[0]["symbol"], lines[0]["file"]) == ("find_stock", str(shop))

@@ -80,9 +80,8 @@ def test_the_client_takes_frames(record):
         pass
     with Client(run.socket) as client:
         assert client.report(frames=["python"])[0]["symbol"] == "count"
-        assert {f["kind"] for s in client.samples(frames="python") for f in s["stack"]} == {
-            "python"
-        }
+        kinds = {f["kind"] for s in client.samples(frames="python") for f in s["stack"]}
+        assert kinds == {"python"}
         with pytest.raises(Client.Error, match="no kind of frame"):
             client.report(frames=["perl"])
 
@@ -101,12 +100,12 @@ def test_pprof_has_their_files_and_lines(run, tmp_path):
 
 def test_perf_and_parquet_have_them(run, tmp_path):
     require_program("perf")
-    assert "Cart.total" in str(
-        perf_report(run.export("perf", tmp_path / "perf.data"), "--children")
-    )
+    path = run.export("perf", tmp_path / "perf.data")
+    assert "Cart.total" in str(perf_report(path, "--children"))
     folder = run.export("parquet", tmp_path / "tables", *PYTHON)
-    query = f"SELECT symbol, path FROM '{folder}/samples/*/*/*' GROUP BY ALL ORDER BY -count(*)"
-    assert duckdb.sql(query).fetchone() == ("count", str(SCENES))
+    samples = f"'{folder}/samples/**/*.parquet'"
+    query = f"SELECT symbol, path FROM {samples} GROUP BY ALL ORDER BY count(*) DESC"
+    assert duckdb.sql(query).fetchall()[0] == ("count", str(SCENES))
 
 
 def test_the_firefox_profiler_has_them_in_a_category_of_their_own(run, tmp_path, profiler):

@@ -1,9 +1,8 @@
-"""Runs scenes, for any CPython from 3.9. Each prints its own stack, and when it had that.
+"""Runs scenes, for any CPython from 3.8. Each prints its own stack, and when it had that.
 
 Usage: scenes.py SECONDS SCENE...
 """
 
-import asyncio
 import json
 import os
 import sys
@@ -32,7 +31,7 @@ def hold(scene, work=count, seconds=SECONDS):
     while time.thread_time() < until:
         work()
     truth = {"scene": scene, "tid": threading.get_native_id(), "stack": stack}
-    truth |= {"since_ns": since_ns, "until_ns": time.monotonic_ns()}
+    truth.update(since_ns=since_ns, until_ns=time.monotonic_ns())
     sys.stdout.write(json.dumps(truth) + "\n")
     sys.stdout.flush()
 
@@ -85,6 +84,8 @@ def generator():
 
 
 def coroutine():
+    import asyncio  # it needs extension modules, which some builds cannot load
+
     async def handle():
         await asyncio.sleep(0)
         hold("coroutine", seconds=SECONDS / 2)
