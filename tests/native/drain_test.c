@@ -289,10 +289,10 @@ static void addresses_after_an_unknown_marker_are_not_taken_for_the_kernels(void
     assert(sites_of(callers, 3, sites) == 3);
     assert(sites[1].address == 0x2000 && sites[2].address == (uint64_t)PM_ENDS_UNKNOWN);
     assert(sites_of(callers, 5, sites) == 3);
-    assert(sites[2].address == 0x4000 && sites[2].pid == 4 && !sites[2].in_kernel);
+    assert(sites[2].address == 0x4000 && sites[2].pid == 4 && sites[2].kind == PM_USER_SITE);
 
     callers[1] = PM_CONTEXT_KERNEL;
-    assert(sites_of(callers, 3, sites) == 3 && sites[2].in_kernel);
+    assert(sites_of(callers, 3, sites) == 3 && sites[2].kind == PM_KERNEL_SITE);
 }
 
 // FNV-1a.

@@ -68,8 +68,12 @@ int main(int argc, char **argv) {
     static uint8_t stack[1 << 17];
     size_t found = 0;
     struct guide guide = {
-        find, read_nothing, is_code, &found, {ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1},
-        false};
+        .find = find,
+        .read = read_nothing,
+        .is_code = is_code,
+        .context = &found,
+        .machine = {ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1},
+    };
     struct user_state state = {.stack = stack};
     struct buffer callers = {0};
     while (fread(state.registers, sizeof state.registers, 1, stacks) &&

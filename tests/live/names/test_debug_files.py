@@ -74,7 +74,7 @@ def assert_has_lines(recorder):
 def test_lines_and_inlined_calls_come_on_request(record, build, flags):
     program = build("inlined.c", "-O0", *flags.split())
     assert_has_lines(recorder := record(*NO_PROBE, "--", program).wait())
-    assert set(recorder.ask("samples")[0]["stack"][0]) == {"address", "symbol", "path"}
+    assert set(recorder.ask("samples")[0]["stack"][0]) == {"address", "kind", "symbol", "path"}
 
 
 def test_a_file_in_a_build_id_directory_is_kept_in_the_recording(record, split, tmp_path):

@@ -124,7 +124,8 @@ def test_the_tables_may_be_in_a_debug_file(record, build, tmp_path):
 
 def test_libraries_that_take_turns_at_one_address_and_are_deleted(record, build, frames, tmp_path):
     copies = [shutil.copy(library(build, room), tmp_path / f"{room}.so") for room in (200, 900)]
-    script = '"$0" library 0.3 "$@"; rm "$@"'
+    # A mapping has no names if its file is gone before the recorder has had a CPU to open it.
+    script = '"$0" library 0.3 "$@"; sleep 0.1; rm "$@"'
     samples = record(*FAST, "--", "sh", "-c", script, frames, *copies).wait().ask("samples")
     check(samples, "library")
     inner = [sample["stack"][1] for sample in spinning(samples, "library")]

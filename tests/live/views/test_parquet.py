@@ -46,12 +46,15 @@ def test_the_documented_queries_run_over_several_hosts(varied, tmp_path):
 def test_each_sample_of_user_code_lies_in_one_lifetime_of_its_path(varied, tmp_path):
     db, _ = documented_queries(varied.export("parquet", tmp_path))
     rows = db.sql(
-        "SELECT s.path, l.path FROM samples s LEFT JOIN lifetimes l ON s.pid = l.pid "
+        "SELECT time_ns, s.path, l.path FROM samples s LEFT JOIN lifetimes l ON s.pid = l.pid "
         'AND ip >= start AND ip < l."end" AND time_ns >= since_ns AND time_ns < until_ns '
         "WHERE ip > 0 AND s.path IS NOT NULL"
     ).fetchall()
     assert len(rows) == sum(s["path"] is not None and len(s["ip"]) < 18 for s in varied.samples)
-    assert all(ours == theirs for ours, theirs in rows)
+    # Where the leaf is Python's, `path` is its source, and `ip` is in the interpreter.
+    in_python = {s["time_ns"] for s in varied.samples if s["source"] == "python"}
+    assert {time_ns for time_ns, ours, theirs in rows if ours != theirs} == in_python
+    assert None not in {theirs for _, _, theirs in rows}
     reused = "SELECT count(*) FROM lifetimes WHERE perms = 'rwxp' AND ended AND exact"
     assert db.sql(reused).fetchall()[0][0] >= 5
 

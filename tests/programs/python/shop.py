@@ -4,7 +4,7 @@ import json
 import zlib
 
 CATALOGUE = [f"article-{number:06}" for number in range(20_000)]
-ORDER = {"items": [{"name": name, "price": 9.5} for name in CATALOGUE[:400]]}
+ORDER = {"items": [{"name": name, "price": 9.5} for name in CATALOGUE[:4000]]}
 
 
 def find_stock(wanted):
@@ -27,7 +27,7 @@ def pack(body):
 
 
 def checkout():
-    answer = {"stock": find_stock(CATALOGUE[-25:]), "total": add_up(), "order": ORDER}
+    answer = {"stock": find_stock(CATALOGUE[-250:]), "total": add_up(), "order": ORDER}
     return pack(json.dumps(answer).encode())
 
 
