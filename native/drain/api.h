@@ -94,6 +94,8 @@ void pm_drain_write_blocks(struct pm_drain *drain);
 void pm_drain_stop(struct pm_drain *drain);
 // Lets the drain sleep for longer, since a PM_ROLE_WAKEUP event will wake it when a map changes.
 void pm_drain_allow_idle(struct pm_drain *drain);
+// Has it look at the rings as often as it does once it has seen a launch.
+void pm_drain_expect_launch(struct pm_drain *drain);
 
 // Return since when the drain has been in its present step, and since when the present block has
 // been on its way to the disk, or 0 while there is none. They take no lock.

@@ -19,6 +19,13 @@ void pm_drain_allow_idle(struct pm_drain *drain) {
     pthread_mutex_unlock(&drain->lock);
 }
 
+void pm_drain_expect_launch(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->sink.launch_ns = now_ns();
+    eventfd_write(drain->wake_fd, 1);
+    pthread_mutex_unlock(&drain->lock);
+}
+
 static bool has_unread_map_events(const struct pm_drain *drain) {
     for (size_t i = 0; i < drain->ring_count; i++) {
         const struct ring *ring = &drain->rings[i];

@@ -130,6 +130,10 @@ class Drain:
         """Lets it sleep for longer, since the probe's wakeup event will tell of a change."""
         lib.pm_drain_allow_idle(self.c)
 
+    def expect_launch(self) -> None:
+        """Has it look at the rings often, so that a new program's files are opened at once."""
+        lib.pm_drain_expect_launch(self.c)
+
     def run(self) -> None:
         """Drains the rings until `stop`."""
         lib.pm_drain_run(self.c)

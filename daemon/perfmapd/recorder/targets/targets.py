@@ -240,6 +240,7 @@ class CommandTarget(_TaskTarget):
     def release(self, tools: Tools) -> None:
         # Told any sooner, the tracker would have this copy of the recorder read and captured.
         tools.procfs.identify(self.launch.pid)
+        tools.sampler.drain.expect_launch()
         self.launch.release()
 
 
