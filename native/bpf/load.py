@@ -209,14 +209,14 @@ def compiler() -> tuple[Any, Any]:
 
 
 def load_best_form(
-    program: str, scope: str, flags: list[str], refusals: list[tuple[str, str, str]]
+    program: str, flags: list[str], refusals: list[tuple[str, str, str]]
 ) -> tuple[Compiled, dict[str, int]]:
     """Returns the first form that loads, and its descriptors. It adds the others to `refusals`."""
     bcc, btf = compiler()
     specs = runpy.run_path(str(HERE / program / "spec.py"))
     for form in specs["forms"](btf):
         try:
-            spec = Spec(**specs["describe"](form, btf, scope))
+            spec = Spec(**specs["describe"](form, btf))
             module = compile_program(bcc, btf, program, spec, flags)
             compiled = extract(bcc, btf, form, module, spec)
             return compiled, load(compiled)
@@ -241,7 +241,7 @@ def load_or_compile(
     if kept := folder and CACHE["read"](folder, key):
         with suppress(OSError, HOOKS["RefusedError"]):  # then compiling finds the cause
             return Compiled(*kept), load(Compiled(*kept))
-    compiled, fds = load_best_form(program, scope, flags, refusals)
+    compiled, fds = load_best_form(program, flags, refusals)
     if folder and not refusals:  # a better form may be accepted next time
         CACHE["write"](folder, key, compiled)
     return compiled, fds

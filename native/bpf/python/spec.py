@@ -7,7 +7,7 @@ def forms(btf: Any) -> list[str]:
     return ["tail calls"]
 
 
-def describe(form: str, btf: Any, scope: str) -> dict[str, Any]:
+def describe(form: str, btf: Any) -> dict[str, Any]:
     """Returns the fields of the loader's `Spec`."""
     return {
         "defines": {},

@@ -78,7 +78,7 @@ def forms(btf: Any) -> list[str]:
     return ["lock", "syscalls"]
 
 
-def describe(form: str, btf: Any, scope: str) -> dict[str, Any]:
+def describe(form: str, btf: Any) -> dict[str, Any]:
     """Returns the fields of the loader's `Spec`. Raises ValueError if the kernel lacks a hook."""
     if form not in _FORMS:
         raise ValueError(f"PERFMAPD_PROBE_HOOK has {form}, which is none of {', '.join(_FORMS)}")

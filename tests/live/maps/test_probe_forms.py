@@ -25,7 +25,7 @@ def offset(structure, member, own=btf.offset):
 
 btf.offset, btf.parameters = offset, lambda _: ["tlb", "vma", "start_addr"]
 loader["shorten_kallsyms"](btf)
-spec = loader["Spec"](**specs["describe"](form, btf, "pids"))
+spec = loader["Spec"](**specs["describe"](form, btf))
 flags = loader["common_flags"]("aarch64", page_bytes, "pids")
 program = loader["compile_program"](bcc, btf, "unmaps", spec, flags)
 for function, kind, _ in [*spec.hooks, ("sampled", "perf_event", "")]:

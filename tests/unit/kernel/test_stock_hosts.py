@@ -46,7 +46,7 @@ def test_no_kernel_gets_hooks_that_tax_page_faults(
     monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(release=release, version=version))
     btf = btf_of(spec._release())
     assert spec.forms(btf) == forms.split()
-    defines = spec.describe(forms.split()[0], btf, "all")["defines"]
+    defines = spec.describe(forms.split()[0], btf)["defines"]
     assert defines.get("NAMES_OVERLAYS") == names_overlays
 
 

@@ -57,7 +57,7 @@ def empty_programs():
     """The least that the probe's hooks can cost: on each is a program that only returns."""
     btf = Btf(Path("/sys/kernel/btf/vmlinux").read_bytes())
     with ExitStack() as attached:
-        for _, kind, place in spec.describe(USUAL_HOOKS, btf, "all")["hooks"]:
+        for _, kind, place in spec.describe(USUAL_HOOKS, btf)["hooks"]:
             target_id = btf.function_id(place) if kind == "fentry" else 0
             attached.callback(os.close, fd := hooks.load_function(kind, "empty", RETURN, target_id))
             attached.callback(os.close, hooks.attach(kind, fd, place))
