@@ -180,10 +180,11 @@ def _tune_interpreter() -> None:
 def _listen(config: Config, directory: Path) -> Listener:
     if config.socket or not config.has_targets:
         return Listener(config.socket or locations.SOCKET)
+    own = directory / locations.SOCKET_NAME
     if config.state_dir:
         with suppress(PerfmapdError):  # it is the service's, or root's
-            return Listener(locations.SOCKET)
-    return Listener(directory / locations.SOCKET_NAME)
+            return Listener(locations.SOCKET, spare=own)
+    return Listener(own)
 
 
 def _load_probe(config: Config, loader: ProbeLoader | None) -> tuple[Probe | None, str]:

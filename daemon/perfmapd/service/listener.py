@@ -10,23 +10,30 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import structlog
+
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError
+
+log = structlog.get_logger()
 
 _CURE = "Name another path with --socket."
 
 
 class Listener:
-    """A socket of the recorder's own. Binding changes the umask for a moment."""
+    """A socket of the recorder's own. Binding changes the umask for a moment.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._draft = path.with_name(f".perfmapd-{os.urandom(4).hex()}")
+    It moves to `spare` if another recorder takes `path` before this one is published.
+    """
+
+    def __init__(self, path: Path, spare: Path | None = None) -> None:
+        self.path, self._spare = path, spare
         self._lock, self._is_closed = threading.Lock(), False
         self._bind()
 
     def _bind(self) -> None:
         path, listening = self.path, socket.socket(socket.AF_UNIX)
+        self._draft = path.with_name(f".perfmapd-{os.urandom(4).hex()}")
         umask = os.umask(0)  # a chmod afterwards could be led along a link
         try:
             for folder in reversed(path.parents):
@@ -73,11 +80,20 @@ class Listener:
         )
 
     def publish(self) -> None:
+        spare, self._spare = self._spare, None
         try:
             os.link(self._draft, self.path)  # unlike rename, this never takes another's place
         except FileExistsError:
-            raise self._in_use() from None
-        self._draft.unlink()
+            if not spare:
+                raise self._in_use() from None
+            log.info(f"another recorder has just taken {self.path}. The socket is {spare}")
+            self._draft.unlink()
+            self.socket.close()
+            self.path = spare
+            self._bind()
+            self.publish()
+        else:
+            self._draft.unlink()
 
     def close(self) -> None:
         with self._lock:
