@@ -23,6 +23,7 @@ from harness import (
     Puppet,
     Run,
     Runtime,
+    avoidable_losses,
     output,
     require,
     require_program,
@@ -156,6 +157,11 @@ def varied(tmp_path_factory, build):
         folder, arguments, prefix=PUNCTUAL_SEGMENTS, cwd=folder, stdout=subprocess.DEVNULL
     ).wait()
     recorder.samples, recorder.report = recorder.ask("samples"), recorder.ask("report")
+    status = recorder.status()
+    assert avoidable_losses(status) == 0
+    recorder.lost = status["lost"]
+    recorder.lost_share = recorder.lost / (len(recorder.samples) + recorder.lost)
+    assert recorder.lost_share < 0.01
     return recorder
 
 

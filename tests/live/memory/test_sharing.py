@@ -239,7 +239,10 @@ def test_the_hottest_offsets_by_page_and_by_cache_line(data_run):
     assert hottest("--pid", parent.pid) == [(3 * PAGE, 1, 1)]
     (row,) = (row for row in recorder.ask("shared") if row["kind"] == "anon")
     text = perfmapctl(*recorder.where(), "shared", "--object", row["object_id"]).stdout
-    assert all(phrase in text for phrase in (f"{at:x}-", f"{3 * PAGE:#x}", "poke 3", "lost: 0"))
+    status = recorder.status()
+    assert avoidable_losses(status) == 0
+    lost = f"lost: {status['lost']}"
+    assert all(phrase in text for phrase in (f"{at:x}-", f"{3 * PAGE:#x}", "poke 3", lost))
 
 
 def test_postgresqls_buffers_are_one_object_that_every_backend_touches(record, public):

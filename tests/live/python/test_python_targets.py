@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import subprocess
 import sys
 import threading
 from collections import Counter
@@ -26,6 +27,7 @@ from harness import (
     now,
     output,
     perfmapctl,
+    require,
     require_root,
     rows_of,
 )
@@ -136,13 +138,14 @@ def test_samples_that_the_kernel_drops_for_the_program_are_counted(record, build
 
 
 def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn, tmp_path):
+    require(subprocess.call(["chrt", "--fifo", "2", "true"]) == 0, "needs real-time priority")
     shop = PROGRAMS / "python/shop.py"
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}/", listener.fileno()
         command = "gunicorn", "--chdir", shop.parent, "--bind", f"fd://{fd}", "shop:application"
         settings = os.environ | {"HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
-        # py-spy also counts the time that a thread waits for a CPU, so let it wait for none.
-        python = "nice", "-n", -19, sys.executable
+        # py-spy's shares are skewed when it or its target waits for a CPU, so let neither wait.
+        python = "chrt", "--fifo", 1, sys.executable
         master = spawn(*python, "-m", *command, pass_fds=[fd], env=settings)
     is_over = threading.Event()
 
@@ -156,10 +159,11 @@ def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn
     try:
         for client in clients:
             client.start()
-        run, since = record("--pid", master.pid).begun(), now()
+        # At the default rate, chance alone would move a share by 1.3 points.
+        run, since = record("--freq", 997, "--pid", master.pid).begun(), now()
         (worker,) = (row["pid"] for row in run.ask("ps") if row["pid"] != master.pid)
         flags = "--pid", worker, "--rate", 499, "--duration", 12, "--format", "raw"
-        output(BIN / "py-spy", "record", *flags, "-o", tmp_path / "peer")
+        output("chrt", "--fifo", 2, BIN / "py-spy", "record", *flags, "-o", tmp_path / "peer")
         question = "report", "--pid", worker, "--frames", "python", "--since", since
         ours, lines = run.ask(*question), run.ask(*question, "--by", "line")
     finally:

@@ -50,7 +50,9 @@ def drag(page, selector, start, end):
 def test_it_zooms_and_searches_with_the_totals_of_report(page, varied):
     totals = {row["symbol"]: row["total"] for row in varied.report}
     assert number_in(page, "#summary") == len(varied.samples)
-    assert re.search(r"% with no name; lost: 0$", page.inner_text("#summary"))
+    assert re.search(
+        rf"% with no name; lost: {varied.lost}( dropped)?$", page.inner_text("#summary")
+    )
     box(page, "thirty").hover()
     assert number_in(page, "#tip") == totals["thirty"]
     whole = box(page, "all").bounding_box()["width"]

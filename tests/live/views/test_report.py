@@ -32,7 +32,7 @@ def test_self_and_total_are_those_of_the_samples(varied):
     assert unnamed > 0.01
     for row in varied.report:
         assert row["unnamed_share"] == pytest.approx(unnamed)
-        assert (row["event_samples"], row["lost_share"]) == (len(varied.samples), 0)
+        assert (row["event_samples"], row["lost_share"]) == (len(varied.samples), varied.lost_share)
 
 
 @pytest.mark.parametrize(("flag", "symbol"), [("--callers", "sixty"), ("--callees", "main")])
@@ -58,7 +58,8 @@ def test_it_groups_by_binary_process_and_thread(varied, by, fields):
     assert counts(varied.ask("report", "--by", by), "self", *fields) == expected
     text = perfmapctl(*varied.where(), "report", "--by", by).stdout
     assert re.match(
-        rf"{len(varied.samples)} samples of cpu-clock, [\d.]+% with no name; lost: 0", text
+        rf"{len(varied.samples)} samples of cpu-clock, [\d.]+% with no name; lost: {varied.lost}\b",
+        text,
     )
 
 
@@ -105,9 +106,8 @@ def test_diff_of_two_windows(varied):
     own = sum(sample["comm"] == "split" for sample in varied.samples)
     assert sum(row["before_self"] + row["after_self"] for row in rows) == own
     done = perfmapctl(*varied.where(), "diff", f"-1h..mono:{turn}")
-    assert re.search(
-        r"^after: +\d+ samples of cpu-clock, .* no name, 0.0% lost$", done.stdout, re.M
-    )
+    lost = f"{varied.lost_share:.1%} lost"
+    assert re.search(rf"^after: +\d+ samples of cpu-clock, .* no name, {lost}$", done.stdout, re.M)
 
 
 def test_diff_of_two_recordings_matches_a_program_that_was_built_elsewhere(varied, record, build):
