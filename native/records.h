@@ -39,10 +39,12 @@ enum pm_kind {
     PM_ATTACHING = 19,      // an shmat begins
     PM_OBSERVED = 20,       // a reading of a process's credentials and cgroup
     PM_OVERLAID = 22,       // corrects the thread's next PM_MMAP, and is not stored
+    PM_CRASHED = 25,
+    PM_STACKLESS = 26,  // the thread's last stack is not that of its next call. It is not stored
 };
 
 // Bit N is set if a BPF program may report kind N. The drain counts any other as malformed.
-enum { PM_PROBE_KINDS = 0x5ffe00 };
+enum { PM_PROBE_KINDS = 0x65ffe00 };
 
 enum { PM_VALUES = 5 };
 
@@ -76,9 +78,12 @@ enum pm_call {
     PM_CALL_CLONE = 7,
     PM_CALL_IO_DESTROY = 8,
     PM_CALL_SHMAT = 9,
-    PM_CALL_HARMLESS = 10,  // it never takes memory away, and is not reported
-    PM_CALL_ENDING = 11,    // exec or exit
-    PM_CALL_UNTOLD = 12,    // any that was over the budget for code, and touched this range
+    PM_CALL_MPROTECT = 10,
+    PM_CALL_ENDING = 11,  // exec or exit
+    PM_CALL_UNTOLD = 12,  // any that was over the budget for code, and touched this range
+    // These are no calls, but other occasions for a stack.
+    PM_CALL_CRASH = 13,
+    PM_CALL_HANDLED_FAULT = 14,
 };
 
 // Which of a process's changes are left out, because it is over its budget.
@@ -162,6 +167,41 @@ enum {
     PM_OBSERVED_AT_END = 8,
 };
 
+// PM_CRASHED. Its stack has the time that is among its values. The signal is code << 32 | number.
+// A pc of 0 is not known.
+enum { PM_CRASHED_NS = 0, PM_CRASHED_SIGNAL = 1, PM_CRASHED_ADDRESS = 2, PM_CRASHED_PC = 3 };
+enum {
+    PM_CRASHED_READING = 1,
+    PM_CRASHED_WRITING = 2,
+    PM_CRASHED_EXECUTING = 4,
+    PM_CRASHED_HAS_ADDRESS = 8,
+    PM_CRASHED_BY_ANOTHER = 16,  // process, which sent the signal
+    PM_CRASHED_BY_OOM = 32,
+    // It is no crash, but the thread's last fault that had a handler. The crash follows.
+    PM_CRASHED_HANDLED = 64,
+};
+
+// ---- What the probe sends with a stack, which is not stored ----
+
+// The probe remembers in a slot which thread's stack the drain is holding. So a stack with the same
+// slot ends that one.
+enum { PM_STACK_SLOTS = 1024 };
+
+// Each stack is copied by the first of three events that has room for it.
+enum { PM_SMALL_STACK = 2048, PM_MEDIUM_STACK = 8192 };
+
+// How many stacks a process may have each second, and the whole machine.
+enum { PM_STACKS_A_SECOND = 2000, PM_ALL_STACKS_A_SECOND = 20000 };
+
+struct pm_occasion {
+    uint64_t start, end;  // of an mprotect
+    uint64_t time_ns;     // of a signal
+    uint32_t depth;       // of the stack in bytes, or 0 if that is not known
+    uint16_t slot;        // of a call
+    uint8_t call;
+    uint8_t is_bad_jump;  // the pc is what could not be reached
+};
+
 // ---- Markers among a sample's callers ----
 
 // No address lies in the top 4,095 values, so perf_event and the unwinder use them as markers.
@@ -182,6 +222,8 @@ enum {
     // In the place of an ip. The record is no sample: its period is CPU time that its thread's
     // samples do not account for.
     PM_UNSAMPLED = -4010,
+    // Likewise, in a query. The period is bytes that were mapped with no stack taken.
+    PM_NO_STACK = -4011,
 
     // Python's frames follow. They take the place of the native frame before, which runs them.
     PM_CONTEXT_PYTHON = -4020,

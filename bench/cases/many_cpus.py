@@ -37,7 +37,7 @@ def start_with_rings(recorder, on_recording):
     recorder._drain.add_event({id}, 0, {period_ns}, {fields}, 0)
     silent, _ = os.pipe()
     for cpu, path in enumerate({paths}):
-        recorder._drain.add_ring(fd := os.open(path, os.O_RDWR), {size}, cpu, True)
+        recorder._drain.add_ring(fd := os.open(path, os.O_RDWR), {size}, cpu, 1)
         os.dup2(silent, fd)
     start(recorder, on_recording)
 Recorder.start = start_with_rings

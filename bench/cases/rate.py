@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from loads import LEVELS, built, running, scratch
-from perfmapd.native.drain import Drain
+from perfmapd.native.drain import Drain, Ring
 from perfmapd.native.syscalls import Field
 from perfmapd.store.recording import Recording
 from recorders import FP, Tool, perf, perfmapd, rows
@@ -64,7 +64,7 @@ def _replay(stream: bytes, ends: list[int]) -> Figures:
     """Only the drain and its block writer are timed, from the ring to the file."""
     drain, fd, page = Drain(), os.memfd_create("ring"), mmap.PAGESIZE
     os.ftruncate(fd, page + RING)
-    drain.add_ring(fd, RING, 0, holds_samples=True)
+    drain.add_ring(fd, RING, 0, Ring.SAMPLES)
     drain.add_event(1, 0, 0, Field.CALL_CHAIN, 0)
     head, seconds = 0, 0.0
     writing = ThreadPoolExecutor(1).submit(_seconds_of_writing, drain)

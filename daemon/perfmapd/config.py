@@ -33,6 +33,7 @@ class Config:
     period: int | None = None
     call_graph: str = "auto"
     stack_size: int | None = None  # None: it goes by the rate
+    map_stacks: bool = True
     data: bool = False
     data_period: int = 1
     unmap_source: str = "auto"
@@ -199,6 +200,7 @@ OPTIONS = [
         "how stacks are taken; auto is dwarf, unless the event fires too often",
     ),
     Option("stack_size", "SIZE", _stack_size, "how much of a stack dwarf sees (default auto)"),
+    Option("map_stacks", None, _switch, "take the stack of each change to a map (default on)"),
     Option("data", None, _switch, "also sample data addresses and physical pages"),
     Option("data_period", "N", _count, "sample every Nth page fault (default 1); implies --data"),
     Option(
@@ -209,7 +211,7 @@ OPTIONS = [
     ),
     Option("state_dir", "DIR", _path, "where the recording lives; it is continued if it exists"),
     Option("socket", "PATH", _path, "where perfmapctl can ask"),
-    Option("ring_size", "SIZE", _ring_size, "the size of each of a CPU's two rings (default auto)"),
+    Option("ring_size", "SIZE", _ring_size, "the size of each of a CPU's rings (default auto)"),
     Option(
         "binary_quota", "SIZE", _binary_quota, "keep this much of each user's binaries (default 4G)"
     ),

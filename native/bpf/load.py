@@ -22,6 +22,7 @@ import re
 import resource
 import runpy
 import socket
+import struct
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -33,6 +34,7 @@ HERE = Path(__file__).resolve().parent
 HOOKS = runpy.run_path(str(HERE / "hooks.py"))
 CACHE = runpy.run_path(str(HERE / "cache.py"))
 LOAD_MAP = b"\x18\x01"  # the opcode, and the source register, of an instruction that names a map
+JUMP, RESULT_IS_ZERO, EXIT = 0x05, b"\xb7" + bytes(7), b"\x95" + bytes(7)
 INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 LOG_CHARACTERS = 2000  # that are kept, from its end
 STRUCTURES = (
@@ -42,6 +44,9 @@ STRUCTURES = (
     "dentry qstr fs_struct mount vfsmount thread_struct perf_event hw_perf_event "
     "hrtimer_clock_base hrtimer_cpu_base hrtimer bpf_perf_event_data_kern"
 )
+
+Refusal = tuple[str, str, str]
+Hook = tuple[str, str, str, int]  # a function, the kind of hook, its place and the place's BTF id
 
 
 class Spec(NamedTuple):
@@ -53,6 +58,8 @@ class Spec(NamedTuple):
     perf_event_functions: list[str]  # the recorder attaches these to its own events
     hooks: list[tuple[str, str, str]]  # function, kind of hook and place, in the order of attaching
     steps: Sequence[str] = ()  # functions that the others reach by tail calls, in the map `steps`
+    stack_takers: Sequence[str] = ()  # hooks that go on to a reader of frames, by a tail call
+    own_maps: Sequence[str] = ()  # of a reader: those that its copies do not share
 
 
 class Compiled(NamedTuple):
@@ -63,8 +70,10 @@ class Compiled(NamedTuple):
     named_maps: dict[str, int]  # indexes in `maps`, of those that the recorder needs
     code: dict[str, str]  # by function, in hex. A map is given by its index
     perf_event_functions: list[str]
-    hooks: list[tuple[str, str, str, int]]  # as in a Spec, with the place's id in the BTF
+    hooks: list[Hook]
     steps: Sequence[str]
+    stack_takers: Sequence[str]
+    own_maps: Sequence[int]  # indexes in `maps`
 
 
 class UnavailableError(Exception):
@@ -171,26 +180,70 @@ def extract(bcc: Any, btf: Any, form: str, module: Any, spec: Spec) -> Compiled:
         (name, kind, place, btf.function_id(place) if kind == "fentry" else 0)
         for name, kind, place in spec.hooks
     ]
+    own_maps = [index_of(table_fd(module.module, name.encode())) for name in spec.own_maps]
     maps = list(map(HOOKS["describe_map"], indexes))
-    return Compiled(form, maps, named_maps, code, spec.perf_event_functions, hooks, spec.steps)
+    lists = spec.perf_event_functions, hooks, spec.steps, spec.stack_takers, own_maps
+    return Compiled(form, maps, named_maps, code, *lists)
 
 
-def load(compiled: Compiled) -> dict[str, int]:
-    """Loads and attaches a program. Returns descriptors, by the name of a map or a function.
+def returning_zero(code: bytes) -> bytes:
+    """Makes a function return 0 wherever it exits, as one on a hook must."""
+    instructions = [code[at : at + 8] for at in range(0, len(code), 8)]
+    for index, instruction in enumerate(instructions):
+        if instruction == EXIT:
+            instructions[index] = struct.pack("<BBhi", JUMP, 0, len(instructions) - index - 1, 0)
+    return b"".join([*instructions, RESULT_IS_ZERO, EXIT])
 
-    That of a function's hook has "hook:" before its name. After a failure, nothing is attached.
-    """
-    maps = list(map(HOOKS["create_map"], compiled.maps))
-    fds = {name: maps[index] for name, index in compiled.named_maps.items()}
-    code = {
+
+def code_using(compiled: Compiled, maps: list[int]) -> dict[str, bytes]:
+    return {
         name: with_maps_renumbered(bytes.fromhex(text), maps.__getitem__)
         for name, text in compiled.code.items()
     }
-    for name in compiled.perf_event_functions:
-        fds[name] = HOOKS["load_function"]("perf_event", name, code[name])
+
+
+def load_entries(
+    compiled: Compiled, maps: list[int], kind: str = "perf_event", target_id: int = 0
+) -> dict[str, int]:
+    """Loads the functions that are on no hook. Returns their descriptors, and the named maps'."""
+    fds = {name: maps[index] for name, index in compiled.named_maps.items()}
+    code = code_using(compiled, maps)
+
+    def load_function(name: str) -> int:
+        own = code[name] if kind == "perf_event" else returning_zero(code[name])
+        return int(HOOKS["load_function"](kind, name, own, target_id))
+
+    fds |= {name: load_function(name) for name in compiled.perf_event_functions}
     for index, name in enumerate(compiled.steps):
-        step = HOOKS["load_function"]("perf_event", name, code[name])
-        HOOKS["set_element"](fds["steps"], index, step)
+        HOOKS["set_element"](fds["steps"], index, load_function(name))
+    return fds
+
+
+def load_copy(compiled: Compiled, maps: list[int], hook: Hook) -> dict[str, int]:
+    """Loads a reader again for a hook, which can call only a program of its own kind.
+
+    It needs maps of its own too, since a sample may interrupt it.
+    """
+    function, kind, _, target_id = hook
+    maps = list(maps)
+    for index in compiled.own_maps:
+        maps[index] = HOOKS["create_map"](compiled.maps[index])
+    fds = load_entries(compiled, maps, kind, target_id)
+    shared = {name for name, index in compiled.named_maps.items() if index not in compiled.own_maps}
+    return {f"{function}:{name}": fd for name, fd in fds.items() if name not in shared}
+
+
+def load(compiled: Compiled, stack_takers: Sequence[Hook]) -> dict[str, int]:
+    """Loads and attaches a program. Returns descriptors, by the name of a map or a function.
+
+    That of a function's hook has "hook:" before its name, and those of a copy have the name of the
+    hook that it is for. After a failure, nothing is attached.
+    """
+    maps = list(map(HOOKS["create_map"], compiled.maps))
+    fds = load_entries(compiled, maps)
+    for stack_taker in stack_takers:
+        fds |= load_copy(compiled, maps, stack_taker)
+    code = code_using(compiled, maps)
     with ExitStack() as on_failure:
         for name, kind, place, target_id in compiled.hooks:
             fds[name] = HOOKS["load_function"](kind, name, code[name], target_id)
@@ -209,7 +262,7 @@ def compiler() -> tuple[Any, Any]:
 
 
 def load_best_form(
-    program: str, flags: list[str], refusals: list[tuple[str, str, str]]
+    program: str, flags: list[str], stack_takers: list[Hook], refusals: list[Refusal]
 ) -> tuple[Compiled, dict[str, int]]:
     """Returns the first form that loads, and its descriptors. It adds the others to `refusals`."""
     bcc, btf = compiler()
@@ -219,7 +272,7 @@ def load_best_form(
             spec = Spec(**specs["describe"](form, btf))
             module = compile_program(bcc, btf, program, spec, flags)
             compiled = extract(bcc, btf, form, module, spec)
-            return compiled, load(compiled)
+            return compiled, load(compiled, stack_takers)
         except UnavailableError:
             raise
         except HOOKS["RefusedError"] as error:
@@ -234,23 +287,27 @@ def load_best_form(
 
 
 def load_or_compile(
-    program: str, scope: str, folder: str, refusals: list[tuple[str, str, str]]
+    program: str, scope: str, folder: str, stack_takers: list[Hook], refusals: list[Refusal]
 ) -> tuple[Compiled, dict[str, int]]:
     flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), scope)
     key = CACHE["key_of"](HERE, program, flags, os.environ.get("PERFMAPD_PROBE_HOOK"))
     if kept := folder and CACHE["read"](folder, key):
         with suppress(OSError, HOOKS["RefusedError"]):  # then compiling finds the cause
-            return Compiled(*kept), load(Compiled(*kept))
-    compiled, fds = load_best_form(program, flags, refusals)
+            return Compiled(*kept), load(Compiled(*kept), stack_takers)
+    compiled, fds = load_best_form(program, flags, stack_takers, refusals)
     if folder and not refusals:  # a better form may be accepted next time
         CACHE["write"](folder, key, compiled)
     return compiled, fds
 
 
-def send_program(channel: socket.socket, program: str, scope: str, folder: str) -> None:
-    refusals: list[tuple[str, str, str]] = []
+def send_program(
+    channel: socket.socket, program: str, scope: str, folder: str, stack_takers: list[Hook]
+) -> None:
+    """Loads a program, with a copy for each hook so far that takes stacks, and adds its own."""
+    refusals: list[Refusal] = []
     try:
-        compiled, fds = load_or_compile(program, scope, folder, refusals)
+        compiled, fds = load_or_compile(program, scope, folder, stack_takers, refusals)
+        stack_takers += [hook for hook in compiled.hooks if hook[0] in compiled.stack_takers]
         message = json.dumps({"form": compiled.form, "names": list(fds), "refusals": refusals})
         socket.send_fds(channel, [message.encode()], list(fds.values()))
     except Exception as error:
@@ -266,8 +323,9 @@ def main() -> None:
     channel = socket.socket(fileno=int(fd))
     with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
+    stack_takers: list[Hook] = []
     for program, _, scope in (argument.partition(":") for argument in programs):
-        send_program(channel, program, scope, folder)
+        send_program(channel, program, scope, folder, stack_takers)
     os._exit(0)  # bcc's own exit handler would only spend time
 
 

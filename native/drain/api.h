@@ -30,7 +30,7 @@ struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd);
 void pm_drain_free(struct pm_drain *drain);
 
 // Maps a ring of `size` bytes, a power of two, after the control page.
-int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples);
+int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, enum pm_ring kind);
 // Says which event the samples that bear `id` are of. `period` is 0 where they carry their own. A
 // thread that has events from several rounds of attaching is sampled by the latest round's alone.
 int pm_drain_add_event(struct pm_drain *drain, uint64_t id, uint16_t event, uint64_t period,
@@ -123,6 +123,7 @@ struct pm_progress {
     uint64_t lost_notices, lost_generated;  // on each channel
     // Samples of tasks that have no pid here, and loads and stores with no address.
     uint64_t skipped;
+    uint64_t map_stacks, lost_map_stacks;  // as they are drained
     struct pm_stack_counts stacks;
     struct pm_runtime_counts python;
     int error;  // the errno of a block that was lost on its way to the present files, or 0
@@ -132,7 +133,7 @@ struct pm_progress {
 // unless `journal_fd` is negative, turns to these empty files. With no `samples_fd` the journal is
 // for the tracker alone, and everything counts as unstored. `progress` is as of just before the
 // turn. It needs no thread in pm_drain_write_blocks.
-void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd,
+void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, int stacks_fd,
                     struct pm_progress *progress);
 // Reads the counters. If the drain is idle, this looks at the rings first.
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);

@@ -26,7 +26,7 @@ void block_writer_init(struct block_writer *writer, int stored_fd) {
         .job_done = PTHREAD_COND_INITIALIZER,
         .report.unwritten_ns = NO_GAP,
         .draft.unwritten_ns = NO_GAP,
-        .files = {{.fd = -1}, {.fd = -1}},
+        .files = {{.fd = -1}, {.fd = -1}, {.fd = -1}},
     };
     lock_init(&writer->lock);
     sem_init(&writer->wakeup, 0, 0);
@@ -160,7 +160,7 @@ static void do_first_job(struct block_writer *writer) {
     bool has_samples_next = next && next->target == SAMPLE_FILE;
     pthread_mutex_unlock(&writer->lock);
 
-    if (!has_samples_next)
+    if (!has_samples_next && queued->target != STACK_FILE)
         eventfd_write(writer->stored_fd, 1);
     free(queued);
     if (was_backlog)

@@ -22,7 +22,7 @@ static inline void record_counts_add(struct record_counts *to, struct record_cou
     to->data_samples += more.data_samples;
 }
 
-enum block_target { SAMPLE_FILE, JOURNAL_FILE, FILE_COUNT };
+enum block_target { SAMPLE_FILE, JOURNAL_FILE, STACK_FILE, FILE_COUNT };
 
 struct write_report {
     struct record_counts written, failed;

@@ -55,11 +55,12 @@ static bool make_room_for_ring(struct pm_drain *drain) {
     return rings && heap && polls;
 }
 
-int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu, bool samples) {
+int pm_drain_add_ring(struct pm_drain *drain, int fd, size_t size, uint32_t cpu,
+                      enum pm_ring kind) {
     pthread_mutex_lock(&drain->lock);
     int error = -ENOMEM;
     if (make_room_for_ring(drain))
-        error = ring_init(&drain->rings[drain->ring_count], fd, size, cpu, samples);
+        error = ring_init(&drain->rings[drain->ring_count], fd, size, cpu, kind);
     if (!error)
         drain->polls[++drain->ring_count] = (struct pollfd){.fd = fd, .events = POLLIN};
     pthread_mutex_unlock(&drain->lock);

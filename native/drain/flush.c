@@ -15,10 +15,10 @@ static void finish_unwinding(struct pm_drain *drain) {
     sink_take_unwound(&drain->sink, UINT64_MAX);
 }
 
-void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd,
+void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, int stacks_fd,
                     struct pm_progress *progress) {
     struct write_barrier barrier = {
-        .fds = {[SAMPLE_FILE] = samples_fd, [JOURNAL_FILE] = journal_fd}};
+        .fds = {[SAMPLE_FILE] = samples_fd, [JOURNAL_FILE] = journal_fd, [STACK_FILE] = stacks_fd}};
     struct sink *sink = &drain->sink;
     drain_lock_at_present(drain);
     finish_unwinding(drain);

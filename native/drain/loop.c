@@ -29,7 +29,7 @@ void pm_drain_expect_launch(struct pm_drain *drain) {
 static bool has_unread_map_events(const struct pm_drain *drain) {
     for (size_t i = 0; i < drain->ring_count; i++) {
         const struct ring *ring = &drain->rings[i];
-        if (!ring->holds_samples && ring->tail != ring->head)
+        if (ring->kind == PM_RING_OF_MAP_EVENTS && ring->tail != ring->head)
             return true;
     }
     return false;

@@ -49,7 +49,10 @@ static void release_rings(struct pm_drain *drain) {
     bool is_pressed = false;
     for (size_t i = 0; i < drain->ring_count; i++) {
         struct ring *ring = &drain->rings[i];
-        ring->has_overflowed |= ring_release(ring);
+        bool was_full = ring_release(ring);
+        if (ring->kind == PM_RING_OF_STACKS)  // the probe counts what that has no room for
+            continue;
+        ring->has_overflowed |= was_full;
         is_pressed |= ring_is_nearly_full(ring);
     }
     drain->sink.unwinder.must_hurry = is_pressed;
@@ -86,6 +89,7 @@ static void merge(struct pm_drain *drain) {
 static void take_overflow(struct sink *sink, uint64_t since_ns, uint64_t until_ns) {
     output_add_overflow(&sink->output, since_ns, until_ns);
     sink->unwinder.maps.lossy_until_ns = until_ns;
+    held_stacks_end_calls(&sink->held_stacks);
 }
 
 static void tend_unwinder(struct pm_drain *drain) {
@@ -108,9 +112,9 @@ static void pass(struct pm_drain *drain) {
     for (size_t i = 0; i < drain->ring_count; i++) {
         struct ring *ring = &drain->rings[i];
         ring_refresh(ring);
-        if (ring->holds_samples)
+        if (ring->kind == PM_RING_OF_SAMPLES)
             is_under_pressure |= ring_is_half_full(ring);
-        else
+        else if (ring->kind == PM_RING_OF_MAP_EVENTS)
             maps_overflowed |= ring_is_full(ring);
     }
     if (is_under_pressure && sink->unwinder.is_on)
@@ -124,11 +128,12 @@ static void pass(struct pm_drain *drain) {
         drain->rings[i].has_overflowed = false;
         sink->counts.overflows++;
         unsampled_forget_cpu(&sink->unsampled, drain->rings[i].cpu);
-        maps_overflowed |= !drain->rings[i].holds_samples;
+        maps_overflowed |= drain->rings[i].kind == PM_RING_OF_MAP_EVENTS;
     }
     if (maps_overflowed)
         take_overflow(sink, drain->horizon_ns, now_ns());
     budgets_review(&sink->budgets, drain->horizon_ns, &sink->output);
+    held_stacks_sweep(&sink->held_stacks, drain->horizon_ns);
     tend_unwinder(drain);
     for (int channel = 0; channel < PM_CHANNELS; channel++) {
         if (sink->notices.has_news[channel])

@@ -54,6 +54,14 @@ static void queue_journal(struct output *output) {
     output->wall_offset_ns = 0;                             // and gives the clock again
 }
 
+static void queue_map_stacks(struct output *output) {
+    struct pm_block block = output->map_stacks.block;
+    if (!block.count)
+        return;
+    sample_writer_finish(&output->map_stacks, &output->plain);
+    queue(output, STACK_FILE, &block);
+}
+
 // The journal goes first, so that no stored sample is ahead of the events that explain it.
 static void queue_both(struct output *output) {
     queue_journal(output);
@@ -87,6 +95,8 @@ static uint64_t journal_wait_ns(const struct output *output, bool has_wakeup_eve
 }
 
 void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeup_event) {
+    if (has_waited(&output->map_stacks.block, SAMPLE_WAIT_NS, horizon_ns))
+        queue_map_stacks(output);
     if (has_waited(&output->samples.block, SAMPLE_WAIT_NS, horizon_ns))
         queue_both(output);
     else if (has_waited(&output->journal.block, journal_wait_ns(output, has_wakeup_event),
@@ -98,6 +108,7 @@ void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeu
 
 void output_flush(struct output *output, uint64_t horizon_ns, struct write_barrier *barrier,
                   struct pm_progress *progress) {
+    queue_map_stacks(output);
     queue_both(output);
     advance_to(output, horizon_ns);
     output_report(output, progress);
@@ -242,6 +253,14 @@ void output_add_held(struct output *output, const struct pm_sample *sample) {
     queue_if_full(output);
 }
 
+void output_add_map_stack(struct output *output, const struct pm_sample *stack) {
+    sample_writer_add(&output->map_stacks, stack);
+    if (!sample_writer_is_full(&output->map_stacks))
+        return;
+    queue_map_stacks(output);
+    block_writer_wake(output->writer);
+}
+
 void output_add_unsampled(struct output *output, const struct pm_sample *record) {
     sample_writer_add(&output->samples, record);
     queue_if_full(output);
@@ -284,6 +303,7 @@ void output_report_writes(const struct write_report *writes, struct pm_progress 
 
 void output_deinit(struct output *output) {
     sample_writer_deinit(&output->samples);
+    sample_writer_deinit(&output->map_stacks);
     journal_deinit(&output->journal);
     buffer_deinit(&output->plain);
     intern_deinit(&output->held_threads);

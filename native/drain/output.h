@@ -20,7 +20,7 @@ enum haste {
 };
 
 struct output {
-    struct sample_writer samples;
+    struct sample_writer samples, map_stacks;
     struct journal journal;
     struct buffer plain;
     // The threads whose PM_SEEN went ahead of a sample that the unwinder holds.
@@ -37,7 +37,7 @@ struct output {
     bool is_halted;
     int error;  // why the writer has refused a block since the last turn, or 0
 
-    struct record_counts in_block[FILE_COUNT];  // in the two blocks that are being filled
+    struct record_counts in_block[FILE_COUNT];  // in the blocks that are being filled
     struct record_counts queued, dropped;       // of all the blocks that are finished
     uint64_t news;                              // as in pm_progress
     uint64_t queued_ns;  // every map event up to this time has gone to the writer
@@ -60,12 +60,14 @@ void output_add_sample(struct output *output, const struct pm_sample *sample);
 // order, and cannot wait for it.
 void output_announce_held(struct output *output, const struct pm_sample *sample);
 void output_add_held(struct output *output, const struct pm_sample *sample);
+// Adds the stack of a change to a map, or of a crash.
+void output_add_map_stack(struct output *output, const struct pm_sample *stack);
 // Adds a PM_UNSAMPLED record, which does not count as a sample.
 void output_add_unsampled(struct output *output, const struct pm_sample *record);
 
 // Queues the blocks that have waited long enough by `horizon_ns`, which the drain has reached.
 void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeup_event);
-// Queues both blocks, and then the barrier, at which it turns to the files that the barrier names.
+// Queues every block, and then the barrier, at which it turns to the files that the barrier names.
 // It fills its own part of `progress` as of just before the turn, as output_report does.
 void output_flush(struct output *output, uint64_t horizon_ns, struct write_barrier *barrier,
                   struct pm_progress *progress);

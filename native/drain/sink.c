@@ -53,8 +53,12 @@ static void take_exec_or_exit(struct sink *sink, const struct ring *ring,
 
 void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
     const struct pm_sample *sample;
-    while ((sample = unwinder_next(&sink->unwinder, overdue_ns)))
-        output_add_held(&sink->output, sample);
+    while ((sample = unwinder_next(&sink->unwinder, overdue_ns))) {
+        if (sample->is_map_stack)
+            output_add_map_stack(&sink->output, sample);
+        else
+            output_add_held(&sink->output, sample);
+    }
 }
 
 static void take_untold_functions(struct sink *sink, uint64_t time_ns) {
@@ -69,11 +73,11 @@ static void take_untold_functions(struct sink *sink, uint64_t time_ns) {
 }
 
 // Returns whether the sample has its callers, and is not held.
-static bool give_callers(struct sink *sink, const struct ring *ring, struct pm_sample *sample,
-                         struct user_state *state) {
+static bool give_callers(struct sink *sink, struct pm_sample *sample, struct user_state *state,
+                         const struct buffer *message, uint64_t now_ns) {
     struct unwinder *unwinder = &sink->unwinder;
-    const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, ring, sample);
-    take_untold_functions(sink, sample->time_ns);
+    const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, message, sample);
+    take_untold_functions(sink, now_ns);
     if (unwinder->is_on)
         return unwinder_take(unwinder, sample, state, stack);
     if (sink->runtimes.is_on)
@@ -115,12 +119,57 @@ static void take_sample(struct sink *sink, const struct ring *ring,
         sink->active_ns = sample.time_ns;
     if (sample.is_data && (event->fields & PM_PHYSICAL))
         hot_pages_add(&sink->hot_pages, &sample);
-    if (give_callers(sink, ring, &sample, &state)) {
+    const struct buffer *message = ring->message_tid == sample.tid ? &ring->message : NULL;
+    if (give_callers(sink, &sample, &state, message, sample.time_ns)) {
         output_add_sample(&sink->output, &sample);
     } else {
         output_announce_held(&sink->output, &sample);
         sink_take_unwound(sink, 0);
     }
+}
+
+// ---- The probe's stacks ----
+
+static void hold_stack(struct sink *sink, struct ring *ring, const struct sampling_event *event) {
+    struct pm_occasion occasion;
+    struct pm_sample sample;
+    struct user_state state;
+    if (!event || !parse_stack(ring->record, event->fields, &occasion, &sample, &state)) {
+        sink->counts.malformed++;
+        return;
+    }
+    sample.cpu = ring->cpu;
+    ring->stack_ns = sample.time_ns;
+    sink->counts.lost_map_stacks +=
+        !held_stacks_add(&sink->held_stacks, &occasion, &sample, &state);
+}
+
+// In a ring of stacks, a runtime's frames follow the stack that they belong to.
+static void hold_message(struct sink *sink, struct ring *ring) {
+    struct held_stack *held = held_stack_at(&sink->held_stacks, ring->message_tid, ring->stack_ns);
+    if (held && !held->message.size && ring->message.size)
+        buffer_add(&held->message, ring->message.bytes, ring->message.size);
+}
+
+// Stores an entry's stack, if one is held for it, under the entry's own time.
+static void store_stack_of(struct sink *sink, const struct pm_entry *entry) {
+    const struct held_stack *held = held_stack_for(&sink->held_stacks, entry);
+    if (!held || !held->sample.ip)
+        return;
+    struct unwinder *unwinder = &sink->unwinder;
+    bool is_crash = entry->kind == PM_CRASHED;
+    // Samples come first, for the drain's time and for the room in which they wait.
+    if (!is_crash &&
+        (unwinder->must_hurry || unwinder->waiting_bytes > PM_MAX_WAITING_BYTES / 4 * 3)) {
+        sink->counts.lost_map_stacks++;
+        return;
+    }
+    struct pm_sample sample = held->sample;
+    struct user_state state = held->state;
+    sample.time_ns = is_crash ? entry->values[PM_CRASHED_NS] : entry->time_ns;
+    sink->counts.map_stacks += !is_crash;
+    if (give_callers(sink, &sample, &state, &held->message, entry->time_ns))
+        output_add_map_stack(&sink->output, &sample);
 }
 
 // ---- Map events ----
@@ -170,7 +219,12 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         entry = event.entry;
     }
 
-    if (!budgets_admit(&sink->budgets, &entry, &sink->unwinder.maps, &sink->output))
+    bool is_kept = entry.kind != PM_STACKLESS &&
+                   budgets_admit(&sink->budgets, &entry, &sink->unwinder.maps, &sink->output);
+    if (is_kept)
+        store_stack_of(sink, &entry);
+    held_stacks_pass(&sink->held_stacks, &entry);
+    if (!is_kept)
         return;
     if (is_part_of_a_launch(&entry))
         sink->launch_ns = entry.time_ns;
@@ -188,29 +242,37 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
 // ---- Any record ----
 
 static void take_loss(struct sink *sink, const struct ring *ring) {
+    if (ring->kind == PM_RING_OF_STACKS)  // the probe counts those
+        return;
     if (ring->record->type == PERF_RECORD_LOST)
         unsampled_forget_cpu(&sink->unsampled, ring->cpu);
-    if (ring->holds_samples)
+    if (ring->kind == PM_RING_OF_SAMPLES) {
         sink->counts.lost_samples += lost_count(ring->record);
-    else
+    } else {
         sink->counts.lost_map_events += lost_count(ring->record);
+        held_stacks_end_calls(&sink->held_stacks);
+    }
 }
 
 void sink_take(struct sink *sink, struct ring *ring) {
     uint32_t type = ring->record->type;
     const struct sampling_event *event = NULL;
-    if (ring->holds_samples && type == PERF_RECORD_SAMPLE)
+    if (ring->kind != PM_RING_OF_MAP_EVENTS && type == PERF_RECORD_SAMPLE)
         event = event_table_find(&sink->events, sample_event_id(ring->record));
     if (event && event->fields & PM_MESSAGES) {
         sink->counts.malformed += !runtime_stage_take(&sink->runtimes, ring);
+        if (ring->kind == PM_RING_OF_STACKS)
+            hold_message(sink, ring);
         return;
     }
     if (type == PERF_RECORD_LOST || type == PERF_RECORD_LOST_SAMPLES)
         take_loss(sink, ring);
     else if (type == PERF_RECORD_THROTTLE)
         sink->counts.throttles++;
-    else if (!ring->holds_samples)
+    else if (ring->kind == PM_RING_OF_MAP_EVENTS)
         take_map_event(sink, ring);
+    else if (ring->kind == PM_RING_OF_STACKS && type == PERF_RECORD_SAMPLE)
+        hold_stack(sink, ring, event);
     else if (type == PERF_RECORD_SAMPLE)
         take_sample(sink, ring, event);
     else if (type == PERF_RECORD_SWITCH)
@@ -235,6 +297,7 @@ void sink_deinit(struct sink *sink) {
     thread_table_deinit(&sink->threads);
     buffer_deinit(&sink->overlays.waiting);
     python_stacks_deinit(&sink->runtimes.python);
+    held_stacks_deinit(&sink->held_stacks);
     unwinder_deinit(&sink->unwinder);
     unsampled_deinit(&sink->unsampled);
     notices_deinit(&sink->notices);

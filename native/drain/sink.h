@@ -11,6 +11,7 @@
 #include "perf/thread_table.h"
 #include "perf/unsampled.h"
 #include "runtimes/stage.h"
+#include "unwind/held_stacks.h"
 #include "unwind/unwinder.h"
 
 struct sink {
@@ -19,13 +20,14 @@ struct sink {
     struct overlays overlays;
     struct budgets budgets;
     struct runtime_stage runtimes;
+    struct held_stacks held_stacks;
     struct unwinder unwinder;
     struct unsampled unsampled;
     struct notices notices;
     struct hot_pages hot_pages;
     struct output output;
 
-    struct pm_progress counts;  // only those of losses and of cgroup migrations
+    struct pm_progress counts;  // only those of losses, cgroup migrations and map stacks
     uint64_t launch_ns;         // the latest fork or executable file mapping
     uint64_t active_ns;         // the latest map event, or sample that could have made a notice
     bool wakes_tracker;         // for a reason other than a written block; the owner resets this

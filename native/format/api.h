@@ -34,7 +34,9 @@ struct pm_sample {
     bool is_major;
     uint8_t page_bits;
     uint64_t address, physical, latency, data_source;
-    uint64_t stack_pointer;  // it is not stored
+    // These are not stored.
+    uint64_t stack_pointer;
+    bool is_map_stack;  // it is no sample, but the stack of a change to a map, or of a crash
 };
 
 struct pm_samples;
@@ -44,6 +46,9 @@ struct pm_samples *pm_samples_open(const uint8_t *plain, size_t size);
 void pm_samples_free(struct pm_samples *samples);
 // Reads the next sample, or returns false at the end. `sample->callers` lasts as long as `samples`.
 bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample);
+// Likewise, but passes over those of other processes, and from outside an interval.
+bool pm_samples_next_of(struct pm_samples *samples, uint32_t pid, uint64_t since_ns,
+                        uint64_t until_ns, struct pm_sample *sample);
 
 // A data sample less its stack, in a form that Python can unpack by the thousand.
 struct pm_data_sample {
@@ -69,4 +74,7 @@ void pm_sample_store_free(struct pm_sample_store *store);
 int pm_sample_store_add(struct pm_sample_store *store, uint64_t time_ns, uint32_t pid, uint32_t tid,
                         uint32_t cpu, uint16_t event, uint64_t period, bool in_kernel, uint64_t ip,
                         const char *callers, uint32_t depth);
+// Adds those of a block's samples whose pid is among these, which are sorted.
+int pm_sample_store_copy(struct pm_sample_store *store, struct pm_samples *samples,
+                         const uint32_t *pids, size_t count);
 int pm_sample_store_flush(struct pm_sample_store *store);

@@ -107,6 +107,14 @@ bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
     return true;
 }
 
+bool pm_samples_next_of(struct pm_samples *samples, uint32_t pid, uint64_t since_ns,
+                        uint64_t until_ns, struct pm_sample *sample) {
+    while (pm_samples_next(samples, sample))
+        if (sample->pid == pid && since_ns <= sample->time_ns && sample->time_ns <= until_ns)
+            return true;
+    return false;
+}
+
 size_t pm_samples_read_data(struct pm_samples *samples, struct pm_data_sample *to, size_t room) {
     size_t count = 0;
     struct pm_sample sample;

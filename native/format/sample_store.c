@@ -33,6 +33,11 @@ int pm_sample_store_flush(struct pm_sample_store *store) {
     return block_file_append(&store->file, &block, &store->plain);
 }
 
+static int add(struct pm_sample_store *store, const struct pm_sample *sample) {
+    sample_writer_add(&store->writer, sample);
+    return sample_writer_is_full(&store->writer) ? pm_sample_store_flush(store) : 0;
+}
+
 int pm_sample_store_add(struct pm_sample_store *store, uint64_t time_ns, uint32_t pid, uint32_t tid,
                         uint32_t cpu, uint16_t event, uint64_t period, bool in_kernel, uint64_t ip,
                         const char *callers, uint32_t depth) {
@@ -50,6 +55,19 @@ int pm_sample_store_add(struct pm_sample_store *store, uint64_t time_ns, uint32_
                                .cpu = cpu,
                                .event = event,
                                .in_kernel = in_kernel};
-    sample_writer_add(&store->writer, &sample);
-    return sample_writer_is_full(&store->writer) ? pm_sample_store_flush(store) : 0;
+    return add(store, &sample);
+}
+
+static int compare_pids(const void *one, const void *other) {
+    uint32_t a = *(const uint32_t *)one, b = *(const uint32_t *)other;
+    return (a > b) - (a < b);
+}
+
+int pm_sample_store_copy(struct pm_sample_store *store, struct pm_samples *samples,
+                         const uint32_t *pids, size_t count) {
+    int error = 0;
+    for (struct pm_sample sample; count && !error && pm_samples_next(samples, &sample);)
+        if (bsearch(&sample.pid, pids, count, sizeof *pids, compare_pids))
+            error = add(store, &sample);
+    return error;
 }

@@ -12,6 +12,7 @@ enum pm_role {
     PM_ROLE_PROBE,     // carries the unmap probe's output
     PM_ROLE_WAKEUP,    // carries the probe's wakeup and cgroup-migration events
     PM_ROLE_MESSAGES,  // carries what a reader of a runtime's frames sends
+    PM_ROLE_STACKS,    // carries the probe's stacks
 };
 
 // What an event's samples hold, beyond the thread, the time and the ip. These flags are never
@@ -30,6 +31,9 @@ enum {
         512,  // adds no field: a BPF program runs at each sample, and may precede it with messages
     PM_MESSAGES = 1024,  // they are those messages, and no samples
 };
+
+// What a ring holds. The probe's stacks have their own, so that a flood of them costs nothing else.
+enum pm_ring { PM_RING_OF_MAP_EVENTS, PM_RING_OF_SAMPLES, PM_RING_OF_STACKS };
 
 struct pm_event {
     enum pm_role role;

@@ -14,6 +14,16 @@
 #define FORMAT_LOST (1u << 4)             // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
 #define SAMPLE_DATA_PAGE_SIZE (1u << 22)  // likewise, before 5.11
 
+static void set_stack(struct perf_event_attr *attr, const struct pm_event *event) {
+    if (event->fields & PM_CALL_CHAIN)
+        attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
+    if (event->fields & PM_STACK) {
+        attr->sample_type |= PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+        attr->sample_regs_user = SAMPLED_REGISTERS;
+        attr->sample_stack_user = event->stack_bytes;
+    }
+}
+
 static void set_sampling(struct perf_event_attr *attr, const struct pm_event *event) {
     attr->type = event->type;
     attr->config = event->config[0];
@@ -26,17 +36,11 @@ static void set_sampling(struct perf_event_attr *attr, const struct pm_event *ev
     // Asked for its period, a software event ignores a fixed one and samples every occurrence.
     if (event->frequency)
         attr->sample_type |= PERF_SAMPLE_PERIOD;
-    if (event->fields & PM_CALL_CHAIN)
-        attr->sample_type |= PERF_SAMPLE_CALLCHAIN;
     if (event->fields & PM_DATA) {
         attr->sample_type |= PERF_SAMPLE_ADDR | PERF_SAMPLE_REGS_USER;
         attr->sample_regs_user = SAMPLED_STACK_POINTER;
     }
-    if (event->fields & PM_STACK) {
-        attr->sample_type |= PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
-        attr->sample_regs_user = SAMPLED_REGISTERS;
-        attr->sample_stack_user = event->stack_bytes;
-    }
+    set_stack(attr, event);
     if (event->fields & PM_PHYSICAL)
         attr->sample_type |= PERF_SAMPLE_PHYS_ADDR;
     if (event->fields & PM_PAGE_SIZE)
@@ -87,6 +91,9 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
     case PM_ROLE_PROBE:
     case PM_ROLE_WAKEUP:
     case PM_ROLE_MESSAGES:
+    case PM_ROLE_STACKS:
+        set_stack(&attr, event);
+        attr.exclude_callchain_kernel = event->role == PM_ROLE_STACKS;
         attr.wakeup_events = event->role == PM_ROLE_WAKEUP;
         attr.config = PERF_COUNT_SW_BPF_OUTPUT;
         attr.sample_type |= PERF_SAMPLE_RAW;

@@ -128,6 +128,35 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint3
     return !words.is_short;
 }
 
+bool parse_stack(const struct perf_event_header *record, uint32_t fields,
+                 struct pm_occasion *occasion, struct pm_sample *sample, struct user_state *state) {
+    const struct sample_start *start = (const void *)record;
+    struct words words = {.at = (const uint64_t *)(start + 1),
+                          .end = (const uint64_t *)record + record->size / 8};
+    *sample = (struct pm_sample){
+        .time_ns = start->time_ns, .pid = start->pid, .tid = start->tid, .is_map_stack = true};
+    // The record's own ip is the hook's. The chain has a marker, and then the user's.
+    const uint64_t *chain = words.at + 1;
+    take_callers(&words, sample);
+    if (words.is_short)
+        return false;
+    sample->ip = words.at - chain >= 2 ? chain[1] : 0;
+
+    // Raw data follows its size, and is padded to a word.
+    size_t raw_words = (sizeof(uint32_t) + sizeof *occasion + 7) / 8;
+    if ((size_t)(words.end - words.at) < raw_words)
+        return false;
+    memcpy(occasion, (const uint32_t *)words.at + 1, sizeof *occasion);
+    words.at += raw_words;
+
+    *state = (struct user_state){0};
+    if (fields & PM_STACK) {
+        take_stack(&words, sample, state);
+        sample->ip = state->registers[PC];
+    }
+    return !words.is_short;
+}
+
 struct message parse_message(const struct perf_event_header *record) {
     const struct sample_start *start = (const void *)record;
     return (struct message){start + 1, record->size - sizeof *start, start->tid};

@@ -35,7 +35,11 @@ static inline bool is_of_the_host(const struct perf_event_header *record) {
 bool parse_sample(const struct perf_event_header *record, uint64_t period, uint32_t fields,
                   struct pm_sample *sample, struct user_state *state);
 
-// What a BPF program has sent about the sample that follows.
+// Parses a stack from the probe, as a sample in user space.
+bool parse_stack(const struct perf_event_header *record, uint32_t fields,
+                 struct pm_occasion *occasion, struct pm_sample *sample, struct user_state *state);
+
+// What a BPF program has sent about the sample that follows, or the stack that went before.
 struct message {
     const void *bytes;  // from perf_event's size of it on
     size_t size;

@@ -26,18 +26,15 @@ static void *map_ring(int fd, size_t size) {
     return bytes;
 }
 
-int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples) {
+int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, enum pm_ring kind) {
     size_t page = (size_t)getpagesize();
     if (size < page || (size & (size - 1)))
         return -EINVAL;
     uint8_t *bytes = map_ring(fd, page + size);
     if (bytes == MAP_FAILED)
         return -errno;
-    *ring = (struct ring){.control = (void *)bytes,
-                          .data = bytes + page,
-                          .size = size,
-                          .cpu = cpu,
-                          .holds_samples = holds_samples};
+    *ring = (struct ring){
+        .control = (void *)bytes, .data = bytes + page, .size = size, .cpu = cpu, .kind = kind};
     return 0;
 }
 
@@ -92,7 +89,8 @@ bool ring_peek(struct ring *ring, uint64_t *malformed) {
 
 static bool was_full(const struct ring *ring, uint64_t tail) {
     uint64_t used = published_head(ring) - tail;
-    return used && used + (ring->holds_samples ? LARGEST_SAMPLE : LARGEST_MAP_EVENT) > ring->size;
+    size_t largest = ring->kind == PM_RING_OF_MAP_EVENTS ? LARGEST_MAP_EVENT : LARGEST_SAMPLE;
+    return used && used + largest > ring->size;
 }
 
 bool ring_is_full(const struct ring *ring) {

@@ -4,6 +4,7 @@
 #include <linux/perf_event.h>
 
 #include "base/buffer.h"
+#include "perf/api.h"
 #include "records.h"
 
 struct ring {
@@ -13,7 +14,7 @@ struct ring {
     uint64_t head, tail;  // the part being read; both only ever grow
     uint64_t released;    // the tail as the kernel knows it
     uint32_t cpu;
-    bool holds_samples;
+    enum pm_ring kind;
     bool has_overflowed;  // for the owner, between two releases
     struct buffer unwrapped;
 
@@ -28,9 +29,10 @@ struct ring {
     // Likewise: the message that was the last record, if it was of a stack, and its thread.
     struct buffer message;
     uint32_t message_tid;
+    uint64_t stack_ns;  // the time of its latest stack from the probe
 };
 
-int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, bool holds_samples);
+int ring_init(struct ring *ring, int fd, size_t size, uint32_t cpu, enum pm_ring kind);
 void ring_deinit(struct ring *ring);
 
 // Learns how far the kernel has written.

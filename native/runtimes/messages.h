@@ -3,8 +3,8 @@
 // What the recorder tells the BPF program that reads CPython, and what that sends back. None of it
 // is stored.
 //
-// A message goes to its CPU's ring of samples, just ahead of the sample that it is about. Each
-// begins with `raw_size`, which perf_event writes.
+// A message goes to its CPU's ring of samples, just ahead of the sample that it is about, or to the
+// ring of stacks, just after its stack. Each begins with `raw_size`, which perf_event writes.
 #pragma once
 
 #include <stdint.h>

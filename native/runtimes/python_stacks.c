@@ -48,12 +48,12 @@ static enum pm_shortfall fill(struct python_stacks *python, const struct pm_pyth
     return message->shortfall;
 }
 
-const struct runtime_stack *python_stack_in(struct python_stacks *python,
-                                            const struct buffer *held) {
+const struct runtime_stack *python_stack_in(struct python_stacks *python, const struct buffer *held,
+                                            struct pm_runtime_counts *counts) {
     const struct pm_python_stack *message = (const void *)held->bytes;
     buffer_clear(&python->stack);
     if (held->failed || !buffer_reserve(&python->stack, runtime_stack_size(message->count))) {
-        python->counts.shortfalls[PM_NO_ROOM]++;
+        counts->shortfalls[PM_NO_ROOM]++;
         return NULL;
     }
     struct runtime_stack *stack = (void *)python->stack.bytes;
@@ -64,11 +64,11 @@ const struct runtime_stack *python_stack_in(struct python_stacks *python,
         .has_stubs = message->minor >= FIRST_WITH_STUBS,
     };
     enum pm_shortfall shortfall = fill(python, message, stack);
-    python->counts.shortfalls[shortfall]++;
-    python->counts.shortfalls[PM_MET_LATE] += message->missed;
+    counts->shortfalls[shortfall]++;
+    counts->shortfalls[PM_MET_LATE] += message->missed;
     if (!stack->count)
         return NULL;
-    python->counts.stacks++;
+    counts->stacks++;
     stack->is_cut = shortfall != PM_NO_SHORTFALL;
     stack->frames[stack->count - 1].ends_run = true;
     return stack;

@@ -17,6 +17,6 @@ struct python_stacks {
 bool python_take_message(struct python_stacks *python, const void *message, size_t size,
                          struct buffer *held);
 // Returns the stack in a held message, or NULL if it has no frames. It lasts until the next call.
-const struct runtime_stack *python_stack_in(struct python_stacks *python,
-                                            const struct buffer *held);
+const struct runtime_stack *python_stack_in(struct python_stacks *python, const struct buffer *held,
+                                            struct pm_runtime_counts *counts);
 void python_stacks_deinit(struct python_stacks *python);

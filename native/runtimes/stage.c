@@ -22,11 +22,13 @@ static void begin_epoch_if_wanted(struct runtime_stage *stage, uint64_t time_ns)
 }
 
 const struct runtime_stack *runtime_stage_stack(struct runtime_stage *stage,
-                                                const struct ring *ring,
+                                                const struct buffer *message,
                                                 const struct pm_sample *sample) {
-    if (!ring->message.size || ring->message_tid != sample->tid)
+    if (!message || !message->size)
         return NULL;
-    const struct runtime_stack *stack = python_stack_in(&stage->python, &ring->message);
+    struct pm_runtime_counts uncounted = {0};  // the counts are of samples
+    struct pm_runtime_counts *counts = sample->is_map_stack ? &uncounted : &stage->python.counts;
+    const struct runtime_stack *stack = python_stack_in(&stage->python, message, counts);
     begin_epoch_if_wanted(stage, sample->time_ns);
     return stack;
 }

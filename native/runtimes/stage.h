@@ -15,10 +15,10 @@ struct runtime_stage {
 
 // Takes the message at the ring's tail. Returns false if it is malformed.
 bool runtime_stage_take(struct runtime_stage *stage, struct ring *ring);
-// Returns the frames that came just before a sample, or NULL. They last until the next call. The
-// owner then stores their untold functions.
+// Returns the frames in a sample's message, or NULL if it has none. They last until the next call.
+// The owner then stores their untold functions.
 const struct runtime_stack *runtime_stage_stack(struct runtime_stage *stage,
-                                                const struct ring *ring,
+                                                const struct buffer *message,
                                                 const struct pm_sample *sample);
 // Ends a chain of unchecked frame pointers at any word that could bring in another user's names.
 void cut_at_forged_marker(struct pm_sample *sample);

@@ -128,9 +128,9 @@ const void *pm_burst_view(const struct pm_burst *burst, enum pm_burst_view view,
 }
 
 static void add_change(struct pm_burst *burst, uint16_t kind, uint64_t start, uint64_t end,
-                       const struct pm_mapping *of) {
+                       const struct pm_mapping *of, uint64_t other) {
     struct change change = {
-        burst->tally->now_ns, kind, of ? of->perms : -1, of ? of->backing : -1, start, end, 0};
+        burst->tally->now_ns, kind, of ? of->perms : -1, of ? of->backing : -1, start, end, other};
     buffer_add(&burst->views[PM_CHANGES], &change, sizeof change);
 }
 
@@ -175,7 +175,7 @@ static void add_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
     find(&burst->views[PM_EXTENTS], sizeof extent, (struct address_range){start, end}, &low, &high);
     splice(&burst->views[PM_EXTENTS], sizeof extent, low, high, &extent, 1);
     burst->tally->size += (int64_t)(end - start);
-    add_change(burst, MMAP, start, end, mapping);
+    add_change(burst, MMAP, start, end, mapping, 0);
 }
 
 static void remove_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
@@ -200,7 +200,7 @@ static void remove_memory(struct pm_burst *burst, uint64_t start, uint64_t end,
     }
     splice(&burst->views[PM_EXTENTS], sizeof *rest, low, high, rest, count);
     burst->tally->size -= (int64_t)(end - start);
-    add_change(burst, MUNMAP, start, end, only);
+    add_change(burst, MUNMAP, start, end, only, 0);
 }
 
 static bool is_more_of(const struct pm_mapping *part, const struct pm_mapping *mapping) {
@@ -235,7 +235,7 @@ static bool report(struct pm_burst *burst, const struct pm_entry *entry, int32_t
         at = part->end;
         if (part->perms != mapping.perms)
             add_change(burst, MPROTECT, max_u64(part->start, start), min_u64(part->end, end),
-                       &mapping);
+                       &mapping, !(part->perms & PM_MMAP_PROT));
     }
     if (at < end)
         add_memory(burst, at, end, &mapping);

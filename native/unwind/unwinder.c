@@ -63,6 +63,16 @@ static const struct rule *read_rule(void *context, uint64_t pc, bool is_return) 
     return rule;
 }
 
+static void count_ending(struct pm_stack_counts *counts, int ending) {
+    if (ending == PM_ENDS_AT_ENTRY)
+        counts->complete++;
+    else if (ending == PM_ENDS_FALLBACK)
+        counts->fallback++;
+    else
+        counts->truncated++;
+    counts->too_deep += ending == PM_ENDS_DEEPER;
+}
+
 // Gives a sample its callers, which last until the next call, unless a rule is awaited. With no
 // `map`, its native frames are the kernel's alone.
 static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state,
@@ -101,13 +111,8 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
     if (!ending || callers->failed)
         return false;
-    if (ending == PM_ENDS_AT_ENTRY)
-        unwinder->counts.complete++;
-    else if (ending == PM_ENDS_FALLBACK)
-        unwinder->counts.fallback++;
-    else
-        unwinder->counts.truncated++;
-    unwinder->counts.too_deep += ending == PM_ENDS_DEEPER;
+    if (!sample->is_map_stack)
+        count_ending(&unwinder->counts, ending);
     sample->callers = (const uint64_t *)callers->bytes;
     sample->depth = (uint32_t)(callers->size / sizeof(uint64_t));
     if (stack) {
@@ -178,7 +183,7 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
     else
         unwinder->first = waiter;
     unwinder->last = waiter;
-    unwinder->waiting++;
+    unwinder->waiting += !sample->is_map_stack;
     unwinder->waiting_data += sample->is_data;
     unwinder->waiting_bytes += size_of(waiter);
     if (unwinder->waiting_bytes > unwinder->peak_bytes)
@@ -236,7 +241,7 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
     if (waiter->job)
         finish(unwinder, waiter, true);
     unwinder->first = waiter->next;
-    unwinder->waiting--;
+    unwinder->waiting -= !waiter->sample.is_map_stack;
     unwinder->waiting_data -= waiter->sample.is_data;
     unwinder->waiting_bytes -= size_of(waiter);
     unwinder->spent = waiter;

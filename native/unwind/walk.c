@@ -282,6 +282,23 @@ static int by_usual_small_frames(struct walk *w) {
     return result == PM_ENDS_UNKNOWN ? by_small_frame(w, 8) : result;
 }
 
+// Goes to the call that has led to no code. A return there has left none, and nor has code that was
+// unmapped while it ran.
+static int by_bad_call(struct walk *w) {
+    const struct machine *m = &w->guide->machine;
+    struct frame *frame = &w->frame;
+    uint64_t address = frame->values[m->lr] & m->address_mask;
+    uint64_t sp = frame->values[m->sp];
+    // The ABI aligns the stack before a call pushes its return address.
+    if (!knows(frame, m->sp) || (!m->lr && (sp % 16 != 8 || !load(w, sp, &address))))
+        return PM_ENDS_UNKNOWN;
+    if (!m->lr) {
+        frame->floor = sp + 8;
+        set(frame, m->sp, frame->floor);
+    }
+    return return_to(w, address);
+}
+
 static int by_unread_frame_pointer(struct walk *w, bool is_generated) {
     uint64_t pc = w->frame.values[PC];
     bool is_exact = w->frame.is_exact;
@@ -363,6 +380,11 @@ static int walk_once(struct walk *w, struct buffer *callers) {
     }
     for (w->depth = 1; w->depth <= MAX_FRAMES; w->depth++) {
         add_bound(w, w->frame.floor);
+        if (w->depth == 1 && w->state->is_bad_jump) {
+            if (by_bad_call(w) != STEPPED)
+                return PM_ENDS_UNKNOWN;
+            continue;
+        }
         const struct rule *rule = find(w, w->frame.values[PC], !w->frame.is_exact);
         if (!rule)
             return AWAITED;

@@ -20,6 +20,7 @@ struct user_state {
     bool is_cut;         // the copy filled its room
     bool is_present;     // a kernel thread has none
     bool is_chain_only;  // there is no copy that can be walked, and no register but the pc
+    bool is_bad_jump;    // the pc could not be reached, so nothing there has run
 };
 
 // Where a walk gets its rules.

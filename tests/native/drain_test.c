@@ -140,11 +140,11 @@ static void a_guests_samples_are_counted_and_left_out(void) {
 
 static void a_failed_write_is_counted(void) {
     int full = open("/dev/full", O_WRONLY);
-    pm_drain_flush(drain, full, full, &progress);
+    pm_drain_flush(drain, full, full, -1, &progress);
     assert(publish_sample(0, 7, 1) && publish_mmap(2, "/lib"));
     flush();
     assert(progress.unstored == 2 && progress.error && !progress.samples && !progress.sample_bytes);
-    pm_drain_flush(drain, samples_fd, journal_fd, &progress);
+    pm_drain_flush(drain, samples_fd, journal_fd, -1, &progress);
     flush();
     assert(each_entry(PM_OVERFLOW, NULL) == 1);
 }

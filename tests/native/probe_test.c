@@ -131,7 +131,8 @@ enum {
     [__NR_io_destroy] = PM_CALL_IO_DESTROY, [__NR_clone] = PM_CALL_CLONE,                         \
     [__NR_clone3] = PM_CALL_CLONE, [__NR_remap_file_pages] = PM_CALL_MMAP,                        \
     [__NR_execve] = PM_CALL_ENDING, [__NR_execveat] = PM_CALL_ENDING,                             \
-    [__NR_exit] = PM_CALL_ENDING, [__NR_exit_group] = PM_CALL_ENDING
+    [__NR_exit] = PM_CALL_ENDING, [__NR_exit_group] = PM_CALL_ENDING,                             \
+    [__NR_mprotect] = PM_CALL_MPROTECT
 
 static void expect_calls(const u32 *names, int remap_file_pages, int is_narrow) {
     for (int number = -1; number < NUMBERS; number++) {
@@ -151,7 +152,7 @@ static void expect_calls(const u32 *names, int remap_file_pages, int is_narrow) 
 
 static void calls_have_the_numbers_and_registers_of_the_headers(void) {
     u32 names[NUMBERS] = {
-        IN_EVERY_ABI, [__NR_mmap] = PM_CALL_MMAP, [__NR_mprotect] = PM_CALL_HARMLESS};
+        IN_EVERY_ABI, [__NR_mmap] = PM_CALL_MMAP, [__NR_pkey_mprotect] = PM_CALL_MPROTECT};
 #ifdef __NR_fork
     names[__NR_fork] = PM_CALL_CLONE;
 #endif

@@ -130,7 +130,7 @@ static void random_messages_and_line_tables_are_never_read_past_their_end(void) 
         buffer_clear(&held);
         taken += python_take_message(&python, bytes, size, &held);
         if (held.size)
-            python_stack_in(&python, &held);
+            python_stack_in(&python, &held, &python.counts);
         struct line_table table = {bytes, size, INT32_MAX, (uint8_t)(9 + i % 3), false};
         line_at(&table, (int32_t)(random_word() % 1000));
         free(bytes);

@@ -5,10 +5,10 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
@@ -23,7 +23,16 @@ _MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD
 _SKIPS = re.compile(r"^recursion_misses:\s*(\d+)", re.MULTILINE)
 
 Scope = Literal["all", "pids", "cgroup"]  # whom a program reports on
-OutputOpener = Callable[[int | None, Role], dict[int, int]]
+_STACK_OUTPUTS = ("small_stacks", "medium_stacks", "large_stacks")
+_STACK_TAKERS = ("changing", "faulting")  # the hooks that take stacks
+
+
+class Outputs(Protocol):
+    """Opens the events that BPF programs write to, as a Sampler does."""
+
+    def open_probe_outputs(self, cgroup_fd: int | None, role: Role) -> dict[int, int]: ...
+
+    def open_stack_outputs(self) -> list[dict[int, int]]: ...
 
 
 class Refusal(NamedTuple):
@@ -52,6 +61,11 @@ class BpfProgram(NamedTuple):
     def close(self) -> None:
         while self.fds:
             os.close(self.fds.popitem()[1])
+
+
+def _fill(table: int, by_cpu: dict[int, int]) -> None:
+    for cpu, fd in by_cpu.items():
+        syscalls.bpf_set(table, cpu, fd)
 
 
 class Probe:
@@ -87,11 +101,18 @@ class Probe:
         return self.hook is Hook.LOCK
 
     def pass_samples_to(self, reader: BpfProgram) -> None:
-        """Has a program read a runtime's frames at each sample. Call it before `send_to`."""
-        syscalls.bpf_set(self._program.fds["reader"], 0, reader.fds["begin"])
+        """Has a program read a runtime's frames for each stack. Call it before `send_to`."""
+        fds = self._program.fds
+        syscalls.bpf_set(reader.fds["for_samples"], 0, 1)
+        syscalls.bpf_set(fds["reader"], 0, reader.fds["begin"])
+        for hook in _STACK_TAKERS:
+            syscalls.bpf_set(fds[f"{hook}_reader"], 0, reader.fds[f"{hook}:begin"])
         self._reader = reader
 
-    def send_to(self, open_outputs: OutputOpener, cgroup_fd: int | None) -> None:
+    def take_no_map_stacks(self) -> None:
+        os.close(self._program.fds.pop("hook:changing"))
+
+    def send_to(self, outputs: Outputs, cgroup_fd: int | None) -> None:
         """Points the probe's outputs at the rings."""
         fds = self._program.fds
         if cgroup_fd is not None:
@@ -104,8 +125,14 @@ class Probe:
         if self._reader:
             tables.append((self._reader.fds["messages"], None, Role.MESSAGES))
         for table, within_fd, role in tables:
-            for cpu, fd in open_outputs(within_fd, role).items():
-                syscalls.bpf_set(table, cpu, fd)
+            _fill(table, outputs.open_probe_outputs(within_fd, role))
+        if stack_outputs := outputs.open_stack_outputs():
+            *sized, messages = stack_outputs
+            for name, by_cpu in zip(_STACK_OUTPUTS, sized, strict=True):
+                _fill(fds[name], by_cpu)
+            if self._reader:
+                for hook in _STACK_TAKERS:
+                    _fill(self._reader.fds[f"{hook}:messages"], messages)
 
     def follow(self, pid: int, from_exec: bool = False) -> None:
         """Takes in a process and its future descendants. `from_exec` holds back its samples."""
@@ -121,6 +148,10 @@ class Probe:
         """Counts those that the kernel dropped because it could not run the probe for them."""
         return syscalls.bpf_get(self._program.fds["dropped"], 0)
 
+    def stackless_calls(self) -> int:
+        """Counts those that got no stack: they were over a budget, or their ring was full."""
+        return syscalls.bpf_sum(self._program.fds["stackless"], 0)
+
     @property
     def may_be_skipped(self) -> bool:
         return self._program.form == "fentry"
@@ -129,7 +160,9 @@ class Probe:
         """Counts the calls that passed an fentry program while another was preempted in it."""
         hooked = (name.removeprefix("hook:") for name in self._program.fds if "hook:" in name)
         facts = (
-            Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text() for name in hooked
+            Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text()
+            for name in hooked
+            if name not in _STACK_TAKERS  # which lose no change
         )
         return sum(int(count) for text in facts for count in _SKIPS.findall(text))
 

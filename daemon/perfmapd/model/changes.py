@@ -13,7 +13,7 @@ class Kind(IntEnum):
 
     MMAP = 1
     MUNMAP = 2
-    MPROTECT = 3
+    MPROTECT = 3  # `other` is 1 if the memory could not be accessed before
     REPLACED = 4
     MOVED_IN = 5  # `other` is where from
     MOVED_OUT = 6  # `other` is where to

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from perfmapd.model.bursts import Storm
 from perfmapd.model.changes import Kind
 from perfmapd.model.mapping import Backing, Mapping
+from perfmapd.model.signals import Signal
 
 # From the kernel's rings.
 
@@ -215,6 +216,14 @@ class Observed(NamedTuple):
     is_ending: bool = False
 
 
+class Crashed(NamedTuple):
+    """A signal is ending a process or, if it was handled, went before one that is."""
+
+    time_ns: int
+    pid: int
+    signal: Signal
+
+
 # From the drain.
 
 
@@ -363,6 +372,6 @@ Report = (
     | Attaching
 )
 Shortcut = Storm | Vfork | ShortExec | Slices
-Milestone = Forked | ExecDone | Observed
+Milestone = Forked | ExecDone | Observed | Crashed
 Record = Mmap | Fork | Exit | Exec | Rename | Seen | Overflow
 Event = Record | Report | Milestone | ClockSync | Function | Budget | ProcfsRecord | Shortcut

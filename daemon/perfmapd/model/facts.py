@@ -11,6 +11,7 @@ from perfmapd.model.changes import RawChange
 from perfmapd.model.events import ClockSync, Function, Identity, PfnsRead
 from perfmapd.model.mapping import FOREVER, Backing, Mapping
 from perfmapd.model.packed.sheets import Sheet
+from perfmapd.model.signals import Signal
 
 EVERY_SPACE = 0  # in an InexactInterval
 
@@ -168,6 +169,7 @@ class Facts:
     pfn_readings: list[PfnsRead] = field(default_factory=list)
     clock_syncs: list[ClockSync] = field(default_factory=list)
     functions: list[Function] = field(default_factory=list)
+    crashes: list[tuple[int, Signal]] = field(default_factory=list)  # with their processes
 
 
 @dataclass

@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 READ, WRITE, EXECUTE, SHARED = 1, 2, 4, 8
+ACCESSIBLE = READ | WRITE | EXECUTE  # memory with none of these is only reserved
 SMALLEST_PAGE_BITS = 12  # on any machine
 FOREVER = 2**63 - 1
 NO_DEVICE = 2**32 - 1  # of an imported file that came with no inode, and was given a made-up one

@@ -10,10 +10,14 @@ Item = TypeVar("Item", bound=tuple[Any, ...])  # starts with its start and its e
 _BEYOND = 1 << 65  # every address
 _STOP: Any = (_BEYOND, _BEYOND)  # the last item of the last leaf
 _FULL, _SPARSE = 128, 16
+_MANY_LEAVES = 32
 
 
 class Packed(Protocol):
     """A leaf's items, in a form that takes little memory."""
+
+    @property
+    def size(self) -> int: ...
 
     def items(self) -> list[Any]: ...
 
@@ -71,6 +75,16 @@ class Ranges(Generic[Item]):
     @property
     def unpacked_count(self) -> int:
         return sum([len(ends) for ends, _, _ in self._leaves if ends])
+
+    @property
+    def is_large(self) -> bool:
+        """Tells at once whether it may have thousands of items."""
+        return len(self._leaves) > _MANY_LEAVES
+
+    def count(self) -> int:
+        """Counts the items, without unpacking any."""
+        sizes = (len(ends) if ends else items.size + stop for ends, items, stop in self._leaves)
+        return int(sum(sizes)) - 1
 
     def pack(self, packer: Callable[[list[Item]], Packed]) -> None:
         """Packs every leaf, until it is next needed."""

@@ -4,6 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
@@ -16,6 +17,14 @@ FILES: int = lib.PM_FILES
 GENERATED: int = lib.PM_GENERATED
 BUDGET_RATE: int = lib.PM_BUDGET_RATE
 _HOT_PAGE = struct.Struct("=QQII")
+
+
+class Ring(IntEnum):
+    """What a ring holds: enum pm_ring."""
+
+    MAP_EVENTS = lib.PM_RING_OF_MAP_EVENTS
+    SAMPLES = lib.PM_RING_OF_SAMPLES
+    STACKS = lib.PM_RING_OF_STACKS
 
 
 class StackCounts(NamedTuple):
@@ -59,6 +68,8 @@ class Progress(NamedTuple):
     lost_notices: int
     lost_generated: int
     skipped: int
+    map_stacks: int
+    lost_map_stacks: int
     error: int
     stacks: StackCounts
     python: RuntimeCounts
@@ -95,8 +106,8 @@ class Drain:
         ffi.release(self.c)
         self._create()
 
-    def add_ring(self, fd: int, size: int, cpu: int, holds_samples: bool) -> None:
-        checked(lib.pm_drain_add_ring(self.c, fd, size, cpu, holds_samples))
+    def add_ring(self, fd: int, size: int, cpu: int, kind: Ring) -> None:
+        checked(lib.pm_drain_add_ring(self.c, fd, size, cpu, kind))
 
     def add_event(self, id: int, event: int, period: int, fields: int, round: int) -> None:
         checked(lib.pm_drain_add_event(self.c, id, event, period, fields, round))
@@ -154,9 +165,10 @@ class Drain:
         """Makes `run` and `write_blocks` return. A last `flush` writes what is left."""
         lib.pm_drain_stop(self.c)
 
-    def flush(self, samples_fd: int = -1, journal_fd: int = -1) -> Progress:
+    def flush(self, samples_fd: int = -1, journal_fd: int = -1, stacks_fd: int = -1) -> Progress:
         """Writes all that has happened, then turns to the new files, if given."""
-        return _progress_from(lambda to: lib.pm_drain_flush(self.c, samples_fd, journal_fd, to))
+        fds = samples_fd, journal_fd, stacks_fd
+        return _progress_from(lambda to: lib.pm_drain_flush(self.c, *fds, to))
 
     def progress(self) -> Progress:
         """Reads the counters, without waiting for the disk."""

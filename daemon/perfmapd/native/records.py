@@ -33,6 +33,7 @@ EXEC_DONE: int = lib.PM_EXEC_DONE
 SYSCALL_BEGIN: int = lib.PM_SYSCALL_BEGIN
 ATTACHING: int = lib.PM_ATTACHING
 OBSERVED: int = lib.PM_OBSERVED
+CRASHED: int = lib.PM_CRASHED
 
 # Flags.
 CALL_MUNMAP: int = lib.PM_CALL_MUNMAP
@@ -60,6 +61,9 @@ OBSERVED_CAPABLE: int = lib.PM_OBSERVED_CAPABLE
 OBSERVED_AT_BEGINNING: int = lib.PM_OBSERVED_AT_BEGINNING
 OBSERVED_AT_END: int = lib.PM_OBSERVED_AT_END
 
+SMALL_STACK: int = lib.PM_SMALL_STACK  # in bytes
+MEDIUM_STACK: int = lib.PM_MEDIUM_STACK
+STACKS_A_SECOND: int = lib.PM_STACKS_A_SECOND
 LONGEST_FUNCTION_TEXT: int = lib.PM_MAX_PYTHON_TEXT  # in bytes
 
 # The states in the probe's table of targets.
@@ -116,4 +120,7 @@ attaching_of = _values(lib.PM_ATTACHING_NAMESPACE)
 observed_of = _values(lib.PM_OBSERVED_PID, lib.PM_OBSERVED_CGROUP)
 observed_ids_of = _values(
     lib.PM_OBSERVED_REAL_IDS, lib.PM_OBSERVED_EFFECTIVE_IDS, lib.PM_OBSERVED_SAVED_IDS
+)
+crashed_of = _values(
+    lib.PM_CRASHED_NS, lib.PM_CRASHED_SIGNAL, lib.PM_CRASHED_ADDRESS, lib.PM_CRASHED_PC
 )

@@ -1,7 +1,8 @@
 """Reads and writes blocks of samples."""
 
 import struct
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
@@ -14,6 +15,8 @@ ENDS_UNKNOWN: int = 2**64 + lib.PM_ENDS_UNKNOWN
 ENDS_FALLBACK: int = 2**64 + lib.PM_ENDS_FALLBACK
 # In the place of an ip. The record's period is CPU time that no sample of its thread stands for.
 UNSAMPLED_IP: int = 2**64 + lib.PM_UNSAMPLED
+# Likewise, among the records of a query. The period is bytes that were mapped with no stack taken.
+NO_STACK_IP: int = 2**64 + lib.PM_NO_STACK
 
 # struct pm_data_sample: time, address, physical, ip, period; pid, tid; event, page bits, in the
 # kernel; and latency. There are millions, so they stay plain tuples.
@@ -74,6 +77,19 @@ class SampleBlock:
         while lib.pm_samples_next(self.c, sample):
             yield _sample_from(sample)
 
+    def of_process(self, pid: int, times: Sequence[int]) -> Iterator[Sample]:
+        """Yields a process's samples from these very times, which are sorted."""
+        sample = ffi.new("struct pm_sample *")
+        while times and lib.pm_samples_next_of(self.c, pid, times[0], times[-1], sample):
+            if times[bisect_left(times, time_ns := sample.time_ns)] == time_ns:
+                yield _sample_from(sample)
+
+    def first_time(self, pid: int, since_ns: int, until_ns: int) -> int | None:
+        """Gives the time of a process's first sample between two."""
+        sample = ffi.new("struct pm_sample *")
+        is_found = lib.pm_samples_next_of(self.c, pid, since_ns, until_ns, sample)
+        return int(sample.time_ns) if is_found else None
+
     def threads(self) -> set[tuple[int, int]]:
         """Returns the pid and tid of each thread that it has samples of."""
         sample, threads = ffi.new("struct pm_sample *"), set()
@@ -100,6 +116,11 @@ class SampleStore:
     def add(self, sample: tuple[int, int, int, int, int, int, bool, int], callers: bytes) -> None:
         """Adds a sample, given as the fields of a Sample up to its callers, which come packed."""
         checked(lib.pm_sample_store_add(self._c, *sample, callers, len(callers) >> 3))
+
+    def copy(self, block: SampleBlock, pids: Iterable[int]) -> None:
+        """Adds those of a block's samples that are of these processes."""
+        wanted = sorted(pids)
+        checked(lib.pm_sample_store_copy(self._c, block.c, wanted, len(wanted)))
 
     def flush(self) -> None:
         checked(lib.pm_sample_store_flush(self._c))

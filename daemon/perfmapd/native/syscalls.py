@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib
 
+_MOST_CPUS = 8192  # that a kernel can be built for
+
 
 class Role(IntEnum):
     """What an event is opened for: enum pm_role."""
@@ -17,6 +19,7 @@ class Role(IntEnum):
     PROBE = lib.PM_ROLE_PROBE
     WAKEUP = lib.PM_ROLE_WAKEUP
     MESSAGES = lib.PM_ROLE_MESSAGES
+    STACKS = lib.PM_ROLE_STACKS
 
 
 class Field(IntFlag):
@@ -114,6 +117,13 @@ def bpf_get(map_fd: int, key: int) -> int:
     found = ffi.new("uint64_t *")
     checked(lib.pm_bpf_get(map_fd, key, found))
     return int(found[0])
+
+
+def bpf_sum(map_fd: int, key: int) -> int:
+    """Adds up the counts of every CPU."""
+    found = ffi.new("uint64_t[]", _MOST_CPUS)
+    checked(lib.pm_bpf_get(map_fd, key, found))
+    return int(sum(ffi.unpack(found, _MOST_CPUS)))
 
 
 def have_one_space(pid: int, other_pid: int) -> bool:

@@ -38,6 +38,7 @@ class Counters:
         self._runtimes = naming.runtimes
         self._kernel_lost: Counter[Role] = Counter()
         self._overflows = self._dropped = self._unprobed_samples = self._activity = 0
+        self._stackless = 0
         self._asked = 0.0
         self._pace = Pace(0.0005, 2.0)
 
@@ -63,6 +64,7 @@ class Counters:
         self._kernel_lost, self._asked = sampler.lost(), time.monotonic()
         if probe := self._tools.probe:
             self._unprobed_samples = probe.dropped_samples()
+            self._stackless = probe.stackless_calls()
         if (more := self._kernel_lost[Role.SAMPLES] - before) > 0:
             sampler.drain.glance()  # which sees a ring that is full now
             self._dropped += more if sampler.drain.progress().overflows == overflows else 0
@@ -87,6 +89,9 @@ class Counters:
             truncated_stacks=progress.stacks.truncated,
             too_deep_stacks=progress.stacks.too_deep,
             fallback_stacks=progress.stacks.fallback,
+            map_stacks=progress.map_stacks,
+            skipped_map_stacks=progress.lost_map_stacks + self._stackless,
+            crashes=self._tracker.crash_count,
             unstored_samples=progress.unstored_samples,
             lost={
                 "sample_ring": max(lost_in_rings, self._kernel_lost[Role.SAMPLES] - self._dropped),

@@ -7,7 +7,7 @@ segment can begin with a checkpoint as any other does.
 import errno
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import structlog
@@ -24,7 +24,7 @@ from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.journal_reader import SCRATCH_BYTES, Journal
 from perfmapd.store.retention.limits import Retention
-from perfmapd.store.summary import Ending, Setup, Summary, write_summary
+from perfmapd.store.summary import Crowding, Ending, Setup, Summary, write_summary
 from perfmapd.store.totals import Totals
 from perfmapd.store.writer import SegmentWriter, StoreWriter
 from perfmapd.times import SECOND
@@ -95,11 +95,12 @@ class Indexer:
         setup: Setup,
         count: Callable[[Progress], Totals],
         cycle_ns: Callable[[], float | None],
+        crowded: Callable[[], Sequence[Crowding]],
     ) -> None:
         self.pause = Pause()
         self._store, self._binary_store, self._retention = store, binary_store, retention
         self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
-        self._backlog, self._cycle_ns = backlog, cycle_ns
+        self._backlog, self._cycle_ns, self._crowded = backlog, cycle_ns, crowded
         self._segment: SegmentWriter | None = None
         self._is_index_whole = self._must_end = self._has_grown = False
         self._uncommitted = self._checkpoint_bytes = self._added_before = self._last_size = 0
@@ -123,6 +124,7 @@ class Indexer:
             sample_bytes=progress.sample_bytes,
             totals=self._store.earlier_totals.plus(self._count(progress)),
             cycle_ns=self._cycle_ns(),
+            crowded=self._crowded(),
         )
 
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
@@ -277,7 +279,7 @@ class Indexer:
         except OSError as error:
             self.pause.begin(error)
             return False
-        last = self._drain.flush(following.samples_fd, following.journal.fd)
+        last = self._drain.flush(following.samples_fd, following.journal.fd, following.stacks_fd)
         with suppress(OSError):  # should we die before it has an index, this is all there is
             write_summary(following.folder, self._first_summary(last))
         was_paused, before_ns = not self._segment, self.committed.started_ns

@@ -18,6 +18,7 @@ from perfmapd.query.context import Need
 from perfmapd.query.methods.status import Vitals
 from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.counters import Counters
+from perfmapd.recorder.crowding import CrowdingWatch
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
 from perfmapd.recorder.pacing import Backoff
@@ -87,6 +88,7 @@ class Recorder:
             supervisor, config, sources, tracker, store, self.binary_store, retention
         )
         self._backlog = backlog = Backlog()
+        self._crowding = crowding = CrowdingWatch(tracker)
         self._counters = Counters(
             supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips, backlog
         )
@@ -101,6 +103,7 @@ class Recorder:
             setup,
             self._counters.count,
             lambda: sampler.cycle_ns,
+            lambda: crowding.crowded,
         )
         self._repair = StateRepair(store, self.binary_store, self._indexer, naming)
         # Leaving a cgroup makes no event, and nor does naming memory.
@@ -297,6 +300,7 @@ class Recorder:
                 self._unserved.popleft()
             if self._page_poller:
                 self._page_poller.check_if_due()
+            self._crowding.check()
 
     def _warn_of_budgets(self, pids: set[int]) -> None:
         for pid in pids - self._warned_pids:

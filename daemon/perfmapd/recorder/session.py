@@ -84,8 +84,8 @@ def _record(
     stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
-    # For each CPU: two rings, the probe's four outputs, map events, each event and its fallback.
-    for_a_cpu = 7 + 2 * len(config.event) + 5 * config.data
+    # For each CPU: three rings, the probe's eight outputs, map events, each event and its fallback.
+    for_a_cpu = 12 + 2 * len(config.event) + 5 * config.data
     needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * for_a_cpu
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
@@ -123,7 +123,9 @@ def _record(
             probe.pass_samples_to(reader)
             runtimes.append(PythonReader(reader, drain))
         if probe:
-            probe.send_to(sampler.open_probe_outputs, target.cgroup_fd)
+            probe.send_to(sampler, target.cgroup_fd)
+        if probe and not _wants_map_stacks(config):
+            probe.take_no_map_stacks()
         setup = _describe(config, sampler, target, probe, reason)
         setup = setup._replace(python_problem=python_problem)
         sources = Sources(target, drain, sampler, probe, runtimes)
@@ -217,6 +219,10 @@ def _load_python_reader(
         return None, f"they need the probe, and {error.cause}. {error.cure or 'Record with sudo'}"
 
 
+def _wants_map_stacks(config: Config) -> bool:
+    return config.map_stacks and config.call_graph != "none"
+
+
 def _describe(
     config: Config, sampler: Sampler, target: Target, probe: Probe | None, reason: str
 ) -> Setup:
@@ -241,6 +247,8 @@ def _describe(
         unmap_reason=reason,
         page_size=system.PAGE_SIZE,
         measures_unsampled=plan.timed_source is not None,
+        reports_crashes=probe is not None,
+        has_map_stacks=probe is not None and _wants_map_stacks(config),
         fixed=fixed_fields(system.fixed_mappings()),
     )
     if not (data := plan.data):

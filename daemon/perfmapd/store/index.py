@@ -78,6 +78,9 @@ CREATE TABLE sheets (
 ) WITHOUT ROWID;
 CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
 CREATE TABLE functions (id INTEGER PRIMARY KEY, name TEXT, file TEXT);
+CREATE TABLE crashes (
+    process INT, tid INT, time_ns INT, signal INT, code INT, address INT, pc INT, traits INT
+);
 """
 _ROW_BYTES, _PROCESS_BYTES = 45, 350  # about, with their keys
 _MAX_USERS = 32
@@ -129,7 +132,7 @@ def parse_kernel_key(key: str) -> tuple[str, int, int]:
 
 def _signed(value: int) -> int:
     """Reinterprets 64 bits as signed, since SQLite has no unsigned integers."""
-    return value - (value >> 63 << 64)
+    return value - (1 << 64) if value >= 1 << 63 else int(value)
 
 
 class _Numbers(dict[Backing, int]):
@@ -199,6 +202,7 @@ class IndexWriter:
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
             self._put("sightings", 5, pfn_readings)
             self._put("functions", 3, (function[1:] for function in facts.functions))
+            self._put("crashes", 8, ((id, *map(_signed, signal)) for id, signal in facts.crashes))
             self._put("images", 7, images)
             self._charge_processes(facts)
             self._put("summary", 2, [(0, summary._replace(history_bytes=self.usage).encode())])

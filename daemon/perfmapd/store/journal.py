@@ -15,6 +15,7 @@ from perfmapd.model import events
 from perfmapd.model.changes import Kind
 from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping, backing_of
 from perfmapd.model.procmaps import parse_maps
+from perfmapd.model.signals import Signal, Trait
 from perfmapd.native import records
 from perfmapd.native.records import ENTRY, Entry
 
@@ -148,6 +149,11 @@ def _decode_function(entry: Entry, time_ns: int, text: bytes) -> events.Function
     return events.Function(time_ns, number, name, file)
 
 
+def _decode_signal(entry: Entry, tid: int, flags: int) -> Signal:
+    time_ns, both, address, pc = records.crashed_of(entry)
+    return Signal(tid, time_ns, both & _LOW, _signed(both) >> 32, address, pc, Trait(flags))
+
+
 def decode_entry(entry: Entry, texts: list[bytes]) -> events.Event:
     """Decodes any kind but an mmap. The commonest come first."""
     kind, flags, pid, tid, text, time_ns = records.header_of(entry)
@@ -206,6 +212,8 @@ def decode_entry(entry: Entry, texts: list[bytes]) -> events.Event:
             return events.Advised(time_ns, pid, tid, start, end, is_dontfork)
         case records.FUNCTION:
             return _decode_function(entry, time_ns, texts[text])
+        case records.CRASHED:
+            return events.Crashed(time_ns, pid, _decode_signal(entry, tid, flags))
         case records.PROCFS:
             return _decode_procfs_record(time_ns, texts[text])
         case records.OVERFLOW:

@@ -24,6 +24,7 @@ NAMES = (MARKER, LOCK, EXTENT, BINARIES, SEGMENTS, JIT_SYMBOLS)
 # In each segment:
 SAMPLES = "samples"
 JOURNAL = "journal"
+MAP_STACKS = "map-stacks"
 INDEX = "index.db"
 SUMMARY = "summary"
 

@@ -1,13 +1,13 @@
 """Reads a segment's samples. Damage costs the blocks that it is in, and is reported."""
 
 import os
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
-from perfmapd.store import layout
 from perfmapd.store.blocks import Block, scan_blocks
 from perfmapd.store.summary import Summary
 from perfmapd.store.totals import Totals
@@ -16,10 +16,13 @@ EXPIRED = "the oldest data expired while it was being read, and some of it is le
 
 
 class SampleFile:
-    """A segment's file of samples. It appends to `damage` a sentence for each loss it finds."""
+    """A segment's file of samples, or of map stacks.
 
-    def __init__(self, folder: Path, counted_bytes: int, damage: list[str]) -> None:
-        self._path = folder / layout.SAMPLES
+    It appends to `damage` a sentence for each loss that it finds.
+    """
+
+    def __init__(self, path: Path, counted_bytes: int, damage: list[str]) -> None:
+        self._path = path
         self._counted_bytes = counted_bytes
         self._damage = damage
 
@@ -68,6 +71,14 @@ class SampleFile:
 
     def between(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
         return self._read(self.blocks_between(since_ns, until_ns))
+
+    def at_any_of(self, times: Sequence[int]) -> Iterator[SampleBlock]:
+        """Yields the blocks that span any of these times, which are sorted."""
+        return self._read(
+            block
+            for block in self._blocks
+            if bisect_left(times, block.header.first_ns) < bisect_right(times, block.header.last_ns)
+        )
 
     def _read(self, blocks: Iterable[Block]) -> Iterator[SampleBlock]:
         if not (file := self._open()):

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from perfmapd.model.facts import (
 from perfmapd.model.mapping import (
     FOREVER,
 )
+from perfmapd.model.signals import Signal, Trait
 from perfmapd.native.samples import SampleBlock
 from perfmapd.store import database, layout
 from perfmapd.store.index import KERNEL_KEY_PREFIX, LATER_TABLES, SCHEMA, Image
@@ -47,7 +48,8 @@ class Segment:
         self._is_bare = False
         self._history: MapHistory | None = None
         self.summary = self._read_summary(may_be_starting)
-        self._samples = SampleFile(folder, self.summary.sample_bytes, damage)
+        self._samples = SampleFile(folder / layout.SAMPLES, self.summary.sample_bytes, damage)
+        self._map_stacks = SampleFile(folder / layout.MAP_STACKS, 0, damage)
 
     def _read_summary(self, may_be_starting: bool) -> Summary:
         own = read_summary(self._folder)
@@ -128,6 +130,31 @@ class Segment:
 
     def block_count(self, since_ns: int, until_ns: int) -> int:
         return len(self._samples.blocks_between(since_ns, until_ns))
+
+    def stack_blocks(self, times: Sequence[int]) -> Iterator[SampleBlock]:
+        """Yields the blocks that may hold map stacks from any of these times, which are sorted."""
+        return self._map_stacks.at_any_of(times) if self._has_stack_file else iter(())
+
+    def stack_blocks_between(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
+        return self._map_stacks.between(since_ns, until_ns) if self._has_stack_file else iter(())
+
+    @property
+    def _has_stack_file(self) -> bool:
+        return self.summary.setup.reports_crashes
+
+    def crashes(self) -> list[tuple[ProcessFact, Signal]]:
+        """Lists the signals of each crash: any handled fault, and then the fatal one."""
+        query = (
+            "SELECT crashes.*, processes.* FROM crashes JOIN processes ON id = process "
+            "ORDER BY crashes.rowid"
+        )
+        return [
+            (
+                ProcessFact._make(fact),
+                Signal(tid, time_ns, number, code, address % 2**64, pc % 2**64, Trait(traits)),
+            )
+            for _, tid, time_ns, number, code, address, pc, traits, *fact in self._db.execute(query)
+        ]
 
     def processes(self, pid: int | None = None) -> list[ProcessFact]:
         where, arguments = ("", ()) if pid is None else ("WHERE pid = ?", (pid,))

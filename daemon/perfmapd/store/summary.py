@@ -73,6 +73,8 @@ class Setup(NamedTuple):
     measures_unsampled: bool = False  # so not every record among the samples is one
     fixed: Sequence[tuple[int, int, int, str]] = ()  # Machine.fixed: start, end, permissions, path
     python_problem: str | None = None  # why Python's frames are not read, and the cure
+    reports_crashes: bool = False
+    has_map_stacks: bool = False
 
     @property
     def machine(self) -> Machine:
@@ -100,6 +102,16 @@ class Ending(StrEnum):
     CRASHED = "crashed"
 
 
+class Crowding(NamedTuple):
+    """A process that has nearly as many mappings as the kernel allows."""
+
+    pid: int
+    comm: str | None
+    mappings: int
+    limit: int
+    owner: Sequence[int] | None  # the uid and gid that may see it, besides root
+
+
 class Summary(NamedTuple):
     """All that is known of a segment without opening its samples or its index."""
 
@@ -119,6 +131,7 @@ class Summary(NamedTuple):
     history_bytes: Sequence[tuple[int, int]] = ()  # about, by uid, of the users who have most
     thinned_uids: Sequence[int] = ()
     is_journal_expired: bool = False
+    crowded: Sequence[Crowding] = ()  # as of `tracked_ns`
     format: int = layout.FORMAT  # of all the segment's files
 
     def clock_sync_at(self, time_ns: int) -> ClockSync:
@@ -151,6 +164,7 @@ class Summary(NamedTuple):
             found["clock_syncs"] = [ClockSync(*fields) for fields in found["eras"]]
             found["history_bytes"] = tuple(map(tuple, found.get("history_bytes", ())))
             found["thinned_uids"] = tuple(found.get("thinned_uids", ()))
+            found["crowded"] = tuple(map(Crowding._make, found.get("crowded", ())))
             found["ending"] = found["ending"] and Ending(found["ending"])
             return cls(**_only(cls._fields, found))
         except (TypeError, KeyError, AttributeError) as error:

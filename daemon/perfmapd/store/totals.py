@@ -33,6 +33,9 @@ class Totals(NamedTuple):
     too_deep_stacks: Annotated[int, About("stacks", "Truncated by stack_size")] = 0
     fallback_stacks: Annotated[int, About("stacks", "Taken by frame pointers, not unwound")] = 0
     python_stacks: Annotated[int, About("stacks", "That have Python's frames")] = 0
+    map_stacks: Annotated[int, About("stacks", "Taken of changes to address spaces")] = 0
+    skipped_map_stacks: Annotated[int, About("stacks", "Of such changes, over a budget")] = 0
+    crashes: Annotated[int, About("processes", "Ended by a fault, an abort or the OOM killer")] = 0
     # These are never changed in place.
     lost: dict[str, int] = {}  # noqa: RUF012 - by the causes in LOSSES
     worker_failures: dict[str, int] = {}  # noqa: RUF012 - exceptions, deaths and stalls, by worker

@@ -35,12 +35,15 @@ class SegmentWriter:
             undo.callback(os.close, self.samples_fd)
             self.journal = Journal(os.open(folder / layout.JOURNAL, flags, 0o600))
             undo.callback(self.journal.close)
+            self.stacks_fd = os.open(folder / layout.MAP_STACKS, flags, 0o600)
+            undo.callback(os.close, self.stacks_fd)
             write_summary(folder, summary)
             undo.pop_all()
 
     def has_lost_files(self) -> bool:
         """Tells whether someone has deleted any of the segment's files."""
-        paths = [self.folder / name for name in (layout.SAMPLES, layout.JOURNAL, layout.SUMMARY)]
+        names = layout.SAMPLES, layout.JOURNAL, layout.MAP_STACKS, layout.SUMMARY
+        paths = [self.folder / name for name in names]
         if self.index:
             paths += [self.folder / layout.INDEX, database.log_of(self.folder / layout.INDEX)]
         return not all(os.access(path, os.F_OK) for path in paths)
@@ -52,7 +55,7 @@ class SegmentWriter:
             stack.callback(write_summary, self.folder, summary)
             if self.index:
                 stack.callback(self.index.close)
-            for fd in (self.samples_fd, self.journal.fd):
+            for fd in (self.samples_fd, self.journal.fd, self.stacks_fd):
                 stack.callback(os.close, fd)
                 stack.callback(os.fsync, fd)
 
@@ -190,7 +193,7 @@ class StoreWriter:
         folder = segment.folder
         self.syncer.add(folder / layout.SUMMARY, folder, folder.parent)
         logs = map(database.log_of, (folder / layout.INDEX, self.jit_symbols_path))
-        self.syncer.follow([folder / layout.SAMPLES, *logs])
+        self.syncer.follow([folder / layout.SAMPLES, folder / layout.MAP_STACKS, *logs])
         return segment
 
     def close_segment(self, segment: SegmentWriter, summary: Summary) -> None:

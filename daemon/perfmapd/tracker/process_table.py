@@ -18,6 +18,7 @@ from perfmapd.model.facts import (
 from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import FOREVER, Backing
+from perfmapd.model.signals import Signal
 from perfmapd.tracker.space_history import SpaceHistory
 from perfmapd.tracker.working_set import WorkingSet
 
@@ -43,6 +44,8 @@ class LiveProcess:
     changed_tids: set[int] | None = None
     read_since_ns: int = 0  # when the latest snapshot began
     snapshot_ns: int = 0  # and the latest that was read to its end
+    handled_fault: Signal | None = None
+    has_crashed: bool = False
 
     def note_thread_change(self, tid: int) -> None:
         if self.changed_tids is not None:
@@ -62,6 +65,7 @@ class ProcessTable:
         self.inodes = inodes or Inodes(self.mapped_now)
         self._space_count = 0
         self._inexact_spaces: set[SpaceHistory] = set()
+        self._large_spaces: set[SpaceHistory] = set()
         self._working_set = WorkingSet()
         self._departed: OrderedDict[int, tuple[int, ProcessFact]] = OrderedDict()  # by pid
 
@@ -77,6 +81,12 @@ class ProcessTable:
         self._inexact_spaces = {s for s in candidates if s.mm_users and s.inexact_intervals.open}
         return self._inexact_spaces
 
+    def large_spaces(self) -> set[SpaceHistory]:
+        """Returns the live spaces that have many mappings."""
+        candidates = self._large_spaces | self.changed_spaces
+        self._large_spaces = {s for s in candidates if s.mm_users and s.present.mappings.is_large}
+        return self._large_spaces
+
     def take_facts(self) -> Facts:
         facts, self.facts = self.facts, Facts()
         for space in self.changed_spaces:
@@ -84,6 +94,7 @@ class ProcessTable:
             self.total_vm_mismatches += space.total_vm_mismatches
             space.total_vm_mismatches = 0
         self.inexact_spaces()  # which would miss these changes afterwards
+        self.large_spaces()  # likewise
         self._working_set.update(self.changed_spaces)
         self.changed_spaces.clear()
         return facts

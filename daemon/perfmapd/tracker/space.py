@@ -7,6 +7,7 @@ from perfmapd.model.bursts import Burst, BurstTally, Trail
 from perfmapd.model.changes import Kind, RawChange
 from perfmapd.model.facts import SpaceNews
 from perfmapd.model.mapping import (
+    ACCESSIBLE,
     ANONYMOUS,
     HEAP,
     SHARED,
@@ -147,7 +148,8 @@ class AddressSpace:
             at = high
             if its_perms != perms:
                 low, high = low if low > start else start, high if high < end else end
-                self._changes.append((time_ns, _MPROTECT, low, high, 0, mapping))
+                was_reserved = 0 if its_perms & ACCESSIBLE else 1
+                self._changes.append((time_ns, _MPROTECT, low, high, was_reserved, mapping))
         if at < end:
             self.size += end - at
             self.memory.add(at, end, time_ns)

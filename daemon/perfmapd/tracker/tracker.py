@@ -19,6 +19,7 @@ from perfmapd.model.file_id import FileId
 from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import EXECUTE, Mapping, is_anonymous
+from perfmapd.model.signals import Trait
 from perfmapd.tracker.identities import Identities
 from perfmapd.tracker.process_table import LiveProcess, ProcessTable
 from perfmapd.tracker.space_history import Detail, SpaceHistory
@@ -47,6 +48,7 @@ class Tracker:
         self._process_table = ProcessTable(machine, inodes)
         self._live = self._process_table.live
         self._identities = Identities(self._process_table)
+        self.crash_count = 0
         self._code: list[events.Mmap] = []
         self._short_spaces: list[SpaceHistory] = []  # whose slices have yet to come
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -67,6 +69,7 @@ class Tracker:
             events.Snapshot: self._on_snapshot,
             events.Identified: self._on_identified,
             events.Observed: self._on_observed,
+            events.Crashed: self._on_crashed,
             events.CgroupNamed: self._identities.on_cgroup_named,
             events.ClockSync: lambda event: self._process_table.facts.clock_syncs.append(event),
             events.Function: lambda event: self._process_table.facts.functions.append(event),
@@ -142,6 +145,17 @@ class Tracker:
         """Returns the pids that this user, or any ordinary one, could ptrace when last seen."""
         owners = ((pid, process.ownership) for pid, process in self._live.items())
         return {pid for pid, known in owners if known and uid in (None, known.uid)}
+
+    def mapping_counts(self) -> dict[int, int]:
+        """Counts the mappings of the processes that have many, by pid."""
+        spaces = self._process_table.large_spaces()
+        return {space.mm_users[0]: space.present.mappings.count() for space in spaces}
+
+    def name_and_owner(self, pid: int) -> tuple[str | None, tuple[int, int] | None]:
+        """Gives a process's name, and the uid and gid that could ptrace it when last seen."""
+        process = self._live[pid]
+        known = process.ownership
+        return process.fact.comm, (known.uid, known.gid) if known else None
 
     def mapped_files(self) -> set[FileId]:
         return set(map(FileId.of, self._process_table.mapped_now()))
@@ -403,6 +417,20 @@ class Tracker:
     def _on_observed(self, event: events.Observed) -> None:
         if process := self._live.get(event.pid):
             self._identities.on_observed(process, event)
+
+    def _on_crashed(self, event: events.Crashed) -> None:
+        """Keeps a process's first crash, with the fault that the same thread had handled."""
+        process, signal = self._live.get(event.pid), event.signal
+        if not process or process.has_crashed or signal.time_ns < process.mm_binding.since_ns:
+            return
+        if Trait.HANDLED in signal.traits:
+            process.handled_fault = signal
+            return
+        process.has_crashed = True
+        self.crash_count += 1
+        for each in (process.handled_fault, signal):
+            if each and each.tid == signal.tid:
+                self._process_table.facts.crashes.append((process.fact.id, each))
 
     def _on_gone(self, event: events.Gone) -> None:
         if process := self._live.get(event.pid):

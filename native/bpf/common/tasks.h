@@ -7,6 +7,14 @@
 // Unrolled, loops would double the time that bcc takes, and the recorder is waiting.
 #define ROLLED _Pragma("clang loop unroll(disable)")
 
+#define MIXER 0x9e3779b97f4a7c15ull
+
+#ifdef TARGET_aarch64
+#define AT_THREAD_POINTER AT_thread_struct_uw
+#else
+#define AT_THREAD_POINTER AT_thread_struct_fsbase
+#endif
+
 INLINE u64 word(u64 address) {
     u64 value = 0;
     bpf_probe_read_kernel(&value, sizeof value, (void *)address);
@@ -40,6 +48,10 @@ INLINE u64 opaque(u64 value) {
 // Compares with no branch, and gives 1 or 0. The two must be less than 2 to the 63 apart.
 INLINE u64 is_less(u64 one, u64 other) {
     return opaque(opaque(one - other) >> 63);
+}
+
+INLINE u64 mix(u64 hash, u64 value) {
+    return __builtin_bswap64((hash ^ value) * MIXER);
 }
 
 INLINE u64 page_up(u64 address) {

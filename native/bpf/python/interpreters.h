@@ -51,6 +51,12 @@ INLINE u64 seal_of(u64 stamp, u64 start, const struct pm_python_segment *segment
     return mix(mix(mix(stamp, start), file), segment->offset);
 }
 
+// Counts a sample that has no frames, since the interpreter has yet to be found.
+static int count_missed(struct process *process) {
+    process->missed += is_for_samples();
+    return KEEP_SAMPLE;
+}
+
 // Brings the process's identity and stamp up to date.
 INLINE void note_sample(struct walk *w, struct process *process, u64 task) {
     u64 identity = mix(mix(w->mm, start_time_of(task)), half(task + AT_task_struct_self_exec_id));

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
 // Reads the sampled thread's Python frames, which are on the heap and so cannot be read later. The
-// unmap probe passes each sample to `begin`.
+// unmap probe passes each sample to `begin`. Each of its hooks that takes a stack has a copy.
 //
 // It only reads, and only pages that are there. The loader defines AT_<struct>_<member>, PAGE_BYTES
 // and TARGET_<machine>.
@@ -41,8 +41,8 @@ static int read_interpreter(void *ctx, struct walk *w, struct process *process, 
     w->stack.uid = bpf_get_current_uid_gid();
     w->stack.evaluator = w->start + w->build.evaluator;
     w->stack.evaluator_size = w->build.evaluator_size;
-    w->stack.missed = process->missed;
-    process->missed = 0;
+    w->stack.missed = process->missed * is_for_samples();
+    process->missed -= w->stack.missed;
     if (w->build.shortfall)
         return send_stack(ctx, w, w->build.shortfall);
 
@@ -77,8 +77,7 @@ int begin(void *ctx) {
         return read_interpreter(ctx, w, process, task);
     if (prepare_search(w, process, task))
         steps.call(ctx, SEARCH);
-    process->missed++;
-    return KEEP_SAMPLE;
+    return count_missed(process);
 }
 
 int search(void *ctx) {
@@ -95,8 +94,7 @@ int search(void *ctx) {
         return read_interpreter(ctx, w, process, task);
     if (outcome == GO_ON && ++w->searches < SEARCHES)
         steps.call(ctx, SEARCH);
-    process->missed++;
-    return KEEP_SAMPLE;
+    return count_missed(process);
 }
 
 // A thread has a state in each interpreter that it runs, and the newest interpreter comes first.

@@ -12,7 +12,8 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
     return {
         "defines": {},
         "map_headers": ["interpreters.h", "threads.h", "frames.h", "code.h", "walk.h"],
-        "maps": ["messages", "builds", "settings", "steps"],
+        "maps": ["messages", "builds", "settings", "steps", "for_samples"],
+        "own_maps": ["messages", "steps", "for_samples", "walks", "descriptions"],
         "perf_event_functions": ["begin"],
         "hooks": [],
         "steps": ["search", "find_thread", "take_frames"],  # in the order of enum step

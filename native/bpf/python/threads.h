@@ -12,10 +12,8 @@
 #define NEAR 512
 
 #ifdef TARGET_aarch64
-#define AT_THREAD_POINTER AT_thread_struct_uw
 #define LARGEST_DESCRIPTOR 3072  // struct pthread lies just below the thread pointer
 #else
-#define AT_THREAD_POINTER AT_thread_struct_fsbase
 #define LARGEST_DESCRIPTOR 0
 #endif
 

@@ -7,7 +7,6 @@
 #include "common/tasks.h"
 
 #define KEEP_SAMPLE 1
-#define MIXER 0x9e3779b97f4a7c15ull
 
 // A loop that did all the work would take the verifier seconds. So each step does a little, and
 // goes on by a tail call. The kernel allows a sample 32 of those.
@@ -51,6 +50,13 @@ BPF_PERCPU_ARRAY(walks, struct walk, 1);
 BPF_PROG_ARRAY(steps, 3);
 BPF_PERF_OUTPUT(messages);
 BPF_ARRAY(settings, u32, 2);
+BPF_ARRAY(for_samples, u32, 1);  // 0 in the copies that hooks have
+
+static u64 is_for_samples(void) {
+    u32 first = 0;
+    u32 *value = for_samples.lookup(&first);
+    return value ? *value : 0;
+}
 
 static struct walk *this_walk(void) {
     u32 first = 0;
@@ -60,10 +66,6 @@ static struct walk *this_walk(void) {
 static u64 setting(u32 index) {
     u32 *value = settings.lookup(&index);
     return value ? *value : 0;
-}
-
-INLINE u64 mix(u64 hash, u64 value) {
-    return __builtin_bswap64((hash ^ value) * MIXER);
 }
 
 INLINE void read_user(struct walk *w, void *to, u64 size, u64 address) {

@@ -25,7 +25,7 @@ static void begin(void *ctx, u64 task, u64 current, u64 regs, u64 mm) {
     u32 name = call.name = read_call(current, regs, args);
     if (name == PM_CALL_ENDING && UNDER_LOCK)
         name = call.name = PM_CALL_OTHER;
-    if (name == PM_CALL_HARMLESS || (name == PM_CALL_OTHER && !UNDER_LOCK))
+    if (name == PM_CALL_MPROTECT || (name == PM_CALL_OTHER && !UNDER_LOCK))
         return;
     if (name == PM_CALL_MMAP && !(args[3] & MAP_FIXED))
         return;

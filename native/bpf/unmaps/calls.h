@@ -33,6 +33,8 @@ INLINE u32 compat_name(u32 number, u32 shmdt, u32 madvise, u32 io_destroy, u32 e
     switch (number) {
     case 91:
         return PM_CALL_MUNMAP;
+    case 125:
+        return PM_CALL_MPROTECT;
     case 163:
         return PM_CALL_MREMAP;
     case 45:
@@ -105,7 +107,8 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
     case 11:
         return PM_CALL_MUNMAP;
     case 10:
-        return PM_CALL_HARMLESS;  // mprotect
+    case 329:  // pkey_mprotect
+        return PM_CALL_MPROTECT;
     case 25:
         return PM_CALL_MREMAP;
     case 12:
@@ -155,7 +158,8 @@ INLINE u32 read_call(u64 task, u64 regs, u64 *args) {
     case 215:
         return PM_CALL_MUNMAP;
     case 226:
-        return PM_CALL_HARMLESS;  // mprotect
+    case 288:  // pkey_mprotect
+        return PM_CALL_MPROTECT;
     case 216:
         return PM_CALL_MREMAP;
     case 214:

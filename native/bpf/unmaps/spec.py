@@ -10,15 +10,19 @@ _PROCESS_TRACEPOINTS = {
     "forked": "sched_process_fork",
     "loaded": "sched_process_exec",
     "exited": "sched_process_exit",
+    "faulting": "signal_deliver",
+    "crashing": "signal_deliver",  # those on one tracepoint run in this order
 }
 _LOCK_TRACEPOINTS = {
     "released": "mmap_lock_released",
     "searched": "vm_unmapped_area",
+    "changing": "mmap_lock_acquire_returned",
     "acquired": "mmap_lock_acquire_returned",  # last, so that no call is begun and never finished
 }
 _SYSCALL_TRACEPOINTS = {
     "signalled": "signal_deliver",
     "returned": "sys_exit",
+    "changing": "sys_enter",
     "entered": "sys_enter",
 }
 _KERNEL_FUNCTIONS = {
@@ -30,6 +34,7 @@ _KERNEL_FUNCTIONS = {
     "copying": "uprobe_dup_mmap",
     "replacing": "exec_mm_release",
     "ending": "taskstats_exit",
+    "changing": "down_write_killable",
 }
 _COMMAND_LINE = Path("/proc/cmdline")
 _FORMS = ("lock", "fentry", "kprobes", "syscalls")
@@ -108,6 +113,9 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
             "overlays.h",
             "call_hooks.h",
             "pending.h",
+            "stacks.h",
+            "stack_budget.h",
+            "crashes.h",
         ],
         "maps": [
             "reports",
@@ -119,7 +127,14 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
             "missed",
             "dropped",
             "reader",
+            "small_stacks",
+            "medium_stacks",
+            "large_stacks",
+            "stackless",
+            "changing_reader",
+            "faulting_reader",
         ],
+        "stack_takers": ["changing", "faulting"],
         "perf_event_functions": ["sampled"],
         "hooks": hooks,
     }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Reports the changes to an address space that perf_event does not, and credentials.
+// Reports the changes to an address space that perf_event does not, who made each, crashes, and
+// credentials.
 //
 // This file has the hooks on a process's life. Those on its mappings take one of two forms.
 //
@@ -24,6 +25,10 @@
 #else
 #include "call_hooks.h"
 #endif
+// These take their arguments as the hooks above do.
+#include "stacks.h"
+
+#include "crashes.h"
 
 BPF_PERF_OUTPUT(cgroup_migrations);  // these wake the drain and the tracker
 
@@ -48,6 +53,7 @@ int forked(struct bpf_raw_tracepoint_args *ctx) {
         count_miss();
     }
 #endif
+    set_stage(child, RUNNING);
     SEND(PM_FORKED, shares * PM_FORKED_SHARES_MM | is_unprobed * PM_FORKED_UNPROBED,
          [PM_FORKED_PID] = pid, [PM_FORKED_BRK] = page_up(word(mm + AT_mm_struct_brk)),
          [PM_TOTAL_VM] = shares ? 0 : total_of(mm));
@@ -67,6 +73,7 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
     if (state)
         *state = PM_TARGET_SAMPLED;
 #endif
+    set_stage(task, LOADING);
     SEND(PM_EXEC_DONE, 0, [PM_EXEC_DONE_HEAP] = word(mm + AT_mm_struct_start_brk),
          [PM_EXEC_DONE_STACK] = word(mm + AT_mm_struct_start_stack), [PM_TOTAL_VM] = total_of(mm));
     observe(ctx, task, mm, PM_OBSERVED_AT_BEGINNING);
@@ -94,6 +101,7 @@ int exited(struct bpf_raw_tracepoint_args *ctx) {
 #endif
     if (half(word(task + AT_task_struct_signal) + AT_signal_struct_live) || !is_wanted(task))
         return 0;
+    report_if_out_of_memory(ctx, task);
     if (mm || DUMPABLE_IS_OF_TASK)
         observe(ctx, task, mm, PM_OBSERVED_AT_END);
 #ifdef FOLLOW_PIDS

@@ -9,7 +9,7 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import system
 from perfmapd.kernel.perf import pmu
 from perfmapd.kernel.perf.data_plan import DataPlan, plan_data
-from perfmapd.kernel.perf.stack_plan import StackPlan, plan_stacks
+from perfmapd.kernel.perf.stack_plan import LARGEST_USUAL_SIZE, StackPlan, plan_stacks
 from perfmapd.kernel.perf.trial import EventSource, first_accepted, is_counting, refusal
 from perfmapd.native.syscalls import Attributes, Field, Role
 
@@ -32,6 +32,8 @@ class Plan:
     data: DataPlan | None = None  # its sources are among these
     stacks: StackPlan | None = None  # for those that are unwound
     checks_stacks: bool = False  # so that frame pointers are believed only as far as rules allow
+    # How much of a stack the probe copies: 0 to follow frame pointers, and None to take no stacks.
+    probe_stack_size: int | None = None
     sources: list[EventSource] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # what differs from what was asked
 
@@ -109,6 +111,8 @@ def make_plan(config: Config, has_probe: bool = True, has_cycles: bool | None = 
         _add_data(plan, plan_data(config, _sampling(plan, config), cpus))
     plan.stacks = plan_stacks(config, plan.sources, plan.notices)
     plan.checks_stacks = config.call_graph not in ("fp", "none")
+    if has_probe and config.call_graph != "none":
+        plan.probe_stack_size = (config.stack_size or LARGEST_USUAL_SIZE) * plan.checks_stacks
     return plan
 
 

@@ -1,4 +1,4 @@
-"""Owns the perf events: two rings for each CPU, and whatever writes to them."""
+"""Owns the perf events: each CPU's rings, and whatever writes to them."""
 
 import os
 import select
@@ -16,23 +16,34 @@ from perfmapd.kernel.perf import pmu
 from perfmapd.kernel.perf.multiplexing import CounterGroup, CounterMeter
 from perfmapd.kernel.perf.plan import Plan
 from perfmapd.kernel.perf.trial import EventSource
-from perfmapd.native import syscalls
-from perfmapd.native.drain import NO_ROUND, Drain
+from perfmapd.native import records, syscalls
+from perfmapd.native.drain import NO_ROUND, Drain, Ring
 from perfmapd.native.syscalls import Attributes, Field, Role
 from perfmapd.times import SECOND
 
 _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 _MAX_UNREAD = 1 << 20  # before the drain is woken
 _A_SWITCH_SECONDS = 0.0001
+_FEWEST_PROBE_STACKS = 4  # that their ring holds
+# Any other role goes with the map events.
+_RINGS = {
+    Role.MAPS: Ring.MAP_EVENTS,
+    Role.SAMPLES: Ring.SAMPLES,
+    Role.MESSAGES: Ring.SAMPLES,
+    Role.STACKS: Ring.STACKS,
+}
 
 
-def _usual_sizes(plan: Plan) -> dict[Role, int]:
+def _usual_sizes(plan: Plan) -> dict[Ring, int]:
     """Sizes the rings. They are resident, so those that meet bursts shrink as CPUs multiply."""
     share = 1 << ((8 << 20) // len(plan.cpus)).bit_length() - 1
     samples = min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10
     if plan.stacks:
         samples = max(samples, plan.stacks.ring_size(len(plan.cpus)))
-    return {Role.SAMPLES: samples, Role.MAPS: min(max(share, 256 << 10), 2 << 20)}
+    sizes = {Ring.SAMPLES: samples, Ring.MAP_EVENTS: min(max(share, 256 << 10), 2 << 20)}
+    if plan.probe_stack_size is not None:
+        sizes[Ring.STACKS] = min(max(share, 512 << 10), 4 << 20)
+    return sizes
 
 
 class SampleProgram(NamedTuple):
@@ -74,7 +85,7 @@ class Sampler:
         self._program = program
         self.drain = drain
         self._lock = threading.Lock()
-        self._rings: dict[tuple[Role, int], int] = {}
+        self._rings: dict[tuple[Ring, int], int] = {}
         self._events: dict[int, Role] = {}
         self._lost_by_closed: Counter[Role] = Counter()
         self._is_enabled = self._uses_fallback_events = False
@@ -86,33 +97,33 @@ class Sampler:
         self.rings_were_shrunk = False
         while not self._open_rings(sizes):
             if ring_size or max(sizes.values()) <= _SMALLEST_RING:
-                need = (sum(sizes.values()) + 2 * system.PAGE_SIZE) * len(plan.cpus) >> 10
+                need = (sum(sizes.values()) + len(sizes) * system.PAGE_SIZE) * len(plan.cpus) >> 10
                 raise PerfmapdError(
                     f"the rings need {need} KiB of locked memory, which is more than is left.\n"
                     f"Raise the limit (`ulimit -l {need}`), stop other profilers, or run with sudo."
                 )
             largest = max(sizes.values()) // 2
-            sizes = {role: min(size, largest) for role, size in sizes.items()}
+            sizes = {ring: min(size, largest) for ring, size in sizes.items()}
             self.rings_were_shrunk = largest < 512 << 10
         self.ring_sizes = sizes
-        self.stacks = plan.stacks and plan.stacks.fitted_to(sizes[Role.SAMPLES])
+        self.stacks = plan.stacks and plan.stacks.fitted_to(sizes[Ring.SAMPLES])
         self.has_fallback_events = bool(
-            self.stacks and self.stacks.may_overflow(sizes[Role.SAMPLES])
+            self.stacks and self.stacks.may_overflow(sizes[Ring.SAMPLES])
         )
 
-    def _open_ring(self, role: Role, cpu: int, size: int) -> None:
+    def _open_ring(self, ring: Ring, cpu: int, size: int) -> None:
         # The rings belong to idle events on this process. One on a target would hang up when
         # that thread ended, and could no longer be polled.
         wakeup_bytes = min(size // 4, _MAX_UNREAD)
         owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=wakeup_bytes, disabled=True)
-        self._rings[role, cpu] = fd = syscalls.open_event(owner, 0, cpu)
-        self.drain.add_ring(fd, size, cpu, holds_samples=role is Role.SAMPLES)
+        self._rings[ring, cpu] = fd = syscalls.open_event(owner, 0, cpu)
+        self.drain.add_ring(fd, size, cpu, ring)
 
-    def _open_rings(self, sizes: dict[Role, int]) -> bool:
+    def _open_rings(self, sizes: dict[Ring, int]) -> bool:
         try:
             for cpu in self.plan.cpus:
-                for role, size in sizes.items():
-                    self._open_ring(role, cpu, size)
+                for ring, size in sizes.items():
+                    self._open_ring(ring, cpu, size)
         except (PermissionError, MemoryError):
             self.drain.start_over()
             while self._rings:
@@ -130,10 +141,10 @@ class Sampler:
         self.plan = plan
         self._measure_unsampled(self._is_enabled)
         for cpu in plan.cpus:
-            for role, size in self.ring_sizes.items():
+            for ring, size in self.ring_sizes.items():
                 try:
-                    if (role, cpu) not in self._rings:
-                        self._open_ring(role, cpu, size)
+                    if (ring, cpu) not in self._rings:
+                        self._open_ring(ring, cpu, size)
                 except (PermissionError, MemoryError):
                     raise PerfmapdError(
                         f"CPU {cpu} has come online, and no locked memory is left for its rings.\n"
@@ -169,14 +180,13 @@ class Sampler:
         self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
     ) -> int:
         fd = syscalls.open_event(attributes, pid, cpu, is_cgroup, leader_fd)
-        is_with_samples = attributes.role in (Role.SAMPLES, Role.MESSAGES)
+        role = attributes.role if attributes.role in _RINGS else Role.MAPS
         with self._lock:
-            self._events[fd] = attributes.role if is_with_samples else Role.MAPS
-        if attributes.role is Role.MESSAGES:
-            self.drain.add_event(syscalls.event_id(fd), 0, 0, Field.MESSAGES, NO_ROUND)
-        syscalls.redirect_event(
-            fd, self._rings[Role.SAMPLES if is_with_samples else Role.MAPS, cpu]
-        )
+            self._events[fd] = role
+        if role in (Role.MESSAGES, Role.STACKS):
+            fields = Field.MESSAGES if role is Role.MESSAGES else attributes.fields
+            self.drain.add_event(syscalls.event_id(fd), 0, 0, fields, NO_ROUND)
+        syscalls.redirect_event(fd, self._rings[_RINGS[role], cpu])
         return fd
 
     def _open_source(self, source: EventSource, scope: _Scope) -> None:
@@ -253,6 +263,23 @@ class Sampler:
         if role is Role.WAKEUP:
             self.drain.allow_idle()
         return {cpu: self._open(attributes, pid, cpu, pid >= 0) for cpu in self.plan.cpus}
+
+    def open_stack_outputs(self) -> list[dict[int, int]]:
+        """Opens the events that take the probe's stacks, if any are wanted. Each is by CPU.
+
+        There are three, with ever larger copies, and then one for a runtime's messages.
+        """
+        if (largest := self.plan.probe_stack_size) is None:
+            return []
+        largest = min(largest, self.ring_sizes[Ring.STACKS] // _FEWEST_PROBE_STACKS)
+        fields = Field.CALL_CHAIN | Field.STACK if largest else Field.CALL_CHAIN
+        plain = self.plan.attributes(Role.STACKS)
+        forms = [
+            replace(plain, fields=fields, stack_bytes=min(size, largest))
+            for size in (records.SMALL_STACK, records.MEDIUM_STACK, largest)
+        ]
+        forms.append(replace(plain, fields=Field.MESSAGES))
+        return [{cpu: self._open(form, -1, cpu, False) for cpu in self.plan.cpus} for form in forms]
 
     def enable(self) -> None:
         with self._lock:

@@ -12,7 +12,8 @@ from perfmapd.times import SECOND
 
 _FASTEST_UNASKED = 25_000  # samples a second on one CPU, like the other rates
 _MAX_CYCLES, _MAX_FAULTS = 4_000_000_000, 1_000_000
-_SIZES_BY_RATE = ((1_000, 32 << 10), (5_000, 16 << 10))
+LARGEST_USUAL_SIZE = 32 << 10
+_SIZES_BY_RATE = ((1_000, LARGEST_USUAL_SIZE), (5_000, 16 << 10))
 _MIN_SIZE = 8 << 10
 _USUAL_SAMPLES, _FEWEST_SAMPLES = 32, 8  # that a ring holds
 _RING_SECONDS, _SAFE_SECONDS = 0.5, 0.25  # likewise

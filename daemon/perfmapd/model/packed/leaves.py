@@ -15,11 +15,12 @@ _SMALL_WINDOW = 12  # bits. Setting up a larger one costs more than a leaf's com
 class PackedRows(NamedTuple):
     """Tuples of whole numbers."""
 
+    size: int
     packed: bytes
 
     @classmethod
     def of(cls, rows: list[Any]) -> Self:
-        return cls(_compressed(zip(*rows, strict=True)))
+        return cls(len(rows), _compressed(zip(*rows, strict=True)))
 
     def items(self) -> list[Any]:
         return list(zip(*unpack_columns(zlib.decompress(self.packed)), strict=True))
@@ -28,6 +29,7 @@ class PackedRows(NamedTuple):
 class PackedMappings(NamedTuple):
     """Mappings, whose backings stay objects."""
 
+    size: int
     packed: bytes
     backings: tuple[Backing, ...]
 
@@ -36,7 +38,7 @@ class PackedMappings(NamedTuple):
         columns: list[Sequence[Any]] = list(zip(*mappings, strict=True))
         numbers: Numbered[Backing] = Numbered()
         columns[_BACKING] = list(map(numbers.__getitem__, columns[_BACKING]))
-        return cls(_compressed(columns), tuple(map(interned, numbers)))
+        return cls(len(mappings), _compressed(columns), tuple(map(interned, numbers)))
 
     def items(self) -> list[Mapping]:
         columns: list[Any] = unpack_columns(zlib.decompress(self.packed))

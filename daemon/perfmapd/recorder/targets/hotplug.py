@@ -39,7 +39,7 @@ class Hotplug:
         try:
             tools.sampler.start_over(self._plan_again())
             if tools.probe:
-                tools.probe.send_to(tools.sampler.open_probe_outputs, self._target.cgroup_fd)
+                tools.probe.send_to(tools.sampler, self._target.cgroup_fd)
             self._target.attach_again(tools, self._live())
         except OSError as error:
             if error.errno != errno.ENODEV:  # else one has just left, and the next check will do

@@ -47,6 +47,15 @@ def _ask(path: Path, query: str) -> list[Any]:
         return []
 
 
+def _shares_of_stacks(folder: Path, history_bytes: Counter[int]) -> dict[int, int]:
+    """Shares out a segment's map stacks among users, in proportion to their history."""
+    size = 0
+    with suppress(FileNotFoundError):
+        size = (folder / layout.MAP_STACKS).stat().st_size
+    whole = history_bytes.total() or 1
+    return {uid: size * own // whole for uid, own in history_bytes.items()}
+
+
 class Retention:
     """Measures a recording, and drops what is beyond its limits. For any thread."""
 
@@ -164,6 +173,7 @@ class Retention:
             if summary and summary.ending and summary.format == layout.FORMAT:
                 if not summary.setup.data_events:  # or else its samples need the data mappings
                     held.update(dict(summary.history_bytes))
+                    held.update(_shares_of_stacks(self._folder(number), held))
                 with suppress(FileNotFoundError):
                     held[JOURNALS] = (self._folder(number) / layout.JOURNAL).stat().st_size
         return self._held[number]

@@ -1,7 +1,8 @@
 """Drops from a finished segment all that some users have there and no sample needs.
 
-That is the history of their data mappings, and their processes and threads that came and went with
-no sample. The rest is copied to a new index, so a reader or a crash meets one or the other, whole.
+That is the history of their data mappings with its stacks, and their processes and threads that came
+and went with no sample. What explains the segment's last crashes stays. The rest is copied to new
+files, so a reader or a power cut meets the old or the new, whole.
 """
 
 import errno
@@ -14,6 +15,7 @@ from pathlib import Path
 from perfmapd.model.facts import Cause
 from perfmapd.model.mapping import FOREVER
 from perfmapd.model.ranges import RangeUnion
+from perfmapd.native.samples import SampleStore
 from perfmapd.store import database, layout
 from perfmapd.store.index import LATER_TABLES, SCHEMA
 from perfmapd.store.maps import packing
@@ -29,10 +31,13 @@ CREATE TEMP TABLE started (ns INT);
 CREATE TEMP TABLE sampled (pid INT, tid INT, PRIMARY KEY (pid, tid));
 """
 _CHOOSE = """
--- A space stays whole if another user's has inherited its mappings.
+-- A space stays whole if another user's has inherited its mappings, or if it crashed.
 CREATE TEMP TABLE thinned (id INTEGER PRIMARY KEY);
 INSERT INTO thinned WITH RECURSIVE needed(id) AS (
     SELECT parent FROM old.spaces WHERE owner NOT IN owners AND parent NOTNULL
+    UNION SELECT space FROM old.tenancies WHERE process IN (
+        SELECT process FROM old.crashes GROUP BY process ORDER BY max(time_ns) DESC LIMIT 16
+    )
     UNION SELECT parent FROM old.spaces JOIN needed USING (id) WHERE parent NOTNULL
 ) SELECT id FROM old.spaces WHERE owner IN owners AND id NOT IN needed;
 
@@ -40,6 +45,7 @@ CREATE TEMP TABLE dropped (id INTEGER PRIMARY KEY);
 INSERT INTO dropped SELECT id FROM old.processes
 WHERE ended_ns NOTNULL AND seen_ns > (SELECT ns FROM started)
     AND pid NOT IN (SELECT pid FROM sampled) AND pid NOT IN generators
+    AND id NOT IN (SELECT process FROM old.crashes)
     AND NOT EXISTS (SELECT 1 FROM old.tenancies WHERE process = id AND space NOT IN thinned);
 
 CREATE TEMP TABLE kept (id INTEGER PRIMARY KEY);
@@ -47,6 +53,12 @@ INSERT INTO kept WITH RECURSIVE used(id) AS (
     SELECT space FROM old.tenancies WHERE process NOT IN dropped
     UNION SELECT parent FROM old.spaces JOIN used USING (id) WHERE parent NOTNULL
 ) SELECT id FROM used UNION SELECT id FROM old.spaces WHERE id NOT IN thinned;
+"""
+_WITH_STACKS = """
+SELECT DISTINCT pid FROM old.processes WHERE id IN (
+    SELECT process FROM old.tenancies WHERE space NOT IN thinned
+    UNION SELECT process FROM old.crashes
+)
 """
 _WHOLE = "space NOT IN thinned"
 _CODE = f"{_WHOLE} OR (executable AND space IN kept)"
@@ -120,6 +132,22 @@ def _copy(db: sqlite3.Connection, segment: Segment, uids: Iterable[int], pids: s
     db.commit()
 
 
+def _thin_stacks(segment: Segment, folder: Path, pids: list[int]) -> None:
+    """Keeps only the map stacks of these processes."""
+    draft = folder / f"{layout.MAP_STACKS}.new"
+    try:
+        draft.touch(mode=0o600)
+        with draft.open("wb") as file:
+            store = SampleStore(file.fileno())
+            for block in segment.stack_blocks_between(0, FOREVER):
+                store.copy(block, pids)
+            store.flush()
+        sync(draft)
+        draft.rename(folder / layout.MAP_STACKS)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def thin(
     folder: Path, uids: Collection[int], jit_pids: set[int], must_end: Callable[[], bool]
 ) -> None:
@@ -137,8 +165,10 @@ def thin(
             db.executescript(f"PRAGMA journal_mode = OFF; {SCHEMA} {LATER_TABLES}")
             db.execute("ATTACH ? AS old", (f"{index.absolute().as_uri()}?mode=ro",))
             _copy(db, segment, uids, jit_pids)
+            pids = [pid for (pid,) in db.execute(_WITH_STACKS)]
         sync(draft)
         draft.rename(index)
+        _thin_stacks(segment, folder, pids)
         sync(folder)
     finally:
         draft.unlink(missing_ok=True)
