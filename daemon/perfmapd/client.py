@@ -13,7 +13,10 @@ from typing import Any, Self, cast
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.query.rows import (
+    CRASHES,
+    GROWTH,
     HISTORY,
+    LEAKS,
     MAPS,
     OBJECTS,
     PAGES,
@@ -23,6 +26,10 @@ from perfmapd.query.rows import (
     SAMPLES,
     SHARED,
     ChangeRow,
+    CrashRow,
+    GrowthRow,
+    HistoryRow,
+    LeakRow,
     MappingRow,
     Method,
     ObjectRow,
@@ -101,10 +108,31 @@ class Client:
         *,
         since: str | None = None,
         until: str | None = None,
-    ) -> Iterator[ChangeRow]:
+    ) -> Iterator[HistoryRow]:
         """Streams every change to a process's address space, or to one address in it."""
         in_hex = hex(address) if isinstance(address, int) else address
         return self._rows(HISTORY, {"pid": pid, "address": in_hex, "since": since, "until": until})
+
+    def leaks(
+        self,
+        pid: int,
+        *,
+        at: str | None = None,
+        since: str | None = None,
+        lines: bool = False,
+        frames: str | Iterable[str] | None = None,
+    ) -> list[LeakRow]:
+        """Gives the memory that is still mapped, by the stack that mapped it, largest first."""
+        view = {"lines": lines, "frames": _kinds(frames)}
+        return list(self._rows(LEAKS, {"pid": pid, "at": at, "since": since, **view}))
+
+    def growth(self, **filters: Any) -> list[GrowthRow]:
+        """Ranks processes by how much they have grown, as `leaks` with no pid does."""
+        return list(self._rows(GROWTH, filters))
+
+    def crashes(self, *, lines: bool = False, **filters: Any) -> list[CrashRow]:
+        """Explains each process that a fault, an abort or the OOM killer ended."""
+        return list(self._rows(CRASHES, filters | {"lines": lines}))
 
     def watch(self, pids: Iterable[int] = ()) -> Iterator[ChangeRow]:
         """Streams changes from this call on, until the recording or all these pids have ended."""

@@ -153,7 +153,7 @@ static void hold_message(struct sink *sink, struct ring *ring) {
 
 // Stores an entry's stack, if one is held for it, under the entry's own time.
 static void store_stack_of(struct sink *sink, const struct pm_entry *entry) {
-    const struct held_stack *held = held_stack_for(&sink->held_stacks, entry);
+    struct held_stack *held = held_stack_for(&sink->held_stacks, entry);
     if (!held || !held->sample.ip)
         return;
     struct unwinder *unwinder = &sink->unwinder;
@@ -167,6 +167,8 @@ static void store_stack_of(struct sink *sink, const struct pm_entry *entry) {
     struct pm_sample sample = held->sample;
     struct user_state state = held->state;
     sample.time_ns = is_crash ? entry->values[PM_CRASHED_NS] : entry->time_ns;
+    held->served_ns = held->served_ns ?: entry->time_ns;
+    sample.period = entry->time_ns - held->served_ns;  // which tells that one call made both
     sink->counts.map_stacks += !is_crash;
     if (give_callers(sink, &sample, &state, &held->message, entry->time_ns))
         output_add_map_stack(&sink->output, &sample);

@@ -99,8 +99,8 @@ static bool is_handled_fault(const struct pm_entry *entry) {
     return entry->kind == PM_CRASHED && entry->flags & PM_CRASHED_HANDLED;
 }
 
-const struct held_stack *held_stack_for(struct held_stacks *held, const struct pm_entry *entry) {
-    const struct held_stack *stack = stack_of(held, entry->tid, is_handled_fault(entry));
+struct held_stack *held_stack_for(struct held_stacks *held, const struct pm_entry *entry) {
+    struct held_stack *stack = stack_of(held, entry->tid, is_handled_fault(entry));
     if (stack && is_handled_fault(entry))
         return stack->occasion.time_ns == entry->values[PM_CRASHED_NS] ? stack : NULL;
     return stack && is_its_work(&stack->occasion, entry) ? stack : NULL;

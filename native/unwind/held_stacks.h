@@ -10,6 +10,7 @@ struct held_stack {
     struct pm_sample sample;
     struct user_state state;
     struct buffer message;  // of its runtime's frames. The owner fills this
+    uint64_t served_ns;     // the time of the first change that it was given to. Likewise
     size_t size;
     uint64_t words[];  // the sample's callers, and then the copy of the stack
 };
@@ -30,7 +31,7 @@ bool held_stacks_add(struct held_stacks *held, const struct pm_occasion *occasio
 // Returns the stack that a thread had at a time, or NULL.
 struct held_stack *held_stack_at(struct held_stacks *held, uint32_t tid, uint64_t time_ns);
 // Returns the stack that a journal entry is to have, or NULL.
-const struct held_stack *held_stack_for(struct held_stacks *held, const struct pm_entry *entry);
+struct held_stack *held_stack_for(struct held_stacks *held, const struct pm_entry *entry);
 // Ends whatever an entry shows to have served.
 void held_stacks_pass(struct held_stacks *held, const struct pm_entry *entry);
 // Ends those that have been held for too long.

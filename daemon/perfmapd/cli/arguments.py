@@ -60,14 +60,15 @@ def add_at(add: Callable[..., object], help: str) -> None:
     add("--at", type=_time, metavar="TIME", help=help)
 
 
-def add_filters(parser: ArgumentParser) -> None:
+def add_filters(parser: ArgumentParser, by_event: bool = True) -> None:
     add = parser.add_argument_group("filters").add_argument
     add("--pid", type=pids, action="extend", help="only this process (repeatable)")
     add("--comm", metavar="NAME", help="only processes or threads of this name")
     add("--cgroup", type=_cgroup, metavar="PATH", help="only this cgroup and those below it")
     add("--unit", metavar="NAME", help="only this systemd unit, such as nginx or user.slice")
     add("--container", metavar="ID", help="only this container; the start of an id will do")
-    add("--event", metavar="NAME", help="only this event")
+    if by_event:
+        add("--event", metavar="NAME", help="only this event; or live-bytes, or mapped-bytes")
     add_window(add)
 
 
@@ -91,14 +92,18 @@ def add_lines(parser: ArgumentParser) -> None:
     )
 
 
+def add_since(add: Callable[..., object], help: str) -> None:
+    add("--since", type=_time, metavar="TIME", help=help)
+
+
 def add_window(add: Callable[..., object]) -> None:
-    add("--since", type=_time, metavar="TIME", help="-5m, 14:05, an ISO 8601 stamp or mono:NS")
+    add_since(add, "-5m, 14:05, an ISO 8601 stamp or mono:NS")
     add("--until", type=_time, metavar="TIME")
 
 
 def filters(arguments: Namespace) -> dict[str, Any]:
     names = ("comm", "cgroup", "unit", "container", "event", "since", "until")
-    return {"pids": arguments.pid} | {name: getattr(arguments, name) for name in names}
+    return {"pids": arguments.pid} | {name: getattr(arguments, name, None) for name in names}
 
 
 def stack_filters(arguments: Namespace) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 from perfmapd.cli.shares import binary_of
+from perfmapd.model.units import LIVE_BYTES
 from perfmapd.query.rows import EventTotals, ReportKey, ReportRow
 
 Measure = Literal["seconds", "cores", "period", "rate"]
@@ -91,7 +92,8 @@ def _measure(before: EventTotals, after: EventTotals) -> Measure:
     """Chooses what to rank by. Where time is not known, the events themselves are the cost."""
     is_timed = None not in (before["event_seconds"], after["event_seconds"])
     are_jobs = before["whole_job"] and after["whole_job"]
-    if are_jobs or not (before["elapsed_seconds"] and after["elapsed_seconds"]):
+    is_a_level = before["event"] == LIVE_BYTES
+    if are_jobs or is_a_level or not (before["elapsed_seconds"] and after["elapsed_seconds"]):
         return "seconds" if is_timed else "period"
     return "cores" if is_timed else "rate"
 

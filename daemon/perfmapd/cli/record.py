@@ -6,6 +6,7 @@ from argparse import REMAINDER, ArgumentParser, BooleanOptionalAction
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
 from typing import TYPE_CHECKING, NoReturn
 
 from perfmapd import config as configuration
@@ -18,9 +19,11 @@ from perfmapd.recorder.signals import SignalWatch
 from perfmapd.service.systemd import Manager
 
 if TYPE_CHECKING:
+    from perfmapd.cli.offline import DirectorySource
     from perfmapd.recorder.session import Outcome
 
 _TOP_FUNCTIONS = 15
+_CRASHING_SIGNALS = (SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV)
 _EXAMPLES = """\
 Every flag is also a key of the config file; see config.example.toml.
 
@@ -53,6 +56,24 @@ def parser() -> ArgumentParser:
     return own
 
 
+def _crashes(source: "DirectorySource", outcome: "Outcome") -> list[str]:
+    """Explains the run's last crash if the command has failed, and counts any others."""
+    has_died = outcome.exit_status - 128 in _CRASHING_SIGNALS
+    if not (outcome.crashes or has_died):
+        return []
+    if not outcome.exit_status:
+        return [f"crashes: {outcome.crashes}. `perfmapctl crashes` explains them"]
+    from perfmapd.cli.commands.crashes import crash_lines
+
+    own = {"pids": [outcome.pid]} if outcome.pid else {}
+    window = {"since": f"mono:{outcome.started_ns}"}
+    rows = list(source.rows("Crashes", window | own)) or list(source.rows("Crashes", window))
+    lines = ["", *crash_lines(rows[-1])] if rows else []
+    if outcome.crashes > 1:
+        lines.append(f"crashes: {outcome.crashes} in all. `perfmapctl crashes` explains them")
+    return lines
+
+
 def _print_profile(outcome: "Outcome") -> None:
     from perfmapd.cli.offline import DirectorySource
     from perfmapd.cli.shares import tables
@@ -60,7 +81,8 @@ def _print_profile(outcome: "Outcome") -> None:
     try:
         source = DirectorySource(outcome.directory, outcome.binary_store)
         rows = source.rows("Report", {"since": f"mono:{outcome.started_ns}"})
-        lines = [*tables(rows, outcome.lost, top=_TOP_FUNCTIONS), *source.notes()]
+        lines = [*tables(rows, outcome.lost, top=_TOP_FUNCTIONS)]
+        lines += [*_crashes(source, outcome), *source.notes()]
         source.close()
     except (PerfmapdError, OSError) as error:  # it must not cost the command its exit status
         lines = [str(error)]

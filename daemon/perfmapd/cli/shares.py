@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import TypeVar
 
-from perfmapd.cli.table import Column, format_losses, format_pids, table
+from perfmapd.cli.table import Column, format_losses, format_pids, format_size, table
 from perfmapd.escapes import printable
+from perfmapd.model.units import BYTE_EVENTS
 from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
 
 _EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
@@ -97,7 +98,12 @@ def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
         ]
     if rows and rows[0]["event_seconds"] is not None:
         shown += [*times, decimal("CORES", lambda row: row["self_cores"])]
-    shown.append(Column("SAMPLES", lambda row: row["self"], True))
+    if rows and "self_bytes" in rows[0]:
+        shown.append(Column("BYTES", lambda row: format_size(row["self_bytes"]), True))
+        if by not in BY_OWNER:
+            shown.append(Column("TOTAL(B)", lambda row: format_size(row["total_bytes"]), True))
+    else:
+        shown.append(Column("SAMPLES", lambda row: row["self"], True))
     shown += key_columns((BY_OWNER | BY_CODE)[by], lambda row: row)
     return shown
 
@@ -112,13 +118,19 @@ def format_time(totals: EventTotals) -> str | None:
     return text + (f", {unsampled:.1%} unsampled" if unsampled else "")
 
 
+def format_amount(totals: EventTotals) -> str:
+    if totals["event"] in BYTE_EVENTS:
+        return f"{format_size(totals['event_period'])} of {totals['event']}"
+    return f"{totals['event_samples']} samples of {totals['event']}"
+
+
 def heading(rows: Sequence[ReportRow], lost: dict[str, int]) -> str:
     """Describes the totals of one event's rows."""
     losses = f"lost: {format_losses(lost)}"
     if not rows:
         return f"No samples; {losses}"
     totals = rows[0]
-    samples = f"{totals['event_samples']} samples of {totals['event']}"
+    samples = format_amount(totals)
     unnamed = f"{totals['unnamed_share']:.1%} with no name"
     if totals["lost_share"]:
         losses += f", {totals['lost_share']:.1%} of all samples"

@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from perfmapd.export import Request
 from perfmapd.export.output import opened
 from perfmapd.export.profile import Array, Profile, mean_period, name_of, source_of
-from perfmapd.model.units import EventUnit
+from perfmapd.model.units import BYTE_EVENTS, EventUnit
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.rows import CodeRow, PlaceRow, ThreadRow
@@ -160,7 +160,7 @@ def _header(
     profile: Profile, event: str, totals: Array, strings: Numbered[str], request: Request
 ) -> Any:
     status = request.status
-    unit = status["event_units"].get(event)
+    unit = EventUnit.BYTES if event in BYTE_EVENTS else status["event_units"].get(event)
     if unit not in (EventUnit.NANOSECONDS, EventUnit.BYTES):  # pprof scales no other
         unit = EventUnit.COUNT
     kind = {"type": strings[event], "unit": strings[str(unit)]}

@@ -13,9 +13,13 @@ from perfmapd.escapes import printable
 from perfmapd.export import Request
 from perfmapd.export.profile import Array, Profile, distinct, summed
 from perfmapd.model.frames import is_kernel_address
-from perfmapd.query.rows import LIFETIMES, JitFunctionRow, LifetimeRow
+from perfmapd.model.units import BYTE_EVENTS
+from perfmapd.numbered import Numbered
+from perfmapd.query.rows import LIFETIMES, FrameRow, JitFunctionRow, LifetimeRow
+from perfmapd.stack_text import stack_lines
 
 _MAX_PROCESSES, _MAX_BOXES, _MAX_POINTS = 12, 20_000, 30_000
+_MAX_FRAMES = 14
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
 
 
@@ -26,7 +30,9 @@ class SpaceCaption(TypedDict):
     name: str
     samples: int
     boxCount: int
-    boxes: list[tuple[str, str, str, str, str]]  # start, end, name, kind and permissions
+    # Start, end, name, kind, permissions, and the numbers of the stacks that began and ended it.
+    boxes: list[tuple[str, str, str, str, str, int, int]]
+    stacks: list[str]
 
 
 class _Box(NamedTuple):
@@ -37,6 +43,8 @@ class _Box(NamedTuple):
     perms: str
     since_ns: int
     until_ns: int
+    begun_by: str = ""  # a stack, with a frame on each line
+    ended_by: str = ""
 
 
 def _joined(boxes: Iterable[_Box]) -> list[_Box]:
@@ -44,7 +52,8 @@ def _joined(boxes: Iterable[_Box]) -> list[_Box]:
     found: list[_Box] = []
     for box in sorted(boxes):
         if found and found[-1][:5] == box[:5] and box.since_ns <= found[-1].until_ns:
-            found[-1] = found[-1]._replace(until_ns=max(box.until_ns, found[-1].until_ns))
+            if box.until_ns > found[-1].until_ns:
+                found[-1] = found[-1]._replace(until_ns=box.until_ns, ended_by=box.ended_by)
         else:
             found.append(box)
     return found
@@ -58,16 +67,21 @@ def _box(
     return _Box(start, end, printable(name), kind, perms, *times)
 
 
+def _lines(stack: list[FrameRow] | None) -> str:
+    return "\n".join(stack_lines(stack or [], _MAX_FRAMES))
+
+
 def _boxes(
     request: Request, profile: Profile, pids: list[int], is_data: bool
 ) -> dict[int, list[_Box]]:
     if not pids:
         return {}
     boxes = defaultdict(list)
-    for row in request.ask(LIFETIMES, {"pids": pids, "code": not is_data}):
+    for row in request.ask(LIFETIMES, {"pids": pids, "code": not is_data, "stacks": True}):
         kind = "file" if row["path"].startswith("/") else "anonymous"
         name, shift_ns = row["path"] or "[anonymous]", profile.shift_of(row["boot_id"])
         box = _box(row, name, kind, row["perms"], shift_ns)
+        box = box._replace(begun_by=_lines(row["begun_by"]), ended_by=_lines(row["ended_by"]))
         if not is_kernel_address(box.end):
             boxes[row["pid"]].append(box)
     if not is_data:
@@ -112,7 +126,7 @@ def spaces(
     request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
 ) -> tuple[list[SpaceCaption], dict[str, Array]]:
     """Draws the busiest processes. A point is a sample's code address, or else its data address."""
-    if not len(samples):
+    if not len(samples) or event in BYTE_EVENTS:  # whose samples are all in the same few calls
         return [], {}
     first_ns, last_ns = samples["time_ns"][[0, -1]].tolist()
     span = last_ns - first_ns + 1
@@ -132,12 +146,13 @@ def spaces(
         shown = own[_some(len(own), _MAX_POINTS)]
         starts, ends = (np.array([box[side] for box in boxes], np.int64) for side in (0, 1))
         heights = _Heights(starts, ends, addresses[shown])
-        times = np.array([box[-2:] for box in boxes], np.int64).reshape(-1, 2).T
+        times = np.array([(box.since_ns, box.until_ns) for box in boxes], np.int64).reshape(-1, 2).T
         corners = [*(times - first_ns) / span, heights.of(starts), heights.of(ends)]
         points = [(samples["time_ns"][shown] - first_ns) / span, heights.of(addresses[shown])]
         arrays[f"boxes{pid}"] = np.stack(corners, 1).ravel().astype("<f4")
         arrays[f"points{pid}"] = np.stack(points, 1).ravel().astype("<f4")
         arrays[f"leaves{pid}"] = of_frame[profile.labels[samples["node"][shown]]].astype("<u4")
+        stacks: Numbered[str] = Numbered()
         described.append(
             {
                 "pid": pid,
@@ -145,8 +160,18 @@ def spaces(
                 "samples": len(own),
                 "boxCount": len(every),
                 "boxes": [
-                    (hex(box.start), hex(box.end), box.name, box.kind, box.perms) for box in boxes
+                    (
+                        hex(b.start),
+                        hex(b.end),
+                        b.name,
+                        b.kind,
+                        b.perms,
+                        stacks[b.begun_by],
+                        stacks[b.ended_by],
+                    )
+                    for b in boxes
                 ],
+                "stacks": stacks.items_in_order,
             }
         )
     return described, arrays

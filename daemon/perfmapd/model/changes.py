@@ -60,3 +60,8 @@ class Change(NamedTuple):
     other: int
     perms: int | None
     path: bytes | None
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether it made reserved memory accessible, which is how allocators commit it."""
+        return self.kind is Kind.MPROTECT and self.other == 1

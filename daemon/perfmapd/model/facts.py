@@ -141,6 +141,11 @@ class Cause(StrEnum):
     EXPIRED = "expired"  # retention has dropped all but its code
     GUESSED_HEAP = "guessed-heap"  # whether memory is [heap] depends on an unknown break
 
+    @property
+    def is_of_changes(self) -> bool:
+        """Whether some changes went unseen, or have been dropped."""
+        return self not in (Cause.UNREAD, Cause.LOADING, Cause.GUESSED_HEAP)
+
 
 class InexactInterval(NamedTuple):
     """An interval in which a space's map may differ from the kernel's."""

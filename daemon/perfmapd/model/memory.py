@@ -157,6 +157,9 @@ class ExtentPlayer:
     def find(self, address: int) -> Extent | None:
         return self._extents.find(address)
 
+    def parts(self, start: int, end: int) -> list[Extent]:
+        return _parts(self._extents, start, end)
+
     def play(self, change: Change) -> bool:
         """Applies a change, and says whether it was of a kind that matters here."""
         time_ns, kind, start, end, source, *_ = change

@@ -13,6 +13,9 @@ class EventUnit(StrEnum):
     COUNT = "count"  # occurrences of the event
 
 
+# These are worked out from the history of maps, when a query names one. They count bytes.
+LIVE_BYTES, MAPPED_BYTES = BYTE_EVENTS = "live-bytes", "mapped-bytes"
+
 _PERF_EVENT_UNITS = {
     "cpu-clock": EventUnit.NANOSECONDS,
     "task-clock": EventUnit.NANOSECONDS,

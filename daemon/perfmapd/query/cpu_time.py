@@ -14,7 +14,7 @@ _MAX_START_NS = SECOND
 
 def seconds_per_period(context: Context, summary: Summary, event: str) -> float | None:
     """Gives the CPU time that a period of 1 stands for in a segment, if that is known."""
-    unit = summary.setup.event_units[event]
+    unit = summary.setup.event_units.get(event)
     if unit is EventUnit.NANOSECONDS:
         return 1 / SECOND
     if unit is not EventUnit.CYCLES:

@@ -24,6 +24,15 @@ class GapRow(TypedDict):
     until_wall_ns: int
 
 
+class CrowdingRow(TypedDict):
+    """A process that has nearly as many mappings as vm.max_map_count, the limit, allows."""
+
+    pid: int
+    comm: str | None
+    mappings: int
+    limit: int
+
+
 class CountsRow(TypedDict):
     """The counters of store/totals.py."""
 
@@ -43,6 +52,9 @@ class CountsRow(TypedDict):
     too_deep_stacks: int
     fallback_stacks: int
     python_stacks: int
+    map_stacks: int
+    skipped_map_stacks: int
+    crashes: int
 
 
 class StatusRow(CountsRow):
@@ -57,6 +69,8 @@ class StatusRow(CountsRow):
     worker_failures: dict[str, int]
     lost_python_stacks: dict[str, int]
     python_problem: str | None
+    takes_map_stacks: bool
+    near_max_map_count: list[CrowdingRow]
     events: list[str]
     event_units: dict[str, str]
     frequency: int | None
@@ -144,7 +158,7 @@ class MappingRow(MappingFields):
 
 
 class ChangeRow(TypedDict):
-    """A row of `history` or `watch`."""
+    """A row of `watch`."""
 
     time_ns: int
     wall_ns: int
@@ -199,6 +213,77 @@ class FrameRow(NameFields):
     kind: str
 
 
+class HistoryRow(ChangeRow):
+    """A row of `history`."""
+
+    stack: list[FrameRow] | None
+    tid: int | None
+
+
+class LeakRow(TypedDict):
+    """A row of `leaks PID`."""
+
+    bytes: int
+    reserved_bytes: int
+    touched_bytes: int | None
+    mappings: int
+    oldest_ns: int
+    oldest_wall_ns: int
+    age_ns: int
+    stack: list[FrameRow] | None
+    reason: str | None
+    exact: bool
+
+
+class GrowthRow(TypedDict):
+    """A row of `leaks` with no pid."""
+
+    pid: int
+    comm: str | None
+    growth_bytes: int
+    bytes: int
+    reserved_bytes: int
+    mappings: int
+    since_ns: int
+    elapsed_ns: int
+    exact: bool
+
+
+class CrashRow(TypedDict):
+    """A row of `crashes`."""
+
+    pid: int
+    comm: str | None
+    tid: int | None
+    thread: str | None
+    time_ns: int
+    wall_ns: int
+    signal: str
+    fatal_signal: str
+    cause: str
+    explanation: str
+    address: str | None
+    access: str | None
+    stack: list[FrameRow] | None
+    symbol: str | None
+    path: str | None
+    mapped_by: list[FrameRow] | None
+    mapped_ns: int | None
+    mapped_tid: int | None
+    mapped_thread: str | None
+    unmapped_by: list[FrameRow] | None
+    unmapped_ns: int | None
+    unmapped_tid: int | None
+    unmapped_thread: str | None
+    protected_by: list[FrameRow] | None
+    protected_ns: int | None
+    protected_tid: int | None
+    protected_thread: str | None
+    largest: list[LeakRow]
+    growing: list[LeakRow]
+    exact: bool
+
+
 class ResolutionRow(NameFields, ObjectFields):
     """A row of `resolve`."""
 
@@ -206,6 +291,9 @@ class ResolutionRow(NameFields, ObjectFields):
     source: str | None
     backdated: bool
     mapped_ns: int | None
+    mapped_by: list[FrameRow] | None
+    unmapped_by: list[FrameRow] | None
+    unmapped_ns: int | None
     reason: str | None
     exact: bool
 
@@ -262,6 +350,8 @@ class ShareFields(TypedDict):
     self_cores: float | None
     total_cores: float | None
     backdated: int
+    self_bytes: NotRequired[int]
+    total_bytes: NotRequired[int]
 
 
 class EventTotals(TypedDict):
@@ -389,6 +479,8 @@ class LifetimeRow(SegmentFields, MappingFields):
     until_wall_ns: int
     ended: bool
     exact: bool
+    begun_by: list[FrameRow] | None
+    ended_by: list[FrameRow] | None
 
 
 class ClockSyncRow(TypedDict):
@@ -486,7 +578,10 @@ class Method(str, Generic[Row]):
 PS = Method[ProcessRow]("Ps")
 MAPS = Method[MappingRow]("Maps")
 RESOLVE = Method[ResolutionRow]("Resolve")
-HISTORY = Method[ChangeRow]("History")
+HISTORY = Method[HistoryRow]("History")
+LEAKS = Method[LeakRow]("Leaks")
+GROWTH = Method[GrowthRow]("Growth")
+CRASHES = Method[CrashRow]("Crashes")
 SAMPLES = Method[SampleRow]("Samples")
 REPORT = Method[ReportRow]("Report")
 OBJECTS = Method[ObjectRow]("Objects")

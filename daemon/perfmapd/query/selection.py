@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import itemgetter
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.frames import KINDS_OF_CODE, FrameKind, kinds_named
-from perfmapd.native.samples import UNSAMPLED_IP, Sample
+from perfmapd.model.units import BYTE_EVENTS
+from perfmapd.native.samples import UNSAMPLED_IP, Sample, SampleBlock
 from perfmapd.query import cgroups
 from perfmapd.query.access import ONLY_OWN, Access
 from perfmapd.query.context import Context
@@ -56,10 +58,30 @@ class Selection:
         for segment, since_ns, until_ns in context.window(self.since, self.until):
             recorded |= dict.fromkeys(segment.summary.setup.events)
             yield Part(self, segment, Access(context, segment), since_ns, until_ns)
-        if self.event is not None and recorded and self.event not in recorded:
+        if recorded and self.event not in (None, *recorded, *BYTE_EVENTS):
+            choices = ", ".join([*recorded, *BYTE_EVENTS])
             raise PerfmapdError(
-                f"the event {self.event} was not recorded.\nChoose from: {', '.join(recorded)}."
+                f"the event {self.event} was not recorded.\nChoose from: {choices}."
             )
+
+
+class Thread(NamedTuple):
+    """A thread under one name and cgroup, for one event."""
+
+    event: str
+    pid: int
+    tid: int
+    comm: str | None
+    process: str | None  # its name
+    cgroup: str | None
+    holder: int | None  # the process's id
+
+
+def thread_of(event: str, process: Process | None, pid: int, tid: int, time_ns: int) -> Thread:
+    if not process:
+        return Thread(event, pid, tid, None, None, None, None)
+    names = process.comm(tid, time_ns), process.comm(pid, time_ns)
+    return Thread(event, pid, tid, *names, process.cgroup(time_ns), process.fact.id)
 
 
 class Part:
@@ -111,6 +133,14 @@ class Part:
         is_the_event = self._selection.event in (None, self.events[event])
         return is_the_event and self.takes_thread(process, tid, time_ns), process
 
+    def thread(self, pid: int, tid: int, event: int, time_ns: int) -> Thread | None:
+        """Describes a sample's thread, if the sample is taken."""
+        taken, process = self.takes(pid, tid, event, time_ns)
+        return thread_of(self.events[event], process, pid, tid, time_ns) if taken else None
+
+    def blocks(self) -> Iterator[SampleBlock]:
+        return self.segment.sample_blocks(self.since_ns, self.until_ns)
+
     def changes(self, pid: int) -> list[int]:
         """Lists, sorted, when a pid's threads may change in name, cgroup or visibility."""
         holders = self.processes.holders(pid) if self.takes_pid(pid) else []
@@ -118,7 +148,7 @@ class Part:
         return sorted(times.union(*(self.access.changes(process.fact.id) for process in holders)))
 
     def samples(self) -> Iterator[tuple[Sample, Process | None]]:
-        for block in self.segment.sample_blocks(self.since_ns, self.until_ns):
+        for block in self.blocks():
             for sample in sorted(block, key=itemgetter(0)):
                 if self.since_ns <= sample.time_ns <= self.until_ns and sample.ip != UNSAMPLED_IP:
                     taken, process = self.takes(

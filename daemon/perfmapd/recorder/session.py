@@ -57,6 +57,8 @@ class Outcome(NamedTuple):
     started_ns: int
     lost: dict[str, int]  # by this run
     binary_store: BinaryStore
+    crashes: int  # in this run
+    pid: int | None  # the command's
 
 
 def record(
@@ -167,10 +169,12 @@ def _record(
     code = launch.wait() if launch else 0
     if signals.time_is_up and code == -signal.SIGTERM:
         code = 0
-    before, after = first.totals.lost, recorder.summary().totals.lost
+    last = recorder.summary()
+    before, after = first.totals.lost, last.totals.lost
     lost = {cause: count - before.get(cause, 0) for cause, count in after.items()}
     status = code if code >= 0 else 128 - code
-    return Outcome(status, directory, first.started_ns, lost, recorder.binary_store)
+    crashes, pid = last.totals.crashes - first.totals.crashes, launch.pid if launch else None
+    return Outcome(status, directory, first.started_ns, lost, recorder.binary_store, crashes, pid)
 
 
 def _tune_interpreter() -> None:

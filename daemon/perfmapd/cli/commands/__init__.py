@@ -25,7 +25,7 @@ class Command(Protocol[Row]):
 
 NAMES = (
     *("status", "ps", "maps", "resolve", "history", "watch", "samples", "report", "diff", "top"),
-    *("shared", "pages", "export", "import", "replay", "doctor", "completion"),
+    *("leaks", "crashes", "shared", "pages", "export", "import", "replay", "doctor", "completion"),
 )
 
 

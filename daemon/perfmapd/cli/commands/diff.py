@@ -9,11 +9,20 @@ from typing import Any
 
 from perfmapd.cli.arguments import add_filters, add_frames, stack_filters
 from perfmapd.cli.comparison import Difference, compare
-from perfmapd.cli.shares import BY_CODE, BY_OWNER, decimal, format_time, key_columns, percent
+from perfmapd.cli.shares import (
+    BY_CODE,
+    BY_OWNER,
+    decimal,
+    format_amount,
+    format_time,
+    key_columns,
+    percent,
+)
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.escapes import printable
+from perfmapd.model.units import BYTE_EVENTS
 from perfmapd.query.rows import REPORT, EventTotals, ReportRow
 from perfmapd.times import parse_time
 
@@ -88,7 +97,8 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Difference]:
 
 def _columns(by: str, first: Difference) -> list[Column[Difference]]:
     measure = first.ranked_by
-    title = {"period": "EVENTS", "rate": "EVENTS/s"}.get(measure, measure.upper())
+    unit = "BYTES" if first.before.totals["event"] in BYTE_EVENTS else "EVENTS"
+    title = {"period": unit, "rate": f"{unit}/s"}.get(measure, measure.upper())
 
     def figure(
         title: str, value: Callable[[Difference], float | None], sign: str = ""
@@ -113,7 +123,7 @@ def _columns(by: str, first: Difference) -> list[Column[Difference]]:
 
 def _heading(side: str, totals: EventTotals) -> str:
     parts = [
-        f"{totals['event_samples']} samples of {totals['event']}",
+        format_amount(totals),
         format_time(totals),
         f"{totals['unnamed_share']:.1%} with no name",
         f"{totals['lost_share']:.1%} lost",

@@ -7,11 +7,13 @@ from perfmapd.cli.arguments import add_window, pid
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.escapes import printable
-from perfmapd.query.rows import HISTORY, ChangeRow
+from perfmapd.query.rows import HISTORY, ChangeRow, HistoryRow
+from perfmapd.stack_text import stack_lines
 
 HELP = "every change to a process's address space, or to one address"
 EXAMPLES = ["perfmapctl history 4242 --since -5m", "perfmapctl history 4242 0x7f12345678a0"]
 
+_BRIEF_FRAMES = 6
 _SIGNS = {"mapped": "+", "unmapped": "-", "protected": "~"}
 _WHOLE = {
     "fork": "begins with its parent's mappings",
@@ -28,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_window(parser.add_argument)
 
 
-def ask(arguments: Namespace, source: Source) -> Iterable[ChangeRow]:
+def ask(arguments: Namespace, source: Source) -> Iterable[HistoryRow]:
     names = ("pid", "address", "since", "until")
     return source.rows(HISTORY, {name: getattr(arguments, name) for name in names})
 
@@ -44,8 +46,18 @@ def _what(row: ChangeRow) -> str:
     return " ".join(filter(None, [*words, row["path"]]))
 
 
-def show(rows: Iterable[ChangeRow], arguments: Namespace, source: Source) -> Iterator[str]:
-    """Prints a line at a time, with no table to fill, since `watch` shows these rows too."""
+def change_line(row: ChangeRow) -> str:
+    when = wall_clock(row["wall_ns"], digits=6)
+    return printable(f"{when}  {row['pid']:>7}  {row['kind']:14}  {_what(row)}").rstrip()
+
+
+def show(rows: Iterable[HistoryRow], arguments: Namespace, source: Source) -> Iterator[str]:
+    """Prints a line for each change. For one address, its stack follows in full."""
     for row in rows:
-        when = wall_clock(row["wall_ns"], digits=6)
-        yield printable(f"{when}  {row['pid']:>7}  {row['kind']:14}  {_what(row)}").rstrip()
+        stack = row["stack"] or []
+        if arguments.address:
+            yield change_line(row)
+            yield from (f"    {line}" for line in stack_lines(stack))
+        else:
+            names = [frame["symbol"] for frame in stack if frame["symbol"]][:_BRIEF_FRAMES]
+            yield change_line(row) + printable(f"  by {' < '.join(names)}") * bool(names)

@@ -8,6 +8,7 @@ from perfmapd.cli.commands.samples import format_frame, format_object
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
 from perfmapd.query.rows import RESOLVE, ResolutionRow
+from perfmapd.stack_text import stack_lines
 
 HELP = "what an address meant at a time, or why it has no name"
 EXAMPLES = [
@@ -39,4 +40,11 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ResolutionRow]:
 
 
 def show(rows: Iterable[ResolutionRow], arguments: Namespace, source: Source) -> Iterator[str]:
-    return table(_COLUMNS, rows)
+    lines = table(_COLUMNS, rows := list(rows))
+    yield next(lines)
+    for line, row in zip(lines, rows, strict=True):
+        yield line
+        for title, stack in (("unmapped by", row["unmapped_by"]), ("mapped by", row["mapped_by"])):
+            if stack:
+                yield f"  {title}:"
+                yield from (f"    {frame}" for frame in stack_lines(stack))

@@ -82,6 +82,12 @@ def _python(row: StatusRow) -> str:
     return f"{row['python_stacks']}; lacking frames: {format_losses(row['lost_python_stacks'])}"
 
 
+def _map_stacks(row: StatusRow) -> str:
+    if not row["takes_map_stacks"]:
+        return "not taken" if row["unmap_hook"] else "not taken: they need the probe"
+    return f"{row['map_stacks']}; {row['skipped_map_stacks']} skipped, over a budget"
+
+
 def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Iterator[str]:
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
@@ -105,7 +111,9 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
         "expired samples": row["expired_samples"],
         "missing samples": row["missing_samples"] or None,
         "map events": row["map_events"],
+        "map stacks": _map_stacks(row),
         "processes": row["processes"],
+        "crashes": row["crashes"] or None,
         "lost": format_losses(row["lost_by_cause"]),
         "worker failures": format_losses(row["worker_failures"]),
         "stalled now": ", ".join(row["stalled_workers"]) or None,
@@ -118,6 +126,11 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
     for name, value in lines.items():
         if value is not None:
             yield f"{name:21}{printable(str(value))}"
+    for near in row["near_max_map_count"]:
+        yield printable(
+            f"{'warning':21}pid {near['pid']} ({near['comm']}) has {near['mappings']:,} mappings, "
+            f"and vm.max_map_count is {near['limit']:,}"
+        )
     for gap in row["gaps"]:
         since_ns, until_ns = gap["since_wall_ns"], gap["until_wall_ns"]
         length = format_duration(max(until_ns - since_ns, 0))

@@ -3,17 +3,15 @@
 import io
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import pid, pids
-from perfmapd.cli.commands import history
+from perfmapd.cli.commands.history import change_line
 from perfmapd.cli.sources import Source
 from perfmapd.query.rows import ChangeRow
 
 HELP = "changes to address spaces, as they happen"
 EXAMPLES = ["perfmapctl watch 4242", "perfmapctl watch --json | jq .kind"]
-
-show = history.show
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,3 +24,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ChangeRow]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     return source.watch(arguments.pids + arguments.pid)
+
+
+def show(rows: Iterable[ChangeRow], arguments: Namespace, source: Source) -> Iterator[str]:
+    return map(change_line, rows)

@@ -47,12 +47,13 @@ class Space {
     const y = (level) => ((high - level) / (high - low)) * height;
     const [corners, places, leaves] = ["boxes", "points", "leaves"].map((n) => this.data[n + space.pid]);
     this.boxes = [];
-    space.boxes.forEach(([start, end, name, kind, perms], index) => {
+    space.boxes.forEach(([start, end, name, kind, perms, ...makers], index) => {
       const [born, died, floor, ceiling] = corners.subarray(4 * index, 4 * index + 4);
       if (died < since || born > until || ceiling < low || floor > high) return;
       const [left, right] = [born, died].map((time) => clamp(x(time), AXIS_PIXELS, width));
       const [top, bottom] = [ceiling, floor].map((level) => clamp(y(level), -2, height + 2));
-      this.boxes.push({ start, end, name, kind, perms, born, died, left, right, top, bottom });
+      const [begunBy, endedBy] = makers.map((number) => space.stacks[number]);
+      this.boxes.push({ start, end, name, kind, perms, begunBy, endedBy, born, died, left, right, top, bottom });
     });
     this.boxes.sort((a, b) => (a.kind === "function") - (b.kind === "function"));
     this.points = [];
@@ -121,10 +122,13 @@ class Space {
 
   describe({ offsetX, offsetY }) {
     const seconds = (time) => `${+(time * this.data.seconds).toFixed(3)} s`;
-    const lines = (this.boxes ?? [])
+    const under = (this.boxes ?? [])
       .filter((b) => b.left <= offsetX && offsetX <= b.right + 1 && b.top <= offsetY && offsetY <= b.bottom + 1)
-      .slice(-3)
-      .map((b) => `${b.name}\n  ${b.start}-${b.end} ${b.perms} from ${seconds(b.born)} to ${seconds(b.died)}`);
+      .slice(-3);
+    const lines = under.map((b) => `${b.name}\n  ${b.start}-${b.end} ${b.perms} from ${seconds(b.born)} to ${seconds(b.died)}`);
+    const { begunBy, endedBy } = under.findLast((b) => b.begunBy || b.endedBy) ?? {};
+    for (const [title, stack] of [["begun by", begunBy], ["ended by", endedBy]])
+      if (stack) lines.push(`${title}\n${stack}`.replaceAll("\n", "\n  "));
     const point = this.points?.find(({ x, y }) => Math.hypot(x - offsetX, y - offsetY) < 3);
     return point ? [...lines, `a sample in ${this.data.frames[point.frame][0]}`] : lines;
   }

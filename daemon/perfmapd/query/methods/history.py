@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 
 from perfmapd.model.changes import Change, Kind
 from perfmapd.model.facts import MmBinding
@@ -11,8 +12,9 @@ from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context
 from perfmapd.query.gaps import HISTORY_EXPIRED
+from perfmapd.query.makers.map_stacks import MapStacks, rows_of, what_is_needed
 from perfmapd.query.processes import Processes
-from perfmapd.query.rows import ChangeRow
+from perfmapd.query.rows import ChangeRow, HistoryRow
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 
@@ -42,6 +44,8 @@ _KIND_AND_EFFECT: dict[Kind, tuple[str, str | None]] = {
     Kind.LOSS: ("loss", None),
 }
 _OF_ONE_PROCESS = {Kind.FORK, Kind.EXEC, Kind.EXIT, Kind.LEFT}
+_NO_CALL = {*_OF_ONE_PROCESS, Kind.LOSS}
+_BATCH = 20_000
 
 
 def history(
@@ -50,20 +54,30 @@ def history(
     address: str | None = None,
     since: str | None = None,
     until: str | None = None,
-) -> Iterator[ChangeRow]:
+) -> Iterator[HistoryRow]:
     number = None if address is None else parse_address(address)
     is_known = False
     for segment, since_ns, until_ns in context.window(since, until):
         for mm_binding, first_ns, last_ns in visible_mm_bindings(context, segment, pid):
-            is_known = True
-            if segment.history.has_expired(mm_binding.space):
+            is_known, space = True, mm_binding.space
+            if segment.history.has_expired(space):
                 context.notes.append(f"pid {pid}'s {HISTORY_EXPIRED}")
+            if not segment.summary.setup.has_map_stacks:
+                context.notes.append(what_is_needed(segment.summary.setup))
             first_ns, last_ns = max(since_ns, first_ns), min(until_ns, last_ns)
-            for change in segment.history.changes_in_order(
-                mm_binding.space, first_ns, last_ns, number
-            ):
-                if first_ns <= change.time_ns <= last_ns and concerns(change, pid, mm_binding):
-                    yield row_of(change, pid, segment.summary)
+            changes = (
+                change
+                for change in segment.history.changes_in_order(space, first_ns, last_ns, number)
+                if first_ns <= change.time_ns <= last_ns and concerns(change, pid, mm_binding)
+            )
+            stacks = MapStacks(context, segment)
+            while batch := list(islice(changes, _BATCH)):
+                times = [change.time_ns for change in batch]
+                makers = stacks.makers(stacks.of_space(space, times))
+                for change in batch:
+                    maker = None if change.kind in _NO_CALL else makers.get(change.time_ns)
+                    row = row_of(change, pid, segment.summary)
+                    yield {**row, "stack": rows_of(maker), "tid": maker.tid if maker else None}
     if not is_known and not _is_in_any_segment(context, pid):
         raise not_recorded(context, pid)
 

@@ -6,6 +6,7 @@ from perfmapd.model.facts import MmBinding
 from perfmapd.model.mapping import Mapping
 from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_thinning
+from perfmapd.query.makers.map_stacks import Maker, MapStacks, rows_of
 from perfmapd.query.methods.maps import mapping_fields
 from perfmapd.query.methods.profile import segment_fields
 from perfmapd.query.processes import Process
@@ -18,11 +19,13 @@ Stretch = tuple[Mapping, int, int, str | None, bool, bool]
 
 
 def lifetimes(
-    context: Context, selection: Selection, code: bool | None = None
+    context: Context, selection: Selection, code: bool | None = None, stacks: bool | None = None
 ) -> Iterator[LifetimeRow]:
     for part in selection.parts(context):
         summary, origin = part.segment.summary, segment_fields(part)
+        map_stacks = MapStacks(context, part.segment)
         for pid, stretches in stretches_in(context, part, bool(code)):
+            makers = _makers(part, map_stacks, pid, stretches) if stacks else {}
             for mapping, since_ns, until_ns, comm, has_ended, is_exact in stretches:
                 yield {
                     **origin,
@@ -35,7 +38,15 @@ def lifetimes(
                     "until_wall_ns": summary.wall_ns(until_ns),
                     "ended": has_ended,
                     "exact": is_exact,
+                    "begun_by": rows_of(makers.get(since_ns)),
+                    "ended_by": rows_of(makers.get(until_ns)),
                 }
+
+
+def _makers(part: Part, stacks: MapStacks, pid: int, stretches: list[Stretch]) -> dict[int, Maker]:
+    times = sorted({time_ns for stretch in stretches for time_ns in stretch[1:3]})
+    process = part.processes.at(pid, times[0]) if times else None
+    return stacks.makers(stacks.of_process(process, times)) if process else {}
 
 
 def stretches_in(

@@ -6,6 +6,7 @@ from typing import TypeVar
 from perfmapd.model.frames import FrameKind
 from perfmapd.native.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.context import Context
+from perfmapd.query.makers.byte_events import sampled_parts
 from perfmapd.query.rows import (
     ClockSyncRow,
     CodeRow,
@@ -14,9 +15,9 @@ from perfmapd.query.rows import (
     SliceRow,
     ThreadRow,
 )
-from perfmapd.query.selection import Part, Selection
+from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.names import place_fields
-from perfmapd.query.symbolize.stacks import Detail, Frame, Stacks, Thread, wants_data
+from perfmapd.query.symbolize.stacks import Detail, Frame, Stacks, wants_data
 
 # They keep a row near a megabyte, since it passes through the recorder.
 _ITEMS_A_ROW, _BYTES_A_ROW = 2000, NODE_BYTES * STACKED_BYTES * TOTAL.size * 80
@@ -36,7 +37,7 @@ def profile(
     detail = Detail(lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds)
     stacks = Stacks(context, detail)
     sent_threads = sent_frames = sent_nodes = 0
-    for part in selection.parts(context):
+    for part in sampled_parts(context, selection):
         for _ in stacks.rounds(part, wants_data(context, part)):
             empty = _empty_slice(part, done=min(stacks.blocks_read / max(blocks, 1), 1.0))
             for threads in _pieces(list(map(_thread, stacks.threads[sent_threads:]))):

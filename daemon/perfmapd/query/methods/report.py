@@ -7,17 +7,19 @@ from operator import add
 from typing import Any, NamedTuple
 
 from perfmapd.errors import UsageError
+from perfmapd.model.units import BYTE_EVENTS
 from perfmapd.native.shares import NO_ROW, NodeSums
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import Coverage, CpuTime, seconds_per_period
+from perfmapd.query.makers.byte_events import sampled_parts
 from perfmapd.query.methods.status import lost_share, stack_advice
 from perfmapd.query.rows import EventTotals, ReportKey, ReportRow, ShareFields
-from perfmapd.query.selection import Part, Selection
+from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.frame_filter import shows_truncation
 from perfmapd.query.symbolize.function_names import is_called
-from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, Thread, wants_data
+from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, wants_data
 
 _Key = tuple[Any, ...]
 _NOTABLE_UNSAMPLED_SHARE = 0.01
@@ -109,12 +111,12 @@ def report(
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
     events: dict[str, _Sums] = defaultdict(_Sums)
     coverage = Coverage()
-    for part in selection.parts(context):
+    for part in sampled_parts(context, selection):
         coverage.add(part)
         for _ in stacks.rounds(part, wants_data(context, part)):
             _add_round(context, part, stacks, events)
     context.notes += stacks.notes()
-    if by in _BY_FRAME and shows_truncation(selection.kinds):
+    if by in _BY_FRAME and shows_truncation(selection.kinds) and selection.event not in BYTE_EVENTS:
         context.notes += stack_advice(context)
     if events and (sought := callers or callees):
         context.notes += _notes_on_name(stacks, sought)
@@ -129,7 +131,10 @@ def report(
         if common["unsampled_share"] >= _NOTABLE_UNSAMPLED_SHARE:
             context.notes.append(_unsampled_note(common["unsampled_share"]))
         for key, share in sorted(shares.items(), key=_rank):
-            yield {**name_of(*key), **_figures(share, sums.time, coverage), **common}
+            row: ReportRow = {**name_of(*key), **_figures(share, sums.time, coverage), **common}
+            if event in BYTE_EVENTS:
+                row["self_bytes"], row["total_bytes"] = share.self_period, share.total_period
+            yield row
 
 
 def _notes_on_name(stacks: Stacks, name: str) -> Iterator[str]:

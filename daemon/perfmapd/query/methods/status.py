@@ -131,6 +131,12 @@ def status_row(
         "worker_failures": totals.worker_failures,
         "lost_python_stacks": totals.lost_python_stacks,
         "python_problem": setup.python_problem,
+        "takes_map_stacks": setup.has_map_stacks,
+        "near_max_map_count": [
+            {"pid": pid, "comm": comm, "mappings": mappings, "limit": limit}
+            for pid, comm, mappings, limit, owner in summary.crowded
+            if viewer.user in (None, tuple(owner or ()))
+        ],
         "events": events,
         "event_units": {**inventory.event_units, **setup.event_units},
         "frequency": setup.frequency,

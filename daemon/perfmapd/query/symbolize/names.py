@@ -45,3 +45,4 @@ class Name:
 
 
 NOT_CODE = Name(None, reason="no executable mapping holds it")
+NO_STACK = Name("[no stack]", "[no stack]")

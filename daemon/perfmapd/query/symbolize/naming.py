@@ -21,14 +21,14 @@ from perfmapd.model.mapping import (
 )
 from perfmapd.model.procmaps import format_path
 from perfmapd.model.symbol_timeline import LookupResult
-from perfmapd.native.samples import Sample
+from perfmapd.native.samples import NO_STACK_IP, Sample
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.processes import Process
 from perfmapd.query.symbolize.file_names import FileNames
 from perfmapd.query.symbolize.generated import GeneratedCode, RunSymbols
 from perfmapd.query.symbolize.kernel_names import KernelNames
-from perfmapd.query.symbolize.names import NOT_CODE, Name
+from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, image_at
 from perfmapd.store.segment import Segment
@@ -55,7 +55,14 @@ class Namer:
     What needs the ELF worker is gathered, and filled in by `resolve_pending`.
     """
 
-    def __init__(self, context: Context, segment: Segment, with_lines: bool = False) -> None:
+    def __init__(
+        self,
+        context: Context,
+        segment: Segment,
+        with_lines: bool = False,
+        with_python_lines: bool = False,
+    ) -> None:
+        self._with_python_lines = with_lines or with_python_lines
         access = KernelAccess(context.viewer)
         self.kernel = KernelNames(context.recording.directory, segment, access)
         self._context, self._segment, self._with_lines = context, segment, with_lines
@@ -102,14 +109,14 @@ class Namer:
             return self._python_names.get(call) or self._of_python(call)
         if code and (life := code.holder(call, time_ns)):
             return self.of_mapped(code, life, call, time_ns)
-        return NOT_CODE
+        return NO_STACK if call == NO_STACK_IP else NOT_CODE
 
     def _of_python(self, word: int) -> Name:
         number, line = function_and_line(word)
         name = self._python_names[word] = Name(None, reason="its function was not stored")
         if function := self._segment.function(number):
             name.become(Name(function[1], function[0], "python"))
-            if self._with_lines:
+            if self._with_python_lines:
                 name.places = ((None, name.path, line or None),)
         return name
 

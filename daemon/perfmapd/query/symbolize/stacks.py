@@ -25,10 +25,10 @@ from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
 from perfmapd.numbered import Numbered
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
-from perfmapd.query.selection import Part
+from perfmapd.query.selection import Part, Thread
 from perfmapd.query.symbolize.advice import Adviser
 from perfmapd.query.symbolize.frame_filter import note_on_frameless, shows_truncation
-from perfmapd.query.symbolize.names import NOT_CODE, Name
+from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.python_notes import PythonNotes
 from perfmapd.query.symbolize.renamings import Renamings
@@ -45,18 +45,6 @@ class Detail(NamedTuple):
     addresses: bool = False
     backdating: bool = False
     kinds: frozenset[FrameKind] = KINDS_OF_CODE  # of the frames that are kept
-
-
-class Thread(NamedTuple):
-    """A thread under one name and cgroup, for one event."""
-
-    event: str
-    pid: int
-    tid: int
-    comm: str | None
-    process: str | None  # its name
-    cgroup: str | None
-    holder: int | None  # the process's id
 
 
 class Module(NamedTuple):
@@ -111,7 +99,7 @@ class Stacks:
         """Yields after each round, when the builder holds some more of the part's samples."""
         namer = Namer(self._context, part.segment, self._detail.lines)
         renamings = Renamings(namer, part.processes, part.segment.summary.tracked_ns)
-        blocks = map(self._counted, part.segment.sample_blocks(part.since_ns, part.until_ns))
+        blocks = map(self._counted, part.blocks())
         while self.builder.fill(blocks, part.since_ns, part.until_ns, with_data):
             self._label_threads(part)
             self._label_sites(part, namer, renamings)
@@ -142,15 +130,8 @@ class Stacks:
 
     def _label_threads(self, part: Part) -> None:
         def label(time_ns: int, pid: int, tid: int, event: int) -> int:
-            taken, process = part.takes(pid, tid, event, time_ns)
-            if not (taken and process):
-                blank = Thread(part.events[event], pid, tid, None, None, None, None)
-                return self._threads[blank] if taken else SKIP
-            names = process.comm(tid, time_ns), process.comm(pid, time_ns)
-            cgroup = process.cgroup(time_ns)
-            return self._threads[
-                Thread(part.events[event], pid, tid, *names, cgroup, process.fact.id)
-            ]
+            thread = part.thread(pid, tid, event, time_ns)
+            return self._threads[thread] if thread else SKIP
 
         keys = self.builder.threads()
         cuts = {pid: part.changes(pid) for pid in {key[0] for key in keys}}
@@ -193,7 +174,7 @@ class Stacks:
             return SKIP
         is_backdated = self._detail.backdating and name.is_backdated and not is_caller
         frame = Frame(name.symbol, name.path, kind, is_backdated, name.places)
-        has_address = site_kind != PYTHON_SITE
+        has_address = site_kind != PYTHON_SITE and name is not NO_STACK
         if self._detail.addresses and has_address and self._access.shows_address(address, kind):
             frame = frame._replace(address=address)
             if mapping:

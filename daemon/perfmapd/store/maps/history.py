@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
-from perfmapd.model.changes import Change
+from perfmapd.model.changes import Change, Kind
 from perfmapd.model.facts import EVERY_SPACE, Cause, InexactInterval, Label, SpaceFact
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import (
@@ -79,6 +79,9 @@ class MapHistory:
 
     def _space(self, id: int) -> SpaceFact:
         return SpaceFact(*self._db().execute("SELECT * FROM spaces WHERE id = ?", (id,)).fetchone())
+
+    def has_space(self, id: int) -> bool:
+        return bool(self._db().execute("SELECT 1 FROM spaces WHERE id = ?", (id,)).fetchone())
 
     def _line(self, space: int) -> list[SpaceFact]:
         line = [self._space(space)]
@@ -261,6 +264,16 @@ class MapHistory:
             return packing.unpack_changes(packed, count, self._backing, address)
         changes = history.changes() if (history := self._replayed(batch.space)) else []
         return [c for c in changes if address is None or c.start <= address < c.end]
+
+    def openings_and_moves(self, batch: ChangeBatch) -> list[Change]:
+        """Lists those of a batch's changes that made reserved memory accessible, or moved any."""
+        query = "SELECT packed, count FROM changes WHERE id = ?"
+        packed, count = self._db().execute(query, (batch.id,)).fetchone() or (None, 0)
+        if packed is None:
+            changes = self.changes(batch)
+        else:
+            changes = packing.unpack_protections_and_moves(packed, count)
+        return [c for c in changes if c.is_opening or c.kind is Kind.MOVED_IN]
 
     def changes_in_order(
         self, space: int, since_ns: int, until_ns: int, address: int | None = None

@@ -1,5 +1,6 @@
 """Packs changes, mappings, extents and PFNs into the index's blobs: a row each costs too much."""
 
+import re
 import sqlite3
 import struct
 from array import array
@@ -18,6 +19,8 @@ _CHANGE = struct.Struct("<QHhiQQQ")
 _EXTENT = struct.Struct("<QQQQq?QQ")
 _PFN = struct.Struct("<QQ")
 _KINDS = {int(kind): kind for kind in Kind}
+_KIND_OFFSET = 8
+_PROTECTION_OR_MOVE = re.compile(b"[%c%c]" % (Kind.MPROTECT, Kind.MOVED_IN))
 
 Columns = tuple[int | bytes, ...]  # of the index, after its space
 
@@ -99,6 +102,17 @@ def unpack_changes(
         )
         for time_ns, kind, perms, number, start, end, other in _unpack(_CHANGE, packed, count)
         if address is None or start <= address < end
+    ]
+
+
+def unpack_protections_and_moves(packed: bytes, count: int) -> list[Change]:
+    """Unpacks only these, without their paths. It is quick to pass over the rest."""
+    plain = decompressed(packed, count * _CHANGE.size)
+    places = _PROTECTION_OR_MOVE.finditer(plain[_KIND_OFFSET :: _CHANGE.size])
+    records = (_CHANGE.unpack_from(plain, place.start() * _CHANGE.size) for place in places)
+    return [
+        Change(time_ns, _KINDS[kind], start, end, other, perms, None)
+        for time_ns, kind, perms, _, start, end, other in records
     ]
 
 

@@ -1,8 +1,8 @@
 """Drops from a finished segment all that some users have there and no sample needs.
 
-That is the history of their data mappings with its stacks, and their processes and threads that came
-and went with no sample. What explains the segment's last crashes stays. The rest is copied to new
-files, so a reader or a power cut meets the old or the new, whole.
+That is the history of their data mappings with its stacks, and their processes and threads that
+came and went with no sample. What explains the segment's last crashes stays. The rest is copied to
+new files, so a reader or a power cut meets the old or the new, whole.
 """
 
 import errno

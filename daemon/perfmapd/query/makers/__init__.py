@@ -1,0 +1,1 @@
+"""Who made each change to a map, and so whose each piece of memory is."""

@@ -1,0 +1,51 @@
+"""What `crashes` must say of programs/crasher.c, here and in the guests."""
+
+from harness import PAGE
+
+
+def symbols(stack):
+    return [frame["symbol"] for frame in stack]
+
+
+def has_in_order(stack, *names):
+    """Whether a whole stack has these functions, leaf first."""
+    found = iter(symbols(stack))
+    return all(name in found for name in names) and stack[-1]["path"] != "[truncated]"
+
+
+def assert_unmapped_buffer(crash):
+    assert (crash["signal"], crash["cause"], crash["access"]) == ("SIGSEGV", "unmapped", "read")
+    assert int(crash["address"], 16) % PAGE == 8
+    assert symbols(crash["stack"])[:2] == ["read_buffer", "main"]
+    assert has_in_order(crash["mapped_by"], "make_buffer", "main")
+    assert has_in_order(crash["unmapped_by"], "free_buffer", "tidy")
+    assert crash["mapped_tid"] == crash["tid"] == crash["pid"] != crash["unmapped_tid"]
+    assert crash["unmapped_thread"] == "janitor"
+    assert crash["mapped_ns"] < crash["unmapped_ns"] <= crash["time_ns"] - 50_000_000
+    assert (crash["symbol"], crash["path"], crash["exact"]) == (None, "", True)
+
+
+def assert_unloaded_library(crash, library):
+    assert (crash["signal"], crash["cause"], crash["access"]) == ("SIGSEGV", "unmapped", "execute")
+    assert (crash["symbol"], crash["path"]) == ("greet", str(library))
+    assert crash["stack"][0]["address"] == crash["address"]
+    assert symbols(crash["stack"])[:3] == [None, "call_plugin", "main"]
+    assert has_in_order(crash["mapped_by"], "load_plugin", "main")
+    assert has_in_order(crash["unmapped_by"], "unload_plugin", "main")
+
+
+def limit_memory(cgroup):
+    """Gives a cgroup v2 of the test's own room for `hoard`, and for less than that of `creep`."""
+    (cgroup / "memory.max").write_text("44M")
+    if (swap := cgroup / "memory.swap.max").exists():
+        swap.write_text("0")
+
+
+def assert_out_of_memory(crash):
+    assert (crash["signal"], crash["cause"], crash["address"]) == ("SIGKILL", "out_of_memory", None)
+    hoard, creep = crash["largest"][:2]
+    assert hoard["bytes"] == 24 << 20
+    assert has_in_order(hoard["stack"], "hoard", "main")
+    assert creep["bytes"] == creep["mappings"] << 20 > 10 << 20
+    assert has_in_order(creep["stack"], "creep", "main")
+    assert [row["stack"] for row in crash["growing"]] == [creep["stack"]]
