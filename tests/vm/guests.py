@@ -34,6 +34,7 @@ _EVERY = [
     "pytest test_machine.py test_containers.py",
     "pytest test_targets.py",
     "pytest test_python.py",
+    "pytest test_makers.py",
     "python bystanders.py 3",
 ]
 _CYCLES = "pytest test_cycles.py"

@@ -22,9 +22,12 @@ NARROW_COMPILERS = {
 FLAGS = {
     "bystander": [],
     "chaos": [],
+    "crasher": ["-fomit-frame-pointer", "-w"],
     "frames": ["-O2", "-fomit-frame-pointer"],
+    "leaker": ["-fomit-frame-pointer"],
     "map_calls": [],
     "pinner": [],
+    "plugin": ["-shared", "-fPIC", "-DNAME=greet"],
     "puppet": [],
     "split": [],
 }

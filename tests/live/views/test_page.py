@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from harness import PIPES, Puppet, plugin, require_root
 from odd_names import NAMES
 from perfmapd.escapes import printable
 
@@ -126,3 +127,23 @@ def test_data_samples_are_drawn_among_all_mappings(opened, data_run, tmp_path):
     rectangles, points = map(int, re.findall(r"\d+", page.inner_text("#drawn")))
     assert rectangles >= len(recorder.ask("maps", toucher.pid)) - 2
     assert points > 20
+
+
+def test_a_rectangle_shows_the_calls_that_began_and_ended_it(opened, record, build, tmp_path):
+    require_root()
+    run = record("--", build("puppet.c"), **PIPES)
+    puppet = Puppet(run.process)
+    puppet.do("plugin", 300, 0, 0, 0, plugin(build, "greet"), "greet")
+    puppet.do("burn", 50)
+    puppet.quit()
+    page = opened(run.wait().export("html", tmp_path / "page.html"))
+    page.locator("#space").scroll_into_view_if_needed()
+    frame = page.locator("#space").bounding_box()
+
+    def tip_at(y):
+        page.mouse.move(frame["x"] + frame["width"] / 2, frame["y"] + y)
+        return page.inner_text("#tip")
+
+    tip = next(tip for tip in map(tip_at, range(5, 440, 5)) if "/plugin\n" in tip)
+    order = ["begun by", "dlopen", "ended by", "dlclose"]
+    assert sorted(order, key=tip.index) == order

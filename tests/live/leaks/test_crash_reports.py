@@ -8,14 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from crashing import (
-    assert_out_of_memory,
-    assert_unloaded_library,
-    assert_unmapped_buffer,
-    has_in_order,
-    limit_memory,
-    symbols,
-)
 from harness import (
     NO_PROBE,
     PIPES,
@@ -27,7 +19,16 @@ from harness import (
     require_root,
     wait_until,
 )
+from makers import (
+    assert_out_of_memory,
+    assert_unloaded_library,
+    assert_unmapped_buffer,
+    has_in_order,
+    limit_memory,
+    symbols,
+)
 from perfmapd import Client
+from perfmapd.store.retention.thinning import thin
 
 SEGV, ABORT = 128 + signal.SIGSEGV, 128 + signal.SIGABRT
 
@@ -240,3 +241,19 @@ def test_without_the_probe_each_command_says_that_it_needs_it(record, crasher):
     ):
         done = perfmapctl(*run.where(), *question)
         assert (done.returncode, "need the probe" in done.stderr) == (0, True), question
+
+
+def test_the_hooks_on_system_calls_take_stacks_too(crash):
+    _, found = crash("unmapped", env=os.environ | {"PERFMAPD_PROBE_HOOK": "syscalls"})
+    assert_unmapped_buffer(found)
+
+
+def test_thinning_drops_stacks_but_for_those_that_explain_a_crash(record, crasher, build):
+    script = f"{build('leaker.c')} 200 5 0 >/dev/null; {crasher} unmapped"
+    run = record("--", "sh", "-c", script, stdin=subprocess.DEVNULL).wait(SEGV)
+    (stacks,), crashes = run.state.glob("segments/*/map-stacks"), run.ask("crashes")
+    size = stacks.stat().st_size
+    thin(stacks.parent, {0}, set(), lambda: False)
+    assert stacks.stat().st_size < size / 4
+    assert run.ask("crashes") == crashes
+    assert_unmapped_buffer(crashes[0])

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from crashing import has_in_order, symbols
 from harness import (
     BIN,
     NOBODY,
@@ -28,18 +27,13 @@ from harness import (
     rows_of,
     wait_until,
 )
+from makers import MIB, assert_both_leaks, has_in_order, row_of, symbols
 from perfmapd import Client
 
-MIB = 1 << 20
 READ, BOTH = mmap.PROT_READ, mmap.PROT_READ | mmap.PROT_WRITE
 ANONYMOUS, FIXED = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, 0x10
 MAY_MOVE_TO = 3  # MREMAP_MAYMOVE and MREMAP_FIXED
 ARENA, PAGES = 0x20_0000_0000, 96
-
-
-def row_of(rows, function):
-    (row,) = [row for row in rows if function in symbols(row["stack"] or [])]
-    return row
 
 
 @pytest.fixture
@@ -58,14 +52,6 @@ def leak(record, build):
 def finish(run):
     run.process.stdin.close()
     return run.wait()
-
-
-def assert_both_leaks(rows, rounds):
-    large, small = row_of(rows, "leak_large"), row_of(rows, "leak_small")
-    assert (large["bytes"], large["mappings"], rows[0]) == (rounds * MIB, rounds, large)
-    assert (small["bytes"], small["mappings"]) == (rounds * 3 * PAGE, rounds)
-    assert has_in_order(small["stack"], "leak_small", "main")
-    assert not any("churn" in symbols(row["stack"] or []) for row in rows)
 
 
 def test_two_leaks_amid_churn_are_reported_to_the_byte(leak):

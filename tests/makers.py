@@ -1,6 +1,8 @@
-"""What `crashes` must say of programs/crasher.c, here and in the guests."""
+"""What must be said of programs/leaker.c and programs/crasher.c, here and in the guests."""
 
 from harness import PAGE
+
+MIB = 1 << 20
 
 
 def symbols(stack):
@@ -11,6 +13,19 @@ def has_in_order(stack, *names):
     """Whether a whole stack has these functions, leaf first."""
     found = iter(symbols(stack))
     return all(name in found for name in names) and stack[-1]["path"] != "[truncated]"
+
+
+def row_of(rows, function):
+    (row,) = [row for row in rows if function in symbols(row["stack"] or [])]
+    return row
+
+
+def assert_both_leaks(rows, rounds):
+    large, small = row_of(rows, "leak_large"), row_of(rows, "leak_small")
+    assert (large["bytes"], large["mappings"], rows[0]) == (rounds * MIB, rounds, large)
+    assert (small["bytes"], small["mappings"]) == (rounds * 3 * PAGE, rounds)
+    assert has_in_order(small["stack"], "leak_small", "main")
+    assert not any("churn" in symbols(row["stack"] or []) for row in rows)
 
 
 def assert_unmapped_buffer(crash):

@@ -1,0 +1,78 @@
+"""Leaks and crashes, on this kernel's hooks and this machine's registers."""
+
+import subprocess
+from pathlib import Path
+
+from cpython import SYSTEM
+from harness import PIPES, inside
+from makers import (
+    assert_both_leaks,
+    assert_out_of_memory,
+    assert_unloaded_library,
+    assert_unmapped_buffer,
+    has_in_order,
+    limit_memory,
+    symbols,
+)
+from vm.guest import PROGRAMS, ask, with_hooks
+
+CRASHER = PROGRAMS / "crasher"
+
+
+def crash_of(machine, spawn, *command):
+    (process := spawn(*command, stdin=subprocess.DEVNULL)).wait()
+    (crash,) = ask(machine.socket, "crashes", pids=[process.pid])
+    return crash
+
+
+def test_two_leaks_amid_churn(machine, spawn):
+    leaker = spawn(PROGRAMS / "leaker", 50, 5, 20_000, **PIPES)
+    assert_both_leaks(ask(machine.socket, "leaks", int(leaker.stdout.readline())), 50)
+
+
+def test_an_unmapped_buffer(machine, spawn):
+    assert_unmapped_buffer(crash_of(machine, spawn, CRASHER, "unmapped"))
+
+
+def test_an_unloaded_library(machine, spawn):
+    library = PROGRAMS / "plugin"
+    assert_unloaded_library(crash_of(machine, spawn, CRASHER, "unloaded", library), library)
+
+
+def test_a_move_a_protection_and_a_handler(machine, spawn):
+    for way, field, function in (
+        ("moved", "unmapped_by", "move_buffer"),
+        ("sealed", "protected_by", "seal_buffer"),
+        ("handler-aborts", "unmapped_by", "free_buffer"),
+    ):
+        crash = crash_of(machine, spawn, CRASHER, way)
+        assert has_in_order(crash[field], function, "main")
+        assert has_in_order(crash["mapped_by"], "make_buffer", "main")
+        assert crash["access"] == ("write" if way == "sealed" else "read")
+
+
+def test_an_oom_kill(machine, spawn):
+    Path("/sys/fs/cgroup/cgroup.subtree_control").write_text("+memory")
+    (cgroup := Path("/sys/fs/cgroup/small")).mkdir()
+    limit_memory(cgroup)
+    assert_out_of_memory(crash_of(machine, spawn, *inside(cgroup, CRASHER, "greedy")))
+
+
+def test_pythons_frames_are_read_in_both_hooks(machine, spawn):
+    code = """if 1:
+        import ctypes, mmap, time
+        def make(): return mmap.mmap(-1, 1 << 16)
+        def peek(address): ctypes.string_at(address, 8)
+        time.sleep(2)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory := make()))
+        memory.close()
+        peek(address)"""
+    crash = crash_of(machine, spawn, SYSTEM, "-c", code)
+    assert "make" in symbols(crash["mapped_by"])
+    assert "peek" in symbols(crash["stack"])
+
+
+def test_kprobes_take_stacks_too(record):
+    options = {"stdin": subprocess.DEVNULL, "env": with_hooks("kprobes")}
+    (crash,) = record("--", CRASHER, "unmapped", **options).wait(139).ask("crashes")
+    assert_unmapped_buffer(crash)
