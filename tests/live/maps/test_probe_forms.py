@@ -9,7 +9,8 @@ from harness import ROOT, output, patched, require_root, rows_of
 
 # As in Debian's 6.1 and 6.12 for arm64.
 ARM64 = {"pt_regs.regs": 0, "pt_regs.pstate": 264, "pt_regs.orig_x0": 272, "pt_regs.syscallno": 280}
-ARM64 |= {"pt_regs.pc": 256, "thread_struct.uw": 112, "thread_struct.fault_code": 720}
+# The first is loaded directly, so it must lie within this kernel's structure.
+ARM64 |= {"pt_regs.pc": 128, "thread_struct.uw": 112, "thread_struct.fault_code": 720}
 RED_BLACK = {"mm_struct.mm_mt": None, "mm_struct.mm_rb": 8, "vm_area_struct.vm_rb": 32}
 LOAD = """
 import runpy, sys

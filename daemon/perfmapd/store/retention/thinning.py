@@ -31,11 +31,14 @@ CREATE TEMP TABLE started (ns INT);
 CREATE TEMP TABLE sampled (pid INT, tid INT, PRIMARY KEY (pid, tid));
 """
 _CHOOSE = """
+CREATE TEMP TABLE last_spaces AS
+SELECT process, space, max(since_ns) FROM old.tenancies GROUP BY process;
+
 -- A space stays whole if another user's has inherited its mappings, or if it crashed.
 CREATE TEMP TABLE thinned (id INTEGER PRIMARY KEY);
 INSERT INTO thinned WITH RECURSIVE needed(id) AS (
     SELECT parent FROM old.spaces WHERE owner NOT IN owners AND parent NOTNULL
-    UNION SELECT space FROM old.tenancies WHERE process IN (
+    UNION SELECT space FROM last_spaces WHERE process IN (
         SELECT process FROM old.crashes GROUP BY process ORDER BY max(time_ns) DESC LIMIT 16
     )
     UNION SELECT parent FROM old.spaces JOIN needed USING (id) WHERE parent NOTNULL
@@ -56,7 +59,7 @@ INSERT INTO kept WITH RECURSIVE used(id) AS (
 """
 _WITH_STACKS = """
 SELECT DISTINCT pid FROM old.processes WHERE id IN (
-    SELECT process FROM old.tenancies WHERE space NOT IN thinned
+    SELECT process FROM last_spaces WHERE space NOT IN thinned
     UNION SELECT process FROM old.crashes
 )
 """
