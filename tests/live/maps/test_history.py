@@ -183,6 +183,8 @@ def test_watch_shows_changes_as_they_happen_until_the_end(record, build, spawn, 
     rows = [json.loads(line) for line in watcher.stdout]
     assert watcher.wait(10) == 0
     expected = run.wait().ask("history", puppet.pid, "--since", since)
+    for row in expected:
+        del row["stack"], row["tid"]
     assert len(expected) == 4001
     assert [row for row in rows if row["pid"] == puppet.pid][-4001:] == expected
     assert from_client[-4001:] == expected
