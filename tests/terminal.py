@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import re
 import select
 import struct
 import subprocess
@@ -42,9 +43,12 @@ class Terminal:
 
     def expect(self, text, after=b""):
         """Types something, and waits for what is new on the screen to have this."""
+        self.expect_match(re.escape(text.encode()), after)
+
+    def expect_match(self, pattern, after=b""):
         start, deadline = len(self.shown), time.monotonic() + 30
         os.write(self._fd, after)
-        while text.encode() not in self.shown[start:]:
+        while not re.search(pattern, self.shown[start:]):
             assert self._read(), self.shown[-2000:]
             assert time.monotonic() < deadline, self.shown[-2000:]
 

@@ -23,6 +23,7 @@ from harness import (
     now,
     output,
     perfmapctl,
+    require,
     require_root,
     rows_of,
     wait_until,
@@ -306,8 +307,7 @@ def test_status_and_the_log_warn_near_the_limit_on_mappings(watched):
     run, puppet = watched
     assert run.begun().status()["near_max_map_count"] == []
     limit = int(Path("/proc/sys/vm/max_map_count").read_text())
-    if limit > 100_000:
-        pytest.skip("needs the usual vm.max_map_count")
+    require(limit <= 100_000, "needs the kernel's own vm.max_map_count, 65530")
     puppet.do("fill")
     (near,) = wait_until(lambda: run.status()["near_max_map_count"])
     assert (near["pid"], near["limit"], near["mappings"] > 0.9 * limit) == (puppet.pid, limit, True)

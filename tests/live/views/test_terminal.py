@@ -51,7 +51,7 @@ def test_long_work_has_a_bar_on_a_terminal_and_heeds_no_color(tmp_path):
     command = BIN / "perfmapctl", "--state-dir", tmp_path / "state", "import", "-"
     for environment, is_coloured in (({"NO_COLOR": ""}, True), ({"NO_COLOR": "1"}, False)):
         with Terminal(*command, stdin=subprocess.PIPE, **environment) as terminal:
-            terminal.expect("0:00:01")
+            terminal.expect_match(rb"0:00:(?!00)\d\d")  # a busy machine may not draw each second
             terminal.process.stdin.close()
             assert terminal.finish() == 1
             assert b"Reading" in terminal.shown
