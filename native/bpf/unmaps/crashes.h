@@ -119,9 +119,24 @@ int faulting(struct bpf_raw_tracepoint_args *ctx) {
     return 0;
 }
 
+// For a thread that takes SIGKILL, and again as a process's last thread exits. The first may be too
+// early, since a victim is marked after it is signalled, and on some kernels the second follows
+// EXIT.
+static void report_if_out_of_memory(void *ctx, u64 task) {
+    u64 signal = word(task + AT_task_struct_signal);
+    // The kernel also marks a process that was exiting anyway.
+    if (word(signal + AT_signal_struct_oom_mm) &&
+        half(signal + AT_signal_struct_group_exit_code) == SIGKILL)
+        SEND(
+            PM_CRASHED,
+            PM_CRASHED_BY_OOM, [PM_CRASHED_NS] = bpf_ktime_get_ns(), [PM_CRASHED_SIGNAL] = SIGKILL);
+}
+
 // signal_deliver.
 int crashing(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = bpf_get_current_task();
+    if ((u32)ctx->args[0] == SIGKILL && is_current_wanted())
+        report_if_out_of_memory(ctx, task);
     if (fate_of(ctx, task) != FATAL)
         return 0;
     struct fault fault = {};
@@ -137,15 +152,4 @@ int crashing(struct bpf_raw_tracepoint_args *ctx) {
     wake_drain(ctx);
 #endif
     return 0;
-}
-
-// For the last thread of a process, as it exits.
-static void report_if_out_of_memory(void *ctx, u64 task) {
-    u64 signal = word(task + AT_task_struct_signal);
-    // The kernel also marks a process that was exiting anyway.
-    if (word(signal + AT_signal_struct_oom_mm) &&
-        half(signal + AT_signal_struct_group_exit_code) == SIGKILL)
-        SEND(
-            PM_CRASHED,
-            PM_CRASHED_BY_OOM, [PM_CRASHED_NS] = bpf_ktime_get_ns(), [PM_CRASHED_SIGNAL] = SIGKILL);
 }

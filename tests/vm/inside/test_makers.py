@@ -3,8 +3,10 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from cpython import SYSTEM
-from harness import PIPES, inside
+from harness import PIPES, inside, output, wait_until
 from makers import (
     assert_both_leaks,
     assert_out_of_memory,
@@ -14,9 +16,23 @@ from makers import (
     limit_memory,
     symbols,
 )
-from vm.guest import PROGRAMS, ask, with_hooks
+from vm.guest import PROGRAMS, ask, status_of, with_hooks
 
 CRASHER = PROGRAMS / "crasher"
+
+
+@pytest.fixture(scope="module")
+def machine(machine):
+    """In emulation the first unwind rules take so long that stacks find no room to wait in."""
+
+    def has_room():
+        before = status_of(machine.socket)["skipped_map_stacks"]
+        output(PROGRAMS / "leaker", 50, 5, 20_000, stdin=subprocess.DEVNULL)
+        ask(machine.socket, "ps")
+        return status_of(machine.socket)["skipped_map_stacks"] == before
+
+    wait_until(has_room)
+    return machine
 
 
 def crash_of(machine, spawn, *command):
