@@ -38,8 +38,13 @@ struct account {
     u64 paid_ns, faults_paid_ns;  // when each debt will have been paid off
 };
 
+struct site {
+    u64 paid_ns;
+    u64 refused_tick;
+};
+
 BPF_ARRAY(accounts, struct account, ACCOUNTS);
-BPF_ARRAY(sites, u64, SITES);
+BPF_ARRAY(sites, struct site, SITES);
 BPF_ARRAY(machine_paid, u64, 1);
 
 static struct account *account_of(u32 tgid) {
@@ -60,15 +65,25 @@ INLINE u64 debt_of(u64 paid_ns, u64 now) {
     return is_less(now, paid_ns) * (paid_ns - now);
 }
 
+static struct site *site_of(u64 hash) {
+    u32 slot = hash % SITES;
+    return sites.lookup(&slot);
+}
+
 // Counts a call from a site. Returns 1 if the site is rare, or else 0.
-static u64 is_rare(u64 site, u64 now) {
-    u32 slot = site % SITES;
-    u64 *paid_ns = sites.lookup(&slot);
-    if (!paid_ns)
-        return 0;
-    u64 debt = debt_of(*paid_ns, now);
-    *paid_ns = now + debt + SITE_PRICE_NS * is_less(debt, 2 * SITE_LIMIT_NS);
+INLINE u64 is_rare(struct site *site, u64 now) {
+    u64 debt = debt_of(site->paid_ns, now);
+    site->paid_ns = now + debt + SITE_PRICE_NS * is_less(debt, 2 * SITE_LIMIT_NS);
     return is_less(debt, SITE_LIMIT_NS);
+}
+
+// A time that is far cheaper to read than the clock, where the kernel is new enough.
+INLINE u64 tick(void) {
+#if UNDER_LOCK
+    return bpf_jiffies64();
+#else
+    return bpf_ktime_get_ns() >> 22;
+#endif
 }
 
 // Charges a stack to a process's debt and to the machine's. Returns whether both could afford it.
@@ -100,17 +115,25 @@ INLINE u64 class_of(u64 size) {
 // Decides on a call of this size. Its site is told by the depth of the stack, which is cheap.
 static int can_afford_call(struct account *account, u32 tgid, u32 name, u64 size, u64 prot,
                            u64 sp) {
+    struct site *site = site_of(mix(mix(MIXER, sp), (u64)tgid << 16 | class_of(size) << 8 | name));
+    if (!site || site->refused_tick == tick())  // as nearly every call of a storm is
+        return 0;
     u64 now = bpf_ktime_get_ns();
-    u64 site = mix(mix(MIXER, sp), (u64)tgid << 16 | class_of(size) << 8 | name);
     u64 is_notable = is_less(LARGE_BYTES - 1, size) | is_less(0, prot & PROT_EXEC);
     u64 limit_ns = LIMIT_NS * (1 + is_notable + 2 * is_rare(site, now));
-    return charge(&account->paid_ns, PRICE_NS, limit_ns, now);
+    if (charge(&account->paid_ns, PRICE_NS, limit_ns, now))
+        return 1;
+    site->refused_tick = tick();
+    return 0;
 }
 
 static int can_afford_fault(u32 tgid, u64 pc, u64 now) {
     struct account *account = account_of(tgid);
-    u64 limit_ns = FAULT_LIMIT_NS * (1 + 100 * is_rare(mix(mix(MIXER, pc), tgid), now));
-    return account && charge(&account->faults_paid_ns, FAULT_PRICE_NS, limit_ns, now);
+    struct site *site = site_of(mix(mix(MIXER, pc), tgid));
+    if (!account || !site)
+        return 0;
+    u64 limit_ns = FAULT_LIMIT_NS * (1 + 100 * is_rare(site, now));
+    return charge(&account->faults_paid_ns, FAULT_PRICE_NS, limit_ns, now);
 }
 
 // Follows a process that is starting. Returns whether this call is still the loader's.
