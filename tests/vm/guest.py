@@ -56,5 +56,6 @@ def short_lives_that_nobody_sees(socket):
     """Runs processes that exit, exec and are killed, and returns the names that their user sees."""
     script = "true=/bin/true; $true; /usr/bin/env $true; dash -c 'kill -9 $$' || /bin/echo"
     output(*as_user(NOBODY, "bash", "-c", script), cwd="/")
+    ask(socket, "ps")  # which waits until the recorder is not behind
     asking = as_user(NOBODY, "perfmapctl", "--socket", socket, "ps", "--json")
     return sorted(row["comm"] for row in rows_of(output(*asking, cwd="/")))

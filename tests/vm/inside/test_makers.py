@@ -89,6 +89,8 @@ def test_pythons_frames_are_read_in_both_hooks(machine, spawn):
 
 
 def test_kprobes_take_stacks_too(record):
-    options = {"stdin": subprocess.DEVNULL, "env": with_hooks("kprobes")}
-    (crash,) = record("--", CRASHER, "unmapped", **options).wait(139).ask("crashes")
+    run = record("--", CRASHER, "unmapped", stdin=subprocess.PIPE, env=with_hooks("kprobes"))
+    ask(run.begun().socket, "report")  # the ELF worker starts slower here than a run's end waits
+    run.process.stdin.close()
+    (crash,) = run.wait(139).ask("crashes")
     assert_unmapped_buffer(crash)
