@@ -24,6 +24,7 @@ def gaps():
 def burn(unit):
     """Runs as nobody, in a unit of its own. Returns the samples in each of its three functions."""
     flags = "--quiet", "--uid=nobody", "--property=Type=oneshot", f"--unit={unit}"
+    ask(SOCKET, "ps")  # a tracker that is behind at its start would find the unit's cgroup gone
     output("systemd-run", *flags, PROGRAMS / "split", 4, 10)
     return burnt(unit)
 
