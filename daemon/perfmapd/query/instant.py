@@ -4,6 +4,7 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.model.facts import MmBinding
 from perfmapd.model.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
@@ -144,3 +145,12 @@ def _not_watched(pid: int, what: str) -> PerfmapdError:
         f"pid {pid} {what} that time.\n"
         "`perfmapctl ps` shows when it lived. Without --at you get its last recorded moment."
     )
+
+
+def seen_instant(
+    segment: Segment, access: Access, process: Process, binding: MmBinding, time_ns: int
+) -> Instant:
+    """Gives a process's space at a time at which the viewer may see it."""
+    timeline = process.timeline(binding, False, time_ns, time_ns)
+    horizon_ns = max(access.intervals(process.fact.id, 0, time_ns))[0]
+    return Instant(segment, process, timeline, time_ns, horizon_ns=horizon_ns)

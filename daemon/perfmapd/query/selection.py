@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.model.facts import MmBinding
 from perfmapd.model.frames import KINDS_OF_CODE, FrameKind, kinds_named
 from perfmapd.model.units import BYTE_EVENTS
 from perfmapd.native.samples import UNSAMPLED_IP, Sample, SampleBlock
@@ -137,6 +138,16 @@ class Part:
         """Describes a sample's thread, if the sample is taken."""
         taken, process = self.takes(pid, tid, event, time_ns)
         return thread_of(self.events[event], process, pid, tid, time_ns) if taken else None
+
+    def bindings(self) -> Iterator[tuple[Process, MmBinding, int, int]]:
+        """Yields each selected pid's use of a space, with two times in which it may be seen."""
+        for fact in self.segment.processes():
+            if not self.takes_pid(fact.pid):
+                continue
+            process = Process(self.segment, fact)
+            for binding in process.mm_bindings:
+                for first_ns, last_ns in self.access.parts_of(binding):
+                    yield process, binding, first_ns, last_ns
 
     def blocks(self) -> Iterator[SampleBlock]:
         return self.segment.sample_blocks(self.since_ns, self.until_ns)

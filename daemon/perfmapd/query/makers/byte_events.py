@@ -167,13 +167,8 @@ def _mapped(context: Context, selection: Selection) -> Iterator[Part]:
 def _uses_of_spaces(part: Part) -> Iterator[tuple[Process, int, int, int]]:
     """Yields a process, a space and two times. A space that is shared comes only once."""
     done: dict[int, int] = {}  # by space: until when
-    for fact in part.segment.processes():
-        if not part.takes_pid(fact.pid):
-            continue
-        process = Process(part.segment, fact)
-        for binding in process.mm_bindings:
-            for first_ns, last_ns in part.access.parts_of(binding):
-                first_ns = max(first_ns, part.since_ns, done.get(binding.space, -1) + 1)
-                if first_ns <= (last_ns := min(last_ns, part.until_ns)):
-                    done[binding.space] = last_ns
-                    yield process, binding.space, first_ns, last_ns
+    for process, binding, first_ns, last_ns in part.bindings():
+        first_ns = max(first_ns, part.since_ns, done.get(binding.space, -1) + 1)
+        if first_ns <= (last_ns := min(last_ns, part.until_ns)):
+            done[binding.space] = last_ns
+            yield process, binding.space, first_ns, last_ns

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perfmapd.model.facts import ProcessFact
 from perfmapd.query.context import Context
-from perfmapd.query.instant import Instant
+from perfmapd.query.instant import Instant, seen_instant
 from perfmapd.query.processes import Process
 from perfmapd.query.selection import Part, Selection
 
@@ -65,9 +65,6 @@ def _instant(part: Part, fact: ProcessFact, time_ns: int) -> Iterator[Instant]:
     if seen_ns is None:
         return
     process = Process(part.segment, fact)
-    if (binding := process.mm_binding_at(seen_ns)) and part.takes_thread(
-        process, fact.pid, seen_ns
-    ):
-        timeline = process.timeline(binding, False, seen_ns, seen_ns)
-        horizon_ns = max(part.access.intervals(fact.id, 0, seen_ns))[0]
-        yield Instant(part.segment, process, timeline, seen_ns, horizon_ns=horizon_ns)
+    binding = process.mm_binding_at(seen_ns)
+    if binding and part.takes_thread(process, fact.pid, seen_ns):
+        yield seen_instant(part.segment, part.access, process, binding, seen_ns)

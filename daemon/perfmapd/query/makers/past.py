@@ -8,7 +8,7 @@ from perfmapd.model.facts import SpaceFact
 from perfmapd.model.frames import KINDS_OF_CODE, FrameKind
 from perfmapd.query.access import Access
 from perfmapd.query.context import Context
-from perfmapd.query.instant import Instant
+from perfmapd.query.instant import Instant, seen_instant
 from perfmapd.query.makers.map_stacks import Maker, MapStacks
 from perfmapd.query.processes import Processes
 from perfmapd.store.segment import Segment
@@ -83,7 +83,5 @@ class Past:
         for pid, binding in segment.mm_users(stretch.space.id, time_ns, time_ns):
             process = processes.at(pid, time_ns)
             if process and access.allows(process.fact.id, time_ns):
-                timeline = process.timeline(binding, False, time_ns, time_ns)
-                horizon_ns = max(access.intervals(process.fact.id, 0, time_ns))[0]
-                return Instant(segment, process, timeline, time_ns, horizon_ns=horizon_ns)
+                return seen_instant(segment, access, process, binding, time_ns)
         return None

@@ -7,7 +7,7 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, Si
 
 from perfmapd.model.signals import Signal, Trait
 from perfmapd.query.context import Context
-from perfmapd.query.instant import Instant
+from perfmapd.query.instant import Instant, seen_instant
 from perfmapd.query.makers.faults import FaultFinder, Finding
 from perfmapd.query.makers.leak_rows import Leaks
 from perfmapd.query.makers.map_stacks import Maker, MapStacks, Taken, rows_of, what_is_needed
@@ -77,9 +77,7 @@ def _instant(part: Part, process: Process, signal: Signal) -> Instant | None:
     time_ns = max(signal.time_ns, part.segment.summary.started_ns + 1)
     if not (binding := process.mm_binding_at(time_ns)):
         return None
-    timeline = process.timeline(binding, False, time_ns, time_ns)
-    horizon_ns = max(part.access.intervals(process.fact.id, 0, time_ns))[0]
-    return Instant(part.segment, process, timeline, time_ns, horizon_ns=horizon_ns)
+    return seen_instant(part.segment, part.access, process, binding, time_ns)
 
 
 def _without_the_map(signal: Signal) -> tuple[str, str]:

@@ -55,14 +55,9 @@ def stretches_in(
     """Yields a pid and its mappings, for each use of a space that is selected and may be seen."""
     summary = part.segment.summary
     context.notes += notes_on_thinning(summary, context.viewer.user)
-    for fact in part.segment.processes():
-        if not part.takes_pid(fact.pid):
-            continue
-        process = Process(part.segment, fact)
-        for mm_binding in process.mm_bindings:
-            for low, high in part.access.parts_of(mm_binding):
-                low, high = max(low, summary.started_ns), min(high, summary.tracked_ns)
-                yield fact.pid, _between(part, process, mm_binding, low, high, code_only)
+    for process, mm_binding, low, high in part.bindings():
+        low, high = max(low, summary.started_ns), min(high, summary.tracked_ns)
+        yield process.fact.pid, _between(part, process, mm_binding, low, high, code_only)
 
 
 def _between(
