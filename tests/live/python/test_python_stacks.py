@@ -41,17 +41,25 @@ def outline(sample):
     return " ".join(words)
 
 
+def out_of_order(samples, order):
+    """Lists the outlines that do not match this pattern."""
+    return [words for words in map(outline, samples) if not re.fullmatch(order, words)]
+
+
 def test_each_scene_has_its_whole_stack_in_true_order(record, python):
     run, truths = record_scenes(record, python, 0.1, *USUAL_SCENES)
     samples = run.ask("samples", "--lines")
     assert_whole(samples, truths)
 
     unwound = [(s, t["scene"]) for s, t in held(samples, truths) if s["truncated"] is False]
-    in_kernel = [outline(s) for s, scene in unwound if scene == "callback"]
-    in_kernel = [words for words in in_kernel if re.search("<lambda>.* k$", words)]
-    order = r"(n )+<module> (n )*callback (n )+key (n )*hold (n )*<lambda> (n )+(k ?)+"
-    assert in_kernel
-    assert all(re.fullmatch(order, words) for words in in_kernel), in_kernel
+    called_back = [s for s, scene in unwound if scene == "callback"]
+    in_kernel = [s for s in called_back if re.search("<lambda>.* k$", outline(s))]
+    reading = [s for s in in_kernel if "vfs_read" in {frame["symbol"] for frame in s["stack"]}]
+    callers = r"(n )+<module> (n )*callback (n )+key (n )*hold (n )*<lambda> "
+    assert reading
+    assert out_of_order(reading, callers + "(n )+(k ?)+") == []
+    # An interrupt enters the kernel straight from the lambda's own bytecode.
+    assert out_of_order(in_kernel, callers + "(n )*(k ?)+") == []
     in_zlib = [s for s, _ in unwound if "deflate" in {frame["symbol"] for frame in s["stack"]}]
     assert len({sample["tid"] for sample in in_zlib}) == 3
     evaluators = [s for s, _ in unwound if EVALUATOR in {f["symbol"] for f in s["stack"]}]
