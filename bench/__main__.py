@@ -31,6 +31,7 @@ from cases import (
     storm,
     tracker,
     unwinding,
+    waits,
 )
 from loads import scratch
 
@@ -42,6 +43,8 @@ GOALS: dict[str, Case] = {
     "machine": machine.machine,
     "getppid": calm.getppid,
     "python": python.python,
+    "pgbench": waits.pgbench,
+    "ping-pong": waits.ping_pong,
     "storm": storm.storm,
     "build": launches.build,
     "launch": launches.launch,

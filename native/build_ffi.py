@@ -38,7 +38,7 @@ class Module(NamedTuple):
             f"perfmapd.{self.name}",
             "\n".join(f'#include "{header}"' for header in self.headers),
             sources=self.sources(),
-            depends=sorted(map(str, [NATIVE / "records.h", *NATIVE.glob("*/*.h")])),
+            depends=sorted(map(str, NATIVE.rglob("*.h"))),
             include_dirs=[str(NATIVE)],
             libraries=self.libraries,
             extra_compile_args=FLAGS + strictness,
@@ -53,8 +53,9 @@ def _has_zydis() -> bool:
     return b"ZYDIS_MAX_OPERAND_COUNT_VISIBLE" in found.stdout
 
 
-_FOLDERS = ["base", "perf", "format", "unwind", "runtimes", "drain", "tracker", "jit", "query"]
-_HEADERS = ["records.h", "runtimes/messages.h", *(f"{folder}/api.h" for folder in _FOLDERS)]
+_FOLDERS = [*("base", "perf", "format", "unwind", "runtimes", "waits"), *("drain", "tracker", "jit", "query")]
+_MESSAGES = ["records.h", "runtimes/messages.h", "waits/messages.h"]
+_HEADERS = [*_MESSAGES, *(f"{folder}/api.h" for folder in _FOLDERS)]
 CORE = Module("_ffi", _HEADERS, _FOLDERS, ["zstd", "z"])
 ELF = Module("_elf", ["elf/api.h"], ["elf"], ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis())
 

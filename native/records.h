@@ -84,6 +84,8 @@ enum pm_call {
     // These are no calls, but other occasions for a stack.
     PM_CALL_CRASH = 13,
     PM_CALL_HANDLED_FAULT = 14,
+    PM_CALL_WAIT = 15,
+    PM_CALL_WAKING = 16,
 };
 
 // Which of a process's changes are left out, because it is over its budget.
@@ -202,6 +204,27 @@ struct pm_occasion {
     uint8_t is_bad_jump;  // the pc is what could not be reached
 };
 
+// ---- Waits ----
+
+// A record of the file of waits has these in the place of an event.
+enum {
+    PM_WAIT = 0x8000,  // every one
+
+    PM_WAIT_STATE = 3,  // a mask, for one of the next four
+    PM_SLEEPING = 0,
+    PM_ON_DISK = 1,
+    PM_RUNNABLE = 2,
+    // It is no wait, but the thread that ended one. Its period is the waiter's pid << 32 | tid.
+    PM_WAKER = 3,
+
+    // It was chosen among short waits, and stands for its period. Any other lasted for its period,
+    // up to its time.
+    PM_WAIT_ESTIMATED = 4,
+    PM_WAIT_BEGAN_EARLIER = 8,
+    PM_WAIT_GOES_ON = 16,
+    PM_WAIT_INTERRUPTED = 32,  // a timer or a device ended it, and no thread
+};
+
 // ---- Markers among a sample's callers ----
 
 // No address lies in the top 4,095 values, so perf_event and the unwinder use them as markers.
@@ -222,7 +245,7 @@ enum {
     // In the place of an ip. The record is no sample: its period is CPU time that its thread's
     // samples do not account for.
     PM_UNSAMPLED = -4010,
-    // Likewise, in a query. The period is bytes that were mapped with no stack taken.
+    // Likewise: no stack was taken of this wait or, in a query, of these bytes that were mapped.
     PM_NO_STACK = -4011,
 
     // Python's frames follow. They take the place of the native frame before, which runs them.

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from loads import LEVELS, built, running, scratch
-from perfmapd.native.drain import Drain, Ring
+from perfmapd.native.drain import Drain, Files, Ring
 from perfmapd.native.syscalls import Field
 from perfmapd.store.recording import Recording
 from recorders import FP, Tool, perf, perfmapd, rows
@@ -69,7 +69,7 @@ def _replay(stream: bytes, ends: list[int]) -> Figures:
     head, seconds = 0, 0.0
     writing = ThreadPoolExecutor(1).submit(_seconds_of_writing, drain)
     with mmap.mmap(fd, 0) as ring, open("samples", "wb") as one, open("journal", "wb") as other:
-        drain.flush(one.fileno(), other.fileno())
+        drain.flush(Files(one.fileno(), other.fileno()))
         for start, end in [*zip([0, *ends], ends, strict=False)] * LAPS:
             while start < end:
                 at = page + head % RING

@@ -24,6 +24,8 @@ from perfmapd.query.rows import (
     REPORT,
     RESOLVE,
     SAMPLES,
+    WAITS,
+    WaitRow,
     SHARED,
     ChangeRow,
     CrashRow,
@@ -158,6 +160,18 @@ class Client:
         """Gives self and total shares, for each event."""
         view = {"by": by, "callers": callers, "callees": callees, "frames": _kinds(frames)}
         return list(self._rows(REPORT, filters | view))
+
+    def waits(
+        self,
+        *,
+        top: int | None = None,
+        lines: bool = False,
+        frames: str | Iterable[str] | None = None,
+        **filters: Any,
+    ) -> list[WaitRow]:
+        """Gives the longest waits, each with the thread that ended it."""
+        view = {"top": top, "lines": lines, "frames": _kinds(frames)}
+        return list(self._rows(WAITS, filters | view))
 
     def objects(self, **filters: Any) -> list[ObjectRow]:
         """Gives memory objects by their share of the data samples, as `report --by object`."""

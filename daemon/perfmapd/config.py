@@ -34,6 +34,7 @@ class Config:
     call_graph: str = "auto"
     stack_size: int | None = None  # None: it goes by the rate
     map_stacks: bool = True
+    off_cpu: bool = False
     data: bool = False
     data_period: int = 1
     unmap_source: str = "auto"
@@ -201,6 +202,7 @@ OPTIONS = [
     ),
     Option("stack_size", "SIZE", _stack_size, "how much of a stack dwarf sees (default auto)"),
     Option("map_stacks", None, _switch, "take the stack of each change to a map (default on)"),
+    Option("off_cpu", None, _switch, "also record where threads wait, and who wakes them"),
     Option("data", None, _switch, "also sample data addresses and physical pages"),
     Option("data_period", "N", _count, "sample every Nth page fault (default 1); implies --data"),
     Option(
@@ -343,6 +345,8 @@ def load(flags: dict[str, Any], command: list[str], file: Path | None) -> Config
         settings["freq"] = None
     if settings.get("event") == ():
         del settings["event"]
+    if settings.get("off_cpu") and settings.get("call_graph") == "none":
+        raise UsageError("--off-cpu needs stacks, and --call-graph none takes none.\nKeep one.")
     return Config(**settings, command=tuple(command))
 
 

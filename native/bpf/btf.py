@@ -76,12 +76,15 @@ class Btf:
         return [self._strings[name : self._strings.index(0, name)].decode() for name in names]
 
     def offset(self, structure: str, member: str) -> int:
+        return self.bit_offset(structure, member) // 8
+
+    def bit_offset(self, structure: str, member: str) -> int:
         name = self._place_of(structure)
         if not name or name not in self._structs:
             raise ValueError(f"the kernel's BTF has no struct {structure}")
         for found, bits in self._members(self._structs[name], depth=0):
             if self._strings.startswith(b"%s\0" % member.encode(), found):
-                return bits // 8
+                return bits
         raise ValueError(f"the kernel's struct {structure} has no member {member}")
 
     def _members(self, type_id: int, depth: int) -> Iterator[tuple[int, int]]:

@@ -7,14 +7,14 @@ read the kernel's BTF, which one that is older than the kernel cannot.
 import ctypes
 import os
 import struct
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 _BPF, _PERF_EVENT_OPEN = {"x86_64": (321, 298), "aarch64": (280, 241)}[os.uname().machine]
 _MAP_CREATE, _MAP_UPDATE, _PROG_LOAD = 0, 2, 5
-_OBJ_GET_INFO_BY_FD, _RAW_TRACEPOINT_OPEN = 15, 17
-_PROGRAM_TYPES = {"kprobes": 2, "perf_event": 7, "tracepoint": 17, "fentry": 26}
-_TRACE_FENTRY = 24
+_OBJ_GET_INFO_BY_FD, _RAW_TRACEPOINT_OPEN, _LINK_CREATE = 15, 17, 28
+_PROGRAM_TYPES = {"kprobes": 2, "perf_event": 7, "tracepoint": 17, "fentry": 26, "iterator": 26}
+ATTACH_TYPES = {"fentry": 24, "iterator": 28}  # of the kinds whose place is a function in the BTF
 _IOC_SET_BPF = 0x40042408
 _LOG_BYTES = (1 << 24) - 1  # the most that every kernel takes
 _KPROBE_TYPE = Path("/sys/bus/event_source/devices/kprobe/type")
@@ -64,7 +64,7 @@ def _load(
         ctypes.addressof(licence),
         *((1, len(log), ctypes.addressof(log)) if log else (0, 0, 0)),
         name.encode()[:15],
-        *((_TRACE_FENTRY, target_id) if kind == "fentry" else (0, 0)),
+        *(ATTACH_TYPES.get(kind, 0), target_id),
     )
     return _bpf(_PROG_LOAD, attributes)
 
@@ -80,6 +80,13 @@ def load_function(kind: str, name: str, code: bytes, target_id: int = 0) -> int:
         return _load(kind, name, code, target_id, log)
     except OSError:
         raise RefusedError(cause, log.value.decode(errors="replace")) from None
+
+
+def _attach_kprobe_to_any(program_fd: int, spellings: list[str]) -> int:
+    for function in spellings[:-1]:
+        with suppress(OSError):
+            return _attach_kprobe(program_fd, function)
+    return _attach_kprobe(program_fd, spellings[-1])
 
 
 def _attach_kprobe(program_fd: int, function: str) -> int:
@@ -103,7 +110,9 @@ def attach(kind: str, program_fd: int, place: str) -> int:
     name = ctypes.create_string_buffer(place.encode())
     try:
         if kind == "kprobes":
-            return _attach_kprobe(program_fd, place)
+            return _attach_kprobe_to_any(program_fd, place.split())
+        if kind == "iterator":
+            return _bpf(_LINK_CREATE, struct.pack("=I4xI4x", program_fd, ATTACH_TYPES[kind]))
         tracepoint = ctypes.addressof(name) if kind == "tracepoint" else 0
         return _bpf(_RAW_TRACEPOINT_OPEN, struct.pack("=QI", tracepoint, program_fd))
     except OSError as error:

@@ -42,7 +42,7 @@ STRUCTURES = (
     "vm_area_struct maple_tree maple_range_64 maple_arange_64 rb_node file inode super_block "
     "nsproxy ipc_namespace cred task_exec_state css_set cgroup kernfs_node backing_file path "
     "dentry qstr fs_struct mount vfsmount thread_struct perf_event hw_perf_event "
-    "hrtimer_clock_base hrtimer_cpu_base hrtimer bpf_perf_event_data_kern"
+    "hrtimer_clock_base hrtimer_cpu_base hrtimer bpf_perf_event_data_kern cgroup_subsys_state"
 )
 
 Refusal = tuple[str, str, str]
@@ -60,6 +60,7 @@ class Spec(NamedTuple):
     steps: Sequence[str] = ()  # functions that the others reach by tail calls, in the map `steps`
     stack_takers: Sequence[str] = ()  # hooks that go on to a reader of frames, by a tail call
     own_maps: Sequence[str] = ()  # of a reader: those that its copies do not share
+    borrowed_maps: Sequence[str] = ()  # those that it shares with an earlier program
 
 
 class Compiled(NamedTuple):
@@ -74,6 +75,14 @@ class Compiled(NamedTuple):
     steps: Sequence[str]
     stack_takers: Sequence[str]
     own_maps: Sequence[int]  # indexes in `maps`
+    borrowed_maps: dict[str, int]  # likewise
+
+
+class Earlier(NamedTuple):
+    """What the programs that have been loaded so far offer to the next."""
+
+    stack_takers: list[Hook]
+    fds: dict[str, int]
 
 
 class UnavailableError(Exception):
@@ -107,8 +116,8 @@ def offsets(btf: Any, program: str) -> list[str]:
     """Returns a definition for each AT_<struct>_<member> in the source that this kernel has."""
     paths = [*(HERE / "common").glob("*.h"), *(HERE / program).glob("*.[ch]")]
     source = "".join(path.read_text() for path in paths)
-    found = []
-    for structure, member in set(re.findall(rf"AT_({STRUCTURES.replace(' ', '|')})_(\w+)", source)):
+    found, structures = [], "|".join(sorted(STRUCTURES.split(), key=len, reverse=True))
+    for structure, member in set(re.findall(rf"AT_({structures})_(\w+)", source)):
         try:
             found.append(f"-DAT_{structure}_{member}={btf.offset(structure, member)}")
         except ValueError:
@@ -170,20 +179,23 @@ def extract(bcc: Any, btf: Any, form: str, module: Any, spec: Spec) -> Compiled:
             raise UnavailableError("the probe lacks a map", "Reinstall perfmapd")
         return indexes.setdefault(fd, len(indexes))
 
-    table_fd = bcc.libbcc.lib.bpf_table_fd
-    named_maps = {name: index_of(table_fd(module.module, name.encode())) for name in spec.maps}
+    def indexes_by_name(names: Sequence[str]) -> dict[str, int]:
+        table_fd = bcc.libbcc.lib.bpf_table_fd
+        return {name: index_of(table_fd(module.module, name.encode())) for name in names}
+
+    named_maps, borrowed_maps = indexes_by_name(spec.maps), indexes_by_name(spec.borrowed_maps)
     functions = [*spec.perf_event_functions, *spec.steps, *(name for name, _, _ in spec.hooks)]
     code = {
         name: with_maps_renumbered(module.dump_func(name), index_of).hex() for name in functions
     }
     hooks = [
-        (name, kind, place, btf.function_id(place) if kind == "fentry" else 0)
+        (name, kind, place, btf.function_id(place) if kind in HOOKS["ATTACH_TYPES"] else 0)
         for name, kind, place in spec.hooks
     ]
-    own_maps = [index_of(table_fd(module.module, name.encode())) for name in spec.own_maps]
+    own_maps = list(indexes_by_name(spec.own_maps).values())
     maps = list(map(HOOKS["describe_map"], indexes))
     lists = spec.perf_event_functions, hooks, spec.steps, spec.stack_takers, own_maps
-    return Compiled(form, maps, named_maps, code, *lists)
+    return Compiled(form, maps, named_maps, code, *lists, borrowed_maps)
 
 
 def returning_zero(code: bytes) -> bytes:
@@ -233,15 +245,19 @@ def load_copy(compiled: Compiled, maps: list[int], hook: Hook) -> dict[str, int]
     return {f"{function}:{name}": fd for name, fd in fds.items() if name not in shared}
 
 
-def load(compiled: Compiled, stack_takers: Sequence[Hook]) -> dict[str, int]:
+def load(compiled: Compiled, earlier: Earlier) -> dict[str, int]:
     """Loads and attaches a program. Returns descriptors, by the name of a map or a function.
 
     That of a function's hook has "hook:" before its name, and those of a copy have the name of the
     hook that it is for. After a failure, nothing is attached.
     """
-    maps = list(map(HOOKS["create_map"], compiled.maps))
+    borrowed = {index: earlier.fds[name] for name, index in compiled.borrowed_maps.items()}
+    maps = [
+        borrowed[index] if index in borrowed else HOOKS["create_map"](description)
+        for index, description in enumerate(compiled.maps)
+    ]
     fds = load_entries(compiled, maps)
-    for stack_taker in stack_takers:
+    for stack_taker in earlier.stack_takers if compiled.steps else ():  # only a reader has those
         fds |= load_copy(compiled, maps, stack_taker)
     code = code_using(compiled, maps)
     with ExitStack() as on_failure:
@@ -262,7 +278,7 @@ def compiler() -> tuple[Any, Any]:
 
 
 def load_best_form(
-    program: str, flags: list[str], stack_takers: list[Hook], refusals: list[Refusal]
+    program: str, flags: list[str], earlier: Earlier, refusals: list[Refusal]
 ) -> tuple[Compiled, dict[str, int]]:
     """Returns the first form that loads, and its descriptors. It adds the others to `refusals`."""
     bcc, btf = compiler()
@@ -272,7 +288,7 @@ def load_best_form(
             spec = Spec(**specs["describe"](form, btf))
             module = compile_program(bcc, btf, program, spec, flags)
             compiled = extract(bcc, btf, form, module, spec)
-            return compiled, load(compiled, stack_takers)
+            return compiled, load(compiled, earlier)
         except UnavailableError:
             raise
         except HOOKS["RefusedError"] as error:
@@ -287,27 +303,28 @@ def load_best_form(
 
 
 def load_or_compile(
-    program: str, scope: str, folder: str, stack_takers: list[Hook], refusals: list[Refusal]
+    program: str, scope: str, folder: str, earlier: Earlier, refusals: list[Refusal]
 ) -> tuple[Compiled, dict[str, int]]:
     flags = common_flags(os.uname().machine, os.sysconf("SC_PAGESIZE"), scope)
     key = CACHE["key_of"](HERE, program, flags, os.environ.get("PERFMAPD_PROBE_HOOK"))
     if kept := folder and CACHE["read"](folder, key):
         with suppress(OSError, HOOKS["RefusedError"]):  # then compiling finds the cause
-            return Compiled(*kept), load(Compiled(*kept), stack_takers)
-    compiled, fds = load_best_form(program, flags, stack_takers, refusals)
+            return Compiled(*kept), load(Compiled(*kept), earlier)
+    compiled, fds = load_best_form(program, flags, earlier, refusals)
     if folder and not refusals:  # a better form may be accepted next time
         CACHE["write"](folder, key, compiled)
     return compiled, fds
 
 
 def send_program(
-    channel: socket.socket, program: str, scope: str, folder: str, stack_takers: list[Hook]
+    channel: socket.socket, program: str, scope: str, folder: str, earlier: Earlier
 ) -> None:
-    """Loads a program, with a copy for each hook so far that takes stacks, and adds its own."""
+    """Loads a program and, if it is a reader, a copy for each hook so far that takes stacks."""
     refusals: list[Refusal] = []
     try:
-        compiled, fds = load_or_compile(program, scope, folder, stack_takers, refusals)
-        stack_takers += [hook for hook in compiled.hooks if hook[0] in compiled.stack_takers]
+        compiled, fds = load_or_compile(program, scope, folder, earlier, refusals)
+        earlier.stack_takers.extend(h for h in compiled.hooks if h[0] in compiled.stack_takers)
+        earlier.fds.update(fds)
         message = json.dumps({"form": compiled.form, "names": list(fds), "refusals": refusals})
         socket.send_fds(channel, [message.encode()], list(fds.values()))
     except Exception as error:
@@ -323,9 +340,9 @@ def main() -> None:
     channel = socket.socket(fileno=int(fd))
     with suppress(OSError, ValueError):  # before Linux 5.11, maps and programs are locked memory
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
-    stack_takers: list[Hook] = []
+    earlier = Earlier([], {})
     for program, _, scope in (argument.partition(":") for argument in programs):
-        send_program(channel, program, scope, folder, stack_takers)
+        send_program(channel, program, scope, folder, earlier)
     os._exit(0)  # bcc's own exit handler would only spend time
 
 

@@ -11,6 +11,7 @@
 #include "perf/api.h"
 #include "runtimes/api.h"
 #include "unwind/api.h"
+#include "waits/api.h"
 
 // ---- Rings and events (drain.c) ----
 
@@ -110,7 +111,7 @@ enum { PM_MAX_QUEUED_BYTES = 67108864 };
 
 struct pm_progress {
     uint64_t journalled_ns;                // the journal file holds every map event up to this time
-    uint64_t sample_bytes, journal_bytes;  // written to the present files
+    uint64_t sample_bytes, journal_bytes, wait_bytes;  // written to the present files
     uint64_t samples, map_events;          // written
     uint64_t news;                         // journal entries so far, but for PM_SEEN
     uint64_t cgroup_migrations;            // moves between cgroups, of any process
@@ -126,14 +127,19 @@ struct pm_progress {
     uint64_t map_stacks, lost_map_stacks;  // as they are drained
     struct pm_stack_counts stacks;
     struct pm_runtime_counts python;
+    struct pm_wait_counts waits;
     int error;  // the errno of a block that was lost on its way to the present files, or 0
 };
 
+struct pm_files {
+    int samples_fd, journal_fd, stacks_fd, waits_fd;
+};
+
 // Writes all that has happened, after a short wait for any unwind rules that are needed. Then,
-// unless `journal_fd` is negative, turns to these empty files. With no `samples_fd` the journal is
-// for the tracker alone, and everything counts as unstored. `progress` is as of just before the
-// turn. It needs no thread in pm_drain_write_blocks.
-void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, int stacks_fd,
+// unless `files` is NULL, turns to those empty files. With a `samples_fd` of -1 the journal is for
+// the tracker alone, and everything counts as unstored. `progress` is as of just before the turn.
+// It needs no thread in pm_drain_write_blocks.
+void pm_drain_flush(struct pm_drain *drain, const struct pm_files *files,
                     struct pm_progress *progress);
 // Reads the counters. If the drain is idle, this looks at the rings first.
 void pm_drain_progress(struct pm_drain *drain, struct pm_progress *progress);
@@ -163,3 +169,19 @@ void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_rule_request *
 void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *requests,
                          size_t count, const uint8_t *rules, size_t size);
 void pm_drain_forget_rules(struct pm_drain *drain);
+
+// ---- Waits (waiting.c) ----
+
+// Says which frames to leave out of waits. Without BPF, `price_ns` is as in pm_wait_settings.
+void pm_drain_take_waits(struct pm_drain *drain, const struct pm_scheduler *scheduler,
+                         uint64_t price_ns);
+// Copies a process's executable mappings, as far as they are known. Returns how many there are.
+size_t pm_drain_code_of(struct pm_drain *drain, uint32_t pid, struct pm_code *to, size_t room);
+// Reads a listed thread's stacks with no lock held, and stores its wait up to the drain's present.
+// Returns how many bytes of stacks now wait for their rules.
+uint64_t pm_drain_add_resting(struct pm_drain *drain, struct pm_scan *scan,
+                              const struct pm_resting *resting);
+// These two are for when there is no BPF. See waits/switches.h.
+void pm_drain_assume_wait(struct pm_drain *drain, uint32_t pid, uint32_t tid, uint8_t state,
+                          uint64_t since_ns);
+void pm_drain_store_waits(struct pm_drain *drain, uint64_t shortest_ns);

@@ -157,7 +157,7 @@ static void do_first_job(struct block_writer *writer) {
         writer->peak_bytes = 0;
     // A block of samples follows its journal block at once, and one wake-up serves both.
     const struct queued_block *next = as_block(writer->first);
-    bool has_samples_next = next && next->target == SAMPLE_FILE;
+    bool has_samples_next = next && (next->target == SAMPLE_FILE || next->target == WAIT_FILE);
     pthread_mutex_unlock(&writer->lock);
 
     if (!has_samples_next && queued->target != STACK_FILE)

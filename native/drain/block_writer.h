@@ -12,17 +12,18 @@
 #include "format/block.h"
 
 struct record_counts {
-    uint64_t samples, map_events;
+    uint64_t samples, map_events, waits;
     uint64_t data_samples;  // among the samples
 };
 
 static inline void record_counts_add(struct record_counts *to, struct record_counts more) {
     to->samples += more.samples;
     to->map_events += more.map_events;
+    to->waits += more.waits;
     to->data_samples += more.data_samples;
 }
 
-enum block_target { SAMPLE_FILE, JOURNAL_FILE, STACK_FILE, FILE_COUNT };
+enum block_target { SAMPLE_FILE, JOURNAL_FILE, STACK_FILE, WAIT_FILE, FILE_COUNT };
 
 struct write_report {
     struct record_counts written, failed;

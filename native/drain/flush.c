@@ -15,19 +15,25 @@ static void finish_unwinding(struct pm_drain *drain) {
     sink_take_unwound(&drain->sink, UINT64_MAX);
 }
 
-void pm_drain_flush(struct pm_drain *drain, int samples_fd, int journal_fd, int stacks_fd,
+void pm_drain_flush(struct pm_drain *drain, const struct pm_files *files,
                     struct pm_progress *progress) {
-    struct write_barrier barrier = {
-        .fds = {[SAMPLE_FILE] = samples_fd, [JOURNAL_FILE] = journal_fd, [STACK_FILE] = stacks_fd}};
+    struct pm_files next = files ? *files : (struct pm_files){-1, -1, -1, -1};
+    struct write_barrier barrier = {.fds = {[SAMPLE_FILE] = next.samples_fd,
+                                            [JOURNAL_FILE] = next.journal_fd,
+                                            [STACK_FILE] = next.stacks_fd,
+                                            [WAIT_FILE] = next.waits_fd}};
     struct sink *sink = &drain->sink;
     drain_lock_at_present(drain);
+    waits_release_older(&sink->waits, UINT64_MAX);
     finish_unwinding(drain);
     if (sink->unsampled.is_on)
         sink_flush_unsampled(sink, drain->horizon_ns, false);
     *progress = sink_report(sink);
     output_flush(&sink->output, drain->horizon_ns, &barrier, progress);
-    if (journal_fd >= 0)
+    if (files) {
         functions_begin_segment(&sink->runtimes.python.functions);
+        sink->waits.counts.threshold_ns = 0;
+    }
     pthread_mutex_unlock(&drain->lock);
 
     block_writer_wait(&drain->writer, &barrier);

@@ -9,6 +9,7 @@
 #define UNSAMPLED_INTERVAL_NS (250 * MS)
 #define RELEASE_BYTES (16 << 10)  // are taken for each ring, on average, between two releases
 #define RULE_WAIT_NS (3000 * MS)
+#define FRAMES_WAIT_NS (20 * MS)  // for a runtime's, after the stack of a wait
 
 static void take_procfs_records(struct pm_drain *drain, uint64_t until_ns) {
     while (drain->procfs_records_taken < drain->procfs_records.size) {
@@ -50,8 +51,11 @@ static void release_rings(struct pm_drain *drain) {
     for (size_t i = 0; i < drain->ring_count; i++) {
         struct ring *ring = &drain->rings[i];
         bool was_full = ring_release(ring);
-        if (ring->kind == PM_RING_OF_STACKS)  // the probe counts what that has no room for
+        if (ring->kind == PM_RING_OF_STACKS) {  // BPF counts what that has no room for
+            if (was_full && drain->sink.switches.price_ns)
+                switches_forget_waits(&drain->sink.waits);
             continue;
+        }
         ring->has_overflowed |= was_full;
         is_pressed |= ring_is_nearly_full(ring);
     }
@@ -134,6 +138,8 @@ static void pass(struct pm_drain *drain) {
         take_overflow(sink, drain->horizon_ns, now_ns());
     budgets_review(&sink->budgets, drain->horizon_ns, &sink->output);
     held_stacks_sweep(&sink->held_stacks, drain->horizon_ns);
+    sink->time_ns = drain->horizon_ns;
+    waits_release_older(&sink->waits, drain->horizon_ns - FRAMES_WAIT_NS);
     tend_unwinder(drain);
     for (int channel = 0; channel < PM_CHANNELS; channel++) {
         if (sink->notices.has_news[channel])

@@ -62,15 +62,21 @@ static void queue_map_stacks(struct output *output) {
     queue(output, STACK_FILE, &block);
 }
 
-// The journal goes first, so that no stored sample is ahead of the events that explain it.
-static void queue_both(struct output *output) {
-    queue_journal(output);
-    struct pm_block block = output->samples.block;
+static void queue_samples(struct output *output, struct sample_writer *writer,
+                          enum block_target target) {
+    struct pm_block block = writer->block;
     if (!block.count)
         return;
     intern_clear(&output->held_threads);
-    sample_writer_finish(&output->samples, &output->plain);
-    queue(output, SAMPLE_FILE, &block);
+    sample_writer_finish(writer, &output->plain);
+    queue(output, target, &block);
+}
+
+// The journal goes first, so that no stored sample is ahead of the events that explain it.
+static void queue_all(struct output *output) {
+    queue_journal(output);
+    queue_samples(output, &output->samples, SAMPLE_FILE);
+    queue_samples(output, &output->waits, WAIT_FILE);
 }
 
 static bool has_waited(const struct pm_block *block, uint64_t wait_ns, uint64_t horizon_ns) {
@@ -97,8 +103,9 @@ static uint64_t journal_wait_ns(const struct output *output, bool has_wakeup_eve
 void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeup_event) {
     if (has_waited(&output->map_stacks.block, SAMPLE_WAIT_NS, horizon_ns))
         queue_map_stacks(output);
-    if (has_waited(&output->samples.block, SAMPLE_WAIT_NS, horizon_ns))
-        queue_both(output);
+    if (has_waited(&output->samples.block, SAMPLE_WAIT_NS, horizon_ns) ||
+        (output->waits.block.count && output->first_wait_ns + SAMPLE_WAIT_NS <= horizon_ns))
+        queue_all(output);
     else if (has_waited(&output->journal.block, journal_wait_ns(output, has_wakeup_event),
                         horizon_ns))
         queue_journal(output);
@@ -109,7 +116,7 @@ void output_queue_due(struct output *output, uint64_t horizon_ns, bool has_wakeu
 void output_flush(struct output *output, uint64_t horizon_ns, struct write_barrier *barrier,
                   struct pm_progress *progress) {
     queue_map_stacks(output);
-    queue_both(output);
+    queue_all(output);
     advance_to(output, horizon_ns);
     output_report(output, progress);
     block_writer_add_barrier(output->writer, barrier);
@@ -227,9 +234,9 @@ static void count_sample(struct output *output, const struct pm_sample *sample) 
 }
 
 static void queue_if_full(struct output *output) {
-    if (!sample_writer_is_full(&output->samples))
+    if (!sample_writer_is_full(&output->samples) && !sample_writer_is_full(&output->waits))
         return;
-    queue_both(output);
+    queue_all(output);
     block_writer_wake(output->writer);
 }
 
@@ -261,6 +268,17 @@ void output_add_map_stack(struct output *output, const struct pm_sample *stack) 
     block_writer_wake(output->writer);
 }
 
+void output_add_wait(struct output *output, const struct pm_sample *record) {
+    if (!output->waits.block.count)
+        output->first_wait_ns = record->time_ns;
+    sample_writer_add(&output->waits, record);
+    struct pm_block *block = &output->waits.block;
+    if (is_interval(record) && record->time_ns - record->period < block->first_ns)
+        block->first_ns = record->time_ns - record->period;
+    output->in_block[WAIT_FILE].waits++;
+    queue_if_full(output);
+}
+
 void output_add_unsampled(struct output *output, const struct pm_sample *record) {
     sample_writer_add(&output->samples, record);
     queue_if_full(output);
@@ -275,7 +293,7 @@ void output_report(const struct output *output, struct pm_progress *progress) {
     progress->waiting_samples += waiting.samples;
     progress->waiting_data_samples += waiting.data_samples;
     progress->waiting_map_events += waiting.map_events;
-    progress->unstored = output->dropped.samples + output->dropped.map_events;
+    progress->unstored = output->dropped.samples + output->dropped.map_events + output->dropped.waits;
     progress->unstored_samples = output->dropped.samples;
     progress->journalled_ns = output->queued_ns;
     progress->news = output->news;
@@ -291,9 +309,10 @@ void output_report_writes(const struct write_report *writes, struct pm_progress 
     progress->samples = writes->written.samples;
     progress->data_samples = writes->written.data_samples;
     progress->map_events = writes->written.map_events;
-    progress->unstored += writes->failed.samples + writes->failed.map_events;
+    progress->unstored += writes->failed.samples + writes->failed.map_events + writes->failed.waits;
     progress->unstored_samples += writes->failed.samples;
     progress->sample_bytes = writes->file_bytes[SAMPLE_FILE];
+    progress->wait_bytes = writes->file_bytes[WAIT_FILE];
     progress->journal_bytes = writes->file_bytes[JOURNAL_FILE];
     if (writes->unwritten_ns <= progress->journalled_ns)
         progress->journalled_ns = writes->unwritten_ns - 1;
@@ -304,6 +323,7 @@ void output_report_writes(const struct write_report *writes, struct pm_progress 
 void output_deinit(struct output *output) {
     sample_writer_deinit(&output->samples);
     sample_writer_deinit(&output->map_stacks);
+    sample_writer_deinit(&output->waits);
     journal_deinit(&output->journal);
     buffer_deinit(&output->plain);
     intern_deinit(&output->held_threads);

@@ -20,7 +20,8 @@ enum haste {
 };
 
 struct output {
-    struct sample_writer samples, map_stacks;
+    struct sample_writer samples, map_stacks, waits;
+    uint64_t first_wait_ns;  // when the first in its block ended
     struct journal journal;
     struct buffer plain;
     // The threads whose PM_SEEN went ahead of a sample that the unwinder holds.
@@ -62,6 +63,8 @@ void output_announce_held(struct output *output, const struct pm_sample *sample)
 void output_add_held(struct output *output, const struct pm_sample *sample);
 // Adds the stack of a change to a map, or of a crash.
 void output_add_map_stack(struct output *output, const struct pm_sample *stack);
+// Adds a record of a wait, or of who ended one.
+void output_add_wait(struct output *output, const struct pm_sample *record);
 // Adds a PM_UNSAMPLED record, which does not count as a sample.
 void output_add_unsampled(struct output *output, const struct pm_sample *record);
 

@@ -30,12 +30,17 @@ static void take_switch(struct sink *sink, const struct ring *ring) {
     const struct perf_event_header *record = ring->record;
     const struct sampling_event *event = event_table_find(&sink->events, trailer_event_id(record));
     struct on_cpu thread = {ring->cpu, trailer_pid(record), trailer_tid(record), ring->time_ns};
-    if (!event || !(event->fields & PM_SWITCHES) || !has_pid(thread.pid))
+    bool is_out = record->misc & PERF_RECORD_MISC_SWITCH_OUT;
+    if (!event || !has_pid(thread.pid))
         return;
-    if (record->misc & PERF_RECORD_MISC_SWITCH_OUT)
+    if (event->fields & PM_SWITCHES && is_out)
         unsampled_see_switch_out(&sink->unsampled, thread);
-    else
+    else if (event->fields & PM_SWITCHES)
         unsampled_see_running(&sink->unsampled, thread);
+    else if (event->fields & PM_OF_WAITS && is_out)
+        switches_take_out(&sink->waits, thread, record->misc & PERF_RECORD_MISC_SWITCH_OUT_PREEMPT);
+    else if (event->fields & PM_OF_WAITS)
+        switches_take_in(&sink->switches, &sink->waits, thread);
 }
 
 // An exec that enables the events follows no switch, and none follows an exit.
@@ -56,6 +61,8 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
     while ((sample = unwinder_next(&sink->unwinder, overdue_ns))) {
         if (sample->is_map_stack)
             output_add_map_stack(&sink->output, sample);
+        else if (sample->event & PM_WAIT)
+            output_add_wait(&sink->output, sample);
         else
             output_add_held(&sink->output, sample);
     }
@@ -128,25 +135,60 @@ static void take_sample(struct sink *sink, const struct ring *ring,
     }
 }
 
+// ---- Waits ----
+
+void sink_store_wait(void *context, struct pm_sample record, struct user_state state,
+                     const struct buffer *message) {
+    struct sink *sink = context;
+    if (record.ip != (uint64_t)PM_NO_STACK && !(record.event & PM_WAIT_GOES_ON)) {
+        struct pm_sample seen = {.time_ns = sink->time_ns, .pid = record.pid, .tid = record.tid};
+        output_announce_held(&sink->output, &seen);
+    }
+    if (give_callers(sink, &record, &state, message, sink->time_ns))
+        output_add_wait(&sink->output, &record);
+    else
+        sink_take_unwound(sink, 0);
+}
+
+static void take_stack_of_switch(struct sink *sink, const struct ring *ring,
+                                 const struct sampling_event *event) {
+    struct pm_sample sample;
+    struct user_state state = {0};
+    if (!parse_sample(ring->record, 1, event->fields, &sample, &state)) {
+        sink->counts.malformed++;
+        return;
+    }
+    sample.cpu = ring->cpu;
+    if (has_pid(sample.pid))
+        switches_take_stack(&sink->waits, sample, &state);
+}
+
 // ---- The probe's stacks ----
 
 static void hold_stack(struct sink *sink, struct ring *ring, const struct sampling_event *event) {
     struct pm_occasion occasion;
     struct pm_sample sample;
     struct user_state state;
-    if (!event || !parse_stack(ring->record, event->fields, &occasion, &sample, &state)) {
+    struct span rest;
+    if (!event || !parse_stack(ring->record, event->fields, &occasion, &rest, &sample, &state)) {
         sink->counts.malformed++;
         return;
     }
     sample.cpu = ring->cpu;
     ring->stack_ns = sample.time_ns;
-    sink->counts.lost_map_stacks +=
-        !held_stacks_add(&sink->held_stacks, &occasion, &sample, &state);
+    if (occasion.call != PM_CALL_WAIT && occasion.call != PM_CALL_WAKING)
+        sink->counts.lost_map_stacks +=
+            !held_stacks_add(&sink->held_stacks, &occasion, &sample, &state);
+    else if (has_pid(sample.pid))
+        sink->counts.malformed += !waits_hold(&sink->waits, &occasion, rest, sample, state);
 }
 
 // In a ring of stacks, a runtime's frames follow the stack that they belong to.
 static void hold_message(struct sink *sink, struct ring *ring) {
     struct held_stack *held = held_stack_at(&sink->held_stacks, ring->message_tid, ring->stack_ns);
+    const struct waiting_thread *waiting = waits_find(&sink->waits, ring->message_tid);
+    if (waiting && waiting->held && waiting->held->sample.time_ns == ring->stack_ns)
+        held = waiting->held;
     if (held && !held->message.size && ring->message.size)
         buffer_add(&held->message, ring->message.bytes, ring->message.size);
 }
@@ -221,6 +263,9 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
         entry = event.entry;
     }
 
+    waits_release(&sink->waits, entry.tid);  // while its code is as it was
+    if (entry.kind == PM_EXIT)
+        waits_forget(&sink->waits, entry.tid);
     bool is_kept = entry.kind != PM_STACKLESS &&
                    budgets_admit(&sink->budgets, &entry, &sink->unwinder.maps, &sink->output);
     if (is_kept)
@@ -244,8 +289,10 @@ static void take_map_event(struct sink *sink, struct ring *ring) {
 // ---- Any record ----
 
 static void take_loss(struct sink *sink, const struct ring *ring) {
-    if (ring->kind == PM_RING_OF_STACKS)  // the probe counts those
+    if (ring->kind == PM_RING_OF_STACKS) {  // BPF counts its own
+        sink->waits.counts.lost += sink->switches.price_ns ? lost_count(ring->record) : 0;
         return;
+    }
     if (ring->record->type == PERF_RECORD_LOST)
         unsampled_forget_cpu(&sink->unsampled, ring->cpu);
     if (ring->kind == PM_RING_OF_SAMPLES) {
@@ -259,6 +306,7 @@ static void take_loss(struct sink *sink, const struct ring *ring) {
 void sink_take(struct sink *sink, struct ring *ring) {
     uint32_t type = ring->record->type;
     const struct sampling_event *event = NULL;
+    sink->time_ns = ring->time_ns > sink->time_ns ? ring->time_ns : sink->time_ns;
     if (ring->kind != PM_RING_OF_MAP_EVENTS && type == PERF_RECORD_SAMPLE)
         event = event_table_find(&sink->events, sample_event_id(ring->record));
     if (event && event->fields & PM_MESSAGES) {
@@ -273,6 +321,8 @@ void sink_take(struct sink *sink, struct ring *ring) {
         sink->counts.throttles++;
     else if (ring->kind == PM_RING_OF_MAP_EVENTS)
         take_map_event(sink, ring);
+    else if (event && event->fields & PM_OF_WAITS)
+        take_stack_of_switch(sink, ring, event);
     else if (ring->kind == PM_RING_OF_STACKS && type == PERF_RECORD_SAMPLE)
         hold_stack(sink, ring, event);
     else if (type == PERF_RECORD_SAMPLE)
@@ -291,6 +341,7 @@ struct pm_progress sink_report(const struct sink *sink) {
     progress.waiting_data_samples = sink->unwinder.waiting_data;
     progress.stacks = sink->unwinder.counts;
     progress.python = sink->runtimes.python.counts;
+    progress.waits = sink->waits.counts;
     return progress;
 }
 
@@ -300,6 +351,7 @@ void sink_deinit(struct sink *sink) {
     buffer_deinit(&sink->overlays.waiting);
     python_stacks_deinit(&sink->runtimes.python);
     held_stacks_deinit(&sink->held_stacks);
+    waits_deinit(&sink->waits);
     unwinder_deinit(&sink->unwinder);
     unsampled_deinit(&sink->unsampled);
     notices_deinit(&sink->notices);

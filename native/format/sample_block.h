@@ -41,6 +41,12 @@ struct prediction {
     uint64_t time_ns, step_ns, period, address, pfn;
 };
 
+// Whether it is a wait that lasted for its period, up to its time.
+static inline bool is_interval(const struct pm_sample *sample) {
+    return (sample->event & (PM_WAIT | PM_WAIT_ESTIMATED)) == PM_WAIT &&
+           (sample->event & PM_WAIT_STATE) != PM_WAKER;
+}
+
 static inline int columns_of(const struct context *context) {
     return context->is_data ? COLUMN_COUNT : ADDRESS_COLUMN;
 }

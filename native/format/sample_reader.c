@@ -10,6 +10,10 @@ struct pm_samples {
     struct span columns[COLUMN_COUNT];
     struct prediction *predictions;
     uint64_t previous_ns;
+    bool has_window;
+    uint64_t since_ns, until_ns;
+    double scale;
+    struct intern active;
 };
 
 static bool take_table(struct span *from, struct pm_samples *samples, int table, size_t size) {
@@ -56,11 +60,12 @@ void pm_samples_free(struct pm_samples *samples) {
         buffer_deinit(&samples->keys[i]);
     buffer_deinit(&samples->stack_ends);
     buffer_deinit(&samples->column_bytes);
+    intern_deinit(&samples->active);
     free(samples->predictions);
     free(samples);
 }
 
-bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
+static bool read_next(struct pm_samples *samples, struct pm_sample *sample) {
     uint64_t values[COLUMN_COUNT];
     for (int i = 0; i < ADDRESS_COLUMN; i++)
         if (!take_varint(&samples->columns[i], &values[i]))
@@ -105,6 +110,68 @@ bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
     predict_after(prediction, sample);
     samples->previous_ns = sample->time_ns;
     return true;
+}
+
+void pm_samples_keep_to(struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
+                        double scale) {
+    samples->has_window = true;
+    samples->since_ns = since_ns;
+    samples->until_ns = until_ns;
+    samples->scale = scale;
+}
+
+// Returns whether any of a record is within the window, having cut it to that part.
+static bool fit_to_window(const struct pm_samples *samples, struct pm_sample *sample) {
+    if (!is_interval(sample)) {
+        bool is_waker = sample->event == (PM_WAIT | PM_WAKER);
+        if (samples->scale != 1)
+            sample->period = (uint64_t)((double)sample->period * samples->scale);
+        return !is_waker && samples->since_ns <= sample->time_ns &&
+               sample->time_ns <= samples->until_ns;
+    }
+    uint64_t since_ns = sample->time_ns - sample->period;
+    if (since_ns < samples->since_ns) {
+        since_ns = samples->since_ns;
+        sample->event |= PM_WAIT_BEGAN_EARLIER;
+    }
+    if (sample->time_ns > samples->until_ns) {
+        sample->time_ns = samples->until_ns;
+        sample->event = (uint16_t)((sample->event | PM_WAIT_GOES_ON) & ~PM_WAIT_INTERRUPTED);
+    }
+    sample->period = sample->time_ns - since_ns;
+    return since_ns < sample->time_ns;
+}
+
+bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample) {
+    while (read_next(samples, sample))
+        if (!samples->has_window || fit_to_window(samples, sample))
+            return true;
+    return false;
+}
+
+bool pm_samples_next_waker(struct pm_samples *samples, struct pm_sample *sample) {
+    while (pm_samples_next(samples, sample))
+        if (sample->event == (PM_WAIT | PM_WAKER))
+            return true;
+    return false;
+}
+
+bool pm_samples_next_long(struct pm_samples *samples, uint64_t least_ns, struct pm_sample *sample) {
+    while (pm_samples_next(samples, sample))
+        if (is_interval(sample) && (sample->period >= least_ns ||
+                                    sample->event & (PM_WAIT_BEGAN_EARLIER | PM_WAIT_GOES_ON)))
+            return true;
+    return false;
+}
+
+bool pm_samples_next_active(struct pm_samples *samples, struct pm_sample *sample) {
+    const uint16_t idle = PM_WAIT | PM_SLEEPING | PM_WAIT_BEGAN_EARLIER | PM_WAIT_GOES_ON;
+    while (pm_samples_next(samples, sample)) {
+        uint32_t thread[] = {sample->pid, sample->tid}, known = samples->active.count;
+        if (sample->event != idle && intern_fixed(&samples->active, thread, sizeof thread) == known)
+            return true;
+    }
+    return false;
 }
 
 bool pm_samples_next_of(struct pm_samples *samples, uint32_t pid, uint64_t since_ns,

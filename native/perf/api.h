@@ -13,6 +13,7 @@ enum pm_role {
     PM_ROLE_WAKEUP,    // carries the probe's wakeup and cgroup-migration events
     PM_ROLE_MESSAGES,  // carries what a reader of a runtime's frames sends
     PM_ROLE_STACKS,    // carries the probe's stacks
+    PM_ROLE_SWITCHES,  // reports a thread's switches, from which waits are worked out without BPF
 };
 
 // What an event's samples hold, beyond the thread, the time and the ip. These flags are never
@@ -30,6 +31,7 @@ enum {
     PM_PROGRAM =
         512,  // adds no field: a BPF program runs at each sample, and may precede it with messages
     PM_MESSAGES = 1024,  // they are those messages, and no samples
+    PM_OF_WAITS = 2048,  // adds no field: its samples and switches are of PM_ROLE_SWITCHES
 };
 
 // What a ring holds. The probe's stacks have their own, so that a flood of them costs nothing else.
@@ -63,6 +65,9 @@ int pm_identify_by_mapping(int fd, uint64_t *inode, uint64_t *identity);
 int pm_bpf_set(int map_fd, uint32_t key, uint32_t value);
 int pm_bpf_put(int map_fd, const void *key, const void *value);
 int pm_bpf_delete(int map_fd, const void *key);
+int pm_bpf_look_up(int map_fd, const void *key, void *value);
+// Returns a descriptor from which a BPF iterator's output can be read, once.
+int pm_bpf_iterate(int link_fd);
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
 
 // Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.

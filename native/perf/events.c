@@ -13,6 +13,7 @@
 
 #define FORMAT_LOST (1u << 4)             // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
 #define SAMPLE_DATA_PAGE_SIZE (1u << 22)  // likewise, before 5.11
+#define ITER_CREATE 33  // and before 5.8
 
 static void set_stack(struct perf_event_attr *attr, const struct pm_event *event) {
     if (event->fields & PM_CALL_CHAIN)
@@ -83,6 +84,15 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
     case PM_ROLE_SAMPLES:
         set_sampling(&attr, event);
         break;
+    case PM_ROLE_SWITCHES:
+        // Each switch is the kernel's doing, so only who may sample that can have stacks.
+        if (event->fields & PM_CALL_CHAIN) {
+            attr.config = PERF_COUNT_SW_CONTEXT_SWITCHES;
+            attr.sample_period = 1;
+            set_stack(&attr, event);
+        }
+        attr.context_switch = 1;
+        break;
     case PM_ROLE_MAPS:
         // mmap2 alone enables nothing, and an mprotect that removes exec needs mmap_data.
         attr.mmap = attr.mmap2 = attr.mmap_data = 1;
@@ -141,8 +151,17 @@ int pm_bpf_set(int map_fd, uint32_t key, uint32_t value) {
     return pm_bpf_put(map_fd, &key, &value);
 }
 
+int pm_bpf_look_up(int map_fd, const void *key, void *value) {
+    return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, key, value);
+}
+
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value) {
-    return map_call(BPF_MAP_LOOKUP_ELEM, map_fd, &key, value);
+    return pm_bpf_look_up(map_fd, &key, value);
+}
+
+int pm_bpf_iterate(int link_fd) {
+    uint32_t attr[] = {(uint32_t)link_fd, 0};
+    return checked(syscall(SYS_bpf, ITER_CREATE, attr, sizeof attr));
 }
 
 static uint64_t counter(void) {

@@ -129,7 +129,7 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint3
 }
 
 bool parse_stack(const struct perf_event_header *record, uint32_t fields,
-                 struct pm_occasion *occasion, struct pm_sample *sample, struct user_state *state) {
+                 struct pm_occasion *occasion, struct span *rest, struct pm_sample *sample, struct user_state *state) {
     const struct sample_start *start = (const void *)record;
     struct words words = {.at = (const uint64_t *)(start + 1),
                           .end = (const uint64_t *)record + record->size / 8};
@@ -143,10 +143,15 @@ bool parse_stack(const struct perf_event_header *record, uint32_t fields,
     sample->ip = words.at - chain >= 2 ? chain[1] : 0;
 
     // Raw data follows its size, and is padded to a word.
-    size_t raw_words = (sizeof(uint32_t) + sizeof *occasion + 7) / 8;
-    if ((size_t)(words.end - words.at) < raw_words)
+    if (words.at == words.end)
         return false;
-    memcpy(occasion, (const uint32_t *)words.at + 1, sizeof *occasion);
+    uint32_t raw_size = *(const uint32_t *)words.at;
+    size_t raw_words = (sizeof raw_size + (size_t)raw_size + 7) / 8;
+    if (raw_size < sizeof *occasion || (size_t)(words.end - words.at) < raw_words)
+        return false;
+    const uint8_t *raw = (const uint8_t *)words.at + sizeof raw_size;
+    memcpy(occasion, raw, sizeof *occasion);
+    *rest = (struct span){raw + sizeof *occasion, raw + raw_size};
     words.at += raw_words;
 
     *state = (struct user_state){0};

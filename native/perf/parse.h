@@ -4,6 +4,7 @@
 
 #include <linux/perf_event.h>
 
+#include "base/span.h"
 #include "format/api.h"
 #include "perf/api.h"
 #include "unwind/walk.h"
@@ -35,9 +36,9 @@ static inline bool is_of_the_host(const struct perf_event_header *record) {
 bool parse_sample(const struct perf_event_header *record, uint64_t period, uint32_t fields,
                   struct pm_sample *sample, struct user_state *state);
 
-// Parses a stack from the probe, as a sample in user space.
+// Parses a stack from the probe, as a sample in user space. `rest` is what follows the occasion.
 bool parse_stack(const struct perf_event_header *record, uint32_t fields,
-                 struct pm_occasion *occasion, struct pm_sample *sample, struct user_state *state);
+                 struct pm_occasion *occasion, struct span *rest, struct pm_sample *sample, struct user_state *state);
 
 // What a BPF program has sent about the sample that follows, or the stack that went before.
 struct message {

@@ -54,15 +54,21 @@ struct pm_stacked {
 
 // PM_LEAVES are totals too, with the label of the leaf for a node.
 enum pm_view { PM_THREADS, PM_SITES, PM_PIECES, PM_NODES, PM_TOTALS, PM_LEAVES, PM_STACKED };
-// A label that drops a sample or a frame; a flag for one that drops a frame with no caller; and a
-// flag for one that drops a frame with no callee, or whose caller has that label too. A sample
-// with no frame left is dropped.
-enum { PM_SKIP = 0x7fffffff, PM_UNLESS_OUTERMOST = 0x40000000, PM_UNLESS_INNERMOST = 0x20000000 };
+// A label that drops a sample or a frame; a flag for one that drops a frame with no caller; a flag
+// for one that drops a frame with no callee, or whose caller has that label too; and a flag for a
+// frame that is sought. A sample with no frame left is dropped.
+enum {
+    PM_SKIP = 0x0fffffff,
+    PM_UNLESS_OUTERMOST = 0x40000000,
+    PM_UNLESS_INNERMOST = 0x20000000,
+    PM_SOUGHT = 0x10000000,
+};
 
 struct pm_call_tree;
 
-// Makes a builder that keeps `depth` frames from the leaf.
-struct pm_call_tree *pm_call_tree_new(uint32_t depth);
+// Makes a builder that keeps `depth` frames from the leaf and, if it `seeks`, only the samples that have
+// a frame that is sought.
+struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool seeks);
 void pm_call_tree_free(struct pm_call_tree *builder);
 // Begins a round. Only PM_NODES are kept from the last.
 void pm_call_tree_clear(struct pm_call_tree *builder);

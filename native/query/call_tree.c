@@ -23,6 +23,7 @@ struct step_state {
 
 struct pm_call_tree {
     uint32_t depth;
+    bool seeks;
     uint64_t frameless;
     struct intern nodes;  // of the tables, it alone outlasts a round
     struct intern threads, steps, sites, piece_numbers, pairs, leaf_pairs, stacks_in_block;
@@ -55,10 +56,10 @@ static int outcome(struct pm_call_tree *tree) {
     return failed ? -ENOMEM : 0;
 }
 
-struct pm_call_tree *pm_call_tree_new(uint32_t depth) {
+struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool seeks) {
     struct pm_call_tree *tree = malloc(sizeof *tree);
     if (tree)
-        *tree = (struct pm_call_tree){.depth = depth};
+        *tree = (struct pm_call_tree){.depth = depth, .seeks = seeks};
     return tree;
 }
 
@@ -316,17 +317,20 @@ static void count_in(struct intern *keys, struct buffer *totals, const struct pm
 // Where a route has led in the tree of labels: `node` for its callees, and `leaf` for its samples.
 struct destination {
     uint32_t node, leaf;
+    bool has_sought;
 };
 
 static struct destination follow(struct pm_call_tree *tree, struct destination from,
                                  uint32_t label) {
+    from.has_sought |= (label & PM_SOUGHT) != 0;
+    label &= ~PM_SOUGHT;
     bool needs_callee = label & PM_UNLESS_INNERMOST;
     if (label == PM_SKIP || (!from.node && label & PM_UNLESS_OUTERMOST) ||
         (needs_callee && from.node != from.leaf))
         return from;
     struct pm_node node = {from.node, label & ~(PM_UNLESS_OUTERMOST | PM_UNLESS_INNERMOST)};
     uint32_t number = 1 + intern_fixed(&tree->nodes, &node, sizeof node);
-    return (struct destination){number, needs_callee ? from.leaf : number};
+    return (struct destination){number, needs_callee ? from.leaf : number, from.has_sought};
 }
 
 int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) {
@@ -344,6 +348,8 @@ int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) 
     size_t kept = 0;
     for (size_t i = 0; i < COUNT(tree->samples, struct pm_stacked) && !tree->nodes.failed; i++) {
         uint32_t node = destinations[samples[i].node].leaf;
+        if (tree->seeks && !destinations[samples[i].node].has_sought)
+            continue;
         if (tree->depth && !node) {
             tree->frameless += samples[i].ip != (uint64_t)PM_UNSAMPLED;
             continue;

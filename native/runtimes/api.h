@@ -3,6 +3,12 @@
 
 #include "runtimes/messages.h"
 
+// The CPython of one process.
+struct pm_interpreter {
+    uint64_t start;  // of the segment that its addresses count from
+    struct pm_python_build build;
+};
+
 struct pm_runtime_counts {
     uint64_t stacks;  // that have the runtime's frames, though perhaps not all
     uint64_t shortfalls[PM_SHORTFALLS];

@@ -68,6 +68,8 @@ enum {
     PM_PYTHON_EPOCH,  // when it changes, every code object is described again
 };
 
+enum { PM_ONLY_THREAD = 1 };  // in the place of a thread pointer
+
 enum pm_message { PM_PYTHON_STACK = 1, PM_PYTHON_CODE = 2 };
 
 struct pm_python_frame {

@@ -15,15 +15,39 @@ static struct held_stack *stack_of(struct held_stacks *held, uint32_t tid, bool 
     return stack && stack->sample.tid == tid ? stack : NULL;
 }
 
-static void empty(struct held_stacks *held, struct held_stack **place) {
-    struct held_stack *stack = *place;
+struct held_stack *held_stack_new(const struct pm_occasion *occasion,
+                                  const struct pm_sample *sample, const struct user_state *state) {
+    struct user_state kept = *state;
+    kept.is_bad_jump = occasion->is_bad_jump;
+    if (occasion->depth && occasion->depth < kept.stack_size)
+        kept.stack_size = occasion->depth;
+    size_t callers_size = sample->depth * sizeof(uint64_t);
+    size_t size = sizeof(struct held_stack) + callers_size + kept.stack_size;
+    struct held_stack *stack = malloc(size);
+    if (!stack)
+        return NULL;
+    *stack = (struct held_stack){*occasion, *sample, kept, .size = size};
+    stack->sample.callers = stack->words;
+    stack->state.stack = (uint8_t *)(stack->words + sample->depth);
+    if (callers_size)
+        memcpy(stack->words, sample->callers, callers_size);
+    if (kept.stack_size)
+        memcpy(stack->words + sample->depth, state->stack, kept.stack_size);
+    return stack;
+}
+
+void held_stack_free(struct held_stack *stack) {
     if (!stack)
         return;
     buffer_deinit(&stack->message);
     explicit_bzero(stack, stack->size);  // a stack can hold secrets
     free(stack);
+}
+
+static void empty(struct held_stacks *held, struct held_stack **place) {
+    held->count -= *place != NULL;
+    held_stack_free(*place);
     *place = NULL;
-    held->count--;
 }
 
 static void end(struct held_stacks *held, uint32_t tid, bool is_fault) {
@@ -41,26 +65,9 @@ bool held_stacks_add(struct held_stacks *held, const struct pm_occasion *occasio
     }
     struct held_stack **place = place_of(held, sample->tid, is_fault);
     empty(held, place);
-
-    struct user_state kept = *state;
-    kept.is_bad_jump = occasion->is_bad_jump;
-    if (occasion->depth && occasion->depth < kept.stack_size)
-        kept.stack_size = occasion->depth;
-    size_t callers_size = sample->depth * sizeof(uint64_t);
-    size_t size = sizeof(struct held_stack) + callers_size + kept.stack_size;
-    struct held_stack *stack = malloc(size);
-    if (!stack)
-        return false;
-    *stack = (struct held_stack){*occasion, *sample, kept, .size = size};
-    stack->sample.callers = stack->words;
-    stack->state.stack = (uint8_t *)(stack->words + sample->depth);
-    if (callers_size)
-        memcpy(stack->words, sample->callers, callers_size);
-    if (kept.stack_size)
-        memcpy(stack->words + sample->depth, state->stack, kept.stack_size);
-    *place = stack;
-    held->count++;
-    return true;
+    *place = held_stack_new(occasion, sample, state);
+    held->count += *place != NULL;
+    return *place;
 }
 
 struct held_stack *held_stack_at(struct held_stacks *held, uint32_t tid, uint64_t time_ns) {

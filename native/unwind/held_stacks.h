@@ -15,6 +15,11 @@ struct held_stack {
     uint64_t words[];  // the sample's callers, and then the copy of the stack
 };
 
+// Copies a stack, as deep as its occasion says that it is. Returns NULL for want of memory.
+struct held_stack *held_stack_new(const struct pm_occasion *occasion,
+                                  const struct pm_sample *sample, const struct user_state *state);
+void held_stack_free(struct held_stack *stack);
+
 enum { HELD_CALLS = 1024, HELD_FAULTS = 256 };
 
 struct held_stacks {

@@ -123,6 +123,11 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
     return true;
 }
 
+// Whether it is among those that a recording's count of samples has.
+static bool is_counted(const struct pm_sample *sample) {
+    return !sample->is_map_stack && !(sample->event & PM_WAIT);
+}
+
 static size_t size_of(const struct waiter *waiter) {
     const struct job *job = waiter->job;
     size_t size = sizeof *waiter + waiter->sample.depth * sizeof(uint64_t);
@@ -183,7 +188,7 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
     else
         unwinder->first = waiter;
     unwinder->last = waiter;
-    unwinder->waiting += !sample->is_map_stack;
+    unwinder->waiting += is_counted(sample);
     unwinder->waiting_data += sample->is_data;
     unwinder->waiting_bytes += size_of(waiter);
     if (unwinder->waiting_bytes > unwinder->peak_bytes)
@@ -241,7 +246,7 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
     if (waiter->job)
         finish(unwinder, waiter, true);
     unwinder->first = waiter->next;
-    unwinder->waiting -= !waiter->sample.is_map_stack;
+    unwinder->waiting -= is_counted(&waiter->sample);
     unwinder->waiting_data -= waiter->sample.is_data;
     unwinder->waiting_bytes -= size_of(waiter);
     unwinder->spent = waiter;

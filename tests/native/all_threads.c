@@ -66,7 +66,7 @@ static void *turn_to_new_files(void *unused) {
         samples_fd = memfd_create("samples", 0);
         journal_fd = memfd_create("journal", 0);
         struct pm_progress last;
-        pm_drain_flush(drain, samples_fd, journal_fd, -1, &last);
+        pm_drain_flush(drain, &(struct pm_files){samples_fd, journal_fd, -1, -1}, &last);
         assert(last.sample_bytes == (uint64_t)lseek(old_samples_fd, 0, SEEK_END));
         assert(last.journal_bytes == (uint64_t)lseek(old_journal_fd, 0, SEEK_END));
         close(old_samples_fd);
@@ -80,7 +80,7 @@ static void *turn_to_new_files(void *unused) {
 static void *flush_in_place(void *unused) {
     while (goes_on()) {
         if (counted(&turns) % 2)
-            pm_drain_flush(drain, -1, -1, -1, &(struct pm_progress){0});
+            pm_drain_flush(drain, NULL, &(struct pm_progress){0});
     }
     return unused;
 }

@@ -50,7 +50,7 @@ static void stall(void) {
 }
 
 static void *flush_apart(void *result) {
-    pm_drain_flush(drain, -1, -1, -1, result);
+    pm_drain_flush(drain, NULL, result);
     return NULL;
 }
 
@@ -111,7 +111,7 @@ static void what_a_full_queue_drops_is_counted_and_journalled_as_a_gap(void) {
 
     samples_fd = memfd_create("samples", 0);
     journal_fd = memfd_create("journal", 0);
-    pm_drain_flush(drain, samples_fd, journal_fd, -1, &progress);
+    pm_drain_flush(drain, &(struct pm_files){samples_fd, journal_fd, -1, -1}, &progress);
     assert(publish_sample(0, 7, 1));
     flush();
     expect_samples(1);

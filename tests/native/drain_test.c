@@ -140,11 +140,11 @@ static void a_guests_samples_are_counted_and_left_out(void) {
 
 static void a_failed_write_is_counted(void) {
     int full = open("/dev/full", O_WRONLY);
-    pm_drain_flush(drain, full, full, -1, &progress);
+    pm_drain_flush(drain, &(struct pm_files){full, full, -1, -1}, &progress);
     assert(publish_sample(0, 7, 1) && publish_mmap(2, "/lib"));
     flush();
     assert(progress.unstored == 2 && progress.error && !progress.samples && !progress.sample_bytes);
-    pm_drain_flush(drain, samples_fd, journal_fd, -1, &progress);
+    pm_drain_flush(drain, &(struct pm_files){samples_fd, journal_fd, -1, -1}, &progress);
     flush();
     assert(each_entry(PM_OVERFLOW, NULL) == 1);
 }
@@ -220,7 +220,7 @@ static void stack(struct pm_samples *samples) {
         labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
     for (int i = 1023; !spans[0].end; i--)
         spans[i].end = 1;
-    struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX);
+    struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX, false);
     assert(!pm_call_tree_add(builder, samples, 0, UINT64_MAX, true));
     assert(!pm_call_tree_cut_threads(builder, spans, &(uint64_t){30}) &&
            !pm_call_tree_label_threads(builder, labels));
@@ -270,7 +270,7 @@ static size_t sites_of(const uint64_t *callers, size_t depth, struct pm_site *to
     struct buffer plain = {0};
     assert(next_block(fd, &(off_t){0}, &plain));
     struct pm_samples *samples = pm_samples_open(plain.bytes, plain.size);
-    struct pm_call_tree *tree = pm_call_tree_new(UINT32_MAX);
+    struct pm_call_tree *tree = pm_call_tree_new(UINT32_MAX, false);
     assert(!pm_call_tree_add(tree, samples, 0, UINT64_MAX, true));
     assert(!pm_call_tree_cut_threads(tree, &(struct pm_span){0}, NULL));
     assert(!pm_call_tree_label_threads(tree, &(uint32_t){0}));

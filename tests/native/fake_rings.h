@@ -42,11 +42,11 @@ static inline void set_up(void) {
     assert(!pm_drain_add_event(drain, 7, 0, 0, PM_CALL_CHAIN, 0));
     samples_fd = memfd_create("samples", 0);
     journal_fd = memfd_create("journal", 0);
-    pm_drain_flush(drain, samples_fd, journal_fd, -1, &progress);
+    pm_drain_flush(drain, &(struct pm_files){samples_fd, journal_fd, -1, -1}, &progress);
 }
 
 static inline void flush(void) {
-    pm_drain_flush(drain, -1, -1, -1, &progress);
+    pm_drain_flush(drain, NULL, &progress);
 }
 
 // Writes a record, or returns false if the ring is full. `words[0]` is left for the header.

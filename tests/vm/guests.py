@@ -35,6 +35,7 @@ _EVERY = [
     "pytest test_targets.py",
     "pytest test_python.py",
     "pytest test_makers.py",
+    "pytest test_waits.py",
     "python bystanders.py 3",
 ]
 _CYCLES = "pytest test_cycles.py"

@@ -30,6 +30,7 @@ FLAGS = {
     "plugin": ["-shared", "-fPIC", "-DNAME=greet"],
     "puppet": [],
     "split": [],
+    "waiter": ["-fomit-frame-pointer", "-w"],
 }
 
 

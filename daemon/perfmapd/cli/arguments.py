@@ -5,7 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from perfmapd.errors import UsageError
 from perfmapd.model.frames import kinds_named
+from perfmapd.model.units import WALL
 from perfmapd.times import parse_duration, parse_time
 
 TIME_FLAGS = ("--at", "--since", "--until")
@@ -68,7 +70,8 @@ def add_filters(parser: ArgumentParser, by_event: bool = True) -> None:
     add("--unit", metavar="NAME", help="only this systemd unit, such as nginx or user.slice")
     add("--container", metavar="ID", help="only this container; the start of an id will do")
     if by_event:
-        add("--event", metavar="NAME", help="only this event; or live-bytes, or mapped-bytes")
+        events = "only this event; or off-cpu, wall, live-bytes or mapped-bytes"
+        add("--event", metavar="NAME", help=events)
     add_window(add)
 
 
@@ -80,6 +83,25 @@ def add_frames(parser: ArgumentParser) -> None:
         metavar="KIND[,KIND]",
         help="keep only these kinds of frame: kernel, native, jit or python",
     )
+
+
+def add_stack_filters(parser: ArgumentParser, by_event: bool = True) -> None:
+    """Adds the filters of a command that reads samples with their stacks."""
+    add = parser.add_argument
+    add_frames(parser)
+    add("--under", metavar="FUNCTION", help="only stacks that have this function")
+    if by_event:
+        wall = "running and waiting, added up for each thread; the same as --event wall"
+        add("--wall", action="store_true", help=wall)
+    add(
+        "--state",
+        type=lambda text: text.split(","),
+        action="extend",
+        metavar="STATE[,STATE]",
+        help="of waits: only sleeping, disk, runnable or running",
+    )
+    add("--idle-threads", action="store_true", help="of waits: keep threads that slept throughout")
+    add_filters(parser, by_event)
 
 
 def add_object(parser: ArgumentParser) -> None:
@@ -107,5 +129,11 @@ def filters(arguments: Namespace) -> dict[str, Any]:
 
 
 def stack_filters(arguments: Namespace) -> dict[str, Any]:
-    """Gives the filters of a command that has --frames too."""
-    return filters(arguments) | {"frames": arguments.frames}
+    """Gives those that `add_stack_filters` has added."""
+    chosen = filters(arguments)
+    if getattr(arguments, "wall", False):
+        if chosen["event"] not in (None, WALL):
+            raise UsageError("--wall and --event exclude each other.\nKeep one.")
+        chosen["event"] = WALL
+    of_waits = {"states": arguments.state, "idle_threads": arguments.idle_threads or None}
+    return chosen | of_waits | {"frames": arguments.frames, "under": arguments.under}

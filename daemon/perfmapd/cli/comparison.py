@@ -19,7 +19,7 @@ Scope = Literal["self", "total"]
 
 _MEASURES: tuple[Measure, ...] = ("seconds", "cores", "period", "rate")
 _SCOPES: tuple[Scope, ...] = ("self", "total")
-_KEY_FIELDS = ("symbol", "path", "file", "line", "comm", "cgroup", "unit")
+_KEY_FIELDS = ("symbol", "path", "file", "line", "comm", "cgroup", "unit", "state")
 _TOTALS_FIELDS = [field for field in EventTotals.__annotations__ if field != "event"]
 
 
@@ -117,7 +117,7 @@ def _joined(before: list[ReportRow], after: list[ReportRow]) -> Iterator[Differe
 
     def difference_of(row: ReportRow) -> Difference:
         code = row["symbol"], shortened(row["path"]), shortened(row.get("file")), row.get("line")
-        match = code, row.get("comm"), row.get("cgroup"), row.get("unit")
+        match = code, row.get("comm"), row.get("cgroup"), row.get("unit"), row.get("state")
         if match not in joined:
             key = cast(ReportKey, {field: row.get(field) for field in _KEY_FIELDS if field in row})
             joined[match] = Difference(key, Side(before[0]), Side(after[0]), measure)

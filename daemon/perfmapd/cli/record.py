@@ -15,6 +15,7 @@ from perfmapd.cli import logs, shell
 from perfmapd.cli.logs import PROGRAM
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.kernel.probe import ProbeLoader, Scope
+from perfmapd.model.units import WALL
 from perfmapd.recorder.signals import SignalWatch
 from perfmapd.service.systemd import Manager
 
@@ -63,7 +64,7 @@ def _crashes(source: "DirectorySource", outcome: "Outcome") -> list[str]:
         return []
     if not outcome.exit_status:
         return [f"crashes: {outcome.crashes}. `perfmapctl crashes` explains them"]
-    from perfmapd.cli.commands.crashes import crash_lines
+    from perfmapd.cli.commands.memory.crashes import crash_lines
 
     own = {"pids": [outcome.pid]} if outcome.pid else {}
     window = {"since": f"mono:{outcome.started_ns}"}
@@ -74,14 +75,18 @@ def _crashes(source: "DirectorySource", outcome: "Outcome") -> list[str]:
     return lines
 
 
-def _print_profile(outcome: "Outcome") -> None:
+def _print_profile(outcome: "Outcome", has_waits: bool) -> None:
     from perfmapd.cli.offline import DirectorySource
     from perfmapd.cli.shares import tables
 
     try:
         source = DirectorySource(outcome.directory, outcome.binary_store)
-        rows = source.rows("Report", {"since": f"mono:{outcome.started_ns}"})
-        lines = [*tables(rows, outcome.lost, top=_TOP_FUNCTIONS)]
+        window = {"since": f"mono:{outcome.started_ns}"}
+        lines = [*tables(source.rows("Report", window), outcome.lost, top=_TOP_FUNCTIONS)]
+        if has_waits:
+            rows = source.rows("Report", window | {"event": WALL, "by": "state"})
+            lines += ["", *tables(rows, outcome.lost, "state")]
+            lines.append("`report --wall` says where it waited, and `waits` for whom")
         lines += [*_crashes(source, outcome), *source.notes()]
         source.close()
     except (PerfmapdError, OSError) as error:  # it must not cost the command its exit status
@@ -104,7 +109,7 @@ def _record(argv: Sequence[str]) -> int:
             "pids" if config.pid or config.command else "cgroup" if config.cgroup else "all"
         )
         readers = [] if config.call_graph == "none" else ["python"]
-        loader = ProbeLoader(scope, locations.cache_folder(), readers)
+        loader = ProbeLoader(scope, locations.cache_folder(), readers, config.off_cpu)
     try:
         # structlog imports rich wherever it finds it, which costs 0.1 s and megabytes for nothing.
         sys.modules["rich"] = None  # type: ignore[assignment]
@@ -122,7 +127,7 @@ def _record(argv: Sequence[str]) -> int:
         if loader:
             loader.cancel()
     if config.has_targets and logs.is_plain(config.log_format):
-        _print_profile(outcome)
+        _print_profile(outcome, config.off_cpu)
     return outcome.exit_status
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from perfmapd.cli.table import Column, format_losses, format_pids, format_size, table
 from perfmapd.escapes import printable
-from perfmapd.model.units import BYTE_EVENTS
+from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, WAIT_EVENTS, WALL
 from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
 
 _EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
@@ -68,6 +68,7 @@ BY_OWNER: dict[str, list[Column[ReportKey]]] = {
     ],
     "cgroup": [Column("CGROUP", lambda row: row["cgroup"])],
     "unit": [Column("UNIT", lambda row: row["unit"])],
+    "state": [Column("STATE", lambda row: row["state"])],
 }
 _OBJECT_COLUMNS: list[Column[ObjectRow]] = [
     percent("SHARE", lambda row: row["share"]),
@@ -78,6 +79,11 @@ _OBJECT_COLUMNS: list[Column[ObjectRow]] = [
     Column("OBJECT", lambda row: row["object_id"]),
     Column("NAME", lambda row: row["name"] or "(no object)"),
 ]
+
+
+def per_second(event: str) -> str:
+    """Names what a second of an event's time each second amounts to."""
+    return "threads" if event in WAIT_EVENTS else "cores"
 
 
 def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
@@ -97,7 +103,7 @@ def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
             decimal("TOTAL(s)", lambda row: row["total_seconds"]),
         ]
     if rows and rows[0]["event_seconds"] is not None:
-        shown += [*times, decimal("CORES", lambda row: row["self_cores"])]
+        shown += [*times, decimal(per_second(rows[0]["event"]).upper(), lambda row: row["self_cores"])]
     if rows and "self_bytes" in rows[0]:
         shown.append(Column("BYTES", lambda row: format_size(row["self_bytes"]), True))
         if by not in BY_OWNER:
@@ -109,11 +115,13 @@ def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
 
 
 def format_time(totals: EventTotals) -> str | None:
-    """Describes the CPU time of a whole event, if it measures any."""
+    """Describes the time of a whole event, if it measures any."""
     seconds, cores = totals["event_seconds"], totals["event_cores"]
     if seconds is None or cores is None:
         return None
-    text = f"{seconds:.3f} s of CPU in {totals['elapsed_seconds']:.3f} s ({cores:.2f} cores)"
+    what = {OFF_CPU: "off the CPU", WALL: "of threads' time"}.get(totals["event"], "of CPU")
+    rate = f"{cores:.2f} {per_second(totals['event'])}"
+    text = f"{seconds:.3f} s {what} in {totals['elapsed_seconds']:.3f} s ({rate})"
     unsampled = totals["unsampled_share"]
     return text + (f", {unsampled:.1%} unsampled" if unsampled else "")
 

@@ -26,6 +26,7 @@ from perfmapd.export.profile import (
     split,
 )
 from perfmapd.model.frames import FrameKind
+from perfmapd.model.units import RUNNING, WAIT_EVENTS
 from perfmapd.numbered import Numbered
 from perfmapd.query.rows import CodeRow, ThreadRow
 
@@ -41,7 +42,12 @@ _CATEGORIES = {
     FrameKind.PYTHON: ("Python", "yellow"),
 }
 _LIBRARY = 1  # a type of resource
-_MARKER_FIELDS = ("data", "name", "startTime", "endTime", "phase", "category")
+_INTERVAL = 1  # a marker's phase
+_WAIT_SCHEMA = {
+    "name": "Wait",
+    "display": ["marker-chart", "marker-table", "timeline-overview"],
+    "fields": [],
+}
 _NATIVE_SYMBOL_FIELDS = ("libIndex", "address", "name", "functionSize")
 
 
@@ -64,9 +70,8 @@ def _table(length: int, **columns: Any) -> _Json:
     return lists | {"length": length}
 
 
-def _code(frames: list[CodeRow], libraries: Numbered[str]) -> _Json:
+def _code(frames: list[CodeRow], libraries: Numbered[str], strings: Numbered[str]) -> _Json:
     """Makes a thread's tables of code, in which each frame is a function."""
-    strings: Numbered[str] = Numbered()
     binaries, resources = numbered([printable(binary_of(frame)) for frame in frames])
     functions = _table(
         len(frames),
@@ -118,14 +123,14 @@ def _identity(thread: ThreadRow) -> _Json:
         "registerTime": 0,
         "unregisterTime": None,
         "pausedRanges": [],
-        "markers": _table(0, **dict.fromkeys(_MARKER_FIELDS)),
     }
 
 
 class _Document:
     """The profile, as pieces of JSON.
 
-    A sample's weight is its period over the mean period, so 1 where all are equal.
+    A sample's weight is its period over the mean period, so 1 where all are equal. For the events of
+    waiting it is milliseconds, and each wait that was timed is also a marker on its thread's track.
     """
 
     def __init__(self, request: Request, profile: Profile, event: str, samples: Array) -> None:
@@ -133,8 +138,10 @@ class _Document:
         self._libraries: Numbered[str] = Numbered()
         self._first_ns = request.status["started_ns"]
         self._mean_period = 0.0
+        self._is_timed = np.array([thread["timed"] for thread in profile.threads], bool)
+        self._is_running = np.array([t["state"] in (None, RUNNING) for t in profile.threads], bool)
         if len(samples):
-            self._first_ns = int(samples["time_ns"][0])
+            self._first_ns = int((samples["time_ns"] - profile.lengths_ns(samples)).min())
             periods = samples["period"][is_sample(samples)]
             self._mean_period = float((periods if len(periods) else samples["period"]).mean())
 
@@ -164,14 +171,15 @@ class _Document:
             "processType": 0,
             "stackwalk": 1,
             "symbolicated": True,
-            "markerSchema": [],
+            "markerSchema": [_WAIT_SCHEMA],
             "categories": [
                 {"name": name, "color": color, "subcategories": ["Other"]}
                 for name, color in _CATEGORIES.values()
             ],
         }
         if self._request.is_in_nanoseconds(self._event):
-            meta["interval"] = self._mean_period / 1e6 or meta["interval"]
+            if self._event not in WAIT_EVENTS:
+                meta["interval"] = self._mean_period / 1e6 or meta["interval"]
             meta["sampleUnits"] = {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs"}
         return meta
 
@@ -179,20 +187,41 @@ class _Document:
         """Yields a thread's JSON. `nodes` are those of its stacks, sorted, without the root."""
         profile, periods = self._profile, samples["period"]
         yield '{"samples":{'
-        yield from _column("stack", np.searchsorted(nodes, samples["node"]))
+        stacks = np.searchsorted(nodes, samples["node"])
+        yield from _column("stack", stacks)
         yield from _column("time", (samples["time_ns"] - self._first_ns) / 1e6, "%.6f")
-        weights = periods / self._mean_period if self._mean_period else np.ones(len(periods))
-        yield from _column("weight", weights, "%.6g")
+        is_of_waits = self._event in WAIT_EVENTS
+        unit = 1e6 if is_of_waits else self._mean_period
+        yield from _column("weight", periods / unit if unit else np.ones(len(periods)), "%.6g")
         if self._request.is_in_nanoseconds(self._event):
-            yield from _column("threadCPUDelta", periods // 1000)
-        yield f'"weightType":"samples","length":{len(samples)}}},"stackTable":{{'
+            on_cpu = periods * self._is_running[samples["thread"]]
+            yield from _column("threadCPUDelta", on_cpu // 1000)
+        weight_type = "tracing-ms" if is_of_waits else "samples"
+        yield f'"weightType":"{weight_type}","length":{len(samples)}}},"stackTable":{{'
         used, of_node = np.unique(profile.labels[nodes], return_inverse=True)
         parents = profile.parents[nodes]
         yield from _column("frame", of_node)
         yield from _column("prefix", np.where(parents > 0, np.searchsorted(nodes, parents), -1))
         yield f'"length":{len(nodes)}}},'
-        code = _code([profile.frames[number] for number in used.tolist()], self._libraries)
-        yield _json(_identity(profile.threads[samples["thread"][-1]]) | code)[1:]
+        strings: Numbered[str] = Numbered()
+        markers = self._markers(samples, stacks, strings)
+        code = _code([profile.frames[number] for number in used.tolist()], self._libraries, strings)
+        identity = _identity(profile.threads[samples["thread"][-1]])
+        yield _json(identity | code | {"markers": markers})[1:]
+
+    def _markers(self, samples: Array, stacks: Array, strings: Numbered[str]) -> _Json:
+        is_timed = self._is_timed[samples["thread"]]
+        waits, threads = samples[is_timed], self._profile.threads
+        ends = (waits["time_ns"] - self._first_ns) / 1e6
+        return _table(
+            len(waits),
+            name=[strings[threads[number]["state"] or ""] for number in waits["thread"].tolist()],
+            data=[{"type": "Wait", "cause": {"stack": at}} for at in stacks[is_timed].tolist()],
+            startTime=(ends - waits["period"] / 1e6).tolist(),
+            endTime=ends.tolist(),
+            phase=_INTERVAL,
+            category=0,
+        )
 
 
 def write(request: Request) -> int:

@@ -17,6 +17,7 @@ from perfmapd.export.profile import (
     split,
     summed,
 )
+from perfmapd.model.units import WAIT_EVENTS
 from perfmapd.times import SECOND
 
 _LAST_NUMBER = re.compile(r"\s(?=\d+(\.\d*)?\s*$)")
@@ -36,7 +37,7 @@ def _weights(request: Request, event: str, counts: Array, periods: Array, period
     is_sampled, status = counts > 0, request.status
     if not is_sampled.any():
         period = status["period"] or SECOND // (status["frequency"] or 1)
-    if (periods != counts * np.uint64(period))[is_sampled].any():
+    if event in WAIT_EVENTS or (periods != counts * np.uint64(period))[is_sampled].any():
         unit = "nanoseconds" if request.is_in_nanoseconds(event) else f"counts of {event}"
         request.note(f"the periods vary, so the weights are {unit}, and not samples")
         return periods

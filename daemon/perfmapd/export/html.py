@@ -23,6 +23,7 @@ from perfmapd.export.profile import (
     summed,
 )
 from perfmapd.export.spaces import spaces
+from perfmapd.model.units import WAIT_EVENTS
 
 _BUCKETS = 600  # of time
 _SCRIPTS = ("data.js", "strip.js", "flames.js", "space.js", "page.js")
@@ -42,19 +43,47 @@ def _named_frames(profile: Profile) -> tuple[list[tuple[str, str, str]], Array, 
     return ordered, of_frame, of_thread
 
 
+def _span(profile: Profile, samples: Array) -> tuple[int, int]:
+    """Gives the first and the last time that the samples cover."""
+    if not len(samples):
+        return 0, 0
+    times = samples["time_ns"]
+    return int((times - profile.lengths_ns(samples)).min()), int(times[-1])
+
+
+def _spread(profile: Profile, samples: Array) -> tuple[Array, Array, Array, Array]:
+    """Shares each wait out among the buckets that it crosses. Any other sample is in one.
+
+    Gives each share's sample, bucket and period, and whether it is its sample's last.
+    """
+    first_ns, last_ns = _span(profile, samples)
+    per_ns = _BUCKETS / (last_ns - first_ns + 1)
+    ends = (samples["time_ns"] - first_ns) * per_ns
+    lengths = profile.lengths_ns(samples) * per_ns
+    firsts, lasts = (np.clip(at, 0, _BUCKETS - 1).astype(np.int64) for at in (ends - lengths, ends))
+    counts = lasts - firsts + 1
+    owners = np.repeat(np.arange(len(samples)), counts)
+    buckets = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - 1 - lasts, counts)
+    periods = samples["period"][owners]
+    cut = np.flatnonzero(counts[owners] > 1)
+    own, at = owners[cut], buckets[cut]
+    overlaps = np.minimum(ends[own], at + 1) - np.maximum(ends[own] - lengths[own], at)
+    periods[cut] = np.round(np.maximum(overlaps, 0) / per_ns)
+    return owners, buckets, periods, buckets == lasts[owners]
+
+
 def _flames(
     profile: Profile, samples: Array, of_frame: Array, of_thread: Array
 ) -> dict[str, Array]:
     """Builds a tree under each process name and, by bucket of time, the nodes where samples end."""
-    groups, times = of_thread[samples["thread"]], samples["time_ns"]
+    groups = of_thread[samples["thread"]]
     forest = profile.forest(groups, samples["node"])
     group, node = split(forest)
     above = np.searchsorted(forest, pairs(group, profile.parents[node])) + 1
-    span = int(times[-1] - times[0]) + 1 if len(times) else 1
-    buckets = np.minimum((times - times[:1]) * (_BUCKETS / span), _BUCKETS - 1)
+    owners, buckets, shares, is_last = _spread(profile, samples)
     leaves = np.searchsorted(forest, pairs(groups, samples["node"])) + 1
-    ones = is_sample(samples).astype(np.uint64)
-    cells, counts, periods = summed(pairs(buckets, leaves), ones, samples["period"])
+    ones = (is_sample(samples)[owners] & is_last).astype(np.uint64)
+    cells, counts, periods = summed(pairs(buckets, leaves[owners]), ones, shares)
     labels = np.where(node > 0, of_frame[profile.labels[node]], group)
     return {
         "parents": np.concatenate([[0], np.where(node > 0, above, 0)]).astype("<u4"),
@@ -92,7 +121,7 @@ def write(request: Request) -> int:
     with opened(request) as file:
         event, samples = (profile := Profile(request)).samples()
         frames, of_frame, of_thread = _named_frames(profile)
-        first_ns, last_ns = samples["time_ns"][[0, -1]].tolist() if len(samples) else (0, 0)
+        first_ns, last_ns = _span(profile, samples)
         described, arrays = spaces(request, profile, event, samples, of_frame)
         paths, of_path = numbered([path for _, path, _ in frames])
         is_unnamed = np.array([not frame["symbol"] for frame in profile.frames], bool)
@@ -103,6 +132,7 @@ def write(request: Request) -> int:
             "event": printable(event),
             "host": printable(request.status["host"]),
             "samples": count,
+            "isOfWaits": event in WAIT_EVENTS,
             "unnamedShare": float(unnamed / whole),
             "unsampledShare": float(unsampled / whole),
             "lost": {cause: n for cause, n in request.status["lost_by_cause"].items() if n},

@@ -116,6 +116,12 @@ class Profile:
         self._request = request
         self._shifts: dict[str, int] = {}  # by boot
 
+    def lengths_ns(self, samples: Array) -> Array:
+        """Gives how long before its time each of some SAMPLES began, which is 0 but for a wait."""
+        is_timed = np.array([thread["timed"] for thread in self.threads], bool)
+        lengths: Array = samples["period"].astype(np.int64) * is_timed[samples["thread"]]
+        return lengths
+
     def shift_of(self, boot_id: str) -> int:
         """Gives what must be added to a later boot's times to put them on the first's clock."""
         return self._shifts.get(boot_id, 0)

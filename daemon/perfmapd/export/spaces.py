@@ -13,7 +13,7 @@ from perfmapd.escapes import printable
 from perfmapd.export import Request
 from perfmapd.export.profile import Array, Profile, distinct, summed
 from perfmapd.model.frames import is_kernel_address
-from perfmapd.model.units import BYTE_EVENTS
+from perfmapd.model.units import BYTE_EVENTS, OFF_CPU
 from perfmapd.numbered import Numbered
 from perfmapd.query.rows import LIFETIMES, FrameRow, JitFunctionRow, LifetimeRow
 from perfmapd.stack_text import stack_lines
@@ -126,7 +126,7 @@ def spaces(
     request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
 ) -> tuple[list[SpaceCaption], dict[str, Array]]:
     """Draws the busiest processes. A point is a sample's code address, or else its data address."""
-    if not len(samples) or event in BYTE_EVENTS:  # whose samples are all in the same few calls
+    if not len(samples) or event in (*BYTE_EVENTS, OFF_CPU):  # whose samples are all in the same few calls
         return [], {}
     first_ns, last_ns = samples["time_ns"][[0, -1]].tolist()
     span = last_ns - first_ns + 1

@@ -24,7 +24,6 @@ _SKIPS = re.compile(r"^recursion_misses:\s*(\d+)", re.MULTILINE)
 
 Scope = Literal["all", "pids", "cgroup"]  # whom a program reports on
 _STACK_OUTPUTS = ("small_stacks", "medium_stacks", "large_stacks")
-_STACK_TAKERS = ("changing", "faulting")  # the hooks that take stacks
 
 
 class Outputs(Protocol):
@@ -68,6 +67,11 @@ def _fill(table: int, by_cpu: dict[int, int]) -> None:
         syscalls.bpf_set(table, cpu, fd)
 
 
+def _stack_takers(fds: dict[str, int]) -> list[str]:
+    """Lists a program's hooks that take stacks, each of which has a table for its reader."""
+    return [name.removesuffix("_reader") for name in fds if name.endswith("_reader")]
+
+
 class Probe:
     """The unmap probe, which reports the changes to maps that perf_event does not."""
 
@@ -100,12 +104,12 @@ class Probe:
         """Whether it can wake an idle drain. Only the lock's hook hears of every change."""
         return self.hook is Hook.LOCK
 
-    def pass_samples_to(self, reader: BpfProgram) -> None:
+    def pass_samples_to(self, reader: BpfProgram, waits: BpfProgram | None) -> None:
         """Has a program read a runtime's frames for each stack. Call it before `send_to`."""
-        fds = self._program.fds
+        fds = self._program.fds | (waits.fds if waits else {})
         syscalls.bpf_set(reader.fds["for_samples"], 0, 1)
         syscalls.bpf_set(fds["reader"], 0, reader.fds["begin"])
-        for hook in _STACK_TAKERS:
+        for hook in _stack_takers(fds):
             syscalls.bpf_set(fds[f"{hook}_reader"], 0, reader.fds[f"{hook}:begin"])
         self._reader = reader
 
@@ -130,9 +134,9 @@ class Probe:
             *sized, messages = stack_outputs
             for name, by_cpu in zip(_STACK_OUTPUTS, sized, strict=True):
                 _fill(fds[name], by_cpu)
-            if self._reader:
-                for hook in _STACK_TAKERS:
-                    _fill(self._reader.fds[f"{hook}:messages"], messages)
+            for name, table in self._reader.fds.items() if self._reader else ():
+                if name.endswith(":messages"):
+                    _fill(table, messages)
 
     def follow(self, pid: int, from_exec: bool = False) -> None:
         """Takes in a process and its future descendants. `from_exec` holds back its samples."""
@@ -162,7 +166,7 @@ class Probe:
         facts = (
             Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text()
             for name in hooked
-            if name not in _STACK_TAKERS  # which lose no change
+            if name not in _stack_takers(self._program.fds)  # which lose no change
         )
         return sum(int(count) for text in facts for count in _SKIPS.findall(text))
 
@@ -250,12 +254,19 @@ class BpfLoader:
 
 
 class ProbeLoader(BpfLoader):
-    """Loads the unmap probe in the background, and after it any readers of runtimes' frames."""
+    """Loads the unmap probe in the background, and after it what builds on it.
+
+    That is the program that follows waits, if it is wanted, and then any readers of frames.
+    """
 
     def __init__(
-        self, scope: Scope, cache: Path | None = None, readers: Sequence[str] = ()
+        self,
+        scope: Scope,
+        cache: Path | None = None,
+        readers: Sequence[str] = (),
+        with_waits: bool = False,
     ) -> None:
-        super().__init__([f"unmaps:{scope}", *readers], cache)
+        super().__init__([f"unmaps:{scope}", *[f"waits:{scope}"] * with_waits, *readers], cache)
 
     def result(self) -> Probe:
         """Waits for the probe. Without it no reader can run, so a failure ends the loading."""

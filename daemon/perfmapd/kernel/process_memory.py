@@ -41,6 +41,11 @@ class ProcessMemory:
             self._files = files.pop_all()
         self._views: list[tuple[Mapping, OpenFile]] = []
 
+    @property
+    def descriptors(self) -> tuple[int, int]:
+        """Those of mem and of pagemap."""
+        return self._memory, self._pages
+
     def __enter__(self) -> Self:
         return self
 

@@ -15,6 +15,11 @@ class EventUnit(StrEnum):
 
 # These are worked out from the history of maps, when a query names one. They count bytes.
 LIVE_BYTES, MAPPED_BYTES = BYTE_EVENTS = "live-bytes", "mapped-bytes"
+# Time off the CPU, and that added to time on it. They count nanoseconds.
+OFF_CPU, WALL = WAIT_EVENTS = "off-cpu", "wall"
+# What a thread may be doing. The first three are in the order of their numbers in records.h.
+SLEEPING, DISK, RUNNABLE, RUNNING = STATES = "sleeping", "disk", "runnable", "running"
+LOWEST_THRESHOLD_NS = 1_000_000  # from which every wait is recorded whole
 
 _PERF_EVENT_UNITS = {
     "cpu-clock": EventUnit.NANOSECONDS,

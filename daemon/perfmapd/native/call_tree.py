@@ -11,6 +11,7 @@ from perfmapd.native.samples import SampleBlock
 SKIP: int = lib.PM_SKIP
 UNLESS_OUTERMOST: int = lib.PM_UNLESS_OUTERMOST
 UNLESS_INNERMOST: int = lib.PM_UNLESS_INNERMOST
+SOUGHT: int = lib.PM_SOUGHT
 # The kinds of site.
 USER_SITE: int = lib.PM_USER_SITE
 KERNEL_SITE: int = lib.PM_KERNEL_SITE
@@ -37,8 +38,8 @@ class CallTreeBuilder:
     may share one list. Back come its pieces that were sampled, each with a time within it.
     """
 
-    def __init__(self, depth: int) -> None:
-        self._c = owned(lib.pm_call_tree_new(depth), lib.pm_call_tree_free)
+    def __init__(self, depth: int, seeks: bool) -> None:
+        self._c = owned(lib.pm_call_tree_new(depth, seeks), lib.pm_call_tree_free)
 
     def _view(self, view: int, start: int = 0) -> bytes:
         return viewed(lib.pm_call_tree_view, self._c, view, start)

@@ -43,12 +43,30 @@ class RuntimeCounts(NamedTuple):
     shortfalls: list[int]
 
 
+class WaitCounts(NamedTuple):
+    """How many waits were stored and lost, and the segment's highest threshold."""
+
+    waits: int
+    lost: int
+    threshold_ns: int
+
+
+class Files(NamedTuple):
+    """The files that a drain writes to: struct pm_files."""
+
+    samples_fd: int = -1
+    journal_fd: int = -1
+    stacks_fd: int = -1
+    waits_fd: int = -1
+
+
 class Progress(NamedTuple):
     """What the drain has stored and lost so far. native/drain/api.h explains each field."""
 
     journalled_ns: int
     sample_bytes: int
     journal_bytes: int
+    wait_bytes: int
     samples: int
     map_events: int
     news: int
@@ -73,6 +91,7 @@ class Progress(NamedTuple):
     error: int
     stacks: StackCounts
     python: RuntimeCounts
+    waits: WaitCounts
 
 
 def _progress_from(fill: Callable[[Any], None]) -> Progress:
@@ -80,8 +99,9 @@ def _progress_from(fill: Callable[[Any], None]) -> Progress:
     fill(progress)
     stacks = StackCounts(*(getattr(progress.stacks, field) for field in StackCounts._fields))
     python = RuntimeCounts(progress.python.stacks, list(progress.python.shortfalls))
-    plain = (getattr(progress, field) for field in Progress._fields[:-2])
-    return Progress._make((*plain, stacks, python))
+    plain = (getattr(progress, field) for field in Progress._fields[:-3])
+    waits = WaitCounts(*(getattr(progress.waits, field) for field in WaitCounts._fields))
+    return Progress._make((*plain, stacks, python, waits))
 
 
 class Drain:
@@ -165,10 +185,10 @@ class Drain:
         """Makes `run` and `write_blocks` return. A last `flush` writes what is left."""
         lib.pm_drain_stop(self.c)
 
-    def flush(self, samples_fd: int = -1, journal_fd: int = -1, stacks_fd: int = -1) -> Progress:
+    def flush(self, files: Files | None = None) -> Progress:
         """Writes all that has happened, then turns to the new files, if given."""
-        fds = samples_fd, journal_fd, stacks_fd
-        return _progress_from(lambda to: lib.pm_drain_flush(self.c, *fds, to))
+        following = [files] if files else ffi.NULL
+        return _progress_from(lambda to: lib.pm_drain_flush(self.c, following, to))
 
     def progress(self) -> Progress:
         """Reads the counters, without waiting for the disk."""

@@ -53,6 +53,28 @@ def _key(segment: Segment) -> Any:
     return ffi.new("struct pm_python_segment *", [field % _WORD for field in segment])
 
 
+def _fields(build: Build, address: int) -> dict[str, Any]:
+    return {
+        "runtime": (build.runtime - address) % _WORD,
+        "evaluator": (build.evaluator.address - address) % _WORD,
+        "evaluator_size": build.evaluator.size,
+        "minor": build.minor,
+        "shortfall": build.shortfall,
+        "layout": build.layout,
+    }
+
+
+class Interpreter(NamedTuple):
+    """The CPython of one process: where a segment of a build lies, and where its file says."""
+
+    start: int
+    address: int
+    build: Build
+
+    def to_c(self) -> Any:
+        return ffi.new("struct pm_interpreter *", [self.start, _fields(self.build, self.address)])
+
+
 class BuildTable:
     """The files that the program takes for CPython. It is for one thread at a time."""
 
@@ -63,15 +85,7 @@ class BuildTable:
 
     def add(self, segment: Segment, address: int, build: Build) -> None:
         """Adds a segment, for whose first page the file states this address."""
-        fields = {
-            "runtime": (build.runtime - address) % _WORD,
-            "evaluator": (build.evaluator.address - address) % _WORD,
-            "evaluator_size": build.evaluator.size,
-            "minor": build.minor,
-            "shortfall": build.shortfall,
-            "layout": build.layout,
-        }
-        value = ffi.new("struct pm_python_build *", fields)
+        value = ffi.new("struct pm_python_build *", _fields(build, address))
         checked(lib.pm_bpf_put(self._builds_fd, _key(segment), value))
         self._added += 1
         checked(lib.pm_bpf_set(self._settings_fd, lib.PM_PYTHON_BUILDS_ADDED, self._added))

@@ -2,7 +2,7 @@
 
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
@@ -15,8 +15,15 @@ ENDS_UNKNOWN: int = 2**64 + lib.PM_ENDS_UNKNOWN
 ENDS_FALLBACK: int = 2**64 + lib.PM_ENDS_FALLBACK
 # In the place of an ip. The record's period is CPU time that no sample of its thread stands for.
 UNSAMPLED_IP: int = 2**64 + lib.PM_UNSAMPLED
-# Likewise, among the records of a query. The period is bytes that were mapped with no stack taken.
+# Likewise: no stack was taken of this wait or, in a query, of these bytes that were mapped.
 NO_STACK_IP: int = 2**64 + lib.PM_NO_STACK
+# In the event of a record of a wait. records.h explains them.
+WAIT: int = lib.PM_WAIT
+WAIT_STATE: int = lib.PM_WAIT_STATE
+WAIT_ESTIMATED: int = lib.PM_WAIT_ESTIMATED
+WAIT_BEGAN_EARLIER: int = lib.PM_WAIT_BEGAN_EARLIER
+WAIT_GOES_ON: int = lib.PM_WAIT_GOES_ON
+WAIT_INTERRUPTED: int = lib.PM_WAIT_INTERRUPTED
 
 # struct pm_data_sample: time, address, physical, ip, period; pid, tid; event, page bits, in the
 # kernel; and latency. There are millions, so they stay plain tuples.
@@ -76,6 +83,29 @@ class SampleBlock:
         sample = ffi.new("struct pm_sample *")
         while lib.pm_samples_next(self.c, sample):
             yield _sample_from(sample)
+
+    def keep_to(self, since_ns: int, until_ns: int, scale: float = 1) -> None:
+        """Cuts waits to a window, and leaves out what is outside it, and wakers."""
+        lib.pm_samples_keep_to(self.c, since_ns, until_ns, scale)
+
+    def wakers(self, times: Container[int] | None) -> Iterator[Sample]:
+        """Yields the wakers from these very times, or from any."""
+        sample = ffi.new("struct pm_sample *")
+        while lib.pm_samples_next_waker(self.c, sample):
+            if times is None or sample.time_ns in times:
+                yield _sample_from(sample)
+
+    def long_waits(self, least_ns: int) -> Iterator[Sample]:
+        """Yields the waits that lasted so long, and the pieces of any."""
+        sample = ffi.new("struct pm_sample *")
+        while lib.pm_samples_next_long(self.c, least_ns, sample):
+            yield _sample_from(sample)
+
+    def active_threads(self) -> Iterator[tuple[int, int, int]]:
+        """Yields the pid, the tid and a time of each thread that did more than sleep on."""
+        sample = ffi.new("struct pm_sample *")
+        while lib.pm_samples_next_active(self.c, sample):
+            yield sample.pid, sample.tid, sample.time_ns
 
     def of_process(self, pid: int, times: Sequence[int]) -> Iterator[Sample]:
         """Yields a process's samples from these very times, which are sorted."""

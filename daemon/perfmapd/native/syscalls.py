@@ -20,6 +20,7 @@ class Role(IntEnum):
     WAKEUP = lib.PM_ROLE_WAKEUP
     MESSAGES = lib.PM_ROLE_MESSAGES
     STACKS = lib.PM_ROLE_STACKS
+    SWITCHES = lib.PM_ROLE_SWITCHES
 
 
 class Field(IntFlag):
@@ -36,6 +37,7 @@ class Field(IntFlag):
     SWITCHES = lib.PM_SWITCHES
     PROGRAM = lib.PM_PROGRAM
     MESSAGES = lib.PM_MESSAGES
+    OF_WAITS = lib.PM_OF_WAITS
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Need(NamedTuple):
     uid: int | None = None  # of an ordinary user
     wants_pfns: bool = False
     is_of_a_map: bool = False  # as it is now, and of nothing else
+    wants_waits: bool = False
 
 
 class DebugFileSink(Protocol):

@@ -15,7 +15,7 @@ from perfmapd.query.selection import Selection
 
 # Each is a function in a module of its own name. Importing all would cost more than most answers.
 _OF_A_PROCESS = ("Maps", "Resolve", "History", "Leaks")  # the rest take a selection of samples
-_NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects", "Leaks", "Crashes")
+_NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects", "Leaks", "Crashes", "Waits")
 
 
 def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:

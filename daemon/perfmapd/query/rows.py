@@ -54,6 +54,7 @@ class CountsRow(TypedDict):
     python_stacks: int
     map_stacks: int
     skipped_map_stacks: int
+    waits: int
     crashes: int
 
 
@@ -70,6 +71,8 @@ class StatusRow(CountsRow):
     lost_python_stacks: dict[str, int]
     python_problem: str | None
     takes_map_stacks: bool
+    wait_source: str | None
+    wait_threshold_ns: int | None
     near_max_map_count: list[CrowdingRow]
     events: list[str]
     event_units: dict[str, str]
@@ -298,8 +301,39 @@ class ResolutionRow(NameFields, ObjectFields):
     exact: bool
 
 
+class WakerRow(TypedDict):
+    """The thread that ended a wait. One that was not being recorded has no name and no stack."""
+
+    pid: int
+    tid: int
+    comm: str | None
+    stack: list[FrameRow] | None
+
+
+class EndingFields(TypedDict):
+    """What ended a wait."""
+
+    ended_by: str | None
+    waker: WakerRow | None
+
+
+class WaitRow(EndingFields):
+    """A row of `waits`."""
+
+    pid: int
+    tid: int
+    comm: str | None
+    state: str
+    since_ns: int
+    since_wall_ns: int
+    duration_ns: int
+    began_earlier: bool
+    goes_on: bool
+    stack: list[FrameRow]
+
+
 class SampleRow(ObjectFields):
-    """A row of `samples`. The fields from `address` on are those of a data sample."""
+    """A row of `samples`. The fields from `address` on are those of a data sample, or a wait."""
 
     time_ns: int
     wall_ns: int
@@ -322,6 +356,11 @@ class SampleRow(ObjectFields):
     page_size: NotRequired[int | None]
     latency: NotRequired[int | None]
     data_source: NotRequired[str | None]
+    state: NotRequired[str]
+    estimated: NotRequired[bool]
+    goes_on: NotRequired[bool]
+    ended_by: NotRequired[str | None]
+    waker: NotRequired[WakerRow | None]
 
 
 class ReportKey(TypedDict):
@@ -336,6 +375,7 @@ class ReportKey(TypedDict):
     comm: NotRequired[str | None]
     cgroup: NotRequired[str | None]
     unit: NotRequired[str | None]
+    state: NotRequired[str]
 
 
 class ShareFields(TypedDict):
@@ -499,6 +539,8 @@ class ThreadRow(TypedDict):
     comm: str | None
     process: str | None
     cgroup: str | None
+    state: str | None
+    timed: bool  # each of its samples is a wait that lasted for its period
 
 
 class ModuleRow(TypedDict):
@@ -582,6 +624,7 @@ HISTORY = Method[HistoryRow]("History")
 LEAKS = Method[LeakRow]("Leaks")
 GROWTH = Method[GrowthRow]("Growth")
 CRASHES = Method[CrashRow]("Crashes")
+WAITS = Method[WaitRow]("Waits")
 SAMPLES = Method[SampleRow]("Samples")
 REPORT = Method[ReportRow]("Report")
 OBJECTS = Method[ObjectRow]("Objects")

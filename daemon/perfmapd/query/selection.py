@@ -10,7 +10,7 @@ from typing import NamedTuple
 from perfmapd.errors import PerfmapdError
 from perfmapd.model.facts import MmBinding
 from perfmapd.model.frames import KINDS_OF_CODE, FrameKind, kinds_named
-from perfmapd.model.units import BYTE_EVENTS
+from perfmapd.model.units import BYTE_EVENTS, WAIT_EVENTS
 from perfmapd.native.samples import UNSAMPLED_IP, Sample, SampleBlock
 from perfmapd.query import cgroups
 from perfmapd.query.access import ONLY_OWN, Access
@@ -34,6 +34,9 @@ class Selection:
     unit: str | None = None
     container: str | None = None
     frames: list[str] | None = None  # the kinds that are kept in each stack
+    under: str | None = None  # a function that each stack must have
+    states: list[str] | None = None
+    idle_threads: bool | None = None  # whether to keep those that slept throughout
 
     @property
     def is_by_cgroup(self) -> bool:
@@ -57,12 +60,12 @@ class Selection:
         if context.viewer.user:
             context.notes.append(ONLY_OWN)
         for segment, since_ns, until_ns in context.window(self.since, self.until):
-            recorded |= dict.fromkeys(segment.summary.setup.events)
+            recorded |= dict.fromkeys([*segment.summary.setup.events, *segment.summary.setup.event_units])
             yield Part(self, segment, Access(context, segment), since_ns, until_ns)
-        if recorded and self.event not in (None, *recorded, *BYTE_EVENTS):
-            choices = ", ".join([*recorded, *BYTE_EVENTS])
+        if recorded and self.event not in (None, *recorded, *BYTE_EVENTS, *WAIT_EVENTS):
             raise PerfmapdError(
-                f"the event {self.event} was not recorded.\nChoose from: {choices}."
+                f"the event {self.event} was not recorded.\n"
+                f"Choose from: {', '.join([*recorded, *BYTE_EVENTS])}."
             )
 
 
@@ -76,6 +79,8 @@ class Thread(NamedTuple):
     process: str | None  # its name
     cgroup: str | None
     holder: int | None  # the process's id
+    state: str | None = None  # for the events of waiting
+    is_timed: bool = False  # each of its samples is a wait that lasted for its period
 
 
 def thread_of(event: str, process: Process | None, pid: int, tid: int, time_ns: int) -> Thread:
@@ -110,6 +115,9 @@ class Part:
         ).decode(errors="backslashreplace")
         self._takes_cgroup = cache(selection.takes_cgroup) if selection.is_by_cgroup else None
 
+    def event_of(self, number: int) -> str:
+        return self.events[number]
+
     def takes_pid(self, pid: int) -> bool:
         return not self._selection.pids or pid in self._selection.pids
 
@@ -131,13 +139,13 @@ class Part:
         if not self.takes_pid(pid):
             return False, None
         process = self.processes.at(pid, time_ns)
-        is_the_event = self._selection.event in (None, self.events[event])
+        is_the_event = self._selection.event in (None, self.event_of(event))
         return is_the_event and self.takes_thread(process, tid, time_ns), process
 
     def thread(self, pid: int, tid: int, event: int, time_ns: int) -> Thread | None:
         """Describes a sample's thread, if the sample is taken."""
         taken, process = self.takes(pid, tid, event, time_ns)
-        return thread_of(self.events[event], process, pid, tid, time_ns) if taken else None
+        return thread_of(self.event_of(event), process, pid, tid, time_ns) if taken else None
 
     def bindings(self) -> Iterator[tuple[Process, MmBinding, int, int]]:
         """Yields each selected pid's use of a space, with two times in which it may be seen."""
@@ -159,7 +167,10 @@ class Part:
         return sorted(times.union(*(self.access.changes(process.fact.id) for process in holders)))
 
     def samples(self) -> Iterator[tuple[Sample, Process | None]]:
-        for block in self.blocks():
+        return self._samples_in(self.blocks())
+
+    def _samples_in(self, blocks: Iterator[SampleBlock]) -> Iterator[tuple[Sample, Process | None]]:
+        for block in blocks:
             for sample in sorted(block, key=itemgetter(0)):
                 if self.since_ns <= sample.time_ns <= self.until_ns and sample.ip != UNSAMPLED_IP:
                     taken, process = self.takes(

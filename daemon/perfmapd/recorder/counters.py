@@ -9,8 +9,9 @@ from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.naming import Naming
 from perfmapd.recorder.pacing import Pace
 from perfmapd.recorder.probe_skips import ProbeSkips
+from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.targets.hotplug import Hotplug
-from perfmapd.recorder.targets.targets import Target, Tools
+from perfmapd.recorder.targets.targets import Tools
 from perfmapd.store.totals import Totals
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers.supervisor import Supervisor
@@ -25,14 +26,15 @@ class Counters:
         self,
         supervisor: Supervisor,
         tools: Tools,
-        target: Target,
+        sources: Sources,
         tracker: Tracker,
         naming: Naming,
         hotplug: Hotplug,
         skips: ProbeSkips,
         backlog: Backlog,
     ) -> None:
-        self._tools, self._target, self._tracker = tools, target, tracker
+        self._tools, self._target, self._tracker = tools, sources.target, tracker
+        self._scanner = sources.scanner
         self._capture, self._jit, self._hotplug = naming.capture, naming.jit, hotplug
         self._supervisor, self._skips, self._backlog = supervisor, skips, backlog
         self._runtimes = naming.runtimes
@@ -91,6 +93,7 @@ class Counters:
             fallback_stacks=progress.stacks.fallback,
             map_stacks=progress.map_stacks,
             skipped_map_stacks=progress.lost_map_stacks + self._stackless,
+            waits=progress.waits.waits,
             crashes=self._tracker.crash_count,
             unstored_samples=progress.unstored_samples,
             lost={
@@ -104,6 +107,7 @@ class Counters:
                 "malformed": progress.malformed,
                 "detached": self._target.detachments,
                 "unprobed": probe.missed() + self._skips.count if probe else 0,
+                "waits": progress.waits.lost + (self._scanner.lost() if self._scanner else 0),
                 "cpu_online": self._hotplug.arrivals,
             },
             worker_failures=self._supervisor.failures(),

@@ -44,7 +44,7 @@ def _failure(check: str, error: PerfmapdError) -> Diagnosis:
 
 
 def examine() -> Iterator[Diagnosis]:
-    loader = ProbeLoader("pids", readers=["python"])
+    loader = ProbeLoader("pids", readers=["python"], with_waits=True)
     try:
         system.check_namespaces()
         plan = make_plan(Config())
@@ -55,6 +55,7 @@ def examine() -> Iterator[Diagnosis]:
         yield from _data()
         yield from _limits(plan)
     yield from _probe(loader)
+    yield _waits(loader)
     yield _python(loader)
     yield _finding(
         "kernel_symbols",
@@ -97,14 +98,24 @@ def _probe(loader: ProbeLoader) -> Iterator[Diagnosis]:
         yield Diagnosis(f"hook_{form}", is_exact, detail, fix, log or None)
 
 
-def _python(loader: ProbeLoader) -> Diagnosis:
+def _next_program(loader: ProbeLoader, check: str, success: str, failure: str) -> Diagnosis:
     try:
         loader.next_program().close()
     except ProbeError as error:
-        detail = f"Python's frames are not read: {error.cause}"
         log = error.refusals[-1].log if error.refusals else None
-        return Diagnosis("python_frames", False, detail, error.cure or _AS_ROOT, log or None)
-    return Diagnosis("python_frames", True, "those of CPython 3.9 to 3.14 are read")
+        detail = f"{failure}: {error.cause}"
+        return Diagnosis(check, False, detail, error.cure or _AS_ROOT, log or None)
+    return Diagnosis(check, True, success)
+
+
+def _waits(loader: ProbeLoader) -> Diagnosis:
+    failure = "--off-cpu works only for --pid or a command, and with no wakers"
+    return _next_program(loader, "off_cpu", "--off-cpu can follow waits by BPF", failure)
+
+
+def _python(loader: ProbeLoader) -> Diagnosis:
+    success = "those of CPython 3.9 to 3.14 are read"
+    return _next_program(loader, "python_frames", success, "Python's frames are not read")
 
 
 def _sampling(plan: Plan) -> Iterator[Diagnosis]:

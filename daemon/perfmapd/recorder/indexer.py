@@ -15,7 +15,7 @@ import structlog
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.model.events import ClockSync, Event, Snapshot
 from perfmapd.model.facts import Facts
-from perfmapd.native.drain import Drain, Progress
+from perfmapd.native.drain import Drain, Files, Progress
 from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.binaries.capture import BinaryCapture
 from perfmapd.recorder.pause import Pause
@@ -96,11 +96,13 @@ class Indexer:
         count: Callable[[Progress], Totals],
         cycle_ns: Callable[[], float | None],
         crowded: Callable[[], Sequence[Crowding]],
+        may_turn: Callable[[], bool],
     ) -> None:
         self.pause = Pause()
         self._store, self._binary_store, self._retention = store, binary_store, retention
         self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
         self._backlog, self._cycle_ns, self._crowded = backlog, cycle_ns, crowded
+        self._may_turn, self._is_turn_due, self._committed_wait_bytes = may_turn, False, 0
         self._segment: SegmentWriter | None = None
         self._is_index_whole = self._must_end = self._has_grown = False
         self._uncommitted = self._checkpoint_bytes = self._added_before = self._last_size = 0
@@ -115,7 +117,7 @@ class Indexer:
         if self.pause.error and not store.has_segments:
             raise self.pause.error
         if not self._segment:
-            drain.flush(-1, self._journal.fd)
+            drain.flush(Files(journal_fd=self._journal.fd))
 
     def summarise(self, progress: Progress) -> Summary:
         return self.committed._replace(
@@ -125,6 +127,7 @@ class Indexer:
             totals=self._store.earlier_totals.plus(self._count(progress)),
             cycle_ns=self._cycle_ns(),
             crowded=self._crowded(),
+            wait_threshold_ns=progress.waits.threshold_ns,
         )
 
     def follow(self, progress: Progress, between_commits: Callable[[], None] | None = None) -> None:
@@ -189,12 +192,17 @@ class Indexer:
             self._is_index_whole = False
             self.fail(error)
             return
-        if summary.sample_bytes != self.committed.sample_bytes:
+        if self._has_new_blocks():
             self._store.syncer.hurry()
         elif had_news or images:
             self._store.syncer.stay_alert()
         _explain_stacks(self.committed.totals, summary.totals)
         self.committed, self._has_grown = summary, True
+        self._committed_wait_bytes = self._progress.wait_bytes
+
+    def _has_new_blocks(self) -> bool:
+        written = self._progress.sample_bytes, self._progress.wait_bytes
+        return written != (self.committed.sample_bytes, self._committed_wait_bytes)
 
     def end_segment_if_deleted(self) -> bool:
         """Has a new segment begun if files of the present one have gone. Returns whether so."""
@@ -208,7 +216,7 @@ class Indexer:
             return self._tend_pause(may_resume)
         has_changes = self.has_news or self._capture.images.has_changes
         wait_ns = _BUSY_COMMIT_NS if has_changes else _QUIET_COMMIT_NS
-        has_samples = progress.sample_bytes != committed.sample_bytes
+        has_samples = self._has_new_blocks()
         longest_ns = SEGMENT_NS
         if max_age_ns := self._retention.max_age_ns:
             longest_ns = min(longest_ns, max(max_age_ns // _SEGMENTS_IN_AGE, SECOND))
@@ -219,9 +227,11 @@ class Indexer:
             self._has_grown = False
             # One user's flood must not have everybody's checkpoint stored over and over.
             enough = max(SEGMENT_BYTES, _BYTES_A_CHECKPOINT * self._checkpoint_bytes)
-            is_full = progress.sample_bytes >= SEGMENT_BYTES or progress.journal_bytes >= enough
+            largest = max(progress.sample_bytes, progress.wait_bytes)
+            is_full = largest >= SEGMENT_BYTES or progress.journal_bytes >= enough
             is_over = is_full or self._is_large() or len(self._clock_syncs) > _MAX_CLOCK_SYNCS
-        return is_over and not self.pause.error and self._rotate()
+        self._is_turn_due |= is_over
+        return self._is_turn_due and not self.pause.error and self._may_turn() and self._rotate()
 
     def _size(self) -> int:
         try:
@@ -243,7 +253,7 @@ class Indexer:
         progress = self._progress
         if self._segment or progress.error or progress.journal_bytes > SCRATCH_BYTES // 8:
             journal = Journal.in_memory()
-            last = self._drain.flush(-1, journal.fd)
+            last = self._drain.flush(Files(journal_fd=journal.fd))
             self._leave(last, Ending.PAUSED)
             self._enter(journal)
             # The queue may have filled again during that flush. A segment that began now would be
@@ -268,18 +278,19 @@ class Indexer:
             started_ns=now_ns,
             tracked_ns=now_ns,
             sample_bytes=0,
+            wait_threshold_ns=0,
             earlier_samples=summary.totals.samples,
         )
 
     def _rotate(self) -> bool:
         """Ends the segment or the pause, and begins a segment. Returns whether that worked."""
-        self._must_end = False
+        self._must_end = self._is_turn_due = False
         try:
             following = self._store.new_segment(self._first_summary(self._progress))
         except OSError as error:
             self.pause.begin(error)
             return False
-        last = self._drain.flush(following.samples_fd, following.journal.fd, following.stacks_fd)
+        last = self._drain.flush(following.files)
         with suppress(OSError):  # should we die before it has an index, this is all there is
             write_summary(following.folder, self._first_summary(last))
         was_paused, before_ns = not self._segment, self.committed.started_ns
@@ -300,7 +311,13 @@ class Indexer:
 
     def _enter(self, journal: Journal) -> None:
         self._journal = journal
-        self._progress = self._progress._replace(sample_bytes=0, journal_bytes=0, error=0)
+        self._progress = self._progress._replace(
+            sample_bytes=0,
+            journal_bytes=0,
+            wait_bytes=0,
+            error=0,
+            waits=self._progress.waits._replace(threshold_ns=0),
+        )
 
     def _leave(
         self, last: Progress, ending: Ending, capture_seconds: float = _CAPTURE_SECONDS

@@ -42,7 +42,7 @@ class Naming:
         binary_store: BinaryStore,
         retention: Retention,
     ) -> None:
-        _, drain, sampler, probe, self.runtimes = sources
+        _, drain, sampler, probe, self.runtimes, _ = sources
         self._supervisor, self._sampler, self._tracker = supervisor, sampler, tracker
         self._files = files = Files(partial(supervisor.note_failure, "file helper"))
         self._code_table = code_table = CodeTable(Unwinder(drain))

@@ -10,10 +10,11 @@ from perfmapd.native.drain import Drain
 from perfmapd.query.context import Need
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
+from perfmapd.recorder.waits.watch import WaitWatch
 from perfmapd.store.summary import Summary
 from perfmapd.times import SECOND, format_duration
 
-_TIMEOUT_SECONDS = 2.0
+_TIMEOUT_SECONDS, _SCAN_SECONDS = 2.0, 5.0
 _FRESH_NS = SECOND // 10
 _MAX_REQUESTS = 1024
 
@@ -40,9 +41,10 @@ class QueryBarrier:
     """
 
     def __init__(
-        self, drain: Drain, indexer: Indexer, naming: Naming, hears_of_every_change: bool
+        self, drain: Drain, indexer: Indexer, naming: Naming, waits: WaitWatch | None, hears_of_every_change: bool
     ) -> None:
         self._drain, self._indexer, self._naming = drain, indexer, naming
+        self._waits = waits
         self._hears_of_every_change = hears_of_every_change
         self._requests: queue.Queue[BarrierRequest] = queue.Queue(_MAX_REQUESTS)
         self._quiet: _QuietPass | None = None
@@ -66,6 +68,8 @@ class QueryBarrier:
         """Waits for the store to hold all up to now. If it is slow to, a note says so."""
         if (quiet := self._quiet) and self._still_holds(quiet, need):
             return quiet.summary, None
+        waits = self._waits if need.wants_waits else None
+        has_waits = not waits or waits.catch_up(_SCAN_SECONDS)
         deadline, before = time.monotonic() + _TIMEOUT_SECONDS, self._changes()
         has_caught_up, summary = self._request(need, deadline), self._indexer.committed
         holds = f"this holds up to mono:{summary.tracked_ns}"
@@ -75,6 +79,8 @@ class QueryBarrier:
         if reason := self._indexer.pause.reason:
             return summary, f"storing is paused ({reason}); {holds}"
         note = self._naming.wait(deadline, need.pid)
+        if not has_waits:
+            note = "some waits that have not ended are still being read, and are missing"
         if (after := self._changes())[1:] != before[1:]:
             # What has just been found is checked against the map as of the finding.
             self._request(Need(), deadline + _TIMEOUT_SECONDS / 4)

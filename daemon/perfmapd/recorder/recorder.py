@@ -31,6 +31,7 @@ from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.state_repair import StateRepair
 from perfmapd.recorder.targets.hotplug import Hotplug
 from perfmapd.recorder.targets.targets import Tools
+from perfmapd.recorder.waits.watch import WaitWatch
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.writer import StoreWriter
@@ -43,7 +44,7 @@ from perfmapd.workers.supervisor import Importance, Supervisor
 _MAX_SNAPSHOTS = 3  # of a process for one query, while its map stays inexact
 _MAX_UNSERVED = 1000
 _MAX_WARNINGS = 5
-_FINISH_SECONDS = 30
+_FINISH_SECONDS, _LAST_SCAN_SECONDS = 30, 5
 # Each wakeup costs a millisecond, since the caches have gone cold.
 _INEXACT_WAIT_MS, _RESCAN_WAIT_MS, _IDLE_WAIT_MS = 30, 250, 2500
 
@@ -64,7 +65,7 @@ class Recorder:
         setup: Setup,
         supervisor: Supervisor,
     ) -> None:
-        target, drain, sampler, probe, _ = sources
+        target, drain, sampler, probe, _, scanner = sources
         self._target, self._drain, self._supervisor = target, drain, supervisor
         self._syncer = store.syncer
         self._tracker = tracker = Tracker(setup.machine)
@@ -87,10 +88,11 @@ class Recorder:
         self._naming = naming = Naming(
             supervisor, config, sources, tracker, store, self.binary_store, retention
         )
+        self._waits = waits = WaitWatch(supervisor, scanner, drain.stored_fd) if scanner else None
         self._backlog = backlog = Backlog()
         self._crowding = crowding = CrowdingWatch(tracker)
         self._counters = Counters(
-            supervisor, self._tools, target, tracker, naming, self._hotplug, self._skips, backlog
+            supervisor, self._tools, sources, tracker, naming, self._hotplug, self._skips, backlog
         )
         self._indexer = Indexer(
             store,
@@ -104,11 +106,12 @@ class Recorder:
             self._counters.count,
             lambda: sampler.cycle_ns,
             lambda: crowding.crowded,
+            waits.may_turn if waits else lambda: True,
         )
         self._repair = StateRepair(store, self.binary_store, self._indexer, naming)
         # Leaving a cgroup makes no event, and nor does naming memory.
         hears_all = bool(probe and not target.cgroup and not config.data)
-        self._barrier = QueryBarrier(drain, self._indexer, naming, hears_all)
+        self._barrier = QueryBarrier(drain, self._indexer, naming, waits, hears_all)
 
         self._drain_workers = [
             LoopWorker(supervisor, "drain", Importance.VITAL, drain.run, drain.busy_since_ns),
@@ -141,6 +144,8 @@ class Recorder:
         self._follow(self._drain.flush())
         self._naming.wait_for_runtimes()
         self._target.begin(self._tools)
+        if self._waits:
+            self._waits.start(self._tracker.live_pids())
         self._indexer.commit()
         self._naming.capture.poll_modules()  # only now, since reading kernel symbols hogs the GIL
         on_recording()
@@ -180,6 +185,8 @@ class Recorder:
     def finish(self) -> None:
         """Ends the events, and stores all that is left."""
         self._tools.sampler.pause()
+        if self._waits and not self._waits.finish(_LAST_SCAN_SECONDS):
+            log.warning("some waits that had not ended are missing from the last few moments")
         self._follow(self._drain.flush())
         self._tools.sampler.draw_out_losses()
         with self._unless_out_of_descriptors():

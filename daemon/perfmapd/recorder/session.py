@@ -21,18 +21,19 @@ from perfmapd import locations
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import cgroup, pagemap, system
-from perfmapd.kernel.perf.plan import make_plan
+from perfmapd.kernel.perf.plan import Plan, make_plan
 from perfmapd.kernel.perf.sampler import SampleProgram, Sampler
 from perfmapd.kernel.probe import BpfProgram, Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.process_memory import yama_refusal
-from perfmapd.model.units import perf_event_units
+from perfmapd.model.units import WAIT_EVENTS, EventUnit, perf_event_units
 from perfmapd.native.drain import Drain
+from perfmapd.query.waits.notes import without_bpf
 from perfmapd.recorder.recorder import Recorder
 from perfmapd.recorder.settings import Settings, set_log_level
 from perfmapd.recorder.signals import SignalWatch
 from perfmapd.recorder.sources import Sources
-from perfmapd.recorder.targets.targets import Target, choose_target
-from perfmapd.runtimes.protocol import Runtime
+from perfmapd.recorder.targets.targets import choose_target
+from perfmapd.recorder.waits.scanners import BpfScanner, Scanner, SwitchScanner, find_scheduler
 from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
@@ -44,7 +45,7 @@ from perfmapd.times import SECOND
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor
 
-_OWN_DESCRIPTORS = 44
+_OWN_DESCRIPTORS, _FOR_WAITS = 44, 28
 
 log = structlog.get_logger()
 
@@ -88,7 +89,7 @@ def _record(
     system.check_namespaces()
     # For each CPU: three rings, the probe's eight outputs, map events, each event and its fallback.
     for_a_cpu = 12 + 2 * len(config.event) + 5 * config.data
-    needs = _OWN_DESCRIPTORS + len(system.online_cpus()) * for_a_cpu
+    needs = _OWN_DESCRIPTORS + _FOR_WAITS * config.off_cpu + len(system.online_cpus()) * for_a_cpu
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)
     target = choose_target(config, plan, signals.original_mask)
@@ -114,23 +115,29 @@ def _record(
         listener = Inherited(manager.socket) if manager.socket else _listen(config, directory)
         stack.callback(listener.close)
         drain = Drain()
+        scheduler = find_scheduler(system.read_kallsyms() if config.off_cpu else b"")
         probe, reason = _load_probe(config, loader)
         if not probe:
             plan = make_plan(config, has_probe=False)
+        waits = _load_waits(config, loader, plan) if config.off_cpu else None
         reader, python_problem = _load_python_reader(config, loader)
         program = SampleProgram(probe.sample_program_fd, bool(reader)) if probe else None
         sampler = Sampler(plan, drain, config.ring_size, program)
-        runtimes: list[Runtime] = []
+        python = None
         if probe and reader:
-            probe.pass_samples_to(reader)
-            runtimes.append(PythonReader(reader, drain))
+            probe.pass_samples_to(reader, waits)
+            python = PythonReader(reader, drain)
+        scanner: Scanner | None = None
+        if waits:
+            scanner = BpfScanner(waits, drain, plan, scheduler, target.cgroup_fd, python)
+        elif plan.follows_switches:
+            scanner = SwitchScanner(drain, plan, scheduler)
         if probe:
             probe.send_to(sampler, target.cgroup_fd)
         if probe and not _wants_map_stacks(config):
             probe.take_no_map_stacks()
-        setup = _describe(config, sampler, target, probe, reason)
-        setup = setup._replace(python_problem=python_problem)
-        sources = Sources(target, drain, sampler, probe, runtimes)
+        sources = Sources(target, drain, sampler, probe, [python] if python else [], scanner)
+        setup = _describe(config, sources, reason)._replace(python_problem=python_problem)
         recorder = Recorder(config, sources, store, setup, supervisor)
         supervisor.start(
             lambda is_well: manager.beat(recorder.state, is_well), manager.beat_seconds
@@ -209,6 +216,24 @@ def _load_probe(config: Config, loader: ProbeLoader | None) -> tuple[Probe | Non
     return probe, probe.description
 
 
+def _load_waits(config: Config, loader: ProbeLoader | None, plan: Plan) -> BpfProgram | None:
+    """Returns the program that follows waits or, where that will do, plans to follow switches."""
+    try:
+        if loader:
+            return loader.next_program()
+        why = "--unmap-source procfs leaves BPF out"
+    except ProbeError as error:
+        why = error.cause
+    if not (config.pid or config.command):
+        raise PerfmapdError(
+            f"--off-cpu needs BPF for more than a process and its descendants, and {why}.\n"
+            f"Name one with --pid, or record as root on Linux 5.15 or later. {system.SEE_DOCTOR}"
+        )
+    plan.follows_switches = True
+    plan.notices.append(f"waits cannot be followed by BPF: {why}. {without_bpf(plan.samples_kernel)}")
+    return None
+
+
 def _load_python_reader(
     config: Config, loader: ProbeLoader | None
 ) -> tuple[BpfProgram | None, str | None]:
@@ -227,9 +252,9 @@ def _wants_map_stacks(config: Config) -> bool:
     return config.map_stacks and config.call_graph != "none"
 
 
-def _describe(
-    config: Config, sampler: Sampler, target: Target, probe: Probe | None, reason: str
-) -> Setup:
+def _describe(config: Config, sources: Sources, reason: str) -> Setup:
+    target, _, sampler, probe, _, scanner = sources
+    wait_units = dict.fromkeys(WAIT_EVENTS if scanner else (), EventUnit.NANOSECONDS)
     machine, plan, stacks = os.uname(), sampler.plan, sampler.stacks
     setup = Setup(
         host=machine.nodename,
@@ -240,7 +265,7 @@ def _describe(
         target=target.description,
         cgroup=target.cgroup.name if target.cgroup else None,
         events=plan.names,
-        event_units=perf_event_units(plan.names),
+        event_units=perf_event_units(plan.names) | wait_units,
         frequency=plan.frequency,
         period=config.period,
         call_graph="dwarf" if stacks else "none" if config.call_graph == "none" else "fp",
@@ -253,6 +278,7 @@ def _describe(
         measures_unsampled=plan.timed_source is not None,
         reports_crashes=probe is not None,
         has_map_stacks=probe is not None and _wants_map_stacks(config),
+        wait_source=scanner.source if scanner else None,
         fixed=fixed_fields(system.fixed_mappings()),
     )
     if not (data := plan.data):

@@ -6,6 +6,7 @@ from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import Probe
 from perfmapd.native.drain import Drain
 from perfmapd.recorder.targets.targets import Target
+from perfmapd.recorder.waits.scanners import Scanner
 from perfmapd.runtimes.protocol import Runtime
 
 
@@ -17,3 +18,4 @@ class Sources(NamedTuple):
     sampler: Sampler
     probe: Probe | None
     runtimes: list[Runtime]
+    scanner: Scanner | None  # of waits

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from perfmapd.model.file_id import FileId
 from perfmapd.native.drain import Progress
 from perfmapd.open_file import OpenFile
 from perfmapd.store.totals import Totals
@@ -13,6 +14,7 @@ class MappedBinary(NamedTuple):
     """An ELF file that a recorded process has mapped. It is open only for the call that has it."""
 
     image_id: int
+    file_id: FileId
     path: str
     file: OpenFile
     found: os.stat_result

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from perfmapd.errors import describe_os_error, is_out_of_descriptors
+from perfmapd.model.units import WAIT_EVENTS
 from perfmapd.query.context import Need, Viewer
 from perfmapd.query.methods.status import Vitals, status_row
 from perfmapd.service import varlink
@@ -215,7 +216,11 @@ class Server:
         asked_ns = time.monotonic_ns()
         wants_pfns = call.method == "Pages" and viewer.sees_physical
         is_of_a_map = call.method in ("Maps", "Resolve") and not (uid or call.parameters.get("at"))
-        need = Need(call.parameters.get("pid"), uid, wants_pfns, is_of_a_map)
+        is_of_stacks = call.method in ("Samples", "Report", "Profile")
+        wants_waits = call.method == "Waits" or (
+            is_of_stacks and call.parameters.get("event") in WAIT_EVENTS
+        )
+        need = Need(call.parameters.get("pid"), uid, wants_pfns, is_of_a_map, wants_waits)
         summary, note = self._live.catch_up(need)
         self._charge(uid, (time.monotonic_ns() - asked_ns) / 1e9)
         if is_of_a_map and not note:  # it may be from a moment ago, if nothing has changed since

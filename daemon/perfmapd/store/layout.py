@@ -25,6 +25,7 @@ NAMES = (MARKER, LOCK, EXTENT, BINARIES, SEGMENTS, JIT_SYMBOLS)
 SAMPLES = "samples"
 JOURNAL = "journal"
 MAP_STACKS = "map-stacks"
+WAITS = "waits"
 INDEX = "index.db"
 SUMMARY = "summary"
 

@@ -50,6 +50,7 @@ class Segment:
         self.summary = self._read_summary(may_be_starting)
         self._samples = SampleFile(folder / layout.SAMPLES, self.summary.sample_bytes, damage)
         self._map_stacks = SampleFile(folder / layout.MAP_STACKS, 0, damage)
+        self._waits = SampleFile(folder / layout.WAITS, 0, damage)
 
     def _read_summary(self, may_be_starting: bool) -> Summary:
         own = read_summary(self._folder)
@@ -127,6 +128,11 @@ class Segment:
     def sample_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
         """Yields the blocks that may hold samples from between these times."""
         return self._samples.between(since_ns, until_ns)
+
+    def wait_blocks(self, since_ns: int, until_ns: int) -> Iterator[SampleBlock]:
+        """Yields the blocks that may hold waits that overlap these times, or wakers."""
+        has_file = self.summary.setup.wait_source
+        return self._waits.between(since_ns, until_ns) if has_file else iter(())
 
     def block_count(self, since_ns: int, until_ns: int) -> int:
         return len(self._samples.blocks_between(since_ns, until_ns))

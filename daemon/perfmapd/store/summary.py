@@ -75,6 +75,7 @@ class Setup(NamedTuple):
     python_problem: str | None = None  # why Python's frames are not read, and the cure
     reports_crashes: bool = False
     has_map_stacks: bool = False
+    wait_source: str | None = None  # bpf or switches
 
     @property
     def machine(self) -> Machine:
@@ -132,6 +133,7 @@ class Summary(NamedTuple):
     thinned_uids: Sequence[int] = ()
     is_journal_expired: bool = False
     crowded: Sequence[Crowding] = ()  # as of `tracked_ns`
+    wait_threshold_ns: int = 0  # the highest, from which waits were recorded whole
     format: int = layout.FORMAT  # of all the segment's files
 
     def clock_sync_at(self, time_ns: int) -> ClockSync:

@@ -35,6 +35,7 @@ class Totals(NamedTuple):
     python_stacks: Annotated[int, About("stacks", "That have Python's frames")] = 0
     map_stacks: Annotated[int, About("stacks", "Taken of changes to address spaces")] = 0
     skipped_map_stacks: Annotated[int, About("stacks", "Of such changes, over a budget")] = 0
+    waits: Annotated[int, About("waits", "Off the CPU, or pieces of those")] = 0
     crashes: Annotated[int, About("processes", "Ended by a fault, an abort or the OOM killer")] = 0
     # These are never changed in place.
     lost: dict[str, int] = {}  # noqa: RUF012 - by the causes in LOSSES
@@ -79,6 +80,7 @@ LOSSES = {
     "malformed": About("records", "They could not be decoded"),
     "detached": About("intervals", "A process was without its events"),
     "unprobed": About("events", "The unmap probe missed them"),
+    "waits": About("waits", "There was no room for them, in a ring or the table of threads"),
     "cpu_online": About("intervals", "A CPU came online, and had no events yet"),
 }
 

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.native.drain import Files
 from perfmapd.store import database, layout
 from perfmapd.store.extent import read_extent, write_newest, write_oldest
 from perfmapd.store.index import IndexWriter
@@ -31,19 +32,20 @@ class SegmentWriter:
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         with ExitStack() as undo:
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            self.samples_fd = os.open(folder / layout.SAMPLES, flags, 0o600)
-            undo.callback(os.close, self.samples_fd)
-            self.journal = Journal(os.open(folder / layout.JOURNAL, flags, 0o600))
-            undo.callback(self.journal.close)
-            self.stacks_fd = os.open(folder / layout.MAP_STACKS, flags, 0o600)
-            undo.callback(os.close, self.stacks_fd)
+            self._names = [layout.SAMPLES, layout.JOURNAL, layout.MAP_STACKS]
+            self._names += [layout.WAITS] * bool(summary.setup.wait_source)
+            self._fds: list[int] = []
+            for name in self._names:
+                self._fds.append(os.open(folder / name, flags, 0o600))
+                undo.callback(os.close, self._fds[-1])
+            self.files = Files(*self._fds)
+            self.journal = Journal(self.files.journal_fd)
             write_summary(folder, summary)
             undo.pop_all()
 
     def has_lost_files(self) -> bool:
         """Tells whether someone has deleted any of the segment's files."""
-        names = layout.SAMPLES, layout.JOURNAL, layout.MAP_STACKS, layout.SUMMARY
-        paths = [self.folder / name for name in names]
+        paths = [self.folder / name for name in (*self._names, layout.SUMMARY)]
         if self.index:
             paths += [self.folder / layout.INDEX, database.log_of(self.folder / layout.INDEX)]
         return not all(os.access(path, os.F_OK) for path in paths)
@@ -55,7 +57,7 @@ class SegmentWriter:
             stack.callback(write_summary, self.folder, summary)
             if self.index:
                 stack.callback(self.index.close)
-            for fd in (self.samples_fd, self.journal.fd, self.stacks_fd):
+            for fd in self._fds:
                 stack.callback(os.close, fd)
                 stack.callback(os.fsync, fd)
 
@@ -193,7 +195,8 @@ class StoreWriter:
         folder = segment.folder
         self.syncer.add(folder / layout.SUMMARY, folder, folder.parent)
         logs = map(database.log_of, (folder / layout.INDEX, self.jit_symbols_path))
-        self.syncer.follow([folder / layout.SAMPLES, folder / layout.MAP_STACKS, *logs])
+        names = layout.SAMPLES, layout.MAP_STACKS, layout.WAITS
+        self.syncer.follow([*(folder / name for name in names), *logs])
         return segment
 
     def close_segment(self, segment: SegmentWriter, summary: Summary) -> None:

@@ -3,11 +3,11 @@
 // Reads the kernel's memory, and the few facts about a task that the probe needs.
 #pragma once
 
-#define INLINE static inline __attribute__((always_inline))
-// Unrolled, loops would double the time that bcc takes, and the recorder is waiting.
-#define ROLLED _Pragma("clang loop unroll(disable)")
+#include "arithmetic.h"
+#include "messages.h"
 
-#define MIXER 0x9e3779b97f4a7c15ull
+// PF_EXITING, PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD. A worker has its maker's thread pointer.
+#define RUNS_NO_USER_CODE 0x204014
 
 #ifdef TARGET_aarch64
 #define AT_THREAD_POINTER AT_thread_struct_uw
@@ -38,21 +38,6 @@ static u64 (*user_registers_of)(void *task) = (void *)175;
 #define OWN(type, base, offset) \
     (sizeof(type) == sizeof(u64) ? word((base) + (offset)) : half((base) + (offset)))
 #endif
-
-// Keeps the compiler from turning arithmetic back into a branch.
-INLINE u64 opaque(u64 value) {
-    __asm__("" : "+r"(value));
-    return value;
-}
-
-// Compares with no branch, and gives 1 or 0. The two must be less than 2 to the 63 apart.
-INLINE u64 is_less(u64 one, u64 other) {
-    return opaque(opaque(one - other) >> 63);
-}
-
-INLINE u64 mix(u64 hash, u64 value) {
-    return __builtin_bswap64((hash ^ value) * MIXER);
-}
 
 INLINE u64 page_up(u64 address) {
     return address + (-address & (PAGE_BYTES - 1));
@@ -87,10 +72,10 @@ INLINE u32 ipc_namespace(u64 task) {
 #endif
 }
 
-// The task's process id as the recorder sees it, or 0 for a task outside its namespace.
-INLINE u32 process_id(u64 task) {
 #ifdef PID_NAMESPACE
-    u64 pid = word(word(task + AT_task_struct_group_leader) + AT_task_struct_thread_pid);
+
+// The number of a struct pid as the recorder sees it, or 0 for one outside its namespace.
+INLINE u32 number_of(u64 pid) {
     u32 deepest = half(pid + AT_pid_level);
     u32 found = 0;
     ROLLED
@@ -103,7 +88,40 @@ INLINE u32 process_id(u64 task) {
         break;
     }
     return found;
+}
+
+INLINE u32 thread_id(u64 task) {
+    return number_of(word(task + AT_task_struct_thread_pid));
+}
+
+INLINE u32 process_id(u64 task) {
+    return thread_id(word(task + AT_task_struct_group_leader));
+}
+
 #else
+
+INLINE u32 thread_id(u64 task) {
+    return half(task + AT_task_struct_pid);
+}
+
+INLINE u32 process_id(u64 task) {
     return half(task + AT_task_struct_tgid);
+}
+
 #endif
+
+// How much of its stack a thread is using, or 0 if that cannot be told. A C library puts a new
+// thread's own data just above its stack.
+INLINE u32 depth_of(u64 task, u64 sp) {
+    const u64 deepest = 65536;
+    u64 of_main = word(mm_of(task) + AT_mm_struct_start_stack) + sizeof(u64) - sp;
+    u64 of_other = word(task + AT_task_struct_thread + AT_THREAD_POINTER) - sp;
+    return of_main < deepest ? of_main : of_other < deepest ? of_other : 0;
+}
+
+// arm64 saves the register only at a context switch, and a new program may have had none.
+INLINE u64 thread_pointer_of(u64 task) {
+    u64 pointer = word(task + AT_task_struct_thread + AT_THREAD_POINTER);
+    u32 threads = half(word(task + AT_task_struct_signal) + AT_signal_struct_live);
+    return !pointer && threads == 1 ? PM_ONLY_THREAD : pointer;
 }

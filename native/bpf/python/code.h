@@ -7,7 +7,6 @@
 
 #include "walk.h"
 
-#define DESCRIBED_SLOTS 131072
 #define MOST_DESCRIBED_BYTES (128 << 10)  // for one sample
 #define LONGEST_TEXT (1 << 28)
 
@@ -15,9 +14,6 @@
 #define WIDTH_OF(state) ((state) >> 2 & 7)
 #define IS_COMPACT(state) ((state) >> 5 & 1)
 #define IS_ASCII(state) ((state) >> 6 & 1)
-
-BPF_ARRAY(described, u64, DESCRIBED_SLOTS);  // keys, by their low bits
-BPF_PERCPU_ARRAY(descriptions, struct pm_python_code, 1);
 
 // The lesser, with no branch, in a form that the verifier knows to be within the mask.
 INLINE u64 at_most(u64 value, u64 limit, u64 mask) {
@@ -54,7 +50,7 @@ INLINE u64 key_of(struct walk *w) {
               MEMBER(u32, w->code_words, layout->code_version) * is_less(0, layout->code_version));
     key = mix(key, open_text(w, MEMBER(u64, w->code_words, layout->code_name), &w->name));
     key = mix(key, open_text(w, MEMBER(u64, w->code_words, layout->code_file), &w->file));
-    bpf_probe_read_kernel(&w->excerpts, sizeof w->excerpts, &w->zeros);
+    copy_own(&w->excerpts, sizeof w->excerpts, &w->zeros);
     read_end(w, w->excerpts.name, sizeof w->excerpts.name, &w->name);
     read_end(w, w->excerpts.file, sizeof w->excerpts.file, &w->file);
 
@@ -70,8 +66,8 @@ INLINE u64 key_of(struct walk *w) {
     key = mix(mix(key, lines), w->lines.size);
 
     const u64 *words = (const u64 *)&w->excerpts;
-#pragma unroll
-    for (int i = 0; i < sizeof w->excerpts / sizeof *words; i++)
+    UNROLLED
+    for (u32 i = 0; i < sizeof w->excerpts / sizeof *words; i++)
         key = mix(key, words[i]);
     return key;
 }
@@ -84,8 +80,7 @@ INLINE int is_text(struct walk *w, u64 offset) {
 // Sends the code object's texts. Returns any shortfall.
 static u64 describe(void *ctx, struct walk *w) {
     const struct pm_python_layout *layout = &w->build.layout;
-    u32 first = 0;
-    struct pm_python_code *code = descriptions.lookup(&first);
+    struct pm_python_code *code = room_for_description();
     if (!code || w->described_bytes > MOST_DESCRIBED_BYTES)
         return PM_NO_ROOM;
     if (!(is_text(w, layout->code_name) & is_text(w, layout->code_file)))
@@ -97,8 +92,7 @@ static u64 describe(void *ctx, struct walk *w) {
     read_user(w, code->bytes + name_size, file_size, w->file.address);
     if (w->faults)
         return PM_UNREADABLE;
-    u64 failed = bpf_probe_read_user(code->bytes + name_size + file_size, lines_size,
-                                     (void *)w->lines.address);
+    u64 failed = copy_from_target(code->bytes + name_size + file_size, lines_size, w->lines.address);
     lines_size = opaque(lines_size * (1 - opaque(failed >> 63))) & 16383;
     code->message = PM_PYTHON_CODE;
     code->minor = w->build.minor;
@@ -113,7 +107,7 @@ static u64 describe(void *ctx, struct walk *w) {
     code->lacks_lines = lines_size != w->lines.size;
     u64 size = code->bytes - &code->message + name_size + file_size + lines_size;
     w->described_bytes += size;
-    return messages.perf_submit(ctx, &code->message, size) ? PM_NO_ROOM : 0;
+    return send_message(ctx, &code->message, size) ? PM_NO_ROOM : 0;
 }
 
 // Reads the code object at an address, and sets `key`. Returns any shortfall.
@@ -129,8 +123,7 @@ static u64 identify(void *ctx, struct walk *w, u64 code) {
         return PM_HALF_BUILT;
     w->code_type = type;
     w->key = key_of(w);
-    u32 slot = w->key % DESCRIBED_SLOTS;
-    u64 *known = described.lookup(&slot);
+    u64 *known = described_slot(w->key);
     if (w->faults || !known)
         return PM_UNREADABLE;
     if (*known == w->key)

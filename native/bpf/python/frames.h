@@ -95,6 +95,11 @@ static u64 take_frame(void *ctx, struct walk *w) {
     return is_less(minor, 11) | (is_less(minor, 12) & is_entry) ? leave_cframe(w) : 0;
 }
 
+// Ends the run in which a walk has fallen short.
+INLINE void end_short_run(struct walk *w) {
+    end_run(w, w->build.minor == 11 ? w->cframe : 0);
+}
+
 // Checks that a thread's chain of frames has ended where one should. Returns any shortfall.
 INLINE u64 leave_thread(struct walk *w) {
     // 3.10 links a frame and its CFrame in at different moments, so the two chains may be askew.

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/vmas.h"
-#include "walk.h"
+#include "maps.h"
 
 #define PROCESS_SLOTS 8192
 #define VM_EXEC 4

@@ -19,9 +19,6 @@
 // How many steps of one sample may search.
 #define SEARCHES 12
 
-// PF_EXITING, PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD. A worker has its maker's thread pointer.
-#define RUNS_NO_USER_CODE 0x204014
-
 // Goes on from a thread state that has frames.
 static int read_thread(void *ctx, struct walk *w, u64 thread) {
     u64 *last = last_thread_state();
@@ -30,32 +27,20 @@ static int read_thread(void *ctx, struct walk *w, u64 thread) {
     w->thread = 0;
     w->stack.is_joined = w->stack.count > 0;
     steps.call(ctx, TAKE_FRAMES);
-    return send_stack(ctx, w, PM_TOO_MANY_THREADS);
+    return end_walk(ctx, w, PM_TOO_MANY_THREADS);
 }
 
 // Goes on from the process's interpreter.
 static int read_interpreter(void *ctx, struct walk *w, struct process *process, u64 task) {
-    __builtin_memset(&w->stack, 0, __builtin_offsetof(struct pm_python_stack, frames));
-    w->stack.message = PM_PYTHON_STACK;
-    w->stack.minor = w->build.minor;
-    w->stack.uid = bpf_get_current_uid_gid();
-    w->stack.evaluator = w->start + w->build.evaluator;
-    w->stack.evaluator_size = w->build.evaluator_size;
+    begin_walk(w, bpf_get_current_uid_gid(), setting(PM_PYTHON_EPOCH), thread_pointer_of(task));
     w->stack.missed = process->missed * is_for_samples();
     process->missed -= w->stack.missed;
     if (w->build.shortfall)
-        return send_stack(ctx, w, w->build.shortfall);
-
-    // Keys are a user's own, so nobody can give a name to another's code, or learn one.
-    w->seed = mix(mix(MIXER, w->stack.uid), setting(PM_PYTHON_EPOCH));
-    w->faults = w->thread = w->steps = w->mark = w->described_bytes = 0;
-    w->code = w->code_type = ~0ull;
-    w->thread_pointer = thread_pointer_of(task);
-    // It is 0 before the runtime is initialised, and until then its page may not be there.
-    w->interpreter = user_word(w, w->start + w->build.runtime + w->build.layout.first_interpreter);
+        return end_walk(ctx, w, w->build.shortfall);
     if (!w->interpreter)
-        return send_stack(ctx, w, 0);
-    u64 thread = recall_thread(w);
+        return end_walk(ctx, w, 0);
+    u64 *last = last_thread_state();
+    u64 thread = recall_thread(w, last ? *last : 0);
     if (thread && !enter_thread(w, thread) && w->frame) {
         w->interpreter = 0;
         return read_thread(ctx, w, thread);
@@ -105,27 +90,20 @@ int find_thread(void *ctx) {
     u64 own = 0;
     ROLLED
     for (int i = 0; i < THREADS && !own; i++) {
-        u64 thread = w->thread;
-        if (thread) {
-            w->thread = user_word(w, thread + PM_PY_THREAD_NEXT);
-            own = is_own_thread(w, thread) ? thread : 0;
-        } else if (w->interpreter) {
-            w->thread = user_word(w, w->interpreter + w->build.layout.first_thread);
-            w->interpreter = user_word(w, w->interpreter + w->build.layout.next_interpreter);
-        } else {
-            return send_stack(ctx, w, w->faults ? PM_UNREADABLE : 0);
-        }
+        if (!w->thread && !w->interpreter)
+            return end_walk(ctx, w, w->faults ? PM_UNREADABLE : 0);
+        own = try_next_thread(w);
     }
     if (own) {
         u64 shortfall = enter_thread(w, own);
         if (shortfall)
-            return send_stack(ctx, w, shortfall);
+            return end_walk(ctx, w, shortfall);
         // The state of a thread that has yet to start has its maker's id, and no frames.
         if (w->frame)
             return read_thread(ctx, w, own);
     }
     steps.call(ctx, FIND_THREAD);
-    return send_stack(ctx, w, PM_TOO_MANY_THREADS);
+    return end_walk(ctx, w, PM_TOO_MANY_THREADS);
 }
 
 int take_frames(void *ctx) {
@@ -147,6 +125,6 @@ int take_frames(void *ctx) {
         shortfall = PM_TOO_DEEP;
     }
     if (shortfall)
-        end_run(w, w->build.minor == 11 ? w->cframe : 0);
-    return send_stack(ctx, w, shortfall);
+        end_short_run(w);
+    return end_walk(ctx, w, shortfall);
 }

@@ -11,7 +11,7 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
     """Returns the fields of the loader's `Spec`."""
     return {
         "defines": {},
-        "map_headers": ["interpreters.h", "threads.h", "frames.h", "code.h", "walk.h"],
+        "map_headers": ["interpreters.h", "maps.h"],
         "maps": ["messages", "builds", "settings", "steps", "for_samples"],
         "own_maps": ["messages", "steps", "for_samples", "walks", "descriptions"],
         "perf_event_functions": ["begin"],

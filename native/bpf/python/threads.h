@@ -6,8 +6,6 @@
 
 #include "walk.h"
 
-#define THREAD_SLOTS 16384
-#define ONLY_THREAD 1  // in the place of a thread pointer
 // An evaluator's entry frame lies this close to its cframe.
 #define NEAR 512
 
@@ -17,23 +15,9 @@
 #define LARGEST_DESCRIPTOR 0
 #endif
 
-BPF_ARRAY(thread_states, u64, THREAD_SLOTS);  // by tid: where it was last found
-
-static u64 *last_thread_state(void) {
-    u32 slot = (u32)bpf_get_current_pid_tgid() % THREAD_SLOTS;
-    return thread_states.lookup(&slot);
-}
-
-// arm64 saves the register only at a context switch, and a new program may have had none.
-INLINE u64 thread_pointer_of(u64 task) {
-    u64 pointer = word(task + AT_task_struct_thread + AT_THREAD_POINTER);
-    u32 threads = half(word(task + AT_task_struct_signal) + AT_signal_struct_live);
-    return !pointer && threads == 1 ? ONLY_THREAD : pointer;
-}
-
 INLINE int is_own_thread(struct walk *w, u64 thread) {
     u64 distance = w->thread_pointer - user_word(w, thread + w->build.layout.thread_id);
-    return (distance <= LARGEST_DESCRIPTOR) | (w->thread_pointer == ONLY_THREAD);
+    return (distance <= LARGEST_DESCRIPTOR) | (w->thread_pointer == PM_ONLY_THREAD);
 }
 
 // Goes to a thread state's innermost frame, which is 0 if it has none. Returns any shortfall.
@@ -58,11 +42,22 @@ INLINE u64 enter_thread(struct walk *w, u64 thread) {
     return is_popped ? PM_HALF_BUILT : w->faults ? PM_UNREADABLE : 0;
 }
 
-// Returns the thread state of the last sample, if it is still this thread's and in the list, or 0.
-INLINE u64 recall_thread(struct walk *w) {
+// Looks at the next thread state, or else goes on to the next interpreter, which there must be.
+// Returns the state if it is this thread's, or 0.
+INLINE u64 try_next_thread(struct walk *w) {
+    u64 thread = w->thread;
+    if (thread) {
+        w->thread = user_word(w, thread + PM_PY_THREAD_NEXT);
+        return is_own_thread(w, thread) ? thread : 0;
+    }
+    w->thread = user_word(w, w->interpreter + w->build.layout.first_thread);
+    w->interpreter = user_word(w, w->interpreter + w->build.layout.next_interpreter);
+    return 0;
+}
+
+// Returns the thread state of an earlier sample, if it is still this thread's and in the list, or 0.
+INLINE u64 recall_thread(struct walk *w, u64 thread) {
     const struct pm_python_layout *layout = &w->build.layout;
-    u64 *last = last_thread_state();
-    u64 thread = last ? *last : 0;
     if (!thread || user_word(w, w->interpreter + layout->next_interpreter))
         return 0;
     u64 previous = user_word(w, thread + PM_PY_THREAD_PREVIOUS);

@@ -1,16 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// The state of one sample's walk, which outlasts each of its steps, and how the walk ends.
+// The state of one walk of a thread's frames, and how it ends.
+//
+// This, code.h, frames.h and threads.h use no map or helper, so that runtimes/resting.c can read a
+// thread that is not running with the very code that the verifier has checked.
 #pragma once
 
-#include "common/messages.h"
-#include "common/tasks.h"
+#include "../common/arithmetic.h"
+#include "../common/messages.h"
 
-#define KEEP_SAMPLE 1
-
-// A loop that did all the work would take the verifier seconds. So each step does a little, and
-// goes on by a tail call. The kernel allows a sample 32 of those.
-enum step { SEARCH, FIND_THREAD, TAKE_FRAMES };
+// Whoever includes this defines these. The first three return 0, or else a negative error.
+static long copy_from_target(void *to, u64 size, u64 address);
+static long copy_own(void *to, u64 size, const void *from);
+static long send_message(void *ctx, void *message, u64 size);
+static u64 *described_slot(u64 key);  // which holds the key if that code has been described
+static struct pm_python_code *room_for_description(void);
 
 // The parts of a code object's name, file and line table that go into its key.
 struct excerpts {
@@ -46,30 +50,8 @@ struct walk {
     struct pm_python_stack stack;
 };
 
-BPF_PERCPU_ARRAY(walks, struct walk, 1);
-BPF_PROG_ARRAY(steps, 3);
-BPF_PERF_OUTPUT(messages);
-BPF_ARRAY(settings, u32, 2);
-BPF_ARRAY(for_samples, u32, 1);  // 0 in the copies that hooks have
-
-static u64 is_for_samples(void) {
-    u32 first = 0;
-    u32 *value = for_samples.lookup(&first);
-    return value ? *value : 0;
-}
-
-static struct walk *this_walk(void) {
-    u32 first = 0;
-    return walks.lookup(&first);
-}
-
-static u64 setting(u32 index) {
-    u32 *value = settings.lookup(&index);
-    return value ? *value : 0;
-}
-
 INLINE void read_user(struct walk *w, void *to, u64 size, u64 address) {
-    w->faults |= bpf_probe_read_user(to, size, (void *)address);
+    w->faults |= copy_from_target(to, size, address);
 }
 
 INLINE u64 user_word(struct walk *w, u64 address) {
@@ -82,8 +64,25 @@ INLINE u64 user_word(struct walk *w, u64 address) {
 #define MEMBER(type, words, offset) \
     (*(type *)((u8 *)(words) + ((offset) & (sizeof(words) - sizeof(type)))))
 
+// Begins a walk, once `start` and `build` are set.
+INLINE void begin_walk(struct walk *w, u32 uid, u64 epoch, u64 thread_pointer) {
+    __builtin_memset(&w->stack, 0, __builtin_offsetof(struct pm_python_stack, frames));
+    w->stack.message = PM_PYTHON_STACK;
+    w->stack.minor = w->build.minor;
+    w->stack.uid = uid;
+    w->stack.evaluator = w->start + w->build.evaluator;
+    w->stack.evaluator_size = w->build.evaluator_size;
+    // Keys are a user's own, so nobody can give a name to another's code, or learn one.
+    w->seed = mix(mix(MIXER, uid), epoch);
+    w->faults = w->thread = w->steps = w->mark = w->described_bytes = 0;
+    w->code = w->code_type = ~0ull;
+    w->thread_pointer = thread_pointer;
+    // It is 0 before the runtime is initialised, and until then its page may not be there.
+    w->interpreter = user_word(w, w->start + w->build.runtime + w->build.layout.first_interpreter);
+}
+
 // Sends the frames that have been taken. Those of a stack that went wrong are not to be trusted.
-static int send_stack(void *ctx, struct walk *w, u64 shortfall) {
+INLINE void send_frames(void *ctx, struct walk *w, u64 shortfall) {
     int is_cut = shortfall == PM_TOO_DEEP || shortfall == PM_NO_ROOM;
     if (shortfall && !is_cut)
         w->stack.count = 0;
@@ -91,7 +90,6 @@ static int send_stack(void *ctx, struct walk *w, u64 shortfall) {
     u64 count = opaque(w->stack.count);
     if (count <= PM_MAX_PYTHON_FRAMES && (count || shortfall || w->stack.missed)) {
         u64 header = (u8 *)w->stack.frames - &w->stack.message;
-        messages.perf_submit(ctx, &w->stack.message, header + count * sizeof *w->stack.frames);
+        send_message(ctx, &w->stack.message, header + count * sizeof *w->stack.frames);
     }
-    return KEEP_SAMPLE;
 }

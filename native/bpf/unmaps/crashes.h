@@ -114,7 +114,7 @@ int faulting(struct bpf_raw_tracepoint_args *ctx) {
         occasion.call = PM_CALL_HANDLED_FAULT;
         occasion.depth = depth_of(task, user_register(AT_pt_regs_sp));
     }
-    if (send_stack(ctx, &occasion))
+    if (send_stack(ctx, &occasion, sizeof occasion))
         faulting_reader.call(ctx, 0);
     return 0;
 }

@@ -115,6 +115,8 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
             "pending.h",
             "stacks.h",
             "stack_budget.h",
+            "../common/targets.h",
+            "../common/stack_outputs.h",
             "crashes.h",
         ],
         "maps": [

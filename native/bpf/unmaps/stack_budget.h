@@ -61,10 +61,6 @@ static void set_stage(u64 task, enum stage stage) {
     }
 }
 
-INLINE u64 debt_of(u64 paid_ns, u64 now) {
-    return is_less(now, paid_ns) * (paid_ns - now);
-}
-
 static struct site *site_of(u64 hash) {
     u32 slot = hash % SITES;
     return sites.lookup(&slot);

@@ -9,10 +9,9 @@
 // being taken.
 #pragma once
 
+#include "../common/stack_outputs.h"
 #include "reports.h"
 #include "stack_budget.h"
-
-#define DEEPEST_STACK 65536
 
 #ifdef TARGET_aarch64
 #define AT_PC AT_pt_regs_pc
@@ -20,29 +19,9 @@
 #define AT_PC AT_pt_regs_ip
 #endif
 
-BPF_PERF_OUTPUT(small_stacks);
-BPF_PERF_OUTPUT(medium_stacks);
-BPF_PERF_OUTPUT(large_stacks);
 BPF_ARRAY(stack_holders, u32, PM_STACK_SLOTS);  // by slot: the thread whose stack the drain has
 BPF_PERCPU_ARRAY(stackless, u64, 1);            // calls over the budget, or with no room in a ring
 BPF_PROG_ARRAY(changing_reader, 1);
-
-// Returns how much of its stack a thread is using, or 0 if that cannot be told. A C library puts a
-// new thread's own data just above its stack.
-static u32 depth_of(u64 task, u64 sp) {
-    u64 of_main = word(mm_of(task) + AT_mm_struct_start_stack) + sizeof(u64) - sp;
-    u64 of_other = word(task + AT_task_struct_thread + AT_THREAD_POINTER) - sp;
-    return of_main < DEEPEST_STACK ? of_main : of_other < DEEPEST_STACK ? of_other : 0;
-}
-
-// Sends the current thread's stack. Returns whether there was room.
-static int send_stack(void *ctx, struct pm_occasion *occasion) {
-    if (occasion->depth - 1 < PM_SMALL_STACK)
-        return !small_stacks.perf_submit(ctx, occasion, sizeof *occasion);
-    if (occasion->depth - 1 < PM_MEDIUM_STACK)
-        return !medium_stacks.perf_submit(ctx, occasion, sizeof *occasion);
-    return !large_stacks.perf_submit(ctx, occasion, sizeof *occasion);
-}
 
 static void count_stackless(void) {
     u32 first = 0;
@@ -89,7 +68,7 @@ static int try_stack(void *ctx, u64 current, u64 regs, u32 slot) {
             .slot = slot,
             .call = name,
         };
-        if (send_stack(ctx, &occasion))
+        if (send_stack(ctx, &occasion, sizeof occasion))
             return 1;
     }
     count_stackless();

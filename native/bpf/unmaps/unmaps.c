@@ -9,8 +9,7 @@
 //   AT_<struct>_<member>  offsets, from the running kernel's BTF
 //   PAGE_BYTES
 //   PID_NAMESPACE         the inode of the recorder's pid namespace, unless it is the initial one
-//   FOLLOW_PIDS           when only the processes in `targets` are wanted
-//   FOLLOW_CGROUP         when only those in `cgroup` are
+//   FOLLOW_PIDS or FOLLOW_CGROUP, as targets.h says
 // and, from spec.py:
 //   UNDER_LOCK            1, or 0 for the system calls' hooks
 //   ON_FUNCTIONS          1, or 0 for tracepoints

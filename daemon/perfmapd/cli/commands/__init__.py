@@ -25,9 +25,12 @@ class Command(Protocol[Row]):
 
 NAMES = (
     *("status", "ps", "maps", "resolve", "history", "watch", "samples", "report", "diff", "top"),
-    *("leaks", "crashes", "shared", "pages", "export", "import", "replay", "doctor", "completion"),
+    *("waits", "leaks", "crashes", "shared", "pages"),
+    *("export", "import", "replay", "doctor", "completion"),
 )
+_OF_MEMORY = ("maps", "resolve", "history", "watch", "leaks", "crashes", "shared", "pages")
 
 
 def load(name: str) -> Command[Any]:
-    return cast(Command[Any], import_module(f"{__name__}.{name}{'_' * iskeyword(name)}"))
+    package = f"{__name__}.memory" if name in _OF_MEMORY else __name__
+    return cast(Command[Any], import_module(f"{package}.{name}{'_' * iskeyword(name)}"))

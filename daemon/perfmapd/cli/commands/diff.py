@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from perfmapd.cli.arguments import add_filters, add_frames, stack_filters
+from perfmapd.cli.arguments import add_stack_filters, stack_filters
 from perfmapd.cli.comparison import Difference, compare
 from perfmapd.cli.shares import (
     BY_CODE,
@@ -16,6 +16,7 @@ from perfmapd.cli.shares import (
     format_amount,
     format_time,
     key_columns,
+    per_second,
     percent,
 )
 from perfmapd.cli.sources import Source
@@ -39,8 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("before", metavar="BEFORE", help="SINCE..UNTIL, or a recording's directory")
     add("after", metavar="AFTER", nargs="?", help="the same; by default, the rest of the recording")
     add("--by", choices=(*BY_CODE, *BY_OWNER), default="function")
-    add_frames(parser)
-    add_filters(parser)
+    add_stack_filters(parser)
 
 
 def _window(side: str) -> dict[str, str] | None:
@@ -98,7 +98,8 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Difference]:
 def _columns(by: str, first: Difference) -> list[Column[Difference]]:
     measure = first.ranked_by
     unit = "BYTES" if first.before.totals["event"] in BYTE_EVENTS else "EVENTS"
-    title = {"period": unit, "rate": f"{unit}/s"}.get(measure, measure.upper())
+    level = per_second(first.before.totals["event"]).upper()
+    title = {"period": unit, "rate": f"{unit}/s", "cores": level}.get(measure, measure.upper())
 
     def figure(
         title: str, value: Callable[[Difference], float | None], sign: str = ""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import Any, TypedDict
 
-from perfmapd.cli.arguments import add_filters, add_frames, filters, stack_filters
+from perfmapd.cli.arguments import add_stack_filters, filters, stack_filters
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses
 from perfmapd.errors import UsageError
@@ -38,8 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--lines", action="store_true", help="pprof: add source lines and inlined functions")
     add("--host", metavar="NAME", help="parquet: label it so, and not with the recorded host name")
-    add_frames(parser)
-    add_filters(parser)
+    add_stack_filters(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from perfmapd.cli.arguments import add_filters, add_frames, filters, stack_filters
+from perfmapd.cli.arguments import add_stack_filters, filters, stack_filters
 from perfmapd.cli.shares import BY_CODE, BY_OWNER, object_tables, tables
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
@@ -17,6 +17,7 @@ EXAMPLES = [
     "perfmapctl report --pid 4242 --callers malloc",
     "perfmapctl report --comm postgres --by line",
     "perfmapctl report --comm gunicorn --frames python",
+    "perfmapctl report --pid 4242 --wall --under handle_request",
 ]
 
 
@@ -30,8 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     calls = parser.add_mutually_exclusive_group()
     calls.add_argument("--callers", metavar="FUNCTION", help="only those that call it directly")
     calls.add_argument("--callees", metavar="FUNCTION", help="only those that it calls directly")
-    add_frames(parser)
-    add_filters(parser)
+    add_stack_filters(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ReportRow | ObjectRow]:
@@ -40,8 +40,10 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ReportRow | ObjectRow]
         return source.rows(REPORT, stack_filters(arguments) | calls | {"by": arguments.by})
     if any(calls.values()):
         raise UsageError("an object has no callers or callees.\nLeave out --by.")
-    if arguments.frames:
-        raise UsageError("an object has no frames.\nLeave out --frames.")
+    if arguments.frames or arguments.under:
+        raise UsageError("an object has no frames.\nLeave out --frames and --under.")
+    if arguments.wall or arguments.state or arguments.idle_threads:
+        raise UsageError("an object does not wait.\nLeave out --by.")
     return source.rows(OBJECTS, filters(arguments))
 
 

@@ -3,10 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
-from perfmapd.cli.arguments import add_filters, add_frames, add_lines, stack_filters
+from perfmapd.cli.arguments import add_stack_filters, add_lines, stack_filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
+from perfmapd.model.units import WAIT_EVENTS
 from perfmapd.query.rows import SAMPLES, NameFields, ObjectFields, PlaceRow, SampleRow
 
 HELP = "raw samples, named"
@@ -14,8 +15,7 @@ EXAMPLES = ["perfmapctl samples --pid 4242 --since -10s", "perfmapctl samples --
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_frames(parser)
-    add_filters(parser)
+    add_stack_filters(parser)
     add_lines(parser)
 
 
@@ -58,7 +58,13 @@ def show(rows: Iterable[SampleRow], arguments: Namespace, source: Source) -> Ite
         Column("COMM", lambda row: row["comm"]),
         Column("EVENT", lambda row: row["event"]),
     ]
-    if status["data_samples"]:
+    if stack_filters(arguments)["event"] in WAIT_EVENTS:
+        columns += [
+            Column("STATE", lambda row: row["state"]),
+            Column("MS", lambda row: f"{'~' * row['estimated']}{row['period'] / 1e6:.3f}", True),
+            Column("WAKER", lambda row: row["waker"]["tid"] if row["waker"] else row["ended_by"]),
+        ]
+    elif status["data_samples"]:
         columns += [
             Column("ADDRESS", lambda row: row.get("address")),
             Column("PHYSICAL", lambda row: row.get("physical")),

@@ -7,6 +7,7 @@ from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses, format_size
 from perfmapd.escapes import printable
+from perfmapd.model.units import LOWEST_THRESHOLD_NS
 from perfmapd.query.rows import StatusRow
 from perfmapd.times import SECOND, format_duration
 
@@ -88,6 +89,16 @@ def _map_stacks(row: StatusRow) -> str:
     return f"{row['map_stacks']}; {row['skipped_map_stacks']} skipped, over a budget"
 
 
+def _waits(row: StatusRow) -> str:
+    if not (threshold_ns := row["wait_threshold_ns"]):
+        return "not recorded; see --off-cpu"
+    source = "BPF" if row["wait_source"] == "bpf" else "the kernel's switch records"
+    text = f"{row['waits']}, by {source}; those under {format_duration(threshold_ns)} are sampled"
+    if threshold_ns > LOWEST_THRESHOLD_NS:
+        text += f", since the budget has raised that from {format_duration(LOWEST_THRESHOLD_NS)}"
+    return text
+
+
 def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Iterator[str]:
     (row,) = rows
     rate = f"at {row['frequency']} Hz" if row["frequency"] else f"every {row['period']}"
@@ -112,6 +123,7 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
         "missing samples": row["missing_samples"] or None,
         "map events": row["map_events"],
         "map stacks": _map_stacks(row),
+        "waits": _waits(row),
         "processes": row["processes"],
         "crashes": row["crashes"] or None,
         "lost": format_losses(row["lost_by_cause"]),

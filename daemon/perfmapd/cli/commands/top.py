@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count as count_up
 from typing import NamedTuple
 
-from perfmapd.cli.arguments import add_filters, add_frames, count, duration, stack_filters
+from perfmapd.cli.arguments import add_stack_filters, count, duration, stack_filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.shares import tables
@@ -46,8 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--window", type=duration, default="10s", help="how far back it looks; default 10s")
     add("--interval", type=duration, default="2s", help="how often; default 2s")
     add("--count", type=count, metavar="N", help="print N tables of functions, and end")
-    add_frames(parser)
-    add_filters(parser)
+    add_stack_filters(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[TopRow | _RoundEnd]:

@@ -3,6 +3,9 @@
 const byId = (id) => document.getElementById(id);
 const spellCount = (count) => count.toLocaleString("en");
 const spellShare = (share) => `${(100 * share).toFixed(1)}%`;
+const spellSeconds = (ns) => `${+(ns / 1e9).toPrecision(4)} s`;
+// Waits differ in length, so a count of them says nothing.
+const spellAmount = (data, count, period) => (data.isOfWaits ? spellSeconds(period) : `${spellCount(count)} samples`);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 async function unpack() {

@@ -44,6 +44,7 @@ class Flames {
       periods[cellNodes[cell]] += cellPeriods[cell] || cellCounts[cell];
     }
     this.ownCounts = counts.slice();
+    this.ownPeriods = periods.slice();
     for (let node = parents.length - 1; node; node--) {
       counts[parents[node]] += counts[node];
       periods[parents[node]] += periods[node];
@@ -66,7 +67,7 @@ class Flames {
       }
     }
     const share = spellShare(period / (this.periods[0] || 1));
-    byId("matched").textContent = matches ? `matches ${spellCount(count)} samples, ${share}` : "";
+    byId("matched").textContent = matches ? `matches ${spellAmount(this.data, count, period)}, ${share}` : "";
     this.matches = matches;
     this.draw();
   }
@@ -86,8 +87,9 @@ class Flames {
     if (node === undefined) return [];
     const [name, path] = this.frame(node);
     const share = spellShare(this.periods[node] / (this.periods[0] || 1));
-    const [total, own] = [this.counts[node], this.ownCounts[node]].map(spellCount);
-    return [name, this.data.paths[path], `${total} samples, ${share}; ${own} in itself`].filter(Boolean);
+    const total = spellAmount(this.data, this.counts[node], this.periods[node]);
+    const own = this.data.isOfWaits ? spellSeconds(this.ownPeriods[node]) : spellCount(this.ownCounts[node]);
+    return [name, this.data.paths[path], `${total}, ${share}; ${own} in itself`].filter(Boolean);
   }
 
   box(node, depth, left, width, pixels) {

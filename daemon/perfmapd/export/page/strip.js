@@ -28,8 +28,8 @@ class Strip {
     [byId("since").value, byId("until").value] = this.window.map(
       (bucket) => +((bucket / buckets) * seconds).toPrecision(5),
     );
-    const count = this.counts.slice(...this.window).reduce((sum, more) => sum + more, 0);
-    byId("chosen").textContent = `${spellCount(count)} samples`;
+    const within = (cells) => cells.slice(...this.window).reduce((sum, more) => sum + more, 0);
+    byId("chosen").textContent = spellAmount(this.data, within(this.counts), within(this.periods));
     this.draw();
     if (isFinal) this.onChoice(this.window);
   }

@@ -34,6 +34,7 @@ class Plan:
     checks_stacks: bool = False  # so that frame pointers are believed only as far as rules allow
     # How much of a stack the probe copies: 0 to follow frame pointers, and None to take no stacks.
     probe_stack_size: int | None = None
+    follows_switches: bool = False  # of the targets, since BPF cannot follow their waits
     sources: list[EventSource] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # what differs from what was asked
 
@@ -111,7 +112,7 @@ def make_plan(config: Config, has_probe: bool = True, has_cycles: bool | None = 
         _add_data(plan, plan_data(config, _sampling(plan, config), cpus))
     plan.stacks = plan_stacks(config, plan.sources, plan.notices)
     plan.checks_stacks = config.call_graph not in ("fp", "none")
-    if has_probe and config.call_graph != "none":
+    if (has_probe or (config.off_cpu and plan.samples_kernel)) and config.call_graph != "none":
         plan.probe_stack_size = (config.stack_size or LARGEST_USUAL_SIZE) * plan.checks_stacks
     return plan
 

@@ -25,12 +25,14 @@ _SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
 _MAX_UNREAD = 1 << 20  # before the drain is woken
 _A_SWITCH_SECONDS = 0.0001
 _FEWEST_PROBE_STACKS = 4  # that their ring holds
+_LARGEST_AT_EACH_SWITCH = 16 << 10
 # Any other role goes with the map events.
 _RINGS = {
     Role.MAPS: Ring.MAP_EVENTS,
     Role.SAMPLES: Ring.SAMPLES,
     Role.MESSAGES: Ring.SAMPLES,
     Role.STACKS: Ring.STACKS,
+    Role.SWITCHES: Ring.STACKS,
 }
 
 
@@ -43,6 +45,8 @@ def _usual_sizes(plan: Plan) -> dict[Ring, int]:
     sizes = {Ring.SAMPLES: samples, Ring.MAP_EVENTS: min(max(share, 256 << 10), 2 << 20)}
     if plan.probe_stack_size is not None:
         sizes[Ring.STACKS] = min(max(share, 512 << 10), 4 << 20)
+    elif plan.follows_switches:
+        sizes[Ring.STACKS] = 512 << 10
     return sizes
 
 
@@ -154,7 +158,7 @@ class Sampler:
     @property
     def descriptors_per_thread(self) -> int:
         own = [source for source in self.plan.sources if not source.is_filtered]
-        return len(self.plan.cpus) + sum(
+        return len(self.plan.cpus) * (1 + self.plan.follows_switches) + sum(
             len(source.cpus) * (len(self._forms(source)) + bool(source.leader)) for source in own
         )
 
@@ -183,7 +187,7 @@ class Sampler:
         role = attributes.role if attributes.role in _RINGS else Role.MAPS
         with self._lock:
             self._events[fd] = role
-        if role in (Role.MESSAGES, Role.STACKS):
+        if role in (Role.MESSAGES, Role.STACKS, Role.SWITCHES):
             fields = Field.MESSAGES if role is Role.MESSAGES else attributes.fields
             self.drain.add_event(syscalls.event_id(fd), 0, 0, fields, NO_ROUND)
         syscalls.redirect_event(fd, self._rings[_RINGS[role], cpu])
@@ -222,10 +226,28 @@ class Sampler:
         counts_cycles = source.event in pmu.CYCLES and not form.exclude_kernel
         return self._meter.groups.setdefault(key, CounterGroup(counts_cycles, scope.pid < 0))
 
+    def _with_stack(self, role: Role, most: int) -> Attributes:
+        """Describes an event that writes to the ring of stacks, and copies at most so much."""
+        room = self.ring_sizes[Ring.STACKS] // _FEWEST_PROBE_STACKS
+        size = min(most, self.plan.probe_stack_size or 0, room)
+        fields = Field.CALL_CHAIN | Field.STACK if size else Field.CALL_CHAIN
+        return replace(self.plan.attributes(role), fields=fields, stack_bytes=size)
+
+    def _switches(self) -> Attributes:
+        attributes = self.plan.attributes(Role.SWITCHES)
+        if self.plan.samples_kernel:
+            attributes = self._with_stack(Role.SWITCHES, _LARGEST_AT_EACH_SWITCH)
+        return replace(attributes, fields=attributes.fields | Field.OF_WAITS)
+
     def _attach(self, scope: _Scope) -> None:
         for source in self.plan.sources:
             if not source.is_filtered:
                 self._open_source(source, scope)
+        for cpu in self.plan.cpus if self.plan.follows_switches else ():
+            fd = self._open(scope.applied_to(self._switches()), scope.pid, cpu, scope.is_cgroup)
+            with self._lock:
+                if self._is_enabled:
+                    self._enable_or_disable([fd])
         # These come last, so that a thread whose FORK is reported has inherited the others.
         attributes = scope.applied_to(self.plan.attributes(Role.MAPS))
         for cpu in self.plan.cpus:
@@ -271,14 +293,9 @@ class Sampler:
         """
         if (largest := self.plan.probe_stack_size) is None:
             return []
-        largest = min(largest, self.ring_sizes[Ring.STACKS] // _FEWEST_PROBE_STACKS)
-        fields = Field.CALL_CHAIN | Field.STACK if largest else Field.CALL_CHAIN
-        plain = self.plan.attributes(Role.STACKS)
-        forms = [
-            replace(plain, fields=fields, stack_bytes=min(size, largest))
-            for size in (records.SMALL_STACK, records.MEDIUM_STACK, largest)
-        ]
-        forms.append(replace(plain, fields=Field.MESSAGES))
+        sizes = records.SMALL_STACK, records.MEDIUM_STACK, largest
+        forms = [self._with_stack(Role.STACKS, size) for size in sizes]
+        forms.append(replace(self.plan.attributes(Role.STACKS), fields=Field.MESSAGES))
         return [{cpu: self._open(form, -1, cpu, False) for cpu in self.plan.cpus} for form in forms]
 
     def enable(self) -> None:
@@ -286,7 +303,7 @@ class Sampler:
             self._is_enabled = True
             self._meter.read()
             self._measure_unsampled(True)
-            self._enable_or_disable(self._of_role(Role.SAMPLES))
+            self._enable_or_disable(self._of_role(Role.SAMPLES, Role.SWITCHES))
 
     def pause(self) -> None:
         """Stops sampling. Map events go on."""
@@ -295,7 +312,7 @@ class Sampler:
                 self._meter.read()
             self._is_enabled = False
             self._measure_unsampled(False)
-            self._enable_or_disable(self._of_role(Role.SAMPLES))
+            self._enable_or_disable(self._of_role(Role.SAMPLES, Role.SWITCHES))
 
     def use_fallback_events(self, on: bool) -> None:
         with self._lock:
@@ -329,8 +346,8 @@ class Sampler:
             for fd in self._of_role(Role.MAPS):
                 syscalls.enable_event(fd, False)
 
-    def _of_role(self, role: Role) -> list[int]:
-        return [fd for fd, its_role in self._events.items() if its_role is role]
+    def _of_role(self, *roles: Role) -> list[int]:
+        return [fd for fd, role in self._events.items() if role in roles]
 
     def _enable_or_disable(self, fds: Iterable[int]) -> None:
         for fd in fds:

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from perfmapd.model.changes import BIRTHS, Change, Kind
 from perfmapd.model.mapping import ACCESSIBLE, FOREVER
-from perfmapd.model.units import BYTE_EVENTS, LIVE_BYTES
+from perfmapd.model.units import LIVE_BYTES
 from perfmapd.native.samples import NO_STACK_IP, Sample, SampleBlock, SampleStore
 from perfmapd.numbered import Numbered
 from perfmapd.query.access import Access
@@ -32,10 +32,8 @@ _SEES = (
 )
 
 
-def sampled_parts(context: Context, selection: Selection) -> Iterator[Part]:
-    """Yields the parts of a selection, whether its event was recorded or is one of these."""
-    if selection.event not in BYTE_EVENTS:
-        return selection.parts(context)
+def byte_parts(context: Context, selection: Selection) -> Iterator[Part]:
+    """Yields the parts of a selection whose event is one of these."""
     context.notes.append(_SEES)
     if not (setup := context.latest.summary.setup).has_map_stacks:
         context.notes.append(what_is_needed(setup))

@@ -11,12 +11,10 @@ from perfmapd.query.access import Access, KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.rows import FrameRow
-from perfmapd.query.symbolize.frame_rows import frame_rows, shown_frames, truncation_of
+from perfmapd.query.symbolize.frame_rows import TRUNCATED, frame_rows, shown_frames, truncation_of
 from perfmapd.query.symbolize.naming import NamedFrame, Namer
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Setup, TargetKind
-
-_TRUNCATED: FrameRow = {"address": None, "symbol": None, "path": "[truncated]", "kind": "native"}
 
 
 def what_is_needed(setup: Setup, what: str = "the stacks of changes") -> str:
@@ -49,7 +47,7 @@ class Stack:
     @cached_property
     def rows(self) -> list[FrameRow]:
         """Its frames, leaf first. One that ends early has a last frame that says so."""
-        return self._owner.rows_of(self._frames) + [_TRUNCATED] * self._is_truncated
+        return self._owner.rows_of(self._frames) + [TRUNCATED] * self._is_truncated
 
     @cached_property
     def key(self) -> tuple[object, ...]:

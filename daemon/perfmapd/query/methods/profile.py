@@ -6,7 +6,7 @@ from typing import TypeVar
 from perfmapd.model.frames import FrameKind
 from perfmapd.native.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.context import Context
-from perfmapd.query.makers.byte_events import sampled_parts
+from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.rows import (
     ClockSyncRow,
     CodeRow,
@@ -34,7 +34,7 @@ def profile(
 ) -> Iterator[SliceRow]:
     window = context.window(selection.since, selection.until)
     blocks = sum(segment.block_count(since_ns, until_ns) for segment, since_ns, until_ns in window)
-    detail = Detail(lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds)
+    detail = Detail(lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds, under=selection.under)
     stacks = Stacks(context, detail)
     sent_threads = sent_frames = sent_nodes = 0
     for part in sampled_parts(context, selection):
@@ -101,6 +101,8 @@ def _thread(thread: Thread) -> ThreadRow:
         "comm": thread.comm,
         "process": thread.process,
         "cgroup": thread.cgroup,
+        "state": thread.state,
+        "timed": thread.is_timed,
     }
 
 

@@ -7,18 +7,18 @@ from operator import add
 from typing import Any, NamedTuple
 
 from perfmapd.errors import UsageError
-from perfmapd.model.units import BYTE_EVENTS
+from perfmapd.model.units import BYTE_EVENTS, RUNNING
 from perfmapd.native.shares import NO_ROW, NodeSums
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import Coverage, CpuTime, seconds_per_period
-from perfmapd.query.makers.byte_events import sampled_parts
+from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.methods.status import lost_share, stack_advice
 from perfmapd.query.rows import EventTotals, ReportKey, ReportRow, ShareFields
 from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.frame_filter import shows_truncation
-from perfmapd.query.symbolize.function_names import is_called
+from perfmapd.query.symbolize.function_names import is_called, no_such_function
 from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, wants_data
 
 _Key = tuple[Any, ...]
@@ -71,6 +71,10 @@ _BY_THREAD: dict[str, tuple[Callable[[Thread], _Key], _KeyFields]] = {
         lambda thread: (thread.cgroup,),
         lambda cgroup: {**_NO_CODE, "cgroup": cgroup},
     ),
+    "state": (
+        lambda thread: (thread.state or RUNNING,),
+        lambda state: {**_NO_CODE, "state": state},
+    ),
     "unit": (
         lambda thread: (unit_of(thread.cgroup),),
         lambda unit: {**_NO_CODE, "unit": unit},
@@ -107,7 +111,7 @@ def report(
 ) -> Iterator[ReportRow]:
     by = by or "function"
     _check(by, callers, callees)
-    detail = Detail(lines=by in ("file", "line"), backdating=True, kinds=selection.kinds)
+    detail = Detail(lines=by in ("file", "line"), backdating=True, kinds=selection.kinds, under=selection.under)
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
     events: dict[str, _Sums] = defaultdict(_Sums)
     coverage = Coverage()
@@ -140,7 +144,7 @@ def report(
 def _notes_on_name(stacks: Stacks, name: str) -> Iterator[str]:
     found = sorted({frame.symbol or "" for frame in stacks.frames if is_called(frame.symbol, name)})
     if not found:
-        yield f"no stack has {name}. Give a whole name, as `report` prints it"
+        yield no_such_function(name)
     elif len(found) > 1:
         some = "; ".join(found[:_MAX_NAMES_SHOWN])
         yield f"{name} means {len(found)} functions, which are added together: {some}"
@@ -168,7 +172,7 @@ def _of_event(context: Context, event: str, sums: _Sums, coverage: Coverage) -> 
         "unsampled_share": time.share_of(sums.unsampled_period),
         "unsampled_seconds": time.seconds_of(sums.unsampled_period),
         "unnamed_share": time.share_of(sums.unnamed_period),
-        "lost_share": lost_share(context),
+        "lost_share": lost_share(context, event),
     }
 
 

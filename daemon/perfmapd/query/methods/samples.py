@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 from perfmapd.model.frames import FrameKind, kind_of_code
-from perfmapd.native.samples import NO_STACK_IP, DataAccess, Sample
+from perfmapd.native.samples import NO_STACK_IP, WAIT, WAIT_ESTIMATED, WAIT_GOES_ON, DataAccess, Sample
 from perfmapd.query.access import HIDDEN_PHYSICAL, KernelAccess
 from perfmapd.query.context import Context
-from perfmapd.query.makers.byte_events import sampled_parts
+from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.memory.data_sources import format_data_source
 from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.processes import Process
@@ -15,6 +15,9 @@ from perfmapd.query.rows import SampleRow
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.frame_filter import note_on_frameless
 from perfmapd.query.symbolize.frame_rows import frame_rows, shown_frames, truncation_of
+from perfmapd.query.waits.parts import WaitPart, state_of
+from perfmapd.query.waits.wakers import Wakers
+from perfmapd.query.symbolize.function_names import has_function
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import NamedFrame, Namer
 
@@ -30,13 +33,19 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
             context.notes.append(HIDDEN_PHYSICAL)
         namer, taken = Namer(context, part.segment, lines), part.samples()
         regions = Regions(context, part.segment, namer)
+        is_of_waits = isinstance(part, WaitPart)
+        wakers = Wakers(part, namer, access, kinds, lines)
         while batch := [
             (sample, process, namer.stack(sample, process), _locate(regions, part, sample))
             for sample, process in islice(taken, _BATCH)
         ]:
+            for sample, *_ in batch if is_of_waits else ():
+                wakers.note(sample)
             namer.resolve_pending()
             regions.forget_ended(batch[-1][0].time_ns)
             for sample, process, stack, (region, variable) in batch:
+                if not has_function(stack, selection.under):
+                    continue
                 if not (shown := shown_frames(stack, access, kinds)):
                     frameless += 1
                     continue
@@ -44,6 +53,8 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
                 if sample.access:
                     row = _with_object(row, sample.access.address, region, variable, access)
                     _add_memory_fields(row, sample.access, viewer.sees_physical)
+                if is_of_waits:
+                    _add_wait_fields(row, sample, wakers)
                 yield row
     context.notes += note_on_frameless(frameless, kinds)
 
@@ -75,7 +86,7 @@ def _row(
         "tid": sample.tid,
         "cpu": sample.cpu,
         "comm": process.comm(sample.tid, sample.time_ns) if process else None,
-        "event": part.events[sample.event],
+        "event": part.event_of(sample.event),
         "period": sample.period,
         "ip": hex(sample.ip) if shows_ip and sample.ip != NO_STACK_IP else None,
         "symbol": leaf.symbol,
@@ -103,3 +114,11 @@ def _add_memory_fields(row: SampleRow, data: DataAccess, sees_physical: bool) ->
     row["page_size"] = 1 << data.page_bits if data.page_bits else None
     row["latency"] = data.latency or None
     row["data_source"] = format_data_source(data.data_source) if data.data_source else fault
+
+
+def _add_wait_fields(row: SampleRow, sample: Sample, wakers: Wakers) -> None:
+    ending = wakers.ending(sample)
+    row["state"] = state_of(sample.event)
+    row["estimated"] = sample.event & (WAIT | WAIT_ESTIMATED) != WAIT
+    row["goes_on"] = bool(sample.event & WAIT_GOES_ON)
+    row["ended_by"], row["waker"] = ending["ended_by"], ending["waker"]

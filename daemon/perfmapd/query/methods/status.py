@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 
+from perfmapd.model.units import LOWEST_THRESHOLD_NS, OFF_CPU, WAIT_EVENTS
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.gaps import gaps, missing_samples
 from perfmapd.query.rows import CountsRow, GapRow, StatusRow, UserHistoryRow
@@ -65,13 +66,18 @@ class Inventory(NamedTuple):
         return cls(first, 0, 0, [], {}, {})
 
 
-def lost_share(context: Context) -> float:
+def lost_share(context: Context, event: str) -> float:
     """Gives the share of the whole recording's samples that was lost.
 
     It cannot be narrowed to a selection: the process and the time of a lost sample are not known.
     """
     totals = (context.live or context.latest.summary).totals
-    return totals.lost_samples / ((totals.samples + totals.lost_samples) or 1)
+    lost = stored = 0
+    if event != OFF_CPU:
+        lost, stored = totals.lost_samples, totals.samples
+    if event in WAIT_EVENTS:
+        lost, stored = lost + totals.lost.get("waits", 0), stored + totals.waits
+    return lost / ((stored + lost) or 1)
 
 
 def stack_advice(context: Context) -> Iterator[str]:
@@ -110,6 +116,7 @@ def status_row(
     """Puts the answer together. It reads nothing, so a stalled disk cannot hold it up."""
     totals, setup, first = summary.totals, summary.setup, inventory.first
     events = [event for event in setup.events if event not in setup.data_events]
+    threshold_ns = max(summary.wait_threshold_ns, LOWEST_THRESHOLD_NS)
     is_private = viewer.user and setup.target_kind is TargetKind.COMMAND
     started_wall_ns, own_uid = first.wall_ns(first.started_ns), viewer.user and viewer.user[0]
     thinned = [
@@ -132,6 +139,8 @@ def status_row(
         "lost_python_stacks": totals.lost_python_stacks,
         "python_problem": setup.python_problem,
         "takes_map_stacks": setup.has_map_stacks,
+        "wait_source": setup.wait_source,
+        "wait_threshold_ns": threshold_ns if setup.wait_source else None,
         "near_max_map_count": [
             {"pid": pid, "comm": comm, "mappings": mappings, "limit": limit}
             for pid, comm, mappings, limit, owner in summary.crowded

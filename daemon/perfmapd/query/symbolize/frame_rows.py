@@ -15,6 +15,7 @@ from perfmapd.query.rows import FrameRow
 from perfmapd.query.symbolize.frame_filter import shows_truncation
 from perfmapd.query.symbolize.naming import NamedFrame
 
+TRUNCATED: FrameRow = {"address": None, "symbol": None, "path": "[truncated]", "kind": "native"}
 _ENDINGS = {
     ENDS_AT_ENTRY: (False, None),
     ENDS_DEEPER: (True, "too_deep"),

@@ -2,6 +2,8 @@
 
 import re
 
+from perfmapd.query.symbolize.naming import NamedFrame
+
 _INNERMOST_BRACKETS = re.compile(r"\([^()]*\)")
 
 
@@ -18,3 +20,12 @@ def is_called(symbol: str | None, name: str) -> bool:
     while (shorter := _INNERMOST_BRACKETS.sub("", rest)) != rest:
         rest = shorter
     return "::" not in rest
+
+
+def has_function(stack: list[NamedFrame], name: str | None) -> bool:
+    """Says whether a stack is under a function. With no name, any is."""
+    return name is None or any(is_called(found.symbol, name) for _, _, found in stack)
+
+
+def no_such_function(name: str) -> str:
+    return f"no stack has {name}. Give a whole name, as `report` prints it"

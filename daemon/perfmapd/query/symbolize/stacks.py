@@ -12,6 +12,7 @@ from perfmapd.native.call_tree import (
     MARKER_SITE,
     PYTHON_SITE,
     SKIP,
+    SOUGHT,
     STACKED_BYTES,
     UNLESS_INNERMOST,
     UNLESS_OUTERMOST,
@@ -28,6 +29,7 @@ from perfmapd.query.context import Context
 from perfmapd.query.selection import Part, Thread
 from perfmapd.query.symbolize.advice import Adviser
 from perfmapd.query.symbolize.frame_filter import note_on_frameless, shows_truncation
+from perfmapd.query.symbolize.function_names import is_called, no_such_function
 from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.python_notes import PythonNotes
@@ -45,6 +47,7 @@ class Detail(NamedTuple):
     addresses: bool = False
     backdating: bool = False
     kinds: frozenset[FrameKind] = KINDS_OF_CODE  # of the frames that are kept
+    under: str | None = None  # a function that each stack must have
 
 
 class Module(NamedTuple):
@@ -83,7 +86,9 @@ class Stacks:
 
     def __init__(self, context: Context, detail: Detail) -> None:
         self._is_filtered = detail.kinds != KINDS_OF_CODE
-        self.builder = CallTreeBuilder(WHOLE_STACKS if self._is_filtered else detail.depth)
+        depth = WHOLE_STACKS if self._is_filtered or detail.under else detail.depth
+        self.builder = CallTreeBuilder(depth, seeks=bool(detail.under))
+        self._has_met_sought = False
         self._access = KernelAccess(context.viewer)
         self._context, self._detail = context, detail
         self._threads: Numbered[Thread] = Numbered()
@@ -109,6 +114,8 @@ class Stacks:
 
     def notes(self) -> Iterator[str]:
         """Yields what there is to say of the frames that the samples so far lack."""
+        if self._detail.under and not self._has_met_sought:
+            yield no_such_function(self._detail.under)
         yield from self._adviser.advice()
         yield from self._python_notes.notes()
         yield from note_on_frameless(self.builder.frameless(), self._detail.kinds)
@@ -150,9 +157,12 @@ class Stacks:
                 name, mapping = namer.locate(process, address, _KINDS[kind], time_ns)
             named.append((time_ns, key, process, name, mapping))
         namer.resolve_pending()
-        self.functions, labels = {}, []
+        self.functions, labels, under = {}, [], self._detail.under
         for time_ns, key, process, name, mapping in named:
-            labels.append(self._label(sites[key], name, mapping, namer.files.build_id))
+            is_sought = under is not None and is_called(name.symbol, under)
+            self._has_met_sought |= is_sought
+            label = self._label(sites[key], name, mapping, namer.files.build_id)
+            labels.append(label | SOUGHT * is_sought)
             if process and name.is_generated:
                 self._adviser.note_runtime(process, time_ns)
             elif name.function:

@@ -55,6 +55,7 @@ class Hotplug:
         """Plans the same events for the CPUs that there are now, within today's limits."""
         before = self._tools.sampler.plan
         plan = make_plan(self._config, self._tools.probe is not None, before.has_cycles)
+        plan.follows_switches = before.follows_switches
         for notice in plan.notices:
             if notice not in before.notices:
                 log.info(notice)

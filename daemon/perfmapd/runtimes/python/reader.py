@@ -1,15 +1,17 @@
 """Tells the BPF program that reads Python's frames which files are CPython."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import structlog
 
 from perfmapd.kernel.probe import BpfProgram
 from perfmapd.kernel.system import PAGE_SIZE
+from perfmapd.model.file_id import FileId
 from perfmapd.native.drain import Drain, Progress
-from perfmapd.native.python import Build, BuildTable, Segment, Shortfall
+from perfmapd.native.python import Build, BuildTable, Interpreter, Segment, Shortfall
+from perfmapd.native.unwinder import Code
 from perfmapd.runtimes.protocol import MappedBinary
 from perfmapd.runtimes.python.builds import recognise
 from perfmapd.store.totals import PYTHON_SHORTFALLS, Totals
@@ -39,6 +41,8 @@ class PythonReader:
         self._table = BuildTable(program.fds["builds"], program.fds["settings"], drain)
         self._lock = threading.Lock()
         self._images: dict[Segment, set[int]] = {}  # the ids of those that have each
+        # By file and offset: the latest image's id, the address stated for that, and its build.
+        self._builds: dict[tuple[FileId, int], tuple[int, int, Build]] = {}
 
     def note_binary(self, binary: MappedBinary) -> None:
         try:
@@ -57,9 +61,18 @@ class PythonReader:
             for segment, address in _segments(binary, headers):
                 self._table.add(segment, address, build)
                 self._images.setdefault(segment, set()).add(binary.image_id)
+                self._builds[binary.file_id, segment.offset] = binary.image_id, address, build
+
+    def interpreter_in(self, code: Iterable[Code]) -> Interpreter | None:
+        """Finds the CPython among a process's code. The program's own, the lowest, comes first."""
+        for start, _, offset, inode, _, device, _, path_crc in code if self._builds else ():
+            if found := self._builds.get((FileId(device, inode, path_crc), offset)):
+                return Interpreter(start, *found[1:])
+        return None
 
     def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
         with self._lock:
+            self._builds = {key: own for key, own in self._builds.items() if is_in_use(own[0])}
             for segment, ids in list(self._images.items()):
                 ids -= {id for id in ids if not is_in_use(id)}
                 if not ids:

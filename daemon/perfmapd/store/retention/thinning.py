@@ -10,6 +10,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from perfmapd.model.facts import Cause
@@ -114,7 +115,7 @@ def _copy_changes_to_code(db: sqlite3.Connection, space: int, code: RangeUnion) 
 
 
 def _copy(db: sqlite3.Connection, segment: Segment, uids: Iterable[int], pids: set[int]) -> None:
-    blocks = segment.sample_blocks(0, FOREVER)
+    blocks = chain(segment.sample_blocks(0, FOREVER), segment.wait_blocks(0, FOREVER))
     db.executescript(_GIVEN)
     db.executemany("INSERT INTO owners VALUES (?)", zip(uids))
     db.executemany("INSERT INTO generators VALUES (?)", zip(pids))

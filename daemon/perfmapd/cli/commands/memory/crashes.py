@@ -6,7 +6,7 @@ from typing import Any
 
 from perfmapd.cli.arguments import add_filters, add_lines, filters
 from perfmapd.cli.clock import wall_clock
-from perfmapd.cli.commands.leaks import leak_lines
+from perfmapd.cli.commands.memory.leaks import leak_lines
 from perfmapd.cli.sources import Source
 from perfmapd.escapes import printable
 from perfmapd.query.rows import CRASHES, CrashRow, FrameRow, LeakRow

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import pid, pids
-from perfmapd.cli.commands.history import change_line
+from perfmapd.cli.commands.memory.history import change_line
 from perfmapd.cli.sources import Source
 from perfmapd.query.rows import ChangeRow
 

@@ -1,0 +1,1 @@
+"""The commands about address spaces, and the memory in them."""

@@ -1,0 +1,1 @@
+"""Reads where threads waited, and who woke them."""

@@ -1,0 +1,72 @@
+"""Finds and names the threads that ended waits."""
+
+from collections.abc import Container
+from functools import cached_property
+
+from perfmapd.model.frames import FrameKind
+from perfmapd.native.samples import NO_STACK_IP, WAIT, WAIT_ESTIMATED, WAIT_GOES_ON, WAIT_INTERRUPTED, Sample
+from perfmapd.query.access import KernelAccess
+from perfmapd.query.rows import EndingFields, FrameRow, WakerRow
+from perfmapd.query.selection import Part
+from perfmapd.query.symbolize.frame_rows import TRUNCATED, frame_rows, shown_frames, truncation_of
+from perfmapd.query.symbolize.naming import NamedFrame, Namer
+
+
+class Wakers:
+    """The wakers of one part, or only those from some very times.
+
+    Call `note` for each wait, then have the namer resolve what is pending, and then ask.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        namer: Namer,
+        access: KernelAccess,
+        kinds: frozenset[FrameKind],
+        lines: bool,
+        times: Container[int] | None = None,
+    ) -> None:
+        self._part, self._namer, self._access = part, namer, access
+        self._kinds, self._lines, self._times = kinds, lines, times
+        self._noted: dict[Sample, list[NamedFrame]] = {}
+
+    @cached_property
+    def _wakers(self) -> dict[tuple[int, int], Sample]:
+        blocks = self._part.segment.wait_blocks(self._part.since_ns, self._part.until_ns)
+        found = (waker for block in blocks for waker in block.wakers(self._times))
+        return {(waker.time_ns, waker.period): waker for waker in found}
+
+    def _waker_of(self, wait: Sample) -> Sample | None:
+        if wait.event & (WAIT | WAIT_ESTIMATED | WAIT_GOES_ON | WAIT_INTERRUPTED) != WAIT:
+            return None
+        return self._wakers.get((wait.time_ns, wait.pid << 32 | wait.tid))
+
+    def note(self, wait: Sample) -> None:
+        if (waker := self._waker_of(wait)) and waker.ip != NO_STACK_IP:
+            process = self._part.processes.at(waker.pid, waker.time_ns)
+            self._noted[waker] = self._namer.stack(waker, process)
+
+    def ending(self, wait: Sample) -> EndingFields:
+        if waker := self._waker_of(wait):
+            return {"ended_by": "thread", "waker": self._row(waker)}
+        return {"ended_by": "interrupt" if wait.event & WAIT_INTERRUPTED else None, "waker": None}
+
+    def rows_of(self, sample: Sample, stack: list[NamedFrame]) -> list[FrameRow]:
+        """Gives a stack's frames. One that ends early has a last frame that says so."""
+        shown = shown_frames(stack, self._access, self._kinds)
+        rows = frame_rows(shown, self._access, self._lines, python_lines=True)
+        return rows + [TRUNCATED] * bool(truncation_of(sample, self._kinds)[0])
+
+    def _row(self, waker: Sample) -> WakerRow | None:
+        stack, access = self._noted.pop(waker, None), self._part.access
+        # One with no stack was not being recorded, whoever may once have had its pid.
+        process = self._part.processes.at(waker.pid, waker.time_ns) if stack else None
+        if not (access.is_whole or (process and access.allows(process.fact.id, waker.time_ns))):
+            return None
+        return {
+            "pid": waker.pid,
+            "tid": waker.tid,
+            "comm": process.comm(waker.tid, waker.time_ns) if process else None,
+            "stack": self.rows_of(waker, stack) if stack else None,
+        }

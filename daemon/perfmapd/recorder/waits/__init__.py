@@ -1,0 +1,1 @@
+"""Records where threads wait."""

@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// The table of threads whose waits are followed, and what the hooks and the scan both ask of a task.
+#pragma once
+
+#include "choice.h"
+#include "common/tasks.h"
+
+#define ACCOUNTS 8192
+
+#ifdef AT_task_struct___state
+#define AT_STATE AT_task_struct___state
+#else
+#define AT_STATE AT_task_struct_state
+#endif
+enum { TASK_UNINTERRUPTIBLE = 2, TASK_WAKEKILL = 0x100, TASK_NOLOAD = 0x400 };
+
+BPF_HASH(waiters, u64, struct pm_waiter, PM_MOST_WAITERS);  // by task
+BPF_ARRAY(wait_settings, struct pm_wait_settings, 1);
+BPF_ARRAY(lost_waits, u64, 1);  // for want of room in that table, or in a ring
+
+static u32 random_number(void) {
+    return bpf_get_prandom_u32();
+}
+
+// Returns NULL while nothing is being recorded.
+static struct pm_wait_settings *settings_if_on(void) {
+    u32 first = 0;
+    struct pm_wait_settings *settings = wait_settings.lookup(&first);
+    return settings && settings->price_ns ? settings : NULL;
+}
+
+static void count_lost(void) {
+    u32 first = 0;
+    u64 *count = lost_waits.lookup(&first);
+    if (count)
+        __sync_fetch_and_add(count, 1);
+}
+
+static struct pm_waiter *waiter_of(u64 task) {
+    return waiters.lookup(&task);
+}
+
+// Adds a thread, and returns it, or NULL. One that is already there stays as it is.
+static struct pm_waiter *add_waiter(u64 task, u8 state, u8 flags, u64 since_ns) {
+    struct pm_waiter added = {.account = half(task + AT_task_struct_tgid) % ACCOUNTS};
+    begin_wait(&added, state, since_ns);
+    added.flags = flags;
+    waiters.insert(&task, &added);
+    struct pm_waiter *waiter = waiter_of(task);
+    if (!waiter)
+        count_lost();
+    return waiter;
+}
+
+// Of a task that is off the CPU. A file system waits for its journal with no mark of I/O, so a plain
+// uninterruptible sleep counts as the disk's, as it does for ps.
+INLINE u8 state_of(u32 state, u32 bits) {
+    if (!state)
+        return PM_RUNNABLE;
+    u32 kind = state & (TASK_UNINTERRUPTIBLE | TASK_WAKEKILL | TASK_NOLOAD);
+    int is_for_io = bits >> IOWAIT_BIT & state >> 1 & 1;
+    return is_for_io || kind == TASK_UNINTERRUPTIBLE ? PM_ON_DISK : PM_SLEEPING;
+}
+
+// Whether a task runs a program, and that is not the recorder or a command that it holds back.
+static int may_wait(u64 task) {
+    if (half(task + AT_task_struct_flags) & RUNS_NO_USER_CODE)
+        return 0;
+    u32 pid = process_id(task);
+#ifdef FOLLOW_PIDS
+    u32 *state = targets.lookup(&pid);
+    if (!state || *state != PM_TARGET_SAMPLED)
+        return 0;
+#endif
+    struct pm_wait_settings *settings = settings_if_on();
+    return pid && settings && pid != settings->own_pid;
+}

@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Times each wait of the recorded threads, and takes the stacks of some as they end.
+//
+// A stack does not change while its thread waits. So a switch only notes the time, and the stack is
+// taken when the thread runs again, once the wait's length has shown that it is wanted.
+//
+// The loader defines what it does for the unmap probe, whose targets and outputs this shares, and
+// spec.py defines:
+//   AT_IOWAIT_WORD, IOWAIT_BIT  where a task has in_iowait
+//   REGISTER_BYTES              how much of struct pt_regs is the user's
+
+#define BPF_LICENSE GPL
+#define UNDER_LOCK 1  // which means that tasks have types
+
+#include "../common/stack_outputs.h"
+#include "../common/targets.h"
+#include "scan.h"
+#include "waiters.h"
+
+#define PF_EXITING 4
+
+struct message {
+    struct pm_occasion occasion;
+    struct pm_wait_report report;
+};
+
+enum { OF_WAIT, OF_WAKING };
+
+BPF_PERCPU_ARRAY(messages, struct message, 2);  // that of a wait has a `call` while it is owed
+BPF_ARRAY(accounts, struct wait_account, ACCOUNTS);
+BPF_ARRAY(machine_paid, u64, 1);
+BPF_PROG_ARRAY(resumed_reader, 1);
+BPF_PROG_ARRAY(waking_reader, 1);
+
+struct budget {
+    u64 *paid_ns;
+    struct wait_account *account;
+    struct pm_wait_settings *settings;
+};
+
+static int find_budget(const struct pm_waiter *waiter, struct budget *budget) {
+    u32 first = 0, slot = waiter->account;
+    budget->paid_ns = machine_paid.lookup(&first);
+    if (!budget->paid_ns)
+        return 0;
+    budget->account = accounts.lookup(&slot);
+    if (!budget->account)
+        return 0;
+    budget->settings = settings_if_on();
+    return budget->settings != NULL;
+}
+
+static struct message *message_of(u32 index) {
+    return messages.lookup(&index);
+}
+
+// Sends a message with the current thread's stacks. Returns whether there was room.
+static int send_message(void *ctx, struct message *message) {
+    u64 task = bpf_get_current_task();
+    struct pm_wait *wait = &message->report.wait;
+    long size = bpf_get_stack(ctx, message->report.kernel, sizeof message->report.kernel, 0);
+    u64 bytes = opaque(size);
+    if (bytes > sizeof message->report.kernel)
+        bytes = 0;
+    wait->kernel_depth = bytes / sizeof(u64);
+    wait->has_user_stack = !(half(task + AT_task_struct_flags) & RUNS_NO_USER_CODE);
+    u64 sp = OWN(u64, user_registers_of(typed_current_task()), AT_pt_regs_sp);
+    message->occasion.depth = wait->has_user_stack ? depth_of(task, sp) : 1;
+    u64 header = __builtin_offsetof(struct message, report.kernel);
+    if (send_stack(ctx, &message->occasion, header + bytes))
+        return 1;
+    count_lost();
+    return 0;
+}
+
+// Notes that the current thread leaves the CPU. Returns the time, if it had to read the clock.
+static u64 leave_cpu(int is_preempted) {
+    void *current = typed_current_task();
+    u64 task = bpf_get_current_task();
+    if (!OWN(u32, current, AT_task_struct_pid))
+        return 0;
+    struct pm_waiter *waiter = waiter_of(task);
+    if (OWN(u32, current, AT_task_struct_flags) & PF_EXITING) {
+        if (waiter)
+            waiters.delete(&task);
+        return 0;
+    }
+    if (!waiter && !(is_current_wanted() && may_wait(task)))
+        return 0;
+    u32 state = is_preempted ? 0 : OWN(u32, current, AT_STATE);
+    state = state_of(state, OWN(u32, current, AT_IOWAIT_WORD));
+    u64 now = bpf_ktime_get_ns();
+    if (waiter)
+        begin_wait(waiter, state, now);
+    else
+        add_waiter(task, state, 0, now);
+    return now;
+}
+
+// sched_switch(is_preempted, previous, next)
+int switching(struct bpf_raw_tracepoint_args *ctx) {
+    u64 now = leave_cpu((u8)ctx->args[0]);
+    struct message *message = message_of(OF_WAIT);
+    if (!message)
+        return 0;
+    if (message->occasion.call) {  // the kernel has skipped `resumed`
+        message->occasion.call = 0;
+        count_lost();
+    }
+    struct pm_waiter *waiter = waiter_of(ctx->args[2]);
+    if (!waiter || !waiter->since_ns)
+        return 0;
+    now = now ?: bpf_ktime_get_ns();
+    struct budget budget;
+    if (end_if_trifling(waiter, now) || !find_budget(waiter, &budget))
+        return 0;
+    u64 threshold_ns = threshold_of(*budget.paid_ns, budget.account, now);
+    if (end_wait(waiter, threshold_ns, now, &message->report.wait)) {
+        charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
+        message->occasion.call = PM_CALL_WAIT;
+    }
+    return 0;
+}
+
+// sched_exit_tp or finish_task_switch, as the thread that has been given the CPU.
+int resumed(void *ctx) {
+    struct message *message = message_of(OF_WAIT);
+    if (!message || !message->occasion.call)
+        return 0;
+    int is_sent = is_current_wanted() && send_message(ctx, message);
+    message->occasion.call = 0;
+    if (is_sent)
+        resumed_reader.call(ctx, 0);
+    return 0;
+}
+
+// Whether the current task has merely been interrupted by whatever is running.
+static int is_in_interrupt(void *ctx) {
+    u64 task = bpf_get_current_task();
+#ifdef TARGET_aarch64
+    const u32 hard_soft_or_nmi = 0xff0100;
+    return (half(task + AT_thread_info_preempt_count) & hard_soft_or_nmi) != 0;
+#else
+    // One that comes in the kernel has a stack of its own, and any other is in no system call.
+    u64 regs = user_registers_of(typed_current_task());
+    u64 pointers[] = {(u64)ctx, regs}, numbers[2];
+    bpf_probe_read_kernel(numbers, sizeof numbers, pointers);
+    if (numbers[0] < word(task + AT_task_struct_stack) || numbers[0] > numbers[1])
+        return 1;
+    int is_users = !(half(task + AT_task_struct_flags) & RUNS_NO_USER_CODE);
+    return is_users && OWN(s64, regs, AT_pt_regs_orig_ax) < 0;
+#endif
+}
+
+// sched_waking(task), as whoever wakes it.
+int waking(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = ctx->args[0];
+    struct pm_waiter *waiter = waiter_of(task);
+    if (!waiter || !waiter->since_ns || waiter->woken_ns)
+        return 0;
+    u64 now = waiter->woken_ns = bpf_ktime_get_ns();
+    u64 length_ns = debt_of(now, waiter->since_ns);
+    struct budget budget;
+    if (length_ns < PM_LOWEST_THRESHOLD_NS || !find_budget(waiter, &budget))
+        return 0;
+    u64 threshold_ns = threshold_of(*budget.paid_ns, budget.account, now);
+    if (!waiter->is_listed && !is_long(waiter, length_ns, threshold_ns, now))
+        return 0;
+    waiter->is_long = 1;
+    if (is_in_interrupt(ctx)) {
+        waiter->flags |= PM_WAIT_INTERRUPTED;
+        return 0;
+    }
+    if (!is_current_wanted()) {
+        waiter->waker_pid = process_id(bpf_get_current_task());
+        waiter->waker_tid = thread_id(bpf_get_current_task());
+        return 0;
+    }
+    struct message *message = message_of(OF_WAKING);
+    if (!message)
+        return 0;
+    charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
+    message->occasion.call = PM_CALL_WAKING;
+    message->occasion.time_ns = now;
+    message->report.wait.other_pid = process_id(task);
+    message->report.wait.other_tid = thread_id(task);
+    if (send_message(ctx, message))
+        waking_reader.call(ctx, 0);
+    return 0;
+}
+
+// sched_wakeup_new(task), as its maker.
+int born(struct bpf_raw_tracepoint_args *ctx) {
+    if (is_current_wanted() && may_wait(ctx->args[0]))
+        add_waiter(ctx->args[0], PM_RUNNABLE, 0, bpf_ktime_get_ns());
+    return 0;
+}

@@ -1,0 +1,119 @@
+"""Waits in `diff`, `top`, the exports and the page, and the manual's example."""
+
+import gzip
+import json
+import subprocess
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+
+from harness import BIN, PIPES, PROGRAMS, Run, output, require, require_root, rows_of, run
+from makers import symbols
+from perfmapd import Client
+from waiting import FLAGS, Waiter, seconds_by
+
+
+@pytest.fixture(scope="module")
+def lock(tmp_path_factory, build):
+    """A finished recording of a contended lock, with the seconds that each function waited."""
+    require_root()
+    command = "--off-cpu", "--", build("waiter.c", *FLAGS), "lock"
+    recorder = Run(tmp_path_factory.mktemp("lock"), command, **PIPES)
+    Waiter(recorder.process).play()
+    recorder.process.stdin.close()
+    recorder.report = recorder.wait().ask("report", "--event", "off-cpu")
+    recorder.seconds = seconds_by(recorder.report, "symbol")
+    return recorder
+
+
+def test_the_text_of_each_view(lock):
+    def text(*question):
+        return output(BIN / "perfmapctl", *lock.where(), *question)
+
+    assert "s off the CPU in" in text("report", "--event", "off-cpu")
+    by_state = text("report", "--wall", "--by", "state")
+    assert all(word in by_state for word in ("THREADS", "sleeping", "running"))
+    assert "take_lock" in text("top", "--count", 1, "--wall", "--frames", "native", "--under", "contender")
+    assert "WAKER" in text("samples", "--event", "off-cpu")
+    waits = text("waits", "--under", "take_lock", "-n", 1)
+    assert all(word in waits for word in ("(contender) slept for", "woken by", "give_lock"))
+
+
+def test_diff_compares_waiting(lock):
+    (wait,) = lock.ask("waits", "--under", "main", "--state", "sleeping", "-n", 1)
+    third = wait["duration_ns"] // 3
+    since, middle, until = (f"mono:{wait['since_ns'] + n * third}" for n in range(3))
+    question = "diff", f"{since}..{middle}", f"{middle}..{until}", "--event", "off-cpu"
+    (row,) = [row for row in lock.ask(*question) if row["symbol"] == "main"]
+    assert (row["before_total_cores"], row["after_total_cores"]) == pytest.approx((1, 1))
+
+
+def test_exports_have_the_time_that_report_has(lock, tmp_path):
+    def exported(format):
+        return lock.export(format, tmp_path / format, "--event", "off-cpu")
+
+    lines = [line.rsplit(" ", 1) for line in exported("folded").read_text().splitlines()]
+    in_lock = sum(int(ns) for stack, ns in lines if ";take_lock;" in stack)
+    assert in_lock / 1e9 == pytest.approx(lock.seconds["take_lock"])
+    assert b"\x07off-cpu" in (pprof := gzip.decompress(exported("pprof").read_bytes()))
+    assert b"\x0bnanoseconds" in pprof
+    periods = pq.read_table(exported("parquet") / "samples")["period"].to_pylist()
+    assert sum(periods) == lock.report[0]["event_period"]
+    assert "take_lock" in output("perf", "script", "-i", exported("perf"))
+
+
+def test_firefox_has_each_wait_on_its_threads_timeline(lock, profiler, tmp_path):
+    path = lock.export("firefox", tmp_path / "profile.json", "--wall")
+    threads = json.loads(path.read_text())["threads"]
+    index, contender = next(pair for pair in enumerate(threads) if pair[1]["name"] == "contender")
+    markers, ms = contender["markers"], Counter()
+    for name, start, end in zip(*map(markers.get, ("name", "startTime", "endTime")), strict=True):
+        ms[contender["stringArray"][name]] += end - start
+    assert ms["sleeping"] / 1000 == pytest.approx(lock.seconds["take_lock"], rel=0.1)
+    ask = profiler(path)
+    functions = ask("thread", "functions", "--thread", f"t-{index}", "--limit", 1000)["functions"]
+    (total,) = [function["totalSamples"] for function in functions if function["name"] == "take_lock"]
+    assert total / 1000 == pytest.approx(lock.seconds["take_lock"], rel=0.02)
+    assert "sleeping" in json.dumps(ask("thread", "markers", "--thread", f"t-{index}"))
+
+
+def test_the_page_counts_only_the_part_of_a_wait_that_is_in_its_window(lock, browser, tmp_path):
+    page = browser.new_page()
+    page.goto(lock.export("html", tmp_path / "page.html", "--event", "off-cpu").as_uri())
+    page.wait_for_selector("body.ready")
+    page.fill("#search", "/^take_lock$/")
+    assert float(page.inner_text("#matched").split()[1]) == pytest.approx(lock.seconds["take_lock"], rel=0.01)
+    for field, seconds in (("#since", "0.3"), ("#until", "0.5")):
+        page.fill(field, seconds)
+        page.press(field, "Tab")
+    page.fill("#search", "/^main$/")  # which sleeps throughout, in one wait
+    assert float(page.inner_text("#matched").split()[1]) == pytest.approx(0.2, abs=0.01)
+
+
+def test_the_client_asks_about_waits(record, build):
+    require_root()
+    recorder = record("--off-cpu", "--", build("waiter.c", *FLAGS), "pipe", **PIPES).begun()
+    Waiter(recorder.process).play()
+    with Client(recorder.socket) as client:
+        waits = client.waits(under="read_pipe", top=3, frames="native")
+        by_state = client.report(event="wall", by="state", under="read_pipe")
+    assert [row["waker"]["comm"] for row in waits] == ["writer"] * 3
+    assert by_state[0]["state"] == "sleeping"
+
+
+def test_the_manuals_example_a_row_lock_in_postgresql(record, public):
+    require_root()
+    script = PROGRAMS / "runtimes/run"
+    (folder := public / "row-lock").mkdir()
+    folder.chmod(0o777)
+    prepared = run(script, "prepare", "row-lock", cwd=folder)
+    require(prepared.returncode != 77, prepared.stdout)
+    options = {"cwd": folder, "stdout": subprocess.DEVNULL}
+    recorder = record("--off-cpu", "--", script, "play", "row-lock", **options).wait()
+    question = "waits", "--under", "XactLockTableWait", "-n", 1, "--json"
+    (wait,) = rows_of(output(BIN / "perfmapctl", *recorder.where(), *question))
+    assert wait["duration_ns"] == pytest.approx(2e9, rel=0.25)
+    assert "heap_update" in symbols(wait["stack"])
+    assert wait["waker"]["pid"] == int((folder / "holder").read_text())
+    assert {"ProcLockWakeup", "CommitTransactionCommand"} <= set(symbols(wait["waker"]["stack"]))

@@ -1,0 +1,60 @@
+"""Waits, on this kernel's hooks and this machine's registers."""
+
+import time
+
+import pytest
+
+import harness
+from cpython import SYSTEM
+from harness import PIPES, Run, wait_until
+from vm.guest import PROGRAMS, ask, status_of
+from waiting import (
+    SCENES,
+    Waiter,
+    assert_deadlock,
+    assert_python_waits,
+    assert_state_and_waker,
+    assert_times_by_function,
+    ring,
+)
+
+
+@pytest.fixture(scope="module")
+def machine(public):
+    """In emulation the first unwind rules take longer than a stack may wait for them."""
+    run = Run(public / "waits", ("--off-cpu",)).begun()
+
+    def is_unwinding():
+        before = status_of(run.socket)
+        harness.output(PROGRAMS / "waiter", "lock", input="\n")
+        ask(run.socket, "waits")
+        after = status_of(run.socket)
+        return all(after[key] == before[key] for key in ("truncated_stacks", "fallback_stacks"))
+
+    wait_until(is_unwinding)
+    yield run
+    run.stop()
+
+
+@pytest.mark.parametrize("scene", ["sleep", "naps", "lock", "pipe"])
+def test_times_states_and_wakers(machine, spawn, scene):
+    its = Waiter(spawn(PROGRAMS / "waiter", scene, **PIPES)).play()
+    chosen = {"pids": [its.pid], "event": "off-cpu"}
+    assert_times_by_function(its, ask(machine.socket, "report", **chosen))
+    assert_state_and_waker(its, ask(machine.socket, "samples", **chosen), *SCENES[scene])
+
+
+def test_a_deadlock(machine, spawn):
+    (its := Waiter(spawn(PROGRAMS / "waiter", "deadlock", **PIPES))).begin()
+    time.sleep(1)
+    assert_deadlock(ask(machine.socket, "waits", pids=[its.pid]))
+
+
+def test_pythons_frames(machine, spawn):
+    stuck = spawn(SYSTEM, harness.PROGRAMS / "python/stuck.py", **PIPES)
+    pid = int(stuck.stdout.readline())
+    time.sleep(2)
+    ring(stuck)
+    assert_python_waits(ask(machine.socket, "waits", pids=[pid], top=1000))
+    status = status_of(machine.socket)
+    assert (status["wait_source"], status["lost_by_cause"]["waits"]) == ("bpf", 0)
