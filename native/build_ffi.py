@@ -53,7 +53,10 @@ def _has_zydis() -> bool:
     return b"ZYDIS_MAX_OPERAND_COUNT_VISIBLE" in found.stdout
 
 
-_FOLDERS = [*("base", "perf", "format", "unwind", "runtimes", "waits"), *("drain", "tracker", "jit", "query")]
+_FOLDERS = [
+    *("base", "perf", "format", "unwind", "runtimes", "waits"),
+    *("drain", "tracker", "jit", "query"),
+]
 _MESSAGES = ["records.h", "runtimes/messages.h", "waits/messages.h"]
 _HEADERS = [*_MESSAGES, *(f"{folder}/api.h" for folder in _FOLDERS)]
 CORE = Module("_ffi", _HEADERS, _FOLDERS, ["zstd", "z"])

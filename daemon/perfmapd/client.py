@@ -24,9 +24,8 @@ from perfmapd.query.rows import (
     REPORT,
     RESOLVE,
     SAMPLES,
-    WAITS,
-    WaitRow,
     SHARED,
+    WAITS,
     ChangeRow,
     CrashRow,
     GrowthRow,
@@ -43,6 +42,7 @@ from perfmapd.query.rows import (
     SampleRow,
     SharedRow,
     StatusRow,
+    WaitRow,
 )
 from perfmapd.times import date_of_clock, parse_time
 

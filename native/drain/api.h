@@ -110,13 +110,13 @@ uint64_t pm_drain_writing_since_ns(const struct pm_drain *drain);
 enum { PM_MAX_QUEUED_BYTES = 67108864 };
 
 struct pm_progress {
-    uint64_t journalled_ns;                // the journal file holds every map event up to this time
+    uint64_t journalled_ns;  // the journal file holds every map event up to this time
     uint64_t sample_bytes, journal_bytes, wait_bytes;  // written to the present files
-    uint64_t samples, map_events;          // written
-    uint64_t news;                         // journal entries so far, but for PM_SEEN
-    uint64_t cgroup_migrations;            // moves between cgroups, of any process
-    uint64_t waiting_samples, waiting_map_events;  // drained, and not yet written
-    uint64_t data_samples, waiting_data_samples;   // among those samples
+    uint64_t samples, map_events;                      // written
+    uint64_t news;                                     // journal entries so far, but for PM_SEEN
+    uint64_t cgroup_migrations;                        // moves between cgroups, of any process
+    uint64_t waiting_samples, waiting_map_events;      // drained, and not yet written
+    uint64_t data_samples, waiting_data_samples;       // among those samples
     uint64_t lost_samples, lost_map_events, overflows, throttles;
     uint64_t malformed, unstored;
     uint64_t over_budget;                   // map events that were left out

@@ -293,7 +293,8 @@ void output_report(const struct output *output, struct pm_progress *progress) {
     progress->waiting_samples += waiting.samples;
     progress->waiting_data_samples += waiting.data_samples;
     progress->waiting_map_events += waiting.map_events;
-    progress->unstored = output->dropped.samples + output->dropped.map_events + output->dropped.waits;
+    progress->unstored =
+        output->dropped.samples + output->dropped.map_events + output->dropped.waits;
     progress->unstored_samples = output->dropped.samples;
     progress->journalled_ns = output->queued_ns;
     progress->news = output->news;

@@ -13,7 +13,7 @@
 
 #define FORMAT_LOST (1u << 4)             // PERF_FORMAT_LOST, which headers before Linux 6.0 lack
 #define SAMPLE_DATA_PAGE_SIZE (1u << 22)  // likewise, before 5.11
-#define ITER_CREATE 33  // and before 5.8
+#define ITER_CREATE 33                    // and before 5.8
 
 static void set_stack(struct perf_event_attr *attr, const struct pm_event *event) {
     if (event->fields & PM_CALL_CHAIN)

@@ -129,7 +129,8 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint3
 }
 
 bool parse_stack(const struct perf_event_header *record, uint32_t fields,
-                 struct pm_occasion *occasion, struct span *rest, struct pm_sample *sample, struct user_state *state) {
+                 struct pm_occasion *occasion, struct span *rest, struct pm_sample *sample,
+                 struct user_state *state) {
     const struct sample_start *start = (const void *)record;
     struct words words = {.at = (const uint64_t *)(start + 1),
                           .end = (const uint64_t *)record + record->size / 8};

@@ -38,7 +38,8 @@ bool parse_sample(const struct perf_event_header *record, uint64_t period, uint3
 
 // Parses a stack from the probe, as a sample in user space. `rest` is what follows the occasion.
 bool parse_stack(const struct perf_event_header *record, uint32_t fields,
-                 struct pm_occasion *occasion, struct span *rest, struct pm_sample *sample, struct user_state *state);
+                 struct pm_occasion *occasion, struct span *rest, struct pm_sample *sample,
+                 struct user_state *state);
 
 // What a BPF program has sent about the sample that follows, or the stack that went before.
 struct message {

@@ -66,8 +66,8 @@ enum {
 
 struct pm_call_tree;
 
-// Makes a builder that keeps `depth` frames from the leaf and, if it `seeks`, only the samples that have
-// a frame that is sought.
+// Makes a builder that keeps `depth` frames from the leaf and, if it `seeks`, only the samples that
+// have a frame that is sought.
 struct pm_call_tree *pm_call_tree_new(uint32_t depth, bool seeks);
 void pm_call_tree_free(struct pm_call_tree *builder);
 // Begins a round. Only PM_NODES are kept from the last.

@@ -22,7 +22,7 @@ struct pm_scan;
 // Makes a reader, for one thread, that copies this much of each stack.
 struct pm_scan *pm_scan_new(int waiters_fd, uint32_t stack_bytes);
 void pm_scan_free(struct pm_scan *scan);
-// Turns to a process's /proc/PID/mem and pagemap, which may be -1, and its interpreter, which may be
-// NULL. What is read is remembered, so its threads must have been listed before this call.
+// Turns to a process's /proc/PID/mem and pagemap, which may be -1, and its interpreter, which may
+// be NULL. What is read is remembered, so its threads must have been listed before this call.
 void pm_scan_enter(struct pm_scan *scan, int memory_fd, int pagemap_fd,
                    const struct pm_interpreter *python);

@@ -49,7 +49,8 @@ struct pm_wait {
     uint32_t kernel_depth;
 };
 
-// This follows the pm_occasion of a wait or of a waking. The kernel's frames are cut to their depth.
+// This follows the pm_occasion of a wait or of a waking. The kernel's frames are cut to their
+// depth.
 struct pm_wait_report {
     struct pm_wait wait;
     uint64_t kernel[PM_KERNEL_DEPTH];

@@ -1,5 +1,6 @@
-// Follows waits without BPF, by the kernel's records of each switch. Where it is allowed, a sample with
-// a stack comes before each switch away. There is no telling when a thread was woken, or by whom.
+// Follows waits without BPF, by the kernel's records of each switch. Where it is allowed, a sample
+// with a stack comes before each switch away. There is no telling when a thread was woken, or by
+// whom.
 #pragma once
 
 #include "perf/unsampled.h"

@@ -97,8 +97,8 @@ static void store_waker(struct wait_stage *stage, const struct held_stack *waker
 static void store_part(struct wait_stage *stage, const struct waiting_thread *thread,
                        const struct pm_wait *wait, int part, const struct held_stack *stack) {
     uint64_t since_ns = wait->times_ns[part], until_ns = wait->times_ns[part + 1];
-    uint16_t kind = part == PM_ASLEEP ? wait->state | (wait->flags & PM_WAIT_INTERRUPTED)
-                                      : PM_RUNNABLE;
+    uint16_t kind =
+        part == PM_ASLEEP ? wait->state | (wait->flags & PM_WAIT_INTERRUPTED) : PM_RUNNABLE;
     if (since_ns == wait->times_ns[0])
         kind |= wait->flags & PM_WAIT_BEGAN_EARLIER;
     if (until_ns == wait->times_ns[PM_WAIT_PARTS])
@@ -125,8 +125,9 @@ void waits_store_ended(struct wait_stage *stage, struct waiting_thread *thread,
                   (uint64_t)weight_ns);
     }
     if (wait->other_pid) {
-        struct held_stack waker = {
-            .sample = {.ip = (uint64_t)PM_NO_STACK, .pid = wait->other_pid, .tid = wait->other_tid}};
+        struct held_stack waker = {.sample = {.ip = (uint64_t)PM_NO_STACK,
+                                              .pid = wait->other_pid,
+                                              .tid = wait->other_tid}};
         store_waker(stage, &waker, wait->times_ns[PM_QUEUED], thread->pid, thread->tid);
     }
     thread->since_ns = 0;

@@ -1,7 +1,8 @@
 // The stage that turns waits into records, one for each part that is kept.
 //
-// A wait that lasts may be stored in pieces, each up to a scan. The stage remembers how much of it has
-// been, and leaves that out when it ends. All zeros, with `store` set, is a stage that has had none.
+// A wait that lasts may be stored in pieces, each up to a scan. The stage remembers how much of it
+// has been, and leaves that out when it ends. All zeros, with `store` set, is a stage that has had
+// none.
 #pragma once
 
 #include "base/span.h"
@@ -45,7 +46,8 @@ struct waiting_thread *waits_find_or_add(struct wait_stage *stage, uint32_t pid,
 void waits_add_kernel_frames(struct wait_stage *stage, struct pm_sample *sample,
                              const uint64_t *kernel, uint32_t depth);
 
-// Takes the stack of a wait or of a waking from BPF, and holds it. Returns false if it is malformed.
+// Takes the stack of a wait or of a waking from BPF, and holds it. Returns false if it is
+// malformed.
 bool waits_hold(struct wait_stage *stage, const struct pm_occasion *occasion, struct span rest,
                 struct pm_sample sample, struct user_state state);
 // Stores what a thread holds from BPF, since it has gone on to something else.

@@ -39,22 +39,46 @@ static void rest(long ns) {
 }
 
 static void spin(long ns) {
-    for (long end = clock_ns(CLOCK_THREAD_CPUTIME_ID) + ns; clock_ns(CLOCK_THREAD_CPUTIME_ID) < end;)
-        for (int i = 0; i < 1000; i++) sink++;
+    for (long end = clock_ns(CLOCK_THREAD_CPUTIME_ID) + ns;
+         clock_ns(CLOCK_THREAD_CPUTIME_ID) < end;)
+        for (int i = 0; i < 1000; i++)
+            sink++;
 }
 
 // Each does something after its call, which is therefore no tail call.
-OWN void long_sleep(void) { rest(1000 * MS), sink++; }
-OWN void longer_nap(void) { rest(300000), sink++; }
-OWN void shorter_nap(void) { rest(100000), sink++; }
-OWN void stall(void) { rest(200 * MS), sink++; }
-OWN void take_lock(void) { pthread_mutex_lock(&first), sink++; }
-OWN void take_other_lock(void) { pthread_mutex_lock(&second), sink++; }
-OWN void give_lock(void) { pthread_mutex_unlock(&first), sink++; }
-OWN void read_pipe(int fd) { sink += read(fd, &(char){0}, 1); }
-OWN void write_pipe(int fd) { sink += write(fd, "x", 1); }
-OWN void compute(long ns) { spin(ns), sink++; }
-OWN void idle_in_pool(void) { pause(), sink++; }
+OWN void long_sleep(void) {
+    rest(1000 * MS), sink++;
+}
+OWN void longer_nap(void) {
+    rest(300000), sink++;
+}
+OWN void shorter_nap(void) {
+    rest(100000), sink++;
+}
+OWN void stall(void) {
+    rest(200 * MS), sink++;
+}
+OWN void take_lock(void) {
+    pthread_mutex_lock(&first), sink++;
+}
+OWN void take_other_lock(void) {
+    pthread_mutex_lock(&second), sink++;
+}
+OWN void give_lock(void) {
+    pthread_mutex_unlock(&first), sink++;
+}
+OWN void read_pipe(int fd) {
+    sink += read(fd, &(char){0}, 1);
+}
+OWN void write_pipe(int fd) {
+    sink += write(fd, "x", 1);
+}
+OWN void compute(long ns) {
+    spin(ns), sink++;
+}
+OWN void idle_in_pool(void) {
+    pause(), sink++;
+}
 OWN void write_disk(int fd) {
     static char block[1 << 18];
     sink += pwrite(fd, block, sizeof block, 0) + fsync(fd);
@@ -68,7 +92,8 @@ static void sleeper(void) {
 
 static void napper(void) {
     long longer = 0, shorter = 0;
-    for (int i = 0; i < 4000; i++) TIMED(longer, longer_nap()), TIMED(shorter, shorter_nap());
+    for (int i = 0; i < 4000; i++)
+        TIMED(longer, longer_nap()), TIMED(shorter, shorter_nap());
     TELL(longer_nap, longer), TELL(shorter_nap, shorter);
 }
 
@@ -94,19 +119,22 @@ static void contender(void) {
 }
 
 static void writer(void) {
-    for (int i = 0; i < 50; i++) rest(20 * MS), write_pipe(there[1]);
+    for (int i = 0; i < 50; i++)
+        rest(20 * MS), write_pipe(there[1]);
 }
 
 static void reader(void) {
     long total = 0;
-    for (int i = 0; i < 50; i++) TIMED(total, read_pipe(there[0]));
+    for (int i = 0; i < 50; i++)
+        TIMED(total, read_pipe(there[0]));
     TELL(read_pipe, total);
 }
 
 static void saver(void) {
     long total = 0;
     int fd = open(".", O_TMPFILE | O_WRONLY, 0600);
-    for (int i = 0; total < 1000 * MS && i < 10000; i++) TIMED(total, write_disk(fd));
+    for (int i = 0; total < 1000 * MS && i < 10000; i++)
+        TIMED(total, write_disk(fd));
     TELL(write_disk, total);
 }
 
@@ -120,7 +148,8 @@ static void pinger(void) {
     long total = 0, stalled = 0, trips = 0, start = clock_ns(CLOCK_MONOTONIC);
     for (; clock_ns(CLOCK_MONOTONIC) < start + number * MS; trips += 100) {
         total -= off_ns();
-        for (int i = 0; i < 100; i++) write_pipe(there[1]), read_pipe(back[0]);
+        for (int i = 0; i < 100; i++)
+            write_pipe(there[1]), read_pipe(back[0]);
         total += off_ns();
     }
     printf("trip %ld\n", (clock_ns(CLOCK_MONOTONIC) - start) / trips);
@@ -130,19 +159,27 @@ static void pinger(void) {
 }
 
 static void ponger(void) {
-    while (read(there[0], &(char){0}, 1) == 1) write_pipe(back[1]);
+    while (read(there[0], &(char){0}, 1) == 1)
+        write_pipe(back[1]);
 }
 
 static void dozer(void) {
     long total = 0, stalled = 0;
-    for (int i = 0; i < 600; i++) TIMED(total, rest(5 * MS));
+    for (int i = 0; i < 600; i++)
+        TIMED(total, rest(5 * MS));
     TIMED(stalled, stall());
     TELL(rest, total), TELL(stall, stalled);
 }
 
-static void one_way(void) { take_lock(), pthread_barrier_wait(&barrier), take_other_lock(); }
-static void other_way(void) { take_other_lock(), pthread_barrier_wait(&barrier), take_lock(); }
-static void idler(void) { idle_in_pool(); }
+static void one_way(void) {
+    take_lock(), pthread_barrier_wait(&barrier), take_other_lock();
+}
+static void other_way(void) {
+    take_other_lock(), pthread_barrier_wait(&barrier), take_lock();
+}
+static void idler(void) {
+    idle_in_pool();
+}
 
 struct role {
     const char *name;
@@ -150,7 +187,8 @@ struct role {
     pthread_t thread;
     long born_ns;
 };
-#define ROLE(name) {#name, name}
+#define ROLE(name) \
+    { #name, name }
 
 static void *play(void *argument) {
     struct role *role = argument;
@@ -188,19 +226,26 @@ int main(int count, char **arguments) {
     number = count > 2 ? atol(arguments[2]) : 1;
     setlinebuf(stdout);
     pthread_barrier_init(&barrier, NULL, 2);
-    if (pipe(there) || pipe(back)) return 1;
-    for (int i = 0; !strcmp(name, "pool") && i < number; i++) begin(&idle);
+    if (pipe(there) || pipe(back))
+        return 1;
+    for (int i = 0; !strcmp(name, "pool") && i < number; i++)
+        begin(&idle);
     printf("%d\n", getpid());
-    while ((count = getchar()) != EOF && count != '\n') continue;
+    while ((count = getchar()) != EOF && count != '\n')
+        continue;
 
     count = 0;
     for (size_t i = 0; i < sizeof scenes / sizeof *scenes; i++) {
         long copies = strcmp(name, scenes[i].name) ? 0 : strcmp(name, "crowd") ? 1 : number;
         for (; copies; copies--)
-            for (int j = 0; j < 2 && scenes[i].roles[j].name; j++) roles[count++] = scenes[i].roles[j];
+            for (int j = 0; j < 2 && scenes[i].roles[j].name; j++)
+                roles[count++] = scenes[i].roles[j];
     }
-    for (int i = 0; i < count; i++) begin(&roles[i]);
-    for (int i = 0; i < count; i++) pthread_join(roles[i].thread, NULL);
+    for (int i = 0; i < count; i++)
+        begin(&roles[i]);
+    for (int i = 0; i < count; i++)
+        pthread_join(roles[i].thread, NULL);
     puts("done");
-    while (getchar() != EOF) continue;
+    while (getchar() != EOF)
+        continue;
 }

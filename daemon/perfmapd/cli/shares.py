@@ -103,7 +103,10 @@ def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
             decimal("TOTAL(s)", lambda row: row["total_seconds"]),
         ]
     if rows and rows[0]["event_seconds"] is not None:
-        shown += [*times, decimal(per_second(rows[0]["event"]).upper(), lambda row: row["self_cores"])]
+        shown += [
+            *times,
+            decimal(per_second(rows[0]["event"]).upper(), lambda row: row["self_cores"]),
+        ]
     if rows and "self_bytes" in rows[0]:
         shown.append(Column("BYTES", lambda row: format_size(row["self_bytes"]), True))
         if by not in BY_OWNER:

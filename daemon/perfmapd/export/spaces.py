@@ -126,7 +126,10 @@ def spaces(
     request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
 ) -> tuple[list[SpaceCaption], dict[str, Array]]:
     """Draws the busiest processes. A point is a sample's code address, or else its data address."""
-    if not len(samples) or event in (*BYTE_EVENTS, OFF_CPU):  # whose samples are all in the same few calls
+    if not len(samples) or event in (
+        *BYTE_EVENTS,
+        OFF_CPU,
+    ):  # whose samples are all in the same few calls
         return [], {}
     first_ns, last_ns = samples["time_ns"][[0, -1]].tolist()
     span = last_ns - first_ns + 1

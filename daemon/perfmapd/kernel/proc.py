@@ -52,7 +52,9 @@ def parse_stat(text: bytes, suspended_ns: int) -> Stat:
     started_ns = int(fields[19]) * TICK_NS - suspended_ns
     is_exiting, is_forked = (bool(int(fields[6]) & flag) for flag in (_PF_EXITING, _PF_FORKNOEXEC))
     heap, stack_top = int(fields[44]), int(fields[25])
-    return Stat(comm, int(fields[1]), is_exiting, started_ns, heap, stack_top, is_forked, fields[0].decode())
+    return Stat(
+        comm, int(fields[1]), is_exiting, started_ns, heap, stack_top, is_forked, fields[0].decode()
+    )
 
 
 def stat(pid: int, tid: int) -> Stat:

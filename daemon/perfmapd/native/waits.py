@@ -63,7 +63,9 @@ def resting_threads(link_fd: int) -> Iterator[list[Resting]]:
     """Runs a scan, and yields what it finds a batch at a time, each as of just then."""
     with open(checked(lib.pm_bpf_iterate(link_fd)), "rb", buffering=0) as listing:
         while batch := listing.read(1 << 16):
-            records = (batch[at : at + _RESTING_BYTES] for at in range(0, len(batch), _RESTING_BYTES))
+            records = (
+                batch[at : at + _RESTING_BYTES] for at in range(0, len(batch), _RESTING_BYTES)
+            )
             yield [Resting(*_PID_AND_TID.unpack_from(record), record) for record in records]
 
 

@@ -60,7 +60,9 @@ class Selection:
         if context.viewer.user:
             context.notes.append(ONLY_OWN)
         for segment, since_ns, until_ns in context.window(self.since, self.until):
-            recorded |= dict.fromkeys([*segment.summary.setup.events, *segment.summary.setup.event_units])
+            recorded |= dict.fromkeys(
+                [*segment.summary.setup.events, *segment.summary.setup.event_units]
+            )
             yield Part(self, segment, Access(context, segment), since_ns, until_ns)
         if recorded and self.event not in (None, *recorded, *BYTE_EVENTS, *WAIT_EVENTS):
             raise PerfmapdError(

@@ -41,7 +41,12 @@ class QueryBarrier:
     """
 
     def __init__(
-        self, drain: Drain, indexer: Indexer, naming: Naming, waits: WaitWatch | None, hears_of_every_change: bool
+        self,
+        drain: Drain,
+        indexer: Indexer,
+        naming: Naming,
+        waits: WaitWatch | None,
+        hears_of_every_change: bool,
     ) -> None:
         self._drain, self._indexer, self._naming = drain, indexer, naming
         self._waits = waits

@@ -230,7 +230,9 @@ def _load_waits(config: Config, loader: ProbeLoader | None, plan: Plan) -> BpfPr
             f"Name one with --pid, or record as root on Linux 5.15 or later. {system.SEE_DOCTOR}"
         )
     plan.follows_switches = True
-    plan.notices.append(f"waits cannot be followed by BPF: {why}. {without_bpf(plan.samples_kernel)}")
+    plan.notices.append(
+        f"waits cannot be followed by BPF: {why}. {without_bpf(plan.samples_kernel)}"
+    )
     return None
 
 

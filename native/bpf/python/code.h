@@ -92,7 +92,8 @@ static u64 describe(void *ctx, struct walk *w) {
     read_user(w, code->bytes + name_size, file_size, w->file.address);
     if (w->faults)
         return PM_UNREADABLE;
-    u64 failed = copy_from_target(code->bytes + name_size + file_size, lines_size, w->lines.address);
+    u64 failed =
+        copy_from_target(code->bytes + name_size + file_size, lines_size, w->lines.address);
     lines_size = opaque(lines_size * (1 - opaque(failed >> 63))) & 16383;
     code->message = PM_PYTHON_CODE;
     code->minor = w->build.minor;

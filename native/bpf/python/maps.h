@@ -18,7 +18,7 @@ BPF_PERCPU_ARRAY(walks, struct walk, 1);
 BPF_PROG_ARRAY(steps, 3);
 BPF_PERF_OUTPUT(messages);
 BPF_ARRAY(settings, u32, 2);
-BPF_ARRAY(for_samples, u32, 1);  // 0 in the copies that hooks have
+BPF_ARRAY(for_samples, u32, 1);              // 0 in the copies that hooks have
 BPF_ARRAY(described, u64, DESCRIBED_SLOTS);  // keys, by their low bits
 BPF_PERCPU_ARRAY(descriptions, struct pm_python_code, 1);
 BPF_ARRAY(thread_states, u64, THREAD_SLOTS);  // by tid: where it was last found

@@ -55,7 +55,8 @@ INLINE u64 try_next_thread(struct walk *w) {
     return 0;
 }
 
-// Returns the thread state of an earlier sample, if it is still this thread's and in the list, or 0.
+// Returns the thread state of an earlier sample, if it is still this thread's and in the list, or
+// 0.
 INLINE u64 recall_thread(struct walk *w, u64 thread) {
     const struct pm_python_layout *layout = &w->build.layout;
     if (!thread || user_word(w, w->interpreter + layout->next_interpreter))

@@ -11,7 +11,7 @@
 BPF_PERF_OUTPUT(reports);
 BPF_PERF_OUTPUT(wakeups);        // these wake the drain
 BPF_ARRAY(last_wakeup, u64, 1);  // in jiffies
-BPF_ARRAY(missed, u64, 1);  // how often `targets` or `calls` had no room
+BPF_ARRAY(missed, u64, 1);       // how often `targets` or `calls` had no room
 
 static void count_miss(void) {
     u32 first = 0;

@@ -15,7 +15,7 @@
 #include "../common/records.h"
 #include "../common/waits.h"
 
-#define DEBT_BITS 28      // of nanoseconds, that raise the threshold by one level
+#define DEBT_BITS 28       // of nanoseconds, that raise the threshold by one level
 #define HALF_LIFE_BITS 30  // of nanoseconds, for a process's count
 #define COUNT_BITS 14
 #define HIGHEST_LEVEL 16

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Lists the threads that are waiting, with their registers and the kernel's frames. It also takes in
-// those that have been waiting since before the recording.
+// Lists the threads that are waiting, with their registers and the kernel's frames. It also takes
+// in those that have been waiting since before the recording.
 #pragma once
 
 #include "waiters.h"

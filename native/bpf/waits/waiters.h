@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// The table of threads whose waits are followed, and what the hooks and the scan both ask of a task.
+// The table of threads whose waits are followed, and what the hooks and the scan both ask of a
+// task.
 #pragma once
 
 #include "choice.h"
@@ -53,8 +54,8 @@ static struct pm_waiter *add_waiter(u64 task, u8 state, u8 flags, u64 since_ns) 
     return waiter;
 }
 
-// Of a task that is off the CPU. A file system waits for its journal with no mark of I/O, so a plain
-// uninterruptible sleep counts as the disk's, as it does for ps.
+// Of a task that is off the CPU. A file system waits for its journal with no mark of I/O, so a
+// plain uninterruptible sleep counts as the disk's, as it does for ps.
 INLINE u8 state_of(u32 state, u32 bits) {
     if (!state)
         return PM_RUNNABLE;

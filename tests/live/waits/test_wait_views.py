@@ -34,7 +34,9 @@ def test_the_text_of_each_view(lock):
     assert "s off the CPU in" in text("report", "--event", "off-cpu")
     by_state = text("report", "--wall", "--by", "state")
     assert all(word in by_state for word in ("THREADS", "sleeping", "running"))
-    assert "take_lock" in text("top", "--count", 1, "--wall", "--frames", "native", "--under", "contender")
+    assert "take_lock" in text(
+        "top", "--count", 1, "--wall", "--frames", "native", "--under", "contender"
+    )
     assert "WAKER" in text("samples", "--event", "off-cpu")
     waits = text("waits", "--under", "take_lock", "-n", 1)
     assert all(word in waits for word in ("(contender) slept for", "woken by", "give_lock"))
@@ -73,7 +75,9 @@ def test_firefox_has_each_wait_on_its_threads_timeline(lock, profiler, tmp_path)
     assert ms["sleeping"] / 1000 == pytest.approx(lock.seconds["take_lock"], rel=0.1)
     ask = profiler(path)
     functions = ask("thread", "functions", "--thread", f"t-{index}", "--limit", 1000)["functions"]
-    (total,) = [function["totalSamples"] for function in functions if function["name"] == "take_lock"]
+    (total,) = [
+        function["totalSamples"] for function in functions if function["name"] == "take_lock"
+    ]
     assert total / 1000 == pytest.approx(lock.seconds["take_lock"], rel=0.02)
     assert "sleeping" in json.dumps(ask("thread", "markers", "--thread", f"t-{index}"))
 
@@ -83,7 +87,9 @@ def test_the_page_counts_only_the_part_of_a_wait_that_is_in_its_window(lock, bro
     page.goto(lock.export("html", tmp_path / "page.html", "--event", "off-cpu").as_uri())
     page.wait_for_selector("body.ready")
     page.fill("#search", "/^take_lock$/")
-    assert float(page.inner_text("#matched").split()[1]) == pytest.approx(lock.seconds["take_lock"], rel=0.01)
+    assert float(page.inner_text("#matched").split()[1]) == pytest.approx(
+        lock.seconds["take_lock"], rel=0.01
+    )
     for field, seconds in (("#since", "0.3"), ("#until", "0.5")):
         page.fill(field, seconds)
         page.press(field, "Tab")

@@ -77,7 +77,9 @@ def test_times_states_and_wakers_are_the_programs_own(played, scene):
     assert_lives_add_up(its, run.ask("report", "--wall", "--by", "thread"))
     assert_state_and_waker(its, run.ask("samples", *OFF_CPU), *SCENES[scene])
     assert avoidable_losses(run.status()) == 0
-    assert {row["event"] for row in run.ask("report") + run.ask("samples")} <= {run.status()["event"]}
+    assert {row["event"] for row in run.ask("report") + run.ask("samples")} <= {
+        run.status()["event"]
+    }
 
 
 @pytest.fixture
@@ -117,8 +119,12 @@ def test_a_deadlock_from_before_the_recording_is_seen_while_it_lasts(
         since = now()
         time.sleep(0.2)
         until_ns = time.monotonic_ns()
-        rows = run.ask("report", *OFF_CPU, "--by", "thread", "--since", since, "--until", f"mono:{until_ns}")
-        assert [round(row["total_seconds"] * 1e9) for row in rows] == [until_ns - int(since[5:])] * 3
+        rows = run.ask(
+            "report", *OFF_CPU, "--by", "thread", "--since", since, "--until", f"mono:{until_ns}"
+        )
+        assert [round(row["total_seconds"] * 1e9) for row in rows] == [
+            until_ns - int(since[5:])
+        ] * 3
     live = run.ask("waits")
     run.stop()
     for waits in (live, run.ask("waits")):
@@ -179,7 +185,9 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
     wait_until(lambda: run.status()["wait_threshold_ns"] > 64 * 10**6)
     quiet.play(), crowd.play()
     status = run.stop().status()
-    budget = max(200, 99 * os.cpu_count()) * (8 + (status["tracked_ns"] - status["started_ns"]) / 1e9)
+    budget = max(200, 99 * os.cpu_count()) * (
+        8 + (status["tracked_ns"] - status["started_ns"]) / 1e9
+    )
     assert (status["waits"] < budget, avoidable_losses(status)) == (True, 0)
     assert "the budget has raised" in perfmapctl(*run.where(), "status").stdout
     assert "Totals are unbiased" in perfmapctl(*run.where(), "report", *OFF_CPU).stderr

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
-from perfmapd.cli.arguments import add_stack_filters, add_lines, stack_filters
+from perfmapd.cli.arguments import add_lines, add_stack_filters, stack_filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table

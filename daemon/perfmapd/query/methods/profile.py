@@ -6,7 +6,6 @@ from typing import TypeVar
 from perfmapd.model.frames import FrameKind
 from perfmapd.native.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.context import Context
-from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.rows import (
     ClockSyncRow,
     CodeRow,
@@ -15,6 +14,7 @@ from perfmapd.query.rows import (
     SliceRow,
     ThreadRow,
 )
+from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.names import place_fields
 from perfmapd.query.symbolize.stacks import Detail, Frame, Stacks, wants_data
@@ -34,7 +34,9 @@ def profile(
 ) -> Iterator[SliceRow]:
     window = context.window(selection.since, selection.until)
     blocks = sum(segment.block_count(since_ns, until_ns) for segment, since_ns, until_ns in window)
-    detail = Detail(lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds, under=selection.under)
+    detail = Detail(
+        lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds, under=selection.under
+    )
     stacks = Stacks(context, detail)
     sent_threads = sent_frames = sent_nodes = 0
     for part in sampled_parts(context, selection):

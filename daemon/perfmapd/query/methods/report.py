@@ -13,9 +13,9 @@ from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import Coverage, CpuTime, seconds_per_period
-from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.methods.status import lost_share, stack_advice
 from perfmapd.query.rows import EventTotals, ReportKey, ReportRow, ShareFields
+from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.frame_filter import shows_truncation
 from perfmapd.query.symbolize.function_names import is_called, no_such_function
@@ -111,7 +111,9 @@ def report(
 ) -> Iterator[ReportRow]:
     by = by or "function"
     _check(by, callers, callees)
-    detail = Detail(lines=by in ("file", "line"), backdating=True, kinds=selection.kinds, under=selection.under)
+    detail = Detail(
+        lines=by in ("file", "line"), backdating=True, kinds=selection.kinds, under=selection.under
+    )
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
     events: dict[str, _Sums] = defaultdict(_Sums)
     coverage = Coverage()

@@ -4,22 +4,29 @@ from collections.abc import Iterator
 from itertools import islice
 
 from perfmapd.model.frames import FrameKind, kind_of_code
-from perfmapd.native.samples import NO_STACK_IP, WAIT, WAIT_ESTIMATED, WAIT_GOES_ON, DataAccess, Sample
+from perfmapd.native.samples import (
+    NO_STACK_IP,
+    WAIT,
+    WAIT_ESTIMATED,
+    WAIT_GOES_ON,
+    DataAccess,
+    Sample,
+)
 from perfmapd.query.access import HIDDEN_PHYSICAL, KernelAccess
 from perfmapd.query.context import Context
-from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.memory.data_sources import format_data_source
 from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.processes import Process
 from perfmapd.query.rows import SampleRow
+from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.frame_filter import note_on_frameless
 from perfmapd.query.symbolize.frame_rows import frame_rows, shown_frames, truncation_of
-from perfmapd.query.waits.parts import WaitPart, state_of
-from perfmapd.query.waits.wakers import Wakers
 from perfmapd.query.symbolize.function_names import has_function
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import NamedFrame, Namer
+from perfmapd.query.waits.parts import WaitPart, state_of
+from perfmapd.query.waits.wakers import Wakers
 
 _BATCH = 2000
 

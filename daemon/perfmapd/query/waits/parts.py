@@ -129,5 +129,9 @@ def wait_parts(
         idleness.active = _active_threads(context, selection)
     yield from _parts(context, selection, idleness)
     if count := len(idleness.left_out):
-        threads = "1 thread that slept throughout is" if count == 1 else f"{count} threads that slept throughout are"
+        threads = (
+            "1 thread that slept throughout is"
+            if count == 1
+            else f"{count} threads that slept throughout are"
+        )
         context.notes.append(f"{threads} left out. --idle-threads shows them, as for a deadlock")

@@ -4,7 +4,14 @@ from collections.abc import Container
 from functools import cached_property
 
 from perfmapd.model.frames import FrameKind
-from perfmapd.native.samples import NO_STACK_IP, WAIT, WAIT_ESTIMATED, WAIT_GOES_ON, WAIT_INTERRUPTED, Sample
+from perfmapd.native.samples import (
+    NO_STACK_IP,
+    WAIT,
+    WAIT_ESTIMATED,
+    WAIT_GOES_ON,
+    WAIT_INTERRUPTED,
+    Sample,
+)
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.rows import EndingFields, FrameRow, WakerRow
 from perfmapd.query.selection import Part

@@ -161,7 +161,9 @@ class BinaryCapture:
         self.overwrites.add(opened.file, id, event)
         path = format_path(event.mapping.backing.path)
         for runtime in self._runtimes:
-            runtime.note_binary(MappedBinary(id, FileId.of(event.mapping.backing), path, opened.file, opened.found))
+            runtime.note_binary(
+                MappedBinary(id, FileId.of(event.mapping.backing), path, opened.file, opened.found)
+            )
         copier = self._small_copies if opened.found.st_size <= _SMALL_FILE else self._large_copies
         root = Root.of(event.pid, event.tid)
         job = partial(self._copy, opened, id, event, root)

@@ -45,7 +45,9 @@ class WaitWatch:
         """Has every wait stored up to now. Returns False if that takes longer."""
         request = self._ask()
         with self._changed, heartbeat.waiting():
-            return self._changed.wait_for(lambda: self._answered >= request or self._is_over, seconds)
+            return self._changed.wait_for(
+                lambda: self._answered >= request or self._is_over, seconds
+            )
 
     def may_turn(self) -> bool:
         """Says whether a segment has its waits, and so may end. If not, it wakes the tracker later."""
