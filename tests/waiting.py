@@ -1,4 +1,4 @@
-"""Plays the scenes of programs/waiter.c, and says what must be found of them, here and in guests."""
+"""Plays the scenes of programs/waiter.c, and says what must be found, here and in guests."""
 
 import time
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What recording waits costs: PostgreSQL under pgbench, and two threads that only wake each other."""
+"""What recording waits costs: PostgreSQL under pgbench, and two threads that wake each other."""
 
 import os
 import re

@@ -129,8 +129,8 @@ def _identity(thread: ThreadRow) -> _Json:
 class _Document:
     """The profile, as pieces of JSON.
 
-    A sample's weight is its period over the mean period, so 1 where all are equal. For the events of
-    waiting it is milliseconds, and each wait that was timed is also a marker on its thread's track.
+    A sample's weight is its period over the mean period, so 1 where all are equal. For the events
+    of waiting it is milliseconds, and each wait that was timed is a marker on its thread's track.
     """
 
     def __init__(self, request: Request, profile: Profile, event: str, samples: Array) -> None:

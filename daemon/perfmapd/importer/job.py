@@ -76,7 +76,7 @@ class _Import:
         segment = store.new_segment(
             Summary(setup, store.run, [ClockSync(0, 0, 0)], 0, 0, 0, Totals())
         )
-        reading = RecordPass(self._container, self._description, segment.samples_fd)
+        reading = RecordPass(self._container, self._description, segment.files.samples_fd)
         reading.run(self._progress)
         if not self._description.attrs:
             raise NotPerfDataError(
@@ -139,7 +139,7 @@ class _Import:
         idle = (a for a in self._description.attrs if not a.name.startswith("dummy"))
         names = [attr.name for attr in dict.fromkeys([*samples.events, *idle])]
         setup = _setup(self._description, self._name, names, (first_ns, last_ns, samples.count))
-        size = os.fstat(segment.samples_fd).st_size
+        size = os.fstat(segment.files.samples_fd).st_size
         clock_syncs = [ClockSync(started_ns, offset_ns, 0)]
         return Summary(
             setup, store.run, clock_syncs, started_ns, last_ns, size, Totals(), ended_ns=last_ns

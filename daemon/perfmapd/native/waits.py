@@ -59,14 +59,19 @@ def store_waits(drain: Drain, shortest_ns: int) -> None:
     lib.pm_drain_store_waits(drain.c, shortest_ns)
 
 
+def _resting(record: bytes) -> Resting:
+    pid, tid = _PID_AND_TID.unpack_from(record)
+    return Resting(pid, tid, record)
+
+
 def resting_threads(link_fd: int) -> Iterator[list[Resting]]:
     """Runs a scan, and yields what it finds a batch at a time, each as of just then."""
     with open(checked(lib.pm_bpf_iterate(link_fd)), "rb", buffering=0) as listing:
         while batch := listing.read(1 << 16):
-            records = (
-                batch[at : at + _RESTING_BYTES] for at in range(0, len(batch), _RESTING_BYTES)
-            )
-            yield [Resting(*_PID_AND_TID.unpack_from(record), record) for record in records]
+            yield [
+                _resting(batch[at : at + _RESTING_BYTES])
+                for at in range(0, len(batch), _RESTING_BYTES)
+            ]
 
 
 class StackReader:

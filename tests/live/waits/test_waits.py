@@ -153,8 +153,8 @@ def test_a_wait_counts_once_across_segments_and_only_within_a_window(played):
 
 def test_a_killed_recorder_leaves_most_of_a_deadlock(waiter, record):
     its = deadlocked(waiter("deadlock"))
-    hurry = "replace('recorder.waits.watch._LEAST_SECONDS', 0.1)"
-    eager = f"{hurry}; replace('recorder.waits.watch._SHARE', 1); replace('recorder.waits.watch._OLD_NS', 1)"
+    hurried = {"_LEAST_SECONDS": 0.1, "_SHARE": 1, "_OLD_NS": 1}
+    eager = "; ".join(f"replace('recorder.waits.watch.{n}', {v})" for n, v in hurried.items())
     run = record("--off-cpu", "--pid", its.pid, prefix=patched(eager)).begun()
     offline = run.offline("waits")
     wait_until(lambda: "take_lock" in run_command(*offline).stdout)

@@ -7,7 +7,7 @@ from typing import cast
 
 from perfmapd import locations
 from perfmapd.cli.arguments import add_at, pid
-from perfmapd.cli.commands import maps
+from perfmapd.cli.commands.memory import maps
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable

@@ -1,4 +1,4 @@
-"""Gives the samples of `off-cpu` and `wall`: waits cut to the window and, for wall, time on a CPU."""
+"""Gives the samples of `off-cpu` and `wall`: waits cut to the window and, for wall, CPU time."""
 
 from collections.abc import Iterator
 from heapq import merge
@@ -51,6 +51,7 @@ class WaitPart(Part):
             for number, event in enumerate(self.events)
             if (seconds := seconds_per_period(context, summary, event))
         )
+        self._clock: int | None
         self._clock, self._scale = next(clocks, (None, 1.0))
         if self._event == WALL and self._clock is None:
             context.notes.append(f"time on a CPU is left out: {self.events[0]} does not measure it")

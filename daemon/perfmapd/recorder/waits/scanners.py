@@ -1,4 +1,4 @@
-"""The two ways to follow waits. Each can store those that go on, since nothing else tells of them."""
+"""The two ways to follow waits. Each can store those that go on, of which no event tells."""
 
 import os
 import re
@@ -43,8 +43,8 @@ def find_scheduler(kallsyms: bytes) -> Scheduler:
         own = found[0] if found else 0
         return own, next((address for address in found if address > own), own)
 
-    bounds = (address_and_next(b"__sched_text_" + edge)[0] for edge in (b"start", b"end"))
-    return Scheduler(*bounds, *address_and_next(b"try_to_wake_up"))
+    start, end = (address_and_next(b"__sched_text_" + edge)[0] for edge in (b"start", b"end"))
+    return Scheduler(start, end, *address_and_next(b"try_to_wake_up"))
 
 
 class Scanner(Protocol):

@@ -50,7 +50,7 @@ class WaitWatch:
             )
 
     def may_turn(self) -> bool:
-        """Says whether a segment has its waits, and so may end. If not, it wakes the tracker later."""
+        """Says whether a segment has its waits, and may end. If not, the tracker is woken later."""
         self._turn = self._turn or (self._ask(), time.monotonic() + _TURN_SECONDS)
         request, deadline = self._turn
         if self._answered >= request or time.monotonic() >= deadline:
