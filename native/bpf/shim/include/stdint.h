@@ -1,4 +1,4 @@
-// bcc has no C library's headers. This is what records.h and messages.h need of this one.
+// bcc has no C library's headers. This is what the records and messages need of this one.
 #pragma once
 
 typedef unsigned char uint8_t;
@@ -6,3 +6,4 @@ typedef int int32_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
+typedef long long int64_t;
