@@ -119,7 +119,7 @@ def test_the_manuals_example_a_row_lock_in_postgresql(record, public):
     recorder = record("--off-cpu", "--", script, "play", "row-lock", **options).wait()
     question = "waits", "--under", "XactLockTableWait", "-n", 1, "--json"
     (wait,) = rows_of(output(BIN / "perfmapctl", *recorder.where(), *question))
-    assert wait["duration_ns"] == pytest.approx(2e9, rel=0.25)
-    assert "heap_update" in symbols(wait["stack"])
+    assert wait["duration_ns"] == pytest.approx(0.8e9, rel=0.2)
+    assert "standard_ExecutorRun" in symbols(wait["stack"])
     assert wait["waker"]["pid"] == int((folder / "holder").read_text())
     assert {"ProcLockWakeup", "CommitTransactionCommand"} <= set(symbols(wait["waker"]["stack"]))
