@@ -21,7 +21,7 @@ static void hold(uint32_t tid, struct pm_occasion occasion, uint64_t name) {
     uint8_t stack[64] = {0};
     struct pm_sample sample = {.time_ns = ++now, .tid = tid, .ip = name};
     struct user_state state = {.stack = stack, .stack_size = sizeof stack};
-    assert(held_stacks_add(&held, &occasion, &(struct span){0}, &sample, &state));
+    assert(held_stacks_add(&held, &occasion, &sample, &state));
 }
 
 // Returns the name of the entry's stack, or 0.
@@ -94,7 +94,7 @@ static void any_record_is_parsed_within_its_bounds(void) {
         struct pm_occasion occasion;
         struct pm_sample sample;
         struct user_state state;
-        if (parse_stack(record, below(2) * PM_STACK, &occasion, &(struct span){0}, &sample, &state))
+        if (parse_stack(record, below(2) * PM_STACK, &occasion, &sample, &state))
             parsed += held_stacks_add(&held, &occasion, &sample, &state);
         free(words);
     }

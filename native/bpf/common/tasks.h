@@ -9,12 +9,6 @@
 // PF_EXITING, PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD. A worker has its maker's thread pointer.
 #define RUNS_NO_USER_CODE 0x204014
 
-#ifdef TARGET_aarch64
-#define AT_THREAD_POINTER AT_thread_struct_uw
-#else
-#define AT_THREAD_POINTER AT_thread_struct_fsbase
-#endif
-
 INLINE u64 word(u64 address) {
     u64 value = 0;
     bpf_probe_read_kernel(&value, sizeof value, (void *)address);
@@ -109,19 +103,3 @@ INLINE u32 process_id(u64 task) {
 }
 
 #endif
-
-// How much of its stack a thread is using, or 0 if that cannot be told. A C library puts a new
-// thread's own data just above its stack.
-INLINE u32 depth_of(u64 task, u64 sp) {
-    const u64 deepest = 65536;
-    u64 of_main = word(mm_of(task) + AT_mm_struct_start_stack) + sizeof(u64) - sp;
-    u64 of_other = word(task + AT_task_struct_thread + AT_THREAD_POINTER) - sp;
-    return of_main < deepest ? of_main : of_other < deepest ? of_other : 0;
-}
-
-// arm64 saves the register only at a context switch, and a new program may have had none.
-INLINE u64 thread_pointer_of(u64 task) {
-    u64 pointer = word(task + AT_task_struct_thread + AT_THREAD_POINTER);
-    u32 threads = half(word(task + AT_task_struct_signal) + AT_signal_struct_live);
-    return !pointer && threads == 1 ? PM_ONLY_THREAD : pointer;
-}

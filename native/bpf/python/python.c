@@ -8,6 +8,7 @@
 
 #define BPF_LICENSE GPL
 
+#include "common/user_threads.h"
 #include "frames.h"
 #include "interpreters.h"
 #include "threads.h"

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "../common/stack_outputs.h"
+#include "common/user_threads.h"
 #include "reports.h"
 #include "stack_budget.h"
 

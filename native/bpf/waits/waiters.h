@@ -5,7 +5,7 @@
 #pragma once
 
 #include "choice.h"
-#include "common/tasks.h"
+#include "common/user_threads.h"
 
 #define ACCOUNTS 8192
 
