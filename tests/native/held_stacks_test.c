@@ -94,7 +94,7 @@ static void any_record_is_parsed_within_its_bounds(void) {
         struct pm_occasion occasion;
         struct pm_sample sample;
         struct user_state state;
-        if (parse_stack(record, below(2) * PM_STACK, &occasion, &sample, &state))
+        if (parse_stack(record, below(2) * PM_STACK, &occasion, &(struct span){0}, &sample, &state))
             parsed += held_stacks_add(&held, &occasion, &sample, &state);
         free(words);
     }

@@ -105,6 +105,7 @@ enum { AT_task_struct_group_leader, AT_task_struct_start_time };
 enum {
     AT_task_struct_mm,
     AT_task_struct_tgid,
+    AT_task_struct_pid,
     AT_mm_struct_total_vm,
     AT_mm_struct_exec_vm,
     AT_mm_struct_data_vm,
