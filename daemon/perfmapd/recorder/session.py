@@ -45,7 +45,7 @@ from perfmapd.times import SECOND
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor
 
-_OWN_DESCRIPTORS, _FOR_WAITS = 44, 28
+_OWN_DESCRIPTORS, _FOR_WAITS = 44, 30
 
 log = structlog.get_logger()
 

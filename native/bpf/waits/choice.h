@@ -88,10 +88,16 @@ INLINE void begin_wait(struct pm_waiter *waiter, u8 state, u64 now) {
     waiter->since_ns = now;
 }
 
-// Ends a wait if it is short and holds no point, as nearly all are. Returns whether it did.
+// Whether a wait is short and holds no point, as with nearly all.
+INLINE int is_trifling(const struct pm_waiter *waiter, u64 length_ns) {
+    return length_ns < PM_LOWEST_THRESHOLD_NS && length_ns <= waiter->to_point_ns &&
+           !waiter->is_listed;
+}
+
+// Returns whether it has ended the wait.
 INLINE int end_if_trifling(struct pm_waiter *waiter, u64 now) {
     u64 length_ns = now - waiter->since_ns;
-    if (length_ns >= PM_LOWEST_THRESHOLD_NS || length_ns > waiter->to_point_ns || waiter->is_listed)
+    if (!is_trifling(waiter, length_ns))
         return 0;
     waiter->to_point_ns -= length_ns;
     waiter->since_ns = 0;
@@ -100,7 +106,7 @@ INLINE int end_if_trifling(struct pm_waiter *waiter, u64 now) {
 
 // Ends any other wait, and describes it. Returns whether it is to be recorded.
 INLINE int end_wait(struct pm_waiter *waiter, u64 threshold_ns, u64 now, struct pm_wait *wait) {
-    // A thread that was woken on its way off the CPU has never slept.
+    // A thread that nobody had to wake has never slept.
     u64 asleep_ns = debt_of(waiter->woken_ns, waiter->since_ns);
     u64 queued_ns = debt_of(now, waiter->since_ns + asleep_ns);
     wait->times_ns[PM_ASLEEP] = waiter->since_ns;

@@ -41,10 +41,29 @@ INLINE u32 cpu_of(u64 task) {
 #endif
 }
 
+INLINE u64 switches_of(u64 task) {
+    return word(task + AT_task_struct_nvcsw) + word(task + AT_task_struct_nivcsw);
+}
+
+// Makes sure that a thread is followed, though no hook may have seen it yet.
 static struct pm_waiter *take_in(u64 task, u64 since_ns) {
-    u8 state = state_of(half(task + AT_STATE), half(task + AT_IOWAIT_WORD));
-    struct pm_waiter *waiter = add_waiter(task, state, PM_WAIT_BEGAN_EARLIER, since_ns);
-    if (waiter && waiter->since_ns == since_ns && is_on_cpu(task))  // it has begun to run meanwhile
+    struct pm_waiter *waiter = waiter_of(task) ?: add_waiter(task);
+    if (!waiter || waiter->since_ns)
+        return waiter;
+    u64 switches = switches_of(task);
+    if (is_on_cpu(task)) {
+        struct runner *runner = runner_on(cpu_of(task));
+        if (runner && !runner->switches) {
+            runner->switches = switches + 1;
+            runner->task = task;
+        }
+        return waiter;
+    }
+    waiter->switches = switches;
+    begin_wait(waiter, PM_SLEEPING, since_ns);
+    waiter->flags = PM_WAIT_BEGAN_EARLIER;
+    int has_run = is_on_cpu(task) || switches_of(task) != switches;
+    if (has_run && waiter->since_ns == since_ns)
         waiter->since_ns = 0;
     return waiter;
 }
@@ -57,19 +76,22 @@ int scanning(void *ctx) {
         return 0;
     u64 task = word((u64)ctx + sizeof(u64));
     struct pm_wait_settings *settings = settings_if_on();
-    if (!settings || is_on_cpu(task) || !is_to_be_listed(task, settings))
+    if (!settings || !is_to_be_listed(task, settings))
         return 0;
     u32 first = 0;
     struct pm_resting *found = resting.lookup(&first);
-    struct pm_waiter *waiter = waiter_of(task) ?: take_in(task, settings->since_ns);
-    if (!found || !waiter)
+    struct pm_waiter *waiter = take_in(task, settings->since_ns);
+    if (!found || !waiter || is_on_cpu(task))
         return 0;
     u64 since_ns = waiter->since_ns;
     if (!since_ns || debt_of(bpf_ktime_get_ns(), since_ns) < settings->shortest_ns)
         return 0;
     waiter->is_listed = 1;
-    if (!half(task + AT_STATE) && !waiter->woken_ns)  // it was woken on its way off the CPU
+    u8 state = state_of(task);
+    if (!waiter->woken_ns && state == PM_RUNNABLE)
         waiter->woken_ns = since_ns;
+    else if (!waiter->woken_ns)
+        waiter->state = state;
 
     u64 regs = user_registers_of(typed);
     found->task = task;

@@ -1,6 +1,8 @@
 """Tells the loader how the program that follows waits can hook the running kernel."""
 
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 # A hook that runs as the thread that has just been given the CPU.
@@ -8,6 +10,7 @@ _RESUMING = {
     "tracepoint": "sched_exit_tp",
     "kprobes": "finish_task_switch.isra.0 finish_task_switch",  # compilers differ
 }
+_POSSIBLE_CPUS = Path("/sys/devices/system/cpu/possible")
 _REGISTERS = {"x86_64": 21, "aarch64": 34}
 
 
@@ -24,6 +27,7 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
         "defines": {
             "AT_IOWAIT_WORD": 4 * word,
             "IOWAIT_BIT": bit,
+            "CPUS": int(re.findall(r"\d+", _POSSIBLE_CPUS.read_text())[-1]) + 1,
             "REGISTER_BYTES": 8 * _REGISTERS[os.uname().machine],
         },
         "map_headers": ["../common/stack_outputs.h", "../common/targets.h", "scan.h", "waiters.h"],
@@ -35,10 +39,11 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
         "stack_takers": ["resumed", "waking"],
         "perf_event_functions": [],
         "hooks": [
+            ("ended", "tracepoint", "sched_process_exit"),
             ("resumed", form, _RESUMING[form]),
             ("scanning", "iterator", "bpf_iter_task"),
             ("waking", "tracepoint", "sched_waking"),
             ("born", "tracepoint", "sched_wakeup_new"),
-            ("switching", "tracepoint", "sched_switch"),
+            ("executed", "tracepoint", "sched_process_exec"),
         ],
     }

@@ -16,6 +16,14 @@
 #endif
 enum { TASK_UNINTERRUPTIBLE = 2, TASK_WAKEKILL = 0x100, TASK_NOLOAD = 0x400 };
 
+// The thread that a CPU was last given to, with 0 for the idle task.
+struct runner {
+    u64 task;
+    u64 switches;  // as it will have them when it has left
+    u64 rest_of_cache_line[6];
+};
+
+BPF_ARRAY(runners, struct runner, CPUS);
 BPF_HASH(waiters, u64, struct pm_waiter, PM_MOST_WAITERS);  // by task
 BPF_ARRAY(wait_settings, struct pm_wait_settings, 1);
 BPF_ARRAY(lost_waits, u64, 1);  // for want of room in that table, or in a ring
@@ -43,10 +51,8 @@ static struct pm_waiter *waiter_of(u64 task) {
 }
 
 // Adds a thread, and returns it, or NULL. One that is already there stays as it is.
-static struct pm_waiter *add_waiter(u64 task, u8 state, u8 flags, u64 since_ns) {
+static struct pm_waiter *add_waiter(u64 task) {
     struct pm_waiter added = {.account = half(task + AT_task_struct_tgid) % ACCOUNTS};
-    begin_wait(&added, state, since_ns);
-    added.flags = flags;
     waiters.insert(&task, &added);
     struct pm_waiter *waiter = waiter_of(task);
     if (!waiter)
@@ -54,13 +60,22 @@ static struct pm_waiter *add_waiter(u64 task, u8 state, u8 flags, u64 since_ns) 
     return waiter;
 }
 
+static void remove_waiter(u64 task) {
+    waiters.delete(&task);
+}
+
+static struct runner *runner_on(u32 cpu) {
+    return runners.lookup(&cpu);
+}
+
 // Of a task that is off the CPU. A file system waits for its journal with no mark of I/O, so a
 // plain uninterruptible sleep counts as the disk's, as it does for ps.
-INLINE u8 state_of(u32 state, u32 bits) {
+INLINE u8 state_of(u64 task) {
+    u32 state = half(task + AT_STATE);
     if (!state)
         return PM_RUNNABLE;
     u32 kind = state & (TASK_UNINTERRUPTIBLE | TASK_WAKEKILL | TASK_NOLOAD);
-    int is_for_io = bits >> IOWAIT_BIT & state >> 1 & 1;
+    int is_for_io = half(task + AT_IOWAIT_WORD) >> IOWAIT_BIT & state >> 1 & 1;
     return is_for_io || kind == TASK_UNINTERRUPTIBLE ? PM_ON_DISK : PM_SLEEPING;
 }
 

@@ -2,13 +2,15 @@
 //
 // Times each wait of the recorded threads, and takes the stacks of some as they end.
 //
-// A stack does not change while its thread waits. So a switch only notes the time, and the stack is
-// taken when the thread runs again, once the wait's length has shown that it is wanted.
+// A stack does not change while its thread waits. So it is taken when the thread runs again, once
+// the wait's length has shown that it is wanted. Merely entering a hook is most of the cost, so one
+// serves for both sides of a switch: the thread that is given a CPU notes that the last has left.
 //
 // The loader defines what it does for the unmap probe, whose targets and outputs this shares, and
 // spec.py defines:
 //   AT_IOWAIT_WORD, IOWAIT_BIT  where a task has in_iowait
 //   REGISTER_BYTES              how much of struct pt_regs is the user's
+//   CPUS                        how many there can be
 
 #define BPF_LICENSE GPL
 #define UNDER_LOCK 1  // which means that tasks have types
@@ -18,8 +20,6 @@
 #include "scan.h"
 #include "waiters.h"
 
-#define PF_EXITING 4
-
 struct message {
     struct pm_occasion occasion;
     struct pm_wait_report report;
@@ -27,7 +27,7 @@ struct message {
 
 enum { OF_WAIT, OF_WAKING };
 
-BPF_PERCPU_ARRAY(messages, struct message, 2);  // that of a wait has a `call` while it is owed
+BPF_PERCPU_ARRAY(messages, struct message, 2);
 BPF_ARRAY(accounts, struct wait_account, ACCOUNTS);
 BPF_ARRAY(machine_paid, u64, 1);
 BPF_PROG_ARRAY(resumed_reader, 1);
@@ -74,62 +74,57 @@ static int send_message(void *ctx, struct message *message) {
     return 0;
 }
 
-// Notes that the current thread leaves the CPU. Returns the time, if it had to read the clock.
-static u64 leave_cpu(int is_preempted) {
-    void *current = typed_current_task();
-    u64 task = bpf_get_current_task();
-    if (!OWN(u32, current, AT_task_struct_pid))
-        return 0;
-    struct pm_waiter *waiter = waiter_of(task);
-    if (OWN(u32, current, AT_task_struct_flags) & PF_EXITING) {
-        if (waiter)
-            waiters.delete(&task);
-        return 0;
+// Notes that a thread has left its CPU, unless it has been given another since.
+static void note_leaving(const struct runner *last, u64 now) {
+    struct pm_waiter *waiter = waiter_of(last->task);
+    if (waiter && waiter->switches <= last->switches) {
+        waiter->switches = last->switches;
+        begin_wait(waiter, PM_SLEEPING, now);
     }
-    if (!waiter && !(is_current_wanted() && may_wait(task)))
-        return 0;
-    u32 state = is_preempted ? 0 : OWN(u32, current, AT_STATE);
-    state = state_of(state, OWN(u32, current, AT_IOWAIT_WORD));
-    u64 now = bpf_ktime_get_ns();
-    if (waiter)
-        begin_wait(waiter, state, now);
-    else
-        add_waiter(task, state, 0, now);
-    return now;
 }
 
-// sched_switch(is_preempted, previous, next)
-int switching(struct bpf_raw_tracepoint_args *ctx) {
-    u64 now = leave_cpu((u8)ctx->args[0]);
-    struct message *message = message_of(OF_WAIT);
-    if (!message)
-        return 0;
-    if (message->occasion.call) {  // the kernel has skipped `resumed`
-        message->occasion.call = 0;
-        count_lost();
-    }
-    struct pm_waiter *waiter = waiter_of(ctx->args[2]);
-    if (!waiter || !waiter->since_ns)
-        return 0;
-    now = now ?: bpf_ktime_get_ns();
+// Ends the current thread's wait. Returns whether its stacks have been sent.
+static int finish_wait(void *ctx, struct pm_waiter *waiter, u64 now) {
     struct budget budget;
-    if (end_if_trifling(waiter, now) || !find_budget(waiter, &budget))
+    struct message *message = message_of(OF_WAIT);
+    if (!message || !find_budget(waiter, &budget))
         return 0;
     u64 threshold_ns = threshold_of(*budget.paid_ns, budget.account, now);
-    if (end_wait(waiter, threshold_ns, now, &message->report.wait)) {
-        charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
-        message->occasion.call = PM_CALL_WAIT;
-    }
-    return 0;
+    if (!end_wait(waiter, threshold_ns, now, &message->report.wait) || !is_current_wanted())
+        return 0;
+    charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
+    message->occasion.call = PM_CALL_WAIT;
+    return send_message(ctx, message);
 }
 
 // sched_exit_tp or finish_task_switch, as the thread that has been given the CPU.
 int resumed(void *ctx) {
-    struct message *message = message_of(OF_WAIT);
-    if (!message || !message->occasion.call)
+    void *current = typed_current_task();
+    u64 task = bpf_get_current_task();
+    u64 switches =
+        OWN(u64, current, AT_task_struct_nvcsw) + OWN(u64, current, AT_task_struct_nivcsw);
+    struct runner *runner = runner_on(bpf_get_smp_processor_id());
+    if (!runner || (runner->task == task && runner->switches > switches))  // it has kept the CPU
         return 0;
-    int is_sent = is_current_wanted() && send_message(ctx, message);
-    message->occasion.call = 0;
+    u64 now = bpf_ktime_get_ns();
+    if (runner->task)
+        note_leaving(runner, now);
+    int is_idle = !OWN(u32, current, AT_task_struct_pid);
+    runner->task = is_idle ? 0 : task;
+    runner->switches = switches + 1;
+    struct pm_waiter *waiter = is_idle ? NULL : waiter_of(task);
+    if (!waiter) {
+        if (!is_idle && is_current_wanted() && may_wait(task))
+            add_waiter(task);
+        return 0;
+    }
+    int is_sent = 0;
+    if (waiter->since_ns && waiter->switches != switches)  // the kernel has skipped this hook
+        count_lost();
+    else if (waiter->since_ns && !end_if_trifling(waiter, now))
+        is_sent = finish_wait(ctx, waiter, now);
+    waiter->since_ns = 0;
+    waiter->switches = switches + 1;
     if (is_sent)
         resumed_reader.call(ctx, 0);
     return 0;
@@ -161,6 +156,8 @@ int waking(struct bpf_raw_tracepoint_args *ctx) {
         return 0;
     u64 now = waiter->woken_ns = bpf_ktime_get_ns();
     u64 length_ns = debt_of(now, waiter->since_ns);
+    if (!is_trifling(waiter, length_ns))
+        waiter->state = state_of(task);
     struct budget budget;
     if (length_ns < PM_LOWEST_THRESHOLD_NS || !find_budget(waiter, &budget))
         return 0;
@@ -192,7 +189,25 @@ int waking(struct bpf_raw_tracepoint_args *ctx) {
 
 // sched_wakeup_new(task), as its maker.
 int born(struct bpf_raw_tracepoint_args *ctx) {
+    u64 task = ctx->args[0];
+    struct pm_waiter *waiter = is_current_wanted() && may_wait(task) ? add_waiter(task) : NULL;
+    if (waiter) {
+        waiter->switches = 0;
+        begin_wait(waiter, PM_RUNNABLE, bpf_ktime_get_ns());
+    }
+    return 0;
+}
+
+// sched_process_exec, which is when a command, or a process that joins a cgroup, comes to be
+// wanted.
+int executed(struct bpf_raw_tracepoint_args *ctx) {
     if (is_current_wanted() && may_wait(ctx->args[0]))
-        add_waiter(ctx->args[0], PM_RUNNABLE, 0, bpf_ktime_get_ns());
+        add_waiter(ctx->args[0]);
+    return 0;
+}
+
+// sched_process_exit(task), for each thread.
+int ended(struct bpf_raw_tracepoint_args *ctx) {
+    remove_waiter(ctx->args[0]);
     return 0;
 }

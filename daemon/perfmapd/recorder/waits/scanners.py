@@ -109,7 +109,7 @@ class BpfScanner:
                     heartbeat.sleep(_UNWINDING_SECONDS)
 
     def end(self) -> None:
-        os.close(self._fds.pop("hook:switching"))
+        os.close(self._fds.pop("hook:resumed"))
         Settings().store(self._fds["wait_settings"])
 
     def lost(self) -> int:
