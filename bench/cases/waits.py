@@ -30,9 +30,7 @@ def _postgres() -> Iterator[Path]:
     output(TEST_PROGRAMS / "runtimes/run", "prepare", "pgbench")
     programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
     control = *_NOBODY, programs / "pg_ctl", "--silent", "--wait", "-D", "data"
-    output(
-        *control, "-l", "log", "-o", f"-h '' -k {os.getcwd()}", "start"
-    )
+    output(*control, "-l", "log", "-o", f"-h '' -k {os.getcwd()}", "start")
     try:
         output(*_NOBODY, programs / "pgbench", "-h", os.getcwd(), "-qis", 10, "postgres")
         yield programs / "pgbench"

@@ -20,7 +20,7 @@ struct pm_wait_counts {
 struct pm_scan;
 
 // Makes a reader, for one thread, that copies this much of each stack.
-struct pm_scan *pm_scan_new(int waiters_fd, uint32_t stack_bytes);
+struct pm_scan *pm_scan_new(int places_fd, uint32_t stack_bytes);
 void pm_scan_free(struct pm_scan *scan);
 // Turns to a process's /proc/PID/mem and pagemap, which may be -1, and its interpreter, which may
 // be NULL. What is read is remembered, so its threads must have been listed before this call.

@@ -7,7 +7,7 @@
 
 // Every wait this long is recorded whole, unless the budget has raised the threshold.
 enum { PM_LOWEST_THRESHOLD_NS = 1000000 };
-enum { PM_KERNEL_DEPTH = 48, PM_MOST_WAITERS = 65536 };
+enum { PM_KERNEL_DEPTH = 48, PM_PLACE_BITS = 16 };
 
 // The program's only setting.
 struct pm_wait_settings {
@@ -35,6 +35,15 @@ struct pm_waiter {
     uint64_t longest_ns, longest_at_ns;
 };
 
+// A place in the table of threads: see bpf/waits/places.h.
+struct pm_place {
+    uint64_t task;
+    uint32_t claims;
+    uint16_t number;
+    uint16_t has_displaced;  // some task whose home this is has had to go elsewhere
+    struct pm_waiter waiter;
+};
+
 // A wait has two parts: up to when the thread is woken, and from then until it has a CPU.
 enum { PM_ASLEEP, PM_QUEUED, PM_WAIT_PARTS };
 enum { PM_WHOLE = -1 };  // in the place of a weight
@@ -59,9 +68,9 @@ struct pm_wait_report {
 
 // A thread that a scan has found waiting.
 struct pm_resting {
-    uint64_t task;  // its key among the waiters
     uint64_t since_ns, thread_pointer;
     uint32_t pid, tid, uid, cpu;
+    uint32_t place;
     uint32_t depth;  // of its stack in bytes, or 0 if that is not known
     uint32_t kernel_depth;
     uint64_t registers[34];  // the start of its struct pt_regs

@@ -3,13 +3,13 @@
 #include "perf/api.h"
 #include "unwind/host.h"
 
-struct pm_scan *pm_scan_new(int waiters_fd, uint32_t stack_bytes) {
+struct pm_scan *pm_scan_new(int places_fd, uint32_t stack_bytes) {
     struct pm_scan *scan = calloc(1, sizeof *scan);
     if (!scan || !(scan->reader = resting_reader_new())) {
         free(scan);
         return NULL;
     }
-    scan->waiters_fd = waiters_fd;
+    scan->places_fd = places_fd;
     scan->stack_bytes = stack_bytes < LARGEST_COPY ? stack_bytes : LARGEST_COPY;
     pm_scan_enter(scan, -1, -1, NULL);
     return scan;
@@ -68,6 +68,9 @@ void scan_read(struct pm_scan *scan, const struct pm_resting *resting) {
 
 bool scan_confirm(const struct pm_scan *scan, const struct pm_resting *resting,
                   struct pm_waiter *waiter) {
-    return !pm_bpf_look_up(scan->waiters_fd, &resting->task, waiter) &&
-           waiter->since_ns == resting->since_ns && waiter->is_listed;
+    struct pm_place place;
+    if (pm_bpf_look_up(scan->places_fd, &resting->place, &place))
+        return false;
+    *waiter = place.waiter;
+    return waiter->since_ns == resting->since_ns && waiter->is_listed;
 }

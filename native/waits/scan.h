@@ -8,7 +8,7 @@
 enum { CHAIN_DEPTH = 127, LARGEST_COPY = 65536 };
 
 struct pm_scan {
-    int waiters_fd;
+    int places_fd;
     uint32_t stack_bytes;
     bool has_python;
     struct pm_interpreter python;

@@ -77,9 +77,9 @@ def resting_threads(link_fd: int) -> Iterator[list[Resting]]:
 class StackReader:
     """Reads the stacks of resting threads, and has the drain store their waits so far."""
 
-    def __init__(self, drain: Drain, waiters_fd: int, stack_bytes: int) -> None:
+    def __init__(self, drain: Drain, places_fd: int, stack_bytes: int) -> None:
         self._drain = drain
-        self._c = owned(lib.pm_scan_new(waiters_fd, stack_bytes), lib.pm_scan_free)
+        self._c = owned(lib.pm_scan_new(places_fd, stack_bytes), lib.pm_scan_free)
         self._code = ffi.new("struct pm_code[]", MAX_CODE)
 
     def code_of(self, pid: int) -> Iterator[Code]:

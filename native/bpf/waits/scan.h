@@ -45,11 +45,8 @@ INLINE u64 switches_of(u64 task) {
     return word(task + AT_task_struct_nvcsw) + word(task + AT_task_struct_nivcsw);
 }
 
-// Makes sure that a thread is followed, though no hook may have seen it yet.
-static struct pm_waiter *take_in(u64 task, u64 since_ns) {
-    struct pm_waiter *waiter = waiter_of(task) ?: add_waiter(task);
-    if (!waiter || waiter->since_ns)
-        return waiter;
+// Notes where a thread is that has no wait on record, since no hook may have seen it yet.
+static void take_in(struct pm_waiter *waiter, u64 task, u64 since_ns) {
     u64 switches = switches_of(task);
     if (is_on_cpu(task)) {
         struct runner *runner = runner_on(cpu_of(task));
@@ -57,7 +54,7 @@ static struct pm_waiter *take_in(u64 task, u64 since_ns) {
             runner->switches = switches + 1;
             runner->task = task;
         }
-        return waiter;
+        return;
     }
     waiter->switches = switches;
     begin_wait(waiter, PM_SLEEPING, since_ns);
@@ -65,7 +62,6 @@ static struct pm_waiter *take_in(u64 task, u64 since_ns) {
     int has_run = is_on_cpu(task) || switches_of(task) != switches;
     if (has_run && waiter->since_ns == since_ns)
         waiter->since_ns = 0;
-    return waiter;
 }
 
 // An iterator of tasks. Its context has what the iterator writes to, and the task.
@@ -80,8 +76,13 @@ int scanning(void *ctx) {
         return 0;
     u32 first = 0;
     struct pm_resting *found = resting.lookup(&first);
-    struct pm_waiter *waiter = take_in(task, settings->since_ns);
-    if (!found || !waiter || is_on_cpu(task))
+    struct pm_place *place = follow(task);
+    if (!found || !place)
+        return 0;
+    struct pm_waiter *waiter = &place->waiter;
+    if (!waiter->since_ns)
+        take_in(waiter, task, settings->since_ns);
+    if (is_on_cpu(task))
         return 0;
     u64 since_ns = waiter->since_ns;
     if (!since_ns || debt_of(bpf_ktime_get_ns(), since_ns) < settings->shortest_ns)
@@ -94,7 +95,7 @@ int scanning(void *ctx) {
         waiter->state = state;
 
     u64 regs = user_registers_of(typed);
-    found->task = task;
+    found->place = place->number;
     found->since_ns = since_ns;
     found->thread_pointer = thread_pointer_of(task);
     found->pid = process_id(task);

@@ -30,8 +30,11 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
             "CPUS": int(re.findall(r"\d+", _POSSIBLE_CPUS.read_text())[-1]) + 1,
             "REGISTER_BYTES": 8 * _REGISTERS[os.uname().machine],
         },
-        "map_headers": ["../common/stack_outputs.h", "../common/targets.h", "scan.h", "waiters.h"],
-        "maps": ["waiters", "wait_settings", "lost_waits", "resumed_reader", "waking_reader"],
+        "map_headers": [
+            *("../common/stack_outputs.h", "../common/targets.h"),
+            *("scan.h", "waiters.h", "places.h"),
+        ],
+        "maps": ["places", "wait_settings", "lost_waits", "resumed_reader", "waking_reader"],
         "borrowed_maps": [
             *("targets", "target_hints", "cgroup"),
             *("small_stacks", "medium_stacks", "large_stacks"),

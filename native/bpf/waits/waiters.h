@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// The table of threads whose waits are followed, and what the hooks and the scan both ask of a
-// task.
+// What the hooks and the scan both ask of a task.
 #pragma once
 
 #include "choice.h"
 #include "common/user_threads.h"
+#include "places.h"
 
 #define ACCOUNTS 8192
 
@@ -24,9 +24,8 @@ struct runner {
 };
 
 BPF_ARRAY(runners, struct runner, CPUS);
-BPF_HASH(waiters, u64, struct pm_waiter, PM_MOST_WAITERS);  // by task
 BPF_ARRAY(wait_settings, struct pm_wait_settings, 1);
-BPF_ARRAY(lost_waits, u64, 1);  // for want of room in that table, or in a ring
+BPF_ARRAY(lost_waits, u64, 1);  // for want of room in the table, or in a ring
 
 static u32 random_number(void) {
     return bpf_get_prandom_u32();
@@ -46,22 +45,14 @@ static void count_lost(void) {
         __sync_fetch_and_add(count, 1);
 }
 
-static struct pm_waiter *waiter_of(u64 task) {
-    return waiters.lookup(&task);
-}
-
-// Adds a thread, and returns it, or NULL. One that is already there stays as it is.
-static struct pm_waiter *add_waiter(u64 task) {
-    struct pm_waiter added = {.account = half(task + AT_task_struct_tgid) % ACCOUNTS};
-    waiters.insert(&task, &added);
-    struct pm_waiter *waiter = waiter_of(task);
-    if (!waiter)
+// Begins to follow a thread, and returns its place, or NULL. One that has a place stays as it is.
+static struct pm_place *follow(u64 task) {
+    struct pm_place *place = place_of(task) ?: give_place(task);
+    if (place)
+        place->waiter.account = half(task + AT_task_struct_tgid) % ACCOUNTS;
+    else
         count_lost();
-    return waiter;
-}
-
-static void remove_waiter(u64 task) {
-    waiters.delete(&task);
+    return place;
 }
 
 static struct runner *runner_on(u32 cpu) {

@@ -115,7 +115,7 @@ int resumed(void *ctx) {
     struct pm_waiter *waiter = is_idle ? NULL : waiter_of(task);
     if (!waiter) {
         if (!is_idle && is_current_wanted() && may_wait(task))
-            add_waiter(task);
+            follow(task);
         return 0;
     }
     int is_sent = 0;
@@ -190,10 +190,10 @@ int waking(struct bpf_raw_tracepoint_args *ctx) {
 // sched_wakeup_new(task), as its maker.
 int born(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[0];
-    struct pm_waiter *waiter = is_current_wanted() && may_wait(task) ? add_waiter(task) : NULL;
-    if (waiter) {
-        waiter->switches = 0;
-        begin_wait(waiter, PM_RUNNABLE, bpf_ktime_get_ns());
+    struct pm_place *place = is_current_wanted() && may_wait(task) ? follow(task) : NULL;
+    if (place) {
+        place->waiter.switches = 0;
+        begin_wait(&place->waiter, PM_RUNNABLE, bpf_ktime_get_ns());
     }
     return 0;
 }
@@ -202,12 +202,12 @@ int born(struct bpf_raw_tracepoint_args *ctx) {
 // wanted.
 int executed(struct bpf_raw_tracepoint_args *ctx) {
     if (is_current_wanted() && may_wait(ctx->args[0]))
-        add_waiter(ctx->args[0]);
+        follow(ctx->args[0]);
     return 0;
 }
 
 // sched_process_exit(task), for each thread.
 int ended(struct bpf_raw_tracepoint_args *ctx) {
-    remove_waiter(ctx->args[0]);
+    take_place_back(ctx->args[0]);
     return 0;
 }

@@ -89,7 +89,7 @@ class BpfScanner:
     def scan(self, shortest_ns: int) -> None:
         settings = self._settings._replace(since_ns=time.monotonic_ns(), shortest_ns=shortest_ns)
         settings.store(self._fds["wait_settings"])
-        reader = StackReader(self._drain, self._fds["waiters"], self._stack_bytes)
+        reader = StackReader(self._drain, self._fds["places"], self._stack_bytes)
         for batch in waits.resting_threads(self._fds["hook:scanning"]):
             self._drain.glance()
             for pid, threads in groupby(batch, attrgetter("pid")):
