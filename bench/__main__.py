@@ -44,6 +44,7 @@ GOALS: dict[str, Case] = {
     "getppid": calm.getppid,
     "python": python.python,
     "pgbench": waits.pgbench,
+    "idle-waits": waits.idle_waits,
     "ping-pong": waits.ping_pong,
     "storm": storm.storm,
     "build": launches.build,

@@ -1,21 +1,24 @@
-"""What recording waits costs: PostgreSQL under pgbench, and two threads that wake each other."""
+"""What recording waits costs: under pgbench, when idle, and where two threads wake each other."""
 
 import os
 import re
 import statistics
+import sys
 import time
+from bisect import bisect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from costs import output
-from loads import TEST_PROGRAMS, Load, built, in_own_pid_namespace, running
+from loads import ROOT, TEST_PROGRAMS, Load, built, in_own_pid_namespace, running
 from recorders import EVERYONE, Tool, bare, perf, perfmapd
 from table import Figures, compare
 
 _NOBODY = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
-_SETTLE_SECONDS, _TURN_SECONDS, _TURNS = 4, 2, 5
+_SETTLE_SECONDS, _SECONDS, _ALTERNATING_SECONDS = 4, 8, 60
+_IDLE_SETTLE_SECONDS, _IDLE_SECONDS = 30, 40
 _PING_PONG_MS = 3000
 _OURS: dict[str, Tool] = {
     "bare": bare,
@@ -38,21 +41,48 @@ def _postgres() -> Iterator[Path]:
         output(*control, "stop")
 
 
-def _under_pgbench(pgbench: Path, flags: tuple[str, ...], tool: Tool) -> Figures:
-    def rate(seconds: int) -> float:
-        load = "-h", os.getcwd(), "-n", "-c", 4, "-j", 2, "-T", seconds, *flags
-        text = output(*_NOBODY, pgbench, *load, "postgres")
-        return float(re.findall(r"tps = ([\d.]+)", text)[0])
+def _run(pgbench: Path, seconds: int, *flags: str) -> str:
+    load = "-h", os.getcwd(), "-n", "-c", 4, "-j", 2, "-T", seconds, *flags
+    return output(*_NOBODY, pgbench, *load, "postgres")
 
+
+def _under_pgbench(pgbench: Path, flags: tuple[str, ...], tool: Tool) -> Figures:
     with tool(EVERYONE) as recorder:
-        rate(_SETTLE_SECONDS)
+        _run(pgbench, _SETTLE_SECONDS, *flags)
         before, began = recorder.cpu_seconds(), time.monotonic()
-        rates = [rate(_TURN_SECONDS) for _ in range(_TURNS)]
+        text = _run(pgbench, _SECONDS, *flags)
         share = (recorder.cpu_seconds() - before) / (time.monotonic() - began)
     return {
-        "transactions a second": statistics.median(rates),
+        "transactions a second": float(re.findall(r"tps = ([\d.]+)", text)[0]),
         "the recorder's share of a core, %": 100 * share,
     }
+
+
+def _take_logged_ends() -> list[float]:
+    """Gives the times at which pgbench's transactions ended, and deletes its logs."""
+    ends: list[float] = []
+    for log in Path().glob("pgbench_log.*"):
+        lines = map(str.split, log.read_text().splitlines())
+        ends += (int(line[4]) + int(line[5]) / 1e6 for line in lines)
+        log.unlink()
+    return sorted(ends)
+
+
+def _in_turns(pgbench: Path, flags: tuple[str, ...]) -> Figures:
+    """The machine's speed wanders by more than the cost, but little from one turn to the next."""
+    program = sys.executable, ROOT / "bench/programs/alternating.py"
+    with perfmapd("--freq", 99, "--off-cpu", program=program)(EVERYONE):
+        _run(pgbench, _ALTERNATING_SECONDS, "--log", *flags)
+    ends = _take_logged_ends()
+
+    def rate(began: float, ended: float) -> float:
+        return (bisect(ends, ended) - bisect(ends, began)) / (ended - began)
+
+    pairs = [list(map(float, line.split())) for line in Path("turns").read_text().splitlines()]
+    pairs = [pair for pair in pairs if pair[0] > ends[0] + _SETTLE_SECONDS and pair[3] < ends[-1]]
+    rates = [(rate(*pair[:2]), rate(*pair[2:])) for pair in pairs]
+    ratio = statistics.median(hooked / unhooked for hooked, unhooked in rates if unhooked)
+    return {"slower with waits than without, %": 100 * (1 - ratio)}
 
 
 def pgbench(runs: int) -> None:
@@ -61,7 +91,28 @@ def pgbench(runs: int) -> None:
     with _postgres() as program:
         for title, flags in (("its usual transaction", ()), ("selects alone", ("-S",))):
             rivals = {n: partial(_under_pgbench, program, flags, t) for n, t in _OURS.items()}
+            rivals["perfmapd, in turns"] = partial(_in_turns, program, flags)
             compare(f"pgbench with 4 clients: {title}", runs, rivals)
+
+
+def idle_waits(runs: int) -> None:
+    if not in_own_pid_namespace("idle-waits", runs):
+        return
+    ticking = "perl", "-e", "sleep 1 while 1"
+    commands: list[tuple[str, ...]] = [*[("sleep", "infinity")] * 300, *[ticking] * 20]
+
+    def share(tool: Tool) -> Figures:
+        with ExitStack() as stack:
+            for command in commands:
+                stack.enter_context(running(*command))
+            recorder = stack.enter_context(tool(EVERYONE))
+            time.sleep(_IDLE_SETTLE_SECONDS)
+            before = recorder.cpu_seconds()
+            time.sleep(_IDLE_SECONDS)
+            return {"share of a core, %": 100 * (recorder.cpu_seconds() - before) / _IDLE_SECONDS}
+
+    rivals = {name: partial(share, tool) for name, tool in _OURS.items() if tool is not bare}
+    compare("300 processes that sleep, and 20 that wake each second", runs, rivals)
 
 
 def _ping_pong(tool: Tool) -> Figures:

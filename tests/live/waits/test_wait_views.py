@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from harness import BIN, PIPES, PROGRAMS, Run, output, require, require_root, rows_of, run
+from harness import BIN, PIPES, PROGRAMS, Run, output, require, require_root, run
 from makers import symbols
 from perfmapd import Client
 from waiting import FLAGS, Waiter, seconds_by
@@ -117,9 +117,9 @@ def test_the_manuals_example_a_row_lock_in_postgresql(record, public):
     require(prepared.returncode != 77, prepared.stdout)
     options = {"cwd": folder, "stdout": subprocess.DEVNULL}
     recorder = record("--off-cpu", "--", script, "play", "row-lock", **options).wait()
-    question = "waits", "--under", "XactLockTableWait", "-n", 1, "--json"
-    (wait,) = rows_of(output(BIN / "perfmapctl", *recorder.where(), *question))
+    waits = recorder.ask("waits", "--under", "XactLockTableWait", "-n", 4)
+    holder = int((folder / "holder").read_text())
+    wait = next(row for row in waits if row["waker"]["pid"] == holder)  # others queue behind it
     assert wait["duration_ns"] == pytest.approx(0.8e9, rel=0.2)
     assert "standard_ExecutorRun" in symbols(wait["stack"])
-    assert wait["waker"]["pid"] == int((folder / "holder").read_text())
     assert {"ProcLockWakeup", "CommitTransactionCommand"} <= set(symbols(wait["waker"]["stack"]))
