@@ -46,10 +46,10 @@ struct pm_samples *pm_samples_open(const uint8_t *plain, size_t size);
 void pm_samples_free(struct pm_samples *samples);
 // Reads the next sample, or returns false at the end. `sample->callers` lasts as long as `samples`.
 bool pm_samples_next(struct pm_samples *samples, struct pm_sample *sample);
-// From now on it passes over wakers, and what is outside a window. A wait that crosses an edge is
-// cut there. The periods of all but those that lasted for theirs are multiplied.
+// From now on it passes over wakers, and what is outside a window. With `cuts`, a wait that crosses
+// an edge is cut there, and otherwise it goes by its end. The periods of samples are multiplied.
 void pm_samples_keep_to(struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
-                        double scale);
+                        double scale, bool cuts);
 // As pm_samples_next, for wakers; for waits that lasted so long, or are pieces; and for each
 // thread's first record that is not a sleep with neither end.
 bool pm_samples_next_waker(struct pm_samples *samples, struct pm_sample *sample);

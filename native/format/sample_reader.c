@@ -10,7 +10,7 @@ struct pm_samples {
     struct span columns[COLUMN_COUNT];
     struct prediction *predictions;
     uint64_t previous_ns;
-    bool has_window;
+    bool has_window, cuts;
     uint64_t since_ns, until_ns;
     double scale;
     struct intern active;
@@ -113,8 +113,9 @@ static bool read_next(struct pm_samples *samples, struct pm_sample *sample) {
 }
 
 void pm_samples_keep_to(struct pm_samples *samples, uint64_t since_ns, uint64_t until_ns,
-                        double scale) {
+                        double scale, bool cuts) {
     samples->has_window = true;
+    samples->cuts = cuts;
     samples->since_ns = since_ns;
     samples->until_ns = until_ns;
     samples->scale = scale;
@@ -122,7 +123,7 @@ void pm_samples_keep_to(struct pm_samples *samples, uint64_t since_ns, uint64_t 
 
 // Returns whether any of a record is within the window, having cut it to that part.
 static bool fit_to_window(const struct pm_samples *samples, struct pm_sample *sample) {
-    if (!is_interval(sample)) {
+    if (!samples->cuts || !is_interval(sample)) {
         bool is_waker = sample->event == (PM_WAIT | PM_WAKER);
         if (samples->scale != 1)
             sample->period = (uint64_t)((double)sample->period * samples->scale);

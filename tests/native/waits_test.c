@@ -85,7 +85,7 @@ static void the_budget_holds_and_spares_a_quiet_process(void) {
 static uint64_t total_within(const struct buffer *plain, uint64_t since, uint64_t until) {
     struct pm_samples *samples = pm_samples_open(plain->bytes, plain->size);
     uint64_t total = 0;
-    pm_samples_keep_to(samples, since, until, 1);
+    pm_samples_keep_to(samples, since, until, 1, true);
     for (struct pm_sample sample; pm_samples_next(samples, &sample); total += sample.period)
         assert(since <= sample.time_ns - sample.period && sample.time_ns <= until);
     pm_samples_free(samples);

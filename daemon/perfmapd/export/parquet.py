@@ -180,7 +180,8 @@ def _write_hour(
 def _write_samples(request: Request) -> int:
     profile, count = Profile(request), 0
     tables = _Tables(profile)
-    for segment, group in groupby(profile.batches(True), lambda batch: _segment_of(batch[0])):
+    stable = profile.batches(True, uncut=True)  # so that a wait is the same row in any window
+    for segment, group in groupby(stable, lambda batch: _segment_of(batch[0])):
         slices, batches = zip(*group, strict=True)
         rows, clock_syncs = np.concatenate(batches), slices[-1]["eras"]
         del batches

@@ -117,7 +117,7 @@ def _code(frames: list[CodeRow], strings: Numbered[str], has_lines: bool) -> Any
 def _labels(thread: ThreadRow, strings: Numbered[str]) -> Any:
     sample, cgroup = _Profile().sample.add(), thread["cgroup"]
     texts = {"pid": str(thread["pid"]), "tid": str(thread["tid"]), "cgroup": cgroup}
-    texts |= {"comm": thread["comm"], "process": thread["process"]}
+    texts |= {"comm": thread["comm"], "process": thread["process"], "state": thread["state"]}
     texts |= {"unit": unit_of(cgroup), "container_id": container_of(cgroup)}
     for key, text in texts.items():
         if text:

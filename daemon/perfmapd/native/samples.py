@@ -84,9 +84,9 @@ class SampleBlock:
         while lib.pm_samples_next(self.c, sample):
             yield _sample_from(sample)
 
-    def keep_to(self, since_ns: int, until_ns: int, scale: float = 1) -> None:
-        """Cuts waits to a window, and leaves out what is outside it, and wakers."""
-        lib.pm_samples_keep_to(self.c, since_ns, until_ns, scale)
+    def keep_to(self, since_ns: int, until_ns: int, scale: float = 1, cuts: bool = True) -> None:
+        """Leaves out wakers, and what is outside a window. A wait is cut, or goes by its end."""
+        lib.pm_samples_keep_to(self.c, since_ns, until_ns, scale, cuts)
 
     def wakers(self, times: Container[int] | None) -> Iterator[Sample]:
         """Yields the wakers from these very times, or from any."""

@@ -37,6 +37,7 @@ class Selection:
     under: str | None = None  # a function that each stack must have
     states: list[str] | None = None
     idle_threads: bool | None = None  # whether to keep those that slept throughout
+    uncut: bool | None = None  # whether a wait is whole in the window in which it ends
 
     @property
     def is_by_cgroup(self) -> bool:

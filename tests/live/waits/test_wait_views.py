@@ -59,10 +59,19 @@ def test_exports_have_the_time_that_report_has(lock, tmp_path):
     in_lock = sum(int(ns) for stack, ns in lines if ";take_lock;" in stack)
     assert in_lock / 1e9 == pytest.approx(lock.seconds["take_lock"])
     assert b"\x07off-cpu" in (pprof := gzip.decompress(exported("pprof").read_bytes()))
-    assert b"\x0bnanoseconds" in pprof
+    assert all(text in pprof for text in (b"\x0bnanoseconds", b"\x05state", b"\x08sleeping"))
     periods = pq.read_table(exported("parquet") / "samples")["period"].to_pylist()
     assert sum(periods) == lock.report[0]["event_period"]
     assert "take_lock" in output("perf", "script", "-i", exported("perf"))
+
+
+def test_parquet_counts_a_wait_once_however_the_windows_overlap(lock, tmp_path):
+    (wait,) = lock.ask("waits", "--under", "main", "--state", "sleeping", "-n", 1)
+    early, late = (f"mono:{wait['since_ns'] + n * wait['duration_ns'] // 3}" for n in (1, 2))
+    for window in (("--until", late), ("--since", early)):
+        lock.export("parquet", tmp_path / "tables", "--event", "off-cpu", *window)
+    periods = pq.read_table(tmp_path / "tables/samples")["period"].to_pylist()
+    assert sum(periods) == lock.report[0]["event_period"]
 
 
 def test_firefox_has_each_wait_on_its_threads_timeline(lock, profiler, tmp_path):

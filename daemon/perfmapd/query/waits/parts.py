@@ -43,7 +43,7 @@ class WaitPart(Part):
     ) -> None:
         super().__init__(selection, part.segment, part.access, part.since_ns, part.until_ns)
         self._event, self._states = selection.event or "", selection.states or STATES
-        self._idleness = idleness
+        self._idleness, self._cuts = idleness, not selection.uncut
         summary = self.segment.summary
         # The first event whose periods can be turned into time, and the nanoseconds in each.
         clocks = (
@@ -72,7 +72,7 @@ class WaitPart(Part):
 
     def wait_blocks(self) -> Iterator[SampleBlock]:
         for block in self.segment.wait_blocks(self.since_ns, self.until_ns):
-            block.keep_to(self.since_ns, self.until_ns)
+            block.keep_to(self.since_ns, self.until_ns, cuts=self._cuts)
             yield block
 
     def cpu_blocks(self) -> Iterator[SampleBlock]:
