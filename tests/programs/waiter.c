@@ -171,6 +171,13 @@ static void dozer(void) {
     TELL(rest, total), TELL(stall, stalled);
 }
 
+static void staller(void) {
+    long total = 0;
+    rest(gettid() % 1000 * MS);
+    TIMED(total, stall());
+    TELL(stall, total);
+}
+
 static void one_way(void) {
     take_lock(), pthread_barrier_wait(&barrier), take_other_lock();
 }
@@ -215,6 +222,7 @@ static const struct {
     {"burn", {ROLE(burner)}},
     {"ping-pong", {ROLE(pinger), ROLE(ponger)}},  // for NUMBER ms
     {"crowd", {ROLE(dozer)}},                     // of NUMBER
+    {"stalls", {ROLE(staller)}},                  // likewise
     {"pool", {ROLE(sleeper)}},                    // beside NUMBER that are idle from the start
     {"deadlock", {ROLE(one_way), ROLE(other_way)}},
 };
@@ -235,8 +243,9 @@ int main(int count, char **arguments) {
         continue;
 
     count = 0;
+    int is_many = !strcmp(name, "crowd") || !strcmp(name, "stalls");
     for (size_t i = 0; i < sizeof scenes / sizeof *scenes; i++) {
-        long copies = strcmp(name, scenes[i].name) ? 0 : strcmp(name, "crowd") ? 1 : number;
+        long copies = strcmp(name, scenes[i].name) ? 0 : is_many ? number : 1;
         for (; copies; copies--)
             for (int j = 0; j < 2 && scenes[i].roles[j].name; j++)
                 roles[count++] = scenes[i].roles[j];

@@ -37,6 +37,7 @@ def test_the_text_of_each_view(lock):
     assert "take_lock" in text(
         "top", "--count", 1, "--wall", "--frames", "native", "--under", "contender"
     )
+    assert lock.ask("report", "--wall", "--callees", "contender")[0]["symbol"] == "take_lock"
     assert "WAKER" in text("samples", "--event", "off-cpu")
     waits = text("waits", "--under", "take_lock", "-n", 1)
     assert all(word in waits for word in ("(contender) slept for", "woken by", "give_lock"))

@@ -198,6 +198,16 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
     assert_times_by_function(quiet, run.ask("report", *OFF_CPU, "--pid", quiet.pid))
 
 
+def test_threads_that_share_a_home_in_the_table_keep_their_own_lives(played):
+    run, its = played("stalls", 1000)
+    seconds = seconds_by(run.stop().ask("report", *OFF_CPU, "--by", "thread"), "tid")
+    assert (len(its.lives), avoidable_losses(run.status())) == (1000, 0)
+    slack = run.status()["wait_threshold_ns"] / 1e9
+    assert seconds_by(run.ask("report", *OFF_CPU), "symbol")["stall"] == pytest.approx(200, rel=0.1)
+    for tid, life_ns in its.lives.items():
+        assert seconds[tid] == pytest.approx(life_ns / 1e9, abs=slack + 0.1)
+
+
 def test_a_ping_pong_is_sampled_without_bias(played):
     run, its = played("ping-pong", 2000)
     rows = run.ask("report", *OFF_CPU, "--comm", "pinger")

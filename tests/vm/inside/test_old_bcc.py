@@ -3,8 +3,9 @@
 import pytest
 
 from chaos import hold_to_proc, launch
-from harness import output, patched
-from vm.guest import PROGRAMS, with_hooks
+from harness import PIPES, output, patched
+from vm.guest import PROGRAMS, status_of, with_hooks
+from waiting import Waiter
 
 OLDER = "/opt/debian-11"
 
@@ -25,3 +26,10 @@ def recorder(public):
 def test_each_form_loads_and_keeps_the_map_exact(record, recorder, hooks):
     run, chaos = launch(record, PROGRAMS / "chaos", prefix=recorder, env=with_hooks(hooks))
     hold_to_proc(run, chaos, threads=1 if hooks == "syscalls" else 4, operations=1000)
+
+
+def test_waits_are_followed(record, recorder):
+    run = record("--off-cpu", "--", PROGRAMS / "waiter", "pipe", prefix=recorder, **PIPES).begun()
+    Waiter(run.process).play()
+    assert status_of(run.socket)["wait_source"] == "bpf"
+    assert any(row["waker"] for row in run.ask("waits", "-n", 100))

@@ -7,7 +7,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from perfmapd.errors import UsageError
-from perfmapd.model.units import BYTE_EVENTS, RUNNING
+from perfmapd.model.units import BYTE_EVENTS, RUNNING, WAIT_EVENTS
 from perfmapd.native.shares import NO_ROW, NodeSums
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
@@ -136,7 +136,8 @@ def report(
         common = _of_event(context, event, sums, coverage)
         if common["unsampled_share"] >= _NOTABLE_UNSAMPLED_SHARE:
             context.notes.append(_unsampled_note(common["unsampled_share"]))
-        for key, share in sorted(shares.items(), key=_rank):
+        rank = _rank_by_total if (callers or callees) and event in WAIT_EVENTS else _rank
+        for key, share in sorted(shares.items(), key=rank):
             row: ReportRow = {**name_of(*key), **_figures(share, sums.time, coverage), **common}
             if event in BYTE_EVENTS:
                 row["self_bytes"], row["total_bytes"] = share.self_period, share.total_period
@@ -248,6 +249,12 @@ def _by_frame(
 def _rank(item: tuple[_Key, _Share]) -> tuple[int, int, str]:
     key, share = item
     return -share.self_period, -share.total_period, str(key)
+
+
+def _rank_by_total(item: tuple[_Key, _Share]) -> tuple[int, int, str]:
+    """A thread waits deep in the kernel, so no caller's own time says anything."""
+    key, share = item
+    return -share.total_period, -share.self_period, str(key)
 
 
 def _figures(share: _Share, time: CpuTime, coverage: Coverage) -> ShareFields:
