@@ -51,6 +51,8 @@ uint64_t pm_drain_add_resting(struct pm_drain *drain, struct pm_scan *scan,
     if (resting->kernel_depth <= PM_KERNEL_DEPTH && scan_confirm(scan, resting, &waiter)) {
         waits_release(stage, resting->tid);
         waits_add_kernel_frames(stage, &stack.sample, resting->kernel, resting->kernel_depth);
+        waiter.state =
+            waits_true_state(stage, waiter.state, resting->kernel, resting->kernel_depth);
         struct waiting_thread *thread = waits_find_or_add(stage, resting->pid, resting->tid);
         if (thread)
             waits_store_piece(stage, thread, &waiter, drain->horizon_ns, &stack);

@@ -8,6 +8,7 @@
 struct pm_scheduler {
     uint64_t text_start, text_end;      // the scheduler, and the functions that only call it
     uint64_t waking_start, waking_end;  // try_to_wake_up
+    uint64_t locks[3][2];  // the start and end of each function in which its own locks sleep
 };
 
 struct pm_wait_counts {

@@ -31,7 +31,7 @@ struct pm_waiter {
     uint32_t account;               // its process's
 
     // See bpf/waits/choice.h.
-    uint64_t to_point_ns, stratum_ns, past_point_ns;
+    uint64_t review_ns, to_point_ns, stratum_ns, past_point_ns, widest_ns;
     uint64_t longest_ns, longest_at_ns;
 };
 
@@ -56,6 +56,7 @@ struct pm_wait {
     uint32_t other_pid, other_tid;  // as in pm_waiter or, with a waker's stack, the waiter's
     uint8_t state, flags;
     uint8_t has_user_stack;
+    uint8_t is_new_thread;  // which has no callers yet
     uint32_t kernel_depth;
 };
 

@@ -75,6 +75,16 @@ void waits_add_kernel_frames(struct wait_stage *stage, struct pm_sample *sample,
     sample->depth = (uint32_t)(callers->size / sizeof *words) - 1;
 }
 
+uint8_t waits_true_state(const struct wait_stage *stage, uint8_t state, const uint64_t *kernel,
+                         uint32_t depth) {
+    const struct pm_scheduler *own = &stage->scheduler;
+    for (uint32_t i = 0; state == PM_ON_DISK && i < depth; i++)
+        for (size_t lock = 0; lock < sizeof own->locks / sizeof *own->locks; lock++)
+            if (own->locks[lock][0] < kernel[i] && kernel[i] <= own->locks[lock][1])
+                return PM_SLEEPING;
+    return state;
+}
+
 // ---- Records ----
 
 static void store(struct wait_stage *stage, const struct held_stack *stack, uint16_t kind,
@@ -164,8 +174,10 @@ bool waits_hold(struct wait_stage *stage, const struct pm_occasion *occasion, st
     if (depth > PM_KERNEL_DEPTH || depth * sizeof(uint64_t) > size - sizeof report.wait ||
         report.wait.state >= PM_WAKER)
         return false;
-    if (!report.wait.has_user_stack) {
-        sample.ip = sample.depth = 0;
+    if (!report.wait.has_user_stack)
+        sample.ip = 0;
+    if (!report.wait.has_user_stack || report.wait.is_new_thread) {
+        sample.depth = 0;
         state = (struct user_state){0};
     }
     waits_release(stage, sample.tid);
@@ -178,6 +190,7 @@ bool waits_hold(struct wait_stage *stage, const struct pm_occasion *occasion, st
         return true;
     }
     thread->wait = report.wait;
+    thread->wait.state = waits_true_state(stage, report.wait.state, report.kernel, depth);
     buffer_add_u32(&stage->holders, sample.tid);
     return true;
 }

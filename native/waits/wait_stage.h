@@ -46,6 +46,10 @@ struct waiting_thread *waits_find_or_add(struct wait_stage *stage, uint32_t pid,
 void waits_add_kernel_frames(struct wait_stage *stage, struct pm_sample *sample,
                              const uint64_t *kernel, uint32_t depth);
 
+// Corrects a state by the kernel's frames: its own locks sleep as I/O does.
+uint8_t waits_true_state(const struct wait_stage *stage, uint8_t state, const uint64_t *kernel,
+                         uint32_t depth);
+
 // Takes the stack of a wait or of a waking from BPF, and holds it. Returns false if it is
 // malformed.
 bool waits_hold(struct wait_stage *stage, const struct pm_occasion *occasion, struct span rest,

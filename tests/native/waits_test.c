@@ -64,6 +64,22 @@ static void a_total_is_within_one_stratum_however_the_threshold_moves(void) {
     }
 }
 
+// Every few seconds the threshold is raised for a moment.
+static void a_wide_stratum_is_given_up_without_bias(void) {
+    struct pm_waiter waiter = {0};
+    uint64_t total = 0, weight = 0, stacks = 0;
+    for (uint64_t now = 1000 * MS; now < 20000000 * MS / SLOWNESS; now += 10 * MS) {
+        struct pm_wait wait;
+        uint64_t threshold = now % (5000 * MS) < 100 * MS ? 256 * MS : MS;
+        begin_wait(&waiter, PM_RUNNABLE, now - MS / 4);
+        total += MS / 4;
+        if (!end_if_trifling(&waiter, now) && end_wait(&waiter, threshold, now, &wait))
+            weight += (uint64_t)wait.weights_ns[PM_QUEUED], stacks++;
+    }
+    assert(is_near(weight, total, total / 8));
+    assert(stacks > total / MS * 3 / 4);
+}
+
 static void the_budget_holds_and_spares_a_quiet_process(void) {
     const uint64_t price = 5 * MS, seconds = 100, threads = 1000;
     struct wait_account noisy = {0}, quiet = {0};
@@ -125,7 +141,7 @@ static void pieces_and_windows_count_each_moment_once(void) {
 }
 
 static void the_hook_and_the_scheduler_are_left_out_of_a_stack(void) {
-    stage.scheduler = (struct pm_scheduler){1000, 2000, 5000, 5100};
+    stage.scheduler = (struct pm_scheduler){1000, 2000, 5000, 5100, {{0}, {1550, 1650}}};
     struct pm_sample wait = {.ip = 77}, waking = {0}, unknown = {.ip = 77};
     waits_add_kernel_frames(&stage, &wait, (uint64_t[]){9, 1500, 3000, 1600, 4000}, 5);
     assert(wait.in_kernel && wait.ip == 2999 && wait.depth == 3);
@@ -134,6 +150,8 @@ static void the_hook_and_the_scheduler_are_left_out_of_a_stack(void) {
     assert(waking.ip == 5049 && waking.depth == 1);
     waits_add_kernel_frames(&stage, &unknown, (uint64_t[]){1500}, 1);
     assert(!unknown.in_kernel && unknown.ip == 77);
+    assert(waits_true_state(&stage, PM_ON_DISK, (uint64_t[]){1500, 1600}, 2) == PM_SLEEPING);
+    assert(waits_true_state(&stage, PM_ON_DISK, (uint64_t[]){1500, 1700}, 2) == PM_ON_DISK);
 }
 
 static void any_bytes_from_bpf_are_safe(void) {
@@ -157,6 +175,7 @@ static void any_bytes_from_bpf_are_safe(void) {
 MAIN(, waits_deinit(&stage), CASE(short_waits_are_weighed_without_bias),
      CASE(a_thread_with_one_short_wait_is_not_overlooked),
      CASE(a_total_is_within_one_stratum_however_the_threshold_moves),
+     CASE(a_wide_stratum_is_given_up_without_bias),
      CASE(the_budget_holds_and_spares_a_quiet_process),
      CASE(pieces_and_windows_count_each_moment_once),
      CASE(the_hook_and_the_scheduler_are_left_out_of_a_stack), CASE(any_bytes_from_bpf_are_safe))

@@ -76,6 +76,9 @@ OWN void write_pipe(int fd) {
 OWN void compute(long ns) {
     spin(ns), sink++;
 }
+OWN void wait_for_all(void) {
+    pthread_barrier_wait(&barrier), sink++;
+}
 OWN void idle_in_pool(void) {
     pause(), sink++;
 }
@@ -178,6 +181,12 @@ static void staller(void) {
     TELL(stall, total);
 }
 
+static void one_of_a_herd(void) {
+    long total = 0;
+    TIMED(total, wait_for_all());
+    TELL(wait_for_all, total);
+}
+
 static void one_way(void) {
     take_lock(), pthread_barrier_wait(&barrier), take_other_lock();
 }
@@ -223,6 +232,7 @@ static const struct {
     {"ping-pong", {ROLE(pinger), ROLE(ponger)}},  // for NUMBER ms
     {"crowd", {ROLE(dozer)}},                     // of NUMBER
     {"stalls", {ROLE(staller)}},                  // likewise
+    {"herd", {ROLE(one_of_a_herd)}},              // likewise, which one call wakes
     {"pool", {ROLE(sleeper)}},                    // beside NUMBER that are idle from the start
     {"deadlock", {ROLE(one_way), ROLE(other_way)}},
 };
@@ -233,7 +243,8 @@ int main(int count, char **arguments) {
     const char *name = arguments[1];
     number = count > 2 ? atol(arguments[2]) : 1;
     setlinebuf(stdout);
-    pthread_barrier_init(&barrier, NULL, 2);
+    int is_herd = !strcmp(name, "herd");
+    pthread_barrier_init(&barrier, NULL, is_herd ? number + 1 : 2);
     if (pipe(there) || pipe(back))
         return 1;
     for (int i = 0; !strcmp(name, "pool") && i < number; i++)
@@ -243,7 +254,7 @@ int main(int count, char **arguments) {
         continue;
 
     count = 0;
-    int is_many = !strcmp(name, "crowd") || !strcmp(name, "stalls");
+    int is_many = is_herd || !strcmp(name, "crowd") || !strcmp(name, "stalls");
     for (size_t i = 0; i < sizeof scenes / sizeof *scenes; i++) {
         long copies = strcmp(name, scenes[i].name) ? 0 : is_many ? number : 1;
         for (; copies; copies--)
@@ -252,6 +263,8 @@ int main(int count, char **arguments) {
     }
     for (int i = 0; i < count; i++)
         begin(&roles[i]);
+    if (is_herd)
+        rest(500 * MS), wait_for_all();
     for (int i = 0; i < count; i++)
         pthread_join(roles[i].thread, NULL);
     puts("done");

@@ -22,6 +22,7 @@ class Scheduler(NamedTuple):
     text_end: int = 0
     waking_start: int = 0
     waking_end: int = 0
+    locks: tuple[tuple[int, int], ...] = ()
 
 
 class Settings(NamedTuple):

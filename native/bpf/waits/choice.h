@@ -5,7 +5,8 @@
 // A part of a wait that reaches the threshold is recorded whole. A thread's shorter ones are laid
 // end to end and cut into strata, each as long as the threshold and with one point at random in it.
 // A wait that holds a point stands for that stratum. So no function is favoured, and a thread's
-// total is right to within one stratum.
+// total is right to within one stratum. Once the threshold has fallen far, the thread begins
+// afresh.
 //
 // Each stack adds to the machine's debt, which time pays off. The threshold doubles with each
 // quarter second of debt, and with the number of stacks that the process has had of late.
@@ -22,6 +23,7 @@
 #define MOST_DEBT_NS ((u64)(HIGHEST_LEVEL + COUNT_BITS) << DEBT_BITS)
 // A wait this long is recorded whole at any threshold, if it is unlike the thread's others.
 #define STALL_NS 50000000
+#define REVIEW_NS 1000000000
 
 static u32 random_number(void);  // whoever includes this defines it
 
@@ -77,7 +79,18 @@ INLINE u64 weigh(struct pm_waiter *waiter, u64 length_ns, u64 threshold_ns) {
         waiter->stratum_ns += is_held * (threshold_ns - waiter->stratum_ns);
     }
     waiter->to_point_ns -= length_ns;
+    waiter->widest_ns += debt_of(waiter->stratum_ns, waiter->widest_ns);
     return weight_ns;
+}
+
+// Gives up a stratum that is far too wide. It goes by the clock, since to do so at a point would
+// favour whatever comes after points.
+INLINE void review(struct pm_waiter *waiter, u64 threshold_ns, u64 now) {
+    if (waiter->since_ns < waiter->review_ns)
+        return;
+    waiter->review_ns = now + REVIEW_NS;
+    if (waiter->widest_ns > 8 * threshold_ns)
+        waiter->to_point_ns = waiter->stratum_ns = waiter->past_point_ns = waiter->widest_ns = 0;
 }
 
 INLINE void begin_wait(struct pm_waiter *waiter, u8 state, u64 now) {
@@ -91,7 +104,7 @@ INLINE void begin_wait(struct pm_waiter *waiter, u8 state, u64 now) {
 // Whether a wait is short and holds no point, as with nearly all.
 INLINE int is_trifling(const struct pm_waiter *waiter, u64 length_ns) {
     return length_ns < PM_LOWEST_THRESHOLD_NS && length_ns <= waiter->to_point_ns &&
-           !waiter->is_listed;
+           !waiter->is_listed && waiter->since_ns < waiter->review_ns;
 }
 
 // Returns whether it has ended the wait.
@@ -118,6 +131,7 @@ INLINE int end_wait(struct pm_waiter *waiter, u64 threshold_ns, u64 now, struct 
     wait->state = waiter->state;
     wait->flags = waiter->flags;
 
+    review(waiter, threshold_ns, now);
     int is_whole = waiter->is_listed | waiter->is_long | !is_less(asleep_ns, threshold_ns);
     wait->weights_ns[PM_ASLEEP] = is_whole ? PM_WHOLE : (s64)weigh(waiter, asleep_ns, threshold_ns);
     is_whole = waiter->is_listed || is_long(waiter, queued_ns, threshold_ns, now);

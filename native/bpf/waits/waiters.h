@@ -19,8 +19,9 @@ enum { TASK_UNINTERRUPTIBLE = 2, TASK_WAKEKILL = 0x100, TASK_NOLOAD = 0x400 };
 // The thread that a CPU was last given to, with 0 for the idle task.
 struct runner {
     u64 task;
-    u64 switches;  // as it will have them when it has left
-    u64 rest_of_cache_line[6];
+    u64 switches;        // as it will have them when it has left
+    u64 wakers_paid_ns;  // for the stacks of wakers on this CPU
+    u64 rest_of_cache_line[5];
 };
 
 BPF_ARRAY(runners, struct runner, CPUS);

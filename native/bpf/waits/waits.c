@@ -20,6 +20,10 @@
 #include "scan.h"
 #include "waiters.h"
 
+// One call may wake thousands, whose own stacks need the ring.
+#define WAKER_PRICE_NS 250000
+#define WAKER_BURST 8
+
 struct message {
     struct pm_occasion occasion;
     struct pm_wait_report report;
@@ -56,22 +60,20 @@ static struct message *message_of(u32 index) {
 }
 
 // Sends a message with the current thread's stacks. Returns whether there was room.
-static int send_message(void *ctx, struct message *message) {
+static int send_message(void *ctx, struct message *message, int is_first_run) {
     u64 task = bpf_get_current_task();
     struct pm_wait *wait = &message->report.wait;
     long size = bpf_get_stack(ctx, message->report.kernel, sizeof message->report.kernel, 0);
     u64 bytes = opaque(size);
-    if (bytes > sizeof message->report.kernel)
+    if (is_first_run || bytes > sizeof message->report.kernel)  // then there is only the hook
         bytes = 0;
     wait->kernel_depth = bytes / sizeof(u64);
     wait->has_user_stack = !(half(task + AT_task_struct_flags) & RUNS_NO_USER_CODE);
+    wait->is_new_thread = is_first_run && word(task + AT_task_struct_group_leader) != task;
     u64 sp = OWN(u64, user_registers_of(typed_current_task()), AT_pt_regs_sp);
     message->occasion.depth = wait->has_user_stack ? depth_of(task, sp) : 1;
     u64 header = __builtin_offsetof(struct message, report.kernel);
-    if (send_stack(ctx, &message->occasion, header + bytes))
-        return 1;
-    count_lost();
-    return 0;
+    return send_stack(ctx, &message->occasion, header + bytes);
 }
 
 // Notes that a thread has left its CPU, unless it has been given another since.
@@ -94,7 +96,10 @@ static int finish_wait(void *ctx, struct pm_waiter *waiter, u64 now) {
         return 0;
     charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
     message->occasion.call = PM_CALL_WAIT;
-    return send_message(ctx, message);
+    if (send_message(ctx, message, waiter->switches == 0))
+        return 1;
+    count_lost();
+    return 0;
 }
 
 // sched_exit_tp or finish_task_switch, as the thread that has been given the CPU.
@@ -148,6 +153,23 @@ static int is_in_interrupt(void *ctx) {
 #endif
 }
 
+// Sends the current thread's stacks, as those of a task's waker. Returns whether it has.
+static int send_waker(void *ctx, u64 task, u64 now) {
+    struct message *message = message_of(OF_WAKING);
+    struct runner *runner = message ? runner_on(bpf_get_smp_processor_id()) : NULL;
+    if (!runner)
+        return 0;
+    u64 debt_ns = debt_of(runner->wakers_paid_ns, now);
+    if (debt_ns > WAKER_BURST * WAKER_PRICE_NS)
+        return 0;
+    runner->wakers_paid_ns = now + debt_ns + WAKER_PRICE_NS;
+    message->occasion.call = PM_CALL_WAKING;
+    message->occasion.time_ns = now;
+    message->report.wait.other_pid = process_id(task);
+    message->report.wait.other_tid = thread_id(task);
+    return send_message(ctx, message, 0);
+}
+
 // sched_waking(task), as whoever wakes it.
 int waking(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[0];
@@ -169,21 +191,13 @@ int waking(struct bpf_raw_tracepoint_args *ctx) {
         waiter->flags |= PM_WAIT_INTERRUPTED;
         return 0;
     }
-    if (!is_current_wanted()) {
-        waiter->waker_pid = process_id(bpf_get_current_task());
-        waiter->waker_tid = thread_id(bpf_get_current_task());
+    if (is_current_wanted() && send_waker(ctx, task, now)) {
+        charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
+        waking_reader.call(ctx, 0);
         return 0;
     }
-    struct message *message = message_of(OF_WAKING);
-    if (!message)
-        return 0;
-    charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
-    message->occasion.call = PM_CALL_WAKING;
-    message->occasion.time_ns = now;
-    message->report.wait.other_pid = process_id(task);
-    message->report.wait.other_tid = thread_id(task);
-    if (send_message(ctx, message))
-        waking_reader.call(ctx, 0);
+    waiter->waker_pid = process_id(bpf_get_current_task());
+    waiter->waker_tid = thread_id(bpf_get_current_task());
     return 0;
 }
 

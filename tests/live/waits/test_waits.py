@@ -208,6 +208,18 @@ def test_threads_that_share_a_home_in_the_table_keep_their_own_lives(played):
         assert seconds[tid] == pytest.approx(life_ns / 1e9, abs=slack + 0.1)
 
 
+def test_each_of_a_herd_has_its_wait_and_its_waker(played):
+    run, its = played("herd", 150)
+    waits = run.ask("waits", "--under", "wait_for_all", "--state", "sleeping", "-n", 150)
+    assert {row["tid"] for row in waits} == its.lives.keys()
+    assert {(row["waker"]["tid"], row["waker"]["comm"]) for row in waits} == {(its.pid, "waiter")}
+    assert any("wait_for_all" in symbols(row["waker"]["stack"] or []) for row in waits)
+    assert avoidable_losses(run.status()) == 0
+    names = {name for row in run.ask("samples", *OFF_CPU) for name in symbols(row["stack"])}
+    assert not any("bpf" in name for name in names if name)
+    assert run.status()["truncated_stacks"] < 15  # a new thread's first wait is not among them
+
+
 def test_a_ping_pong_is_sampled_without_bias(played):
     run, its = played("ping-pong", 2000)
     rows = run.ask("report", *OFF_CPU, "--comm", "pinger")

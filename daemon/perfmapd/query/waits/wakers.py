@@ -4,6 +4,7 @@ from collections.abc import Container
 from functools import cached_property
 
 from perfmapd.model.frames import FrameKind
+from perfmapd.model.mapping import FOREVER
 from perfmapd.native.samples import (
     NO_STACK_IP,
     WAIT,
@@ -67,8 +68,9 @@ class Wakers:
 
     def _row(self, waker: Sample) -> WakerRow | None:
         stack, access = self._noted.pop(waker, None), self._part.access
-        # One with no stack was not being recorded, whoever may once have had its pid.
-        process = self._part.processes.at(waker.pid, waker.time_ns) if stack else None
+        process = self._part.processes.at(waker.pid, waker.time_ns)
+        if process and not stack and (process.fact.ended_ns or FOREVER) < waker.time_ns:
+            process = None  # it only had the pid before one that was not recorded
         if not (access.is_whole or (process and access.allows(process.fact.id, waker.time_ns))):
             return None
         return {

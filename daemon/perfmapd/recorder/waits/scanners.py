@@ -23,6 +23,7 @@ from perfmapd.workers import heartbeat
 
 _FEWEST_STACKS, _MOST_STACKS = 200, 5000  # a second
 _UNWINDING_SECONDS = 0.02
+_LOCKS = b"__mutex_lock", b"rwsem_down_read_slowpath", b"rwsem_down_write_slowpath"
 _STATES = {"D": DISK, "R": RUNNABLE}
 
 
@@ -37,6 +38,8 @@ def find_scheduler(kallsyms: bytes) -> Scheduler:
 
     def address_and_next(name: bytes) -> tuple[int, int]:
         end = kallsyms.find(b" %s\n" % name)
+        if end < 0:  # a compiler may add to a name
+            end = kallsyms.find(b" %s." % name)
         start = kallsyms.rfind(b"\n", 0, end) + 1
         lines = kallsyms[start : start + 4096] if end > 0 else b""
         found = [int(text, 16) for text in re.findall(rb"^([0-9a-f]+) ", lines, re.MULTILINE)]
@@ -44,7 +47,8 @@ def find_scheduler(kallsyms: bytes) -> Scheduler:
         return own, next((address for address in found if address > own), own)
 
     start, end = (address_and_next(b"__sched_text_" + edge)[0] for edge in (b"start", b"end"))
-    return Scheduler(start, end, *address_and_next(b"try_to_wake_up"))
+    locks = tuple(map(address_and_next, _LOCKS))
+    return Scheduler(start, end, *address_and_next(b"try_to_wake_up"), locks)
 
 
 class Scanner(Protocol):
