@@ -67,7 +67,8 @@ def assert_state_and_waker(waiter, samples, state, waker):
     assert by_state.most_common(1)[0][0] == state
     assert all(row["stack"][0]["kind"] == "kernel" and row["truncated"] is False for row in own)
     assert not any("bpf" in name for row in own for name in symbols(row["stack"]) if name)
-    long = [row for row in own if row["state"] == state and row["period"] > 5e6]
+    timed = [row for row in own if row["state"] == state and not row["estimated"]]
+    long = [row for row in timed if row["period"] > 5e6]
     for row in long if state == "sleeping" else ():
         if waker and not row["goes_on"]:
             assert waker in symbols(row["waker"]["stack"])
