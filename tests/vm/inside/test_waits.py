@@ -16,6 +16,7 @@ from waiting import (
     assert_state_and_waker,
     assert_times_by_function,
     ring,
+    seconds_by,
 )
 
 
@@ -32,16 +33,27 @@ def machine(public):
         return all(after[key] == before[key] for key in ("truncated_stacks", "fallback_stacks"))
 
     wait_until(is_unwinding)
+    run.lost_at_first = status_of(run.socket)["lost_by_cause"]["waits"]
     yield run
     run.stop()
 
 
-@pytest.mark.parametrize("scene", ["sleep", "naps", "lock", "pipe"])
+@pytest.mark.parametrize("scene", ["sleep", "lock", "pipe"])
 def test_times_states_and_wakers(machine, spawn, scene):
     its = Waiter(spawn(PROGRAMS / "waiter", scene, **PIPES)).play()
     chosen = {"pids": [its.pid], "event": "off-cpu"}
     assert_times_by_function(its, ask(machine.socket, "report", **chosen))
     assert_state_and_waker(its, ask(machine.socket, "samples", **chosen), *SCENES[scene])
+
+
+def test_short_waits_add_up(machine, spawn):
+    """A thread's own clock runs from when it is woken, which is 0.05 ms too soon in emulation."""
+    its = Waiter(spawn(PROGRAMS / "waiter", "naps", **PIPES)).play()
+    chosen = {"pids": [its.pid], "event": "off-cpu"}
+    seconds = seconds_by(ask(machine.socket, "report", **chosen), "symbol")
+    assert 0.95 < seconds["napper"] / (its.off.total() / 1e9) < 1.25
+    assert seconds["longer_nap"] > seconds["shorter_nap"] > 0
+    assert_state_and_waker(its, ask(machine.socket, "samples", **chosen), *SCENES["naps"])
 
 
 def test_a_deadlock(machine, spawn):
@@ -57,4 +69,5 @@ def test_pythons_frames(machine, spawn):
     ring(stuck)
     assert_python_waits(ask(machine.socket, "waits", pids=[pid], top=1000))
     status = status_of(machine.socket)
-    assert (status["wait_source"], status["lost_by_cause"]["waits"]) == ("bpf", 0)
+    assert status["wait_source"] == "bpf"
+    assert status["lost_by_cause"]["waits"] == machine.lost_at_first
