@@ -269,11 +269,10 @@ def cgroup():
     (path / "inner").mkdir()
     yield path
     for name, _, _ in os.walk(path, topdown=False):
-        members = Path(name, "cgroup.procs")
-        for pid in members.read_text().split():
+        for pid in Path(name, "cgroup.procs").read_text().split():
             with suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
-        wait_until(lambda members=members: not members.read_text())
+        wait_until(lambda name=name: "populated 0" in Path(name, "cgroup.events").read_text())
         os.rmdir(name)
 
 

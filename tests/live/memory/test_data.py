@@ -245,6 +245,9 @@ def test_the_socket_and_the_client_give_the_described_fields(data_run):
         for wrong in ({"by": "word"}, {"top": -1}):
             with pytest.raises(Client.Error, match="cannot"):
                 client.shared(**wrong)
+    rows["Sample"] |= dict.fromkeys(
+        ["state", "estimated", "goes_on", "ended_by", "waker"]
+    )  # waits'
     for kind, row in rows.items():
         assert set(members[kind].type.fields) == set(row)
     for question in (("pages",), ("samples",), ("report", "--by", "object"), ("ps",), ("status",)):

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
+import varlink
 
 from harness import BIN, PIPES, PROGRAMS, Run, output, require, require_root, run
 from makers import symbols
@@ -114,6 +115,12 @@ def test_the_client_asks_about_waits(record, build):
     with Client(recorder.socket) as client:
         waits = client.waits(under="read_pipe", top=3, frames="native")
         by_state = client.report(event="wall", by="state", under="read_pipe")
+        sample = next(client.samples(event="off-cpu"))
+    with varlink.Client(f"unix:{recorder.socket}") as stock:
+        members = stock.get_interface("io.perfmapd").members
+    for kind, row in (("Wait", waits[0]), ("Waker", waits[0]["waker"])):
+        assert set(members[kind].type.fields) == set(row)
+    assert {"state", "estimated", "waker"} < set(sample) < set(members["Sample"].type.fields)
     assert [row["waker"]["comm"] for row in waits] == ["writer"] * 3
     assert by_state[0]["state"] == "sleeping"
 

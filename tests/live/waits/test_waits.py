@@ -15,7 +15,6 @@ from harness import (
     PUNCTUAL_SEGMENTS,
     as_user,
     assert_refused,
-    avoidable_losses,
     inside,
     now,
     patched,
@@ -61,6 +60,11 @@ def played(waiter, record):
     return played
 
 
+def losses(status):
+    """These programs leave CPUs idle with no tick, where the kernel throttles a clock."""
+    return status["lost"] - sum(map(status["lost_by_cause"].get, ("dropped", "throttled")))
+
+
 def deadlocked(its):
     its.begin()
     tasks = Path(f"/proc/{its.pid}/task")
@@ -76,7 +80,7 @@ def test_times_states_and_wakers_are_the_programs_own(played, scene):
     assert_times_by_function(its, run.ask("report", *OFF_CPU))
     assert_lives_add_up(its, run.ask("report", "--wall", "--by", "thread"))
     assert_state_and_waker(its, run.ask("samples", *OFF_CPU), *SCENES[scene])
-    assert avoidable_losses(run.status()) == 0
+    assert losses(run.status()) == 0
     assert {row["event"] for row in run.ask("report") + run.ask("samples")} <= {
         run.status()["event"]
     }
@@ -91,8 +95,7 @@ def throttled(cgroup):
         yield path
         for pid in (path / "cgroup.procs").read_text().split():
             os.kill(int(pid), 9)
-        wait_until(lambda: not (path / "cgroup.procs").read_text())
-        path.rmdir()
+        wait_until(lambda: run_command("rmdir", path).returncode == 0)  # once all have exited
     else:
         require((cgroup / "cpu.max").exists(), "needs the cpu controller")
         (cgroup / "cpu.max").write_text("25000 100000")
@@ -188,7 +191,7 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
     budget = max(200, 99 * os.cpu_count()) * (
         8 + (status["tracked_ns"] - status["started_ns"]) / 1e9
     )
-    assert (status["waits"] < budget, avoidable_losses(status)) == (True, 0)
+    assert (status["waits"] < budget, losses(status)) == (True, 0)
     assert "the budget has raised" in perfmapctl(*run.where(), "status").stdout
     assert "Totals are unbiased" in perfmapctl(*run.where(), "report", *OFF_CPU).stderr
     seconds = seconds_by(run.ask("report", *OFF_CPU, "--pid", crowd.pid), "symbol")
@@ -201,7 +204,7 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
 def test_threads_that_share_a_home_in_the_table_keep_their_own_lives(played):
     run, its = played("stalls", 1000)
     seconds = seconds_by(run.stop().ask("report", *OFF_CPU, "--by", "thread"), "tid")
-    assert (len(its.lives), avoidable_losses(run.status())) == (1000, 0)
+    assert (len(its.lives), losses(run.status())) == (1000, 0)
     slack = run.status()["wait_threshold_ns"] / 1e9
     assert seconds_by(run.ask("report", *OFF_CPU), "symbol")["stall"] == pytest.approx(200, rel=0.1)
     for tid, life_ns in its.lives.items():
@@ -214,7 +217,7 @@ def test_each_of_a_herd_has_its_wait_and_its_waker(played):
     assert {row["tid"] for row in waits} == its.lives.keys()
     assert {(row["waker"]["tid"], row["waker"]["comm"]) for row in waits} == {(its.pid, "waiter")}
     assert any("wait_for_all" in symbols(row["waker"]["stack"] or []) for row in waits)
-    assert avoidable_losses(run.status()) == 0
+    assert losses(run.status()) == 0
     names = {name for row in run.ask("samples", *OFF_CPU) for name in symbols(row["stack"])}
     assert not any("bpf" in name for name in names if name)
     assert run.status()["truncated_stacks"] < 15  # a new thread's first wait is not among them
@@ -287,7 +290,7 @@ def test_without_bpf_the_kernels_switch_records_serve(played, scene):
     assert_times_by_function(its, run.ask("report", *OFF_CPU))
     assert_lives_add_up(its, run.ask("report", "--wall", "--by", "thread"))
     assert "no wakers" in perfmapctl(*run.where(), "waits").stderr
-    assert (run.status()["wait_source"], avoidable_losses(run.status())) == ("switches", 0)
+    assert (run.status()["wait_source"], losses(run.status())) == ("switches", 0)
 
 
 def test_without_bpf_a_deadlock_is_seen_too(waiter, record):
