@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, kernel_map, our_map, output, rows_of, run, wait_until
-from vm.guest import PROGRAMS, exact_map, short_lives_that_nobody_sees
+from makers import symbols
+from vm.guest import PROGRAMS, ask, exact_map, short_lives_that_nobody_sees
 from vm.service import BEFORE_REBOOT, SOCKET, assert_recording, burn, burnt, gaps, show
 
 CONFIG = Path("/etc/perfmapd/config.toml")
@@ -81,6 +82,19 @@ def test_it_is_restarted_when_it_dies_or_hangs(how, result):
     assert f"with result '{result}'" in output("journalctl", f"INVOCATION_ID={invocation}")
     assert gaps() == [*before, "crashed"]
     assert burnt(result).keys() == counts.keys()
+
+
+def test_the_hardened_unit_can_follow_waits():
+    plain = CONFIG.read_text()
+    CONFIG.write_text(plain.replace("off_cpu = false", "off_cpu = true"))
+    output("systemctl", "restart", "perfmapd")
+    CONFIG.write_text(plain)
+
+    def journald_is_seen_to_wait():
+        waits = ask(SOCKET, "waits", comm="systemd-journal", idle_threads=True)
+        return any("sd_event_wait" in symbols(row["stack"]) for row in waits if row["goes_on"])
+
+    wait_until(journald_is_seen_to_wait)
 
 
 def test_it_records_again_after_all_that():
