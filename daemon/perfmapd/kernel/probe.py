@@ -162,11 +162,12 @@ class Probe:
 
     def skips(self) -> int:
         """Counts the calls that passed an fentry program while another was preempted in it."""
+        takers = _stack_takers(self._program.fds)
         hooked = (name.removeprefix("hook:") for name in self._program.fds if "hook:" in name)
         facts = (
             Path(f"/proc/self/fdinfo/{self._program.fds[name]}").read_text()
             for name in hooked
-            if name not in _stack_takers(self._program.fds)  # which lose no change
+            if name not in takers  # which lose no change
         )
         return sum(int(count) for text in facts for count in _SKIPS.findall(text))
 
