@@ -217,6 +217,8 @@ def test_each_of_a_herd_has_its_wait_and_its_waker(played):
     assert {row["tid"] for row in waits} == its.lives.keys()
     assert {(row["waker"]["tid"], row["waker"]["comm"]) for row in waits} == {(its.pid, "waiter")}
     assert any("wait_for_all" in symbols(row["waker"]["stack"] or []) for row in waits)
+    text = perfmapctl(*run.where(), "waits", "--under", "wait_for_all", "-n", 150).stdout
+    assert ("woken by" in text, "not recorded" in text) == (True, False)
     assert losses(run.status()) == 0
     names = {name for row in run.ask("samples", *OFF_CPU) for name in symbols(row["stack"])}
     assert not any("bpf" in name for name in names if name)

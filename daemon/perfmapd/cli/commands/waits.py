@@ -48,7 +48,7 @@ def _lines(row: WaitRow) -> Iterator[str]:
     yield f"{_thread(row)} {_DOING[row['state']]} for {length} from {since}{end}"
     yield from _indented(row["stack"])
     if waker := row["waker"]:
-        yield f"  woken by {_thread(waker)}" + ", which was not recorded" * (waker["stack"] is None)
+        yield f"  woken by {_thread(waker)}" + ", which was not recorded" * (waker["comm"] is None)
         yield from () if waker["stack"] is None else _indented(waker["stack"])
     elif row["ended_by"]:
         is_hidden = row["ended_by"] == "thread"
