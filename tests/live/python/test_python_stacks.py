@@ -156,4 +156,6 @@ def test_a_flood_of_names_is_bounded_and_none_is_wrong(record):
     assert run.status()["lost_python_stacks"]["no_room"] > 100
     names = {frame["symbol"] for sample in samples for frame in sample["stack"]}
     assert 3 << 20 < sum(map(len, names)) < 5 << 20
-    assert str(SCENES) in {frame["path"] for frame in samples[-1]["stack"]}
+    # A function keeps its name when the room runs out. One first seen after that has none.
+    late = [sample for sample, _ in held(samples, truths)][-100:]
+    assert sum(str(SCENES) in {frame["path"] for frame in s["stack"]} for s in late) >= 95
