@@ -9,6 +9,7 @@ import signal
 import sqlite3
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -339,4 +340,7 @@ def _explained(error: OSError | sqlite3.Error) -> PerfmapdError:
             f"cannot store the recording: {error}. What was stored before still opens.\n"
             "Free some space, or name a directory on another disk with --state-dir."
         )
-    return PerfmapdError(f"cannot record: {error}.\n{system.SEE_DOCTOR}")
+    # An errno alone does not say which of many calls has failed.
+    calls = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+    where = " < ".join(name for name in calls[:-4:-1] if name != "checked")
+    return PerfmapdError(f"cannot record: {error}, in {where}.\n{system.SEE_DOCTOR}")
