@@ -67,7 +67,7 @@ def is_kernel_address(address: int) -> bool:
 
 
 def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> list[RawFrame]:
-    """Lists the frames of code in a sample's stack, leaf first.
+    """Lists the frames in a sample's stack, leaf first, with a MARKER where some are missing.
 
     Addresses after a marker that is not known, such as a guest's, are left out.
     """
@@ -80,7 +80,9 @@ def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> list[RawFrame
     for word in callers:
         if word >= LOWEST_MARKER:
             kind, step_back = _CONTEXTS.get(word), int(word == CALLERS_MARKER)
-            is_past_gap |= word == GAP_MARKER
+            if word == GAP_MARKER:
+                is_past_gap = True
+                frames.append((FrameKind.MARKER, 0, 0))
             if is_python := word == PYTHON_MARKER:
                 evaluator = frames.pop()[1] if frames and not is_past_gap else 0
         elif is_python:

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections import Counter
+from itertools import dropwhile
 
 import pytest
 
@@ -20,7 +21,7 @@ from cpython import (
     python_frames,
     record_scenes,
 )
-from harness import PIPES, PROGRAMS, SHORT_SEGMENTS, remove_perf_maps, require_root, rows_of
+from harness import PIPES, PROGRAMS, PUNCTUAL_SEGMENTS, remove_perf_maps, require_root, rows_of
 from perfmapd.runtimes.python.builds import layouts
 
 
@@ -81,6 +82,12 @@ def test_python_is_whole_however_short_the_native_stack(record, version, flags):
     assert "[truncated]" not in {row["path"] for row in run.ask("report", "--frames", "python")}
     # Where C is missing between two frames, neither passes for the other's caller.
     assert "[truncated]" in {row["path"] for row in run.ask("report") if row["total_share"] > 0.2}
+    stacks = [sample["stack"] for sample, _ in held(run.ask("samples"), truths)]
+    past_gaps = [list(dropwhile(lambda f: f["path"] != "[truncated]", s))[1:] for s in stacks]
+    assert sum(map(bool, past_gaps)) > 0.9 * len(stacks)
+    assert {frame["kind"] for frames in past_gaps for frame in frames} == {"python"}
+    for sample in run.ask("samples", "--frames", "native"):
+        assert "[truncated]" not in {frame["path"] for frame in sample["stack"]}
 
 
 def test_a_stack_that_is_too_deep_keeps_its_innermost_frames_and_says_so(record):
@@ -110,7 +117,7 @@ def test_a_subinterpreter_is_shown_above_the_one_that_runs_it(record):
 
 
 def test_each_segment_has_its_own_names_and_needs_no_file(record, tmp_path):
-    run, truths = record_scenes(record, SYSTEM, 2, "generator", prefix=SHORT_SEGMENTS)
+    run, truths = record_scenes(record, SYSTEM, 2, "generator", prefix=PUNCTUAL_SEGMENTS)
     segments = sorted((run.state / "segments").iterdir())
     for segment in segments[: len(segments) // 2]:
         shutil.rmtree(segment)

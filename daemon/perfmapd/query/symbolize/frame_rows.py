@@ -13,6 +13,7 @@ from perfmapd.native.samples import (
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.rows import FrameRow
 from perfmapd.query.symbolize.frame_filter import shows_truncation
+from perfmapd.query.symbolize.names import GAP
 from perfmapd.query.symbolize.naming import NamedFrame
 
 TRUNCATED: FrameRow = {"address": None, "symbol": None, "path": "[truncated]", "kind": "native"}
@@ -32,7 +33,13 @@ def shown_frames(
     frames = [(name.kind_of(kind), address, name) for kind, address, name in stack]
     if not access.is_whole:
         frames = [f for index, f in enumerate(frames) if access.shows_frame(f[0], not index)]
-    return frames if kinds is KINDS_OF_CODE else [frame for frame in frames if frame[0] in kinds]
+    if kinds is KINDS_OF_CODE:
+        return frames
+    wanted = kinds | {FrameKind.MARKER} if shows_truncation(kinds) else kinds
+    frames = [frame for frame in frames if frame[0] in wanted]
+    # A gap stands only between two frames.
+    ends = 0, len(frames) - 1
+    return [frame for index, frame in enumerate(frames) if frame[2] is not GAP or index not in ends]
 
 
 def frame_rows(
@@ -50,6 +57,8 @@ def frame_rows(
             "path": name.path,
             "kind": str(kind),
         }
+        if name is GAP:
+            frame = TRUNCATED
         frames.append(
             {**frame, **name.source_lines()} if lines or (python_lines and is_python) else frame
         )

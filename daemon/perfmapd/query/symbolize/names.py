@@ -45,4 +45,5 @@ class Name:
 
 
 NOT_CODE = Name(None, reason="no executable mapping holds it")
+GAP = Name("[truncated]")  # frames are missing between two that are known
 NO_STACK = Name("[no stack]", "[no stack]")

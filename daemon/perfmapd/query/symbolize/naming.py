@@ -28,7 +28,7 @@ from perfmapd.query.processes import Process
 from perfmapd.query.symbolize.file_names import FileNames
 from perfmapd.query.symbolize.generated import GeneratedCode, RunSymbols
 from perfmapd.query.symbolize.kernel_names import KernelNames
-from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
+from perfmapd.query.symbolize.names import GAP, NO_STACK, NOT_CODE, Name
 from perfmapd.query.timeline import Timeline
 from perfmapd.store.index import NOT_ELF, VDSO_KEY, Image, image_at
 from perfmapd.store.segment import Segment
@@ -109,6 +109,8 @@ class Namer:
             return self._python_names.get(call) or self._of_python(call)
         if code and (life := code.holder(call, time_ns)):
             return self.of_mapped(code, life, call, time_ns)
+        if kind is FrameKind.MARKER:
+            return GAP
         return NO_STACK if call == NO_STACK_IP else NOT_CODE
 
     def _of_python(self, word: int) -> Name:
