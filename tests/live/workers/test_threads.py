@@ -134,6 +134,7 @@ def stalled_among(names, log):
 
 def test_a_file_whose_opening_hangs_holds_up_no_other_device(record, build, mounted):
     hung = shutil.copy(plugin(build, "alpha"), mounted("tmpfs"))
+    other = plugin(build, "gamma")  # a file that is opened late must be older than its mapping
     is_hung = f"lambda _, event, relative: event.mapping.backing.path == b'{hung}'"
     prefix = patched(
         QUICK_STALLS, f"before('recorder.binaries.opener.Opener._open', hang, {is_hung})"
@@ -141,7 +142,7 @@ def test_a_file_whose_opening_hangs_holds_up_no_other_device(record, build, moun
     run = record(*NO_PROBE, "--", build("puppet.c"), prefix=prefix, **PIPES).begun()
     puppet = Puppet(run.process)
     puppet.do("plugin", 50, 0, 0, 0, hung, "alpha")
-    puppet.do("plugin", 300, 0, 0, 0, plugin(build, "gamma"), "gamma")
+    puppet.do("plugin", 300, 0, 0, 0, other, "gamma")
     wait_until(lambda: "binary opener" in run.status()["stalled_workers"])
     puppet.quit()
     shares = run.wait().shares()
