@@ -249,7 +249,7 @@ enum {
     PM_NO_STACK = -4011,
 
     // Python's frames follow. They take the place of the native frame before, which runs them.
-    PM_CONTEXT_PYTHON = -4020,
+    PM_CONTEXT_RUNTIME = -4020,
     PM_CONTEXT_CALLERS = -4021,  // the user's return addresses go on
     PM_GAP = -4022,  // native frames are missing here, and what follows takes the place of none
     PM_RUNTIME_CUT = -4023,  // the interpreter's outer frames are missing too

@@ -9,7 +9,7 @@
 enum frame_kind {
     FRAME_USER,
     FRAME_KERNEL,
-    FRAME_PYTHON,   // no address, but a function and a line
+    FRAME_NAMED,   // no address, but a function and a line
     FRAME_UNKNOWN,  // an address after a marker that is not known, such as a guest's
     FRAME_MARKER,   // no address, but one of PM_ENDS_*, PM_GAP or PM_RUNTIME_CUT
 };
@@ -40,7 +40,7 @@ static inline bool is_ending(uint64_t marker) {
 }
 
 static inline bool is_of_runtime(uint64_t marker) {
-    return marker >= (uint64_t)PM_RUNTIME_CUT && marker <= (uint64_t)PM_CONTEXT_PYTHON;
+    return marker >= (uint64_t)PM_RUNTIME_CUT && marker <= (uint64_t)PM_CONTEXT_RUNTIME;
 }
 
 static inline enum frame_kind context_after(uint64_t marker) {
@@ -48,7 +48,7 @@ static inline enum frame_kind context_after(uint64_t marker) {
         return FRAME_USER;
     if (marker == (uint64_t)PM_CONTEXT_KERNEL)
         return FRAME_KERNEL;
-    return marker == (uint64_t)PM_CONTEXT_PYTHON ? FRAME_PYTHON : FRAME_UNKNOWN;
+    return marker == (uint64_t)PM_CONTEXT_RUNTIME ? FRAME_NAMED : FRAME_UNKNOWN;
 }
 
 // Reads the next frame outwards, or returns false at the end.
@@ -67,7 +67,7 @@ static inline bool next_frame(struct frame_reader *reader, struct stack_frame *f
         }
         reader->context = context_after(word);
         is_return = word == (uint64_t)PM_CONTEXT_CALLERS;
-        replaces = reader->context == FRAME_PYTHON && !reader->is_past_gap;
+        replaces = reader->context == FRAME_NAMED && !reader->is_past_gap;
     }
     return false;
 }

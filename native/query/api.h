@@ -17,7 +17,7 @@ struct pm_thread {
     uint32_t pid, tid, event;
 };
 
-enum pm_site_kind { PM_USER_SITE, PM_KERNEL_SITE, PM_PYTHON_SITE, PM_MARKER_SITE };
+enum pm_site_kind { PM_USER_SITE, PM_KERNEL_SITE, PM_FUNCTION_SITE, PM_MARKER_SITE };
 
 // A caller's address is within its call. Only the user's sites have a pid. Python's have a function
 // and a line for an address. A marker is PM_GAP or, as the outermost of a truncated stack,

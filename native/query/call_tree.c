@@ -118,9 +118,9 @@ static uint32_t list_sites(const struct pm_sample *sample, uint32_t max, struct 
                 site_in(sample, frame.address - frame.is_return, frame.kind == FRAME_KERNEL, true);
             ending = 0;
             break;
-        case FRAME_PYTHON:
+        case FRAME_NAMED:
             count -= frame.replaces;
-            sites[count] = (struct pm_site){frame.address, 0, PM_PYTHON_SITE, count > 0};
+            sites[count] = (struct pm_site){frame.address, 0, PM_FUNCTION_SITE, count > 0};
             count++;
             break;
         case FRAME_UNKNOWN:

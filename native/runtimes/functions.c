@@ -78,9 +78,9 @@ static bool is_text(uint16_t size, uint8_t width) {
     return (width == 1 || width == 2 || width == 4) && size % width == 0;
 }
 
-bool functions_describe(struct functions *functions, const struct pm_python_code *code,
+bool functions_describe(struct functions *functions, const struct pm_description *code,
                         size_t size) {
-    size_t header_size = offsetof(struct pm_python_code, bytes);
+    size_t header_size = offsetof(struct pm_description, bytes);
     if (size < header_size || !is_text(code->name_size, code->name_width) ||
         !is_text(code->file_size, code->file_width))
         return false;

@@ -39,7 +39,7 @@ struct functions {
 };
 
 // Takes a description of that many bytes. Returns false if it is malformed.
-bool functions_describe(struct functions *functions, const struct pm_python_code *code,
+bool functions_describe(struct functions *functions, const struct pm_description *code,
                         size_t size);
 // Adds what one sample earns to a user's budget for names.
 void functions_note_sample(struct functions *functions, uint32_t uid);

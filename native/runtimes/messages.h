@@ -70,7 +70,7 @@ enum {
 
 enum { PM_ONLY_THREAD = 1 };  // in the place of a thread pointer
 
-enum pm_message { PM_PYTHON_STACK = 1, PM_PYTHON_CODE = 2 };
+enum pm_message { PM_PYTHON_STACK = 1, PM_DESCRIPTION = 2 };
 
 struct pm_python_frame {
     uint64_t key;     // of its code
@@ -94,10 +94,10 @@ struct pm_python_stack {
 };
 
 // In bytes. What is longer is cut.
-enum { PM_MAX_PYTHON_TEXT = 4092, PM_MAX_PYTHON_LINES = 16383 };
+enum { PM_LONGEST_FUNCTION_TEXT = 4092, PM_LONGEST_LINE_TABLE = 16383 };
 
 // A code object, at first sight.
-struct pm_python_code {
+struct pm_description {
     uint32_t raw_size;
     uint8_t message, minor;
     uint8_t name_width, file_width;  // of a character, in bytes

@@ -8,7 +8,7 @@ bool python_take_message(struct python_stacks *python, const void *message, size
     size_t header_size = offsetof(struct pm_python_stack, frames);
     if (size <= offsetof(struct pm_python_stack, message))
         return false;
-    if (stack->message == PM_PYTHON_CODE)
+    if (stack->message == PM_DESCRIPTION)
         return functions_describe(&python->functions, message, size);
     if (stack->message != PM_PYTHON_STACK || size < header_size ||
         stack->shortfall >= PM_SHORTFALLS || stack->count > PM_MAX_PYTHON_FRAMES ||
@@ -58,7 +58,7 @@ const struct runtime_stack *python_stack_in(struct python_stacks *python, const 
     }
     struct runtime_stack *stack = (void *)python->stack.bytes;
     *stack = (struct runtime_stack){
-        .context = (uint64_t)PM_CONTEXT_PYTHON,
+        .context = (uint64_t)PM_CONTEXT_RUNTIME,
         .evaluator = message->evaluator,
         .evaluator_size = message->evaluator_size,
         .has_stubs = message->minor >= FIRST_WITH_STUBS,

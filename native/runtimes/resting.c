@@ -18,7 +18,7 @@ struct resting_reader {
     struct walk walk;
     struct other_memory *memory;
     u64 described[DESCRIBED_SLOTS];
-    struct pm_python_code description;
+    struct pm_description description;
 };
 
 static _Thread_local struct resting_reader *current;
@@ -50,7 +50,7 @@ static u64 *described_slot(u64 key) {
     return &current->described[key % DESCRIBED_SLOTS];
 }
 
-static struct pm_python_code *room_for_description(void) {
+static struct pm_description *room_for_description(void) {
     return &current->description;
 }
 

@@ -11,7 +11,7 @@
     (struct runtime_frame[]){__VA_ARGS__}, LENGTH(((struct runtime_frame[]){__VA_ARGS__}))
 
 enum { HOT = 0x1010, COLD = 0x900, SORT = 0x3000, CALL = 0x4000, START = 0x5000 };
-enum { PY = PM_CONTEXT_PYTHON, C = PM_CONTEXT_CALLERS, WHOLE = PM_ENDS_AT_ENTRY };
+enum { PY = PM_CONTEXT_RUNTIME, C = PM_CONTEXT_CALLERS, WHOLE = PM_ENDS_AT_ENTRY };
 
 static struct python_stacks python;
 static struct weaver weaver;
@@ -79,8 +79,8 @@ static void nothing_passes_for_the_caller_of_a_stack_that_was_cut(void) {
 }
 
 static void describe(uint32_t uid, uint64_t key, uint16_t name_size) {
-    static struct pm_python_code code;
-    code = (struct pm_python_code){.message = PM_PYTHON_CODE,
+    static struct pm_description code;
+    code = (struct pm_description){.message = PM_DESCRIPTION,
                                    .minor = 9,
                                    .name_width = 1,
                                    .file_width = 1,

@@ -2,13 +2,13 @@
 #include <stdint.h>
 #include <time.h>
 
-enum { PYTHON_MARKER = -4020, LINE_BITS = 24, FRAMES = 100 };
+enum { RUNTIME_MARKER = -4020, LINE_BITS = 24, FRAMES = 100 };
 
 static __attribute__((noinline)) void spin(void) {
     uint64_t records[FRAMES][2];
     for (uint64_t i = 0; i < FRAMES; i++) {
         records[i][0] = i + 1 < FRAMES ? (uint64_t)records[i + 1] : 0;
-        records[i][1] = i ? i << LINE_BITS : (uint64_t)PYTHON_MARKER;
+        records[i][1] = i ? i << LINE_BITS : (uint64_t)RUNTIME_MARKER;
     }
     volatile uint64_t *own = __builtin_frame_address(0);
     uint64_t outer = own[0];

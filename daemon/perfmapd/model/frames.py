@@ -10,7 +10,7 @@ LOWEST_MARKER = 2**64 - 4095
 USER_MARKER = 2**64 - 512
 KERNEL_MARKER = 2**64 - 128
 # The markers of an interpreter's frames, which native/records.h explains.
-PYTHON_MARKER, CALLERS_MARKER, GAP_MARKER, CUT_MARKER = (2**64 - 4020 - n for n in range(4))
+RUNTIME_MARKER, CALLERS_MARKER, GAP_MARKER, CUT_MARKER = (2**64 - 4020 - n for n in range(4))
 _LINE_BITS = 24
 
 
@@ -29,7 +29,7 @@ _CONTEXTS = {
     USER_MARKER: FrameKind.NATIVE,
     CALLERS_MARKER: FrameKind.NATIVE,
     KERNEL_MARKER: FrameKind.KERNEL,
-    PYTHON_MARKER: FrameKind.PYTHON,
+    RUNTIME_MARKER: FrameKind.PYTHON,
 }
 
 # Its kind, its address, and what to name it by. There are millions, so it is a plain tuple. That of
@@ -80,10 +80,8 @@ def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> list[RawFrame
     for word in callers:
         if word >= LOWEST_MARKER:
             kind, step_back = _CONTEXTS.get(word), int(word == CALLERS_MARKER)
-            if word == GAP_MARKER:
-                is_past_gap = True
-                frames.append((FrameKind.MARKER, 0, 0))
-            if is_python := word == PYTHON_MARKER:
+            is_past_gap |= word == GAP_MARKER
+            if is_python := word == RUNTIME_MARKER:
                 evaluator = frames.pop()[1] if frames and not is_past_gap else 0
         elif is_python:
             frames.append((FrameKind.PYTHON, evaluator, word))

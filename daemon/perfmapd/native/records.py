@@ -64,7 +64,7 @@ OBSERVED_AT_END: int = lib.PM_OBSERVED_AT_END
 SMALL_STACK: int = lib.PM_SMALL_STACK  # in bytes
 MEDIUM_STACK: int = lib.PM_MEDIUM_STACK
 STACKS_A_SECOND: int = lib.PM_STACKS_A_SECOND
-LONGEST_FUNCTION_TEXT: int = lib.PM_MAX_PYTHON_TEXT  # in bytes
+LONGEST_FUNCTION_TEXT: int = lib.PM_LONGEST_FUNCTION_TEXT  # in bytes
 
 # The states in the probe's table of targets.
 TARGET_HINTS: int = lib.PM_TARGET_HINTS

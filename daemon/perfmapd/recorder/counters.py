@@ -7,7 +7,7 @@ from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
 from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.naming import Naming
-from perfmapd.recorder.pacing import Pace
+from perfmapd.workers.pacing import Pace
 from perfmapd.recorder.probe_skips import ProbeSkips
 from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.targets.hotplug import Hotplug

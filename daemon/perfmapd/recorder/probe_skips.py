@@ -6,7 +6,7 @@ always tell beforehand.
 
 import time
 
-from perfmapd.recorder.pacing import Pace
+from perfmapd.workers.pacing import Pace
 from perfmapd.recorder.targets.targets import Tools
 
 

@@ -21,7 +21,7 @@ from perfmapd.recorder.counters import Counters
 from perfmapd.recorder.crowding import CrowdingWatch
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
-from perfmapd.recorder.pacing import Backoff
+from perfmapd.workers.pacing import Backoff
 from perfmapd.recorder.probe_skips import ProbeSkips
 from perfmapd.recorder.procfs.page_migrations import PageMigrationPoller
 from perfmapd.recorder.procfs.reader import ProcfsReader

@@ -5,7 +5,7 @@ import structlog
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
-from perfmapd.recorder.pacing import Pace
+from perfmapd.workers.pacing import Pace
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.writer import StoreWriter
 

@@ -80,14 +80,14 @@ INLINE int is_text(struct walk *w, u64 offset) {
 // Sends the code object's texts. Returns any shortfall.
 static u64 describe(void *ctx, struct walk *w) {
     const struct pm_python_layout *layout = &w->build.layout;
-    struct pm_python_code *code = room_for_description();
+    struct pm_description *code = room_for_description();
     if (!code || w->described_bytes > MOST_DESCRIBED_BYTES)
         return PM_NO_ROOM;
     if (!(is_text(w, layout->code_name) & is_text(w, layout->code_file)))
         return PM_HALF_BUILT;
-    u64 name_size = at_most(w->name.size, PM_MAX_PYTHON_TEXT, 4095);
-    u64 file_size = at_most(w->file.size, PM_MAX_PYTHON_TEXT, 4095);
-    u64 lines_size = at_most(w->lines.size, PM_MAX_PYTHON_LINES, 16383);
+    u64 name_size = at_most(w->name.size, PM_LONGEST_FUNCTION_TEXT, 4095);
+    u64 file_size = at_most(w->file.size, PM_LONGEST_FUNCTION_TEXT, 4095);
+    u64 lines_size = at_most(w->lines.size, PM_LONGEST_LINE_TABLE, 16383);
     read_user(w, code->bytes, name_size, w->name.address);
     read_user(w, code->bytes + name_size, file_size, w->file.address);
     if (w->faults)
@@ -95,7 +95,7 @@ static u64 describe(void *ctx, struct walk *w) {
     u64 failed =
         copy_from_target(code->bytes + name_size + file_size, lines_size, w->lines.address);
     lines_size = opaque(lines_size * (1 - opaque(failed >> 63))) & 16383;
-    code->message = PM_PYTHON_CODE;
+    code->message = PM_DESCRIPTION;
     code->minor = w->build.minor;
     code->name_width = w->name.width;
     code->file_width = w->file.width;

@@ -20,7 +20,7 @@ BPF_PERF_OUTPUT(messages);
 BPF_ARRAY(settings, u32, 2);
 BPF_ARRAY(for_samples, u32, 1);              // 0 in the copies that hooks have
 BPF_ARRAY(described, u64, DESCRIBED_SLOTS);  // keys, by their low bits
-BPF_PERCPU_ARRAY(descriptions, struct pm_python_code, 1);
+BPF_PERCPU_ARRAY(descriptions, struct pm_description, 1);
 BPF_ARRAY(thread_states, u64, THREAD_SLOTS);  // by tid: where it was last found
 
 static u64 is_for_samples(void) {
@@ -61,7 +61,7 @@ static u64 *described_slot(u64 key) {
     return described.lookup(&slot);
 }
 
-static struct pm_python_code *room_for_description(void) {
+static struct pm_description *room_for_description(void) {
     u32 first = 0;
     return descriptions.lookup(&first);
 }

@@ -14,7 +14,7 @@ static long copy_from_target(void *to, u64 size, u64 address);
 static long copy_own(void *to, u64 size, const void *from);
 static long send_message(void *ctx, void *message, u64 size);
 static u64 *described_slot(u64 key);  // which holds the key if that code has been described
-static struct pm_python_code *room_for_description(void);
+static struct pm_description *room_for_description(void);
 
 // The parts of a code object's name, file and line table that go into its key.
 struct excerpts {

@@ -7,7 +7,7 @@ from perfmapd.model.frames import (
     GAP_MARKER,
     KERNEL_MARKER,
     LOWEST_MARKER,
-    PYTHON_MARKER,
+    RUNTIME_MARKER,
     USER_MARKER,
     FrameKind,
     frames_of,
@@ -32,8 +32,8 @@ def test_a_stack_divides_at_the_user_marker_and_a_return_address_is_named_by_its
 
 
 def test_pythons_frames_take_their_evaluators_place_and_past_a_gap_they_take_none():
-    inner = [TEXT + 32, PYTHON_MARKER, 7, 8, CALLERS_MARKER, TEXT + 64]
-    assert frames_of(TEXT, False, [*inner, GAP_MARKER, PYTHON_MARKER, 9]) == [
+    inner = [TEXT + 32, RUNTIME_MARKER, 7, 8, CALLERS_MARKER, TEXT + 64]
+    assert frames_of(TEXT, False, [*inner, GAP_MARKER, RUNTIME_MARKER, 9]) == [
         (NATIVE, TEXT, TEXT),
         (PYTHON, TEXT + 32, 7),
         (PYTHON, TEXT + 32, 8),
@@ -45,8 +45,7 @@ def test_pythons_frames_take_their_evaluators_place_and_past_a_gap_they_take_non
 
 def test_an_address_after_a_marker_that_is_not_known_is_left_out():
     known = {KERNEL_MARKER: [KERNEL], USER_MARKER: [NATIVE], CALLERS_MARKER: [NATIVE]}
-    known[GAP_MARKER] = [FrameKind.MARKER]
-    for marker in set(range(LOWEST_MARKER, 2**64)) - {PYTHON_MARKER}:
+    for marker in set(range(LOWEST_MARKER, 2**64)) - {RUNTIME_MARKER}:
         kinds = [kind for kind, _, _ in frames_of(TEXT, False, [marker, TEXT])]
         assert kinds == [NATIVE, *known.get(marker, [])]
         assert not is_kernel_address(marker)

@@ -89,7 +89,7 @@ class MapStacks:
 
     @cached_property
     def _namer(self) -> Namer:
-        return Namer(self._context, self._segment, self._lines, with_python_lines=True)
+        return Namer(self._context, self._segment, self._lines, with_runtime_lines=True)
 
     def may_show(self, taken: Taken) -> bool:
         return self._access.allows(taken.process.fact.id, taken.sample.time_ns)
@@ -142,7 +142,7 @@ class MapStacks:
 
     def rows_of(self, frames: list[NamedFrame]) -> list[FrameRow]:
         shown = shown_frames(frames, self._kernel_access, self._kinds)
-        return frame_rows(shown, self._kernel_access, self._lines, python_lines=True)
+        return frame_rows(shown, self._kernel_access, self._lines, runtime_lines=True)
 
 
 def rows_of(maker: Maker | None) -> list[FrameRow] | None:

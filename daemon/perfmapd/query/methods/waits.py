@@ -87,7 +87,7 @@ def _longest_rows(
     lines: bool,
 ) -> Iterator[WaitRow]:
     """Names waits, longest first, until enough of them are under the function that is sought."""
-    namer = Namer(context, part.segment, lines, with_python_lines=True)
+    namer = Namer(context, part.segment, lines, with_runtime_lines=True)
     found.sort(key=lambda wait: -wait.length_ns)
     chosen = []
     step = _BATCH if selection.under else count

@@ -43,7 +43,7 @@ def shown_frames(
 
 
 def frame_rows(
-    stack: list[NamedFrame], access: KernelAccess, lines: bool, python_lines: bool = False
+    stack: list[NamedFrame], access: KernelAccess, lines: bool, runtime_lines: bool = False
 ) -> list[FrameRow]:
     frames: list[FrameRow] = []
     is_whole = access.is_whole  # which saves a call for each frame
@@ -60,7 +60,7 @@ def frame_rows(
         if name is GAP:
             frame = TRUNCATED
         frames.append(
-            {**frame, **name.source_lines()} if lines or (python_lines and is_python) else frame
+            {**frame, **name.source_lines()} if lines or (runtime_lines and is_python) else frame
         )
     return frames
 

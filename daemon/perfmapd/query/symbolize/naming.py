@@ -60,9 +60,9 @@ class Namer:
         context: Context,
         segment: Segment,
         with_lines: bool = False,
-        with_python_lines: bool = False,
+        with_runtime_lines: bool = False,
     ) -> None:
-        self._with_python_lines = with_lines or with_python_lines
+        self._with_runtime_lines = with_lines or with_runtime_lines
         access = KernelAccess(context.viewer)
         self.kernel = KernelNames(context.recording.directory, segment, access)
         self._context, self._segment, self._with_lines = context, segment, with_lines
@@ -118,7 +118,7 @@ class Namer:
         name = self._python_names[word] = Name(None, reason="its function was not stored")
         if function := self._segment.function(number):
             name.become(Name(function[1], function[0], "python"))
-            if self._with_python_lines:
+            if self._with_runtime_lines:
                 name.places = ((None, name.path, line or None),)
         return name
 

@@ -10,7 +10,7 @@ from perfmapd.model.mapping import FOREVER, Mapping
 from perfmapd.native.call_tree import (
     KERNEL_SITE,
     MARKER_SITE,
-    PYTHON_SITE,
+    FUNCTION_SITE,
     SKIP,
     SOUGHT,
     STACKED_BYTES,
@@ -36,7 +36,7 @@ from perfmapd.query.symbolize.python_notes import PythonNotes
 from perfmapd.query.symbolize.renamings import Renamings
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
-_KINDS = {USER_SITE: FrameKind.NATIVE, KERNEL_SITE: FrameKind.KERNEL, PYTHON_SITE: FrameKind.PYTHON}
+_KINDS = {USER_SITE: FrameKind.NATIVE, KERNEL_SITE: FrameKind.KERNEL, FUNCTION_SITE: FrameKind.PYTHON}
 
 
 class Detail(NamedTuple):
@@ -184,7 +184,7 @@ class Stacks:
             return SKIP
         is_backdated = self._detail.backdating and name.is_backdated and not is_caller
         frame = Frame(name.symbol, name.path, kind, is_backdated, name.places)
-        has_address = site_kind != PYTHON_SITE and name is not NO_STACK
+        has_address = site_kind != FUNCTION_SITE and name is not NO_STACK
         if self._detail.addresses and has_address and self._access.shows_address(address, kind):
             frame = frame._replace(address=address)
             if mapping:

@@ -63,7 +63,7 @@ class Wakers:
     def rows_of(self, sample: Sample, stack: list[NamedFrame]) -> list[FrameRow]:
         """Gives a stack's frames. One that ends early has a last frame that says so."""
         shown = shown_frames(stack, self._access, self._kinds)
-        rows = frame_rows(shown, self._access, self._lines, python_lines=True)
+        rows = frame_rows(shown, self._access, self._lines, runtime_lines=True)
         return rows + [TRUNCATED] * bool(truncation_of(sample, self._kinds)[0])
 
     def _row(self, waker: Sample) -> WakerRow | None:

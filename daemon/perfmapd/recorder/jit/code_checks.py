@@ -21,7 +21,7 @@ from perfmapd.model.jit_symbols import (
 from perfmapd.model.mapping import FOREVER
 from perfmapd.model.ranges import Ranges
 from perfmapd.recorder.jit.programs import Program, Programs
-from perfmapd.recorder.pacing import Budget
+from perfmapd.workers.pacing import Budget
 
 _INTERVAL_NS = 500_000_000
 _ANSWERING_SECONDS = 0.5  # of checking, for one query

@@ -18,7 +18,7 @@ from perfmapd.model.procmaps import parse_maps
 from perfmapd.recorder.jit.finder import Finder, FinderTools
 from perfmapd.recorder.jit.findings import MAX_FINDINGS, Findings, FoundImage
 from perfmapd.recorder.jit.programs import Program
-from perfmapd.recorder.pacing import Backoff, Budget
+from perfmapd.workers.pacing import Backoff, Budget
 from perfmapd.symbols.copied_text import PAGE
 from perfmapd.times import SECOND
 

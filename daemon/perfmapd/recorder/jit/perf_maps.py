@@ -18,7 +18,7 @@ from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS, PerfMapWatcher, 
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile
 from perfmapd.recorder.jit.programs import Program, Programs
-from perfmapd.recorder.pacing import Backoff
+from perfmapd.workers.pacing import Backoff
 from perfmapd.times import SECOND
 
 LARGEST = 1 << 30

@@ -24,7 +24,7 @@ from perfmapd.recorder.jit.finder import FinderTools
 from perfmapd.recorder.jit.inspector import Inspector
 from perfmapd.recorder.jit.perf_maps import PerfMaps
 from perfmapd.recorder.jit.programs import Counts, Program, Programs
-from perfmapd.recorder.pacing import Budget
+from perfmapd.workers.pacing import Budget
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.journal import decode_events

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perfmapd.kernel.pagemap import read_pfns
 from perfmapd.native.drain import Drain
-from perfmapd.recorder.pacing import Pace
+from perfmapd.workers.pacing import Pace
 from perfmapd.store.journal import pfns_record
 
 _LONGEST_SILENCE = 64  # rounds

@@ -9,7 +9,7 @@ from graphlib import TopologicalSorter
 from perfmapd.kernel import cgroup, proc
 from perfmapd.kernel.files.inode_facts import InodeFacts
 from perfmapd.model.facts import ProcfsRequests
-from perfmapd.recorder.pacing import Pace
+from perfmapd.workers.pacing import Pace
 from perfmapd.store import journal
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers import heartbeat

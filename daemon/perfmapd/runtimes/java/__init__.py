@@ -1,0 +1,1 @@
+"""Reads Java frames out of a running HotSpot JVM."""

@@ -1,0 +1,274 @@
+#include "java/crossing.h"
+
+// Of an interpreted frame, in words below its frame pointer.
+enum { SENDER_SLOT = 1, METHOD_SLOT = 3, X86_BYTECODE_SLOT = 8, ARM64_BYTECODE_SLOT = 9 };
+enum { ARM64_EXPRESSION_STACK = 20 };  // the register. On x86_64 it is the stack pointer
+enum { NEARBY_BYTES = 256 };           // the interpreter calls the JVM by way of a call to itself
+
+static void fall_short(struct crossing *c, uint8_t shortfall) {
+    c->shortfall = c->shortfall ?: shortfall;
+}
+
+// ---- Which JVM, and whether it can be believed ----
+
+static struct jvm *find_jvm(struct crossing *c) {
+    struct java_sites *sites = &c->stage->sites;
+    const struct pm_code *lowest = &((const struct code_range *)c->map->ranges.bytes)->code;
+    struct pm_java_request request = {lowest->start ^ lowest->mapped_ns, c->sample->pid,
+                                      PM_JAVA_PROCESS};
+    const struct pm_java_site *answer = java_sites_find(sites, request, c->sample->time_ns);
+    c->lacks_answer = !answer && !c->is_last_try;
+    return answer ? java_sites_jvm(sites, answer->bytecodes) : NULL;
+}
+
+static void begin(struct crossing *c) {
+    c->is_begun = true;
+    struct jvm *jvm = find_jvm(c);
+    if (!jvm)
+        return;
+    uint64_t time_ns = c->sample->time_ns;
+    bool has_failed = time_ns <= jvm->failed_until_ns, has_ended = jvm->failure == PM_ENDED;
+    bool has_stamp = c->state->has_stamp && c->state->stamp == jvm->look.stamp;
+    bool is_in_epoch = time_ns <= jvm->look.time_ns;
+    c->is_stamped = has_stamp && jvm->look.trusts_stamps;
+    if (is_in_epoch || c->is_stamped || (has_ended && has_stamp && jvm->look.trusts_last_stamps)) {
+        c->jvm = jvm;
+    } else if (has_failed || c->is_last_try) {
+        fall_short(c, has_failed ? jvm->failure : PM_MET_LATE);
+    } else {  // meanwhile the walk shows what else to ask
+        java_sites_ask_for_look(&c->stage->sites, jvm);
+        c->lacks_look = true;
+        c->jvm = jvm;
+        c->lacks_answer = !jvm->look.time_ns;
+    }
+}
+
+static bool is_in_code_cache(const struct crossing *c, uint64_t address) {
+    return c->jvm && c->jvm->look.code_start <= address && address < c->jvm->look.code_end;
+}
+
+// Returns NULL if the answer is awaited. One that does not hold for this stack is left unknown.
+static const struct pm_java_site *site_at(struct crossing *c, uint64_t address, uint32_t subject) {
+    static const struct pm_java_site late = {.step = PM_JAVA_UNKNOWN, .shortfall = PM_MET_LATE};
+    static const struct pm_java_site newer = {.step = PM_JAVA_UNKNOWN, .shortfall = PM_REPLACED};
+    struct pm_java_request request = {address, c->jvm->number, subject};
+    const struct pm_java_site *site = java_sites_find(&c->stage->sites, request, c->sample->time_ns);
+    if (site)
+        return c->is_stamped || site->since_ns <= c->sample->time_ns ? site : &newer;
+    c->lacks_answer |= !c->is_last_try;
+    return c->is_last_try ? &late : NULL;
+}
+
+static const struct pm_java_site *site_of_pc(struct crossing *c, uint64_t pc, bool is_return) {
+    return site_at(c, pc, is_return ? PM_JAVA_RETURN : PM_JAVA_INTERRUPTED);
+}
+
+// Asks about all that may be a return address, since to ask frame by frame would take a turn each.
+static void ask_ahead(struct crossing *c) {
+    for (uint64_t at = 0, word; at + sizeof word <= c->state->stack_size; at += sizeof word) {
+        memcpy(&word, c->state->stack + at, sizeof word);
+        if (is_in_code_cache(c, word) && code_at(c->map, word))
+            java_sites_find(&c->stage->sites,
+                            (struct pm_java_request){word, c->jvm->number, PM_JAVA_RETURN}, 0);
+    }
+}
+
+const struct rule *java_rule(struct crossing *c, uint64_t pc, bool is_return) {
+    static const struct rule generated = {.kind = RULE_GENERATED};
+    static const struct rule no_frame = {.kind = RULE_NO_FRAME};
+    static const struct rule own = {.kind = RULE_OF_RUNTIME};
+    if (!c->is_begun)
+        begin(c);
+    if (!is_in_code_cache(c, pc - is_return))
+        return c->lacks_answer ? NULL : &generated;
+    bool had_all = !c->lacks_answer;
+    const struct pm_java_site *site = site_of_pc(c, pc, is_return);
+    if (!site && had_all && is_return)
+        ask_ahead(c);
+    return !site ? NULL : site->step == PM_JAVA_NO_FRAME ? &no_frame : &own;
+}
+
+// ---- Names ----
+
+static void add(struct buffer *callers, uint64_t word) {
+    buffer_add(callers, &word, sizeof word);
+}
+
+// Adds all of some frames, or none.
+static void add_frames(struct crossing *c, const struct pm_java_frame *frames, size_t count,
+                       struct buffer *callers) {
+    size_t size = callers->size;
+    if (!count)
+        return;
+    add(callers, (uint64_t)PM_CONTEXT_RUNTIME);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t word = functions_word(c->stage->functions, c->jvm->look.uid, frames[i].key,
+                                       (int32_t)frames[i].offset);
+        if (!word) {
+            callers->size = size;
+            fall_short(c, PM_NO_ROOM);
+            return;
+        }
+        add(callers, word);
+    }
+    add(callers, (uint64_t)PM_CONTEXT_CALLERS);
+    c->has_frames = true;
+}
+
+// Gives the offset of the first of two pointers that is among a method's bytecodes.
+static int64_t offset_in(const struct pm_java_site *method, uint64_t first, uint64_t second) {
+    if (first - method->bytecodes < method->bytecode_size)
+        return (int64_t)(first - method->bytecodes);
+    return second - method->bytecodes < method->bytecode_size ? (int64_t)(second - method->bytecodes)
+                                                              : PM_WITHOUT_LINE;
+}
+
+// Returns false if the address is no method's, and so the frame may be none.
+static bool add_method(struct crossing *c, const struct pm_java_site *site, uint64_t address,
+                       const uint64_t bytecodes[2], struct buffer *callers) {
+    const struct pm_java_site *method = site_at(c, address, PM_JAVA_METHOD);
+    if (!method)
+        return true;
+    if (method->count != 1) {
+        fall_short(c, method->shortfall ?: PM_HALF_BUILT);
+        return method->shortfall != PM_HALF_BUILT;
+    }
+    struct pm_java_frame frame = {frames_at(method)->key, PM_BEFORE_FIRST_LINE};
+    if (!(site->flags & PM_JAVA_IS_AT_ENTRY))
+        frame.offset = offset_in(method, bytecodes[0], bytecodes[1]);
+    add_frames(c, &frame, 1, callers);
+    return true;
+}
+
+// ---- Steps ----
+
+// Gives a register's value, or 0 if it is none or is not known.
+static uint64_t value_of(const struct walk *w, unsigned reg) {
+    return reg != PM_NO_REGISTER && knows(&w->frame, reg) ? w->frame.values[reg] : 0;
+}
+
+// Goes on to a caller, which must be the JVM's own code. An `sp` or an `fp` of NULL is not known.
+static int step_to(struct crossing *c, struct walk *w, uint64_t pc, const uint64_t *sp,
+                   const uint64_t *fp) {
+    const struct machine *m = &w->guide->machine;
+    if (!is_in_code_cache(c, (pc & m->address_mask) - 1) ||
+        (sp && *sp < w->frame.floor + !w->frame.is_exact))
+        return PM_ENDS_UNKNOWN;
+    w->frame.known = 0;
+    if (sp)
+        set(&w->frame, m->sp, w->frame.floor = *sp);
+    if (fp)
+        set(&w->frame, m->fp, *fp);
+    return return_to(w, pc);
+}
+
+static int by_fixed_size(struct crossing *c, struct walk *w, const struct pm_java_site *site) {
+    const struct machine *m = &w->guide->machine;
+    if (!knows(&w->frame, m->sp))
+        return PM_ENDS_UNKNOWN;
+    uint64_t end = w->frame.values[m->sp] + (uint64_t)site->frame_bytes;
+    uint64_t pc = value_of(w, site->return_register), fp = value_of(w, m->fp);
+    if (site->return_register == PM_NO_REGISTER && !load(w, end - 8, &pc))
+        return ending_at(w, end - 8);
+    if (site->other_return_register != PM_NO_REGISTER && !is_in_code_cache(c, pc))
+        pc = value_of(w, site->other_return_register);
+    if (site->flags & PM_JAVA_HAS_FRAME_POINTER && !load(w, end - 16, &fp))
+        return ending_at(w, end - 16);
+    uint64_t sp = site->sender_register == PM_NO_REGISTER ? end : value_of(w, site->sender_register);
+    bool is_sp_lost = site->flags & PM_JAVA_LOSES_SP || sp < w->frame.floor;
+    int result = step_to(c, w, pc, is_sp_lost ? NULL : &sp, &fp);
+    if (result != STEPPED || !(site->flags & PM_JAVA_NEEDS_COMPILED_CALLER))
+        return result;
+    const struct pm_java_site *callers = site_of_pc(c, w->frame.values[PC], true);
+    return !callers ? AWAITED : callers->step == PM_JAVA_INTERPRETED ? PM_ENDS_UNKNOWN : STEPPED;
+}
+
+// Whether an interrupted interpreter's frame pointer is its own. Were it an outer frame's, some
+// return address would lie among the values above that frame's fixed part.
+static bool is_in_own_frame(const struct crossing *c, const struct walk *w, uint64_t fixed_part) {
+    uint64_t at = w->guide->machine.lr ? value_of(w, ARM64_EXPRESSION_STACK) : w->frame.floor;
+    if (at < w->frame.floor)
+        return false;
+    for (uint64_t word; at < fixed_part && load(w, at, &word); at += 8) {
+        word &= w->guide->machine.address_mask;
+        if (is_in_code_cache(c, word) && word - w->frame.values[PC] + NEARBY_BYTES > 2 * NEARBY_BYTES)
+            return false;
+    }
+    return true;
+}
+
+static int by_interpreted_frame(struct crossing *c, struct walk *w, const struct pm_java_site *site,
+                                struct buffer *callers) {
+    const struct machine *m = &w->guide->machine;
+    uint64_t fp = value_of(w, m->fp), outer_fp, pc;
+    uint64_t bytecode_slot = fp - 8 * (m->lr ? ARM64_BYTECODE_SLOT : X86_BYTECODE_SLOT);
+    if (fp % 8 || fp < w->frame.floor)
+        return PM_ENDS_UNKNOWN;
+    if (!load(w, fp, &outer_fp) || !load(w, fp + 8, &pc))
+        return ending_at(w, fp + 8);
+    bool is_being_built = site->flags & PM_JAVA_IS_AT_ENTRY;
+    if (w->frame.is_exact && !is_being_built && !is_in_own_frame(c, w, bytecode_slot))
+        return PM_ENDS_UNKNOWN;
+
+    uint64_t sp = value_of(w, site->sender_register), method = value_of(w, site->method_register);
+    uint64_t bytecodes[2] = {value_of(w, site->bytecode_register), 0};
+    load(w, bytecode_slot, &bytecodes[1]);
+    if ((!sp && !load(w, fp - 8 * SENDER_SLOT, &sp)) ||
+        (!method && !load(w, fp - 8 * METHOD_SLOT, &method)) ||
+        !add_method(c, site, method, bytecodes, callers))
+        return PM_ENDS_UNKNOWN;
+    return step_to(c, w, pc, &sp, &outer_fp);
+}
+
+// HotSpot's own frames end with their record, on arm64 too.
+static int with_stack_pointer(struct walk *w, int result) {
+    if (result == STEPPED && !w->frame.beyond && !knows(&w->frame, w->guide->machine.sp))
+        set(&w->frame, w->guide->machine.sp, w->frame.floor);
+    return result;
+}
+
+// Gives the site of a frame whose return address has been diverted, or NULL if that is awaited.
+static const struct pm_java_site *original_site(struct crossing *c, const struct walk *w,
+                                                const struct pm_java_site *site) {
+    uint64_t pc, sp = value_of(w, w->guide->machine.sp);
+    if (!load(w, sp + (uint64_t)site->frame_bytes, &pc) || !is_in_code_cache(c, pc))
+        return site;
+    return site_of_pc(c, pc, true);
+}
+
+int java_cross(struct crossing *c, struct walk *w, struct buffer *callers) {
+    const struct pm_java_site *site = site_of_pc(c, w->frame.values[PC], !w->frame.is_exact);
+    if (site && site->step == PM_JAVA_DEOPTIMISED)
+        site = original_site(c, w, site);
+    if (!site)
+        return AWAITED;
+    if (site->shortfall)
+        fall_short(c, site->shortfall);
+    add_frames(c, frames_at(site), site->count, callers);
+    if (w->frame.beyond)
+        return w->frame.beyond;
+    switch (site->step) {
+    case PM_JAVA_FIXED:
+        if (site->method_register != PM_NO_REGISTER &&
+            !add_method(c, site, value_of(w, site->method_register), (uint64_t[2]){0}, callers))
+            return PM_ENDS_UNKNOWN;
+        return by_fixed_size(c, w, site);
+    case PM_JAVA_INTERPRETED:
+        return by_interpreted_frame(c, w, site, callers);
+    case PM_JAVA_LINKED:
+        return with_stack_pointer(w, step_by_frame_pointer(w));
+    case PM_JAVA_SOUGHT:
+        return with_stack_pointer(w, step_without_table(w));
+    default:
+        return PM_ENDS_UNKNOWN;
+    }
+}
+
+void java_count(const struct crossing *c) {
+    if (c->jvm && c->has_frames)
+        functions_note_sample(c->stage->functions, c->jvm->look.uid);
+    if (c->sample->is_map_stack)  // the counts are of samples
+        return;
+    c->stage->counts.stacks += c->has_frames;
+    c->stage->counts.shortfalls[c->shortfall] += c->shortfall != PM_NO_SHORTFALL;
+}

@@ -1,0 +1,40 @@
+// Crosses a JVM's frames in the course of a walk, and names them.
+//
+// An answer was read at some other time than the stack. It is believed only once that stack is known
+// to be of the answer's epoch: by a later look at the JVM, or by the stamp that BPF read with it.
+#pragma once
+
+#include "java/sites.h"
+#include "runtimes/functions.h"
+#include "unwind/code_maps.h"
+#include "unwind/frame.h"
+
+struct java_stage {
+    struct java_sites sites;
+    struct functions *functions;  // the owner's
+    struct pm_runtime_counts counts;
+};
+
+// One walk's dealings with its JVM. The caller fills in the first five members.
+struct crossing {
+    struct java_stage *stage;
+    const struct pm_sample *sample;
+    const struct user_state *state;
+    const struct code_map *map;
+    bool is_last_try;
+
+    bool is_begun;
+    struct jvm *jvm;
+    bool is_stamped;                  // so that any answer of the epoch holds
+    bool lacks_answer, lacks_look;    // either means that the walk has to be made again
+    bool has_frames;
+    uint8_t shortfall;
+};
+
+// Gives the rule for a pc in generated code, or NULL if that is not known yet. It is RULE_OF_RUNTIME
+// where `java_cross` is to take the step, and RULE_GENERATED where the code is not a JVM's.
+const struct rule *java_rule(struct crossing *crossing, uint64_t pc, bool is_return);
+// Appends the names of the walk's present frame, and takes a step.
+int java_cross(struct crossing *crossing, struct walk *w, struct buffer *callers);
+// Counts a walk that will not be made again.
+void java_count(const struct crossing *crossing);
