@@ -54,7 +54,7 @@ def _has_zydis() -> bool:
 
 
 _FOLDERS = [
-    *("base", "perf", "format", "unwind", "runtimes", "waits"),
+    *("base", "perf", "format", "unwind", "runtimes", "java", "waits"),
     *("drain", "tracker", "jit", "query"),
 ]
 _MESSAGES = ["records.h", "runtimes/messages.h", "waits/messages.h"]

@@ -23,7 +23,7 @@ enum pm_kind {
     PM_PROCFS = 8,     // the text is what the recorder read from /proc, in JSON
     PM_CLOCK = 21,     // the wall clock was set, or the machine slept
     PM_BUDGET = 23,    // its flags are what the drain leaves out of this process from now on
-    PM_FUNCTION = 24,  // an interpreter's. The text is its name, and then its file
+    PM_FUNCTION = 24,  // a runtime's. The text is its name, and then its file
 
     // From the unmap probe:
     PM_UNMAPPED = 9,
@@ -129,7 +129,9 @@ enum { PM_OVERFLOW_UNTIL_NS = 0 };
 // PM_CLOCK: the signed offsets of CLOCK_REALTIME and CLOCK_BOOTTIME from CLOCK_MONOTONIC.
 enum { PM_CLOCK_WALL_NS = 0, PM_CLOCK_BOOT_NS = 1 };
 
-// PM_FUNCTION. Sizes are in bytes, and a width is that of one character: 1, 2 or 4.
+enum pm_function_kind { PM_PYTHON_FUNCTION, PM_JAVA_FUNCTION, PM_JVM_STUB, PM_FUNCTION_KINDS };
+
+// PM_FUNCTION, whose flags are its kind. Sizes are in bytes, and a width is that of one character: 1, 2 or 4.
 enum {
     PM_FUNCTION_NUMBER = 0,
     PM_FUNCTION_NAME_SIZE = 1,
@@ -248,14 +250,14 @@ enum {
     // Likewise: no stack was taken of this wait or, in a query, of these bytes that were mapped.
     PM_NO_STACK = -4011,
 
-    // Python's frames follow. They take the place of the native frame before, which runs them.
+    // A runtime's frames follow. They take the place of the native frame before, which runs them.
     PM_CONTEXT_RUNTIME = -4020,
     PM_CONTEXT_CALLERS = -4021,  // the user's return addresses go on
     PM_GAP = -4022,  // native frames are missing here, and what follows takes the place of none
     PM_RUNTIME_CUT = -4023,  // the interpreter's outer frames are missing too
 };
 
-// An interpreter's frame is its function's number, and below that its line, or 0.
+// A runtime's frame is its function's number, and below that its line, or 0.
 enum { PM_LINE_BITS = 24 };
 
 // ---- The unmap probe's table of targets, which is not stored ----

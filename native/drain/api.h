@@ -10,6 +10,7 @@
 
 #include "perf/api.h"
 #include "runtimes/api.h"
+#include "java/api.h"
 #include "unwind/api.h"
 #include "waits/api.h"
 
@@ -126,7 +127,7 @@ struct pm_progress {
     uint64_t skipped;
     uint64_t map_stacks, lost_map_stacks;  // as they are drained
     struct pm_stack_counts stacks;
-    struct pm_runtime_counts python;
+    struct pm_runtime_counts python, java;
     struct pm_wait_counts waits;
     int error;  // the errno of a block that was lost on its way to the present files, or 0
 };
@@ -169,6 +170,16 @@ void pm_drain_tell_binary(struct pm_drain *drain, const struct pm_rule_request *
 void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *requests,
                          size_t count, const uint8_t *rules, size_t size);
 void pm_drain_forget_rules(struct pm_drain *drain);
+
+// Has the unwinder ask, from now on, whether a program that runs generated code is a JVM.
+void pm_drain_read_java(struct pm_drain *drain);
+// As pm_drain_take_requests, which is what unwinds.
+size_t pm_drain_take_java_requests(struct pm_drain *drain, struct pm_java_request *to, size_t room);
+// See java/crossing.h and java/sites.h.
+void pm_drain_tell_java_look(struct pm_drain *drain, uint32_t jvm, const struct pm_java_look *look,
+                             const uint8_t *descriptions, size_t size);
+void pm_drain_tell_java_sites(struct pm_drain *drain, const struct pm_java_request *requests,
+                              size_t count, const uint8_t *answers, size_t size);
 
 // ---- Waits (waiting.c) ----
 

@@ -16,6 +16,8 @@ struct pm_drain *pm_drain_new(int stored_fd, int files_fd, int generated_fd) {
         .polls = malloc(sizeof(struct pollfd)),
         .horizon_ns = now_ns() - TRAIL_NS,
         .sink.output.writer = &drain->writer,
+        .sink.runtimes.python.functions = &drain->sink.runtimes.functions,
+        .sink.unwinder.java.functions = &drain->sink.runtimes.functions,
         .sink.waits = {.store = sink_store_wait, .context = &drain->sink},
     };
     lock_init(&drain->lock);

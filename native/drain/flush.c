@@ -31,7 +31,7 @@ void pm_drain_flush(struct pm_drain *drain, const struct pm_files *files,
     *progress = sink_report(sink);
     output_flush(&sink->output, drain->horizon_ns, &barrier, progress);
     if (files) {
-        functions_begin_segment(&sink->runtimes.python.functions);
+        functions_begin_segment(&sink->runtimes.functions);
         sink->waits.counts.threshold_ns = 0;
     }
     pthread_mutex_unlock(&drain->lock);

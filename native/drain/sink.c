@@ -56,6 +56,17 @@ static void take_exec_or_exit(struct sink *sink, const struct ring *ring,
 
 // ---- Samples ----
 
+static void take_untold_functions(struct sink *sink, uint64_t time_ns) {
+    struct buffer *buffer = &sink->runtimes.functions.untold;
+    const struct untold *untold = (const struct untold *)buffer->bytes;
+    for (size_t i = 0; i < buffer->size / sizeof *untold; i++) {
+        struct pm_entry entry = untold[i].entry;
+        entry.time_ns = time_ns;
+        output_add_entry(&sink->output, entry, untold[i].text, untold[i].size);
+    }
+    buffer_clear(buffer);
+}
+
 void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
     const struct pm_sample *sample;
     while ((sample = unwinder_next(&sink->unwinder, overdue_ns))) {
@@ -66,17 +77,7 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
         else
             output_add_held(&sink->output, sample);
     }
-}
-
-static void take_untold_functions(struct sink *sink, uint64_t time_ns) {
-    struct buffer *buffer = &sink->runtimes.python.functions.untold;
-    const struct untold *untold = (const struct untold *)buffer->bytes;
-    for (size_t i = 0; i < buffer->size / sizeof *untold; i++) {
-        struct pm_entry entry = untold[i].entry;
-        entry.time_ns = time_ns;
-        output_add_entry(&sink->output, entry, untold[i].text, untold[i].size);
-    }
-    buffer_clear(buffer);
+    take_untold_functions(sink, sink->time_ns);
 }
 
 // Returns whether the sample has its callers, and is not held.
@@ -84,9 +85,12 @@ static bool give_callers(struct sink *sink, struct pm_sample *sample, struct use
                          const struct buffer *message, uint64_t now_ns) {
     struct unwinder *unwinder = &sink->unwinder;
     const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, message, sample);
+    bool has_callers = !unwinder->is_on || unwinder_take(unwinder, sample, state, stack);
     take_untold_functions(sink, now_ns);
+    if (unwinder->awaits_jvm)  // so that the next samples are not left to lie in their rings
+        sink->active_ns = now_ns;
     if (unwinder->is_on)
-        return unwinder_take(unwinder, sample, state, stack);
+        return has_callers;
     if (sink->runtimes.is_on)
         cut_at_forged_marker(sample);
     if (stack)
@@ -341,6 +345,7 @@ struct pm_progress sink_report(const struct sink *sink) {
     progress.waiting_data_samples = sink->unwinder.waiting_data;
     progress.stacks = sink->unwinder.counts;
     progress.python = sink->runtimes.python.counts;
+    progress.java = sink->unwinder.java.counts;
     progress.waits = sink->waits.counts;
     return progress;
 }
@@ -353,6 +358,7 @@ void sink_deinit(struct sink *sink) {
     held_stacks_deinit(&sink->held_stacks);
     waits_deinit(&sink->waits);
     unwinder_deinit(&sink->unwinder);
+    functions_deinit(&sink->runtimes.functions);
     unsampled_deinit(&sink->unsampled);
     notices_deinit(&sink->notices);
     hot_pages_deinit(&sink->hot_pages);

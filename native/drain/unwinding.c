@@ -1,4 +1,4 @@
-// Passes mappings and unwind rules from Python to the unwinder, under the drain's lock.
+// Passes mappings, unwind rules and JVMs' sites from Python to the unwinder, under the drain's lock.
 #include "drain/state.h"
 
 void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd) {
@@ -61,5 +61,34 @@ void pm_drain_tell_rules(struct pm_drain *drain, const struct pm_rule_request *r
 void pm_drain_forget_rules(struct pm_drain *drain) {
     pthread_mutex_lock(&drain->lock);
     rule_cache_deinit(&drain->sink.unwinder.cache);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_read_java(struct pm_drain *drain) {
+    pthread_mutex_lock(&drain->lock);
+    drain->sink.unwinder.java.sites.is_on = true;
+    pthread_mutex_unlock(&drain->lock);
+}
+
+size_t pm_drain_take_java_requests(struct pm_drain *drain, struct pm_java_request *to,
+                                   size_t room) {
+    pthread_mutex_lock(&drain->lock);
+    size_t count = java_sites_take_requests(&drain->sink.unwinder.java.sites, to, room);
+    pthread_mutex_unlock(&drain->lock);
+    return count;
+}
+
+void pm_drain_tell_java_look(struct pm_drain *drain, uint32_t jvm, const struct pm_java_look *look,
+                             const uint8_t *descriptions, size_t size) {
+    struct sink *sink = &drain->sink;
+    pthread_mutex_lock(&drain->lock);
+    sink->counts.malformed += !java_tell_look(&sink->unwinder.java, jvm, look, descriptions, size);
+    pthread_mutex_unlock(&drain->lock);
+}
+
+void pm_drain_tell_java_sites(struct pm_drain *drain, const struct pm_java_request *requests,
+                              size_t count, const uint8_t *answers, size_t size) {
+    pthread_mutex_lock(&drain->lock);
+    java_sites_tell(&drain->sink.unwinder.java.sites, requests, count, answers, size);
     pthread_mutex_unlock(&drain->lock);
 }

@@ -9,6 +9,27 @@ static void fall_short(struct crossing *c, uint8_t shortfall) {
     c->shortfall = c->shortfall ?: shortfall;
 }
 
+bool java_tell_look(struct java_stage *stage, uint32_t jvm, const struct pm_java_look *look,
+                    const uint8_t *descriptions, size_t size) {
+    struct pm_description description;
+    // The next generation of functions will drop those that the answers refer to.
+    if (stage->first_function != stage->functions->younger.first_function)
+        java_sites_forget(&stage->sites);
+    stage->first_function = stage->functions->younger.first_function;
+    java_sites_tell_look(&stage->sites, jvm, look);
+    for (uint64_t at = 0, own; at + sizeof own <= size; at += own + -own % sizeof own) {
+        memcpy(&own, descriptions + at, sizeof own);
+        at += sizeof own;
+        if (own > size - at || own > sizeof description)
+            return false;
+        memcpy(&description, descriptions + at, own);
+        description.uid = look->uid;
+        if (!functions_describe(stage->functions, &description, own))
+            return false;
+    }
+    return true;
+}
+
 // ---- Which JVM, and whether it can be believed ----
 
 static struct jvm *find_jvm(struct crossing *c) {
@@ -21,8 +42,8 @@ static struct jvm *find_jvm(struct crossing *c) {
     return answer ? java_sites_jvm(sites, answer->bytecodes) : NULL;
 }
 
-static void begin(struct crossing *c) {
-    c->is_begun = true;
+static void seek_jvm(struct crossing *c) {
+    c->has_sought_jvm = true;
     struct jvm *jvm = find_jvm(c);
     if (!jvm)
         return;
@@ -77,8 +98,8 @@ const struct rule *java_rule(struct crossing *c, uint64_t pc, bool is_return) {
     static const struct rule generated = {.kind = RULE_GENERATED};
     static const struct rule no_frame = {.kind = RULE_NO_FRAME};
     static const struct rule own = {.kind = RULE_OF_RUNTIME};
-    if (!c->is_begun)
-        begin(c);
+    if (!c->has_sought_jvm)
+        seek_jvm(c);
     if (!is_in_code_cache(c, pc - is_return))
         return c->lacks_answer ? NULL : &generated;
     bool had_all = !c->lacks_answer;
@@ -264,11 +285,12 @@ int java_cross(struct crossing *c, struct walk *w, struct buffer *callers) {
     }
 }
 
-void java_count(const struct crossing *c) {
+void java_count(const struct crossing *c, int ending) {
     if (c->jvm && c->has_frames)
         functions_note_sample(c->stage->functions, c->jvm->look.uid);
-    if (c->sample->is_map_stack)  // the counts are of samples
+    if (c->sample->is_map_stack || !c->has_sought_jvm)  // the counts are of samples
         return;
     c->stage->counts.stacks += c->has_frames;
-    c->stage->counts.shortfalls[c->shortfall] += c->shortfall != PM_NO_SHORTFALL;
+    bool is_too_deep = c->has_frames && ending == PM_ENDS_DEEPER;
+    c->stage->counts.shortfalls[c->shortfall ?: is_too_deep ? PM_TOO_DEEP : PM_NO_SHORTFALL]++;
 }

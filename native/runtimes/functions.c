@@ -15,7 +15,7 @@ struct key {
 
 // The texts follow.
 struct name {
-    uint16_t name_size;
+    uint16_t name_size, kind;
     uint8_t name_width, file_width;
 };
 
@@ -81,7 +81,7 @@ static bool is_text(uint16_t size, uint8_t width) {
 bool functions_describe(struct functions *functions, const struct pm_description *code,
                         size_t size) {
     size_t header_size = offsetof(struct pm_description, bytes);
-    if (size < header_size || !is_text(code->name_size, code->name_width) ||
+    if (size < header_size || code->kind >= PM_FUNCTION_KINDS || !is_text(code->name_size, code->name_width) ||
         !is_text(code->file_size, code->file_width))
         return false;
     size_t text_size = (size_t)code->name_size + code->file_size;
@@ -91,7 +91,7 @@ bool functions_describe(struct functions *functions, const struct pm_description
     if (is_full(young) || has_failed(young))
         begin_generation(functions);
 
-    struct name name = {code->name_size, code->name_width, code->file_width};
+    struct name name = {code->name_size, code->kind, code->name_width, code->file_width};
     struct code kept = {
         intern_joined(functions, &young->names, &name, sizeof name, code->bytes, text_size),
         code->first_line,
@@ -139,6 +139,7 @@ static bool tell(struct functions *functions, struct generation *generation, uin
     memcpy(&name, bytes, sizeof name);
     struct pm_entry entry = {
         .kind = PM_FUNCTION,
+        .flags = name.kind,
         .values =
             {
                 [PM_FUNCTION_NUMBER] = generation->first_function + number + 1,
@@ -171,31 +172,29 @@ static uint64_t word_in(struct functions *functions, struct generation *generati
     return (generation->first_function + code.name + 1) << PM_LINE_BITS | (uint64_t)line;
 }
 
-static uint64_t look_up(struct functions *functions, uint32_t uid,
-                        const struct pm_python_frame *frame) {
+static uint64_t look_up(struct functions *functions, uint32_t uid, uint64_t key, int32_t offset) {
     struct generation *generations[] = {&functions->younger, &functions->older};
     for (size_t i = 0; i < 2; i++) {
-        uint32_t key;
+        uint32_t number;
         if (!has_failed(generations[i]) &&
-            intern_find(&generations[i]->keys, &(struct key){frame->key, uid}, sizeof(struct key),
-                        &key))
-            return word_in(functions, generations[i], key, uid, frame->offset);
+            intern_find(&generations[i]->keys, &(struct key){key, uid}, sizeof(struct key),
+                        &number))
+            return word_in(functions, generations[i], number, uid, offset);
     }
     functions->wants_new_epoch = true;
     return 0;
 }
 
-uint64_t functions_word(struct functions *functions, uint32_t uid,
-                        const struct pm_python_frame *frame) {
+uint64_t functions_word(struct functions *functions, uint32_t uid, uint64_t key, int32_t offset) {
     if (!functions->known_words &&
         !(functions->known_words = calloc(1 << KNOWN_WORD_BITS, sizeof(struct known_word))))
         return 0;
-    uint64_t hash = (frame->key + (uint32_t)frame->offset) * 0x9e3779b97f4a7c15;
+    uint64_t hash = (key + (uint32_t)offset) * 0x9e3779b97f4a7c15;
     struct known_word *known = &functions->known_words[hash >> (64 - KNOWN_WORD_BITS)];
-    if (!known->word || known->key != frame->key || known->uid != uid ||
-        known->offset != frame->offset)
+    if (!known->word || known->key != key || known->uid != uid ||
+        known->offset != offset)
         *known =
-            (struct known_word){frame->key, look_up(functions, uid, frame), uid, frame->offset};
+            (struct known_word){key, look_up(functions, uid, key, offset), uid, offset};
     return known->word;
 }
 

@@ -1,8 +1,8 @@
-// Keeps the code objects that BPF has described, and turns a frame into the word that is stored for
+// Keeps the code objects and methods that have been described, and turns a frame into the word that is stored for
 // it: its function's number, and its line. All zeros is an empty table.
 //
-// There are two generations. When the younger is full the older is dropped, and the owner has BPF
-// describe everything again.
+// There are two generations. When the younger is full the older is dropped, and the owner has
+// everything described again.
 #pragma once
 
 #include "base/intern.h"
@@ -44,8 +44,7 @@ bool functions_describe(struct functions *functions, const struct pm_description
 // Adds what one sample earns to a user's budget for names.
 void functions_note_sample(struct functions *functions, uint32_t uid);
 // Returns a frame's word, or 0 if its code is not known or its user's budget is spent.
-uint64_t functions_word(struct functions *functions, uint32_t uid,
-                        const struct pm_python_frame *frame);
+uint64_t functions_word(struct functions *functions, uint32_t uid, uint64_t key, int32_t offset);
 // Has every function told again when it is next met.
 void functions_begin_segment(struct functions *functions);
 void functions_deinit(struct functions *functions);

@@ -1,5 +1,9 @@
 #include "runtimes/line_tables.h"
 
+#include <string.h>
+
+#include "runtimes/messages.h"
+
 #define NO_LINE 0
 
 // 3.9: pairs of how far the offset and the line go up, at each instruction that begins a line.
@@ -63,9 +67,22 @@ static int64_t by_locations(const struct line_table *table, int64_t offset) {
     return NO_LINE;
 }
 
+static int64_t by_pairs(const struct line_table *table, int64_t offset) {
+    uint16_t pair[2], line = NO_LINE;
+    for (size_t at = 0; at + sizeof pair <= table->size; at += sizeof pair) {
+        memcpy(pair, table->bytes + at, sizeof pair);
+        if (pair[0] > offset)
+            return line;
+        line = pair[1];
+    }
+    return table->is_cut ? NO_LINE : line;
+}
+
 int64_t line_at(const struct line_table *table, int32_t offset) {
     if (offset < 0)
         return table->first_line;
+    if (table->minor == PM_LINES_IN_PAIRS)
+        return offset == PM_WITHOUT_LINE ? NO_LINE : by_pairs(table, offset);
     if (table->minor == 9)
         return by_line_starts(table, offset);
     return table->minor == 10 ? by_ranges(table, offset) : by_locations(table, offset);

@@ -1,4 +1,4 @@
-// Reads the line tables of CPython's code objects. They are a process's own bytes, and may be cut
+// Reads the line tables of CPython's code objects and of Java's methods. They are a process's own bytes, and may be cut
 // short or be rubbish.
 #pragma once
 

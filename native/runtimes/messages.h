@@ -20,6 +20,8 @@ enum pm_shortfall {
     PM_TOO_MANY_THREADS,  // to search
     PM_TOO_DEEP,          // the innermost frames are kept
     PM_NO_ROOM,           // in the ring, or in the budget for names
+    PM_REPLACED,          // a JVM may have freed the code or the class before it was read
+    PM_ENDED,             // a JVM ended before it was read
     PM_SHORTFALLS
 };
 
@@ -96,7 +98,12 @@ struct pm_python_stack {
 // In bytes. What is longer is cut.
 enum { PM_LONGEST_FUNCTION_TEXT = 4092, PM_LONGEST_LINE_TABLE = 16383 };
 
-// A code object, at first sight.
+// In the place of a version's minor number: pairs of uint16_t, an offset and the line that it begins.
+enum { PM_LINES_IN_PAIRS = 0 };
+// In the place of an offset.
+enum { PM_BEFORE_FIRST_LINE = -1, PM_WITHOUT_LINE = 0x7fffffff };
+
+// A code object, a method or a stub, at first sight.
 struct pm_description {
     uint32_t raw_size;
     uint8_t message, minor;
@@ -105,6 +112,7 @@ struct pm_description {
     uint32_t uid;
     int32_t first_line;
     uint16_t name_size, file_size, lines_size;
-    uint16_t lacks_lines;  // the table is not whole
+    uint8_t lacks_lines;   // the table is not whole
+    uint8_t kind;          // enum pm_function_kind
     uint8_t bytes[24576];  // its name, its file and its line table
 };

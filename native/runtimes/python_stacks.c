@@ -9,7 +9,7 @@ bool python_take_message(struct python_stacks *python, const void *message, size
     if (size <= offsetof(struct pm_python_stack, message))
         return false;
     if (stack->message == PM_DESCRIPTION)
-        return functions_describe(&python->functions, message, size);
+        return functions_describe(python->functions, message, size);
     if (stack->message != PM_PYTHON_STACK || size < header_size ||
         stack->shortfall >= PM_SHORTFALLS || stack->count > PM_MAX_PYTHON_FRAMES ||
         stack->count * sizeof *stack->frames > size - header_size)
@@ -36,10 +36,10 @@ static enum pm_shortfall fill(struct python_stacks *python, const struct pm_pyth
     // Interpreters are read newest first, but the newer may have called the older.
     if (message->is_joined && !is_in_order(message))
         return PM_HALF_BUILT;
-    functions_note_sample(&python->functions, message->uid);
+    functions_note_sample(python->functions, message->uid);
     for (; stack->count < message->count; stack->count++) {
         const struct pm_python_frame *frame = &message->frames[stack->count];
-        uint64_t word = functions_word(&python->functions, message->uid, frame);
+        uint64_t word = functions_word(python->functions, message->uid, frame->key, frame->offset);
         if (!word)
             return PM_NO_ROOM;
         uint64_t anchor = message->lacks_anchors ? 0 : frame->anchor;
@@ -75,6 +75,5 @@ const struct runtime_stack *python_stack_in(struct python_stacks *python, const 
 }
 
 void python_stacks_deinit(struct python_stacks *python) {
-    functions_deinit(&python->functions);
     buffer_deinit(&python->stack);
 }

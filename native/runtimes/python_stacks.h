@@ -1,5 +1,5 @@
 // Turns the messages of the BPF program that reads CPython into stacks for the weaver, and counts
-// those that fall short. All zeros is one that has had none.
+// those that fall short.
 #pragma once
 
 #include "runtimes/api.h"
@@ -7,7 +7,7 @@
 #include "unwind/weave.h"
 
 struct python_stacks {
-    struct functions functions;
+    struct functions *functions;  // the owner's
     struct buffer stack;
     struct pm_runtime_counts counts;
 };

@@ -14,7 +14,7 @@ bool runtime_stage_take(struct runtime_stage *stage, struct ring *ring) {
 }
 
 static void begin_epoch_if_wanted(struct runtime_stage *stage, uint64_t time_ns) {
-    struct functions *functions = &stage->python.functions;
+    struct functions *functions = &stage->functions;
     if (!functions->wants_new_epoch || time_ns < stage->epoch_ns + SHORTEST_EPOCH_NS)
         return;
     stage->epoch_ns = time_ns;

@@ -7,6 +7,7 @@
 
 struct runtime_stage {
     bool is_on;
+    struct functions functions;  // of every runtime
     struct python_stacks python;
     int settings_fd;  // of the BPF program
     uint32_t epoch;

@@ -19,7 +19,8 @@ enum rule_kind {
     RULE_GENERATED,       // there is no file to look at
     RULE_UNPROVEN,        // it may keep a frame pointer, which the stack itself has to bear out
     RULE_CHANGES_STACKS,  // its return address is on another stack, and no register leads there
-    RULE_KINDS
+    RULE_KINDS,           // that the ELF worker may give
+    RULE_OF_RUNTIME = RULE_KINDS,  // the guide takes the step, and names the frame
 };
 
 enum {

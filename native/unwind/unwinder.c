@@ -7,6 +7,7 @@
 
 #define BATCH_BYTES (1 << 20)
 #define BATCH_NS (800 * MS)
+#define JVM_BATCH_NS (50 * MS)
 #define URGENT_BATCH_NS (20 * MS)
 #define YOUNG_CODE_NS (10000 * MS)
 #define MAX_TRIES 256
@@ -29,6 +30,7 @@ struct search {
     const struct pm_sample *sample;
     const struct code_map *map;
     struct pm_code *latest;
+    struct crossing crossing;
 };
 
 void unwinder_start(struct unwinder *unwinder) {
@@ -46,11 +48,26 @@ static bool is_code(void *context, uint64_t address) {
     return code_for(context, address);
 }
 
+static bool is_young(const struct search *search, const struct pm_code *code) {
+    return search->sample->time_ns - code->mapped_ns < YOUNG_CODE_NS;
+}
+
 static const struct rule *find_rule(void *context, uint64_t pc, bool is_return) {
     static const struct rule no_frame = {.kind = RULE_NO_FRAME};
     struct search *search = context;
     struct pm_code *code = code_for(search, pc - is_return);
-    return code ? rule_cache_find(&search->unwinder->cache, code, pc, is_return) : &no_frame;
+    if (!code)
+        return &no_frame;
+    const struct rule *rule = rule_cache_find(&search->unwinder->cache, code, pc, is_return);
+    if (!rule || rule->kind != RULE_GENERATED || !search->unwinder->java.sites.is_on)
+        return rule;
+    rule = java_rule(&search->crossing, pc, is_return);
+    search->unwinder->is_urgent |= java_is_awaited(&search->crossing) && is_young(search, code);
+    return rule;
+}
+
+static int cross(void *context, struct walk *w, struct buffer *callers) {
+    return java_cross(&((struct search *)context)->crossing, w, callers);
 }
 
 static const struct rule *read_rule(void *context, uint64_t pc, bool is_return) {
@@ -59,7 +76,7 @@ static const struct rule *read_rule(void *context, uint64_t pc, bool is_return) 
     const struct pm_sample *sample = search->sample;
     const struct rule *rule = rule_cache_read(&search->unwinder->cache, code, sample->pid,
                                               sample->time_ns, pc, is_return);
-    search->unwinder->is_urgent |= !rule && sample->time_ns - code->mapped_ns < YOUNG_CODE_NS;
+    search->unwinder->is_urgent |= !rule && is_young(search, code);
     return rule;
 }
 
@@ -97,20 +114,24 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
                    2 * sizeof(uint64_t));
 
     rule_cache_make_room(&unwinder->cache);
-    struct search search = {unwinder, sample, map, NULL};
+    struct search search = {unwinder, sample, map, NULL, {0}};
+    java_begin(&search.crossing, &unwinder->java, sample, state, map, is_last_try);
     struct buffer *bounds = &unwinder->bounds;
     buffer_clear(bounds);
-    struct guide guide = {find_rule,
-                          read_rule,
-                          is_code,
-                          &search,
-                          unwinder->machine,
-                          is_last_try,
-                          stack ? bounds : NULL};
+    struct guide guide = {.find = find_rule,
+                          .read = read_rule,
+                          .is_code = is_code,
+                          .context = &search,
+                          .machine = unwinder->machine,
+                          .is_last_try = is_last_try,
+                          .bounds = stack ? bounds : NULL,
+                          .cross = cross};
     int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
-    if (!ending || callers->failed)
+    unwinder->awaits_jvm |= java_is_awaited(&search.crossing);
+    if (!ending || callers->failed || java_is_awaited(&search.crossing))
         return false;
+    java_count(&search.crossing, ending);
     if (!sample->is_map_stack)
         count_ending(&unwinder->counts, ending);
     sample->callers = (const uint64_t *)callers->bytes;
@@ -237,7 +258,7 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
         if (unwinder->peak_bytes > 4 * BATCH_BYTES)
             malloc_trim(0);
         unwinder->peak_bytes = 0;
-        unwinder->is_urgent = false;
+        unwinder->is_urgent = unwinder->awaits_jvm = false;
         return NULL;
     }
     if (waiter->job && waiter->sample.time_ns >= overdue_ns &&
@@ -270,7 +291,8 @@ uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder) {
         return UINT64_MAX;
     if (unwinder->waiting_bytes >= BATCH_BYTES)
         return 0;
-    return unwinder->first->sample.time_ns + (unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS);
+    uint64_t patience_ns = unwinder->awaits_jvm ? JVM_BATCH_NS : BATCH_NS;
+    return unwinder->first->sample.time_ns + (unwinder->is_urgent ? URGENT_BATCH_NS : patience_ns);
 }
 
 void unwinder_deinit(struct unwinder *unwinder) {
@@ -279,6 +301,7 @@ void unwinder_deinit(struct unwinder *unwinder) {
     code_maps_deinit(&unwinder->maps);
     rule_cache_deinit(&unwinder->cache);
     weaver_deinit(&unwinder->weaver);
+    java_sites_deinit(&unwinder->java.sites);
     buffer_deinit(&unwinder->callers);
     buffer_deinit(&unwinder->bounds);
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "format/api.h"
+#include "java/crossing.h"
 #include "unwind/code_maps.h"
 #include "unwind/rule_cache.h"
 #include "unwind/walk.h"
@@ -17,12 +18,14 @@ struct unwinder {
     struct code_maps maps;
     struct rule_cache cache;
     struct weaver weaver;
+    struct java_stage java;
     struct buffer callers, bounds;
 
     struct waiter *first, *last, *spent;
     uint64_t waiting, waiting_data, waiting_bytes, peak_bytes;
     bool must_hurry;  // the owner sets this, while samples are to be stored as they come
     bool is_urgent;   // a sample waits for the code of a process that may soon be gone
+    bool awaits_jvm;  // or for a JVM, which may soon free what the sample ran
     struct pm_stack_counts counts;
 };
 

@@ -1,57 +1,7 @@
-#include "unwind/walk.h"
+#include "unwind/frame.h"
 
 #define MAX_FRAMES 1024
-#define LARGEST_STACK (64ull << 20)
 #define PROOF_FRAMES 8
-
-// A step gives one of these, or an ending.
-enum { AWAITED = 0, STEPPED = 1 };
-
-struct frame {
-    uint64_t values[CFA + 1], known;  // the second has a bit for each
-    uint64_t floor;                   // the stack pointer, or the least that it can be
-    // 0 within the copy. Beyond it, how the stack ends if the kernel's chain will not serve.
-    int beyond;
-    uint32_t link;  // how much of that chain has been used
-    bool is_exact;  // its pc is no return address
-    // The generated code that this frame called, if it was crossed by its frame pointer and not
-    // read.
-    uint64_t unread_pc;
-    bool is_unread_exact;
-};
-
-struct walk {
-    const struct guide *guide;
-    const struct user_state *state;
-    struct frame frame;
-    uint32_t depth;
-    bool tries_small_frames;
-    uint32_t tried_at;  // the depth at which it first took one
-};
-
-static bool knows(const struct frame *frame, unsigned reg) {
-    return frame->known >> reg & 1;
-}
-
-static void set(struct frame *frame, unsigned reg, uint64_t value) {
-    frame->values[reg] = value;
-    frame->known |= 1ull << reg;
-}
-
-static bool load(const struct walk *w, uint64_t address, uint64_t *value) {
-    uint64_t at = address - w->state->registers[w->guide->machine.sp];
-    uint64_t size = w->state->stack_size;
-    if (at >= size || size - at < sizeof *value)
-        return false;
-    memcpy(value, w->state->stack + at, sizeof *value);
-    return true;
-}
-
-// Why an address is not in the copy.
-static int ending_at(const struct walk *w, uint64_t address) {
-    bool is_above = address - w->state->registers[w->guide->machine.sp] < LARGEST_STACK;
-    return is_above && w->state->is_cut ? PM_ENDS_DEEPER : PM_ENDS_UNCOPIED;
-}
 
 static bool lacks_bytes(int result) {
     return result == PM_ENDS_DEEPER || result == PM_ENDS_UNCOPIED || result == PM_ENDS_FALLBACK;
@@ -66,13 +16,6 @@ static int evaluate(const struct walk *w, struct term term, uint64_t *value) {
 
 static const struct rule *find(const struct walk *w, uint64_t pc, bool is_return) {
     return w->guide->find(w->guide->context, pc, is_return);
-}
-
-static int return_to(struct walk *w, uint64_t address) {
-    set(&w->frame, PC, address & w->guide->machine.address_mask);
-    w->frame.is_exact = false;
-    w->frame.unread_pc = 0;
-    return STEPPED;
 }
 
 static int find_cfa(const struct walk *w, const struct rule *rule, uint64_t *cfa) {
@@ -340,8 +283,18 @@ static int without_table(struct walk *w, const struct rule *rule) {
     return rule->kind == RULE_UNKNOWN ? by_usual_small_frames(w) : PM_ENDS_UNKNOWN;
 }
 
-static int step(struct walk *w, const struct rule *rule) {
+int step_by_frame_pointer(struct walk *w) {
+    return by_frame_pointer(w, false);
+}
+
+int step_without_table(struct walk *w) {
+    return without_table(w, &(struct rule){.kind = RULE_GENERATED});
+}
+
+static int step(struct walk *w, const struct rule *rule, struct buffer *callers) {
     switch (rule->kind) {
+    case RULE_OF_RUNTIME:
+        return w->guide->cross(w->guide->context, w, callers);
     case RULE_OUTERMOST:
         return PM_ENDS_AT_ENTRY;
     case RULE_CHANGES_STACKS:
@@ -396,7 +349,7 @@ static int walk_once(struct walk *w, struct buffer *callers) {
                 add(callers, PM_CONTEXT_USER);
             add(callers, w->frame.values[PC]);
         }
-        int result = step(w, rule);
+        int result = step(w, rule, callers);
         if (result == STEPPED)
             continue;
         // The frame may end beyond the copy. Until its rule is followed, the CFA is its callee's.

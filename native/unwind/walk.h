@@ -17,11 +17,15 @@ struct user_state {
     uint64_t stack_size;
     const uint64_t *chain;  // the return addresses that the kernel found by frame pointers
     uint32_t chain_size;
+    uint64_t stamp;  // of its JVM, at that moment. See java/crossing.h
+    bool has_stamp;
     bool is_cut;         // the copy filled its room
     bool is_present;     // a kernel thread has none
     bool is_chain_only;  // there is no copy that can be walked, and no register but the pc
     bool is_bad_jump;    // the pc could not be reached, so nothing there has run
 };
+
+struct walk;
 
 // Where a walk gets its rules.
 struct guide {
@@ -36,6 +40,8 @@ struct guide {
     // If not NULL, it is filled with the stack pointer of each frame, and then with where the last
     // frame ends, as far as those are known. Any beyond the copy is 0.
     struct buffer *bounds;
+    // Takes a step for RULE_OF_RUNTIME. See frame.h.
+    int (*cross)(void *context, struct walk *w, struct buffer *callers);
 };
 
 // Appends the callers, as in pm_sample, and returns one of the endings, or 0 if a rule is awaited.

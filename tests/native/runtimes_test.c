@@ -13,7 +13,8 @@
 enum { HOT = 0x1010, COLD = 0x900, SORT = 0x3000, CALL = 0x4000, START = 0x5000 };
 enum { PY = PM_CONTEXT_RUNTIME, C = PM_CONTEXT_CALLERS, WHOLE = PM_ENDS_AT_ENTRY };
 
-static struct python_stacks python;
+static struct functions functions;
+static struct python_stacks python = {.functions = &functions};
 static struct weaver weaver;
 static struct buffer held;
 static struct runtime_stack *stack;
@@ -22,6 +23,7 @@ static struct pm_sample sample;
 
 static void tear_down(void) {
     python_stacks_deinit(&python);
+    functions_deinit(&functions);
     weaver_deinit(&weaver);
     buffer_deinit(&held);
     free(stack);
@@ -93,17 +95,17 @@ static void describe(uint32_t uid, uint64_t key, uint16_t name_size) {
 }
 
 static uint64_t word_of(uint32_t uid, uint64_t key) {
-    buffer_clear(&python.functions.untold);
-    return functions_word(&python.functions, uid, &(struct pm_python_frame){.key = key});
+    buffer_clear(&functions.untold);
+    return functions_word(&functions, uid, key, 0);
 }
 
 static void a_key_is_one_users_and_its_function_is_told_once_in_each_segment(void) {
     describe(1000, 5, 8);
     assert(!word_of(1001, 5));
     for (int segment = 0; segment < 2; segment++) {
-        assert(word_of(1000, 5) == (1 << PM_LINE_BITS | 7) && python.functions.untold.size);
-        assert(word_of(1000, 5) && !python.functions.untold.size);
-        functions_begin_segment(&python.functions);
+        assert(word_of(1000, 5) == (1 << PM_LINE_BITS | 7) && functions.untold.size);
+        assert(word_of(1000, 5) && !functions.untold.size);
+        functions_begin_segment(&functions);
     }
 }
 
@@ -116,8 +118,8 @@ static void one_users_flood_costs_another_nothing_and_no_number_is_given_twice(v
         assert(word_of(1001, key << 32) > latest);
         latest = word_of(1001, key << 32);
     }
-    assert(named > 1000 && named < 1100 && python.functions.wants_new_epoch);
-    assert(python.functions.younger.names.count + python.functions.older.names.count < 9000);
+    assert(named > 1000 && named < 1100 && functions.wants_new_epoch);
+    assert(functions.younger.names.count + functions.older.names.count < 9000);
 }
 
 static void random_messages_and_line_tables_are_never_read_past_their_end(void) {

@@ -80,7 +80,7 @@ def test_line_tables_give_the_lines_that_python_does(linked, version):
 
 def test_threads_that_run_at_once_have_no_data_race(tmp_path):
     require_program("cc")
-    threaded = ("base", "perf", "format", "unwind", "runtimes", "waits", "drain", "jit")
+    threaded = ("base", "perf", "format", "unwind", "runtimes", "java", "waits", "drain", "jit")
     sources = HERE / "all_threads.c", *(path for path in SOURCES if path.parent.name in threaded)
     program = tmp_path / "all_threads"
     flags = "-g", "-fsanitize=thread", "-pthread"

@@ -81,7 +81,7 @@ def add_frames(parser: ArgumentParser) -> None:
         type=_kinds,
         action="extend",
         metavar="KIND[,KIND]",
-        help="keep only these kinds of frame: kernel, native, jit or python",
+        help="keep only these kinds of frame: kernel, native, jit, python or java",
     )
 
 

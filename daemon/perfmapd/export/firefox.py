@@ -40,6 +40,7 @@ _CATEGORIES = {
     FrameKind.JIT: ("JIT", "green"),
     FrameKind.KERNEL: ("Kernel", "orange"),
     FrameKind.PYTHON: ("Python", "yellow"),
+    FrameKind.JAVA: ("Java", "magenta"),
 }
 _LIBRARY = 1  # a type of resource
 _INTERVAL = 1  # a marker's phase

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfmapd.export import Request
-from perfmapd.model.frames import FrameKind
+from perfmapd.model.frames import KINDS_WITH_SOURCE, FrameKind
 from perfmapd.native.samples import UNSAMPLED_IP
 from perfmapd.numbered import Numbered
 from perfmapd.query.rows import PROFILE, CodeRow, JitFunctionRow, SliceRow, ThreadRow
@@ -54,8 +54,8 @@ def binary_of(frame: CodeRow) -> str:
 
 
 def source_of(frame: CodeRow) -> str | None:
-    """Gives the source file of an interpreter's frame, which has no binary."""
-    return frame["path"] if frame["kind"] == FrameKind.PYTHON else None
+    """Gives the source file of a frame of Python or Java, which has no binary."""
+    return frame["path"] if frame["kind"] in KINDS_WITH_SOURCE else None
 
 
 def name_of(frame: CodeRow) -> str:

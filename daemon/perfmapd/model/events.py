@@ -236,12 +236,13 @@ class ClockSync(NamedTuple):
 
 
 class Function(NamedTuple):
-    """An interpreter's function, and the number by which the segment's samples know it."""
+    """A runtime's function, and the number by which the segment's samples know it."""
 
     time_ns: int
     number: int
     name: str
     file: str
+    kind: int  # its index in FUNCTION_KINDS
 
 
 class Budget(NamedTuple):

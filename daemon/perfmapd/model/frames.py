@@ -9,31 +9,35 @@ from perfmapd.errors import UsageError
 LOWEST_MARKER = 2**64 - 4095
 USER_MARKER = 2**64 - 512
 KERNEL_MARKER = 2**64 - 128
-# The markers of an interpreter's frames, which native/records.h explains.
+# The markers of a runtime's frames, which native/records.h explains.
 RUNTIME_MARKER, CALLERS_MARKER, GAP_MARKER, CUT_MARKER = (2**64 - 4020 - n for n in range(4))
 _LINE_BITS = 24
 
 
 class FrameKind(StrEnum):
-    """What a frame stands for. The values of all but MARKER appear in answers."""
+    """What a frame stands for. The values of all but the last two appear in answers."""
 
     KERNEL = "kernel"
     NATIVE = "native"  # user code. It may prove to be JIT code once it has been named
     JIT = "jit"
     PYTHON = "python"
+    JAVA = "java"
+    NAMED = "named"  # by its runtime. Its function proves to be of one of FUNCTION_KINDS
     MARKER = "marker"  # no code: a remark on the stack, such as that it ends early
 
 
-KINDS_OF_CODE = frozenset(FrameKind) - {FrameKind.MARKER}
+KINDS_OF_CODE = frozenset(FrameKind) - {FrameKind.NAMED, FrameKind.MARKER}
+KINDS_WITH_SOURCE = FrameKind.PYTHON, FrameKind.JAVA  # their path is a source file
+FUNCTION_KINDS = FrameKind.PYTHON, FrameKind.JAVA, FrameKind.JIT  # enum pm_function_kind
 _CONTEXTS = {
     USER_MARKER: FrameKind.NATIVE,
     CALLERS_MARKER: FrameKind.NATIVE,
     KERNEL_MARKER: FrameKind.KERNEL,
-    RUNTIME_MARKER: FrameKind.PYTHON,
+    RUNTIME_MARKER: FrameKind.NAMED,
 }
 
-# Its kind, its address, and what to name it by. There are millions, so it is a plain tuple. That of
-# Python has its evaluator's address, or 0, and is named by its word.
+# Its kind, its address, and what to name it by. There are millions, so it is a plain tuple. A NAMED
+# one has the address of the code that runs it, or 0, and is named by its word.
 RawFrame = tuple[FrameKind, int, int]
 
 
@@ -47,7 +51,7 @@ def kinds_named(names: Iterable[str]) -> frozenset[FrameKind]:
 
 
 def function_and_line(word: int) -> tuple[int, int]:
-    """Splits the word of an interpreter's frame. A line of 0 is none."""
+    """Splits the word of a runtime's frame. A line of 0 is none."""
     return divmod(word, 1 << _LINE_BITS)
 
 
@@ -76,15 +80,15 @@ def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> list[RawFrame
     # A return address may lie past the end of the caller, so the byte before it is named. The
     # address after a marker is where the code was interrupted, and is named as it is.
     step_back = 1
-    evaluator, is_python, is_past_gap = 0, False, False
+    runner, is_named, is_past_gap = 0, False, False
     for word in callers:
         if word >= LOWEST_MARKER:
             kind, step_back = _CONTEXTS.get(word), int(word == CALLERS_MARKER)
             is_past_gap |= word == GAP_MARKER
-            if is_python := word == RUNTIME_MARKER:
-                evaluator = frames.pop()[1] if frames and not is_past_gap else 0
-        elif is_python:
-            frames.append((FrameKind.PYTHON, evaluator, word))
+            if is_named := word == RUNTIME_MARKER:
+                runner = frames.pop()[1] if frames and not is_past_gap else 0
+        elif is_named:
+            frames.append((FrameKind.NAMED, runner, word))
         elif kind:
             frames.append((kind, word, word - step_back))
             step_back = 1

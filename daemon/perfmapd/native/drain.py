@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
+from perfmapd.native.shortfalls import Shortfall
 
 WAS_BORN: int = lib.PM_WAS_BORN
 GAVE_BIRTH: int = lib.PM_GAVE_BIRTH
@@ -41,6 +42,9 @@ class RuntimeCounts(NamedTuple):
 
     stacks: int
     shortfalls: list[int]
+
+    def lost(self, causes: Iterable[str]) -> dict[str, int]:
+        return {cause: self.shortfalls[Shortfall[cause.upper()]] for cause in causes}
 
 
 class WaitCounts(NamedTuple):
@@ -91,6 +95,7 @@ class Progress(NamedTuple):
     error: int
     stacks: StackCounts
     python: RuntimeCounts
+    java: RuntimeCounts
     waits: WaitCounts
 
 
@@ -98,10 +103,12 @@ def _progress_from(fill: Callable[[Any], None]) -> Progress:
     progress = ffi.new("struct pm_progress *")
     fill(progress)
     stacks = StackCounts(*(getattr(progress.stacks, field) for field in StackCounts._fields))
-    python = RuntimeCounts(progress.python.stacks, list(progress.python.shortfalls))
-    plain = (getattr(progress, field) for field in Progress._fields[:-3])
+    runtimes = (
+        RuntimeCounts(c.stacks, list(c.shortfalls)) for c in (progress.python, progress.java)
+    )
+    plain = (getattr(progress, field) for field in Progress._fields[:-4])
     waits = WaitCounts(*(getattr(progress.waits, field) for field in WaitCounts._fields))
-    return Progress._make((*plain, stacks, python, waits))
+    return Progress._make((*plain, stacks, *runtimes, waits))
 
 
 class Drain:

@@ -1,26 +1,12 @@
 """Fills the maps of the BPF program that reads CPython. See native/runtimes/messages.h."""
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib
 from perfmapd.native.drain import Drain
+from perfmapd.native.shortfalls import Shortfall
 
 _WORD = 2**64
-
-
-class Shortfall(IntEnum):
-    """Why a sample lacks some or all of its runtime's frames: enum pm_shortfall."""
-
-    NONE = lib.PM_NO_SHORTFALL
-    UNKNOWN_VERSION = lib.PM_UNKNOWN_VERSION
-    FREE_THREADED = lib.PM_FREE_THREADED
-    MET_LATE = lib.PM_MET_LATE
-    HALF_BUILT = lib.PM_HALF_BUILT
-    UNREADABLE = lib.PM_UNREADABLE
-    TOO_MANY_THREADS = lib.PM_TOO_MANY_THREADS
-    TOO_DEEP = lib.PM_TOO_DEEP
-    NO_ROOM = lib.PM_NO_ROOM
 
 
 class Extent(NamedTuple):

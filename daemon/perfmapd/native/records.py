@@ -94,6 +94,7 @@ def _values(*indexes: int) -> Callable[[Entry], Any]:
 # Each of these picks from an entry, and gives a tuple, or a lone number.
 header_of = _fields("kind", "flags", "pid", "tid", "text", "time_ns")
 time_of = _fields("time_ns")
+flags_of = _fields("flags")
 range_and_total_vm_of = _values(lib.PM_START, lib.PM_END, lib.PM_TOTAL_VM)
 removed_bytes_of = _values(lib.PM_REMOVED_BYTES)
 mmap_of = _values(

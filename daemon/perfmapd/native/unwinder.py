@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from perfmapd.native._c import ffi, lib
@@ -16,6 +16,7 @@ VDSO_INODE: int = lib.PM_VDSO_INODE
 MAX_CODE: int = lib.PM_MAX_CODE
 
 Code = tuple[int, int, int, int, int, int, int, int]  # struct pm_code
+_CODE = struct.Struct("=5Q2IQ")
 _REQUEST = struct.Struct("=QQIIQ")
 _AT_A_TIME = 4096
 
@@ -67,3 +68,15 @@ class Unwinder:
 
     def forget_rules(self) -> None:
         lib.pm_drain_forget_rules(self._c)
+
+
+class CodeReader:
+    """Lists processes' executable mappings, as far as a drain knows them. It is for one thread."""
+
+    def __init__(self, drain: Drain) -> None:
+        self._c = drain.c
+        self._code = ffi.new("struct pm_code[]", MAX_CODE)
+
+    def code_of(self, pid: int) -> Iterator[Code]:
+        count = min(lib.pm_drain_code_of(self._c, pid, self._code, MAX_CODE), MAX_CODE)
+        return _CODE.iter_unpack(ffi.buffer(self._code, count * _CODE.size)[:])

@@ -7,12 +7,10 @@ from typing import NamedTuple
 from perfmapd.native._c import checked, ffi, lib, owned
 from perfmapd.native.drain import Drain
 from perfmapd.native.python import Interpreter
-from perfmapd.native.unwinder import MAX_CODE, Code
 
 MAX_WAITING_BYTES: int = lib.PM_MAX_WAITING_BYTES
 _RESTING_BYTES: int = ffi.sizeof("struct pm_resting")
 _PID_AND_TID = struct.Struct(f"={ffi.offsetof('struct pm_resting', 'pid')}x2I")
-_CODE = struct.Struct("=5Q2IQ")
 
 
 class Scheduler(NamedTuple):
@@ -81,11 +79,6 @@ class StackReader:
     def __init__(self, drain: Drain, places_fd: int, stack_bytes: int) -> None:
         self._drain = drain
         self._c = owned(lib.pm_scan_new(places_fd, stack_bytes), lib.pm_scan_free)
-        self._code = ffi.new("struct pm_code[]", MAX_CODE)
-
-    def code_of(self, pid: int) -> Iterator[Code]:
-        count = min(lib.pm_drain_code_of(self._drain.c, pid, self._code, MAX_CODE), MAX_CODE)
-        return _CODE.iter_unpack(ffi.buffer(self._code, count * _CODE.size)[:])
 
     def enter(self, memory_fd: int, pagemap_fd: int, python: Interpreter | None) -> None:
         lib.pm_scan_enter(self._c, memory_fd, pagemap_fd, python.to_c() if python else ffi.NULL)

@@ -52,6 +52,7 @@ class CountsRow(TypedDict):
     too_deep_stacks: int
     fallback_stacks: int
     python_stacks: int
+    java_stacks: int
     map_stacks: int
     skipped_map_stacks: int
     waits: int
@@ -69,6 +70,7 @@ class StatusRow(CountsRow):
     lost_samples: int
     worker_failures: dict[str, int]
     lost_python_stacks: dict[str, int]
+    lost_java_stacks: dict[str, int]
     python_problem: str | None
     takes_map_stacks: bool
     wait_source: str | None

@@ -7,13 +7,13 @@ from perfmapd.native.drain import Progress
 from perfmapd.native.syscalls import Role
 from perfmapd.recorder.backlog import Backlog
 from perfmapd.recorder.naming import Naming
-from perfmapd.workers.pacing import Pace
 from perfmapd.recorder.probe_skips import ProbeSkips
 from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.targets.hotplug import Hotplug
 from perfmapd.recorder.targets.targets import Tools
 from perfmapd.store.totals import Totals
 from perfmapd.tracker.tracker import Tracker
+from perfmapd.workers.pacing import Pace
 from perfmapd.workers.supervisor import Supervisor
 
 _IDLE_SECONDS = 30

@@ -81,6 +81,7 @@ class Naming:
                 binary_store,
                 finder.with_frames,
                 self.jit.unwind_record,
+                self.runtimes,
             )
 
     def start_capture(self) -> None:
@@ -97,10 +98,13 @@ class Naming:
             pressure_fd = self._code_table.unwinder.pressure_fd
             Backpressure(self._supervisor, sampler, pressure_fd).start()
 
-    def wait_for_runtimes(self) -> None:
+    def meet_runtimes(self) -> None:
         """Waits a moment for running programs' files to be opened, since some may be runtimes."""
+        deadline = time.monotonic() + _RECOGNISING_SECONDS
         if self.runtimes:
             self.capture.wait(_RECOGNISING_SECONDS, for_copies=False)
+        for runtime in self.runtimes:
+            runtime.meet(self._tracker.live_pids(), deadline)
 
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""
@@ -141,4 +145,6 @@ class Naming:
         """Ends the helper processes."""
         if self._rule_server:
             self._rule_server.close()
+        for runtime in self.runtimes:
+            runtime.close()
         self._files.close()

@@ -6,8 +6,8 @@ always tell beforehand.
 
 import time
 
-from perfmapd.workers.pacing import Pace
 from perfmapd.recorder.targets.targets import Tools
+from perfmapd.workers.pacing import Pace
 
 
 class ProbeSkips:

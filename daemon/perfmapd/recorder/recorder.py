@@ -21,7 +21,6 @@ from perfmapd.recorder.counters import Counters
 from perfmapd.recorder.crowding import CrowdingWatch
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
-from perfmapd.workers.pacing import Backoff
 from perfmapd.recorder.probe_skips import ProbeSkips
 from perfmapd.recorder.procfs.page_migrations import PageMigrationPoller
 from perfmapd.recorder.procfs.reader import ProcfsReader
@@ -39,6 +38,7 @@ from perfmapd.times import SECOND
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.pacing import Backoff
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 _MAX_SNAPSHOTS = 3  # of a process for one query, while its map stays inexact
@@ -142,7 +142,7 @@ class Recorder:
         self._target.attach(self._tools)
         self._naming.start_unwinding()
         self._follow(self._drain.flush())
-        self._naming.wait_for_runtimes()
+        self._naming.meet_runtimes()
         self._target.begin(self._tools)
         if self._waits:
             self._waits.start(self._tracker.live_pids())

@@ -35,6 +35,8 @@ from perfmapd.recorder.signals import SignalWatch
 from perfmapd.recorder.sources import Sources
 from perfmapd.recorder.targets.targets import choose_target
 from perfmapd.recorder.waits.scanners import BpfScanner, Scanner, SwitchScanner, find_scheduler
+from perfmapd.runtimes.java.reader import JavaReader
+from perfmapd.runtimes.protocol import Runtime
 from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
@@ -137,7 +139,10 @@ def _record(
             probe.send_to(sampler, target.cgroup_fd)
         if probe and not _wants_map_stacks(config):
             probe.take_no_map_stacks()
-        sources = Sources(target, drain, sampler, probe, [python] if python else [], scanner)
+        runtimes: list[Runtime] = [python] if python else []
+        if plan.checks_stacks:
+            runtimes.append(JavaReader(drain, partial(supervisor.note_failure, "JVM worker")))
+        sources = Sources(target, drain, sampler, probe, runtimes, scanner)
         setup = _describe(config, sources, reason)._replace(python_problem=python_problem)
         recorder = Recorder(config, sources, store, setup, supervisor)
         supervisor.start(

@@ -5,9 +5,9 @@ import structlog
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.recorder.indexer import Indexer
 from perfmapd.recorder.naming import Naming
-from perfmapd.workers.pacing import Pace
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.writer import StoreWriter
+from perfmapd.workers.pacing import Pace
 
 log = structlog.get_logger()
 

@@ -1,7 +1,7 @@
 """What the recorder asks of the reader of a runtime's frames."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from perfmapd.model.file_id import FileId
@@ -28,6 +28,15 @@ class Runtime(Protocol):
 
     def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
         """Lets go of those whose images nothing maps any longer."""
+
+    def meet(self, pids: Iterable[int], deadline: float) -> None:
+        """Looks at the processes that are running, before any is sampled."""
+
+    def answer(self) -> bool:
+        """Answers what the unwinder has asked of it. Returns whether there was anything."""
+
+    def close(self) -> None:
+        """Ends any helper process."""
 
     def count(self, progress: Progress) -> Totals:
         """Gives its own counters, and leaves the rest at 0."""

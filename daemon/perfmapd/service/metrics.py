@@ -42,6 +42,7 @@ class _Figures(Collector):
             ("lost", "cause", "Losses, as status counts them", totals.lost),
             ("worker_failures", "worker", "Exceptions, deaths and stalls", totals.worker_failures),
             ("lost_python_stacks", "cause", "That lack Python's frames", totals.lost_python_stacks),
+            ("lost_java_stacks", "cause", "That lack Java's frames", totals.lost_java_stacks),
         ):
             family = CounterMetricFamily(f"perfmapd_{name}", meaning, labels=[label])
             for key, count in counts.items():

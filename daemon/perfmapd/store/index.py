@@ -77,7 +77,7 @@ CREATE TABLE sheets (
     space INT, latest_ns INT, bundle INT, at INT, size INT, PRIMARY KEY (space, bundle, at)
 ) WITHOUT ROWID;
 CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
-CREATE TABLE functions (id INTEGER PRIMARY KEY, name TEXT, file TEXT);
+CREATE TABLE functions (id INTEGER PRIMARY KEY, name TEXT, file TEXT, kind INTEGER);
 CREATE TABLE crashes (
     process INT, tid INT, time_ns INT, signal INT, code INT, address INT, pc INT, traits INT
 );
@@ -201,7 +201,7 @@ class IndexWriter:
             self._put("backings", 8, self._backings.new_rows)
             self._put("labels", 7, ((space, *label) for space, label in facts.labels))
             self._put("sightings", 5, pfn_readings)
-            self._put("functions", 3, (function[1:] for function in facts.functions))
+            self._put("functions", 4, (function[1:] for function in facts.functions))
             self._put("crashes", 8, ((id, *map(_signed, signal)) for id, signal in facts.crashes))
             self._put("images", 7, images)
             self._charge_processes(facts)

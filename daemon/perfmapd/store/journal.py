@@ -146,7 +146,7 @@ def _decode_text(characters: bytes, width: int) -> str:
 def _decode_function(entry: Entry, time_ns: int, text: bytes) -> events.Function:
     number, size, name_width, file_width = records.function_of(entry)
     name, file = _decode_text(text[:size], name_width), _decode_text(text[size:], file_width)
-    return events.Function(time_ns, number, name, file)
+    return events.Function(time_ns, number, name, file, records.flags_of(entry))
 
 
 def _decode_signal(entry: Entry, tid: int, flags: int) -> Signal:

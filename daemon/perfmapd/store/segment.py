@@ -15,6 +15,7 @@ from perfmapd.model.facts import (
     ProcessFact,
     ThreadName,
 )
+from perfmapd.model.frames import FUNCTION_KINDS, FrameKind
 from perfmapd.model.mapping import (
     FOREVER,
 )
@@ -209,11 +210,11 @@ class Segment:
         for pid, since, until, count, packed in self._db.execute(query, (since_ns, until_ns)):
             yield PfnsRead(until, pid, since, until, list(packing.unpack_pfns(packed, count)))
 
-    def function(self, number: int) -> tuple[str, str] | None:
-        """Gives the name and the file of an interpreter's function."""
-        query = "SELECT name, file FROM functions WHERE id = ?"
-        found: tuple[str, str] | None = self._db.execute(query, (number,)).fetchone()
-        return found
+    def function(self, number: int) -> tuple[str, str, FrameKind] | None:
+        """Gives the name, the file and the kind of a runtime's function."""
+        query = "SELECT name, file, kind FROM functions WHERE id = ? AND kind BETWEEN 0 AND ?"
+        found = self._db.execute(query, (number, len(FUNCTION_KINDS) - 1)).fetchone()
+        return (found[0], found[1], FUNCTION_KINDS[found[2]]) if found else None
 
     def images(self, key: str) -> list[Image]:
         query = "SELECT * FROM images WHERE key = ? ORDER BY id"

@@ -33,6 +33,7 @@ class Totals(NamedTuple):
     too_deep_stacks: Annotated[int, About("stacks", "Truncated by stack_size")] = 0
     fallback_stacks: Annotated[int, About("stacks", "Taken by frame pointers, not unwound")] = 0
     python_stacks: Annotated[int, About("stacks", "That have Python's frames")] = 0
+    java_stacks: Annotated[int, About("stacks", "That have a JVM's frames")] = 0
     map_stacks: Annotated[int, About("stacks", "Taken of changes to address spaces")] = 0
     skipped_map_stacks: Annotated[int, About("stacks", "Of such changes, over a budget")] = 0
     waits: Annotated[int, About("waits", "Off the CPU, or pieces of those")] = 0
@@ -41,6 +42,7 @@ class Totals(NamedTuple):
     lost: dict[str, int] = {}  # noqa: RUF012 - by the causes in LOSSES
     worker_failures: dict[str, int] = {}  # noqa: RUF012 - exceptions, deaths and stalls, by worker
     lost_python_stacks: dict[str, int] = {}  # noqa: RUF012 - by the causes in PYTHON_SHORTFALLS
+    lost_java_stacks: dict[str, int] = {}  # noqa: RUF012 - by the causes in JAVA_SHORTFALLS
 
     def plus(self, more: "Totals") -> "Totals":
         return Totals._make(map(_add, self, more))
@@ -94,4 +96,16 @@ PYTHON_SHORTFALLS = {
     "too_many_threads": About("stacks", "The process has too many threads to search"),
     "too_deep": About("stacks", "Only the innermost frames were kept"),
     "no_room": About("stacks", "New names came faster than they could be kept"),
+}
+
+# Likewise of Java.
+JAVA_SHORTFALLS = {
+    "unknown_version": About("stacks", "Only 64-bit HotSpot 17, 21 and 25 are read"),
+    "unreadable": About("stacks", "The recorder may not read the JVM's memory"),
+    "met_late": About("stacks", "The JVM was still starting, or was not read in time"),
+    "replaced": About("stacks", "The JVM may have freed the code or the class before it was read"),
+    "ended": About("stacks", "The JVM ended before it was read"),
+    "half_built": About("stacks", "A frame was half built, or the JVM's memory is corrupt"),
+    "too_deep": About("stacks", "Only the innermost frames were kept"),
+    "no_room": About("stacks", "New code came faster than it could be read, or its names kept"),
 }

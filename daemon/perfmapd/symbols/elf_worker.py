@@ -7,39 +7,20 @@ unwinding, in hex. A request with no descriptor is a list of names to demangle, 
 a file to forget.
 """
 
-import array  # noqa: F401 - recv_fds imports it when called, and by then we may not read it
-import json
 import lzma
-import os
-import resource
-import socket
-import sys
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from perfmapd.native.elf_reader import ElfSymbols, demangle, generated_rules
-from perfmapd.native.privileges import drop_privileges
+from perfmapd.native.privileges import confine
 from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
-from perfmapd.workers.process import SOCKET_FD
+from perfmapd.workers.asking import serve
 
-NOBODY = 65534
 MAX_FILES, MAX_SYMBOLS = 64, 1_000_000
 LARGEST_MINI_DEBUG = 1 << 28
-LIMITS = {
-    resource.RLIMIT_DATA: 2 << 30,
-    resource.RLIMIT_NOFILE: 16,
-    resource.RLIMIT_NPROC: 0,
-    resource.RLIMIT_FSIZE: 0,
-    resource.RLIMIT_CORE: 0,
-}
-
-
-def _confine() -> None:
-    drop_privileges(NOBODY, NOBODY)
-    for kind, limit in LIMITS.items():
-        with suppress(ValueError):  # it is lower already
-            resource.setrlimit(kind, (limit, limit))
 
 
 def _mini_debug(fd: int) -> bytes:
@@ -50,7 +31,7 @@ def _mini_debug(fd: int) -> bytes:
     return b""
 
 
-def _answer(
+def _answer_of_file(
     cache: OrderedDict[str, ElfNames], fds: list[int], key: str, offsets: list[int], wanted: str
 ) -> object:
     fd, debug_fd, shared_fd, *_ = *fds, -1, -1
@@ -72,28 +53,17 @@ def _answer(
     return [(names.name(offset), names.places(offset) if lines else ()) for offset in offsets]
 
 
+def _answer(cache: OrderedDict[str, ElfNames], request: Any, fds: list[int]) -> object:
+    if fds:
+        return _answer_of_file(cache, fds, *request)
+    if isinstance(request, str):
+        return cache.pop(request, None) is not None
+    return [demangle(name.encode()) for name in request]
+
+
 def main() -> None:
-    channel = socket.socket(fileno=SOCKET_FD)
-    channel.settimeout(int(sys.argv[1]))  # it leaves once it has been idle for so long
-    _confine()
-    cache: OrderedDict[str, ElfNames] = OrderedDict()
-    with suppress(OSError):  # idle for long enough, or the asker has gone
-        while True:
-            request, fds, _, _ = socket.recv_fds(channel, 1 << 16, 3)
-            while request and not request.endswith(b"\n") and (more := channel.recv(1 << 16)):
-                request += more
-            if not request.endswith(b"\n"):
-                return
-            asked = json.loads(request)
-            if fds:
-                answer = _answer(cache, fds, *asked)
-            elif isinstance(asked, str):
-                answer = cache.pop(asked, None) is not None
-            else:
-                answer = [demangle(name.encode()) for name in asked]
-            for fd in fds:
-                os.close(fd)
-            channel.sendall(json.dumps(answer).encode() + b"\n")
+    confine()
+    serve(partial(_answer, OrderedDict()))
 
 
 if __name__ == "__main__":

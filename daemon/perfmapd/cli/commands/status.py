@@ -83,6 +83,10 @@ def _python(row: StatusRow) -> str:
     return f"{row['python_stacks']}; lacking frames: {format_losses(row['lost_python_stacks'])}"
 
 
+def _java(row: StatusRow) -> str:
+    return f"{row['java_stacks']}; lacking frames: {format_losses(row['lost_java_stacks'])}"
+
+
 def _map_stacks(row: StatusRow) -> str:
     if not row["takes_map_stacks"]:
         return "not taken" if row["unmap_hook"] else "not taken: they need the probe"
@@ -118,6 +122,7 @@ def show(rows: Iterable[StatusRow], arguments: Namespace, source: Source) -> Ite
         "samples": row["samples"] - row["data_samples"],
         "unwound stacks": _stacks(row),
         "Python stacks": _python(row),
+        "Java stacks": _java(row),
         "data samples": row["data_samples"],
         "expired samples": row["expired_samples"],
         "missing samples": row["missing_samples"] or None,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from perfmapd.model.frames import KINDS_OF_CODE, FrameKind
+from perfmapd.model.frames import KINDS_OF_CODE, KINDS_WITH_SOURCE, FrameKind
 from perfmapd.native.samples import Sample
 from perfmapd.query.access import Access, KernelAccess
 from perfmapd.query.context import Context
@@ -56,7 +56,7 @@ class Stack:
             (
                 row["symbol"],
                 row["path"],
-                row.get("line") if row["kind"] == "python" else row["address"],
+                row.get("line") if row["kind"] in KINDS_WITH_SOURCE else row["address"],
             )
             for row in self.rows
         )

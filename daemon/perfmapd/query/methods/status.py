@@ -137,6 +137,7 @@ def status_row(
         "lost_samples": totals.lost_samples,
         "worker_failures": totals.worker_failures,
         "lost_python_stacks": totals.lost_python_stacks,
+        "lost_java_stacks": totals.lost_java_stacks,
         "python_problem": setup.python_problem,
         "takes_map_stacks": setup.has_map_stacks,
         "wait_source": setup.wait_source,

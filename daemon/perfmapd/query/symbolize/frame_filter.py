@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perfmapd.model.frames import FrameKind
 
-_UNWOUND = {FrameKind.NATIVE, FrameKind.JIT}
+_UNWOUND = {FrameKind.NATIVE, FrameKind.JIT, FrameKind.JAVA}
 
 
 def shows_truncation(kinds: frozenset[FrameKind], lacks_python: bool = False) -> bool:

@@ -48,8 +48,8 @@ def frame_rows(
     frames: list[FrameRow] = []
     is_whole = access.is_whole  # which saves a call for each frame
     for kind, address, name in stack:
-        is_python = kind is FrameKind.PYTHON
-        has_address = address if is_python else address != NO_STACK_IP
+        is_named = name.kind is not None
+        has_address = address if is_named else address != NO_STACK_IP
         is_shown = has_address and (is_whole or access.shows_address(address, kind))
         frame: FrameRow = {
             "address": hex(address) if is_shown else None,
@@ -60,7 +60,7 @@ def frame_rows(
         if name is GAP:
             frame = TRUNCATED
         frames.append(
-            {**frame, **name.source_lines()} if lines or (runtime_lines and is_python) else frame
+            {**frame, **name.source_lines()} if lines or (runtime_lines and is_named) else frame
         )
     return frames
 

@@ -30,10 +30,11 @@ class Name:
     function: tuple[int, int, int] | None = (
         None  # a JIT's: its start, size, and when its symbol was seen
     )
+    kind: FrameKind | None = None  # that of a function which its runtime has named
 
     def kind_of(self, raw: FrameKind) -> FrameKind:
         """Gives the kind of a frame that has this name."""
-        return FrameKind.JIT if self.is_generated or self.function else raw
+        return self.kind or (FrameKind.JIT if self.is_generated or self.function else raw)
 
     def become(self, other: "Name") -> None:
         for field in fields(self):

@@ -37,7 +37,7 @@ from perfmapd.symbols import jitdump
 NamedFrame = tuple[FrameKind, int, Name]  # with its address
 
 # Looking up a member is slow, and this is done for each frame.
-_KERNEL, _PYTHON = FrameKind.KERNEL, FrameKind.PYTHON
+_KERNEL, _NAMED = FrameKind.KERNEL, FrameKind.NAMED
 _NO_JIT_SYMBOL = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is ambiguous"
 _OVERWRITTEN = "the file was written to while it was mapped"
@@ -71,7 +71,7 @@ class Namer:
         self._generated: dict[int, GeneratedCode] = {}
         self._images: dict[Backing, list[Image]] = {}
         self._own_names: dict[tuple[Mapping, int], Name] = {}
-        self._python_names: dict[int, Name] = {}  # by word
+        self._runtime_names: dict[int, Name] = {}  # by word
         self._jit_names: dict[tuple[object, ...], Name] = {}
         # The first to have a symbol is taken, or else the last.
         self._choices: list[tuple[Name, list[Name]]] = []
@@ -105,21 +105,25 @@ class Namer:
     def _of_call(self, code: Timeline | None, call: int, kind: FrameKind, time_ns: int) -> Name:
         if kind is _KERNEL:
             return self.kernel.name(call, time_ns)
-        if kind is _PYTHON:
-            return self._python_names.get(call) or self._of_python(call)
+        if kind is _NAMED:
+            return self._runtime_names.get(call) or self._of_runtime(call)
         if code and (life := code.holder(call, time_ns)):
             return self.of_mapped(code, life, call, time_ns)
         if kind is FrameKind.MARKER:
             return GAP
         return NO_STACK if call == NO_STACK_IP else NOT_CODE
 
-    def _of_python(self, word: int) -> Name:
+    def _of_runtime(self, word: int) -> Name:
         number, line = function_and_line(word)
-        name = self._python_names[word] = Name(None, reason="its function was not stored")
+        name = Name(None, reason="its function was not stored", kind=FrameKind.JIT)
         if function := self._segment.function(number):
-            name.become(Name(function[1], function[0], "python"))
-            if self._with_runtime_lines:
-                name.places = ((None, name.path, line or None),)
+            symbol, file, kind = function
+            source = "python" if kind is FrameKind.PYTHON else "jvm"
+            path = None if kind is FrameKind.JAVA and not file else file
+            name = Name(path, symbol, source, kind=kind)
+            if self._with_runtime_lines and file:
+                name.places = ((None, file, line or None),)
+        self._runtime_names[word] = name
         return name
 
     def _generated_in(self, space: int) -> GeneratedCode:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from perfmapd.model.frames import CUT_MARKER, KINDS_OF_CODE, FrameKind
 from perfmapd.model.mapping import FOREVER, Mapping
 from perfmapd.native.call_tree import (
+    FUNCTION_SITE,
     KERNEL_SITE,
     MARKER_SITE,
-    FUNCTION_SITE,
     SKIP,
     SOUGHT,
     STACKED_BYTES,
@@ -36,7 +36,11 @@ from perfmapd.query.symbolize.python_notes import PythonNotes
 from perfmapd.query.symbolize.renamings import Renamings
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
-_KINDS = {USER_SITE: FrameKind.NATIVE, KERNEL_SITE: FrameKind.KERNEL, FUNCTION_SITE: FrameKind.PYTHON}
+_KINDS = {
+    USER_SITE: FrameKind.NATIVE,
+    KERNEL_SITE: FrameKind.KERNEL,
+    FUNCTION_SITE: FrameKind.NAMED,
+}
 
 
 class Detail(NamedTuple):

@@ -18,9 +18,9 @@ from perfmapd.model.procmaps import parse_maps
 from perfmapd.recorder.jit.finder import Finder, FinderTools
 from perfmapd.recorder.jit.findings import MAX_FINDINGS, Findings, FoundImage
 from perfmapd.recorder.jit.programs import Program
-from perfmapd.workers.pacing import Backoff, Budget
 from perfmapd.symbols.copied_text import PAGE
 from perfmapd.times import SECOND
+from perfmapd.workers.pacing import Backoff, Budget
 
 _BLOCK = 1 << 18
 _FIRST_SEARCH = 4 << 20  # into a region

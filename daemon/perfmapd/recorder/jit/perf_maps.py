@@ -18,8 +18,8 @@ from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS, PerfMapWatcher, 
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile
 from perfmapd.recorder.jit.programs import Program, Programs
-from perfmapd.workers.pacing import Backoff
 from perfmapd.times import SECOND
+from perfmapd.workers.pacing import Backoff
 
 LARGEST = 1 << 30
 _UNCLAIMED_NS = SECOND  # for a file's writer to turn out to be of interest

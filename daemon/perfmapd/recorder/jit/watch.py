@@ -24,13 +24,13 @@ from perfmapd.recorder.jit.finder import FinderTools
 from perfmapd.recorder.jit.inspector import Inspector
 from perfmapd.recorder.jit.perf_maps import PerfMaps
 from perfmapd.recorder.jit.programs import Counts, Program, Programs
-from perfmapd.workers.pacing import Budget
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.journal import decode_events
 from perfmapd.store.retention.limits import Retention
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.pacing import Budget
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 # Between two turns, unless there is a backlog. The longer is for when they have been costing much.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from perfmapd.kernel.pagemap import read_pfns
 from perfmapd.native.drain import Drain
-from perfmapd.workers.pacing import Pace
 from perfmapd.store.journal import pfns_record
+from perfmapd.workers.pacing import Pace
 
 _LONGEST_SILENCE = 64  # rounds
 

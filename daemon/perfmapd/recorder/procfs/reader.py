@@ -9,10 +9,10 @@ from graphlib import TopologicalSorter
 from perfmapd.kernel import cgroup, proc
 from perfmapd.kernel.files.inode_facts import InodeFacts
 from perfmapd.model.facts import ProcfsRequests
-from perfmapd.workers.pacing import Pace
 from perfmapd.store import journal
 from perfmapd.tracker.tracker import Tracker
 from perfmapd.workers import heartbeat
+from perfmapd.workers.pacing import Pace
 
 _RETRY_REFUSED_SECONDS = 10.0
 _NAMED = re.compile(rb"^(\S+) \S+ \S+ \S+ \S+ +(\[anon.*)$", re.MULTILINE)

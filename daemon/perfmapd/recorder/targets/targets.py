@@ -19,10 +19,10 @@ from perfmapd.kernel.perf.plan import Plan
 from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.kernel.probe import Probe
 from perfmapd.model.facts import ProcfsRequests
-from perfmapd.workers.pacing import Pace
 from perfmapd.recorder.procfs.reader import ProcfsReader
 from perfmapd.recorder.targets.attachment import Attachment
 from perfmapd.store.summary import TargetKind
+from perfmapd.workers.pacing import Pace
 
 _EMPTY_CGROUP_SECONDS = 5.0
 

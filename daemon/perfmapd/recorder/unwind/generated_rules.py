@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.native.elf import CODE_AFTER, CODE_BEFORE
 from perfmapd.native.unwinder import RuleRequest
-from perfmapd.workers.pacing import Budget
 from perfmapd.symbols import function_elf
 from perfmapd.symbols.elf import ElfNamer
+from perfmapd.workers.pacing import Budget
 
 _LARGEST_FUNCTION = 1 << 20
 

@@ -4,7 +4,7 @@ import os
 import select
 import time
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
 
 import structlog
@@ -17,10 +17,12 @@ from perfmapd.native.unwinder import NO_FILE, UNSOUGHT, VDSO_INODE, RuleRequest
 from perfmapd.recorder.binaries.capture import BinaryCapture
 from perfmapd.recorder.unwind.code_table import CodeTable, PendingImage
 from perfmapd.recorder.unwind.generated_rules import FindRecord, GeneratedRules
+from perfmapd.runtimes.protocol import Runtime
 from perfmapd.store.binary_store import DEBUG, BinaryStore, binary_path
 from perfmapd.store.index import BEING_COPIED, NOT_ELF, VDSO_KEY
-from perfmapd.symbols.elf import ElfNamer, WorkerFailedError
+from perfmapd.symbols.elf import ElfNamer
 from perfmapd.workers import heartbeat
+from perfmapd.workers.asking import WorkerFailedError
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor
 
@@ -55,7 +57,9 @@ class RuleServer:
         binary_store: BinaryStore,
         with_debug_frames: Container[str],
         find_record: FindRecord,
+        runtimes: Sequence[Runtime],
     ) -> None:
+        self._runtimes = runtimes
         self._supervisor, self._code_table, self._capture = supervisor, code_table, capture
         self._unwinder = code_table.unwinder
         self._directory, self._with_debug_frames = binary_store.directory, with_debug_frames
@@ -85,10 +89,8 @@ class RuleServer:
         self._elf.close()
 
     def _step(self) -> None:
-        while requests := self._unwinder.take_requests():
-            self._answer(requests)
-            self._end_loans()
-        self._end_loans()
+        while self._answer_some():
+            pass
         timeout_ms: float | None = None
         if self._lent:
             timeout_ms = _LOAN_POLL_MS
@@ -100,6 +102,15 @@ class RuleServer:
         if self._retry_at is not None and time.monotonic() >= self._retry_at:
             self._retry_at, self._retried_at = None, time.monotonic()
             self._unwinder.forget_rules()
+
+    def _answer_some(self) -> bool:
+        """Returns whether there was anything to answer."""
+        requests = self._unwinder.take_requests()
+        answered = [runtime.answer() for runtime in self._runtimes]  # first: their code may go
+        self._answer(requests)
+        self._end_loans()
+        heartbeat.beat()
+        return bool(requests) or any(answered)
 
     def _end_loans(self) -> None:
         """Takes back each original whose copy is made, since its mount is busy until then."""

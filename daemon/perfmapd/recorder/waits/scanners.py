@@ -16,6 +16,7 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.model.units import DISK, RUNNABLE, SLEEPING, STATES
 from perfmapd.native import syscalls, waits
 from perfmapd.native.drain import Drain
+from perfmapd.native.unwinder import CodeReader
 from perfmapd.native.waits import Resting, Scheduler, Settings, StackReader
 from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.times import SECOND
@@ -82,6 +83,7 @@ class BpfScanner:
         python: PythonReader | None,
     ) -> None:
         self._fds, self._drain, self._python = program.fds, drain, python
+        self._code = CodeReader(drain)
         self._stack_bytes = plan.probe_stack_size or 0
         cgroup_id = 0 if cgroup_fd is None else os.fstat(cgroup_fd).st_ino
         self._settings = Settings(_price_ns(plan), cgroup_id=cgroup_id, own_pid=os.getpid())
@@ -105,7 +107,7 @@ class BpfScanner:
             descriptors = -1, -1
             with suppress(OSError):  # then its stacks end at their first frame in user space
                 descriptors = opened.enter_context(ProcessMemory(pid, threads[0].tid)).descriptors
-            python = self._python.interpreter_in(reader.code_of(pid)) if self._python else None
+            python = self._python.interpreter_in(self._code.code_of(pid)) if self._python else None
             reader.enter(*descriptors, python)
             for thread in threads:
                 # Where the unwinder has no room for more, it cuts the stacks that it holds.

@@ -2,7 +2,7 @@
 
 import struct
 
-from perfmapd.native.java import Step
+from perfmapd.native.java import INTERPRETED, Step
 
 METHOD, LINK = 12, 30
 FRAMELESS = Step(0, return_register=LINK)
@@ -71,8 +71,8 @@ def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
     if at <= (start := next(starts, at)):
         return Step(0, LINK, sender_register=sender, method_register=METHOD)
     if at <= start + _SENDER_IS_STORED:
-        return Step.interpreted(sender_register=sender, method_register=METHOD)
-    return Step.interpreted()
+        return INTERPRETED._replace(sender_register=sender, method_register=METHOD)
+    return INTERPRETED
 
 
 def step_in_interpreter_exit(code: bytes, at: int) -> Step | None:

@@ -1,9 +1,7 @@
 """Finds the blob of a JVM's code cache that holds an address: a compiled method, or a stub."""
 
 import struct
-import time
 from bisect import bisect_left
-from collections import deque
 from functools import cached_property
 from typing import NamedTuple
 
@@ -50,7 +48,9 @@ class CompiledMethod(Blob):
             self.deoptimisers = [start + fields[handler] for handler in handlers]
             self._scopes = fields["_immutable_data"] + fields["_scopes_data_offset"]
             self._scopes_end = fields["_immutable_data"] + fields["_immutable_data_size"]
-            self._pcs = range(fields["_immutable_data"] + fields["_scopes_pcs_offset"], self._scopes)
+            self._pcs = range(
+                fields["_immutable_data"] + fields["_scopes_pcs_offset"], self._scopes
+            )
             self._metadata = fields["_mutable_data"] + fields["_relocation_size"]
         else:
             entry = fields["_verified_entry_point"]
@@ -68,7 +68,9 @@ class CompiledMethod(Blob):
         size = layout.size("PcDesc")
         check(layout.offset("PcDesc", "_pc_offset") == 0)
         check(layout.offset("PcDesc", "_scope_decode_offset") == 4 and size >= 8)
-        data = layout.memory.read(self._pcs.start, (self._pcs.stop - self._pcs.start) // size * size)
+        data = layout.memory.read(
+            self._pcs.start, (self._pcs.stop - self._pcs.start) // size * size
+        )
         pairs = [pair for pair in struct.iter_unpack(f"<ii{size - 8}x", data) if pair[1] > 0]
         return [pc for pc, _ in pairs], [scope for _, scope in pairs]
 
@@ -116,7 +118,6 @@ class CodeCache:
         )
         self._known: dict[int, CompiledMethod] = {}  # by their starts
         self._checked: set[int] = set()  # those that have been found there in this epoch
-        self._newest: deque[tuple[int, int]] = deque([(0, 0)], 256)  # ids, and when each was seen
 
     def _read_heaps(self) -> list[_Heap]:
         layout, memory = self._layout, self._layout.memory
@@ -179,15 +180,11 @@ class CodeCache:
             self._known.clear()
             self._checked.clear()
         earlier = self._known.get(start)
-        if not earlier or (earlier.id, earlier.method) != (fields["_compile_id"], fields["_method"]):
+        if not earlier or (earlier.id, earlier.method) != (
+            fields["_compile_id"],
+            fields["_method"],
+        ):
             blob = self._known[start] = CompiledMethod(layout, self._version, start, fields)
-            blob.since_ns = self._reclaiming.calm_ns if earlier else self._since_ns(blob.id)
-            if blob.id > self._newest[-1][0]:
-                self._newest.append((blob.id, time.monotonic_ns()))
+            blob.since_ns = self._reclaiming.calm_ns
         self._checked.add(start)
         return self._known[start]
-
-    def _since_ns(self, id: int) -> int:
-        """Compilations are numbered in order, so one is older than any sight of a later one."""
-        later = (seen_ns for newest, seen_ns in self._newest if newest > id)
-        return min(self._reclaiming.calm_ns, next(later, self._reclaiming.calm_ns))

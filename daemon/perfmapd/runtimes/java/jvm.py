@@ -4,13 +4,26 @@ import time
 from collections.abc import Mapping, Sequence
 
 from perfmapd.model.frames import FrameKind
-from perfmapd.native.java import Function, Look, Question, Site, Step
-from perfmapd.native.python import Shortfall
+from perfmapd.native.java import (
+    DEOPTIMISED,
+    FIRST_LINE,
+    LINKED,
+    NO_FRAME,
+    NO_LINE,
+    SOUGHT,
+    UNKNOWN,
+    Function,
+    Look,
+    Question,
+    Site,
+    Step,
+)
+from perfmapd.native.shortfalls import Shortfall
 from perfmapd.runtimes.java.blobs import Blob, CodeCache, CompiledMethod
 from perfmapd.runtimes.java.interpreter import Interpreter
 from perfmapd.runtimes.java.layout import Layout
 from perfmapd.runtimes.java.machine import MACHINE
-from perfmapd.runtimes.java.memory import CorruptError, Memory
+from perfmapd.runtimes.java.memory import CorruptError, Memory, NotUpError
 from perfmapd.runtimes.java.methods import Methods
 from perfmapd.runtimes.java.reclaiming import Reclaiming
 
@@ -18,7 +31,6 @@ VERSIONS = 17, 21, 25
 _FIRST_WITHOUT_SWEEPER = 20
 _PROLOGUE_BYTES, _AROUND_BYTES = 192, 32
 _TRIES = 3
-_NO_BYTECODE = -1
 _STUB_LIFE_NS = 2_000_000_000  # a few are freed with no collection
 _UNSWEPT_NS = 1_000_000_000
 _FRAMELESS_STUBS = "vtable chunks", "InlineCacheBuffer"
@@ -30,35 +42,31 @@ class UnknownVersionError(Exception):
     """The JVM is of none of VERSIONS."""
 
 
-class NotUpError(Exception):
-    """The JVM has yet to generate its interpreter."""
-
-
 def _stub(name: str) -> tuple[tuple[Function, int]]:
-    return ((Function.of(FrameKind.JIT, name), _NO_BYTECODE),)
+    return ((Function.of(FrameKind.JIT, name), NO_LINE),)
+
+
+def _unread(why: Shortfall, now_ns: int) -> Site:
+    """Gives an answer that serves only the stacks which have been taken by now."""
+    return Site(UNKNOWN, until_ns=now_ns, shortfall=why)
 
 
 class Jvm:
-    """Raises those two, CorruptError and EndedError."""
+    """Raises UnknownVersionError, and the errors of memory.py."""
 
     def __init__(self, memory: Memory, symbols: Mapping[str, int]) -> None:
         self.memory, layout = memory, Layout(memory, symbols)
         self._version = memory.int32(layout.address_of("Abstract_VM_Version::_vm_major_version"))
         if self._version not in VERSIONS:
             raise UnknownVersionError if self._version else NotUpError
-        # This stub is made after the interpreter.
-        if not layout.pointer("StubRoutines::_jbyte_arraycopy") or not layout.pointer(
-            "Universe::_collectedHeap"
-        ):
-            raise NotUpError
+        self._interpreter = Interpreter(layout, self._version)
         self._call_stub_return = layout.pointer("StubRoutines::_call_stub_return_address")
         self.reclaiming = Reclaiming(layout)
-        self._interpreter = Interpreter(layout, self._version)
         self._code = CodeCache(layout, self._version, self.reclaiming)
         self._methods = Methods(layout, self._version, self.reclaiming)
         self._epoch = 0  # of what those two have kept
 
-    def look(self, questions: Sequence[Question]) -> Look:
+    def look(self, questions: Sequence[Question]) -> tuple[Look, list[Site]]:
         """Answers the questions within one epoch or, if the JVM gives no such time, none of them."""
         reclaiming = self.reclaiming
         reclaiming.narrow()
@@ -73,18 +81,18 @@ class Jvm:
             if not (sites and reclaiming.check()):
                 break
         else:
-            sites = [Site.unread(Shortfall.REPLACED, time_ns)] * len(questions)
+            sites = [_unread(Shortfall.REPLACED, time_ns)] * len(questions)
         has_sweeper = self._version < _FIRST_WITHOUT_SWEEPER
-        return Look(
+        look = Look(
             time_ns,
             reclaiming.epoch,
-            self._code.addresses,
-            reclaiming.counters,
+            self._code.addresses.start,
+            self._code.addresses.stop,
             reclaiming.latest.stamp,
             trusts_stamps=reclaiming.is_settled and not has_sweeper,
             trusts_last_stamps=reclaiming.unswept_ns + _UNSWEPT_NS < time_ns,
-            sites=sites,
         )
+        return look, sites
 
     def _site(self, question: Question, now_ns: int) -> Site:
         address = question.address
@@ -92,27 +100,27 @@ class Jvm:
             if question.is_of_method:
                 method = self._methods.at(address)
                 since_ns = self._methods.since_ns(address)
-                return Site(None, ((method.function, 0),), since_ns, bytecodes=method.bytecodes)
+                return Site(UNKNOWN, ((method.function, 0),), since_ns, bytecodes=method.bytecodes)
             return self._site_of_code(address, question.is_return, now_ns)
         except CorruptError:
             is_explained = self.reclaiming.calm_ns + _UNSWEPT_NS > now_ns
-            return Site.unread(Shortfall.REPLACED if is_explained else Shortfall.HALF_BUILT, now_ns)
+            return _unread(Shortfall.REPLACED if is_explained else Shortfall.HALF_BUILT, now_ns)
 
     def _site_of_code(self, pc: int, is_return: bool, now_ns: int) -> Site:
         if pc - is_return in self._interpreter.addresses:
             step = self._interpreter.step(pc, is_return)
-            is_named = step and (step.is_interpreted or step.method_register is not None)
-            return Site(step, () if is_named or not step else _stub("Interpreter"))
+            is_named = step.is_interpreted or step.method_register is not None
+            return Site(step, () if is_named else _stub("Interpreter"))
         if is_return and pc == self._call_stub_return:
-            return Site(Step.linked(), _stub("call_stub"))
+            return Site(LINKED, _stub("call_stub"))
         blob = self._code.blob_at(pc - is_return)
         if isinstance(blob, CompiledMethod):
             site = self._return_to(blob, pc) if is_return else self._interrupted_in(blob, pc)
             return site._replace(since_ns=blob.since_ns)
         if not blob:
-            return Site.unread(Shortfall.REPLACED, now_ns)
+            return _unread(Shortfall.REPLACED, now_ns)
         if is_return and not self._follows_call(pc):
-            return Site(None, until_ns=now_ns + _STUB_LIFE_NS)
+            return Site(NO_FRAME, until_ns=now_ns + _STUB_LIFE_NS)
         step = _step_in_stub(blob, is_return)
         return Site(step, _stub(blob.name), until_ns=now_ns + _STUB_LIFE_NS)
 
@@ -124,10 +132,10 @@ class Jvm:
 
     def _return_to(self, blob: CompiledMethod, pc: int) -> Site:
         if pc in blob.deoptimisers:
-            return Site(Step.deoptimised(blob.original_pc_offset))
+            return Site(DEOPTIMISED._replace(frame_bytes=blob.original_pc_offset))
         # A call that cannot reach a safepoint is not described.
         if not blob.is_described(pc) and not self._follows_call(pc):
-            return Site(None)
+            return Site(NO_FRAME)
         return Site(Step(blob.frame_bytes, has_frame_pointer=True), self._frames(blob.scopes(pc)))
 
     def _interrupted_in(self, blob: CompiledMethod, pc: int) -> Site:
@@ -138,19 +146,19 @@ class Jvm:
             code = self.memory.read(blob.entry, min(_PROLOGUE_BYTES, blob.code.stop - blob.entry))
             step = MACHINE.step_in_prologue(code, pc - blob.entry, size)
         if step:
-            return Site(step, self._frames([(blob.method, _NO_BYTECODE)]))
+            return Site(step, self._frames([(blob.method, FIRST_LINE)]))
         around = self.memory.read(pc - _AROUND_BYTES, 2 * _AROUND_BYTES)
         if step := MACHINE.step_in_epilogue(around, _AROUND_BYTES, size):
-            return Site(step, self._frames([(blob.method, Site.NO_LINE)]))
+            return Site(step, self._frames([(blob.method, NO_LINE)]))
         return Site(Step(size, has_frame_pointer=True), self._frames(blob.scopes(pc + 1)))
 
 
 def _step_in_stub(blob: Blob, is_return: bool) -> Step:
     if blob.name in _DEOPTIMISERS:  # whose callers may be frames that have yet to be filled in
         whole = Step(blob.frame_bytes, has_frame_pointer=True, needs_compiled_caller=True)
-        return whole if is_return else Step.unknown()
+        return whole if is_return else UNKNOWN
     if is_return:
-        return Step(blob.frame_bytes, has_frame_pointer=True) if blob.frame_bytes > 0 else Step.sought()
+        return Step(blob.frame_bytes, has_frame_pointer=True) if blob.frame_bytes > 0 else SOUGHT
     if blob.name in _FRAMELESS_STUBS:
         return MACHINE.FRAMELESS
-    return MACHINE.FRAMELESS._replace(loses_sp=True) if blob.name in _ADAPTERS else Step.sought()
+    return MACHINE.FRAMELESS._replace(loses_sp=True) if blob.name in _ADAPTERS else SOUGHT

@@ -77,8 +77,8 @@ class Layout:
             else:
                 form = _form_of(memory.c_string(type_name)) if type_name else None
                 self._members[owner][memory.c_string(name)] = offset, form
-        for name, (_, size) in self._rows("Type"):
-            self._sizes[name] = size
+        for owner, (_, size) in self._rows("Type"):
+            self._sizes[owner] = size
         for base in ("CompiledMethod", "CodeBlob"):
             self._members["nmethod"] = self._members[base] | self._members["nmethod"]
 

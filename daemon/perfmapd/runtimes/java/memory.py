@@ -15,6 +15,10 @@ class EndedError(Exception):
     """The process has ended, or runs another program."""
 
 
+class NotUpError(Exception):
+    """The JVM has yet to generate its interpreter."""
+
+
 def check(condition: object) -> None:
     if not condition:
         raise CorruptError

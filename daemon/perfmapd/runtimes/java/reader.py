@@ -14,7 +14,7 @@ from perfmapd.native.drain import Drain, Progress
 from perfmapd.native.java import MOST_JVMS, PRESENT, PROCESS, UNKNOWN, Look, Question, Site
 from perfmapd.native.java_unwinder import JavaUnwinder
 from perfmapd.native.shortfalls import Shortfall
-from perfmapd.native.unwinder import code_of
+from perfmapd.native.unwinder import CodeReader
 from perfmapd.runtimes.builds import Builds, exported
 from perfmapd.runtimes.java.layout import SYMBOLS
 from perfmapd.runtimes.java.processes import JvmProcess
@@ -39,7 +39,7 @@ class JavaReader:
     """The `Runtime` of HotSpot."""
 
     def __init__(self, drain: Drain, on_failure: Callable[[str], None]) -> None:
-        self._drain, self._unwinder = drain, JavaUnwinder(drain)
+        self._code, self._unwinder = CodeReader(drain), JavaUnwinder(drain)
         module = "perfmapd.runtimes.java.worker"
         self._worker = Asker(module, _TIMEOUT_SECONDS, _IDLE_SECONDS, on_failure)
         self._builds: Builds[dict[str, int]] = Builds()  # each one's symbols
@@ -89,9 +89,8 @@ class JavaReader:
         return True
 
     def count(self, progress: Progress) -> Totals:
-        stacks, shortfalls = progress.java
-        lost = {cause: shortfalls[Shortfall[cause.upper()]] for cause in JAVA_SHORTFALLS}
-        return Totals(java_stacks=stacks, lost_java_stacks=lost)
+        lost = progress.java.lost(JAVA_SHORTFALLS)
+        return Totals(java_stacks=progress.java.stacks, lost_java_stacks=lost)
 
     def close(self) -> None:
         self._worker.close()
@@ -105,7 +104,7 @@ class JavaReader:
     def _number_of(self, pid: int) -> int:
         """Gives that of the JVM which a process is, having looked at it if it is new; or 0."""
         known = [number for number, jvm in self._jvms.items() if jvm.pid == pid]
-        found = self._builds.among(code_of(self._drain, pid))
+        found = self._builds.among(self._code.code_of(pid))
         if known and not (found and self._jvms[known[-1]].has_ended()):
             return known[-1]
         if not found or not (number := self._free_number()):

@@ -60,7 +60,7 @@ class Reclaiming:
         self.sweeper_fd: int | None = None  # of its schedstat. The owner keeps it open
         self.counters = _counters_in_perf_data(layout) or _counters_of_any_collection(layout)
         self._may_gain_perf_data = True
-        self.epoch = 0
+        self.epoch = time.monotonic_ns()  # so that none is that of an earlier worker
         self.latest = Reading(0, 0)  # so a JVM that has never freed anything has always been calm
         self.uncollected_ns = self.unswept_ns = 0  # since when
         self._unsettled_ns = 0  # when it last changed, if no epoch has begun well after that

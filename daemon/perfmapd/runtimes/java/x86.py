@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from perfmapd.native.java import Step
+from perfmapd.native.java import INTERPRETED, Step
 
 RAX, RBX, R13 = 0, 3, 13  # as DWARF numbers them
 _DWARF_NUMBERS = (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))  # by the number in an instruction
@@ -59,7 +59,9 @@ def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
     """`code` is that around an offset. Gives None if the frame is still whole there."""
     if code[at] == 0x5D:  # pop rbp
         return Step(16, has_frame_pointer=True)
-    for start in range(max(at - 24, 0), at):  # a match at a byte that begins no instruction misleads
+    for start in range(
+        max(at - 24, 0), at
+    ):  # a match at a byte that begins no instruction misleads
         if (match := _epilogue(size).match(code, start)) and match.start(1) <= at < match.end(1):
             is_sure = match.end(1) - match.start() > 2 or code[at] == 0xC3
             return FRAMELESS if is_sure else None
@@ -74,7 +76,7 @@ def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
     if at <= start + len(_BUILDS_FRAME):
         return Step(16, has_frame_pointer=True, sender_register=R13, method_register=RBX)
     is_early = at <= start + len(_BUILDS_FRAME) + _METHOD_IS_PUSHED
-    return Step.interpreted(method_register=RBX if is_early else None)
+    return INTERPRETED._replace(method_register=RBX if is_early else None)
 
 
 def _register(instruction: bytes) -> int:

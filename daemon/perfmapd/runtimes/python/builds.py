@@ -9,15 +9,16 @@ import struct
 from functools import cache
 from importlib.resources import files
 
-from perfmapd.native.python import Build, Extent, Shortfall
+from perfmapd.native.python import Build, Extent
+from perfmapd.native.shortfalls import Shortfall
+from perfmapd.runtimes.builds import LARGEST_SECTION, exported, symbols_in
 from perfmapd.symbols.elf_headers import Headers, Read
 
 _RUNTIME, _EVALUATOR, _VERSION = b"_PyRuntime", b"_PyEval_EvalFrameDefault", b"Py_Version"
 _OLD_EVALUATOR = b"PyEval_EvalFrameEx"  # every version has it
-_LARGEST_SECTION = 64 << 20
+_SYMBOLS = _RUNTIME, _EVALUATOR, _VERSION, _OLD_EVALUATOR
 # Every build has the suffix of its extension modules, with its version and its ABI flags.
 _SUFFIX = re.compile(rb"\.cpython-3(\d\d?)([a-z]*)[-.]")
-_SYMBOL = struct.Struct("<I2xHQQ")  # name, section, address and size
 _WORD = struct.Struct("<Q")
 _CANDIDATE = 0xC  # the level of release from which layouts are frozen
 _DEBUG_COOKIE, _DEBUG_BYTES = b"xdebugpy", 1024
@@ -28,27 +29,6 @@ def layouts() -> dict[int, dict[str, dict[str, int]]]:
     """Gives what scripts/python-layouts found in the headers of each minor version."""
     text = (files("perfmapd.runtimes.python") / "layouts.json").read_text()
     return {int(minor): layout for minor, layout in json.loads(text).items()}
-
-
-def _symbols(headers: Headers, table: bytes, strings: bytes) -> dict[bytes, Extent]:
-    """Finds those of CPython's symbols that a table defines."""
-    names = headers.content(strings, _LARGEST_SECTION)
-    wanted: dict[int, bytes] = {}  # by where the name starts
-    for name in (_RUNTIME, _EVALUATOR, _VERSION, _OLD_EVALUATOR):
-        wanted |= {match.start(): name for match in re.finditer(name + b"\0", names)}
-    if not wanted:
-        return {}
-    entries = headers.content(table, _LARGEST_SECTION)
-    if headers.is_wide:
-        rows = _SYMBOL.iter_unpack(entries[: len(entries) - len(entries) % _SYMBOL.size])
-    else:
-        narrow = struct.iter_unpack("<3I2xH", entries[: len(entries) - len(entries) % 16])
-        rows = ((name, section, address, size) for name, address, size, section in narrow)
-    return {
-        wanted[name]: Extent(address, size)
-        for name, section, address, size in rows
-        if section and name in wanted
-    }
 
 
 def _runtime_section(headers: Headers) -> Extent | None:
@@ -79,7 +59,7 @@ def _published(debug_offsets: bytes, minor: int) -> dict[str, int] | None:
 
 
 def _build_in(headers: Headers, symbols: dict[bytes, Extent]) -> Build:
-    suffixes = set(_SUFFIX.findall(headers.content(b".rodata", _LARGEST_SECTION)))
+    suffixes = set(_SUFFIX.findall(headers.content(b".rodata", LARGEST_SECTION)))
     minors = {int(minor) for minor, _ in suffixes}
     minor = minors.pop() if len(minors) == 1 else 0
     unknown = Build(Shortfall.UNKNOWN_VERSION, minor)
@@ -102,10 +82,10 @@ def recognise(read: Read) -> tuple[Build, Headers] | None:
         headers = Headers(read)
     except ValueError:
         return None
-    symbols = _symbols(headers, b".dynsym", b".dynstr")
+    symbols = exported(headers, _SYMBOLS)
     if _RUNTIME not in symbols and (section := _runtime_section(headers)):
         # A program that is linked with libpython.a need export nothing.
-        symbols = _symbols(headers, b".symtab", b".strtab") | {_RUNTIME: section}
+        symbols = symbols_in(headers, b".symtab", b".strtab", _SYMBOLS) | {_RUNTIME: section}
     if _RUNTIME not in symbols and _OLD_EVALUATOR not in symbols:
         return None
     return _build_in(headers, symbols), headers

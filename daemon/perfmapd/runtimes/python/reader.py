@@ -7,18 +7,15 @@ from contextlib import suppress
 import structlog
 
 from perfmapd.kernel.probe import BpfProgram
-from perfmapd.kernel.system import PAGE_SIZE
-from perfmapd.model.file_id import FileId
 from perfmapd.native.drain import Drain, Progress
-from perfmapd.native.python import Build, BuildTable, Interpreter, Segment, Shortfall
+from perfmapd.native.python import Build, BuildTable, Interpreter, Segment
 from perfmapd.native.unwinder import Code
+from perfmapd.runtimes.builds import Builds, code_segments
 from perfmapd.runtimes.protocol import MappedBinary
 from perfmapd.runtimes.python.builds import recognise
 from perfmapd.store.totals import PYTHON_SHORTFALLS, Totals
-from perfmapd.symbols.elf_headers import EXECUTABLE, Headers
+from perfmapd.symbols.elf_headers import Headers
 from perfmapd.times import SECOND
-
-_MOST_SEGMENTS = 4  # of code, in one file
 
 log = structlog.get_logger()
 
@@ -26,12 +23,9 @@ log = structlog.get_logger()
 def _segments(binary: MappedBinary, headers: Headers) -> Iterator[tuple[Segment, int]]:
     """Yields each way in which BPF may see the file's code, with the address stated for that."""
     found, seconds = binary.found, binary.found.st_mtime_ns // SECOND
-    code = [load for load in headers.loads if load.flags & EXECUTABLE]
-    for load in code[:_MOST_SEGMENTS]:
-        within_page = load.offset % PAGE_SIZE
+    for offset, address in code_segments(headers):
         for inode in (found.st_ino, 0):
-            segment = Segment(inode, found.st_size, seconds, load.offset - within_page)
-            yield segment, load.address - within_page
+            yield Segment(inode, found.st_size, seconds, offset), address
 
 
 class PythonReader:
@@ -41,8 +35,7 @@ class PythonReader:
         self._table = BuildTable(program.fds["builds"], program.fds["settings"], drain)
         self._lock = threading.Lock()
         self._images: dict[Segment, set[int]] = {}  # the ids of those that have each
-        # By file and offset: the latest image's id, the address stated for that, and its build.
-        self._builds: dict[tuple[FileId, int], tuple[int, int, Build]] = {}
+        self._builds: Builds[Build] = Builds()
 
     def note_binary(self, binary: MappedBinary) -> None:
         try:
@@ -61,18 +54,15 @@ class PythonReader:
             for segment, address in _segments(binary, headers):
                 self._table.add(segment, address, build)
                 self._images.setdefault(segment, set()).add(binary.image_id)
-                self._builds[binary.file_id, segment.offset] = binary.image_id, address, build
+        self._builds.add(binary, headers, build)
 
     def interpreter_in(self, code: Iterable[Code]) -> Interpreter | None:
-        """Finds the CPython among a process's code. The program's own, the lowest, comes first."""
-        for start, _, offset, inode, _, device, _, path_crc in code if self._builds else ():
-            if found := self._builds.get((FileId(device, inode, path_crc), offset)):
-                return Interpreter(start, *found[1:])
-        return None
+        found = self._builds.among(code)
+        return Interpreter(*found) if found else None
 
     def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
+        self._builds.keep(is_in_use)
         with self._lock:
-            self._builds = {key: own for key, own in self._builds.items() if is_in_use(own[0])}
             for segment, ids in list(self._images.items()):
                 ids -= {id for id in ids if not is_in_use(id)}
                 if not ids:
@@ -80,7 +70,15 @@ class PythonReader:
                     with suppress(FileNotFoundError):
                         self._table.remove(segment)
 
+    def meet(self, pids: Iterable[int], deadline: float) -> None:
+        """Does nothing: BPF finds each process's interpreter at its first sample."""
+
+    def answer(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        """Does nothing: it has no helper."""
+
     def count(self, progress: Progress) -> Totals:
-        stacks, shortfalls = progress.python
-        lost = {kind.name.lower(): shortfalls[kind] for kind in Shortfall if kind}
-        return Totals(python_stacks=stacks, lost_python_stacks=lost)
+        lost = progress.python.lost(PYTHON_SHORTFALLS)
+        return Totals(python_stacks=progress.python.stacks, lost_python_stacks=lost)
