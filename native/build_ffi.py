@@ -47,7 +47,7 @@ class Module(NamedTuple):
 
 
 def _has_zydis() -> bool:
-    """Tells whether the compiler finds Zydis 4, by the test in elf/instruction_x86.c."""
+    """Tells whether the compiler finds Zydis 4, by the test in code/instruction_x86.c."""
     command = [*shlex.split(os.environ.get("CC", "cc")), "-E", "-dM", "-"]
     found = subprocess.run(command, input=b"#include <Zydis/Zydis.h>", capture_output=True)
     return b"ZYDIS_MAX_OPERAND_COUNT_VISIBLE" in found.stdout
@@ -60,7 +60,7 @@ _FOLDERS = [
 _MESSAGES = ["records.h", "runtimes/messages.h", "waits/messages.h"]
 _HEADERS = [*_MESSAGES, *(f"{folder}/api.h" for folder in _FOLDERS)]
 CORE = Module("_ffi", _HEADERS, _FOLDERS, ["zstd", "z"])
-ELF = Module("_elf", ["elf/api.h"], ["elf"], ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis())
+ELF = Module("_elf", ["code/api.h", "elf/api.h"], ["code", "elf"], ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis())
 
 core_builder = CORE.builder()
 elf_builder = ELF.builder()

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "elf/api.h"
-#include "elf/instruction.h"
+#include "code/instruction.h"
 #include "unwind/api.h"
 #include "unwind/host.h"
 

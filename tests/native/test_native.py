@@ -100,7 +100,7 @@ def test_it_builds_with_red_hats_headers_and_no_zydis(tmp_path):
         output("cc", f"-print-{it}").strip() for it in ("file-name=include", "multiarch")
     )
     flags = (f"-isystem{folder}" for folder in (builtin, tmp_path, tmp_path / machine))
-    sources = NATIVE / "elf/demangle.c", NATIVE / "elf/instruction_x86.c"
+    sources = NATIVE / "elf/demangle.c", NATIVE / "code/instruction_x86.c"
     output("cc", *STRICT, "-nostdinc", *flags, "-c", *sources, cwd=tmp_path)
     needs = output("nm", "--undefined-only", *tmp_path.glob("*.o"))
     assert ("cplus_demangle" in needs, "Zydis" in needs) == (True, False)

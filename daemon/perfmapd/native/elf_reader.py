@@ -4,6 +4,7 @@ Importing this loads libdw and libelf, so only the unprivileged ELF worker does.
 """
 
 import os
+import struct
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
@@ -109,6 +110,13 @@ def generated_rules(fd: int, sites: list[int]) -> bytes:
     """Reads rules from instructions. The file holds a process's code, at its addresses."""
     to = ffi.new("uint8_t[]", len(sites) * lib.PM_RULE_SIZE)
     return bytes(ffi.buffer(to, lib.pm_generated_rules(fd, sites, len(sites), to)))
+
+
+def branches_in(code: bytes) -> list[tuple[int, int, int]]:
+    """Lists those in a function of this machine's: struct pm_branch."""
+    to = ffi.new("struct pm_branch[]", len(code) // 2)
+    count = lib.pm_list_branches(code, len(code), to, len(to))
+    return list(struct.iter_unpack("=3i", ffi.buffer(to, count * ffi.sizeof("struct pm_branch"))))
 
 
 def _place(place: Any, describe: Callable[[bytes], str]) -> Place:

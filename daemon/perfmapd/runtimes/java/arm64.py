@@ -18,6 +18,7 @@ _LOWERS_SP, _RAISES_SP = (0xFF8003FF, 0xD10003FF), (0xFF8003FF, 0x910003FF)
 _LOWERS_SP_BY_REGISTER = 0xFFE0FFFF, 0xCB2063FF
 _STORES_RECORD, _PUSHES_RECORD = (0xFFC07FFF, 0xA9007BFD), (0xFFFFFFFF, 0xA9BF7BFD)
 _LOADS_RECORD, _POPS_RECORD = (0xFFC07FFF, 0xA9407BFD), (0xFFFFFFFF, 0xA8C17BFD)
+_POLLS = 0xFFFFFC1F, 0xB940001F  # ldr wzr, [the polling page]
 _SETS_FRAME_POINTER = 0xFF8003FF, 0x910003FD
 
 
@@ -31,6 +32,10 @@ def _instructions(code: bytes) -> tuple[int, ...]:
 
 def ends_in_call(code: bytes) -> bool:
     return any(_is(instruction, *_CALLS) for instruction in _instructions(code[-4:]))
+
+
+def begins_with_poll(code: bytes) -> bool:
+    return any(_is(instruction, _POLLS) for instruction in _instructions(code[:4]))
 
 
 def step_in_prologue(code: bytes, at: int, size: int) -> Step | None:

@@ -1,22 +1,23 @@
-"""Finds the blob of a JVM's code cache that holds an address: a compiled method, or a stub."""
+"""Reads a JVM's generated code: where it lies, and which methods each part of it is of."""
 
 import struct
+from array import array
 from bisect import bisect_left
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 
+from perfmapd.native.elf_reader import branches_in
+from perfmapd.native.java import NO_LINE
+from perfmapd.runtimes.java.inlining import Flow, Scope, Stop, scope_between
 from perfmapd.runtimes.java.layout import Fields, Layout
-from perfmapd.runtimes.java.memory import CorruptError, check
-from perfmapd.runtimes.java.reclaiming import Reclaiming
+from perfmapd.runtimes.java.machine import MACHINE
+from perfmapd.runtimes.java.memory import check
 from perfmapd.runtimes.java.streams import Stream
 
-_FREE_SEGMENT = 0xFF
-_MAP_WINDOW, _MOST_HOPS = 1024, 4096
-_MOST_HEAPS, _MOST_BLOBS, _DEEPEST_INLINING = 8, 20_000, 128
-_COMPILED = "nmethod", "native nmethod"
-_UNLOADED = 3  # and later states, before Java 20
+_DEEPEST_INLINING = 128
 _ORDINARY_ENTRY = -1  # in the place of a bytecode's index
 _LONGEST_SCOPE_HEAD = 15
+_LARGEST_CODE, _MOST_SCOPES = 1 << 20, 16_384
 
 
 class Blob:
@@ -62,129 +63,73 @@ class CompiledMethod(Blob):
         self.entry = fields["_osr_entry_point"] if self.is_for_loop else entry
 
     @cached_property
-    def _descriptors(self) -> tuple[list[int], list[int]]:
+    def _descriptors(self) -> tuple[Sequence[int], Sequence[int]]:
         """Gives the offset of each pc that is described, in order, and that of its scope."""
         layout = self._layout
         size = layout.size("PcDesc")
         check(layout.offset("PcDesc", "_pc_offset") == 0)
         check(layout.offset("PcDesc", "_scope_decode_offset") == 4 and size >= 8)
         data = layout.memory.read(
-            self._pcs.start, (self._pcs.stop - self._pcs.start) // size * size
+            self._pcs.start, max(self._pcs.stop - self._pcs.start, 0) // size * size
         )
         pairs = [pair for pair in struct.iter_unpack(f"<ii{size - 8}x", data) if pair[1] > 0]
-        return [pc for pc, _ in pairs], [scope for _, scope in pairs]
+        return array("i", [pc for pc, _ in pairs]), array("i", [scope for _, scope in pairs])
+
+    @cached_property
+    def _flow(self) -> Flow | None:
+        """Gives None if all its code is described, as -XX:+DebugNonSafepoints and agents have it."""
+        check(len(self.code) <= _LARGEST_CODE)
+        code, offsets = (
+            self._layout.memory.read(self.code.start, len(self.code)),
+            self._descriptors[0],
+        )
+        stops = []
+        for offset in offsets:
+            if MACHINE.ends_in_call(code[max(offset - 8, 0) : offset]):
+                stops.append(Stop(offset - 1, is_poll=False))
+            elif MACHINE.begins_with_poll(code[offset : offset + 4]):
+                stops.append(Stop(offset, is_poll=True))
+        return Flow(stops, branches_in(code)) if len(stops) >= 0.9 * len(offsets) else None
 
     def is_described(self, pc: int) -> bool:
         pcs, offset = self._descriptors[0], pc - self.code.start
         return offset in pcs[(index := bisect_left(pcs, offset)) : index + 1]
 
-    def scopes(self, pc: int) -> list[tuple[int, int]]:
-        """Lists the methods at the first described pc from this one on, innermost first.
+    def scope_of_call(self, return_address: int) -> Scope:
+        if self.is_described(return_address):
+            return self._scope_from(return_address - self.code.start)
+        return self.scope_at(return_address - 1)
 
-        Each is its address, and the index of its bytecode.
-        """
-        pcs, offsets = self._descriptors
-        if (index := bisect_left(pcs, pc - self.code.start)) == len(pcs):
-            return [(self.method, _ORDINARY_ENTRY)]
-        memory, offset = self._layout.memory, offsets[index]
-        scopes: list[tuple[int, int]] = []
-        while offset:
-            check(len(scopes) < _DEEPEST_INLINING)
-            size = min(_LONGEST_SCOPE_HEAD, self._scopes_end - self._scopes - offset)
-            stream = Stream(memory.read(self._scopes + offset, size), self._version)
-            offset, number, bytecode = stream.unsigned(), stream.unsigned(), stream.unsigned() - 1
-            check(number)
-            scopes.append((memory.word(self._metadata + 8 * (number - 1)), bytecode))
-        return scopes
+    def scope_at(self, pc: int) -> Scope:
+        """Gives that of any instruction."""
+        offset = pc - self.code.start
+        if self._flow:
+            scope = scope_between(self._flow, offset, self._scope_of_stop)
+        else:  # each description is of the code before it
+            scope = self._scope_from(offset + 1)
+        return scope or ((self.method, NO_LINE),)
+
+    def _scope_of_stop(self, stop: Stop) -> Scope:
+        return self._scope_from(stop.offset + (not stop.is_poll))
+
+    def _scope_from(self, offset: int) -> Scope:
+        """Gives that of the first described pc from an offset on, or ()."""
+        pcs, places = self._descriptors
+        index = bisect_left(pcs, offset)
+        return _decode_scope(self, places[index]) if index < len(pcs) else ()
+
+    def read_scope(self, place: int) -> tuple[int, int, int]:
+        """Gives the place of a scope's caller or 0, its method, and the index of its bytecode."""
+        memory = self._layout.memory
+        size = min(_LONGEST_SCOPE_HEAD, self._scopes_end - self._scopes - place)
+        stream = Stream(memory.read(self._scopes + place, size), self._version)
+        caller, number, bytecode = stream.unsigned(), stream.unsigned(), stream.unsigned() - 1
+        check(number)
+        return caller, memory.word(self._metadata + 8 * (number - 1)), bytecode
 
 
-class _Heap(NamedTuple):
-    """A part of the code cache. Its map has a byte for each segment: how far back its block is."""
-
-    addresses: range
-    segment_map: int
-    segment_bits: int
-
-
-class CodeCache:
-    """One JVM's."""
-
-    def __init__(self, layout: Layout, version: int, reclaiming: Reclaiming) -> None:
-        self._layout, self._version, self._reclaiming = layout, version, reclaiming
-        self._heaps = self._read_heaps()
-        self.addresses = range(
-            min(heap.addresses.start for heap in self._heaps),
-            max(heap.addresses.stop for heap in self._heaps),
-        )
-        self._known: dict[int, CompiledMethod] = {}  # by their starts
-        self._checked: set[int] = set()  # those that have been found there in this epoch
-
-    def _read_heaps(self) -> list[_Heap]:
-        layout, memory = self._layout, self._layout.memory
-        array = layout.pointer("CodeCache::_heaps")
-        count = layout.read("GrowableArrayBase", array)["_len"]
-        check(0 < count <= _MOST_HEAPS)
-        heaps, items = [], layout.read("GrowableArray<int>", array)["_data"]
-        for address in (memory.word(items + 8 * index) for index in range(count)):
-            space, segment_map = (
-                layout.read("VirtualSpace", address + layout.offset("CodeHeap", name))
-                for name in ("_memory", "_segmap")
-            )
-            bits = layout.read("CodeHeap", address)["_log2_segment_size"]
-            check(3 <= bits <= 16)
-            addresses = range(space["_low_boundary"], space["_high_boundary"])
-            heaps.append(_Heap(addresses, segment_map["_low_boundary"], bits))
-        return heaps
-
-    def forget(self) -> None:
-        """Has each blob checked again before it is believed."""
-        self._checked.clear()
-
-    def _block_of(self, address: int) -> int | None:
-        heap = next((heap for heap in self._heaps if address in heap.addresses), None)
-        if not heap:
-            return None
-        index = (address - heap.addresses.start) >> heap.segment_bits
-        first, window = index + 1, b""
-        for _ in range(_MOST_HOPS):
-            if index < first:
-                check(index >= 0)
-                first = max(index + 1 - _MAP_WINDOW, 0)
-                window = self._layout.memory.read(heap.segment_map + first, index + 1 - first)
-            if (step := window[index - first]) == _FREE_SEGMENT:
-                return None
-            if not step:
-                return heap.addresses.start + (index << heap.segment_bits)
-            index -= step
-        raise CorruptError
-
-    def blob_at(self, address: int) -> Blob | None:
-        """Gives the live blob whose code holds an address."""
-        if (block := self._block_of(address)) is None:
-            return None
-        start = block + self._layout.size("HeapBlock")
-        blob = self._known[start] if start in self._checked else self._read(block, start)
-        return blob if blob and address in blob.code else None
-
-    def _read(self, block: int, start: int) -> Blob | None:
-        layout = self._layout
-        if not layout.read("HeapBlock::Header", block)["_used"]:
-            return None
-        fields = layout.read("CodeBlob", start)
-        if (name := layout.memory.c_string(fields["_name"])) not in _COMPILED:
-            return Blob(start, name, fields)
-        fields = layout.read("nmethod", start)
-        if fields["_state"] >= _UNLOADED or not fields["_method"]:
-            return None
-        if len(self._known) >= _MOST_BLOBS:
-            self._known.clear()
-            self._checked.clear()
-        earlier = self._known.get(start)
-        if not earlier or (earlier.id, earlier.method) != (
-            fields["_compile_id"],
-            fields["_method"],
-        ):
-            blob = self._known[start] = CompiledMethod(layout, self._version, start, fields)
-            blob.since_ns = self._reclaiming.calm_ns
-        self._checked.add(start)
-        return self._known[start]
+@lru_cache(_MOST_SCOPES)
+def _decode_scope(blob: CompiledMethod, place: int, depth: int = 0) -> Scope:
+    check(depth < _DEEPEST_INLINING)
+    caller, method, bytecode = blob.read_scope(place)
+    return (*(_decode_scope(blob, caller, depth + 1) if caller else ()), (method, bytecode))

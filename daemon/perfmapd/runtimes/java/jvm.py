@@ -19,7 +19,9 @@ from perfmapd.native.java import (
     Step,
 )
 from perfmapd.native.shortfalls import Shortfall
-from perfmapd.runtimes.java.blobs import Blob, CodeCache, CompiledMethod
+from perfmapd.runtimes.java.blobs import Blob, CompiledMethod
+from perfmapd.runtimes.java.code_cache import CodeCache
+from perfmapd.runtimes.java.inlining import Scope
 from perfmapd.runtimes.java.interpreter import Interpreter
 from perfmapd.runtimes.java.layout import Layout
 from perfmapd.runtimes.java.machine import MACHINE
@@ -127,8 +129,8 @@ class Jvm:
     def _follows_call(self, pc: int) -> bool:
         return MACHINE.ends_in_call(self.memory.read(pc - 8, 8))
 
-    def _frames(self, scopes: list[tuple[int, int]]) -> tuple[tuple[Function, int], ...]:
-        return tuple((self._methods.at(method).function, index) for method, index in scopes)
+    def _frames(self, scope: Scope) -> tuple[tuple[Function, int], ...]:
+        return tuple((self._methods.at(method).function, index) for method, index in scope[::-1])
 
     def _return_to(self, blob: CompiledMethod, pc: int) -> Site:
         if pc in blob.deoptimisers:
@@ -136,7 +138,9 @@ class Jvm:
         # A call that cannot reach a safepoint is not described.
         if not blob.is_described(pc) and not self._follows_call(pc):
             return Site(NO_FRAME)
-        return Site(Step(blob.frame_bytes, has_frame_pointer=True), self._frames(blob.scopes(pc)))
+        return Site(
+            Step(blob.frame_bytes, has_frame_pointer=True), self._frames(blob.scope_of_call(pc))
+        )
 
     def _interrupted_in(self, blob: CompiledMethod, pc: int) -> Site:
         size, step = blob.frame_bytes, None
@@ -146,11 +150,11 @@ class Jvm:
             code = self.memory.read(blob.entry, min(_PROLOGUE_BYTES, blob.code.stop - blob.entry))
             step = MACHINE.step_in_prologue(code, pc - blob.entry, size)
         if step:
-            return Site(step, self._frames([(blob.method, FIRST_LINE)]))
+            return Site(step, self._frames(((blob.method, FIRST_LINE),)))
         around = self.memory.read(pc - _AROUND_BYTES, 2 * _AROUND_BYTES)
         if step := MACHINE.step_in_epilogue(around, _AROUND_BYTES, size):
-            return Site(step, self._frames([(blob.method, NO_LINE)]))
-        return Site(Step(size, has_frame_pointer=True), self._frames(blob.scopes(pc + 1)))
+            return Site(step, self._frames(((blob.method, NO_LINE),)))
+        return Site(Step(size, has_frame_pointer=True), self._frames(blob.scope_at(pc)))
 
 
 def _step_in_stub(blob: Blob, is_return: bool) -> Step:

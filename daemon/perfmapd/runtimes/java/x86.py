@@ -23,6 +23,10 @@ def ends_in_call(code: bytes) -> bool:
     return bool(_CALL.search(code[-5:]))
 
 
+def begins_with_poll(code: bytes) -> bool:
+    return code.startswith((b"\x85", b"\x41\x85"))  # test eax, [the polling page]
+
+
 def _adding(operation: bytes, size: int) -> bytes:
     """Gives a pattern for an addition to rsp, or a subtraction, in either of its forms."""
     forms = [b"\x48\x81" + operation + size.to_bytes(4, "little")]

@@ -3,7 +3,7 @@
 #include <Zydis/Zydis.h>
 #endif
 
-#include "elf/instruction.h"
+#include "code/instruction.h"
 
 #ifndef ZYDIS_MAX_OPERAND_COUNT_VISIBLE  // which came with version 4
 

@@ -1,7 +1,7 @@
 // Decodes the few classes of A64 instruction that bear on a frame. The masks are the Arm ARM's.
 #include <string.h>
 
-#include "elf/instruction.h"
+#include "code/instruction.h"
 
 static uint32_t field(uint32_t word, unsigned lowest, unsigned width) {
     return word >> lowest & ((1u << width) - 1);

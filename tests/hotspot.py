@@ -1,0 +1,58 @@
+"""The installed JDKs, and how to judge the stacks of programs/java/Scenes.java."""
+
+from collections import Counter
+
+from cpython import held
+from harness import BIN, PROGRAMS, require
+
+VERSIONS, UNKNOWN_VERSION = ("17", "21", "25"), "23"
+SOURCES = PROGRAMS / "java"
+USUAL_SCENES = (
+    *("chain", "virtual", "deep", "indirect", "compress"),
+    *("read", "copy", "allocate", "attempt"),
+)
+
+
+def tool(version, name="java"):
+    path = BIN.parent / f"jdks/{version}/bin/{name}"
+    require(path.exists(), f"needs JDK {version}")
+    return path
+
+
+def java_frames(sample):
+    """Lists each one's name and line, from the root."""
+    frames = (frame for frame in reversed(sample["stack"]) if frame["kind"] == "java")
+    return [(frame["symbol"], frame["line"]) for frame in frames]
+
+
+def _own(frames):
+    """Leaves out the adapters of method handles, which the JVM replaces as it goes."""
+    kept = [frame for frame in frames if not frame[0].startswith("java.lang.invoke.")]
+    while kept and not kept[-1][0].startswith("Scenes"):  # and the library, below the program
+        kept.pop()
+    return [(name, max(line or 0, 0)) for name, line in kept]
+
+
+def _fits(frames, truth, start):
+    """Says whether the frames are the truth's from that one on. The innermost may be on any line."""
+    there = truth[start : start + len(frames)]
+    return there[:-1] == frames[:-1] and [f[0] for f in there] == [f[0] for f in frames]
+
+
+def verdict(sample, truth):
+    """Gives "whole", "truncated", or "wrong"."""
+    frames, stacks = _own(java_frames(sample)), [_own(stack[::-1]) for stack in truth["stacks"]]
+    if sample["truncated"]:
+        places = ((stack, start) for stack in stacks for start in range(len(stack)))
+        return "truncated" if any(_fits(frames, *place) for place in places) else "wrong"
+    return "whole" if frames and any(_fits(frames, stack, 0) for stack in stacks) else "wrong"
+
+
+def assert_whole(samples, truths, least=50, share=0.95):
+    """No stack is wrong, and most in each scene are whole. Samples must have lines."""
+    verdicts = {truth["scene"]: Counter() for truth in truths}
+    for sample, truth in held(samples, truths):
+        verdicts[truth["scene"]][found := verdict(sample, truth)] += 1
+        assert found != "wrong", (truth["scene"], [(f["symbol"], f["line"]) for f in sample["stack"]])
+    for counts in verdicts.values():
+        assert counts["whole"] >= max(least, share * counts.total()), verdicts
