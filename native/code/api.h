@@ -4,12 +4,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// An instruction that may lead elsewhere than to the next one. Calls are not among them.
-struct pm_branch {
+enum { PM_UNKNOWN_RISE = -0x7fffffff };
+
+// An instruction that moves the stack pointer, or may lead elsewhere than to the next. A call is none.
+struct pm_mark {
     int32_t last_byte;
-    int32_t target;   // or -1, if that is not known or is outside the code
-    int32_t goes_on;  // whether it may lead to the next one too
+    int32_t target;   // or -1, if there is none within the code
+    int32_t goes_on;  // whether it may lead to the next instruction
+    int32_t rise;     // of the stack pointer
 };
 
 // Lists those in some of this machine's code, which holds no data, up to the room for them.
-size_t pm_list_branches(const uint8_t *code, int32_t size, struct pm_branch *to, size_t room);
+size_t pm_list_marks(const uint8_t *code, int32_t size, struct pm_mark *to, size_t room);

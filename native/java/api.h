@@ -36,6 +36,7 @@ enum {
     PM_JAVA_LOSES_SP = 2,
     PM_JAVA_NEEDS_COMPILED_CALLER = 4,
     PM_JAVA_IS_AT_ENTRY = 8,  // of an interpreted method
+    PM_JAVA_IS_CALLING = 16,  // the interpreter may have pushed a return address
 };
 
 enum { PM_NO_REGISTER = 255 };
@@ -45,7 +46,7 @@ struct pm_java_frame {
     int64_t offset;  // of its bytecode, or as line_at takes it
 };
 
-// An answer. Its frames follow it, innermost first.
+// An answer. Its frames follow it, innermost first. Where a step finds a method, that replaces them.
 struct pm_java_site {
     uint64_t since_ns, until_ns;  // it holds between these, in its epoch
     uint64_t bytecodes;           // where a Method's begin; or a program's JVM, or 0
@@ -54,7 +55,7 @@ struct pm_java_site {
     uint8_t step, flags, shortfall, count;
     // Registers that have what the frame lacks. The first is for a stack with no return address.
     uint8_t other_return_register, return_register, sender_register, method_register;
-    uint8_t bytecode_register, unused[7];
+    uint8_t bytecode_register, base_register, unused[6];
 };
 
 // What a look at a JVM has found. Within an epoch, none of its code or classes is freed.

@@ -185,9 +185,10 @@ static int step_to(struct crossing *c, struct walk *w, uint64_t pc, const uint64
 
 static int by_fixed_size(struct crossing *c, struct walk *w, const struct pm_java_site *site) {
     const struct machine *m = &w->guide->machine;
-    if (!knows(&w->frame, m->sp))
+    unsigned base = site->base_register == PM_NO_REGISTER ? m->sp : site->base_register;
+    if (!knows(&w->frame, base))
         return PM_ENDS_UNKNOWN;
-    uint64_t end = w->frame.values[m->sp] + (uint64_t)site->frame_bytes;
+    uint64_t end = w->frame.values[base] + (uint64_t)site->frame_bytes;
     uint64_t pc = value_of(w, site->return_register), fp = value_of(w, m->fp);
     if (site->return_register == PM_NO_REGISTER && !load(w, end - 8, &pc))
         return ending_at(w, end - 8);
@@ -227,8 +228,8 @@ static int by_interpreted_frame(struct crossing *c, struct walk *w, const struct
         return PM_ENDS_UNKNOWN;
     if (!load(w, fp, &outer_fp) || !load(w, fp + 8, &pc))
         return ending_at(w, fp + 8);
-    bool is_being_built = site->flags & PM_JAVA_IS_AT_ENTRY;
-    if (w->frame.is_exact && !is_being_built && !is_in_own_frame(c, w, bytecode_slot))
+    bool is_sure = site->flags & (PM_JAVA_IS_AT_ENTRY | PM_JAVA_IS_CALLING);
+    if (w->frame.is_exact && !is_sure && !is_in_own_frame(c, w, bytecode_slot))
         return PM_ENDS_UNKNOWN;
 
     uint64_t sp = value_of(w, site->sender_register), method = value_of(w, site->method_register);
@@ -257,17 +258,8 @@ static const struct pm_java_site *original_site(struct crossing *c, const struct
     return site_of_pc(c, pc, true);
 }
 
-int java_cross(struct crossing *c, struct walk *w, struct buffer *callers) {
-    const struct pm_java_site *site = site_of_pc(c, w->frame.values[PC], !w->frame.is_exact);
-    if (site && site->step == PM_JAVA_DEOPTIMISED)
-        site = original_site(c, w, site);
-    if (!site)
-        return AWAITED;
-    if (site->shortfall)
-        fall_short(c, site->shortfall);
-    add_frames(c, frames_at(site), site->count, callers);
-    if (w->frame.beyond)
-        return w->frame.beyond;
+static int take_step(struct crossing *c, struct walk *w, const struct pm_java_site *site,
+                     struct buffer *callers) {
     switch (site->step) {
     case PM_JAVA_FIXED:
         if (site->method_register != PM_NO_REGISTER &&
@@ -283,6 +275,20 @@ int java_cross(struct crossing *c, struct walk *w, struct buffer *callers) {
     default:
         return PM_ENDS_UNKNOWN;
     }
+}
+
+int java_cross(struct crossing *c, struct walk *w, struct buffer *callers) {
+    const struct pm_java_site *site = site_of_pc(c, w->frame.values[PC], !w->frame.is_exact);
+    if (site && site->step == PM_JAVA_DEOPTIMISED)
+        site = original_site(c, w, site);
+    if (!site)
+        return AWAITED;
+    fall_short(c, site->shortfall);
+    size_t size = callers->size;
+    int result = w->frame.beyond ?: take_step(c, w, site, callers);
+    if (callers->size == size)
+        add_frames(c, frames_at(site), site->count, callers);
+    return result;
 }
 
 void java_count(const struct crossing *c, int ending) {

@@ -112,11 +112,11 @@ def generated_rules(fd: int, sites: list[int]) -> bytes:
     return bytes(ffi.buffer(to, lib.pm_generated_rules(fd, sites, len(sites), to)))
 
 
-def branches_in(code: bytes) -> list[tuple[int, int, int]]:
-    """Lists those in a function of this machine's: struct pm_branch."""
-    to = ffi.new("struct pm_branch[]", len(code) // 2)
-    count = lib.pm_list_branches(code, len(code), to, len(to))
-    return list(struct.iter_unpack("=3i", ffi.buffer(to, count * ffi.sizeof("struct pm_branch"))))
+def marks_in(code: bytes) -> list[tuple[int, int, int, int]]:
+    """Lists where a function of this machine's branches or moves the stack: struct pm_mark."""
+    to = ffi.new("struct pm_mark[]", len(code))
+    count = lib.pm_list_marks(code, len(code), to, len(to))
+    return list(struct.iter_unpack("=4i", ffi.buffer(to, count * ffi.sizeof("struct pm_mark"))))
 
 
 def _place(place: Any, describe: Callable[[bytes], str]) -> Place:

@@ -17,7 +17,7 @@ MOST_JVMS: int = lib.PM_MOST_JVMS
 NO_LINE: int = lib.PM_WITHOUT_LINE  # in the place of a bytecode's index
 FIRST_LINE: int = lib.PM_BEFORE_FIRST_LINE
 
-_SITE, _FRAME = struct.Struct("=3QIi9B7x"), struct.Struct("=Qq")
+_SITE, _FRAME = struct.Struct("=3QIi10B6x"), struct.Struct("=Qq")
 _DESCRIPTION = struct.Struct("=I4BQIi3H2B")
 
 
@@ -76,10 +76,12 @@ class Step(NamedTuple):
     sender_register: int | None = None  # which has the caller's stack pointer
     method_register: int | None = None
     bytecode_register: int | None = None
+    base_register: int | None = None  # from which `frame_bytes` count, if not the stack pointer
     has_frame_pointer: bool = False
     loses_sp: bool = False
     needs_compiled_caller: bool = False
     is_at_entry: bool = False
+    is_calling: bool = False
     kind: int = lib.PM_JAVA_FIXED
 
     @property
@@ -93,6 +95,7 @@ class Step(NamedTuple):
             | lib.PM_JAVA_LOSES_SP * self.loses_sp
             | lib.PM_JAVA_NEEDS_COMPILED_CALLER * self.needs_compiled_caller
             | lib.PM_JAVA_IS_AT_ENTRY * self.is_at_entry
+            | lib.PM_JAVA_IS_CALLING * self.is_calling
         )
 
 
@@ -116,7 +119,7 @@ class Site(NamedTuple):
         step = self.step
         registers = (
             *(step.other_return_register, step.return_register, step.sender_register),
-            *(step.method_register, step.bytecode_register),
+            *(step.method_register, step.bytecode_register, step.base_register),
         )
         head = _SITE.pack(
             *(self.since_ns, self.until_ns, self.bytecodes.start, len(self.bytecodes)),

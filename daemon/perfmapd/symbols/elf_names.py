@@ -1,5 +1,7 @@
 """The names that are shown for one ELF file's code. It is used only in the worker."""
 
+from collections import defaultdict
+
 from perfmapd.native.elf import VARIABLE, Place, Symbol
 from perfmapd.native.elf_reader import ElfSymbols
 from perfmapd.symbols import folding, mangling, namesakes
@@ -11,8 +13,9 @@ class ElfNames:
 
     def __init__(self, symbols: ElfSymbols) -> None:
         self.symbols = symbols
-        # These two are by the start of a symbol.
+        # These three are by the start of a symbol.
         self._functions: dict[int, list[Symbol]] = {}
+        self._by_name: dict[int, dict[str, set[Symbol]]] = {}
         self._names: dict[int, str] = {}
         self._told_apart: dict[Symbol, str] = {}
         self._inlined_names: dict[bytes, str] = {}
@@ -45,20 +48,24 @@ class ElfNames:
 
     def _name_of(self, symbol: Symbol) -> str:
         if symbol not in self._told_apart:
-            rivals = [s for s in self._namesakes(symbol.name) if s.is_stub == symbol.is_stub]
-            # Not all that were folded with it need be in the symbol table.
-            rivals += self._functions[symbol.start]
             bare = mangling.bare(symbol.name)
-            shown = {s for s in rivals if self._is_shown(s) and mangling.bare(s.name) == bare}
+            rivals = [s for s in self._namesakes(symbol.name) if s.is_stub == symbol.is_stub]
+            shown = {rival for rival in rivals if rival in self._shown_at(rival.start, bare)}
+            # Not all that were folded with it need be in the symbol table.
+            shown |= self._shown_at(symbol.start, bare)
             if len(shown) == 1:
                 return bare
             for namesake, name in namesakes.tell_apart(list(shown)).items():
                 self._told_apart.setdefault(namesake, name)
         return self._told_apart[symbol]
 
-    def _is_shown(self, symbol: Symbol) -> bool:
-        """Tells whether a symbol is ever shown. An alias that is not makes no name ambiguous."""
-        return symbol in self._functions_at(symbol.start)
+    def _shown_at(self, start: int, bare: str) -> set[Symbol]:
+        """Gives the functions there that have a name. An alias makes no name ambiguous."""
+        if start not in self._by_name:  # thousands may have been folded into one
+            self._by_name[start] = defaultdict(set)
+            for function in self._functions_at(start):
+                self._by_name[start][mangling.bare(function.name)].add(function)
+        return self._by_name[start].get(bare, set())
 
     def _namesakes(self, name: bytes) -> list[Symbol]:
         found = self.symbols.namesakes(name)

@@ -2,7 +2,7 @@
 
 import struct
 
-from perfmapd.native.java import INTERPRETED, Step
+from perfmapd.native.java import INTERPRETED, LINKED, Step
 
 METHOD, LINK = 12, 30
 FRAMELESS = Step(0, return_register=LINK)
@@ -18,6 +18,7 @@ _LOWERS_SP, _RAISES_SP = (0xFF8003FF, 0xD10003FF), (0xFF8003FF, 0x910003FF)
 _LOWERS_SP_BY_REGISTER = 0xFFE0FFFF, 0xCB2063FF
 _STORES_RECORD, _PUSHES_RECORD = (0xFFC07FFF, 0xA9007BFD), (0xFFFFFFFF, 0xA9BF7BFD)
 _LOADS_RECORD, _POPS_RECORD = (0xFFC07FFF, 0xA9407BFD), (0xFFFFFFFF, 0xA8C17BFD)
+_COPIES_SP = 0x910003E0  # to the register whose number is added
 _POLLS = 0xFFFFFC1F, 0xB940001F  # ldr wzr, [the polling page]
 _SETS_FRAME_POINTER = 0xFF8003FF, 0x910003FD
 
@@ -69,9 +70,31 @@ def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
     return None
 
 
+def _sender_register(version: int) -> int:
+    return 19 if version >= _FIRST_WITH_SENDER_IN_X19 else 13
+
+
+def step_in_adapter(code: bytes, at: int, version: int) -> Step:
+    """`code` is the adapter between interpreted and compiled calls."""
+    sender, instructions = _sender_register(version), _instructions(code)
+    for instruction in reversed(instructions[: at // 4]):
+        if instruction == _COPIES_SP | sender:
+            return Step(0, LINK, sender_register=sender)
+        if _is(instruction, _SETS_FRAME_POINTER):  # while it has the caller patched
+            return LINKED
+        if _is(instruction, _POPS_RECORD, *_JUMPS):
+            break
+    return FRAMELESS
+
+
+def step_in_entry_barrier(code: bytes, at: int) -> Step | None:
+    """Gives None, since that stub has an ordinary frame."""
+    return None
+
+
 def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
     """`code` is the codelet."""
-    sender = 19 if version >= _FIRST_WITH_SENDER_IN_X19 else 13
+    sender = _sender_register(version)
     starts = (4 * n for n, each in enumerate(_instructions(code)) if _is(each, _SETS_FRAME_POINTER))
     if at <= (start := next(starts, at)):
         return Step(0, LINK, sender_register=sender, method_register=METHOD)

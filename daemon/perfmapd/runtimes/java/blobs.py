@@ -6,9 +6,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
-from perfmapd.native.elf_reader import branches_in
-from perfmapd.native.java import NO_LINE
-from perfmapd.runtimes.java.inlining import Flow, Scope, Stop, scope_between
+from perfmapd.native.elf_reader import marks_in
+from perfmapd.native.java import LINKED, NO_LINE, UNKNOWN, Step
+from perfmapd.runtimes.java.flow import Flow, Stop
+from perfmapd.runtimes.java.inlining import Scope, scope_between
 from perfmapd.runtimes.java.layout import Fields, Layout
 from perfmapd.runtimes.java.machine import MACHINE
 from perfmapd.runtimes.java.memory import check
@@ -36,8 +37,9 @@ class Blob:
 class CompiledMethod(Blob):
     """An nmethod. Its parts lie within it or, from Java 23, apart."""
 
-    def __init__(self, layout: Layout, version: int, start: int, fields: Fields) -> None:
-        super().__init__(start, "", fields)
+    def __init__(self, layout: Layout, version: int, start: int, name: str, fields: Fields) -> None:
+        super().__init__(start, name, fields)
+        self.is_native = name == "native nmethod"  # the wrapper of a JNI function
         self._layout, self._version = layout, version
         self.id, self.method = fields["_compile_id"], fields["_method"]
         self.since_ns = 0  # from when no other code can have been in its place
@@ -76,8 +78,8 @@ class CompiledMethod(Blob):
         return array("i", [pc for pc, _ in pairs]), array("i", [scope for _, scope in pairs])
 
     @cached_property
-    def _flow(self) -> Flow | None:
-        """Gives None if all its code is described, as -XX:+DebugNonSafepoints and agents have it."""
+    def _flow(self) -> tuple[Flow, bool]:
+        """Also says whether all its code is described, as -XX:+DebugNonSafepoints has it."""
         check(len(self.code) <= _LARGEST_CODE)
         code, offsets = (
             self._layout.memory.read(self.code.start, len(self.code)),
@@ -89,11 +91,21 @@ class CompiledMethod(Blob):
                 stops.append(Stop(offset - 1, is_poll=False))
             elif MACHINE.begins_with_poll(code[offset : offset + 4]):
                 stops.append(Stop(offset, is_poll=True))
-        return Flow(stops, branches_in(code)) if len(stops) >= 0.9 * len(offsets) else None
+        return Flow(stops, marks_in(code)), len(stops) < 0.9 * len(offsets)
 
     def is_described(self, pc: int) -> bool:
         pcs, offset = self._descriptors[0], pc - self.code.start
         return offset in pcs[(index := bisect_left(pcs, offset)) : index + 1]
+
+    def step_at(self, pc: int) -> Step:
+        """Gives that of a frame which is whole. A slow path may have pushed registers below it."""
+        if self.is_native:
+            return LINKED
+        left_bytes = self.frame_bytes - MACHINE.FRAMELESS.frame_bytes
+        pushed = self._flow[0].pushed_at(pc - self.code.start, left_bytes)
+        return (
+            UNKNOWN if pushed is None else Step(self.frame_bytes + pushed, has_frame_pointer=True)
+        )
 
     def scope_of_call(self, return_address: int) -> Scope:
         if self.is_described(return_address):
@@ -103,10 +115,11 @@ class CompiledMethod(Blob):
     def scope_at(self, pc: int) -> Scope:
         """Gives that of any instruction."""
         offset = pc - self.code.start
-        if self._flow:
-            scope = scope_between(self._flow, offset, self._scope_of_stop)
-        else:  # each description is of the code before it
+        flow, is_all_described = self._flow
+        if is_all_described:  # each description is of the code before it
             scope = self._scope_from(offset + 1)
+        else:
+            scope = scope_between(flow, offset, self._scope_of_stop)
         return scope or ((self.method, NO_LINE),)
 
     def _scope_of_stop(self, stop: Stop) -> Scope:

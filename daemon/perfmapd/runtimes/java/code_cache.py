@@ -100,7 +100,7 @@ class CodeCache:
             fields["_compile_id"],
             fields["_method"],
         ):
-            blob = self._known[start] = CompiledMethod(layout, self._version, start, fields)
+            blob = self._known[start] = CompiledMethod(layout, self._version, start, name, fields)
             blob.since_ns = self._reclaiming.calm_ns
         self._checked.add(start)
         return self._known[start]

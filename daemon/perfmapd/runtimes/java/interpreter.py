@@ -53,10 +53,9 @@ class Interpreter:
         if not is_return and (step := MACHINE.step_in_interpreter_exit(code, at)):
             return step
         if _ENTRY not in description:
-            return (
-                INTERPRETED
-                if is_return
-                else INTERPRETED._replace(bytecode_register=MACHINE.BYTECODE_REGISTER)
+            register = None if is_return else MACHINE.BYTECODE_REGISTER
+            return INTERPRETED._replace(
+                bytecode_register=register, is_calling="invoke" in description
             )
         step = MACHINE.step_in_interpreter_entry(code, at, self._version)
         if not is_return:

@@ -31,12 +31,12 @@ from perfmapd.runtimes.java.reclaiming import Reclaiming
 
 VERSIONS = 17, 21, 25
 _FIRST_WITHOUT_SWEEPER = 20
-_PROLOGUE_BYTES, _AROUND_BYTES = 192, 32
+_PROLOGUE_BYTES, _AROUND_BYTES, _STUB_BYTES = 192, 32, 4096
 _TRIES = 3
 _STUB_LIFE_NS = 2_000_000_000  # a few are freed with no collection
 _UNSWEPT_NS = 1_000_000_000
 _FRAMELESS_STUBS = "vtable chunks", "InlineCacheBuffer"
-_ADAPTERS = "I2C/C2I adapters", "MethodHandles adapters"  # which move the stack pointer
+_ADAPTERS, _HANDLE_ADAPTERS = "I2C/C2I adapters", "MethodHandles adapters"
 _DEOPTIMISERS = "DeoptimizationBlob", "UncommonTrapBlob"
 
 
@@ -110,9 +110,7 @@ class Jvm:
 
     def _site_of_code(self, pc: int, is_return: bool, now_ns: int) -> Site:
         if pc - is_return in self._interpreter.addresses:
-            step = self._interpreter.step(pc, is_return)
-            is_named = step.is_interpreted or step.method_register is not None
-            return Site(step, () if is_named else _stub("Interpreter"))
+            return Site(self._interpreter.step(pc, is_return), _stub("Interpreter"))
         if is_return and pc == self._call_stub_return:
             return Site(LINKED, _stub("call_stub"))
         blob = self._code.blob_at(pc - is_return)
@@ -123,7 +121,7 @@ class Jvm:
             return _unread(Shortfall.REPLACED, now_ns)
         if is_return and not self._follows_call(pc):
             return Site(NO_FRAME, until_ns=now_ns + _STUB_LIFE_NS)
-        step = _step_in_stub(blob, is_return)
+        step = self._step_in_stub(blob, pc, is_return)
         return Site(step, _stub(blob.name), until_ns=now_ns + _STUB_LIFE_NS)
 
     def _follows_call(self, pc: int) -> bool:
@@ -135,12 +133,13 @@ class Jvm:
     def _return_to(self, blob: CompiledMethod, pc: int) -> Site:
         if pc in blob.deoptimisers:
             return Site(DEOPTIMISED._replace(frame_bytes=blob.original_pc_offset))
-        # A call that cannot reach a safepoint is not described.
-        if not blob.is_described(pc) and not self._follows_call(pc):
+        if blob.is_described(pc):
+            step = Step(blob.frame_bytes, has_frame_pointer=True)
+        elif self._follows_call(pc):  # one that cannot reach a safepoint
+            step = blob.step_at(pc)
+        else:
             return Site(NO_FRAME)
-        return Site(
-            Step(blob.frame_bytes, has_frame_pointer=True), self._frames(blob.scope_of_call(pc))
-        )
+        return Site(step, self._frames(blob.scope_of_call(pc)))
 
     def _interrupted_in(self, blob: CompiledMethod, pc: int) -> Site:
         size, step = blob.frame_bytes, None
@@ -154,15 +153,20 @@ class Jvm:
         around = self.memory.read(pc - _AROUND_BYTES, 2 * _AROUND_BYTES)
         if step := MACHINE.step_in_epilogue(around, _AROUND_BYTES, size):
             return Site(step, self._frames(((blob.method, NO_LINE),)))
-        return Site(Step(size, has_frame_pointer=True), self._frames(blob.scope_at(pc)))
+        return Site(blob.step_at(pc), self._frames(blob.scope_at(pc)))
 
-
-def _step_in_stub(blob: Blob, is_return: bool) -> Step:
-    if blob.name in _DEOPTIMISERS:  # whose callers may be frames that have yet to be filled in
-        whole = Step(blob.frame_bytes, has_frame_pointer=True, needs_compiled_caller=True)
-        return whole if is_return else UNKNOWN
-    if is_return:
-        return Step(blob.frame_bytes, has_frame_pointer=True) if blob.frame_bytes > 0 else SOUGHT
-    if blob.name in _FRAMELESS_STUBS:
-        return MACHINE.FRAMELESS
-    return MACHINE.FRAMELESS._replace(loses_sp=True) if blob.name in _ADAPTERS else SOUGHT
+    def _step_in_stub(self, blob: Blob, pc: int, is_return: bool) -> Step:
+        whole = Step(blob.frame_bytes, has_frame_pointer=True)
+        if blob.name in _DEOPTIMISERS:  # whose callers may be frames that have yet to be filled in
+            return whole._replace(needs_compiled_caller=True) if is_return else UNKNOWN
+        if is_return and blob.frame_bytes > 0:
+            return whole
+        if blob.name in _FRAMELESS_STUBS:
+            return MACHINE.FRAMELESS
+        if blob.name == _HANDLE_ADAPTERS and not is_return:  # which move the stack pointer
+            return MACHINE.FRAMELESS._replace(loses_sp=True)
+        start, end = max(blob.code.start, pc - _STUB_BYTES), min(blob.code.stop, pc + _STUB_BYTES)
+        code = self.memory.read(start, end - start)
+        if blob.name == _ADAPTERS:
+            return MACHINE.step_in_adapter(code, pc - start, self._version)
+        return MACHINE.step_in_entry_barrier(code, pc - start) or SOUGHT

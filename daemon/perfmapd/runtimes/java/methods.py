@@ -93,7 +93,8 @@ class Methods:
         check(_LEGAL_NAME.fullmatch(class_name) and _LEGAL_NAME.fullmatch(name))
         check(constant(const["_signature_index"]).startswith("("))
         file = ""
-        if index := pool["_source_file_name_index"]:
+        # The JVM makes a few methods itself, whose tiny pools have their class's index but no file.
+        if 0 < (index := pool["_source_file_name_index"]) < pool["_length"]:
             package, slash, _ = class_name.rpartition("/")
             file = package + slash + constant(index)
 

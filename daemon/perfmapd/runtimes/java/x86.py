@@ -3,9 +3,9 @@
 import re
 from functools import cache
 
-from perfmapd.native.java import INTERPRETED, Step
+from perfmapd.native.java import INTERPRETED, UNKNOWN, Step
 
-RAX, RBX, R13 = 0, 3, 13  # as DWARF numbers them
+RAX, RBX, RBP, R13 = 0, 3, 6, 13  # as DWARF numbers them
 _DWARF_NUMBERS = (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))  # by the number in an instruction
 FRAMELESS = Step(frame_bytes=8)
 BYTECODE_REGISTER = R13
@@ -17,6 +17,22 @@ _BUILDS_FRAME = b"\x50\x55\x48\x8b\xec"  # push rax; push rbp; mov rbp, rsp
 _METHOD_IS_PUSHED = 24  # this many bytes after that, at the latest
 # leave; pop the return address; mov rsp, the caller's; jmp
 _LEAVES = re.compile(rb"\xc9(\x41?[\x58-\x5f])([\x48\x49]\x8b[\xe0-\xe7])(\x41?\xff[\xe0-\xe7])")
+
+
+# An adapter has three parts that move the stack. The first aligns it for compiled code.
+_ALIGNS = re.compile(rb"(?:\x48[\x81\x83]\xec.(?:...)?)?\x48\x83\xe4\xf0\x50", re.DOTALL)
+# The second has the caller patched: mov r13, rsp; ...; mov rsp, r13
+_PATCHES = re.compile(rb"(?<!\x58)\x4c\x8b\xec(.*?\x49\x8b\xe5)", re.DOTALL)
+# The third makes room for the interpreter's arguments, and its groups run with rax as return address.
+_MAKES_ROOM = re.compile(
+    rb"\x58(\x4c\x8b\xec\x48[\x81\x83]\xec.(?:...)?\x48\x89\x04\x24)"
+    rb"|\x4c\x8d\x6c\x24\x08(?:\x58(\x48[\x81\x83]\xec.(?:...)?\x50))?",
+    re.DOTALL,
+)
+# push -1; push rbp; mov rbp, rsp; ...; leave
+_ENTRY_BARRIER = re.compile(
+    rb"\xff\x55\x48\x8b\xec(.{,1024}?\xc9)\x48\x83\xc4\x08\xc3", re.DOTALL
+)
 
 
 def ends_in_call(code: bytes) -> bool:
@@ -70,6 +86,28 @@ def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
             is_sure = match.end(1) - match.start() > 2 or code[at] == 0xC3
             return FRAMELESS if is_sure else None
     return FRAMELESS if code[at] == 0xC3 else None
+
+
+def step_in_adapter(code: bytes, at: int, version: int) -> Step:
+    """`code` is the adapter between interpreted and compiled calls."""
+    if not (room := _MAKES_ROOM.search(code)):
+        return UNKNOWN
+    if room.lastindex and room.start(room.lastindex) <= at < room.end():
+        return Step(0, RAX, sender_register=None if at == room.start(1) else R13)
+    if at >= room.end():
+        return Step(8, sender_register=R13)
+    if (patches := _PATCHES.search(code)) and patches.start(1) <= at < patches.end():
+        return Step(8, base_register=R13)
+    if (aligns := _ALIGNS.search(code)) and aligns.start() <= at < aligns.end():
+        return Step(0, RAX, loses_sp=True)
+    return FRAMELESS
+
+
+def step_in_entry_barrier(code: bytes, at: int) -> Step | None:
+    """Gives None unless that offset is in the stub that checks a method after a collection."""
+    match = _ENTRY_BARRIER.search(code, max(at - 1024, 0))
+    is_inside = match and match.start(1) <= at < match.end(1)
+    return Step(24, base_register=RBP) if is_inside else None
 
 
 def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
