@@ -73,3 +73,10 @@ static inline void buffer_deinit(struct buffer *b) {
     free(b->bytes);
     *b = (struct buffer){0};
 }
+
+// Frees one that may hold secrets, as a copy of a stack may.
+static inline void buffer_wipe(struct buffer *b) {
+    if (b->bytes)
+        explicit_bzero(b->bytes, b->size);
+    buffer_deinit(b);
+}

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "java/stack_messages.h"
 #include "perf/parse.h"
 
 #define ECHO_NS (5 * MS)
@@ -70,6 +71,8 @@ static void take_untold_functions(struct sink *sink, uint64_t time_ns) {
 void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
     const struct pm_sample *sample;
     while ((sample = unwinder_next(&sink->unwinder, overdue_ns))) {
+        if (sample->is_rehearsal)
+            continue;
         if (sample->is_map_stack)
             output_add_map_stack(&sink->output, sample);
         else if (sample->event & PM_WAIT)
@@ -84,7 +87,7 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
 static bool give_callers(struct sink *sink, struct pm_sample *sample, struct user_state *state,
                          const struct buffer *message, uint64_t now_ns) {
     struct unwinder *unwinder = &sink->unwinder;
-    const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, message, sample);
+    const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, message, sample, state);
     bool has_callers = !unwinder->is_on || unwinder_take(unwinder, sample, state, stack);
     take_untold_functions(sink, now_ns);
     if (unwinder->awaits_jvm)  // so that the next samples are not left to lie in their rings
@@ -187,14 +190,29 @@ static void hold_stack(struct sink *sink, struct ring *ring, const struct sampli
         sink->counts.malformed += !waits_hold(&sink->waits, &occasion, rest, sample, state);
 }
 
+// A JVM that has a fatal fault writes a report and then aborts. By then its names could not be read.
+static void rehearse(struct sink *sink, const struct held_stack *held) {
+    struct pm_sample sample = held->sample;
+    struct user_state state = held->state;
+    sample.is_rehearsal = true;
+    if (!sink->unwinder.must_hurry && sample.ip &&
+        !give_callers(sink, &sample, &state, &held->message, sink->time_ns))
+        sink->unwinder.is_urgent = true;
+}
+
 // In a ring of stacks, a runtime's frames follow the stack that they belong to.
 static void hold_message(struct sink *sink, struct ring *ring) {
     struct held_stack *held = held_stack_at(&sink->held_stacks, ring->message_tid, ring->stack_ns);
     const struct waiting_thread *waiting = waits_find(&sink->waits, ring->message_tid);
     if (waiting && waiting->held && waiting->held->sample.time_ns == ring->stack_ns)
         held = waiting->held;
-    if (held && !held->message.size && ring->message.size)
-        buffer_add(&held->message, ring->message.bytes, ring->message.size);
+    if (!held || !ring->message.size)
+        return;
+    buffer_clear(&held->message);
+    buffer_add(&held->message, ring->message.bytes, ring->message.size);
+    const struct pm_java_stack *java = java_message_in(ring->message.bytes, ring->message.size);
+    if (java && java->is_last && held->occasion.call == PM_CALL_HANDLED_FAULT)
+        rehearse(sink, held);
 }
 
 // Stores an entry's stack, if one is held for it, under the entry's own time.
@@ -354,11 +372,10 @@ void sink_deinit(struct sink *sink) {
     event_table_deinit(&sink->events);
     thread_table_deinit(&sink->threads);
     buffer_deinit(&sink->overlays.waiting);
-    python_stacks_deinit(&sink->runtimes.python);
+    runtime_stage_deinit(&sink->runtimes);
     held_stacks_deinit(&sink->held_stacks);
     waits_deinit(&sink->waits);
     unwinder_deinit(&sink->unwinder);
-    functions_deinit(&sink->runtimes.functions);
     unsampled_deinit(&sink->unsampled);
     notices_deinit(&sink->notices);
     hot_pages_deinit(&sink->hot_pages);

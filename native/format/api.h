@@ -37,6 +37,7 @@ struct pm_sample {
     // These are not stored.
     uint64_t stack_pointer;
     bool is_map_stack;  // it is no sample, but the stack of a change to a map, or of a crash
+    bool is_rehearsal;  // nor is it to be stored, but only to have its names read
 };
 
 struct pm_samples;

@@ -17,8 +17,6 @@ struct pm_java_request {
     uint32_t subject;
 };
 
-enum { PM_MOST_JVMS = 256 };
-
 // How a frame is crossed.
 enum pm_java_step {
     PM_JAVA_NO_FRAME,     // nothing returns here

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// What the recorder tells the BPF program that reads CPython, and what that sends back. None of it
+// What the recorder tells the BPF program that reads runtimes, and what that sends back. None of it
 // is stored.
 //
 // A message goes to its CPU's ring of samples, just ahead of the sample that it is about, or to the
@@ -72,7 +72,7 @@ enum {
 
 enum { PM_ONLY_THREAD = 1 };  // in the place of a thread pointer
 
-enum pm_message { PM_PYTHON_STACK = 1, PM_DESCRIPTION = 2 };
+enum pm_message { PM_PYTHON_STACK = 1, PM_DESCRIPTION = 2, PM_JAVA_STACK = 3 };
 
 struct pm_python_frame {
     uint64_t key;     // of its code
@@ -114,5 +114,28 @@ struct pm_description {
     uint16_t name_size, file_size, lines_size;
     uint8_t lacks_lines;   // the table is not whole
     uint8_t kind;          // enum pm_function_kind
-    uint8_t bytes[24576];  // its name, its file and its line table
+    uint8_t bytes[24584];  // its name, its file and its line table
+};
+
+enum { PM_MOST_JVMS = 256, PM_JAVA_COUNTERS = 4 };
+
+// A JVM, as the recorder tells of it.
+struct pm_jvm {
+    uint64_t counters[PM_JAVA_COUNTERS];  // the addresses of the words whose sum is its stamp
+    uint32_t counter_count;
+    uint32_t copied_by_hooks;  // how much of a stack
+    uint32_t depth_factor;     // a stack is read up to this many times what perf_event copies
+    uint32_t unused;
+};
+
+enum { PM_JAVA_PIECES = 4, PM_JAVA_PIECE_BYTES = 24576 };
+
+// A JVM's stamp, and a piece of a thread's stack. BPF makes it in the room for a description.
+struct pm_java_stack {
+    uint32_t raw_size;
+    uint8_t message, has_stamp, is_first, is_last;
+    uint64_t stamp;
+    uint64_t address, top;  // of this piece, and of the whole stack
+    uint64_t size;
+    uint8_t bytes[PM_JAVA_PIECE_BYTES];
 };

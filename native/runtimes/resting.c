@@ -7,8 +7,8 @@
 #ifdef __aarch64__
 #define TARGET_aarch64
 #endif
-#include "bpf/python/frames.h"
-#include "bpf/python/threads.h"
+#include "bpf/runtimes/frames.h"
+#include "bpf/runtimes/threads.h"
 
 #define DESCRIBED_SLOTS 4096
 #define MOST_THREADS 8192

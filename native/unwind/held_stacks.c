@@ -39,7 +39,7 @@ struct held_stack *held_stack_new(const struct pm_occasion *occasion,
 void held_stack_free(struct held_stack *stack) {
     if (!stack)
         return;
-    buffer_deinit(&stack->message);
+    buffer_wipe(&stack->message);
     explicit_bzero(stack, stack->size);  // a stack can hold secrets
     free(stack);
 }

@@ -20,10 +20,11 @@ struct pm_wait_counts {
 
 struct pm_scan;
 
-// Makes a reader, for one thread, that copies this much of each stack.
-struct pm_scan *pm_scan_new(int places_fd, uint32_t stack_bytes);
+// Makes a reader, for one thread.
+struct pm_scan *pm_scan_new(int places_fd);
 void pm_scan_free(struct pm_scan *scan);
 // Turns to a process's /proc/PID/mem and pagemap, which may be -1, and its interpreter, which may
 // be NULL. What is read is remembered, so its threads must have been listed before this call.
-void pm_scan_enter(struct pm_scan *scan, int memory_fd, int pagemap_fd,
+// It copies up to `stack_bytes` of each stack.
+void pm_scan_enter(struct pm_scan *scan, int memory_fd, int pagemap_fd, uint32_t stack_bytes,
                    const struct pm_interpreter *python);

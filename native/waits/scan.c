@@ -3,15 +3,14 @@
 #include "perf/api.h"
 #include "unwind/host.h"
 
-struct pm_scan *pm_scan_new(int places_fd, uint32_t stack_bytes) {
+struct pm_scan *pm_scan_new(int places_fd) {
     struct pm_scan *scan = calloc(1, sizeof *scan);
     if (!scan || !(scan->reader = resting_reader_new())) {
         free(scan);
         return NULL;
     }
     scan->places_fd = places_fd;
-    scan->stack_bytes = stack_bytes < LARGEST_COPY ? stack_bytes : LARGEST_COPY;
-    pm_scan_enter(scan, -1, -1, NULL);
+    pm_scan_enter(scan, -1, -1, 0, NULL);
     return scan;
 }
 
@@ -26,9 +25,10 @@ void pm_scan_free(struct pm_scan *scan) {
     free(scan);
 }
 
-void pm_scan_enter(struct pm_scan *scan, int memory_fd, int pagemap_fd,
+void pm_scan_enter(struct pm_scan *scan, int memory_fd, int pagemap_fd, uint32_t stack_bytes,
                    const struct pm_interpreter *python) {
     other_memory_turn(&scan->memory, memory_fd, pagemap_fd);
+    scan->stack_bytes = stack_bytes < LARGEST_COPY ? stack_bytes : LARGEST_COPY;
     scan->has_python = python;
     if (python)
         scan->python = *python;

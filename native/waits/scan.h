@@ -5,7 +5,7 @@
 #include "unwind/walk.h"
 #include "waits/api.h"
 
-enum { CHAIN_DEPTH = 127, LARGEST_COPY = 65536 };
+enum { CHAIN_DEPTH = 127, LARGEST_COPY = 131072 };
 
 struct pm_scan {
     int places_fd;

@@ -108,7 +108,7 @@ def _record(argv: Sequence[str]) -> int:
         scope: Scope = (
             "pids" if config.pid or config.command else "cgroup" if config.cgroup else "all"
         )
-        readers = [] if config.call_graph == "none" else ["python"]
+        readers = [] if config.call_graph == "none" else ["runtimes:all"]
         loader = ProbeLoader(scope, locations.cache_folder(), readers, config.off_cpu)
     try:
         # structlog imports rich wherever it finds it, which costs 0.1 s and megabytes for nothing.

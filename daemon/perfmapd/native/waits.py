@@ -76,12 +76,16 @@ def resting_threads(link_fd: int) -> Iterator[list[Resting]]:
 class StackReader:
     """Reads the stacks of resting threads, and has the drain store their waits so far."""
 
-    def __init__(self, drain: Drain, places_fd: int, stack_bytes: int) -> None:
+    def __init__(self, drain: Drain, places_fd: int) -> None:
         self._drain = drain
-        self._c = owned(lib.pm_scan_new(places_fd, stack_bytes), lib.pm_scan_free)
+        self._c = owned(lib.pm_scan_new(places_fd), lib.pm_scan_free)
 
-    def enter(self, memory_fd: int, pagemap_fd: int, python: Interpreter | None) -> None:
-        lib.pm_scan_enter(self._c, memory_fd, pagemap_fd, python.to_c() if python else ffi.NULL)
+    def enter(
+        self, memory_fd: int, pagemap_fd: int, stack_bytes: int, python: Interpreter | None
+    ) -> None:
+        lib.pm_scan_enter(
+            self._c, memory_fd, pagemap_fd, stack_bytes, python.to_c() if python else ffi.NULL
+        )
 
     def add(self, thread: Resting) -> int:
         """Takes a thread of the process entered. Returns the bytes that wait to be unwound."""

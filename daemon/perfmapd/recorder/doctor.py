@@ -44,7 +44,7 @@ def _failure(check: str, error: PerfmapdError) -> Diagnosis:
 
 
 def examine() -> Iterator[Diagnosis]:
-    loader = ProbeLoader("pids", readers=["python"], with_waits=True)
+    loader = ProbeLoader("pids", readers=["runtimes:all"], with_waits=True)
     try:
         system.check_namespaces()
         plan = make_plan(Config())

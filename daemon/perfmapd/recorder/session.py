@@ -28,6 +28,7 @@ from perfmapd.kernel.probe import BpfProgram, Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.process_memory import yama_refusal
 from perfmapd.model.units import WAIT_EVENTS, EventUnit, perf_event_units
 from perfmapd.native.drain import Drain
+from perfmapd.native.java_unwinder import JvmTable
 from perfmapd.query.waits.notes import without_bpf
 from perfmapd.recorder.recorder import Recorder
 from perfmapd.recorder.settings import Settings, set_log_level
@@ -130,18 +131,17 @@ def _record(
         if probe and reader:
             probe.pass_samples_to(reader, waits)
             python = PythonReader(reader, drain)
+        java = _java_reader(config, plan, drain, reader, supervisor)
         scanner: Scanner | None = None
         if waits:
-            scanner = BpfScanner(waits, drain, plan, scheduler, target.cgroup_fd, python)
+            scanner = BpfScanner(waits, drain, plan, scheduler, target.cgroup_fd, python, java)
         elif plan.follows_switches:
             scanner = SwitchScanner(drain, plan, scheduler)
         if probe:
             probe.send_to(sampler, target.cgroup_fd)
         if probe and not _wants_map_stacks(config):
             probe.take_no_map_stacks()
-        runtimes: list[Runtime] = [python] if python else []
-        if plan.checks_stacks:
-            runtimes.append(JavaReader(drain, partial(supervisor.note_failure, "JVM worker")))
+        runtimes: list[Runtime] = [runtime for runtime in (python, java) if runtime]
         sources = Sources(target, drain, sampler, probe, runtimes, scanner)
         setup = _describe(config, sources, reason)._replace(python_problem=python_problem)
         recorder = Recorder(config, sources, store, setup, supervisor)
@@ -254,6 +254,17 @@ def _load_python_reader(
         return loader.next_program(), None
     except ProbeError as error:
         return None, f"they need the probe, and {error.cause}. {error.cure or 'Record with sudo'}"
+
+
+def _java_reader(
+    config: Config, plan: Plan, drain: Drain, program: BpfProgram | None, supervisor: Supervisor
+) -> JavaReader | None:
+    if not plan.checks_stacks:  # it works through the unwinder
+        return None
+    table = None
+    if program:
+        table = JvmTable(program.fds["jvms"], plan.probe_stack_size or 0, bool(config.stack_size))
+    return JavaReader(drain, table, partial(supervisor.note_failure, "JVM worker"))
 
 
 def _wants_map_stacks(config: Config) -> bool:

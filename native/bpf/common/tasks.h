@@ -21,13 +21,14 @@ INLINE u32 half(u64 address) {
     return value;
 }
 
+// bpf_get_current_task_btf and bpf_task_pt_regs, by number, since bcc lacks them before 0.22.
+static void *(*typed_current_task)(void) = (void *)158;
+static u64 (*user_registers_of)(void *task) = (void *)175;
+
 // A member of the current task or its registers. Under the lock the verifier knows their types, and
 // allows a plain load.
 #if UNDER_LOCK
 #define OWN(type, base, offset) (*(type *)((char *)(base) + (offset)))
-// bpf_get_current_task_btf and bpf_task_pt_regs, by number, since bcc lacks them before 0.22.
-static void *(*typed_current_task)(void) = (void *)158;
-static u64 (*user_registers_of)(void *task) = (void *)175;
 #else
 #define OWN(type, base, offset) \
     (sizeof(type) == sizeof(u64) ? word((base) + (offset)) : half((base) + (offset)))

@@ -35,7 +35,7 @@ def test_the_loader_gives_each_map_and_function_by_name():
 def test_a_program_that_cannot_be_loaded_costs_no_other():
     require_root()
     before = set(os.listdir("/proc/self/fd"))
-    loader = BpfLoader(["absent", "python"])
+    loader = BpfLoader(["absent", "runtimes:all"])
     with pytest.raises(ProbeError, match="absent"):
         loader.next_program()
     program = loader.next_program()

@@ -18,6 +18,7 @@ from perfmapd.native import syscalls, waits
 from perfmapd.native.drain import Drain
 from perfmapd.native.unwinder import CodeReader
 from perfmapd.native.waits import Resting, Scheduler, Settings, StackReader
+from perfmapd.runtimes.java.reader import JavaReader
 from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.times import SECOND
 from perfmapd.workers import heartbeat
@@ -81,8 +82,9 @@ class BpfScanner:
         scheduler: Scheduler,
         cgroup_fd: int | None,
         python: PythonReader | None,
+        java: JavaReader | None,
     ) -> None:
-        self._fds, self._drain, self._python = program.fds, drain, python
+        self._fds, self._drain, self._python, self._java = program.fds, drain, python, java
         self._code = CodeReader(drain)
         self._stack_bytes = plan.probe_stack_size or 0
         cgroup_id = 0 if cgroup_fd is None else os.fstat(cgroup_fd).st_ino
@@ -95,7 +97,7 @@ class BpfScanner:
     def scan(self, shortest_ns: int) -> None:
         settings = self._settings._replace(since_ns=time.monotonic_ns(), shortest_ns=shortest_ns)
         settings.store(self._fds["wait_settings"])
-        reader = StackReader(self._drain, self._fds["places"], self._stack_bytes)
+        reader = StackReader(self._drain, self._fds["places"])
         for batch in waits.resting_threads(self._fds["hook:scanning"]):
             self._drain.glance()
             for pid, threads in groupby(batch, attrgetter("pid")):
@@ -108,7 +110,8 @@ class BpfScanner:
             with suppress(OSError):  # then its stacks end at their first frame in user space
                 descriptors = opened.enter_context(ProcessMemory(pid, threads[0].tid)).descriptors
             python = self._python.interpreter_in(self._code.code_of(pid)) if self._python else None
-            reader.enter(*descriptors, python)
+            factor = self._java.depth_factor(pid) if self._java else 1
+            reader.enter(*descriptors, factor * self._stack_bytes, python)
             for thread in threads:
                 # Where the unwinder has no room for more, it cuts the stacks that it holds.
                 if reader.add(thread) > waits.MAX_WAITING_BYTES // 2:

@@ -12,7 +12,7 @@ import structlog
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native.drain import Drain, Progress
 from perfmapd.native.java import MOST_JVMS, PRESENT, PROCESS, UNKNOWN, Look, Question, Site
-from perfmapd.native.java_unwinder import JavaUnwinder
+from perfmapd.native.java_unwinder import JavaUnwinder, JvmTable
 from perfmapd.native.shortfalls import Shortfall
 from perfmapd.native.unwinder import CodeReader
 from perfmapd.runtimes.builds import Builds, exported
@@ -38,7 +38,10 @@ log = structlog.get_logger()
 class JavaReader:
     """The `Runtime` of HotSpot."""
 
-    def __init__(self, drain: Drain, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, drain: Drain, table: JvmTable | None, on_failure: Callable[[str], None]
+    ) -> None:
+        self._table = table
         self._code, self._unwinder = CodeReader(drain), JavaUnwinder(drain)
         module = "perfmapd.runtimes.java.worker"
         self._worker = Asker(module, _TIMEOUT_SECONDS, _IDLE_SECONDS, on_failure)
@@ -65,7 +68,7 @@ class JavaReader:
         self._builds.keep(is_in_use)
         with self._lock:
             for number in [number for number, jvm in self._jvms.items() if jvm.has_ended()]:
-                self._jvms.pop(number).close()
+                self._drop(number)
 
     def meet(self, pids: Iterable[int], deadline: float) -> None:
         """Looks at each JVM before it is sampled. Only later can it be known to have been calm."""
@@ -94,6 +97,16 @@ class JavaReader:
 
     def close(self) -> None:
         self._worker.close()
+
+    def depth_factor(self, pid: int) -> int:
+        """Gives how many times the usual amount of a process's stacks is read."""
+        is_jvm = any(jvm.pid == pid for jvm in list(self._jvms.values()))
+        return self._table.depth_factor if self._table and is_jvm else 1
+
+    def _drop(self, number: int) -> None:
+        (jvm := self._jvms.pop(number)).close()
+        if self._table and all(other.pid != jvm.pid for other in self._jvms.values()):
+            self._table.remove(jvm.pid)
 
     def _tell_which_jvm(self, question: Question) -> None:
         number = self._number_of(question.jvm)
@@ -127,7 +140,7 @@ class JavaReader:
             if not (holder := holders.get(number % MOST_JVMS)):
                 return number
             if self._jvms[holder].has_ended():
-                self._jvms.pop(holder).close()
+                self._drop(holder)
                 return number
         return 0
 
@@ -143,10 +156,13 @@ class JavaReader:
             if isinstance(answer, int):
                 return self._fail(number, Shortfall(answer), questions)
             look, counters, sites, descriptions = answer
+            if self._table and counters != jvm.counters:
+                self._table.put(jvm.pid, counters)
+                jvm.counters = counters
             look = Look(*look)._replace(uid=jvm.uid)
             self._unwinder.tell_look(number, look, bytes.fromhex(descriptions))
             self._unwinder.tell_sites(questions, bytes.fromhex(sites))
-        except (WorkerFailedError, OSError, ValueError, TypeError, OverflowError):
+        except (WorkerFailedError, OSError, ValueError, TypeError, IndexError, OverflowError):
             self._fail(number, Shortfall.HALF_BUILT, questions)
         finally:
             self._budgets[jvm.uid].spend(time.monotonic() - began)

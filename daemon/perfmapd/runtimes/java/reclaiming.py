@@ -61,7 +61,10 @@ class Reclaiming:
         self.counters = _counters_in_perf_data(layout) or _counters_of_any_collection(layout)
         self._may_gain_perf_data = True
         self.epoch = time.monotonic_ns()  # so that none is that of an earlier worker
-        self.latest = Reading(0, 0)  # so a JVM that has never freed anything has always been calm
+        # A JVM that has never collected has always been calm.
+        stamp = self._stamp()
+        has_collected = layout.memory.int32(_counters_of_any_collection(layout)[0])
+        self.latest = Reading(0 if has_collected else stamp, 0)
         self.uncollected_ns = self.unswept_ns = 0  # since when
         self._unsettled_ns = 0  # when it last changed, if no epoch has begun well after that
 

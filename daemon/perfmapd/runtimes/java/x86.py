@@ -30,9 +30,7 @@ _MAKES_ROOM = re.compile(
     re.DOTALL,
 )
 # push -1; push rbp; mov rbp, rsp; ...; leave
-_ENTRY_BARRIER = re.compile(
-    rb"\xff\x55\x48\x8b\xec(.{,1024}?\xc9)\x48\x83\xc4\x08\xc3", re.DOTALL
-)
+_ENTRY_BARRIER = re.compile(rb"\xff\x55\x48\x8b\xec(.{,1024}?\xc9)\x48\x83\xc4\x08\xc3", re.DOTALL)
 
 
 def ends_in_call(code: bytes) -> bool:

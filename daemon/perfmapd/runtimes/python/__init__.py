@@ -1,1 +1,1 @@
-"""CPython. native/bpf/python reads its frames, and this says where to find them."""
+"""CPython. native/bpf/runtimes reads its frames, and this says where to find them."""

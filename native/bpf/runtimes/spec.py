@@ -1,4 +1,4 @@
-"""Describes the reader of CPython's frames to the loader. It has one form."""
+"""Describes the reader of runtimes to the loader. It has one form."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ def forms(btf: Any) -> list[str]:
 def describe(form: str, btf: Any) -> dict[str, Any]:
     """Returns the fields of the loader's `Spec`."""
     return {
-        "defines": {},
-        "map_headers": ["interpreters.h", "maps.h"],
-        "maps": ["messages", "builds", "settings", "steps", "for_samples"],
+        "defines": {"HAS_USER_REGISTERS": int(btf.has_name("BPF_FUNC_task_pt_regs"))},
+        "map_headers": ["interpreters.h", "jvms.h", "maps.h"],
+        "maps": ["messages", "builds", "jvms", "settings", "steps", "for_samples"],
         "own_maps": ["messages", "steps", "for_samples", "walks", "descriptions"],
         "perf_event_functions": ["begin"],
         "hooks": [],

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Reads the sampled thread's Python frames, which are on the heap and so cannot be read later. The
-// unmap probe passes each sample to `begin`. Each of its hooks that takes a stack has a copy.
+// Reads the sampled thread's Python frames, which are on the heap and so cannot be read later, and
+// what jvms.h says of Java. The unmap probe passes each sample to `begin`. Each of its hooks that takes a stack has a copy.
 //
 // It only reads, and only pages that are there. The loader defines AT_<struct>_<member>, PAGE_BYTES
 // and TARGET_<machine>.
@@ -11,6 +11,7 @@
 #include "common/user_threads.h"
 #include "frames.h"
 #include "interpreters.h"
+#include "jvms.h"
 #include "threads.h"
 
 // What one step does.
@@ -57,6 +58,7 @@ int begin(void *ctx) {
     struct process *process = process_of(task);
     if (!w || !process || half(task + AT_task_struct_flags) & RUNS_NO_USER_CODE)
         return KEEP_SAMPLE;
+    read_jvm(ctx, task);
     w->mm = mm_of(task);
     note_sample(w, process, task);
     if (recall_interpreter(w, process))
