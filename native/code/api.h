@@ -4,12 +4,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum { PM_NO_TARGET = -1, PM_LEAVES = -2 };  // the second is for a return, or a jump to other code
 enum { PM_UNKNOWN_RISE = -0x7fffffff };
 
 // An instruction that moves the stack pointer, or may lead elsewhere than to the next. A call is none.
 struct pm_mark {
     int32_t last_byte;
-    int32_t target;   // or -1, if there is none within the code
+    int32_t target;   // within the code, or one of those two
     int32_t goes_on;  // whether it may lead to the next instruction
     int32_t rise;     // of the stack pointer
 };

@@ -32,13 +32,15 @@ size_t pm_list_marks(const uint8_t *code, int32_t size, struct pm_mark *to, size
         struct instruction found = decode(code + at, (size_t)(size - at));
         int64_t target = at + found.distance;
         bool has_target = found.flow == FLOW_BRANCHES || found.flow == FLOW_JUMPS;
+        if (!has_target || target < 0 || target >= size)
+            target = has_target || found.flow == FLOW_RETURNS ? PM_LEAVES : PM_NO_TARGET;
         int32_t rise = found.flow == FLOW_GOES_ON ? rise_of(&found) : 0;
         at += found.size ? (int32_t)found.size : SHORTEST;
         if (found.flow == FLOW_CALLS || (found.flow == FLOW_GOES_ON && !rise))
             continue;
         to[count++] = (struct pm_mark){
             .last_byte = at - 1,
-            .target = has_target && target >= 0 && target < size ? (int32_t)target : -1,
+            .target = (int32_t)target,
             .goes_on = found.flow == FLOW_BRANCHES || found.flow == FLOW_GOES_ON,
             .rise = rise,
         };

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import ExitStack, suppress
 from typing import Self
 
@@ -93,3 +94,8 @@ class ProcessMemory:
             if not count:
                 raise ProcessLookupError
         return bytes(data)
+
+
+def cpu_time_ns(pid: int) -> int:
+    """Reads a process's CPU clock. While that stands still, the process writes to no memory."""
+    return time.clock_gettime_ns(~pid << 3 | 2)  # as clock_getcpuclockid numbers it

@@ -13,10 +13,11 @@ UNTIMED_JITDUMP = 4  # its clock is none that we know, so it is timed as a perf 
 ANON_ELF = 5
 COPIED_TEXT = 6
 IMPORTED_MAP, IMPORTED_DUMP = 7, 8  # nothing says when in its program's life each was made
-# These two name nothing. They say what a check of named code has found.
+# These three name nothing. They say what a check of code has found.
 ALTERED = 9  # it had changed somewhat, or cannot be checked
 OVERWRITTEN = 10  # most of it had changed
-CHECKS = (ALTERED, OVERWRITTEN)
+STILL = 11  # it had not changed between these times, the later of which is that of its line
+CHECKS = (ALTERED, OVERWRITTEN, STILL)
 IMAGES = (ANON_ELF, COPIED_TEXT)
 DUMPS = (JITDUMP, UNTIMED_JITDUMP, IMPORTED_DUMP)
 
@@ -24,6 +25,7 @@ DUMPS = (JITDUMP, UNTIMED_JITDUMP, IMPORTED_DUMP)
 # 100 microseconds of the write.
 WAKE_NS = 250_000
 COPYING_NS = 100_000_000  # the code of a perf map's line is copied this soon, or not at all
+NEAR_NS = 250_000_000  # code is taken to have been as it was found for this long before
 MIN_TELLING_SIZE = 16  # less code than this cannot show that memory is the same
 LIMIT = 1 << 63  # above every address that a process can map
 

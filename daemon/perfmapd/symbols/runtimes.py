@@ -13,16 +13,18 @@ class Runtime(NamedTuple):
     file: str  # a pattern for the name of its program or library
     advice: str  # may hold {pid}
     writes_snapshots: bool = False  # its whole perf map, when it is asked to
+    while_alive: str = ""  # advice that needs no restart
 
 
+JVM = Runtime(
+    r"libjvm\.so",
+    "A JVM is read with no flag, and `perfmapctl status` says why its stacks lack frames",
+    writes_snapshots=True,
+    while_alive="`jcmd {pid} Compiler.perfmap` names its present code from then on",
+)
 # One that may be embedded in another comes before it.
 _RUNTIMES = [
-    Runtime(
-        r"libjvm\.so",
-        "Start java with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit, "
-        "or run `jcmd {pid} Compiler.perfmap` while it lives",
-        writes_snapshots=True,
-    ),
+    JVM,
     Runtime(
         r"_?(lib)?wasmtime.*",
         "Start wasmtime with --profile=jitdump, or set the profiler in its Config",

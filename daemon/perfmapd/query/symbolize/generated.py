@@ -9,10 +9,10 @@ from perfmapd.model import symbol_timeline
 from perfmapd.model.allocations import Allocation, bind, candidates, index_at
 from perfmapd.model.facts import MmBinding
 from perfmapd.model.jit_symbols import CHECKS, IMAGES, JitSymbol, JitSymbolTable
-from perfmapd.model.mapping import FOREVER, Lifetime
+from perfmapd.model.mapping import FOREVER, SHARED, WRITE, Lifetime
 from perfmapd.model.symbol_timeline import LookupResult, SymbolTimeline
 from perfmapd.query.memory.page_history import PageHistory
-from perfmapd.query.symbolize.staleness import Staleness
+from perfmapd.query.symbolize.staleness import Staleness, earliest_ns, is_line
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Ending
@@ -218,9 +218,24 @@ class GeneratedCode:
         result = names.at(time_ns)
         if result.jit_symbol and time_ns not in self._trusted(address, index, result.jit_symbol):
             result = symbol_timeline.STALE
+        elif (line := result.jit_symbol) and time_ns < self._earliest_ns(address, line):
+            is_fixed = not life.mapping.perms & (WRITE | SHARED) and life.died_ns >= line.since_ns
+            result = result if is_fixed else symbol_timeline.STALE
         return result, images.of_image_at(time_ns, life)
 
+    def _has_proofs(self, function: JitSymbol) -> bool:
+        """Says whether the recorder will have sought to show when this holds."""
+        return is_line(function) and self._segment.summary.format > 1
+
+    def _earliest_ns(self, address: int, function: JitSymbol) -> int:
+        return (
+            earliest_ns(function, self._alterations[address]) if self._has_proofs(function) else 0
+        )
+
     def _trusted(self, address: int, index: int, function: JitSymbol) -> range:
+        if self._has_proofs(function) and self._writes_snapshots:
+            lines = self._symbol_timelines_of(address, index).names.jit_symbols
+            return self.staleness.of_snapshot(function, lines, self._alterations[address])
         if not (self._alterations[address] or self.staleness.needs_proof):
             return _ALWAYS
         if (key := (address, index, function)) not in self._trusted_times:
@@ -240,6 +255,7 @@ class GeneratedCode:
                 names, images = self._symbol_timelines_of(address, index)
                 yield from (*names.changes(), *images.changes())
                 for function in names.jit_symbols:
+                    yield self._earliest_ns(address, function)
                     if (times := self._trusted(address, index, function)) is not _ALWAYS:
                         yield from (times.start, times.stop)
 

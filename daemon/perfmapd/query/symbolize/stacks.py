@@ -26,14 +26,15 @@ from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
 from perfmapd.numbered import Numbered
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
+from perfmapd.query.processes import Process
 from perfmapd.query.selection import Part, Thread
 from perfmapd.query.symbolize.advice import Adviser
 from perfmapd.query.symbolize.frame_filter import note_on_frameless, shows_truncation
 from perfmapd.query.symbolize.function_names import is_called, no_such_function
 from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
-from perfmapd.query.symbolize.python_notes import PythonNotes
 from perfmapd.query.symbolize.renamings import Renamings
+from perfmapd.query.symbolize.runtime_notes import RuntimeNotes
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
 _KINDS = {
@@ -99,7 +100,7 @@ class Stacks:
         self._frames: Numbered[Frame] = Numbered()
         self.threads, self.frames = self._threads.items_in_order, self._frames.items_in_order
         self._modules: dict[tuple[object, ...], Module] = {}
-        self._adviser, self._python_notes = Adviser(), PythonNotes(context)
+        self._adviser, self._runtime_notes = Adviser(), RuntimeNotes(context)
         # Of the latest round: by pid, start, size, time of the JIT symbol and name, when it held.
         self.functions: dict[tuple[int, int, int, int, str], tuple[int, int]] = {}
         self.blocks_read = 0
@@ -121,7 +122,7 @@ class Stacks:
         if self._detail.under and not self._has_met_sought:
             yield no_such_function(self._detail.under)
         yield from self._adviser.advice()
-        yield from self._python_notes.notes()
+        yield from self._runtime_notes.notes()
         yield from note_on_frameless(self.builder.frameless(), self._detail.kinds)
 
     def samples(self) -> bytes:
@@ -162,17 +163,21 @@ class Stacks:
             named.append((time_ns, key, process, name, mapping))
         namer.resolve_pending()
         self.functions, labels, under = {}, [], self._detail.under
+        unnamed: dict[int, tuple[Process, int]] = {}  # by pid, those in JIT code with no name
         for time_ns, key, process, name, mapping in named:
             is_sought = under is not None and is_called(name.symbol, under)
             self._has_met_sought |= is_sought
             label = self._label(sites[key], name, mapping, namer.files.build_id)
             labels.append(label | SOUGHT * is_sought)
             if process and name.is_generated:
-                self._adviser.note_runtime(process, time_ns)
+                unnamed.setdefault(process.fact.pid, (process, time_ns))
             elif name.function:
                 self._note_function(sites[key][1], name, cuts[key], time_ns)
         self.builder.label_sites(labels)
-        self._python_notes.see(part.segment.summary.setup, (found[3] for found in named))
+        for process, time_ns in unnamed.values():
+            is_alive = self._context.live is not None and process.fact.ended_ns is None
+            self._adviser.note_runtime(process, time_ns, namer.has_jit_symbols(process), is_alive)
+        self._runtime_notes.see(part.segment.summary.setup, [found[3] for found in named])
 
     def _label(
         self, site: Site, name: Name, mapping: Mapping | None, build_id: Callable[[str], str | None]

@@ -3,6 +3,8 @@
 A name ends where the recorder found its code overwritten. Two things call for more care.
 A buffered jitdump may be holding back a newer record, and with no unmap probe new memory may be
 taken for old. Past such a point, a name holds only as far as the recorder found its code intact.
+So does that in a snapshot, which no later line will end. A late line holds back only as far as
+the recorder saw its code lie still.
 """
 
 from collections.abc import Iterator
@@ -13,7 +15,11 @@ from perfmapd.model.jit_symbols import (
     COPYING_NS,
     DUMPS,
     MIN_TELLING_SIZE,
+    NEAR_NS,
     OVERWRITTEN,
+    PERF_MAP,
+    REWRITTEN_MAP,
+    STILL,
     JitSymbol,
     JitSymbolTable,
 )
@@ -34,6 +40,22 @@ def _is_borne_out(function: JitSymbol, remapped_ns: int, intact_ns: int) -> bool
     # A perf map has no code, so what the recorder compares with is a copy made a moment later.
     copied_ns = function.seen_ns + (0 if function.source in DUMPS else COPYING_NS)
     return function.size >= MIN_TELLING_SIZE and copied_ns < remapped_ns <= intact_ns
+
+
+def _since(function: JitSymbol, checks: list[JitSymbol]) -> list[JitSymbol]:
+    """Lists the changes that were found after a function was named."""
+    return [c for c in checks if c.since_ns >= function.seen_ns and c.source != STILL]
+
+
+def is_line(function: JitSymbol) -> bool:
+    """Says whether it is from a perf map that was read while its process was recorded."""
+    return function.source in (PERF_MAP, REWRITTEN_MAP)
+
+
+def earliest_ns(line: JitSymbol, checks: list[JitSymbol]) -> int:
+    """Gives the time from which a line holds, in memory that can be written to."""
+    own = (c.since_ns for c in checks if c.source == STILL and c.seen_ns == line.seen_ns)
+    return max(own, default=line.since_ns - NEAR_NS)
 
 
 class Staleness:
@@ -70,7 +92,7 @@ class Staleness:
         alterations: list[JitSymbol],
     ) -> range:
         """Returns the times at which the function's name can be believed, at an address."""
-        own = [found for found in alterations if found.since_ns >= function.seen_ns]
+        own = _since(function, alterations)
         is_inherited = self._is_forked and function.seen_ns <= self._begun_ns
         intact_ns = 0 if is_inherited else own[0].since_ns if own else self._checked_ns
         # If the memory had gone by the check, that was of some other memory.
@@ -81,8 +103,8 @@ class Staleness:
             ends.append(max(self._flushed_ns, intact_ns))
         first_ns = 0
         if self._infers_unmaps:
-            earliest_ns = min(function.since_ns, self._segment.summary.started_ns)
-            times = [t for r in self._remappings_since(earliest_ns) for t in r.at(address)]
+            from_ns = min(function.since_ns, self._segment.summary.started_ns)
+            times = [t for r in self._remappings_since(from_ns) for t in r.at(address)]
             first_ns = max((t for t in times if t <= function.seen_ns), default=0)
             ends += (
                 t
@@ -92,6 +114,20 @@ class Staleness:
             if own and (is_inherited or self._may_have_been_moved_over(own[0], allocation)):
                 ends.append(own[0].since_ns)
         return range(first_ns, min(ends) + 1 if ends else FOREVER)
+
+    def of_snapshot(
+        self, line: JitSymbol, lines: list[JitSymbol], checks: list[JitSymbol]
+    ) -> range:
+        """Returns the times at which a snapshot's line is known to hold. `lines` has all, in order."""
+        until_ns = line.seen_ns
+        # One that was there before the recorder may have been stale before its code was copied.
+        if line.source == REWRITTEN_MAP or line.seen_ns - line.since_ns < NEAR_NS:
+            changes = _since(line, checks)
+            until_ns = changes[0].since_ns if changes else self._checked_ns
+        later = next((other for other in lines if other.seen_ns > line.seen_ns), None)
+        if later and (later.start, later.size, later.name) == (line.start, line.size, line.name):
+            until_ns = later.seen_ns
+        return range(line.seen_ns, max(until_ns, line.seen_ns) + 1)
 
     def _may_have_been_moved_over(self, altered: JitSymbol, allocation: Allocation) -> bool:
         """Says whether other code vanished as this changed, while its own memory seemed to stay."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple
 
-from perfmapd.kernel.process_memory import ProcessMemory
+from perfmapd.kernel.process_memory import ProcessMemory, cpu_time_ns
 from perfmapd.model.jit_symbols import (
     ALTERED,
     COPYING_NS,
@@ -107,7 +107,8 @@ class CodeChecks:
 
     def _needs_proof(self, program: Program) -> bool:
         """Tells whether queries must know when its code was intact, not only when it changed."""
-        return self._infers_unmaps or program.symbol_table.flushed_ns != FOREVER
+        is_buffered = program.symbol_table.flushed_ns != FOREVER
+        return self._infers_unmaps or is_buffered or program.writes_snapshots
 
     def _code_for(self, program: Program, functions: list[JitSymbol]) -> _Code | None:
         """Notes that these are unchecked. Returns None if they will stay so."""
@@ -213,7 +214,7 @@ class CodeChecks:
         began_ns = time.monotonic_ns()
         code.due_ns = began_ns + _INTERVAL_NS
         try:
-            cpu_ns = time.clock_gettime_ns(_cpu_clock(program.pid))
+            cpu_ns = cpu_time_ns(program.pid)
             may_differ = cpu_ns != code.cpu_ns or code.has_new_pieces or code.has_new_mappings
             if may_differ:
                 self._compare(program, code)
@@ -245,8 +246,3 @@ class CodeChecks:
             code.put(piece.start, piece.end, patched if any(content) else None)
         self._size += code.size - size
         self._programs.add_symbols(program, findings)
-
-
-def _cpu_clock(pid: int) -> int:
-    """Returns what clock_getcpuclockid would."""
-    return ~pid << 3 | 2

@@ -18,7 +18,9 @@ from perfmapd.model.procmaps import parse_maps
 from perfmapd.recorder.jit.finder import Finder, FinderTools
 from perfmapd.recorder.jit.findings import MAX_FINDINGS, Findings, FoundImage
 from perfmapd.recorder.jit.programs import Program
+from perfmapd.recorder.jit.stillness import Stillness
 from perfmapd.symbols.copied_text import PAGE
+from perfmapd.symbols.runtimes import runtime_of
 from perfmapd.times import SECOND
 from perfmapd.workers.pacing import Backoff, Budget
 
@@ -36,12 +38,17 @@ class Inspector:
     """Schedules the searches of one program's memory. For the JIT watch's thread."""
 
     def __init__(
-        self, tools: FinderTools, program: Program, add_symbols: Callable[[list[JitSymbol]], object]
+        self,
+        tools: FinderTools,
+        program: Program,
+        add_symbols: Callable[[list[JitSymbol]], object],
+        stillness: Stillness,
     ) -> None:
         self.own_files: set[tuple[int, int]] = set()  # that hold generated code
         self.round = 1  # rises when there is a new region, so that samples are noticed afresh
         self.needs_steady_watch = False  # it has an image that can change with no event
         self._tools, self._program, self._add_symbols = tools, program, add_symbols
+        self._stillness = stillness
         self._findings = Findings()
         # A busy JIT maps code all the time, and none of it is an image.
         self._in_vain = Budget(0.003, 0.15)
@@ -84,6 +91,8 @@ class Inspector:
                 self._program.refresh()  # the thread that we go by may have gone
                 text, _ = proc.maps(self._program.pid, [self._program.tid])
                 self._mappings = parse_maps(text, time.monotonic_ns())
+                paths = {mapping.backing.path for mapping in self._mappings}
+                self._program.writes_snapshots = runtime_of(paths).writes_snapshots
             with ProcessMemory(self._program.pid, self._program.tid) as memory:
                 self._memory = memory
                 self._finder = Finder(
@@ -106,6 +115,9 @@ class Inspector:
             self._waiting.setdefault(region[:2], now_ns + _FILLING_NS * bool(region.perms & WRITE))
         self._regions = {region[:2] for region in regions}
         self._unscanned &= self._regions
+        for sample in samples:
+            if finder.regions(sample.address, sample.address + 1):
+                self._stillness.on_running(self._program, sample.address, self._memory)
         sampled = [region for s in samples for region in finder.regions(s.address, s.address + 1)]
         for span, due_ns in list(self._waiting.items()):
             is_running = any(region.start < span[1] and span[0] < region.end for region in sampled)

@@ -18,6 +18,7 @@ from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS, PerfMapWatcher, 
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile
 from perfmapd.recorder.jit.programs import Program, Programs
+from perfmapd.recorder.jit.stillness import Stillness
 from perfmapd.times import SECOND
 from perfmapd.workers.pacing import Backoff
 
@@ -38,11 +39,12 @@ class PerfMaps:
         self,
         programs: Programs,
         checks: CodeChecks,
+        stillness: Stillness,
         watcher: PerfMapWatcher,
         is_recorded: Callable[[int], bool],
     ) -> None:
         self._programs, self._watcher, self._is_recorded = programs, watcher, is_recorded
-        self._checks = checks
+        self._checks, self._stillness = checks, stillness
         self._files: dict[int, MapFile] = {}  # by the watcher's descriptor
         # Where each one's perf map would be now, after any other places in which it has one.
         self._places: dict[Program, list[Place]] = {}
@@ -65,6 +67,10 @@ class PerfMaps:
         return any(
             file.observations and file not in self._unclaimed for file in self._files.values()
         )
+
+    def is_following(self, program: Program) -> bool:
+        """Says whether more of its lines may be read, though it may have ended."""
+        return program in self._places
 
     def note_leftovers(self) -> None:
         """Notes the perf maps of ended processes, since a reused pid may append to one."""
@@ -203,6 +209,7 @@ class PerfMaps:
         ]
         self._programs.add_functions(authors[0], lines)
         self._checks.on_lines(authors[0], lines)
+        self._stillness.on_lines(authors[0], lines)
 
     def _let_go(self) -> None:
         """Drops the files of programs that have ended, once all that they wrote has been read."""
@@ -216,6 +223,7 @@ class PerfMaps:
                 self._add_symbols(file, file.take_torn(program.symbol_table.until_ns), [program])
                 self._refused.discard(file)  # the next writer may own it
             del self._places[program]
+            self._stillness.drop(program)
             self._searches.pop(program, None)
         if ended or self._unclaimed:
             used = {folder for places in self._places.values() for folder, _ in places}

@@ -48,6 +48,7 @@ class Program:
     clock_offset_ns: int = 0
     has_exited: bool = False
     is_full: bool = False
+    writes_snapshots: bool = False  # as its `Runtime` says
 
     @property
     def pid(self) -> int:

@@ -24,6 +24,7 @@ from perfmapd.recorder.jit.finder import FinderTools
 from perfmapd.recorder.jit.inspector import Inspector
 from perfmapd.recorder.jit.perf_maps import PerfMaps
 from perfmapd.recorder.jit.programs import Counts, Program, Programs
+from perfmapd.recorder.jit.stillness import Stillness
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 from perfmapd.store.journal import decode_events
@@ -72,7 +73,8 @@ class JitWatch:
         self._programs = programs = Programs(self._writer, binary_store, retention)
         self._watcher = PerfMapWatcher(self._wake_fd, WAKE_NS)
         self._checks = checks = CodeChecks(programs, infers_unmaps)
-        self._maps = PerfMaps(programs, checks, self._watcher, is_recorded)
+        self._stillness = Stillness(programs)
+        self._maps = PerfMaps(programs, checks, self._stillness, self._watcher, is_recorded)
         self._dumps = Dumps(files, programs, checks)
         self._tools = FinderTools(files, binary_store, debug_search)
         self._inspectors: dict[Program, Inspector] = {}
@@ -195,6 +197,8 @@ class JitWatch:
         now = time.monotonic()
         dues = [i.due_ns / 1e9 for i in self._inspectors.values() if i.due_ns is not None]
         waits = [max(min(dues) - now, self._searching.seconds_to_wait())] if dues else []
+        if (due_ns := self._stillness.due_ns) is not None:
+            waits.append(due_ns / 1e9 - now)
         if self._maps.is_watching or self._dumps.is_watching or self._writer.has_news:
             waits.append(0 if self._is_behind else self._poll_at - now)
         poller = select.poll()
@@ -240,6 +244,7 @@ class JitWatch:
             self._dumps.read_on()
         self._checks.check({barrier.pid for barrier in barriers})
         self._inspect(bool(barriers))
+        self._stillness.look()
         if is_polling or self._is_behind:
             with self._reading.spending():
                 programs.commit()
@@ -279,7 +284,9 @@ class JitWatch:
         while self._programs.begun:
             program = self._programs.begun.pop(0)
             add_symbols = partial(self._add_images, program)
-            self._inspectors[program] = inspector = Inspector(self._tools, program, add_symbols)
+            self._inspectors[program] = inspector = Inspector(
+                self._tools, program, add_symbols, self._stillness
+            )
             if parents := self._inspectors.get(program.parent) if program.parent else None:
                 inspector.own_files |= parents.own_files
             self._drain.spot(program.pid, inspector.round)
@@ -296,6 +303,8 @@ class JitWatch:
             del self._inspectors[program]
             self._dumps.on_ended(program)
             self._checks.on_ended(program)
+            if not self._maps.is_following(program):
+                self._stillness.drop(program)
             if program.pid not in self._programs.live:
                 self._drain.spot(program.pid, 0)
 

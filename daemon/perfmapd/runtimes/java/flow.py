@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 _MOST_STEPS, _MOST_STOPS = 64, 6  # in each direction
 _MOST_RISE_STEPS, _MOST_PUSHED = 64, 1 << 14
-_NOWHERE = -1
+_NOWHERE, _LEAVES = -1, -2  # in the place of a target
 _ENDS, _GOES_ON, _CALL, _POLL = range(4)
 
 
@@ -25,7 +25,7 @@ class Stop(NamedTuple):
 class Flow:
     """The stops of one compiled method, and its instructions that branch or move the stack pointer.
 
-    Each of those is its last byte, its target or -1, whether it may also go on, and its rise.
+    Each of those is its last byte, its target, whether it may also go on, and its rise.
     """
 
     def __init__(self, stops: Iterable[Stop], others: Iterable[tuple[int, int, int, int]]) -> None:
@@ -36,7 +36,7 @@ class Flow:
         self._offsets, self._targets, self._kinds, self._rises = (
             array("i", [mark[column] for mark in marks]) for column in range(4)
         )
-        jumps = (index for index, target in enumerate(self._targets) if target != _NOWHERE)
+        jumps = (index for index, target in enumerate(self._targets) if target >= 0)
         self._by_target = array("i", sorted(jumps, key=self._targets.__getitem__))
 
     def _stop(self, index: int) -> Stop | None:
@@ -48,7 +48,7 @@ class Flow:
         """Yields where a branch may lead."""
         if self._kinds[index] == _GOES_ON:
             yield self._offsets[index] + 1
-        if self._targets[index] != _NOWHERE:
+        if self._targets[index] >= 0:
             yield self._targets[index]
 
     def _after(self, offset: int) -> tuple[list[Stop | None], Iterable[int]]:
@@ -81,8 +81,8 @@ class Flow:
                 break
             rise += self._rises[index]
             exits = list(self._exits(index))
-            if not exits:  # a return, a jump to a stub, or a trap
-                rise -= left_bytes if rise >= left_bytes else 0
+            if not exits:
+                rise -= left_bytes if self._targets[index] == _LEAVES else 0
                 break
             offset = exits[-1] if index in taken else exits[0]  # so that a loop is left
             taken.add(index)

@@ -21,6 +21,7 @@ from perfmapd.runtimes.java.processes import JvmProcess
 from perfmapd.runtimes.protocol import MappedBinary
 from perfmapd.store.totals import JAVA_SHORTFALLS, Totals
 from perfmapd.symbols.elf_headers import Headers
+from perfmapd.symbols.runtimes import JVM
 from perfmapd.times import SECOND
 from perfmapd.workers.asking import Asker, WorkerFailedError
 from perfmapd.workers.pacing import Budget
@@ -30,6 +31,7 @@ _SHARE, _BURST_SECONDS = 0.25, 4.0  # of the worker's time, for each user
 _NO_JVM_NS = 2 * SECOND  # a program may load one later
 # How long it is until a JVM is tried again.
 _RESTS_NS = {Shortfall.UNKNOWN_VERSION: FOREVER, Shortfall.ENDED: FOREVER, Shortfall.MET_LATE: 0}
+_MOST_ADVISED = 5
 _USUAL_REST_NS = SECOND // 2
 
 log = structlog.get_logger()
@@ -48,7 +50,7 @@ class JavaReader:
         self._builds: Builds[dict[str, int]] = Builds()  # each one's symbols
         self._lock = threading.Lock()
         self._jvms: dict[int, JvmProcess] = {}  # by number
-        self._numbers = count(1)
+        self._numbers, self._advised = count(1), 0
         self._budgets: dict[int, Budget] = defaultdict(lambda: Budget(_SHARE, _BURST_SECONDS))
 
     def note_binary(self, binary: MappedBinary) -> None:
@@ -127,6 +129,7 @@ class JavaReader:
             self._jvms[number] = JvmProcess(pid, symbols, time.monotonic_ns())
         except PermissionError:
             self._fail(number, Shortfall.UNREADABLE, [], FOREVER)
+            self._advise(pid, Shortfall.UNREADABLE)
         except OSError:
             return 0
         else:
@@ -153,6 +156,8 @@ class JavaReader:
         jvm.seek_sweeper(time.monotonic_ns())
         try:
             answer = self._worker.ask(jvm.uid, [number, jvm.symbols, questions], jvm.descriptors)
+            if answer == Shortfall.UNKNOWN_VERSION:
+                self._advise(jvm.pid, Shortfall.UNKNOWN_VERSION)
             if isinstance(answer, int):
                 return self._fail(number, Shortfall(answer), questions)
             look, counters, sites, descriptions = answer
@@ -168,12 +173,18 @@ class JavaReader:
             self._budgets[jvm.uid].spend(time.monotonic() - began)
         return None
 
+    def _advise(self, pid: int, why: Shortfall) -> None:
+        """Says at once what would name a JVM's code, since that cannot be done afterwards."""
+        self._advised += 1
+        say = log.warning if self._advised <= _MOST_ADVISED else log.debug
+        meaning = JAVA_SHORTFALLS[why.name.lower()].meaning
+        say(f"the JVM of pid {pid} is not read. {meaning}. {JVM.while_alive.format(pid=pid)}")
+
     def _fail(
         self, number: int, why: Shortfall, questions: list[Question], rest_ns: int | None = None
     ) -> None:
         rest_ns = _RESTS_NS.get(why, _USUAL_REST_NS) if rest_ns is None else rest_ns
         until_ns = min(time.monotonic_ns() + rest_ns, FOREVER)
-        log.debug(f"a JVM is not read. {JAVA_SHORTFALLS[why.name.lower()].meaning}")
         self._unwinder.tell_look(number, Look(until_ns, shortfall=why))
         unread = Site(UNKNOWN, until_ns=until_ns, shortfall=why)
         self._unwinder.tell_sites(questions, unread.pack() * len(questions))
