@@ -53,6 +53,9 @@ def assert_whole(samples, truths, least=50, share=0.95):
     verdicts = {truth["scene"]: Counter() for truth in truths}
     for sample, truth in held(samples, truths):
         verdicts[truth["scene"]][found := verdict(sample, truth)] += 1
-        assert found != "wrong", (truth["scene"], [(f["symbol"], f["line"]) for f in sample["stack"]])
+        assert found != "wrong", (
+            truth["scene"],
+            [(f["symbol"], f["line"]) for f in sample["stack"]],
+        )
     for counts in verdicts.values():
         assert counts["whole"] >= max(least, share * counts.total()), verdicts

@@ -149,9 +149,9 @@ void pm_drain_halt(struct pm_drain *drain);
 
 // ---- Unwinding (unwinding.c) ----
 
-// Starts unwinding the samples that have PM_STACK. The drain adds to the eventfd `asking_fd` when
+// With `walks`, starts unwinding the samples that have PM_STACK. The drain adds to the eventfd `asking_fd` when
 // it has requests for rules, and to `pressure_fd` when it finds a ring of samples half full.
-void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd);
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd, bool walks);
 
 // Gives a process's executable mappings as of a time that the drain has passed. What the drain has
 // seen since then stands.

@@ -87,19 +87,23 @@ void sink_take_unwound(struct sink *sink, uint64_t overdue_ns) {
 static bool give_callers(struct sink *sink, struct pm_sample *sample, struct user_state *state,
                          const struct buffer *message, uint64_t now_ns) {
     struct unwinder *unwinder = &sink->unwinder;
-    const struct runtime_stack *stack = runtime_stage_stack(&sink->runtimes, message, sample, state);
-    bool has_callers = !unwinder->is_on || unwinder_take(unwinder, sample, state, stack);
+    bool reads_java = unwinder->java.sites.is_on;
+    if (!unwinder->is_on && (sink->runtimes.is_on || reads_java)) {
+        *state = (struct user_state){0};
+        cut_at_forged_marker(sample);
+    }
+    const struct runtime_stack *stack =
+        runtime_stage_stack(&sink->runtimes, message, sample, state);
+    bool has_callers = true;
+    if (unwinder->is_on || reads_java)
+        has_callers = unwinder_take(unwinder, sample, state, stack);
+    else if (stack)
+        weave(&unwinder->weaver, sample, stack, (struct frame_bounds){0},
+              code_maps_so_far(&unwinder->maps, sample->pid));
     take_untold_functions(sink, now_ns);
     if (unwinder->awaits_jvm)  // so that the next samples are not left to lie in their rings
         sink->active_ns = now_ns;
-    if (unwinder->is_on)
-        return has_callers;
-    if (sink->runtimes.is_on)
-        cut_at_forged_marker(sample);
-    if (stack)
-        weave(&unwinder->weaver, sample, stack, (struct frame_bounds){0},
-              code_maps_so_far(&unwinder->maps, sample->pid));
-    return true;
+    return has_callers;
 }
 
 static void take_sample(struct sink *sink, const struct ring *ring,

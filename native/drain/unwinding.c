@@ -1,11 +1,12 @@
 // Passes mappings, unwind rules and JVMs' sites from Python to the unwinder, under the drain's lock.
 #include "drain/state.h"
 
-void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd) {
+void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd, bool walks) {
     pthread_mutex_lock(&drain->lock);
     drain->asking_fd = asking_fd;
     drain->pressure_fd = pressure_fd;
-    unwinder_start(&drain->sink.unwinder);
+    if (walks)
+        unwinder_start(&drain->sink.unwinder);
     pthread_mutex_unlock(&drain->lock);
 }
 

@@ -291,6 +291,15 @@ int java_cross(struct crossing *c, struct walk *w, struct buffer *callers) {
     return result;
 }
 
+void java_name(struct crossing *c, uint64_t pc, bool is_return, struct buffer *callers) {
+    const struct rule *rule = java_rule(c, pc, is_return);
+    if (!rule || rule->kind != RULE_OF_RUNTIME)
+        return;
+    const struct pm_java_site *site = site_of_pc(c, pc, is_return);
+    fall_short(c, site->shortfall);
+    add_frames(c, frames_at(site), site->count, callers);
+}
+
 void java_count(const struct crossing *c, int ending) {
     if (c->jvm && c->has_frames)
         functions_note_sample(c->stage->functions, c->jvm->look.uid);

@@ -54,5 +54,7 @@ static inline bool java_is_awaited(const struct crossing *crossing) {
 const struct rule *java_rule(struct crossing *crossing, uint64_t pc, bool is_return);
 // Appends the names of the walk's present frame, and takes a step.
 int java_cross(struct crossing *crossing, struct walk *w, struct buffer *callers);
+// Appends the names of a frame that was found by frame pointers, if it is a JVM's.
+void java_name(struct crossing *crossing, uint64_t pc, bool is_return, struct buffer *callers);
 // Counts a walk that will not be made again.
 void java_count(const struct crossing *crossing, int ending);

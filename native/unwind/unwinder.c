@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include "base/clock.h"
+#include "format/frames.h"
 #include "unwind/host.h"
 
 #define BATCH_BYTES (1 << 20)
@@ -90,11 +91,47 @@ static void count_ending(struct pm_stack_counts *counts, int ending) {
     counts->too_deep += ending == PM_ENDS_DEEPER;
 }
 
+static void name_if_generated(struct search *search, uint64_t pc, bool is_return) {
+    const struct pm_code *code = code_for(search, pc - is_return);
+    if (code && code->binary == PM_NO_FILE)
+        java_name(&search->crossing, pc, is_return, &search->unwinder->callers);
+}
+
+// Does as `unwind` does where stacks are not walked: it only adds a JVM's names to the chain.
+static bool name_chain(struct search *search, struct pm_sample *sample,
+                       const struct runtime_stack *stack) {
+    struct unwinder *unwinder = search->unwinder;
+    struct buffer *callers = &unwinder->callers;
+    buffer_clear(callers);
+    if (search->map && !sample->in_kernel)
+        name_if_generated(search, sample->ip, false);
+    struct frame_reader reader = frames_of(sample);
+    const uint64_t *copied = reader.at;
+    for (struct stack_frame frame; next_frame(&reader, &frame); copied = reader.at) {
+        buffer_add(callers, copied, (size_t)(reader.at - copied) * sizeof *copied);
+        if (search->map && frame.kind == FRAME_USER)
+            name_if_generated(search, frame.address, frame.is_return);
+    }
+    unwinder->awaits_jvm |= java_is_awaited(&search->crossing);
+    if (callers->failed || java_is_awaited(&search->crossing))
+        return false;
+    java_count(&search->crossing, PM_ENDS_FALLBACK);
+    sample->callers = (const uint64_t *)callers->bytes;
+    sample->depth = (uint32_t)(callers->size / sizeof(uint64_t));
+    if (stack)
+        weave(&unwinder->weaver, sample, stack, (struct frame_bounds){0}, search->map);
+    return true;
+}
+
 // Gives a sample its callers, which last until the next call, unless a rule is awaited. With no
 // `map`, its native frames are the kernel's alone.
 static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state,
                    const struct runtime_stack *stack, const struct code_map *map,
                    bool is_last_try) {
+    struct search search = {unwinder, sample, map, NULL, {0}};
+    java_begin(&search.crossing, &unwinder->java, sample, state, map, is_last_try);
+    if (!unwinder->is_on)
+        return name_chain(&search, sample, stack);
     struct buffer *callers = &unwinder->callers;
     uint32_t kernels = 0;
     while (sample->in_kernel && kernels < sample->depth &&
@@ -114,8 +151,6 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
                    2 * sizeof(uint64_t));
 
     rule_cache_make_room(&unwinder->cache);
-    struct search search = {unwinder, sample, map, NULL, {0}};
-    java_begin(&search.crossing, &unwinder->java, sample, state, map, is_last_try);
     struct buffer *bounds = &unwinder->bounds;
     buffer_clear(bounds);
     struct guide guide = {.find = find_rule,
@@ -219,7 +254,7 @@ static bool enqueue(struct unwinder *unwinder, const struct pm_sample *sample,
 
 bool unwinder_take(struct unwinder *unwinder, struct pm_sample *sample, struct user_state *state,
                    const struct runtime_stack *stack) {
-    if (state->is_present) {
+    if (state->is_present || !unwinder->is_on) {
         struct code_map *map =
             unwinder->must_hurry ? NULL : code_maps_find(&unwinder->maps, sample->pid);
         if (!unwind(unwinder, sample, state, stack, map, false)) {

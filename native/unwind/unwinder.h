@@ -2,7 +2,7 @@
 //
 // A sample whose rules are all known is unwound where it lies, in the ring. Any other waits, with
 // its map and its copy, and those after it wait behind it, to keep their order. All zeros is one
-// that is off.
+// that is off, and then it only names a JVM's frames.
 #pragma once
 
 #include "format/api.h"

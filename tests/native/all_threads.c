@@ -130,7 +130,7 @@ int main(int argc, char **argv) {
     assert(argc == 2);
     set_up();
     pm_drain_allow_idle(drain);
-    pm_drain_unwind(drain, eventfd(0, 0), eventfd(0, 0));
+    pm_drain_unwind(drain, eventfd(0, 0), eventfd(0, 0), true);
     assert(!pm_drain_add_event(drain, UNWOUND_EVENT, 1, 1, PM_STACK, 0));
     struct pm_code code = {.start = CODE, .end = 2ull * CODE, .inode = 7};
     pm_drain_lay_code(drain, PID, 1, &code, 1, true);

@@ -8,7 +8,7 @@ enum { EVENT = 11, PID = 5, REGISTERS = __builtin_popcountll(SAMPLED_REGISTERS),
 static void set_up_unwinding(void) {
     set_up();
     assert(!pm_drain_add_event(drain, EVENT, 0, 1, PM_CALL_CHAIN | PM_STACK, 0));
-    pm_drain_unwind(drain, eventfd(0, 0), eventfd(0, 0));
+    pm_drain_unwind(drain, eventfd(0, 0), eventfd(0, 0), true);
     pm_drain_lay_code(drain, PID, 1, NULL, 0, true);
 }
 

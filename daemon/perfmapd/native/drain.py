@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.shortfalls import Shortfall
 
 WAS_BORN: int = lib.PM_WAS_BORN
 GAVE_BIRTH: int = lib.PM_GAVE_BIRTH

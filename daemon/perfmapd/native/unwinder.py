@@ -40,9 +40,9 @@ class Unwinder:
         self._c = drain.c
         self._requests = ffi.new("struct pm_rule_request[]", _AT_A_TIME)
 
-    def start(self) -> None:
-        """Turns unwinding on. The map of code is kept in any case, for the budgets."""
-        lib.pm_drain_unwind(self._c, self.asking_fd, self.pressure_fd)
+    def start(self, walks: bool = True) -> None:
+        """Without `walks` it only names JVMs' frames. The map of code is kept in any case."""
+        lib.pm_drain_unwind(self._c, self.asking_fd, self.pressure_fd, walks)
 
     def lay_code(self, pid: int, time_ns: int, code: Sequence[Code], is_whole: bool) -> None:
         ranges = ffi.new("struct pm_code[]", code)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib, owned
 from perfmapd.native.drain import Drain
-from perfmapd.native.python import Interpreter
+from perfmapd.native.runtimes.python import Interpreter
 
 MAX_WAITING_BYTES: int = lib.PM_MAX_WAITING_BYTES
 _RESTING_BYTES: int = ffi.sizeof("struct pm_resting")

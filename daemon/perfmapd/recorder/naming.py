@@ -60,6 +60,7 @@ class Naming:
             tracker.is_live,
             on_images=code_table.add_images,
             infers_unmaps=probe is None,
+            is_read=lambda pid: any(runtime.names_code_of(pid) for runtime in self.runtimes),
         )
         self.capture = BinaryCapture(
             supervisor,
@@ -71,18 +72,16 @@ class Naming:
             self.runtimes,
             sampler.plan.samples_kernel,
         )
-        self._rule_server = None
-        if sampler.plan.checks_stacks:
-            code_table.unwinder.start()
-            self._rule_server = RuleServer(
-                supervisor,
-                code_table,
-                self.capture,
-                binary_store,
-                finder.with_frames,
-                self.jit.unwind_record,
-                self.runtimes,
-            )
+        code_table.unwinder.start(walks=sampler.plan.checks_stacks)
+        self._rule_server = RuleServer(
+            supervisor,
+            code_table,
+            self.capture,
+            binary_store,
+            finder.with_frames,
+            self.jit.unwind_record,
+            self.runtimes,
+        )
 
     def start_capture(self) -> None:
         self.capture.start()
@@ -92,17 +91,15 @@ class Naming:
     def start_unwinding(self) -> None:
         """Starts serving the unwinder. The events must be open: their rings decide how."""
         sampler = self._sampler
-        if self._rule_server:
-            self._rule_server.start(sampler.stacks.rate if sampler.stacks else 0)
-        if self._rule_server and sampler.has_fallback_events:
+        self._rule_server.start(sampler.stacks.rate if sampler.stacks else 0)
+        if sampler.plan.checks_stacks and sampler.has_fallback_events:
             pressure_fd = self._code_table.unwinder.pressure_fd
             Backpressure(self._supervisor, sampler, pressure_fd).start()
 
     def meet_runtimes(self) -> None:
         """Waits a moment for running programs' files to be opened, since some may be runtimes."""
         deadline = time.monotonic() + _RECOGNISING_SECONDS
-        if self.runtimes:
-            self.capture.wait(_RECOGNISING_SECONDS, for_copies=False)
+        self.capture.wait(_RECOGNISING_SECONDS, for_copies=False)
         for runtime in self.runtimes:
             runtime.meet(self._tracker.live_pids(), deadline)
 
@@ -143,8 +140,7 @@ class Naming:
 
     def close(self) -> None:
         """Ends the helper processes."""
-        if self._rule_server:
-            self._rule_server.close()
+        self._rule_server.close()
         for runtime in self.runtimes:
             runtime.close()
         self._files.close()

@@ -28,7 +28,7 @@ from perfmapd.kernel.probe import BpfProgram, Probe, ProbeError, ProbeLoader
 from perfmapd.kernel.process_memory import yama_refusal
 from perfmapd.model.units import WAIT_EVENTS, EventUnit, perf_event_units
 from perfmapd.native.drain import Drain
-from perfmapd.native.java_unwinder import JvmTable
+from perfmapd.native.runtimes.java_unwinder import JvmTable
 from perfmapd.query.waits.notes import without_bpf
 from perfmapd.recorder.recorder import Recorder
 from perfmapd.recorder.settings import Settings, set_log_level
@@ -141,7 +141,7 @@ def _record(
             probe.send_to(sampler, target.cgroup_fd)
         if probe and not _wants_map_stacks(config):
             probe.take_no_map_stacks()
-        runtimes: list[Runtime] = [runtime for runtime in (python, java) if runtime]
+        runtimes: list[Runtime] = [python, java] if python else [java]
         sources = Sources(target, drain, sampler, probe, runtimes, scanner)
         setup = _describe(config, sources, reason)._replace(python_problem=python_problem)
         recorder = Recorder(config, sources, store, setup, supervisor)
@@ -258,9 +258,7 @@ def _load_python_reader(
 
 def _java_reader(
     config: Config, plan: Plan, drain: Drain, program: BpfProgram | None, supervisor: Supervisor
-) -> JavaReader | None:
-    if not plan.checks_stacks:  # it works through the unwinder
-        return None
+) -> JavaReader:
     table = None
     if program:
         table = JvmTable(program.fds["jvms"], plan.probe_stack_size or 0, bool(config.stack_size))

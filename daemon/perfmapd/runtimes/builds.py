@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from perfmapd.kernel.system import PAGE_SIZE
 from perfmapd.model.file_id import FileId
-from perfmapd.native.python import Extent
+from perfmapd.native.runtimes.python import Extent
 from perfmapd.native.unwinder import Code
 from perfmapd.runtimes.protocol import MappedBinary
 from perfmapd.symbols.elf_headers import EXECUTABLE, Headers

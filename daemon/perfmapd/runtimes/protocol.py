@@ -32,6 +32,9 @@ class Runtime(Protocol):
     def meet(self, pids: Iterable[int], deadline: float) -> None:
         """Looks at the processes that are running, before any is sampled."""
 
+    def names_code_of(self, pid: int) -> bool:
+        """Says whether it names a process's generated code, which then needs no perf map."""
+
     def answer(self) -> bool:
         """Answers what the unwinder has asked of it. Returns whether there was anything."""
 

@@ -17,7 +17,7 @@ from perfmapd.native.samples import ENDS_AT_ENTRY, UNSAMPLED_IP
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Viewer
 
-KERNEL, NATIVE, PYTHON = FrameKind.KERNEL, FrameKind.NATIVE, FrameKind.PYTHON
+KERNEL, NATIVE, NAMED = FrameKind.KERNEL, FrameKind.NATIVE, FrameKind.NAMED
 TEXT, KERNEL_TEXT = 0x401000, 0xFFFFFFFF81000000
 
 
@@ -35,11 +35,10 @@ def test_pythons_frames_take_their_evaluators_place_and_past_a_gap_they_take_non
     inner = [TEXT + 32, RUNTIME_MARKER, 7, 8, CALLERS_MARKER, TEXT + 64]
     assert frames_of(TEXT, False, [*inner, GAP_MARKER, RUNTIME_MARKER, 9]) == [
         (NATIVE, TEXT, TEXT),
-        (PYTHON, TEXT + 32, 7),
-        (PYTHON, TEXT + 32, 8),
+        (NAMED, TEXT + 32, 7),
+        (NAMED, TEXT + 32, 8),
         (NATIVE, TEXT + 64, TEXT + 63),
-        (FrameKind.MARKER, 0, 0),
-        (PYTHON, 0, 9),
+        (NAMED, 0, 9),
     ]
 
 

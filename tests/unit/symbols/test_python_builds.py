@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from perfmapd.model.events import Function
 from perfmapd.native import records
-from perfmapd.native.python import Shortfall
+from perfmapd.native.runtimes.python import Shortfall
 from perfmapd.runtimes.python.builds import layouts, recognise
 from perfmapd.store.journal import decode_entry
-from perfmapd.store.totals import PYTHON_SHORTFALLS
+from perfmapd.store.totals import JAVA_SHORTFALLS, PYTHON_SHORTFALLS
 
 MINOR = sys.version_info.minor
 
@@ -80,7 +80,7 @@ def test_a_name_is_decoded_from_whichever_width_python_keeps_it_in(name):
     widest = max(map(ord, name), default=0)
     width = 1 if widest < 0x100 else 2 if widest < 0x10000 else 4
     characters = b"".join(ord(character).to_bytes(width, "little") for character in name)
-    assert function_of(characters, width, b"caf\xe9.py") == Function(5, 7, name, "café.py")
+    assert function_of(characters, width, b"caf\xe9.py") == Function(5, 7, name, "café.py", 0)
 
 
 @given(st.binary(max_size=64), st.sampled_from([1, 2, 4]))
@@ -95,4 +95,4 @@ def test_a_name_that_was_cut_says_so_and_an_undecodable_byte_reads_as_in_a_trace
 
 
 def test_every_shortfall_has_its_meaning():
-    assert list(PYTHON_SHORTFALLS) == [kind.name.lower() for kind in Shortfall if kind]
+    assert {*PYTHON_SHORTFALLS, *JAVA_SHORTFALLS} == {s.name.lower() for s in Shortfall if s}

@@ -84,8 +84,6 @@ def _python(row: StatusRow) -> str:
 
 
 def _java(row: StatusRow) -> str:
-    if row["call_graph"] != "dwarf" and not row["java_stacks"]:
-        return "not read: they need stacks that are unwound. Record with --call-graph dwarf"
     return f"{row['java_stacks']}; lacking frames: {format_losses(row['lost_java_stacks'])}"
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perfmapd.model import symbol_timeline
 from perfmapd.model.allocations import Allocation, bind, candidates, index_at
 from perfmapd.model.facts import MmBinding
-from perfmapd.model.jit_symbols import CHECKS, IMAGES, JitSymbol, JitSymbolTable
+from perfmapd.model.jit_symbols import CHECKS, IMAGES, NEAR_NS, JitSymbol, JitSymbolTable
 from perfmapd.model.mapping import FOREVER, SHARED, WRITE, Lifetime
 from perfmapd.model.symbol_timeline import LookupResult, SymbolTimeline
 from perfmapd.query.memory.page_history import PageHistory
@@ -228,9 +228,9 @@ class GeneratedCode:
         return is_line(function) and self._segment.summary.format > 1
 
     def _earliest_ns(self, address: int, function: JitSymbol) -> int:
-        return (
-            earliest_ns(function, self._alterations[address]) if self._has_proofs(function) else 0
-        )
+        if not self._has_proofs(function):
+            return 0
+        return earliest_ns(function, self._alterations[address], function.since_ns - NEAR_NS)
 
     def _trusted(self, address: int, index: int, function: JitSymbol) -> range:
         if self._has_proofs(function) and self._writes_snapshots:

@@ -52,10 +52,10 @@ def is_line(function: JitSymbol) -> bool:
     return function.source in (PERF_MAP, REWRITTEN_MAP)
 
 
-def earliest_ns(line: JitSymbol, checks: list[JitSymbol]) -> int:
+def earliest_ns(line: JitSymbol, checks: list[JitSymbol], unproven_ns: int) -> int:
     """Gives the time from which a line holds, in memory that can be written to."""
     own = (c.since_ns for c in checks if c.source == STILL and c.seen_ns == line.seen_ns)
-    return max(own, default=line.since_ns - NEAR_NS)
+    return max(own, default=unproven_ns)
 
 
 class Staleness:
@@ -119,15 +119,15 @@ class Staleness:
         self, line: JitSymbol, lines: list[JitSymbol], checks: list[JitSymbol]
     ) -> range:
         """Returns the times at which a snapshot's line is known to hold. `lines` has all, in order."""
-        until_ns = line.seen_ns
+        since_ns = until_ns = line.seen_ns
         # One that was there before the recorder may have been stale before its code was copied.
         if line.source == REWRITTEN_MAP or line.seen_ns - line.since_ns < NEAR_NS:
-            changes = _since(line, checks)
+            since_ns, changes = earliest_ns(line, checks, line.seen_ns), _since(line, checks)
             until_ns = changes[0].since_ns if changes else self._checked_ns
         later = next((other for other in lines if other.seen_ns > line.seen_ns), None)
         if later and (later.start, later.size, later.name) == (line.start, line.size, line.name):
             until_ns = later.seen_ns
-        return range(line.seen_ns, max(until_ns, line.seen_ns) + 1)
+        return range(since_ns, max(until_ns, line.seen_ns) + 1)
 
     def _may_have_been_moved_over(self, altered: JitSymbol, allocation: Allocation) -> bool:
         """Says whether other code vanished as this changed, while its own memory seemed to stay."""

@@ -7,7 +7,7 @@ as it then was.
 
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from perfmapd.kernel.process_memory import ProcessMemory, cpu_time_ns
@@ -18,9 +18,15 @@ from perfmapd.workers.pacing import Budget
 
 _STRETCH, _BLOCK, _GRAIN = 1 << 16, 1024, 16  # as the drain tells of samples; and parts of that
 _MOST_STRETCHES, _MOST_A_PROGRAM = 256, 32
+_FILLING = b"\0\xcc"
 _INTERVAL_NS = SECOND // 10
 _LONGEST_GAP_NS = SECOND  # from the last look to a line. After an exit there can be no other
 _IDLE_NS = 10 * SECOND  # after which a program is left until it is sampled again
+
+
+def _replaces(old: bytes, new: bytes) -> bool:
+    """Says whether any code has changed. Filling that gives way to code was never run."""
+    return old != new and any(a != b and a not in _FILLING for a, b in zip(old, new, strict=True))
 
 
 class _Stretch:
@@ -35,7 +41,9 @@ class _Stretch:
         for block in range(0, _STRETCH, _BLOCK) if old != code else ():
             if old[block : block + _BLOCK] != code[block : block + _BLOCK]:
                 grains = range(block, block + _BLOCK, _GRAIN)
-                changed = (at for at in grains if old[at : at + _GRAIN] != code[at : at + _GRAIN])
+                changed = (
+                    at for at in grains if _replaces(old[at : at + _GRAIN], code[at : at + _GRAIN])
+                )
                 self.changed_ns.update(dict.fromkeys(changed, now_ns))
 
     def still_since_ns(self, start: int, end: int) -> int:
@@ -54,16 +62,16 @@ class _Watched:
 
 
 class Stillness:
-    """For the JIT watch's thread."""
+    """For the JIT watch's thread. `is_read` tells, by pid, whose code is named with no map."""
 
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+    def __init__(self, programs: Programs, is_read: Callable[[int], bool]) -> None:
+        self._programs, self._is_read = programs, is_read
         self._watched: dict[Program, _Watched] = {}
         self._budget = Budget(0.002, 0.25)
 
     def on_running(self, program: Program, address: int, memory: ProcessMemory) -> None:
         """Takes a sample in generated code. Raises OSError."""
-        if program.writes_snapshots:  # which hold from their own time on
+        if self._is_read(program.pid):
             return
         watched = self._watched.get(program) or _Watched()
         watched.active_ns, start = time.monotonic_ns(), address - address % _STRETCH
@@ -85,7 +93,9 @@ class Stillness:
     def look(self) -> None:
         """Looks at the programs that are due."""
         for program, due_ns in list(self._dues()):
-            if due_ns <= time.monotonic_ns() and not self._budget.seconds_to_wait():
+            if self._is_read(program.pid):
+                self.drop(program)
+            elif due_ns <= time.monotonic_ns() and not self._budget.seconds_to_wait():
                 self._look_at(program)
 
     def _look_at(self, program: Program) -> None:

@@ -66,6 +66,7 @@ class JitWatch:
         is_recorded: Callable[[int], bool],
         on_images: Callable[[int, list[JitSymbol]], None],
         infers_unmaps: bool,
+        is_read: Callable[[int], bool],
     ) -> None:
         self._supervisor, self._on_images = supervisor, on_images
         self._drain, self._wake_fd = drain, drain.notice_fds[GENERATED]
@@ -73,7 +74,7 @@ class JitWatch:
         self._programs = programs = Programs(self._writer, binary_store, retention)
         self._watcher = PerfMapWatcher(self._wake_fd, WAKE_NS)
         self._checks = checks = CodeChecks(programs, infers_unmaps)
-        self._stillness = Stillness(programs)
+        self._stillness = Stillness(programs, is_read)
         self._maps = PerfMaps(programs, checks, self._stillness, self._watcher, is_recorded)
         self._dumps = Dumps(files, programs, checks)
         self._tools = FinderTools(files, binary_store, debug_search)

@@ -82,7 +82,7 @@ class BpfScanner:
         scheduler: Scheduler,
         cgroup_fd: int | None,
         python: PythonReader | None,
-        java: JavaReader | None,
+        java: JavaReader,
     ) -> None:
         self._fds, self._drain, self._python, self._java = program.fds, drain, python, java
         self._code = CodeReader(drain)
@@ -110,7 +110,7 @@ class BpfScanner:
             with suppress(OSError):  # then its stacks end at their first frame in user space
                 descriptors = opened.enter_context(ProcessMemory(pid, threads[0].tid)).descriptors
             python = self._python.interpreter_in(self._code.code_of(pid)) if self._python else None
-            factor = self._java.depth_factor(pid) if self._java else 1
+            factor = self._java.depth_factor(pid)
             reader.enter(*descriptors, factor * self._stack_bytes, python)
             for thread in threads:
                 # Where the unwinder has no room for more, it cuts the stacks that it holds.

@@ -2,7 +2,7 @@
 
 import struct
 
-from perfmapd.native.java import INTERPRETED, LINKED, Step
+from perfmapd.native.runtimes.java import INTERPRETED, LINKED, Step
 
 METHOD, LINK = 12, 30
 FRAMELESS = Step(0, return_register=LINK)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from perfmapd.native.elf_reader import marks_in
-from perfmapd.native.java import LINKED, NO_LINE, UNKNOWN, Step
+from perfmapd.native.runtimes.java import LINKED, NO_LINE, UNKNOWN, Step
 from perfmapd.runtimes.java.flow import Flow, Stop
 from perfmapd.runtimes.java.inlining import Scope, scope_between
 from perfmapd.runtimes.java.layout import Fields, Layout

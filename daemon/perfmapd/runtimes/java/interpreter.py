@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
-from perfmapd.native.java import INTERPRETED, NO_FRAME, UNKNOWN, Step
+from perfmapd.native.runtimes.java import INTERPRETED, NO_FRAME, UNKNOWN, Step
 from perfmapd.runtimes.java.layout import Layout
 from perfmapd.runtimes.java.machine import MACHINE
 from perfmapd.runtimes.java.memory import NotUpError, check

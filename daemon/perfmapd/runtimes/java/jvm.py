@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from perfmapd.model.frames import FrameKind
-from perfmapd.native.java import (
+from perfmapd.native.runtimes.java import (
     DEOPTIMISED,
     FIRST_LINE,
     LINKED,
@@ -18,7 +18,7 @@ from perfmapd.native.java import (
     Site,
     Step,
 )
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.shortfalls import Shortfall
 from perfmapd.runtimes.java.blobs import Blob, CompiledMethod
 from perfmapd.runtimes.java.code_cache import CodeCache
 from perfmapd.runtimes.java.inlining import Scope

@@ -3,7 +3,7 @@
 import os
 from typing import Protocol, cast
 
-from perfmapd.native.java import Step
+from perfmapd.native.runtimes.java import Step
 from perfmapd.runtimes.java import arm64, x86
 
 

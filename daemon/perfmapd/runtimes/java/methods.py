@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from perfmapd.model.frames import FrameKind
-from perfmapd.native.java import Function
+from perfmapd.native.runtimes.java import Function
 from perfmapd.runtimes.java.layout import Layout
 from perfmapd.runtimes.java.memory import CorruptError, check
 from perfmapd.runtimes.java.reclaiming import Reclaiming

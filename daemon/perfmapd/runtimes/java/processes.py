@@ -18,6 +18,7 @@ class JvmProcess:
         self.pid, self.symbols = pid, symbols
         self.uid = os.stat(f"/proc/{pid}").st_uid
         self.descriptors = [os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)]
+        self.is_read = False
         self.counters: list[int] = []  # of its stamp, as BPF has been told
         self._opened_ns = self._search_ns = now_ns
 

@@ -11,9 +11,9 @@ import structlog
 
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native.drain import Drain, Progress
-from perfmapd.native.java import MOST_JVMS, PRESENT, PROCESS, UNKNOWN, Look, Question, Site
-from perfmapd.native.java_unwinder import JavaUnwinder, JvmTable
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.java import MOST_JVMS, PRESENT, PROCESS, UNKNOWN, Look, Question, Site
+from perfmapd.native.runtimes.java_unwinder import JavaUnwinder, JvmTable
+from perfmapd.native.runtimes.shortfalls import Shortfall
 from perfmapd.native.unwinder import CodeReader
 from perfmapd.runtimes.builds import Builds, exported
 from perfmapd.runtimes.java.layout import SYMBOLS
@@ -100,10 +100,12 @@ class JavaReader:
     def close(self) -> None:
         self._worker.close()
 
+    def names_code_of(self, pid: int) -> bool:
+        return any(jvm.pid == pid and jvm.is_read for jvm in list(self._jvms.values()))
+
     def depth_factor(self, pid: int) -> int:
         """Gives how many times the usual amount of a process's stacks is read."""
-        is_jvm = any(jvm.pid == pid for jvm in list(self._jvms.values()))
-        return self._table.depth_factor if self._table and is_jvm else 1
+        return self._table.depth_factor if self._table and self.names_code_of(pid) else 1
 
     def _drop(self, number: int) -> None:
         (jvm := self._jvms.pop(number)).close()
@@ -164,7 +166,7 @@ class JavaReader:
             if self._table and counters != jvm.counters:
                 self._table.put(jvm.pid, counters)
                 jvm.counters = counters
-            look = Look(*look)._replace(uid=jvm.uid)
+            look, jvm.is_read = Look(*look)._replace(uid=jvm.uid), True
             self._unwinder.tell_look(number, look, bytes.fromhex(descriptions))
             self._unwinder.tell_sites(questions, bytes.fromhex(sites))
         except (WorkerFailedError, OSError, ValueError, TypeError, IndexError, OverflowError):

@@ -9,9 +9,9 @@ import codecs
 from collections import OrderedDict
 from typing import Any
 
-from perfmapd.native.java import MOST_JVMS, Question, descriptions_of
 from perfmapd.native.privileges import confine
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.java import MOST_JVMS, Question, descriptions_of
+from perfmapd.native.runtimes.shortfalls import Shortfall
 from perfmapd.runtimes.java.jvm import Jvm, UnknownVersionError
 from perfmapd.runtimes.java.memory import CorruptError, EndedError, Memory, NotUpError
 from perfmapd.workers.asking import serve

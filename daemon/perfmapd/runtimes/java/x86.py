@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from perfmapd.native.java import INTERPRETED, UNKNOWN, Step
+from perfmapd.native.runtimes.java import INTERPRETED, UNKNOWN, Step
 
 RAX, RBX, RBP, R13 = 0, 3, 6, 13  # as DWARF numbers them
 _DWARF_NUMBERS = (0, 2, 1, 3, 7, 6, 4, 5, *range(8, 16))  # by the number in an instruction

@@ -9,8 +9,8 @@ import struct
 from functools import cache
 from importlib.resources import files
 
-from perfmapd.native.python import Build, Extent
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.python import Build, Extent
+from perfmapd.native.runtimes.shortfalls import Shortfall
 from perfmapd.runtimes.builds import LARGEST_SECTION, exported, symbols_in
 from perfmapd.symbols.elf_headers import Headers, Read
 

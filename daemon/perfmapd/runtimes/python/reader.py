@@ -8,7 +8,7 @@ import structlog
 
 from perfmapd.kernel.probe import BpfProgram
 from perfmapd.native.drain import Drain, Progress
-from perfmapd.native.python import Build, BuildTable, Interpreter, Segment
+from perfmapd.native.runtimes.python import Build, BuildTable, Interpreter, Segment
 from perfmapd.native.unwinder import Code
 from perfmapd.runtimes.builds import Builds, code_segments
 from perfmapd.runtimes.protocol import MappedBinary
@@ -72,6 +72,9 @@ class PythonReader:
 
     def meet(self, pids: Iterable[int], deadline: float) -> None:
         """Does nothing: BPF finds each process's interpreter at its first sample."""
+
+    def names_code_of(self, pid: int) -> bool:
+        return False
 
     def answer(self) -> bool:
         return False

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from perfmapd.model.frames import FUNCTION_KINDS, FrameKind
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native._c import lib
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.shortfalls import Shortfall
 
 PRESENT: int = lib.PM_JAVA_PRESENT
 PROCESS: int = lib.PM_JAVA_PROCESS

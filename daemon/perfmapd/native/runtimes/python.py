@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from perfmapd.native._c import checked, ffi, lib
 from perfmapd.native.drain import Drain
-from perfmapd.native.shortfalls import Shortfall
+from perfmapd.native.runtimes.shortfalls import Shortfall
 
 _WORD = 2**64
 

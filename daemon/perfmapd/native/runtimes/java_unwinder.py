@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from perfmapd.native._c import checked, ffi, lib
 from perfmapd.native.drain import Drain
-from perfmapd.native.java import Look, Question
+from perfmapd.native.runtimes.java import Look, Question
 
 _QUESTION = struct.Struct("=QII")
 _AT_A_TIME = 1024

@@ -1,0 +1,1 @@
+"""What C and BPF are told of runtimes, and tell of them."""

@@ -1,0 +1,96 @@
+"""A name holds only while its code does, whether it is read from the JVM or from its perf map."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from harness import PIPES, Puppet, now, output, perfmapctl, wait_until
+from hotspot import UNKNOWN_VERSION, VERSIONS, tool
+
+# So that code is freed at once, and is not inlined where a perf map could not show it.
+EAGER = "-XX:SweeperThreshold=0", "-XX:-Inline"
+DUMPS_AT_EXIT = "-XX:+UnlockDiagnosticVMOptions", "-XX:+DumpPerfMapAtExit"
+
+
+@pytest.fixture
+def host(spawn, classes):
+    pids = []
+
+    def host(version, *options):
+        jvm = spawn(tool(version), *EAGER, *options, *classes, "Plugins", **PIPES)
+        pids.append(jvm.pid)
+        return Puppet(jvm)
+
+    yield host
+    for pid in pids:
+        Path(f"/tmp/perf-{pid}.map").unlink(missing_ok=True)
+        Path(f"/tmp/.java_pid{pid}").unlink(missing_ok=True)
+
+
+def snapshot(version, jvm):
+    """Has the JVM write its map, and gives the addresses of the plug-in's code."""
+    output(tool(version, "jcmd"), jvm.pid, "Compiler.perfmap")
+    lines = (line.split() for line in Path(f"/tmp/perf-{jvm.pid}.map").read_text().splitlines())
+    own = ((int(words[0], 16), int(words[1], 16)) for words in lines if "Gen" in words[-1])
+    return [range(start, start + size) for start, size in own]
+
+
+def tally(samples):
+    """Counts each plug-in's samples in generated code by whether they have its name, and no other's."""
+    counts = Counter()
+    for sample in samples:
+        if sample["comm"].startswith("Gen") and sample["stack"][0]["kind"] in ("java", "jit"):
+            names = [f["symbol"] for f in sample["stack"] if "Gen" in (f["symbol"] or "")]
+            assert all(sample["comm"] in name for name in names), sample
+            counts[sample["comm"], bool(names)] += 1
+    return counts
+
+
+@pytest.mark.parametrize("version", [*VERSIONS, UNKNOWN_VERSION])
+def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, host, version):
+    jvm = host(version, *DUMPS_AT_EXIT)
+    jvm.do(1, 200)
+    stale = snapshot(version, jvm)
+    jvm.do(2, 0)
+    run = record("--pid", jvm.pid, "--freq", 999).begun()
+    for number in range(3, 10):
+        jvm.do(number, 150)
+    jvm.quit()
+    samples = run.wait().ask("samples")
+    counts = tally(samples)
+    named = sum(count for (_, is_named), count in counts.items() if is_named)
+    if version == UNKNOWN_VERSION:
+        assert {name for name, is_named in counts if is_named} <= {"Gen09"}
+        assert run.status()["lost_java_stacks"]["unknown_version"] >= counts.total() > 300
+    else:
+        assert named > 0.9 * counts.total() > 300
+        assert "perf-map" not in {s["source"] for s in samples if s["stack"][0]["kind"] == "java"}
+    ips = {int(s["ip"], 16) for s in samples if s["comm"].startswith("Gen")}
+    owners = Counter(ip >> 7 for ip, _ in {(int(s["ip"], 16), s["comm"]) for s in samples})
+    assert any(ip in code for ip in ips for code in stale) or max(owners.values()) > 1
+
+
+def test_a_jvm_that_is_not_read_is_named_by_a_jcmd_that_it_is_told_of_in_time(record, host):
+    jvm = host(UNKNOWN_VERSION)
+    jvm.do(1, 100)
+    run = record("--pid", jvm.pid, "--freq", 999).begun()
+    advice = f"`jcmd {jvm.pid} Compiler.perfmap`"
+    wait_until(lambda: advice in run.log)
+    jvm.do(2, 200)
+    notes = perfmapctl(*run.where(), "report").stderr
+    assert advice in notes
+    assert "Only 64-bit HotSpot 17, 21 and 25 are read" in notes
+
+    print(3, 3000, file=jvm.process.stdin, flush=True)
+    wait_until(lambda: run.ask("samples", "--comm", "Gen03")[200:])
+    snapshot(UNKNOWN_VERSION, jvm)
+    since = now()
+    jvm.process.stdout.readline()
+    jvm.do(4, 200)
+    jvm.quit()
+    counts = tally(run.wait().ask("samples", "--since", since))
+    assert counts["Gen03", True] > 2 * counts["Gen03", False]
+    assert counts["Gen04", False] > 50
+    assert tally(run.ask("samples", "--comm", "Gen02"))["Gen02", False] > 50
+    assert "jcmd" not in perfmapctl(*run.where(), "report").stderr
