@@ -148,7 +148,7 @@ def test_nearly_all_of_javacs_generated_code_is_named(record, classes, tmp_path)
     generated = [s for s in samples if s["stack"][0]["kind"] in ("java", "jit")]
     assert sum(bool(s["symbol"]) for s in generated) >= 0.98 * len(generated) > 200
     assert sum(not s["truncated"] for s in generated) >= 0.95 * len(generated)
-    rows = run.ask("report", "--frames", "java", "--top", 0)
+    rows = run.ask("report", "--frames", "java")
     shares = {row["symbol"]: row["total_share"] for row in rows}
     assert shares["com.sun.tools.javac.main.JavaCompiler.compile"] > 0.7
     assert output(tool("21", "javap"), next(tmp_path.rglob("HttpClient.class")))

@@ -121,6 +121,8 @@ class Namer:
             source = "python" if kind is FrameKind.PYTHON else "jvm"
             path = None if kind is FrameKind.JAVA and not file else file
             name = Name(path, symbol, source, kind=kind)
+            if kind is FrameKind.JAVA and not symbol:
+                name = Name(None, reason="it is an interpreted method that was not read", kind=kind)
             if self._with_runtime_lines and file:
                 name.places = ((None, file, line or None),)
         self._runtime_names[word] = name
@@ -186,7 +188,7 @@ class Namer:
             is_mutable = own.is_generated or _is_mutable(mapping)
             if is_unread or jit.is_contended or (jit.is_arriving and in_memory.jit_symbol):
                 reason = _UNREAD if is_unread else _STALE if jit.is_stale else _CONTENDED
-                unnamed = Name(own.path, reason=reason)
+                unnamed = Name(own.path, reason=reason, is_generated=own.is_generated)
                 options = [unnamed] if is_mutable else [own]
             else:
                 options = [own, *self._of_image(own, address, in_memory)]

@@ -38,6 +38,8 @@ _UNSWEPT_NS = 1_000_000_000
 _FRAMELESS_STUBS = "vtable chunks", "InlineCacheBuffer"
 _ADAPTERS, _HANDLE_ADAPTERS = "I2C/C2I adapters", "MethodHandles adapters"
 _DEOPTIMISERS = "DeoptimizationBlob", "UncommonTrapBlob"
+# It stands where an interpreted method could not be read, so that its caller is not its callee's.
+_SOME_METHOD = ((Function.of(FrameKind.JAVA, ""), NO_LINE),)
 
 
 class UnknownVersionError(Exception):
@@ -110,7 +112,9 @@ class Jvm:
 
     def _site_of_code(self, pc: int, is_return: bool, now_ns: int) -> Site:
         if pc - is_return in self._interpreter.addresses:
-            return Site(self._interpreter.step(pc, is_return), _stub("Interpreter"))
+            step = self._interpreter.step(pc, is_return)
+            has_method = step.is_interpreted or step.method_register is not None
+            return Site(step, _SOME_METHOD if has_method else _stub("Interpreter"))
         if is_return and pc == self._call_stub_return:
             return Site(LINKED, _stub("call_stub"))
         blob = self._code.blob_at(pc - is_return)
