@@ -201,7 +201,7 @@ static void rehearse(struct sink *sink, const struct held_stack *held) {
     sample.is_rehearsal = true;
     if (!sink->unwinder.must_hurry && sample.ip &&
         !give_callers(sink, &sample, &state, &held->message, sink->time_ns))
-        sink->unwinder.is_urgent = true;
+        sink->unwinder.is_due = true;
 }
 
 // In a ring of stacks, a runtime's frames follow the stack that they belong to.

@@ -1,5 +1,7 @@
 #include "java/crossing.h"
 
+#include "unwind/host.h"
+
 // Of an interpreted frame, in words below its frame pointer.
 enum { SENDER_SLOT = 1, METHOD_SLOT = 3, X86_BYTECODE_SLOT = 8, ARM64_BYTECODE_SLOT = 9 };
 enum { ARM64_EXPRESSION_STACK = 20 };  // the register. On x86_64 it is the stack pointer
@@ -73,7 +75,11 @@ static const struct pm_java_site *site_at(struct crossing *c, uint64_t address, 
     static const struct pm_java_site late = {.step = PM_JAVA_UNKNOWN, .shortfall = PM_MET_LATE};
     static const struct pm_java_site newer = {.step = PM_JAVA_UNKNOWN, .shortfall = PM_REPLACED};
     struct pm_java_request request = {address, c->jvm->number, subject};
-    const struct pm_java_site *site = java_sites_find(&c->stage->sites, request, c->sample->time_ns);
+    struct java_sites *sites = &c->stage->sites;
+    const struct pm_java_site *site = java_sites_recall(sites, request, c->sample->time_ns);
+    if (site)
+        return site;
+    site = java_sites_find(sites, request, c->sample->time_ns);
     if (site)
         return c->is_stamped || site->since_ns <= c->sample->time_ns ? site : &newer;
     c->lacks_answer |= !c->is_last_try;
@@ -84,13 +90,30 @@ static const struct pm_java_site *site_of_pc(struct crossing *c, uint64_t pc, bo
     return site_at(c, pc, is_return ? PM_JAVA_RETURN : PM_JAVA_INTERRUPTED);
 }
 
-// Asks about all that may be a return address, since to ask frame by frame would take a turn each.
-static void ask_ahead(struct crossing *c) {
-    for (uint64_t at = 0, word; at + sizeof word <= c->state->stack_size; at += sizeof word) {
-        memcpy(&word, c->state->stack + at, sizeof word);
-        if (is_in_code_cache(c, word) && code_at(c->map, word))
-            java_sites_find(&c->stage->sites,
-                            (struct pm_java_request){word, c->jvm->number, PM_JAVA_RETURN}, 0);
+static uint64_t word_at(const struct user_state *state, uint64_t at) {
+    uint64_t word = 0;
+    if (at < state->stack_size && state->stack_size - at >= sizeof word)
+        memcpy(&word, state->stack + at, sizeof word);
+    return word;
+}
+
+void java_ask_ahead(struct crossing *c) {
+    if (!c->has_sought_jvm)
+        seek_jvm(c);
+    if (c->has_asked_ahead || !c->jvm)
+        return;
+    c->has_asked_ahead = true;
+    const struct machine machine = host_machine();
+    for (uint64_t at = 0; at < c->state->stack_size; at += 8) {
+        uint64_t pc = word_at(c->state, at) & machine.address_mask;
+        if (!is_in_code_cache(c, pc) || !code_at(c->map, pc))
+            continue;
+        const struct pm_java_site *site = site_at(c, pc, PM_JAVA_RETURN);
+        // A callee mostly saves the frame pointer just below its return address.
+        uint64_t frame = word_at(c->state, at - 8) - c->state->registers[machine.sp];
+        uint64_t method = word_at(c->state, frame - 8 * METHOD_SLOT);
+        if (site && site->step == PM_JAVA_INTERPRETED && frame > at && method)
+            site_at(c, method, PM_JAVA_METHOD);
     }
 }
 
@@ -102,10 +125,9 @@ const struct rule *java_rule(struct crossing *c, uint64_t pc, bool is_return) {
         seek_jvm(c);
     if (!is_in_code_cache(c, pc - is_return))
         return c->lacks_answer ? NULL : &generated;
-    bool had_all = !c->lacks_answer;
     const struct pm_java_site *site = site_of_pc(c, pc, is_return);
-    if (!site && had_all && is_return)
-        ask_ahead(c);
+    if (!site && is_return)
+        java_ask_ahead(c);
     return !site ? NULL : site->step == PM_JAVA_NO_FRAME ? &no_frame : &own;
 }
 

@@ -25,7 +25,7 @@ struct crossing {
     const struct code_map *map;
     bool is_last_try;
 
-    bool has_sought_jvm;
+    bool has_sought_jvm, has_asked_ahead;
     struct jvm *jvm;
     bool is_stamped;                  // so that any answer of the epoch holds
     bool lacks_answer, lacks_look;    // either means that the walk has to be made again
@@ -52,6 +52,8 @@ static inline bool java_is_awaited(const struct crossing *crossing) {
 // Gives the rule for a pc in generated code, or NULL if that is not known yet. It is RULE_OF_RUNTIME
 // where `java_cross` is to take the step, and RULE_GENERATED where the code is not a JVM's.
 const struct rule *java_rule(struct crossing *crossing, uint64_t pc, bool is_return);
+// Asks about all in the stack that may be a frame, since to ask one by one would take a turn each.
+void java_ask_ahead(struct crossing *crossing);
 // Appends the names of the walk's present frame, and takes a step.
 int java_cross(struct crossing *crossing, struct walk *w, struct buffer *callers);
 // Appends the names of a frame that was found by frame pointers, if it is a JVM's.

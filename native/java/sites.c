@@ -41,6 +41,26 @@ const struct pm_java_site *java_sites_find(struct java_sites *sites, struct pm_j
     return NULL;
 }
 
+const struct pm_java_site *java_sites_recall(struct java_sites *sites,
+                                             struct pm_java_request request, uint64_t time_ns) {
+    const struct jvm *jvm = java_sites_jvm(sites, request.jvm);
+    for (uint32_t age = 1; jvm && age <= RECALLED_EPOCHS && age <= jvm->generation; age++) {
+        struct key key = {request, jvm->generation - age};
+        uint32_t number;
+        if (time_ns > jvm->lasted_ns[key.generation % RECALLED_EPOCHS])
+            return NULL;
+        if (sites->places.failed || !intern_find(&sites->keys, &key, sizeof key, &number))
+            continue;
+        uint32_t place = ((const uint32_t *)sites->places.bytes)[number];
+        if (!place || place == ASKED)
+            continue;
+        const struct pm_java_site *site = (void *)(sites->answers.bytes + place - 1);
+        if (site->since_ns <= time_ns && time_ns <= site->until_ns && !site->shortfall)
+            return site;
+    }
+    return NULL;
+}
+
 void java_sites_ask_for_look(struct java_sites *sites, struct jvm *jvm) {
     struct pm_java_request request = {.jvm = jvm->number, .subject = PM_JAVA_PRESENT};
     if (!jvm->is_asked)
@@ -69,7 +89,8 @@ void java_sites_tell_look(struct java_sites *sites, uint32_t number,
         jvm->failed_until_ns = look->time_ns;
         return;
     }
-    jvm->generation += look->epoch != jvm->look.epoch;
+    if (look->epoch != jvm->look.epoch)
+        jvm->lasted_ns[jvm->generation++ % RECALLED_EPOCHS] = jvm->look.time_ns;
     jvm->look = *look;
 }
 

@@ -5,9 +5,12 @@
 #include "base/intern.h"
 #include "java/api.h"
 
+enum { RECALLED_EPOCHS = 8 };
+
 struct jvm {
     uint32_t number;
-    uint32_t generation;  // of its answers. Those of any other are void
+    uint32_t generation;  // of its answers, which goes up with its epoch
+    uint64_t lasted_ns[RECALLED_EPOCHS];  // by generation: the last look at each earlier epoch
     struct pm_java_look look;  // the latest that succeeded
     uint64_t failed_until_ns;
     uint8_t failure;  // a shortfall
@@ -31,6 +34,9 @@ static inline const struct pm_java_frame *frames_at(const struct pm_java_site *s
 // lasts until the next is told.
 const struct pm_java_site *java_sites_find(struct java_sites *sites, struct pm_java_request request,
                                            uint64_t time_ns);
+// Returns an answer from an earlier epoch that held at a time, or NULL. It asks nothing.
+const struct pm_java_site *java_sites_recall(struct java_sites *sites,
+                                             struct pm_java_request request, uint64_t time_ns);
 // Returns a JVM by its number, or NULL if it has been dropped.
 struct jvm *java_sites_jvm(struct java_sites *sites, uint64_t number);
 void java_sites_ask_for_look(struct java_sites *sites, struct jvm *jvm);

@@ -163,6 +163,8 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
                           .cross = cross};
     int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
+    if (!ending && state->has_stamp)  // the JVM may not wait for what else is awaited
+        java_ask_ahead(&search.crossing);
     unwinder->awaits_jvm |= java_is_awaited(&search.crossing);
     if (!ending || callers->failed || java_is_awaited(&search.crossing))
         return false;
@@ -293,7 +295,7 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
         if (unwinder->peak_bytes > 4 * BATCH_BYTES)
             malloc_trim(0);
         unwinder->peak_bytes = 0;
-        unwinder->is_urgent = unwinder->awaits_jvm = false;
+        unwinder->is_due = unwinder->is_urgent = unwinder->awaits_jvm = false;
         return NULL;
     }
     if (waiter->job && waiter->sample.time_ns >= overdue_ns &&
@@ -324,7 +326,7 @@ bool unwinder_retry(struct unwinder *unwinder) {
 uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder) {
     if (!unwinder->first)
         return UINT64_MAX;
-    if (unwinder->waiting_bytes >= BATCH_BYTES)
+    if (unwinder->waiting_bytes >= BATCH_BYTES || unwinder->is_due)
         return 0;
     uint64_t patience_ns = unwinder->awaits_jvm ? JVM_BATCH_NS : BATCH_NS;
     return unwinder->first->sample.time_ns + (unwinder->is_urgent ? URGENT_BATCH_NS : patience_ns);

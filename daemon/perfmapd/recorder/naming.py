@@ -101,7 +101,8 @@ class Naming:
         deadline = time.monotonic() + _RECOGNISING_SECONDS
         self.capture.wait(_RECOGNISING_SECONDS, for_copies=False)
         for runtime in self.runtimes:
-            runtime.meet(self._tracker.live_pids(), deadline)
+            if runtime.meet(self._tracker.live_pids(), deadline):
+                self._rule_server.prepare()
 
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""

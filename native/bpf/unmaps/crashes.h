@@ -111,6 +111,9 @@ int faulting(struct bpf_raw_tracepoint_args *ctx) {
         u32 tgid = bpf_get_current_pid_tgid() >> 32;
         if (!can_afford_fault(tgid, fault.values[PM_CRASHED_PC], occasion.time_ns))
             return 0;
+#if UNDER_LOCK
+        wake_drain(ctx);  // a JVM has only moments to live, if this is fatal
+#endif
         occasion.call = PM_CALL_HANDLED_FAULT;
         occasion.depth = depth_of(task, user_register(AT_pt_regs_sp));
     }

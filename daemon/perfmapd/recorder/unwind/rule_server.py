@@ -31,6 +31,7 @@ _WORKER_TIMEOUT_SECONDS = 10.0
 _WORKER_IDLE_SECONDS = 600  # on a quiet machine, restarting it would cost more than all else
 _OPEN_TIMEOUT_SECONDS, _COPY_TIMEOUT_SECONDS = 2.0, 0.25
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 300.0
+_MOST_ROUNDS = 4
 _LOAN_POLL_MS = 10
 _HASTY_RATE = 2_000  # at which too many samples would pile up while the worker starts
 
@@ -85,6 +86,10 @@ class RuleServer:
         if stack_rate >= _HASTY_RATE:
             self._elf.demangle([])
 
+    def prepare(self) -> None:
+        """Has the ELF worker start now, for stacks that cannot wait for it."""
+        self._elf.prepare()
+
     def close(self) -> None:
         self._elf.close()
 
@@ -106,11 +111,14 @@ class RuleServer:
     def _answer_some(self) -> bool:
         """Returns whether there was anything to answer."""
         requests = self._unwinder.take_requests()
-        answered = [runtime.answer() for runtime in self._runtimes]  # first: their code may go
+        rounds = 0  # A runtime's come first, since what they are about may soon be gone.
+        while rounds < _MOST_ROUNDS and sum(runtime.answer() for runtime in self._runtimes):
+            requests += self._unwinder.take_requests()
+            rounds += 1
         self._answer(requests)
         self._end_loans()
         heartbeat.beat()
-        return bool(requests) or any(answered)
+        return bool(requests or rounds)
 
     def _end_loans(self) -> None:
         """Takes back each original whose copy is made, since its mount is busy until then."""

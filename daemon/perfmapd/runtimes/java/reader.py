@@ -72,12 +72,13 @@ class JavaReader:
             for number in [number for number, jvm in self._jvms.items() if jvm.has_ended()]:
                 self._drop(number)
 
-    def meet(self, pids: Iterable[int], deadline: float) -> None:
+    def meet(self, pids: Iterable[int], deadline: float) -> bool:
         """Looks at each JVM before it is sampled. Only later can it be known to have been calm."""
         with self._lock:
             for pid in pids if self._builds else ():
                 if time.monotonic() < deadline:
                     self._number_of(pid)
+            return bool(self._jvms)
 
     def answer(self) -> bool:
         if not self._builds or not (questions := self._unwinder.take_questions()):

@@ -70,8 +70,8 @@ class PythonReader:
                     with suppress(FileNotFoundError):
                         self._table.remove(segment)
 
-    def meet(self, pids: Iterable[int], deadline: float) -> None:
-        """Does nothing: BPF finds each process's interpreter at its first sample."""
+    def meet(self, pids: Iterable[int], deadline: float) -> bool:
+        return False  # BPF finds each process's interpreter at its first sample
 
     def names_code_of(self, pid: int) -> bool:
         return False
