@@ -84,7 +84,9 @@ def frames_of(ip: int, in_kernel: bool, callers: Sequence[int]) -> list[RawFrame
     for word in callers:
         if word >= LOWEST_MARKER:
             kind, step_back = _CONTEXTS.get(word), int(word == CALLERS_MARKER)
-            is_past_gap |= word == GAP_MARKER
+            if word == GAP_MARKER:
+                is_past_gap = True
+                frames.append((FrameKind.MARKER, 0, 0))
             if is_named := word == RUNTIME_MARKER:
                 runner = frames.pop()[1] if frames and not is_past_gap else 0
         elif is_named:

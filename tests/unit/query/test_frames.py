@@ -38,12 +38,14 @@ def test_pythons_frames_take_their_evaluators_place_and_past_a_gap_they_take_non
         (NAMED, TEXT + 32, 7),
         (NAMED, TEXT + 32, 8),
         (NATIVE, TEXT + 64, TEXT + 63),
+        (FrameKind.MARKER, 0, 0),
         (NAMED, 0, 9),
     ]
 
 
 def test_an_address_after_a_marker_that_is_not_known_is_left_out():
     known = {KERNEL_MARKER: [KERNEL], USER_MARKER: [NATIVE], CALLERS_MARKER: [NATIVE]}
+    known[GAP_MARKER] = [FrameKind.MARKER]
     for marker in set(range(LOWEST_MARKER, 2**64)) - {RUNTIME_MARKER}:
         kinds = [kind for kind, _, _ in frames_of(TEXT, False, [marker, TEXT])]
         assert kinds == [NATIVE, *known.get(marker, [])]
