@@ -60,7 +60,12 @@ _FOLDERS = [
 _MESSAGES = ["records.h", "runtimes/messages.h", "waits/messages.h"]
 _HEADERS = [*_MESSAGES, *(f"{folder}/api.h" for folder in _FOLDERS)]
 CORE = Module("_ffi", _HEADERS, _FOLDERS, ["zstd", "z"])
-ELF = Module("_elf", ["code/api.h", "elf/api.h"], ["code", "elf"], ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis())
+ELF = Module(
+    "_elf",
+    ["code/api.h", "elf/api.h"],
+    ["code", "elf"],
+    ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis(),
+)
 
 core_builder = CORE.builder()
 elf_builder = ELF.builder()

@@ -131,7 +131,7 @@ enum { PM_CLOCK_WALL_NS = 0, PM_CLOCK_BOOT_NS = 1 };
 
 enum pm_function_kind { PM_PYTHON_FUNCTION, PM_JAVA_FUNCTION, PM_JVM_STUB, PM_FUNCTION_KINDS };
 
-// PM_FUNCTION, whose flags are its kind. Sizes are in bytes, and a width is that of one character: 1, 2 or 4.
+// PM_FUNCTION, whose flags are its kind. Sizes are in bytes. A width, 1, 2 or 4, is a character's.
 enum {
     PM_FUNCTION_NUMBER = 0,
     PM_FUNCTION_NAME_SIZE = 1,

@@ -34,7 +34,7 @@ def _own(frames):
 
 
 def _fits(frames, truth, start):
-    """Says whether the frames are the truth's from that one on. The innermost may be on any line."""
+    """Says whether the frames are the truth's from there on. The innermost may be on any line."""
     there = truth[start : start + len(frames)]
     return there[:-1] == frames[:-1] and [f[0] for f in there] == [f[0] for f in frames]
 

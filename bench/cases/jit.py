@@ -17,7 +17,7 @@ from table import Figures, compare
 
 FUNCTIONS = 500_000
 FEW_FUNCTIONS = 10_000  # perf makes a file of each function in a jitdump
-RUNTIMES = "node-map node-dump java-exit java-jcmd python postgres wasmtime-dump wasmtime-map"
+RUNTIMES = "node-map node-dump java-exit java-plain python postgres wasmtime-dump wasmtime-map"
 RUN = TEST_PROGRAMS / "runtimes/run"
 RECORD = (PERFMAPD, "--state-dir", "state", "--socket", "socket", *FP, "--freq")
 PERF = ("perf", "--buildid-dir", "cache")
@@ -136,7 +136,7 @@ def _named(case: str, leaves: Callable[[Command], Iterator[Leaf]]) -> Figures:
         output(RUN, "prepare", case)
         if not (counts := Counter(leaves(("--", RUN, "play", case)))):
             return {"samples in JIT code": 0}
-    # Of the process that has the most: jcmd is a JVM too, and writes no map.
+    # Of the process that has the most.
     pid, _ = max(counts, key=counts.__getitem__)
     whole = counts[pid, True] + counts[pid, False]
     return {"samples in JIT code": whole, "named, %": 100 * counts[pid, True] / whole}

@@ -7,7 +7,7 @@
 enum { PM_NO_TARGET = -1, PM_LEAVES = -2 };  // the second is for a return, or a jump to other code
 enum { PM_UNKNOWN_RISE = -0x7fffffff };
 
-// An instruction that moves the stack pointer, or may lead elsewhere than to the next. A call is none.
+// An instruction, other than a call, that moves the stack pointer or may not lead to the next.
 struct pm_mark {
     int32_t last_byte;
     int32_t target;   // within the code, or one of those two

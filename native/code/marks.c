@@ -18,8 +18,8 @@ static int32_t rise_of(const struct instruction *instruction) {
         struct effect effect = instruction->effects[i];
         if (effect.reg != STACK_POINTER || effect.kind == STORES)
             continue;
-        if (effect.kind == LOADS || effect.base != STACK_POINTER ||
-            effect.offset < -LARGEST_RISE || effect.offset > LARGEST_RISE)
+        if (effect.kind == LOADS || effect.base != STACK_POINTER || effect.offset < -LARGEST_RISE ||
+            effect.offset > LARGEST_RISE)
             return PM_UNKNOWN_RISE;
         rise += effect.offset;
     }

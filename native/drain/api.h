@@ -8,9 +8,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "java/api.h"
 #include "perf/api.h"
 #include "runtimes/api.h"
-#include "java/api.h"
 #include "unwind/api.h"
 #include "waits/api.h"
 
@@ -149,8 +149,9 @@ void pm_drain_halt(struct pm_drain *drain);
 
 // ---- Unwinding (unwinding.c) ----
 
-// With `walks`, starts unwinding the samples that have PM_STACK. The drain adds to the eventfd `asking_fd` when
-// it has requests for rules, and to `pressure_fd` when it finds a ring of samples half full.
+// With `walks`, starts unwinding the samples that have PM_STACK. The drain adds to the eventfd
+// `asking_fd` when it has requests for rules, and to `pressure_fd` when it finds a ring of samples
+// half full.
 void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd, bool walks);
 
 // Gives a process's executable mappings as of a time that the drain has passed. What the drain has

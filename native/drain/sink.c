@@ -194,7 +194,7 @@ static void hold_stack(struct sink *sink, struct ring *ring, const struct sampli
         sink->counts.malformed += !waits_hold(&sink->waits, &occasion, rest, sample, state);
 }
 
-// A JVM that has a fatal fault writes a report and then aborts. By then its names could not be read.
+// After a fatal fault a JVM writes a report and aborts. By then its names could not be read.
 static void rehearse(struct sink *sink, const struct held_stack *held) {
     struct pm_sample sample = held->sample;
     struct user_state state = held->state;

@@ -1,4 +1,4 @@
-// Passes mappings, unwind rules and JVMs' sites from Python to the unwinder, under the drain's lock.
+// Passes mappings, rules and JVMs' sites from Python to the unwinder, under the drain's lock.
 #include "drain/state.h"
 
 void pm_drain_unwind(struct pm_drain *drain, int asking_fd, int pressure_fd, bool walks) {

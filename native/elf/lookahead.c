@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
-#include "elf/api.h"
 #include "code/instruction.h"
+#include "elf/api.h"
 #include "unwind/api.h"
 #include "unwind/host.h"
 

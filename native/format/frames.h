@@ -9,7 +9,7 @@
 enum frame_kind {
     FRAME_USER,
     FRAME_KERNEL,
-    FRAME_NAMED,   // no address, but a function and a line
+    FRAME_NAMED,    // no address, but a function and a line
     FRAME_UNKNOWN,  // an address after a marker that is not known, such as a guest's
     FRAME_MARKER,   // no address, but one of PM_ENDS_*, PM_GAP or PM_RUNTIME_CUT
 };

@@ -44,7 +44,7 @@ struct pm_java_frame {
     int64_t offset;  // of its bytecode, or as line_at takes it
 };
 
-// An answer. Its frames follow it, innermost first. Where a step finds a method, that replaces them.
+// An answer. Its frames follow it, innermost first. A method that a step finds replaces them.
 struct pm_java_site {
     uint64_t since_ns, until_ns;  // it holds between these, in its epoch
     uint64_t bytecodes;           // where a Method's begin; or a program's JVM, or 0

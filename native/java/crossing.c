@@ -162,8 +162,9 @@ static void add_frames(struct crossing *c, const struct pm_java_frame *frames, s
 static int64_t offset_in(const struct pm_java_site *method, uint64_t first, uint64_t second) {
     if (first - method->bytecodes < method->bytecode_size)
         return (int64_t)(first - method->bytecodes);
-    return second - method->bytecodes < method->bytecode_size ? (int64_t)(second - method->bytecodes)
-                                                              : PM_WITHOUT_LINE;
+    return second - method->bytecodes < method->bytecode_size
+               ? (int64_t)(second - method->bytecodes)
+               : PM_WITHOUT_LINE;
 }
 
 // Returns false if the address is no method's, and so the frame may be none.
@@ -218,7 +219,8 @@ static int by_fixed_size(struct crossing *c, struct walk *w, const struct pm_jav
         pc = value_of(w, site->other_return_register);
     if (site->flags & PM_JAVA_HAS_FRAME_POINTER && !load(w, end - 16, &fp))
         return ending_at(w, end - 16);
-    uint64_t sp = site->sender_register == PM_NO_REGISTER ? end : value_of(w, site->sender_register);
+    uint64_t sp =
+        site->sender_register == PM_NO_REGISTER ? end : value_of(w, site->sender_register);
     bool is_sp_lost = site->flags & PM_JAVA_LOSES_SP || sp < w->frame.floor;
     int result = step_to(c, w, pc, is_sp_lost ? NULL : &sp, &fp);
     if (result != STEPPED || !(site->flags & PM_JAVA_NEEDS_COMPILED_CALLER))
@@ -235,7 +237,8 @@ static bool is_in_own_frame(const struct crossing *c, const struct walk *w, uint
         return false;
     for (uint64_t word; at < fixed_part && load(w, at, &word); at += 8) {
         word &= w->guide->machine.address_mask;
-        if (is_in_code_cache(c, word) && word - w->frame.values[PC] + NEARBY_BYTES > 2 * NEARBY_BYTES)
+        if (is_in_code_cache(c, word) &&
+            word - w->frame.values[PC] + NEARBY_BYTES > 2 * NEARBY_BYTES)
             return false;
     }
     return true;

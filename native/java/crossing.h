@@ -1,7 +1,7 @@
 // Crosses a JVM's frames in the course of a walk, and names them.
 //
-// An answer was read at some other time than the stack. It is believed only once that stack is known
-// to be of the answer's epoch: by a later look at the JVM, or by the stamp that BPF read with it.
+// An answer was read at some other time than the stack. It is believed only once that stack is
+// known to be of the answer's epoch: by a later look at the JVM, or by the stamp that came with it.
 #pragma once
 
 #include "format/api.h"
@@ -27,8 +27,8 @@ struct crossing {
 
     bool has_sought_jvm, has_asked_ahead;
     struct jvm *jvm;
-    bool is_stamped;                  // so that any answer of the epoch holds
-    bool lacks_answer, lacks_look;    // either means that the walk has to be made again
+    bool is_stamped;                // so that any answer of the epoch holds
+    bool lacks_answer, lacks_look;  // either means that the walk has to be made again
     bool has_frames;
     uint8_t shortfall;
 };
@@ -49,8 +49,9 @@ static inline bool java_is_awaited(const struct crossing *crossing) {
     return crossing->lacks_answer || crossing->lacks_look;
 }
 
-// Gives the rule for a pc in generated code, or NULL if that is not known yet. It is RULE_OF_RUNTIME
-// where `java_cross` is to take the step, and RULE_GENERATED where the code is not a JVM's.
+// Gives the rule for a pc in generated code, or NULL if that is not known yet. It is
+// RULE_OF_RUNTIME where `java_cross` is to take the step, and RULE_GENERATED where the code is not
+// a JVM's.
 const struct rule *java_rule(struct crossing *crossing, uint64_t pc, bool is_return);
 // Asks about all in the stack that may be a frame, since to ask one by one would take a turn each.
 void java_ask_ahead(struct crossing *crossing);

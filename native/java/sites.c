@@ -96,8 +96,8 @@ void java_sites_tell_look(struct java_sites *sites, uint32_t number,
 
 static bool is_sound(const struct pm_java_site *site) {
     const uint8_t registers[] = {site->other_return_register, site->return_register,
-                                 site->sender_register, site->method_register,
-                                 site->bytecode_register, site->base_register};
+                                 site->sender_register,       site->method_register,
+                                 site->bytecode_register,     site->base_register};
     for (size_t i = 0; i < sizeof registers; i++)
         if (registers[i] >= PC && registers[i] != PM_NO_REGISTER)
             return false;

@@ -9,9 +9,9 @@ enum { RECALLED_EPOCHS = 8 };
 
 struct jvm {
     uint32_t number;
-    uint32_t generation;  // of its answers, which goes up with its epoch
+    uint32_t generation;                  // of its answers, which goes up with its epoch
     uint64_t lasted_ns[RECALLED_EPOCHS];  // by generation: the last look at each earlier epoch
-    struct pm_java_look look;  // the latest that succeeded
+    struct pm_java_look look;             // the latest that succeeded
     uint64_t failed_until_ns;
     uint8_t failure;  // a shortfall
     bool is_asked;    // to be looked at

@@ -81,8 +81,8 @@ static bool is_text(uint16_t size, uint8_t width) {
 bool functions_describe(struct functions *functions, const struct pm_description *code,
                         size_t size) {
     size_t header_size = offsetof(struct pm_description, bytes);
-    if (size < header_size || code->kind >= PM_FUNCTION_KINDS || !is_text(code->name_size, code->name_width) ||
-        !is_text(code->file_size, code->file_width))
+    if (size < header_size || code->kind >= PM_FUNCTION_KINDS ||
+        !is_text(code->name_size, code->name_width) || !is_text(code->file_size, code->file_width))
         return false;
     size_t text_size = (size_t)code->name_size + code->file_size;
     if (size - header_size < text_size + code->lines_size)
@@ -191,10 +191,8 @@ uint64_t functions_word(struct functions *functions, uint32_t uid, uint64_t key,
         return 0;
     uint64_t hash = (key + (uint32_t)offset) * 0x9e3779b97f4a7c15;
     struct known_word *known = &functions->known_words[hash >> (64 - KNOWN_WORD_BITS)];
-    if (!known->word || known->key != key || known->uid != uid ||
-        known->offset != offset)
-        *known =
-            (struct known_word){key, look_up(functions, uid, key, offset), uid, offset};
+    if (!known->word || known->key != key || known->uid != uid || known->offset != offset)
+        *known = (struct known_word){key, look_up(functions, uid, key, offset), uid, offset};
     return known->word;
 }
 

@@ -1,5 +1,5 @@
-// Keeps the code objects and methods that have been described, and turns a frame into the word that is stored for
-// it: its function's number, and its line. All zeros is an empty table.
+// Keeps the code objects and methods that have been described, and turns a frame into the word that
+// is stored for it: its function's number, and its line. All zeros is an empty table.
 //
 // There are two generations. When the younger is full the older is dropped, and the owner has
 // everything described again.

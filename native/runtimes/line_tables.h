@@ -1,5 +1,5 @@
-// Reads the line tables of CPython's code objects and of Java's methods. They are a process's own bytes, and may be cut
-// short or be rubbish.
+// Reads the line tables of CPython's code objects and of Java's methods. They are a process's own
+// bytes, and may be cut short or be rubbish.
 #pragma once
 
 #include <stdbool.h>

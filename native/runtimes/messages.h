@@ -98,7 +98,8 @@ struct pm_python_stack {
 // In bytes. What is longer is cut.
 enum { PM_LONGEST_FUNCTION_TEXT = 4092, PM_LONGEST_LINE_TABLE = 16383 };
 
-// In the place of a version's minor number: pairs of uint16_t, an offset and the line that it begins.
+// In the place of a version's minor number: pairs of uint16_t, an offset and the line that it
+// begins.
 enum { PM_LINES_IN_PAIRS = 0 };
 // In the place of an offset.
 enum { PM_BEFORE_FIRST_LINE = -1, PM_WITHOUT_LINE = 0x7fffffff };

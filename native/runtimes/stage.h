@@ -11,7 +11,7 @@ struct runtime_stage {
     struct functions functions;  // of every runtime
     struct python_stacks python;
     struct buffer deep_stack;  // of a JVM
-    int settings_fd;  // of the BPF program
+    int settings_fd;           // of the BPF program
     uint32_t epoch;
     uint64_t epoch_ns;  // when it began
 };

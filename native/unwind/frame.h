@@ -1,4 +1,5 @@
-// A walk in progress, for those that take its steps: walk.c, and whatever crosses a runtime's frames.
+// A walk in progress, for those that take its steps: walk.c, and whatever crosses a runtime's
+// frames.
 #pragma once
 
 #include "unwind/walk.h"

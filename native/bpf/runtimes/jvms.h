@@ -31,7 +31,7 @@ INLINE u64 user_stack_pointer(void) {
 #endif
 }
 
-// Sends the stack from `message->address` up to `end`, in pieces. A page that is not there is zeros.
+// Sends the stack from `message->address` up to `end`, in pieces. A missing page is zeros.
 INLINE void send_pieces(void *ctx, struct pm_java_stack *message, u64 end) {
     ROLLED
     for (int piece = 0; piece < PM_JAVA_PIECES; piece++) {

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
 // Reads the sampled thread's Python frames, which are on the heap and so cannot be read later, and
-// what jvms.h says of Java. The unmap probe passes each sample to `begin`. Each of its hooks that takes a stack has a copy.
+// what jvms.h says of Java. The unmap probe passes each sample to `begin`. Each of its hooks that
+// takes a stack has a copy.
 //
 // It only reads, and only pages that are there. The loader defines AT_<struct>_<member>, PAGE_BYTES
 // and TARGET_<machine>.

@@ -29,15 +29,13 @@ def host(spawn, classes):
 
 
 def snapshot(version, jvm):
-    """Has the JVM write its map, and gives the addresses of the plug-in's code."""
+    """Has the JVM write its perf map."""
     output(tool(version, "jcmd"), jvm.pid, "Compiler.perfmap")
-    lines = (line.split() for line in Path(f"/tmp/perf-{jvm.pid}.map").read_text().splitlines())
-    own = ((int(words[0], 16), int(words[1], 16)) for words in lines if "Gen" in words[-1])
-    return [range(start, start + size) for start, size in own]
+    assert "Gen" in Path(f"/tmp/perf-{jvm.pid}.map").read_text()
 
 
 def tally(samples):
-    """Counts each plug-in's samples in generated code by whether they have its name, and no other's."""
+    """Counts each plug-in's samples in generated code by whether they have a name: its own."""
     counts = Counter()
     for sample in samples:
         if sample["comm"].startswith("Gen") and sample["stack"][0]["kind"] in ("java", "jit"):
@@ -51,7 +49,7 @@ def tally(samples):
 def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, host, version):
     jvm = host(version, *DUMPS_AT_EXIT)
     jvm.do(1, 200)
-    stale = snapshot(version, jvm)
+    snapshot(version, jvm)
     jvm.do(2, 0)
     run = record("--pid", jvm.pid, "--freq", 999).begun()
     for number in range(3, 10):
@@ -66,9 +64,14 @@ def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, h
     else:
         assert named > 0.9 * counts.total() > 300
         assert "perf-map" not in {s["source"] for s in samples if s["stack"][0]["kind"] == "java"}
-    ips = {int(s["ip"], 16) for s in samples if s["comm"].startswith("Gen")}
-    owners = Counter(ip >> 7 for ip, _ in {(int(s["ip"], 16), s["comm"]) for s in samples})
-    assert any(ip in code for ip in ips for code in stale) or max(owners.values()) > 1
+    # The test is worth something only if plug-ins did take each other's place.
+    own = (s for s in samples if s["comm"].startswith("Gen") and s["path"] == "")
+    tenants = {
+        (int(s["ip"], 16) >> 7, s["comm"])
+        for s in own
+        if s["source"] != "jvm" or "Gen" in s["symbol"]
+    }
+    assert len({place for place, _ in tenants}) < len(tenants)
 
 
 def test_a_jvm_that_is_not_read_is_named_by_a_jcmd_that_it_is_told_of_in_time(record, host):

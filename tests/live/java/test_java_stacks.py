@@ -15,7 +15,6 @@ from harness import (
     as_user,
     ask_directory,
     in_own_pid_namespace,
-    output,
     rows_of,
 )
 from hotspot import USUAL_SCENES, VERSIONS, assert_whole, java_frames, tool, verdict
@@ -151,4 +150,3 @@ def test_nearly_all_of_javacs_generated_code_is_named(record, classes, tmp_path)
     rows = run.ask("report", "--frames", "java")
     shares = {row["symbol"]: row["total_share"] for row in rows}
     assert shares["com.sun.tools.javac.main.JavaCompiler.compile"] > 0.7
-    assert output(tool("21", "javap"), next(tmp_path.rglob("HttpClient.class")))

@@ -29,7 +29,7 @@ def play(record, public):
 
 
 def in_generated_code(recorder):
-    """Of the process that has the most: jcmd is a JVM too, and writes no map."""
+    """Of the process that has the most."""
     samples = [sample for sample in recorder.ask("samples", "--lines") if sample["path"] == ""]
     ((pid, _),) = Counter(sample["pid"] for sample in samples).most_common(1)
     return [sample for sample in samples if sample["pid"] == pid]
@@ -40,8 +40,7 @@ def in_generated_code(recorder):
     [
         ("node-map", "perf-map", r"\w+:\*hotFunction .*hot\.js:1:21"),
         ("node-dump", "jitdump", r"\w+:\*hotFunction .*hot\.js:1:21"),
-        ("java-exit", "perf-map", r"long Hot\.hotFunction\(int\)"),
-        ("java-jcmd", "perf-map", r"long Hot\.hotFunction\(int\)"),
+        ("java-exit", "jvm", r"Hot\.hotFunction"),
         ("python", "perf-map", r"py::hot_function:.*hot\.py"),
         ("postgres", "jitdump", r"evalexpr_\d+_\d+"),
         ("wasmtime-dump", "jitdump", r".*hot_function"),
@@ -61,15 +60,12 @@ def test_jit_code_is_named(play, case, source, hottest):
         leaves = (sample["stack"][0] for sample in samples if sample["symbol"] == symbol)
         # Some versions of node write damaged records, which give no lines.
         assert {leaf["file"] for leaf in leaves} <= {str(SCRIPT.with_name("hot.js")), None}
-    if case == "java-exit":
-        assert all(sample["backdated"] for sample in samples if sample["symbol"] == symbol)
 
 
 @pytest.mark.parametrize(
     ("case", "flag"),
     [
         ("node-plain", "--perf-basic-prof"),
-        ("java-plain", "-XX:+DumpPerfMapAtExit"),
         ("postgres-plain", "jit_profiling_support"),
     ],
 )

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from frame_shapes import names_in
-from harness import NO_PROBE, PROGRAMS, output, remove_perf_maps, require, require_program
+from harness import NO_PROBE, PROGRAMS, output, require, require_program
 
 RUNTIMES = PROGRAMS / "runtimes"
 
@@ -72,16 +72,3 @@ def test_a_go_leaf_with_no_frame_keeps_its_caller(record, tmp_path, flags):
     assert {names[1] for names in copying if names[2:3] == ["main.main"]} == {"main.copier"}
     assert not any(names[1:2] == ["main.main"] for names in copying)
     assert all(not s["truncated"] for s in samples if "main.copier" in names_in(s)[:2])
-
-
-@pytest.mark.parametrize("flag", ["-XX:-PreserveFramePointer", "-XX:+PreserveFramePointer"])
-def test_compiled_java_keeps_its_callers(record, tmp_path, flag):
-    require_program("javac")
-    output("javac", "-d", tmp_path, RUNTIMES / "Nest.java")
-    java = "java", "-XX:+UnlockDiagnosticVMOptions", "-XX:+DumpPerfMapAtExit", "-XX:-Inline", flag
-    recorder = record(*NO_PROBE, "--", *java, "-Xbatch", "Nest", cwd=tmp_path).wait()
-    remove_perf_maps(recorder)
-    expected = [f"void Nest.{name}()" for name in ("outer", "between", "inner")]
-    found = chains(recorder.ask("samples"), expected)
-    # At first the callers are interpreted, and have no names.
-    assert_no_caller_is_missing(found[len(found) // 2 :], expected, min_complete=0.95)

@@ -118,7 +118,7 @@ class Staleness:
     def of_snapshot(
         self, line: JitSymbol, lines: list[JitSymbol], checks: list[JitSymbol]
     ) -> range:
-        """Returns the times at which a snapshot's line is known to hold. `lines` has all, in order."""
+        """Returns when a snapshot's line is known to hold. `lines` has them all, in order."""
         since_ns = until_ns = line.seen_ns
         # One that was there before the recorder may have been stale before its code was copied.
         if line.source == REWRITTEN_MAP or line.seen_ns - line.since_ns < NEAR_NS:

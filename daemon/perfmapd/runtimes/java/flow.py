@@ -1,6 +1,6 @@
 """Follows the flow of control through a compiled method, from one stop to the next.
 
-A stop is a call or a safepoint poll that the JVM has described. There the frame has its stated size.
+A stop is a call or safepoint poll that the JVM has described. There the frame has its stated size.
 """
 
 from array import array

@@ -71,7 +71,7 @@ class Jvm:
         self._epoch = 0  # of what those two have kept
 
     def look(self, questions: Sequence[Question]) -> tuple[Look, list[Site]]:
-        """Answers the questions within one epoch or, if the JVM gives no such time, none of them."""
+        """Answers all the questions within one epoch or, if none lasts so long, none of them."""
         reclaiming = self.reclaiming
         reclaiming.narrow()
         for _ in range(_TRIES):

@@ -23,7 +23,7 @@ _LEAVES = re.compile(rb"\xc9(\x41?[\x58-\x5f])([\x48\x49]\x8b[\xe0-\xe7])(\x41?\
 _ALIGNS = re.compile(rb"(?:\x48[\x81\x83]\xec.(?:...)?)?\x48\x83\xe4\xf0\x50", re.DOTALL)
 # The second has the caller patched: mov r13, rsp; ...; mov rsp, r13
 _PATCHES = re.compile(rb"(?<!\x58)\x4c\x8b\xec(.*?\x49\x8b\xe5)", re.DOTALL)
-# The third makes room for the interpreter's arguments, and its groups run with rax as return address.
+# The third makes room for the interpreter's arguments. In its groups rax is the return address.
 _MAKES_ROOM = re.compile(
     rb"\x58(\x4c\x8b\xec\x48[\x81\x83]\xec.(?:...)?\x48\x89\x04\x24)"
     rb"|\x4c\x8d\x6c\x24\x08(?:\x58(\x48[\x81\x83]\xec.(?:...)?\x50))?",
