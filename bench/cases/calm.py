@@ -3,16 +3,19 @@
 import os
 import statistics
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
-from loads import load
+from loads import Load, load
 from recorders import USUAL, Tool
 from table import Figures, compare, show
 
 SETTLE_SECONDS = 3  # the start's copying of binaries is over by then
 TURNS, TURN_SECONDS = 100, 0.05
 SECONDS = 10
+
+Program = Callable[[], AbstractContextManager[Load]]
 
 
 def _in_turns() -> dict[str, Figures]:
@@ -29,20 +32,32 @@ def _in_turns() -> dict[str, Figures]:
     return {name: {"ns a step": 1000 * statistics.mean(t[name] for t in turns)} for name in loads}
 
 
-def _share_of_a_core(is_busy: bool, tool: Tool) -> Figures:
-    with load() as its, tool(its.pid) as recorder:
-        its.order("spin", 9999 * is_busy or 0.001)
+def in_pairs(program: Program, tool: Tool) -> Figures:
+    """Two like programs take short turns, and only one is read. Then they change places."""
+    ratios = []
+    with program() as one, program() as other:
+        for read, alone in (one, other), (other, one):
+            with tool(read.pid):
+                read.do(SETTLE_SECONDS)
+                turns = [(read.do(TURN_SECONDS), alone.do(TURN_SECONDS)) for _ in range(TURNS)]
+            ratios.append(statistics.median(slowed / free for slowed, free in turns))
+    return {"slower, %": 100 * (statistics.geometric_mean(ratios) - 1)}
+
+
+def share_of_a_core(program: Program, tool: Tool, order: tuple[object, ...] = (9999,)) -> Figures:
+    with program() as its, tool(its.pid) as recorder:
+        its.order(*order)
         time.sleep(SETTLE_SECONDS)
         before = recorder.cpu_seconds()
         time.sleep(SECONDS)
-        return {
-            "the recorder's share of a core, %": 100 * (recorder.cpu_seconds() - before) / SECONDS
-        }
+        spent = recorder.cpu_seconds() - before
+    return {"the recorder's share of a core, %": 100 * spent / SECONDS}
 
 
 def _shares(title: str, runs: int, is_busy: bool) -> None:
     tools = {name: tool for name, tool in USUAL.items() if name != "bare"}
-    compare(title, runs, {n: partial(_share_of_a_core, is_busy, tool) for n, tool in tools.items()})
+    order = "spin", 9999 if is_busy else 0.001
+    compare(title, runs, {n: partial(share_of_a_core, load, t, order) for n, t in tools.items()})
 
 
 def busy(runs: int) -> None:

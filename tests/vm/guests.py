@@ -34,6 +34,7 @@ _EVERY = [
     "pytest test_machine.py test_containers.py",
     "pytest test_targets.py",
     "pytest test_python.py",
+    "pytest test_java.py",
     "pytest test_makers.py",
     "pytest test_waits.py",
     "python bystanders.py 3",

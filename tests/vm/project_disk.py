@@ -11,6 +11,7 @@ import shutil
 
 import arm64
 from harness import BIN, PROGRAMS, ROOT, output
+from hotspot import SOURCES, tool
 from vm.system_disk import CACHE, make_disk, patiently
 
 COMPILERS = {"x86_64": ["cc"], "aarch64": arm64.COMPILER}
@@ -70,6 +71,7 @@ def _build_programs(folder, machine):
     usual = "-O1", "-fno-omit-frame-pointer", "-pthread"
     for name, flags in FLAGS.items():
         output(*COMPILERS[machine], *usual, PROGRAMS / f"{name}.c", *flags, "-o", folder / name)
+    output(tool("17", "javac"), "-nowarn", "-d", folder / "classes", SOURCES / "Scenes.java")
     narrow = *NARROW_COMPILERS[machine], *usual, "-static"
     output(*narrow, PROGRAMS / "chaos.c", "-o", folder / "chaos-32")
     if machine == "aarch64":

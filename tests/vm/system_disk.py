@@ -20,8 +20,9 @@ UNPACK = ROOT / "scripts/unpack-packages"
 OLDER_KERNEL = "6.12.43+deb12-amd64"
 PACKAGES = (
     "?essential usr-is-merged busybox-static e2fsprogs kmod linux-perf mawk mount passwd procps "
-    "python3 python3-bpfcc libdw1 libzstd1 libzydis4.0"
+    "python3 python3-bpfcc libdw1 libzstd1 libzydis4.0 openjdk-17-jre-headless"
 )
+NEWER_JVMS = "openjdk-21-jre-headless", "openjdk-25-jre-headless"
 ARCHITECTURES = {
     "x86_64": ("amd64", "linux-image-amd64 linux-image-6.12-amd64 systemd-sysv udev"),
     "aarch64": ("arm64", "linux-image-arm64 linux-image-6.12-arm64-16k"),
@@ -121,6 +122,8 @@ def _build(draft, machine, project):
     patiently(UNPACK, root, architecture, *PACKAGES.split(), *more.split())
     if machine == "x86_64":
         _add_older_packages(root)
+    jvms = root / "opt/debian-13", architecture, "dash", *NEWER_JVMS
+    patiently(UNPACK, *jvms, env=os.environ | {"SUITE": "trixie"})
     _configure(root)
     _add_virtualenv(root / "opt/perfmapd", machine, project)
     for kernel in root.glob("boot/vmlinuz-*"):
