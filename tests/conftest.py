@@ -42,7 +42,7 @@ hypothesis.settings.load_profile("seeded")
 _UNTIMED_LIVE = (
     "arm64 bad_input command debug_files exports formats history import installed maps "
     "names page parquet probe_forms python_builds python_stacks python_views "
-    "java_stacks java_views real_programs report terminal wait_views weights"
+    "java_memory java_stacks java_views real_programs report terminal wait_views weights"
 )
 _UNTIMED_FILES = {f"test_{name}" for name in _UNTIMED_LIVE.split()}
 

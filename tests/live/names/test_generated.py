@@ -118,6 +118,14 @@ def test_a_copy_of_the_recording_has_the_names(whole, tmp_path):
     assert rows_of(copied) == whole.run.ask("report")
 
 
+def test_a_program_that_writes_a_map_is_not_told_to_set_a_flag(whole):
+    truth = next(truth for truth in whole.truths if truth["play"].endswith("anothers_place"))
+    pid = whole.during(truth)[0]["pid"]
+    notes = perfmapctl(*whole.run.where(), "report", "--pid", pid).stderr
+    assert "in JIT code with no name. It names some of its code" in notes
+    assert "-X perf" not in notes
+
+
 def test_damage_is_counted(whole):
     status = whole.run.status()
     assert status["jit_functions"] > 50

@@ -111,6 +111,17 @@ def map_written_at_exit():
 
 
 @play
+def map_written_at_exit_about_code_that_took_anothers_place():
+    # The two loops differ in an instruction that is never reached.
+    run(at := put(memory(), LOOP + b"\1"), None, 0.5)
+    put(at, LOOP + b"\2")
+    run(at, "second", 0.3, may_lack=True)
+    run(at, "second", backdated=True)
+    announce(at, "second")
+    os._exit(0)
+
+
+@play
 def map_written_at_exit_with_two_names_for_an_address():
     run(at := put(memory()), None)
     write_map(line(at, "one") + line(at, "other"))

@@ -98,6 +98,13 @@ def test_the_c_librarys_aliases_are_not_taken_for_folded_code(namer, tmp_path):
     assert not {name for name in names if "|" in name and ("malloc" in name or "memmove" in name)}
 
 
+def test_thousands_of_functions_folded_into_one_are_named_within_the_workers_time(namer, tmp_path):
+    source = "".join(f"int twin_{n}(void) {{ return 7; }}" for n in range(4000))
+    library = compile_in(tmp_path, {"a.c": source}, "-shared", "-fPIC", *FOLDING, linker="lld")
+    (name,) = (name for name in names_in(namer, library) if "twin_" in name)
+    assert name.endswith("| 3984 more (folded)")
+
+
 def test_a_joint_name_counts_the_functions_that_it_does_not_list():
     assert joint_name(f"f{n:02}" for n in range(20)).endswith("| f15 | 4 more (folded)")
 

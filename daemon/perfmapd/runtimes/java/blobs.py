@@ -18,7 +18,7 @@ from perfmapd.runtimes.java.streams import Stream
 _DEEPEST_INLINING = 128
 _ORDINARY_ENTRY = -1  # in the place of a bytecode's index
 _LONGEST_SCOPE_HEAD = 15
-_LARGEST_CODE, _MOST_SCOPES = 1 << 20, 16_384
+_LARGEST_CODE, _LARGEST_FRAME, _MOST_SCOPES = 1 << 20, 1 << 20, 16_384
 
 
 class Blob:
@@ -32,6 +32,7 @@ class Blob:
         else:
             self.code = range(start + fields["_code_offset"], start + fields["_data_offset"])
         check(start < self.code.start <= self.code.stop <= start + fields["_size"])
+        check(abs(self.frame_bytes) <= _LARGEST_FRAME)  # a stub with none may have -8
 
 
 class CompiledMethod(Blob):
@@ -71,9 +72,8 @@ class CompiledMethod(Blob):
         size = layout.size("PcDesc")
         check(layout.offset("PcDesc", "_pc_offset") == 0)
         check(layout.offset("PcDesc", "_scope_decode_offset") == 4 and size >= 8)
-        data = layout.memory.read(
-            self._pcs.start, max(self._pcs.stop - self._pcs.start, 0) // size * size
-        )
+        count = (self._pcs.stop - self._pcs.start) // size
+        data = layout.memory.read(self._pcs.start, count * size)
         pairs = [pair for pair in struct.iter_unpack(f"<ii{size - 8}x", data) if pair[1] > 0]
         return array("i", [pc for pc, _ in pairs]), array("i", [scope for _, scope in pairs])
 
@@ -81,11 +81,8 @@ class CompiledMethod(Blob):
     def _flow(self) -> tuple[Flow, bool]:
         """Also says whether all its code is described, as -XX:+DebugNonSafepoints has it."""
         check(len(self.code) <= _LARGEST_CODE)
-        code, offsets = (
-            self._layout.memory.read(self.code.start, len(self.code)),
-            self._descriptors[0],
-        )
-        stops = []
+        code = self._layout.memory.read(self.code.start, len(self.code))
+        offsets, stops = self._descriptors[0], []
         for offset in offsets:
             if MACHINE.ends_in_call(code[max(offset - 8, 0) : offset]):
                 stops.append(Stop(offset - 1, is_poll=False))
@@ -103,9 +100,9 @@ class CompiledMethod(Blob):
             return LINKED
         left_bytes = self.frame_bytes - MACHINE.FRAMELESS.frame_bytes
         pushed = self._flow[0].pushed_at(pc - self.code.start, left_bytes)
-        return (
-            UNKNOWN if pushed is None else Step(self.frame_bytes + pushed, has_frame_pointer=True)
-        )
+        if pushed is None:
+            return UNKNOWN
+        return Step(self.frame_bytes + pushed, has_frame_pointer=True)
 
     def scope_of_call(self, return_address: int) -> Scope:
         if self.is_described(return_address):

@@ -95,11 +95,8 @@ class CodeCache:
         if len(self._known) >= _MOST_BLOBS:
             self._known.clear()
             self._checked.clear()
-        earlier = self._known.get(start)
-        if not earlier or (earlier.id, earlier.method) != (
-            fields["_compile_id"],
-            fields["_method"],
-        ):
+        earlier, identity = self._known.get(start), (fields["_compile_id"], fields["_method"])
+        if not earlier or (earlier.id, earlier.method) != identity:
             blob = self._known[start] = CompiledMethod(layout, self._version, start, name, fields)
             blob.since_ns = self._reclaiming.calm_ns
         self._checked.add(start)

@@ -77,9 +77,8 @@ def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
     """`code` is that around an offset. Gives None if the frame is still whole there."""
     if code[at] == 0x5D:  # pop rbp
         return Step(16, has_frame_pointer=True)
-    for start in range(
-        max(at - 24, 0), at
-    ):  # a match at a byte that begins no instruction misleads
+    # A match may be at a byte that begins no instruction, so a short one is not believed.
+    for start in range(max(at - 24, 0), at):
         if (match := _epilogue(size).match(code, start)) and match.start(1) <= at < match.end(1):
             is_sure = match.end(1) - match.start() > 2 or code[at] == 0xC3
             return FRAMELESS if is_sure else None
