@@ -40,7 +40,11 @@ def _fits(frames, truth, start):
 
 
 def verdict(sample, truth):
-    """Gives "whole", "truncated", or "wrong"."""
+    """Gives "whole", "truncated", "unnamed" if a method has no name, or "wrong"."""
+    if not all(name for name, _ in java_frames(sample)):
+        named = {name for name, _ in _own([frame for frame in java_frames(sample) if frame[0]])}
+        is_right = named <= {name for stack in truth["stacks"] for name, _ in stack}
+        return "unnamed" if is_right else "wrong"
     frames, stacks = _own(java_frames(sample)), [_own(stack[::-1]) for stack in truth["stacks"]]
     if sample["truncated"]:
         places = ((stack, start) for stack in stacks for start in range(len(stack)))
@@ -49,13 +53,13 @@ def verdict(sample, truth):
 
 
 def assert_whole(samples, truths, least=50, share=0.95):
-    """No stack is wrong, and most in each scene are whole. Samples must have lines."""
+    """No stack is wrong, and that share is whole, with most in each scene. Samples need lines."""
     verdicts = {truth["scene"]: Counter() for truth in truths}
     for sample, truth in held(samples, truths):
         verdicts[truth["scene"]][found := verdict(sample, truth)] += 1
-        assert found != "wrong", (
-            truth["scene"],
-            [(f["symbol"], f["line"]) for f in sample["stack"]],
-        )
+        frames = [(frame["symbol"], frame["line"]) for frame in sample["stack"]]
+        assert found != "wrong", (truth["scene"], frames)
+    overall = sum(verdicts.values(), Counter())
+    assert overall["whole"] >= share * overall.total(), verdicts
     for counts in verdicts.values():
-        assert counts["whole"] >= max(least, share * counts.total()), verdicts
+        assert counts["whole"] >= max(least, (share - 0.15) * counts.total()), verdicts

@@ -27,7 +27,9 @@ def _tool(version: str, name: str) -> Path:
 
 
 @contextmanager
-def _flight_recorder(pid: int, version: str = VERSIONS[-1], period_ms: int = 10) -> Iterator[Recorder]:
+def _flight_recorder(
+    pid: int, version: str = VERSIONS[-1], period_ms: int = 10
+) -> Iterator[Recorder]:
     """It leaves its samples in flight.jfr."""
     jcmd, period = (_tool(version, "jcmd"), pid), f"+jdk.ExecutionSample#period={period_ms}ms"
     output(*jcmd, "JFR.start", "name=flight", *SAMPLING, period)
@@ -38,7 +40,9 @@ def _flight_recorder(pid: int, version: str = VERSIONS[-1], period_ms: int = 10)
 @contextmanager
 def _deep() -> Iterator[Load]:
     pinned = "taskset", "--cpu-list", max(os.sched_getaffinity(0))
-    with running(*pinned, _tool(VERSIONS[-1], "java"), ROOT / "bench/programs/Deep.java") as process:
+    with running(
+        *pinned, _tool(VERSIONS[-1], "java"), ROOT / "bench/programs/Deep.java"
+    ) as process:
         (its := Load(process)).do(2)
         yield its
 
@@ -69,12 +73,17 @@ def _share_on_javac(tool: Tool) -> Figures:
             before = recorder.cpu_seconds()
             time.sleep(seconds)
             if name:
-                shares[f"share of a core {name}, %"] = 100 * (recorder.cpu_seconds() - before) / seconds
+                shares[f"share of a core {name}, %"] = (
+                    100 * (recorder.cpu_seconds() - before) / seconds
+                )
         return shares
 
 
 def cost(runs: int) -> None:
-    readers: dict[str, Tool] = {"perfmapd": perfmapd("--freq", RATE), "perf": perf("-g", "-F", RATE)}
+    readers: dict[str, Tool] = {
+        "perfmapd": perfmapd("--freq", RATE),
+        "perf": perf("-g", "-F", RATE),
+    }
     tools = {"bare": bare, **readers, "Flight Recorder": _flight_recorder}
     title = f"Java, 200 frames deep, at {RATE} Hz"
     compare(title, runs, {name: partial(in_pairs, _deep, tool) for name, tool in tools.items()})
@@ -86,7 +95,9 @@ def cost(runs: int) -> None:
 
 def _flights_methods(version: str) -> Counter[str]:
     printing = "print", "--json", "--stack-depth", 1, "--events", "jdk.ExecutionSample"
-    events = json.loads(output(_tool(version, "jfr"), *printing, "flight.jfr"))["recording"]["events"]
+    events = json.loads(output(_tool(version, "jfr"), *printing, "flight.jfr"))["recording"][
+        "events"
+    ]
     stacks = filter(None, (event["values"]["stackTrace"] for event in events))
     methods = (stack["frames"][0]["method"] for stack in stacks if stack["frames"])
     return Counter(f"{each['type']['name'].replace('/', '.')}.{each['name']}" for each in methods)
@@ -101,15 +112,22 @@ def _agreement(version: str, *options: str) -> Figures:
         samples = rows(recorder.path, "samples")
         theirs = _flights_methods(version)
     generated = [sample for sample in samples if sample["stack"][0]["kind"] in ("java", "jit")]
-    callers = ([f["symbol"] for f in sample["stack"] if f["kind"] == "java"] for sample in generated)
+    callers = (
+        [f["symbol"] for f in sample["stack"] if f["kind"] == "java"] for sample in generated
+    )
     ours = Counter(names[0] for names in callers if names)
     leaders = [name for name, _ in theirs.most_common(LEADERS)]
     shares = [(ours[name] / ours.total(), theirs[name] / theirs.total()) for name in leaders]
     if os.environ.get("SHOW"):
-        for k in dict.fromkeys([k for k,_ in theirs.most_common(12)+ours.most_common(12)]): print(f"{theirs[k]/theirs.total():6.1%} {ours[k]/ours.total():6.1%} {k}")
+        for k in dict.fromkeys([k for k, _ in theirs.most_common(12) + ours.most_common(12)]):
+            print(f"{theirs[k] / theirs.total():6.1%} {ours[k] / ours.total():6.1%} {k}")
     return {
-        "generated code that is named, %": 100 * sum(bool(s["symbol"]) for s in generated) / len(generated),
-        "its stacks that are whole, %": 100 * sum(not s["truncated"] for s in generated) / len(generated),
+        "generated code that is named, %": 100
+        * sum(bool(s["symbol"]) for s in generated)
+        / len(generated),
+        "its stacks that are whole, %": 100
+        * sum(not s["truncated"] for s in generated)
+        / len(generated),
         "its leaders that are among ours": len({*leaders} & {*dict(ours.most_common(LEADERS))}),
         "their widest difference in share, points": 100 * max(abs(a - b) for a, b in shares),
     }

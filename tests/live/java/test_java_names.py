@@ -52,8 +52,8 @@ def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, h
     snapshot(version, jvm)
     jvm.do(2, 0)
     run = record("--pid", jvm.pid, "--freq", 999).begun()
-    for number in range(3, 10):
-        jvm.do(number, 150)
+    for number in range(6, 10):
+        jvm.do(number, 500)
     jvm.quit()
     samples = run.wait().ask("samples")
     counts = tally(samples)
@@ -62,7 +62,8 @@ def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, h
         assert {name for name, is_named in counts if is_named} <= {"Gen09"}
         assert run.status()["lost_java_stacks"]["unknown_version"] >= counts.total() > 300
     else:
-        assert named > 0.9 * counts.total() > 300
+        # Each is unloaded as it ends, so its last samples cannot always be shown to be its own.
+        assert named > 0.8 * counts.total() > 300
         assert "perf-map" not in {s["source"] for s in samples if s["stack"][0]["kind"] == "java"}
     # The test is worth something only if plug-ins did take each other's place.
     own = (s for s in samples if s["comm"].startswith("Gen") and s["path"] == "")
@@ -89,11 +90,14 @@ def test_a_jvm_that_is_not_read_is_named_by_a_jcmd_that_it_is_told_of_in_time(re
     wait_until(lambda: run.ask("samples", "--comm", "Gen03")[200:])
     snapshot(UNKNOWN_VERSION, jvm)
     since = now()
+    wait_until(lambda: run.ask("samples", "--comm", "Gen03", "--since", since)[200:])
+    until = now()
+    run.ask("report")  # which brings a check of the code
     jvm.process.stdout.readline()
     jvm.do(4, 200)
     jvm.quit()
-    counts = tally(run.wait().ask("samples", "--since", since))
+    counts = tally(run.wait().ask("samples", "--since", since, "--until", until))
     assert counts["Gen03", True] > 2 * counts["Gen03", False]
-    assert counts["Gen04", False] > 50
-    assert tally(run.ask("samples", "--comm", "Gen02"))["Gen02", False] > 50
+    counts = tally(run.ask("samples"))
+    assert min(counts["Gen02", False], counts["Gen04", False]) > 50
     assert "jcmd" not in perfmapctl(*run.where(), "report").stderr

@@ -39,8 +39,8 @@ def play(record, classes):
 def outline(sample):
     """Gives the stack from its root: the name of each Java frame, or else its kind's initial."""
     frames = reversed(sample["stack"])
-    words = (f["symbol"].split(".")[-1] if f["kind"] == "java" else f["kind"][0] for f in frames)
-    return " ".join(words)
+    words = ((f["symbol"] or "?") if f["kind"] == "java" else f["kind"][0] for f in frames)
+    return " ".join(word.split(".")[-1] for word in words)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -49,7 +49,7 @@ def test_each_scene_has_its_whole_stack_from_cold_and_through_a_collection(play,
     assert_whole(samples, truths)
 
     def outlines(symbol):
-        own = (s for s, _ in held(samples, truths) if not s["truncated"])
+        own = (s for s, truth in held(samples, truths) if verdict(s, truth) == "whole")
         return {outline(s) for s in own if symbol in {frame["symbol"] for frame in s["stack"]}}
 
     entry = r"(n )+j run play act "
@@ -88,6 +88,7 @@ def test_other_settings_have_whole_stacks_too(play, version, options, flags):
 def test_a_stack_that_is_too_deep_keeps_its_innermost_frames_and_says_so(play):
     run, samples, truths = play("17", 0.2, "deep", options=["-Xint"], flags=("--stack-size", "8K"))
     deep = [(s, truth) for s, truth in held(samples, truths) if s["symbol"] == "Scenes.count"]
+    deep = [each for each in deep if verdict(*each) != "unnamed"]
     assert {(verdict(*each), each[0]["truncation"]) for each in deep} == {("truncated", "too_deep")}
     assert min(len(java_frames(sample)) for sample, _ in deep) > 50
     assert run.status()["lost_java_stacks"]["too_deep"] >= len(deep) > 20

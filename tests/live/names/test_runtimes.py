@@ -30,7 +30,8 @@ def play(record, public):
 
 def in_generated_code(recorder):
     """Of the process that has the most."""
-    samples = [sample for sample in recorder.ask("samples", "--lines") if sample["path"] == ""]
+    every = recorder.ask("samples", "--lines")
+    samples = [s for s in every if s["path"] == "" or s["stack"][0]["kind"] == "java"]
     ((pid, _),) = Counter(sample["pid"] for sample in samples).most_common(1)
     return [sample for sample in samples if sample["pid"] == pid]
 

@@ -263,7 +263,9 @@ def test_metrics_agree_with_status_whoever_else_is_connected(record, puppet):
     silent = [socket.create_connection(("127.0.0.1", port)) for _ in range(40)]
     found = metrics(port)
     assert found["perfmapd_samples_total",] == status["samples"] > 20
-    assert {key[1] for key in found if key[1:]} == status["lost_by_cause"].keys()
+    for name, field in ("lost", "lost_by_cause"), ("lost_java_stacks", "lost_java_stacks"):
+        causes = {key[1] for key in found if key[0] == f"perfmapd_{name}_total"}
+        assert causes == status[field].keys()
     assert 0 < found["perfmapd_disk_bytes",] < found["perfmapd_disk_limit_bytes",]
     assert found["perfmapd_cpu_seconds_total",] > 0 == found["perfmapd_paused",]
     assert found["perfmapd_lag_seconds",] >= 0

@@ -142,7 +142,11 @@ def test_a_restart_shows_the_gap(record, busy):
     [
         (["before('recorder.recorder.Recorder.run', hang)"], "no maps to name them by"),
         (
-            [SHORTEN_SEGMENTS, "before('recorder.binaries.capture.BinaryCapture.wait', hang)"],
+            [
+                SHORTEN_SEGMENTS,
+                "replace('recorder.naming.Naming.meet_runtimes', lambda _: None)",
+                "before('recorder.binaries.capture.BinaryCapture.wait', hang)",
+            ],
             "have no names",
         ),
     ],

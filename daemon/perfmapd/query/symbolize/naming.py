@@ -41,7 +41,7 @@ _KERNEL, _NAMED = FrameKind.KERNEL, FrameKind.NAMED
 _NO_JIT_SYMBOL = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is ambiguous"
 _OVERWRITTEN = "the file was written to while it was mapped"
-_STALE = "other code than was named there may have been there at that time"
+_STALE = "the code there may have been replaced between that time and its naming"
 _UNREAD = "its perf map or jitdump has not been read as far as that time"
 
 
