@@ -3,7 +3,7 @@
 from collections import Counter
 
 from cpython import held
-from harness import BIN, PROGRAMS, require
+from harness import BIN, PROGRAMS, require, rows_of
 
 VERSIONS, UNKNOWN_VERSION = ("17", "21", "25"), "23"
 SOURCES = PROGRAMS / "java"
@@ -41,7 +41,7 @@ def _fits(frames, truth, start):
 
 def verdict(sample, truth):
     """Gives "whole", "truncated", "unnamed" if a method has no name, or "wrong"."""
-    if not all(name for name, _ in java_frames(sample)):
+    if any(f["kind"] in ("java", "jit") and not f["symbol"] for f in sample["stack"]):
         named = {name for name, _ in _own([frame for frame in java_frames(sample) if frame[0]])}
         is_right = named <= {name for stack in truth["stacks"] for name, _ in stack}
         return "unnamed" if is_right else "wrong"
@@ -63,3 +63,11 @@ def assert_whole(samples, truths, least=50, share=0.95):
     assert overall["whole"] >= share * overall.total(), verdicts
     for counts in verdicts.values():
         assert counts["whole"] >= max(least, (share - 0.15) * counts.total()), verdicts
+
+
+def play_scenes(process, recorder):
+    """Plays the scenes between two of "wait", and returns their truths. The JVM is still there."""
+    assert process.stdout.readline() == "{}\n"
+    recorder.begun().ask("report")  # which waits for the binaries
+    print(end="x", file=process.stdin, flush=True)
+    return rows_of("".join(iter(process.stdout.readline, "{}\n")))

@@ -66,12 +66,9 @@ def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, h
         assert named > 0.8 * counts.total() > 300
         assert "perf-map" not in {s["source"] for s in samples if s["stack"][0]["kind"] == "java"}
     # The test is worth something only if plug-ins did take each other's place.
-    own = (s for s in samples if s["comm"].startswith("Gen") and s["path"] == "")
-    tenants = {
-        (int(s["ip"], 16) >> 7, s["comm"])
-        for s in own
-        if s["source"] != "jvm" or "Gen" in s["symbol"]
-    }
+    generated = (s for s in samples if s["stack"][0]["kind"] in ("java", "jit"))
+    own = (s for s in generated if s["comm"].startswith("Gen") and "Gen" in (s["symbol"] or "Gen"))
+    tenants = {(int(sample["ip"], 16) >> 9, sample["comm"]) for sample in own}
     assert len({place for place, _ in tenants}) < len(tenants)
 
 

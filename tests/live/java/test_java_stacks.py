@@ -17,7 +17,7 @@ from harness import (
     in_own_pid_namespace,
     rows_of,
 )
-from hotspot import USUAL_SCENES, VERSIONS, assert_whole, java_frames, tool, verdict
+from hotspot import USUAL_SCENES, VERSIONS, assert_whole, java_frames, play_scenes, tool, verdict
 
 
 @pytest.fixture
@@ -25,10 +25,7 @@ def play(record, classes):
     def play(version, seconds, *scenes, options=(), flags=()):
         java = tool(version), *options, *classes, "Scenes", seconds
         run = record("--freq", 999, *flags, "--", *java, "wait", *scenes, "wait", **PIPES)
-        assert run.process.stdout.readline() == "{}\n"
-        run.begun().ask("report")  # which waits for the binaries
-        print(end="x", file=run.process.stdin, flush=True)
-        truths = rows_of("".join(iter(run.process.stdout.readline, "{}\n")))
+        truths = play_scenes(run.process, run)
         samples = run.ask("samples", "--lines")
         run.process.communicate()
         return run.wait(), samples, truths

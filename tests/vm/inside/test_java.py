@@ -2,9 +2,8 @@
 
 import pytest
 
-from cpython import let_play
 from harness import PIPES, output
-from hotspot import USUAL_SCENES, assert_whole
+from hotspot import USUAL_SCENES, assert_whole, play_scenes
 from vm.guest import PROGRAMS, ask, status_of
 
 NEWER = "/opt/debian-13"
@@ -23,8 +22,8 @@ def test_each_scene_has_its_whole_stack(machine, newer_root, spawn, version):
     root = "/" if version == 17 else newer_root
     home = output("chroot", root, "sh", "-c", f"echo /usr/lib/jvm/java-{version}-*").strip()
     java = "chroot", root, f"{home}/bin/java", "-cp", PROGRAMS / "classes"
-    process = spawn(*java, "Scenes", 4, "wait", *USUAL_SCENES, **PIPES)
-    truths = let_play(process, machine)
+    process = spawn(*java, "Scenes", 4, "wait", *USUAL_SCENES, "wait", **PIPES)
+    truths = play_scenes(process, machine)
     samples = ask(machine.socket, "samples", pids=[process.pid], lines=True)
     assert_whole(samples, truths, least=20, share=0.85)
     assert status_of(machine.socket)["java_stacks"] > 500
