@@ -11,6 +11,7 @@
 #define STEADILY 0x80
 #define SPOT_BITS 12
 #define STRETCH_BITS 16
+#define JVM_STRETCH_BITS 24  // its own code is named with no search
 #define SHORTEST_NS (10 * MS)
 #define STEADY_NS (50 * MS)
 #define LONGEST_NS (60000 * MS)
@@ -128,16 +129,16 @@ void notices_take_event(struct notices *notices, struct pm_entry entry, const ch
     }
 }
 
-bool notices_take_sample(struct notices *notices, const struct pm_sample *sample) {
+bool notices_take_sample(struct notices *notices, const struct pm_sample *sample, bool is_of_jvm) {
     uint8_t round = round_of(notices, sample->pid);
     if (!round)
         return false;
     uint64_t address = user_ip_of(sample);
     if (!address)
         return true;
+    uint64_t stretch = address >> (is_of_jvm ? JVM_STRETCH_BITS : STRETCH_BITS);
     uint64_t key =
-        ((address >> STRETCH_BITS) ^ (uint64_t)sample->pid << 34 ^ (uint64_t)round << 56) *
-        0x9e3779b97f4a7c15;
+        (stretch ^ (uint64_t)sample->pid << 34 ^ (uint64_t)round << 56) * 0x9e3779b97f4a7c15;
     struct spot *spot = &notices->spots[key >> (64 - SPOT_BITS)];
     if (spot->key == key && sample->time_ns < spot->due_ns)
         return true;

@@ -37,7 +37,7 @@ void notices_take_event(struct notices *notices, struct pm_entry entry, const ch
                         size_t size);
 // Makes a notice of where a sample was, if one is due. Returns whether pm_drain_spot has asked
 // about its process.
-bool notices_take_sample(struct notices *notices, const struct pm_sample *sample);
+bool notices_take_sample(struct notices *notices, const struct pm_sample *sample, bool is_of_jvm);
 // As pm_drain_take_notices.
 size_t notices_hand_over(struct notices *notices, int channel, uint8_t *to, size_t room);
 void notices_deinit(struct notices *notices);

@@ -101,7 +101,7 @@ static bool give_callers(struct sink *sink, struct pm_sample *sample, struct use
         weave(&unwinder->weaver, sample, stack, (struct frame_bounds){0},
               code_maps_so_far(&unwinder->maps, sample->pid));
     take_untold_functions(sink, now_ns);
-    if (unwinder->awaits_jvm)  // so that the next samples are not left to lie in their rings
+    if (unwinder->jvm_due_ns)  // so that the next samples are not left to lie in their rings
         sink->active_ns = now_ns;
     return has_callers;
 }
@@ -133,11 +133,12 @@ static void take_sample(struct sink *sink, const struct ring *ring,
 
     if (event->fields & PM_SWITCHES)
         unsampled_see_sample(&sink->unsampled, &sample);
-    if (notices_take_sample(&sink->notices, &sample))
+    const struct buffer *message = ring->message_tid == sample.tid ? &ring->message : NULL;
+    bool is_of_jvm = message && java_message_in(message->bytes, message->size);
+    if (notices_take_sample(&sink->notices, &sample, is_of_jvm))
         sink->active_ns = sample.time_ns;
     if (sample.is_data && (event->fields & PM_PHYSICAL))
         hot_pages_add(&sink->hot_pages, &sample);
-    const struct buffer *message = ring->message_tid == sample.tid ? &ring->message : NULL;
     if (give_callers(sink, &sample, &state, message, sample.time_ns)) {
         output_add_sample(&sink->output, &sample);
     } else {

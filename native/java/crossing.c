@@ -1,6 +1,10 @@
 #include "java/crossing.h"
 
+#include "base/clock.h"
 #include "unwind/host.h"
+
+#define LEAST_PATIENCE_NS (50 * MS)
+#define CALM_FOR_PATIENCE 200
 
 // Of an interpreted frame, in words below its frame pointer.
 enum { SENDER_SLOT = 1, METHOD_SLOT = 3, X86_BYTECODE_SLOT = 8, ARM64_BYTECODE_SLOT = 9 };
@@ -323,6 +327,13 @@ void java_name(struct crossing *c, uint64_t pc, bool is_return, struct buffer *c
     const struct pm_java_site *site = site_of_pc(c, pc, is_return);
     fall_short(c, site->shortfall);
     add_frames(c, frames_at(site), site->count, callers);
+}
+
+uint64_t java_due_ns(const struct crossing *c) {
+    uint64_t time_ns = c->sample->time_ns;
+    bool is_calm = c->jvm && c->jvm->calm_ns && c->jvm->calm_ns < time_ns;
+    uint64_t patience_ns = is_calm ? (time_ns - c->jvm->calm_ns) / CALM_FOR_PATIENCE : 0;
+    return time_ns + (patience_ns > LEAST_PATIENCE_NS ? patience_ns : LEAST_PATIENCE_NS);
 }
 
 void java_count(const struct crossing *c, int ending) {

@@ -49,6 +49,10 @@ static inline bool java_is_awaited(const struct crossing *crossing) {
     return crossing->lacks_answer || crossing->lacks_look;
 }
 
+// Gives when the JVM should be asked what a walk awaits. Large batches are cheaper, but one that is
+// waiting when code is freed, or the JVM ends, may be lost. So a calm JVM is asked later.
+uint64_t java_due_ns(const struct crossing *crossing);
+
 // Gives the rule for a pc in generated code, or NULL if that is not known yet. It is
 // RULE_OF_RUNTIME where `java_cross` is to take the step, and RULE_GENERATED where the code is not
 // a JVM's.

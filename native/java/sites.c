@@ -89,8 +89,10 @@ void java_sites_tell_look(struct java_sites *sites, uint32_t number,
         jvm->failed_until_ns = look->time_ns;
         return;
     }
-    if (look->epoch != jvm->look.epoch)
+    if (look->epoch != jvm->look.epoch) {
         jvm->lasted_ns[jvm->generation++ % RECALLED_EPOCHS] = jvm->look.time_ns;
+        jvm->calm_ns = look->time_ns;
+    }
     jvm->look = *look;
 }
 

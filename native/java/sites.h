@@ -12,6 +12,7 @@ struct jvm {
     uint32_t generation;                  // of its answers, which goes up with its epoch
     uint64_t lasted_ns[RECALLED_EPOCHS];  // by generation: the last look at each earlier epoch
     struct pm_java_look look;             // the latest that succeeded
+    uint64_t calm_ns;                     // the first look at this epoch
     uint64_t failed_until_ns;
     uint8_t failure;  // a shortfall
     bool is_asked;    // to be looked at

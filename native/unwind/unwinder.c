@@ -8,7 +8,6 @@
 
 #define BATCH_BYTES (1 << 20)
 #define BATCH_NS (800 * MS)
-#define JVM_BATCH_NS (50 * MS)
 #define URGENT_BATCH_NS (20 * MS)
 #define YOUNG_CODE_NS (10000 * MS)
 #define MAX_TRIES 256
@@ -97,6 +96,14 @@ static void name_if_generated(struct search *search, uint64_t pc, bool is_return
         java_name(&search->crossing, pc, is_return, &search->unwinder->callers);
 }
 
+static void note_awaited_jvm(struct unwinder *unwinder, const struct crossing *crossing) {
+    if (!java_is_awaited(crossing))
+        return;
+    uint64_t due_ns = java_due_ns(crossing);
+    if (!unwinder->jvm_due_ns || due_ns < unwinder->jvm_due_ns)
+        unwinder->jvm_due_ns = due_ns;
+}
+
 // Does as `unwind` does where stacks are not walked: it only adds a JVM's names to the chain.
 static bool name_chain(struct search *search, struct pm_sample *sample,
                        const struct runtime_stack *stack) {
@@ -112,7 +119,7 @@ static bool name_chain(struct search *search, struct pm_sample *sample,
         if (search->map && frame.kind == FRAME_USER)
             name_if_generated(search, frame.address, frame.is_return);
     }
-    unwinder->awaits_jvm |= java_is_awaited(&search->crossing);
+    note_awaited_jvm(unwinder, &search->crossing);
     if (callers->failed || java_is_awaited(&search->crossing))
         return false;
     java_count(&search->crossing, PM_ENDS_FALLBACK);
@@ -165,7 +172,7 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
     buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
     if (!ending && state->has_stamp)  // the JVM may not wait for what else is awaited
         java_ask_ahead(&search.crossing);
-    unwinder->awaits_jvm |= java_is_awaited(&search.crossing);
+    note_awaited_jvm(unwinder, &search.crossing);
     if (!ending || callers->failed || java_is_awaited(&search.crossing))
         return false;
     java_count(&search.crossing, ending);
@@ -295,7 +302,8 @@ const struct pm_sample *unwinder_next(struct unwinder *unwinder, uint64_t overdu
         if (unwinder->peak_bytes > 4 * BATCH_BYTES)
             malloc_trim(0);
         unwinder->peak_bytes = 0;
-        unwinder->is_due = unwinder->is_urgent = unwinder->awaits_jvm = false;
+        unwinder->is_due = unwinder->is_urgent = false;
+        unwinder->jvm_due_ns = 0;
         return NULL;
     }
     if (waiter->job && waiter->sample.time_ns >= overdue_ns &&
@@ -328,8 +336,9 @@ uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder) {
         return UINT64_MAX;
     if (unwinder->waiting_bytes >= BATCH_BYTES || unwinder->is_due)
         return 0;
-    uint64_t patience_ns = unwinder->awaits_jvm ? JVM_BATCH_NS : BATCH_NS;
-    return unwinder->first->sample.time_ns + (unwinder->is_urgent ? URGENT_BATCH_NS : patience_ns);
+    uint64_t patience_ns = unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS;
+    uint64_t due_ns = unwinder->first->sample.time_ns + patience_ns;
+    return unwinder->jvm_due_ns && unwinder->jvm_due_ns < due_ns ? unwinder->jvm_due_ns : due_ns;
 }
 
 void unwinder_deinit(struct unwinder *unwinder) {

@@ -23,10 +23,10 @@ struct unwinder {
 
     struct waiter *first, *last, *spent;
     uint64_t waiting, waiting_data, waiting_bytes, peak_bytes;
-    bool must_hurry;  // the owner sets this, while samples are to be stored as they come
-    bool is_due;      // the owner sets this, for what waits to be asked about at once
-    bool is_urgent;   // a sample waits for the code of a process that may soon be gone
-    bool awaits_jvm;  // or for a JVM, which may soon free what the sample ran
+    bool must_hurry;      // the owner sets this, while samples are to be stored as they come
+    bool is_due;          // the owner sets this, for what waits to be asked about at once
+    bool is_urgent;       // a sample waits for the code of a process that may soon be gone
+    uint64_t jvm_due_ns;  // when to ask, if a sample waits for a JVM; or 0
     struct pm_stack_counts counts;
 };
 
