@@ -41,6 +41,8 @@ def _fits(frames, truth, start):
 
 def verdict(sample, truth):
     """Gives "whole", "truncated", "unnamed" if a method has no name, or "wrong"."""
+    if sample["truncated"] and sample["stack"] and not sample["stack"][-1]["symbol"]:
+        sample = sample | {"stack": sample["stack"][:-1]}  # its method may be beyond the copy
     if any(f["kind"] in ("java", "jit") and not f["symbol"] for f in sample["stack"]):
         named = {name for name, _ in _own([frame for frame in java_frames(sample) if frame[0]])}
         is_right = named <= {name for stack in truth["stacks"] for name, _ in stack}

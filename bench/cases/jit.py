@@ -117,7 +117,7 @@ def intake(runs: int) -> None:
 def _our_leaves(play: Command) -> Iterator[Leaf]:
     output(*RECORD, 2999, *play)
     for sample in rows("state", "samples"):
-        if sample["path"] == "":
+        if sample["path"] == "" or sample["stack"][0]["kind"] == "java":
             yield sample["pid"], sample["symbol"] is not None
 
 

@@ -14,7 +14,9 @@ def java_names(stack):
 
 @pytest.fixture(params=["17", "25"])
 def jvm(request, spawn, classes, tmp_path):
-    java = "prlimit", "--core=0", tool(request.param), "-Xint", *classes, "Deeds"
+    # A JVM that has crashed can be gone in 10 ms, and none of this one's methods is yet known.
+    options = "-Xint", "-XX:OnError=sleep 0.5", *classes
+    java = "prlimit", "--core=0", tool(request.param), *options, "Deeds"
     return Puppet(spawn(*java, cwd=tmp_path, **PIPES))
 
 
