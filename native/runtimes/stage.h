@@ -1,5 +1,5 @@
-// The stage that pairs each sample with what BPF has read of its runtime. All zeros
-// is one that is off.
+// The stage that pairs each sample with what BPF has read of its runtime. All zeros is one that is
+// off.
 #pragma once
 
 #include "perf/ring.h"

@@ -115,10 +115,10 @@ class Inspector:
             self._waiting.setdefault(region[:2], now_ns + _FILLING_NS * bool(region.perms & WRITE))
         self._regions = {region[:2] for region in regions}
         self._unscanned &= self._regions
-        for sample in samples:
-            if finder.regions(sample.address, sample.address + 1):
-                self._stillness.on_running(self._program, sample.address, self._memory)
-        sampled = [region for s in samples for region in finder.regions(s.address, s.address + 1)]
+        hits = [(s, region) for s in samples for region in finder.regions(s.address, s.address + 1)]
+        for sample, _ in hits:
+            self._stillness.on_running(self._program, sample.address, self._memory)
+        sampled = [region for _, region in hits]
         for span, due_ns in list(self._waiting.items()):
             is_running = any(region.start < span[1] and span[0] < region.end for region in sampled)
             if is_asked or is_running or due_ns <= now_ns:
@@ -129,9 +129,8 @@ class Inspector:
         for region in islice(due, _MAX_SCANS):
             self._unscanned.remove(region[:2])
             self._scan(region)
-        for sample in samples:
-            for region in finder.regions(sample.address, sample.address + 1):
-                self._follow(sample, region)
+        for sample, region in hits:
+            self._follow(sample, region)
         self.needs_steady_watch = len(self._findings) > 0 and any(
             region.perms & (WRITE | SHARED) and self._findings.within(*region[:2])
             for region in regions

@@ -62,7 +62,7 @@ class Reclaiming:
         self._may_gain_perf_data = True
         self.epoch = time.monotonic_ns()  # so that none is that of an earlier worker
         # A JVM that has never collected has always been calm.
-        stamp = self._stamp()
+        stamp = self._stamp(self.counters)
         has_collected = layout.memory.int32(_counters_of_any_collection(layout)[0])
         self.latest = Reading(0 if has_collected else stamp, 0)
         self.uncollected_ns = self.unswept_ns = 0  # since when
@@ -77,8 +77,8 @@ class Reclaiming:
     def is_settled(self) -> bool:
         return not self._unsettled_ns
 
-    def _stamp(self) -> int:
-        return sum(map(self._layout.memory.word, self.counters)) % (1 << 64)
+    def _stamp(self, counters: list[int]) -> int:
+        return sum(map(self._layout.memory.word, counters)) % (1 << 64)
 
     def _swept_ns(self) -> int:
         with suppress(OSError, ValueError, IndexError):  # it has ended, with its JVM
@@ -89,7 +89,7 @@ class Reclaiming:
 
     def check(self) -> bool:
         """Returns whether a new epoch has begun since the last call."""
-        reading, now_ns = Reading(self._stamp(), self._swept_ns()), time.monotonic_ns()
+        reading, now_ns = Reading(self._stamp(self.counters), self._swept_ns()), time.monotonic_ns()
         if reading.stamp != self.latest.stamp:
             self.uncollected_ns = self._unsettled_ns = now_ns
         if reading.swept_ns != self.latest.swept_ns:
@@ -107,6 +107,6 @@ class Reclaiming:
         if start and self._layout.read("PerfDataPrologue", start)["accessible"]:
             self._may_gain_perf_data = False
             if counters := _counters_in_perf_data(self._layout):
-                stamp = sum(map(self._layout.memory.word, counters)) % (1 << 64)
+                stamp = self._stamp(counters)
                 self.check()  # by the wider ones, up to after that reading
                 self.counters, self.latest = counters, self.latest._replace(stamp=stamp)
