@@ -116,8 +116,9 @@ void java_ask_ahead(struct crossing *c) {
         // A callee mostly saves the frame pointer just below its return address.
         uint64_t frame = word_at(c->state, at - 8) - c->state->registers[machine.sp];
         uint64_t method = word_at(c->state, frame - 8 * METHOD_SLOT);
+        struct pm_java_request guess = {method, c->jvm->number, PM_JAVA_METHOD};
         if (site && site->step == PM_JAVA_INTERPRETED && frame > at && method)
-            site_at(c, method, PM_JAVA_METHOD);
+            java_sites_find(&c->stage->sites, guess, 0);
     }
 }
 
@@ -181,6 +182,9 @@ static bool add_method(struct crossing *c, const struct pm_java_site *site, uint
         fall_short(c, method->shortfall ?: PM_HALF_BUILT);
         return method->shortfall != PM_HALF_BUILT;
     }
+    // A freed method reads as a live one does. This one ran in the epoch, before it was read.
+    if (c->is_stamped || c->sample->time_ns >= c->jvm->calm_ns)
+        java_sites_keep_for_epoch(method);
     struct pm_java_frame frame = {frames_at(method)->key, PM_BEFORE_FIRST_LINE};
     if (!(site->flags & PM_JAVA_IS_AT_ENTRY))
         frame.offset = offset_in(method, bytecodes[0], bytecodes[1]);

@@ -61,6 +61,10 @@ const struct pm_java_site *java_sites_recall(struct java_sites *sites,
     return NULL;
 }
 
+void java_sites_keep_for_epoch(const struct pm_java_site *site) {
+    ((struct pm_java_site *)site)->until_ns = UINT64_MAX;  // it lies in our own buffer
+}
+
 void java_sites_ask_for_look(struct java_sites *sites, struct jvm *jvm) {
     struct pm_java_request request = {.jvm = jvm->number, .subject = PM_JAVA_PRESENT};
     if (!jvm->is_asked)

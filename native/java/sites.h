@@ -38,6 +38,8 @@ const struct pm_java_site *java_sites_find(struct java_sites *sites, struct pm_j
 // Returns an answer from an earlier epoch that held at a time, or NULL. It asks nothing.
 const struct pm_java_site *java_sites_recall(struct java_sites *sites,
                                              struct pm_java_request request, uint64_t time_ns);
+// Has an answer no longer run out.
+void java_sites_keep_for_epoch(const struct pm_java_site *site);
 // Returns a JVM by its number, or NULL if it has been dropped.
 struct jvm *java_sites_jvm(struct java_sites *sites, uint64_t number);
 void java_sites_ask_for_look(struct java_sites *sites, struct jvm *jvm);

@@ -11,6 +11,7 @@ from harness import PIPES, output
 from hotspot import VERSIONS, tool
 from perfmapd.native._c import lib
 from perfmapd.native.runtimes.java import Question, descriptions_of
+from perfmapd.runtimes.java.blobs import CompiledMethod
 from perfmapd.runtimes.java.jvm import Jvm, UnknownVersionError
 from perfmapd.runtimes.java.layout import SYMBOLS
 from perfmapd.runtimes.java.memory import CorruptError, Memory, NotUpError
@@ -44,7 +45,7 @@ def idle_jvm(request, spawn, classes):
     first = next(index for index, row in enumerate(rows) if row[-1].endswith("/libjvm.so"))
     listing = output("nm", "-D", "--defined-only", "--without-symbol-versions", rows[first][-1])
     offsets = {words[2]: int(words[0], 16) for words in map(str.split, listing.splitlines())}
-    code = [span[: 256 << 10] for span, row in zip(spans, rows, strict=True) if row[1] == "rwxp"]
+    code = [span[: 512 << 10] for span, row in zip(spans, rows, strict=True) if row[1] == "rwxp"]
     with open(f"/proc/{jvm.pid}/mem", "rb") as memory:
         yield memory.fileno(), {name: spans[first].start + offsets[name] for name in SYMBOLS}, code
 
@@ -79,3 +80,26 @@ def test_damage_to_the_tables_is_refused_with_a_reason(idle_jvm):
         except (CorruptError, NotUpError, UnknownVersionError):
             outcomes["refused"] += 1
     assert min(outcomes["read"], outcomes["refused"]) >= 5
+
+
+class ReloadedMemory(Memory):
+    """Shows another class in the place of one, as when it is loaded into memory that was freed."""
+
+    name = b"Scenes"
+
+    def read(self, address, size):
+        return super().read(address, size).replace(b"Scenes", self.name)
+
+
+def test_a_method_that_may_have_been_freed_is_not_remembered(idle_jvm):
+    fd, symbols, code = idle_jvm
+    finder = Jvm(Memory(fd), symbols)
+    blobs = (finder._code.blob_at(at) for span in code for at in span[::64])
+    methods = {blob.method for blob in blobs if isinstance(blob, CompiledMethod)}
+    address = next(m for m in methods if b"Scenes.count" in finder._methods.at(m).function[1])
+
+    jvm = Jvm(memory := ReloadedMemory(fd), symbols)
+    for memory.name in b"Scenes", b"Others":
+        look, (site,) = jvm.look([Question(address, 1, lib.PM_JAVA_METHOD)])
+        assert memory.name + b".count" in descriptions_of([site])
+        assert site.until_ns == look.time_ns

@@ -81,6 +81,7 @@ class Jvm:
                 self._epoch = reclaiming.epoch
                 self._code.forget()
                 self._methods.forget()
+            self._methods.begin_look()
             sites = [self._site(question, time_ns) for question in questions]
             if not (sites and reclaiming.check()):
                 break
@@ -102,13 +103,16 @@ class Jvm:
         address = question.address
         try:
             if question.is_of_method:
-                method = self._methods.at(address)
-                since_ns = self._methods.since_ns(address)
-                return Site(UNKNOWN, ((method.function, 0),), since_ns, bytecodes=method.bytecodes)
+                return self._site_of_method(address, now_ns)
             return self._site_of_code(address, question.is_return, now_ns)
         except CorruptError:
             is_explained = self.reclaiming.calm_ns + _UNSWEPT_NS > now_ns
             return _unread(Shortfall.REPLACED if is_explained else Shortfall.HALF_BUILT, now_ns)
+
+    def _site_of_method(self, address: int, now_ns: int) -> Site:
+        """It holds only up to now, unless the unwinder finds that the method was in use."""
+        method, since_ns = self._methods.glimpse(address), self._methods.since_ns(address)
+        return Site(UNKNOWN, ((method.function, 0),), since_ns, now_ns, method.bytecodes)
 
     def _site_of_code(self, pc: int, is_return: bool, now_ns: int) -> Site:
         if pc - is_return in self._interpreter.addresses:

@@ -36,17 +36,28 @@ class _Witness(NamedTuple):
 
 
 class Methods:
-    """One JVM's. What it has read is kept until `forget`."""
+    """One JVM's. A method that has been freed reads as before, until another takes its place."""
 
     def __init__(self, layout: Layout, version: int, reclaiming: Reclaiming) -> None:
         self._layout, self._version, self._reclaiming = layout, version, reclaiming
         self._methods: dict[int, Method] = {}
+        self._glimpsed: dict[int, Method] = {}
         self._witnesses: dict[int, _Witness | None] = {}  # None where loaders have come and gone
 
     def forget(self) -> None:
         self._methods.clear()
 
+    def begin_look(self) -> None:
+        self._glimpsed.clear()
+
+    def glimpse(self, address: int) -> Method:
+        """Gives what is there during this look, though it may have been freed."""
+        if address not in self._glimpsed:
+            self._glimpsed[address] = self._read(address)
+        return self._glimpsed[address]
+
     def at(self, address: int) -> Method:
+        """Gives one that live code refers to. It is kept until `forget`."""
         if address not in self._methods:
             if len(self._methods) >= _MOST_METHODS:
                 self._methods.clear()
@@ -55,13 +66,13 @@ class Methods:
 
     def since_ns(self, address: int) -> int:
         """Gives the time from which no other method can have been at an address."""
-        method, uncollected_ns = self.at(address), self._reclaiming.uncollected_ns
+        method, uncollected_ns = self.glimpse(address), self._reclaiming.uncollected_ns
         if len(self._witnesses) >= _MOST_METHODS:
             self._witnesses.clear()
         first = _Witness(address, method, time.monotonic_ns())
         if witness := self._witnesses.setdefault(method.loader, first):
             with suppress(CorruptError):
-                if self.at(witness.address) == witness.method:
+                if self.glimpse(witness.address) == witness.method:
                     return min(witness.since_ns, uncollected_ns)
             self._witnesses[method.loader] = None
         return uncollected_ns
