@@ -117,6 +117,7 @@ def map_written_at_exit_about_code_that_took_anothers_place():
     put(at, LOOP + b"\2")
     run(at, "second", 0.3, may_lack=True)
     run(at, "second", backdated=True)
+    rest()  # a sample inside the interval in which the line was written is not backdated
     announce(at, "second")
     os._exit(0)
 
