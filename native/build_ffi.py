@@ -63,8 +63,8 @@ CORE = Module("_ffi", _HEADERS, _FOLDERS, ["zstd", "z"])
 ELF = Module(
     "_elf",
     ["code/api.h", "elf/api.h"],
-    ["code", "elf"],
-    ["dw", "elf", "iberty"] + ["Zydis"] * _has_zydis(),
+    ["code", "elf", "dwarf", "go"],
+    ["dw", "elf", "iberty", "zstd"] + ["Zydis"] * _has_zydis(),
 )
 
 core_builder = CORE.builder()

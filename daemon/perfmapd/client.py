@@ -155,11 +155,12 @@ class Client:
         callers: str | None = None,
         callees: str | None = None,
         frames: str | Iterable[str] | None = None,
+        inline: bool = False,
         **filters: Any,
     ) -> list[ReportRow]:
         """Gives self and total shares, for each event."""
         view = {"by": by, "callers": callers, "callees": callees, "frames": _kinds(frames)}
-        return list(self._rows(REPORT, filters | view))
+        return list(self._rows(REPORT, filters | view | {"inline": inline or None}))
 
     def waits(
         self,

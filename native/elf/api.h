@@ -1,6 +1,6 @@
 // What Python calls in elf/: symbols, source lines and unwind rules from ELF files.
 //
-// This folder parses files that any user may have written. It is a second extension module,
+// This folder, dwarf/ and go/ parse files that any user may have written. They are a second extension module,
 // perfmapd._elf, which only the unprivileged ELF worker loads.
 #pragma once
 
@@ -10,14 +10,23 @@
 
 struct pm_elf;
 
-// Opens a file. Returns NULL if it is no ELF executable, library or object file. The other
-// descriptors may be -1. `mini_debug` is .gnu_debugdata, unpacked, and must outlive the result.
-struct pm_elf *pm_elf_open(int fd, int debug_fd, int shared_debug_fd, char *mini_debug,
-                           size_t mini_size);
+// What else describes a file. Any descriptor may be -1.
+struct pm_debug_files {
+    int own_fd;
+    int shared_fd;  // from dwz
+    int splits_fd;  // an archive of .dwo and .dwp files, as dwarf/split_units.c describes
+    char *mini;     // .gnu_debugdata, unpacked. It must outlive the file
+    size_t mini_size;
+};
+
+// Opens a file. Returns NULL if it is no ELF executable, library or object file.
+struct pm_elf *pm_elf_open(int fd, struct pm_debug_files debug);
 void pm_elf_free(struct pm_elf *elf);
 size_t pm_elf_symbol_count(const struct pm_elf *elf);
 // Turns a file offset into the address that the file states for it. False if it states none.
 bool pm_elf_address(const struct pm_elf *elf, uint64_t offset, uint64_t *address);
+// Finds where the function that holds an address begins, by the unwind table.
+bool pm_elf_function_start(struct pm_elf *elf, uint64_t address, uint64_t *start);
 
 // A function, or a PLT entry with the name of its target. `source` is a static function's file, or
 // NULL.
@@ -57,6 +66,17 @@ struct pm_place {
 // Where in the source an address is: in each inlined function, innermost first, and last in the one
 // that has the symbol. They last until the next call.
 size_t pm_elf_places(struct pm_elf *elf, uint64_t address, const struct pm_place **places);
+// Whether those lack the inlined functions, for want of a .dwo file.
+bool pm_elf_lacks_split_unit(struct pm_elf *elf, uint64_t address);
+
+// A unit whose other half is in a .dwo file. Either text may be NULL.
+struct pm_skeleton {
+    uint64_t id;
+    const char *folder, *file;
+};
+
+// Lists them. They last until the next call.
+size_t pm_elf_skeletons(struct pm_elf *elf, const struct pm_skeleton **found);
 
 // Writes how to unwind from each site, and returns the size. `to` has PM_RULE_SIZE for each.
 enum { PM_RULE_SIZE = 164 };
@@ -68,6 +88,6 @@ size_t pm_generated_rules(int fd, const uint64_t *sites, size_t count, uint8_t *
 
 // PM_EVERYTHING has return types too, and Rust's hashes.
 enum pm_detail { PM_BARE, PM_PARAMETERS, PM_EVERYTHING };
-// Demangles a name, or returns NULL if it is not mangled. The result lasts until the next call.
+// Demangles a name, or returns NULL if libiberty cannot. The result lasts until the next call.
 const char *pm_demangle(const char *name, enum pm_detail detail);
 bool pm_is_deleting_destructor(const char *name);

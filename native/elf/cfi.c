@@ -238,14 +238,15 @@ static Dwarf_CFI *debug_frames(struct pm_elf *file) {
         Elf *both[] = {file->elf, file->debug};
         for (size_t i = 0; i < 2 && !file->frames_dwarf; i++)
             if (has_section(both[i], ".debug_frame") || has_section(both[i], ".zdebug_frame"))
-                file->frames_dwarf = dwarf_begin_elf(both[i], DWARF_C_READ, NULL);
+                file->frames_dwarf = begin_dwarf(file, both[i]);
     }
     return dwarf_getcfi(file->frames_dwarf);
 }
 
 static bool from_tables(struct pm_elf *file, uint64_t address, struct rule *rule) {
     Dwarf_Frame *frame;
-    if (dwarf_cfi_addrframe(file->frames, address, &frame) &&
+    if (dwarf_cfi_addrframe(file->unbolted_frames, address, &frame) &&
+        dwarf_cfi_addrframe(file->frames, address, &frame) &&
         (file->is_go || dwarf_cfi_addrframe(debug_frames(file), address, &frame)))
         return false;
     rule->kind = file->header.e_machine == EM_386 ? convert_i386(file, frame, address)
@@ -302,10 +303,7 @@ size_t pm_elf_rules(struct pm_elf *file, const uint64_t *sites, size_t count, ui
     if (!file->has_sought_frames) {
         file->has_sought_frames = true;
         file->frames = dwarf_getcfi_elf(file->elf);
-        file->is_go =
-            has_section(file->elf, ".go.buildinfo") || has_section(file->elf, ".note.go.buildid");
-        if (file->is_go)
-            find_go_table(file);
+        file->unbolted_frames = file->unbolted ? dwarf_getcfi_elf(file->unbolted) : NULL;
     }
     size_t size = 0;
     for (size_t i = 0; i < count; i++) {

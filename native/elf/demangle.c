@@ -1,5 +1,6 @@
 // Demangles C++ and Rust names, with libiberty.
 #include <stdlib.h>
+#include <string.h>
 #if __has_include(<libiberty/demangle.h>)
 #include <libiberty/demangle.h>
 #else  // as Red Hat ships it
@@ -7,6 +8,9 @@
 #endif
 
 #include "elf/api.h"
+
+// libiberty keeps a name's tree on the stack, and left to itself refuses one of over 1,024 bytes.
+#define LONGEST_NAME 16384
 
 const char *pm_demangle(const char *name, enum pm_detail detail) {
     static const int options[] = {
@@ -16,10 +20,11 @@ const char *pm_demangle(const char *name, enum pm_detail detail) {
     };
     static char *latest;
     free(latest);
-    latest = cplus_demangle(name, DMGL_AUTO | options[detail]);
+    int unlimited = strlen(name) <= LONGEST_NAME ? DMGL_NO_RECURSE_LIMIT : 0;
+    latest = cplus_demangle(name, DMGL_AUTO | unlimited | options[detail]);
     return latest;
 }
 
 bool pm_is_deleting_destructor(const char *name) {
-    return is_gnu_v3_mangled_dtor(name) == gnu_v3_deleting_dtor;
+    return strlen(name) <= LONGEST_NAME && is_gnu_v3_mangled_dtor(name) == gnu_v3_deleting_dtor;
 }

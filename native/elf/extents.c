@@ -3,8 +3,6 @@
 // Such a symbol is hand-written code or a label. Running it up to the next symbol would lend its
 // name to any stripped function in between, as one from a stripped static library. So it also ends
 // wherever the unwind table, or a call from other code, shows that another function begins.
-#include <dwarf.h>
-
 #include "elf/file.h"
 
 #define FARTHEST_CALLER (1 << 16)
@@ -22,48 +20,6 @@ struct guesses {
     struct guess *all;
     size_t count;
 };
-
-// Reads a pointer of an FDE, without its base. Returns false for a form that no compiler writes.
-static bool read_encoded(const uint8_t **at, const uint8_t *end, uint8_t encoding,
-                         size_t pointer_size, uint64_t *to) {
-    uint8_t form = encoding & 7;
-    size_t size = 0;
-    if (form == DW_EH_PE_absptr)
-        size = pointer_size;
-    else if (form == DW_EH_PE_udata4)
-        size = 4;
-    else if (form == DW_EH_PE_udata8)
-        size = 8;
-    if (!size || (size_t)(end - *at) < size)
-        return false;
-    *to = 0;
-    memcpy(to, *at, size);
-    if (size == 4 && (encoding & DW_EH_PE_signed))
-        *to = (uint64_t)(int32_t)*to;
-    *at += size;
-    return true;
-}
-
-// How a CIE's FDEs state their addresses, or DW_EH_PE_omit if that cannot be read.
-static uint8_t fde_encoding(const Dwarf_CIE *cie, size_t pointer_size) {
-    if (*cie->augmentation != 'z')
-        return *cie->augmentation ? DW_EH_PE_omit : DW_EH_PE_absptr;
-    const uint8_t *at = cie->augmentation_data;
-    const uint8_t *end = at + cie->augmentation_data_size;
-    for (const char *letter = cie->augmentation + 1; *letter; letter++) {
-        if (!strchr("LPR", *letter))
-            continue;
-        if (at >= end)
-            return DW_EH_PE_omit;
-        uint8_t encoding = *at++;
-        uint64_t personality;
-        if (*letter == 'R')
-            return encoding;
-        if (*letter == 'P' && !read_encoded(&at, end, encoding, pointer_size, &personality))
-            return DW_EH_PE_omit;
-    }
-    return DW_EH_PE_absptr;
-}
 
 static void apply_fde(struct guesses guesses, uint64_t start, uint64_t end) {
     size_t low = 0;
@@ -88,59 +44,11 @@ static void apply_fde(struct guesses guesses, uint64_t start, uint64_t end) {
     }
 }
 
-static void apply_unwind_table(const struct pm_elf *file, struct guesses guesses) {
-    GElf_Shdr section;
-    Elf_Data *data = elf_getdata(section_named(file->elf, ".eh_frame", &section), NULL);
-    if (!data || !data->d_buf || file->header.e_type == ET_REL)
-        return;
-    const unsigned char *ident = file->header.e_ident;
-    size_t pointer_size = ident[EI_CLASS] == ELFCLASS64 ? 8 : 4;
-    uint8_t encoding = DW_EH_PE_omit;
-    Dwarf_CFI_Entry entry, cie;
-    Dwarf_Off next;
-    Dwarf_Off after_cie;
-    Dwarf_Off known_cie = (Dwarf_Off)-1;
-    for (Dwarf_Off offset = 0; !dwarf_next_cfi(ident, data, true, offset, &next, &entry);
-         offset = next) {
-        if (dwarf_cfi_cie_p(&entry))
-            continue;
-        if (entry.fde.CIE_pointer != known_cie) {
-            known_cie = entry.fde.CIE_pointer;
-            bool is_cie = known_cie < data->d_size &&
-                          !dwarf_next_cfi(ident, data, true, known_cie, &after_cie, &cie) &&
-                          dwarf_cfi_cie_p(&cie);
-            encoding = is_cie ? fde_encoding(&cie.cie, pointer_size) : DW_EH_PE_omit;
-        }
-        const uint8_t *at = entry.fde.start;
-        uint64_t here = section.sh_addr + (uint64_t)(at - (const uint8_t *)data->d_buf);
-        uint64_t start;
-        uint64_t size;
-        if (!read_encoded(&at, entry.fde.end, encoding, pointer_size, &start))
-            continue;
-        if (!read_encoded(&at, entry.fde.end, encoding, pointer_size, &size) || !size)
-            continue;
-        if ((encoding & 0x70) == DW_EH_PE_pcrel)
-            start += here;
-        apply_fde(guesses, start, start + size);
-    }
-}
-
-// The file's bytes from an address on. Lowers `size` to what there is.
-static const uint8_t *code_at(const struct pm_elf *file, uint64_t address, uint64_t *size) {
-    const GElf_Phdr *segments = (const GElf_Phdr *)file->segments.bytes;
-    size_t file_size = 0;
-    const uint8_t *bytes = (const uint8_t *)elf_rawfile(file->elf, &file_size);
-    for (size_t i = 0; bytes && i < file->segments.size / sizeof *segments; i++) {
-        uint64_t into = address - segments[i].p_vaddr;
-        uint64_t offset = segments[i].p_offset + into;
-        if (into >= segments[i].p_filesz || offset >= file_size)
-            continue;
-        if (*size > file_size - offset)
-            *size = file_size - offset;
-        return bytes + offset;
-    }
-    *size = 0;
-    return NULL;
+static void apply_unwind_table(struct pm_elf *file, struct guesses guesses) {
+    const struct buffer *table = fdes_of(file);
+    const struct range *fdes = (const struct range *)table->bytes;
+    for (size_t i = 0; i < table->size / sizeof *fdes; i++)
+        apply_fde(guesses, fdes[i].start, fdes[i].end);
 }
 
 // Where a call, a long jump or a lea at this place leads, or 0. On x86 it may be the middle of some
@@ -172,7 +80,7 @@ static void end_at(struct symbol *symbol, uint64_t address) {
 static void end_at_targets(const struct pm_elf *file, struct symbol *symbol, uint64_t from,
                            uint64_t to) {
     uint64_t size = to - from;
-    const uint8_t *code = code_at(file, from, &size);
+    const uint8_t *code = bytes_from(file, from, &size);
     for (uint64_t at = 0; at < size; at++)
         end_at(symbol, target_of(file, code + at, size - at, from + at));
 }
@@ -181,7 +89,7 @@ static void end_at_targets(const struct pm_elf *file, struct symbol *symbol, uin
 static void end_at_tail_call(const struct pm_elf *file, struct symbol *symbol,
                              const struct symbol *caller) {
     uint64_t size = 2;
-    const uint8_t *code = code_at(file, caller->end - 2, &size);
+    const uint8_t *code = bytes_from(file, caller->end - 2, &size);
     if (!is_arm64(file) && size == 2 && code[0] == 0xeb)
         end_at(symbol, caller->end + (uint64_t)(int8_t)code[1]);
 }

@@ -8,6 +8,9 @@
 #include "elf/api.h"
 #include "unwind/rule.h"
 
+// Where BOLT leaves the unwind table of the functions that it has not moved.
+#define BOLT_FRAMES ".bolt.org.eh_frame"
+
 // Addresses are those that the file states. An object file states none, and its offsets serve.
 struct symbol {
     uint64_t start, end;
@@ -26,25 +29,20 @@ struct range {
     uint64_t reach;  // as a symbol's
 };
 
-// A row of a line table.
-struct row {
-    uint64_t address;
-    uint32_t file, line;
-};
-
-struct sequence {
-    struct range range;
-    size_t first, count;  // its rows
-};
-
 // Go's pclntab.
 struct go_table {
     const uint8_t *bytes;  // NULL if the file has none
-    uint64_t size, text_start;
+    uint64_t size, address;
+    uint64_t texts_end;  // any string that begins before this ends within the table
+    uint64_t text_start;
+    uint64_t gofunc;  // the address that trees of inlined calls count from, or 0
 };
 
 struct pm_elf {
     Elf *elf, *debug, *shared_debug, *mini_debug;  // all but the first may be NULL
+    Elf *splits, *package;  // likewise: an archive of split DWARF, and its .dwp file
+    Elf *unbolted;          // likewise: the file, with BOLT_FRAMES for its unwind table
+    struct buffer owned;    // pointers that are freed with it
     GElf_Ehdr header;
     struct buffer segments;   // GElf_Phdr, the loadable ones
     struct buffer symbols;    // sorted, one for each start
@@ -57,16 +55,19 @@ struct pm_elf {
     uint32_t *name_chains;
     struct buffer found;  // the latest answer that is made of struct pm_symbol
 
-    bool has_sought_dwarf, has_all_sequences;
+    bool has_sought_dwarf, has_all_sequences, has_listed_members;
     Dwarf *dwarf, *shared_dwarf;
     struct buffer units, unit_ranges, code_sections, all_sequences;
-    struct buffer places;  // the latest answer of pm_elf_places
+    struct buffer members;                    // of `splits`
+    void *qualified_names;                    // a tree for tsearch
+    struct buffer places, skeletons, ranges;  // the latest answer of each kind
 
-    bool has_sought_frames, has_sought_debug_frames;
+    bool has_sought_frames, has_sought_debug_frames, has_sought_fdes;
+    struct buffer fdes;  // ranges
     // Go's .debug_frame says nothing of frame pointers or of changing stacks, and is not used.
     bool is_go;
     struct go_table go;
-    Dwarf_CFI *frames;
+    Dwarf_CFI *frames, *unbolted_frames;
     Dwarf *frames_dwarf;
 };
 
@@ -78,6 +79,16 @@ struct site {
 
 static inline bool is_arm64(const struct pm_elf *file) {
     return file->header.e_machine == EM_AARCH64;
+}
+
+static inline size_t pointer_size(const struct pm_elf *file) {
+    return file->header.e_ident[EI_CLASS] == ELFCLASS64 ? 8 : 4;
+}
+
+// Has memory freed with the file, and returns it.
+static inline void *own(struct pm_elf *file, void *memory) {
+    buffer_add(&file->owned, &memory, sizeof memory);
+    return memory;
 }
 
 static inline bool is_plt(const char *section) {
@@ -114,8 +125,19 @@ static inline Elf_Scn *section_named(Elf *elf, const char *sought, GElf_Shdr *he
     return scn;
 }
 
-// symbols.c
+// segments.c
 bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address);
+// The file's bytes from an address on. Lowers `size` to what there is.
+const uint8_t *bytes_from(const struct pm_elf *file, uint64_t address, uint64_t *size);
+// Reads pointers as they are once relocated. Those that the file lacks are 0.
+void read_pointers(const struct pm_elf *file, uint64_t address, uint64_t *to, size_t count);
+// Appends the address of each pointer in writable data that has this value, up to a few dozen.
+void find_pointers_to(const struct pm_elf *file, uint64_t target, struct buffer *addresses);
+
+// fdes.c: the sorted ranges that the unwind table has entries for.
+const struct buffer *fdes_of(struct pm_elf *file);
+
+// symbols.c
 const struct symbol *symbol_at(const struct buffer *symbols, uint64_t address);
 // `known` has the name and what else the table's entry does not say. Its start is what values count
 // from.
@@ -144,21 +166,22 @@ bool is_live_code(const struct pm_elf *file, uint64_t start, uint64_t end);
 #define FOR_HOLDERS(type, item, table, address) \
     for (type *item = NULL; (item = next_holder(table, sizeof *item, address, item));)
 
-// lines.c
+// dwarf/
 void free_units(struct pm_elf *file);
-// line_table.c: appends the sequences of live code, and their rows.
-void read_line_table(const struct pm_elf *file, Dwarf_Die *unit, struct buffer *sequences,
-                     struct buffer *rows);
-const struct row *row_at(const struct buffer *rows, const struct sequence *sequence,
-                         uint64_t address);
+// Opens a file's DWARF, however it is packed. Returns NULL if it has none, or is NULL.
+Dwarf *begin_dwarf(struct pm_elf *file, Elf *elf);
 
 // dynamic.c: for a file with no section headers.
 void add_dynamic_symbols(struct pm_elf *file);
 // plt.c: once the symbols are sorted.
 void add_stubs(struct pm_elf *file);
 
-// go.c
+// go/
 void find_go_table(struct pm_elf *file);
+// Names the functions that no symbol does, once those are sorted.
+void add_go_symbols(struct pm_elf *file);
+// Fills `places`, or returns false and leaves it empty.
+bool add_go_places(struct pm_elf *file, uint64_t address);
 bool from_go_table(const struct pm_elf *file, struct site site, struct rule *rule);
 
 // heuristics.c

@@ -62,8 +62,8 @@ static uint32_t exact_key(const char *name) {
     if (!unversioned)
         abort();
     const char *demangled = pm_demangle(unversioned, PM_BARE);
-    const char *text = demangled ? demangled : unversioned;
-    uint32_t hash = hash_on(FNV_BASIS, text, strlen(text));
+    // What libiberty cannot read is left to another demangler, which the caller has.
+    uint32_t hash = demangled ? hash_on(FNV_BASIS, demangled, strlen(demangled)) : rough_key(name);
     free(unversioned);
     return hash;
 }

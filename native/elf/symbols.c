@@ -189,19 +189,6 @@ size_t pm_elf_symbol_count(const struct pm_elf *file) {
     return file->symbols.size / sizeof(struct symbol);
 }
 
-// Going by the segment that holds this very byte suits every layout: PIE or prelinked, and lld's,
-// whose segments share file pages and each have their own distance between offset and address.
-bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
-    const GElf_Phdr *segments = (const GElf_Phdr *)file->segments.bytes;
-    for (size_t i = 0; i < file->segments.size / sizeof *segments; i++) {
-        if (offset < segments[i].p_offset || offset - segments[i].p_offset >= segments[i].p_filesz)
-            continue;
-        *address = segments[i].p_vaddr + (offset - segments[i].p_offset);
-        return true;
-    }
-    return false;
-}
-
 // The innermost symbol that holds the address.
 const struct symbol *symbol_at(const struct buffer *table, uint64_t address) {
     const struct symbol *symbols = (const struct symbol *)table->bytes;
@@ -218,10 +205,6 @@ const struct symbol *symbol_at(const struct buffer *table, uint64_t address) {
         if (symbols[low].end > address)
             return &symbols[low];
     return NULL;
-}
-
-bool pm_elf_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
-    return stated_address(file, offset, address);
 }
 
 static bool comment_has(Elf *elf, const char *word) {

@@ -80,7 +80,9 @@ int pm_call_tree_cut_threads(struct pm_call_tree *builder, const struct pm_span 
 int pm_call_tree_label_threads(struct pm_call_tree *builder, const uint32_t *labels);
 int pm_call_tree_cut_sites(struct pm_call_tree *builder, const struct pm_span *spans,
                            const uint64_t *cuts);
-int pm_call_tree_label_sites(struct pm_call_tree *builder, const uint32_t *labels);
+// A piece may stand for several frames. Its labels run from its bound to the next, outermost first.
+int pm_call_tree_label_sites(struct pm_call_tree *builder, const uint32_t *bounds,
+                             const uint32_t *labels);
 // Counts the samples of every round so far that had no frame left.
 uint64_t pm_call_tree_frameless(const struct pm_call_tree *builder);
 // Returns an array, and its size in bytes. It lasts until the next call of another kind.

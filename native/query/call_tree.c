@@ -333,7 +333,7 @@ static struct destination follow(struct pm_call_tree *tree, struct destination f
     return (struct destination){number, needs_callee ? from.leaf : number, from.has_sought};
 }
 
-int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) {
+int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *bounds, const uint32_t *labels) {
     size_t route_count = COUNT(tree->routes, struct pm_node);
     buffer_clear(&tree->scratch);
     if (!buffer_reserve(&tree->scratch, (route_count + 1) * sizeof(struct destination)))
@@ -342,7 +342,9 @@ int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *labels) 
     destinations[0] = (struct destination){0};
     for (size_t i = 0; i < route_count; i++) {
         struct pm_node route = ITEMS(tree->routes, struct pm_node)[i];
-        destinations[i + 1] = follow(tree, destinations[route.parent], labels[route.label]);
+        destinations[i + 1] = destinations[route.parent];
+        for (uint32_t at = bounds[route.label]; at < bounds[route.label + 1]; at++)
+            destinations[i + 1] = follow(tree, destinations[i + 1], labels[at]);
     }
     struct pm_stacked *samples = ITEMS(tree->samples, struct pm_stacked);
     size_t kept = 0;

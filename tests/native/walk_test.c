@@ -62,7 +62,7 @@ int main(int argc, char **argv) {
         char **words = argv + 2 + 4 * i;
         files[i] = (struct file){strtoull(words[0], NULL, 16), strtoull(words[1], NULL, 16),
                                  strtoull(words[2], NULL, 16),
-                                 pm_elf_open(open(words[3], O_RDONLY), -1, -1, NULL, 0)};
+                                 pm_elf_open(open(words[3], O_RDONLY), (struct pm_debug_files){-1, -1, -1, NULL, 0})};
     }
     FILE *stacks = fopen(argv[1], "rb");
     static uint8_t stack[1 << 17];

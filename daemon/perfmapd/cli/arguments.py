@@ -114,6 +114,12 @@ def add_lines(parser: ArgumentParser) -> None:
     )
 
 
+def add_inline(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--inline", action="store_true", help="count each inlined function as a frame of its own"
+    )
+
+
 def add_since(add: Callable[..., object], help: str) -> None:
     add("--since", type=_time, metavar="TIME", help=help)
 
@@ -137,3 +143,8 @@ def stack_filters(arguments: Namespace) -> dict[str, Any]:
         chosen["event"] = WALL
     of_waits = {"states": arguments.state, "idle_threads": arguments.idle_threads or None}
     return chosen | of_waits | {"frames": arguments.frames, "under": arguments.under}
+
+
+def tree_view(arguments: Namespace) -> dict[str, Any]:
+    """Gives what `add_stack_filters` and `add_inline` have added."""
+    return stack_filters(arguments) | {"inline": arguments.inline or None}

@@ -5,7 +5,7 @@ runs of a job did the same work, so their costs are compared as they are. Anythi
 stretch of time, and is compared by its cost per second.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, cast
@@ -19,7 +19,7 @@ Scope = Literal["self", "total"]
 
 _MEASURES: tuple[Measure, ...] = ("seconds", "cores", "period", "rate")
 _SCOPES: tuple[Scope, ...] = ("self", "total")
-_KEY_FIELDS = ("symbol", "path", "file", "line", "comm", "cgroup", "unit", "state")
+_KEY_FIELDS = ("symbol", "path", "label", "file", "line", "comm", "cgroup", "unit", "state")
 _TOTALS_FIELDS = [field for field in EventTotals.__annotations__ if field != "event"]
 
 
@@ -88,6 +88,21 @@ def compare(before: list[ReportRow], after: list[ReportRow]) -> list[Difference]
     return sorted(_joined(before, after), key=rank)
 
 
+def rebuilt_paths(before: list[ReportRow], after: list[ReportRow]) -> list[str]:
+    """Lists the stripped binaries whose functions cannot be paired, since their builds differ."""
+    builds: dict[str | None, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for side, rows in enumerate((before, after)):
+        for row in rows:
+            if "build" in row:
+                builds[_short_name(row)][side].add(row["build"])
+    rebuilt = {name for name, (old, new) in builds.items() if old and new and old != new}
+    return sorted({row["path"] or "" for row in before + after if _short_name(row) in rebuilt})
+
+
+def _short_name(row: ReportRow) -> str | None:
+    return binary_of(row["path"] and row["path"].removesuffix(" (deleted)"))
+
+
 def _measure(before: EventTotals, after: EventTotals) -> Measure:
     """Chooses what to rank by. Where time is not known, the events themselves are the cost."""
     is_timed = None not in (before["event_seconds"], after["event_seconds"])
@@ -117,7 +132,16 @@ def _joined(before: list[ReportRow], after: list[ReportRow]) -> Iterator[Differe
 
     def difference_of(row: ReportRow) -> Difference:
         code = row["symbol"], shortened(row["path"]), shortened(row.get("file")), row.get("line")
-        match = code, row.get("comm"), row.get("cgroup"), row.get("unit"), row.get("state")
+        start = row.get("label", "").rpartition("+")[2]
+        match = (
+            code,
+            row.get("build"),
+            start,
+            row.get("comm"),
+            row.get("cgroup"),
+            row.get("unit"),
+            row.get("state"),
+        )
         if match not in joined:
             key = cast(ReportKey, {field: row.get(field) for field in _KEY_FIELDS if field in row})
             joined[match] = Difference(key, Side(before[0]), Side(after[0]), measure)

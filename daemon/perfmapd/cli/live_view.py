@@ -34,7 +34,7 @@ class _Level(NamedTuple):
 
 
 def _identity(row: ReportRow) -> tuple[object, ...]:
-    return row["symbol"], row["path"], row.get("pid"), row.get("comm")
+    return shares.function_of(row), row["path"], row.get("pid"), row.get("comm")
 
 
 class LiveView(App[None]):
@@ -141,9 +141,9 @@ class LiveView(App[None]):
         if "pid" in row:
             view = {"by": "function", "pids": [row["pid"]]}
             self._enter(_Level(f"{row['comm'] or '?'} ({row['pid']})", view))
-        elif row["symbol"]:
-            view = self._levels[-1].view | {"callers": row["symbol"]}
-            self._enter(_Level(f"callers of {row['symbol']}", view))
+        elif function := shares.function_of(row):
+            view = self._levels[-1].view | {"callers": function}
+            self._enter(_Level(f"callers of {function}", view))
 
     def action_ascend(self) -> None:
         if len(self._levels) > 1:

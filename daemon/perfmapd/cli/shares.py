@@ -16,6 +16,11 @@ def binary_of(path: str | None) -> str | None:
     return path if path is None else path.rpartition("/")[2] or "[anonymous]"
 
 
+def function_of(row: ReportKey) -> str | None:
+    """Gives what a row's function goes by, as `--callers` takes it."""
+    return row["symbol"] or row.get("label")
+
+
 def _line(row: ReportKey) -> str | None:
     return f"{row['file'].rpartition('/')[2]}:{row['line'] or '?'}" if row["file"] else None
 
@@ -47,7 +52,7 @@ def key_columns(
 
 
 _BINARY: Column[ReportKey] = Column("BINARY", lambda row: binary_of(row["path"]))
-_FUNCTION: Column[ReportKey] = Column("FUNCTION", lambda row: row["symbol"] or "(no name)")
+_FUNCTION: Column[ReportKey] = Column("FUNCTION", lambda row: function_of(row) or "(no name)")
 
 # What names a row, for each thing that a report can be by.
 BY_CODE: dict[str, list[Column[ReportKey]]] = {

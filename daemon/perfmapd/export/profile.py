@@ -59,9 +59,9 @@ def source_of(frame: CodeRow) -> str | None:
 
 
 def name_of(frame: CodeRow) -> str:
-    """Gives a frame's symbol or, if it has none, its binary in brackets."""
-    if frame["symbol"]:
-        return frame["symbol"]
+    """Gives a frame's symbol, or else its label, or else its binary in brackets."""
+    if name := frame["symbol"] or frame.get("label"):
+        return name
     binary = "[unnamed JIT code]" if frame["kind"] == FrameKind.JIT else binary_of(frame)
     return binary if binary.startswith("[") else f"[{binary}]"
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from perfmapd.kernel import system
 from perfmapd.kernel.system import PAGE_SIZE
-from perfmapd.model.mapping import Mapping
+from perfmapd.model.mapping import SHARED, Mapping
 from perfmapd.open_file import OpenFile
 
 # In the top byte of a page's entry: bit 7 if it is present, bit 6 if it is in swap.
@@ -54,7 +54,7 @@ class ProcessMemory:
         self._files.close()
 
     def add_view(self, mapping: Mapping, file: OpenFile) -> None:
-        """Takes a shared mapping's file, which has the pages that were filled some other way."""
+        """Takes a mapping's file, which has the pages that the process has yet to touch."""
         self._views.append((mapping, self._files.enter_context(file)))
 
     def _view(self, start: int, end: int) -> tuple[Mapping, OpenFile] | None:
@@ -65,10 +65,13 @@ class ProcessMemory:
 
         To read any other page would allocate it, or wait on the process's own fault handler.
         """
+        return (
+            [(start, end)] if start < end and self._view(start, end) else self._present(start, end)
+        )
+
+    def _present(self, start: int, end: int) -> list[tuple[int, int]]:
         if not 0 <= start < end < _LIMIT:
             return []
-        if self._view(start, end):
-            return [(start, end)]
         first, last = start // PAGE_SIZE, (end - 1) // PAGE_SIZE
         entries = os.pread(self._pages, 8 * (last + 1 - first), 8 * first)
         if not entries and not os.pread(self._pages, 8, 0):
@@ -81,11 +84,13 @@ class ProcessMemory:
 
     def read(self, size: int, address: int) -> bytes:
         """Zeros where there is nothing."""
+        data = bytearray(size)
         if view := self._view(address, address + size):
             mapping, file = view
-            return file.read(size, mapping.offset_of(address)).ljust(size, b"\0")
-        data = bytearray(size)
-        for start, end in self.populated(address, address + size):
+            data[:] = file.read(size, mapping.offset_of(address)).ljust(size, b"\0")
+            if mapping.perms & SHARED:
+                return bytes(data)
+        for start, end in self._present(address, address + size):
             count = -1
             with suppress(OSError):  # it has just been unmapped, or is a device's
                 count = os.preadv(

@@ -62,3 +62,17 @@ class JitSymbolTable(NamedTuple):
     unread_ns: int = FOREVER  # some that it made from here on are missing
     flushed_ns: int = FOREVER  # its jitdump's buffer may hold some that it made after this
     checked_ns: int = 0  # its named code was intact then, but for what CHECKS record
+
+
+class Share(NamedTuple):
+    """A program's executable view of shared memory. What it names there is named for all."""
+
+    symbol_table: int
+    object: int  # numbered within the run
+    device: int
+    inode: int
+    start: int
+    end: int
+    offset: int
+    since_ns: int
+    until_ns: int = FOREVER

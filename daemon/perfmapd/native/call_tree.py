@@ -3,6 +3,7 @@
 import struct
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 from perfmapd.native._c import checked, ffi, lib, owned, viewed
@@ -27,6 +28,10 @@ TOTAL = struct.Struct("=2I2Q")
 NODE_BYTES: int = ffi.sizeof("struct pm_node")
 STACKED_BYTES: int = ffi.sizeof("struct pm_stacked")
 _THREAD, _SITE, _PIECE = map(struct.Struct, ("=3I", "=QI2H", "=2Q"))
+
+
+def _numbers(numbers: Iterable[int]) -> Any:
+    return ffi.from_buffer("uint32_t[]", array("I", numbers))
 
 
 class CallTreeBuilder:
@@ -61,7 +66,7 @@ class CallTreeBuilder:
         return self._cut(lib.pm_call_tree_cut_threads, cuts)
 
     def label_threads(self, labels: Iterable[int]) -> None:
-        self._label(lib.pm_call_tree_label_threads, labels)
+        checked(lib.pm_call_tree_label_threads(self._c, _numbers(labels)))
 
     def sites(self) -> list[Site]:
         """Returns the sites of the samples that were not skipped. Only the user's have a pid."""
@@ -70,8 +75,10 @@ class CallTreeBuilder:
     def cut_sites(self, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
         return self._cut(lib.pm_call_tree_cut_sites, cuts)
 
-    def label_sites(self, labels: Iterable[int]) -> None:
-        self._label(lib.pm_call_tree_label_sites, labels)
+    def label_sites(self, labels: Sequence[Sequence[int]]) -> None:
+        """Takes the labels of the frames that each piece stands for, outermost first."""
+        bounds, joined = accumulate(map(len, labels), initial=0), chain.from_iterable(labels)
+        checked(lib.pm_call_tree_label_sites(self._c, _numbers(bounds), _numbers(joined)))
 
     def _cut(self, cut: Any, cuts: Iterable[Sequence[int]]) -> Iterator[tuple[int, int]]:
         """Gives each piece's time, and the index of its key."""
@@ -85,9 +92,6 @@ class CallTreeBuilder:
         c_spans = ffi.from_buffer("struct pm_span[]", spans)
         checked(cut(self._c, c_spans, ffi.from_buffer("uint64_t[]", times)))
         return _PIECE.iter_unpack(self._view(lib.PM_PIECES))
-
-    def _label(self, label: Any, labels: Iterable[int]) -> None:
-        checked(label(self._c, ffi.from_buffer("uint32_t[]", array("I", labels))))
 
     def frameless(self) -> int:
         """Counts the samples of every round so far that were dropped for having no frame left."""

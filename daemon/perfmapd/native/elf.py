@@ -23,3 +23,20 @@ class Symbol(NamedTuple):
     binding: int
     is_alias: bool  # an ifunc, which has its resolver's address, or an old version
     is_stub: bool
+
+
+class Skeleton(NamedTuple):
+    """A compilation unit whose inlined functions are in a .dwo file."""
+
+    id: int
+    folder: str
+    file: str
+
+
+class Answer(NamedTuple):
+    """What the worker knows of one offset."""
+
+    symbol: str | None = None
+    places: tuple[Place, ...] = ()  # innermost first; the last is in `symbol` itself
+    start: int | None = None  # of a function with no name, as the file states it
+    lacks_split_unit: bool = False  # so `places` has no inlined functions

@@ -5,12 +5,12 @@ Importing this loads libdw and libelf, so only the unprivileged ELF worker does.
 
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
 from perfmapd._elf import ffi, lib
-from perfmapd.native.elf import Place, Symbol
+from perfmapd.native.elf import Place, Skeleton, Symbol
 
 
 class Folding(IntEnum):
@@ -33,8 +33,9 @@ def _text(pointer: Any) -> bytes:
     return b"" if pointer == ffi.NULL else bytes(ffi.string(pointer))
 
 
-def demangle(name: bytes, detail: Demangling = Demangling.BARE) -> str:
-    return str(_text(lib.pm_demangle(name, detail)) or name, "utf-8", "backslashreplace")
+def libiberty_demangle(name: bytes, detail: Demangling) -> bytes:
+    """Returns nothing if the name is not mangled, or is too much for the library."""
+    return _text(lib.pm_demangle(name, detail))
 
 
 def is_deleting_destructor(name: bytes) -> bool:
@@ -47,9 +48,10 @@ class ElfSymbols:
     Raises ValueError unless it is an executable, a library or an object file.
     """
 
-    def __init__(self, fd: int, debug_fd: int, shared_debug_fd: int, mini_debug: bytes) -> None:
+    def __init__(self, fd: int, debug_fds: Sequence[int], mini_debug: bytes) -> None:
+        """Takes descriptors in the order of struct pm_debug_files, with -1 for a missing one."""
         self._mini_debug = ffi.new("char[]", mini_debug)
-        elf = lib.pm_elf_open(fd, debug_fd, shared_debug_fd, self._mini_debug, len(mini_debug))
+        elf = lib.pm_elf_open(fd, (*debug_fds, self._mini_debug, len(mini_debug)))
         if elf == ffi.NULL:
             raise ValueError("not an ELF executable or library")
         self._elf = ffi.gc(elf, lib.pm_elf_free)
@@ -63,6 +65,11 @@ class ElfSymbols:
         """Returns the address that the file states for an offset."""
         is_stated = lib.pm_elf_address(self._elf, offset, self._address)
         return int(self._address[0]) if is_stated else None
+
+    def function_start(self, address: int) -> int | None:
+        """Returns where the function that holds an address begins, by the unwind table."""
+        is_found = lib.pm_elf_function_start(self._elf, address, self._address)
+        return int(self._address[0]) if is_found else None
 
     def variable(self, address: int) -> bytes:
         return _text(lib.pm_elf_variable(self._elf, address))
@@ -99,6 +106,18 @@ class ElfSymbols:
         found = ffi.new("struct pm_place **")
         count = lib.pm_elf_places(self._elf, address, found)
         return [_place(found[0][index], describe) for index in range(count)]
+
+    def lacks_split_unit(self, address: int) -> bool:
+        """Says whether `places` has given no inlined functions for want of a .dwo file."""
+        return bool(lib.pm_elf_lacks_split_unit(self._elf, address))
+
+    def skeletons(self) -> list[Skeleton]:
+        found = ffi.new("struct pm_skeleton **")
+        count = lib.pm_elf_skeletons(self._elf, found)
+        return [
+            Skeleton(unit.id, os.fsdecode(_text(unit.folder)), os.fsdecode(_text(unit.file)))
+            for unit in (found[0][0:count] if count else ())
+        ]
 
     def rules(self, sites: list[int]) -> bytes:
         """Returns the unwind rule for each site, in the form that the drain takes."""

@@ -52,6 +52,8 @@ class Context:
     asked_ns: int | None = None  # when that recorder was asked
     binary_store: DebugFileSink | None = None
     viewer: Viewer = field(default_factory=Viewer)
+    # By a binary's short name: the hash of the build whose stripped functions go by that name.
+    labelled: dict[str, str] = field(default_factory=dict)
 
     def take_notes(self) -> list[str]:
         notes = list(dict.fromkeys(self.notes + self.recording.damage))

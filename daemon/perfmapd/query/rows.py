@@ -216,6 +216,7 @@ class FrameRow(NameFields):
     """A frame of a sample's stack."""
 
     kind: str
+    label: NotRequired[str]  # of a stripped function
 
 
 class HistoryRow(ChangeRow):
@@ -370,6 +371,8 @@ class ReportKey(TypedDict):
 
     symbol: str | None
     path: str | None
+    label: NotRequired[str]  # of a stripped function
+    build: NotRequired[str]  # with a label: the SHA-256 of its binary
     file: NotRequired[str | None]
     line: NotRequired[int | None]
     pid: NotRequired[int]
@@ -560,6 +563,7 @@ class CodeRow(TypedDict):
     symbol: str | None
     path: str | None
     kind: str
+    label: NotRequired[str]
     places: NotRequired[list[PlaceRow]]
     address: NotRequired[str]
     module: NotRequired[ModuleRow]

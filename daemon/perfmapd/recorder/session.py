@@ -296,6 +296,7 @@ def _describe(config: Config, sources: Sources, reason: str) -> Setup:
         reports_crashes=probe is not None,
         has_map_stacks=probe is not None and _wants_map_stacks(config),
         wait_source=scanner.source if scanner else None,
+        debug_dirs=tuple(map(os.path.abspath, config.debug_dir)),
         fixed=fixed_fields(system.fixed_mappings()),
     )
     if not (data := plan.data):

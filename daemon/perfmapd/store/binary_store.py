@@ -19,7 +19,7 @@ _NAME = re.compile(r"\d+/[0-9a-f]{64}")
 _LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
 _CHUNK = 1 << 20
 _LEFT_FREE = 256 << 10  # on the disk, for samples
-DEBUG, SHARED_DEBUG = ".debug", ".alt"  # added to a file's name
+DEBUG, SHARED_DEBUG, SPLIT_DEBUG = ".debug", ".alt", ".split"  # added to a file's name
 _DIGEST = ".sha256"  # added to a debug file's name, for the file that holds its hash
 _MAX_REMEMBERED = 4096
 _sound: dict[str, tuple[int, ...]] = {}  # the copies that have been checked, by name
@@ -41,6 +41,11 @@ def _stem(name: str) -> str:
 
 def owner_of(name: str) -> int:
     return int(name.partition("/")[0])
+
+
+def content_of(name: str) -> str:
+    """Returns the hash in a copy's name, which is the same whoever owns it."""
+    return name.partition("/")[2]
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -159,11 +164,16 @@ class BinaryStore:
         return name
 
     def add_beside(self, file: str, suffix: str, debug: OpenFile) -> None:
+        """Keeps a binary's debug file."""
+        found = debug.stat()
+        self.add_chunks_beside(file, suffix, found.st_size, partial(_read, debug, found))
+
+    def add_chunks_beside(self, file: str, suffix: str, size: int, chunks: Chunks) -> None:
         """Keeps a debug file and its hash. The hash goes first, so the file is never without it."""
-        found, owner, name = debug.stat(), owner_of(file), file + suffix
-        if self._claim(name, found.st_size):
+        owner, name = owner_of(file), file + suffix
+        if self._claim(name, size):
             return
-        digest = _digest(_read(debug, found))
+        digest = _digest(chunks())
 
         def name_of_digest(parts: Iterable[bytes]) -> str:
             deque(parts, maxlen=0)
@@ -176,7 +186,7 @@ class BinaryStore:
 
         self._remove(name + _DIGEST)
         self._copy(owner, len(digest), lambda: [digest.encode()], name_of_digest, is_debug=True)
-        self._copy(owner, found.st_size, partial(_read, debug, found), name_of, is_debug=True)
+        self._copy(owner, size, chunks, name_of, is_debug=True)
 
     def _remove(self, name: str) -> None:
         with self._lock:

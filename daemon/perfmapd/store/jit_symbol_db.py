@@ -13,12 +13,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from perfmapd.model.jit_symbols import IMAGES, JitSymbol, JitSymbolTable
+from perfmapd.model.jit_symbols import IMAGES, JitSymbol, JitSymbolTable, Share
 from perfmapd.store import database
 
+SHARES_TABLE = """
+CREATE TABLE IF NOT EXISTS shares (
+    listing INT, object INT, device INT, inode INT, start INT, end INT, offset INT, since_ns INT,
+    until_ns INT
+)"""
 # The SQL keeps the names of format 1: a listing is a symbol table, and an announcement a symbol.
 # A symbol's scale bounds its size, and so how far below an address a search need begin.
-_SCHEMA = """
+_SCHEMA = f"""
 CREATE TABLE listings (
     id INTEGER PRIMARY KEY, pid INT, parent INT, forked_ns INT, since_ns INT, until_ns INT,
     unread_ns INT, flushed_ns INT, checked_ns INT
@@ -32,7 +37,15 @@ CREATE TABLE files (listing INT, file TEXT, PRIMARY KEY (listing, file)) WITHOUT
 CREATE TABLE charges (
     listing INT, owner INT, bytes INT, PRIMARY KEY (listing, owner)
 ) WITHOUT ROWID;
+{SHARES_TABLE};
+CREATE INDEX shares_by_listing ON shares (listing, start);
+CREATE INDEX shares_by_object ON shares (object, listing);
 """
+_ADD_SHARE = "INSERT INTO shares VALUES (?,?,?,?,?,?,?,?,?)"
+_END_SHARES = (
+    "UPDATE shares SET until_ns = ?4 "
+    "WHERE listing = ?1 AND start < ?3 AND end > ?2 AND until_ns > ?4"
+)
 _CHARGE = (
     "INSERT INTO charges VALUES (?,?,?) "
     "ON CONFLICT (listing, owner) DO UPDATE SET bytes = bytes + excluded.bytes"
@@ -58,6 +71,7 @@ class JitSymbolWriter:
         self._values: list[object] = []  # of the rows that wait, end to end
         self._files: set[tuple[int, str]] = set()
         self._charges: Counter[tuple[int, int]] = Counter()  # by symbol table and owner
+        self._share_changes: list[tuple[str, tuple[int, ...]]] = []  # each a statement to run
         self.commits = self._serial = 0
 
     def put(self, symbol_table: JitSymbolTable) -> None:
@@ -87,9 +101,16 @@ class JitSymbolWriter:
                 self._files.add((symbol_table, json.loads(detail)[0]))
         self._serial = serial
 
+    def add_share(self, share: Share) -> None:
+        self._share_changes.append((_ADD_SHARE, tuple(field % 2**63 for field in share)))
+
+    def end_shares(self, symbol_table: int, start: int, end: int, until_ns: int) -> None:
+        """Ends, whole, each of a program's shares that overlaps a range."""
+        self._share_changes.append((_END_SHARES, (symbol_table, start, end, until_ns)))
+
     @property
     def has_news(self) -> bool:
-        return bool(self._values or self._symbol_tables)
+        return bool(self._values or self._symbol_tables or self._share_changes)
 
     @property
     def waiting_bytes(self) -> int:
@@ -111,6 +132,8 @@ class JitSymbolWriter:
             )
             db.executemany("REPLACE INTO files VALUES (?,?)", self._files)
             db.executemany(_CHARGE, ((*key, cost) for key, cost in self._charges.items()))
+            for statement, fields in self._share_changes:
+                db.execute(statement, fields)
             at = 0
             while left := (len(values) - at) // _COLUMNS:
                 # Few lengths of statement, since each is compiled and cached.
@@ -120,6 +143,7 @@ class JitSymbolWriter:
                 db.execute(f"INSERT INTO announcements VALUES {rows}", values[at:end])
                 at = end
         self._symbol_tables.clear()
+        self._share_changes.clear()
         self.discard()
         self.commits += 1
 
@@ -199,6 +223,30 @@ class JitSymbolReader:
         while rows := self._ask(query, line[-1].parent or 0, line[-1].id):
             line.append(_symbol_table(rows[0]))
         return line
+
+    def unread_ns(self, symbol_table: int) -> int:
+        rows = self._ask("SELECT * FROM listings WHERE id = ?", symbol_table)
+        return _symbol_table(rows[0]).unread_ns if rows else 0
+
+    @cached_property
+    def _has_shares(self) -> bool:
+        """Format 1 lacks the table."""
+        return bool(self._ask("SELECT 1 FROM sqlite_master WHERE name = 'shares'"))
+
+    def objects_of(self, symbol_table: int) -> list[tuple[Any, ...]]:
+        """Lists the shared memory of a program: each device, inode, first time and object."""
+        query = (
+            "SELECT device, inode, min(since_ns), object FROM shares WHERE listing = ? GROUP BY 4"
+        )
+        return self._ask(query, symbol_table) if self._has_shares else []
+
+    def sharers_of(self, object: int) -> list[Any]:
+        rows = self._ask("SELECT DISTINCT listing FROM shares WHERE object = ?", object)
+        return [symbol_table for (symbol_table,) in rows]
+
+    def shares_of(self, object: int, symbol_tables: list[int]) -> list[Share]:
+        query = "SELECT * FROM shares WHERE object = ? AND listing = ?"
+        return [Share._make(row) for id in symbol_tables for row in self._ask(query, object, id)]
 
     def has_any(self, symbol_table: int) -> bool:
         return bool(self._search(symbol_table))

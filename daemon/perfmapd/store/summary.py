@@ -76,6 +76,7 @@ class Setup(NamedTuple):
     reports_crashes: bool = False
     has_map_stacks: bool = False
     wait_source: str | None = None  # bpf or switches
+    debug_dirs: Sequence[str] = ()
 
     @property
     def machine(self) -> Machine:
@@ -181,6 +182,7 @@ def _decode_setup(found: dict[str, Any]) -> Setup:
     found["target_kind"] = TargetKind(found["target_kind"])
     found["event_units"] = {event: EventUnit(unit) for event, unit in found["event_units"].items()}
     found["fixed"] = tuple(map(tuple, found.get("fixed", ())))
+    found["debug_dirs"] = tuple(found.get("debug_dirs", ()))
     return Setup(**_only(Setup._fields, found))
 
 

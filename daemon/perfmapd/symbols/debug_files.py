@@ -9,6 +9,7 @@ from typing import NamedTuple
 from perfmapd.symbols.elf_headers import Headers
 
 USUAL_FOLDER = b"/usr/lib/debug"
+_USEFUL_SECTIONS = b".symtab", b".debug_info", b".zdebug_info", b".debug_str", b".gnu_debugdata"
 
 
 class Wanted(NamedTuple):
@@ -21,9 +22,7 @@ class Wanted(NamedTuple):
     def is_met_by(self, fd: int) -> bool:
         with suppress(ValueError, OSError):
             headers = Headers.of_file(fd)
-            if any(
-                map(headers.has, (b".symtab", b".debug_info", b".debug_str", b".gnu_debugdata"))
-            ):
+            if any(map(headers.has, _USEFUL_SECTIONS)):
                 if self.build_id and headers.build_id:
                     return self.build_id == headers.build_id
                 return self.crc is not None and self.crc == _crc(fd)
@@ -37,7 +36,7 @@ def _crc(fd: int) -> int:
     return crc
 
 
-def _by_build_id(build_id: bytes | None, folders: Iterable[bytes]) -> Iterator[bytes]:
+def by_build_id(build_id: bytes | None, folders: Iterable[bytes]) -> Iterator[bytes]:
     for folder in folders if build_id else ():
         digits = (build_id or b"").hex().encode()
         stem = b"%s/.build-id/%s/%s" % (folder, digits[:2], digits[2:])
@@ -49,7 +48,7 @@ def debug_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted | 
     link = headers.debug_link
     if (headers.has(b".symtab") and headers.has(b".debug_info")) or not (headers.build_id or link):
         return None
-    paths = list(_by_build_id(headers.build_id, folders))
+    paths = list(by_build_id(headers.build_id, folders))
     if link and path.startswith(b"/"):
         home = os.path.dirname(path)
         places = [home, home + b"/.debug", *(folder + home for folder in folders), *folders]
@@ -62,4 +61,4 @@ def shared_file(headers: Headers, path: bytes, folders: list[bytes]) -> Wanted |
     if not (link := headers.shared_link):
         return None
     stated = os.path.join(os.path.dirname(path), link[0])
-    return Wanted(link[1], [stated, *_by_build_id(link[1], folders)])
+    return Wanted(link[1], [stated, *by_build_id(link[1], folders)])

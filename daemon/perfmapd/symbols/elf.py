@@ -1,18 +1,27 @@
 """Names and unwind rules from ELF files, asked of the ELF worker."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from perfmapd.native.elf import Place
+from perfmapd.native.elf import Answer, Skeleton
 from perfmapd.workers.asking import Asker, WorkerFailedError
 
 _TIMEOUT_SECONDS = 20.0
 _IDLE_SECONDS = 20
 
-Answer = tuple[str | None, tuple[Place, ...]]
+
+class DebugFds(NamedTuple):
+    """The descriptors of a file's debug files."""
+
+    own: int | None = None
+    shared: int | None = None  # from dwz
+    split: int | None = None  # an archive of .dwo and .dwp files
+
+
+_ALONE = DebugFds()
 
 
 def _answers(rows: Any, count: int) -> list[Answer]:
@@ -20,12 +29,21 @@ def _answers(rows: Any, count: int) -> list[Answer]:
     if len(rows) != count:
         raise ValueError
     return [
-        (
+        Answer(
             str(symbol) if symbol else None,
             tuple((f and str(f), file and str(file), n and int(n)) for f, file, n in places),
+            None if start is None else int(start),
+            bool(lacks_split_unit),
         )
-        for symbol, places in rows
+        for symbol, places, start, lacks_split_unit in rows
     ]
+
+
+def _rules_in(answer: Any) -> bytes:
+    with suppress(TypeError, ValueError):
+        (text,) = answer
+        return bytes.fromhex(text)
+    return b""
 
 
 class UnreadableError(Exception):
@@ -49,43 +67,51 @@ class ElfNamer(Asker):
         return os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
 
     def look_up(
-        self, path: Path, offsets: list[int], debug_fds: Sequence[int] = (), lines: bool = False
+        self, path: Path, offsets: list[int], debug: DebugFds = _ALONE, lines: bool = False
     ) -> list[Answer]:
-        """Names offsets in a file. `debug_fds` are its debug file, then its shared DWARF."""
+        """Names offsets in a file."""
+        # A bad debug file, or bad DWARF, must not cost the names that there are without it.
+        for some, with_lines in dict.fromkeys([(debug, lines), (_ALONE, False)]):
+            with suppress(WorkerFailedError, TypeError, ValueError):
+                rows = self._ask_of_path(path, some, "lines" if with_lines else "names", offsets)
+                return _answers(rows, len(offsets))
+        raise UnreadableError("reading its symbols failed or took too long")
+
+    def skeletons(self, path: Path, debug: DebugFds) -> list[Skeleton]:
+        """Lists a file's split units, or none if it cannot be read."""
+        with suppress(UnreadableError, WorkerFailedError, TypeError, ValueError):
+            rows = self._ask_of_path(path, debug, "skeletons", [])
+            return [Skeleton(int(id) % 2**64, str(folder), str(file)) for id, folder, file in rows]
+        return []
+
+    def _ask_of_path(self, path: Path, debug: DebugFds, wanted: str, offsets: list[int]) -> Any:
         try:
             fd = self.open(path)
         except OSError as error:
             raise UnreadableError(f"its copy in the recording is lost: {error.strerror}") from None
         try:
-            # A bad debug file, or bad DWARF, must not cost the names that there are without it.
-            for fds, with_lines in dict.fromkeys([((fd, *debug_fds), lines), ((fd,), False)]):
-                key = f"{path.parent.name}/{path.name}:{[os.fstat(n).st_ctime_ns for n in fds]}"
-                wanted = "lines" if with_lines else "names"
-                with suppress(WorkerFailedError, TypeError, ValueError):
-                    answer = self.ask((key, wanted), [key, offsets, wanted], fds)
-                    if isinstance(answer, str):
-                        raise UnreadableError(answer)
-                    return _answers(answer, len(offsets))
+            versions = [None if n is None else os.fstat(n).st_ctime_ns for n in (fd, *debug)]
+            key = f"{path.parent.name}/{path.name}:{versions}"
+            if isinstance(answer := self._ask(key, fd, debug, wanted, offsets), str):
+                raise UnreadableError(answer)
+            return answer
         finally:
             os.close(fd)
-        raise UnreadableError("reading its symbols failed or took too long")
 
-    def rules(self, key: str, fds: Sequence[int], sites: list[int]) -> bytes:
+    def _ask(self, key: str, fd: int, debug: DebugFds, wanted: str, offsets: list[int]) -> Any:
+        request = [key, offsets, wanted, [n is not None for n in debug]]
+        return self.ask((key, wanted), request, [n for n in (fd, *debug) if n is not None])
+
+    def rules(self, key: str, fd: int, sites: list[int], debug: DebugFds = _ALONE) -> bytes:
         """Returns the unwind rules at these sites, or none. Raises WorkerFailedError.
 
         `key` stands for what the descriptors hold.
         """
-        return self._ask_for_rules("rules", key, fds, sites)
+        return _rules_in(self._ask(key, fd, debug, "rules", sites))
 
     def generated_rules(self, key: str, fd: int, sites: list[int]) -> bytes:
         """Does what `rules` does, for a file that has a process's JIT code at its addresses."""
-        return self._ask_for_rules("generated", key, [fd], sites)
-
-    def _ask_for_rules(self, wanted: str, key: str, fds: Sequence[int], sites: list[int]) -> bytes:
-        with suppress(TypeError, ValueError):
-            (text,) = self.ask((key, wanted), [key, sites, wanted], fds)
-            return bytes.fromhex(text)
-        return b""
+        return _rules_in(self._ask(key, fd, _ALONE, "generated", sites))
 
     def forget(self, key: str) -> None:
         """Has the worker unmap the file that `rules` gave it. A worker that fails is ended."""

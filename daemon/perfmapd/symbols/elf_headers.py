@@ -14,7 +14,7 @@ OBJECT = 1  # a kind of file
 LOAD, DYNAMIC, NOTE = 1, 2, 4  # kinds of segment
 EXECUTABLE, WRITABLE = 1, 2  # their flags
 STRINGS, NOTES, NO_BITS = 3, 7, 8  # kinds of section
-CODE = 4  # a flag of theirs
+CODE, COMPRESSED = 4, 0x800  # flags of theirs
 _MAX_SEGMENTS = 256
 _LONGEST_NOTES, _LONGEST_NAMES = 1 << 16, 1 << 22
 _FARTHEST = 1 << 48
@@ -147,3 +147,11 @@ class Headers:
         """The path and build id of the DWARF that dwz has moved out of a debug file."""
         path, _, build_id = self.content(b".gnu_debugaltlink").partition(b"\0")
         return (path, build_id) if build_id else None
+
+
+def loaded_size_of(fd: int) -> int:
+    """Returns where in a file its last segment ends, or a size beyond all if it has none."""
+    try:
+        return max(segment.end for segment in Headers.of_file(fd).loads)
+    except ValueError:
+        return _FARTHEST

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from perfmapd.native.elf import VARIABLE, Place, Symbol
+from perfmapd.native.elf import VARIABLE, Answer, Symbol
 from perfmapd.native.elf_reader import ElfSymbols
 from perfmapd.symbols import folding, mangling, namesakes
 from perfmapd.symbols.joint_names import joint_name
@@ -20,7 +20,7 @@ class ElfNames:
         self._told_apart: dict[Symbol, str] = {}
         self._inlined_names: dict[bytes, str] = {}
 
-    def name(self, offset: int) -> str | None:
+    def _name(self, offset: int) -> str | None:
         """Returns the name of the code at a file offset or, with VARIABLE, of a variable."""
         if offset & VARIABLE:
             return mangling.bare(self.symbols.variable(offset - VARIABLE)) or None
@@ -32,12 +32,16 @@ class ElfNames:
             self._names[start] = name + "@plt" * functions[0].is_stub
         return self._names[start] or None
 
-    def places(self, offset: int) -> list[Place]:
-        """Returns where in the source an offset is. Folded code has no one place."""
-        address = None if offset & VARIABLE else self.symbols.address(offset)
-        if address is None or len(self._functions_at(address)) > 1:
-            return []
-        return self.symbols.places(address, self._name_of_inlined)
+    def answer(self, offset: int, with_lines: bool) -> Answer:
+        name = self._name(offset)
+        if offset & VARIABLE or (address := self.symbols.address(offset)) is None:
+            return Answer(name)
+        if not name:
+            return Answer(start=self.symbols.function_start(address))
+        if not with_lines or len(self._functions_at(address)) > 1:  # folded code has no one place
+            return Answer(name)
+        places = tuple(self.symbols.places(address, self._name_of_inlined))
+        return Answer(name, places, None, bool(places) and self.symbols.lacks_split_unit(address))
 
     def _functions_at(self, address: int) -> list[Symbol]:
         if not (symbols := self.symbols.at(address)):

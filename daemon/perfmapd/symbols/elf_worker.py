@@ -1,10 +1,10 @@
 """The process that reads ELF files, since libelf and the demanglers can crash or spin on a bad one.
 
 It has no privileges and opens nothing: each request brings descriptors, of a file and of its debug
-files. A request is a JSON line, `[key, offsets, wanted]`. The answer says why the file is of no
-use, or else gives a symbol and places for each offset, or a list of one string: the rules for
-unwinding, in hex. A request with no descriptor is a list of names to demangle, or else the key of
-a file to forget.
+files. A request is a JSON line, `[key, offsets, wanted, has_debug_files]`. The answer says why the
+file is of no use, or else is a list: an `Answer` for each offset, the file's `Skeleton`s, or one
+string with the rules for unwinding, in hex. A request with no descriptor is a list of names to
+demangle, or else the key of a file to forget.
 """
 
 import lzma
@@ -13,8 +13,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from perfmapd.native.elf_reader import ElfSymbols, demangle, generated_rules
+from perfmapd.native.elf_reader import ElfSymbols, generated_rules
 from perfmapd.native.privileges import confine
+from perfmapd.symbols.demangling import demangle
 from perfmapd.symbols.elf_headers import Headers
 from perfmapd.symbols.elf_names import ElfNames
 from perfmapd.workers.asking import serve
@@ -32,14 +33,20 @@ def _mini_debug(fd: int) -> bytes:
 
 
 def _answer_of_file(
-    cache: OrderedDict[str, ElfNames], fds: list[int], key: str, offsets: list[int], wanted: str
+    cache: OrderedDict[str, ElfNames],
+    fds: list[int],
+    key: str,
+    offsets: list[int],
+    wanted: str,
+    has_debug_files: list[bool],
 ) -> object:
-    fd, debug_fd, shared_fd, *_ = *fds, -1, -1
+    fd = next(given := iter(fds))
+    debug_fds = [next(given) if has_one else -1 for has_one in has_debug_files]
     if wanted == "generated":
         return [generated_rules(fd, offsets).hex()]
     try:
         if (names := cache.pop(key, None)) is None:
-            names = ElfNames(ElfSymbols(fd, debug_fd, shared_fd, _mini_debug(fd)))
+            names = ElfNames(ElfSymbols(fd, debug_fds, _mini_debug(fd)))
     except ValueError as error:
         return f"it is {error}"
     cache[key] = names
@@ -49,8 +56,9 @@ def _answer_of_file(
         cache.popitem(last=False)
     if wanted == "rules":
         return [names.symbols.rules(offsets).hex()]
-    lines = wanted == "lines"
-    return [(names.name(offset), names.places(offset) if lines else ()) for offset in offsets]
+    if wanted == "skeletons":
+        return names.symbols.skeletons()
+    return [names.answer(offset, wanted == "lines") for offset in offsets]
 
 
 def _answer(cache: OrderedDict[str, ElfNames], request: Any, fds: list[int]) -> object:

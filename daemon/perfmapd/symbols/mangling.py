@@ -2,12 +2,13 @@
 
 import re
 
-from perfmapd.native.elf_reader import Demangling, demangle, is_deleting_destructor
+from perfmapd.native.elf_reader import Demangling, is_deleting_destructor
+from perfmapd.symbols.demangling import demangle
 
 # What compilers add to a part or a specialised copy of a function, or to a second name for it.
 _PIECE = re.compile(
-    rb"\.(cold|part|isra|constprop|localalias|specialized|__part|eh|actor|resume|destroy|cleanup)"
-    rb"(\.\d+)?(?=\.|$)"
+    rb"\.(cold|part|isra|constprop|specialized|__part|eh|actor|resume|destroy|cleanup"
+    rb"|localalias(\.\d+)?(\.lto_priv)?)(\.\d+)?(?=\.|$)"
 )
 _RUST = re.compile(rb"_R[A-Z]\w+|_ZN.*17(?P<hash>h[0-9a-f]{16})E(?=\.|$)")
 

@@ -19,7 +19,7 @@ from perfmapd.workers.process import SOCKET_FD, HelperProcess
 
 _CLOSE_SECONDS = 1.0
 _LONGEST_ANSWER = 1 << 28
-_MOST_DESCRIPTORS = 3
+_MOST_DESCRIPTORS = 4
 _FIRST_BAN_SHARE, _BAN_GROWTH = 0.2, 10  # of the timeout, and from one failure to the next
 
 

@@ -7,8 +7,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from perfmapd.cli.arguments import add_stack_filters, stack_filters
-from perfmapd.cli.comparison import Difference, compare
+from perfmapd.cli.arguments import add_inline, add_stack_filters, tree_view
+from perfmapd.cli.comparison import Difference, compare, rebuilt_paths
 from perfmapd.cli.shares import (
     BY_CODE,
     BY_OWNER,
@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("before", metavar="BEFORE", help="SINCE..UNTIL, or a recording's directory")
     add("after", metavar="AFTER", nargs="?", help="the same; by default, the rest of the recording")
     add("--by", choices=(*BY_CODE, *BY_OWNER), default="function")
+    add_inline(parser)
     add_stack_filters(parser)
 
 
@@ -78,8 +79,14 @@ def ask(arguments: Namespace, source: Source) -> Iterable[Difference]:
         if "until" not in window:
             raise UsageError("nothing comes after a window with no end.\nGive a second one.")
         after = f"{window['until']}.."
-    parameters = stack_filters(arguments) | {"by": arguments.by}
+    parameters = tree_view(arguments) | {"by": arguments.by}
     reports = [_report(side, parameters, source) for side in (arguments.before, after)]
+    if rebuilt := rebuilt_paths(*reports):
+        source.add_note(
+            f"the builds of {', '.join(rebuilt)} differ, so their stripped code is compared as one"
+        )
+        parameters["unsplit"] = rebuilt
+        reports = [_report(side, parameters, source) for side in (arguments.before, after)]
     before_events, after_events = ({row["event"] for row in rows} for rows in reports)
     if not before_events & after_events:
         events = " against ".join(", ".join(sorted(side)) for side in (before_events, after_events))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import Any, TypedDict
 
-from perfmapd.cli.arguments import add_stack_filters, filters, stack_filters
+from perfmapd.cli.arguments import add_inline, add_stack_filters, filters, tree_view
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses
 from perfmapd.errors import UsageError
@@ -38,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--lines", action="store_true", help="pprof: add source lines and inlined functions")
     add("--host", metavar="NAME", help="parquet: label it so, and not with the recorded host name")
+    add_inline(parser)
     add_stack_filters(parser)
 
 
@@ -50,7 +51,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
     status = source.status()
 
     def ask_selected(method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
-        selection = (stack_filters if method is PROFILE else filters)(arguments)
+        selection = (tree_view if method is PROFILE else filters)(arguments)
         return source.rows(method, selection | parameters)
 
     request = Request(
@@ -59,7 +60,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
         status,
         source.progress.update,
         source.add_note,
-        arguments.lines,
+        arguments.lines or arguments.inline,
         arguments.host,
     )
     # Each needs libraries that are slow to import.

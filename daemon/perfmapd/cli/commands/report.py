@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from perfmapd.cli.arguments import add_stack_filters, filters, stack_filters
+from perfmapd.cli.arguments import add_inline, add_stack_filters, filters, tree_view
 from perfmapd.cli.shares import BY_CODE, BY_OWNER, object_tables, tables
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
@@ -31,17 +31,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     calls = parser.add_mutually_exclusive_group()
     calls.add_argument("--callers", metavar="FUNCTION", help="only those that call it directly")
     calls.add_argument("--callees", metavar="FUNCTION", help="only those that it calls directly")
+    add_inline(parser)
     add_stack_filters(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ReportRow | ObjectRow]:
     calls = {"callers": arguments.callers, "callees": arguments.callees}
     if arguments.by != "object":
-        return source.rows(REPORT, stack_filters(arguments) | calls | {"by": arguments.by})
+        return source.rows(REPORT, tree_view(arguments) | calls | {"by": arguments.by})
     if any(calls.values()):
         raise UsageError("an object has no callers or callees.\nLeave out --by.")
-    if arguments.frames or arguments.under:
-        raise UsageError("an object has no frames.\nLeave out --frames and --under.")
+    if arguments.frames or arguments.under or arguments.inline:
+        raise UsageError("an object has no frames.\nLeave out --frames, --under and --inline.")
     if arguments.wall or arguments.state or arguments.idle_threads:
         raise UsageError("an object does not wait.\nLeave out --by.")
     return source.rows(OBJECTS, filters(arguments))

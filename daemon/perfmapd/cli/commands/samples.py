@@ -31,7 +31,8 @@ def format_frame(frame: NameFields) -> str:
         return f"{place['symbol'] or unnamed}{where}"
 
     inlined = (format_place(place, "?") + " (inlined)" for place in frame.get("inlined", ()))
-    return " < ".join([*inlined, format_place(frame, frame["address"] or frame["path"] or "?")])
+    unnamed = str(frame.get("label") or frame["address"] or frame["path"] or "?")
+    return " < ".join([*inlined, format_place(frame, unnamed)])
 
 
 def format_object(row: ObjectFields) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count as count_up
 from typing import NamedTuple
 
-from perfmapd.cli.arguments import add_stack_filters, count, duration, stack_filters
+from perfmapd.cli.arguments import add_inline, add_stack_filters, count, duration, tree_view
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.shares import tables
@@ -46,12 +46,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--window", type=duration, default="10s", help="how far back it looks; default 10s")
     add("--interval", type=duration, default="2s", help="how often; default 2s")
     add("--count", type=count, metavar="N", help="print N tables of functions, and end")
+    add_inline(parser)
     add_stack_filters(parser)
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[TopRow | _RoundEnd]:
     source.progress.stop()
-    lookback = Lookback(source, stack_filters(arguments), arguments.window)
+    lookback = Lookback(source, tree_view(arguments), arguments.window)
     is_interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if is_interactive and arguments.count is None and not hasattr(arguments, "json"):
         from perfmapd.cli.live_view import browse  # slow to import

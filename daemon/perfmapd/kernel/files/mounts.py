@@ -14,6 +14,7 @@ from perfmapd.native.syscalls import mount_id
 from perfmapd.open_file import OpenFile
 
 _MAX_MOUNTS = 4096
+_SERVED = b"fuse", b"nfs", b"cifs", b"smb", b"ceph", b"9p", b"virtiofs", b"lustre", b"autofs"
 
 
 class Mount(NamedTuple):
@@ -66,3 +67,20 @@ class MountTimes:
                     self._table_ns = time.monotonic_ns()
             self.note(mount, self._table_ns)
         return time_ns >= self._since_ns.get(mount, FOREVER)
+
+
+class LocalMounts:
+    """Tells from a path alone, without touching it, whether it has no server behind it."""
+
+    def __init__(self) -> None:
+        self._is_local: dict[bytes, bool] = {}  # by mount point
+        for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+            point = re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])
+            kind = line.partition(b" - ")[2]
+            self._is_local[point] = not kind.startswith(_SERVED)
+
+    def holds(self, path: bytes) -> bool:
+        place = os.path.normpath(path)
+        while place not in self._is_local and place != os.path.dirname(place):
+            place = os.path.dirname(place)
+        return self._is_local.get(place, True)

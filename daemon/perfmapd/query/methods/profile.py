@@ -31,11 +31,16 @@ def profile(
     samples: bool | None = None,
     addresses: bool | None = None,
     lines: bool | None = None,
+    inline: bool | None = None,
 ) -> Iterator[SliceRow]:
     window = context.window(selection.since, selection.until)
     blocks = sum(segment.block_count(since_ns, until_ns) for segment, since_ns, until_ns in window)
     detail = Detail(
-        lines=bool(lines), addresses=bool(addresses), kinds=selection.kinds, under=selection.under
+        lines=bool(lines),
+        addresses=bool(addresses),
+        kinds=selection.kinds,
+        under=selection.under,
+        inline=bool(inline),
     )
     stacks = Stacks(context, detail)
     sent_threads = sent_frames = sent_nodes = 0
@@ -112,6 +117,8 @@ def _frame(frame: Frame) -> CodeRow:
     # The socket has no kind for a marker, which its bracketed path tells apart.
     kind = FrameKind.NATIVE if frame.kind is FrameKind.MARKER else frame.kind
     row: CodeRow = {"symbol": frame.symbol, "path": frame.path, "kind": kind.value}
+    if frame.label:
+        row["label"] = frame.label
     if frame.places:
         row["places"] = list(map(place_fields, frame.places))
     if frame.address:

@@ -20,6 +20,7 @@ from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.frame_filter import shows_truncation
 from perfmapd.query.symbolize.function_names import is_called, no_such_function
 from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, wants_data
+from perfmapd.store.binary_store import content_of
 
 _Key = tuple[Any, ...]
 _NOTABLE_UNSAMPLED_SHARE = 0.01
@@ -28,7 +29,13 @@ _MAX_NAMES_SHOWN = 5
 
 def _innermost(frame: Frame) -> _Key:
     symbol, file, line = frame.places[0] if frame.places else (None, None, None)
-    return symbol or frame.symbol, frame.path, file, line
+    return symbol or frame.symbol, frame.path, file, line, frame.label, frame.copy
+
+
+def _function(symbol: str | None, path: str | None, label: str | None, copy: str) -> ReportKey:
+    if label:
+        return {"symbol": None, "path": path, "label": label, "build": content_of(copy)}
+    return {"symbol": symbol, "path": path}
 
 
 _KeyFields = Callable[..., ReportKey]
@@ -36,10 +43,7 @@ _NO_CODE: ReportKey = {"symbol": None, "path": None}
 
 # For each `by`: the key that tells rows apart, and the fields that it becomes.
 _BY_FRAME: dict[str, tuple[Callable[[Frame], _Key], _KeyFields]] = {
-    "function": (
-        lambda frame: (frame.symbol, frame.path),
-        lambda symbol, path: {"symbol": symbol, "path": path},
-    ),
+    "function": (lambda frame: (frame.symbol, frame.path, frame.label, frame.copy), _function),
     "binary": (
         lambda frame: (frame.path,),
         lambda path: {"symbol": None, "path": path},
@@ -50,9 +54,8 @@ _BY_FRAME: dict[str, tuple[Callable[[Frame], _Key], _KeyFields]] = {
     ),
     "line": (
         _innermost,
-        lambda symbol, path, file, line: {
-            "symbol": symbol,
-            "path": path,
+        lambda symbol, path, file, line, label, copy: {
+            **_function(symbol, path, label, copy),
             "file": file,
             "line": line,
         },
@@ -108,11 +111,18 @@ def report(
     by: str | None = None,
     callers: str | None = None,
     callees: str | None = None,
+    inline: bool | None = None,
+    unsplit: list[str] | None = None,
 ) -> Iterator[ReportRow]:
     by = by or "function"
     _check(by, callers, callees)
     detail = Detail(
-        lines=by in ("file", "line"), backdating=True, kinds=selection.kinds, under=selection.under
+        lines=by in ("file", "line"),
+        backdating=True,
+        kinds=selection.kinds,
+        under=selection.under,
+        inline=bool(inline),
+        unsplit=frozenset(unsplit or ()),
     )
     stacks = Stacks(context, detail._replace(depth=1) if by in _BY_THREAD else detail)
     events: dict[str, _Sums] = defaultdict(_Sums)
@@ -145,7 +155,8 @@ def report(
 
 
 def _notes_on_name(stacks: Stacks, name: str) -> Iterator[str]:
-    found = sorted({frame.symbol or "" for frame in stacks.frames if is_called(frame.symbol, name)})
+    names = {frame.symbol or frame.label or "" for frame in stacks.frames}
+    found = sorted(own for own in names if is_called(own, name))
     if not found:
         yield no_such_function(name)
     elif len(found) > 1:
@@ -228,7 +239,7 @@ def _by_frame(
     keys: Numbered[_Key] = Numbered()
     row_of = [keys[key_of(frame)] for frame in stacks.frames]
     name = callers or callees
-    is_sought = [is_called(frame.symbol, name) for frame in stacks.frames] if name else []
+    is_sought = [is_called(f.symbol or f.label, name) for f in stacks.frames] if name else []
     calls = ((labels[up - 1] if up else -1, own) for up, own in zip(parents, labels, strict=True))
     if callers:
         rows = [row_of[up] if up >= 0 and is_sought[own] else NO_ROW for up, own in calls]

@@ -59,6 +59,8 @@ def frame_rows(
         }
         if name is GAP:
             frame = TRUNCATED
+        elif name.label:
+            frame["label"] = name.label
         frames.append(
             {**frame, **name.source_lines()} if lines or (runtime_lines and is_named) else frame
         )

@@ -24,7 +24,9 @@ def is_called(symbol: str | None, name: str) -> bool:
 
 def has_function(stack: list[NamedFrame], name: str | None) -> bool:
     """Says whether a stack is under a function. With no name, any is."""
-    return name is None or any(is_called(found.symbol, name) for _, _, found in stack)
+    return name is None or any(
+        is_called(found.symbol or found.label, name) for _, _, found in stack
+    )
 
 
 def no_such_function(name: str) -> str:

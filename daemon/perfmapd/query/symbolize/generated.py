@@ -12,6 +12,7 @@ from perfmapd.model.jit_symbols import CHECKS, IMAGES, NEAR_NS, JitSymbol, JitSy
 from perfmapd.model.mapping import FOREVER, SHARED, WRITE, Lifetime
 from perfmapd.model.symbol_timeline import LookupResult, SymbolTimeline
 from perfmapd.query.memory.page_history import PageHistory
+from perfmapd.query.symbolize.shared_code import SharedCode
 from perfmapd.query.symbolize.staleness import Staleness, earliest_ns, is_line
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
@@ -96,6 +97,9 @@ class GeneratedCode:
                 if parent.unread_ns < child.forked_ns:
                     break
                 self._sources.setdefault(parent.id, child.forked_ns)
+        own_ids = {symbol_table.id for symbol_table in own}
+        self._shared = SharedCode(run.symbol_tables, self._segment, space, own_ids, self._sources)
+        self._unread_ns = min(self._unread_ns, self._shared.unread_ns)
         self._sources = {
             id: ns for id, ns in sorted(self._sources.items()) if run.symbol_tables.has_any(id)
         }
@@ -106,7 +110,7 @@ class GeneratedCode:
         self._trusted_times: dict[tuple[int, int, JitSymbol], range] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._sources)
+        return bool(self._sources or self._shared)
 
     @cached_property
     def _writes_snapshots(self) -> bool:
@@ -122,7 +126,7 @@ class GeneratedCode:
                 alterations += (known for known in altered if known.since_ns < until_ns)
                 made = [known for known in made if known.source not in CHECKS]
             found += made if until_ns == FOREVER else symbol_timeline.inherited(made, until_ns)
-        self._alterations[address] = alterations
+        self._alterations.setdefault(address, alterations)
         return symbol_timeline.without_twins(found)
 
     def _bound_at(self, address: int) -> dict[int, list[JitSymbol]]:
@@ -192,11 +196,20 @@ class GeneratedCode:
             allocation = allocations[after]
         return []
 
+    def _of_others(self, address: int, index: int) -> list[JitSymbol]:
+        """Lists the symbols of the programs that share an allocation, and takes in their checks."""
+        allocation = self._run.here.allocations(self._space, address)[index]
+        if not (found := self._shared.symbols_at(address, allocation)):
+            return []
+        checks = {*self._alterations[address], *(s for s in found if s.source in CHECKS)}
+        self._alterations[address] = sorted(checks, key=lambda check: check.seen_ns)
+        return symbol_timeline.without_twins([s for s in found if s.source not in CHECKS])
+
     def _symbol_timelines_of(self, address: int, index: int) -> _SymbolTimelines:
         if (address, index) not in self._symbol_timelines:
             about = self._about(address, index)
             names = [known for known in about if known.source not in IMAGES]
-            names = names or self._afterwards(address, index)
+            names = names + self._of_others(address, index) or self._afterwards(address, index)
             if len(names) > 1 and self._writes_snapshots:
                 names = symbol_timeline.as_snapshots(names)
             images = [known for known in about if known.source in IMAGES]

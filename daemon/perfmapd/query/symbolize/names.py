@@ -30,6 +30,7 @@ class Name:
     function: tuple[int, int, int] | None = (
         None  # a JIT's: its start, size, and when its symbol was seen
     )
+    label: str | None = None  # of a stripped function: its binary's name, and its start there
     kind: FrameKind | None = None  # that of a function which its runtime has named
 
     def kind_of(self, raw: FrameKind) -> FrameKind:

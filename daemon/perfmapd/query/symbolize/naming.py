@@ -66,7 +66,7 @@ class Namer:
         access = KernelAccess(context.viewer)
         self.kernel = KernelNames(context.recording.directory, segment, access)
         self._context, self._segment, self._with_lines = context, segment, with_lines
-        self.files = FileNames(context, with_lines)
+        self.files = FileNames(context, with_lines, segment.summary.setup.debug_dirs)
         self._run = RunSymbols(context.recording, segment)
         self._generated: dict[int, GeneratedCode] = {}
         self._images: dict[Backing, list[Image]] = {}

@@ -35,6 +35,7 @@ from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.renamings import Renamings
 from perfmapd.query.symbolize.runtime_notes import RuntimeNotes
+from perfmapd.query.symbolize.stripped import StrippedCode
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
 _KINDS = {
@@ -53,6 +54,8 @@ class Detail(NamedTuple):
     backdating: bool = False
     kinds: frozenset[FrameKind] = KINDS_OF_CODE  # of the frames that are kept
     under: str | None = None  # a function that each stack must have
+    inline: bool = False  # whether an inlined function is a frame
+    unsplit: frozenset[str] = frozenset()  # the paths whose stripped functions are not told apart
 
 
 class Module(NamedTuple):
@@ -74,6 +77,9 @@ class Frame(NamedTuple):
     places: tuple[Place, ...] = ()
     address: int = 0
     module: Module | None = None
+    # For a stripped function: what it goes by, and its binary's name in the binary store.
+    label: str | None = None
+    copy: str | None = None
 
 
 # The root of every stack that ended early, so that its outermost frame does not pass for an entry.
@@ -101,13 +107,14 @@ class Stacks:
         self.threads, self.frames = self._threads.items_in_order, self._frames.items_in_order
         self._modules: dict[tuple[object, ...], Module] = {}
         self._adviser, self._runtime_notes = Adviser(), RuntimeNotes(context)
+        self._stripped = StrippedCode(context)
         # Of the latest round: by pid, start, size, time of the JIT symbol and name, when it held.
         self.functions: dict[tuple[int, int, int, int, str], tuple[int, int]] = {}
         self.blocks_read = 0
 
     def rounds(self, part: Part, with_data: bool) -> Iterator[None]:
         """Yields after each round, when the builder holds some more of the part's samples."""
-        namer = Namer(self._context, part.segment, self._detail.lines)
+        namer = Namer(self._context, part.segment, self._detail.lines or self._detail.inline)
         renamings = Renamings(namer, part.processes, part.segment.summary.tracked_ns)
         blocks = map(self._counted, part.blocks())
         while self.builder.fill(blocks, part.since_ns, part.until_ns, with_data):
@@ -122,6 +129,7 @@ class Stacks:
         if self._detail.under and not self._has_met_sought:
             yield no_such_function(self._detail.under)
         yield from self._adviser.advice()
+        yield from self._stripped.advice()
         yield from self._runtime_notes.notes()
         yield from note_on_frameless(self.builder.frameless(), self._detail.kinds)
 
@@ -162,13 +170,14 @@ class Stacks:
                 name, mapping = namer.locate(process, address, _KINDS[kind], time_ns)
             named.append((time_ns, key, process, name, mapping))
         namer.resolve_pending()
-        self.functions, labels, under = {}, [], self._detail.under
+        self.functions, labels = {}, []
         unnamed: dict[int, tuple[Process, int]] = {}  # by pid, those in JIT code with no name
         for time_ns, key, process, name, mapping in named:
-            is_sought = under is not None and is_called(name.symbol, under)
-            self._has_met_sought |= is_sought
-            label = self._label(sites[key], name, mapping, namer.files.build_id)
-            labels.append(label | SOUGHT * is_sought)
+            own = self._labels(sites[key], name, mapping, namer.files.build_id)
+            if self._is_sought(name):
+                self._has_met_sought = True
+                own[0] |= SOUGHT
+            labels.append(own)
             if process and name.is_generated:
                 unnamed.setdefault(process.fact.pid, (process, time_ns))
             elif name.function:
@@ -179,27 +188,42 @@ class Stacks:
             self._adviser.note_runtime(process, time_ns, namer.has_jit_symbols(process), is_alive)
         self._runtime_notes.see(part.segment.summary.setup, [found[3] for found in named])
 
-    def _label(
+    def _is_sought(self, name: Name) -> bool:
+        if (under := self._detail.under) is None:
+            return False
+        inlined = (function for function, _, _ in name.places if self._detail.inline)
+        return any(is_called(symbol, under) for symbol in (name.symbol or name.label, *inlined))
+
+    def _labels(
         self, site: Site, name: Name, mapping: Mapping | None, build_id: Callable[[str], str | None]
-    ) -> int:
+    ) -> list[int]:
+        """Gives the number of each frame that a site stands for, outermost first."""
         address, _, site_kind, is_caller = site
+        detail = self._detail
         if site_kind == MARKER_SITE:
-            is_shown = shows_truncation(self._detail.kinds, address == CUT_MARKER)
-            return self._frames[TRUNCATED] | UNLESS_INNERMOST if is_shown else SKIP
+            is_shown = shows_truncation(detail.kinds, address == CUT_MARKER)
+            return [self._frames[TRUNCATED] | UNLESS_INNERMOST if is_shown else SKIP]
         if address == UNSAMPLED_IP and not is_caller:
-            return SKIP if self._is_filtered else self._frames[UNSAMPLED]
+            return [SKIP if self._is_filtered else self._frames[UNSAMPLED]]
         kind = name.kind_of(_KINDS[site_kind])
-        if kind not in self._detail.kinds or not self._access.shows_frame(kind, not is_caller):
-            return SKIP
-        is_backdated = self._detail.backdating and name.is_backdated and not is_caller
+        if kind not in detail.kinds or not self._access.shows_frame(kind, not is_caller):
+            return [SKIP]
+        is_backdated = detail.backdating and name.is_backdated and not is_caller
         frame = Frame(name.symbol, name.path, kind, is_backdated, name.places)
+        if name.label and name.origin and name.path not in detail.unsplit:
+            frame = frame._replace(label=name.label, copy=name.origin[0])
         has_address = site_kind != FUNCTION_SITE and name is not NO_STACK
-        if self._detail.addresses and has_address and self._access.shows_address(address, kind):
+        if detail.addresses and has_address and self._access.shows_address(address, kind):
             frame = frame._replace(address=address)
             if mapping:
                 frame = self._placed(frame, name, mapping, build_id)
         # Where a frame pointer is missing, what follows is rubbish, and mostly in no code.
-        return self._frames[frame] | (UNLESS_OUTERMOST if name is NOT_CODE and is_caller else 0)
+        if name is NOT_CODE and is_caller:
+            return [self._frames[frame] | UNLESS_OUTERMOST]
+        # An address is one place in the code, so its inlined functions stay among its `places`.
+        if detail.inline and frame.places and not detail.addresses:
+            return [self._frames[own] for own in _with_inlined(frame, detail.lines)]
+        return [self._frames[frame]]
 
     def _placed(
         self, frame: Frame, name: Name, mapping: Mapping, build_id: Callable[[str], str | None]
@@ -231,6 +255,17 @@ class Stacks:
             leaf, thread = self.frames[label], self.threads[number]
             is_unnamed_jit = leaf.kind is FrameKind.JIT and not leaf.symbol
             self._adviser.note(thread.pid, thread.event, is_unnamed_jit, count, period)
+            self._stripped.note(thread.event, leaf.copy, leaf.path or "", count, period)
+
+
+def _with_inlined(frame: Frame, lines: bool) -> Iterator[Frame]:
+    """Yields a frame, and one for each function that is inlined there, outermost first."""
+    for depth, (function, file, line) in enumerate(reversed(frame.places)):
+        yield frame._replace(
+            symbol=function or "[inlined]" if depth else frame.symbol,
+            is_backdated=frame.is_backdated and depth == len(frame.places) - 1,
+            places=((None, file, line),) if lines else (),
+        )
 
 
 def wants_data(context: Context, part: Part) -> bool:

@@ -4,7 +4,8 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from perfmapd.open_file import OpenFile
 from perfmapd.store.binary_store import (
     DEBUG,
     SHARED_DEBUG,
+    SPLIT_DEBUG,
     BinaryStore,
     ChangedError,
     OverQuotaError,
@@ -26,7 +28,9 @@ from perfmapd.store.binary_store import (
 )
 from perfmapd.symbols import debug_files
 from perfmapd.symbols.debug_files import Wanted
+from perfmapd.symbols.elf import DebugFds, ElfNamer
 from perfmapd.symbols.elf_headers import Headers
+from perfmapd.symbols.split_dwarf import SplitFiles, may_be_split, package_paths
 
 _MAX_BUILDS = 20_000
 _LIKELY = re.compile(rb"\.(so|debug|elf|bin)\b")
@@ -97,6 +101,25 @@ class DebugFinder:
         if shared:
             self._keep(binary, SHARED_DEBUG, shared)
         self._note_frames(copy)
+        self._keep_split(binary)
+
+    def _keep_split(self, binary: Binary) -> None:
+        """Stores the .dwo and .dwp files. Only the DWARF says which, so that takes the worker."""
+        copy = binary.copy
+        if self._stored(copy, SPLIT_DEBUG).exists():
+            return
+        suffix = DEBUG if self._stored(copy, DEBUG).exists() else ""
+        with self._stored(copy, suffix).open("rb") as file, closing(ElfNamer()) as elf:
+            if not may_be_split(headers := Headers.of_file(file.fileno())):
+                return
+            skeletons = elf.skeletons(self._stored(copy, suffix), DebugFds())
+            packages = package_paths(binary.path, headers.build_id, self._folders)
+        if found := SplitFiles(skeletons, binary.path, packages, partial(self._open, binary)):
+            try:
+                self._binary_store.add_chunks_beside(copy, SPLIT_DEBUG, found.size, found.chunks)
+            except (OverQuotaError, ChangedError, OSError) as error:
+                self.uncaptured += 1
+                self._explain(f"the split DWARF of {format_path(binary.path)} is lost: {error!r}")
 
     def _note_frames(self, copy: str) -> None:
         with suppress(FileNotFoundError), self._stored(copy, DEBUG).open("rb") as debug:
@@ -124,18 +147,24 @@ class DebugFinder:
         self._explain(f"no debug file was found for {format_path(binary.path)}")
         return None
 
-    def _candidates(self, binary: Binary, wanted: Wanted) -> Iterator[tuple[bytes, OpenFile]]:
-        # Everyone who maps the file will get these names, so no third user may supply them.
-        owners = {owner_of(binary.copy), os.geteuid()}
+    def _open_each(self, binary: Binary, paths: list[bytes]) -> Iterator[tuple[bytes, OpenFile]]:
+        """Opens those that are in the process's root, and then those in the recorder's."""
+        owners = _suppliers(binary)
         with Root() as own_root:
             for link in (root.link for root in (binary.root, own_root) if root):
-                for path in wanted.paths:
+                for path in paths:
                     try:
                         file = self._files.open(binary.device, open_in_root, link, path, owners)
                     except FileNotFoundError:
                         continue
                     yield path, file
-        builds = {self._builds.get((uid, wanted.build_id or b"")) for uid in owners}
+
+    def _open(self, binary: Binary, path: bytes) -> OpenFile | None:
+        return next((file for _, file in self._open_each(binary, [path])), None)
+
+    def _candidates(self, binary: Binary, wanted: Wanted) -> Iterator[tuple[bytes, OpenFile]]:
+        yield from self._open_each(binary, wanted.paths)
+        builds = {self._builds.get((uid, wanted.build_id or b"")) for uid in _suppliers(binary)}
         for build in filter(None, builds - {binary.copy}):
             for suffix in (DEBUG, ""):
                 if (kept := self._stored(build, suffix)).exists():
@@ -149,6 +178,11 @@ class DebugFinder:
         if suffix:
             return is_debug_file_damaged(self._binary_store.directory, file, suffix, fd)
         return check_copy(file, fd)()
+
+
+def _suppliers(binary: Binary) -> set[int]:
+    """Everyone who maps a file gets the names in its debug files, so no third user may own one."""
+    return {owner_of(binary.copy), os.geteuid()}
 
 
 def _follow(leads: Iterable[bytes], root: Root) -> Iterator[bytes]:

@@ -31,7 +31,7 @@ from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.failures import CaptureFailures
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.store.index import BEING_COPIED, NOT_ELF, Image
-from perfmapd.symbols.elf_headers import MAGIC
+from perfmapd.symbols.elf_headers import MAGIC, loaded_size_of
 from perfmapd.times import SECOND
 
 FAULT = "capturing it failed, by a fault in perfmapd"
@@ -50,6 +50,7 @@ class Opened(NamedTuple):
     version: FileVersion
     is_elf: bool
     checked_ns: int  # it was this version at that time
+    loaded_size: int  # of an ELF file, up to the end of its segments. Another may follow those
 
 
 class _KnownFile(NamedTuple):
@@ -151,6 +152,8 @@ class Opener:
                 continue
             if not opened.is_elf or _may_be_memory(events[-1].mapping):
                 self._pass_on(events)
+            elif appended := [e for e in events if e.mapping.offset >= opened.loaded_size]:
+                self._pass_on(appended)
             with opened.file:
                 if events := self._not_of_the_past(file, events, opened):
                     self._take(file, opened, events)
@@ -184,8 +187,9 @@ class Opener:
             file = on_failure.enter_context(self._files.open(device, open_mapped, event, relative))
             found = file.stat()
             version, is_elf = file.apply(FileVersion.of, found), file.read(4, 0) == MAGIC
+            loaded_size = file.apply(loaded_size_of) if is_elf else 0
             on_failure.pop_all()
-        return Opened(file, found, version, is_elf, checked_ns)
+        return Opened(file, found, version, is_elf, checked_ns, loaded_size)
 
     def _take(self, file: FileId, opened: Opened, events: list[Mmap]) -> None:
         known = self._known.get(file)

@@ -215,7 +215,8 @@ class CodeChecks:
         code.due_ns = began_ns + _INTERVAL_NS
         try:
             cpu_ns = cpu_time_ns(program.pid)
-            may_differ = cpu_ns != code.cpu_ns or code.has_new_pieces or code.has_new_mappings
+            has_news = code.has_new_pieces or code.has_new_mappings
+            may_differ = cpu_ns != code.cpu_ns or has_news or bool(program.shared)
             if may_differ:
                 self._compare(program, code)
         except OSError:

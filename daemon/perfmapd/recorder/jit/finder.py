@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import filterfalse, islice
@@ -14,7 +14,7 @@ from perfmapd.kernel.files.roots import Root
 from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.model.events import Mmap
 from perfmapd.model.jit_symbols import ANON_ELF, COPIED_TEXT
-from perfmapd.model.mapping import EXECUTE, SHARED, Backing, Mapping, is_anonymous
+from perfmapd.model.mapping import EXECUTE, SHARED, WRITE, Backing, Mapping, is_anonymous
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.debug_finder import Binary
 from perfmapd.recorder.binaries.debug_search import DebugSearch
@@ -22,7 +22,7 @@ from perfmapd.recorder.jit.findings import FoundImage
 from perfmapd.recorder.jit.programs import Program
 from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
 from perfmapd.symbols import anon_elf, copied_text
-from perfmapd.symbols.anon_elf import MemoryImage, Piece
+from perfmapd.symbols.anon_elf import MemoryImage, Piece, Read
 from perfmapd.symbols.copied_text import PAGE
 from perfmapd.symbols.elf_headers import MAGIC, Headers, ProgramHeader
 
@@ -31,6 +31,14 @@ _NEAR = 1 << 20  # how much is searched of the memory below code
 _MAX_NEIGHBOURS = 8
 _MAX_HEADERS = 64  # in one block
 _MAX_LAYOUTS = 4096
+
+
+def _within(pieces: Iterable[Piece], region: Mapping) -> list[Piece]:
+    return sorted(
+        Piece(start, end, piece.offset + start - piece.start)
+        for piece in pieces
+        if (start := max(piece.start, region.start)) < (end := min(piece.end, region.end))
+    )
 
 
 class FinderTools:
@@ -55,7 +63,7 @@ class Finder:
     ) -> None:
         self._tools, self._program, self._memory = tools, program, memory
         self._mappings, self._own_files = mappings, own_files
-        self._entered: set[Mapping] = set()
+        self._entered: dict[Mapping, OpenFile | None] = {}
 
     def is_memory(self, mapping: Mapping) -> bool:
         return is_anonymous(mapping.backing) or mapping.backing[:2] in self._own_files
@@ -67,15 +75,12 @@ class Finder:
         return [m for m in self._mappings[first:last] if m.perms & EXECUTE and self.is_memory(m)]
 
     def enter(self, region: Mapping) -> None:
-        """Prepares a region for reading: a shared one is read through its file."""
-        if (
-            region.perms & SHARED
-            and region.backing[:2] in self._own_files
-            and region not in self._entered
-        ):
-            self._entered.add(region)
+        """Prepares a region for reading: one that has a file is read through that too."""
+        if region.backing[:2] in self._own_files and region not in self._entered:
+            self._entered[region] = None
             with suppress(OSError):
-                self._memory.add_view(region, self._open(region))
+                self._entered[region] = file = self._open(region)
+                self._memory.add_view(region, file)
 
     def below(self, region: Mapping) -> list[tuple[int, int]]:
         """Returns where an image's header may be, if its code is at the start of the region."""
@@ -101,23 +106,59 @@ class Finder:
         if not (image := anon_elf.recognise(self._memory.read, base)):
             return None
         code = [
-            Piece(start, min(piece.end, region.end), piece.offset + start - piece.start)
+            part
             for piece in image.code
             for region in self.regions(piece.start, piece.end)
-            for start in [max(piece.start, region.start)]
+            for part in _within([piece], region)
         ]
-        capture = partial(self._capture_image, image)
+        capture = partial(self._capture_image, image, self._memory.read)
         found = FoundImage(
             (ANON_ELF, base), sorted(code), image.identity, image.ends, b"image", capture
         )
         return found if code else None
 
-    def _capture_image(self, image: MemoryImage) -> str | None:
+    def member_of(self, region: Mapping) -> FoundImage | None:
+        """Finds the ELF file whose code a region shows, if that lies inside the region's file.
+
+        Its loader need not have mapped its header, and will not have mapped its symbols.
+        """
+        if region.perms & (WRITE | SHARED) or not (file := self._entered.get(region)):
+            return None
+
+        def read(size: int, offset: int) -> bytes:
+            return file.read(size, offset).ljust(size, b"\0")
+
+        shift = region.start - region.offset
+        for base in self._likely_members(region, file):
+            image = anon_elf.recognise(read, base)
+            moved = (
+                Piece(p.start + shift, p.end + shift, p.offset)
+                for p in (image.code if image else ())
+            )
+            if image and (code := _within(moved, region)):
+                capture = partial(self._capture_image, image, read)
+                return FoundImage(
+                    (ANON_ELF, code[0].start), code, image.identity, [], b"image", capture
+                )
+        return None
+
+    def _likely_members(self, region: Mapping, file: OpenFile) -> Iterator[int]:
+        """Yields offsets in the region's file: of headers just before it, and of its neighbours."""
+        floor = max(region.offset - _NEAR, 0)
+        at = len(data := file.read(region.offset + PAGE - floor, floor))
+        for _ in range(_MAX_HEADERS):
+            if (at := data.rfind(MAGIC, 0, at)) < 0:
+                break
+            yield floor + at
+        index = bisect_left(self._mappings, region)
+        for mapping in reversed(self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index]):
+            if mapping.backing[:2] == region.backing[:2] and mapping.offset < floor:
+                yield mapping.offset
+
+    def _capture_image(self, image: MemoryImage, read: Read) -> str | None:
         program, tools = self._program, self._tools
         try:
-            file = tools.binary_store.add(
-                program.owner, image.size, partial(image.chunks, self._memory.read)
-            )
+            file = tools.binary_store.add(program.owner, image.size, partial(image.chunks, read))
         except (OverQuotaError, OSError):
             tools.uncaptured += 1
             return None

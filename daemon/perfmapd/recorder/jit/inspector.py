@@ -180,26 +180,27 @@ class Inspector:
         self, region: Mapping, spans: list[tuple[int, int]], stale: set[tuple[int, int]]
     ) -> set[tuple[int, int]]:
         """Adopts what it finds, and says what that is."""
-        finder, since_ns, found = self._finder, time.monotonic_ns(), set()
+        finder, since_ns, filed = self._finder, time.monotonic_ns(), set()
         with ExitStack() as files:
             for finding in finder.copies_in(region, files):
-                found.add(self._adopt(finding, since_ns))
+                filed.add(self._adopt(finding, since_ns))
+        if member := finder.member_of(region):
+            filed.add(self._adopt(member, since_ns))
+        found = set(filed)
         bases = {base for source, base in stale if source == ANON_ELF}
         for start, end in (*spans, *finder.below(region)):
             for low in range(start, end, _BLOCK):
                 bases.update(finder.headers_in(low, min(low + _BLOCK, end)))
         for base in sorted(bases):
             since_ns = time.monotonic_ns()
-            if (image := finder.image_at(base)) and not self._is_copied(image, found):
+            if (image := finder.image_at(base)) and not self._is_among(image, filed):
                 found.add(self._adopt(image, since_ns))
         return found
 
-    def _is_copied(self, image: FoundImage, found: set[tuple[int, int]]) -> bool:
-        """Tells whether an image is only the start of a file's copied text, which says more."""
+    def _is_among(self, image: FoundImage, filed: set[tuple[int, int]]) -> bool:
+        """Tells whether an image overlaps one that was read from a file, which says more."""
         return any(
-            key in found and key[0] != ANON_ELF
-            for piece in image.code
-            for key in self._findings.within(*piece[:2])
+            key in filed for piece in image.code for key in self._findings.within(*piece[:2])
         )
 
     def _adopt(self, finding: FoundImage, since_ns: int) -> tuple[int, int]:

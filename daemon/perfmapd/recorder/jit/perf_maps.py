@@ -49,6 +49,8 @@ class PerfMaps:
         # Where each one's perf map would be now, after any other places in which it has one.
         self._places: dict[Program, list[Place]] = {}
         self._searches: dict[Program, Backoff] = {}
+        # For each that shares its code: the perf map of another that it has open, if any.
+        self._inherited: dict[Program, Place | None] = {}
         self._unclaimed: dict[MapFile, int] = {}  # since when
         self._refused: set[MapFile] = set()
         # By device and inode: how much of a file is the work of those who have gone.
@@ -102,6 +104,8 @@ class PerfMaps:
         if (place := (folder, program.number)) not in self._places.get(program, ())[-1:]:
             filled = {file.first[1:3] for file in self._files.values()} - {place}
             self._places[program] = [*filled.intersection(self._places.get(program, ())), place]
+        if program.shared and program not in self._inherited:
+            self._inherit(program, folder)
         try:
             self._watcher.add_map(folder, program.number)
         except OSError as error:
@@ -113,6 +117,17 @@ class PerfMaps:
                 log.debug(
                     f"pid {program.pid} has JIT code, and no /tmp/perf-{program.number}.map yet"
                 )
+
+    def _inherit(self, program: Program, folder: int) -> None:
+        """Follows a forebear's map, to which a daemon's workers write when it has long gone."""
+        self._inherited[program] = self._inherited.get(program.parent or program)
+        for path in () if self._inherited[program] else proc.descriptors(program.pid, program.tid):
+            with suppress(OSError):
+                found = _NAME.fullmatch(os.readlink(path).removeprefix("/tmp/"))
+                if found and (number := int(found[1])) != program.number:
+                    self._watcher.add_map(folder, number)
+                    self._inherited[program] = folder, number
+                    return
 
     def take_observations(self) -> bool:
         for observation in (observations := self._watcher.take()):
@@ -139,6 +154,9 @@ class PerfMaps:
         for program, places in self._places.items():
             for place in places:
                 writers.setdefault(place, []).append(program)
+        for program, inherited in self._inherited.items():
+            if inherited:
+                writers.setdefault(inherited, []).append(program)
         newest = {file.first[1:3]: file for file in self._files.values()}
         for file in list(self._files.values()):
             if own := writers.get(place := file.first[1:3]):
@@ -186,17 +204,28 @@ class PerfMaps:
         fd = reopen(file.first.fd, {uid for program in writers for uid in program.uids})
         found = os.fstat(fd)
         leftover = self._leftovers.pop((found.st_dev, found.st_ino), None)
-        if leftover and not file.first.since_ns:
+        if leftover and not file.first.since_ns and len(self._heirs(file, writers)) < len(writers):
             # It is known to be all that the others wrote, so the rest is our program's.
             if leftover.offset <= file.first.size and leftover.holds_in(fd):
                 file.bookmark = leftover
             file.first = file.first._replace(born_ns=FOREVER)
         return fd
 
+    def _heirs(self, file: MapFile, writers: list[Program]) -> list[Program]:
+        return [program for program in writers if self._inherited.get(program) == file.first[1:3]]
+
     def _add_symbols(self, file: MapFile, batch: Lines, writers: list[Program]) -> None:
         counts = self._programs.counts
         counts.skipped += batch.damaged
-        authors = [program for program in writers if _wrote(program, file.first, batch)]
+        heirs = self._heirs(file, writers)
+        owners = [program for program in writers if program not in heirs]
+        authors = [program for program in owners if _wrote(program, file.first, batch)]
+        if heirs and not authors and all(program.has_ended for program in owners):
+            # Which of them wrote a line is not known, and does not matter if it is of shared code.
+            authors = [max(heirs, key=lambda heir: heir.symbol_table.until_ns)]
+            shared = [line for line in batch.lines if authors[0].shared.holds(line[0])]
+            counts.skipped += len(batch.lines) - len(shared)
+            batch = batch._replace(lines=shared)
         if len(authors) != 1:  # two pid namespaces may share a /tmp
             counts.skipped += sum(name is not None for _, _, name in batch.lines)
             return
@@ -217,12 +246,16 @@ class PerfMaps:
         for program in ended:
             places = self._places[program]
             files = [file for file in self._files.values() if file.first[1:3] in places]
-            if any(file.observations for file in files):
+            inherited = (
+                f for f in self._files.values() if f.first[1:3] == self._inherited.get(program)
+            )
+            if any(file.observations for file in (*files, *inherited)):
                 continue
             for file in files:
                 self._add_symbols(file, file.take_torn(program.symbol_table.until_ns), [program])
                 self._refused.discard(file)  # the next writer may own it
             del self._places[program]
+            self._inherited.pop(program, None)
             self._stillness.drop(program)
             self._searches.pop(program, None)
         if ended or self._unclaimed:

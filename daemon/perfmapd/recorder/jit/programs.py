@@ -7,14 +7,17 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
+from perfmapd.model.events import Mmap
 from perfmapd.model.jit_symbols import JitSymbol, JitSymbolTable
 from perfmapd.model.mapping import FOREVER
+from perfmapd.recorder.jit.shared_memory import SharedObjects, SharedViews
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
@@ -44,6 +47,7 @@ class Program:
     parent: "Program | None"
     tid: int
     number: int  # its pid, as it sees it
+    shared: SharedViews
     uids: set[int] = field(default_factory=set)  # all that it is known to have had
     clock_offset_ns: int = 0
     has_exited: bool = False
@@ -108,6 +112,7 @@ class Programs:
         self._writer, self._binary_store, self._retention = writer, binary_store, retention
         self._births: OrderedDict[int, Birth] = OrderedDict()
         self._uncommitted: dict[Program, int] = {}  # from when
+        self._shared_objects = SharedObjects()
         self._count = self._warnings = 0
 
     def exited(self) -> list[Program]:
@@ -124,6 +129,11 @@ class Programs:
 
     def on_exec(self, pid: int, time_ns: int) -> None:
         self._on_birth(pid, Birth(time_ns, None, pid in self.live))
+
+    def on_mmap(self, program: Program, event: Mmap) -> None:
+        live = (other.shared for other in self.live.values())
+        shown_by = partial(self._shared_objects.shown_by, owner=program.owner, live=live)
+        program.shared.on_mmap(event, shown_by)
 
     def _on_birth(self, pid: int, birth: Birth) -> None:
         if program := self.live.get(pid):
@@ -171,7 +181,8 @@ class Programs:
         symbol_table = JitSymbolTable(
             self._count, pid, parent.symbol_table.id if parent else None, forked_ns, since_ns
         )
-        self.live[pid] = program = Program(symbol_table, birth, parent, tid, pid)
+        shared = SharedViews(self._writer, symbol_table.id, parent.shared if parent else None)
+        self.live[pid] = program = Program(symbol_table, birth, parent, tid, pid, shared)
         if not program.refresh():  # it has gone already, and was most likely as its parent is
             program.uids = set(parent.uids) if parent else {os.geteuid()}
             program.clock_offset_ns = parent.clock_offset_ns if parent else 0
@@ -223,6 +234,7 @@ class Programs:
     def add_functions(self, program: Program, functions: list[JitSymbol]) -> None:
         named = sum(function.name is not None for function in functions)
         if self.add_symbols(program, functions):
+            program.shared.store()
             self.counts.functions += named
         else:
             self.counts.skipped += named

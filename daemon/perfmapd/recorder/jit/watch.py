@@ -277,6 +277,7 @@ class JitWatch:
         if is_marker(event.mapping.backing):
             self._dumps.on_marker(program, event)
         else:
+            self._programs.on_mmap(program, event)
             self._inspectors[program].on_mmap(event)
             self._checks.on_mmap(program)
             self._maps.seek(program)

@@ -72,4 +72,4 @@ class GeneratedRules:
             image = function_elf.build(memory.read(size, start), eh_frame)
             os.write(fd, image)
             shift = 2 * (function_elf.TEXT_OFFSET - start)  # a site is twice its offset
-            return self._worker.rules(f"function {hash(image)}", [fd], [s + shift for s in sites])
+            return self._worker.rules(f"function {hash(image)}", fd, [s + shift for s in sites])

@@ -20,7 +20,7 @@ from perfmapd.recorder.unwind.generated_rules import FindRecord, GeneratedRules
 from perfmapd.runtimes.protocol import Runtime
 from perfmapd.store.binary_store import DEBUG, BinaryStore, binary_path
 from perfmapd.store.index import BEING_COPIED, NOT_ELF, VDSO_KEY
-from perfmapd.symbols.elf import ElfNamer
+from perfmapd.symbols.elf import DebugFds, ElfNamer
 from perfmapd.workers import heartbeat
 from perfmapd.workers.asking import WorkerFailedError
 from perfmapd.workers.loop import LoopWorker
@@ -203,7 +203,7 @@ class RuleServer:
         if original := images.borrow_original(image.id):  # a large file is not kept waiting
             self._lent.add(image.id)
             with original:
-                return self._elf.rules(f"original {image.id}", [original.fd], sites)
+                return self._elf.rules(f"original {image.id}", original.fd, sites)
         if images.is_being_copied(image.id) and not self._has_waited:  # from a remote mount
             self._has_waited = True
             self._capture.wait(_COPY_TIMEOUT_SECONDS)
@@ -228,6 +228,7 @@ class RuleServer:
                     self._retry_later()  # it was deleted, and is being captured again
                     return b""
                 opened.callback(os.close, fds[-1])
-            if not (rules := self._elf.rules(f"{copy}:{len(fds)}", fds, sites)):
+            key, debug = f"{copy}:{len(fds)}", DebugFds(*fds[1:])
+            if not (rules := self._elf.rules(key, fds[0], sites, debug)):
                 log.debug(f"stacks are cut at binaries/{copy}, which libelf cannot read")
             return rules

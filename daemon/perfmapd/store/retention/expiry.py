@@ -11,7 +11,7 @@ from perfmapd.model.facts import Cause
 from perfmapd.model.jit_symbols import CHECKS, IMAGES, JITDUMP
 from perfmapd.model.ranges import Ranges
 from perfmapd.store import database
-from perfmapd.store.jit_symbol_db import ROW_BYTES, SCALES
+from perfmapd.store.jit_symbol_db import ROW_BYTES, SCALES, SHARES_TABLE
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND
 
@@ -23,7 +23,10 @@ _KEEP_WANTED = """
 WITH RECURSIVE wanted(id) AS (
     SELECT id FROM listings WHERE until_ns >= ?
     UNION SELECT parent FROM listings JOIN wanted USING (id) WHERE parent NOTNULL
-) DELETE FROM listings WHERE id NOT IN wanted
+) DELETE FROM listings WHERE id NOT IN wanted AND id NOT IN (
+    SELECT listing FROM shares JOIN charges USING (listing)
+    WHERE object IN (SELECT object FROM shares WHERE listing IN wanted)
+)
 """
 
 Span = tuple[int, int]
@@ -78,7 +81,9 @@ class Expiry:
         with closing(database.edit(path)) as db:
             with db:
                 db.execute(f"PRAGMA user_version = {oldest.number}")
+                db.execute(SHARES_TABLE)  # which format 1 lacks
                 db.execute(_KEEP_WANTED, (horizon_ns,))
+                db.execute("DELETE FROM shares WHERE listing NOT IN (SELECT id FROM listings)")
             ended = "SELECT listing FROM charges WHERE listing NOT IN (SELECT id FROM listings)"
             for (symbol_table,) in db.execute(ended).fetchall():
                 with db:

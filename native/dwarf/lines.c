@@ -4,17 +4,11 @@
 // -2, to which gold adds the function's offset in its section. So a range is believed only if it
 // lies in a section of code, and a function only if it also begins where a symbol does.
 #include <dwarf.h>
+#include <search.h>
 
-#include "elf/file.h"
+#include "dwarf/units.h"
 
 #define DEEPEST 256
-
-// What is known of a unit is read when an address in it is first asked for.
-struct unit {
-    Dwarf_Die die;
-    bool is_read;
-    struct buffer sequences, rows, functions;
-};
 
 struct unit_range {
     struct range range;
@@ -45,12 +39,10 @@ static void read_units(struct pm_elf *file) {
     file->has_sought_dwarf = true;
     if (file->header.e_type == ET_REL)
         return;  // its DWARF has yet to be relocated
-    if (file->debug)
-        file->dwarf = dwarf_begin_elf(file->debug, DWARF_C_READ, NULL);
-    if (!file->dwarf && !(file->dwarf = dwarf_begin_elf(file->elf, DWARF_C_READ, NULL)))
+    if (!(file->dwarf = begin_dwarf(file, file->debug)) &&
+        !(file->dwarf = begin_dwarf(file, file->elf)))
         return;
-    if (file->shared_debug &&
-        (file->shared_dwarf = dwarf_begin_elf(file->shared_debug, DWARF_C_READ, NULL)))
+    if ((file->shared_dwarf = begin_dwarf(file, file->shared_debug)))
         dwarf_setalt(file->dwarf, file->shared_dwarf);
     read_code_sections(file);
     struct unit unit = {0};
@@ -72,14 +64,36 @@ static void read_units(struct pm_elf *file) {
     sort_ranges(&file->unit_ranges, sizeof(struct unit_range));
 }
 
-static void add_function(const struct pm_elf *file, struct unit *unit, Dwarf_Die *die) {
-    struct function function = {.die = *die};
-    struct range *range = &function.range;
+// Returns how many ranges an entry of a unit covers. They last until the next call.
+static size_t ranges_of(struct pm_elf *file, const struct unit *unit, Dwarf_Die *die,
+                        const struct range **ranges) {
+    struct range range = {0};
     Dwarf_Addr base;
-    for (ptrdiff_t next = 0;
-         (next = dwarf_ranges(die, next, &base, &range->start, &range->end)) > 0;) {
-        const struct symbol *symbol = symbol_at(&file->symbols, range->start);
-        if (symbol && symbol->start == range->start && is_live_code(file, range->start, range->end))
+    buffer_clear(&file->ranges);
+    if (unit->split.dwarf)
+        add_split_ranges(file, &unit->split, die, &file->ranges);
+    else
+        for (ptrdiff_t at = 0; (at = dwarf_ranges(die, at, &base, &range.start, &range.end)) > 0;)
+            buffer_add(&file->ranges, &range, sizeof range);
+    *ranges = (const struct range *)file->ranges.bytes;
+    return file->ranges.size / sizeof range;
+}
+
+static bool covers(struct pm_elf *file, const struct unit *unit, Dwarf_Die *die, uint64_t address) {
+    const struct range *ranges;
+    for (size_t i = 0, count = ranges_of(file, unit, die, &ranges); i < count; i++)
+        if (ranges[i].start <= address && address < ranges[i].end)
+            return true;
+    return false;
+}
+
+static void add_function(struct pm_elf *file, struct unit *unit, Dwarf_Die *die) {
+    const struct range *ranges;
+    for (size_t i = 0, count = ranges_of(file, unit, die, &ranges); i < count; i++) {
+        struct function function = {ranges[i], *die};
+        uint64_t start = ranges[i].start;
+        const struct symbol *symbol = symbol_at(&file->symbols, start);
+        if (symbol && symbol->start == start && is_live_code(file, start, ranges[i].end))
             buffer_add(&unit->functions, &function, sizeof function);
     }
 }
@@ -90,7 +104,7 @@ static bool may_hold_functions(int tag) {
            tag == DW_TAG_lexical_block;
 }
 
-static void add_functions(const struct pm_elf *file, struct unit *unit, Dwarf_Die *parent,
+static void add_functions(struct pm_elf *file, struct unit *unit, Dwarf_Die *parent,
                           int depth) {
     Dwarf_Die die;
     if (depth > DEEPEST || dwarf_child(parent, &die))
@@ -111,7 +125,8 @@ static struct unit *read_unit(struct pm_elf *file, size_t index) {
     unit->is_read = true;
     read_line_table(file, &unit->die, &unit->sequences, &unit->rows);
     sort_ranges(&unit->sequences, sizeof(struct sequence));
-    add_functions(file, unit, &unit->die, 0);
+    unit->lacks_split = split_id(&unit->die) && !open_split_unit(file, &unit->die, &unit->split);
+    add_functions(file, unit, unit->split.dwarf ? &unit->split.die : &unit->die, 0);
     sort_ranges(&unit->functions, sizeof(struct function));
     return unit;
 }
@@ -122,11 +137,17 @@ void free_units(struct pm_elf *file) {
         buffer_deinit(&units[i].sequences);
         buffer_deinit(&units[i].rows);
         buffer_deinit(&units[i].functions);
+        close_split_unit(&units[i].split);
     }
     buffer_deinit(&file->units);
     buffer_deinit(&file->unit_ranges);
     buffer_deinit(&file->code_sections);
     buffer_deinit(&file->all_sequences);
+    buffer_deinit(&file->ranges);
+    buffer_deinit(&file->members);
+    buffer_deinit(&file->skeletons);
+    tdestroy(file->qualified_names, free);
+    elf_end(file->package);
 }
 
 // The row for an address. NULL if the unit has none, or has two that disagree.
@@ -170,43 +191,28 @@ static struct function *function_at(const struct pm_elf *file, const struct unit
 }
 
 // Appends the inlined calls that hold the address, innermost first.
-static void find_calls(Dwarf_Die *parent, uint64_t address, struct buffer *calls, int depth) {
+static void find_calls(struct pm_elf *file, const struct unit *unit, Dwarf_Die *parent, uint64_t address, struct buffer *calls, int depth) {
     Dwarf_Die die;
     if (depth > DEEPEST || dwarf_child(parent, &die))
         return;
     do {
         int tag = dwarf_tag(&die);
-        if (tag == DW_TAG_subprogram || dwarf_haspc(&die, address) <= 0)
+        if (tag == DW_TAG_subprogram || !covers(file, unit, &die, address))
             continue;
-        find_calls(&die, address, calls, depth + 1);
+        find_calls(file, unit, &die, address, calls, depth + 1);
         if (tag == DW_TAG_inlined_subroutine)
             buffer_add(calls, &die, sizeof die);
         return;
     } while (!dwarf_siblingof(&die, &die));
 }
 
-static const char *text_of(Dwarf_Die *die, unsigned name) {
-    Dwarf_Attribute attribute;
-    return dwarf_formstring(dwarf_attr_integrate(die, name, &attribute));
-}
-
-static const char *name_of(Dwarf_Die *die) {
-    const char *mangled = text_of(die, DW_AT_linkage_name);
-    return mangled ? mangled : text_of(die, DW_AT_name);
-}
-
-static bool number_of(Dwarf_Die *die, unsigned name, Dwarf_Word *number) {
-    Dwarf_Attribute attribute;
-    return !dwarf_formudata(dwarf_attr(die, name, &attribute), number);
-}
-
-size_t pm_elf_places(struct pm_elf *file, uint64_t address, const struct pm_place **places) {
+static bool add_dwarf_places(struct pm_elf *file, uint64_t address) {
     read_units(file);
     struct unit *unit = unit_at(file, address);
     const struct row *row = unit ? only_row(unit, address) : NULL;
     Dwarf_Files *sources;
     if (!row || dwarf_getsrcfiles(&unit->die, &sources, NULL))
-        return 0;
+        return false;
 
     struct pm_place place = {.folder = text_of(&unit->die, DW_AT_comp_dir),
                              .file = dwarf_filesrc(sources, row->file, NULL, NULL),
@@ -214,11 +220,10 @@ size_t pm_elf_places(struct pm_elf *file, uint64_t address, const struct pm_plac
     struct buffer calls = {0};
     struct function *function = function_at(file, unit, address);
     if (function)
-        find_calls(&function->die, address, &calls, 0);
-    buffer_clear(&file->places);
+        find_calls(file, unit, &function->die, address, &calls, 0);
     for (size_t i = 0; i < calls.size / sizeof(Dwarf_Die); i++) {
         Dwarf_Die *call = (Dwarf_Die *)calls.bytes + i;
-        place.function = name_of(call);
+        place.function = qualified_name_of(file, call);
         buffer_add(&file->places, &place, sizeof place);
         Dwarf_Word word;
         place.file = number_of(call, DW_AT_call_file, &word)
@@ -228,10 +233,38 @@ size_t pm_elf_places(struct pm_elf *file, uint64_t address, const struct pm_plac
     }
     place.function = NULL;
     buffer_add(&file->places, &place, sizeof place);
-    bool is_whole = !calls.failed && !file->places.failed;
+    bool is_whole = !calls.failed;
     buffer_deinit(&calls);
+    return is_whole;
+}
+
+// Go's own table comes first. It is what the program's tracebacks show, and needs no unpacking.
+size_t pm_elf_places(struct pm_elf *file, uint64_t address, const struct pm_place **places) {
+    buffer_clear(&file->places);
+    bool is_found = add_go_places(file, address) || add_dwarf_places(file, address);
     *places = (const struct pm_place *)file->places.bytes;
-    return is_whole ? file->places.size / sizeof place : 0;
+    return is_found && !file->places.failed ? file->places.size / sizeof **places : 0;
+}
+
+bool pm_elf_lacks_split_unit(struct pm_elf *file, uint64_t address) {
+    const struct unit *unit = unit_at(file, address);
+    return unit && unit->lacks_split;
+}
+
+size_t pm_elf_skeletons(struct pm_elf *file, const struct pm_skeleton **found) {
+    read_units(file);
+    struct unit *units = (struct unit *)file->units.bytes;
+    buffer_clear(&file->skeletons);
+    for (size_t i = 0; i < file->units.size / sizeof *units; i++) {
+        Dwarf_Die *die = &units[i].die;
+        const char *name = text_of(die, DW_AT_dwo_name);
+        struct pm_skeleton skeleton = {split_id(die), text_of(die, DW_AT_comp_dir),
+                                       name ? name : text_of(die, DW_AT_GNU_dwo_name)};
+        if (skeleton.id)
+            buffer_add(&file->skeletons, &skeleton, sizeof skeleton);
+    }
+    *found = (const struct pm_skeleton *)file->skeletons.bytes;
+    return file->skeletons.size / sizeof **found;
 }
 
 // Names must not depend on DWARF so large that reading it might end the worker.
@@ -254,9 +287,10 @@ size_t pm_elf_static_functions(struct pm_elf *file, uint64_t start, uint64_t siz
         struct unit *unit = read_unit(file, part->unit);
         if (!next_holder(&unit->sequences, sizeof(struct sequence), start, NULL))
             continue;
+        Dwarf_Die *whole = unit->split.dwarf ? &unit->split.die : &unit->die;
         FOR_HOLDERS (struct function, function, &unit->functions, start) {
             struct pm_symbol symbol = {.name = name_of(&function->die),
-                                       .source = text_of(&unit->die, DW_AT_name),
+                                       .source = text_of(whole, DW_AT_name),
                                        .start = start,
                                        .size = size};
             bool is_there = function->range.start == start && function->range.end == start + size;

@@ -4,7 +4,7 @@
 // a tombstone, and so come to lie among those of live code, from which they can then not be told.
 #include <dwarf.h>
 
-#include "elf/file.h"
+#include "dwarf/units.h"
 
 // Reading past the end gives zeros.
 struct cursor {
@@ -114,23 +114,16 @@ static enum effect run_one(struct cursor *program, const struct header *header, 
     return NO_ROW;
 }
 
-// libdw has unpacked the section in place.
-static struct cursor program_of(const struct pm_elf *file, Dwarf_Die *unit) {
-    GElf_Shdr section;
-    Elf *elf = dwarf_getelf(file->dwarf);
-    Elf_Scn *scn = section_named(elf, ".debug_line", &section);
-    Elf_Data *data = elf_getdata(scn ? scn : section_named(elf, ".zdebug_line", &section), NULL);
-    Dwarf_Attribute attribute;
+static struct cursor program_of(struct pm_elf *file, Dwarf_Die *unit) {
+    Elf_Scn *scn = debug_section(dwarf_getelf(file->dwarf), ".debug_line", NULL);
     Dwarf_Word offset;
-    if (!data || !data->d_buf ||
-        dwarf_formudata(dwarf_attr(unit, DW_AT_stmt_list, &attribute), &offset))
+    if (!number_of(unit, DW_AT_stmt_list, &offset))
         return (struct cursor){0};
-    struct cursor program = {data->d_buf, (const uint8_t *)data->d_buf + data->d_size};
-    take(&program, offset);
-    return program;
+    struct span program = span_from(unpacked(file, scn), offset);
+    return (struct cursor){program.at, program.end};
 }
 
-void read_line_table(const struct pm_elf *file, Dwarf_Die *unit, struct buffer *sequences,
+void read_line_table(struct pm_elf *file, Dwarf_Die *unit, struct buffer *sequences,
                      struct buffer *rows) {
     struct cursor program = program_of(file, unit);
     struct header header;

@@ -1,0 +1,91 @@
+"""Says where the debug file of a stripped binary is to be had."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from perfmapd.symbols.debug_files import USUAL_FOLDER, by_build_id
+from perfmapd.symbols.elf_headers import Headers
+
+_SERVERS = {
+    "arch": "https://debuginfod.archlinux.org",
+    "centos": "https://debuginfod.centos.org",
+    "debian": "https://debuginfod.debian.net",
+    "fedora": "https://debuginfod.fedoraproject.org",
+    "ubuntu": "https://debuginfod.ubuntu.com",
+}
+_NOTE_HEADER = 16  # with its owner's name, FDO
+_DPKG_SECONDS = 5
+
+
+class Origin(NamedTuple):
+    """Where a binary's debug file comes from. Only `path` is known for one of no distribution."""
+
+    path: str  # where it would be found
+    package: str | None = None
+    server: str | None = None
+
+
+def origin_of(headers: Headers, path: str) -> Origin | None:
+    """Takes a binary, and the path by which it was mapped. None if it has no build id."""
+    if not headers.build_id:
+        return None
+    place = os.fsdecode(next(by_build_id(headers.build_id, [USUAL_FOLDER])))
+    if package := _installed_package(path, headers.build_id):
+        return Origin(place, _debug_package(package), _own_server())
+    note = _package_note(headers)
+    if note.get("type") == "rpm" and re.fullmatch(r"[\w.+-]+", note.get("name", "")):
+        package = f"{note['name']}-debuginfo"
+    return Origin(place, package, _server_for(note))
+
+
+def _package_note(headers: Headers) -> dict[str, str]:
+    """Reads what Fedora and Ubuntu put in each binary that they build, and Debian in some."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        fields = json.loads(headers.content(b".note.package")[_NOTE_HEADER:].rstrip(b"\0"))
+        return {key: value for key, value in fields.items() if isinstance(value, str)}
+    return {}
+
+
+def _server_for(note: dict[str, str]) -> str | None:
+    """Anyone can write a note, so no server is advised but a known one."""
+    words = [note.get("os", "").lower(), *note.get("osCpe", "").split(":")]
+    return next((_SERVERS[word] for word in words if word in _SERVERS), None)
+
+
+def _own_server() -> str | None:
+    with suppress(OSError):
+        return _SERVERS.get(platform.freedesktop_os_release()["ID"])
+    return None
+
+
+def _debug_package(package: str) -> str:
+    if package == "libc6":
+        return "libc6-dbg"
+    if package.startswith(("python3.", "libpython3.")):
+        return f"{package.removeprefix('lib').partition('-')[0]}-dbg"
+    return f"{package}-dbgsym"
+
+
+@lru_cache(maxsize=256)
+def _installed_package(path: str, build_id: bytes) -> str | None:
+    """Asks dpkg which package has put this very build at that path, here."""
+    if not path.startswith(("/usr/", "/lib", "/bin/", "/sbin/")) or {*"*?[\\"} & {*path}:
+        return None
+    with suppress(OSError, ValueError, subprocess.TimeoutExpired):
+        if not os.path.isfile(path):
+            return None
+        with open(path, "rb") as file:
+            if Headers.of_file(file.fileno()).build_id != build_id:
+                return None
+        # dpkg knows some files by the paths that they had before /usr was merged.
+        command = ["dpkg-query", "--search", path, path.removeprefix("/usr")]
+        found = subprocess.run(command, capture_output=True, timeout=_DPKG_SECONDS).stdout.decode()
+        owners = (line.partition(":")[0] for line in found.splitlines())
+        return next((owner for owner in owners if " " not in owner), None)
+    return None
