@@ -30,7 +30,7 @@ def code_offsets(program):
 
 
 def answers_in(namer, program, lines=False):
-    return namer.look_up(program, code_offsets(program), lines=lines)
+    return [answer[:2] for answer in namer.look_up(program, code_offsets(program), lines=lines)]
 
 
 def names_in(namer, program, containing=""):
@@ -42,3 +42,34 @@ def name_of_bytes(namer, program, marker):
     data = program.read_bytes()
     assert data.count(marker) == 1
     return namer.look_up(program, [data.index(marker)])[0][0]
+
+
+def file_offset_of(program):
+    """Returns a function from an address that the program states to its offset, by readelf."""
+    require_program("readelf")
+    rows = re.findall(r"LOAD +(\w+) (\w+) \w+ (\w+)", output("readelf", "-lW", program))
+    loads = [[int(field, 16) for field in row] for row in rows]
+    return lambda address: next(
+        offset + address - start for offset, start, size in loads if 0 <= address - start < size
+    )
+
+
+def code_addresses(program, functions):
+    """The offset of every address in these functions, in their order, without cold parts."""
+    rows = re.findall(r"(?m)^(\w+) (\w+) [tT] ([^(\n]+)(?:\(\w*\))?$", output("nm", "-SC", program))
+    extents = {name: (int(at, 16), int(size, 16)) for at, size, name in rows}
+    offset_of = file_offset_of(program)
+    return {
+        at + into: offset_of(at + into)
+        for at, size in map(extents.get, functions)
+        for into in range(size)
+    }
+
+
+def bolted(program, *hot):
+    """Has BOLT move these functions of a program that was linked with -q."""
+    require_program("llvm-bolt-16")
+    profile = program.with_name("profile")
+    profile.write_text("no_lbr cpu-clock:\n" + "".join(f"1 {name} 0 100\n" for name in hot))
+    output("llvm-bolt-16", program, "-o", result := program.with_name("bolted"), "-data", profile)
+    return result

@@ -104,8 +104,7 @@ static bool may_hold_functions(int tag) {
            tag == DW_TAG_lexical_block;
 }
 
-static void add_functions(struct pm_elf *file, struct unit *unit, Dwarf_Die *parent,
-                          int depth) {
+static void add_functions(struct pm_elf *file, struct unit *unit, Dwarf_Die *parent, int depth) {
     Dwarf_Die die;
     if (depth > DEEPEST || dwarf_child(parent, &die))
         return;
@@ -116,6 +115,20 @@ static void add_functions(struct pm_elf *file, struct unit *unit, Dwarf_Die *par
         if (may_hold_functions(tag))
             add_functions(file, unit, &die, depth + 1);
     } while (!dwarf_siblingof(&die, &die));
+}
+
+// Before DWARF 5, libdw takes a skeleton that has children for a split unit, and gives it the files
+// of the first line table. So a skeleton's table is asked for by its offset.
+static Dwarf_Files *sources_of(struct pm_elf *file, Dwarf_Die *unit) {
+    Dwarf_Files *sources;
+    Dwarf_Word offset;
+    Dwarf_Off next;
+    Dwarf_CU *owner = unit->cu;
+    if (!split_id(unit) || !dwarf_haschildren(unit))
+        return dwarf_getsrcfiles(unit, &sources, NULL) ? NULL : sources;
+    bool is_read = number_of(unit, DW_AT_stmt_list, &offset) &&
+                   !dwarf_next_lines(file->dwarf, offset, &next, &owner, &sources, NULL, NULL, NULL);
+    return is_read ? sources : NULL;
 }
 
 static struct unit *read_unit(struct pm_elf *file, size_t index) {
@@ -191,7 +204,8 @@ static struct function *function_at(const struct pm_elf *file, const struct unit
 }
 
 // Appends the inlined calls that hold the address, innermost first.
-static void find_calls(struct pm_elf *file, const struct unit *unit, Dwarf_Die *parent, uint64_t address, struct buffer *calls, int depth) {
+static void find_calls(struct pm_elf *file, const struct unit *unit, Dwarf_Die *parent,
+                       uint64_t address, struct buffer *calls, int depth) {
     Dwarf_Die die;
     if (depth > DEEPEST || dwarf_child(parent, &die))
         return;
@@ -210,8 +224,10 @@ static bool add_dwarf_places(struct pm_elf *file, uint64_t address) {
     read_units(file);
     struct unit *unit = unit_at(file, address);
     const struct row *row = unit ? only_row(unit, address) : NULL;
-    Dwarf_Files *sources;
-    if (!row || dwarf_getsrcfiles(&unit->die, &sources, NULL))
+    if (row && !unit->sources)
+        unit->sources = sources_of(file, &unit->die);
+    Dwarf_Files *sources = row ? unit->sources : NULL;
+    if (!sources)
         return false;
 
     struct pm_place place = {.folder = text_of(&unit->die, DW_AT_comp_dir),

@@ -40,8 +40,8 @@ uint64_t split_id(Dwarf_Die *unit) {
 
 static void list_members(struct pm_elf *file) {
     Elf *elf;
-    for (Elf_Cmd command = ELF_C_READ_MMAP; elf_kind(file->splits) == ELF_K_AR &&
-                                            (elf = elf_begin(-1, command, file->splits));) {
+    for (Elf_Cmd command = ELF_C_READ_MMAP;
+         elf_kind(file->splits) == ELF_K_AR && (elf = elf_begin(-1, command, file->splits));) {
         const Elf_Arhdr *header = elf_getarhdr(elf);
         struct member member = {.offset = elf_getaroff(elf)};
         member.id.start = header ? strtoull(header->ar_name, NULL, 16) : 0;

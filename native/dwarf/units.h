@@ -29,6 +29,7 @@ struct split_unit {
 // What is known of a unit is read when an address in it is first asked for.
 struct unit {
     Dwarf_Die die;
+    Dwarf_Files *sources;  // NULL until a place in it is asked for
     bool is_read;
     bool lacks_split;         // it is a skeleton, and its other half is not to be had
     struct split_unit split;  // all zeros if there is none

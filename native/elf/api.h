@@ -1,7 +1,7 @@
 // What Python calls in elf/: symbols, source lines and unwind rules from ELF files.
 //
-// This folder, dwarf/ and go/ parse files that any user may have written. They are a second extension module,
-// perfmapd._elf, which only the unprivileged ELF worker loads.
+// This folder, dwarf/ and go/ parse files that any user may have written. They are a second
+// extension module, perfmapd._elf, which only the unprivileged ELF worker loads.
 #pragma once
 
 #include <stdbool.h>

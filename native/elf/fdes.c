@@ -5,8 +5,8 @@
 #include "elf/file.h"
 
 // Reads a pointer of an FDE, without its base. Returns false for a form that no compiler writes.
-static bool read_encoded(const uint8_t **at, const uint8_t *end, uint8_t encoding,
-                         size_t width, uint64_t *to) {
+static bool read_encoded(const uint8_t **at, const uint8_t *end, uint8_t encoding, size_t width,
+                         uint64_t *to) {
     uint8_t form = encoding & 7;
     size_t size = 0;
     if (form == DW_EH_PE_absptr)

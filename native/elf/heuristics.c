@@ -114,6 +114,9 @@ static int32_t pushed_in_plt(const struct pm_elf *file, struct site site, int64_
     }
     if (within < 16 && bytes_at(file, site, -within, 2) == 0x35ff)
         return within ? 16 : 8;
+    // mold's first entry: endbr64; push r11; push [rip+n]
+    if (within < 32 && bytes_at(file, site, 4 - within, 4) == 0x35ff5341)
+        return 8 * (within >= 6) + 8 * (within >= 12);
     return within % 16 >= 9 && bytes_at(file, site, -5, 1) == 0x68 ? 8 : 0;
 }
 

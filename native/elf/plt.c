@@ -21,12 +21,19 @@ static uint32_t word_at(const uint8_t *code) {
 static struct jump decode_x86(const uint8_t *code, size_t room, uint64_t address, bool is_wide,
                               uint64_t got) {
     size_t at = room >= 16 && !memcmp(code, "\xf3\x0f\x1e", 3) ? 4 : 0;  // endbr
+    // mold's entry puts its number in r11 or ecx, where others push it.
+    if (room >= 16 && (is_wide ? !memcmp(&code[at], "\x41\xbb", 2) : code[at] == 0xb9))
+        at += is_wide ? 6 : 5;
+    // lld's retpoline loads the slot into r11. A lazy one then calls, and goes on with a push.
+    if (room >= 16 && is_wide && !memcmp(code, "\x4c\x8b\x1d", 3))
+        return (struct jump){address + 7 + (int32_t)word_at(&code[3]), code[7] == 0xe8 ? 32 : 16};
     bool is_long = at;
     at += room > at && code[at] == 0xf2;  // bnd
-    if (room < at + 7 || code[at] != 0xff)
+    if (room < at + 6 || code[at] != 0xff)
         return (struct jump){0};
     int32_t operand = (int32_t)word_at(&code[at + 2]);
-    size_t size = is_long || code[at + 6] == 0x68 ? 16 : 8;  // a lazy entry goes on with a push
+    // A lazy entry goes on with a push.
+    size_t size = is_long || (room > at + 6 && code[at + 6] == 0x68) ? 16 : 8;
     if (code[at + 1] == 0x25)
         return (struct jump){is_wide ? address + at + 6 + operand : (uint32_t)operand, size};
     return code[at + 1] == 0xa3 && !is_wide ? (struct jump){(uint32_t)(got + operand), size}
@@ -110,16 +117,25 @@ static void add_entries(struct pm_elf *file, Elf_Scn *scn, uint64_t start,
     }
 }
 
+// Tells by the first entry, since a stripped file may have no .comment: endbr32; push ecx.
+static bool is_from_mold(const struct pm_elf *file) {
+    GElf_Shdr section;
+    Elf_Data *data = elf_getdata(section_named(file->elf, ".plt", &section), NULL);
+    return data && data->d_buf && data->d_size >= 5 &&
+           !memcmp(data->d_buf, "\xf3\x0f\x1e\xfb\x51", 5);
+}
+
 void add_stubs(struct pm_elf *file) {
     int machine = file->header.e_machine;
     if (machine != EM_X86_64 && machine != EM_386 && machine != EM_AARCH64)
         return;
     struct buffer slots = {0};
-    uint64_t got = 0;
+    uint64_t got = 0;  // what ebx points to
+    const char *got_name = is_from_mold(file) ? ".got" : ".got.plt";
     GElf_Shdr section;
     const char *name;
     for (Elf_Scn *scn = NULL; (scn = next_section(file->elf, scn, &section, &name));) {
-        if (!strcmp(name, ".got.plt") || (!got && !strcmp(name, ".got")))
+        if (!strcmp(name, got_name) || (!got && !strcmp(name, ".got")))
             got = section.sh_addr;
         if ((section.sh_type == SHT_RELA || section.sh_type == SHT_REL) &&
             (section.sh_flags & SHF_ALLOC))

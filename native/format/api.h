@@ -81,9 +81,10 @@ struct pm_sample_store;
 struct pm_sample_store *pm_sample_store_new(int fd);
 void pm_sample_store_free(struct pm_sample_store *store);
 // `callers` are as in pm_sample, but need not be aligned.
+// `access` has the fields of a data sample, or is NULL.
 int pm_sample_store_add(struct pm_sample_store *store, uint64_t time_ns, uint32_t pid, uint32_t tid,
                         uint32_t cpu, uint16_t event, uint64_t period, bool in_kernel, uint64_t ip,
-                        const char *callers, uint32_t depth);
+                        const char *callers, uint32_t depth, const struct pm_sample *access);
 // Adds those of a block's samples whose pid is among these, which are sorted.
 int pm_sample_store_copy(struct pm_sample_store *store, struct pm_samples *samples,
                          const uint32_t *pids, size_t count);

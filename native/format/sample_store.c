@@ -40,21 +40,23 @@ static int add(struct pm_sample_store *store, const struct pm_sample *sample) {
 
 int pm_sample_store_add(struct pm_sample_store *store, uint64_t time_ns, uint32_t pid, uint32_t tid,
                         uint32_t cpu, uint16_t event, uint64_t period, bool in_kernel, uint64_t ip,
-                        const char *callers, uint32_t depth) {
+                        const char *callers, uint32_t depth, const struct pm_sample *access) {
     buffer_clear(&store->plain);
     buffer_add(&store->plain, callers, depth * sizeof(uint64_t));  // to align them
     if (store->plain.failed)
         return -ENOMEM;
-    struct pm_sample sample = {.time_ns = time_ns,
-                               .period = period,
-                               .ip = ip,
-                               .depth = depth,
-                               .pid = pid,
-                               .tid = tid,
-                               .callers = (const uint64_t *)store->plain.bytes,
-                               .cpu = cpu,
-                               .event = event,
-                               .in_kernel = in_kernel};
+    struct pm_sample sample = access ? *access : (struct pm_sample){0};
+    sample.time_ns = time_ns;
+    sample.period = period;
+    sample.ip = ip;
+    sample.callers = (const uint64_t *)store->plain.bytes;
+    sample.depth = depth;
+    sample.pid = pid;
+    sample.tid = tid;
+    sample.cpu = cpu;
+    sample.event = event;
+    sample.in_kernel = in_kernel;
+    sample.is_data = access;
     return add(store, &sample);
 }
 

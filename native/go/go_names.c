@@ -31,7 +31,8 @@ void add_go_symbols(struct pm_elf *file) {
 
 static struct pm_place place_of(const struct go_table *table, struct go_function function,
                                 uint64_t address) {
-    int32_t number = go_value_at(table, function, go_attribute(table, function, GO_PCFILE), address);
+    int32_t number =
+        go_value_at(table, function, go_attribute(table, function, GO_PCFILE), address);
     int32_t line = go_value_at(table, function, go_attribute(table, function, GO_PCLN), address);
     if (number < 0 || line < 0)
         return (struct pm_place){0};

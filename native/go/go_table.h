@@ -19,7 +19,14 @@ enum go_field {
 };
 
 // The 32-bit fields of a function's record, by their offsets.
-enum { GO_NAME = 4, GO_PCSP = 16, GO_PCFILE = 20, GO_PCLN = 24, GO_PCDATA_COUNT = 28, GO_UNIT = 32 };
+enum {
+    GO_NAME = 4,
+    GO_PCSP = 16,
+    GO_PCFILE = 20,
+    GO_PCLN = 24,
+    GO_PCDATA_COUNT = 28,
+    GO_UNIT = 32
+};
 
 struct go_function {
     uint64_t record;      // its place in the table

@@ -14,6 +14,8 @@ enum pm_role {
     PM_ROLE_MESSAGES,  // carries what a reader of a runtime's frames sends
     PM_ROLE_STACKS,    // carries the probe's stacks
     PM_ROLE_SWITCHES,  // reports a thread's switches, from which waits are worked out without BPF
+    PM_ROLE_KERNEL_SYMBOLS,  // owns a ring, and reports KSYMBOL
+    PM_ROLE_TRACEPOINT,      // samples each hit of the one in `config`, with its fields
 };
 
 // What an event's samples hold, beyond the thread, the time and the ip. These flags are never
@@ -69,6 +71,19 @@ int pm_bpf_look_up(int map_fd, const void *key, void *value);
 // Returns a descriptor from which a BPF iterator's output can be read, once.
 int pm_bpf_iterate(int link_fd);
 int pm_bpf_get(int map_fd, uint32_t key, uint64_t *value);
+
+// Returns a program's descriptor, and gives that of the map which it writes to.
+int pm_describer_open(int *text_fd);
+enum { PM_DESCRIPTION_SIZE = 640 };
+int pm_describe_symbol(int program_fd, int text_fd, uint64_t address, char *text);
+
+struct pm_quiet_rings;
+
+struct pm_quiet_rings *pm_quiet_rings_new(void);
+void pm_quiet_rings_free(struct pm_quiet_rings *rings);
+int pm_quiet_rings_add(struct pm_quiet_rings *rings, int fd, size_t size);
+// Returns the new records of all the rings. They last until the next call.
+const void *pm_quiet_rings_take(struct pm_quiet_rings *rings, size_t *size, bool *has_lost);
 
 // Reads the CPU's own counter, and returns CLOCK_MONOTONIC at that moment.
 uint64_t pm_read_counter(uint64_t *count);

@@ -98,6 +98,15 @@ int pm_event_open(const struct pm_event *event, int pid, int cpu, bool cgroup, i
         attr.mmap = attr.mmap2 = attr.mmap_data = 1;
         attr.comm = attr.comm_exec = attr.task = 1;
         break;
+    case PM_ROLE_KERNEL_SYMBOLS:
+        attr.ksymbol = 1;
+        break;
+    case PM_ROLE_TRACEPOINT:
+        attr.type = PERF_TYPE_TRACEPOINT;
+        attr.config = event->config[0];
+        attr.sample_type |= PERF_SAMPLE_RAW;
+        attr.sample_period = 1;
+        break;
     case PM_ROLE_PROBE:
     case PM_ROLE_WAKEUP:
     case PM_ROLE_MESSAGES:

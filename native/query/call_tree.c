@@ -333,7 +333,8 @@ static struct destination follow(struct pm_call_tree *tree, struct destination f
     return (struct destination){number, needs_callee ? from.leaf : number, from.has_sought};
 }
 
-int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *bounds, const uint32_t *labels) {
+int pm_call_tree_label_sites(struct pm_call_tree *tree, const uint32_t *bounds,
+                             const uint32_t *labels) {
     size_t route_count = COUNT(tree->routes, struct pm_node);
     buffer_clear(&tree->scratch);
     if (!buffer_reserve(&tree->scratch, (route_count + 1) * sizeof(struct destination)))

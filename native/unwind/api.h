@@ -1,4 +1,4 @@
-// The types that Python exchanges with the unwinder. drain/api.h has the calls.
+// The types that Python exchanges with the unwinder. drain/api.h has the drain's calls.
 #pragma once
 
 #include <stdbool.h>
@@ -35,3 +35,22 @@ struct pm_rule_request {
 
 // How many bytes around a site in generated code are read to make its rule.
 enum { PM_CODE_BEFORE = 4096, PM_CODE_AFTER = 16384 };
+
+// ---- Stacks that come from no ring (copied_stacks.c) ----
+
+struct pm_copied_stacks;
+
+struct pm_copied_stacks *pm_copied_stacks_new(bool is_arm64);
+void pm_copied_stacks_free(struct pm_copied_stacks *stacks);
+// Returns the callers and the ending, which last until the next call. Their size is 0 if a rule is
+// awaited. `code` is sorted. `registers` go by their DWARF numbers, and the pc is the 33rd.
+const void *pm_copied_stacks_walk(struct pm_copied_stacks *stacks, struct pm_code *code,
+                                  size_t code_count, const uint64_t *registers,
+                                  const uint8_t *stack, size_t stack_size, bool is_cut,
+                                  size_t *size);
+// As pm_drain_take_requests and pm_drain_tell_rules.
+size_t pm_copied_stacks_take_requests(struct pm_copied_stacks *stacks, struct pm_rule_request *to,
+                                      size_t room);
+void pm_copied_stacks_tell_rules(struct pm_copied_stacks *stacks,
+                                 const struct pm_rule_request *requests, size_t count,
+                                 const uint8_t *rules, size_t size);

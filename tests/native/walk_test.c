@@ -60,9 +60,10 @@ static void print_name(uint64_t address) {
 int main(int argc, char **argv) {
     for (int i = 0; 5 + 4 * i < argc; i++) {
         char **words = argv + 2 + 4 * i;
-        files[i] = (struct file){strtoull(words[0], NULL, 16), strtoull(words[1], NULL, 16),
-                                 strtoull(words[2], NULL, 16),
-                                 pm_elf_open(open(words[3], O_RDONLY), (struct pm_debug_files){-1, -1, -1, NULL, 0})};
+        files[i] = (struct file){
+            strtoull(words[0], NULL, 16), strtoull(words[1], NULL, 16),
+            strtoull(words[2], NULL, 16),
+            pm_elf_open(open(words[3], O_RDONLY), (struct pm_debug_files){-1, -1, -1, NULL, 0})};
     }
     FILE *stacks = fopen(argv[1], "rb");
     static uint8_t stack[1 << 17];

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,7 @@ from perfmapd.model.procmaps import format_path
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.debug_finder import Binary, DebugFinder
 from perfmapd.recorder.binaries.images import ImageBook
+from perfmapd.recorder.binaries.kernel_symbols import KernelSymbols
 from perfmapd.store.binary_store import BinaryStore, ChangedError
 from perfmapd.store.index import VDSO_KEY, kernel_key
 from perfmapd.store.summary import Summary
@@ -73,6 +75,7 @@ class BinaryFinder:
         self.missing: set[str] = set()  # the paths of those that have a build id
         self.unidentified: set[str] = set()  # and of those that have none
         self.overwritten: set[str] = set()  # and of those that changed after they were mapped
+        self.unnamed_modules: set[str] = set()
         self._description, self._sideband, self._binary_store = description, sideband, binary_store
         self._beside, self.trusts_paths = beside, trusts_paths
         self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL)
@@ -102,10 +105,33 @@ class BinaryFinder:
                     self.overwritten.add(format_path(backing.path))
                     self.images.add(file.key, times[0], times[stale - 1], None, _OVERWRITTEN)
                 if stale < len(times):
+                    build_id = build_id or self._unlisted_id(backing, times[stale], summary)
                     outcome = self._capture(backing.path, build_id, backing.inode)
                     self.images.add(file.key, times[stale], times[-1], *outcome)
         self._capture_vdso()
         self._capture_kernel()
+        self._capture_modules()
+        symbols = KernelSymbols(self.images, 0)
+        for symbol_event in sorted(self._sideband.kernel_symbols):
+            symbols.take(symbol_event)
+
+    def _unlisted_id(self, backing: Backing, mapped_ns: int, summary: Summary) -> bytes | None:
+        """Gives the build id of a file that is here and has not changed since it was mapped.
+
+        perf lists only the files in which a sample fell, and not those of its callers.
+        """
+        is_here = self._description.host == os.uname().nodename and self._is_this_kernel()
+        if not (is_here and self._description.build_ids):
+            return None
+        # A copy of the perf.data makes the first too late, and a reboot the second.
+        offset_ns = min(summary.clock_syncs[0].wall_offset_ns, time.time_ns() - time.monotonic_ns())
+        with Root() as root:
+            if (fd := root.open(backing.path, ANYONE)) is None:
+                return None
+        with open(fd, "rb"):
+            found = os.fstat(fd)
+            is_same = found.st_ino == backing.inode and found.st_ctime_ns < mapped_ns + offset_ns
+            return _build_id(fd) if is_same else None
 
     def _written_ns(self, backing: Backing, build_id: bytes | None, summary: Summary) -> int:
         """Gives when the file was overwritten, by perf's clock, if its build id hides that.
@@ -180,10 +206,7 @@ class BinaryFinder:
                 yield Path(os.fsdecode(folder), "kallsyms").read_bytes()
 
     def _capture_kernel(self) -> None:
-        """Stores the symbols of the kernel's own text, moved to where that boot had it.
-
-        Modules move independently, and are left out.
-        """
+        """Stores the symbols of the kernel's own text, moved to where that boot had it."""
         symbol, then = self._sideband.kernel_landmark or (b"", 0)
         symbol_lists = self._symbol_lists() if then else ()
         for text in symbol_lists:
@@ -195,3 +218,13 @@ class BinaryFinder:
                 return
         if self._kernel_id:
             self.missing.add("the kernel")
+
+    def _capture_modules(self) -> None:
+        """Stores the symbols of the modules that this kernel has still, at the same addresses."""
+        loaded = system.loaded_modules() if self._is_this_kernel() else set()
+        here = {name for name, at in loaded if (name, int(at, 16)) in self._sideband.modules}
+        text = system.read_kallsyms() if here else b""
+        for table in kallsyms.module_tables(text, here, system.PAGE_SIZE):
+            key = kernel_key(table.name, table.start, table.end)
+            self.images.add(key, 0, FOREVER - 1, self._binary_store.add_table(table.text))
+        self.unnamed_modules = {name for name, _ in self._sideband.modules} - here

@@ -8,6 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from perfmapd.importer.injected import InjectedFunction
 from perfmapd.kernel.files.roots import ANYONE, Root
 from perfmapd.model.events import Event, Mmap
 from perfmapd.model.facts import MmBinding, ProcessFact
@@ -22,6 +23,7 @@ from perfmapd.model.mapping import FOREVER, undeleted
 from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
 from perfmapd.symbols import jitdump, perf_map
+from perfmapd.symbols.elf import ElfNamer
 
 _SLACK_NS = 30 * 10**9  # the wall clock may be known only from when the perf.data was written
 _CHUNK = 1 << 22
@@ -43,10 +45,10 @@ class Provenance(NamedTuple):
 class JitFiles:
     """Finds the perf maps and jitdumps of the recorded processes, and stores their symbols."""
 
-    def __init__(self, writer: JitSymbolWriter, provenance: Provenance) -> None:
+    def __init__(self, writer: JitSymbolWriter, provenance: Provenance, elf: ElfNamer) -> None:
         self.functions = self.skipped = 0
         self.notes: list[str] = []
-        self._writer, self._known = writer, provenance
+        self._writer, self._known, self._elf = writer, provenance, elf
         self._programs: dict[int, list[_Program]] = defaultdict(list)  # by pid
         self._dumped: set[int] = set()  # the tables with exact times, which a child inherits
         self._untimed: set[int] = set()
@@ -56,6 +58,7 @@ class JitFiles:
         processes: dict[int, ProcessFact],
         mm_bindings: Iterable[MmBinding],
         events: list[Event],
+        injected: list[InjectedFunction],
     ) -> None:
         for id, (process, since_ns, _, until_ns) in enumerate(
             sorted(mm_bindings, key=attrgetter("since_ns")), 1
@@ -67,13 +70,18 @@ class JitFiles:
             for event in events
             if isinstance(event, Mmap) and is_marker(event.mapping.backing)
         }
-        marked = {pid for pid, _ in markers}
+        by_pid: dict[int, list[InjectedFunction]] = defaultdict(list)
+        for function in injected:
+            by_pid[function.pid].append(function)
+        marked = {pid for pid, _ in markers} | by_pid.keys()
         markers |= {(pid, b"jit-%d.dump" % pid): 0 for pid in self._programs.keys() - marked}
         with Root() as root:
             for (pid, path), inode in markers.items():
                 if file := self._find_dump(root, pid, path, inode):
                     with file:
                         self._read_dump(pid, file, path)
+            for pid in by_pid.keys() & self._programs.keys() - self._pids_of(self._dumped):
+                self._read_injected(root, pid, by_pid[pid])
             for pid in self._programs.keys() - self._pids_of(self._dumped):
                 if file := self._find_map(root, pid):
                     with file:
@@ -124,6 +132,39 @@ class JitFiles:
         )
         return None
 
+    def _read_injected(self, root: Root, pid: int, functions: list[InjectedFunction]) -> None:
+        """Reads the jitdump from which perf made its files or, failing that, the files."""
+        folder, _, name = functions[0].path.rpartition(b"/")
+        dump = b"jit-%s.dump" % name.split(b"-")[1]
+        path = folder + b"/" + dump
+        if self._known.is_monotonic and (
+            file := self._open_beside(root, dump) or self._open_in_place(root, pid, path)
+        ):
+            with file:
+                self._read_dump(pid, file, path, must_be_timed=True)
+        if pid in self._pids_of(self._dumped):
+            return
+        named = [(f, self._name_of_injected(root, f)) for f in functions]
+        self._add_timed(pid, [(pid, f.time_ns, f.start, f.size, name, None) for f, name in named])
+        if missing := [function for function, name in named if not name]:
+            self.notes.append(
+                f"{len(missing)} of the files that `perf inject` wrote were not found, such as "
+                f"{os.fsdecode(missing[0].path)}. Put them, or {dump.decode()}, beside the "
+                "perf.data"
+            )
+
+    def _name_of_injected(self, root: Root, function: InjectedFunction) -> bytes | None:
+        file = self._open_beside(root, function.path.rpartition(b"/")[2])
+        is_beside = file is not None
+        if not file and self._known.is_this_host and (fd := root.open(function.path, ANYONE)):
+            file = open(fd, "rb")  # noqa: SIM115
+        if not file:
+            return None
+        with file:
+            if not is_beside and os.fstat(file.fileno()).st_ino != function.inode:
+                return None
+            return (self._elf.name_in(file.fileno(), function.offset) or "").encode() or None
+
     def _read_map(self, pid: int, file: BinaryIO) -> None:
         while chunk := file.read(_CHUNK) + file.readline(perf_map.LONGEST_LINE):
             lines, damaged = perf_map.parse_lines(chunk)
@@ -148,7 +189,9 @@ class JitFiles:
         self._writer.add(symbol_table.id, jit_symbols, 0, cost)
         self._writer.commit()
 
-    def _read_dump(self, pid: int, file: BinaryIO, path: bytes) -> None:
+    def _read_dump(
+        self, pid: int, file: BinaryIO, path: bytes, must_be_timed: bool = False
+    ) -> None:
         name = os.fsdecode(path.rpartition(b"/")[2])
         try:
             header = jitdump.parse_header(file.read(jitdump.HEADER_SIZE))
@@ -156,6 +199,8 @@ class JitFiles:
             self.notes.append(f"{name} is not read: {error}")
             return
         is_timed = self._known.is_monotonic and not header.has_counter_stamps
+        if not is_timed and must_be_timed:
+            return
         if not is_timed:
             self.notes.append(
                 f"{name} is not by perf's clock, so an address that it names twice has no name. "

@@ -6,31 +6,38 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
 from perfmapd import interrupts
 from perfmapd.errors import PerfmapdError
-from perfmapd.importer.attrs import CALLCHAIN, STACK_USER
+from perfmapd.importer.attrs import CALLCHAIN, PHYSICAL
 from perfmapd.importer.binaries import BinaryFinder
 from perfmapd.importer.container import Container, NotPerfDataError
 from perfmapd.importer.description import Description
 from perfmapd.importer.jit_files import JitFiles, Provenance
 from perfmapd.importer.reading import RecordPass
+from perfmapd.importer.samples import SampleSorter
+from perfmapd.importer.shortfalls import shortfalls, what_has_no_name
+from perfmapd.importer.unwinding import Unwinding
 from perfmapd.model.events import ClockSync, Event
 from perfmapd.model.facts import EVERY_SPACE, Cause, InexactInterval, MmBinding, ProcessFact
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import FOREVER
-from perfmapd.model.units import perf_event_units
+from perfmapd.model.units import IMPORTED_DATA, perf_event_units
+from perfmapd.query.context import Context
 from perfmapd.store import database, layout
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
+from perfmapd.store.recording import Recording
 from perfmapd.store.summary import Ending, Setup, Summary, TargetKind
 from perfmapd.store.totals import Totals
 from perfmapd.store.writer import SegmentWriter, StoreWriter
+from perfmapd.symbols.elf import ElfNamer
 from perfmapd.tracker.tracker import Tracker
 
 _EVENTS_A_COMMIT = 50_000
@@ -41,6 +48,9 @@ Progress = Callable[[str, float | None], None]
 
 def _setup(description: Description, name: str, events: list[str], mark: object) -> Setup:
     first = description.attrs[0] if description.attrs else None
+    of_data = [attr for attr in description.attrs if attr.is_of_data and attr.name in events]
+    has_chains = any(attr.fields & CALLCHAIN for attr in description.attrs)
+    has_copies = any(attr.copies_stacks for attr in description.attrs)
     return Setup(
         host=description.host or "unknown",
         boot_id=f"import-{sha256(repr((description.host, mark)).encode()).hexdigest()[:16]}",
@@ -53,16 +63,20 @@ def _setup(description: Description, name: str, events: list[str], mark: object)
         event_units=perf_event_units(events),
         frequency=first.frequency if first else None,
         period=first.period if first else None,
-        call_graph="fp" if any(attr.fields & CALLCHAIN for attr in description.attrs) else "none",
+        call_graph="dwarf" if has_copies else "fp" if has_chains else "none",
         samples_kernel=any(attr.samples_kernel for attr in description.attrs),
         unmap_source="none",
         unmap_hook=None,
         unmap_reason="perf records no unmaps, so they are inferred from later mappings",
+        data_events=list(dict.fromkeys(attr.name for attr in of_data)),
+        data_method=IMPORTED_DATA if of_data else None,
+        has_physical=any(attr.fields & PHYSICAL for attr in of_data),
     )
 
 
 class _Import:
-    def __init__(self, name: str, file: BinaryIO, progress: Progress) -> None:
+    def __init__(self, name: str, file: BinaryIO, progress: Progress, elf: ElfNamer) -> None:
+        self._elf = elf
         self.notes: list[str] = []
         self._name, self._file, self._progress = name, file, progress
         self._beside = None if name == "-" else Path(name).absolute().parent
@@ -76,13 +90,13 @@ class _Import:
         segment = store.new_segment(
             Summary(setup, store.run, [ClockSync(0, 0, 0)], 0, 0, 0, Totals())
         )
-        reading = RecordPass(self._container, self._description, segment.files.samples_fd)
+        samples = SampleSorter(segment.files.samples_fd, segment.folder)
+        reading = RecordPass(self._container, self._description, samples)
         reading.run(self._progress)
         if not self._description.attrs:
             raise NotPerfDataError(
                 "it ends before its first event.\nCopy it again, or record again."
             )
-        samples = reading.samples
         times = [event[0] for event in reading.sideband.events if event[0]]
         first_ns = min([samples.first_ns, *times]) if times or samples.count else 10**9
         events = reading.sideband.in_order(samples.threads, first_ns)
@@ -96,9 +110,10 @@ class _Import:
             self._description, reading.sideband, binary_store, self._beside, trusts_paths
         )
         binaries.capture(events, summary)
-        jit = self._read_jit_files(store, events, first_ns, summary)
+        jit = self._read_jit_files(store, events, reading, first_ns, summary)
         totals = Totals(
             samples=samples.count,
+            data_samples=samples.data_count,
             map_events=len(reading.sideband.events),
             processes=tracker.process_count,
             unsecured_binaries=len(binaries.missing | binaries.unidentified | binaries.overwritten),
@@ -115,9 +130,33 @@ class _Import:
             for span in reading.losses.lost_spans()
         )
         segment.index.commit(facts, binaries.images.take(), summary)
+        if samples.has_stacks:
+            summary = self._unwind(store, segment, samples, summary)
+            segment.index.commit(tracker.take_facts(), (), summary)
         store.close_segment(segment, summary)
-        self.notes += [*self._warnings(reading, binaries), *jit.notes]
-        return totals
+        self.notes += shortfalls(
+            self._name, self._container.problem, self._description, reading, binaries
+        )
+        self.notes += jit.notes
+        self._progress("Naming", None)
+        with Recording(store.directory, holds_lock=True) as recording:
+            self.notes += what_has_no_name(Context(recording, self._elf), binaries)
+        return summary.totals
+
+    def _unwind(
+        self, store: StoreWriter, segment: SegmentWriter, samples: SampleSorter, summary: Summary
+    ) -> Summary:
+        """Stores the samples with their callers, by the index and the binaries that are there."""
+        with Recording(store.directory, holds_lock=True) as recording:
+            unwinding = Unwinding(Context(recording, self._elf), self._description.architecture)
+            samples.unwind(unwinding.callers, partial(self._progress, "Unwinding"))
+        if unwinding.unsupported:
+            self.notes.append(
+                f"{unwinding.unsupported} stacks have no user callers: only those of 64-bit "
+                "programs on x86_64 and arm64 are unwound. Record those with --call-graph fp"
+            )
+        size = os.fstat(segment.files.samples_fd).st_size
+        return summary._replace(sample_bytes=size, totals=summary.totals.plus(unwinding.totals))
 
     def _summary(
         self,
@@ -157,7 +196,12 @@ class _Import:
         return tracker
 
     def _read_jit_files(
-        self, store: StoreWriter, events: list[Event], first_ns: int, summary: Summary
+        self,
+        store: StoreWriter,
+        events: list[Event],
+        reading: RecordPass,
+        first_ns: int,
+        summary: Summary,
     ) -> JitFiles:
         known = Provenance(
             self._beside,
@@ -168,45 +212,10 @@ class _Import:
             summary.clock_syncs[0].wall_offset_ns,
         )
         writer = JitSymbolWriter(store.jit_symbols_path, database.LARGEST_LOG)
-        (jit := JitFiles(writer, known)).read(self._processes, self._mm_bindings.values(), events)
+        jit = JitFiles(writer, known, self._elf)
+        jit.read(self._processes, self._mm_bindings.values(), events, reading.sideband.injected)
         writer.close()
         return jit
-
-    def _warnings(self, reading: RecordPass, binaries: BinaryFinder) -> Iterator[str]:
-        if problem := self._container.problem:
-            yield f"warning: {self._name} is incomplete: {problem}. What it holds was imported"
-        if count := reading.lost["malformed"]:
-            yield f"warning: {count} records made no sense, and are left out"
-        count = reading.lost["sample_ring"] + reading.lost["map_ring"]
-        if reading.losses.lost_spans():
-            yield (
-                f"warning: perf lost {count} records, and some may have told of mappings. From "
-                "each loss on, code that was mapped before it has no names. Record again with a "
-                "larger -m or a lower -F"
-            )
-        elif count:
-            yield f"warning: perf lost {count} records, all of them samples"
-        if missing := sorted(binaries.missing):
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-            yield (
-                f"no file here has the build id of {', '.join(missing[:3])}{more}, so that code "
-                "has no names. Unpack what `perf archive` makes in ~/.debug, and import again"
-            )
-        if overwritten := sorted(binaries.overwritten):
-            yield (
-                f"{', '.join(overwritten[:3])} was written to after it had been mapped, so the "
-                "earlier code has no names. Record with --buildid-mmap"
-            )
-        is_listed = self._description.build_ids or reading.sideband.build_ids
-        if binaries.unidentified and not is_listed and not binaries.trusts_paths:
-            yield (
-                "it has no build ids, so no binary is known to be the one that ran. Record with "
-                "--buildid-mmap or, if none has changed since, import with --trust-paths"
-            )
-        if reading.sideband.unaligned:
-            yield "what `perf inject --jit` added is left out. Import the original instead"
-        if any(attr.fields & STACK_USER for attr in self._description.attrs):
-            yield "stacks taken with `--call-graph dwarf` are not unwound, and have no user callers"
 
 
 @contextmanager
@@ -241,7 +250,8 @@ def import_file(
         with ExitStack() as stack:
             if name == "-" and sys.stdin.isatty():
                 raise NotPerfDataError("stdin is a terminal.\nPipe a perf.data in, or name a file.")
-            job = _Import(name, sys.stdin.buffer if name == "-" else _open(stack, name), progress)
+            file = sys.stdin.buffer if name == "-" else _open(stack, name)
+            job = _Import(name, file, progress, stack.enter_context(closing(ElfNamer())))
             totals = job.run(stack.enter_context(_new_store(directory)), trusts_paths)
     except NotPerfDataError as error:
         raise PerfmapdError(f"cannot import {name}: {error}") from None

@@ -10,9 +10,17 @@ from perfmapd.importer.description import Description
 from perfmapd.importer.losses import Losses
 from perfmapd.importer.samples import SampleSorter
 from perfmapd.importer.sideband import Sideband
+from perfmapd.model.kernel_symbols import KSYMBOL_RECORD
 
 _LOST, _THROTTLE, _SAMPLE, _LOST_SAMPLES, _FIRST_OF_PERFS, _FINISHED_ROUND = 2, 5, 9, 13, 64, 68
-_SIDEBAND = (sideband.MMAP, sideband.MMAP2, sideband.COMM, sideband.FORK, sideband.EXIT)
+_SIDEBAND = (
+    sideband.MMAP,
+    sideband.MMAP2,
+    sideband.COMM,
+    sideband.FORK,
+    sideband.EXIT,
+    KSYMBOL_RECORD,
+)
 _WAS_FILTERED = 1 << 15
 _LATEST_NS = 1 << 62
 _UNTIMED_STEP_NS = 1000
@@ -22,8 +30,10 @@ _UNTIMED_START_NS = 10**9
 class RecordPass:
     """Reads every record once, and hands it to the samples, the sideband or the losses."""
 
-    def __init__(self, container: Container, description: Description, samples_fd: int) -> None:
-        self.samples, self.sideband = SampleSorter(samples_fd), Sideband(container.order)
+    def __init__(
+        self, container: Container, description: Description, samples: SampleSorter
+    ) -> None:
+        self.samples, self.sideband = samples, Sideband(container.order)
         self._container, self._description = container, description
         self.losses = Losses()
         self._throttles = self._malformed = 0
@@ -56,7 +66,7 @@ class RecordPass:
 
     def _take_sample(self, misc: int, body: bytes) -> None:
         attr = self._description.of_sample(body)
-        _, _, _, time_ns, cpu, _, _ = sample = attr.sample(body)
+        time_ns, cpu = (sample := attr.sample(body))[3:5]
         self.samples.add(attr, misc & 7, sample, time_ns := self._timed(time_ns))
         self.losses.on_sample(time_ns, cpu if attr.fields & CPU else None, len(body))
 

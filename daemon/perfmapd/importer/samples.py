@@ -1,21 +1,28 @@
 """Puts a perf.data's samples in time order, and stores them."""
 
+import pickle
+import tempfile
 from array import array
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
+from pathlib import Path
+from typing import IO
 
-from perfmapd.importer.attrs import STACK_USER, Attr, RawSample
+from perfmapd.importer.attrs import Attr, RawSample, UserStack
 from perfmapd.model.frames import KERNEL_MARKER, USER_MARKER, is_kernel_address, is_marker
 from perfmapd.model.mapping import FOREVER
-from perfmapd.native.samples import ENDS_UNKNOWN, SampleStore
+from perfmapd.native.samples import DataAccess, SampleStore
 from perfmapd.numbered import Numbered
 
 _KERNEL, _USER = 1, 2  # the modes that are the host's
-_NOT_UNWOUND = array("Q", [ENDS_UNKNOWN]).tobytes()
-_MAX_WAITING = 300_000
+_MAX_WAITING, _MAX_WAITING_BYTES = 300_000, 256 << 20
 
-_Waiting = tuple[int, tuple[int, int, int, int, int, int, bool, int], bytes]
+_Fields = tuple[int, int, int, int, int, int, bool, int]
+_Waiting = tuple[int, _Fields, bytes, UserStack | None, DataAccess | None]
+# Gives a sample's user callers by its pid, its time, whether it is in the kernel, and its stack.
+Unwind = Callable[[int, int, bool, UserStack], bytes]
 _time = itemgetter(0)
 
 
@@ -48,30 +55,43 @@ def callers_of(chain: bytes, in_kernel: bool) -> bytes:
     return (kernel[1:] + (array("Q", [USER_MARKER]) + user if user else user)).tobytes()
 
 
-class SampleSorter:
-    """Holds samples back until they can be stored in time order."""
+def _kernels_part(callers: bytes) -> bytes:
+    words = array("Q", callers)
+    return callers[: 8 * words.index(USER_MARKER)] if USER_MARKER in words else callers
 
-    def __init__(self, fd: int) -> None:
-        self.count, self.first_ns, self.last_ns = 0, FOREVER, 0
+
+class SampleSorter:
+    """Holds samples back until they can be stored in time order.
+
+    From the first that has a copy of a stack, they wait for `unwind` in a file in `folder`.
+    """
+
+    def __init__(self, fd: int, folder: Path) -> None:
+        self.count = self.data_count = 0
+        self.first_ns, self.last_ns = FOREVER, 0
         self.events: Numbered[Attr] = Numbered()
         self.threads: dict[tuple[int, int], int] = {}  # by pid and tid: when it was first sampled
-        self._store = SampleStore(fd)
+        self._store, self._folder = SampleStore(fd), folder
         self._waiting: list[_Waiting] = []
-        self._complete_ns = 0
+        self._waiting_bytes = self._complete_ns = 0
+        self._spool: IO[bytes] | None = None
 
     def add(self, attr: Attr, mode: int, sample: RawSample, time_ns: int) -> None:
-        ip, pid, tid, _, cpu, period, chain = sample
-        if mode in (_KERNEL, _USER):
+        ip, pid, tid, _, cpu, period, chain, stack, access = sample
+        if mode not in (_KERNEL, _USER):  # it is put in the half where nothing will name it
+            callers, in_kernel, stack = b"", not is_kernel_address(ip), None
+        else:
             callers = callers_of(chain, in_kernel := mode == _KERNEL)
-            if attr.fields & STACK_USER and pid:
-                callers += _NOT_UNWOUND
-        else:  # a guest's or a hypervisor's: it is put in the half where nothing will name it
-            callers, in_kernel = b"", not is_kernel_address(ip)
+        if stack:
+            callers = _kernels_part(callers) if in_kernel else b""
+            self._waiting_bytes += len(stack[3])
+            self._spool = self._spool or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         fields = (time_ns, pid, tid, cpu, self.events[attr] & 0xFFFF, period, in_kernel, ip)
-        self._waiting.append((time_ns, fields, callers))
-        if len(self._waiting) > _MAX_WAITING:
+        self.data_count += access is not None
+        self._waiting.append((time_ns, fields, callers, stack, access))
+        if len(self._waiting) > _MAX_WAITING or self._waiting_bytes > _MAX_WAITING_BYTES:
             self._waiting.sort(key=_time)
-            self._store_first(_MAX_WAITING // 2)
+            self._store_first(len(self._waiting) // 2)
 
     def end_round(self) -> None:
         """Stores what is older than the round before, since perf has now emptied every ring."""
@@ -85,10 +105,32 @@ class SampleSorter:
         self._store_first(len(self._waiting))
         self._store.flush()
 
+    @property
+    def has_stacks(self) -> bool:
+        return self._spool is not None
+
+    def unwind(self, unwind: Unwind, progress: Callable[[float], None]) -> None:
+        """Stores the samples that have waited for their maps to be known."""
+        if not self._spool:
+            return
+        with self._spool as spool:
+            size = spool.tell()
+            spool.seek(0)
+            while spool.tell() < size:
+                progress(spool.tell() / size)
+                for time_ns, fields, callers, stack, access in pickle.load(spool):
+                    users = unwind(fields[1], time_ns, fields[6], stack) if stack else b""
+                    self._store.add(fields, callers + users, access)
+        self._store.flush()
+
     def _store_first(self, count: int) -> None:
         ready, self._waiting = self._waiting[:count], self._waiting[count:]
-        for time_ns, fields, callers in ready:
-            self._store.add(fields, callers)
+        if self._spool:
+            pickle.dump(ready, self._spool)
+            self._waiting_bytes = sum(len(stack[3]) for *_, stack, _ in self._waiting if stack)
+        for time_ns, fields, callers, _, access in ready:
+            if not self._spool:
+                self._store.add(fields, callers, access)
             self.threads.setdefault(fields[1:3], time_ns)
         if ready:
             self.count += count

@@ -1,11 +1,14 @@
 """The records of a perf.data that tell of processes and mappings, as the tracker's events."""
 
+import re
 import struct
 from operator import itemgetter
 from typing import Any
 
 from perfmapd.importer.description import padded, text_of
+from perfmapd.importer.injected import InjectedFunction, is_injected, lost_memory
 from perfmapd.model import events
+from perfmapd.model.kernel_symbols import KSYMBOL_RECORD, SymbolEvent, symbol_event
 from perfmapd.model.mapping import (
     EXECUTE,
     NO_DEVICE,
@@ -26,6 +29,7 @@ _KERNEL, _USER = 1, 2
 _IS_DATA = _IS_EXEC = _IS_MADE_UP = 1 << 13  # in the `misc` of an MMAP, a COMM and a FORK
 _HAS_BUILD_ID = 1 << 14
 _KERNEL_TEXT = b"[kernel.kallsyms]"
+_MODULE = re.compile(rb"\[([\w-]+)\]|.*/([\w-]+)\.ko(?:\.\w+)?")
 _MAP_SHARED = 1
 
 
@@ -44,7 +48,9 @@ class Sideband:
         self.build_ids: dict[Backing, bytes] = {}  # where a mapping's own record has it
         self.kernel_build_id: bytes | None = None
         self.kernel_landmark: tuple[bytes, int] | None = None  # a symbol, and its address then
-        self.unaligned = 0
+        self.kernel_symbols: list[SymbolEvent] = []
+        self.modules: set[tuple[str, int]] = set()  # each one's name and address
+        self.injected: list[InjectedFunction] = []
         self._order = order
         self._files: Numbered[tuple[bytes, bytes | None]] = Numbered()  # that came with no inode
 
@@ -52,6 +58,8 @@ class Sideband:
         """Decodes a record, whose `body` has lost its trailer. Raises struct.error."""
         if kind in (MMAP, MMAP2):
             self._add_mapping(kind, misc, body, time_ns)
+        elif kind == KSYMBOL_RECORD:
+            self.kernel_symbols.append(symbol_event(body, self._order, time_ns))
         elif kind == COMM:
             pid, tid = struct.unpack_from(self._order + "II", body)
             if _is_process(pid) and misc & _IS_EXEC:
@@ -81,13 +89,17 @@ class Sideband:
         if misc & 7 == _KERNEL and path.startswith(_KERNEL_TEXT):
             self.kernel_landmark = path.removeprefix(_KERNEL_TEXT), offset
             self.kernel_build_id = build_id
+        elif misc & 7 == _KERNEL and (module := _MODULE.fullmatch(path)):
+            self.modules.add((text_of(module[1] or module[2]).replace("-", "_"), start))
         if misc & 7 not in (0, _USER) or not _is_process(pid):
             return
         if not 0 < size < 2**63 or start + size >= 2**64 or offset + size >= 2**64:
             raise struct.error
-        if (start | size) & (1 << SMALLEST_PAGE_BITS) - 1:
-            self.unaligned += 1
+        if is_injected(path):
+            self.injected.append(InjectedFunction(time_ns, pid, start, size, offset, inode, path))
             return
+        if (start | size) & (1 << SMALLEST_PAGE_BITS) - 1:
+            raise struct.error
         device = device_of(major & 0xFFF, minor & 0xFFFFF)
         if not device and path.startswith(b"/") and not path.startswith(b"//"):
             device, inode = NO_DEVICE, self._files[path, build_id] + 1
@@ -115,6 +127,7 @@ class Sideband:
                 found.append(events.Rename(0, 0, 0, "swapper"))
             elif _is_process(pid) and (pid, tid) not in known:
                 found.append(events.Fork(time_ns, pid, tid, pid, pid))
+        found += lost_memory(found, self.injected) if self.injected else ()
         found.sort(key=itemgetter(0))
         # Each gets a moment of its own, in the order of the file.
         earliest_ns = max(first_ns - 2 * sum(not event[0] for event in found) - 1, 1)

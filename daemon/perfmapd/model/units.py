@@ -38,3 +38,6 @@ def perf_event_units(events: list[str]) -> dict[str, EventUnit]:
         event: _PERF_EVENT_UNITS.get(re.split("[:/]", event)[0], EventUnit.COUNT)
         for event in events
     }
+
+
+IMPORTED_DATA = "perf"  # the method of the data samples in a perf.data

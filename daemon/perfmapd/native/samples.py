@@ -143,9 +143,15 @@ class SampleStore:
     def __init__(self, fd: int) -> None:
         self._c = owned(lib.pm_sample_store_new(fd), lib.pm_sample_store_free)
 
-    def add(self, sample: tuple[int, int, int, int, int, int, bool, int], callers: bytes) -> None:
+    def add(
+        self,
+        sample: tuple[int, int, int, int, int, int, bool, int],
+        callers: bytes,
+        access: DataAccess | None = None,
+    ) -> None:
         """Adds a sample, given as the fields of a Sample up to its callers, which come packed."""
-        checked(lib.pm_sample_store_add(self._c, *sample, callers, len(callers) >> 3))
+        data = [access._asdict()] if access else ffi.NULL
+        checked(lib.pm_sample_store_add(self._c, *sample, callers, len(callers) >> 3, data))
 
     def copy(self, block: SampleBlock, pids: Iterable[int]) -> None:
         """Adds those of a block's samples that are of these processes."""

@@ -71,6 +71,7 @@ class Naming:
             self.jit.request,
             self.runtimes,
             sampler.plan.samples_kernel,
+            with_bpf=probe is not None,
         )
         code_table.unwinder.start(walks=sampler.plan.checks_stacks)
         self._rule_server = RuleServer(
@@ -91,6 +92,7 @@ class Naming:
     def start_unwinding(self) -> None:
         """Starts serving the unwinder. The events must be open: their rings decide how."""
         sampler = self._sampler
+        self.capture.kernel_code.listen()  # only now, so that its rings take none of their room
         self._rule_server.start(sampler.stacks.rate if sampler.stacks else 0)
         if sampler.plan.checks_stacks and sampler.has_fallback_events:
             pressure_fd = self._code_table.unwinder.pressure_fd
@@ -106,6 +108,7 @@ class Naming:
 
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
         """Passes on the code that the tracker has learnt of from /proc, and has lost."""
+        self.capture.kernel_code.follow()
         self.capture.request(self._tracker.take_code())
         if overwritten := self.capture.overwrites.take_mapped(self._tracker.live_code, tracked_ns):
             self._code_table.withdraw(overwritten)
@@ -115,7 +118,7 @@ class Naming:
         """Does what is periodic here, on the tracker's wakeups, which cost less than more would."""
         self.capture.take_notices()
         self.capture.retry(self._tracker.live_code, at_once=has_new_segment)
-        self.capture.poll_modules()
+        self.capture.poll_kernel()
         self._files.end_idle()
         for runtime in self.runtimes if has_new_segment else ():
             runtime.forget_binaries(lambda id: self.capture.images.get(id) is not None)

@@ -147,7 +147,7 @@ class Recorder:
         if self._waits:
             self._waits.start(self._tracker.live_pids())
         self._indexer.commit()
-        self._naming.capture.poll_modules()  # only now, since reading kernel symbols hogs the GIL
+        self._naming.capture.poll_kernel()  # only now, since reading kernel symbols hogs the GIL
         on_recording()
         self._target.release(self._tools)
 

@@ -22,6 +22,7 @@ from perfmapd import locations
 from perfmapd.config import Config
 from perfmapd.errors import PerfmapdError
 from perfmapd.kernel import cgroup, pagemap, system
+from perfmapd.kernel.perf import code_events
 from perfmapd.kernel.perf.plan import Plan, make_plan
 from perfmapd.kernel.perf.sampler import SampleProgram, Sampler
 from perfmapd.kernel.probe import BpfProgram, Probe, ProbeError, ProbeLoader
@@ -92,7 +93,7 @@ def _record(
 ) -> Outcome:
     system.check_namespaces()
     # For each CPU: three rings, the probe's eight outputs, map events, each event and its fallback.
-    for_a_cpu = 12 + 2 * len(config.event) + 5 * config.data
+    for_a_cpu = 12 + code_events.DESCRIPTORS_A_CPU + 2 * len(config.event) + 5 * config.data
     needs = _OWN_DESCRIPTORS + _FOR_WAITS * config.off_cpu + len(system.online_cpus()) * for_a_cpu
     system.check_descriptors(needs + len(config.pid), "recording")
     plan = make_plan(config)

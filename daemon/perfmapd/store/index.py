@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from perfmapd.model.events import Identity
 from perfmapd.model.facts import Bundle, Facts, SpaceNews
+from perfmapd.model.kernel_symbols import KernelSymbol
 from perfmapd.model.mapping import EXECUTE, FOREVER, SMALLEST_PAGE_BITS, Backing
 from perfmapd.model.packed.columns import pack_columns
 from perfmapd.native.blocks import compress
@@ -123,6 +124,11 @@ def image_at(images: Iterable[Image], mapped_ns: int) -> Image | None:
 
 def kernel_key(name: str, start: int, end: int) -> str:
     return f"{KERNEL_KEY_PREFIX}{start:x}:{end:x}:{name}"
+
+
+def symbol_key(symbol: KernelSymbol) -> str:
+    """Gives the key of an image that has no table, since it is one symbol."""
+    return kernel_key(f"{symbol.owner}/{symbol.name}", symbol.start, symbol.end)
 
 
 def parse_kernel_key(key: str) -> tuple[str, int, int]:

@@ -77,6 +77,14 @@ class ElfNamer(Asker):
                 return _answers(rows, len(offsets))
         raise UnreadableError("reading its symbols failed or took too long")
 
+    def name_in(self, fd: int, offset: int) -> str | None:
+        """Names one offset of a file that is in no recording."""
+        found = os.fstat(fd)
+        with suppress(WorkerFailedError, TypeError, ValueError):
+            key = f"{found.st_dev}:{found.st_ino}:{found.st_ctime_ns}"
+            return _answers(self._ask(key, fd, _ALONE, "names", [offset]), 1)[0].symbol
+        return None
+
     def skeletons(self, path: Path, debug: DebugFds) -> list[Skeleton]:
         """Lists a file's split units, or none if it cannot be read."""
         with suppress(UnreadableError, WorkerFailedError, TypeError, ValueError):

@@ -10,12 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from perfmapd.model.kernel_symbols import BPF, PROBES, KernelSymbol
 from perfmapd.symbols.joint_names import joint_name
 
 KERNEL = "kernel.kallsyms"
 _DIGITS = 16
 _MAX_SEARCHES = 40  # for a name in a whole table, which cost about as much as indexing it
 _KNOWN_ALIASES = (b"init_module", b"cleanup_module", b"common_interrupt_return")
+_GENERATORS = {b"bpf": BPF, b"__builtin__ftrace": PROBES, b"__builtin__kprobes": PROBES}
 _MODULE_LINE = re.compile(rb"^([0-9a-f]{16}) ([tTwW]) (\S+)\t\[(\S+)\]$", re.MULTILINE)
 
 
@@ -39,12 +41,25 @@ def core_table(kallsyms: bytes) -> Table | None:
     return Table(KERNEL, start, end, text) if start else None
 
 
+def _beyond_the_core(kallsyms: bytes) -> list[tuple[bytes, bytes, bytes, bytes]]:
+    """Lists the address, type, name and module of each text symbol that has a module."""
+    from_offset = kallsyms.rfind(b"\n", 0, max(kallsyms.find(b"\t["), 0)) + 1
+    return _MODULE_LINE.findall(kallsyms, from_offset)
+
+
+def generated_symbols(kallsyms: bytes, page_size: int) -> Iterator[KernelSymbol]:
+    """Yields BPF's symbols, which end where they begin, and the pages of ftrace and kprobes."""
+    for address, _, name, module in _beyond_the_core(kallsyms):
+        if module in _GENERATORS and (start := int(address, 16)):
+            end = start if _GENERATORS[module] == BPF else (start | page_size - 1) + 1
+            yield KernelSymbol(start, end, _GENERATORS[module], name.decode(errors="replace"))
+
+
 def module_tables(kallsyms: bytes, modules: set[str], page_size: int) -> list[Table]:
     found: dict[str, list[tuple[bytes, ...]]] = defaultdict(list)
-    from_offset = kallsyms.rfind(b"\n", 0, max(kallsyms.find(b"\t["), 0)) + 1
-    for address, kind, name, module in _MODULE_LINE.findall(kallsyms, from_offset):
-        if module.decode() in modules and int(address, 16) and not name.startswith((b"$", b".L")):
-            found[module.decode()].append((address, kind, name))
+    for address, kind, name, owner in _beyond_the_core(kallsyms):
+        if owner.decode() in modules and int(address, 16) and not name.startswith((b"$", b".L")):
+            found[owner.decode()].append((address, kind, name))
     tables = []
     for module, symbols in found.items():
         symbols.sort()

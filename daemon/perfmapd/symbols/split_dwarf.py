@@ -12,7 +12,7 @@ from typing import NamedTuple
 from perfmapd.native.elf import Skeleton
 from perfmapd.open_file import OpenFile
 from perfmapd.symbols.debug_files import by_build_id
-from perfmapd.symbols.elf_headers import COMPRESSED, Headers
+from perfmapd.symbols.elf_headers import COMPRESSED, Headers, Section
 
 _MAGIC, _HEADER_SIZE = b"!<arch>\n", 60
 _LARGEST_MEMBER, _LARGEST_SEARCHED = 10**10 - 1, 1 << 28
@@ -47,12 +47,19 @@ def _unit_paths(skeleton: Skeleton, home: bytes) -> Iterator[bytes]:
     yield from dict.fromkeys(os.path.join(home, place) for place in places)
 
 
-def _ids_in_package(fd: int) -> set[int]:
-    """Returns the words of a package's index, among which are its units' ids."""
+def _held_by_package(fd: int, ids: set[int]) -> set[int]:
+    """Returns those of the units that a package may have, by the words of its index."""
     with suppress(ValueError):
-        index = Headers.of_file(fd).content(b".debug_cu_index", _LARGEST_SEARCHED)
-        return set(memoryview(index)[: len(index) & ~7].cast("Q"))
+        headers = Headers.of_file(fd)
+        if any(s.name.endswith(b"debug_cu_index") and _is_packed(s) for s in headers.sections):
+            return ids
+        index = headers.content(b".debug_cu_index", _LARGEST_SEARCHED)
+        return ids.intersection(memoryview(index)[: len(index) & ~7].cast("Q"))
     return set()
+
+
+def _is_packed(section: Section) -> bool:
+    return bool(section.flags & COMPRESSED) or section.name.startswith(b".z")
 
 
 def _may_hold(fd: int, id: int) -> bool:
@@ -60,9 +67,8 @@ def _may_hold(fd: int, id: int) -> bool:
     with suppress(ValueError):
         for section in Headers.of_file(fd).sections:
             if section.name in (b".debug_info.dwo", b".zdebug_info.dwo"):
-                is_packed = section.flags & COMPRESSED or section.name.startswith(b".z")
                 content = os.pread(fd, min(section.size, _LARGEST_SEARCHED), section.offset % 2**62)
-                if is_packed or id.to_bytes(8, "little") in content:
+                if _is_packed(section) or id.to_bytes(8, "little") in content:
                     return True
     return False
 
@@ -79,7 +85,7 @@ class SplitFiles:
         for place in packages if missing else ():
             if package := open(place):
                 with package:
-                    if held := missing.keys() & package.apply(_ids_in_package):
+                    if held := package.apply(_held_by_package, set(missing)):
                         self._add(_PACKAGE, place, package)
                         missing = {id: missing[id] for id in missing if id not in held}
                         break

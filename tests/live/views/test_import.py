@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from frame_shapes import OMITTING
 from harness import (
     BIN,
+    PAGE,
     PIPES,
     PROGRAMS,
     Puppet,
@@ -22,8 +24,10 @@ from harness import (
     assert_refused,
     output,
     perfmapctl,
+    rows_of,
     wait_until,
 )
+from kernel_code import NAMES, assert_each_has_its_name
 
 OWN = ("sixty", "thirty", "ten", "main", "cpu_seconds")
 
@@ -60,7 +64,7 @@ def assert_as_perf(imported, file="perf.data"):
     assert theirs["sixty",] > 100
     assert [ours[name,] for name in OWN] == [theirs[name,] for name in OWN]
     assert ours.total() == theirs.total()
-    # Any recorder's probe runs in every process, and we name no BPF program.
+    # Any recorder's probe runs in every process, and --no-bpf-event leaves its names out.
     unnamed = [count for (name,), count in theirs.items() if name.startswith(("0x", "bpf_prog_"))]
     assert ours[None,] <= sum(unnamed)
 
@@ -249,9 +253,100 @@ def test_code_that_was_replaced_during_a_loss_does_not_get_the_old_names(perf, b
     assert "has no names" in imported.notes
 
 
-def test_stacks_that_perf_left_to_be_unwound_are_truncated(perf, build):
-    perf("--call-graph", "dwarf,512", "--", build("split.c"), 0.1)
-    assert {sample["truncated"] for sample in Imported().ask("samples")} == {True}
+def stacks_by_perf():
+    """The name of each frame of each sample, as `perf script` gives them."""
+    script = output("perf", "script", "--no-inline", "-F", "tid,ip,sym").strip("\n").split("\n\n")
+    return [[line.split()[1] for line in text.split("\n")[1:]] for text in script]
+
+
+@pytest.mark.parametrize(
+    "more", [(), ("-z", "--buildid-mmap", "-R", "-d")], ids=["plain", "packed"]
+)
+def test_dwarf_stacks_are_those_that_perf_script_gives(perf, build, more):
+    program = build("frames.c", *OMITTING)
+    perf("-N", "--call-graph", "dwarf", *more, "--", program, "qsort,thread,kernel,child", 0.08)
+    samples, theirs = (imported := Imported()).ask("samples"), stacks_by_perf()
+    own = set(re.findall(r" [tT] (\w+)", output("nm", program))) - {"_init", "_fini", "_start"}
+    compared = 0
+    for sample, names in zip(samples, theirs, strict=True):
+        ours = [frame["symbol"] for frame in sample["stack"] if frame["path"] == str(program)]
+        if names[-1:] in (["_start"], ["clone3"], ["__clone3"]):
+            assert [name for name in ours if name in own] == [name for name in names if name in own]
+            compared += len(names) == len(sample["stack"]) and sample["truncated"] is False
+    assert compared > 0.9 * len(samples) > 300
+    assert imported.ask("status")[0]["complete_stacks"] >= compared
+
+
+def test_stacks_that_perf_copied_too_little_of_are_truncated_and_told_of(perf, build):
+    perf("--call-graph", "dwarf,64", "--", build("split.c"), 0.1)
+    samples = (imported := Imported()).ask("samples")
+    assert {sample["truncation"] for sample in samples if sample["symbol"] == "sixty"} == {
+        "too_deep"
+    }
+    assert "--call-graph dwarf,65528" in imported.notes
+
+
+@pytest.mark.parametrize("gone", ["nothing", "jit-*.dump", "jitted-*.so"])
+def test_what_perf_inject_has_made_has_its_names(perf, gone):
+    play = PROGRAMS / "jit/plays.py", "dump_of_functions_that_take_turns"
+    truths = rows_of(perf("-N", "-k", "mono", "--", sys.executable, "-S", *play))
+    output("perf", "inject", "--jit", "-i", "perf.data", "-o", "injected")
+    for file in Path().glob(gone):
+        file.unlink()
+    samples = Imported("injected").ask("samples")
+    assert len(truths) == 3
+    for truth in truths:
+        during = (s for s in samples if truth["since"] <= s["time_ns"] <= truth["until"])
+        names = Counter(s["symbol"] for s in during if 0 <= int(s["ip"], 16) - truth["at"] < 64)
+        assert (names.keys(), names.total() > 30) == ({truth["name"]}, True)
+
+
+def test_an_import_says_what_would_name_the_rest(perf, build):
+    play = PROGRAMS / "jit/plays.py", "dump_of_functions_that_take_turns"
+    script = f"{build('split.c', '-s')} 0.1; {sys.executable} -S {play[0]} {play[1]}"
+    perf("-N", "-k", "mono", "--", "sh", "-c", script)
+    output("perf", "inject", "--jit", "-i", "perf.data", "-o", "injected")
+    for file in Path().glob("jit*"):
+        file.unlink()
+    notes = Imported("injected").notes
+    assert "3 of the files that `perf inject` wrote were not found" in notes
+    assert "in stripped code of" in notes
+
+
+@pytest.mark.parametrize("to", ["perf.data", "-"])
+def test_tracepoints_have_their_names_and_stacks(perf, build, to):
+    events = "-e", "sched:sched_switch", "-e", "sched:sched_process_exec"
+    command = "perf", "record", "-q", "--no-bpf-event", "--buildid-mmap", "--call-graph", "dwarf"
+    # perf mounts tracefs if it must, and that is not to last.
+    data = output("unshare", "--mount", *command, *events, "-o", to, "sleep", 0.01, text=False)
+    imported = Imported(to, input=data)
+    assert {event for (event,) in imported.counts("event")} == {*events[1::2]}
+    switches = imported.ask("samples", "--event", "sched:sched_switch")
+    assert any("clock_nanosleep" in {f["symbol"] for f in s["stack"]} for s in switches)
+
+
+def test_data_addresses_are_those_of_perf_and_lie_in_their_objects(perf, build):
+    command = "perf", "record", "-q", "--no-bpf-event", "-d", "-c", 1, "-e", "page-faults"
+    output(
+        *command,
+        *("-o", "perf.data", "--"),
+        sys.executable,
+        "-Sc",
+        "import mmap; mmap.mmap(-1, 1 << 22).write(bytes(1 << 22))",
+    )
+    samples = (imported := Imported()).ask("samples")
+    assert [s["address"][2:] for s in samples] == output("perf", "script", "-F", "addr").split()
+    objects = imported.ask("report", "--by", "object")
+    assert (1 << 22) // PAGE in {row["samples"] for row in objects if row["kind"] == "anon"}
+    assert imported.counts("event") == {("page-faults",): len(samples)}
+
+
+def test_bpf_programs_have_the_names_that_perf_recorded(perf, build):
+    command = "perf", "record", "-q", "-k", "mono", "-e", "cpu-clock", "-F", 999
+    printed = output(
+        *command, "-o", "perf.data", "--", build("toolchains/filters.c"), *NAMES, input="\n"
+    )
+    assert_each_has_its_name(Imported().ask("samples"), printed)
 
 
 @pytest.mark.parametrize("flags", [(), ("--trust-paths",)], ids=["during", "after"])

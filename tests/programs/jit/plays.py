@@ -190,6 +190,94 @@ def map_moves_with_mremap():
 
 
 @play
+def dump_of_functions_that_take_turns():
+    dump, at = Dump(), memory(2 * PAGE)
+    for name, place in (("first", at + SLOT), ("beside", at + PAGE), ("instead", at + SLOT)):
+        dump.load(put(place), name, LOOP.ljust(SLOT, b"\0"))
+        run(place, name)
+
+
+@play
+def shared_code_that_a_forked_worker_names_in_its_parents_map():
+    named(at := memory(flags=MAP_SHARED | MAP_ANONYMOUS), "stub")
+    with open(f"/tmp/perf-{os.getpid()}.map", "ab", buffering=0) as parents:
+
+        def worker():
+            for name in ("trace", "next trace"):
+                rest()
+                parents.write(line(put(at + SLOT), name))
+                run(at + SLOT, name)
+            run(at, "stub")
+
+        os.waitpid(in_child(worker), 0)
+    run(at + SLOT, "next trace")
+
+
+@play
+def shared_code_that_a_forked_sibling_named_before_its_exit():
+    shared, private = memory(flags=MAP_SHARED | MAP_ANONYMOUS), put(memory())
+    rest()
+
+    def first():
+        named(shared, "the first's")
+        named(private, "the first's own")
+
+    def second():
+        run(shared, "the first's")
+        run(private, None)
+
+    for child in (first, second):
+        os.waitpid(in_child(child), 0)
+        rest()
+
+
+@play
+def shared_code_that_another_program_has_at_another_address():
+    os.ftruncate(fd := os.memfd_create("code", 0), 2 * PAGE)
+    at = memory(2 * PAGE, flags=MAP_SHARED, fd=fd)
+    rest()
+    script = f"from stage import *; at = libc.mmap(0, PAGE, RWX, 1, {fd}, PAGE); rest(); "
+    script += "Dump().load(put(at), 'dumped'); rest()"
+    environment = os.environ | {"PYTHONPATH": sys.path[0]}
+    subprocess.run([sys.executable, "-Sc", script], env=environment, close_fds=False, check=True)
+    run(at + PAGE, "dumped")
+    run(put(at), None)
+
+
+@play
+def shared_code_lends_no_names_to_what_takes_its_place():
+    at = put(memory(flags=MAP_SHARED | MAP_ANONYMOUS))
+    rest()
+
+    def child():
+        announce(put(memory(prot=RW, at=at)), "private")
+        protect(at, PAGE, RX)
+        rest()
+
+    os.waitpid(in_child(child), 0)
+    run(at, None)
+
+
+@play
+def shared_code_of_a_daemon_whose_first_process_is_gone():
+    def first():
+        named(at := memory(flags=MAP_SHARED | MAP_ANONYMOUS), "stub")
+        firsts = open(f"/tmp/perf-{os.getpid()}.map", "ab", buffering=0)  # noqa: SIM115
+
+        def daemon():
+            time.sleep(0.3)
+            firsts.write(line(put(at + SLOT), "later"))
+            run(at + SLOT, "later")
+
+        in_child(daemon)
+
+    reading, writing = os.pipe()
+    os.waitpid(in_child(first), 0)
+    os.close(writing)
+    os.read(reading, 1)  # until the daemon has ended
+
+
+@play
 def map_is_inherited_up_to_the_fork():
     named(at := memory(), "inherited")
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness import NOBODY, output, require, require_program, require_root, wait_until
-from perfmapd.symbols.elf import UnreadableError
+from perfmapd.symbols.elf import DebugFds, UnreadableError
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def library(build):
 
 
 def names(namer, path, offsets):
-    return [symbol for symbol, _ in namer.look_up(path, offsets)]
+    return [answer.symbol for answer in namer.look_up(path, offsets)]
 
 
 def names_in(namer, path):
@@ -149,6 +149,6 @@ def test_damaged_dwarf_and_debug_files_cost_no_symbols(namer, build, tmp_path):
         (debug := tmp_path / "debug").write_bytes(data)
         path = shutil.copy(original, tmp_path / str(number))
         with debug.open("rb") as file:
-            answers = namer.look_up(path, offsets, [file.fileno()], lines=True)
-        assert any(symbol for symbol, _ in answers)
+            answers = namer.look_up(path, offsets, DebugFds(file.fileno()), lines=True)
+        assert any(answer.symbol for answer in answers)
         debug.unlink()

@@ -93,7 +93,7 @@ def test_the_two_symbols_of_a_constructor_are_one_function(namer, tmp_path, link
 def test_the_c_librarys_aliases_are_not_taken_for_folded_code(namer, tmp_path):
     text = '#include <stdio.h>\nint main(int n, char **words) { printf("%d", n); }'
     program = compile_in(tmp_path, {"a.c": text}, "-static", linker="bfd")
-    names = {name or "" for name, _ in namer.look_up(program, code_offsets(program)[::16])}
+    names = {name or "" for name, *_ in namer.look_up(program, code_offsets(program)[::16])}
     assert {"malloc", "printf"} <= names
     assert not {name for name in names if "|" in name and ("malloc" in name or "memmove" in name)}
 

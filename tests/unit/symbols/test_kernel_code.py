@@ -17,7 +17,9 @@ ADDRESS = 0xFFFFFFFFC0001000
 def test_modules_that_take_turns_at_an_address_each_have_their_own_time(tmp_path, monkeypatch):
     (tmp_path / "binaries").mkdir()
     book, times = ImageBook(), []
-    code = KernelCode(BinaryStore(tmp_path, 1 << 20, Syncer()), book, with_kernel=True)
+    code = KernelCode(
+        BinaryStore(tmp_path, 1 << 20, Syncer()), book, with_kernel=True, with_bpf=False
+    )
     for module in ("wifi", "wifi", "disk"):
         line = f"{ADDRESS:x} t {module}_work\t[{module}]\n".encode()
         monkeypatch.setattr(system, "loaded_modules", lambda m=module: {(m, hex(ADDRESS))})

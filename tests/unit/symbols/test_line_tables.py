@@ -77,10 +77,10 @@ def test_lines_are_those_that_the_table_lists(namer, build, flags):
     lines = {int(address, 16): int(line) for line, address in rows}
     answers = namer.look_up(program, list(lines), lines=True)
     assert len(lines) > 20
-    assert [places[0][2] for _, places in answers if places] == [
-        line for line, (_, places) in zip(lines.values(), answers, strict=True) if places
+    assert [places[0][2] for _, places, *_ in answers if places] == [
+        line for line, (_, places, *_) in zip(lines.values(), answers, strict=True) if places
     ]
-    assert sum(bool(places) for _, places in answers) >= len(lines) - 1
+    assert sum(bool(places) for _, places, *_ in answers) >= len(lines) - 1
 
 
 @pytest.mark.parametrize("section", [".debug_line", ".eh_frame"])
@@ -93,5 +93,5 @@ def test_a_damaged_table_costs_no_symbols_and_no_worker(namer, build, tmp_path, 
         for _ in range(4):
             data[start + chance.randrange(size)] = chance.choice([0, 1, 255, chance.randrange(256)])
         (path := tmp_path / str(number)).write_bytes(data)
-        assert "main" in {name for name, _ in namer.look_up(path, offsets, lines=True)}
+        assert "main" in {name for name, *_ in namer.look_up(path, offsets, lines=True)}
     assert not namer._bans

@@ -34,7 +34,7 @@ def eh_frames_by_name(body, step=1 << 20):
 
 
 def program(parent=None, forked_ns=0):
-    return Program(JitSymbolTable(1, 7, None, forked_ns, forked_ns), None, parent, 7, 7)
+    return Program(JitSymbolTable(1, 7, None, forked_ns, forked_ns), None, parent, 7, 7, None)
 
 
 @given(st.sampled_from([EH_FRAME + EH_FRAME_HDR, EH_FRAME_HDR + EH_FRAME]), st.integers(1, 300))

@@ -7,7 +7,7 @@ from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses, format_size
 from perfmapd.escapes import printable
-from perfmapd.model.units import LOWEST_THRESHOLD_NS
+from perfmapd.model.units import IMPORTED_DATA, LOWEST_THRESHOLD_NS
 from perfmapd.query.rows import StatusRow
 from perfmapd.times import SECOND, format_duration
 
@@ -59,7 +59,12 @@ def _data(row: StatusRow) -> str:
     period = row["data_period"] or 1
     rate = f"one fault in {period}" if period > 1 else "every fault"
     physical = "with" if row["records_physical"] else "without"
-    return f"{row['data_method']}; {rate}; {physical} physical addresses"
+    how = (
+        "as perf recorded them"
+        if row["data_method"] == IMPORTED_DATA
+        else f"{row['data_method']}; {rate}"
+    )
+    return f"{how}; {physical} physical addresses"
 
 
 def _call_graph(row: StatusRow) -> str:

@@ -84,8 +84,10 @@ def stack_advice(context: Context) -> Iterator[str]:
     """Yields a note for each way in which many of the recording's stacks are incomplete."""
     totals = (context.live or context.latest.summary).totals
     whole = totals.complete_stacks + totals.truncated_stacks + totals.fallback_stacks
+    is_import = context.latest.summary.setup.target_kind is TargetKind.IMPORT
+    cure = "Record with --call-graph dwarf,65528" if is_import else "Raise --stack-size"
     for count, fate in (
-        (totals.too_deep_stacks, "were too deep, and are truncated. Raise --stack-size"),
+        (totals.too_deep_stacks, f"were too deep, and are truncated. {cure}"),
         (totals.truncated_stacks - totals.too_deep_stacks, "could be unwound only in part"),
         (
             totals.fallback_stacks,

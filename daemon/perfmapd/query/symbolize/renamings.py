@@ -26,11 +26,10 @@ class Renamings:
                 for process in jit_processes[pid]:
                     namer.prepare(process, address)
         namer.resolve_pending()
-        of_kernel = sorted(namer.kernel.changes())
         found: list[Sequence[int]] = []
         for address, pid, kind, _ in sites:
             if kind != USER_SITE:
-                found.append(of_kernel if kind == KERNEL_SITE else ())
+                found.append(sorted(namer.kernel.changes(address)) if kind == KERNEL_SITE else ())
                 continue
             times = self._of_page(pid, address)
             for process in jit_processes[pid]:

@@ -36,6 +36,7 @@ from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.renamings import Renamings
 from perfmapd.query.symbolize.runtime_notes import RuntimeNotes
 from perfmapd.query.symbolize.stripped import StrippedCode
+from perfmapd.store.summary import TargetKind
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
 _KINDS = {
@@ -269,7 +270,12 @@ def _with_inlined(frame: Frame, lines: bool) -> Iterator[Frame]:
 
 
 def wants_data(context: Context, part: Part) -> bool:
-    """Says whether to take data samples, which needs their event to be asked for by name."""
+    """Says whether to take data samples, which needs their event to be asked for by name.
+
+    Those of an import are what its user asked perf for.
+    """
+    if part.segment.summary.setup.target_kind is TargetKind.IMPORT:
+        return bool(part.data_events)
     if part.data_events and not part.is_of_one_event:
         context.notes.append(
             "data samples are left out. `report --by object` has them, and so has "

@@ -39,7 +39,6 @@ from perfmapd.workers.supervisor import Supervisor
 _MAX_WAITING_OPENS, _MAX_WAITING_COPIES = 16_384, 128
 _QUEUE_TIMEOUT_SECONDS = 30
 _SMALL_FILE = 4 << 20
-_MODULE_POLL_SECONDS = 5
 _KERNEL_LANE = "kernel"
 _TOO_MANY = "too many files were waiting to be captured"
 
@@ -57,6 +56,7 @@ class BinaryCapture:
         pass_on: Callable[[list[Mmap]], None],
         runtimes: Sequence[Runtime],
         with_kernel: bool,
+        with_bpf: bool,
     ) -> None:
         self.images, self.failures = ImageBook(), CaptureFailures()
         wake_tracker = partial(os.eventfd_write, drain.stored_fd, 1)
@@ -68,13 +68,12 @@ class BinaryCapture:
         self._opener = Opener(
             files, self.images, self.failures, self._copy_soon, pass_on, self._befriend
         )
-        self._kernel_code = KernelCode(binary_store, self.images, with_kernel)
+        self.kernel_code = KernelCode(binary_store, self.images, with_kernel, with_bpf)
         self._notices_lock = threading.Lock()
         intake = Intake(drain.notice_fds[FILES], self.take_notices)
         self._opens = JobWorker(supervisor, "binary opener", _MAX_WAITING_OPENS, intake)
         self._small_copies = JobWorker(supervisor, "small-binary copier", _MAX_WAITING_COPIES)
         self._large_copies = JobWorker(supervisor, "large-binary copier", _MAX_WAITING_COPIES)
-        self._modules_due_at = 0.0
         self._unfinished = 0
 
     @property
@@ -90,13 +89,13 @@ class BinaryCapture:
         self.overwrites.start()
         for worker in (self._opens, self._small_copies, self._large_copies):
             worker.start()
-        self._large_copies.submit(_KERNEL_LANE, self._kernel_code.capture_vdso)
+        self._large_copies.submit(_KERNEL_LANE, self.kernel_code.capture_vdso)
 
-    def poll_modules(self) -> None:
-        """Has the kernel's symbols brought up to date, if a few seconds have passed."""
-        if (now := time.monotonic()) >= self._modules_due_at:
-            self._modules_due_at = now + _MODULE_POLL_SECONDS
-            self._large_copies.submit(_KERNEL_LANE, self._kernel_code.refresh)
+    def poll_kernel(self, is_asked: bool = False) -> None:
+        """Has the kernel's symbols brought up to date, if that is due."""
+        self.kernel_code.follow()
+        if self.kernel_code.take_turn(is_asked):
+            self._large_copies.submit(_KERNEL_LANE, self.kernel_code.refresh)
 
     def request(self, code: Iterable[Mmap]) -> None:
         """Captures the files of these mappings."""
@@ -136,6 +135,7 @@ class BinaryCapture:
         """Waits until all that has been mapped so far is copied, or else only opened."""
         deadline = time.monotonic() + seconds
         self.take_notices()
+        self.poll_kernel(is_asked=True)
         copiers = (self._small_copies, self._large_copies) if for_copies else ()
         return all(worker.wait(deadline - time.monotonic()) for worker in (self._opens, *copiers))
 
