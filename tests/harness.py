@@ -273,7 +273,8 @@ class Run:
 
 def remove_perf_maps(recorder):
     for process in recorder.ask("ps"):
-        Path(f"/tmp/perf-{process['pid']}.map").unlink(missing_ok=True)
+        for name in ("perf-{pid}.map", "jit-{pid}.dump"):
+            Path("/tmp", name.format(**process)).unlink(missing_ok=True)
 
 
 class Puppet:

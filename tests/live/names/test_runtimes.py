@@ -31,7 +31,7 @@ def play(record, public):
 def in_generated_code(recorder):
     """Of the process that has the most."""
     every = recorder.ask("samples", "--lines")
-    samples = [s for s in every if s["path"] == "" or s["stack"][0]["kind"] == "java"]
+    samples = [s for s in every if s["path"] == "" or s["stack"][0]["kind"] in ("java", "jit")]
     ((pid, _),) = Counter(sample["pid"] for sample in samples).most_common(1)
     return [sample for sample in samples if sample["pid"] == pid]
 
@@ -44,6 +44,8 @@ def in_generated_code(recorder):
         ("java-exit", "jvm", r"Hot\.hotFunction"),
         ("python", "perf-map", r"py::hot_function:.*hot\.py"),
         ("postgres", "jitdump", r"evalexpr_\d+_\d+"),
+        ("php", "perf-map", r"TRACE-\d+\$hotFunction\$\d+"),
+        ("erlang", "jitdump", r"hot:hot_function/2"),
         ("wasmtime-dump", "jitdump", r".*hot_function"),
         ("wasmtime-map", "perf-map", r".*hot_function"),
         ("wasmtime-plain", "anon-elf", r".*(hot_function|function\[0\])"),

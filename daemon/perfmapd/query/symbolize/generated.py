@@ -203,13 +203,15 @@ class GeneratedCode:
             return []
         checks = {*self._alterations[address], *(s for s in found if s.source in CHECKS)}
         self._alterations[address] = sorted(checks, key=lambda check: check.seen_ns)
-        return symbol_timeline.without_twins([s for s in found if s.source not in CHECKS])
+        return [known for known in found if known.source not in CHECKS]
 
     def _symbol_timelines_of(self, address: int, index: int) -> _SymbolTimelines:
         if (address, index) not in self._symbol_timelines:
             about = self._about(address, index)
             names = [known for known in about if known.source not in IMAGES]
-            names = names + self._of_others(address, index) or self._afterwards(address, index)
+            if others := self._of_others(address, index):
+                names = symbol_timeline.without_twins(names + others)
+            names = names or self._afterwards(address, index)
             if len(names) > 1 and self._writes_snapshots:
                 names = symbol_timeline.as_snapshots(names)
             images = [known for known in about if known.source in IMAGES]

@@ -141,6 +141,7 @@ class PerfMaps:
     def claim(self) -> None:
         """Begins following each recorded process that has written a perf map."""
         taken = {places[-1] for program, places in self._places.items() if not program.has_ended}
+        taken.update(filter(None, self._inherited.values()))
         for file in self._files.values():
             _, folder, pid, *_ = file.first
             is_free = (

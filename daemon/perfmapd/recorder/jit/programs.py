@@ -16,7 +16,7 @@ from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.events import Mmap
 from perfmapd.model.jit_symbols import JitSymbol, JitSymbolTable
-from perfmapd.model.mapping import FOREVER
+from perfmapd.model.mapping import FOREVER, SHARED
 from perfmapd.recorder.jit.shared_memory import SharedObjects, SharedViews
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore
@@ -131,9 +131,17 @@ class Programs:
         self._on_birth(pid, Birth(time_ns, None, pid in self.live))
 
     def on_mmap(self, program: Program, event: Mmap) -> None:
-        live = (other.shared for other in self.live.values())
-        shown_by = partial(self._shared_objects.shown_by, owner=program.owner, live=live)
-        program.shared.on_mmap(event, shown_by)
+        """Notes a mapping, also for the children that were forked before we heard of it."""
+        if not (event.mapping.perms & SHARED or program.shared):
+            return
+        views = [other.shared for other in self.live.values()]
+        shown_by = partial(self._shared_objects.shown_by, owner=program.owner, live=views)
+        heirs = [program]
+        for other in self.live.values():  # each comes after its parent
+            if other.parent in heirs and other.birth and other.birth.time_ns > event.time_ns:
+                heirs.append(other)
+        for heir in heirs:
+            heir.shared.on_mmap(event, shown_by)
 
     def _on_birth(self, pid: int, birth: Birth) -> None:
         if program := self.live.get(pid):
