@@ -1,6 +1,7 @@
 """The installed JDKs, and how to judge the stacks of programs/java/Scenes.java."""
 
 from collections import Counter
+from itertools import takewhile
 
 from cpython import held
 from harness import BIN, PROGRAMS, require, rows_of
@@ -72,4 +73,4 @@ def play_scenes(process, recorder):
     assert process.stdout.readline() == "{}\n"
     recorder.begun().ask("report")  # which waits for the binaries
     print(end="x", file=process.stdin, flush=True)
-    return rows_of("".join(iter(process.stdout.readline, "{}\n")))
+    return rows_of("".join(takewhile(lambda line: line != "{}\n", process.stdout)))

@@ -21,7 +21,8 @@ def newer_root():
 def test_each_scene_has_its_whole_stack(machine, newer_root, spawn, version):
     root = "/" if version == 17 else newer_root
     home = output("chroot", root, "sh", "-c", f"echo /usr/lib/jvm/java-{version}-*").strip()
-    java = "chroot", root, f"{home}/bin/java", "-cp", PROGRAMS / "classes"
+    # On two of QEMU's x86 CPUs, a JVM crashes when one runs an instruction that the other patches.
+    java = "taskset", "-c", 0, "chroot", root, f"{home}/bin/java", "-cp", PROGRAMS / "classes"
     process = spawn(*java, "Scenes", 4, "wait", *USUAL_SCENES, "wait", **PIPES)
     truths = play_scenes(process, machine)
     samples = ask(machine.socket, "samples", pids=[process.pid], lines=True)
