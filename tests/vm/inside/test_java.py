@@ -2,11 +2,22 @@
 
 import pytest
 
-from harness import PIPES, output
+from harness import PIPES, SLOWNESS, Run, output, patched
 from hotspot import USUAL_SCENES, assert_whole, play_scenes
 from vm.guest import PROGRAMS, ask, status_of
 
 NEWER = "/opt/debian-13"
+
+
+@pytest.fixture(scope="module")
+def machine(public):
+    """A recorder of the whole machine, whose limits on the JVM worker allow for emulation."""
+    patient = patched(
+        f"replace('runtimes.java.reader._BURST_SECONDS', {4 * SLOWNESS})",
+        f"replace('runtimes.java.reader._TIMEOUT_SECONDS', {5 * SLOWNESS})",
+    )
+    yield (run := Run(public / "java", (), patient).begun())
+    run.stop()
 
 
 @pytest.fixture(scope="module")
