@@ -2,11 +2,22 @@
 
 import pytest
 
-from harness import PIPES, output
+from harness import PIPES, SLOWNESS, Run, output, patched
 from hotspot import USUAL_SCENES, assert_whole, play_scenes
 from vm.guest import PROGRAMS, ask, status_of
 
 NEWER = "/opt/debian-13"
+
+
+@pytest.fixture(scope="module")
+def machine(public):
+    """A recorder of the whole machine, whose limits on the JVM worker allow for emulation."""
+    patient = patched(
+        f"replace('runtimes.java.reader._BURST_SECONDS', {4 * SLOWNESS})",
+        f"replace('runtimes.java.reader._TIMEOUT_SECONDS', {5 * SLOWNESS})",
+    )
+    yield (run := Run(public / "java", (), patient).begun())
+    run.stop()
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +32,8 @@ def newer_root():
 def test_each_scene_has_its_whole_stack(machine, newer_root, spawn, version):
     root = "/" if version == 17 else newer_root
     home = output("chroot", root, "sh", "-c", f"echo /usr/lib/jvm/java-{version}-*").strip()
-    java = "chroot", root, f"{home}/bin/java", "-cp", PROGRAMS / "classes"
+    # On two of QEMU's x86 CPUs, a JVM crashes when one runs an instruction that the other patches.
+    java = "taskset", "-c", 0, "chroot", root, f"{home}/bin/java", "-cp", PROGRAMS / "classes"
     process = spawn(*java, "Scenes", 4, "wait", *USUAL_SCENES, "wait", **PIPES)
     truths = play_scenes(process, machine)
     samples = ask(machine.socket, "samples", pids=[process.pid], lines=True)
