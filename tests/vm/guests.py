@@ -33,7 +33,7 @@ class Guest(NamedTuple):
 _EVERY = [
     "pytest test_machine.py test_containers.py",
     "pytest test_targets.py",
-    "pytest test_python.py",
+    "pytest test_python.py test_kernel_code.py",
     "pytest test_java.py",
     "pytest test_makers.py",
     "pytest test_waits.py",

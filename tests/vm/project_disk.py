@@ -31,6 +31,7 @@ FLAGS = {
     "plugin": ["-shared", "-fPIC", "-DNAME=greet"],
     "puppet": [],
     "split": [],
+    "toolchains/filters": [],
     "waiter": ["-fomit-frame-pointer", "-w"],
 }
 
@@ -70,7 +71,8 @@ def _build_programs(folder, machine):
     folder.mkdir()
     usual = "-O1", "-fno-omit-frame-pointer", "-pthread"
     for name, flags in FLAGS.items():
-        output(*COMPILERS[machine], *usual, PROGRAMS / f"{name}.c", *flags, "-o", folder / name)
+        source = PROGRAMS / f"{name}.c"
+        output(*COMPILERS[machine], *usual, source, *flags, "-o", folder / source.stem)
     output(tool("17", "javac"), "-nowarn", "-d", folder / "classes", SOURCES / "Scenes.java")
     narrow = *NARROW_COMPILERS[machine], *usual, "-static"
     output(*narrow, PROGRAMS / "chaos.c", "-o", folder / "chaos-32")

@@ -41,6 +41,12 @@ def test_the_maps_of_daemons_that_ran_before_it_equal_the_kernels():
         assert our_map(exact_map(SOCKET, pid)) == kernel_map(pid)
 
 
+def test_it_names_bpf_programs_that_are_older_than_it_with_no_cap_sys_admin(spawn):
+    """Its own probe is one, and runs at each munmap."""
+    spawn("python", "-c", "import mmap\nwhile True: mmap.mmap(-1, 1).close()")
+    wait_until(lambda: any(row["path"] == "[bpf]" for row in ask(SOCKET, "report")))
+
+
 def test_an_ordinary_user_sees_their_short_processes():
     seen = short_lives_that_nobody_sees(SOCKET)
     assert (seen.count("true"), "dash" in seen, "systemd" in seen) == (2, True, False), seen
