@@ -2,11 +2,16 @@
 
 import time
 
+from hypothesis import given
+from hypothesis import strategies as st
+
 from perfmapd.kernel import system
+from perfmapd.model.kernel_symbols import BPF, KernelSymbol, SymbolEvent
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.recorder.binaries.kernel_code import KernelCode
+from perfmapd.recorder.binaries.kernel_symbols import KernelSymbols
 from perfmapd.store.binary_store import BinaryStore, read_table
-from perfmapd.store.index import parse_kernel_key
+from perfmapd.store.index import parse_kernel_key, symbol_key
 from perfmapd.store.syncer import Syncer
 from perfmapd.symbols.kallsyms import Namesakes, name_at
 
@@ -38,3 +43,33 @@ def test_modules_that_take_turns_at_an_address_each_have_their_own_time(tmp_path
 
     # Between the last sight of one and the first of the next, it could have been either.
     assert list(map(names, times)) == [["wifi_work"], [], ["disk_work"]]
+
+
+@given(st.lists(st.sampled_from([0, 64, "list", "lose"]), max_size=25), st.booleans())
+def test_generated_code_has_its_own_name_or_none_and_has_it_once_all_is_known(steps, was_loaded):
+    symbols, loaded, truths = KernelSymbols(book := ImageBook(), 0), {}, []
+    if was_loaded:
+        loaded[0] = KernelSymbol(0, 64, BPF, "older")
+    is_deaf = False
+    for number, step in enumerate([*steps, "list"], 1):
+        time_ns = 10 * number
+        if step == "lose" and not is_deaf:
+            is_deaf, deaf_ns = True, time_ns
+        elif step == "list":
+            if is_deaf:
+                symbols.lose(deaf_ns, time_ns)
+            symbols.take_listing(loaded.values(), time_ns)
+            is_deaf = False
+        elif step != "lose":
+            gone = loaded.pop(step, None)
+            symbol = gone or loaded.setdefault(
+                step, KernelSymbol(step, step + 64, BPF, f"{number}")
+            )
+            if not is_deaf:
+                symbols.take(SymbolEvent(time_ns, symbol, has_gone=bool(gone)))
+        truths.append((time_ns + 5, set(map(symbol_key, loaded.values()))))
+    images = book.take()
+    for time_ns, keys in truths:
+        named = {image.key for image in images if image.first_ns <= time_ns <= image.last_ns}
+        assert named <= keys
+        assert named == keys or ("lose" in steps and time_ns != truths[-1][0])

@@ -41,7 +41,7 @@ def test_the_maps_of_daemons_that_ran_before_it_equal_the_kernels():
         assert our_map(exact_map(SOCKET, pid)) == kernel_map(pid)
 
 
-def test_it_names_bpf_programs_that_are_older_than_it_with_no_cap_sys_admin(spawn):
+def test_it_names_bpf_programs_that_are_older_than_it(spawn):
     """Its own probe is one, and runs at each munmap."""
     spawn("python", "-c", "import mmap\nwhile True: mmap.mmap(-1, 1).close()")
     wait_until(lambda: any(row["path"] == "[bpf]" for row in ask(SOCKET, "report")))
