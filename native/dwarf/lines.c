@@ -126,8 +126,9 @@ static Dwarf_Files *sources_of(struct pm_elf *file, Dwarf_Die *unit) {
     Dwarf_CU *owner = unit->cu;
     if (!split_id(unit) || !dwarf_haschildren(unit))
         return dwarf_getsrcfiles(unit, &sources, NULL) ? NULL : sources;
-    bool is_read = number_of(unit, DW_AT_stmt_list, &offset) &&
-                   !dwarf_next_lines(file->dwarf, offset, &next, &owner, &sources, NULL, NULL, NULL);
+    bool is_read =
+        number_of(unit, DW_AT_stmt_list, &offset) &&
+        !dwarf_next_lines(file->dwarf, offset, &next, &owner, &sources, NULL, NULL, NULL);
     return is_read ? sources : NULL;
 }
 

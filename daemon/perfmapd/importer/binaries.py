@@ -31,7 +31,8 @@ from perfmapd.symbols import kallsyms
 from perfmapd.symbols.debug_files import USUAL_FOLDER
 from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
-_KERNEL, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
+KERNEL = "the kernel"  # among the paths that are missing
+_KERNEL_TEXT, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
 _COARSE_CLOCK_NS = 10_000_000  # by which files are dated
 _OVERWRITTEN = "the file was written to after it had been mapped"
 
@@ -78,7 +79,7 @@ class BinaryFinder:
         self.unnamed_modules: set[str] = set()
         self._description, self._sideband, self._binary_store = description, sideband, binary_store
         self._beside, self.trusts_paths = beside, trusts_paths
-        self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL)
+        self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL_TEXT)
         self._debug_finder = DebugFinder(Files(), binary_store, [Path(os.fsdecode(USUAL_FOLDER))])
         self._capture = cache(self._find)
 
@@ -217,7 +218,7 @@ class BinaryFinder:
                 self.images.add(key, 0, FOREVER - 1, self._binary_store.add_table(table.text))
                 return
         if self._kernel_id:
-            self.missing.add("the kernel")
+            self.missing.add(KERNEL)
 
     def _capture_modules(self) -> None:
         """Stores the symbols of the modules that this kernel has still, at the same addresses."""

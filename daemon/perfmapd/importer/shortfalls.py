@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perfmapd.importer.binaries import BinaryFinder
+from perfmapd.importer.binaries import KERNEL, BinaryFinder
 from perfmapd.importer.description import Description
 from perfmapd.importer.reading import RecordPass
 from perfmapd.query.context import Context
@@ -56,7 +56,7 @@ def what_has_no_name(context: Context, binaries: BinaryFinder) -> Iterator[str]:
     rows = list(answer(context, "Report", {"by": "binary"}))
     yield from context.take_notes()
     share = max((row["self_share"] for row in rows if row["path"] == "[kernel]"), default=0)
-    if share >= _NOTABLE_SHARE and binaries.unnamed_modules:
+    if share >= _NOTABLE_SHARE and binaries.unnamed_modules and KERNEL not in binaries.missing:
         yield (
             f"{share:.0%} of the samples are in kernel code with no name, which may be that of "
             "modules. To name those, import on the host that recorded it, before that reboots"

@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -28,6 +30,7 @@ from harness import (
     wait_until,
 )
 from kernel_code import NAMES, assert_each_has_its_name
+from perfmapd.importer.job import import_file
 
 OWN = ("sixty", "thirty", "ten", "main", "cpu_seconds")
 
@@ -284,6 +287,23 @@ def test_stacks_that_perf_copied_too_little_of_are_truncated_and_told_of(perf, b
         "too_deep"
     }
     assert "--call-graph dwarf,65528" in imported.notes
+
+
+def test_damaged_stacks_and_addresses_give_a_recording_that_answers(perf, build):
+    flags = "-N", "--buildid-mmap", "-e", "page-faults", "-d", "-R", "--call-graph", "dwarf,256"
+    perf(*flags, "--", build("split.c"), 0.02)
+    chance, sound, counts = random.Random(8), Path("perf.data").read_bytes(), []
+    start, size = struct.unpack_from("=2Q", sound, 40)
+    for number in range(12):
+        data = bytearray(sound)
+        for at in chance.sample(range(start, start + size, 8), 20 * number):
+            if data[at + 6 : at + 8] == bytes(2):  # or else it may be a header, and end the file
+                data[at : at + 8] = chance.choice([b"\xff" * 8, bytes(8), chance.randbytes(8)])
+        Path("damaged").write_bytes(data)
+        totals = import_file("damaged", Path(str(number)), False, lambda *_: None, lambda _: None)
+        counts.append(totals.complete_stacks + totals.truncated_stacks)
+    assert min(counts) > 20
+    assert len(ask_directory(str(number), "samples")) == totals.samples
 
 
 @pytest.mark.parametrize("gone", ["nothing", "jit-*.dump", "jitted-*.so"])
