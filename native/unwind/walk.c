@@ -222,7 +222,12 @@ static int by_usual_small_frames(struct walk *w) {
     if (!w->tries_small_frames)
         return PM_ENDS_UNKNOWN;
     int result = w->frame.is_exact ? by_small_frame(w, 0) : PM_ENDS_UNKNOWN;
-    return result == PM_ENDS_UNKNOWN ? by_small_frame(w, 8) : result;
+    // A leaf's caller may be such code too, and to take its address for padding would skip it.
+    uint64_t top;
+    if (result != PM_ENDS_UNKNOWN || (w->frame.is_exact && load(w, w->frame.floor, &top) &&
+                                      w->guide->is_code(w->guide->context, top - 1)))
+        return result;
+    return by_small_frame(w, 8);
 }
 
 // Goes to the call that has led to no code. A return there has left none, and nor has code that was

@@ -215,9 +215,10 @@ static void garbage_in_a_ring_harms_nothing(void) {
 // Every key is cut in two, and every sample must be in some total.
 static void stack(struct pm_samples *samples) {
     static struct pm_span spans[1024];
-    static uint32_t labels[2048];
+    static uint32_t labels[2048], bounds[2048];
     for (uint32_t i = 0; !spans[0].end && i < 2048; i++)
-        labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
+        bounds[i] = i;
+    labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
     for (int i = 1023; !spans[0].end; i--)
         spans[i].end = 1;
     struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX, false);
@@ -225,7 +226,7 @@ static void stack(struct pm_samples *samples) {
     assert(!pm_call_tree_cut_threads(builder, spans, &(uint64_t){30}) &&
            !pm_call_tree_label_threads(builder, labels));
     assert(!pm_call_tree_cut_sites(builder, spans, &(uint64_t){20}) &&
-           !pm_call_tree_label_sites(builder, labels));
+           !pm_call_tree_label_sites(builder, bounds, labels));
     size_t size, count = 0;
     const struct pm_total *totals = pm_call_tree_view(builder, PM_TOTALS, &size);
     for (size_t i = 0; i < size / sizeof *totals; i++)
@@ -264,7 +265,7 @@ static size_t sites_of(const uint64_t *callers, size_t depth, struct pm_site *to
     int fd = memfd_create("samples", 0);
     struct pm_sample_store *store = pm_sample_store_new(fd);
     assert(!pm_sample_store_add(store, 1, 4, 4, 0, 0, 1, false, 0x1000, (const char *)callers,
-                                (uint32_t)depth));
+                                (uint32_t)depth, NULL));
     assert(!pm_sample_store_flush(store));
     pm_sample_store_free(store);
     struct buffer plain = {0};

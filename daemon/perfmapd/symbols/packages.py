@@ -4,9 +4,9 @@ import json
 import os
 import platform
 import re
-import subprocess
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from perfmapd.symbols.debug_files import USUAL_FOLDER, by_build_id
@@ -20,7 +20,7 @@ _SERVERS = {
     "ubuntu": "https://debuginfod.ubuntu.com",
 }
 _NOTE_HEADER = 16  # with its owner's name, FDO
-_DPKG_SECONDS = 5
+_DPKG_LISTS = Path("/var/lib/dpkg/info")
 
 
 class Origin(NamedTuple):
@@ -74,18 +74,20 @@ def _debug_package(package: str) -> str:
 
 @lru_cache(maxsize=256)
 def _installed_package(path: str, build_id: bytes) -> str | None:
-    """Asks dpkg which package has put this very build at that path, here."""
-    if not path.startswith(("/usr/", "/lib", "/bin/", "/sbin/")) or {*"*?[\\"} & {*path}:
+    """Finds which package has put this very build at that path, here.
+
+    It reads dpkg's lists of files, since `dpkg-query --search` takes longer than a whole report.
+    """
+    if not (path.startswith(("/usr/", "/lib", "/bin/", "/sbin/")) and os.path.isfile(path)):
         return None
-    with suppress(OSError, ValueError, subprocess.TimeoutExpired):
-        if not os.path.isfile(path):
-            return None
+    with suppress(OSError, ValueError):
         with open(path, "rb") as file:
             if Headers.of_file(file.fileno()).build_id != build_id:
                 return None
         # dpkg knows some files by the paths that they had before /usr was merged.
-        command = ["dpkg-query", "--search", path, path.removeprefix("/usr")]
-        found = subprocess.run(command, capture_output=True, timeout=_DPKG_SECONDS).stdout.decode()
-        owners = (line.partition(":")[0] for line in found.splitlines())
-        return next((owner for owner in owners if " " not in owner), None)
+        line = re.compile(rb"\n(?:/usr)?%s\n" % re.escape(os.fsencode(path.removeprefix("/usr"))))
+        ending = os.fsencode(path.removeprefix("/usr")) + b"\n"
+        for listing in _DPKG_LISTS.glob("*.list"):
+            if ending in (paths := listing.read_bytes()) and line.search(paths):
+                return listing.stem.partition(":")[0]
     return None

@@ -92,6 +92,7 @@ def test_a_damaged_copy_of_a_debug_file_gives_nothing_until_it_is_replaced(
     program, debug = split("-O0")
     original = file_under(tmp_path / "debug", program, debug).read_bytes()
     recorder = record(*NO_PROBE, "--debug-dir", tmp_path / "debug", "--", program).wait()
+    shutil.rmtree(tmp_path / "debug")  # or the query would find it again
     (copy,) = (f for f in recorder.state.glob("binaries/*/*.debug") if f.read_bytes() == original)
     victim = Path(f"{copy}.sha256") if damage == "its hash" else copy
     sound = victim.read_bytes()

@@ -256,6 +256,7 @@ def test_libraries_inside_another_file_are_named_and_unwound(record, build, tmp_
     places = (word for pair in zip(offsets, entries, strict=True) for word in pair)
     samples = record(*FAST, "--", loader, how, archive, *places).wait().ask("samples")
     stacks = Counter(tuple(stack_of(sample)[:3]) for sample in samples)
+    assert {stack[1] for stack in stacks if stack[1:] and stack[0] in ("near", "far")} == {"entry"}
     assert min(stacks[name, "entry", "main"] for name in ("near", "far")) > 0.3 * len(samples), (
         stacks
     )

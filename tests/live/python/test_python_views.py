@@ -24,6 +24,10 @@ def run(tmp_path_factory):
     return record_scenes(record, SYSTEM, 0.2, "method", "callback", "any_script")[0]
 
 
+def function_of(row):
+    return row["symbol"] or row.get("label"), row["path"]
+
+
 @pytest.mark.parametrize("kinds", ["python", "native", "kernel", "python,kernel"])
 def test_frames_keeps_those_kinds_and_self_time_falls_on_the_innermost_left(run, kinds):
     stacks = ([f for f in s["stack"] if f["kind"] in kinds] for s in run.ask("samples"))
@@ -32,10 +36,10 @@ def test_frames_keeps_those_kinds_and_self_time_falls_on_the_innermost_left(run,
     assert [sample["stack"] for sample in samples] == stacks
     assert [sample["symbol"] for sample in samples] == [stack[0]["symbol"] for stack in stacks]
     rows = [row for row in run.ask("report", "--frames", kinds) if row["path"] != "[truncated]"]
-    keys = [[(frame["symbol"], frame["path"]) for frame in stack] for stack in stacks]
-    assert {(row["symbol"], row["path"]) for row in rows} == set().union(*keys)
+    keys = [[function_of(frame) for frame in stack] for stack in stacks]
+    assert set(map(function_of, rows)) == set().union(*keys)
     for row in rows:
-        key = row["symbol"], row["path"]
+        key = function_of(row)
         counts = sum(stack[0] == key for stack in keys), sum(key in stack for stack in keys)
         assert (row["self"], row["total"], row["event_samples"]) == (*counts, len(stacks))
     (process,) = run.ask("report", "--frames", kinds, "--by", "process")

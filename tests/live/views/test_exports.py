@@ -31,10 +31,11 @@ FLAMEGRAPH = Path("/usr/share/perl5/Devel/NYTProf/flamegraph.pl")
 
 
 def expected(rows, escape=str, figure="self"):
-    """By function. What has no name goes under None."""
+    """By function. What has neither a name nor a label goes under None."""
     counts = Counter()
     for row in rows:
-        counts[row["symbol"] and escape(row["symbol"])] += row[figure]
+        name = row["symbol"] or row.get("label")
+        counts[name and escape(name)] += row[figure]
     return +counts
 
 

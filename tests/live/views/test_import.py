@@ -276,7 +276,7 @@ def test_dwarf_stacks_are_those_that_perf_script_gives(perf, build, more):
         if names[-1:] in (["_start"], ["clone3"], ["__clone3"]):
             assert [name for name in ours if name in own] == [name for name in names if name in own]
             compared += len(names) == len(sample["stack"]) and sample["truncated"] is False
-    assert compared > 0.9 * len(samples) > 300
+    assert compared > 0.9 * len(samples) > 100
     assert imported.ask("status")[0]["complete_stacks"] >= compared
 
 

@@ -12,14 +12,15 @@ from odd_names import NAMES
 
 def functions_of(sample):
     """Leaf first, less the outermost frames that are in no code."""
-    stack = [(frame["symbol"], frame["path"]) for frame in sample["stack"]]
+    stack = [(frame["symbol"] or frame.get("label"), frame["path"]) for frame in sample["stack"]]
     while len(stack) > 1 and stack[-1] == (None, None):
         stack.pop()
     return stack + [(None, "[truncated]")] * bool(sample["truncated"])
 
 
 def counts(rows, figure, *fields):
-    return +Counter({tuple(row[field] for field in fields): row[figure] for row in rows})
+    named = (row | {"symbol": row["symbol"] or row.get("label")} for row in rows)
+    return +Counter({tuple(row[field] for field in fields): row[figure] for row in named})
 
 
 def test_self_and_total_are_those_of_the_samples(varied):

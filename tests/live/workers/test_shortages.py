@@ -11,7 +11,7 @@ from harness import NO_PROBE, PIPES, Puppet, patched, perfmapctl, plugin, wait_u
 EAGER = patched(
     "wrap('recorder.state_repair.Pace', lambda pace, *_: pace(1, 0.1))",
     "replace('recorder.binaries.failures.MIN_RETRY_SECONDS', 0.2)",
-    "replace('recorder.binaries.capture._MODULE_POLL_SECONDS', 0.2)",
+    "replace('recorder.binaries.kernel_code._REFRESH_NS', 200_000_000)",
     "replace('service.server._TIDY_MS', 100)",
 )
 

@@ -35,7 +35,11 @@ int main(int count, char **words) {
         fd = memfd_create("archive", 0);
         sendfile(fd, original, NULL, 1 << 30);
     }
-    for (int i = 3; i < count; i += 2)
-        ((void (*)(long))(load(fd, atol(words[i])) + atol(words[i + 1])))(300000000);
+    for (int i = 3; i < count; i += 2) {
+        void (*entry)(long) = (void (*)(long))(load(fd, atol(words[i])) + atol(words[i + 1]));
+        entry(20000000);
+        usleep(300000);  // it is found meanwhile
+        entry(300000000);
+    }
     return 0;
 }

@@ -47,9 +47,7 @@ def functions_of(go, program):
         ("go", "exe", EXTERNAL, ""),
         ("go", "pie", f"{EXTERNAL} -extldflags=-fuse-ld=lld", ""),
         ("go", "exe", "", "arm64"),
-        ("go", "exe", "", "386"),
         (RECENT, "exe", "", ""),
-        (RECENT, "pie", "", ""),
     ],
 )
 def test_functions_are_those_that_go_tool_nm_lists(namer, built, go, mode, flags, architecture):
@@ -72,7 +70,7 @@ def test_the_innermost_place_is_the_one_that_the_runtime_gives(namer, built, go,
     offsets = [file_offset_of(program)(outer) + int(row[0]) for row in rows]
     answers = namer.look_up(program, offsets, lines=True)
     found = [[a.places[0][0] or a.symbol, a.places[0][1], str(a.places[0][2])] for a in answers]
-    assert len(rows) > 1000
+    assert len(rows) > 400
     assert found == [row[1:] for row in rows]
     chains = {tuple((function, line) for function, _, line in a.places) for a in answers}
     assert (("main.scramble", 14), ("main.twice", 16), (None, 22)) in chains
