@@ -13,7 +13,9 @@ from typing import NamedTuple
 from cffi import FFI
 
 NATIVE = Path("native")  # setuptools wants paths relative to the project's root
-FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
+FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-fvisibility=hidden", "-Wall", "-Wextra"]
+if not any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()):
+    FLAGS.append("-O2")
 
 
 class Module(NamedTuple):

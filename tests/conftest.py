@@ -39,6 +39,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+QUICK_BUILD = {"CFLAGS": "-O0 -g0"}  # for tests that are about installing
 _UNTIMED_LIVE = (
     "arm64 bad_input command debug_files exports formats history import installed maps "
     "names page parquet probe_forms python_builds python_stacks python_views "
@@ -296,7 +297,7 @@ def install(public):
         output("/usr/bin/python3", "-m", "venv", public / name, umask=0o022)
         # Compiling all of numpy and pyarrow would take as long again.
         pip = public / name / "bin/pip", "install", "--no-compile"
-        output(*pip, requirement, umask=0o022, timeout=280)
+        output(*pip, requirement, umask=0o022, timeout=280, env=os.environ | QUICK_BUILD)
         ours = (public / name).glob("lib/*/site-packages/perfmapd")
         output(public / name / "bin/python", "-m", "compileall", *ours, umask=0o022)
         return public / name / "bin"
@@ -310,5 +311,14 @@ def wheel_bin(public, install):
     source = shutil.copytree(
         ROOT, public / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
     )
-    output(sys.executable, "-m", "build", "--outdir", public / "dist", source, timeout=280)
+    output(
+        sys.executable,
+        "-m",
+        "build",
+        "--outdir",
+        public / "dist",
+        source,
+        timeout=280,
+        env=os.environ | QUICK_BUILD,
+    )
     return install("wheel", next((public / "dist").glob("*.whl")))

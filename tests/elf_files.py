@@ -1,6 +1,7 @@
 """Builds small programs from source text, and asks the ELF worker what their code is called."""
 
 import re
+from functools import cache
 
 from harness import output, require_program
 
@@ -44,6 +45,7 @@ def name_of_bytes(namer, program, marker):
     return namer.look_up(program, [data.index(marker)])[0][0]
 
 
+@cache
 def file_offset_of(program):
     """Returns a function from an address that the program states to its offset, by readelf."""
     require_program("readelf")

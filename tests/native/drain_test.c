@@ -216,9 +216,10 @@ static void garbage_in_a_ring_harms_nothing(void) {
 static void stack(struct pm_samples *samples) {
     static struct pm_span spans[1024];
     static uint32_t labels[2048], bounds[2048];
-    for (uint32_t i = 0; !spans[0].end && i < 2048; i++)
+    for (uint32_t i = 0; !spans[0].end && i < 2048; i++) {
         bounds[i] = i;
-    labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
+        labels[i] = i % 7 | (i % 3 ? 0 : PM_UNLESS_OUTERMOST);
+    }
     for (int i = 1023; !spans[0].end; i--)
         spans[i].end = 1;
     struct pm_call_tree *builder = pm_call_tree_new(UINT32_MAX, false);

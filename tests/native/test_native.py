@@ -17,7 +17,7 @@ HERE, NATIVE = Path(__file__).parent, ROOT / "native"
 SOURCES = sorted(NATIVE.glob("*/*.c"))
 STRICT = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror"]
 STRICT += [f"-I{NATIVE}", f"-I{NATIVE / 'bpf'}"]
-SANITIZE = ["-g", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all"]
+SANITIZE = ["-g1", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all"]
 LIBRARIES = ["-pthread", "-ldw", "-lelf", "-liberty", "-lzstd", "-lz", "-lZydis"]
 CASES = [
     (source.stem, case)

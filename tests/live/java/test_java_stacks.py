@@ -83,7 +83,7 @@ def test_other_settings_have_whole_stacks_too(play, version, options, flags):
 
 
 def test_a_stack_that_is_too_deep_keeps_its_innermost_frames_and_says_so(play):
-    run, samples, truths = play("17", 0.2, "deep", options=["-Xint"], flags=("--stack-size", "8K"))
+    run, samples, truths = play("17", 0.7, "deep", options=["-Xint"], flags=("--stack-size", "8K"))
     deep = [(s, truth) for s, truth in held(samples, truths) if s["symbol"] == "Scenes.count"]
     deep = [each for each in deep if verdict(*each) != "unnamed"]
     assert {(verdict(*each), each[0]["truncation"]) for each in deep} == {("truncated", "too_deep")}

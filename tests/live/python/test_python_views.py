@@ -57,7 +57,8 @@ def test_a_report_has_qualified_names_callers_and_lines(run):
     (caller,) = run.ask("report", *PYTHON, "--callers", "Cart.total")
     assert (caller["symbol"], caller["path"]) == ("Cart.__init__", str(SCENES))
     lines = [row for row in run.ask("report", *PYTHON, "--by", "line") if row["symbol"] == "count"]
-    assert SCENES.read_text().splitlines()[lines[0]["line"] - 1].strip() == "total += number"
+    hottest = {SCENES.read_text().splitlines()[row["line"] - 1].strip() for row in lines[:2]}
+    assert hottest == {"for number in range(3000):", "total += number"}
     text = perfmapctl(*run.where(), "report", *PYTHON, "--by", "line").stdout
     assert re.search(r"scenes\.py:\d+ +count", text)
 

@@ -87,7 +87,7 @@ def test_one_command_installs_and_starts_it(tmp_path):
         done
         [ -d /run/systemd/system ] || mount -t tmpfs none /run
         mkdir -p /run/systemd/system
-        PIP_COMPILE=no PATH=$PWD:$PATH {ROOT}/scripts/install
+        CFLAGS='-O0 -g0' PIP_COMPILE=no PATH=$PWD:$PATH {ROOT}/scripts/install
         systemd-analyze verify /etc/systemd/system/perfmapd.s*t /etc/systemd/system/perfmapd.service
         getent group perfmapd >/dev/null
         /usr/local/bin/perfmapd --state-dir state --socket socket --duration 0.2

@@ -45,8 +45,12 @@ def named_times(state):
 
 def wait_for_more(state, earlier):
     """Returns the named samples once a recorder, unasked, has stored some beyond the earlier."""
-    wait_until(lambda: len(named_times(state)) > len(earlier))
-    return named_times(state)
+
+    def more():
+        time.sleep(0.5)  # each look costs as much CPU, and five threads look
+        return len(times := named_times(state)) > len(earlier) and times
+
+    return wait_until(more)
 
 
 def assert_kept(state, earlier):

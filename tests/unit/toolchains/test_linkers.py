@@ -71,8 +71,8 @@ def test_functions_are_named_and_stripped_ones_begin_where_readelf_says(
 @pytest.mark.parametrize(("linker", "flags"), LAYOUTS)
 def test_rules_are_those_that_readelf_lists(namer, tmp_path, linker, flags):
     program = link(tmp_path, linker, flags)
-    listed = plain = tmp_path / "program"  # BOLT's input, whose table has what it did not move
-    rows = re.findall(r"(?m)^(\w{16}) rsp\+(\d+)", output("readelf", "-wF", listed))
+    plain = tmp_path / "program"  # or BOLT's input, whose table has what that did not move
+    rows = re.findall(r"(?m)^(\w{16}) rsp\+(\d+)", output("readelf", "-wF", plain))
     start, size = functions_of(plain)["main"]
     expected = {int(at, 16): int(n) for at, n in rows if start <= int(at, 16) < start + size}
     assert len(expected) > 2
