@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -121,7 +121,7 @@ class BinaryFinder:
 
         perf lists only the files in which a sample fell, and not those of its callers.
         """
-        is_here = self._description.host == os.uname().nodename and self._is_this_kernel()
+        is_here = self._description.host == os.uname().nodename and self._is_this_kernel
         if not (is_here and self._description.build_ids):
             return None
         # A copy of the perf.data makes the first too late, and a reboot the second.
@@ -177,6 +177,7 @@ class BinaryFinder:
         self.missing.add(format_path(path))
         return None, "no file with its build id was found when it was imported"
 
+    @cached_property
     def _is_this_kernel(self) -> bool:
         if not self._kernel_id:
             here, there = os.uname(), self._description
@@ -189,7 +190,7 @@ class BinaryFinder:
     def _capture_vdso(self) -> None:
         build_id, own = self._listed(_VDSO), system.read_vdso()
         found = Headers(lambda size, at: own[at : at + size]).build_id if own else None
-        if own and (padded(found or b"") == build_id or self._is_this_kernel()):
+        if own and (padded(found or b"") == build_id or self._is_this_kernel):
             self.images.add(
                 VDSO_KEY, 0, FOREVER, self._binary_store.add(0, len(own), lambda: [own])
             )
@@ -198,7 +199,7 @@ class BinaryFinder:
 
     def _symbol_lists(self) -> Iterator[bytes]:
         with suppress(OSError):
-            if self._is_this_kernel():
+            if self._is_this_kernel:
                 yield system.read_kallsyms()
         if not self._kernel_id:
             return
@@ -222,7 +223,7 @@ class BinaryFinder:
 
     def _capture_modules(self) -> None:
         """Stores the symbols of the modules that this kernel has still, at the same addresses."""
-        loaded = system.loaded_modules() if self._is_this_kernel() else set()
+        loaded = system.loaded_modules() if self._is_this_kernel else set()
         here = {name for name, at in loaded if (name, int(at, 16)) in self._sideband.modules}
         text = system.read_kallsyms() if here else b""
         for table in kallsyms.module_tables(text, here, system.PAGE_SIZE):

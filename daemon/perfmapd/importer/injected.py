@@ -13,6 +13,7 @@ from perfmapd.model.mapping import (
     WRITE,
     Mapping,
     is_anonymous,
+    is_memfd,
 )
 from perfmapd.model.ranges import Ranges
 
@@ -61,7 +62,7 @@ def lost_memory(found: list[events.Event], functions: list[InjectedFunction]) ->
             has_begun.discard(event.pid)
         elif isinstance(event, events.Mmap) and event.pid in pids:
             start, end, _, perms, backing, *_ = event.mapping
-            is_memory = is_anonymous(backing) or backing.path.startswith(b"/memfd:")
+            is_memory = is_anonymous(backing) or is_memfd(backing)
             may_hold = bool(perms & EXECUTE) and (is_memory or event.pid not in has_begun)
             spans[event.pid].swap(start, end, (start, end, may_hold), _cut)
         elif isinstance(event, InjectedFunction):

@@ -12,7 +12,7 @@ from typing import Any
 from perfmapd.importer.attrs import UserStack
 from perfmapd.model.facts import MmBinding
 from perfmapd.model.frames import USER_MARKER
-from perfmapd.model.mapping import VDSO, Lifetime, is_anonymous
+from perfmapd.model.mapping import VDSO, Lifetime, is_anonymous, is_memfd
 from perfmapd.native.copied_stacks import REGISTER_COUNT, CopiedStacks, code_table
 from perfmapd.native.samples import ENDS_AT_ENTRY, ENDS_DEEPER, ENDS_UNKNOWN
 from perfmapd.native.unwinder import FIRST_BINARY, NO_FILE
@@ -107,7 +107,7 @@ class Unwinding:
     def _binary_of(self, code: Timeline, life: Lifetime, time_ns: int) -> int:
         backing, copy = life.mapping.backing, None
         if not code.why_distrust(life, time_ns):
-            if backing != VDSO and (is_anonymous(backing) or backing.path.startswith(b"/memfd:")):
+            if backing != VDSO and (is_anonymous(backing) or is_memfd(backing)):
                 return NO_FILE
             copy = (image := self._namer.image_of(life.mapping)) and image.file
         return FIRST_BINARY + self._copies[copy or None]

@@ -65,6 +65,10 @@ SYSV_PREFIX = b"/SYSV"
 _SHARED_ANONYMOUS = (b"/dev/zero", SYSV_PREFIX, b"/anon_hugepage")
 
 
+def is_memfd(backing: Backing) -> bool:
+    return backing.path.startswith(b"/memfd:")
+
+
 def is_anonymous(backing: Backing) -> bool:
     """Says whether it is a process's own memory, private or shared, with no file to open."""
     if backing.device:

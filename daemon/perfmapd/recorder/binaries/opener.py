@@ -25,7 +25,7 @@ from perfmapd.kernel.files.views import Views
 from perfmapd.model.events import Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.inodes import may_have_twins
-from perfmapd.model.mapping import SHARED, Mapping
+from perfmapd.model.mapping import SHARED, Mapping, is_memfd
 from perfmapd.model.procmaps import format_path
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.failures import CaptureFailures
@@ -64,7 +64,7 @@ class _KnownFile(NamedTuple):
 def _may_be_memory(mapping: Mapping) -> bool:
     """Tells a memfd or a hugetlbfs file, which may begin with an ELF image and hold anything."""
     backing = mapping.backing
-    return backing.is_huge or bool(mapping.perms & SHARED) or backing.path.startswith(b"/memfd:")
+    return backing.is_huge or bool(mapping.perms & SHARED) or is_memfd(backing)
 
 
 def _is_settled(opened: Opened, event: Mmap) -> bool:
