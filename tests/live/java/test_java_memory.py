@@ -103,3 +103,30 @@ def test_a_method_that_may_have_been_freed_is_not_remembered(idle_jvm):
         look, (site,) = jvm.look([Question(address, 1, lib.PM_JAVA_METHOD)])
         assert memory.name + b".count" in descriptions_of([site])
         assert site.until_ns == look.time_ns
+
+
+class DisorderedMemory(Memory):
+    """Shows the descriptors of one compiled method backwards."""
+
+    def __init__(self, fd, descriptors, size):
+        super().__init__(fd)
+        self.descriptors, self.size = descriptors, size
+
+    def read(self, address, size):
+        data = super().read(address, size)
+        if address != self.descriptors.start:
+            return data
+        return b"".join(data[at : at + self.size] for at in range(0, size, self.size)[::-1])
+
+
+def test_a_method_whose_descriptors_are_out_of_order_is_not_named(idle_jvm):
+    fd, symbols, code = idle_jvm
+    finder = Jvm(Memory(fd), symbols)
+    blobs = {finder._code.blob_at(at) for span in code for at in span[::64]}
+    methods = [blob for blob in blobs if isinstance(blob, CompiledMethod)]
+    blob = max(methods, key=lambda method: len(method._descriptors[0]))
+    asked = [Question(blob.code.start + at, 1, lib.PM_JAVA_RETURN) for at in blob._descriptors[0]]
+    assert any(site.frames for site in finder.look(asked)[1])
+
+    memory = DisorderedMemory(fd, blob._pcs, blob._layout.size("PcDesc"))
+    assert not any(site.frames for site in Jvm(memory, symbols).look(asked)[1])

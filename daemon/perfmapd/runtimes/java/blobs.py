@@ -75,7 +75,9 @@ class CompiledMethod(Blob):
         count = (self._pcs.stop - self._pcs.start) // size
         data = layout.memory.read(self._pcs.start, count * size)
         pairs = [pair for pair in struct.iter_unpack(f"<ii{size - 8}x", data) if pair[1] > 0]
-        return array("i", [pc for pc, _ in pairs]), array("i", [scope for _, scope in pairs])
+        offsets = [pc for pc, _ in pairs]
+        check(offsets == sorted(offsets))
+        return array("i", offsets), array("i", [scope for _, scope in pairs])
 
     @cached_property
     def _flow(self) -> tuple[Flow, bool]:
