@@ -41,10 +41,11 @@ enum pm_kind {
     PM_OVERLAID = 22,       // corrects the thread's next PM_MMAP, and is not stored
     PM_CRASHED = 25,
     PM_STACKLESS = 26,  // the thread's last stack is not that of its next call. It is not stored
+    PM_COMMAND = 27,    // the text is the arguments of a program that has just been loaded
 };
 
 // Bit N is set if a BPF program may report kind N. The drain counts any other as malformed.
-enum { PM_PROBE_KINDS = 0x65ffe00 };
+enum { PM_PROBE_KINDS = 0xe5ffe00 };
 
 enum { PM_VALUES = 5 };
 
@@ -99,6 +100,8 @@ enum {
     PM_END = 1,
     // Of PM_DETACHED and PM_IMPLICIT_UNMAP.
     PM_REMOVED_BYTES = 2,
+    // Of PM_OVERLAID and PM_COMMAND, whose reports are followed by a text.
+    PM_TEXT_SIZE = 1,
     // Of PM_UNMAPPED, PM_MOVED, PM_DETACHED, PM_IMPLICIT_UNMAP, PM_FORKED and PM_EXEC_DONE: the
     // kernel's total_vm afterwards, in bytes, or 0 if that is not known.
     PM_TOTAL_VM = 4,
@@ -114,7 +117,6 @@ enum {
 
 // PM_OVERLAID has the start, inode and identity of a PM_MMAP. The report is followed by the names
 // in the file's path, the last first, each with a NUL after it.
-enum { PM_OVERLAID_NAMES_SIZE = 1 };
 enum { PM_OVERLAID_DELETED = 1 };
 
 // PM_FORK and PM_EXIT.
@@ -152,6 +154,9 @@ enum { PM_FORKED_SHARES_MM = 1, PM_FORKED_UNPROBED = 2 };
 
 // PM_EXEC_DONE.
 enum { PM_EXEC_DONE_HEAP = 0, PM_EXEC_DONE_STACK = 1 };
+
+// PM_COMMAND.
+enum { PM_COMMAND_CUT = 1 };
 
 // PM_ATTACHING: the inode of the task's IPC namespace.
 enum { PM_ATTACHING_NAMESPACE = 0 };

@@ -7,7 +7,7 @@ import pytest
 
 from harness import kernel_map, now, our_map, perfmapctl
 from perfmapd import Client
-from perfmapd.cli.offline import DirectorySource
+from perfmapd.sources.directory import DirectorySource
 
 
 def family(pid):

@@ -1,18 +1,15 @@
-"""Queries a running perfmapd from Python."""
+"""Queries a running perfmapd, or a recording, from Python."""
 
-import json
 import os
-import socket
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from datetime import datetime, time
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from time import time_ns
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from perfmapd import locations
-from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.errors import PerfmapdError
 from perfmapd.query.rows import (
+    ANNOTATE,
     CRASHES,
     GROWTH,
     HISTORY,
@@ -26,6 +23,7 @@ from perfmapd.query.rows import (
     SAMPLES,
     SHARED,
     WAITS,
+    AnnotationRow,
     ChangeRow,
     CrashRow,
     GrowthRow,
@@ -44,14 +42,12 @@ from perfmapd.query.rows import (
     StatusRow,
     WaitRow,
 )
-from perfmapd.times import date_of_clock, parse_time
-
-_Message = dict[str, Any]  # of varlink: a call, a reply, or the parameters of either
-_TIMES = ("at", "since", "until")
+from perfmapd.sources import Backend
+from perfmapd.sources.connection import SocketSource
 
 
 class Client:
-    """A connection to a recorder's socket, for one thread.
+    """A recorder's socket or, given a directory, a recording. It is for one thread.
 
     Rows are the dictionaries that `perfmapctl --json` prints, and times are its TIMEs. The filters
     are `pids`, `comm`, `cgroup`, `unit`, `container`, `event`, `since` and `until`. `samples` and
@@ -60,11 +56,16 @@ class Client:
 
     Error = PerfmapdError
 
-    def __init__(self, socket_path: str | os.PathLike[str] = locations.SOCKET) -> None:
-        #: What the recorder had to add to the latest answer, such as that it is behind.
+    def __init__(
+        self,
+        socket_path: str | os.PathLike[str] = locations.SOCKET,
+        *,
+        state_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        #: What there was to add to the latest answer, such as that the recorder is behind.
         self.notes: list[str] = []
-        self._path = Path(socket_path)
-        self._idle: socket.socket | None = self._connect()
+        path = Path(socket_path if state_dir is None else state_dir)
+        self._source = _open(path, state_dir is not None or os.path.isdir(path))
 
     def __enter__(self) -> Self:
         return self
@@ -73,14 +74,12 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if self._idle:
-            self._idle.close()
-            self._idle = None
+        self._source.close()
 
     def status(self) -> StatusRow:
         """Says whether it is recording, with what, and what was lost."""
-        (reply,) = self._call("Status", {}, more=False)
-        return cast(StatusRow, reply)
+        with self._opened() as source:
+            return source.status()
 
     def ps(self, **filters: Any) -> list[ProcessRow]:
         """Lists the processes seen, dead ones too."""
@@ -138,9 +137,8 @@ class Client:
 
     def watch(self, pids: Iterable[int] = ()) -> Iterator[ChangeRow]:
         """Streams changes from this call on, until the recording or all these pids have ended."""
-        replies = self._call("Watch", {"pids": list(pids)}, more=True)
-        next(replies)
-        return (row for reply in replies for row in reply["rows"])
+        self._source.refresh()
+        return self._source.watch(list(pids))
 
     def samples(
         self, *, lines: bool = False, frames: str | Iterable[str] | None = None, **filters: Any
@@ -156,11 +154,20 @@ class Client:
         callees: str | None = None,
         frames: str | Iterable[str] | None = None,
         inline: bool = False,
+        tree: bool = False,
         **filters: Any,
     ) -> list[ReportRow]:
         """Gives self and total shares, for each event."""
         view = {"by": by, "callers": callers, "callees": callees, "frames": _kinds(frames)}
-        return list(self._rows(REPORT, filters | view | {"inline": inline or None}))
+        flags = {"inline": inline or None, "tree": tree or None}
+        return list(self._rows(REPORT, filters | view | flags))
+
+    def annotate(
+        self, function: str, *, frames: str | Iterable[str] | None = None, **filters: Any
+    ) -> list[AnnotationRow]:
+        """Gives a function's source lines and instructions, with their samples."""
+        view = {"function": function, "frames": _kinds(frames)}
+        return list(self._rows(ANNOTATE, filters | view))
 
     def waits(
         self,
@@ -193,92 +200,24 @@ class Client:
 
     def _rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
         self.notes = notes = []
-        given = {
-            key: self._with_zone(value) if key in _TIMES and isinstance(value, str) else value
-            for key, value in parameters.items()
-            if value is not None
-        }
-        for reply in self._call(method, given, more=True):
-            notes += reply["notes"]
-            yield from reply["rows"]
+        with self._opened() as source:
+            yield from source.rows(method, parameters)
+            notes += source.notes()
 
-    def _with_zone(self, text: str) -> str:
-        """Rewrites a TIME so that it means the same to a recorder in another time zone.
-
-        A time of day gets its date here, since daylight saving makes its offset depend on that.
-        """
-        when = parse_time(text)
-        if isinstance(when, time) and not when.tzinfo:
-            status = self.status()
-            end_ns = max(status["tracked_wall_ns"], time_ns())  # the tracker may be behind
-            when = date_of_clock(when, status["started_wall_ns"], end_ns)
-        return when.isoformat() if isinstance(when, time | datetime) else text
-
-    def _connect(self) -> socket.socket:
-        try:
-            return locations.connect(self._path)
-        except PermissionError:
-            raise PerfmapdError(
-                f"cannot use {self._path}: permission denied.\n"
-                "Its directory is private. Run as the user who started perfmapd, or with sudo."
-            ) from None
-        except OSError as error:
-            raise PerfmapdError(
-                f"no recorder answers at {self._path}: {error.strerror or error}.\n"
-                "Start perfmapd, or read a finished recording with `perfmapctl --state-dir DIR`."
-            ) from None
-
-    def _call(self, method: str, parameters: dict[str, Any], more: bool) -> Iterator[_Message]:
-        # A connection is busy until its last reply is read, and a stream may be abandoned.
-        if self._idle and _is_closed(self._idle):  # the recorder does that to one that is idle
-            self.close()
-        connection, self._idle = self._idle or self._connect(), None
-        call = {"method": f"io.perfmapd.{method}", "parameters": parameters, "more": more}
-        try:
-            for reply in self._exchange(connection, call):
-                if not reply.get("continues") and self._idle is None:
-                    self._idle = connection
-                if "error" in reply:
-                    raise _error_from(reply)
-                yield reply["parameters"]
-        finally:
-            if self._idle is not connection:
-                connection.close()
-
-    def _exchange(self, connection: socket.socket, call: _Message) -> Iterator[_Message]:
-        received = bytearray()
-        try:
-            with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be waiting
-                connection.sendall(json.dumps(call).encode() + b"\0", socket.MSG_NOSIGNAL)
-            while chunk := connection.recv(1 << 18):
-                received += chunk
-                if b"\0" in chunk:
-                    *messages, received = received.split(b"\0")
-                    for reply in map(json.loads, messages):
-                        yield reply
-                        if not reply.get("continues"):
-                            return
-        except (OSError, ValueError, AttributeError):
-            pass
-        raise PerfmapdError(
-            f"the recorder at {self._path} went away before it had answered.\n"
-            "If it has ended, read its recording with `perfmapctl --state-dir DIR`."
-        )
+    def _opened(self) -> AbstractContextManager[Backend]:
+        """A directory is opened afresh for each answer, since a recorder may be adding to it."""
+        if isinstance(self._source, SocketSource):
+            return nullcontext(self._source)
+        return closing(self._source.another())
 
 
 def _kinds(frames: str | Iterable[str] | None) -> list[str] | None:
     return frames.split(",") if isinstance(frames, str) else list(frames or ()) or None
 
 
-def _is_closed(connection: socket.socket) -> bool:
-    try:
-        return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
+def _open(path: Path, is_directory: bool) -> Backend:
+    if not is_directory:
+        return SocketSource(path)
+    from perfmapd.sources.directory import DirectorySource  # a live query need not load the store
 
-
-def _error_from(reply: _Message) -> PerfmapdError:
-    details = reply.get("parameters") or {}
-    message = details.get("message") or f"{reply['error']}: {json.dumps(details)}"
-    is_usage = reply["error"].endswith((".BadRequest", ".InvalidParameter"))
-    return UsageError(message) if is_usage else PerfmapdError(message)
+    return DirectorySource(path, checks_calls=True)

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shlex
 import socket
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ STATE_DIR = Path("/var/lib/perfmapd")
 SOCKET = Path("/run/perfmapd/perfmapd.sock")
 SOCKET_NAME = SOCKET.name  # in a state directory, when a run keeps its socket there
 _LONGEST_ADDRESS = 107
+_RUN_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 
 
 def _is_ours(path: Path) -> bool:
@@ -62,11 +64,27 @@ def new_run() -> Path:
     return runs_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z"
 
 
-def latest_run() -> Path | None:
+def runs() -> list[Path]:
+    """Lists this user's runs, oldest first."""
     try:
-        return max((path for path in runs_folder().iterdir() if path.is_dir()), default=None)
+        return sorted(path for path in runs_folder().iterdir() if path.is_dir())
     except (OSError, PerfmapdError):
-        return None
+        return []
+
+
+def latest_run() -> Path | None:
+    return max(runs(), default=None)
+
+
+def is_run(directory: Path) -> bool:
+    """Tells whether a directory is named as `new_run` names one."""
+    return bool(_RUN_NAME.fullmatch(directory.name))
+
+
+def other_runs(directory: Path) -> list[Path]:
+    """Lists the runs beside one, newest first, or none if the directory is not a run's."""
+    found = runs() if is_run(directory) else []
+    return [run for run in reversed(found) if run != directory] if directory in found else []
 
 
 def reading_command(directory: Path) -> str:

@@ -266,10 +266,10 @@ static bool parse_report(const struct perf_event_header *record, struct map_even
         .tid = r->start.tid,
     };
     memcpy(event->entry.values, r->report.values, sizeof r->report.values);
-    if (r->report.kind != PM_OVERLAID)
+    if (r->report.kind != PM_OVERLAID && r->report.kind != PM_COMMAND)
         return true;
     event->text = (const char *)(&r->report + 1);
-    event->text_size = event->entry.values[PM_OVERLAID_NAMES_SIZE];
+    event->text_size = event->entry.values[PM_TEXT_SIZE];
     return event->text_size <= record->size - (size_t)(event->text - (const char *)record);
 }
 

@@ -1,4 +1,4 @@
-// What Python calls in query/: building a call tree from samples, and adding it up.
+// What Python calls in query/: building a call tree from samples, and adding them up.
 #pragma once
 
 #include <stdbool.h>
@@ -106,3 +106,34 @@ void pm_sum_by_node(const struct pm_total *totals, size_t count, const bool *tak
 // once in a row's total.
 int pm_shares(const struct pm_node *nodes, uint32_t count, const struct pm_sum *sums,
               const uint32_t *rows, struct pm_share *shares, uint32_t row_count);
+
+// ---- Load over time (load.c) ----
+
+// What one series has in one step of the wall clock. Steps are counted from 1970.
+struct pm_cell {
+    int64_t step;
+    double amount;
+    uint32_t series, count;
+};
+
+struct pm_era {
+    uint64_t since_ns;
+    int64_t wall_offset_ns;
+};
+
+struct pm_load;
+
+struct pm_load *pm_load_new(int64_t step_ns);
+void pm_load_free(struct pm_load *load);
+void pm_load_clear(struct pm_load *load);
+// Adds samples, which are in time order. The two arrays are by thread. There is at least one era.
+int pm_load_add_samples(struct pm_load *load, const struct pm_stacked *samples, size_t count,
+                        const uint32_t *series_of, const bool *is_timed, const struct pm_era *eras,
+                        size_t era_count);
+// Adds the cells of a load whose step divides this one's. The two arrays are by its series, and
+// PM_SKIP leaves one out.
+int pm_load_add_cells(struct pm_load *load, const struct pm_cell *cells, size_t count,
+                      int64_t step_ns, const uint32_t *series_of, const double *scales,
+                      size_t series_count);
+// Returns the cells, and their size in bytes.
+const void *pm_load_cells(const struct pm_load *load, size_t *size);

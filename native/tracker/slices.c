@@ -174,6 +174,7 @@ static void follow(struct pm_slices *slices, const struct pm_entry *entry, struc
         process->has_data_samples |= entry->values[PM_SEEN_STACK_POINTER] != 0;
         return;
     case PM_COMM:
+    case PM_COMMAND:
     case PM_OBSERVED:
         return;
     }

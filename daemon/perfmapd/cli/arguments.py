@@ -89,6 +89,7 @@ def add_stack_filters(parser: ArgumentParser, by_event: bool = True) -> None:
     """Adds the filters of a command that reads samples with their stacks."""
     add = parser.add_argument
     add_frames(parser)
+    add("--tid", type=pids, action="extend", help="only this thread (repeatable)")
     add("--under", metavar="FUNCTION", help="only stacks that have this function")
     if by_event:
         wall = "running and waiting, added up for each thread; the same as --event wall"
@@ -142,7 +143,8 @@ def stack_filters(arguments: Namespace) -> dict[str, Any]:
             raise UsageError("--wall and --event exclude each other.\nKeep one.")
         chosen["event"] = WALL
     of_waits = {"states": arguments.state, "idle_threads": arguments.idle_threads or None}
-    return chosen | of_waits | {"frames": arguments.frames, "under": arguments.under}
+    of_stacks = {"tids": arguments.tid, "frames": arguments.frames, "under": arguments.under}
+    return chosen | of_waits | of_stacks
 
 
 def tree_view(arguments: Namespace) -> dict[str, Any]:

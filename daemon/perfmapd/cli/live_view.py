@@ -34,7 +34,7 @@ class _Level(NamedTuple):
 
 
 def _identity(row: ReportRow) -> tuple[object, ...]:
-    return shares.function_of(row), row["path"], row.get("pid"), row.get("comm")
+    return shares.function_of(row), row["path"], row.get("pid"), row.get("cmdline")
 
 
 class LiveView(App[None]):

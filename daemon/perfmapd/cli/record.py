@@ -20,8 +20,8 @@ from perfmapd.recorder.signals import SignalWatch
 from perfmapd.service.systemd import Manager
 
 if TYPE_CHECKING:
-    from perfmapd.cli.offline import DirectorySource
     from perfmapd.recorder.session import Outcome
+    from perfmapd.sources.directory import DirectorySource
 
 _TOP_FUNCTIONS = 15
 _CRASHING_SIGNALS = (SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV)
@@ -76,8 +76,8 @@ def _crashes(source: "DirectorySource", outcome: "Outcome") -> list[str]:
 
 
 def _print_profile(outcome: "Outcome", has_waits: bool) -> None:
-    from perfmapd.cli.offline import DirectorySource
     from perfmapd.cli.shares import tables
+    from perfmapd.sources.directory import DirectorySource
 
     try:
         source = DirectorySource(outcome.directory, outcome.binary_store)

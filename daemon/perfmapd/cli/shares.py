@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from perfmapd.cli.table import Column, format_losses, format_pids, format_size, table
+from perfmapd.cli.table import (
+    Column,
+    format_cmdline,
+    format_losses,
+    format_pids,
+    format_size,
+    table,
+)
 from perfmapd.escapes import printable
 from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, WAIT_EVENTS, WALL
 from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
 
 _EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
+_Row = TypeVar("_Row", bound=ReportRow | ObjectRow)
+SEE_ALL = "`-n 0` shows all"
 
 
 def binary_of(path: str | None) -> str | None:
@@ -53,6 +62,7 @@ def key_columns(
 
 _BINARY: Column[ReportKey] = Column("BINARY", lambda row: binary_of(row["path"]))
 _FUNCTION: Column[ReportKey] = Column("FUNCTION", lambda row: function_of(row) or "(no name)")
+_COMM: Column[ReportKey] = Column("COMM", lambda row: row["comm"])
 
 # What names a row, for each thing that a report can be by.
 BY_CODE: dict[str, list[Column[ReportKey]]] = {
@@ -64,12 +74,14 @@ BY_CODE: dict[str, list[Column[ReportKey]]] = {
 BY_OWNER: dict[str, list[Column[ReportKey]]] = {
     "process": [
         Column("PID", lambda row: row["pid"], True),
-        Column("COMM", lambda row: row["comm"]),
+        _COMM,
+        Column("COMMAND", lambda row: format_cmdline(row["cmdline"])),
     ],
+    "comm": [_COMM],
     "thread": [
         Column("PID", lambda row: row["pid"], True),
         Column("TID", lambda row: row["tid"], True),
-        Column("COMM", lambda row: row["comm"]),
+        _COMM,
     ],
     "cgroup": [Column("CGROUP", lambda row: row["cgroup"])],
     "unit": [Column("UNIT", lambda row: row["unit"])],
@@ -118,8 +130,14 @@ def columns(by: str, rows: Sequence[ReportRow]) -> list[Column[ReportRow]]:
             shown.append(Column("TOTAL(B)", lambda row: format_size(row["total_bytes"]), True))
     else:
         shown.append(Column("SAMPLES", lambda row: row["self"], True))
-    shown += key_columns((BY_OWNER | BY_CODE)[by], lambda row: row)
-    return shown
+    *others, last = (BY_OWNER | BY_CODE)[by]
+    if rows and "depth" in rows[0]:
+        last = _indented(last)
+    return shown + key_columns([*others, last], lambda row: row)
+
+
+def _indented(column: Column[ReportKey]) -> Column[ReportKey]:
+    return Column(column.title, lambda row: f"{'  ' * row['depth']}{column.cell(row) or '-'}")
 
 
 def format_time(totals: EventTotals) -> str | None:
@@ -140,11 +158,11 @@ def format_amount(totals: EventTotals) -> str:
     return f"{totals['event_samples']} samples of {totals['event']}"
 
 
-def heading(rows: Sequence[ReportRow], lost: dict[str, int]) -> str:
+def heading(rows: Sequence[ReportRow], lost: dict[str, int], missing: str = "samples") -> str:
     """Describes the totals of one event's rows."""
     losses = f"lost: {format_losses(lost)}"
     if not rows:
-        return f"No samples; {losses}"
+        return f"No {missing}; {losses}"
     totals = rows[0]
     samples = format_amount(totals)
     unnamed = f"{totals['unnamed_share']:.1%} with no name"
@@ -157,6 +175,7 @@ def _by_event(
     rows: Iterable[_EventRow],
     lost: dict[str, int],
     lines_of: Callable[[list[_EventRow]], Iterable[str]],
+    missing: str = "samples",
 ) -> Iterator[str]:
     """Yields the lines for each event's rows, with a blank one between."""
     is_empty = True
@@ -166,22 +185,49 @@ def _by_event(
         yield from lines_of(list(group))
         is_empty = False
     if is_empty:
-        yield heading([], lost)
+        yield heading([], lost, missing)
+
+
+def top_rows(rows: list[_Row], top: int | None) -> list[_Row]:
+    """Keeps the first of one event's rows or, of a tree, the heaviest in their order."""
+    if not (rows and "depth" in rows[0]):
+        return rows[:top]
+    totals = [row["total_share"] for row in cast(list[ReportRow], rows)]
+    heaviest = sorted(range(len(rows)), key=lambda index: -totals[index])[:top]
+    return [rows[index] for index in sorted(heaviest)]
+
+
+def _top_table(
+    shown: list[Column[_EventRow]], rows: list[_EventRow], top: int | None, cure: str | None
+) -> Iterator[str]:
+    yield from table(shown, kept := top_rows(rows, top))
+    if left := len(rows) - len(kept):
+        yield f"… and {left:,} more row{'s' * (left > 1)}" + f". {cure}" * bool(cure)
 
 
 def tables(
-    rows: Iterable[ReportRow], lost: dict[str, int], by: str = "function", top: int | None = None
+    rows: Iterable[ReportRow],
+    lost: dict[str, int],
+    by: str = "function",
+    top: int | None = None,
+    cure: str | None = None,
+    missing: str = "samples",
 ) -> Iterator[str]:
-    """Yields the lines of a report, with at most `top` rows for each event."""
+    """Yields the lines of a report, with at most `top` rows for each event.
+
+    `cure` says how to see the other rows, and `missing` what there is none of if there are no rows.
+    """
 
     def lines_of(own: list[ReportRow]) -> Iterator[str]:
         yield printable(heading(own, lost))
-        yield from table(columns(by, own), own[:top])
+        yield from _top_table(columns(by, own), own, top, cure)
 
-    return _by_event(rows, lost, lines_of)
+    return _by_event(rows, lost, lines_of, missing)
 
 
-def object_tables(rows: Iterable[ObjectRow], lost: dict[str, int]) -> Iterator[str]:
+def object_tables(
+    rows: Iterable[ObjectRow], lost: dict[str, int], top: int | None
+) -> Iterator[str]:
     """Yields the lines of `report --by object`."""
 
     def lines_of(own: list[ObjectRow]) -> Iterator[str]:
@@ -191,6 +237,6 @@ def object_tables(rows: Iterable[ObjectRow], lost: dict[str, int]) -> Iterator[s
         count = sum(row["samples"] for row in own)
         title = f"{count} samples of {own[0]['event']}, {unplaced:.1%} in no object"
         yield printable(f"{title}; lost: {format_losses(lost)}")
-        yield from table(shown, own)
+        yield from _top_table(shown, own, top, SEE_ALL)
 
     return _by_event(rows, lost, lines_of)

@@ -1,55 +1,16 @@
-"""Where perfmapctl gets its answers: a recorder's socket, or a recording's directory."""
+"""Chooses perfmapctl's source of answers: the one that is named, or else the likeliest."""
 
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from perfmapd import locations
 from perfmapd.cli.progress import ProgressBar
-from perfmapd.client import Client
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.rows import ChangeRow, Method, Row, StatusRow
-
-
-class _Backend(Protocol):
-    def status(self) -> StatusRow: ...
-
-    def rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]: ...
-
-    def watch(self, pids: list[int]) -> Iterator[ChangeRow]: ...
-
-    def refresh(self) -> None: ...
-
-    def notes(self) -> list[str]: ...
-
-    def close(self) -> None: ...
-
-
-class _SocketSource:
-    def __init__(self, path: Path) -> None:
-        self._client = Client(path)
-        self._notes: list[str] = []
-
-    def status(self) -> StatusRow:
-        return self._client.status()
-
-    def rows(self, method: Method[Row], parameters: dict[str, Any]) -> Iterator[Row]:
-        yield from self._client._rows(method, parameters)
-        self._notes += self._client.notes
-
-    def watch(self, pids: list[int]) -> Iterator[ChangeRow]:
-        return self._client.watch(pids)
-
-    def refresh(self) -> None:
-        pass
-
-    def notes(self) -> list[str]:
-        notes, self._notes = self._notes, []
-        return notes
-
-    def close(self) -> None:
-        self._client.close()
+from perfmapd.sources import Backend
+from perfmapd.sources.connection import SocketSource
 
 
 class Source:
@@ -61,9 +22,9 @@ class Source:
         self.progress, self.say = ProgressBar(), say
         self._socket, self._directory = socket, directory
         self._notes: list[str] = []
-        self._found: _Backend | None = None
+        self._found: Backend | None = None
 
-    def _find(self) -> _Backend:
+    def _find(self) -> Backend:
         if self._found is None:
             self._found, choice = _choose(self._socket, self._directory)
             if choice:
@@ -83,6 +44,10 @@ class Source:
         """Reads a directory afresh. Otherwise it is read as it stood at the first query."""
         self._find().refresh()
 
+    def another(self) -> Backend:
+        """Opens the same again, for the calling thread. The first query must have been made."""
+        return self._find().another()
+
     def add_note(self, note: str) -> None:
         self._notes.append(note)
 
@@ -96,26 +61,26 @@ class Source:
             self._found.close()
 
 
-def _directory_source(directory: Path) -> _Backend:
-    from perfmapd.cli.offline import DirectorySource  # a live query need not load the store
+def _directory_source(directory: Path) -> Backend:
+    from perfmapd.sources.directory import DirectorySource  # a live query need not load the store
 
     return DirectorySource(directory)
 
 
-def _choose(socket: Path | None, directory: Path | None) -> tuple[_Backend, str | None]:
+def _choose(socket: Path | None, directory: Path | None) -> tuple[Backend, str | None]:
     """Opens the socket or the directory. With neither given, it also says which it chose."""
     if socket:
-        return _SocketSource(socket), None
+        return SocketSource(socket), None
     if directory:
         return _directory_source(directory), None
     if locations.is_served(locations.SOCKET):
-        return _SocketSource(locations.SOCKET), f"asking the service at {locations.SOCKET}"
+        return SocketSource(locations.SOCKET), f"asking the service at {locations.SOCKET}"
     if run := locations.latest_run():
         if locations.is_served(socket := run / locations.SOCKET_NAME):
-            return _SocketSource(socket), f"asking the latest run, at {socket}"
+            return SocketSource(socket), f"asking the latest run, at {socket}"
         return _directory_source(run), f"reading the latest run, in {run}"
     if os.path.exists(locations.SOCKET) and not os.access(locations.SOCKET, os.W_OK):
-        return _SocketSource(locations.SOCKET), None  # to fail with the reason
+        return SocketSource(locations.SOCKET), None  # to fail with the reason
     if os.path.isdir(locations.STATE_DIR):
         return _directory_source(locations.STATE_DIR), f"reading {locations.STATE_DIR}"
     raise PerfmapdError(

@@ -44,6 +44,13 @@ def format_pids(pids: list[int]) -> str:
     return ",".join(map(str, pids)) if len(pids) <= 2 else f"{pids[0]} +{len(pids) - 1}"
 
 
+def format_cmdline(cmdline: str | None) -> str | None:
+    """Keeps both ends of a long one, since a script or a class tends to come last."""
+    if cmdline is None or len(cmdline) <= 2 * _WIDEST:
+        return cmdline
+    return f"{cmdline[:_WIDEST]}…{cmdline[1 - _WIDEST :]}"
+
+
 def format_losses(by_cause: dict[str, int]) -> str:
     causes = ", ".join(f"{count} {cause}" for cause, count in by_cause.items() if count)
     return f"{sum(by_cause.values())} ({causes})" if causes else "0"

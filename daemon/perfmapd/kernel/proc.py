@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from perfmapd.model import commands
 from perfmapd.model.events import Credentials, Identity
 from perfmapd.native import syscalls
 
@@ -34,10 +35,10 @@ class Stat(NamedTuple):
     state: str  # its letter
 
 
-def _read(path: str) -> bytes:
+def _read(path: str, size: int = -1) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.readall()
+            return file.read(size)
     except FileNotFoundError:
         raise ProcessLookupError from None
 
@@ -147,6 +148,12 @@ def identity(pid: int) -> Identity:
     path = cgroup[1].decode(errors="backslashreplace") if cgroup else None
     credentials = Credentials(uids, gids, bool(int(status[b"CapPrm"], 16)), is_dumpable)
     return Identity(credentials, path, namespaces)
+
+
+def command_line(pid: int) -> bytes:
+    """Returns its words, or nothing for a kernel thread or in the middle of an exec."""
+    words = _read(f"/proc/{pid}/cmdline", commands.LONGEST)
+    return words + commands.CUT if len(words) == commands.LONGEST else words
 
 
 def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:

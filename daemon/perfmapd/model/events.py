@@ -216,6 +216,15 @@ class Observed(NamedTuple):
     is_ending: bool = False
 
 
+class Command(NamedTuple):
+    """A program's command line: the probe's as it begins, or as /proc has shown it since a time."""
+
+    time_ns: int
+    pid: int
+    words: bytes
+    read_since_ns: int
+
+
 class Crashed(NamedTuple):
     """A signal is ending a process or, if it was handled, went before one that is."""
 
@@ -360,7 +369,9 @@ class PfnsRead(NamedTuple):
     frames: list[tuple[int, int]]  # virtual address, physical address
 
 
-ProcfsRecord = SnapshotBegin | Snapshot | Identified | CgroupNamed | Gone | LostInterval | PfnsRead
+ProcfsRecord = (
+    SnapshotBegin | Snapshot | Identified | Command | CgroupNamed | Gone | LostInterval | PfnsRead
+)
 Report = (
     Unmapped
     | Moved

@@ -108,6 +108,14 @@ class ThreadName(NamedTuple):
     comm: str
 
 
+class CommandFact(NamedTuple):
+    """A process's command line, from a time on until its program ends."""
+
+    process: int
+    since_ns: int
+    words: bytes
+
+
 class IdentityFact(NamedTuple):
     """A process's identity, from a time on."""
 
@@ -166,6 +174,7 @@ class Facts:
     news: list[SpaceNews] = field(default_factory=list)
     bundles: list[Bundle] = field(default_factory=list)
     thread_names: list[ThreadName] = field(default_factory=list)
+    commands: list[CommandFact] = field(default_factory=list)
     new_threads: Counter[int] = field(default_factory=Counter)  # how many, by uid
     identities: list[IdentityFact] = field(default_factory=list)
     ownerships: list[Ownership] = field(default_factory=list)

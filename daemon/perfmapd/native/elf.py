@@ -33,6 +33,14 @@ class Skeleton(NamedTuple):
     file: str
 
 
+class Extent(NamedTuple):
+    """Where a function lies in its file, and at what address the file puts it."""
+
+    offset: int
+    address: int
+    size: int
+
+
 class Answer(NamedTuple):
     """What the worker knows of one offset."""
 

@@ -39,11 +39,13 @@ def _containers(cgroup: str) -> tuple[str, ...]:
     return tuple(found[found.lastindex or 0] for found in matches)
 
 
+@lru_cache(maxsize=4096)
 def unit_of(cgroup: str | None) -> str | None:
     """Gives the innermost unit: a user's service, and not the user's manager."""
     return next((u for u in reversed(_units(cgroup or "")) if not u.endswith(".slice")), None)
 
 
+@lru_cache(maxsize=4096)
 def container_of(cgroup: str | None) -> str | None:
     return next(reversed(_containers(cgroup or "")), None)
 

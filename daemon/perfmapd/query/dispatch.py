@@ -10,12 +10,18 @@ from typing import Any
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context
+from perfmapd.query.emptiness import why_empty
 from perfmapd.query.gaps import notes_on_end
 from perfmapd.query.selection import Selection
 
 # Each is a function in a module of its own name. Importing all would cost more than most answers.
 _OF_A_PROCESS = ("Maps", "Resolve", "History", "Leaks")  # the rest take a selection of samples
-_NAMING = ("Resolve", "Samples", "Report", "Profile", "Objects", "Leaks", "Crashes", "Waits")
+_NAMING = (
+    *("Resolve", "Samples", "Report", "Profile", "Annotate"),
+    *("Objects", "Leaks", "Crashes", "Waits"),
+)
+# An empty answer to these gets a note with its cause. `Report` and `Annotate` give their own.
+_OF_SAMPLES, _OF_PROCESSES = ("Samples", "Profile"), ("Ps", "Waits", "Objects", "Crashes", "Growth")
 
 
 def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
@@ -29,7 +35,18 @@ def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[
     if method in _OF_A_PROCESS:
         return function(context, **parameters)
     filters = {field.name: parameters.pop(field.name, None) for field in fields(Selection)}
-    return function(context, Selection(**filters), **parameters)
+    rows = function(context, selection := Selection(**filters), **parameters)
+    if method in (*_OF_SAMPLES, *_OF_PROCESSES):
+        return _explained(context, selection, rows, method in _OF_SAMPLES)
+    return rows
+
+
+def _explained(
+    context: Context, selection: Selection, rows: Iterator[Any], is_of_samples: bool
+) -> Iterator[Any]:
+    if not (first := list(islice(rows, 1))):
+        context.notes += why_empty(context, selection, is_of_samples)
+    yield from chain(first, rows)
 
 
 def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:

@@ -4,7 +4,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from operator import itemgetter
 
+from perfmapd.model.commands import format_command, program_of
 from perfmapd.model.events import Identity
 from perfmapd.model.facts import IdentityFact, MmBinding, ProcessFact, ThreadName
 from perfmapd.model.mapping import FOREVER
@@ -39,11 +41,30 @@ class Process:
     def _identities(self) -> list[IdentityFact]:
         return self._segment.identities(self.fact.id)
 
+    @cached_property
+    def _commands(self) -> list[tuple[int, str | None]]:
+        """Gives each command line, with its time. Each new program has one, or else None."""
+        if not (facts := self._segment.commands(self.fact.id)):
+            return []
+        known: dict[int, str | None] = {binding.since_ns: None for binding in self.mm_bindings}
+        known |= {fact.since_ns: format_command(fact.words) for fact in facts}
+        return sorted(known.items(), key=itemgetter(0))
+
+    def command(self, time_ns: int) -> str | None:
+        index = bisect_right(self._commands, time_ns, key=itemgetter(0))
+        return self._commands[max(index - 1, 0)][1] if self._commands else None
+
     def comm(self, tid: int, time_ns: int) -> str | None:
         if names := self._names.get(tid):
             index = bisect_right(names, time_ns, key=lambda name: name.since_ns)
             return names[max(index - 1, 0)].comm
         return self.fact.comm
+
+    def program(self, time_ns: int) -> str | None:
+        return program_of(self.comm(self.fact.pid, time_ns), self.command(time_ns))
+
+    def thread_names(self) -> Iterator[ThreadName]:
+        return (name for names in self._names.values() for name in names)
 
     def identity(self, time_ns: int) -> Identity | None:
         index = bisect_right(self._identities, time_ns, key=lambda known: known.since_ns)
@@ -86,11 +107,13 @@ class Process:
         return self._code[mm_binding]
 
     def changes(self, of_code: bool) -> Iterator[int]:
-        """Yields every time at which its names or cgroup change and, if asked, its code."""
+        """Yields every time at which its names or cgroup change, and its code or its command."""
         yield self.fact.seen_ns
         yield from (name.since_ns for names in self._names.values() for name in names[1:])
         yield from (known.since_ns for known in self._identities[1:])
-        if of_code:
+        if not of_code:
+            yield from (since_ns for since_ns, _ in self._commands[1:])
+        else:
             for mm_binding in self.mm_bindings:
                 yield from self.code(mm_binding).changes()
 

@@ -121,6 +121,7 @@ class ProcessRow(TypedDict):
     pid: int
     ppid: int | None
     comm: str | None
+    cmdline: str | None
     started_ns: int | None
     ended_ns: int | None
     samples: int
@@ -378,9 +379,11 @@ class ReportKey(TypedDict):
     pid: NotRequired[int]
     tid: NotRequired[int]
     comm: NotRequired[str | None]
+    cmdline: NotRequired[str | None]
     cgroup: NotRequired[str | None]
     unit: NotRequired[str | None]
     state: NotRequired[str]
+    depth: NotRequired[int]  # in a tree
 
 
 class ShareFields(TypedDict):
@@ -417,6 +420,29 @@ class EventTotals(TypedDict):
 
 class ReportRow(ReportKey, ShareFields, EventTotals):
     """A row of `report`."""
+
+
+class AnnotationRow(TypedDict):
+    """A row of `annotate`: one source line of a function, or one instruction."""
+
+    symbol: str
+    path: str | None
+    frame_kind: str
+    event: str
+    kind: str  # line or instruction
+    file: str | None
+    line: int | None
+    self: int
+    total: int
+    self_share: float  # like the next, of the function's total
+    total_share: float
+    start: str | None  # of an instruction's function, which may have been compiled several times
+    address: str | None
+    bytes: str | None
+    instruction: str | None
+    inlined: str | None  # the function that was inlined there
+    loaded_wall_ns: int  # when the earliest process that ran the function began
+    in_container: bool
 
 
 class ObjectRow(TypedDict):
@@ -543,7 +569,11 @@ class ThreadRow(TypedDict):
     tid: int
     comm: str | None
     process: str | None
+    cmdline: str | None
+    program: str | None
     cgroup: str | None
+    unit: str | None
+    container_id: str | None
     state: str | None
     timed: bool  # each of its samples is a wait that lasted for its period
 
@@ -564,6 +594,7 @@ class CodeRow(TypedDict):
     path: str | None
     kind: str
     label: NotRequired[str]
+    inlined: NotRequired[bool]
     places: NotRequired[list[PlaceRow]]
     address: NotRequired[str]
     module: NotRequired[ModuleRow]
@@ -604,6 +635,35 @@ class RectanglesRow(SegmentFields):
     records: bytes | str
 
 
+class SeriesRow(TypedDict):
+    """Whose a share of the load is."""
+
+    event: str
+    measure: str  # seconds, bytes or count
+    program: str | None
+    unit: str | None
+    container_id: str | None
+
+
+class MarkRow(TypedDict):
+    """A crash, or a stretch of time in which something was lost."""
+
+    kind: str  # crash or loss
+    since_wall_ns: int
+    until_wall_ns: int
+    text: str
+    pid: int | None
+
+
+class LoadRow(TypedDict):
+    """A row of `Load`. The cells are base64 if they came through a socket."""
+
+    done: float
+    series: list[SeriesRow]
+    cells: bytes | str
+    marks: list[MarkRow]
+
+
 class ReplayedRow(MappingRow):
     """A row of `replay`."""
 
@@ -633,6 +693,8 @@ CRASHES = Method[CrashRow]("Crashes")
 WAITS = Method[WaitRow]("Waits")
 SAMPLES = Method[SampleRow]("Samples")
 REPORT = Method[ReportRow]("Report")
+ANNOTATE = Method[AnnotationRow]("Annotate")
+LOAD = Method[LoadRow]("Load")
 OBJECTS = Method[ObjectRow]("Objects")
 SHARED = Method[SharedRow]("Shared")
 PAGES = Method[PageRow]("Pages")

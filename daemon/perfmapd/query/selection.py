@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from perfmapd.errors import PerfmapdError
+from perfmapd.model.commands import program_of
 from perfmapd.model.facts import MmBinding
 from perfmapd.model.frames import KINDS_OF_CODE, FrameKind, kinds_named
 from perfmapd.model.units import BYTE_EVENTS, WAIT_EVENTS
@@ -26,7 +27,9 @@ class Selection:
     """The filters of a query."""
 
     pids: list[int] | None = None
+    tids: list[int] | None = None
     comm: str | None = None
+    program: str | None = None  # a process's name, with any script's
     cgroup: str | None = None
     event: str | None = None
     since: str | None = None
@@ -42,6 +45,19 @@ class Selection:
     @property
     def is_by_cgroup(self) -> bool:
         return (self.cgroup, self.unit, self.container) != (None, None, None)
+
+    @property
+    def is_by_thread(self) -> bool:
+        """Says whether it takes only some of the threads of its pids."""
+        return self.is_by_cgroup or bool(self.tids) or (self.comm, self.program) != (None, None)
+
+    @property
+    def kept_comm(self) -> str | None:
+        """As much of its `comm` as the kernel would keep."""
+        if self.comm is None:
+            return None
+        kept = self.comm.encode(errors="surrogateescape")[:_COMM_BYTES]
+        return kept.decode(errors="backslashreplace")
 
     @cached_property
     def kinds(self) -> frozenset[FrameKind]:
@@ -82,15 +98,21 @@ class Thread(NamedTuple):
     process: str | None  # its name
     cgroup: str | None
     holder: int | None  # the process's id
+    cmdline: str | None = None
     state: str | None = None  # for the events of waiting
     is_timed: bool = False  # each of its samples is a wait that lasted for its period
+
+    @property
+    def program(self) -> str | None:
+        return program_of(self.process, self.cmdline)
 
 
 def thread_of(event: str, process: Process | None, pid: int, tid: int, time_ns: int) -> Thread:
     if not process:
         return Thread(event, pid, tid, None, None, None, None)
     names = process.comm(tid, time_ns), process.comm(pid, time_ns)
-    return Thread(event, pid, tid, *names, process.cgroup(time_ns), process.fact.id)
+    cgroup, command = process.cgroup(time_ns), process.command(time_ns)
+    return Thread(event, pid, tid, *names, cgroup, process.fact.id, command)
 
 
 class Part:
@@ -109,13 +131,9 @@ class Part:
             self.events.index(e) for e in data_events if selection.event in (None, e)
         }
         self.is_of_one_event = selection.event is not None
-        self.takes_every_thread = (
-            access.is_whole and selection.comm is None and not selection.is_by_cgroup
-        )
+        self.takes_every_thread = access.is_whole and not selection.is_by_thread
         self._selection = selection
-        self._comm = selection.comm and (
-            selection.comm.encode(errors="surrogateescape")[:_COMM_BYTES]
-        ).decode(errors="backslashreplace")
+        self._comm = selection.kept_comm
         self._takes_cgroup = cache(selection.takes_cgroup) if selection.is_by_cgroup else None
 
     def event_of(self, number: int) -> str:
@@ -127,6 +145,12 @@ class Part:
     def takes_thread(self, process: Process | None, tid: int, time_ns: int) -> bool:
         if not self.access.is_whole and not (
             process and self.access.allows(process.fact.id, time_ns)
+        ):
+            return False
+        if (tids := self._selection.tids) and tid not in tids:
+            return False
+        if (program := self._selection.program) is not None and not (
+            process and process.program(time_ns) == program
         ):
             return False
         if self._comm is not None and not (

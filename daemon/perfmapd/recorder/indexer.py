@@ -7,6 +7,7 @@ segment can begin with a checkpoint as any other does.
 import errno
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -24,7 +25,7 @@ from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.index import IndexWriter
 from perfmapd.store.journal_reader import SCRATCH_BYTES, Journal
 from perfmapd.store.retention.limits import Retention
-from perfmapd.store.summary import Crowding, Ending, Setup, Summary, write_summary
+from perfmapd.store.summary import Crowding, Ending, Loss, Setup, Summary, with_loss, write_summary
 from perfmapd.store.totals import Totals
 from perfmapd.store.writer import SegmentWriter, StoreWriter
 from perfmapd.times import SECOND
@@ -120,11 +121,20 @@ class Indexer:
             drain.flush(Files(journal_fd=self._journal.fd))
 
     def summarise(self, progress: Progress) -> Summary:
+        totals, losses = (
+            self._store.earlier_totals.plus(self._count(progress)),
+            self.committed.losses,
+        )
+        if lost := Counter(totals.lost) - Counter(self.committed.totals.lost):
+            since_ns = self.committed.tracked_ns
+            until_ns = max(since_ns, progress.journalled_ns)
+            losses = with_loss(losses, Loss(since_ns, until_ns, dict(lost)))
         return self.committed._replace(
             clock_syncs=self._clock_syncs,
             tracked_ns=self.tracked_ns if self._is_index_whole else self.committed.tracked_ns,
             sample_bytes=progress.sample_bytes,
-            totals=self._store.earlier_totals.plus(self._count(progress)),
+            totals=totals,
+            losses=losses,
             cycle_ns=self._cycle_ns(),
             crowded=self._crowded(),
             wait_threshold_ns=progress.waits.threshold_ns,
@@ -279,6 +289,7 @@ class Indexer:
             tracked_ns=now_ns,
             sample_bytes=0,
             wait_threshold_ns=0,
+            losses=(),
             earlier_samples=summary.totals.samples,
         )
 

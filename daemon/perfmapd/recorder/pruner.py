@@ -5,6 +5,7 @@ import time
 
 import structlog
 
+from perfmapd.recorder.load_rollups import LoadRollups
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.retention.limits import Retention
@@ -28,7 +29,8 @@ class Pruner:
         self, supervisor: Supervisor, binary_store: BinaryStore, run: int, boot_id: str
     ) -> None:
         self.retention = Retention(binary_store, run, boot_id, self._on_expiry)
-        self._supervisor = supervisor
+        self._supervisor, self._binary_store = supervisor, binary_store
+        self._rollups = LoadRollups(supervisor, binary_store.directory)
         self._worker = LoopWorker(supervisor, _NAME, Importance.VITAL, self._step)
         self._wake = threading.Event()
         self._waited_seconds = 0.0
@@ -47,6 +49,7 @@ class Pruner:
         self._worker.stop()
         self._wake.set()
         if self._worker.join(seconds):
+            self._rollups.close()
             with self._supervisor.guard(_NAME):
                 self.prune()
 
@@ -58,6 +61,7 @@ class Pruner:
 
     def _step(self) -> None:
         self.prune()
+        self._rollups.tend(self._binary_store.segment)
         seconds = self.retention.max_size / 8 / _GROWTH
         if max_age_ns := self.retention.max_age_ns:
             seconds = min(seconds, max_age_ns / SECOND / _PRUNES_IN_AGE)

@@ -152,6 +152,8 @@ def _record(
         first = recorder.summary()
 
         def on_recording() -> None:
+            if store.run > 1:
+                _log_continuing(directory, store.earlier_totals.samples)
             _log_start(first, sampler, directory, listener.path)
             listener.publish()
 
@@ -308,6 +310,13 @@ def _describe(config: Config, sources: Sources, reason: str) -> Setup:
         data_period=config.data_period,
         has_physical=data.has_physical,
         zones=pagemap.zones() if data.has_physical else (),
+    )
+
+
+def _log_continuing(directory: Path, samples: int) -> None:
+    log.info(
+        f"continuing the recording in {directory}, which has {samples} samples already. Answers "
+        "include them, unless you give --since. For a recording of its own, name another --state-dir"
     )
 
 

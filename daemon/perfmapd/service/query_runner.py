@@ -113,7 +113,7 @@ class _Query:
 def _batches(context: Context, job: Job) -> Iterator[Parameters | None]:
     rows = answer(context, job.method, job.parameters)
     size = _ROWS_A_BATCH if job.more else _ROWS_WITHOUT_MORE
-    if job.method in ("Profile", "Rectangles"):  # their rows are large
+    if job.method in ("Profile", "Rectangles", "Load"):  # their rows are large
         size = 1
     while len(batch := list(islice(rows, size))) == size:
         if not job.more:

@@ -54,12 +54,6 @@ class Live(Protocol):
         """
 
 
-def _info() -> Parameters:
-    from importlib.metadata import version  # slow to import, and seldom needed
-
-    return {"vendor": "perfmapd", "product": "perfmapd", "version": version("perfmapd"), "url": ""}
-
-
 def _uid_of(viewer: Viewer) -> int | None:
     return viewer.user[0] if viewer.user else None
 
@@ -85,8 +79,7 @@ class Server:
         # Given up at the descriptor limit, so that `status` can still say what is wrong.
         self._spare_fds = [os.dup(self._over_fd)]
         self._busy: set[threading.Thread] = set()
-        text = Path(__file__).with_name("io.perfmapd.varlink").read_text()
-        self._service = varlink.Service(text, _info)
+        self._service = varlink.interface()
 
     def start(self) -> None:
         self._status_reader.start()
@@ -216,7 +209,7 @@ class Server:
         asked_ns = time.monotonic_ns()
         wants_pfns = call.method == "Pages" and viewer.sees_physical
         is_of_a_map = call.method in ("Maps", "Resolve") and not (uid or call.parameters.get("at"))
-        is_of_stacks = call.method in ("Samples", "Report", "Profile")
+        is_of_stacks = call.method in ("Samples", "Report", "Profile", "Annotate", "Load")
         wants_waits = call.method == "Waits" or (
             is_of_stacks and call.parameters.get("event") in WAIT_EVENTS
         )

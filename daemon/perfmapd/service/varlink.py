@@ -7,7 +7,9 @@ import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from perfmapd.errors import PerfmapdError, UsageError
@@ -184,3 +186,15 @@ class Service:
         if (text := self._texts.get(parameters["interface"])) is None:
             raise VarlinkError("InterfaceNotFound", interface=parameters["interface"])
         return {"description": text}
+
+
+def _info() -> Parameters:
+    from importlib.metadata import version  # slow to import, and seldom needed
+
+    return {"vendor": "perfmapd", "product": "perfmapd", "version": version("perfmapd"), "url": ""}
+
+
+@cache
+def interface() -> Service:
+    """Gives io.perfmapd."""
+    return Service(Path(__file__).with_name("io.perfmapd.varlink").read_text(), _info)

@@ -1,6 +1,7 @@
 """Copies of the code that ran, named by their content: OWNER/SHA256. Debug files lie beside."""
 
 import errno
+import filecmp
 import os
 import re
 import threading
@@ -10,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from perfmapd import locations
 from perfmapd.native.blocks import compress, decompress
 from perfmapd.open_file import OpenFile
 from perfmapd.store import layout
@@ -21,7 +23,7 @@ _CHUNK = 1 << 20
 _LEFT_FREE = 256 << 10  # on the disk, for samples
 DEBUG, SHARED_DEBUG, SPLIT_DEBUG = ".debug", ".alt", ".split"  # added to a file's name
 _DIGEST = ".sha256"  # added to a debug file's name, for the file that holds its hash
-_MAX_REMEMBERED = 4096
+_MAX_REMEMBERED, _MAX_OTHER_RUNS = 4096, 200
 _sound: dict[str, tuple[int, ...]] = {}  # the copies that have been checked, by name
 
 Chunks = Callable[[], Iterable[bytes]]
@@ -68,6 +70,7 @@ class BinaryStore:
         # For a file that `size` has just been raised by. It is told if that is a debug file.
         self.make_room: Callable[[bool], bool] = lambda is_debug: True
         self._folder, self._syncer = directory / layout.BINARIES, syncer
+        self._other_runs = locations.other_runs(directory)[:_MAX_OTHER_RUNS]
         self._lock = threading.Lock()
         self._sizes: dict[str, int] = {}  # by name
         self._needed: dict[str, int] = {}  # by name: the last segment known to need it
@@ -130,12 +133,30 @@ class BinaryStore:
                 file.flush()
                 if is_debug:  # nothing would replace one that a power cut had emptied
                     os.fsync(file.fileno())
+            self._share(draft, name)
             self._keep(draft, name)
             return name
         finally:
             draft.unlink(missing_ok=True)
             with self._lock:
                 self._count(owner, size, -1)
+
+    def _share(self, draft: Path, name: str) -> None:
+        """Makes a draft a hard link to another run's copy, if one has the same bytes.
+
+        No copy is ever written to again, so each run can still be removed or copied away alone.
+        """
+        link = draft.with_name(f"{draft.name}-link")
+        for run in self._other_runs:
+            with suppress(OSError):
+                os.link(run / layout.BINARIES / name, link, follow_symlinks=False)
+                try:
+                    if not link.is_symlink() and filecmp.cmp(link, draft, shallow=False):
+                        link.rename(draft)
+                        return
+                finally:
+                    filecmp.clear_cache()
+                    link.unlink(missing_ok=True)
 
     def _keep(self, draft: Path, name: str) -> None:
         kept, size = self._folder / name, draft.stat().st_size

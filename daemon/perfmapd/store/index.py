@@ -78,6 +78,7 @@ CREATE TABLE sheets (
     space INT, latest_ns INT, bundle INT, at INT, size INT, PRIMARY KEY (space, bundle, at)
 ) WITHOUT ROWID;
 CREATE TABLE identity_texts (id INTEGER PRIMARY KEY, json TEXT);
+CREATE TABLE commands (process INT, since_ns INT, words BLOB, PRIMARY KEY (process, since_ns));
 CREATE TABLE functions (id INTEGER PRIMARY KEY, name TEXT, file TEXT, kind INTEGER);
 CREATE TABLE crashes (
     process INT, tid INT, time_ns INT, signal INT, code INT, address INT, pc INT, traits INT
@@ -192,6 +193,7 @@ class IndexWriter:
         with self._db:
             self._put("processes", 7, {fact.id: fact for fact in facts.processes}.values())
             self._put("thread_names", 4, facts.thread_names)
+            self._put("commands", 3, facts.commands)
             self._put("identities", 3, identities)
             self._put("identity_texts", 2, self._identities.new_rows)
             self._put("ownerships", 6, {fact[:2]: fact for fact in facts.ownerships}.values())
@@ -228,6 +230,9 @@ class IndexWriter:
         for fact in facts.processes:
             if fact.ended_ns and fact.id in spaces:
                 self._charge(spaces[fact.id], _PROCESS_BYTES)
+        for command in facts.commands:
+            if command.process in spaces:
+                self._charge(spaces[command.process], len(command.words))
         for uid, count in facts.new_threads.items():
             self._usage[uid] += count * _ROW_BYTES // 2
 

@@ -8,6 +8,7 @@ import json
 import os
 import sqlite3
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,10 @@ SHARES_TABLE = """
 CREATE TABLE IF NOT EXISTS shares (
     listing INT, object INT, device INT, inode INT, start INT, end INT, offset INT, since_ns INT,
     until_ns INT
+)"""
+CODE_TABLE = """
+CREATE TABLE IF NOT EXISTS code (
+    listing INT, start INT, seen_ns INT, bytes BLOB, PRIMARY KEY (listing, start, seen_ns)
 )"""
 # The SQL keeps the names of format 1: a listing is a symbol table, and an announcement a symbol.
 # A symbol's scale bounds its size, and so how far below an address a search need begin.
@@ -37,6 +42,7 @@ CREATE TABLE files (listing INT, file TEXT, PRIMARY KEY (listing, file)) WITHOUT
 CREATE TABLE charges (
     listing INT, owner INT, bytes INT, PRIMARY KEY (listing, owner)
 ) WITHOUT ROWID;
+{CODE_TABLE};
 {SHARES_TABLE};
 CREATE INDEX shares_by_listing ON shares (listing, start);
 CREATE INDEX shares_by_object ON shares (object, listing);
@@ -51,7 +57,7 @@ _CHARGE = (
     "ON CONFLICT (listing, owner) DO UPDATE SET bytes = bytes + excluded.bytes"
 )
 ROW_BYTES = 50  # with the name and the detail, what a symbol is charged
-_COLUMNS = 10
+_COLUMNS, _CODE_COLUMNS = 10, 4
 SCALES = range(17)  # a size is below 16 to the power of its scale
 # Python gives up the GIL for each statement, and may wait a millisecond to have it back.
 _ROWS_A_STATEMENT = 500
@@ -59,6 +65,17 @@ _ROWS_A_STATEMENT = 500
 
 def cost_of(jit_symbols: list[JitSymbol]) -> int:
     return sum(ROW_BYTES + len(a.name or b"") + len(a.detail or "") for a in jit_symbols)
+
+
+def _put(db: sqlite3.Connection, table: str, width: int, values: list[object]) -> None:
+    """Stores rows that lie end to end."""
+    at = 0
+    while left := (len(values) - at) // width:
+        # Few lengths of statement, since each is compiled and cached.
+        count = min(_ROWS_A_STATEMENT, 1 << left.bit_length() - 1)
+        rows = ",".join([f"({','.join('?' * width)})"] * count)
+        db.execute(f"REPLACE INTO {table} VALUES {rows}", values[at : at + count * width])
+        at += count * width
 
 
 class JitSymbolWriter:
@@ -69,6 +86,7 @@ class JitSymbolWriter:
         self._db: sqlite3.Connection | None = None
         self._symbol_tables: dict[int, JitSymbolTable] = {}
         self._values: list[object] = []  # of the rows that wait, end to end
+        self._code: list[object] = []  # likewise
         self._files: set[tuple[int, str]] = set()
         self._charges: Counter[tuple[int, int]] = Counter()  # by symbol table and owner
         self._share_changes: list[tuple[str, tuple[int, ...]]] = []  # each a statement to run
@@ -101,6 +119,11 @@ class JitSymbolWriter:
                 self._files.add((symbol_table, json.loads(detail)[0]))
         self._serial = serial
 
+    def add_code(self, symbol_table: int, codes: Mapping[JitSymbol, bytes]) -> None:
+        """Keeps the machine code of symbols that have been added."""
+        for jit_symbol, code in codes.items():
+            self._code += symbol_table, jit_symbol.start, jit_symbol.seen_ns, bytearray(code)
+
     def add_share(self, share: Share) -> None:
         self._share_changes.append((_ADD_SHARE, tuple(field % 2**63 for field in share)))
 
@@ -118,13 +141,12 @@ class JitSymbolWriter:
 
     def discard(self) -> None:
         """Drops the symbols that wait to be committed."""
-        self._values, self._files, self._charges = [], set(), Counter()
+        self._values, self._code, self._files, self._charges = [], [], set(), Counter()
 
     def commit(self) -> None:
         """Stores the symbols that wait. If it fails, they go on waiting."""
         if not self.has_news:
             return
-        values = self._values
         db = self._db = self._db or database.create(self._path, _SCHEMA, self._log_bytes)
         with db:
             db.executemany(
@@ -134,14 +156,8 @@ class JitSymbolWriter:
             db.executemany(_CHARGE, ((*key, cost) for key, cost in self._charges.items()))
             for statement, fields in self._share_changes:
                 db.execute(statement, fields)
-            at = 0
-            while left := (len(values) - at) // _COLUMNS:
-                # Few lengths of statement, since each is compiled and cached.
-                count = min(_ROWS_A_STATEMENT, 1 << left.bit_length() - 1)
-                rows = ",".join([f"({','.join('?' * _COLUMNS)})"] * count)
-                end = at + count * _COLUMNS
-                db.execute(f"INSERT INTO announcements VALUES {rows}", values[at:end])
-                at = end
+            _put(db, "announcements", _COLUMNS, self._values)
+            _put(db, "code", _CODE_COLUMNS, self._code)
         self._symbol_tables.clear()
         self._share_changes.clear()
         self.discard()
@@ -227,6 +243,18 @@ class JitSymbolReader:
     def unread_ns(self, symbol_table: int) -> int:
         rows = self._ask("SELECT * FROM listings WHERE id = ?", symbol_table)
         return _symbol_table(rows[0]).unread_ns if rows else 0
+
+    def code_of(self, pid: int, start: int, seen_ns: int) -> tuple[bytes, str | None] | None:
+        """Gives the machine code of a process's symbol and its source lines, if it was kept."""
+        if not self._ask("SELECT 1 FROM sqlite_master WHERE name = 'code'"):  # as in format 1
+            return None
+        query = "SELECT bytes FROM code WHERE listing = ? AND start = ? AND seen_ns = ?"
+        for id in (table.id for own in self.of_pid(pid) for table in self.lineage(own)):
+            for (code,) in self._ask(query, id, start, seen_ns):
+                symbols = self.covering(id, start)
+                lines = (s.detail for s in symbols if (s.start, s.seen_ns) == (start, seen_ns))
+                return (code, next(lines, None)) if isinstance(code, bytes) else None
+        return None
 
     @cached_property
     def _has_shares(self) -> bool:

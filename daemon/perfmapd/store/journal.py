@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from perfmapd.model import events
+from perfmapd.model import commands, events
 from perfmapd.model.changes import Kind
 from perfmapd.model.mapping import ANONYMOUS, Backing, Mapping, backing_of
 from perfmapd.model.procmaps import parse_maps
@@ -69,6 +69,10 @@ def identity_record(
     return _record("identified", pid, read_since_ns, parent_pid, started_ns, comm, identity)
 
 
+def command_record(pid: int, words: bytes, read_since_ns: int) -> bytes:
+    return _record("command", pid, words.decode("latin-1"), read_since_ns)
+
+
 def cgroup_record(id: int, name: str | None) -> bytes:
     return _record("cgroup", id, name)
 
@@ -105,6 +109,8 @@ def _decode_procfs_record(time_ns: int, text: bytes) -> events.ProcfsRecord:
         case ["identified", pid, read_since_ns, parent_pid, started_ns, comm, fields]:
             who = identity_from(fields)
             return events.Identified(time_ns, pid, read_since_ns, parent_pid, started_ns, comm, who)
+        case ["command", pid, words, read_since_ns]:
+            return events.Command(time_ns, pid, words.encode("latin-1"), read_since_ns)
         case ["cgroup", id, name]:
             return events.CgroupNamed(time_ns, id, name)
         case ["gone", pid, exited, unseen_ns]:
@@ -174,6 +180,9 @@ def decode_entry(entry: Entry, texts: list[bytes]) -> events.Event:
             if flags & records.EXEC_SHORT:
                 return events.ShortExec(time_ns, pid, comm, flags & records.EXEC_SAMPLED != 0)
             return events.Exec(time_ns, pid, comm)
+        case records.COMMAND:
+            words = texts[text] + commands.CUT if flags & records.COMMAND_CUT else texts[text]
+            return _new_tuple(events.Command, (time_ns, pid, words, time_ns))
         case records.SEEN:
             return events.Seen(time_ns, pid, *records.seen_of(entry))
         case records.MAP_FIXED_BEGIN:

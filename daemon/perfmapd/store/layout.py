@@ -26,6 +26,7 @@ SAMPLES = "samples"
 JOURNAL = "journal"
 MAP_STACKS = "map-stacks"
 WAITS = "waits"
+LOAD = "load"
 INDEX = "index.db"
 SUMMARY = "summary"
 

@@ -48,6 +48,9 @@ class Recording:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for segment in filter(None, self._segments.values()):
             segment.close()
         for symbol_tables in self._symbol_tables.values():
@@ -79,14 +82,14 @@ class Recording:
         return layout.is_locked(self.directory)
 
     def newest_first(self) -> Iterator[Segment]:
-        return filter(None, map(self._segment, reversed(self._numbers)))
+        return filter(None, map(self.segment, reversed(self._numbers)))
 
     def oldest_first(self) -> Iterator[Segment]:
-        return filter(None, map(self._segment, self._numbers))
+        return filter(None, map(self.segment, self._numbers))
 
     def following(self, segment: Segment) -> Segment | None:
         """Gives the next segment of the same run."""
-        later = self._segment(segment.number + 1) if segment.number < self._numbers[-1] else None
+        later = self.segment(segment.number + 1) if segment.number < self._numbers[-1] else None
         return later if later and later.summary.run == segment.summary.run else None
 
     def lacks_segments_before(self, first: Segment) -> bool:
@@ -108,14 +111,15 @@ class Recording:
 
     def preceding(self, segment: Segment) -> Segment | None:
         """Gives the previous segment of the same run."""
-        earlier = self._segment(segment.number - 1) if segment.number - 1 in self._numbers else None
+        earlier = self.segment(segment.number - 1) if segment.number - 1 in self._numbers else None
         return earlier if earlier and earlier.summary.run == segment.summary.run else None
 
     def give_up_damaged_indexes(self) -> bool:
         """Checks the open indexes after a query has failed, and says whether any was damaged."""
         return sum(s.give_up_index_if_damaged() for s in self._segments.values() if s) > 0
 
-    def _segment(self, number: int) -> Segment | None:
+    def segment(self, number: int) -> Segment | None:
+        """Gives the segment of that number, if it can be read."""
         if number not in self._segments:
             self._segments[number] = self._open(number)
         return self._segments[number]
@@ -147,7 +151,7 @@ class Recording:
         """Completes the summary of a segment that was never ended."""
         summary = segment.whole_summary()._replace(ending=Ending.CRASHED)
         # A segment is made a moment before the drain leaves the last, which may store more by then.
-        earlier = self._segment(segment.number - 1) if segment.number - 1 in self._numbers else None
+        earlier = self.segment(segment.number - 1) if segment.number - 1 in self._numbers else None
         if earlier and (count := earlier.summary.totals.samples) > summary.earlier_samples:
             more = Totals(samples=count - summary.earlier_samples)
             return summary._replace(totals=summary.totals.plus(more), earlier_samples=count)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from perfmapd.model.events import Identity, PfnsRead
 from perfmapd.model.facts import (
+    CommandFact,
     IdentityFact,
     MmBinding,
     Ownership,
@@ -171,6 +172,10 @@ class Segment:
     def thread_names(self, process: int) -> list[ThreadName]:
         query = "SELECT * FROM thread_names WHERE process = ? ORDER BY since_ns"
         return list(map(ThreadName._make, self._db.execute(query, (process,))))
+
+    def commands(self, process: int) -> list[CommandFact]:
+        query = "SELECT * FROM commands WHERE process = ? ORDER BY since_ns"
+        return list(map(CommandFact._make, self._db.execute(query, (process,))))
 
     def identities(self, process: int) -> list[IdentityFact]:
         query = (  # format 1 has the text in the place of its number

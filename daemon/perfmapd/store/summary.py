@@ -5,6 +5,7 @@ import json
 import os
 import zlib
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
@@ -21,6 +22,7 @@ from perfmapd.store import layout
 from perfmapd.store.totals import Totals
 
 _SPARE_BYTES = 2560
+_MAX_LOSSES = 8
 
 
 class LaterFormatError(PerfmapdError):
@@ -114,6 +116,25 @@ class Crowding(NamedTuple):
     owner: Sequence[int] | None  # the uid and gid that may see it, besides root
 
 
+class Loss(NamedTuple):
+    """What was counted as lost between two times."""
+
+    since_ns: int
+    until_ns: int
+    counts: dict[str, int]  # by cause
+
+
+def with_loss(losses: Sequence[Loss], new: Loss) -> Sequence[Loss]:
+    """Adds a loss. If that makes too many, the two that lie nearest together become one."""
+    found = [*losses, new]
+    if len(found) > _MAX_LOSSES:
+        at = min(range(_MAX_LOSSES), key=lambda at: found[at + 1].until_ns - found[at].since_ns)
+        one, other = found[at : at + 2]
+        counts = dict(Counter(one.counts) + Counter(other.counts))
+        found[at : at + 2] = [Loss(one.since_ns, other.until_ns, counts)]
+    return tuple(found)
+
+
 class Summary(NamedTuple):
     """All that is known of a segment without opening its samples or its index."""
 
@@ -135,6 +156,7 @@ class Summary(NamedTuple):
     is_journal_expired: bool = False
     crowded: Sequence[Crowding] = ()  # as of `tracked_ns`
     wait_threshold_ns: int = 0  # the highest, from which waits were recorded whole
+    losses: Sequence[Loss] = ()  # of this segment
     format: int = layout.FORMAT  # of all the segment's files
 
     def clock_sync_at(self, time_ns: int) -> ClockSync:
@@ -168,6 +190,7 @@ class Summary(NamedTuple):
             found["history_bytes"] = tuple(map(tuple, found.get("history_bytes", ())))
             found["thinned_uids"] = tuple(found.get("thinned_uids", ()))
             found["crowded"] = tuple(map(Crowding._make, found.get("crowded", ())))
+            found["losses"] = tuple(map(Loss._make, found.get("losses", ())))
             found["ending"] = found["ending"] and Ending(found["ending"])
             return cls(**_only(cls._fields, found))
         except (TypeError, KeyError, AttributeError) as error:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from perfmapd.native.elf import Answer, Skeleton
+from perfmapd.native.elf import Answer, Extent, Skeleton
 from perfmapd.workers.asking import Asker, WorkerFailedError
 
 _TIMEOUT_SECONDS = 20.0
@@ -84,6 +84,13 @@ class ElfNamer(Asker):
             key = f"{found.st_dev}:{found.st_ino}:{found.st_ctime_ns}"
             return _answers(self._ask(key, fd, _ALONE, "names", [offset]), 1)[0].symbol
         return None
+
+    def extents(self, path: Path, offsets: list[int], debug: DebugFds) -> set[Extent]:
+        """Gives the functions that hold these offsets, or none if the file cannot be read."""
+        with suppress(UnreadableError, WorkerFailedError, TypeError, ValueError):
+            rows = self._ask_of_path(path, debug, "extents", offsets)
+            return {Extent._make(map(int, row)) for row in rows if row}
+        return set()
 
     def skeletons(self, path: Path, debug: DebugFds) -> list[Skeleton]:
         """Lists a file's split units, or none if it cannot be read."""

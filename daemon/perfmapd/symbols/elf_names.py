@@ -1,11 +1,14 @@
 """The names that are shown for one ELF file's code. It is used only in the worker."""
 
+from bisect import bisect_left
 from collections import defaultdict
 
-from perfmapd.native.elf import VARIABLE, Answer, Symbol
+from perfmapd.native.elf import VARIABLE, Answer, Extent, Symbol
 from perfmapd.native.elf_reader import ElfSymbols
 from perfmapd.symbols import folding, mangling, namesakes
 from perfmapd.symbols.joint_names import joint_name
+
+_LARGEST_FUNCTION = 1 << 30
 
 
 class ElfNames:
@@ -42,6 +45,19 @@ class ElfNames:
             return Answer(name)
         places = tuple(self.symbols.places(address, self._name_of_inlined))
         return Answer(name, places, None, bool(places) and self.symbols.lacks_split_unit(address))
+
+    def extent(self, offset: int) -> Extent | None:
+        """Gives the bounds of the function at an offset, by its symbol or by the unwind table."""
+        if (address := self.symbols.address(offset)) is None:
+            return None
+        if functions := self._functions_at(address):
+            start, size = functions[0].start, functions[0].size
+        elif (found := self.symbols.function_start(address)) is not None:
+            start, is_beyond = found, lambda at: self.symbols.function_start(at) != found
+            size = bisect_left(range(start, start + _LARGEST_FUNCTION), True, key=is_beyond)
+        else:
+            return None
+        return Extent(offset - address + start, start, size) if address < start + size else None
 
     def _functions_at(self, address: int) -> list[Symbol]:
         if not (symbols := self.symbols.at(address)):

@@ -2,9 +2,9 @@
 
 It has no privileges and opens nothing: each request brings descriptors, of a file and of its debug
 files. A request is a JSON line, `[key, offsets, wanted, has_debug_files]`. The answer says why the
-file is of no use, or else is a list: an `Answer` for each offset, the file's `Skeleton`s, or one
-string with the rules for unwinding, in hex. A request with no descriptor is a list of names to
-demangle, or else the key of a file to forget.
+file is of no use, or else is a list: an `Answer` or an `Extent` for each offset, the file's
+`Skeleton`s, or one string with the rules for unwinding, in hex. A request with no descriptor is a
+list of names to demangle, or else the key of a file to forget.
 """
 
 import lzma
@@ -56,6 +56,8 @@ def _answer_of_file(
         cache.popitem(last=False)
     if wanted == "rules":
         return [names.symbols.rules(offsets).hex()]
+    if wanted == "extents":
+        return list(map(names.extent, offsets))
     if wanted == "skeletons":
         return names.symbols.skeletons()
     return [names.answer(offset, wanted == "lines") for offset in offsets]

@@ -6,6 +6,7 @@ import struct
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from perfmapd.model.jit_symbols import LIMIT
@@ -256,9 +257,12 @@ class Reader:
         return name.partition(b"\0")[0] or None
 
 
+_decoded = lru_cache(1)(json.loads)  # for the instructions of one function
+
+
 def line_at(lines: str, offset: int) -> tuple[str | None, int | None]:
     """Returns the file and line at an offset into a function."""
-    files, rows = json.loads(lines)
+    files, rows = _decoded(lines)
     if not (count := bisect_right(rows, offset, key=lambda row: row[0])):
         return None, None
     _, line, file = rows[count - 1]

@@ -7,6 +7,7 @@ from typing import Any
 from perfmapd.model.changes import EVERYTHING, Kind
 from perfmapd.model.facts import (
     Cause,
+    CommandFact,
     Facts,
     IdentityFact,
     MmBinding,
@@ -36,6 +37,8 @@ class LiveProcess:
     threads: dict[int, ThreadName | None]
     identity: IdentityFact | None = None
     ownership: Ownership | None = None
+    command: CommandFact | None = None
+    command_read_ns: int = 0
     # As of the probe's latest reading of it:
     observed_ns: int = 0
     cgroup_id: int = 0
@@ -105,6 +108,7 @@ class ProcessTable:
             self.facts.processes.append(process.fact)
             self.facts.thread_names += filter(None, process.threads.values())
             self.facts.identities += filter(None, [process.identity])
+            self.facts.commands += filter(None, [process.command])
             self.facts.ownerships += filter(None, [process.ownership])
             self.facts.mm_bindings.append(process.mm_binding)
             process.space.stand_alone()
@@ -141,6 +145,7 @@ class ProcessTable:
         space.backings.namespace = process.space.backings.namespace
         space.owner = process.space.owner
         process.space, process.mm_binding = space, self._bind(process.fact, space, time_ns)
+        process.command = None
 
     def start_afresh(self, process: LiveProcess, time_ns: int, cause: Cause | None) -> int:
         """Moves it to an empty space, as exec does, and returns the moment of the move."""

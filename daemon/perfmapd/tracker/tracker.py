@@ -20,6 +20,7 @@ from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Machine
 from perfmapd.model.mapping import EXECUTE, Mapping, is_anonymous
 from perfmapd.model.signals import Trait
+from perfmapd.tracker.commands import Commands
 from perfmapd.tracker.identities import Identities
 from perfmapd.tracker.process_table import LiveProcess, ProcessTable
 from perfmapd.tracker.space_history import Detail, SpaceHistory
@@ -48,6 +49,7 @@ class Tracker:
         self._process_table = ProcessTable(machine, inodes)
         self._live = self._process_table.live
         self._identities = Identities(self._process_table)
+        self._commands = Commands(self._process_table)
         self.crash_count = 0
         self._code: list[events.Mmap] = []
         self._short_spaces: list[SpaceHistory] = []  # whose slices have yet to come
@@ -69,6 +71,7 @@ class Tracker:
             events.Snapshot: self._on_snapshot,
             events.Identified: self._on_identified,
             events.Observed: self._on_observed,
+            events.Command: self._commands.on_command,
             events.Crashed: self._on_crashed,
             events.CgroupNamed: self._identities.on_cgroup_named,
             events.ClockSync: lambda event: self._process_table.facts.clock_syncs.append(event),
@@ -157,6 +160,12 @@ class Tracker:
         known = process.ownership
         return process.fact.comm, (known.uid, known.gid) if known else None
 
+    def is_new_command(self, pid: int, words: bytes, time_ns: int) -> bool:
+        """Whether a reading of a process's command line would be kept."""
+        if not (process := self._live.get(pid)):
+            return bool(words)
+        return self._commands.is_news(process, words, time_ns)
+
     def mapped_files(self) -> set[FileId]:
         return set(map(FileId.of, self._process_table.mapped_now()))
 
@@ -232,6 +241,8 @@ class Tracker:
             table.tell(child, time_ns, Kind.FORK)
             if parent:
                 self._identities.inherit(child, parent, time_ns)
+            if parent and type(event) is not events.Vfork:  # whose exec follows at once
+                self._commands.inherit(child, parent)
         if name:
             table.name_thread(child, tid, time_ns, name.comm)
 

@@ -70,7 +70,7 @@ static void report_if_overlaid(void *ctx, u64 vma) {
         size = 0;
     u64 values[PM_VALUES] = {
         [PM_START] = word(vma + AT_vm_area_struct_vm_start),
-        [PM_OVERLAID_NAMES_SIZE] = size,
+        [PM_TEXT_SIZE] = size,
         [PM_MMAP_INODE] = word(inode + AT_inode_i_ino),
         [PM_MMAP_IDENTITY] = half(super + AT_super_block_s_dev),
     };

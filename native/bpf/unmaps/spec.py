@@ -108,6 +108,7 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
         "defines": defines,
         "map_headers": [
             "reports.h",
+            "command.h",
             "samples.h",
             "function_hooks.h",
             "overlays.h",

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Reports the changes to an address space that perf_event does not, who made each, crashes, and
-// credentials.
+// Reports the changes to an address space that perf_event does not, who made each, crashes,
+// credentials and command lines.
 //
 // This file has the hooks on a process's life. Those on its mappings take one of two forms.
 //
@@ -17,6 +17,7 @@
 
 #define BPF_LICENSE GPL
 
+#include "command.h"
 #include "reports.h"
 #include "samples.h"
 #if ON_FUNCTIONS
@@ -76,6 +77,7 @@ int loaded(struct bpf_raw_tracepoint_args *ctx) {
     SEND(PM_EXEC_DONE, 0, [PM_EXEC_DONE_HEAP] = word(mm + AT_mm_struct_start_brk),
          [PM_EXEC_DONE_STACK] = word(mm + AT_mm_struct_start_stack), [PM_TOTAL_VM] = total_of(mm));
     observe(ctx, task, mm, PM_OBSERVED_AT_BEGINNING);
+    report_command(ctx, mm);
     return 0;
 }
 

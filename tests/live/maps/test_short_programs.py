@@ -10,9 +10,9 @@ import pytest
 from chaos import SEED
 from harness import NO_PROBE, PIPES, map_in, our_map, patched, require_root
 from oracle import is_exact
-from perfmapd.cli.offline import DirectorySource
 from perfmapd.model import events
 from perfmapd.model.mapping import FOREVER
+from perfmapd.sources.directory import DirectorySource
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.journal import decode_events
 from perfmapd.store.journal_reader import decode_with_shortcuts, read_events

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness import ask_directory, perfmapctl, rows_of
 from perf_data import CPU_CLOCK, CYCLES, MS, PerfData
-from perfmapd.query.symbolize.function_names import is_called
+from perfmapd.query.functions.names import is_called
 from perfmapd.store.summary import read_summary, write_summary
 
 

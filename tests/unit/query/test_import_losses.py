@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perf_data import MS, SAMPLING_ID, TRACKING_ID, PerfData
-from perfmapd.cli.offline import DirectorySource
 from perfmapd.importer.losses import Losses
+from perfmapd.sources.directory import DirectorySource
 
 OLD, NEW = 0x500008, 0x600008
 

@@ -9,9 +9,9 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perfmapd.cli.offline import DirectorySource
 from perfmapd.errors import PerfmapdError
 from perfmapd.importer.job import import_file
+from perfmapd.sources.directory import DirectorySource
 
 IP, TID, TIME, ADDR, READ, CALLCHAIN, ID, CPU, PERIOD, STREAM_ID = (1 << bit for bit in range(10))
 IDENTIFIER, KERNEL, USER = 1 << 16, 2**64 - 128, 2**64 - 512

@@ -13,10 +13,10 @@ import pytest
 from harness import assert_refused, map_in, our_map, perfmapctl, rows_of
 from kept import unpack
 from perf_data import PerfData
-from perfmapd.cli.offline import DirectorySource
 from perfmapd.errors import PerfmapdError
 from perfmapd.query import replay_rows
 from perfmapd.query.replay import replayed
+from perfmapd.sources.directory import DirectorySource
 from perfmapd.store.recording import Recording
 
 # With the least share of their maps that must be exact.

@@ -25,8 +25,8 @@ class Command(Protocol[Row]):
 
 NAMES = (
     *("status", "ps", "maps", "resolve", "history", "watch", "samples", "report", "diff", "top"),
-    *("waits", "leaks", "crashes", "shared", "pages"),
-    *("export", "import", "replay", "doctor", "completion"),
+    *("annotate", "view", "waits", "leaks", "crashes", "shared", "pages"),
+    *("export", "import", "runs", "replay", "doctor", "completion"),
 )
 _OF_MEMORY = ("maps", "resolve", "history", "watch", "leaks", "crashes", "shared", "pages")
 

@@ -124,7 +124,9 @@ def _columns(by: str, first: Difference) -> list[Column[Difference]]:
     ]
     if by in BY_CODE:
         columns.append(figure("IN TOTAL", lambda row: row.change("total", measure), "+"))
-    names = BY_CODE[by] if by in BY_CODE else BY_OWNER[by][-1:]
+    names = (
+        BY_CODE[by] if by in BY_CODE else BY_OWNER["comm" if by in ("process", "thread") else by]
+    )
     columns += key_columns(names, lambda row: row.key)
     return columns
 

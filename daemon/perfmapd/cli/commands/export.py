@@ -15,11 +15,19 @@ from perfmapd.query.rows import PROFILE, Method, Row
 
 HELP = "write the samples for another tool, or as a page for a browser"
 EXAMPLES = [
-    "perfmapctl export --format html -o profile.html --since -5m",
+    "perfmapctl export -o profile.html --since -5m",
     "perfmapctl export --format folded -o - | flamegraph.pl > flames.svg",
-    "perfmapctl export --format pprof --lines -o profile.pb.gz",
+    "perfmapctl export --lines -o profile.pb.gz",
     "perfmapctl export --format parquet --since -2h -o /srv/profiles",
 ]
+_ENDINGS = {
+    **dict.fromkeys([".html", ".htm"], "html"),
+    **dict.fromkeys([".folded", ".collapsed"], "folded"),
+    **dict.fromkeys([".pb.gz", ".pprof", ".pprof.gz", ".prof"], "pprof"),
+    **dict.fromkeys([".json", ".json.gz"], "firefox"),
+    ".data": "perf",
+    ".parquet": "parquet",
+}
 
 
 class ExportRow(TypedDict):
@@ -32,7 +40,7 @@ class ExportRow(TypedDict):
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=FORMATS, required=True)
+    add("--format", choices=FORMATS, help="by default, that of the name after -o")
     add(
         "-o", "--output", metavar="FILE", required=True, help="- for stdout; parquet takes a folder"
     )
@@ -42,7 +50,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_stack_filters(parser)
 
 
+def _format_of(name: str) -> str:
+    for ending, format in _ENDINGS.items():
+        if name.lower().rstrip("/").endswith(ending):
+            return format
+    raise UsageError(
+        f"the name {name!r} does not show a format.\n"
+        f"Give --format, or end it with one of: {', '.join(_ENDINGS)}."
+    )
+
+
 def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
+    arguments.format = arguments.format or _format_of(arguments.output)
     for flag, format in (("lines", "pprof"), ("host", "parquet")):
         if getattr(arguments, flag) and arguments.format != format:
             raise UsageError(f"--{flag} is only for --format {format}.\nLeave it out.")

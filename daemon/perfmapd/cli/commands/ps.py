@@ -7,7 +7,7 @@ from perfmapd.cli.arguments import add_filters, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.shares import decimal, percent
 from perfmapd.cli.sources import Source
-from perfmapd.cli.table import Column, table
+from perfmapd.cli.table import Column, format_cmdline, table
 from perfmapd.query.rows import PS, ProcessRow
 
 HELP = "the processes seen, dead ones too"
@@ -44,5 +44,6 @@ def show(rows: Iterable[ProcessRow], arguments: Namespace, source: Source) -> It
         Column("UNIT", lambda row: row["unit"]),
         Column("CONTAINER", lambda row: _short(row["container_id"])),
         Column("COMM", lambda row: row["comm"]),
+        Column("COMMAND", lambda row: format_cmdline(row["cmdline"])),
     ]
     return table(columns, rows)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from perfmapd.model.frames import FrameKind
-from perfmapd.native.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
+from perfmapd.native.query.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
+from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.rows import (
     ClockSyncRow,
@@ -107,7 +108,11 @@ def _thread(thread: Thread) -> ThreadRow:
         "tid": thread.tid,
         "comm": thread.comm,
         "process": thread.process,
+        "cmdline": thread.cmdline,
+        "program": thread.program,
         "cgroup": thread.cgroup,
+        "unit": unit_of(thread.cgroup),
+        "container_id": container_of(thread.cgroup),
         "state": thread.state,
         "timed": thread.is_timed,
     }
@@ -119,6 +124,8 @@ def _frame(frame: Frame) -> CodeRow:
     row: CodeRow = {"symbol": frame.symbol, "path": frame.path, "kind": kind.value}
     if frame.label:
         row["label"] = frame.label
+    if frame.is_inlined:
+        row["inlined"] = True
     if frame.places:
         row["places"] = list(map(place_fields, frame.places))
     if frame.address:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from perfmapd.model.facts import ProcessFact
 from perfmapd.model.mapping import FOREVER
-from perfmapd.native.call_tree import TOTAL
+from perfmapd.native.query.call_tree import TOTAL
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import CpuTime, seconds_per_period
@@ -45,6 +45,7 @@ class _ProcessEntry:
             "pid": pid,
             "ppid": None,
             "comm": None,
+            "cmdline": None,
             "started_ns": None,
             "ended_ns": None,
             "samples": 0,
@@ -80,7 +81,7 @@ class _ProcessEntry:
         row["data_samples"] += counts.data_samples[fact.id]
         self.periods += counts.periods[fact.id]
         row["comm"] = fact.comm if part.access.is_whole else process.comm(fact.pid, last_ns)
-        row["ppid"] = fact.ppid
+        row["ppid"], row["cmdline"] = fact.ppid, process.command(last_ns)
         identity = process.identity(last_ns)
         row["uid"] = identity.credentials.uids[1] if identity else None
         row["cgroup"] = cgroup = identity.cgroup if identity else None

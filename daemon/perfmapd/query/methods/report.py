@@ -1,6 +1,5 @@
 """Answers `report`: shares of the samples, by code or by owner. Events are never added up."""
 
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from operator import add
@@ -8,23 +7,24 @@ from typing import Any, NamedTuple
 
 from perfmapd.errors import UsageError
 from perfmapd.model.units import BYTE_EVENTS, RUNNING, WAIT_EVENTS
-from perfmapd.native.shares import NO_ROW, NodeSums
+from perfmapd.native.query.shares import NO_ROW, NodeSums
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import Coverage, CpuTime, seconds_per_period
+from perfmapd.query.emptiness import why_empty
+from perfmapd.query.functions.calls import Calls
+from perfmapd.query.functions.names import choose_function, is_called
 from perfmapd.query.methods.status import lost_share, stack_advice
 from perfmapd.query.rows import EventTotals, ReportKey, ReportRow, ShareFields
 from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.frame_filter import shows_truncation
-from perfmapd.query.symbolize.function_names import is_called, no_such_function
 from perfmapd.query.symbolize.stacks import UNSAMPLED, Detail, Frame, Stacks, wants_data
 from perfmapd.store.binary_store import content_of
 
 _Key = tuple[Any, ...]
 _NOTABLE_UNSAMPLED_SHARE = 0.01
-_MAX_NAMES_SHOWN = 5
 
 
 def _innermost(frame: Frame) -> _Key:
@@ -63,8 +63,12 @@ _BY_FRAME: dict[str, tuple[Callable[[Frame], _Key], _KeyFields]] = {
 }
 _BY_THREAD: dict[str, tuple[Callable[[Thread], _Key], _KeyFields]] = {
     "process": (
-        lambda thread: (thread.pid, thread.process),
-        lambda pid, comm: {**_NO_CODE, "pid": pid, "comm": comm},
+        lambda thread: (thread.pid, thread.process, thread.cmdline),
+        lambda pid, comm, cmdline: {**_NO_CODE, "pid": pid, "comm": comm, "cmdline": cmdline},
+    ),
+    "comm": (
+        lambda thread: (thread.comm,),
+        lambda comm: {**_NO_CODE, "comm": comm},
     ),
     "thread": (
         lambda thread: (thread.pid, thread.tid, thread.comm),
@@ -93,6 +97,15 @@ class _Share(NamedTuple):
     backdated: int = 0
 
 
+class _View(NamedTuple):
+    """What the rows are."""
+
+    by: str
+    sought: str | None  # the function whose calls they are
+    is_of_callers: bool
+    is_tree: bool
+
+
 class _Sums:
     """The sums of one event. The counters are by thread."""
 
@@ -113,9 +126,11 @@ def report(
     callees: str | None = None,
     inline: bool | None = None,
     unsplit: list[str] | None = None,
+    tree: bool | None = None,
+    partial: bool | None = None,
 ) -> Iterator[ReportRow]:
     by = by or "function"
-    _check(by, callers, callees)
+    _check(by, callers, callees, bool(tree))
     detail = Detail(
         lines=by in ("file", "line"),
         backdating=True,
@@ -134,34 +149,58 @@ def report(
     context.notes += stacks.notes()
     if by in _BY_FRAME and shows_truncation(selection.kinds) and selection.event not in BYTE_EVENTS:
         context.notes += stack_advice(context)
-    if events and (sought := callers or callees):
-        context.notes += _notes_on_name(stacks, sought)
+    if not events:
+        context.notes += why_empty(context, selection, is_of_samples=True)
+        return
+    sought = callers or callees
+    if sought and not (sought := _choose(context, stacks, events, sought, bool(partial))):
+        return
+    view = _View(by, sought, callers is not None, bool(tree))
     for event, sums in sorted(events.items()):
-        if by in _BY_THREAD:
-            key_of_thread, name_of = _BY_THREAD[by]
-            shares = _by_thread(stacks, sums, key_of_thread)
-        else:
-            key_of, name_of = _BY_FRAME[by]
-            shares = _by_frame(stacks, sums, key_of, callers, callees)
         common = _of_event(context, event, sums, coverage)
         if common["unsampled_share"] >= _NOTABLE_UNSAMPLED_SHARE:
             context.notes.append(_unsampled_note(common["unsampled_share"]))
-        rank = _rank_by_total if (callers or callees) and event in WAIT_EVENTS else _rank
-        for key, share in sorted(shares.items(), key=rank):
-            row: ReportRow = {**name_of(*key), **_figures(share, sums.time, coverage), **common}
+        for key, share in _ranked(context, stacks, sums, view, event):
+            row: ReportRow = {**key, **_figures(share, sums.time, coverage), **common}
             if event in BYTE_EVENTS:
                 row["self_bytes"], row["total_bytes"] = share.self_period, share.total_period
             yield row
 
 
-def _notes_on_name(stacks: Stacks, name: str) -> Iterator[str]:
-    names = {frame.symbol or frame.label or "" for frame in stacks.frames}
-    found = sorted(own for own in names if is_called(own, name))
-    if not found:
-        yield no_such_function(name)
-    elif len(found) > 1:
-        some = "; ".join(found[:_MAX_NAMES_SHOWN])
-        yield f"{name} means {len(found)} functions, which are added together: {some}"
+def _choose(
+    context: Context, stacks: Stacks, events: dict[str, _Sums], name: str, takes_part: bool
+) -> str | None:
+    names: Numbered[str] = Numbered()
+    row_of = [names[frame.name] if frame.name else NO_ROW for frame in stacks.frames]
+    weights: Counter[str] = Counter()
+    for sums in events.values():
+        calls = Calls(stacks.builder.nodes(), sums.by_node)
+        for own, share in zip(names, calls.shares(calls.rows(row_of), len(names)), strict=True):
+            weights[own] += share.total_count or bool(share.total_period)
+    return choose_function(name, +weights, takes_part, context.notes)
+
+
+def _ranked(
+    context: Context, stacks: Stacks, sums: _Sums, view: _View, event: str
+) -> list[tuple[ReportKey, _Share]]:
+    """Gives one event's rows, in order."""
+    if view.is_tree:
+        return list(_tree(stacks, sums, view))
+    if view.by in _BY_THREAD:
+        key_of_thread, fields_of = _BY_THREAD[view.by]
+        shares = _by_thread(stacks, sums, key_of_thread)
+    else:
+        fields_of, shares = _BY_FRAME[view.by][1], _by_frame(stacks, sums, view)
+    if view.sought and not shares:
+        context.notes.append(_note_on_no_calls(view, event))
+    rank = _rank_by_total if view.sought and event in WAIT_EVENTS else _rank
+    return [(fields_of(*key), share) for key, share in sorted(shares.items(), key=rank)]
+
+
+def _note_on_no_calls(view: _View, event: str) -> str:
+    if view.is_of_callers:
+        return f"no stack of {event} has a caller of {view.sought}: it is their outermost frame"
+    return f"no stack of {event} has a callee of {view.sought}: all its time is in its own code"
 
 
 def _unsampled_note(share: float) -> str:
@@ -190,7 +229,7 @@ def _of_event(context: Context, event: str, sums: _Sums, coverage: Coverage) -> 
     }
 
 
-def _check(by: str, callers: str | None, callees: str | None) -> None:
+def _check(by: str, callers: str | None, callees: str | None, is_tree: bool) -> None:
     if by not in _BY_FRAME | _BY_THREAD:
         choices = ", ".join([*_BY_FRAME, *_BY_THREAD])
         raise UsageError(f"a report cannot be by {by}.\nChoose from: {choices}.")
@@ -198,7 +237,7 @@ def _check(by: str, callers: str | None, callees: str | None) -> None:
         raise UsageError("--callers and --callees exclude each other.\nKeep one.")
     if "" in (callers, callees):
         raise UsageError("the function's name is empty.\nGive it as `report` prints it.")
-    if (callers or callees) and by in _BY_THREAD:
+    if (callers or callees or is_tree) and by in _BY_THREAD:
         raise UsageError(f"a {by} has no callers or callees.\nLeave out --by.")
 
 
@@ -227,34 +266,41 @@ def _by_thread(stacks: Stacks, sums: _Sums, key_of: Callable[[Thread], _Key]) ->
     return shares
 
 
-def _by_frame(
-    stacks: Stacks,
-    sums: _Sums,
-    key_of: Callable[[Frame], _Key],
-    callers: str | None,
-    callees: str | None,
-) -> dict[_Key, _Share]:
-    fields = array("I", nodes := stacks.builder.nodes())
-    parents, labels = fields[::2], fields[1::2]
-    keys: Numbered[_Key] = Numbered()
-    row_of = [keys[key_of(frame)] for frame in stacks.frames]
-    name = callers or callees
-    is_sought = [is_called(f.symbol or f.label, name) for f in stacks.frames] if name else []
-    calls = ((labels[up - 1] if up else -1, own) for up, own in zip(parents, labels, strict=True))
-    if callers:
-        rows = [row_of[up] if up >= 0 and is_sought[own] else NO_ROW for up, own in calls]
-    elif callees:
-        rows = [row_of[own] if up >= 0 and is_sought[up] else NO_ROW for up, own in calls]
+def _by_frame(stacks: Stacks, sums: _Sums, view: _View) -> dict[_Key, _Share]:
+    calls = Calls(stacks.builder.nodes(), sums.by_node)
+    keys, row_of = _rows_of_frames(stacks, view)
+    if (is_sought := _sought_frames(stacks, view)) is None:
+        rows = calls.rows(row_of)
+    elif view.is_of_callers:
+        rows = calls.rows_of_callers(row_of, is_sought)
     else:
-        rows = [row_of[label] for label in labels]
-    figures = sums.by_node.shares(nodes, rows, len(keys))
+        rows = calls.rows_of_callees(row_of, is_sought)
+    figures = calls.shares(rows, len(keys))
     backdated: Counter[int] = Counter()
     if sums.backdated.total():
-        for index, label in enumerate(labels):
+        for index, label in enumerate(calls.labels):
             if stacks.frames[label].is_backdated:
                 backdated[rows[index]] += sums.by_node.count_at(index + 1)
-    shares = {key: _Share._make((*figures[row], backdated[row])) for key, row in keys.items()}
+    shares = {key: _Share(*figures[row], backdated[row]) for row, key in enumerate(keys)}
     return {key: share for key, share in shares.items() if share.total_count or share.total_period}
+
+
+def _tree(stacks: Stacks, sums: _Sums, view: _View) -> Iterator[tuple[ReportKey, _Share]]:
+    calls, fields_of = Calls(stacks.builder.nodes(), sums.by_node), _BY_FRAME[view.by][1]
+    keys, row_of = _rows_of_frames(stacks, view)
+    for depth, row, share in calls.tree(row_of, _sought_frames(stacks, view), view.is_of_callers):
+        yield {**fields_of(*keys[row]), "depth": depth}, _Share(*share)
+
+
+def _rows_of_frames(stacks: Stacks, view: _View) -> tuple[list[_Key], list[int]]:
+    """Gives the key of each row, and the row of each frame."""
+    keys: Numbered[_Key] = Numbered()
+    key_of = _BY_FRAME[view.by][0]
+    return keys.items_in_order, [keys[key_of(frame)] for frame in stacks.frames]
+
+
+def _sought_frames(stacks: Stacks, view: _View) -> list[bool] | None:
+    return [is_called(frame.name, view.sought) for frame in stacks.frames] if view.sought else None
 
 
 def _rank(item: tuple[_Key, _Share]) -> tuple[int, int, str]:

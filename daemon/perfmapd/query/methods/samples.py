@@ -14,6 +14,7 @@ from perfmapd.native.samples import (
 )
 from perfmapd.query.access import HIDDEN_PHYSICAL, KernelAccess
 from perfmapd.query.context import Context
+from perfmapd.query.functions.names import has_function
 from perfmapd.query.memory.data_sources import format_data_source
 from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.processes import Process
@@ -22,7 +23,6 @@ from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.frame_filter import note_on_frameless
 from perfmapd.query.symbolize.frame_rows import frame_rows, shown_frames, truncation_of
-from perfmapd.query.symbolize.function_names import has_function
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import NamedFrame, Namer
 from perfmapd.query.waits.parts import WaitPart, state_of

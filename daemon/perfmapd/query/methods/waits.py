@@ -10,9 +10,9 @@ from perfmapd.model.units import OFF_CPU
 from perfmapd.native.samples import WAIT_BEGAN_EARLIER, WAIT_GOES_ON, WAIT_STATE, Sample
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
+from perfmapd.query.functions.names import has_function
 from perfmapd.query.rows import WaitRow
 from perfmapd.query.selection import Selection
-from perfmapd.query.symbolize.function_names import has_function
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.waits.parts import WaitPart, state_of, wait_parts
 from perfmapd.query.waits.wakers import Wakers

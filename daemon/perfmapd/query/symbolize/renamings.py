@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perfmapd.model.mapping import SMALLEST_PAGE_BITS
-from perfmapd.native.call_tree import KERNEL_SITE, USER_SITE, Site
+from perfmapd.native.query.call_tree import KERNEL_SITE, USER_SITE, Site
 from perfmapd.query.processes import Processes
 from perfmapd.query.symbolize.naming import Namer
 

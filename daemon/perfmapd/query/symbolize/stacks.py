@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from perfmapd.model.frames import CUT_MARKER, KINDS_OF_CODE, FrameKind
 from perfmapd.model.mapping import FOREVER, Mapping
-from perfmapd.native.call_tree import (
+from perfmapd.native.elf import Place
+from perfmapd.native.query.call_tree import (
     FUNCTION_SITE,
     KERNEL_SITE,
     MARKER_SITE,
@@ -21,16 +22,15 @@ from perfmapd.native.call_tree import (
     CallTreeBuilder,
     Site,
 )
-from perfmapd.native.elf import Place
 from perfmapd.native.samples import UNSAMPLED_IP, SampleBlock
 from perfmapd.numbered import Numbered
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
+from perfmapd.query.functions.names import is_called, no_such_function
 from perfmapd.query.processes import Process
 from perfmapd.query.selection import Part, Thread
 from perfmapd.query.symbolize.advice import Adviser
 from perfmapd.query.symbolize.frame_filter import note_on_frameless, shows_truncation
-from perfmapd.query.symbolize.function_names import is_called, no_such_function
 from perfmapd.query.symbolize.names import NO_STACK, NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.renamings import Renamings
@@ -56,6 +56,7 @@ class Detail(NamedTuple):
     kinds: frozenset[FrameKind] = KINDS_OF_CODE  # of the frames that are kept
     under: str | None = None  # a function that each stack must have
     inline: bool = False  # whether an inlined function is a frame
+    origins: bool = False
     unsplit: frozenset[str] = frozenset()  # the paths whose stripped functions are not told apart
 
 
@@ -66,6 +67,16 @@ class Module(NamedTuple):
     end: int
     offset: int
     build_id: str | None
+
+
+class Origin(NamedTuple):
+    """Where the instruction of a frame is to be found."""
+
+    position: int  # in the copy, or else in memory
+    copy: str | None = None  # in the binary store
+    # Of JIT code: its run, its pid, and the start, size and time of its symbol.
+    generated: tuple[int, ...] | None = None
+    is_call: bool = False  # then the position is within the instruction, and not at its start
 
 
 class Frame(NamedTuple):
@@ -81,6 +92,13 @@ class Frame(NamedTuple):
     # For a stripped function: what it goes by, and its binary's name in the binary store.
     label: str | None = None
     copy: str | None = None
+    is_inlined: bool = False
+    origin: Origin | None = None
+
+    @property
+    def name(self) -> str | None:
+        """What its function goes by."""
+        return self.symbol or self.label
 
 
 # The root of every stack that ended early, so that its outermost frame does not pass for an entry.
@@ -111,12 +129,13 @@ class Stacks:
         self._stripped = StrippedCode(context)
         # Of the latest round: by pid, start, size, time of the JIT symbol and name, when it held.
         self.functions: dict[tuple[int, int, int, int, str], tuple[int, int]] = {}
-        self.blocks_read = 0
+        self.blocks_read = self._run = 0
 
     def rounds(self, part: Part, with_data: bool) -> Iterator[None]:
         """Yields after each round, when the builder holds some more of the part's samples."""
         namer = Namer(self._context, part.segment, self._detail.lines or self._detail.inline)
         renamings = Renamings(namer, part.processes, part.segment.summary.tracked_ns)
+        self._run = part.segment.summary.run
         blocks = map(self._counted, part.blocks())
         while self.builder.fill(blocks, part.since_ns, part.until_ns, with_data):
             self._label_threads(part)
@@ -128,7 +147,8 @@ class Stacks:
     def notes(self) -> Iterator[str]:
         """Yields what there is to say of the frames that the samples so far lack."""
         if self._detail.under and not self._has_met_sought:
-            yield no_such_function(self._detail.under)
+            names = {frame.name or "" for frame in self.frames}
+            yield no_such_function(self._detail.under, names)
         yield from self._adviser.advice()
         yield from self._stripped.advice()
         yield from self._runtime_notes.notes()
@@ -218,6 +238,8 @@ class Stacks:
             frame = frame._replace(address=address)
             if mapping:
                 frame = self._placed(frame, name, mapping, build_id)
+        if detail.origins and has_address and self._access.shows_address(address, kind):
+            frame = frame._replace(origin=self._origin(site, name))
         # Where a frame pointer is missing, what follows is rubbish, and mostly in no code.
         if name is NOT_CODE and is_caller:
             return [self._frames[frame] | UNLESS_OUTERMOST]
@@ -225,6 +247,13 @@ class Stacks:
         if detail.inline and frame.places and not detail.addresses:
             return [self._frames[own] for own in _with_inlined(frame, detail.lines)]
         return [self._frames[frame]]
+
+    def _origin(self, site: Site, name: Name) -> Origin:
+        address, pid, _, is_caller = site
+        if name.origin:
+            return Origin(name.origin[1], name.origin[0], is_call=bool(is_caller))
+        generated = (self._run, pid, *name.function) if name.function else None
+        return Origin(address, None, generated, bool(is_caller))
 
     def _placed(
         self, frame: Frame, name: Name, mapping: Mapping, build_id: Callable[[str], str | None]
@@ -264,6 +293,7 @@ def _with_inlined(frame: Frame, lines: bool) -> Iterator[Frame]:
     for depth, (function, file, line) in enumerate(reversed(frame.places)):
         yield frame._replace(
             symbol=function or "[inlined]" if depth else frame.symbol,
+            is_inlined=depth > 0,
             is_backdated=frame.is_backdated and depth == len(frame.places) - 1,
             places=((None, file, line),) if lines else (),
         )

@@ -161,7 +161,7 @@ class Dumps:
             dump.header = header
             dump.reader = jitdump.Reader(jitdump.parse_header(header), dump.file.read)
         reader = dump.reader
-        reader.keeps_code = any(map(self._checks.wants_code, dump.writers))
+        reader.keeps_code = any(p.code_room or self._checks.wants_code(p) for p in dump.writers)
         offset, damaged = reader.offset, reader.damaged
         functions = reader.read_on(dump.size, dump.is_whole)
         self._programs.counts.skipped += reader.damaged - damaged
@@ -175,6 +175,7 @@ class Dumps:
             others = by_pid.get(reader.header.pid, []) if is_first else []
             jit_symbols, codes = self._jit_symbols(dump, reader, program, own, others)
             self._programs.add_functions(program, jit_symbols)
+            self._programs.add_code(program, codes)
             if reader.header.is_v8s and program is dump.program and jit_symbols:
                 self._programs.set_flushed(program, jit_symbols[-1].since_ns)
             self._checks.on_records(program, jit_symbols, codes)

@@ -20,11 +20,12 @@ from perfmapd.model.mapping import FOREVER, SHARED
 from perfmapd.recorder.jit.shared_memory import SharedObjects, SharedViews
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
+from perfmapd.store.jit_symbol_db import ROW_BYTES, JitSymbolWriter, cost_of
 from perfmapd.store.retention.limits import Retention
 
 _MAX_BIRTHS = 4096
 _MAX_WARNINGS = 5
+_MAX_CODE_BYTES = 16 << 20
 _MAX_WAITING_BYTES = 4 << 20  # while nothing can be stored
 
 log = structlog.get_logger()
@@ -52,6 +53,7 @@ class Program:
     clock_offset_ns: int = 0
     has_exited: bool = False
     is_full: bool = False
+    code_room: int = _MAX_CODE_BYTES  # how many more bytes of its code may be kept
     writes_snapshots: bool = False  # as its `Runtime` says
 
     @property
@@ -246,6 +248,14 @@ class Programs:
             self.counts.functions += named
         else:
             self.counts.skipped += named
+
+    def add_code(self, program: Program, codes: dict[JitSymbol, bytes]) -> None:
+        """Keeps the bytes of functions that have just been added, for `annotate`."""
+        if codes and program.code_room and not program.is_full:
+            size = sum(map(len, codes.values())) + ROW_BYTES * len(codes)
+            program.code_room = max(program.code_room - size, 0)
+            if self._retention.take_room_for_code(size):
+                self._writer.add_code(program.symbol_table.id, codes)
 
     def set_unread(self, program: Program, since_ns: int) -> None:
         """Marks a time from which names are withheld, since unread records may replace them."""

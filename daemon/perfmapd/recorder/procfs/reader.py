@@ -60,6 +60,8 @@ class ProcfsReader:
                 pid, read_since_ns, stat.parent_pid, stat.started_ns, stat.comm, who
             )
             self.send(record, is_urgent=False)
+            if self._tracker.is_new_command(pid, words := proc.command_line(pid), read_since_ns):
+                self.send(journal.command_record(pid, words, read_since_ns), is_urgent=False)
 
     def confirm_owners(self, uid: int | None = None) -> None:
         """Reads credentials again. A user sees a process only up to the latest reading."""

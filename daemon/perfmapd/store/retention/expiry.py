@@ -11,7 +11,7 @@ from perfmapd.model.facts import Cause
 from perfmapd.model.jit_symbols import CHECKS, IMAGES, JITDUMP
 from perfmapd.model.ranges import Ranges
 from perfmapd.store import database
-from perfmapd.store.jit_symbol_db import ROW_BYTES, SCALES, SHARES_TABLE
+from perfmapd.store.jit_symbol_db import CODE_TABLE, ROW_BYTES, SCALES, SHARES_TABLE
 from perfmapd.store.segment import Segment
 from perfmapd.times import SECOND
 
@@ -19,6 +19,7 @@ _WORTH_SIFTING = 64 << 10  # of one symbol table
 _STRETCH_BITS = 20  # names are sifted a stretch of addresses at a time, which bounds the memory
 _PAGES_A_COMMIT = 64
 _OLD = "FROM announcements WHERE listing = ? AND seen_ns < ?"
+_ONE = "FROM announcements WHERE (listing, scale, start, serial) = (?,?,?,?)"
 _KEEP_WANTED = """
 WITH RECURSIVE wanted(id) AS (
     SELECT id FROM listings WHERE until_ns >= ?
@@ -81,13 +82,14 @@ class Expiry:
         with closing(database.edit(path)) as db:
             with db:
                 db.execute(f"PRAGMA user_version = {oldest.number}")
-                db.execute(SHARES_TABLE)  # which format 1 lacks
+                for table in (SHARES_TABLE, CODE_TABLE):  # which format 1 lacks
+                    db.execute(table)
                 db.execute(_KEEP_WANTED, (horizon_ns,))
                 db.execute("DELETE FROM shares WHERE listing NOT IN (SELECT id FROM listings)")
             ended = "SELECT listing FROM charges WHERE listing NOT IN (SELECT id FROM listings)"
             for (symbol_table,) in db.execute(ended).fetchall():
                 with db:
-                    for table in ("announcements", "files", "charges"):
+                    for table in ("announcements", "code", "files", "charges"):
                         db.execute(f"DELETE FROM {table} WHERE listing = ?", (symbol_table,))
             self._sift_all(db, oldest, horizon_ns)
             ((free_pages,),) = db.execute("PRAGMA freelist_count")
@@ -138,10 +140,13 @@ def _dead(
 
 def _remove(db: sqlite3.Connection, symbol_table: int, rows: list[_Row]) -> None:
     with db:
+        keys = [(symbol_table, *row[:3]) for row in rows]
         db.executemany(
-            "DELETE FROM announcements WHERE (listing, scale, start, serial) = (?,?,?,?)",
-            ((symbol_table, *row[:3]) for row in rows),
+            "DELETE FROM code WHERE (listing, start, seen_ns) = "
+            f"(SELECT listing, start, seen_ns {_ONE})",
+            keys,
         )
+        db.executemany(f"DELETE {_ONE}", keys)
         db.execute(
             "UPDATE charges SET bytes = max(bytes - ?1, 0) WHERE listing = ?2 "
             "AND owner = (SELECT max(owner) FROM charges WHERE listing = ?2)",

@@ -32,6 +32,7 @@ from perfmapd.workers import heartbeat
 _USUAL_SHARE = 7 / 8
 _BINARIES_SHARE, _WITH_DEBUG_SHARE = 1 / 2, 1 / 4  # for those in use
 _JIT_SYMBOLS_SHARE, _MAX_JIT_SYMBOLS_SHARE = 1 / 4, 3 / 8
+_JIT_CODE_SHARE = 1 / 16  # JIT symbols keep their bytes only up to here, so that names come first
 _MIN_AUTO, _MAX_AUTO = 1 << 30, 10 << 30
 _FORECAST_SEGMENTS = 8
 
@@ -74,7 +75,7 @@ class Retention:
         # By segment, of those that have ended: what can go before its samples, by whose it is.
         self._held: dict[int, Counter[int]] = {}
         self._recent: dict[int, tuple[float, int, Counter[int]]] = {}  # seconds, size and that
-        self._jit_symbols_size = 0
+        self._jit_symbols_size = self._new_code_size = 0
         self._jit_binaries: set[str] = set()  # the binaries that JIT symbols name
         self._knows_earlier_needs = False
         self._is_swept = True  # of what only dropped segments needed
@@ -99,6 +100,13 @@ class Retention:
     @property
     def has_room_for_names(self) -> bool:
         return self._jit_symbols_size <= self.max_size * _MAX_JIT_SYMBOLS_SHARE
+
+    def take_room_for_code(self, size: int) -> bool:
+        """Tells whether so many bytes of JIT code may be kept, and counts them if so."""
+        used = self._jit_symbols_size + self._new_code_size
+        if fits := used + size <= self.max_size * _JIT_CODE_SHARE:
+            self._new_code_size += size
+        return fits
 
     def has_room_for(self, segment_size: int) -> bool:
         """Tells whether the present segment would fit, if all the others were to go."""
@@ -125,7 +133,7 @@ class Retention:
         final = {number: self._sizes.get(number) for number in numbers[:-3]}
         self._sizes = {n: final.get(n) or layout.size_of(self._folder(n)) for n in numbers}
         self._jit_symbols_size = layout.size_of(self._directory / layout.JIT_SYMBOLS)
-        self.size = self._sum()
+        self._new_code_size, self.size = 0, self._sum()
 
     def _folder(self, number: int) -> Path:
         return layout.segment_folder(self._directory, number)

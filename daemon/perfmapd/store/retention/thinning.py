@@ -75,6 +75,7 @@ _KEPT_ROWS = {
             AND (pid = tid OR (pid, tid) IN sampled))
         OR EXISTS (SELECT 1 FROM old.tenancies t WHERE t.process = thread_names.process
             AND space NOT IN thinned))""",
+    "commands": "process NOT IN dropped",
     "identities": "process NOT IN dropped",
     "ownerships": "process NOT IN dropped",
     "tenancies": "process NOT IN dropped",

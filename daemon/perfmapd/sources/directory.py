@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from perfmapd.errors import PerfmapdError
+from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.model.mapping import FOREVER
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
@@ -20,10 +20,18 @@ from perfmapd.symbols.elf import ElfNamer
 class DirectorySource:
     """Runs queries in this process, on a state directory."""
 
-    def __init__(self, directory: Path, binary_store: BinaryStore | None = None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        binary_store: BinaryStore | None = None,
+        checks_calls: bool = False,
+        shared_elf: ElfNamer | None = None,
+    ) -> None:
+        """With `checks_calls`, it refuses the parameters that a recorder's socket would."""
+        self._checks_calls, self._owns_elf = checks_calls, shared_elf is None
         self._context = Context(
             Recording(directory),
-            ElfNamer(),
+            shared_elf or ElfNamer(),
             binary_store=binary_store,
             viewer=Viewer(None, os.geteuid() == 0),
         )
@@ -33,6 +41,8 @@ class DirectorySource:
             return status(self._context)
 
     def rows(self, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
+        if self._checks_calls:
+            _check(method, parameters)
         with reporting_damage():
             yield from answer(self._context, method, parameters)
 
@@ -59,5 +69,21 @@ class DirectorySource:
     def notes(self) -> list[str]:
         return self._context.take_notes()
 
+    def another(self) -> "DirectorySource":
+        return DirectorySource(self._context.recording.directory, None, True, self._context.elf)
+
     def close(self) -> None:
-        self._context.elf.close()
+        if self._owns_elf:
+            self._context.elf.close()
+        else:
+            self._context.recording.close()
+
+
+def _check(method: str, parameters: dict[str, Any]) -> None:
+    from perfmapd.service import varlink  # perfmapctl's own calls need no check
+
+    given = {name: value for name, value in parameters.items() if value is not None}
+    try:
+        varlink.interface().check({"method": f"io.perfmapd.{method}", "parameters": given})
+    except varlink.VarlinkError as error:
+        raise UsageError(f"{method} cannot take that: {error.reply['parameters']}.") from None

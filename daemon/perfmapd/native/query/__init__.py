@@ -1,0 +1,1 @@
+"""Wraps native/query/, which adds samples up."""

@@ -1,0 +1,1 @@
+"""Disassembles machine code, in a worker."""
