@@ -17,7 +17,6 @@ from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, WAIT_EVENTS, WALL
 from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
 
 _EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
-_Row = TypeVar("_Row", bound=ReportRow | ObjectRow)
 SEE_ALL = "`-n 0` shows all"
 
 
@@ -188,11 +187,17 @@ def _by_event(
         yield heading([], lost, missing)
 
 
-def top_rows(rows: list[_Row], top: int | None) -> list[_Row]:
+def first_rows(rows: Iterable[_EventRow], top: int | None) -> Iterator[_EventRow]:
+    """Keeps so many rows of each event, or all for None or 0."""
+    for _, own in groupby(rows, lambda row: row["event"]):
+        yield from _top_rows(list(own), top or None)
+
+
+def _top_rows(rows: list[_EventRow], top: int | None) -> list[_EventRow]:
     """Keeps the first of one event's rows or, of a tree, the heaviest in their order."""
     if not (rows and "depth" in rows[0]):
         return rows[:top]
-    totals = [row["total_share"] for row in cast(list[ReportRow], rows)]
+    totals = [cast(ReportRow, row)["total_share"] for row in rows]
     heaviest = sorted(range(len(rows)), key=lambda index: -totals[index])[:top]
     return [rows[index] for index in sorted(heaviest)]
 
@@ -200,7 +205,7 @@ def top_rows(rows: list[_Row], top: int | None) -> list[_Row]:
 def _top_table(
     shown: list[Column[_EventRow]], rows: list[_EventRow], top: int | None, cure: str | None
 ) -> Iterator[str]:
-    yield from table(shown, kept := top_rows(rows, top))
+    yield from table(shown, kept := _top_rows(rows, top))
     if left := len(rows) - len(kept):
         yield f"… and {left:,} more row{'s' * (left > 1)}" + f". {cure}" * bool(cure)
 

@@ -61,7 +61,7 @@ class Source:
             self._found.close()
 
 
-def _directory_source(directory: Path) -> Backend:
+def directory_source(directory: Path) -> Backend:
     from perfmapd.sources.directory import DirectorySource  # a live query need not load the store
 
     return DirectorySource(directory)
@@ -72,17 +72,17 @@ def _choose(socket: Path | None, directory: Path | None) -> tuple[Backend, str |
     if socket:
         return SocketSource(socket), None
     if directory:
-        return _directory_source(directory), None
+        return directory_source(directory), None
     if locations.is_served(locations.SOCKET):
         return SocketSource(locations.SOCKET), f"asking the service at {locations.SOCKET}"
     if run := locations.latest_run():
         if locations.is_served(socket := run / locations.SOCKET_NAME):
             return SocketSource(socket), f"asking the latest run, at {socket}"
-        return _directory_source(run), f"reading the latest run, in {run}"
+        return directory_source(run), f"reading the latest run, in {run}"
     if os.path.exists(locations.SOCKET) and not os.access(locations.SOCKET, os.W_OK):
         return SocketSource(locations.SOCKET), None  # to fail with the reason
     if os.path.isdir(locations.STATE_DIR):
-        return _directory_source(locations.STATE_DIR), f"reading {locations.STATE_DIR}"
+        return directory_source(locations.STATE_DIR), f"reading {locations.STATE_DIR}"
     raise PerfmapdError(
         f"no service answers at {locations.SOCKET}, and you have made no recording.\n"
         "Make one with `perfmapd -- COMMAND`, or name one with --socket or --state-dir."

@@ -20,10 +20,10 @@ from perfmapd.errors import UsageError
 from perfmapd.export import Request
 from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
-from perfmapd.export.profile import Array, Profile, distinct, is_sample, packed_bytes
+from perfmapd.export.profile import Array, Profile, distinct, is_sample, packed_bytes, wall_times
 from perfmapd.model.procmaps import format_perms
 from perfmapd.query.cgroups import container_of, unit_of
-from perfmapd.query.rows import RECTANGLES, ClockSyncRow, RectanglesRow, SegmentFields
+from perfmapd.query.rows import RECTANGLES, RectanglesRow, SegmentFields
 
 _HOUR_NS = 3600 * 10**9
 _ROWS_A_GROUP = 1 << 16
@@ -185,7 +185,7 @@ def _write_samples(request: Request) -> int:
         slices, batches = zip(*group, strict=True)
         rows, clock_syncs = np.concatenate(batches), slices[-1]["eras"]
         del batches
-        walls = _wall_times(rows["time_ns"], clock_syncs)
+        walls = wall_times(rows["time_ns"], clock_syncs)
         hours = walls // _HOUR_NS
         tables.follow()
         for hour in distinct(hours):
@@ -195,17 +195,10 @@ def _write_samples(request: Request) -> int:
     return count
 
 
-def _wall_times(times_ns: Array, clock_syncs: list[ClockSyncRow]) -> Array:
-    starts = [clock_sync["since_ns"] for clock_sync in clock_syncs[1:]]
-    offsets = np.array([clock_sync["wall_offset_ns"] for clock_sync in clock_syncs])
-    walls: Array = times_ns + offsets[np.searchsorted(starts, times_ns, "right")]
-    return walls
-
-
 def _lifetimes(row: RectanglesRow) -> Iterator[tuple[int, pa.Table]]:
     """Yields the row's lifetimes by the hour in which they begin."""
     records, backings = np.frombuffer(packed_bytes(row["records"]), _RECTANGLES), row["backings"]
-    since, until = (_wall_times(records[field], row["eras"]) for field in ("since_ns", "until_ns"))
+    since, until = (wall_times(records[field], row["eras"]) for field in ("since_ns", "until_ns"))
     inodes = [inode and inode - (inode >> 63 << 64) for inode in (b["inode"] for b in backings)]
     columns = {
         **{field: pa.array(records[field]) for field in _RECTANGLES.fields or ()},

@@ -4,7 +4,7 @@ import gzip
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import chain, islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -176,11 +176,16 @@ def _header(
 
 
 def write(request: Request) -> int:
+    with opened(request, False) as file:
+        return write_to(file, request)
+
+
+def write_to(file: BinaryIO, request: Request) -> int:
     """Writes the profile in pieces.
 
     Messages that follow one another read as one, so it is never all in memory.
     """
-    with opened(request, False) as file, gzip.GzipFile("", "wb", 2, file, 0) as packed:
+    with gzip.GzipFile("", "wb", 2, file, 0) as packed:
         event, totals = (profile := Profile(request)).totals(addresses=True, lines=request.lines)
         strings: Numbered[str] = Numbered()
         strings[""]

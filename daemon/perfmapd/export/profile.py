@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from perfmapd.errors import PerfmapdError
 from perfmapd.export import Request
 from perfmapd.model.frames import KINDS_WITH_SOURCE, FrameKind
 from perfmapd.native.samples import UNSAMPLED_IP
 from perfmapd.numbered import Numbered
-from perfmapd.query.rows import PROFILE, CodeRow, JitFunctionRow, SliceRow, ThreadRow
+from perfmapd.query.rows import PROFILE, ClockSyncRow, CodeRow, JitFunctionRow, SliceRow, ThreadRow
+from perfmapd.times import SECOND
 
 Array = NDArray[Any]
 
@@ -39,6 +41,13 @@ def is_sample(records: Array) -> Array:
     """Says which of some SAMPLES were sampled. The rest are unsampled time, with only a period."""
     found: Array = records["ip"] != np.uint64(UNSAMPLED_IP)
     return found
+
+
+def wall_times(times_ns: Array, clock_syncs: list[ClockSyncRow]) -> Array:
+    starts = [clock_sync["since_ns"] for clock_sync in clock_syncs[1:]]
+    offsets = np.array([clock_sync["wall_offset_ns"] for clock_sync in clock_syncs])
+    walls: Array = times_ns + offsets[np.searchsorted(starts, times_ns, "right")]
+    return walls
 
 
 def mean_period(totals: Array) -> int:
@@ -109,7 +118,8 @@ class Profile:
     def __init__(self, request: Request) -> None:
         self.threads: list[ThreadRow] = []
         self.frames: list[CodeRow] = []
-        self.functions: list[tuple[JitFunctionRow, int]] = []  # each with its boot's shift
+        self.functions: list[tuple[JitFunctionRow, SliceRow]] = []  # each with its own slice
+        self.timed_events: set[str] = set()  # those whose periods can be had as time
         self.parents = self.labels = self._depths = np.zeros(1, np.uint32)
         self.wall_offset_ns: int = request.status["wall_offset_ns"]  # of the first boot
         self.first_wall_ns = self.last_wall_ns = 0  # of the time that it covers
@@ -134,10 +144,11 @@ class Profile:
             if not self._shifts:
                 self.wall_offset_ns, self.first_wall_ns = offset_ns, slice["since_ns"] + offset_ns
             self.last_wall_ns = slice["until_ns"] + slice["eras"][-1]["wall_offset_ns"]
-            shift_ns = self._shifts.setdefault(slice["boot_id"], offset_ns - self.wall_offset_ns)
+            self._shifts.setdefault(slice["boot_id"], offset_ns - self.wall_offset_ns)
             self.threads += slice["threads"]
             self.frames += slice["frames"]
-            self.functions += ((function, shift_ns) for function in slice["functions"])
+            self.functions += ((function, slice) for function in slice["functions"])
+            self.timed_events.update(slice["seconds_per_period"])
             if slice["nodes"]:
                 self._add_nodes(np.frombuffer(packed_bytes(slice["nodes"]), "<u4"))
             if packed := slice["samples"] if samples else slice["totals"]:
@@ -172,6 +183,24 @@ class Profile:
             shifted = batch.copy()
             shifted["time_ns"] += self.shift_of(slice["boot_id"])
             packed += shifted.tobytes()
+        return self._in_order(packed)
+
+    def dated_samples(self, most: int | None = None, **detail: bool) -> tuple[str, Array]:
+        """Does as `samples`, but by the wall clock, and with periods in nanoseconds if possible."""
+        packed = bytearray()
+        for slice, batch in self.batches(True, **detail):
+            dated, scales = batch.copy(), slice["seconds_per_period"]
+            dated["time_ns"] = wall_times(batch["time_ns"], slice["eras"])
+            threads, of_sample = np.unique(batch["thread"], return_inverse=True)
+            events = (self.threads[thread]["event"] for thread in threads.tolist())
+            factors = np.array([scales[e] * SECOND if e in scales else 1.0 for e in events])
+            dated["period"] = np.round(batch["period"] * factors[of_sample])
+            packed += dated.tobytes()
+            if most and len(packed) > most * SAMPLES.itemsize:
+                raise PerfmapdError(f"that has over {most:,} samples.\nChoose a shorter window.")
+        return self._in_order(packed)
+
+    def _in_order(self, packed: bytearray) -> tuple[str, Array]:
         event, found = self._of_one_event(np.frombuffer(packed, SAMPLES), None)
         if (found["time_ns"][1:] < found["time_ns"][:-1]).any():
             found = found[np.argsort(found["time_ns"], kind="stable")]

@@ -1,95 +1,123 @@
-"""The page's picture of an address space over time. Both axes run from 0 to 1.
+"""The page's picture of an address space over time.
 
 A space is nearly all gaps, so height goes by what is mapped and sampled. Order is kept.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from perfmapd.escapes import printable
 from perfmapd.export import Request
-from perfmapd.export.profile import Array, Profile, distinct, summed
+from perfmapd.export.profile import Array, Profile, distinct, summed, wall_times
 from perfmapd.model.frames import is_kernel_address
-from perfmapd.model.units import BYTE_EVENTS, OFF_CPU
+from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, RUNNING
 from perfmapd.numbered import Numbered
-from perfmapd.query.rows import LIFETIMES, FrameRow, JitFunctionRow, LifetimeRow
+from perfmapd.query.rows import LIFETIMES, CodeRow, LifetimeRow
 from perfmapd.stack_text import stack_lines
 
-_MAX_PROCESSES, _MAX_BOXES, _MAX_POINTS = 12, 20_000, 30_000
-_MAX_FRAMES = 14
+_MOST_BOXES, _MOST_POINTS = 20_000, 20_000
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
+_MS = 1_000_000
+
+UNPLACED_EVENTS = (*BYTE_EVENTS, OFF_CPU)  # whose samples are all in the same few calls
 
 
-class SpaceCaption(TypedDict):
-    """What the page's script needs of one process, apart from the coordinates."""
+class Rectangle(TypedDict):
+    """A mapping, or a JIT function. Times are by the wall clock, in milliseconds but for two."""
 
-    pid: int
-    name: str
-    samples: int
-    boxCount: int
-    # Start, end, name, kind, permissions, and the numbers of the stacks that began and ended it.
-    boxes: list[tuple[str, str, str, str, str, int, int]]
-    stacks: list[str]
-
-
-class _Box(NamedTuple):
-    start: int
-    end: int
+    start: str
+    end: str
     name: str
     kind: str  # file, anonymous or function
     perms: str
+    since: float
+    until: float
+    sinceNs: str  # too long for a number in JavaScript
+    untilNs: str
+    begun: bool
+    ended: bool
+    exact: bool
+    floor: float  # from 0 to 1
+    ceiling: float
+    begunBy: int  # the number of a stack
+    endedBy: int
+    hits: list[int]  # pairs of a time and a count of samples
+
+
+class Picture(TypedDict):
+    """One process's space. The counts are those before the lists were thinned."""
+
+    pid: int
+    hasSamples: bool
+    boxCount: int
+    pointCount: int
+    boxes: list[Rectangle]
+    points: list[tuple[float, float, int]]  # a time, a height and the number of a frame
+    frames: list[CodeRow]
+    stacks: list[tuple[str, ...]]  # as lines. The first is none
+
+
+class _Box(NamedTuple):
+    """The part of a rectangle that lies in one segment, or several parts joined."""
+
+    start: int
+    end: int
+    name: str
+    kind: str
+    perms: str
+    boot_id: str
     since_ns: int
     until_ns: int
-    begun_by: str = ""  # a stack, with a frame on each line
-    ended_by: str = ""
+    since_wall_ns: int
+    until_wall_ns: int
+    begun: bool = False
+    ended: bool = False
+    exact: bool = True
+    begun_by: tuple[str, ...] = ()
+    ended_by: tuple[str, ...] = ()
+
+    def is_continued_by(self, later: "_Box") -> bool:
+        return self[:6] == later[:6] and later.since_ns <= self.until_ns and not self.ended
 
 
 def _joined(boxes: Iterable[_Box]) -> list[_Box]:
-    """Joins the parts of each box, which has one for each segment that it lasts through."""
     found: list[_Box] = []
     for box in sorted(boxes):
-        if found and found[-1][:5] == box[:5] and box.since_ns <= found[-1].until_ns:
-            if box.until_ns > found[-1].until_ns:
-                found[-1] = found[-1]._replace(until_ns=box.until_ns, ended_by=box.ended_by)
-        else:
+        if not (found and found[-1].is_continued_by(box)):
             found.append(box)
+        elif box.until_ns > (first := found[-1]).until_ns:
+            found[-1] = box._replace(
+                since_ns=first.since_ns,
+                since_wall_ns=first.since_wall_ns,
+                begun=first.begun,
+                exact=first.exact and box.exact,
+                begun_by=first.begun_by,
+            )
     return found
 
 
-def _box(
-    row: LifetimeRow | JitFunctionRow, name: str, kind: str, perms: str, shift_ns: int
-) -> _Box:
-    start, end = int(row["start"], 16), int(row["end"], 16)
-    times = row["since_ns"] + shift_ns, row["until_ns"] + shift_ns
-    return _Box(start, end, printable(name), kind, perms, *times)
+def _mapping_box(row: LifetimeRow) -> _Box:
+    return _Box(
+        *(int(row["start"], 16), int(row["end"], 16)),
+        row["path"] or "[anonymous]",
+        "file" if row["path"].startswith("/") else "anonymous",
+        *(row["perms"], row["boot_id"]),
+        *(row["since_ns"], row["until_ns"], row["since_wall_ns"], row["until_wall_ns"]),
+        *(row["begun"], row["ended"], row["exact"]),
+        begun_by=tuple(stack_lines(row["begun_by"] or [])),
+        ended_by=tuple(stack_lines(row["ended_by"] or [])),
+    )
 
 
-def _lines(stack: list[FrameRow] | None) -> str:
-    return "\n".join(stack_lines(stack or [], _MAX_FRAMES))
-
-
-def _boxes(
-    request: Request, profile: Profile, pids: list[int], is_data: bool
-) -> dict[int, list[_Box]]:
-    if not pids:
-        return {}
-    boxes = defaultdict(list)
-    for row in request.ask(LIFETIMES, {"pids": pids, "code": not is_data, "stacks": True}):
-        kind = "file" if row["path"].startswith("/") else "anonymous"
-        name, shift_ns = row["path"] or "[anonymous]", profile.shift_of(row["boot_id"])
-        box = _box(row, name, kind, row["perms"], shift_ns)
-        box = box._replace(begun_by=_lines(row["begun_by"]), ended_by=_lines(row["ended_by"]))
-        if not is_kernel_address(box.end):
-            boxes[row["pid"]].append(box)
-    if not is_data:
-        for function, shift_ns in profile.functions:
-            if function["pid"] in pids:
-                box = _box(function, function["symbol"], "function", "", shift_ns)
-                boxes[function["pid"]].append(box)
-    return {pid: _joined(boxes[pid]) for pid in pids}
+def _function_boxes(profile: Profile) -> Iterator[tuple[int, _Box]]:
+    for row, slice in profile.functions:
+        start, end = int(row["start"], 16), int(row["end"], 16)
+        times = row["since_ns"], row["until_ns"]
+        since_wall_ns, until_wall_ns = wall_times(np.array(times), slice["eras"]).tolist()
+        names = row["symbol"], "function", "", slice["boot_id"]
+        yield row["pid"], _Box(start, end, *names, *times, since_wall_ns, until_wall_ns)
 
 
 def _some(count: int, max_count: int) -> Array:
@@ -122,59 +150,112 @@ class _Heights:
         return heights
 
 
-def spaces(
-    request: Request, profile: Profile, event: str, samples: Array, of_frame: Array
-) -> tuple[list[SpaceCaption], dict[str, Array]]:
-    """Draws the busiest processes. A point is a sample's code address, or else its data address."""
-    if not len(samples) or event in (
-        *BYTE_EVENTS,
-        OFF_CPU,
-    ):  # whose samples are all in the same few calls
-        return [], {}
-    first_ns, last_ns = samples["time_ns"][[0, -1]].tolist()
-    span = last_ns - first_ns + 1
-    is_data = event in request.status["data_events"]
-    addresses = samples["address" if is_data else "ip"].astype(np.int64)
-    of_sample = np.array([thread["pid"] for thread in profile.threads])[samples["thread"]]
-    of_sample[addresses <= 0] = 0  # in the kernel, or unsampled time
-    is_shown = (of_sample > 0) & (of_sample < 2**31)
-    pids, periods = summed(of_sample[is_shown], samples["period"][is_shown])
-    busiest = pids[np.argsort(-periods.astype(float), kind="stable")[:_MAX_PROCESSES]].tolist()
-    described: list[SpaceCaption] = []
-    arrays: dict[str, Array] = {}
-    for pid, every in _boxes(request, profile, busiest, is_data).items():
-        every = [box for box in every if box.until_ns > first_ns and box.since_ns <= last_ns]
-        boxes = [every[at] for at in _some(len(every), _MAX_BOXES)]
-        own = np.flatnonzero(of_sample == pid)
-        shown = own[_some(len(own), _MAX_POINTS)]
+class _Hits:
+    """Finds the samples in a box, by searching the fewer: those of its times, or its addresses."""
+
+    def __init__(self, times: Array, addresses: Array, grain_ns: int | None) -> None:
+        self._times, self._addresses, self._grain_ns = times, addresses, grain_ns
+        self._order = np.argsort(addresses, kind="stable")
+        self._rising = addresses[self._order]
+
+    def of(self, box: _Box) -> list[int]:
+        first, last = np.searchsorted(self._times, (box.since_wall_ns, box.until_wall_ns))
+        low, high = np.searchsorted(self._rising, (box.start, box.end))
+        if last - first < high - low:
+            addresses = self._addresses[first:last]
+            times = self._times[first:last][(addresses >= box.start) & (addresses < box.end)]
+        else:
+            places = self._order[low:high]
+            times = self._times[places[(places >= first) & (places < last)]]
+        if not len(times):
+            return []
+        if not self._grain_ns:
+            return [int(times.min()) // _MS, len(times)]
+        ticks, counts = np.unique(times // self._grain_ns, return_counts=True)
+        found: list[int] = np.stack([ticks * self._grain_ns // _MS, counts], 1).ravel().tolist()
+        return found
+
+
+class Spaces:
+    """Draws processes of a profile. A point is a sample's code address, or its data address."""
+
+    def __init__(self, request: Request, profile: Profile, event: str, samples: Array) -> None:
+        """`samples` are the profile's dated ones."""
+        self._request, self._profile, self._event = request, profile, event
+        self._is_data = event in request.status["data_events"]
+        addresses = samples["address" if self._is_data else "ip"].astype(np.int64)
+        runs = np.array([thread["state"] in (None, RUNNING) for thread in profile.threads], bool)
+        # The kernel's addresses are negative, and so is that of unsampled time.
+        is_placed = (addresses > 0) & runs[samples["thread"]] & (event not in UNPLACED_EVENTS)
+        self._samples, self._addresses = samples[is_placed], addresses[is_placed]
+        pids = np.array([thread["pid"] for thread in profile.threads], np.int64)
+        self._pids = pids[self._samples["thread"]]
+        self._owners, self._weights = summed(pids[samples["thread"]], samples["period"])
+
+    def busiest(self, count: int) -> list[int]:
+        ranked = self._owners[np.argsort(-self._weights.astype(float), kind="stable")].tolist()
+        return [pid for pid in ranked if 0 < pid < 2**31][:count]
+
+    def pictures(self, pids: list[int], has_data: bool, grain_ns: int | None) -> Iterator[Picture]:
+        """With no `grain_ns`, the samples of a box are counted as if all were taken at once."""
+        boxes = defaultdict(list)
+        is_of_code = not (has_data or self._is_data or self._event in BYTE_EVENTS)
+        wanted = {"pids": pids, "event": None, "code": is_of_code, "stacks": True}
+        for row in self._request.ask(LIFETIMES, wanted) if pids else ():
+            if not is_kernel_address(int(row["end"], 16)):
+                boxes[row["pid"]].append(_mapping_box(row))
+        for pid, box in () if self._is_data else _function_boxes(self._profile):
+            boxes[pid].append(box)
+        return (self._picture(pid, _joined(boxes[pid]), grain_ns) for pid in pids)
+
+    def _picture(self, pid: int, every: list[_Box], grain_ns: int | None) -> Picture:
+        boxes = [every[at] for at in _some(len(every), _MOST_BOXES)]
+        samples, addresses = (some[self._pids == pid] for some in (self._samples, self._addresses))
+        shown = _some(len(samples), _MOST_POINTS)
         starts, ends = (np.array([box[side] for box in boxes], np.int64) for side in (0, 1))
         heights = _Heights(starts, ends, addresses[shown])
-        times = np.array([(box.since_ns, box.until_ns) for box in boxes], np.int64).reshape(-1, 2).T
-        corners = [*(times - first_ns) / span, heights.of(starts), heights.of(ends)]
-        points = [(samples["time_ns"][shown] - first_ns) / span, heights.of(addresses[shown])]
-        arrays[f"boxes{pid}"] = np.stack(corners, 1).ravel().astype("<f4")
-        arrays[f"points{pid}"] = np.stack(points, 1).ravel().astype("<f4")
-        arrays[f"leaves{pid}"] = of_frame[profile.labels[samples["node"][shown]]].astype("<u4")
-        stacks: Numbered[str] = Numbered()
-        described.append(
-            {
-                "pid": pid,
-                "name": printable(profile.threads[samples["thread"][own[-1]]]["process"] or "?"),
-                "samples": len(own),
-                "boxCount": len(every),
-                "boxes": [
-                    (
-                        hex(b.start),
-                        hex(b.end),
-                        b.name,
-                        b.kind,
-                        b.perms,
-                        stacks[b.begun_by],
-                        stacks[b.ended_by],
-                    )
-                    for b in boxes
-                ],
-                "stacks": stacks.items_in_order,
-            }
-        )
-    return described, arrays
+        levels = zip(heights.of(starts).tolist(), heights.of(ends).tolist(), strict=True)
+        hits = _Hits(np.ascontiguousarray(samples["time_ns"]), addresses, grain_ns)
+        stacks: Numbered[tuple[str, ...]] = Numbered()
+        stacks[()]
+        leaves = self._profile.labels[samples["node"][shown]]
+        labels, frames = np.unique(leaves, return_inverse=True)
+        times = samples["time_ns"][shown] // (_MS // 10) / 10
+        columns = times, heights.of(addresses[shown]).round(6), frames
+        return {
+            "pid": pid,
+            "hasSamples": self._event not in UNPLACED_EVENTS,
+            "boxCount": len(every),
+            "pointCount": len(samples),
+            "boxes": [
+                _rectangle(box, level, hits.of(box), stacks)
+                for box, level in zip(boxes, levels, strict=True)
+            ],
+            "points": list(zip(*(column.tolist() for column in columns), strict=True)),
+            "frames": [self._profile.frames[label] for label in labels.tolist()],
+            "stacks": stacks.items_in_order,
+        }
+
+
+def _rectangle(
+    box: _Box, levels: tuple[float, float], hits: list[int], stacks: Numbered[tuple[str, ...]]
+) -> Rectangle:
+    return {
+        "start": hex(box.start),
+        "end": hex(box.end),
+        "name": box.name,
+        "kind": box.kind,
+        "perms": box.perms,
+        "since": box.since_wall_ns / _MS,
+        "until": box.until_wall_ns / _MS,
+        "sinceNs": str(box.since_wall_ns),
+        "untilNs": str(box.until_wall_ns),
+        "begun": box.begun,
+        "ended": box.ended,
+        "exact": box.exact,
+        "floor": levels[0],
+        "ceiling": levels[1],
+        "begunBy": stacks[box.begun_by],
+        "endedBy": stacks[box.ended_by],
+        "hits": hits,
+    }

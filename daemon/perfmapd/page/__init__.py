@@ -24,7 +24,10 @@ def page(data: str = "") -> str:
     No name is ever part of the markup.
     """
     scripts = ((_FOLDER / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
-    script, style = "\n".join(['"use strict";', *scripts]), (_FOLDER / "page.css").read_text("utf-8")
+    script, style = (
+        "\n".join(['"use strict";', *scripts]),
+        (_FOLDER / "page.css").read_text("utf-8"),
+    )
     hashes = {
         f"{name}_hash": b64encode(sha256(text.encode()).digest()).decode()
         for name, text in (("script", script), ("style", style))

@@ -26,6 +26,22 @@ def seconds_per_period(context: Context, summary: Summary, event: str) -> float 
     return cycle_ns / SECOND if cycle_ns else None
 
 
+def scales_of(context: Context, summary: Summary) -> dict[str, float]:
+    """Gives `seconds_per_period` of each of a segment's events that has it, for a picture.
+
+    A picture has one unit. So a run that was too short to time its cycles takes another's rate.
+    """
+    scales = {}
+    for event, unit in summary.setup.event_units.items():
+        if seconds := seconds_per_period(context, summary, event):
+            scales[event] = seconds
+        elif unit is EventUnit.CYCLES:
+            rates = (segment.summary.cycle_ns for segment in context.segments)
+            if cycle_ns := next(filter(None, rates), None):
+                scales[event] = cycle_ns / SECOND
+    return scales
+
+
 class CpuTime:
     """Adds up one event's periods, and the CPU time that they stand for."""
 

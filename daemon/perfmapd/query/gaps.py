@@ -16,7 +16,7 @@ _MIN_SLEEP_NS = SECOND // 100
 _MAX_NOTES = 3
 _MISSING, _LATER_FORMAT = "missing", "later_format"
 _RESTORE = "Copy the whole state directory again, or restore it"
-_CAUSES = {
+CAUSES = {
     "stopped": "perfmapd was not running",
     "crashed": "perfmapd had been killed",
     "rebooted": "the machine restarted",
@@ -147,7 +147,7 @@ def notes_on_gaps(
     # Missing segments come last, so that the routine gaps cannot crowd them out.
     for cause, from_ns, to_ns in sorted(met, key=lambda gap: gap.cause == _MISSING)[-_MAX_NOTES:]:
         since, until = format_stamp(from_ns), format_stamp(to_ns)
-        yield f"there is a gap from {since} to {until}: {_CAUSES[cause]}"
+        yield f"there is a gap from {since} to {until}: {CAUSES[cause]}"
     if len(met) > _MAX_NOTES:
         yield f"there are {len(met)} gaps in all. `perfmapctl status` lists them"
 

@@ -85,4 +85,6 @@ def _as_json(value: Any) -> object:
         return _formatted(value._asdict())
     if isinstance(value, list):
         return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return value.name.lower() if isinstance(value, Enum) else value

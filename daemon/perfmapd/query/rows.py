@@ -548,6 +548,7 @@ class LifetimeRow(SegmentFields, MappingFields):
     until_ns: int
     since_wall_ns: int
     until_wall_ns: int
+    begun: bool
     ended: bool
     exact: bool
     begun_by: list[FrameRow] | None
@@ -617,6 +618,7 @@ class SliceRow(SegmentFields):
     since_ns: int
     until_ns: int
     eras: list[ClockSyncRow]
+    seconds_per_period: dict[str, float]  # by event, of those whose periods are time
     done: float
     threads: list[ThreadRow]
     frames: list[CodeRow]

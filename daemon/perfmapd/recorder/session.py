@@ -316,7 +316,7 @@ def _describe(config: Config, sources: Sources, reason: str) -> Setup:
 def _log_continuing(directory: Path, samples: int) -> None:
     log.info(
         f"continuing the recording in {directory}, which has {samples} samples already. Answers "
-        "include them, unless you give --since. For a recording of its own, name another --state-dir"
+        "include them, unless you give --since. For a new recording, name another --state-dir"
     )
 
 

@@ -49,10 +49,10 @@ def _lines(rows: list[AnnotationRow], source: Source) -> Iterator[str]:
         for near in range(max(line - _LINES_AROUND, 1), min(line + _LINES_AROUND, len(texts)) + 1):
             by_line.setdefault(near, {**blank, "line": near})
     text_of = dict(enumerate(texts, 1))
-    columns = [
+    columns: list[Column[AnnotationRow]] = [
         *_SAMPLES,
         Column("LINE", lambda row: row["line"], True),
-        Column(printable(first["file"] or ""), lambda row: text_of.get(row["line"], "")),
+        Column(printable(first["file"] or ""), lambda row: text_of.get(row["line"] or 0, "")),
     ]
     return table(columns, (row for _, row in sorted(by_line.items())))
 
@@ -62,7 +62,7 @@ def _instruction(row: AnnotationRow) -> str:
     return f"{text}  ; in {row['inlined']}" if row["inlined"] else text
 
 
-_INSTRUCTIONS = [
+_INSTRUCTIONS: list[Column[AnnotationRow]] = [
     *_SAMPLES,
     Column("LINE", lambda row: row["line"], True),
     Column("ADDRESS", lambda row: row["address"]),

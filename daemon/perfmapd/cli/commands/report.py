@@ -4,11 +4,10 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import cast
 
 from perfmapd.cli.arguments import add_inline, add_stack_filters, count, filters, tree_view
-from perfmapd.cli.shares import BY_CODE, BY_OWNER, SEE_ALL, object_tables, tables, top_rows
+from perfmapd.cli.shares import BY_CODE, BY_OWNER, SEE_ALL, first_rows, object_tables, tables
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
 from perfmapd.query.rows import OBJECTS, REPORT, ObjectRow, ReportRow
@@ -56,11 +55,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ReportRow | ObjectRow]:
-    rows = _objects(arguments, source) if arguments.by == "object" else _code(arguments, source)
-    if not (hasattr(arguments, "json") and arguments.top):
-        return rows
-    events = groupby(rows, lambda row: row["event"])
-    return (row for _, own in events for row in top_rows(list(own), arguments.top))
+    top = arguments.top if hasattr(arguments, "json") else None  # a table says what it leaves out
+    if arguments.by == "object":
+        return first_rows(_objects(arguments, source), top)
+    return first_rows(_code(arguments, source), top)
 
 
 def _code(arguments: Namespace, source: Source) -> Iterable[ReportRow]:

@@ -22,7 +22,7 @@ class Cells:
         is_timed: Sequence[bool],
         eras: Sequence[tuple[int, int]],
     ) -> None:
-        """Adds a call tree's samples. The two lists are by thread. An era is a time and an offset."""
+        """Adds a call tree's samples. The lists are by thread. An era is a time and an offset."""
         stacked = ffi.from_buffer("struct pm_stacked[]", samples)
         series = ffi.from_buffer("uint32_t[]", array("I", series_of))
         checked(

@@ -127,10 +127,9 @@ class Space {
     const noStack = about.hasMapStacks ? "No stack was taken, or it is outside what this page holds." : "Stacks of mappings were not recorded.";
     const close = element("button", { className: "quiet", ariaLabel: "Close", onclick: () => place.set({ box: "" }) }, "×");
     const title = element("div", { className: "bar" }, element("h2", {}, box.name), copyButton("Copy name", box.name), copyButton("Copy address", box.start), close);
-    const mapped = earlier?.wallNs && !box.begun && `was mapped at ${spellExactly(earlier.wallNs)}`;
     fill(
       area,
-      element("div", {}, title, element("code", {}, range), paragraphs([...facts, mapped].filter(Boolean))),
+      element("div", {}, title, element("code", {}, range), paragraphs(facts)),
       box.kind !== "function" && stack("Mapped by", box.begunBy ? space.value.stacks[box.begunBy] : earlier?.stack, noStack),
       box.ended && stack("Ended by", space.value.stacks[box.endedBy], "Its process ended, or no stack was taken."),
     );

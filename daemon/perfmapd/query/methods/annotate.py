@@ -177,9 +177,8 @@ class _Annotation:
                 frame = self._frames[labels_of[origin][0]]
                 place = _place_in(function.name, frame.name, frame.places) or _NOWHERE
                 yield {**self._row("instruction", place, share), "address": hex(origin.position)}
-        self._context.notes.append(
-            f"{function.name} has addresses with no instruction: {_WHY_NO_CODE.get(function.kind, 'it is no code')}"
-        )
+        cause = _WHY_NO_CODE.get(function.kind, "it is no code")
+        self._context.notes.append(f"{function.name} has addresses with no instruction: {cause}")
 
     def _row(self, kind: str, place: Place, share: Share) -> AnnotationRow:
         function, whole = self._function, self._whole.total_period

@@ -13,9 +13,9 @@ from perfmapd.query.processes import Process
 from perfmapd.query.rows import LifetimeRow
 from perfmapd.query.selection import Part, Selection
 
-# A mapping; since and until when it lasted in the segment; its process's name; whether it ended
-# then; and whether the map was exact. There are millions, so they stay plain tuples.
-Stretch = tuple[Mapping, int, int, str | None, bool, bool]
+# A mapping; since and until when it lasted in the segment; its process's name; whether it began
+# and ended then; and whether the map was exact. There are millions, so they stay plain tuples.
+Stretch = tuple[Mapping, int, int, str | None, bool, bool, bool]
 
 
 def lifetimes(
@@ -26,7 +26,7 @@ def lifetimes(
         map_stacks = MapStacks(context, part.segment)
         for pid, stretches in stretches_in(context, part, bool(code)):
             makers = _makers(part, map_stacks, pid, stretches) if stacks else {}
-            for mapping, since_ns, until_ns, comm, has_ended, is_exact in stretches:
+            for mapping, since_ns, until_ns, comm, has_begun, has_ended, is_exact in stretches:
                 yield {
                     **origin,
                     "pid": pid,
@@ -36,6 +36,7 @@ def lifetimes(
                     "until_ns": until_ns,
                     "since_wall_ns": summary.wall_ns(since_ns),
                     "until_wall_ns": summary.wall_ns(until_ns),
+                    "begun": has_begun,
                     "ended": has_ended,
                     "exact": is_exact,
                     "begun_by": rows_of(makers.get(since_ns)),
@@ -80,8 +81,9 @@ def _between(
         since_ns = born_ns if (born_ns := mapping[5]) > low else low
         until_ns = died_ns if died_ns < high else high
         if since_ns < until_ns and since_ns <= last_ns and until_ns > first_ns:
+            has_begun = born_ns > low and is_exact(born_ns - 1)
             has_ended = until_ns in (died_ns, mm_binding.until_ns)
             exact = is_probed and is_exact(since_ns) and is_exact(until_ns - 1)
             then = comm if until_ns == high else process.comm(pid, until_ns - 1)
-            stretches.append((mapping, since_ns, until_ns, then, has_ended, exact))
+            stretches.append((mapping, since_ns, until_ns, then, has_begun, has_ended, exact))
     return stretches

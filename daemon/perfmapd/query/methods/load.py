@@ -11,7 +11,7 @@ from perfmapd.native.query.load import Cells
 from perfmapd.numbered import Numbered
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context
-from perfmapd.query.cpu_time import seconds_per_period
+from perfmapd.query.cpu_time import scales_of
 from perfmapd.query.load.marks import marks_in
 from perfmapd.query.load.rollups import roll_up
 from perfmapd.query.rows import LoadRow, MarkRow, SeriesRow
@@ -21,7 +21,7 @@ from perfmapd.store import layout
 from perfmapd.store.load_file import STEP_NS, Group, Rollup, read_load
 from perfmapd.store.totals import Totals
 
-_MAX_STEPS = 100_000  # in one segment
+_MAX_STEPS = 10_000  # of waits, in one segment. Each wait is shared out among those that it crosses
 _SECONDS_A_ROW = 0.5
 
 
@@ -58,20 +58,19 @@ class _Sums:
     def add(self, part: Part) -> None:
         summary, selection = part.segment.summary, self._selection
         span_ns = min(part.until_ns, summary.tracked_ns) - max(part.since_ns, summary.started_ns)
-        if span_ns > _MAX_STEPS * self._step_ns:
+        if selection.event in WAIT_EVENTS and span_ns > _MAX_STEPS * self._step_ns:
             raise UsageError("the step is too short for the window.\nGive a longer one.")
         is_sampled = selection.event not in BYTE_EVENTS
         if is_sampled and selection.pids and not any(map(part.processes.holders, selection.pids)):
             return
         stored = self._stored(part)
         rollup = stored or roll_up(self._context, part, self._step_ns)
-        events = {event for event, _, _ in rollup.groups}
-        scales = {event: seconds_per_period(self._context, summary, event) for event in events}
+        scales = scales_of(self._context, summary)
         series_of = [
-            self._number(group, scales[group[0]]) if not stored or self._takes(group) else SKIP
+            self._number(group, group[0] in scales) if not stored or self._takes(group) else SKIP
             for group in rollup.groups
         ]
-        factors = [scales[event] or 1.0 for event, _, _ in rollup.groups]
+        factors = [scales.get(event, 1.0) for event, _, _ in rollup.groups]
         self._cells.add_cells(rollup.cells, rollup.step_ns, series_of, factors)
 
     def _stored(self, part: Part) -> Rollup | None:
@@ -94,9 +93,9 @@ class _Sums:
             return False
         return not selection.is_by_cgroup or bool(cgroup and selection.takes_cgroup(cgroup))
 
-    def _number(self, group: Group, seconds: float | None) -> int:
+    def _number(self, group: Group, is_time: bool) -> int:
         event, program, cgroup = group
-        measure = "seconds" if seconds else "bytes" if event in BYTE_EVENTS else "count"
+        measure = "seconds" if is_time else "bytes" if event in BYTE_EVENTS else "count"
         return self._series[event, measure, program, unit_of(cgroup), container_of(cgroup)]
 
     def take(self, done: float, marks: list[MarkRow] | None = None) -> LoadRow:

@@ -7,6 +7,7 @@ from perfmapd.model.frames import FrameKind
 from perfmapd.native.query.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context
+from perfmapd.query.cpu_time import scales_of
 from perfmapd.query.rows import (
     ClockSyncRow,
     CodeRow,
@@ -47,7 +48,7 @@ def profile(
     sent_threads = sent_frames = sent_nodes = 0
     for part in sampled_parts(context, selection):
         for _ in stacks.rounds(part, wants_data(context, part)):
-            empty = _empty_slice(part, done=min(stacks.blocks_read / max(blocks, 1), 1.0))
+            empty = _empty_slice(context, part, done=min(stacks.blocks_read / max(blocks, 1), 1.0))
             for threads in _pieces(list(map(_thread, stacks.threads[sent_threads:]))):
                 yield {**empty, "threads": threads}
             for frames in _pieces(list(map(_frame, stacks.frames[sent_frames:]))):
@@ -84,13 +85,14 @@ def eras_of(part: Part) -> list[ClockSyncRow]:
     return [{"since_ns": sync.time_ns, "wall_offset_ns": sync.wall_offset_ns} for sync in syncs]
 
 
-def _empty_slice(part: Part, done: float) -> SliceRow:
+def _empty_slice(context: Context, part: Part, done: float) -> SliceRow:
     summary = part.segment.summary
     return {
         **segment_fields(part),
         "since_ns": max(part.since_ns, summary.started_ns),
         "until_ns": min(part.until_ns, summary.tracked_ns),
         "eras": eras_of(part),
+        "seconds_per_period": scales_of(context, summary),
         "done": done,
         "threads": [],
         "frames": [],

@@ -42,7 +42,7 @@ class _Packer:
         pack, comms, backings = _RECORD.pack, self._comms, self._backings
         self.records += [
             pack(since, until, start, end, offset, pid, comms[comm], backings[shown], perms, *flags)
-            for (start, end, offset, perms, shown, _, _), since, until, comm, *flags in stretches
+            for (start, end, offset, perms, shown, _, _), since, until, comm, _, *flags in stretches
         ]
 
     def row(self) -> RectanglesRow:
