@@ -32,6 +32,7 @@ from cases import (
     storm,
     tracker,
     unwinding,
+    viewer,
     waits,
 )
 from loads import scratch
@@ -80,6 +81,7 @@ OTHERS: dict[str, Case] = {
     "unwinding": unwinding.unwinding,
     "faults": faults.faults,
     "exports": exports.exports,
+    "week": viewer.week,
     "tracker": tracker.tracker,
     "soak": soak.soak,
     "crashes": crashes.crashes,

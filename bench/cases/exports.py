@@ -1,31 +1,15 @@
 """Each export of a million samples, the opening of its page, and an import of as many."""
 
-import shutil
-import time
 from functools import partial
 from pathlib import Path
 
+from browser import browser_tab, seconds_to_draw
 from cases.reports import MILLION, TOOLS, recorded
 from costs import cost, disk_mb
 from loads import scratch
 from perfmapd.export import FORMATS
 from recorders import PERFMAPCTL
 from table import Figures, compare
-
-
-def _opening_seconds(page: Path) -> float:
-    """From asking a running browser for the page until it has been drawn."""
-    from playwright.sync_api import sync_playwright  # no other case needs it
-
-    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
-    flags = ["--no-first-run", *(f"--disable-{feature}" for feature in quiet)]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        tab, began = browser.new_page(), time.monotonic()
-        tab.goto(page.absolute().as_uri())
-        tab.locator("body.ready").wait_for()
-        tab.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
-        return time.monotonic() - began
 
 
 def _one_run(*command: object) -> Figures:
@@ -35,7 +19,9 @@ def _one_run(*command: object) -> Figures:
         for written in Path().glob("out.*"):
             figures["written, MB"] = disk_mb(written)
             if written.suffix == ".html":
-                figures["opening the page, s"] = _opening_seconds(written)
+                with browser_tab() as tab:
+                    url = written.absolute().as_uri()
+                    figures["opening the page, s"] = seconds_to_draw(tab, url)
     return figures
 
 

@@ -197,7 +197,7 @@ def _top_rows(rows: list[_EventRow], top: int | None) -> list[_EventRow]:
     """Keeps the first of one event's rows or, of a tree, the heaviest in their order."""
     if not (rows and "depth" in rows[0]):
         return rows[:top]
-    totals = [cast(ReportRow, row)["total_share"] for row in rows]
+    totals = [cast(float, row.get("total_share")) for row in rows]
     heaviest = sorted(range(len(rows)), key=lambda index: -totals[index])[:top]
     return [rows[index] for index in sorted(heaviest)]
 

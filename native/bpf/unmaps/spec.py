@@ -107,8 +107,8 @@ def describe(form: str, btf: Any) -> dict[str, Any]:
     return {
         "defines": defines,
         "map_headers": [
-            "reports.h",
             "command.h",
+            "reports.h",
             "samples.h",
             "function_hooks.h",
             "overlays.h",
