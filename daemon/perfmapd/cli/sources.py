@@ -56,6 +56,11 @@ class Source:
         own, self._notes = self._notes, []
         return list(dict.fromkeys([*(self._found.notes() if self._found else []), *own]))
 
+    def notes_so_far(self) -> list[str]:
+        """Gives the notes, and leaves them to be taken."""
+        self._notes = self.notes()
+        return list(self._notes)
+
     def close(self) -> None:
         if self._found:
             self._found.close()

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     note: Callable[[str], None]
     lines: bool = False
     host: str | None = None
+    notes: Callable[[], list[str]] = list  # those that have come so far
 
     def is_in_nanoseconds(self, event: str) -> bool:
         """Says whether the event's periods are time."""

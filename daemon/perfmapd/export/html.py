@@ -89,6 +89,7 @@ def write(request: Request) -> int:
             "frames": profile.frames,
             "spaces": list(spaces.pictures(spaces.busiest(_MOST_SPACES), False, grain_ms * MS)),
             **_incidents(request),
+            "notes": request.notes(),
         }
         arrays = _cells(profile, samples, grain_ms, 1 / SECOND if is_time else 1.0)
         arrays["nodes"] = np.stack([profile.parents, profile.labels], 1)[1:].ravel().astype("<u4")

@@ -58,7 +58,7 @@ def _lines(rows: list[AnnotationRow], source: Source) -> Iterator[str]:
 
 
 def _instruction(row: AnnotationRow) -> str:
-    text = row["instruction"] or (f"({len(row['bytes']) // 2} bytes)" if row["bytes"] else "?")
+    text = row["instruction"] or (f"? ({len(row['bytes']) // 2} B)" if row["bytes"] else "?")
     return f"{text}  ; in {row['inlined']}" if row["inlined"] else text
 
 

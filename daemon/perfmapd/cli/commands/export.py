@@ -81,6 +81,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
         source.add_note,
         arguments.lines or arguments.inline,
         arguments.host,
+        source.notes_so_far,
     )
     # Each needs libraries that are slow to import.
     count = import_module(f"perfmapd.export.{arguments.format}").write(request)

@@ -83,7 +83,7 @@ class Embedded {
       totals.push({ thread, node: cellNodes[cell], count: cellCounts[cell], amount });
     });
     onSlice({ done: 1, threads, frames, nodes, totals });
-    return [];
+    return totals.length || !threads.length ? this.data.notes.map((note) => `Of the whole file: ${note}`) : [];
   }
 
   async space(query, pid) {

@@ -145,7 +145,7 @@ class Timeline {
       pen.strokeStyle = pen.fillStyle = cssValue(colour);
       pen.lineWidth = 2;
       pen.strokeRect(left, 1, length, height - 2);
-      if (label && length > 60 && !this.isOverview) pen.fillText(label, Math.max(left, 0) + 5, 11);
+      if (label && Math.min(length, left + length) > 60 && !this.isOverview) pen.fillText(label, Math.max(left, 0) + 5, 11);
     };
     if (this.isOverview) {
       pen.fillStyle = cssValue("veil");

@@ -121,6 +121,5 @@ class Bodies:
     def _decode(
         self, architecture: str, address: int, code: bytes, addresses: dict[Origin, int]
     ) -> list[Instruction]:
-        # A call's place is its last byte, so an instruction begins after it.
-        starts = {at + origin.is_call for origin, at in addresses.items()}
+        starts = {at for origin, at in addresses.items() if not origin.is_caller}
         return self._disassembler.instructions(architecture, address, code, starts)

@@ -45,7 +45,10 @@ def near_ones(sought: str, names: Collection[str]) -> list[str]:
 def no_such_function(name: str, names: Collection[str]) -> str:
     if near := near_ones(name, names):
         return f"no stack has {name}. Did you mean: {'; '.join(near)}"
-    return f"no stack has {name}, or a name like it. `perfmapctl report` lists those that there are"
+    return (
+        f"no stack has {name}, or a name like it. `perfmapctl report` lists the functions, and with "
+        "--inline those that were inlined too"
+    )
 
 
 def _some(names: Iterable[str]) -> str:

@@ -76,7 +76,7 @@ class Origin(NamedTuple):
     copy: str | None = None  # in the binary store
     # Of JIT code: its run, its pid, and the start, size and time of its symbol.
     generated: tuple[int, ...] | None = None
-    is_call: bool = False  # then the position is within the instruction, and not at its start
+    is_caller: bool = False  # then the position may be within the instruction, not at its start
 
 
 class Frame(NamedTuple):
@@ -251,7 +251,7 @@ class Stacks:
     def _origin(self, site: Site, name: Name) -> Origin:
         address, pid, _, is_caller = site
         if name.origin:
-            return Origin(name.origin[1], name.origin[0], is_call=bool(is_caller))
+            return Origin(name.origin[1], name.origin[0], is_caller=bool(is_caller))
         generated = (self._run, pid, *name.function) if name.function else None
         return Origin(address, None, generated, bool(is_caller))
 
