@@ -25,6 +25,7 @@ from harness import (
     Runtime,
     avoidable_losses,
     output,
+    own_cgroup,
     require,
     require_program,
     require_root,
@@ -43,7 +44,8 @@ QUICK_BUILD = {"CFLAGS": "-O0 -g0"}  # for tests that are about installing
 _UNTIMED_LIVE = (
     "arm64 bad_input command debug_files exports formats history import installed maps "
     "names page parquet probe_forms python_builds python_stacks python_views "
-    "java_memory java_stacks java_views real_programs report terminal wait_views weights"
+    "java_memory java_stacks java_views real_programs report terminal wait_views weights "
+    "annotate load runs space_page viewer_server"
 )
 _UNTIMED_FILES = {f"test_{name}" for name in _UNTIMED_LIVE.split()}
 
@@ -262,19 +264,9 @@ def runtime(spawn, tmp_path):
 
 @pytest.fixture
 def cgroup():
-    require_root()
-    mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
-    roots = [Path(fields[1]) for fields in mounts if fields[2] == "cgroup2"]
-    require(roots and os.access(roots[0], os.W_OK), "needs cgroup v2")
-    (path := roots[0] / f"perfmapd-test-{os.getpid()}").mkdir()
-    (path / "inner").mkdir()
-    yield path
-    for name, _, _ in os.walk(path, topdown=False):
-        for pid in Path(name, "cgroup.procs").read_text().split():
-            with suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGKILL)
-        wait_until(lambda name=name: "populated 0" in Path(name, "cgroup.events").read_text())
-        os.rmdir(name)
+    with own_cgroup(f"perfmapd-test-{os.getpid()}") as path:
+        (path / "inner").mkdir()
+        yield path
 
 
 @pytest.fixture(params=["attached", "launched"])

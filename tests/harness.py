@@ -11,7 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -143,6 +143,25 @@ def now():
 def disk_usage(folder):
     """Files come and go as it counts."""
     return int(run("du", "--summarize", "--block-size=1", folder).stdout.split()[0])
+
+
+@contextmanager
+def own_cgroup(name):
+    """Makes a cgroup, and afterwards kills and removes all that is in it."""
+    require_root()
+    mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
+    roots = [Path(fields[1]) for fields in mounts if fields[2] == "cgroup2"]
+    require(roots and os.access(roots[0], os.W_OK), "needs cgroup v2")
+    (path := roots[0] / name).mkdir()
+    try:
+        yield path
+    finally:
+        for folder, _, _ in os.walk(path, topdown=False):
+            for pid in Path(folder, "cgroup.procs").read_text().split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            wait_until(lambda at=folder: "populated 0" in Path(at, "cgroup.events").read_text())
+            os.rmdir(folder)
 
 
 def inside(cgroup, *command):

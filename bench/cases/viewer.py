@@ -31,7 +31,9 @@ def record_segment(state: Path) -> None:
     programs = ROOT / "bench/programs"
     python = f"echo 2 | {sys.executable} {programs}/deep.py"
     compiler = f"cc -O2 -c {programs}/load.c -o /dev/null"
-    with running("sh", "-c", f"while :; do {built('tree')} 2 1 5; {python}; {compiler}; done") as sh:
+    with running(
+        "sh", "-c", f"while :; do {built('tree')} 2 1 5; {python}; {compiler}; done"
+    ) as sh:
         how = "--freq", RATE, "--duration", f"{SEGMENT_SECONDS}s", "--pid", sh.pid
         output(PERFMAPD, "--state-dir", state, "--socket", "socket", *how)
 
@@ -45,7 +47,9 @@ def stretch_to_a_week(state: Path) -> None:
             shutil.copytree(first, folder, copy_function=os.link)
         (folder / layout.SUMMARY).unlink()
         shift_ns = (number - SEGMENTS) * (summary.tracked_ns - summary.started_ns)
-        syncs = [s._replace(wall_offset_ns=s.wall_offset_ns + shift_ns) for s in summary.clock_syncs]
+        syncs = [
+            s._replace(wall_offset_ns=s.wall_offset_ns + shift_ns) for s in summary.clock_syncs
+        ]
         earlier_samples, totals = totals.samples, totals.plus(summary.totals)
         ending = Ending.CONTINUED if number < SEGMENTS else Ending.STOPPED
         copy = summary._replace(clock_syncs=syncs, totals=totals, ending=ending)

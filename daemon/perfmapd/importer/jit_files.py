@@ -12,14 +12,14 @@ from perfmapd.importer.injected import InjectedFunction
 from perfmapd.kernel.files.roots import ANYONE, Root
 from perfmapd.model.events import Event, Mmap
 from perfmapd.model.facts import MmBinding, ProcessFact
-from perfmapd.model.jit_symbols import (
+from perfmapd.model.mapping import FOREVER, undeleted
+from perfmapd.model.symbols.jit_symbols import (
     IMPORTED_DUMP,
     IMPORTED_MAP,
     JITDUMP,
     JitSymbol,
     JitSymbolTable,
 )
-from perfmapd.model.mapping import FOREVER, undeleted
 from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.store.jit_symbol_db import JitSymbolWriter, cost_of
 from perfmapd.symbols import jitdump, perf_map

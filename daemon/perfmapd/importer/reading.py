@@ -10,7 +10,7 @@ from perfmapd.importer.description import Description
 from perfmapd.importer.losses import Losses
 from perfmapd.importer.samples import SampleSorter
 from perfmapd.importer.sideband import Sideband
-from perfmapd.model.kernel_symbols import KSYMBOL_RECORD
+from perfmapd.model.symbols.kernel_symbols import KSYMBOL_RECORD
 
 _LOST, _THROTTLE, _SAMPLE, _LOST_SAMPLES, _FIRST_OF_PERFS, _FINISHED_ROUND = 2, 5, 9, 13, 64, 68
 _SIDEBAND = (

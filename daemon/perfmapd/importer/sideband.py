@@ -8,7 +8,6 @@ from typing import Any
 from perfmapd.importer.description import padded, text_of
 from perfmapd.importer.injected import InjectedFunction, is_injected, lost_memory
 from perfmapd.model import events
-from perfmapd.model.kernel_symbols import KSYMBOL_RECORD, SymbolEvent, symbol_event
 from perfmapd.model.mapping import (
     EXECUTE,
     NO_DEVICE,
@@ -22,6 +21,7 @@ from perfmapd.model.mapping import (
     backing_of,
     device_of,
 )
+from perfmapd.model.symbols.kernel_symbols import KSYMBOL_RECORD, SymbolEvent, symbol_event
 from perfmapd.numbered import Numbered
 
 MMAP, COMM, EXIT, FORK, MMAP2 = 1, 3, 4, 7, 10

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from perfmapd.model.changes import BIRTHS, REMOVALS, Change, Kind
-from perfmapd.model.jit_symbols import IMAGES, JITDUMP, WAKE_NS, JitSymbol
 from perfmapd.model.mapping import EXECUTE, FOREVER
 from perfmapd.model.memory import Extent
+from perfmapd.model.symbols.jit_symbols import IMAGES, JITDUMP, WAKE_NS, JitSymbol
 
 _PROMPT_NS = WAKE_NS + 150_000
 _LATE_NS = 5_000_000

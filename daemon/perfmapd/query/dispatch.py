@@ -10,12 +10,15 @@ from typing import Any
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.query.context import Context
-from perfmapd.query.emptiness import why_empty
 from perfmapd.query.gaps import notes_on_end
 from perfmapd.query.selection import Selection
 
 # Each is a function in a module of its own name. Importing all would cost more than most answers.
 _OF_A_PROCESS = ("Maps", "Resolve", "History", "Leaks")  # the rest take a selection of samples
+_OF_MEMORY = (
+    *_OF_A_PROCESS,
+    *("Growth", "Crashes", "Shared", "Pages", "Objects", "Lifetimes", "Rectangles"),
+)
 _NAMING = (
     *("Resolve", "Samples", "Report", "Profile", "Annotate"),
     *("Objects", "Leaks", "Crashes", "Waits"),
@@ -29,8 +32,9 @@ def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[
         context.notes += notes_on_end(context.recording, context.latest)
     if method in _NAMING:
         context.elf.prepare()
+    package = "perfmapd.query.methods" + ".memory" * (method in _OF_MEMORY)
     function: Callable[..., Iterator[Any]] = getattr(
-        import_module(f"perfmapd.query.methods.{method.lower()}"), method.lower()
+        import_module(f"{package}.{method.lower()}"), method.lower()
     )
     if method in _OF_A_PROCESS:
         return function(context, **parameters)
@@ -45,6 +49,8 @@ def _explained(
     context: Context, selection: Selection, rows: Iterator[Any], is_of_samples: bool
 ) -> Iterator[Any]:
     if not (first := list(islice(rows, 1))):
+        from perfmapd.query.emptiness import why_empty  # loaded on demand, like every method
+
         context.notes += why_empty(context, selection, is_of_samples)
     yield from chain(first, rows)
 

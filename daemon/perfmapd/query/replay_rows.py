@@ -11,8 +11,8 @@ from perfmapd.errors import PerfmapdError
 from perfmapd.model.events import PfnsRead
 from perfmapd.model.mapping import Mapping
 from perfmapd.query.context import Context
-from perfmapd.query.methods.maps import mapping_fields
-from perfmapd.query.methods.maps import maps as map_of
+from perfmapd.query.methods.memory.maps import mapping_fields
+from perfmapd.query.methods.memory.maps import maps as map_of
 from perfmapd.query.replay import journal_events, replayed
 from perfmapd.query.rows import JournalRow, ReplayedRow
 from perfmapd.store.recording import Recording

@@ -19,7 +19,7 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.open_file import OpenFile
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
-from perfmapd.query.methods.watch import watch
+from perfmapd.query.methods.memory.watch import watch
 from perfmapd.service.query_messages import FAULT, KEEP, LAST, MORE, Job
 from perfmapd.service.varlink import Parameters, VarlinkError, encode, replies, typed_errors
 from perfmapd.store.recording import Recording

@@ -47,7 +47,7 @@ class DirectorySource:
             yield from answer(self._context, method, parameters)
 
     def watch(self, pids: list[int]) -> Iterator[ChangeRow]:
-        from perfmapd.query.methods.watch import watch  # loaded on demand, like every method
+        from perfmapd.query.methods.memory.watch import watch  # loaded on demand, like every method
 
         recording = self._context.recording
         if not recording.is_being_written():

@@ -10,9 +10,9 @@ from typing import NamedTuple, cast
 
 from perfmapd.model.events import Identity
 from perfmapd.model.facts import Bundle, Facts, SpaceNews
-from perfmapd.model.kernel_symbols import KernelSymbol
 from perfmapd.model.mapping import EXECUTE, FOREVER, SMALLEST_PAGE_BITS, Backing
 from perfmapd.model.packed.columns import pack_columns
+from perfmapd.model.symbols.kernel_symbols import KernelSymbol
 from perfmapd.native.blocks import compress
 from perfmapd.store import database
 from perfmapd.store.maps import packing

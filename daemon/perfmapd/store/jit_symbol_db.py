@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from perfmapd.model.jit_symbols import IMAGES, JitSymbol, JitSymbolTable, Share
+from perfmapd.model.symbols.jit_symbols import IMAGES, JitSymbol, JitSymbolTable, Share
 from perfmapd.store import database
 
 SHARES_TABLE = """

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from perfmapd.model.jit_symbols import LIMIT
+from perfmapd.model.symbols.jit_symbols import LIMIT
 
 HEADER_SIZE = 40
 LOAD, MOVE, DEBUG, CLOSE, UNWIND = range(5)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perfmapd.model.kernel_symbols import BPF, PROBES, KernelSymbol
+from perfmapd.model.symbols.kernel_symbols import BPF, PROBES, KernelSymbol
 from perfmapd.symbols.joint_names import joint_name
 
 KERNEL = "kernel.kallsyms"

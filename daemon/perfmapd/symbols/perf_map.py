@@ -2,7 +2,7 @@
 
 import re
 
-from perfmapd.model.jit_symbols import LIMIT
+from perfmapd.model.symbols.jit_symbols import LIMIT
 
 LONGEST_LINE = 1 << 16
 _NUMBER = rb"(?:0[xX])?([0-9a-fA-F]{1,32})"

@@ -28,6 +28,7 @@ from harness import (
     run,
 )
 from touching import Toucher
+from viewing import get, serving
 
 ANN, BOB, STAFF = 61001, 61002, 61100
 SELECTIONS = (("ps",), ("samples",), ("shared",), ("pages",), ("report", "--by", "object"))
@@ -59,6 +60,12 @@ class Machine:
         python = self._perfmapctl[0].with_name("python")
         return json.loads(output(*as_user(uid, python, "-c", code), cwd="/"))
 
+    def view(self, uid, *names):
+        """Gives the text of some answers of a viewer that this user runs."""
+        with serving("--no-open", prefix=as_user(uid, *self._perfmapctl), cwd="/") as url:
+            question = json.dumps({"step_ns": 10**10})
+            return "".join(get(url, f"/api/{name}", q=question)[1].decode() for name in names)
+
     def assert_hidden(self, uid, pid, *when):
         for question in (("maps", pid, *when), ("resolve", pid, "0x1000", *when)):
             assert_refused(run(*self.command(uid, *question), cwd="/"), 1, "not yours")
@@ -87,6 +94,21 @@ def pids_in(rows):
     text = json.dumps(rows)
     lists = re.findall(r'"(?:pid|tid|pids|touched_by)": (\[[^\]]*\]|\d+)', text)
     return {int(pid) for found in lists for pid in re.findall(r"\d+", found)}
+
+
+def test_the_viewer_and_annotate_show_only_ones_own_programs(machine, build, open_folder):
+    machine, pids = machine(), {}
+    for uid, name in ((ANN, "anns"), (BOB, "bobs")):
+        puppet = machine.start(uid, shutil.copy(build("puppet.c"), open_folder / name), name * 2)
+        puppet.do("burn", 100)
+        pids[uid] = puppet.pid
+    seen = machine.view(ANN, "load", "stacks") + json.dumps(machine.ask(ANN, "ps"))
+    assert ("annsanns" in seen, "bobs" in seen, "kallsyms" in seen) == (True, False, False)
+    assert "bobsbobs" in machine.view(0, "stacks")
+    assert machine.ask(BOB, "annotate", "main")
+    assert machine.ask(ANN, "annotate", "main", "--pid", pids[BOB]) == []
+    for question in (("ps", "--comm", "bobz"), ("report", "--pid", pids[BOB])):
+        assert "bobs" not in run(*machine.command(ANN, *question), cwd="/").stderr
 
 
 def test_no_method_shows_another_users_process_or_a_kernel_or_physical_address(machine, build):

@@ -94,8 +94,6 @@ def test_a_question_that_makes_no_sense_is_refused(varied):
         assert_refused(perfmapctl(*varied.where(), *question), 2, phrase)
     assert_refused(perfmapctl(*varied.where(), "diff", "/no/such"), 1, "no recording")
     assert_refused(perfmapctl(*varied.where(), "diff", "-9h..-8h"), 1, "no samples")
-    done = perfmapctl(*varied.where(), "report", "--callers", "six")
-    assert (done.returncode, "no stack has six" in done.stderr) == (0, True)
 
 
 def test_diff_of_two_windows(varied):

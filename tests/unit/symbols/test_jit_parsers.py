@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jitdumps import header, load, record
 from perfmapd.kernel.files.roots import Root
-from perfmapd.model.jit_symbols import LIMIT
+from perfmapd.model.symbols.jit_symbols import LIMIT
 from perfmapd.native.perf_map_watcher import SizeObservation
 from perfmapd.recorder.jit.map_file import MapFile
 from perfmapd.symbols import anon_elf, debug_files, jitdump

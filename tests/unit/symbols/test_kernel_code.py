@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perfmapd.kernel import system
-from perfmapd.model.kernel_symbols import BPF, KernelSymbol, SymbolEvent
+from perfmapd.model.symbols.kernel_symbols import BPF, KernelSymbol, SymbolEvent
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.recorder.binaries.kernel_code import KernelCode
 from perfmapd.recorder.binaries.kernel_symbols import KernelSymbols

@@ -3,11 +3,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perfmapd.model import symbol_timeline
 from perfmapd.model.allocations import allocations_of, bind, index_at
 from perfmapd.model.changes import Change, Kind
-from perfmapd.model.jit_symbols import JITDUMP, PERF_MAP, REWRITTEN_MAP, JitSymbol
-from perfmapd.model.symbol_timeline import SymbolTimeline
+from perfmapd.model.symbols import symbol_timeline
+from perfmapd.model.symbols.jit_symbols import JITDUMP, PERF_MAP, REWRITTEN_MAP, JitSymbol
+from perfmapd.model.symbols.symbol_timeline import SymbolTimeline
 
 MS = 1_000_000
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jitdumps import header, load, record
-from perfmapd.model.jit_symbols import JitSymbolTable
+from perfmapd.model.symbols.jit_symbols import JitSymbolTable
 from perfmapd.recorder.jit import unwind_records
 from perfmapd.recorder.jit.programs import Program
 from perfmapd.recorder.jit.unwind_records import Load, UnwindRecords

@@ -12,7 +12,7 @@ from perfmapd.kernel.system import PAGE_SIZE
 from perfmapd.model import events as e
 from perfmapd.model.mapping import ANONYMOUS, Backing
 from perfmapd.query.memory.data_sources import format_data_source
-from perfmapd.query.methods.pages import node_of
+from perfmapd.query.methods.memory.pages import node_of
 from perfmapd.recorder.procfs.reader import ProcfsReader
 from stored import PAGE, Stored, fork, launch, mmap, munmap, pages
 

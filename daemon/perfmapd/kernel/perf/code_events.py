@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from perfmapd.kernel import system
 from perfmapd.kernel.cpus import CpuWatch
-from perfmapd.model.kernel_symbols import KSYMBOL_RECORD, SymbolEvent, symbol_event
+from perfmapd.model.symbols.kernel_symbols import KSYMBOL_RECORD, SymbolEvent, symbol_event
 from perfmapd.native.kernel_code import QuietRings
 from perfmapd.native.syscalls import Attributes, Role, open_event, redirect_event
 

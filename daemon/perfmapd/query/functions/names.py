@@ -46,8 +46,8 @@ def no_such_function(name: str, names: Collection[str]) -> str:
     if near := near_ones(name, names):
         return f"no stack has {name}. Did you mean: {'; '.join(near)}"
     return (
-        f"no stack has {name}, or a name like it. `perfmapctl report` lists the functions, and with "
-        "--inline those that were inlined too"
+        f"no stack has {name}, or a name like it. `perfmapctl report` lists the functions, and "
+        "with --inline those that were inlined too"
     )
 
 

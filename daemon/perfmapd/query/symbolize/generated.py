@@ -5,12 +5,12 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from perfmapd.model import symbol_timeline
 from perfmapd.model.allocations import Allocation, bind, candidates, index_at
 from perfmapd.model.facts import MmBinding
-from perfmapd.model.jit_symbols import CHECKS, IMAGES, NEAR_NS, JitSymbol, JitSymbolTable
 from perfmapd.model.mapping import FOREVER, SHARED, WRITE, Lifetime
-from perfmapd.model.symbol_timeline import LookupResult, SymbolTimeline
+from perfmapd.model.symbols import symbol_timeline
+from perfmapd.model.symbols.jit_symbols import CHECKS, IMAGES, NEAR_NS, JitSymbol, JitSymbolTable
+from perfmapd.model.symbols.symbol_timeline import LookupResult, SymbolTimeline
 from perfmapd.query.memory.page_history import PageHistory
 from perfmapd.query.symbolize.shared_code import SharedCode
 from perfmapd.query.symbolize.staleness import Staleness, earliest_ns, is_line

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from perfmapd.model.file_id import FileId
 from perfmapd.model.frames import FrameKind, frames_of, function_and_line
-from perfmapd.model.jit_symbols import ANON_ELF, DUMPS
 from perfmapd.model.mapping import (
     ANONYMOUS,
     EXECUTE,
@@ -20,7 +19,8 @@ from perfmapd.model.mapping import (
     is_anonymous,
 )
 from perfmapd.model.procmaps import format_path
-from perfmapd.model.symbol_timeline import LookupResult
+from perfmapd.model.symbols.jit_symbols import ANON_ELF, DUMPS
+from perfmapd.model.symbols.symbol_timeline import LookupResult
 from perfmapd.native.samples import NO_STACK_IP, Sample
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context

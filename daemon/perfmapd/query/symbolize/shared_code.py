@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from perfmapd.model.allocations import Allocation
-from perfmapd.model.jit_symbols import IMAGES, JitSymbol, Share
 from perfmapd.model.mapping import FOREVER, SHARED, Lifetime
+from perfmapd.model.symbols.jit_symbols import IMAGES, JitSymbol, Share
 from perfmapd.query.memory.page_history import Spans
 from perfmapd.store.jit_symbol_db import JitSymbolReader
 from perfmapd.store.segment import Segment

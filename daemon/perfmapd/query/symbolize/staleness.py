@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 from perfmapd.model.allocations import Allocation
-from perfmapd.model.jit_symbols import (
+from perfmapd.model.mapping import FOREVER
+from perfmapd.model.symbols.jit_symbols import (
     COPYING_NS,
     DUMPS,
     MIN_TELLING_SIZE,
@@ -23,7 +24,6 @@ from perfmapd.model.jit_symbols import (
     JitSymbol,
     JitSymbolTable,
 )
-from perfmapd.model.mapping import FOREVER
 from perfmapd.query.symbolize.remappings import Remappings
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment

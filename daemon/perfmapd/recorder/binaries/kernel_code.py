@@ -8,8 +8,8 @@ import structlog
 
 from perfmapd.kernel import system
 from perfmapd.kernel.perf.code_events import CodeEvents, ModuleEvent
-from perfmapd.model.kernel_symbols import BPF, KernelSymbol
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.symbols.kernel_symbols import BPF, KernelSymbol
 from perfmapd.native.kernel_code import SymbolDescriber
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.recorder.binaries.kernel_symbols import KernelSymbols

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from perfmapd.model.kernel_symbols import KernelSymbol, SymbolEvent
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.symbols.kernel_symbols import KernelSymbol, SymbolEvent
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.store.index import symbol_key
 

@@ -11,15 +11,15 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from perfmapd.kernel.process_memory import ProcessMemory, cpu_time_ns
-from perfmapd.model.jit_symbols import (
+from perfmapd.model.mapping import FOREVER
+from perfmapd.model.ranges import Ranges
+from perfmapd.model.symbols.jit_symbols import (
     ALTERED,
     COPYING_NS,
     MIN_TELLING_SIZE,
     OVERWRITTEN,
     JitSymbol,
 )
-from perfmapd.model.mapping import FOREVER
-from perfmapd.model.ranges import Ranges
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.workers.pacing import Budget
 

@@ -10,9 +10,9 @@ from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import UntrustedFileError, check_owner
 from perfmapd.kernel.perf.cycle_counter import CycleCounter
 from perfmapd.model.events import Mmap
-from perfmapd.model.jit_symbols import JITDUMP, UNTIMED_JITDUMP, JitSymbol, make_jit_symbol
 from perfmapd.model.mapping import FOREVER, Backing
 from perfmapd.model.procmaps import format_path
+from perfmapd.model.symbols.jit_symbols import JITDUMP, UNTIMED_JITDUMP, JitSymbol, make_jit_symbol
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.programs import Program, Programs

@@ -13,8 +13,8 @@ from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import Root
 from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.model.events import Mmap
-from perfmapd.model.jit_symbols import ANON_ELF, COPIED_TEXT
 from perfmapd.model.mapping import EXECUTE, SHARED, WRITE, Backing, Mapping, is_anonymous
+from perfmapd.model.symbols.jit_symbols import ANON_ELF, COPIED_TEXT
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.debug_finder import Binary
 from perfmapd.recorder.binaries.debug_search import DebugSearch

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfmapd.model.jit_symbols import JitSymbol
+from perfmapd.model.symbols.jit_symbols import JitSymbol
 from perfmapd.symbols.anon_elf import Piece, Read
 from perfmapd.symbols.copied_text import PAGE, joined, pages_of
 

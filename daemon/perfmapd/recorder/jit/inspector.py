@@ -12,9 +12,9 @@ from itertools import islice
 from perfmapd.kernel import proc
 from perfmapd.kernel.process_memory import ProcessMemory
 from perfmapd.model.events import Mmap, Seen
-from perfmapd.model.jit_symbols import ANON_ELF, JitSymbol
 from perfmapd.model.mapping import SHARED, WRITE, Mapping
 from perfmapd.model.procmaps import parse_maps
+from perfmapd.model.symbols.jit_symbols import ANON_ELF, JitSymbol
 from perfmapd.recorder.jit.finder import Finder, FinderTools
 from perfmapd.recorder.jit.findings import MAX_FINDINGS, Findings, FoundImage
 from perfmapd.recorder.jit.programs import Program

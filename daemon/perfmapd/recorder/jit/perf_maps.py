@@ -12,8 +12,8 @@ import structlog
 
 from perfmapd.kernel import proc
 from perfmapd.kernel.files.roots import Root, UntrustedFileError, reopen
-from perfmapd.model.jit_symbols import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_jit_symbol
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.symbols.jit_symbols import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_jit_symbol
 from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS, PerfMapWatcher, SizeObservation
 from perfmapd.recorder.jit.code_checks import CodeChecks
 from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile

@@ -15,8 +15,8 @@ import structlog
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.events import Mmap
-from perfmapd.model.jit_symbols import JitSymbol, JitSymbolTable
 from perfmapd.model.mapping import FOREVER, SHARED
+from perfmapd.model.symbols.jit_symbols import JitSymbol, JitSymbolTable
 from perfmapd.recorder.jit.shared_memory import SharedObjects, SharedViews
 from perfmapd.store import database
 from perfmapd.store.binary_store import BinaryStore

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from perfmapd.model.events import Mmap
 from perfmapd.model.file_id import FileId
 from perfmapd.model.inodes import may_have_twins
-from perfmapd.model.jit_symbols import NEAR_NS, Share
 from perfmapd.model.mapping import SHARED, SYSV_PREFIX
 from perfmapd.model.ranges import Ranges
+from perfmapd.model.symbols.jit_symbols import NEAR_NS, Share
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 
 _MAX_VIEWS = 1 << 16  # of one program

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from perfmapd.kernel.process_memory import ProcessMemory, cpu_time_ns
-from perfmapd.model.jit_symbols import NEAR_NS, STILL, JitSymbol
+from perfmapd.model.symbols.jit_symbols import NEAR_NS, STILL, JitSymbol
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.times import SECOND
 from perfmapd.workers.pacing import Budget

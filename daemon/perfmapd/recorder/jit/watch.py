@@ -14,7 +14,7 @@ from typing import NamedTuple
 from perfmapd.kernel import system
 from perfmapd.kernel.files.remote_files import Files
 from perfmapd.model import events
-from perfmapd.model.jit_symbols import WAKE_NS, JitSymbol
+from perfmapd.model.symbols.jit_symbols import WAKE_NS, JitSymbol
 from perfmapd.native.drain import GENERATED, Drain
 from perfmapd.native.perf_map_watcher import PerfMapWatcher
 from perfmapd.recorder.binaries.debug_search import DebugSearch

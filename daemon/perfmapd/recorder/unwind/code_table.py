@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from perfmapd.model.facts import ProcfsRequests
 from perfmapd.model.file_id import FileId
-from perfmapd.model.jit_symbols import JitSymbol
 from perfmapd.model.mapping import EXECUTE, VDSO, Mapping, is_anonymous
+from perfmapd.model.symbols.jit_symbols import JitSymbol
 from perfmapd.native.unwinder import (
     FIRST_BINARY,
     MAX_CODE,

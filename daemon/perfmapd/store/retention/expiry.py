@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from perfmapd.model.facts import Cause
-from perfmapd.model.jit_symbols import CHECKS, IMAGES, JITDUMP
 from perfmapd.model.ranges import Ranges
+from perfmapd.model.symbols.jit_symbols import CHECKS, IMAGES, JITDUMP
 from perfmapd.store import database
 from perfmapd.store.jit_symbol_db import CODE_TABLE, ROW_BYTES, SCALES, SHARES_TABLE
 from perfmapd.store.segment import Segment

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from perfmapd.model.mapping import Backing
 from perfmapd.numbered import Numbered
 from perfmapd.query.context import Context
-from perfmapd.query.methods.lifetimes import Stretch, stretches_in
-from perfmapd.query.methods.maps import backing_fields
+from perfmapd.query.methods.memory.lifetimes import Stretch, stretches_in
+from perfmapd.query.methods.memory.maps import backing_fields
 from perfmapd.query.methods.profile import eras_of, segment_fields
 from perfmapd.query.rows import RectanglesRow
 from perfmapd.query.selection import Part, Selection

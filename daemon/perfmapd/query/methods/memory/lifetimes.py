@@ -7,7 +7,7 @@ from perfmapd.model.mapping import Mapping
 from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.makers.map_stacks import Maker, MapStacks, rows_of
-from perfmapd.query.methods.maps import mapping_fields
+from perfmapd.query.methods.memory.maps import mapping_fields
 from perfmapd.query.methods.profile import segment_fields
 from perfmapd.query.processes import Process
 from perfmapd.query.rows import LifetimeRow

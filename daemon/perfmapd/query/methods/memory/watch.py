@@ -9,7 +9,7 @@ from typing import NamedTuple
 from perfmapd.model.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
-from perfmapd.query.methods.history import concerns, row_of, visible_mm_bindings
+from perfmapd.query.methods.memory.history import concerns, row_of, visible_mm_bindings
 from perfmapd.query.rows import ChangeRow
 from perfmapd.store.maps.history import ChangeBatch
 from perfmapd.store.recording import Recording

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from perfmapd.model.jit_symbols import (
+from perfmapd.model.mapping import SHARED, WRITE, Lifetime
+from perfmapd.model.symbols.jit_symbols import (
     IMAGES,
     IMPORTED_DUMP,
     IMPORTED_MAP,
@@ -15,7 +16,6 @@ from perfmapd.model.jit_symbols import (
     WAKE_NS,
     JitSymbol,
 )
-from perfmapd.model.mapping import SHARED, WRITE, Lifetime
 
 _TWIN_NS = 5_000_000
 _FORKING_NS = 40_000  # a parent cannot write sooner than this after its fork

@@ -1,0 +1,1 @@
+"""Symbols that come and go: those of JIT code, and the kernel's."""

@@ -1,0 +1,1 @@
+"""The methods about address spaces and memory."""
