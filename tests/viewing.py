@@ -1,7 +1,12 @@
 """Serves the viewer, and drives its page as a user would."""
 
+import gzip
+import io
+import json
 import re
 import subprocess
+from array import array
+from base64 import b64decode
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from http.client import HTTPConnection
@@ -38,6 +43,18 @@ def get(url, path=None, headers=(), **query):
     connection.request("GET", target, headers=dict(headers))
     response = connection.getresponse()
     return response.status, response.read(), response.headers
+
+
+def page_leaves(path):
+    """Unpacks an exported page as its script does, and gives each cell's leaf and amount."""
+    encoded = re.search(r'id="data"[^>]*>([^<]+)', path.read_text())[1]
+    packed = io.BytesIO(gzip.decompress(b64decode(encoded)))
+    data = json.loads(packed.read(int.from_bytes(packed.read(8), "little")))
+    for name, kind, length in data["arrays"]:
+        data[name] = array("d" if kind == "f" else "I")
+        data[name].fromfile(packed, length)
+    leaves = (data["frames"][data["nodes"][2 * node - 1]] for node in data["cellNodes"])
+    return zip(leaves, data["cellAmounts"], strict=True)
 
 
 def stamp(wall_ns):

@@ -23,7 +23,7 @@ With neither --socket nor --state-dir it asks the service, or else your latest r
 examples:
   perfmapctl report --since -5m
   perfmapctl top
-  perfmapctl export --format html -o profile.html
+  perfmapctl view
   perfmapctl maps 4242 --at 14:05
   perfmapctl --state-dir ./recording resolve 4242 0x7f12345678a0
   perfmapctl samples --json | jq .symbol

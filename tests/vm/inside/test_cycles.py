@@ -1,15 +1,12 @@
 """Shares from a hardware counter, whose period the kernel keeps retuning."""
 
-import gzip
-import io
 import json
 import re
-from array import array
-from base64 import b64decode
 
 import pytest
 
 from harness import NO_PROBE, Run, output
+from viewing import page_leaves
 from vm.guest import PROGRAMS, SHARES, split_shares
 
 
@@ -73,11 +70,5 @@ def test_pprof(recording):
 
 
 def test_html(recording):
-    """A guest has no browser, so this unpacks the page's data as its script does."""
-    page = exported(recording, "html").read_text()
-    packed = io.BytesIO(gzip.decompress(b64decode(re.search(r'id="data"[^>]*>([^<]+)', page)[1])))
-    data = json.loads(packed.read(int.from_bytes(packed.read(4), "little")))
-    for name, kind, length in data["arrays"]:
-        data[name] = array("f" if kind == "f" else "I", packed.read(4 * length))
-    names = (data["frames"][data["labels"][node]][0] for node in data["cellNodes"])
-    assert_as_reported(recording, zip(names, data["cellPeriods"], strict=True))
+    leaves = page_leaves(exported(recording, "html"))  # a guest has no browser
+    assert_as_reported(recording, ((frame["symbol"], amount) for frame, amount in leaves))

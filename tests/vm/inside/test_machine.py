@@ -77,6 +77,11 @@ def test_an_ordinary_user_sees_their_short_processes(machine):
     assert (seen.count("true"), "dash" in seen, "echo" in seen) == (2, True, True), seen
 
 
+def test_a_short_program_has_its_command_line(machine):
+    output("/bin/true", "in", "a guest")
+    assert "/bin/true in 'a guest'" in (row["cmdline"] for row in machine.ask("ps"))
+
+
 def test_a_cpu_that_returns_is_recorded_within_a_limit_that_has_fallen(machine, spawn, sysctl):
     puppet = Puppet(spawn(PROGRAMS / "puppet", **PIPES))
     sysctl("kernel.perf_event_max_sample_rate", 50)
