@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import sys
+import time
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -60,19 +61,21 @@ def stretch_to_a_week(state: Path) -> None:
 
 def _minutes(state: Path, choices: random.Random) -> list[list[str]]:
     (status,) = rows(state, "status")
-    first, last = (status[f"{end}_wall_ns"] // 10**9 for end in ("started", "tracked"))
-    starts = [choices.randrange(first, last - 60) for _ in range(MINUTES_A_RUN)]
+    first = status["started_wall_ns"] // 10**9
+    starts = [
+        first + choices.randrange((SEGMENTS - 1) * SEGMENT_SECONDS) for _ in range(MINUTES_A_RUN)
+    ]
     return [
         [datetime.fromtimestamp(at, UTC).strftime("%FT%TZ") for at in (start, start + 60)]
         for start in starts
     ]
 
 
-def _in_browser(state: Path, choices: random.Random) -> Figures:
+def _in_browser(state: Path, choices: random.Random, *source: object) -> Figures:
     minutes = _minutes(state, choices)
-    with browser_tab() as tab, running(PERFMAPCTL, "--state-dir", state, "view", "--no-open") as it:
-        assert it.stdout
-        first = seconds_to_draw(tab, url := it.stdout.readline().strip())
+    with browser_tab() as tab, running(PERFMAPCTL, *source, "view", "--no-open") as server:
+        assert server.stdout
+        first = seconds_to_draw(tab, url := server.stdout.readline().strip())
         assert tab.locator("#flames div").count() > 10
         times = [seconds_to_draw(tab, f"{url}#since={a}&until={b}") for a, b in minutes]
         assert " in 1 min" in tab.inner_text("#summary")
@@ -93,10 +96,16 @@ def time_week(state: Path, runs: int) -> None:
     (status,), choices = rows(state, "status"), random.Random(1)
     days = (status["tracked_wall_ns"] - status["started_wall_ns"]) / 86_400e9
     rivals = {
-        "perfmapd, view": partial(_in_browser, state, choices),
+        "perfmapd, of a directory": partial(_in_browser, state, choices, "--state-dir", state),
+        "perfmapd, of a recorder": partial(_in_browser, state, choices, "--socket", "socket"),
         "report": partial(_in_terminal, state, choices),
     }
-    compare(f"{days:.1f} days with {status['samples']:,} samples", runs, rivals)
+    with running("sleep", "inf") as idler:
+        where = "--state-dir", state, "--socket", "socket", "--max-size", "100G"
+        with running(PERFMAPD, *where, "--pid", idler.pid) as recorder:
+            while recorder.poll() is None and not Path("socket").exists():
+                time.sleep(0.1)
+            compare(f"{days:.1f} days with {status['samples']:,} samples", runs, rivals)
 
 
 def week(runs: int) -> None:

@@ -41,7 +41,8 @@ class _OpenRecording:
     def as_of(self, summary: str) -> Recording:
         if not self._held or self._held[0] != summary:
             self.close()
-            self._held = summary, self._stack.enter_context(Recording(self._directory))
+            recording = Recording(self._directory, remembers=True)
+            self._held = summary, self._stack.enter_context(recording)
         return self._held[1]
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ class DirectorySource:
         """With `checks_calls`, it refuses the parameters that a recorder's socket would."""
         self._checks_calls, self._owns_elf = checks_calls, shared_elf is None
         self._context = Context(
-            Recording(directory),
+            Recording(directory, remembers=True),
             shared_elf or ElfNamer(),
             binary_store=binary_store,
             viewer=Viewer(None, os.geteuid() == 0),

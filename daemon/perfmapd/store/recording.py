@@ -21,8 +21,9 @@ class Recording:
     It is for one thread. Each segment is read as it stood when it was first asked for.
     """
 
-    def __init__(self, directory: Path, holds_lock: bool = False) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, holds_lock: bool = False, remembers: bool = False) -> None:
+        """See `read_summary` for `remembers`."""
+        self.directory, self._remembers = directory, remembers
         self.damage: list[str] = []  # what could not be read, for the user's eyes
         self.later_formats: dict[int, int] = {}  # by number, of the segments that were left out
         self._segments: dict[int, Segment | None] = {}
@@ -128,7 +129,7 @@ class Recording:
         folder = layout.segment_folder(self.directory, number)
         may_be_starting = number == self._numbers[-1] and self._was_being_written
         try:
-            segment = Segment(folder, self.damage, may_be_starting)
+            segment = Segment(folder, self.damage, may_be_starting, self._remembers)
         except LaterFormatError as error:
             self.later_formats[number] = error.format
             self.damage.append(

@@ -42,20 +42,26 @@ class Segment:
     With no index it still has its samples, but nothing to name them by.
     """
 
-    def __init__(self, folder: Path, damage: list[str], may_be_starting: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        damage: list[str],
+        may_be_starting: bool = False,
+        remembers: bool = False,
+    ) -> None:
         """Raises LaterFormatError or, with no summary, OSError, ValueError or sqlite3.Error."""
         self._folder, self._damage = folder, damage
         self.number = int(folder.name)
         self._connection: sqlite3.Connection | None = None
         self._is_bare = False
         self._history: MapHistory | None = None
-        self.summary = self._read_summary(may_be_starting)
+        self.summary = self._read_summary(may_be_starting, remembers)
         self._samples = SampleFile(folder / layout.SAMPLES, self.summary.sample_bytes, damage)
         self._map_stacks = SampleFile(folder / layout.MAP_STACKS, 0, damage)
         self._waits = SampleFile(folder / layout.WAITS, 0, damage)
 
-    def _read_summary(self, may_be_starting: bool) -> Summary:
-        own = read_summary(self._folder)
+    def _read_summary(self, may_be_starting: bool, remembers: bool) -> Summary:
+        own = read_summary(self._folder, remembers)
         # The run that ended it after a crash may have been unable to open its index.
         if own and own.ending and (own.tracked_ns, own.ending) != (own.started_ns, Ending.CRASHED):
             return own

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
+from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from perfmapd.store.totals import Totals
 
 _SPARE_BYTES = 2560
 _MAX_LOSSES = 8
+_MOST_REMEMBERED = 4096  # six weeks of segments
 
 
 class LaterFormatError(PerfmapdError):
@@ -242,10 +244,16 @@ def write_summary(folder: Path, summary: Summary) -> None:
         os.close(fd)
 
 
-def read_summary(folder: Path) -> Summary | None:
-    """Returns None if the file is missing, damaged or half written. Raises LaterFormatError."""
+_decode_once = lru_cache(_MOST_REMEMBERED)(Summary.decode)
+
+
+def read_summary(folder: Path, remembers: bool = False) -> Summary | None:
+    """Returns None if the file is missing, damaged or half written. Raises LaterFormatError.
+
+    A process that opens a long recording again and again `remembers` what it has decoded.
+    """
     with suppress(FileNotFoundError, ValueError):
         text, crc, _ = (folder / layout.SUMMARY).read_bytes().split(b"\n", 2)
         if int(crc, 16) == zlib.crc32(text):
-            return Summary.decode(text)
+            return (_decode_once if remembers else Summary.decode)(text)
     return None

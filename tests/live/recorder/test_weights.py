@@ -10,6 +10,7 @@ import pytest
 from harness import NO_PROBE, Run, ask_directory, output, perfmapctl, require_root
 from perf_data import MS, PerfData
 from readers import documented_queries, perf_report, pprof
+from viewing import Tab
 
 
 def asked(state):
@@ -148,14 +149,12 @@ def test_the_manuals_sql_has_the_shares_of_a_report(recording, tmp_path):
 
 def test_the_page_has_the_shares_of_a_report(recording, browser, tmp_path):
     export(recording, "html", path := tmp_path / "page.html")
-    (page := browser.new_page()).goto(path.as_uri())
-    page.wait_for_selector("body.ready")
-    top = recording.totals
-    assert page.inner_text("#summary").startswith(f"{top['event_samples']} samples")
-    page.fill("#search", top["symbol"])
+    tab, top = Tab(browser.new_page(), path.as_uri()).go(flat=1), recording.totals
+    assert tab.samples() == top["event_samples"]
     assert (
-        page.inner_text("#matched") == f"matches {top['total']} samples, {top['total_share']:.1%}"
+        tab.fill("#search", f"/^{re.escape(top['symbol'])}$/").samples("#matched") == top["total"]
     )
+    assert tab.text("#matched").endswith(f" {top['total_share']:.1%}")
 
 
 def test_perf_has_the_shares_of_a_report(uneven, tmp_path):

@@ -102,7 +102,7 @@ def test_the_interface_describes_exactly_the_fields_that_are_sent(run, puppet):
         sent = {"Slice": slices[0], "Lifetime": service.Lifetimes()["rows"][0]}
     sent |= {"Thread": slices[0]["threads"][0], "Era": slices[0]["eras"][0]}
     sent["Lifetime"] |= dict.fromkeys(["begun_by", "ended_by"])  # this client drops what is null
-    sent["Thread"] |= {"state": None}
+    sent["Thread"] |= dict.fromkeys(["state", "unit", "container_id"])
     for kind, row in sent.items():
         assert set(members[kind].type.fields) == set(row)
 

@@ -12,6 +12,7 @@ import varlink
 from harness import BIN, PIPES, PROGRAMS, Run, output, require, require_root, run
 from makers import symbols
 from perfmapd import Client
+from viewing import Tab, stamp
 from waiting import FLAGS, Waiter, seconds_by
 
 
@@ -94,18 +95,14 @@ def test_firefox_has_each_wait_on_its_threads_timeline(lock, profiler, tmp_path)
 
 
 def test_the_page_counts_only_the_part_of_a_wait_that_is_in_its_window(lock, browser, tmp_path):
-    page = browser.new_page()
-    page.goto(lock.export("html", tmp_path / "page.html", "--event", "off-cpu").as_uri())
-    page.wait_for_selector("body.ready")
-    page.fill("#search", "/^take_lock$/")
-    assert float(page.inner_text("#matched").split()[1]) == pytest.approx(
-        lock.seconds["take_lock"], rel=0.01
-    )
-    for field, seconds in (("#since", "0.3"), ("#until", "0.5")):
-        page.fill(field, seconds)
-        page.press(field, "Tab")
-    page.fill("#search", "/^main$/")  # which sleeps throughout, in one wait
-    assert float(page.inner_text("#matched").split()[1]) == pytest.approx(0.2, abs=0.01)
+    path = lock.export("html", tmp_path / "page.html", "--event", "off-cpu")
+    tab = Tab(browser.new_page(timezone_id="UTC"), path.as_uri()).go(search="/^take_lock$/")
+    seconds = float(tab.text("#matched").split()[2])
+    assert seconds == pytest.approx(lock.seconds["take_lock"], rel=0.01)
+    _, end_ns = tab.window_ns()
+    window = {"since": stamp(end_ns - 500_000_000), "until": stamp(end_ns - 300_000_000)}
+    tab.go(search="/^main$/", **window)  # which sleeps throughout, in one wait
+    assert float(tab.text("#matched").split()[2]) == pytest.approx(0.2, abs=0.01)
 
 
 def test_the_client_asks_about_waits(record, build):

@@ -40,12 +40,16 @@ class Load {
     this.stacked.clear();
   }
 
-  // Gives the time from which the steps hold at most so many samples. That is at least one step.
-  startOfLast(mostSamples) {
-    const cells = this.cells.toSorted((one, other) => other.time - one.time);
-    let count = 0;
-    const beyond = cells.find((cell) => (count += cell.count) > mostSamples);
-    return beyond ? Math.min(beyond.time + this.step, cells[0].time) : this.span[0];
+  // Gives the time from which the window has about so many samples, if each step's are evenly spread.
+  startOfLast(wanted, end) {
+    const counts = new Map();
+    for (const { time, count } of this.cells) counts.set(time, (counts.get(time) ?? 0) + count);
+    for (const [time, count] of [...counts].sort(([one], [other]) => other - one)) {
+      const until = Math.min(time + this.step, end);
+      if (count > wanted) return Math.floor((until - ((until - time) * wanted) / count) / SECOND) * SECOND;
+      wanted -= count;
+    }
+    return this.span[0];
   }
 
   // Gives the series by "program" or by "unit", the lowest first, each with its amount by time.

@@ -1,7 +1,7 @@
 // Asks the source for whatever the place needs, and holds the answers.
 
 const MANY_SAMPLES = 2e6; // whose stacks take seconds to read
-const FEW_SAMPLES = 1e5;
+const FEW_SAMPLES = 3e4;
 const SHORTEST_SPAN = 10;
 const FILTERS = ["program", "pid", "tid", "unit", "container"];
 
@@ -21,6 +21,13 @@ class Slot {
     Object.assign(this, { key, isBusy: question !== null, isStale: !refresh && question !== null, error: null });
     if (question === null) Object.assign(this, { value: null, notes: [] });
     else this.run(fetch, signal, refresh);
+  }
+
+  // Shows another's answer to the same question. Only a whole one spares it from asking later.
+  copy({ key, value, notes, error, isBusy, isStale }) {
+    if (key === this.key && !this.isBusy) return;
+    this.controller?.abort();
+    Object.assign(this, { key: isBusy ? null : key, notes, error, isBusy: false, isStale: false }, !isStale && { value });
   }
 
   async run(fetch, signal, refresh) {
@@ -143,7 +150,7 @@ class Session {
     const mayBeLong = about.samples > MANY_SAMPLES && !this.source.isExport;
     if (!mayBeLong || place.get("whole") || place.baseline || load.error) return span;
     if (load.isBusy) return null;
-    return load.value.count > MANY_SAMPLES ? [Math.max(load.value.startOfLast(FEW_SAMPLES), span[0]), span[1]] : span;
+    return load.value.count > MANY_SAMPLES ? [Math.max(load.value.startOfLast(FEW_SAMPLES, Math.min(span[1], about.until)), span[0]), span[1]] : span;
   }
 
   get tree() {
@@ -220,7 +227,10 @@ class Session {
 
     wantLoad(this.load, this.span, this.query(this.span));
     this.overviewSpan ??= this.whole;
-    wantLoad(this.overview, this.overviewSpan, this.query(this.overviewSpan, false));
+    const ofWhole = this.query(this.overviewSpan, false);
+    const isTheSame = this.load.key === JSON.stringify([ofWhole, stepFor(this.overviewSpan, this.about, source.grain)]);
+    if (isTheSame) this.overview.copy(this.load);
+    else wantLoad(this.overview, this.overviewSpan, ofWhole);
     const { readSpan } = this;
     if (readSpan) wantStacks(this.stacks, readSpan);
     else this.stacks.isStale ||= !refresh;
