@@ -66,6 +66,7 @@ GOALS: dict[str, Case] = {
     "jit": jit.to_a_profile,
     "answers": answers.answers,
     "last-minute": reports.last_minute,
+    "week": viewer.week,
     "memory": footprint.crowd,
 }
 OTHERS: dict[str, Case] = {
@@ -81,7 +82,6 @@ OTHERS: dict[str, Case] = {
     "unwinding": unwinding.unwinding,
     "faults": faults.faults,
     "exports": exports.exports,
-    "week": viewer.week,
     "tracker": tracker.tracker,
     "soak": soak.soak,
     "crashes": crashes.crashes,

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from array import array
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -13,6 +14,7 @@ from harness import NO_PROBE, wait_until
 from odd_names import NAMES
 from perfmapd.escapes import printable
 from perfmapd.query.load.writer import store_loads
+from perfmapd.store.load_file import read_load, write_load
 from perfmapd.store.summary import read_summary, write_summary
 from viewing import CONTAINER, LAPTOP, serving, stamp
 
@@ -27,6 +29,26 @@ def times_of(host, symbol):
 def around(host, symbol):
     times = times_of(host, symbol)
     return {"since": stamp(times[0]), "until": stamp(times[-1] + 10**6)}
+
+
+def backdated(host, folder, earlier_ns, factor=1):
+    """Copies the recording, with its first run earlier, and so many times the counts of samples."""
+    state = shutil.copytree(host.state, folder / "state")
+    for segment in state.glob("segments/*"):
+        summary = read_summary(segment)
+        shift_ns, syncs = earlier_ns * (summary.run == 1), summary.clock_syncs
+        copy = summary._replace(
+            clock_syncs=[s._replace(wall_offset_ns=s.wall_offset_ns - shift_ns) for s in syncs],
+            totals=summary.totals._replace(samples=summary.totals.samples * factor),
+            earlier_samples=summary.earlier_samples * factor,
+        )
+        write_summary(segment, copy)
+    store_loads(state)
+    for segment in state.glob("segments/*"):
+        cells = array("I", (rollup := read_load(segment)).cells)
+        cells[5::6] = array("I", (count * factor for count in cells[5::6]))
+        write_load(segment, rollup._replace(cells=cells.tobytes()))
+    return state
 
 
 def count_between(host, since_ns, until_ns):
@@ -75,13 +97,8 @@ def test_a_window_is_dragged_typed_and_zoomed_and_its_counts_follow(tab, host):
 
 
 def test_a_month_zooms_to_a_second(opened, host, tmp_path):
-    month_ns, state = 30 * 86_400 * 10**9, shutil.copytree(host.state, tmp_path / "state")
-    for folder in state.glob("segments/*"):
-        if (summary := read_summary(folder)).run == 1:
-            syncs = summary.clock_syncs
-            syncs = [sync._replace(wall_offset_ns=sync.wall_offset_ns - month_ns) for sync in syncs]
-            write_summary(folder, summary._replace(clock_syncs=syncs))
-    store_loads(state)
+    month_ns = 30 * 86_400 * 10**9
+    state = backdated(host, tmp_path, month_ns)
     with serving("--state-dir", state, "--no-open") as url:
         tab = opened(url).go()
         assert re.match(r"\w{3}, \w{3} \d+\n", tab.text("#timeline .axis"))
@@ -90,6 +107,15 @@ def test_a_month_zooms_to_a_second(opened, host, tmp_path):
         for end, wall_ns in (("#since", since_ns), ("#until", since_ns + 10**9)):
             tab.fill(end, stamp(wall_ns - month_ns), "Enter")
         assert tab.samples() == count_between(host, since_ns, since_ns + 10**9) > 0
+
+
+def test_a_long_window_opens_on_its_end_and_says_so(opened, host, tmp_path):
+    state = backdated(host, tmp_path, 86_400 * 10**9, factor=10**5)
+    with serving("--state-dir", state, "--no-open") as url:
+        tab = opened(url).go()
+        assert "so the stacks are of its last" in tab.text("#banner")
+        assert 0 < tab.samples() < len(host.samples)
+        assert tab.click("text=Read all of it").samples() == len(host.samples)
 
 
 def test_clock_times_are_in_the_browsers_zone(opened, served, host):

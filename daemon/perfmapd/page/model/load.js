@@ -40,16 +40,11 @@ class Load {
     this.stacked.clear();
   }
 
-  // Gives the time from which the window has about so many samples, if each step's are evenly spread.
-  startOfLast(wanted, end) {
-    const counts = new Map();
-    for (const { time, count } of this.cells) counts.set(time, (counts.get(time) ?? 0) + count);
-    for (const [time, count] of [...counts].sort(([one], [other]) => other - one)) {
-      const until = Math.min(time + this.step, end);
-      if (count > wanted) return Math.floor((until - ((until - time) * wanted) / count) / SECOND) * SECOND;
-      wanted -= count;
-    }
-    return this.span[0];
+  // Gives the window's shortest end, in whole steps, that has at least so many samples.
+  endWith(wanted) {
+    const cells = this.cells.toSorted((one, other) => other.time - one.time);
+    const since = cells.find(({ count }) => (wanted -= count) <= 0)?.time ?? this.span[0];
+    return [Math.max(since, this.span[0]), this.span[1]];
   }
 
   // Gives the series by "program" or by "unit", the lowest first, each with its amount by time.

@@ -2,6 +2,7 @@
 
 const MANY_SAMPLES = 2e6; // whose stacks take seconds to read
 const FEW_SAMPLES = 3e4;
+const STORED_STEP = 10 * SECOND; // of the sums that the recorder keeps
 const SHORTEST_SPAN = 10;
 const FILTERS = ["program", "pid", "tid", "unit", "container"];
 
@@ -58,7 +59,7 @@ class Session {
       this.isRefreshing = false;
       this.changed();
     });
-    const names = ["overview", "load", "stacks", "baseline", "space", "origin", "crashes", "text"];
+    const names = ["overview", "load", "tail", "stacks", "baseline", "space", "origin", "crashes", "text"];
     this.slots = names.map((name) => (this[name] = new Slot(() => this.changed())));
   }
 
@@ -144,13 +145,20 @@ class Session {
     };
   }
 
-  // The part of the window whose stacks are read, or null until its load has shown how many it has.
-  get readSpan() {
-    const { span, load, place, about } = this;
+  // Whether the window has too many samples to read unasked, or null until its load has shown that.
+  get isLong() {
+    const { load, place, about } = this;
     const mayBeLong = about.samples > MANY_SAMPLES && !this.source.isExport;
-    if (!mayBeLong || place.get("whole") || place.baseline || load.error) return span;
-    if (load.isBusy) return null;
-    return load.value.count > MANY_SAMPLES ? [Math.max(load.value.startOfLast(FEW_SAMPLES, Math.min(span[1], about.until)), span[0]), span[1]] : span;
+    if (!mayBeLong || place.get("whole") || place.baseline || load.error) return false;
+    return load.isBusy ? null : load.value.count > MANY_SAMPLES;
+  }
+
+  // The part of the window whose stacks are read, or null until that is known. `tail` is the load
+  // of a long window's end, in shorter steps.
+  get readSpan() {
+    const { isLong, tail } = this;
+    if (isLong === false || tail.error) return this.span;
+    return isLong && !tail.isBusy ? (tail.value?.endWith(FEW_SAMPLES) ?? null) : null;
   }
 
   get tree() {
@@ -207,8 +215,8 @@ class Session {
 
   ask() {
     const { source, place, isRefreshing: refresh } = this;
-    const wantLoad = (slot, span, query) => {
-      const step = stepFor(span, this.about, source.grain);
+    const wantLoad = (slot, span, query, shortestStep = 0) => {
+      const step = Math.max(stepFor(span, this.about, source.grain), shortestStep);
       const fetch = (signal, show) => {
         const load = new Load(query.event, span, step);
         return source.load(query, step, signal, (row) => (load.add(row), show(load)));
@@ -231,6 +239,9 @@ class Session {
     const isTheSame = this.load.key === JSON.stringify([ofWhole, stepFor(this.overviewSpan, this.about, source.grain)]);
     if (isTheSame) this.overview.copy(this.load);
     else wantLoad(this.overview, this.overviewSpan, ofWhole);
+    const end = this.isLong && this.load.value.endWith(FEW_SAMPLES);
+    if (end) wantLoad(this.tail, end, this.query(end), STORED_STEP);
+    else this.tail.want(null);
     const { readSpan } = this;
     if (readSpan) wantStacks(this.stacks, readSpan);
     else this.stacks.isStale ||= !refresh;
