@@ -17,6 +17,7 @@ from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, WAIT_EVENTS, WALL
 from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
 
 _EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
+_Row = TypeVar("_Row", bound=ReportRow | ObjectRow)
 SEE_ALL = "`-n 0` shows all"
 
 
@@ -193,11 +194,11 @@ def first_rows(rows: Iterable[_EventRow], top: int | None) -> Iterator[_EventRow
         yield from _top_rows(list(own), top or None)
 
 
-def _top_rows(rows: list[_EventRow], top: int | None) -> list[_EventRow]:
+def _top_rows(rows: list[_Row], top: int | None) -> list[_Row]:
     """Keeps the first of one event's rows or, of a tree, the heaviest in their order."""
     if not (rows and "depth" in rows[0]):
         return rows[:top]
-    totals = [cast(float, row.get("total_share")) for row in rows]
+    totals = [row["total_share"] for row in cast(list[ReportRow], rows)]
     heaviest = sorted(range(len(rows)), key=lambda index: -totals[index])[:top]
     return [rows[index] for index in sorted(heaviest)]
 
