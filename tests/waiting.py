@@ -49,14 +49,18 @@ def assert_times_by_function(waiter, report):
     seconds = seconds_by(report, "symbol")
     assert waiter.off
     for function, off_ns in waiter.off.items():
-        assert seconds[function] == pytest.approx(off_ns / 1e9, rel=0.1), function
+        assert seconds[function] == pytest.approx(off_ns / 1e9, rel=0.1), (
+            function,
+            seconds[function],
+            off_ns,
+        )
 
 
 def assert_lives_add_up(waiter, by_thread, tolerance=0.02):
     seconds = seconds_by(by_thread, "tid")
     assert waiter.lives
     for tid, life_ns in waiter.lives.items():
-        assert seconds[tid] == pytest.approx(life_ns / 1e9, rel=tolerance)
+        assert seconds[tid] == pytest.approx(life_ns / 1e9, rel=tolerance), (seconds[tid], life_ns)
 
 
 def assert_state_and_waker(waiter, samples, state, waker):

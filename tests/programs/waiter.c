@@ -50,10 +50,10 @@ OWN void long_sleep(void) {
     rest(1000 * MS), sink++;
 }
 OWN void longer_nap(void) {
-    rest(300000), sink++;
+    rest(500000), sink++;
 }
 OWN void shorter_nap(void) {
-    rest(100000), sink++;
+    rest(250000), sink++;
 }
 OWN void stall(void) {
     rest(200 * MS), sink++;
@@ -95,7 +95,7 @@ static void sleeper(void) {
 
 static void napper(void) {
     long longer = 0, shorter = 0;
-    for (int i = 0; i < 4000; i++)
+    for (int i = 0; i < 3000; i++)
         TIMED(longer, longer_nap()), TIMED(shorter, shorter_nap());
     TELL(longer_nap, longer), TELL(shorter_nap, shorter);
 }

@@ -105,7 +105,7 @@ def test_a_full_disk_is_reported_and_the_command_is_seen_through(build, tmp_path
     """
     done = run("unshare", "--mount", "sh", "-c", script)
     assert done.stdout.startswith("finished\n0\n")
-    assert " sh\n" in done.stdout
+    assert " sh -c " in done.stdout
     assert "Free some space" in done.stderr
     assert " unstored)" in done.stderr
     assert "Traceback" not in done.stderr

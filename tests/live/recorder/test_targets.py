@@ -220,7 +220,7 @@ def test_the_probe_follows_a_command_in_a_pid_namespace(build, tmp_path):
     script = f"""
         echo storm 100 >orders
         perfmapd --state-dir state --socket socket -- sh -c '{build("puppet.c")} <orders; :' >&2
-        pid=$(perfmapctl --state-dir state ps | awk '/puppet/ {{print $1}}')
+        pid=$(perfmapctl --state-dir state ps | awk '$NF ~ /puppet$/ {{print $1}}')
         perfmapctl --state-dir state maps --json $pid
     """
     rows = rows_of(in_own_pid_namespace(script, tmp_path))
