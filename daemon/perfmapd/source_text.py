@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from perfmapd.query.rows import AnnotationRow
 
+LINES_AROUND = 3  # that are shown on each side of a sampled one
 _LARGEST = 16 << 20
 _TICKS_NS = 20_000_000  # by which a process's start may be known too early
 

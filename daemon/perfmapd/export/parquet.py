@@ -22,7 +22,6 @@ from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
 from perfmapd.export.profile import Array, Profile, distinct, is_sample, packed_bytes, wall_times
 from perfmapd.model.procmaps import format_perms
-from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.rows import RECTANGLES, RectanglesRow, SegmentFields
 
 _HOUR_NS = 3600 * 10**9
@@ -88,11 +87,8 @@ class _Tables:
         threads = self._profile.threads[len(self._ids) :]
         _extend(self._code, "symbol", (frame["symbol"] for frame in frames))
         _extend(self._code, "path", (frame["path"] for frame in frames))
-        for field in ("comm", "process", "cgroup", "event"):
+        for field in ("comm", "process", "cgroup", "unit", "container_id", "event"):
             _extend(self._owners, field, (thread[field] for thread in threads))
-        cgroups = [thread["cgroup"] for thread in threads]
-        _extend(self._owners, "unit", map(unit_of, cgroups))
-        _extend(self._owners, "container_id", map(container_of, cgroups))
         digests = np.array([_digest(repr((f["symbol"], f["path"]))) for f in frames], np.uint64)
         ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
         self._digests = np.concatenate([self._digests, digests])

@@ -14,7 +14,6 @@ from perfmapd.export.output import opened
 from perfmapd.export.profile import Array, Profile, mean_period, name_of, source_of
 from perfmapd.model.units import BYTE_EVENTS, EventUnit
 from perfmapd.numbered import Numbered
-from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.rows import CodeRow, PlaceRow, ThreadRow
 
 _NO_PLACE: PlaceRow = {"symbol": None, "file": None, "line": None}
@@ -115,10 +114,10 @@ def _code(frames: list[CodeRow], strings: Numbered[str], has_lines: bool) -> Any
 
 
 def _labels(thread: ThreadRow, strings: Numbered[str]) -> Any:
-    sample, cgroup = _Profile().sample.add(), thread["cgroup"]
-    texts = {"pid": str(thread["pid"]), "tid": str(thread["tid"]), "cgroup": cgroup}
+    sample = _Profile().sample.add()
+    texts = {"pid": str(thread["pid"]), "tid": str(thread["tid"]), "cgroup": thread["cgroup"]}
     texts |= {"comm": thread["comm"], "process": thread["process"], "state": thread["state"]}
-    texts |= {"unit": unit_of(cgroup), "container_id": container_of(cgroup)}
+    texts |= {"unit": thread["unit"], "container_id": thread["container_id"]}
     for key, text in texts.items():
         if text:
             sample.label.add(key=strings[key], str=strings[text])

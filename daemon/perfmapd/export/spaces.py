@@ -10,6 +10,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from perfmapd.export import Request
+from perfmapd.export.page_facts import MS
 from perfmapd.export.profile import Array, Profile, distinct, summed, wall_times
 from perfmapd.model.frames import is_kernel_address
 from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, RUNNING
@@ -19,7 +20,6 @@ from perfmapd.stack_text import stack_lines
 
 _MOST_BOXES, _MOST_POINTS = 20_000, 20_000
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
-_MS = 1_000_000
 
 UNPLACED_EVENTS = (*BYTE_EVENTS, OFF_CPU)  # whose samples are all in the same few calls
 
@@ -170,9 +170,9 @@ class _Hits:
         if not len(times):
             return []
         if not self._grain_ns:
-            return [int(times.min()) // _MS, len(times)]
+            return [int(times.min()) // MS, len(times)]
         ticks, counts = np.unique(times // self._grain_ns, return_counts=True)
-        found: list[int] = np.stack([ticks * self._grain_ns // _MS, counts], 1).ravel().tolist()
+        found: list[int] = np.stack([ticks * self._grain_ns // MS, counts], 1).ravel().tolist()
         return found
 
 
@@ -220,7 +220,7 @@ class Spaces:
         stacks[()]
         leaves = self._profile.labels[samples["node"][shown]]
         labels, frames = np.unique(leaves, return_inverse=True)
-        times = samples["time_ns"][shown] // (_MS // 10) / 10
+        times = samples["time_ns"][shown] // (MS // 10) / 10
         columns = times, heights.of(addresses[shown]).round(6), frames
         return {
             "pid": pid,
@@ -246,8 +246,8 @@ def _rectangle(
         "name": box.name,
         "kind": box.kind,
         "perms": box.perms,
-        "since": box.since_wall_ns / _MS,
-        "until": box.until_wall_ns / _MS,
+        "since": box.since_wall_ns / MS,
+        "until": box.until_wall_ns / MS,
         "sinceNs": str(box.since_wall_ns),
         "untilNs": str(box.until_wall_ns),
         "begun": box.begun,

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from perfmapd.errors import UsageError
 from perfmapd.export import Request, page_facts
 from perfmapd.query.rows import ANNOTATE, CRASHES, LOAD, PROFILE, RESOLVE, Method, Row
-from perfmapd.source_text import NoSourceError, read_source
+from perfmapd.source_text import LINES_AROUND, NoSourceError, read_source
 from perfmapd.sources import Backend
 from perfmapd.stack_text import stack_lines
 
 _FILTERS = ("since", "until", "pids", "tids", "event", "program", "unit", "container")
 _MOST_PLACED = 5_000_000  # samples, which are all in memory while a space is drawn
-_LINES_AROUND = 3
 
 
 class Question(NamedTuple):
@@ -104,8 +103,8 @@ def _source(question: Question) -> Iterator[object]:
             notes.append(f"The text of {file} is not shown: {error}.")
             continue
         for line in (row["line"] or 0 for row in own):
-            first = max(line - _LINES_AROUND, 1)
-            near = enumerate(whole[first - 1 : line + _LINES_AROUND], first)
+            first = max(line - LINES_AROUND, 1)
+            near = enumerate(whole[first - 1 : line + LINES_AROUND], first)
             texts.setdefault(file, {}).update(near)
     yield {"texts": texts, "notes": notes}
 

@@ -10,14 +10,13 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
 from perfmapd.escapes import printable
 from perfmapd.query.rows import ANNOTATE, AnnotationRow
-from perfmapd.source_text import NoSourceError, read_source
+from perfmapd.source_text import LINES_AROUND, NoSourceError, read_source
 
 HELP = "a function's source lines and instructions, with their samples"
 EXAMPLES = [
     "perfmapctl annotate parse_header",
     "perfmapctl annotate Cart.total --pid 4242 --since -5m",
 ]
-_LINES_AROUND = 3
 
 _SAMPLES: list[Column[AnnotationRow]] = [
     Column("SELF", lambda row: f"{row['self_share']:.1%}" if row["self_share"] else "", True),
@@ -46,7 +45,7 @@ def _lines(rows: list[AnnotationRow], source: Source) -> Iterator[str]:
     blank: AnnotationRow = {**first, "total": 0, "self_share": 0, "total_share": 0}
     by_line = {row["line"] or 0: row for row in rows}
     for line in list(filter(None, by_line)):
-        for near in range(max(line - _LINES_AROUND, 1), min(line + _LINES_AROUND, len(texts)) + 1):
+        for near in range(max(line - LINES_AROUND, 1), min(line + LINES_AROUND, len(texts)) + 1):
             by_line.setdefault(near, {**blank, "line": near})
     text_of = dict(enumerate(texts, 1))
     columns: list[Column[AnnotationRow]] = [
