@@ -74,7 +74,7 @@ def merge(
             file,
             schema,
             compression="zstd",
-            use_dictionary=repetitive,  # type: ignore[arg-type]
+            use_dictionary=repetitive,
             write_statistics=schema.names,
         ) as writer,
     ):
@@ -87,6 +87,6 @@ def merge(
             for table in read(path, schema):
                 is_kept = _is_absent(keys_of(table).view(np.int64), known)
                 if is_kept.any():
-                    writer.write_table(table.filter(pa.array(is_kept)))
+                    writer.write_table(table.filter(is_kept))
                     has_kept = True
     return has_kept
