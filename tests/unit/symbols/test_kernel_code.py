@@ -73,3 +73,15 @@ def test_generated_code_has_its_own_name_or_none_and_has_it_once_all_is_known(st
         named = {image.key for image in images if image.first_ns <= time_ns <= image.last_ns}
         assert named <= keys
         assert named == keys or ("lose" in steps and time_ns != truths[-1][0])
+
+
+def test_code_that_is_loaded_over_other_code_takes_its_names_away():
+    symbols = KernelSymbols(book := ImageBook(), 0)
+    listed = [KernelSymbol(start, start + 64, BPF, "listed") for start in range(0, 320, 64)]
+    later = KernelSymbol(100, 256, BPF, "later")
+    for time_ns, symbol in (*((1, own) for own in listed), (50, later)):
+        symbols.take(SymbolEvent(time_ns, symbol, has_gone=False))
+    images = book.take()
+    for time_ns, named in ((20, [listed[0], listed[4]]), (60, [listed[0], listed[4], later])):
+        keys = {image.key for image in images if image.first_ns <= time_ns <= image.last_ns}
+        assert keys == set(map(symbol_key, named))

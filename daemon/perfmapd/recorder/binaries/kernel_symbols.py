@@ -1,5 +1,6 @@
 """Keeps an image for each piece of code that the kernel generates, for as long as it lasts."""
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
 
 from perfmapd.model.mapping import FOREVER
@@ -13,7 +14,7 @@ class KernelSymbols:
 
     def __init__(self, images: ImageBook, since_ns: int) -> None:
         self._images = images
-        self._live: dict[int, tuple[KernelSymbol, int]] = {}  # by start: each with its image
+        self._live: list[tuple[KernelSymbol, int]] = []  # by address, each with its image
         self._since_ns = since_ns  # no event after this has been missed
         self._changed: set[int] | None = set()  # the starts of those events, until the listing
 
@@ -24,17 +25,31 @@ class KernelSymbols:
     def _add(self, symbol: KernelSymbol, since_ns: int, until_ns: int = FOREVER - 1) -> int:
         return self._images.add(symbol_key(symbol), since_ns, until_ns)
 
+    def _end_those_under(self, symbol: KernelSymbol, time_ns: int) -> bool:
+        """Ends the names that share an address with a symbol, and says whether there were any.
+
+        One whose end was not told may have gone at any time. A perf.data of one command lists
+        every BPF program at its start, but hears only of those that the command frees.
+        """
+        first = bisect_right(self._live, symbol.start, key=lambda own: own[0].end)
+        after = bisect_left(self._live, symbol.end, first, key=lambda own: own[0].start)
+        for known, image in self._live[first:after]:
+            is_same = (known.start, known.name) == (symbol.start, symbol.name)
+            self._images.end(image, time_ns if is_same else 0)
+        del self._live[first:after]
+        return after > first
+
+    def _begin(self, symbol: KernelSymbol, since_ns: int) -> None:
+        insort(self._live, (symbol, self._add(symbol, since_ns)))
+
     def take(self, event: SymbolEvent) -> None:
         time_ns, symbol, has_gone = event
-        if known := self._live.pop(symbol.start, None):
-            # One whose end was not told may have gone at any time.
-            is_told = has_gone or known[0] == symbol
-            self._images.end(known[1], time_ns if is_told else 0)
-        elif has_gone and self._changed is not None and symbol.start not in self._changed:
-            self._add(symbol, self._since_ns, time_ns)
+        was_known = self._end_those_under(symbol, time_ns)
         if not has_gone:
-            self._live[symbol.start] = symbol, self._add(symbol, time_ns + 1)
+            self._begin(symbol, time_ns + 1)
         if self._changed is not None:
+            if has_gone and not was_known and symbol.start not in self._changed:
+                self._add(symbol, self._since_ns, time_ns)
             self._changed.add(symbol.start)
 
     def take_listing(self, symbols: Iterable[KernelSymbol], listed_ns: int) -> None:
@@ -42,11 +57,11 @@ class KernelSymbols:
         if self._changed is not None and listed_ns >= self._since_ns:
             for symbol in symbols:
                 if symbol.start not in self._changed:
-                    self._live[symbol.start] = symbol, self._add(symbol, self._since_ns)
+                    self._begin(symbol, self._since_ns)
             self._changed = None
 
     def lose(self, since_ns: int, until_ns: int) -> None:
         """Ends every name, since events between two times were missed."""
         while self._live:
-            self._images.end(self._live.popitem()[1][1], since_ns)
+            self._images.end(self._live.pop()[1], since_ns)
         self._since_ns, self._changed = until_ns, set()
