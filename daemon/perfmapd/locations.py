@@ -45,6 +45,13 @@ def cache_folder() -> Path | None:
     return _own_folder("XDG_CACHE_HOME", ".cache", "perfmapd")
 
 
+def cursors_folder() -> Path:
+    """Returns the folder in which `push` keeps its place for each backend and recording."""
+    if own := _own_folder("XDG_STATE_HOME", ".local/state", "perfmapd/push"):
+        return own
+    raise PerfmapdError("there is no directory of your own for the cursor.\nGive --cursor a file.")
+
+
 def runs_folder() -> Path:
     """Returns the folder that holds this user's recordings of commands and processes."""
     if own := _own_folder("XDG_STATE_HOME", ".local/state", "perfmapd/runs"):

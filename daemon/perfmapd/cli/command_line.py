@@ -40,21 +40,20 @@ def _add_common(parser: ArgumentParser) -> None:
     add("--json", action="store_true", default=SUPPRESS, help="print one JSON object a line")
 
 
-def _parser(names: Sequence[str]) -> ArgumentParser:
-    parser = shell.Parser(
-        prog=_PROGRAM, description="Ask what perfmapd recorded.", epilog=_EXAMPLES
-    )
-    parser.add_version()
-    _add_common(parser)
-    choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+def parser(names: Sequence[str]) -> ArgumentParser:
+    """Makes the parser of these commands."""
+    top = shell.Parser(prog=_PROGRAM, description="Ask what perfmapd recorded.", epilog=_EXAMPLES)
+    top.add_version()
+    _add_common(top)
+    choices = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in names:
         command = commands.load(name)
         examples = "examples:\n" + "".join(f"  {line}\n" for line in command.EXAMPLES)
         own = choices.add_parser(name, help=command.HELP, description=command.HELP, epilog=examples)
         _add_common(own)
         command.add_arguments(own)
-    parser.set_defaults(parser=parser)
-    return parser
+    top.set_defaults(parser=top)
+    return top
 
 
 def _join_times(argv: Sequence[str]) -> list[str]:
@@ -80,7 +79,7 @@ def _needed(argv: Sequence[str]) -> Sequence[str]:
 
 
 def _ask(argv: Sequence[str]) -> int:
-    arguments = _parser(_needed(argv)).parse_args(_join_times(argv))
+    arguments = parser(_needed(argv)).parse_args(_join_times(argv))
     socket, directory = getattr(arguments, "socket", None), getattr(arguments, "state_dir", None)
     if socket and directory:
         raise UsageError("--socket and --state-dir exclude each other.\nKeep one.")

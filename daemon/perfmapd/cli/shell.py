@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from perfmapd.cli import memory_limit
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.escapes import printable
+from perfmapd.libraries import lack_behind
 
 
 def say(program: str, message: str) -> None:
@@ -66,7 +67,7 @@ def _explained(error: Exception) -> PerfmapdError | None:
             "cannot start a thread: there is too little memory, or there are too many tasks.\n"
             "Raise `ulimit -v` or `ulimit -u`, or the cgroup's pids.max."
         )
-    return None
+    return lack_behind(error)
 
 
 def run(program: str, main: Callable[[Sequence[str]], int]) -> NoReturn:

@@ -13,18 +13,9 @@ import numpy as np
 
 from perfmapd.escapes import printable
 from perfmapd.export import Request
+from perfmapd.export.fields import binary_of, name_of, source_of
 from perfmapd.export.output import opened
-from perfmapd.export.profile import (
-    Array,
-    Profile,
-    binary_of,
-    is_sample,
-    name_of,
-    numbered,
-    pairs,
-    source_of,
-    split,
-)
+from perfmapd.export.profile import Array, Profile, is_sample, numbered, pairs, split
 from perfmapd.model.frames import FrameKind
 from perfmapd.model.units import RUNNING, WAIT_EVENTS
 from perfmapd.numbered import Numbered

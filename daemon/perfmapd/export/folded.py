@@ -6,17 +6,9 @@ import numpy as np
 
 from perfmapd.escapes import printable
 from perfmapd.export import Request
+from perfmapd.export.fields import name_of
 from perfmapd.export.output import opened
-from perfmapd.export.profile import (
-    Array,
-    Profile,
-    mean_period,
-    name_of,
-    numbered,
-    pairs,
-    split,
-    summed,
-)
+from perfmapd.export.profile import Array, Profile, mean_period, numbered, pairs, split, summed
 from perfmapd.model.units import WAIT_EVENTS
 from perfmapd.times import SECOND
 

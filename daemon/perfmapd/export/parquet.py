@@ -18,9 +18,10 @@ import pyarrow.compute as pc
 
 from perfmapd.errors import UsageError
 from perfmapd.export import Request
+from perfmapd.export.fields import packed_bytes
 from perfmapd.export.output import explaining_failure
 from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
-from perfmapd.export.profile import Array, Profile, distinct, is_sample, packed_bytes, wall_times
+from perfmapd.export.profile import Array, Profile, distinct, is_sample, wall_times
 from perfmapd.model.procmaps import format_perms
 from perfmapd.query.rows import RECTANGLES, RectanglesRow, SegmentFields
 

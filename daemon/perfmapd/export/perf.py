@@ -17,17 +17,9 @@ from perfmapd import interrupts
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.escapes import printable
 from perfmapd.export import Request
+from perfmapd.export.fields import binary_of, name_of
 from perfmapd.export.output import draft_beside, replacing
-from perfmapd.export.profile import (
-    Array,
-    Profile,
-    binary_of,
-    distinct,
-    is_sample,
-    name_of,
-    pairs,
-    split,
-)
+from perfmapd.export.profile import Array, Profile, distinct, is_sample, pairs, split
 from perfmapd.export.symbol_file import offset_of, symbol_file
 from perfmapd.model.frames import USER_MARKER
 from perfmapd.numbered import Numbered

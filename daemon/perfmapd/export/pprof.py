@@ -7,57 +7,18 @@ from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from perfmapd.export import Request
+from perfmapd.export.fields import name_of, source_of
 from perfmapd.export.output import opened
-from perfmapd.export.profile import Array, Profile, mean_period, name_of, source_of
+from perfmapd.export.pprof_message import PprofProfile
+from perfmapd.export.profile import Array, Profile, mean_period
 from perfmapd.model.units import BYTE_EVENTS, EventUnit
 from perfmapd.numbered import Numbered
 from perfmapd.query.rows import CodeRow, PlaceRow, ThreadRow
 
 _NO_PLACE: PlaceRow = {"symbol": None, "file": None, "line": None}
 _SAMPLES_A_WRITE = 20_000
-# The fields that we fill, by number. A star marks a repeated one. Strings are indexes.
-_MESSAGES = {
-    "Profile": {
-        1: "sample_type *ValueType", 2: "sample *Sample", 3: "mapping *Mapping",
-        4: "location *Location", 5: "function *Function", 6: "string_table *string",
-        9: "time_nanos int64", 10: "duration_nanos int64", 11: "period_type ValueType",
-        12: "period int64", 13: "comment *int64",
-    },
-    "ValueType": {1: "type int64", 2: "unit int64"},
-    "Sample": {3: "label *Label"},
-    "Label": {1: "key int64", 2: "str int64", 3: "num int64"},
-    "Mapping": {
-        1: "id uint64", 2: "memory_start uint64", 3: "memory_limit uint64", 4: "file_offset uint64",
-        5: "filename int64", 6: "build_id int64", 7: "has_functions bool", 8: "has_filenames bool",
-        9: "has_line_numbers bool", 10: "has_inline_frames bool",
-    },
-    "Location": {1: "id uint64", 2: "mapping_id uint64", 3: "address uint64", 4: "line *Line"},
-    "Line": {1: "function_id uint64", 2: "line int64"},
-    "Function": {1: "id uint64", 2: "name int64", 4: "filename int64"},
-}  # fmt: skip
-
-
-def _profile_class() -> Any:
-    field_kind = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="profile.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for number, text in fields.items():
-            field_name, kind = text.replace("*", "").split()
-            field = message.field.add(name=field_name, number=number)
-            field.label = field_kind.LABEL_REPEATED if "*" in text else field_kind.LABEL_OPTIONAL
-            if kind in _MESSAGES:
-                field.type, field.type_name = field_kind.TYPE_MESSAGE, f".{kind}"
-            else:
-                field.type = getattr(field_kind, f"TYPE_{kind.upper()}")
-    (pool := descriptor_pool.DescriptorPool()).Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Profile"))
-
-
-_Profile = _profile_class()
 
 
 def _mapping_key(frame: CodeRow) -> tuple[Any, ...]:
@@ -96,7 +57,7 @@ def _add_mappings(
 
 
 def _code(frames: list[CodeRow], strings: Numbered[str], has_lines: bool) -> Any:
-    message = _Profile()
+    message = PprofProfile()
     functions: Numbered[tuple[str, str]] = Numbered()
     mappings = _add_mappings(message, frames, strings, has_lines)
     for id, (frame, mapping_id) in enumerate(zip(frames, mappings, strict=True), 1):
@@ -114,7 +75,7 @@ def _code(frames: list[CodeRow], strings: Numbered[str], has_lines: bool) -> Any
 
 
 def _labels(thread: ThreadRow, strings: Numbered[str]) -> Any:
-    sample = _Profile().sample.add()
+    sample = PprofProfile().sample.add()
     texts = {"pid": str(thread["pid"]), "tid": str(thread["tid"]), "cgroup": thread["cgroup"]}
     texts |= {"comm": thread["comm"], "process": thread["process"], "state": thread["state"]}
     texts |= {"unit": thread["unit"], "container_id": thread["container_id"]}
@@ -164,7 +125,7 @@ def _header(
         unit = EventUnit.COUNT
     kind = {"type": strings[event], "unit": strings[str(unit)]}
     comments = [f"recorded by perfmapd on {status['host']}", f"lost: {status['lost']}"]
-    return _Profile(
+    return PprofProfile(
         sample_type=[{"type": strings["samples"], "unit": strings["count"]}, kind],
         period_type=kind,
         period=min(mean_period(totals), 2**63 - 1),
@@ -192,5 +153,5 @@ def write_to(file: BinaryIO, request: Request) -> int:
         packed.write(_code(profile.frames, strings, request.lines).SerializeToString())
         packed.writelines(_samples(profile, totals, strings))
         table = [text.encode(errors="backslashreplace") for text in strings]
-        packed.write(_Profile(string_table=table).SerializeToString())
+        packed.write(PprofProfile(string_table=table).SerializeToString())
     return int(totals["count"].sum())

@@ -1,6 +1,5 @@
 """Reads the answer to the `Profile` method into numpy arrays, for the exports."""
 
-from base64 import b64decode
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from perfmapd.errors import PerfmapdError
 from perfmapd.export import Request
-from perfmapd.model.frames import KINDS_WITH_SOURCE, FrameKind
+from perfmapd.export.fields import packed_bytes
 from perfmapd.native.samples import UNSAMPLED_IP
 from perfmapd.numbered import Numbered
 from perfmapd.query.rows import PROFILE, ClockSyncRow, CodeRow, JitFunctionRow, SliceRow, ThreadRow
@@ -32,11 +31,6 @@ SAMPLES = np.dtype(
 _STACKS_A_BATCH = 1 << 15
 
 
-def packed_bytes(field: bytes | str) -> bytes:
-    """Decodes a packed field, which is base64 if it has come through a socket."""
-    return b64decode(field) if isinstance(field, str) else field
-
-
 def is_sample(records: Array) -> Array:
     """Says which of some SAMPLES were sampled. The rest are unsampled time, with only a period."""
     found: Array = records["ip"] != np.uint64(UNSAMPLED_IP)
@@ -54,25 +48,6 @@ def mean_period(totals: Array) -> int:
     """Gives the mean period of the samples in some TOTALS, or 0 if there are none."""
     sampled = totals[totals["count"] > 0]
     return int(sampled["period"].sum()) // max(int(sampled["count"].sum()), 1)
-
-
-def binary_of(frame: CodeRow) -> str:
-    if (path := frame["path"]) is None:
-        return "[unknown]"
-    return path.rpartition("/")[2] or "[anonymous]"
-
-
-def source_of(frame: CodeRow) -> str | None:
-    """Gives the source file of a frame of Python or Java, which has no binary."""
-    return frame["path"] if frame["kind"] in KINDS_WITH_SOURCE else None
-
-
-def name_of(frame: CodeRow) -> str:
-    """Gives a frame's symbol, or else its label, or else its binary in brackets."""
-    if name := frame["symbol"] or frame.get("label"):
-        return name
-    binary = "[unnamed JIT code]" if frame["kind"] == FrameKind.JIT else binary_of(frame)
-    return binary if binary.startswith("[") else f"[{binary}]"
 
 
 def numbered(items: list[Any]) -> tuple[list[Any], Array]:

@@ -14,7 +14,7 @@ from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 from perfmapd.symbols.elf import ElfNamer
-from perfmapd.times import Ago, parse_time
+from perfmapd.times import Ago, Mono, parse_time
 
 
 class Viewer(NamedTuple):
@@ -88,23 +88,35 @@ class Context:
                 segment.close()
         return found
 
-    def moment(self, text: str) -> Moment:
-        if isinstance(when := parse_time(text), Ago) and not self.is_recording:
+    def moment(self, text: str, within: Segment | None = None) -> Moment:
+        if isinstance(when := parse_time(text), Mono) and within:
+            return moment_of(when, [within.summary], self.is_recording)
+        if isinstance(when, Ago) and not self.is_recording:
             self.notes.append(f"{text} counts back from the end of the recording")
         summaries = [segment.summary for segment in reversed(self.segments)]
         if self.live and self.live.run != summaries[0].run:  # it has been able to store nothing
             summaries.insert(0, self.live)
         return moment_of(when, summaries, self.is_recording)
 
-    def window(self, since: str | None, until: str | None) -> Iterator[tuple[Segment, int, int]]:
-        """Yields the segments between two TIMEs, oldest first, with both times by their clocks."""
-        first = None if since is None else self.moment(since)
-        last = None if until is None else self.moment(until)
+    def window(
+        self, since: str | None, until: str | None, only: int | None = None
+    ) -> Iterator[tuple[Segment, int, int]]:
+        """Yields the segments between two TIMEs, oldest first, with both times by their clocks.
+
+        `only` is the number of the one segment to take. A `mono:` time is then of its boot.
+        """
+        segments = [segment for segment in self.segments if only in (None, segment.number)]
+        if not segments:
+            return
+        alone = None if only is None else segments[0]
+        first = None if since is None else self.moment(since, alone)
+        last = None if until is None else self.moment(until, alone)
         if first and last and _is_later(first, last):
             raise UsageError(f"--since {since} is later than --until {until}.\nSwap them.")
         walls = (first.wall_ns if first else 0, last.wall_ns if last else FOREVER)
-        self.notes += notes_on_gaps(self.recording, self.segments, *walls)
-        for segment in self.segments:
+        if not alone:
+            self.notes += notes_on_gaps(self.recording, self.segments, *walls)
+        for segment in segments:
             for since_ns, until_ns in stretches(segment.summary, first, last):
                 if self.live and segment.summary.run == self.live.run:
                     until_ns = min(until_ns, self.live.tracked_ns)

@@ -539,6 +539,25 @@ class SegmentFields(TypedDict):
     segment_ns: int
 
 
+class ClockSyncRow(TypedDict):
+    """The offset of the wall clock, from a time on."""
+
+    since_ns: int
+    wall_offset_ns: int
+
+
+class SegmentRow(SegmentFields):
+    """A row of `Segments`."""
+
+    number: int
+    run: int
+    since_ns: int
+    until_ns: int
+    eras: list[ClockSyncRow]
+    ended: bool
+    events: list[str]  # those that `Profile` can be asked for, but for data events and `wall`
+
+
 class LifetimeRow(SegmentFields, MappingFields):
     """A row of `Lifetimes`: a mapping, and when it began and ended within one segment."""
 
@@ -553,13 +572,6 @@ class LifetimeRow(SegmentFields, MappingFields):
     exact: bool
     begun_by: list[FrameRow] | None
     ended_by: list[FrameRow] | None
-
-
-class ClockSyncRow(TypedDict):
-    """The offset of the wall clock, from a time on."""
-
-    since_ns: int
-    wall_offset_ns: int
 
 
 class ThreadRow(TypedDict):
@@ -703,3 +715,4 @@ PAGES = Method[PageRow]("Pages")
 LIFETIMES = Method[LifetimeRow]("Lifetimes")
 RECTANGLES = Method[RectanglesRow]("Rectangles")
 PROFILE = Method[SliceRow]("Profile")
+SEGMENTS = Method[SegmentRow]("Segments")

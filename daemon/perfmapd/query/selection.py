@@ -34,6 +34,7 @@ class Selection:
     event: str | None = None
     since: str | None = None
     until: str | None = None
+    segment: int | None = None  # the number of the only one to read
     unit: str | None = None
     container: str | None = None
     frames: list[str] | None = None  # the kinds that are kept in each stack
@@ -76,7 +77,7 @@ class Selection:
         recorded: dict[str, None] = {}
         if context.viewer.user:
             context.notes.append(ONLY_OWN)
-        for segment, since_ns, until_ns in context.window(self.since, self.until):
+        for segment, since_ns, until_ns in context.window(self.since, self.until, self.segment):
             recorded |= dict.fromkeys(
                 [*segment.summary.setup.events, *segment.summary.setup.event_units]
             )

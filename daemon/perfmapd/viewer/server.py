@@ -10,6 +10,7 @@ from socketserver import ThreadingTCPServer
 from urllib.parse import parse_qsl
 
 from perfmapd.errors import PerfmapdError, UsageError
+from perfmapd.libraries import lack_behind
 from perfmapd.page import page
 from perfmapd.sources import Backend
 from perfmapd.viewer import pprof
@@ -54,8 +55,8 @@ class Server(ThreadingTCPServer):
         return f"{self._origin}/?ticket={self.admission.issue_ticket()}"
 
 
-def _sentence(error: PerfmapdError) -> str:
-    text = str(error)
+def _sentence(error: Exception) -> str:
+    text = str(lack_behind(error) or error)
     return text[:1].upper() + text[1:]
 
 
@@ -86,7 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             try:
                 self._route(path, given)
-            except PerfmapdError as error:
+            except (PerfmapdError, ModuleNotFoundError) as error:
                 is_usage = isinstance(error, UsageError)
                 status = HTTPStatus.BAD_REQUEST if is_usage else HTTPStatus.SERVICE_UNAVAILABLE
                 self._send(status, _sentence(error).encode(errors="backslashreplace"))
@@ -121,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
             try:
                 for row in answer(Question(source, parameters, self._keep_alive)):
                     self._send_line({"row": row})
-            except PerfmapdError as error:
+            except (PerfmapdError, ModuleNotFoundError) as error:
                 self._send_line({"error": _sentence(error)})
             else:
                 self._send_line({"notes": source.notes()})

@@ -83,6 +83,6 @@ def test_every_command_has_examples_and_they_are_well_formed():
         command = commands.load(name)
         for example in command.EXAMPLES:
             words = re.search(r"perfmapctl (.*?)( [|>]|\)|  |$)", example)[1].split()
-            parser = command_line._parser(command_line._needed(words))
+            parser = command_line.parser(command_line._needed(words))
             assert parser.parse_args(command_line._join_times(words)).command == name
     assert commands.load("diff").EXAMPLES[0] in perfmapctl("diff", "--help").stdout

@@ -26,7 +26,7 @@ class Command(Protocol[Row]):
 NAMES = (
     *("status", "ps", "maps", "resolve", "history", "watch", "samples", "report", "diff", "top"),
     *("annotate", "view", "waits", "leaks", "crashes", "shared", "pages"),
-    *("export", "import", "runs", "replay", "doctor", "completion"),
+    *("export", "push", "import", "runs", "replay", "doctor", "completion"),
 )
 _OF_MEMORY = ("maps", "resolve", "history", "watch", "leaks", "crashes", "shared", "pages")
 

@@ -38,13 +38,18 @@ def _mark_paths(parser: ArgumentParser) -> None:
             vars(action)["complete"] = shtab.DIRECTORY if action.metavar == "DIR" else shtab.FILE
 
 
+def script_for(parser: ArgumentParser, shell: str) -> str:
+    import shtab  # of no use to any other command
+
+    _mark_paths(parser)
+    return shtab.complete(parser, shell)
+
+
 def ask(arguments: Namespace, source: Source) -> Iterable[ScriptRow]:
-    import shtab  # like the next, of no use to any other command
+    from perfmapd.cli import record  # likewise
 
-    from perfmapd.cli import record
-
-    _mark_paths(parser := record.parser() if arguments.program == "perfmapd" else arguments.parser)
-    return [{"script": shtab.complete(parser, arguments.shell)}]
+    parser = record.parser() if arguments.program == "perfmapd" else arguments.parser
+    return [{"script": script_for(parser, arguments.shell)}]
 
 
 def show(rows: Iterable[ScriptRow], arguments: Namespace, source: Source) -> Iterator[str]:

@@ -35,7 +35,7 @@ def profile(
     lines: bool | None = None,
     inline: bool | None = None,
 ) -> Iterator[SliceRow]:
-    window = context.window(selection.since, selection.until)
+    window = context.window(selection.since, selection.until, selection.segment)
     blocks = sum(segment.block_count(since_ns, until_ns) for segment, since_ns, until_ns in window)
     detail = Detail(
         lines=bool(lines),
