@@ -45,7 +45,7 @@ _UNTIMED_LIVE = (
     "arm64 bad_input command debug_files exports formats history import installed maps "
     "names page parquet probe_forms python_builds python_stacks python_views "
     "java_memory java_stacks java_views real_programs report terminal wait_views weights "
-    "annotate load runs space_page viewer_server"
+    "annotate load push runs space_page viewer_server"
 )
 _UNTIMED_FILES = {f"test_{name}" for name in _UNTIMED_LIVE.split()}
 
