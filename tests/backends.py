@@ -71,7 +71,8 @@ def _pyroscope_samples(headers, query, body):
     assert (query["format"], int(query["from"]) < int(query["until"])) == ("pprof", True)
     _, tags = re.fullmatch(r"([\w./-]+)\{(.*)\}", query["name"], re.ASCII).groups()
     labels = dict(tag.split("=") for tag in tags.split(","))
-    assert len(plain := gzip.decompress(body)) <= LARGEST
+    plain = gzip.decompress(body)
+    assert len(plain) <= LARGEST
     profile = PprofProfile.FromString(plain)
     strings = profile.string_table
     assert (strings[0], bool(labels["service_name"])) == ("", True)

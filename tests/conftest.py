@@ -32,9 +32,10 @@ from harness import (
     run,
     wait_until,
 )
+from hosts import record_host
 from touching import Toucher
 
-collect_ignore = ["vm"]  # tests/vm/run runs those
+collect_ignore = ["release", "vm"]  # each has a `run` of its own
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -166,6 +167,11 @@ def varied(tmp_path_factory, build):
     recorder.lost_share = recorder.lost / (len(recorder.samples) + recorder.lost)
     assert recorder.lost_share < 0.01
     return recorder
+
+
+@pytest.fixture(scope="session")
+def host(tmp_path_factory, build):
+    return record_host(tmp_path_factory.mktemp("host"), build)
 
 
 @pytest.fixture(scope="module")

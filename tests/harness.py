@@ -85,11 +85,11 @@ def output(*command, **options):
     return done.stdout
 
 
-def in_own_pid_namespace(script, folder):
+def in_own_pid_namespace(script, folder, **options):
     require_root()
     environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     unshare = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
-    return output(*unshare, "sh", "-ec", script, cwd=folder, env=environment)
+    return output(*unshare, "sh", "-ec", script, cwd=folder, env=environment, **options)
 
 
 def perfmapd(*arguments, **options):

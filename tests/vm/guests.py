@@ -40,6 +40,7 @@ _EVERY = [
     "python bystanders.py 3",
 ]
 _CYCLES = "pytest test_cycles.py"
+_SERVICE = ["pytest test_package.py", "pytest test_service.py", "pytest test_reboot.py"]
 GUESTS = {
     "amd64-6.1": Guest("x86_64", "6.1.0-*", [*_EVERY, "pytest test_old_bcc.py"]),
     "amd64-6.12": Guest("x86_64", "6.12.???+*", _EVERY),
@@ -48,9 +49,7 @@ GUESTS = {
     "arm64-6.1": Guest("aarch64", "6.1.0-*", [*_EVERY, _CYCLES]),
     "arm64-6.12-16k": Guest("aarch64", "6.12.*-16k", [*_EVERY, _CYCLES]),
     # It also charges rings to the user's locked memory, as 5.15 and 6.8 do.
-    "systemd": Guest(
-        "x86_64", "6.12.43+*", ["pytest test_service.py", "pytest test_reboot.py"], has_systemd=True
-    ),
+    "systemd": Guest("x86_64", "6.12.43+*", _SERVICE, has_systemd=True),
 }
 
 
@@ -87,7 +86,7 @@ def run_guest(name, commands):
     guest = GUESTS[name]
     commands = commands or guest.boots
     output("cp", "--sparse=always", system_for(guest.machine) / "disk", CACHE / "system.disk")
-    make_project_disk(guest.machine, commands, CACHE / "project.disk")
+    make_project_disk(guest.machine, commands, CACHE / "project.disk", guest.has_systemd)
     results = []
     with (CACHE / f"{name}.log").open("w") as log:
         for number, command in enumerate(commands):

@@ -3,6 +3,7 @@
 perfmapd/   the checkout
 site/       the package, compiled
 programs/   the tests' programs
+package/    the Debian package, for a guest with systemd
 commands/   a script for each boot
 """
 
@@ -81,12 +82,14 @@ def _build_programs(folder, machine):
         patiently("go", "build", "-o", folder / "pprof", "cmd/pprof", env=settings, cwd="/")
 
 
-def make_project_disk(machine, commands, disk):
+def make_project_disk(machine, commands, disk, has_package):
     shutil.rmtree(root := CACHE / "project", ignore_errors=True)
     _copy_checkout(root / "perfmapd")
     _install(root / "perfmapd", root / "site", machine)
     output(BIN / "python", "-m", "compileall", "-qq", root / "site", root / "perfmapd/tests")
     _build_programs(root / "programs", machine)
+    if has_package:
+        patiently(ROOT / "scripts/package", root / "package")
     (root / "commands").mkdir()
     for number, command in enumerate(commands):
         (root / "commands" / str(number)).write_text(command)

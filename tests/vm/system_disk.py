@@ -23,8 +23,9 @@ PACKAGES = (
     "python3 python3-bpfcc libdw1 libzstd1 libzydis4.0 openjdk-17-jre-headless"
 )
 NEWER_JVMS = "openjdk-21-jre-headless", "openjdk-25-jre-headless"
+FOR_THE_SERVICE = "systemd-sysv udev python3-cffi python3-zstandard"
 ARCHITECTURES = {
-    "x86_64": ("amd64", "linux-image-amd64 linux-image-6.12-amd64 systemd-sysv udev"),
+    "x86_64": ("amd64", "linux-image-amd64 linux-image-6.12-amd64 " + FOR_THE_SERVICE),
     "aarch64": ("arm64", "linux-image-arm64 linux-image-6.12-arm64-16k"),
 }
 DRIVERS = "virtio_pci", "virtio_blk", "virtio_rng", "crc32c_generic", "ext4"
@@ -76,7 +77,7 @@ def _configure(root):
 
 
 def _add_virtualenv(prefix, machine, project):
-    """Makes what scripts/install would, with pytest. perfmapd itself is on the project's disk."""
+    """Makes /opt/perfmapd with the libraries and pytest. perfmapd is on the project's disk."""
     (packages := prefix / "lib/python3.11/site-packages").mkdir(parents=True)
     platforms = (f"--platform=manylinux{age}_{machine}" for age in ("2014", "_2_28"))
     flags = "--quiet", "--only-binary=:all:", *platforms, "--target", packages

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     lines: bool = False
     host: str | None = None
     notes: Callable[[], list[str]] = list  # those that have come so far
+    event: str | None = None  # the one that was asked for
 
     def is_in_nanoseconds(self, event: str) -> bool:
         """Says whether the event's periods are time."""

@@ -1,4 +1,4 @@
-"""Tables of samples, stacks and lifetimes, by host and hour: see docs/exports.md.
+"""Tables of samples, stacks and lifetimes, by host and hour: see docs/parquet.md.
 
 A file holds one hour of one segment. A second run adds to it, and drops nothing that it has.
 """
@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from hashlib import blake2b
 from itertools import chain, groupby
 from pathlib import Path
+from typing import Final
 from urllib.parse import quote
 
 import numpy as np
@@ -20,12 +21,21 @@ from perfmapd.errors import UsageError
 from perfmapd.export import Request
 from perfmapd.export.fields import packed_bytes
 from perfmapd.export.output import explaining_failure
-from perfmapd.export.parquet_files import LIFETIMES, SAMPLES, STACKS, merge, read
+from perfmapd.export.parquet_files import FRAME_FIELDS, LIFETIMES, SAMPLES, STACKS, merge, read
 from perfmapd.export.profile import Array, Profile, distinct, is_sample, wall_times
 from perfmapd.model.procmaps import format_perms
-from perfmapd.query.rows import RECTANGLES, RectanglesRow, SegmentFields
+from perfmapd.model.units import LIVE_BYTES
+from perfmapd.query.rows import (
+    RECTANGLES,
+    SEGMENTS,
+    RectanglesRow,
+    SegmentFields,
+    SegmentRow,
+    SliceRow,
+)
 
 _HOUR_NS = 3600 * 10**9
+_OWNER_FIELDS: Final = ("comm", "process", "cgroup", "unit", "container_id", "event", "state")
 _ROWS_A_GROUP = 1 << 16
 _STACKS_A_GROUP = 1 << 14
 _RECTANGLES = np.dtype(
@@ -86,11 +96,12 @@ class _Tables:
         """Takes in the frames and threads that the profile has gained."""
         frames = self._profile.frames[len(self._digests) :]
         threads = self._profile.threads[len(self._ids) :]
-        _extend(self._code, "symbol", (frame["symbol"] for frame in frames))
-        _extend(self._code, "path", (frame["path"] for frame in frames))
-        for field in ("comm", "process", "cgroup", "unit", "container_id", "event"):
+        codes = [(f["symbol"], f["path"], f["kind"], f.get("label")) for f in frames]
+        for place, field in enumerate(FRAME_FIELDS):
+            _extend(self._code, field, (code[place] for code in codes))
+        for field in _OWNER_FIELDS:
             _extend(self._owners, field, (thread[field] for thread in threads))
-        digests = np.array([_digest(repr((f["symbol"], f["path"]))) for f in frames], np.uint64)
+        digests = np.array([_digest(repr(code)) for code in codes], np.uint64)
         ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
         self._digests = np.concatenate([self._digests, digests])
         self._ids = np.concatenate([self._ids, ids.reshape(-1, 2)])
@@ -142,10 +153,16 @@ def _keys(table: pa.Table, fields: tuple[str, ...], keys: Array) -> Array:
     return keys
 
 
+def _digests(column: "pa.ChunkedArray[pa.StringScalar]") -> Array:
+    texts = column.combine_chunks().dictionary_encode(null_encoding="encode")
+    digests = np.array([_digest(str(text)) for text in texts.dictionary.to_pylist()], np.uint64)
+    found: Array = digests[texts.indices.to_numpy()]
+    return found
+
+
 def _sample_keys(table: pa.Table) -> Array:
-    events = table["event"].combine_chunks().dictionary_encode()
-    codes = np.array([_digest(str(name)) for name in events.dictionary.to_pylist()], "u8")
-    return _keys(table, ("time_ns", "tid", "cpu"), codes[events.indices.to_numpy()])
+    kinds = _mixed(_digests(table["event"])) ^ _digests(table["state"])
+    return _keys(table, ("time_ns", "tid", "cpu"), kinds)
 
 
 def _write_hour(
@@ -174,15 +191,33 @@ def _write_hour(
         merge(stacks, STACKS, kept)
 
 
+def _by_segment(profile: Profile) -> Iterator[tuple[SliceRow, Array]]:
+    stable = profile.batches(True, uncut=True)  # so that a wait is the same row in any window
+    for _, group in groupby(stable, lambda batch: _segment_of(batch[0])):
+        slices, batches = zip(*group, strict=True)
+        rows = np.concatenate(batches)
+        del batches
+        yield slices[-1], rows
+
+
+def _as_snapshot(request: Request, profile: Profile) -> Iterator[tuple[SegmentRow, Array]]:
+    """Dates what is still mapped by the window's end.
+
+    Dated by its call, memory that one export has would seem to be there in all later ones.
+    """
+    segments = [s for s in request.ask(SEGMENTS, {"event": None}) if s["since_ns"] <= s["until_ns"]]
+    if segments and (batches := [batch for _, batch in profile.batches(True)]):
+        rows = np.concatenate(batches)
+        rows["time_ns"] = segments[-1]["until_ns"]
+        yield segments[-1], rows
+
+
 def _write_samples(request: Request) -> int:
     profile, count = Profile(request), 0
     tables = _Tables(profile)
-    stable = profile.batches(True, uncut=True)  # so that a wait is the same row in any window
-    for segment, group in groupby(stable, lambda batch: _segment_of(batch[0])):
-        slices, batches = zip(*group, strict=True)
-        rows, clock_syncs = np.concatenate(batches), slices[-1]["eras"]
-        del batches
-        walls = wall_times(rows["time_ns"], clock_syncs)
+    is_a_level = request.event == LIVE_BYTES
+    for source, rows in _as_snapshot(request, profile) if is_a_level else _by_segment(profile):
+        segment, walls = _segment_of(source), wall_times(rows["time_ns"], source["eras"])
         hours = walls // _HOUR_NS
         tables.follow()
         for hour in distinct(hours):

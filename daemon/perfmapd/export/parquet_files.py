@@ -22,15 +22,27 @@ _TEXTS = pa.list_(pa.field("element", _TEXT))
 SAMPLES = _schema(
     time=_TIME, time_ns=_LONG, boot_id=_TEXT, pid=_INT, tid=_INT, cpu=_INT, comm=_TEXT,
     process=_TEXT, cgroup=_TEXT, unit=_TEXT, container_id=_TEXT, event=_TEXT, period=_LONG,
-    ip=_LONG, address=_LONG, symbol=_TEXT, path=_TEXT, stack_id=_LONG,
+    ip=_LONG, address=_LONG, symbol=_TEXT, path=_TEXT, stack_id=_LONG, kind=_TEXT, label=_TEXT,
+    state=_TEXT,
 )  # fmt: skip
-STACKS = _schema(stack_id=_LONG, boot_id=_TEXT, symbols=_TEXTS, paths=_TEXTS)
+STACKS = _schema(
+    stack_id=_LONG, boot_id=_TEXT, symbols=_TEXTS, paths=_TEXTS, kinds=_TEXTS, labels=_TEXTS
+)
+FRAME_FIELDS = ("symbol", "path", "kind", "label")  # in the order of their lists in STACKS
 LIFETIMES = _schema(
     since=_TIME, until=_TIME, since_ns=_LONG, until_ns=_LONG, boot_id=_TEXT, pid=_INT, comm=_TEXT,
     start=_LONG, end=_LONG, perms=_TEXT, offset=_LONG, device=_TEXT, inode=_LONG, path=_TEXT,
     ended=pa.bool_(), exact=pa.bool_(),
 )  # fmt: skip
 _ALL_DIFFERENT = ("time", "time_ns", "stack_id")
+_OPTIONAL = ("kind", "label", "state", "kinds", "labels")  # a file of an earlier release has none
+
+
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    for field in schema:
+        if field.name in _OPTIONAL and field.name not in table.column_names:
+            table = table.append_column(field, pa.nulls(len(table)).cast(field.type))
+    return table.cast(schema)
 
 
 def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -38,7 +50,7 @@ def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     try:
         with pq.ParquetFile(path) as file:
             for group in range(file.num_row_groups):
-                yield file.read_row_group(group, use_threads=False).cast(schema)
+                yield _conformed(file.read_row_group(group, use_threads=False), schema)
     except (pa.ArrowException, ValueError, OSError) as error:
         raise PerfmapdError(
             f"{path} cannot be added to: {error}\nRemove it, and export that hour again."
@@ -67,7 +79,7 @@ def merge(
     path.parent.mkdir(parents=True, exist_ok=True)
     keys, has_kept = [np.zeros(0, np.int64)], False
     repetitive = [name for name in schema.names if name not in _ALL_DIFFERENT]
-    repetitive += ("symbols.list.element", "paths.list.element")
+    repetitive += (f"{field}s.list.element" for field in FRAME_FIELDS)
     with (
         replacing(path) as file,
         pq.ParquetWriter(

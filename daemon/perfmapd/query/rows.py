@@ -1,6 +1,6 @@
 """The rows of every answer, as `perfmapctl --json` prints them and `Client` returns them.
 
-docs/asking.md says what the fields mean, and service/io.perfmapd.varlink declares the same for
+docs/commands.md says what the fields mean, and service/io.perfmapd.varlink declares the same for
 the socket. Addresses are hex strings. It imports only `typing`, so that a client starts fast.
 """
 

@@ -85,17 +85,16 @@ def test_each_measure_has_the_totals_of_report_and_is_sent_once(host, backend, f
     assert backend.repeats == 0
 
 
-@pytest.mark.parametrize(
-    ("format", "keys"),
-    [
-        (
-            "otlp",
-            "host.name service.name systemd.unit.name container.id k8s.pod.name k8s.namespace.name process.executable.name",
-        ),
-        ("pyroscope", "host service_name unit container_id pod namespace process"),
-    ],
-)
-def test_labels_say_whose_a_sample_is(host, backend, tmp_path, format, keys):
+KEYS = {
+    "otlp": "host.name service.name systemd.unit.name container.id k8s.pod.name "
+    "k8s.namespace.name process.executable.name",
+    "pyroscope": "host service_name unit container_id pod namespace process",
+}
+
+
+@FORMATS
+def test_labels_say_whose_a_sample_is(host, backend, tmp_path, format):
+    keys = KEYS[format]
     (logs := tmp_path / "containers").mkdir()
     (logs / f"nightly-7f9_billing_sum-up-{CONTAINER}.log").touch()
     node = f"from pathlib import Path; replace('push.kubernetes.LOGS', Path('{tmp_path}'))"
@@ -197,7 +196,7 @@ def test_since_says_where_the_first_push_begins(host, backend):
 
 @FORMATS
 def test_large_requests_are_split(host, backend, format):
-    backend.answer = lambda samples: len(samples) > 16 and (413, {}, b"")
+    backend.answer = lambda samples: len(samples) > 6 and (413, {}, b"")
     small = "replace('push.sender.LARGEST', 4000)"
     pushed(host.state, backend.url, "--only", "cpu", format=format, patches=[small])
     assert len(backend.calls) > len(backend.requests) > 4

@@ -1,10 +1,21 @@
 """Each mistake gets the right behaviour, or one message with the cause and the cure."""
 
 import socket
+import sys
 
 import pytest
 
-from harness import BIN, NO_PROBE, assert_refused, perfmapctl, perfmapd, require_root, rows_of, run
+from harness import (
+    BIN,
+    NO_PROBE,
+    assert_refused,
+    output,
+    perfmapctl,
+    perfmapd,
+    require_root,
+    rows_of,
+    run,
+)
 
 
 @pytest.mark.parametrize(
@@ -132,3 +143,12 @@ def test_perfmapctl(record, puppet, is_live):
 
 def test_a_directory_that_holds_no_recording(tmp_path):
     assert_refused(perfmapctl("--state-dir", tmp_path, "status"), 1, "no recording")
+
+
+@pytest.mark.parametrize(("library", "name"), [("numpy", "a.html"), ("pyarrow", "a.parquet")])
+def test_a_command_that_lacks_a_library_says_how_to_get_it(varied, tmp_path, library, name):
+    script = f"import sys; sys.modules['{library}'] = None; import perfmapd.cli.ask as a; a.main()"
+    lacking = sys.executable, "-c", script, *varied.where()
+    assert "sixty" in output(*lacking, "report")
+    assert_refused(run(*lacking, "export", "-o", tmp_path / name), 1, f"pip install {library}")
+    assert not (tmp_path / name).exists()

@@ -58,48 +58,61 @@ def ports(recorder):
     return [tuple(found.laddr) for found in listening if found.status == psutil.CONN_LISTEN]
 
 
+def rating_of(name, folder):
+    """Verifies a unit, with the commands where they are now, and gives what systemd makes of it."""
+    require_program("systemd-analyze")
+    (unit := folder / name).write_text((UNITS / name).read_text().replace("/usr/bin", str(BIN)))
+    socket_unit = shutil.copy(UNITS / "perfmapd.socket", folder)
+    done = run("systemd-analyze", "verify", "--man=no", unit, socket_unit)
+    assert (done.returncode, "perfmapd" in done.stdout + done.stderr) == (0, False), done.stderr
+    text = output("systemd-analyze", "security", "--offline=true", unit)
+    return float(re.search(r"exposure level for \S+ ([\d.]+)", text)[1]), text
+
+
 @pytest.mark.parametrize("has_drop_in", [False, True])
 def test_the_units_verify_and_are_rated_four_or_better(tmp_path, has_drop_in):
-    require_program("systemd-analyze")
-    service = tmp_path / "perfmapd.service"
-    service.write_text((UNITS / service.name).read_text().replace("/opt/perfmapd/bin", str(BIN)))
     if has_drop_in:
         (folder := tmp_path / "perfmapd.service.d").mkdir()
         shutil.copy(UNITS / "sys-admin.conf", folder)
-    done = run(
-        "systemd-analyze", "verify", service, shutil.copy(UNITS / "perfmapd.socket", tmp_path)
-    )
-    assert (done.returncode, "perfmapd" in done.stdout + done.stderr) == (0, False), done.stderr
-    rating = output("systemd-analyze", "security", "--offline=true", service)
-    assert float(re.search(r"exposure level for \S+ ([\d.]+)", rating)[1]) <= 4.0
-    assert ("Service has administrator privileges" in rating) == has_drop_in
+    rating, text = rating_of("perfmapd.service", tmp_path)
+    assert (rating <= 4.0, "Service has administrator privileges" in text) == (True, has_drop_in)
+    assert rating_of("perfmapd-push.service", tmp_path)[0] <= 2.0
 
 
-def test_one_command_installs_and_starts_it(tmp_path):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("way", ["package", "opt"])
+def test_one_command_installs_and_starts_it(tmp_path, way):
+    """All that it changes goes into overlays, in which systemctl only notes its calls."""
     require_root()
-    (tmp_path / "systemctl").write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n')
-    (tmp_path / "systemctl").chmod(0o755)
+    require_program("apt-get")
+    python = "/usr/bin/python3" if way == "opt" else ""
     script = f"""
-        for folder in /etc /opt /usr/local; do
+        for folder in /etc /opt /usr /var; do
             mkdir -p upper$folder work$folder
             mount -t overlay none $folder \
                 -o lowerdir=$folder,upperdir=$PWD/upper$folder,workdir=$PWD/work$folder
         done
-        [ -d /run/systemd/system ] || mount -t tmpfs none /run
-        mkdir -p /run/systemd/system
-        CFLAGS='-O0 -g0' PIP_COMPILE=no PATH=$PWD:$PATH {ROOT}/scripts/install
-        systemd-analyze verify /etc/systemd/system/perfmapd.s*t /etc/systemd/system/perfmapd.service
+        cat /etc/resolv.conf >resolv.conf && mount -t tmpfs none /run
+        mkdir -p /run/systemd/system /run/systemd/resolve
+        cp resolv.conf /run/systemd/resolve/stub-resolv.conf
+        printf '#!/bin/sh\\necho "$@" >>%s/calls' $PWD >$(command -v systemctl)
+        export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+        export CFLAGS='-O0 -g0' DEB_BUILD_OPTIONS=noopt PIP_COMPILE=no
+        PYTHON={python} {ROOT}/scripts/install >&2
+        systemd-analyze verify --man=no perfmapd.socket perfmapd.service perfmapd-push.service
         getent group perfmapd >/dev/null
-        /usr/local/bin/perfmapd --state-dir state --socket socket --duration 0.2
-        /usr/local/bin/perfmapctl --state-dir state status --json
+        command -v perfmapd >command
+        perfmapd --state-dir state --socket socket --duration 0.2
+        perfmapctl --state-dir state status --json
     """
-    (status,) = rows_of(in_own_pid_namespace(script, tmp_path))
+    (status,) = rows_of(in_own_pid_namespace(script, tmp_path, timeout=880))
     assert status["unmap_source"] == "bcc"
-    calls = ["daemon-reload", "enable --quiet perfmapd.service", "restart perfmapd.service"]
-    assert (tmp_path / "calls").read_text().splitlines() == calls
-    assert (
-        '\naccess_group = "perfmapd"' in (tmp_path / "upper/etc/perfmapd/config.toml").read_text()
-    )
+    assert ("/usr/local/bin" in (tmp_path / "command").read_text()) == (way == "opt")
+    *_, enabling, last = (line for line in (tmp_path / "calls").open() if "push" not in line)
+    assert enabling == "enable --quiet perfmapd.service\n"
+    assert last.endswith("start perfmapd.service\n")
+    config = (tmp_path / "upper/etc/perfmapd/config.toml").read_text()
+    assert '\naccess_group = "perfmapd"' in config
 
 
 def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build, open_folder):

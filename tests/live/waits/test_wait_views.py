@@ -1,16 +1,14 @@
-"""Waits in `diff`, `top`, the exports and the page, and the manual's example."""
+"""Waits in `diff`, `top`, the exports and the page."""
 
 import gzip
 import json
-import subprocess
 from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
 import varlink
 
-from harness import BIN, PIPES, PROGRAMS, Run, output, require, require_root, run
-from makers import symbols
+from harness import BIN, PIPES, Run, output, require_root
 from perfmapd import Client
 from viewing import Tab, stamp
 from waiting import FLAGS, Waiter, seconds_by
@@ -120,20 +118,3 @@ def test_the_client_asks_about_waits(record, build):
     assert {"state", "estimated", "waker"} < set(sample) < set(members["Sample"].type.fields)
     assert [row["waker"]["comm"] for row in waits] == ["writer"] * 3
     assert by_state[0]["state"] == "sleeping"
-
-
-def test_the_manuals_example_a_row_lock_in_postgresql(record, public):
-    require_root()
-    script = PROGRAMS / "runtimes/run"
-    (folder := public / "row-lock").mkdir()
-    folder.chmod(0o777)
-    prepared = run(script, "prepare", "row-lock", cwd=folder)
-    require(prepared.returncode != 77, prepared.stdout)
-    options = {"cwd": folder, "stdout": subprocess.DEVNULL}
-    recorder = record("--off-cpu", "--", script, "play", "row-lock", **options).wait()
-    waits = recorder.ask("waits", "--under", "XactLockTableWait", "-n", 4)
-    holder = int((folder / "holder").read_text())
-    wait = next(row for row in waits if row["waker"]["pid"] == holder)  # others queue behind it
-    assert wait["duration_ns"] == pytest.approx(0.8e9, rel=0.2)
-    assert "standard_ExecutorRun" in symbols(wait["stack"])
-    assert {"ProcLockWakeup", "CommitTransactionCommand"} <= set(symbols(wait["waker"]["stack"]))

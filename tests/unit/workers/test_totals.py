@@ -15,7 +15,7 @@ def test_the_socket_and_the_typed_row_have_every_counter():
 
 
 def test_the_manual_gives_every_counter_and_cause_of_loss_with_its_unit():
-    manual = (ROOT / "docs/asking.md").read_text()
+    manual = (ROOT / "docs/losses.md").read_text()
     for name, about in (COUNTERS | LOSSES).items():
         assert f"| `{name}` | {about.unit} |" in manual
 

@@ -1,4 +1,4 @@
-"""The installed service, under systemd as PID 1. test_reboot.py goes on in the next boot."""
+"""The service that test_package.py installed. test_reboot.py goes on in the next boot."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, kernel_map, our_map, output, rows_of, run, wait_until
+from harness import kernel_map, our_map, output, rows_of, run, wait_until
 from makers import symbols
 from vm.guest import PROGRAMS, ask, exact_map, short_lives_that_nobody_sees
 from vm.service import BEFORE_REBOOT, SOCKET, assert_recording, burn, burnt, gaps, show
@@ -18,10 +18,8 @@ CONFIG = Path("/etc/perfmapd/config.toml")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _installed():
-    """While perf events need no CAP_SYS_ADMIN, which they will again after the reboot."""
-    output("sysctl", "kernel.perf_event_paranoid=2")
-    output(ROOT / "scripts/install-service")
+def _started():
+    wait_until(lambda: show("ActiveState") == "active")
 
 
 def test_the_hardened_unit_records_with_no_complaint():

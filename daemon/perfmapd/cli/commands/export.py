@@ -82,6 +82,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
         arguments.lines or arguments.inline,
         arguments.host,
         source.notes_so_far,
+        arguments.event,
     )
     # Each needs libraries that are slow to import.
     count = import_module(f"perfmapd.export.{arguments.format}").write(request)

@@ -3,10 +3,11 @@
 import subprocess
 from collections import Counter
 
+import pyarrow.parquet as pq
 import pytest
 
 from harness import BIN, assert_refused, perfmapctl
-from readers import documented_queries
+from readers import FLEET, documented_queries, export_fleet, python_totals
 
 
 def assert_whole(db, varied, hosts):
@@ -27,20 +28,59 @@ def test_the_documented_queries_run_over_several_hosts(varied, tmp_path):
     export = BIN / "perfmapctl", *varied.where(), "export", "--format", "parquet", "-o", tmp_path
     at_once = [subprocess.Popen([*export, "--host", host]) for host in hosts]
     assert [process.wait() for process in at_once] == [0] * 3
-    db, (_, by_self, by_total, by_hour, mapped) = documented_queries(tmp_path)
+    db, (_, by_self, by_total, _, _, by_hour, mapped) = documented_queries(tmp_path)
     assert_whole(db, varied, len(hosts))
     sixty, main = (next(r for r in varied.report if r["symbol"] == n) for n in ("sixty", "main"))
     assert by_self[0][0] == "sixty"
     assert by_self[0][2:] == pytest.approx((sixty["self_share"], 3))
-    assert {row[0]: row[-1] for row in by_total}["main"] >= 3 * main["total_share"] * main[
-        "event_period"
-    ] - 1
+    in_main = main["total_share"] * main["event_period"]
+    assert {row[0]: row[-1] for row in by_total}["main"] >= 3 * in_main - 1
     assert sorted({row[0] for row in by_hour}) == hosts
     assert sum(row[-1] for row in by_hour) == 3 * main["event_period"]
     assert ("r-xp", sixty["path"]) in {row[:2] for row in mapped}
     hour = "strftime(time AT TIME ZONE 'UTC', '%Y-%m-%dT%H')"
     assert db.sql(f"SELECT count(*) FROM samples WHERE hour <> {hour}").fetchall() == [(0,)]
     assert db.sql("SELECT count(DISTINCT boot_id) FROM samples").fetchall() == [(1,)]
+
+
+def test_the_documented_queries_have_the_totals_of_report_over_100_hosts(host, tmp_path):
+    db, (_, by_self, _, by_python, by_state, *_) = documented_queries(export_fleet(host, tmp_path))
+    first = host.ask("report")[0]
+    assert by_self[0] == (first["symbol"], "cpu-clock", pytest.approx(first["self_share"]), FLEET)
+    totals = python_totals(host)
+    assert {name: total for name, _, total in by_python}.items() <= totals.items()
+    assert by_python[0][-1] == max(totals.values())
+    waited = host.ask("report", "--event", "off-cpu", "--unit", "web", "--by", "state")
+    seconds = {state: seconds for unit, state, seconds in by_state if unit == "web.service"}
+    assert seconds == pytest.approx({row["state"]: row["self_seconds"] for row in waited})
+    leaves = "FROM samples JOIN stacks USING (stack_id) WHERE samples.host = 'web-1'"
+    rows = db.sql(f"SELECT kind, label, kinds[1], labels[1] {leaves}").fetchall()
+    assert all(row[:2] == row[2:] for row in rows)
+    expected = ((s["stack"][0]["kind"], s["stack"][0].get("label")) for s in host.samples)
+    assert Counter(row[:2] for row in rows) == Counter(expected)
+
+
+def test_each_export_of_live_bytes_is_a_snapshot(host, tmp_path):
+    in_python = [sample for sample in host.samples if sample["symbol"] == "add_up"]
+    expected = []
+    for sample in (in_python[0], in_python[-1], in_python[-1]):
+        flags = "--event", "live-bytes", "--until", f"mono:{sample['time_ns']}"
+        host.export("parquet", tmp_path, *flags)
+        expected.append((sample["time_ns"], host.ask("report", *flags)[0]["event_period"]))
+    db, _ = documented_queries(tmp_path)
+    sums = "SELECT time_ns, sum(period) FROM samples JOIN stacks USING (stack_id) GROUP BY ALL"
+    assert sorted(db.sql(sums).fetchall()) == expected[:2]
+
+
+def test_files_with_no_kinds_labels_or_states_are_read_and_added_to(varied, tmp_path):
+    middle = f"mono:{varied.samples[600]['time_ns']}"
+    varied.export("parquet", tmp_path, "--until", middle)
+    for path in tmp_path.glob("s*/*/*/*"):
+        table = pq.ParquetFile(path).read()
+        newer = {"kind", "label", "state", "kinds", "labels"} & {*table.column_names}
+        pq.write_table(table.drop_columns(list(newer)), path)
+    db, _ = documented_queries(varied.export("parquet", tmp_path, "--since", middle))
+    assert_whole(db, varied, 1)
 
 
 def test_each_sample_of_user_code_lies_in_one_lifetime_of_its_path(varied, tmp_path):

@@ -1,10 +1,10 @@
+"""A recording with something of everything, as a host's would have."""
+
 import os
 import shutil
 import subprocess
 import sys
 import time
-
-import pytest
 
 from harness import NO_PROBE, PROGRAMS, Run, inside, output, own_cgroup, patched, plugin, run
 from viewing import CONTAINER
@@ -12,10 +12,8 @@ from viewing import CONTAINER
 SEGMENTS_OF_A_SECOND = patched("replace('recorder.indexer.SEGMENT_NS', 1_000_000_000)")
 
 
-@pytest.fixture(scope="session")
-def host(tmp_path_factory, build):
-    """A recording of two units in turn, with a crash. After a gap, a second run loses samples."""
-    folder = tmp_path_factory.mktemp("host")
+def record_host(folder, build):
+    """Records two units in turn, with a crash. After a gap, a second run loses samples."""
     shutil.copy(PROGRAMS / "python/shop.py", folder)
     (folder / "web.py").write_text("import shop\nfor _ in range(4): shop.checkout()")
     split, inlined = build("split.c", "-g"), build("inlined.c", "-g")
