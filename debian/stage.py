@@ -16,7 +16,6 @@ import tomllib
 from pathlib import Path
 
 HOME = Path("/usr/lib/perfmapd")
-EXTRAS = "/usr/local/lib/perfmapd"  # where the user puts pyarrow
 LEFT_OUT = ("cffi", "numpy", "pyarrow", "zstandard")  # debian/control names all but pyarrow
 PYTHONS = [f"python3.{minor}" for minor in range(11, 21)]
 PROJECT = tomllib.loads(Path("pyproject.toml").read_text())["project"]
@@ -24,8 +23,8 @@ COMMAND = """\
 #!/usr/bin/python3 -Ps
 import sys
 
-sys.path.insert(0, "{home}/site")
-sys.path.append("{extras}")
+# The second is where the user puts pyarrow, which is built for one version of Python.
+sys.path[:0] = "{home}/site", "/usr/local/lib/perfmapd/python3.%d" % sys.version_info.minor
 sys.executable = "{home}/bin/python3"
 
 from {module} import {function}
@@ -67,7 +66,6 @@ def make_virtualenv(home: Path) -> None:
     link(home / "bin/python3", "/usr/bin/python3")
     for python in PYTHONS:
         link(home / "lib" / python / "site-packages", "../../site")
-    write(home / "site/extras.pth", f"{EXTRAS}\n")
 
 
 def add_zydis(root: Path, home: Path) -> None:
@@ -82,7 +80,7 @@ def add_zydis(root: Path, home: Path) -> None:
 def add_commands(root: Path) -> None:
     for name, entry in PROJECT["scripts"].items():
         module, function = entry.split(":")
-        text = COMMAND.format(home=HOME, extras=EXTRAS, module=module, function=function)
+        text = COMMAND.format(home=HOME, module=module, function=function)
         write(command := root / "usr/bin" / name, text)
         command.chmod(0o755)
 

@@ -5,10 +5,12 @@ import sys
 from perfmapd.errors import PerfmapdError
 
 _PACKAGED_PYTHON = "/usr/lib/perfmapd/bin/python3"
+_EXTRAS = f"/usr/local/lib/perfmapd/python3.{sys.version_info.minor}"
 # The Debian package has every other inside it, or depends on it.
 _CURES_IF_PACKAGED = {
     "numpy": "sudo apt install python3-numpy",
-    "pyarrow": "sudo pip install --upgrade --target /usr/local/lib/perfmapd pyarrow",
+    # pyarrow refuses a numpy as old as Debian 12's.
+    "pyarrow": f"sudo pip install --upgrade --target {_EXTRAS} numpy pyarrow",
 }
 _NAMES_ON_PYPI = {
     **{name: name for name in ("numpy", "pyarrow", "shtab", "textual", "urllib3", "zstandard")},

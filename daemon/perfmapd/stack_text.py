@@ -28,8 +28,10 @@ def _lines(stack: list[FrameRow]) -> Iterator[str]:
                 yield f"{frame['symbol']}  {where}"
         elif len(frames) > 1:
             yield f"({len(frames)} frames)  {where}"
+        elif name := frames[0].get("label") or frames[0]["address"]:
+            yield f"{name}  {where}"
         else:
-            yield f"{frames[0]['address']}  {where}" if frames[0]["address"] else where
+            yield where
 
 
 def stack_lines(stack: list[FrameRow], most: int = _MOST_LINES) -> list[str]:

@@ -104,6 +104,7 @@ def test_it_installs_upgrades_and_purges_with_no_compiler(packages, fresh, suite
         zgrep -q 'leaks' /usr/share/man/man1/perfmapctl.1.gz
         zgrep -q 'off.*cpu' /usr/share/man/man1/perfmapd.1.gz
         bash -c '. /usr/share/bash-completion/completions/perfmapctl; complete -p perfmapctl'
+        ls /usr/lib/perfmapd/site/perfmapd/tracker/__pycache__/tracker.*.pyc
         echo '# mine' >>/etc/perfmapd/config.toml
     """)
     before = root.record()

@@ -97,10 +97,10 @@ class _Tables:
         frames = self._profile.frames[len(self._digests) :]
         threads = self._profile.threads[len(self._ids) :]
         codes = [(f["symbol"], f["path"], f["kind"], f.get("label")) for f in frames]
-        for place, field in enumerate(FRAME_FIELDS):
-            _extend(self._code, field, (code[place] for code in codes))
+        for place, name in enumerate(FRAME_FIELDS):
+            _extend(self._code, name, (code[place] for code in codes))
         for field in _OWNER_FIELDS:
-            _extend(self._owners, field, (thread[field] for thread in threads))
+            _extend(self._owners, field, [thread[field] for thread in threads])
         digests = np.array([_digest(repr(code)) for code in codes], np.uint64)
         ids = np.array([(t["pid"], t["tid"]) for t in threads], np.uint32).view(np.int32)
         self._digests = np.concatenate([self._digests, digests])

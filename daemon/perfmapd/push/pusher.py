@@ -140,7 +140,7 @@ class Pusher:
             try:
                 with closing(self._open_source()) as source:
                     batch = self._reader.read(source, window, event, is_cpu)
-                    self._pass_on(source.notes() if batch.stacks else [])
+                    self._pass_on(source.notes() if batch.stacks else [], batch.measure.type)
                     return batch
             except PerfmapdError as error:
                 cause = _cause_of(error)
@@ -149,10 +149,10 @@ class Pusher:
         self._say(f"one window of {event} is left out: {cause}")
         return None
 
-    def _pass_on(self, notes: list[str]) -> None:
+    def _pass_on(self, notes: list[str], profile_type: str) -> None:
         """Says each note once, whatever its figures are the next time."""
         for note in notes:
             gist = re.sub(r"\d+", "", note)
             if gist not in self._said and len(self._said) < _MOST_NOTES:
                 self._said.add(gist)
-                self._say(note)
+                self._say(f"{profile_type}: {note}")

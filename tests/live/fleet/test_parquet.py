@@ -1,8 +1,10 @@
 """The Parquet export, read by DuckDB."""
 
+import shutil
 import subprocess
 from collections import Counter
 
+import duckdb
 import pyarrow.parquet as pq
 import pytest
 
@@ -79,6 +81,10 @@ def test_files_with_no_kinds_labels_or_states_are_read_and_added_to(varied, tmp_
         table = pq.ParquetFile(path).read()
         newer = {"kind", "label", "state", "kinds", "labels"} & {*table.column_names}
         pq.write_table(table.drop_columns(list(newer)), path)
+    mixed = shutil.copytree(tmp_path, tmp_path / "mixed")
+    varied.export("parquet", mixed, "--host", "0-first")  # which gives a plain view its columns
+    named = f"FROM '{mixed}/samples/*/*/*.parquet' WHERE symbol IS NOT NULL"
+    assert duckdb.sql(f"SELECT count(DISTINCT host) {named}").fetchall() == [(2,)]
     db, _ = documented_queries(varied.export("parquet", tmp_path, "--since", middle))
     assert_whole(db, varied, 1)
 

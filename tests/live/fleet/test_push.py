@@ -63,7 +63,9 @@ def backend():
 
 @FORMATS
 def test_each_measure_has_the_totals_of_report_and_is_sent_once(host, backend, format):
-    row = json.loads(pushed(host.state, backend.url, "--json", format=format).stdout)
+    done = pushed(host.state, backend.url, "--json", format=format)
+    assert f"the recording has lost {host.status()['lost']} " in done.stderr
+    row = json.loads(done.stdout)
     assert (row["samples"], row["requests"]) == (len(host.samples), len(backend.requests))
     for type, unit, event in (
         ("cpu", "nanoseconds", "cpu-clock"),

@@ -1,6 +1,5 @@
 """Runs the commands of docs/tasks, and holds their output to what each page shows."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -39,7 +38,7 @@ def assert_shows(shown, printed):
     """Each line that is shown must come, in order. Numbers may differ, and `…` is any text."""
     rest = map(_plain, printed.splitlines())
     for line in filter(str.strip, shown.splitlines()):
-        pattern = ".*".join(map(re.escape, _plain(line).split("…")))
+        pattern = ".*".join(re.escape(part.strip()) for part in _plain(line).split("…"))
         is_there = pattern == ".*" or any(re.fullmatch(pattern, other) for other in rest)
         assert is_there, f"{line!r} is not in:\n{printed}"
 
@@ -60,8 +59,7 @@ def follow(tmp_path):
             for pattern, value in replacements:
                 command = re.sub(pattern, str(value), command)
             printed = output("sh", "-c", alias + command, cwd=tmp_path)
-            print(f"$ {command}\n{printed}")
-            os.environ.get("DRAFT") or assert_shows(shown, printed)
+            assert_shows(shown, printed)
 
     return follow
 

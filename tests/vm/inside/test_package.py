@@ -23,8 +23,11 @@ def test_it_takes_over_a_running_service_from_opt():
     for name in ("perfmapd.service", "perfmapd.socket"):
         text = (ROOT / "systemd" / name).read_text()
         (UNITS / name).write_text(text.replace("=/usr/bin/", "=/opt/perfmapd/bin/"))
+    floor = UNITS / "perfmapd.service.d/memory-floor.conf"
+    output("install", "-D", "-m644", ROOT / "systemd" / floor.name, floor)
     output("systemctl", "enable", "--now", "perfmapd", timeout=400)
     counts = assert_recording("older")
+    floor.unlink()  # for the package to bring
     assert "taken over" in install()
     assert (show("ActiveState"), show("UnitFileState")) == ("active", "enabled")
     assert "/usr/bin/perfmapd" in Path(f"/proc/{show('MainPID')}/cmdline").read_text()

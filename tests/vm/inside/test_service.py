@@ -39,10 +39,14 @@ def test_the_maps_of_daemons_that_ran_before_it_equal_the_kernels():
         assert our_map(exact_map(SOCKET, pid)) == kernel_map(pid)
 
 
-def test_it_names_bpf_programs_that_are_older_than_it(spawn):
-    """Its own probe is one, and runs at each munmap."""
-    spawn("python", "-c", "import mmap\nwhile True: mmap.mmap(-1, 1).close()")
-    wait_until(lambda: any(row["path"] == "[bpf]" for row in ask(SOCKET, "report")))
+def test_it_names_bpf_programs_that_are_older_than_it():
+    """Its own probe is one, and runs at each munmap. An endless loop would keep it behind."""
+
+    def has_sampled_one():
+        output("python", "-c", "import mmap\nfor _ in range(10_000): mmap.mmap(-1, 1).close()")
+        return any(row["path"] == "[bpf]" for row in ask(SOCKET, "report"))
+
+    wait_until(has_sampled_one)
 
 
 def test_an_ordinary_user_sees_their_short_processes():

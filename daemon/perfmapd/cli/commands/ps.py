@@ -1,5 +1,6 @@
 """`perfmapctl ps`."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
@@ -22,8 +23,9 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ProcessRow]:
     return source.rows(PS, filters(arguments))
 
 
-def _short(container: str | None) -> str | None:
-    return container[:12] if container and len(container) == 64 else container
+def _short(text: str | None, mark: str = "") -> str | None:
+    """Cuts a container's id to 12 digits, as Docker does."""
+    return text and re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", rf"\1{mark}", text)
 
 
 def show(rows: Iterable[ProcessRow], arguments: Namespace, source: Source) -> Iterator[str]:
@@ -41,7 +43,7 @@ def show(rows: Iterable[ProcessRow], arguments: Namespace, source: Source) -> It
         columns.append(Column("DATA", lambda row: row["data_samples"], True))
     columns += [
         Column("UID", lambda row: row["uid"], True),
-        Column("UNIT", lambda row: row["unit"]),
+        Column("UNIT", lambda row: _short(row["unit"], "*")),
         Column("CONTAINER", lambda row: _short(row["container_id"])),
         Column("COMM", lambda row: row["comm"]),
         Column("COMMAND", lambda row: format_cmdline(row["cmdline"])),

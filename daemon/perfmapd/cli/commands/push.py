@@ -5,7 +5,7 @@ import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from perfmapd import locations
 from perfmapd.cli.arguments import add_since, duration
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
+from perfmapd.cli.table import format_losses
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.push import formats
 from perfmapd.push.plan import KINDS, Plan, PushRow
@@ -64,6 +65,14 @@ def _usual_cursor(*key: str) -> Path:
     return locations.cursors_folder() / f"{name}.db"
 
 
+def _losses(source: Source) -> str:
+    """Describes what the recorder has lost. It is empty if that is nothing, or it is away."""
+    with suppress(PerfmapdError), closing(source.another()) as backend:
+        if (status := backend.status())["lost"]:
+            return format_losses(status["lost_by_cause"])
+    return ""
+
+
 def ask(arguments: Namespace, source: Source) -> Iterator[PushRow]:
     # These are slow to import.
     from perfmapd.push.outbox import Outbox
@@ -87,9 +96,13 @@ def ask(arguments: Namespace, source: Source) -> Iterator[PushRow]:
     state_dir = str(Path((status := source.status())["state_dir"]).resolve())
     if not status["sees_everything"]:
         source.say("only your own processes are pushed. Root and the access_group see them all")
+    said_losses = ""
     with closing(Outbox(arguments.cursor or _usual_cursor(transport.name, state_dir))) as outbox:
         for row in Pusher(plan, source.another, reader, outbox, sender, source.say).run():
             yield row
+            if (losses := _losses(source)) and losses != said_losses:
+                source.say(f"the recording has lost {losses}")
+                said_losses = losses
             if arguments.once and (row["rejected_requests"] or row["unread_profiles"]):
                 raise PerfmapdError(
                     "some profiles were not pushed.\n"
