@@ -195,6 +195,7 @@ def write(request: Request) -> int:
         raise PerfmapdError(f"{folder} is in the way.\nMove it, or give -o another name.")
     profile, binaries = Profile(request), _Binaries(folder)
     count = unsampled_ns = 0
+    latest_ns = 1
     records = _Records(profile, binaries)
     draft = draft_beside(folder)
 
@@ -212,8 +213,10 @@ def write(request: Request) -> int:
             times = samples["time_ns"] + profile.shift_of(slice["boot_id"])
             file.writelines(records.of(samples, times))
             count += len(samples)
+            latest_ns = max(latest_ns, int(times.max()))
         if lost := request.status["lost_samples"]:
-            file.write(_record(_LOST_SAMPLES, struct.pack("<Q", lost)))
+            # With no time it would be one of perf's totals, which may include mappings.
+            file.write(_record(_LOST_SAMPLES, struct.pack("<Q", lost), time_ns=latest_ns))
         file.write(struct.pack("<IHH", _FINISHED_ROUND, 0, 8))
         draft.mkdir()
         (draft / _MARK).touch()

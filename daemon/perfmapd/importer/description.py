@@ -120,3 +120,10 @@ class Description:
         if not (self.attrs[0].fields & IDENTIFIER and self.attrs[0].trailer_bytes):
             return self.attrs[0]
         return self._by_id.get(self._unpack("Q", body[-8:])[0], self.attrs[0])
+
+    def cut_after_trailer(self, body: bytes, trailer_at: int) -> bytes:
+        """Drops the bytes that follow a record's trailer, given where that begins."""
+        for attr in self.attrs:
+            if self.of_other(cut := body[: trailer_at + attr.trailer_bytes]) is attr:
+                return cut
+        return body

@@ -10,7 +10,7 @@ from perfmapd.importer.description import Description
 from perfmapd.importer.losses import Losses
 from perfmapd.importer.samples import SampleSorter
 from perfmapd.importer.sideband import Sideband
-from perfmapd.model.symbols.kernel_symbols import KSYMBOL_RECORD
+from perfmapd.model.symbols.kernel_symbols import KSYMBOL_RECORD, trailer_at
 
 _LOST, _THROTTLE, _SAMPLE, _LOST_SAMPLES, _FIRST_OF_PERFS, _FINISHED_ROUND = 2, 5, 9, 13, 64, 68
 _SIDEBAND = (
@@ -87,6 +87,8 @@ class RecordPass:
 
     def _take(self, kind: int, misc: int, body: bytes) -> None:
         if kind in _SIDEBAND:
+            if kind == KSYMBOL_RECORD:
+                body = self._description.cut_after_trailer(body, trailer_at(body))
             time_ns = (attr := self._description.of_other(body)).trailing(body, TIME)
             if time_ns or (time_ns is None and self._latest_ns):
                 time_ns = self._timed(time_ns)

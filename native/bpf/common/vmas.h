@@ -74,13 +74,15 @@ INLINE struct place find_place(u64 mm, u64 address, u64 *first) {
         u64 vma = node - AT_vm_area_struct_vm_rb;
         u64 start = word(vma + AT_vm_area_struct_vm_start);
         u64 end = word(vma + AT_vm_area_struct_vm_end);
-        if (first && start <= address)
-            *first = address < end ? start : end;
-        if (start <= address && address < end)
+        // As in the maple tree's walk, only the way out of the loop is a branch.
+        u64 is_before = is_less(address >> 1, start >> 1);
+        u64 is_after = 1 - is_less(address >> 1, end >> 1);
+        if (first)
+            *first += (start + (end - start) * is_after - *first) * (1 - is_before);
+        if (!opaque(is_before | is_after))
             return (struct place){vma, end};
-        if (address < start)
-            next = start;
-        node = word(node + (address < start ? AT_rb_node_rb_left : AT_rb_node_rb_right));
+        next += (start - next) * is_before;
+        node = word(node + AT_rb_node_rb_left * is_before + AT_rb_node_rb_right * is_after);
     }
     return (struct place){};
 }

@@ -273,7 +273,8 @@ def test_dwarf_stacks_are_those_that_perf_script_gives(perf, build, more):
     compared = 0
     for sample, names in zip(samples, theirs, strict=True):
         ours = [frame["symbol"] for frame in sample["stack"] if frame["path"] == str(program)]
-        if names[-1:] in (["_start"], ["clone3"], ["__clone3"]):
+        # perf also stops at clone3 in the thread that calls it.
+        if names[-1:] == ["_start"] or names[-2:-1] == ["start_thread"]:
             assert [name for name in ours if name in own] == [name for name in names if name in own]
             compared += len(names) == len(sample["stack"]) and sample["truncated"] is False
     assert compared > 0.9 * len(samples) > 100
@@ -361,12 +362,23 @@ def test_data_addresses_are_those_of_perf_and_lie_in_their_objects(perf, build):
     assert imported.counts("event") == {("page-faults",): len(samples)}
 
 
-def test_bpf_programs_have_the_names_that_perf_recorded(perf, build):
+def test_bpf_programs_have_their_names_while_perf_and_a_recorder_both_listen(
+    perf, record, build, spawn
+):
+    """The kernel pads the records of each listener but the first."""
+    process = spawn(build("toolchains/filters.c"), *NAMES, **PIPES)
+    process.stdout.readline()
+    runs = [record("--freq", 999, "--pid", process.pid).begun() for _ in range(2)]
+    for run in runs:
+        run.ask("report")
     command = "perf", "record", "-q", "-k", "mono", "-e", "cpu-clock", "-F", 999
     printed = output(
         *command, "-o", "perf.data", "--", build("toolchains/filters.c"), *NAMES, input="\n"
     )
     assert_each_has_its_name(Imported().ask("samples"), printed)
+    printed, _ = process.communicate("\n")
+    for run in runs:
+        assert_each_has_its_name(run.wait().ask("samples"), printed)
 
 
 @pytest.mark.parametrize("flags", [(), ("--trust-paths",)], ids=["during", "after"])

@@ -10,7 +10,12 @@ from typing import NamedTuple
 
 from perfmapd.kernel import system
 from perfmapd.kernel.cpus import CpuWatch
-from perfmapd.model.symbols.kernel_symbols import KSYMBOL_RECORD, SymbolEvent, symbol_event
+from perfmapd.model.symbols.kernel_symbols import (
+    KSYMBOL_RECORD,
+    SymbolEvent,
+    symbol_event,
+    trailer_at,
+)
 from perfmapd.native.kernel_code import QuietRings
 from perfmapd.native.syscalls import Attributes, Role, open_event, redirect_event
 
@@ -89,8 +94,9 @@ class CodeEvents:
             kind, size = struct.unpack_from("=I2xH", records, at)
             record, at = records[at : at + size], at + size
             if kind == KSYMBOL_RECORD:
-                (time_ns,) = struct.unpack_from("=Q", record, size - 16)
-                yield symbol_event(record[8:], "=", time_ns)
+                body = record[8:]
+                (time_ns,) = struct.unpack_from("=8xQ", body, trailer_at(body))
+                yield symbol_event(body, "=", time_ns)
             elif kind == _SAMPLE:
                 (time_ns,), raw = struct.unpack_from("=Q", record, 32), record[_RAW_AT:]
                 tracepoint = self._tracepoints[struct.unpack_from("=H", raw)[0]]
