@@ -217,6 +217,19 @@ def test_our_own_export_comes_back(varied, tmp_path, monkeypatch):
     assert "sixty" in perfmapctl("report").stdout
 
 
+def test_our_own_export_keeps_its_names_when_samples_were_lost(perf, record, build, spawn):
+    process = spawn(build("split.c"), 900)
+    run = record("--freq", 1999, "--ring-size", "64K", "--pid", process.pid).begun()
+    run.pause()
+    time.sleep(1)
+    run.resume()
+    wait_until(lambda: run.status()["lost"])
+    named = sum(sample["symbol"] == "sixty" for sample in run.stop().ask("samples"))
+    imported = Imported(run.export("perf", Path("ours")))
+    assert imported.counts("symbol")["sixty",] == named > 0
+    assert imported.ask("status")[0]["lost"] == run.status()["lost_samples"] > 0
+
+
 def test_what_is_not_a_perf_data_is_refused_and_leaves_nothing(varied, tmp_path):
     state, file = tmp_path / "state", tmp_path / "file"
     assert_refused(perfmapctl("--state-dir", state, "import", file), 1, "No such file")
