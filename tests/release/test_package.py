@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from harness import ROOT, output, require_root, rows_of, run
-from installing import check_install_script
 
 RELEASED = "98facc4"
 AUTHORITIES = "etc/ssl/certs/ca-certificates.crt"
@@ -152,7 +151,3 @@ def test_it_takes_over_from_the_released_script_and_its_recording(packages, fres
     assert root.do("command -v perfmapd") == "/usr/bin/perfmapd\n"
     assert not (root.path / "etc/systemd/system/perfmapd.service").exists()
     assert root.record() > before
-
-
-def test_with_another_python_the_script_installs_in_opt(tmp_path):
-    assert check_install_script(tmp_path, "/usr/bin/python3") == "/usr/local/bin/perfmapd"

@@ -46,6 +46,7 @@ def tally(samples):
 
 
 @pytest.mark.parametrize("version", [*VERSIONS, UNKNOWN_VERSION])
+@pytest.mark.slow
 def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, host, version):
     jvm = host(version, *DUMPS_AT_EXIT)
     jvm.do(1, 200)

@@ -77,6 +77,7 @@ def test_each_scene_has_its_whole_stack_from_cold_and_through_a_collection(play,
         ("17", [], (*NO_PROBE, "--stack-size", "60K")),
     ],
 )
+@pytest.mark.slow
 def test_other_settings_have_whole_stacks_too(play, version, options, flags):
     _, samples, truths = play(version, 0.4, "virtual", "deep", options=options, flags=flags)
     assert_whole(samples, truths, share=0.9)
@@ -133,6 +134,7 @@ def test_the_whole_machine_has_a_jvm_in_a_container(tmp_path, classes):
     assert_whole(samples, [truth | {"tid": samples[-1]["tid"]}])
 
 
+@pytest.mark.slow
 def test_nearly_all_of_javacs_generated_code_is_named(record, classes, tmp_path):
     with zipfile.ZipFile(tool("21").parents[1] / "lib/src.zip") as sources:
         own = [name for name in sources.namelist() if name.startswith("java.net.http/")]

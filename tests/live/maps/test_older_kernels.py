@@ -111,6 +111,7 @@ def test_the_system_calls_hooks_are_exact_for_a_32_bit_process(record, build):
     assert hold_to_proc(run, chaos, 1, FEWER)["unmap_hook"] == "syscalls"
 
 
+@pytest.mark.slow
 def test_the_system_calls_hooks_give_racing_threads_a_right_map_or_an_inexact_one(
     record, build, linux
 ):
@@ -118,6 +119,7 @@ def test_the_system_calls_hooks_give_racing_threads_a_right_map_or_an_inexact_on
 
 
 @pytest.mark.parametrize("target", ["--pid", "--cgroup"])
+@pytest.mark.slow
 def test_the_system_calls_hooks_give_a_running_process_a_right_map_or_an_inexact_one(
     record, build, spawn, cgroup, linux, target
 ):

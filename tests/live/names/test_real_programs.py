@@ -91,6 +91,7 @@ def stop_all(root):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
 def test_every_map_equals_the_kernels_whenever_it_is_stopped(record, tmp_path, name):
     require_root()
     require_program(COMMANDS[name][0])

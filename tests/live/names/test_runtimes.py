@@ -51,6 +51,7 @@ def in_generated_code(recorder):
         ("wasmtime-plain", "anon-elf", r".*(hot_function|function\[0\])"),
     ],
 )
+@pytest.mark.slow
 def test_jit_code_is_named(play, case, source, hottest):
     samples = in_generated_code(recorder := play(case))
     names = Counter((sample["symbol"], sample["source"]) for sample in samples)
@@ -72,6 +73,7 @@ def test_jit_code_is_named(play, case, source, hottest):
         ("postgres-plain", "jit_profiling_support"),
     ],
 )
+@pytest.mark.slow
 def test_report_says_which_flag_would_name_it(play, case, flag):
     recorder = play(case)
     assert {sample["symbol"] for sample in in_generated_code(recorder)} == {None}

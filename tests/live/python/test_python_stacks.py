@@ -67,6 +67,7 @@ def test_each_scene_has_its_whole_stack_in_true_order(record, python):
     assert len(evaluators) <= 0.01 * len(unwound)
 
 
+@pytest.mark.slow
 def test_no_call_is_made_up_while_frames_come_and_go(record, python):
     run = record("--freq", 4999, "--", python, CHURN, 1).wait()
     assert_calls_are_real(run.ask("samples", "--lines"), least=2000)
@@ -74,6 +75,7 @@ def test_no_call_is_made_up_while_frames_come_and_go(record, python):
 
 @pytest.mark.parametrize("flags", [("--stack-size", "1K"), ("--call-graph", "fp")])
 @pytest.mark.parametrize("version", ["3.9", "3.13"])
+@pytest.mark.slow
 def test_python_is_whole_however_short_the_native_stack(record, version, flags):
     run, truths = record_scenes(record, cpython(version), 0.1, "deep_through_c", flags=flags)
     samples = run.ask("samples", "--lines", "--frames", "python")

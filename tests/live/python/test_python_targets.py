@@ -137,6 +137,7 @@ def test_samples_that_the_kernel_drops_for_the_program_are_counted(record, build
     assert status["samples"] + status["lost_samples"] == pytest.approx(999 * seconds, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn, tmp_path):
     require(subprocess.call(["chrt", "--fifo", "2", "true"]) == 0, "needs real-time priority")
     shop = PROGRAMS / "python/shop.py"

@@ -28,6 +28,14 @@ def function_of(row):
     return row["symbol"] or row.get("label"), row["path"]
 
 
+def functions_in_report(stack):
+    """It has no outermost callers that are in no code, as all are just after the process's exit."""
+    functions = [function_of(frame) for frame in stack]
+    while functions[-1:] == [(None, None)]:
+        functions.pop()
+    return functions
+
+
 @pytest.mark.parametrize("kinds", ["python", "native", "kernel", "python,kernel"])
 def test_frames_keeps_those_kinds_and_self_time_falls_on_the_innermost_left(run, kinds):
     stacks = ([f for f in s["stack"] if f["kind"] in kinds] for s in run.ask("samples"))
@@ -36,14 +44,14 @@ def test_frames_keeps_those_kinds_and_self_time_falls_on_the_innermost_left(run,
     assert [sample["stack"] for sample in samples] == stacks
     assert [sample["symbol"] for sample in samples] == [stack[0]["symbol"] for stack in stacks]
     rows = [row for row in run.ask("report", "--frames", kinds) if row["path"] != "[truncated]"]
-    keys = [[function_of(frame) for frame in stack] for stack in stacks]
+    keys = list(filter(None, map(functions_in_report, stacks)))
     assert set(map(function_of, rows)) == set().union(*keys)
     for row in rows:
         key = function_of(row)
         counts = sum(stack[0] == key for stack in keys), sum(key in stack for stack in keys)
-        assert (row["self"], row["total"], row["event_samples"]) == (*counts, len(stacks))
+        assert (row["self"], row["total"], row["event_samples"]) == (*counts, len(keys))
     (process,) = run.ask("report", "--frames", kinds, "--by", "process")
-    assert process["self"] == len(stacks)
+    assert process["self"] == len(keys)
 
 
 def test_samples_that_frames_leaves_out_are_counted_in_a_note(run):

@@ -102,6 +102,7 @@ def test_an_answer_is_never_the_last_one_if_anything_has_changed(record, runtime
             assert answers(at) == {(False, None, True)}
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_a_case_and_refuses_an_unknown_one():
     require_root()
     require_program("perf")

@@ -33,6 +33,7 @@ def test_a_wheel_works_with_the_probe(wheel_bin, build, tmp_path):
     check_recording(wheel_bin, build("split.c"), tmp_path)
 
 
+@pytest.mark.slow
 def test_an_install_from_git_works_with_the_probe(install, build, tmp_path):
     require_root()
     require_program("git")

@@ -81,6 +81,7 @@ def test_an_ordinary_user_is_shown_the_time_that_was_not_sampled(
 
 
 @pytest.mark.parametrize("job", ["build", "script"])
+@pytest.mark.slow
 def test_each_program_of_a_job_gets_its_measured_share(record, build, tmp_path, job):
     require_root()
     require_program("make")

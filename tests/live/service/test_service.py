@@ -40,7 +40,6 @@ from harness import (
     run,
     wait_until,
 )
-from installing import check_install_script
 from perfmapd import Client
 
 UNITS = ROOT / "systemd"
@@ -81,8 +80,40 @@ def test_the_units_verify_and_are_rated_four_or_better(tmp_path, has_drop_in):
 
 
 @pytest.mark.timeout(900)
-def test_one_command_installs_and_starts_it(tmp_path):
-    assert check_install_script(tmp_path) == "/usr/bin/perfmapd"
+@pytest.mark.parametrize("way", ["package", "opt"])
+@pytest.mark.slow
+def test_one_command_installs_and_starts_it(tmp_path, way):
+    """All that it changes goes into overlays, in which systemctl only notes its calls."""
+    require_root()
+    require_program("apt-get")
+    python = "/usr/bin/python3" if way == "opt" else ""
+    script = f"""
+        for folder in /etc /opt /usr /var; do
+            mkdir -p upper$folder work$folder
+            mount -t overlay none $folder \
+                -o lowerdir=$folder,upperdir=$PWD/upper$folder,workdir=$PWD/work$folder
+        done
+        cat /etc/resolv.conf >resolv.conf && mount -t tmpfs none /run
+        mkdir -p /run/systemd/system /run/systemd/resolve
+        cp resolv.conf /run/systemd/resolve/stub-resolv.conf
+        printf '#!/bin/sh\\necho "$@" >>%s/calls' $PWD >$(command -v systemctl)
+        export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+        export CFLAGS='-O0 -g0' DEB_BUILD_OPTIONS=noopt PIP_COMPILE=no
+        PYTHON={python} {ROOT}/scripts/install >&2
+        systemd-analyze verify --man=no perfmapd.socket perfmapd.service perfmapd-push.service
+        getent group perfmapd >/dev/null
+        command -v perfmapd >command
+        perfmapd --state-dir state --socket socket --duration 0.2
+        perfmapctl --state-dir state status --json
+    """
+    (status,) = rows_of(in_own_pid_namespace(script, tmp_path, timeout=880))
+    assert status["unmap_source"] == "bcc"
+    assert ("/usr/local/bin" in (tmp_path / "command").read_text()) == (way == "opt")
+    *_, enabling, last = (line for line in (tmp_path / "calls").open() if "push" not in line)
+    assert enabling == "enable --quiet perfmapd.service\n"
+    assert last.endswith("start perfmapd.service\n")
+    config = (tmp_path / "upper/etc/perfmapd/config.toml").read_text()
+    assert '\naccess_group = "perfmapd"' in config
 
 
 def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build, open_folder):

@@ -60,6 +60,7 @@ def assert_kept(state, earlier):
     return times
 
 
+@pytest.mark.slow
 def test_fifty_kills_at_random_moments_lose_nothing_that_had_been_stored(record, busy):
     def kill_ten_times(seed):
         dice = random.Random(seed)

@@ -4,6 +4,8 @@ import os
 from contextlib import closing
 from mmap import PROT_READ
 
+import pytest
+
 from harness import (
     OBEY,
     PIPES,
@@ -28,6 +30,7 @@ GREEDY = 5001
 MB = 1 << 20
 
 
+@pytest.mark.slow
 def test_one_users_allocator_costs_nobody_else_any(record, build, spawn):
     require_root()
     quiet = Puppet(spawn(build("puppet.c"), **PIPES))
@@ -63,6 +66,7 @@ def test_one_users_allocator_costs_nobody_else_any(record, build, spawn):
     assert "events before segment" in perfmapctl("--state-dir", run.stop().state, "replay").stderr
 
 
+@pytest.mark.slow
 def test_a_segment_ends_for_its_size_while_a_flood_keeps_the_tracker_committing(
     record, build, spawn
 ):

@@ -4,6 +4,8 @@ import os
 import time
 from contextlib import suppress
 
+import pytest
+
 from harness import (
     NO_PROBE,
     PIPES,
@@ -227,6 +229,7 @@ def test_a_new_recording_on_a_full_disk_is_refused(mounted):
     assert_refused(perfmapd("--state-dir", disk / "state", "--", "true"), 1, "Free some space")
 
 
+@pytest.mark.slow
 def test_a_storm_that_outruns_the_tracker_stays_within_the_limit(record, build):
     require_root()
     run = record("--max-size", "16M", "--", build("puppet.c"), **PIPES).begun()

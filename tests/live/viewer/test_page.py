@@ -125,6 +125,7 @@ def test_clock_times_are_in_the_browsers_zone(opened, served, host):
     assert tab.page.input_value("#since").startswith(f"{local:%F %T}")
 
 
+@pytest.mark.slow
 def test_each_filter_takes_what_the_terminal_does(tab, host):
     split = next(sample for sample in host.samples if sample["symbol"] == "sixty")
     for menu, value, flags in (

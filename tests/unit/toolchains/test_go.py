@@ -50,6 +50,7 @@ def functions_of(go, program):
         (RECENT, "exe", "", ""),
     ],
 )
+@pytest.mark.slow
 def test_functions_are_those_that_go_tool_nm_lists(namer, built, go, mode, flags, architecture):
     whole = built(go, mode, f"-w {flags}", architecture)
     stripped = built(go, mode, f"{STRIPPED} {flags}", architecture)
