@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+import psutil
 import pytest
 
 from makers import symbols
@@ -24,17 +25,20 @@ class Waiter:
     def __init__(self, process):
         self.process, self.pid = process, int(process.stdout.readline())
         self.off, self.lives = Counter(), {}
+        self.stolen_seconds = 0  # by a hypervisor, from any CPU
 
     def begin(self):
         print(file=self.process.stdin, flush=True)
 
     def play(self):
+        stolen_before = psutil.cpu_times().steal
         self.begin()
         while (words := self.process.stdout.readline().split()) != ["done"]:
             if words[0] == "off":
                 self.off[words[1]] += int(words[3])
             elif words[0] == "life":
                 self.lives[int(words[1])] = int(words[2])
+        self.stolen_seconds = psutil.cpu_times().steal - stolen_before
         return self
 
 
@@ -60,7 +64,9 @@ def assert_lives_add_up(waiter, by_thread, tolerance=0.02):
     seconds = seconds_by(by_thread, "tid")
     assert waiter.lives
     for tid, life_ns in waiter.lives.items():
-        assert seconds[tid] == pytest.approx(life_ns / 1e9, rel=tolerance), (seconds[tid], life_ns)
+        # No clock ticks for a running thread while the hypervisor has its CPU.
+        least = life_ns / 1e9 * (1 - tolerance) - waiter.stolen_seconds
+        assert least <= seconds[tid] <= life_ns / 1e9 * (1 + tolerance), (seconds[tid], life_ns)
 
 
 def assert_state_and_waker(waiter, samples, state, waker):
