@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 
 import duckdb
+import pyarrow.parquet as pq
 
 from harness import ROOT, output, require_program, run
 from perfmapd.export import Request, parquet
@@ -53,6 +54,13 @@ def export_fleet(recorder, folder):
         for number in range(FLEET):
             parquet.write(request._replace(host=f"web-{number}"))
     return recorder.export("parquet", folder, "--host", "web-7", "--event", "off-cpu")
+
+
+def drop_columns(paths, *names):
+    """Rewrites Parquet files without these columns, as an earlier release would have them."""
+    for path in paths:
+        table = pq.ParquetFile(path).read()
+        pq.write_table(table.drop_columns([n for n in names if n in table.column_names]), path)
 
 
 def python_totals(recorder):

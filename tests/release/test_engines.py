@@ -1,12 +1,10 @@
 """The manual's SQL in the engines that are too large for each run of the tests."""
 
 import json
-from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 
-from readers import FLEET, export_fleet, python_totals, queries_in_manual
+from readers import FLEET, drop_columns, export_fleet, python_totals, queries_in_manual
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +12,7 @@ def fleet(host, tmp_path_factory):
     """Its first host is one more, whose files have no kinds, as an earlier release's have not."""
     folder = export_fleet(host, tmp_path_factory.mktemp("fleet"))
     host.export("parquet", folder, "--host", "a-older")
-    for path in folder.glob("s*/host=a-older/*/*"):
-        table = pq.ParquetFile(path).read()
-        pq.write_table(table.drop_columns(list({"kind", "kinds"} & {*table.column_names})), path)
+    drop_columns(folder.glob("s*/host=a-older/*/*"), "kind", "kinds")
     return folder
 
 
@@ -38,7 +34,7 @@ def test_spark_has_the_totals_of_report(fleet, host, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    (text,) = queries_in_manual("spark", Path(fleet))
+    (text,) = queries_in_manual("spark", fleet)
     with (
         SparkSession.builder.master("local[2]")
         .config("spark.ui.enabled", False)

@@ -1,4 +1,4 @@
-"""The manual's links, and the files that the source refers to."""
+"""The manual's links, and the README's list of its pages."""
 
 import re
 

@@ -5,11 +5,10 @@ import subprocess
 from collections import Counter
 
 import duckdb
-import pyarrow.parquet as pq
 import pytest
 
 from harness import BIN, assert_refused, perfmapctl
-from readers import FLEET, documented_queries, export_fleet, python_totals
+from readers import FLEET, documented_queries, drop_columns, export_fleet, python_totals
 
 
 def assert_whole(db, varied, hosts):
@@ -77,10 +76,7 @@ def test_each_export_of_live_bytes_is_a_snapshot(host, tmp_path):
 def test_files_with_no_kinds_labels_or_states_are_read_and_added_to(varied, tmp_path):
     middle = f"mono:{varied.samples[600]['time_ns']}"
     varied.export("parquet", tmp_path, "--until", middle)
-    for path in tmp_path.glob("s*/*/*/*"):
-        table = pq.ParquetFile(path).read()
-        newer = {"kind", "label", "state", "kinds", "labels"} & {*table.column_names}
-        pq.write_table(table.drop_columns(list(newer)), path)
+    drop_columns(tmp_path.glob("s*/*/*/*"), "kind", "label", "state", "kinds", "labels")
     mixed = shutil.copytree(tmp_path, tmp_path / "mixed")
     varied.export("parquet", mixed, "--host", "0-first")  # which gives a plain view its columns
     named = f"FROM '{mixed}/samples/*/*/*.parquet' WHERE symbol IS NOT NULL"
