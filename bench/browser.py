@@ -20,7 +20,7 @@ def browser_tab() -> Iterator[Any]:
 
 
 def seconds_to_draw(tab: Any, url: str) -> float:
-    """From asking for a URL until every answer has come, and has been painted."""
+    """Times a page, from asking for its URL until every answer has come and been painted."""
     began = time.monotonic()
     tab.goto(url)
     tab.wait_for_function("() => document.body.classList.contains('ready')")

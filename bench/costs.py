@@ -37,7 +37,10 @@ def _reaped_seconds() -> float:
 
 
 def cost(*command: object) -> Cost:
-    """Helpers that outlive it become our children, and are counted too."""
+    """Runs a command and measures it.
+
+    Helpers that outlive it become our children, and are counted too.
+    """
     _LIBC.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     others, before = set(psutil.Process().children()), _reaped_seconds()
     began, nowhere = time.monotonic(), subprocess.DEVNULL
@@ -57,7 +60,7 @@ def _family(pid: int) -> list[psutil.Process]:
 
 
 def cpu_seconds_so_far(pid: int) -> float:
-    """Of a running process and its descendants, living or not."""
+    """Adds up the CPU time of a running process and its descendants, living or not."""
     seconds, clock = 0.0, ctypes.c_int()
     for process in _family(pid):
         with suppress(psutil.NoSuchProcess, OSError):
@@ -67,7 +70,7 @@ def cpu_seconds_so_far(pid: int) -> float:
 
 
 def resident_mb(pid: int) -> float:
-    """Of a process and its descendants. A page that two of them share counts twice."""
+    """Adds up the memory of a process and its descendants. A shared page counts twice."""
     size = 0
     for process in _family(pid):
         with suppress(psutil.NoSuchProcess):

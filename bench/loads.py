@@ -20,7 +20,10 @@ os.chmod(_BUILT.name, 0o755)  # some run as another user
 
 @cache
 def built(name: str, *flags: str) -> Path:
-    """From bench/programs, or else the tests'. It has frame pointers unless the flags differ."""
+    """Compiles a program of bench/programs, or else of the tests.
+
+    It has frame pointers unless the flags say otherwise.
+    """
     own, program = ROOT / f"bench/programs/{name}.c", Path(_BUILT.name, name)
     source = own if own.exists() else TEST_PROGRAMS / own.name
     output("cc", "-O1", "-fno-omit-frame-pointer", "-pthread", *flags, source, "-o", program)
@@ -29,23 +32,25 @@ def built(name: str, *flags: str) -> Path:
 
 @contextmanager
 def scratch() -> Iterator[None]:
-    """An empty working directory, open to any user."""
+    """Enters an empty working directory, open to any user."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.chmod(folder, 0o777)
         yield
 
 
-def in_own_pid_namespace(case: str, runs: int) -> bool:
+def in_own_pid_namespace(case: str, runs: int, scale: int = 1) -> bool:
     """Runs a case again as pid 1 of a new namespace, unless that is where we are."""
     if os.getpid() != 1:
-        own = "unshare", "--pid", "--fork", "--mount-proc", sys.executable, ROOT / "bench"
-        subprocess.run(words(*own, "--runs", runs, case), check=True)
+        unshare = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
+        name = f"{case}-{scale}x" if scale > 1 else case
+        bench = sys.executable, ROOT / "bench", "--runs", runs, name
+        subprocess.run(words(*unshare, *bench), check=True)
     return os.getpid() == 1
 
 
 @contextmanager
 def running(*command: object) -> Iterator[subprocess.Popen[str]]:
-    """It is killed afterwards, with all that it has started."""
+    """Starts a command, and afterwards kills it with all that it has started."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
         words(*command), stdin=pipe, stdout=pipe, text=True, start_new_session=True
@@ -57,7 +62,7 @@ def running(*command: object) -> Iterator[subprocess.Popen[str]]:
 
 
 class Load:
-    """See programs/load.c."""
+    """A program that takes orders on its input and answers with times, as programs/load.c does."""
 
     def __init__(self, process: subprocess.Popen[str]) -> None:
         assert process.stdin

@@ -28,7 +28,7 @@ def rows(state: object, *question: object) -> list[dict[str, Any]]:
 
 
 class Recorder:
-    """As it stands, none."""
+    """A recorder that is attached to a process. The base class stands for none at all."""
 
     def __init__(self, pid: int = 0, path: Path = Path(), start_seconds: float = 0) -> None:
         self.pid, self.path, self.start_seconds = pid, path, start_seconds
@@ -38,7 +38,7 @@ class Recorder:
         return cpu_seconds_so_far(self.pid) if self.pid else 0
 
     def counts(self) -> dict[str, float]:
-        """Once it has ended."""
+        """Gives the counts of samples and of losses, once the recorder has ended."""
         return {}
 
 
@@ -72,7 +72,7 @@ def bare(pid: int) -> Iterator[Recorder]:
 def perfmapd(
     *flags: object, program: tuple[object, ...] = (PERFMAPD,)
 ) -> Callable[[int], AbstractContextManager[Perfmapd]]:
-    """Recording has begun when its socket appears."""
+    """Makes a tool of perfmapd with these flags. Recording has begun when its socket appears."""
 
     @contextmanager
     def attach(pid: int) -> Iterator[Perfmapd]:
@@ -99,7 +99,10 @@ def perfmapd(
 
 
 def perf(*flags: object, pids: Sequence[int] = ()) -> Tool:
-    """It acknowledges a ping once it is recording. With `pids`, it attaches to those instead."""
+    """Makes a tool of perf with these flags.
+
+    It acknowledges a ping once it is recording. With `pids`, it attaches to those instead.
+    """
 
     @contextmanager
     def attach(pid: int) -> Iterator[Recorder]:

@@ -17,7 +17,10 @@ def _format(values: list[float]) -> str:
 
 
 def show(title: str, results: Mapping[str, list[Figures]]) -> None:
-    """Each of ours gets its ratio to each of the others. With no other, all go by the first."""
+    """Prints a table of figures.
+
+    Each of ours gets its ratio to each of the others. With no other, all go by the first.
+    """
     print(f"\n{title}")
     peers = [name for name in results if not name.startswith(OURS)] or list(results)[:1]
     for figure in dict.fromkeys(key for runs in results.values() for run in runs for key in run):
@@ -31,7 +34,10 @@ def show(title: str, results: Mapping[str, list[Figures]]) -> None:
 
 
 def compare(title: str, runs: int, rivals: Mapping[str, Callable[[], Figures]]) -> None:
-    """Another goes first each time, so that a slow spell of the machine's falls on all alike."""
+    """Runs the rivals in turn, and prints their figures.
+
+    Another goes first each time, so that a slow spell of the machine's falls on all alike.
+    """
     results: dict[str, list[Figures]] = {name: [] for name in rivals}
     names = list(rivals)
     for run in range(runs):

@@ -23,7 +23,10 @@ def require_arm64():
 
 @cache
 def emulator(page_size=4096):
-    """The CPU has pointer authentication, with a cipher that is quick to emulate."""
+    """Gives qemu-user's command.
+
+    Its CPU has pointer authentication, with a cipher that is quick to emulate.
+    """
     command = "qemu-aarch64", "-cpu", "max,pauth-impdef=on", "-L", SYSROOT
     command += ("-p", page_size) * (page_size != 4096)
     facts = run(*command, SYSROOT / "lib/ld-linux-aarch64.so.1", "--list-diagnostics").stdout

@@ -128,7 +128,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Backend(ThreadingHTTPServer):
-    """`answer` is given a request's samples, and may give a status, headers and a body."""
+    """A server that decodes each request.
+
+    `answer` is given a request's samples, and may give a status, headers and a body.
+    """
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -140,7 +143,7 @@ class Backend(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, *_):
-        """A pusher that is killed leaves in the middle."""
+        """Ignores a broken connection, which a pusher that is killed leaves."""
 
     def __exit__(self, *_):
         self.shutdown()
@@ -148,7 +151,7 @@ class Backend(ThreadingHTTPServer):
         assert not self.faults
 
     def samples(self, type="cpu"):
-        """Those that it has taken. A request that came twice counts once."""
+        """Lists the samples that it has taken. A request that came twice counts once."""
         distinct = {repr(request): request for request in self.requests}.values()
         return [sample for request in distinct for sample in request if sample.type == type]
 

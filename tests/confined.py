@@ -38,7 +38,10 @@ def system_calls(names):
     calls, waiting = set(), ["@default", *names]
     while waiting:
         name = waiting.pop()
-        waiting += sets[name] if name.startswith("@") else calls.add(name) or []
+        if name.startswith("@"):
+            waiting += sets[name]
+        else:
+            calls.add(name)
     return calls
 
 

@@ -9,7 +9,10 @@ LINKERS = {"bfd": "ld.bfd", "gold": "ld.gold", "lld": "ld.lld", "mold": "ld.mold
 
 
 def compile_in(folder, sources, *flags, compiler="gcc", linker=None, to="program"):
-    """`sources` is the text of each file by its name, or None for one that is there already."""
+    """Builds a program.
+
+    `sources` is the text of each file by its name, or None for one that is there already.
+    """
     require_program(compiler)
     if linker:
         require_program(LINKERS[linker])
@@ -24,7 +27,7 @@ def compile_in(folder, sources, *flags, compiler="gcc", linker=None, to="program
 
 
 def code_offsets(program):
-    """Every offset in its executable sections."""
+    """Lists every offset in a program's executable sections."""
     require_program("readelf")
     rows = re.findall(r"PROGBITS +\w+ (\w+) (\w+) \w+ +AX", output("readelf", "-SW", program))
     return [int(at, 16) + into for at, size in rows for into in range(int(size, 16))]
@@ -39,7 +42,7 @@ def names_in(namer, program, containing=""):
 
 
 def name_of_bytes(namer, program, marker):
-    """The name of the one place where the program has these bytes."""
+    """Names the one place where the program has these bytes."""
     data = program.read_bytes()
     assert data.count(marker) == 1
     return namer.look_up(program, [data.index(marker)])[0][0]
@@ -57,7 +60,7 @@ def file_offset_of(program):
 
 
 def code_addresses(program, functions):
-    """The offset of every address in these functions, in their order, without cold parts."""
+    """Maps each address in these functions to its offset, in their order, without cold parts."""
     rows = re.findall(r"(?m)^(\w+) (\w+) [tT] ([^(\n]+)(?:\(\w*\))?$", output("nm", "-SC", program))
     extents = {name: (int(at, 16), int(size, 16)) for at, size, name in rows}
     offset_of = file_offset_of(program)

@@ -30,7 +30,7 @@ _OWN = {name for path in PATHS.values() for name in path.split()}
 
 
 def own_path(names):
-    """From a stack's names, leaf first."""
+    """Picks the program's own functions, root first, from a stack's names, which are leaf first."""
     return [name for name in reversed(names) if name in _OWN]
 
 
@@ -39,7 +39,10 @@ def names_in(sample):
 
 
 def assert_right(shape, stacks, min_complete=0.99):
-    """Each stack is its names, and whether it is truncated. One that is may lack only its start."""
+    """Checks stacks against a shape's path.
+
+    Each stack is its names, and whether it is truncated. One that is may lack only its start.
+    """
     expected = PATHS[shape].split()
     for names, is_truncated in stacks:
         path = own_path(names)

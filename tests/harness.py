@@ -62,6 +62,13 @@ def require_program(name):
     require(shutil.which(name), f"needs {name}")
 
 
+def prepare_runtime(case, folder):
+    """Prepares a case of programs/runtimes/run in a folder, or skips if its runtime is missing."""
+    prepared = run(PROGRAMS / "runtimes/run", "prepare", case, cwd=folder)
+    require(prepared.returncode != 77, prepared.stdout)
+    assert prepared.returncode == 0, prepared.stderr
+
+
 @contextmanager
 def spare_huge_pages(count):
     pool = Path("/proc/sys/vm/nr_hugepages")
@@ -109,7 +116,7 @@ def ask_directory(state, *question):
 
 
 def assert_refused(done, status, *phrases):
-    """One message, with a cause and a cure."""
+    """Checks for the status, and for a message with a cause and a cure."""
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     assert len(done.stderr.splitlines()) >= 2
@@ -118,13 +125,19 @@ def assert_refused(done, status, *phrases):
 
 
 def avoidable_losses(status):
-    """Some kernels drop a sample now and then, and throttle a counter whose period is small."""
+    """Counts the losses that a recorder could have avoided.
+
+    Some kernels drop a sample now and then, and throttle a counter whose period is small.
+    """
     lost = status["lost_by_cause"]
     return status["lost"] - lost["dropped"] - lost["throttled"] * (status["event"] == "cycles")
 
 
 def avoidable_notes(client):
-    """A pause of a virtual machine is [unsampled] time, whatever the recorder does."""
+    """Lists the notes that a recorder could have avoided.
+
+    A pause of a virtual machine is [unsampled] time, whatever the recorder does.
+    """
     return [note for note in client.notes if "is [unsampled]" not in note]
 
 
@@ -141,7 +154,7 @@ def now():
 
 
 def disk_usage(folder):
-    """Files come and go as it counts."""
+    """Counts a folder's bytes, though files come and go meanwhile."""
     return int(run("du", "--summarize", "--block-size=1", folder).stdout.split()[0])
 
 
@@ -244,7 +257,7 @@ class Run:
         self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
-        """Returns when."""
+        """Kills the recorder, and returns the time of that."""
         killed_ns = time.monotonic_ns()
         self.process.kill()
         self.process.wait()
@@ -271,14 +284,14 @@ class Run:
         return any(self.state.glob(f"*/*/{hashlib.sha256(file.read_bytes()).hexdigest()}"))
 
     def stored_names(self):
-        """Of generated code."""
+        """Lists the JIT symbols' names that are on disk."""
         (path,) = self.state.glob("listings/*.db")
         with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
             rows = db.execute("SELECT name FROM announcements")
             return [name.decode(errors="replace") for (name,) in rows]
 
     def shares(self, *filters):
-        """Self share by function, of the time that was sampled.
+        """Gives each function's self share of the time that was sampled.
 
         A pause of a virtual machine adds any amount of [unsampled] time.
         """
@@ -330,7 +343,7 @@ class Runtime(Puppet):
 
 
 def _runs(mappings):
-    """The same for two maps that agree page by page, wherever each draws its boundaries."""
+    """Merges a map's neighbours, so that two maps that agree page by page become equal."""
     runs = []
     for start, end, perms, offset, device, inode, path in mappings:
         shown = (perms, offset - start if device != "00:00" else 0, device, inode, path)
@@ -342,7 +355,7 @@ def _runs(mappings):
 
 
 def kernel_map(pid):
-    """Through any thread, since a leader that has exited shows none."""
+    """Reads a process's map through any thread, since a leader that has exited shows none."""
     texts = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/maps"))
     return map_in(next(filter(None, texts), ""))
 

@@ -10,7 +10,7 @@ def symbols(stack):
 
 
 def has_in_order(stack, *names):
-    """Whether a whole stack has these functions, leaf first."""
+    """Tells whether a whole stack has these functions, leaf first."""
     found = iter(symbols(stack))
     return all(name in found for name in names) and stack[-1]["path"] != "[truncated]"
 

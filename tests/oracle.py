@@ -42,7 +42,10 @@ def _shown(runs, address):
 
 
 class Oracle:
-    """`allows_inexact`: an answer may differ, if it says that it is not exact."""
+    """Compares maps with /proc's.
+
+    With `allows_inexact`, an answer may differ if it says that it is not exact.
+    """
 
     def __init__(self, run, allows_inexact=False):
         self.run, self.allows_inexact = run, allows_inexact
@@ -69,14 +72,14 @@ class Oracle:
         return "\n".join(lines + [f"only /proc's: {run}" for run in sorted(missing)[:8]])
 
     def check(self, *pids):
-        """They must be quiet."""
+        """Compares these processes' maps now. They must be quiet meanwhile."""
         with Client(self.run.socket) as client:
             for pid in pids:
                 self.moments.append((pid, now(), truth := kernel_map(pid)))
                 self._judge(up_to_date(client, "maps", pid), truth, pid)
 
     def check_again(self):
-        """Once the recorder has ended."""
+        """Compares every earlier moment again from the directory, once the recorder has ended."""
         assert self.moments
         for pid, moment, truth in self.moments:
             source = DirectorySource(self.run.state)

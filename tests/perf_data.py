@@ -34,7 +34,10 @@ class PerfData:
         self._records.append(struct.pack("<IHH", kind, 2, 8 + len(body)) + body)
 
     def _where(self, pid, cpu, step_ms, id=SAMPLING_ID):
-        """With no step, it has no time, as what perf itself makes up."""
+        """Packs a record's thread, time and CPU.
+
+        With no step it has no time, like those that perf itself makes up.
+        """
         self.time_ns += round((step_ms or 0) * MS)
         fields = struct.pack("<IIQ", pid, pid, 0 if step_ms is None else self.time_ns)
         fields += struct.pack("<Q", id + cpu) * self._has_dummy
@@ -59,7 +62,7 @@ class PerfData:
         self._add_other(4, struct.pack("<4IQ", pid, 1, pid, 1, 0), pid, 0, 1)
 
     def sample(self, pid, stack, period=MS, cpu=0, step_ms=1):
-        """The stack is leaf first, and has names or addresses."""
+        """Adds a sample. The stack is leaf first, and has names or addresses."""
         chain = [_USER_CONTEXT, *(f if isinstance(f, int) else self._address(f) for f in stack)]
         body = struct.pack("<Q", chain[1]) + self._where(pid, cpu, step_ms)
         self._add(9, body + struct.pack(f"<{len(chain) + 2}Q", period, len(chain), *chain))
@@ -74,7 +77,7 @@ class PerfData:
         self._add_other(2, struct.pack("<QQ", SAMPLING_ID + cpu, count), 0, cpu, 1)
 
     def lost_in_all(self, count, id=SAMPLING_ID):
-        """What perf 6.1 and later add at the end, for each event."""
+        """Adds the total of losses that perf 6.1 and later write at the end, for each event."""
         self._add_other(13, struct.pack("<Q", count), 0, 0, None, id)
 
     def imported(self, folder):

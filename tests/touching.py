@@ -15,7 +15,7 @@ CLONE_NEWIPC = 0x8000000
 
 class Toucher(Puppet):
     def call(self, *words):
-        """For a function that returns an int, and must not fail."""
+        """Calls a function that returns an int, and checks that it did not fail."""
         result = ctypes.c_int(self.do(*words)).value
         assert result >= 0, words
         return result
@@ -37,13 +37,16 @@ class Toucher(Puppet):
         return address
 
     def new_segment(self, size, flags=0):
-        """Its id and address. It goes when the last process lets go."""
+        """Makes a System V segment, and gives its id and address.
+
+        It goes when the last process lets go.
+        """
         address = self.attach(shmid := self.call("shmget", 0, size, 0o600 | flags))
         self.call("shmctl", shmid, 0, 0)
         return shmid, address
 
     def new_memfd(self, name, size):
-        """A path to it."""
+        """Makes a memfd, and gives a path to it."""
         self.call("ftruncate", fd := self.call("memfd_create", name, 0), size)
         return f"/proc/{self.pid}/fd/{fd}"
 
@@ -52,7 +55,7 @@ class Toucher(Puppet):
         return address
 
     def descend(self):
-        """A child, which takes all calls until it leaves."""
+        """Forks a child, which takes all calls until it leaves."""
         self.do("descend")
         return Toucher(self.process)
 
@@ -67,7 +70,7 @@ class Toucher(Puppet):
 
 
 def touches(run):
-    """The latest data sample of each pid and address."""
+    """Gives the latest data sample of each pid and address."""
     return {(r["pid"], int(r["address"], 16)): r for r in run.ask("samples") if "address" in r}
 
 

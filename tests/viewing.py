@@ -34,7 +34,10 @@ def serving(*arguments, prefix=(BIN / "perfmapctl",), **options):
 
 
 def get(url, path=None, headers=(), **query):
-    """With a path, it sends the URL's secret unless it is given another."""
+    """Makes a request of the viewer's server.
+
+    With a path, it sends the URL's secret unless it is given another.
+    """
     parts = urlsplit(url)
     if path:
         query = {"token": parse_qs(parts.query)["token"][0]} | query

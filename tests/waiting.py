@@ -4,7 +4,6 @@ import time
 from collections import Counter
 
 import psutil
-import pytest
 
 from makers import symbols
 
@@ -53,11 +52,9 @@ def assert_times_by_function(waiter, report):
     seconds = seconds_by(report, "symbol")
     assert waiter.off
     for function, off_ns in waiter.off.items():
-        assert seconds[function] == pytest.approx(off_ns / 1e9, rel=0.1), (
-            function,
-            seconds[function],
-            off_ns,
-        )
+        # The program's own clocks count it as off the CPU while the hypervisor has that CPU.
+        least = off_ns / 1e9 * 0.9 - waiter.stolen_seconds
+        assert least <= seconds[function] <= off_ns / 1e9 * 1.1, (function, seconds, off_ns)
 
 
 def assert_lives_add_up(waiter, by_thread, tolerance=0.02):
@@ -79,11 +76,12 @@ def assert_state_and_waker(waiter, samples, state, waker):
     assert not any("bpf" in name for row in own for name in symbols(row["stack"]) if name)
     timed = [row for row in own if row["state"] == state and not row["estimated"]]
     long = [row for row in timed if row["period"] > 5e6]
-    for row in long if state == "sleeping" else ():
-        if waker and not row["goes_on"]:
+    ended_sleeps = [row for row in long if state == "sleeping" and not row["goes_on"]]
+    for row in ended_sleeps:
+        if waker:
             assert waker in symbols(row["waker"]["stack"])
             assert row["waker"]["tid"] in waiter.lives.keys() - {row["tid"]}
-        elif not row["goes_on"]:
+        else:
             assert (row["ended_by"], row["waker"]) == ("interrupt", None)
     assert long or not waker
 
@@ -110,7 +108,7 @@ def ring(stuck):
 
 
 def assert_python_waits(waits):
-    """Of programs/python/stuck.py, once it has been rung."""
+    """Checks the waits of programs/python/stuck.py, once it has been rung."""
     stuck = sorted(python_names(row["stack"])[:-3] for row in waits if row["goes_on"])
     assert ["transfer", "<lambda>", "pay"] in stuck
     assert ["transfer", "refund"] in stuck

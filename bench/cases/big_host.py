@@ -55,7 +55,7 @@ def _compare(title: str, runs: int, scale: int, *order: object) -> None:
 
 
 def big_host(runs: int, scale: int = 1) -> None:
-    if in_own_pid_namespace("big-host" + "-10x" * (scale > 1), runs):
+    if in_own_pid_namespace("big-host", runs, scale):
         _build_idler()
         idlers, workers = scale * IDLERS, scale * WORKERS
         _compare(f"{idlers:,} idle processes of 180 mappings", runs, scale, "idle", idlers)

@@ -19,7 +19,10 @@ Program = Callable[[], AbstractContextManager[Load]]
 
 
 def _in_turns() -> dict[str, Figures]:
-    """A difference of 1% is far below the machine's wandering, so the rivals take short turns."""
+    """Times arithmetic under each rival.
+
+    A difference of 1% is far below the machine's wandering, so the rivals take short turns.
+    """
     with ExitStack() as stack:
         loads = {name: stack.enter_context(load()) for name in USUAL}
         for name, its in loads.items():
@@ -33,7 +36,10 @@ def _in_turns() -> dict[str, Figures]:
 
 
 def in_pairs(program: Program, tool: Tool) -> Figures:
-    """Two like programs take short turns, and only one is read. Then they change places."""
+    """Measures how much a tool slows a program.
+
+    Two like programs take short turns, and only one is read. Then they change places.
+    """
     ratios = []
     with program() as one, program() as other:
         for read, alone in (one, other), (other, one):
@@ -71,7 +77,10 @@ def idle(runs: int) -> None:
 
 
 def _calls(tool: Tool) -> Figures:
-    """A probe may tax every process, so rivals cannot share a run. Arithmetic is the yardstick."""
+    """Times getppid under one tool.
+
+    A probe may tax every process, so rivals cannot share a run. Arithmetic is the yardstick.
+    """
     with load() as its, tool(its.pid):
         time.sleep(1)
         turns = [(its.do("getppid", 0.02), its.do("spin", 0.02)) for _ in range(50)]

@@ -13,7 +13,7 @@ TOOLS = {"perfmapd": perfmapd(*FP, "--freq", RATE), "perf -z": perf("-g", "-z", 
 
 
 def _one_run(levels: int, tool: Tool) -> Figures:
-    """perf too copies binaries, to a cache, and neither's are counted."""
+    """Measures the bytes for each sample. Both tools also copy binaries, which are left out."""
     with scratch():
         with running(built("tree"), 9999, 2, levels) as tree, tool(tree.pid) as recorder:
             time.sleep(SECONDS)

@@ -40,7 +40,7 @@ def _by_perfmapd(play: Command) -> Figures:
 
 
 def _by_perf(play: Command) -> Figures:
-    """With rings as large as perfmapd's, and compressed as its files are."""
+    """Records with perf, with rings as large as perfmapd's, and compressed as its files are."""
     what = "-e", "minor-faults", "-c", 1, "-d", "--phys-data", "--data-page-size", "-g"
     faults, rate = _storm(*PERF_RECORD, "-o", "perf.data", "-m", "4M", "-z", *what, "--", *play)
     view = "--stdio", "--no-children", "-g", "none", "--mem-mode", "--sort"

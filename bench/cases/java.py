@@ -41,7 +41,7 @@ def _tool(version: str, name: str) -> Path:
 def _flight_recorder(
     pid: int, version: str = VERSIONS[-1], period_ms: int = 10
 ) -> Iterator[Recorder]:
-    """It leaves its samples in flight.jfr."""
+    """Attaches Flight Recorder, which leaves its samples in flight.jfr."""
     jcmd, period = (_tool(version, "jcmd"), pid), f"+jdk.ExecutionSample#period={period_ms}ms"
     output(*jcmd, "JFR.start", "name=flight", *SAMPLING, period)
     yield Recorder()
@@ -65,7 +65,7 @@ def _compile_for(its: Load, seconds: float) -> None:
 
 @contextmanager
 def _javac(version: str, *options: str) -> Iterator[Load]:
-    """It compiles the library once for each order, and is warm."""
+    """Starts a JVM that compiles the library once for each order, and warms it up."""
     with zipfile.ZipFile(_tool(VERSIONS[1], "java").parents[1] / "lib/src.zip") as sources:
         own = [name for name in sources.namelist() if name.startswith(LIBRARY)]
         sources.extractall(".", own)
@@ -80,7 +80,10 @@ def _javac(version: str, *options: str) -> Iterator[Load]:
 
 
 def _shares_on_javac(tools: dict[str, Tool]) -> dict[str, Figures]:
-    """A large program keeps showing addresses that are new, though ever fewer."""
+    """Measures each recorder's share of a core, by the minute.
+
+    A large program keeps showing addresses that are new, though ever fewer.
+    """
     shares: dict[str, Figures] = {name: {} for name in tools}
     with scratch(), _javac(VERSIONS[-1]) as its, ExitStack() as stack:
         recorders = {name: stack.enter_context(tool(its.pid)) for name, tool in tools.items()}
@@ -118,7 +121,7 @@ def _flights_methods(version: str) -> Iterator[Methods]:
 
 
 def _our_methods(samples: list[dict[str, Any]]) -> Iterator[Methods]:
-    """A stub is charged to the method that called it."""
+    """Yields each sample's methods. A stub is charged to the method that called it."""
     for sample in samples:
         if frames := [frame for frame in sample["stack"] if frame["kind"] == "java"]:
             _, (*_, compiled) = next(groupby(frames, itemgetter("address")))
@@ -139,7 +142,7 @@ def _likeness(view: str, our_methods: list[Methods], their_methods: list[Methods
 
 
 def _agreement(version: str, *options: str) -> Figures:
-    """Both record the same rounds."""
+    """Compares perfmapd's shares with Flight Recorder's, of the same rounds of javac."""
     with scratch(), _javac(version, *options) as its:
         with perfmapd("--freq", 499)(its.pid) as recorder, _flight_recorder(its.pid, version, 2):
             _compile_for(its, WARM_SECONDS)

@@ -30,7 +30,7 @@ Leaf = tuple[int, bool]  # a sample in generated code: its pid, and whether it h
 
 @contextmanager
 def _stage() -> Iterator[None]:
-    """A folder for one recording. The perf maps of its processes go with it."""
+    """Enters a folder for one recording, and afterwards deletes its processes' perf maps."""
     with scratch():
         yield
         if Path("state").exists():
@@ -42,7 +42,7 @@ def _stage() -> Iterator[None]:
 
 
 def _run_to_its_end(record: Command, case: str) -> tuple[float, float]:
-    """The seconds from the launch, and from the program's end, until the recorder has ended."""
+    """Gives the seconds from the launch, and from the program's end, until the recorder ends."""
     output(RUN, "prepare", case)
     seconds = cost(*record, 999, "--", "sh", "-c", f"{RUN} play {case}; date +%s.%N >end").seconds
     return seconds, time.time() - float(Path("end").read_text())
@@ -70,7 +70,7 @@ def to_a_profile(runs: int) -> None:
 
 
 def _our_intake(flood: Command) -> Figures:
-    """From the writer's first function until the last has its name in an answer."""
+    """Times perfmapd from the writer's first function until an answer names the last."""
     pipe, command = subprocess.PIPE, words(*RECORD, 999, "--", *flood)
     with _stage():
         recorder = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
@@ -97,7 +97,7 @@ def _perfs_script() -> Command:
 
 
 def _perfs_intake(flood: Command) -> Figures:
-    """It reads nothing while it records, so this is the time that it needs afterwards."""
+    """Times what perf does after the recording, since it reads no names while it records."""
     with _stage():
         cost(*PERFS_RECORD, 999, "--", *flood)
         began = time.monotonic()

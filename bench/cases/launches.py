@@ -45,7 +45,7 @@ def _build(count: int, tool: Tool) -> Figures:
 
 
 def build(runs: int, scale: int = 1) -> None:
-    if in_own_pid_namespace("build" + "-10x" * (scale > 1), runs):
+    if in_own_pid_namespace("build", runs, scale):
         Path("Makefile").write_text(MAKEFILE)
         tools = TOOLS | {"perf at 4,000 Hz": perf("-g")}  # its default
         rivals = {name: partial(_build, scale, tool) for name, tool in tools.items()}
@@ -89,7 +89,7 @@ def _launch(count: int, tool: Tool) -> Figures:
 
 
 def launch(runs: int, scale: int = 1) -> None:
-    if in_own_pid_namespace("launch" + "-10x" * (scale > 1), runs):
+    if in_own_pid_namespace("launch", runs, scale):
         tools = TOOLS | {"perf": perf("-g", "-d", "-F", 99)}  # with -d it hears of data mappings
         rivals = {name: partial(_launch, scale * LAUNCHES, tool) for name, tool in tools.items()}
         compare(f"{scale * LAUNCHES:,} launches of /bin/true", runs, rivals)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
@@ -54,7 +53,7 @@ def _loops(count: int, seconds: int, tool_for: ToolFor) -> Figures:
 
 
 def realloc(runs: int, scale: int = 1) -> None:
-    if in_own_pid_namespace("realloc" + "-10x" * (scale > 1), runs):
+    if in_own_pid_namespace("realloc", runs, scale):
         ours = of_everyone(perfmapd())
         tools: dict[str, ToolFor] = {
             "bare": lambda _: bare,
@@ -68,20 +67,16 @@ def realloc(runs: int, scale: int = 1) -> None:
 
 def _crowd_out(seconds: int, tool_for: ToolFor) -> Figures:
     with scratch(), load() as quiet, load(*AS_ANOTHER_USER) as one, load(*AS_ANOTHER_USER) as other:
-        with (
-            tool_for([quiet.pid, one.pid, other.pid])(quiet.pid) as recorder,
-            ThreadPoolExecutor() as pool,
-        ):
+        with tool_for([quiet.pid, one.pid, other.pid])(quiet.pid) as recorder:
             quiet.do("spin", 1)
             moment = f"mono:{time.monotonic_ns()}"
             if is_ours := isinstance(recorder, Perfmapd):
                 time.sleep(2)
                 samples = rows(recorder.path, "samples", "--pid", quiet.pid)
-            list(
-                pool.map(
-                    lambda its, what: its.do(what, seconds), (one, other), ("storm", "realloc")
-                )
-            )
+            one.order("storm", seconds)
+            other.order("realloc", seconds)
+            one.answer()
+            other.answer()
         figures = {"disk, MB": disk_mb(recorder.path)}
         if is_ours:
             kept = rows(recorder.path, "samples", "--pid", quiet.pid)
@@ -92,7 +87,7 @@ def _crowd_out(seconds: int, tool_for: ToolFor) -> Figures:
 
 
 def fair_share(runs: int, scale: int = 1) -> None:
-    if in_own_pid_namespace("fair-share" + "-10x" * (scale > 1), runs):
+    if in_own_pid_namespace("fair-share", runs, scale):
         ours = of_everyone(perfmapd("--max-size", "96M"))
         tools: dict[str, ToolFor] = {"perfmapd": lambda _: ours, "perf": _perf}
         seconds = 4 * scale * SECONDS

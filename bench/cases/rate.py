@@ -44,7 +44,7 @@ def highest(runs: int) -> None:
 
 
 def _records(state: Path) -> Iterator[bytes]:
-    """A recording's samples, as the kernel wrote them."""
+    """Yields a recording's samples, as the kernel wrote them."""
     with Recording(state) as recording:
         for segment in recording.oldest_first():
             for s in (sample for block in segment.sample_blocks(0, 2**63) for sample in block):
@@ -61,7 +61,7 @@ def _seconds_of_writing(drain: Drain) -> float:
 
 
 def _replay(stream: bytes, ends: list[int]) -> Figures:
-    """Only the drain and its block writer are timed, from the ring to the file."""
+    """Feeds records to a drain, and times it and its block writer from the ring to the file."""
     drain, fd, page = Drain(), os.memfd_create("ring"), mmap.PAGESIZE
     os.ftruncate(fd, page + RING)
     drain.add_ring(fd, RING, 0, Ring.SAMPLES)

@@ -72,7 +72,10 @@ def total(runs: int) -> None:
 
 
 def last_minute(runs: int) -> None:
-    """Only page faults come fast enough to make so many. All three end with the same minute."""
+    """Times a report on the last minute of recordings of three sizes.
+
+    Only page faults come fast enough to make so many. All three end with the same minute.
+    """
     tool = perfmapd(*FP, "--event", "page-faults", "--period", 1, "--ring-size", "16M")
     with ExitStack() as stack:
         loads = {millions: stack.enter_context(load()) for millions in (0, 10, 100)}

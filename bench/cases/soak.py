@@ -15,8 +15,9 @@ from typing import NamedTuple
 import psutil
 
 from costs import resident_mb, words
+from loads import in_own_pid_namespace
 from perfmapd import Client
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows.status import StatusRow
 from recorders import PERFMAPD
 
 SECONDS, PROCESSES, MAX_SIZE = 20 * 60, 100_000, "64M"
@@ -89,18 +90,14 @@ def _watch(folder: Path) -> None:
                 readings.clear()
         status = dict(client.status())
     cores = sum(recorder.cpu_times()[:2]) / (time.monotonic() - began)
-    shown = ("processes", "samples", "expired_samples", "lost", "unsecured_binaries", "max_size")
+    shown = ("processes", "samples", "expired_samples", "unsecured_binaries", "max_size")
     print(json.dumps({key: status[key] for key in shown} | {"cores": round(cores, 3)}))
+    print("lost:", json.dumps(status["lost_by_cause"]))
     recorder.terminate()
     recorder.wait()
 
 
 def soak(runs: int) -> None:
-    """It is run once."""
-    if os.getpid() == 1:
+    """Runs the soak once, whatever the number of runs."""
+    if in_own_pid_namespace("soak", runs):
         _watch(Path.cwd())
-    else:
-        unshare = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
-        subprocess.run(
-            words(*unshare, sys.executable, Path(__file__).parents[1], "soak"), check=True
-        )

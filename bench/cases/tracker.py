@@ -124,13 +124,16 @@ class Script:
             yield next(self._random.choice(kinds))
 
     def in_one(self) -> Iterator[Events]:
-        """Holes made and filled in one mapping that was merged from `live` others."""
+        """Makes and fills holes in one mapping that was merged from `live` others."""
         while True:
             start = BASE + self._random.randrange(self._live) * PAGE
             yield self._unmap(start, 1) + self._report(BASE, self._live, 3, ANONYMOUS, 1)
 
     def forks(self) -> Iterator[Events]:
-        """The parent changes its map after each, so that no copy comes free."""
+        """Forks again and again.
+
+        The parent changes its map each time, so that no copy comes free.
+        """
         for change in self.apart():
             now = self._time_ns
             yield [*change, events.Fork(now, 2, 2, PID, PID), events.Exit(now, 2, 2, PID)]

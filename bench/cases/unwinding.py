@@ -39,7 +39,10 @@ def _by_perfmapd(pid: int) -> Figures:
 
 
 def _by_perf(pid: int) -> Figures:
-    """Its report is spared inlined functions and the printing of trees, as ours is."""
+    """Records and reports with perf.
+
+    Its report is spared inlined functions and the printing of trees, as ours is.
+    """
     how = "--call-graph", "dwarf", "-F", RATE, "-p", pid, "-o", "perf.data"
     recording = cost(*PERF_RECORD, *how, "--", "sleep", SECONDS).cpu_seconds
     reporting = cost("perf", "report", "-i", "perf.data", "--stdio", "--no-inline", "-g", "none")

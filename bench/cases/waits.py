@@ -69,7 +69,10 @@ def _take_logged_ends() -> list[float]:
 
 
 def _in_turns(pgbench: Path, flags: tuple[str, ...]) -> Figures:
-    """The machine's speed wanders by more than the cost, but little from one turn to the next."""
+    """Compares pgbench's rate in alternate turns with and without the hooks for waits.
+
+    The machine's speed wanders by more than the cost, but little from one turn to the next.
+    """
     program = sys.executable, ROOT / "bench/programs/alternating.py"
     with perfmapd("--freq", 99, "--off-cpu", program=program)(EVERYONE):
         _run(pgbench, _ALTERNATING_SECONDS, "--log", *flags)

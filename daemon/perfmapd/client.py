@@ -8,40 +8,26 @@ from typing import Any, Self
 
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.rows import (
-    ANNOTATE,
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.maps import (
     CRASHES,
     GROWTH,
     HISTORY,
     LEAKS,
     MAPS,
-    OBJECTS,
-    PAGES,
-    PS,
-    REPORT,
     RESOLVE,
-    SAMPLES,
-    SHARED,
-    WAITS,
-    AnnotationRow,
     ChangeRow,
     CrashRow,
     GrowthRow,
     HistoryRow,
     LeakRow,
     MappingRow,
-    Method,
-    ObjectRow,
-    PageRow,
-    ProcessRow,
-    ReportRow,
     ResolutionRow,
-    Row,
-    SampleRow,
-    SharedRow,
-    StatusRow,
-    WaitRow,
 )
+from perfmapd.query.rows.objects import OBJECTS, PAGES, SHARED, ObjectRow, PageRow, SharedRow
+from perfmapd.query.rows.reports import ANNOTATE, PS, REPORT, AnnotationRow, ProcessRow, ReportRow
+from perfmapd.query.rows.samples import SAMPLES, WAITS, SampleRow, WaitRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.sources import Backend
 from perfmapd.sources.connection import SocketSource
 
@@ -205,7 +191,7 @@ class Client:
             notes += source.notes()
 
     def _opened(self) -> AbstractContextManager[Backend]:
-        """A directory is opened afresh for each answer, since a recorder may be adding to it."""
+        """Gives the source for one answer. A directory is reopened, since it may have grown."""
         if isinstance(self._source, SocketSource):
             return nullcontext(self._source)
         return closing(self._source.another())

@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
-from perfmapd.query.rows import AnnotationRow
+from perfmapd.query.rows.reports import AnnotationRow
 
 LINES_AROUND = 3  # that are shown on each side of a sampled one
 _LARGEST = 16 << 20

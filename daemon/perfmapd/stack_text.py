@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from perfmapd.escapes import printable
-from perfmapd.query.rows import FrameRow, PlaceRow
+from perfmapd.query.rows.frames import FrameRow, PlaceRow
 
 _MOST_LINES = 24
 

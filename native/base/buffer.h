@@ -42,6 +42,10 @@ static inline void buffer_add_u32(struct buffer *b, uint32_t value) {
     buffer_add(b, &value, sizeof value);
 }
 
+static inline void buffer_add_u64(struct buffer *b, uint64_t value) {
+    buffer_add(b, &value, sizeof value);
+}
+
 enum { LONGEST_VARINT = 10 };
 
 // Writes an LEB128 number, and returns where it ends.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/hash.h"
 
 struct intern_slot {
     uint32_t hash, number_plus_one;
@@ -30,7 +31,7 @@ uint32_t intern_add(struct intern *table, const void *key, size_t size, uint32_t
 static inline uint64_t intern_mix(uint64_t hash, const uint8_t *bytes, size_t size) {
     uint64_t word = 0;
     memcpy(&word, bytes, size);
-    return ((hash << 23 | hash >> 41) ^ word) * 0x9e3779b97f4a7c15;
+    return fibonacci_hash((hash << 23 | hash >> 41) ^ word);
 }
 
 // The rest are for keys of one size. Inlined with a constant one, they need neither a call to

@@ -3,6 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/hash.h"
+
 #define IS_PRESENT (1ull << 63)
 #define ADDRESS_LIMIT (1ull << 56)
 
@@ -23,7 +25,7 @@ static bool fetch(const struct other_memory *memory, uint8_t *to, uint64_t addre
 
 static const uint8_t *chunk_at(struct other_memory *memory, uint64_t address) {
     uint64_t number = address / MEMORY_CHUNK;
-    size_t slot = (number * 0x9e3779b97f4a7c15 >> 32) % MEMORY_CHUNKS;
+    size_t slot = (fibonacci_hash(number) >> 32) % MEMORY_CHUNKS;
     if (memory->tags[slot].turn != memory->turn || memory->tags[slot].number != number) {
         memory->tags[slot].turn = memory->turn;
         memory->tags[slot].number = number;

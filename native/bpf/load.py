@@ -257,8 +257,9 @@ def load(compiled: Compiled, earlier: Earlier) -> dict[str, int]:
         for index, description in enumerate(compiled.maps)
     ]
     fds = load_entries(compiled, maps)
-    for stack_taker in earlier.stack_takers if compiled.steps else ():  # only a reader has those
-        fds |= load_copy(compiled, maps, stack_taker)
+    if compiled.steps:  # only a reader has those
+        for stack_taker in earlier.stack_takers:
+            fds |= load_copy(compiled, maps, stack_taker)
     code = code_using(compiled, maps)
     with ExitStack() as on_failure:
         for name, kind, place, target_id in compiled.hooks:

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/hash.h"
+
 #define WAYS 8  // the slots that a page may take, the latest first
 
 void hot_pages_add(struct hot_pages *pages, const struct pm_sample *sample) {
@@ -13,7 +15,7 @@ void hot_pages_add(struct hot_pages *pages, const struct pm_sample *sample) {
         return;
     uint64_t mask = -(uint64_t)getpagesize();
     struct pm_hot_page page = {sample->address & mask, sample->physical & mask, sample->pid, 1};
-    uint64_t hash = (page.address >> 12 ^ (uint64_t)page.pid << 40) * 0x9e3779b97f4a7c15;
+    uint64_t hash = fibonacci_hash(page.address >> 12 ^ (uint64_t)page.pid << 40);
     struct pm_hot_page *set = pages->slots + (hash >> 48) % (PM_HOT_PAGES / WAYS) * WAYS;
     size_t at = 0;
     for (size_t i = 0; i < WAYS; i++) {

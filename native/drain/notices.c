@@ -59,7 +59,7 @@ static void add(struct notices *notices, int channel, struct pm_entry entry, con
 }
 
 static struct familiar_file *place_of(struct notices *notices, uint64_t inode) {
-    return &notices->familiar[(inode * 0x9e3779b97f4a7c15 >> 32) % FAMILIAR_FILES];
+    return &notices->familiar[(fibonacci_hash(inode) >> 32) % FAMILIAR_FILES];
 }
 
 void notices_add_familiar_file(struct notices *notices, uint64_t inode, uint64_t identity) {
@@ -137,8 +137,7 @@ bool notices_take_sample(struct notices *notices, const struct pm_sample *sample
     if (!address)
         return true;
     uint64_t stretch = address >> (is_of_jvm ? JVM_STRETCH_BITS : STRETCH_BITS);
-    uint64_t key =
-        (stretch ^ (uint64_t)sample->pid << 34 ^ (uint64_t)round << 56) * 0x9e3779b97f4a7c15;
+    uint64_t key = fibonacci_hash(stretch ^ (uint64_t)sample->pid << 34 ^ (uint64_t)round << 56);
     struct spot *spot = &notices->spots[key >> (64 - SPOT_BITS)];
     if (spot->key == key && sample->time_ns < spot->due_ns)
         return true;

@@ -6,34 +6,29 @@
 
 #include "dwarf/units.h"
 
-// Reading past the end gives zeros.
-struct cursor {
-    const uint8_t *at, *end;
-};
-
 struct header {
     uint8_t instruction_size, line_range, opcode_base;
     int8_t line_base;
     const uint8_t *operand_counts;  // of the standard opcodes, from 1 on
 };
 
-// Splits off so many bytes, or as many as there are.
-static struct cursor take(struct cursor *from, uint64_t size) {
-    struct cursor part = *from;
+// Splits off so many bytes, or as many as there are. So reading past the end gives zeros.
+static struct span take(struct span *from, uint64_t size) {
+    struct span part = *from;
     if (size < (uint64_t)(from->end - from->at))
         part.end = from->at + size;
     from->at = part.end;
     return part;
 }
 
-static uint64_t read_fixed(struct cursor *from, size_t size) {
-    struct cursor part = take(from, size < 8 ? size : 8);
+static uint64_t read_fixed(struct span *from, size_t size) {
+    struct span part = take(from, size < 8 ? size : 8);
     uint64_t value = 0;
     memcpy(&value, part.at, (size_t)(part.end - part.at));
     return value;
 }
 
-static uint64_t read_leb128(struct cursor *from, bool is_signed) {
+static uint64_t read_leb128(struct span *from, bool is_signed) {
     uint64_t value = 0;
     for (unsigned shift = 0; from->at < from->end && shift < 64; shift += 7) {
         uint8_t byte = *from->at++;
@@ -47,8 +42,8 @@ static uint64_t read_leb128(struct cursor *from, bool is_signed) {
     return value;
 }
 
-// Leaves the cursor around the program. The tables of folders and files are left to libdw.
-static bool read_header(struct cursor *from, struct header *header) {
+// Leaves the span around the program. The tables of folders and files are left to libdw.
+static bool read_header(struct span *from, struct header *header) {
     uint64_t size = read_fixed(from, 4);
     size_t offset_size = size == 0xffffffff ? 8 : 4;
     if (offset_size == 8)
@@ -57,7 +52,7 @@ static bool read_header(struct cursor *from, struct header *header) {
     uint64_t version = read_fixed(from, 2);
     if (version >= 5)
         take(from, 2);  // address_size, segment_selector_size
-    struct cursor fields = take(from, read_fixed(from, offset_size));
+    struct span fields = take(from, read_fixed(from, offset_size));
     header->instruction_size = (uint8_t)read_fixed(&fields, 1);
     take(&fields, version >= 4 ? 2 : 1);  // maximum_operations_per_instruction, default_is_stmt
     header->line_base = (int8_t)read_fixed(&fields, 1);
@@ -70,15 +65,15 @@ static bool read_header(struct cursor *from, struct header *header) {
 
 enum effect { NO_ROW, ROW, END_OF_SEQUENCE };
 
-static enum effect run_extended(struct cursor *program, struct row *row) {
-    struct cursor operands = take(program, read_leb128(program, false));
+static enum effect run_extended(struct span *program, struct row *row) {
+    struct span operands = take(program, read_leb128(program, false));
     uint64_t opcode = read_fixed(&operands, 1);
     if (opcode == DW_LNE_set_address)
         row->address = read_fixed(&operands, 8);
     return opcode == DW_LNE_end_sequence ? END_OF_SEQUENCE : NO_ROW;
 }
 
-static enum effect run_one(struct cursor *program, const struct header *header, struct row *row) {
+static enum effect run_one(struct span *program, const struct header *header, struct row *row) {
     unsigned opcode = *program->at++;
     if (opcode >= header->opcode_base) {
         unsigned special = opcode - header->opcode_base;
@@ -114,18 +109,17 @@ static enum effect run_one(struct cursor *program, const struct header *header, 
     return NO_ROW;
 }
 
-static struct cursor program_of(struct pm_elf *file, Dwarf_Die *unit) {
+static struct span program_of(struct pm_elf *file, Dwarf_Die *unit) {
     Elf_Scn *scn = debug_section(dwarf_getelf(file->dwarf), ".debug_line", NULL);
     Dwarf_Word offset;
     if (!number_of(unit, DW_AT_stmt_list, &offset))
-        return (struct cursor){0};
-    struct span program = span_from(unpacked(file, scn), offset);
-    return (struct cursor){program.at, program.end};
+        return (struct span){0};
+    return span_from(unpacked(file, scn), offset);
 }
 
 void read_line_table(struct pm_elf *file, Dwarf_Die *unit, struct buffer *sequences,
                      struct buffer *rows) {
-    struct cursor program = program_of(file, unit);
+    struct span program = program_of(file, unit);
     struct header header;
     if (!program.at || !read_header(&program, &header))
         return;

@@ -287,7 +287,7 @@ static void for_64_bits(struct pm_elf *file, struct site site, struct rule *rule
 
 static struct rule rule_at(struct pm_elf *file, uint64_t offset, bool is_return) {
     struct site site = {.is_return = is_return, .offset = offset + is_return};
-    if (file->header.e_type == ET_REL || !stated_address(file, offset, &site.address))
+    if (file->header.e_type == ET_REL || !pm_elf_address(file, offset, &site.address))
         return (struct rule){.kind = RULE_GENERATED};
     site.address += is_return;
     struct rule rule = {.kind = RULE_UNKNOWN};

@@ -106,15 +106,6 @@ static inline Elf_Scn *next_section(Elf *elf, Elf_Scn *scn, GElf_Shdr *header, c
     return scn;
 }
 
-static inline bool has_section(Elf *elf, const char *sought) {
-    GElf_Shdr section;
-    const char *name;
-    for (Elf_Scn *scn = NULL; (scn = next_section(elf, scn, &section, &name));)
-        if (section.sh_type != SHT_NOBITS && !strcmp(name, sought))
-            return true;
-    return false;
-}
-
 // Finds a section by name. Returns NULL if there is none with any content.
 static inline Elf_Scn *section_named(Elf *elf, const char *sought, GElf_Shdr *header) {
     const char *name;
@@ -125,8 +116,12 @@ static inline Elf_Scn *section_named(Elf *elf, const char *sought, GElf_Shdr *he
     return scn;
 }
 
+static inline bool has_section(Elf *elf, const char *name) {
+    GElf_Shdr header;
+    return section_named(elf, name, &header);
+}
+
 // segments.c
-bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address);
 // The file's bytes from an address on. Lowers `size` to what there is.
 const uint8_t *bytes_from(const struct pm_elf *file, uint64_t address, uint64_t *size);
 // Reads pointers as they are once relocated. Those that the file lacks are 0.

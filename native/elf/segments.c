@@ -5,7 +5,7 @@
 
 // Going by the segment that holds this very byte suits every layout: PIE or prelinked, and lld's,
 // whose segments share file pages and each have their own distance between offset and address.
-bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
+bool pm_elf_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
     const GElf_Phdr *segments = (const GElf_Phdr *)file->segments.bytes;
     for (size_t i = 0; i < file->segments.size / sizeof *segments; i++) {
         if (offset < segments[i].p_offset || offset - segments[i].p_offset >= segments[i].p_filesz)
@@ -14,10 +14,6 @@ bool stated_address(const struct pm_elf *file, uint64_t offset, uint64_t *addres
         return true;
     }
     return false;
-}
-
-bool pm_elf_address(const struct pm_elf *file, uint64_t offset, uint64_t *address) {
-    return stated_address(file, offset, address);
 }
 
 const uint8_t *bytes_from(const struct pm_elf *file, uint64_t address, uint64_t *size) {
@@ -75,7 +71,7 @@ void read_pointers(const struct pm_elf *file, uint64_t address, uint64_t *to, si
 
 static void add_address(struct buffer *addresses, uint64_t address) {
     if (addresses->size < MOST_POINTERS * sizeof address)
-        buffer_add(addresses, &address, sizeof address);
+        buffer_add_u64(addresses, address);
 }
 
 void find_pointers_to(const struct pm_elf *file, uint64_t target, struct buffer *addresses) {

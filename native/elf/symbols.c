@@ -51,13 +51,13 @@ static void add_table(struct pm_elf *file, Elf *elf, Elf_Scn *table, size_t stri
     Elf_Scn *versions = section_named(elf, ".gnu.version", &header);
     Elf_Data *version_data =
         versions && header.sh_link == elf_ndxscn(table) ? elf_getdata(versions, NULL) : NULL;
-    for (int i = 1, known = -1; data && gelf_getsym(data, i, &sym); i++) {
+    for (int i = 1, section_index = -1; data && gelf_getsym(data, i, &sym); i++) {
         if (GELF_ST_TYPE(sym.st_info) == STT_FILE)
             source = source_named(elf_strptr(elf, strings, sym.st_name));
         uint64_t needed = GELF_ST_TYPE(sym.st_info) == STT_OBJECT ? SHF_ALLOC : SHF_EXECINSTR;
-        if (sym.st_shndx != known && !gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section))
+        if (sym.st_shndx != section_index && !gelf_getshdr(elf_getscn(elf, sym.st_shndx), &section))
             section.sh_flags = 0;
-        known = sym.st_shndx;
+        section_index = sym.st_shndx;
         if (!(section.sh_flags & needed))
             continue;
         if (is_object && sym.st_value >= section.sh_size)

@@ -3,8 +3,9 @@
 #include "base/clock.h"
 #include "unwind/host.h"
 
-#define LEAST_PATIENCE_NS (50 * MS)
-#define CALM_FOR_PATIENCE 200
+// A request waits at least so long for others, or else this fraction of the JVM's epoch so far.
+#define MIN_DELAY_NS (50 * MS)
+#define EPOCH_PARTS 200
 
 // Of an interpreted frame, in words below its frame pointer.
 enum { SENDER_SLOT = 1, METHOD_SLOT = 3, X86_BYTECODE_SLOT = 8, ARM64_BYTECODE_SLOT = 9 };
@@ -138,17 +139,13 @@ const struct rule *java_rule(struct crossing *c, uint64_t pc, bool is_return) {
 
 // ---- Names ----
 
-static void add(struct buffer *callers, uint64_t word) {
-    buffer_add(callers, &word, sizeof word);
-}
-
 // Adds all of some frames, or none.
 static void add_frames(struct crossing *c, const struct pm_java_frame *frames, size_t count,
                        struct buffer *callers) {
     size_t size = callers->size;
     if (!count)
         return;
-    add(callers, (uint64_t)PM_CONTEXT_RUNTIME);
+    buffer_add_u64(callers, (uint64_t)PM_CONTEXT_RUNTIME);
     for (size_t i = 0; i < count; i++) {
         uint64_t word = functions_word(c->stage->functions, c->jvm->look.uid, frames[i].key,
                                        (int32_t)frames[i].offset);
@@ -157,9 +154,9 @@ static void add_frames(struct crossing *c, const struct pm_java_frame *frames, s
             fall_short(c, PM_NO_ROOM);
             return;
         }
-        add(callers, word);
+        buffer_add_u64(callers, word);
     }
-    add(callers, (uint64_t)PM_CONTEXT_CALLERS);
+    buffer_add_u64(callers, (uint64_t)PM_CONTEXT_CALLERS);
     c->has_frames = true;
 }
 
@@ -336,8 +333,8 @@ void java_name(struct crossing *c, uint64_t pc, bool is_return, struct buffer *c
 uint64_t java_due_ns(const struct crossing *c) {
     uint64_t time_ns = c->sample->time_ns;
     bool is_calm = c->jvm && c->jvm->calm_ns && c->jvm->calm_ns < time_ns;
-    uint64_t patience_ns = is_calm ? (time_ns - c->jvm->calm_ns) / CALM_FOR_PATIENCE : 0;
-    return time_ns + (patience_ns > LEAST_PATIENCE_NS ? patience_ns : LEAST_PATIENCE_NS);
+    uint64_t delay_ns = is_calm ? (time_ns - c->jvm->calm_ns) / EPOCH_PARTS : 0;
+    return time_ns + (delay_ns > MIN_DELAY_NS ? delay_ns : MIN_DELAY_NS);
 }
 
 void java_count(const struct crossing *c, int ending) {

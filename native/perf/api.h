@@ -30,8 +30,8 @@ enum {
     PM_STACK = 64,      // the user's registers, and the top of its stack
     PM_FALLBACK = 128,  // adds no field: the call chains replace unwinding, and must be checked
     PM_SWITCHES = 256,  // adds no field: the event also reports context switches
-    PM_PROGRAM =
-        512,  // adds no field: a BPF program runs at each sample, and may precede it with messages
+    // Adds no field: a BPF program runs at each sample, and may precede it with messages.
+    PM_PROGRAM = 512,
     PM_MESSAGES = 1024,  // they are those messages, and no samples
     PM_OF_WAITS = 2048,  // adds no field: its samples and switches are of PM_ROLE_SWITCHES
 };

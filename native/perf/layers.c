@@ -41,7 +41,8 @@ int pm_identify_by_mapping(int fd, uint64_t *inode, uint64_t *identity) {
         return event_fd;
     size_t page = (size_t)getpagesize();
     struct ring ring;
-    int error = ring_init(&ring, event_fd, page > RING_BYTES ? page : RING_BYTES, 0, false);
+    int error =
+        ring_init(&ring, event_fd, page > RING_BYTES ? page : RING_BYTES, 0, PM_RING_OF_MAP_EVENTS);
     if (!error) {
         // Enabled any sooner, it would tell first of the ring's own mapping.
         error = pm_event_enable(event_fd, true) ?: map_and_listen(fd, &ring, inode, identity);

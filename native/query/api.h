@@ -116,7 +116,7 @@ struct pm_cell {
     uint32_t series, count;
 };
 
-struct pm_era {
+struct pm_clock_sync {
     uint64_t since_ns;
     int64_t wall_offset_ns;
 };
@@ -126,10 +126,11 @@ struct pm_load;
 struct pm_load *pm_load_new(int64_t step_ns);
 void pm_load_free(struct pm_load *load);
 void pm_load_clear(struct pm_load *load);
-// Adds samples, which are in time order. The two arrays are by thread. There is at least one era.
+// Adds samples, which are in time order. The two arrays are by thread. There is at least one clock
+// sync.
 int pm_load_add_samples(struct pm_load *load, const struct pm_stacked *samples, size_t count,
-                        const uint32_t *series_of, const bool *is_timed, const struct pm_era *eras,
-                        size_t era_count);
+                        const uint32_t *series_of, const bool *is_timed,
+                        const struct pm_clock_sync *syncs, size_t sync_count);
 // Adds the cells of a load whose step divides this one's. The two arrays are by its series, and
 // PM_SKIP leaves one out.
 int pm_load_add_cells(struct pm_load *load, const struct pm_cell *cells, size_t count,

@@ -63,13 +63,13 @@ static void add_wait(struct pm_load *load, int64_t end_ns, int64_t length_ns, ui
 }
 
 int pm_load_add_samples(struct pm_load *load, const struct pm_stacked *samples, size_t count,
-                        const uint32_t *series_of, const bool *is_timed, const struct pm_era *eras,
-                        size_t era_count) {
-    size_t era = 0;
+                        const uint32_t *series_of, const bool *is_timed,
+                        const struct pm_clock_sync *syncs, size_t sync_count) {
+    size_t sync = 0;
     for (const struct pm_stacked *sample = samples; sample < samples + count; sample++) {
-        while (era + 1 < era_count && eras[era + 1].since_ns <= sample->time_ns)
-            era++;
-        int64_t wall_ns = (int64_t)(sample->time_ns + (uint64_t)eras[era].wall_offset_ns);
+        while (sync + 1 < sync_count && syncs[sync + 1].since_ns <= sample->time_ns)
+            sync++;
+        int64_t wall_ns = (int64_t)(sample->time_ns + (uint64_t)syncs[sync].wall_offset_ns);
         uint32_t series = series_of[sample->thread];
         if (is_timed[sample->thread])
             add_wait(load, wall_ns, (int64_t)(sample->period & INT64_MAX), series);

@@ -189,7 +189,7 @@ uint64_t functions_word(struct functions *functions, uint32_t uid, uint64_t key,
     if (!functions->known_words &&
         !(functions->known_words = calloc(1 << KNOWN_WORD_BITS, sizeof(struct known_word))))
         return 0;
-    uint64_t hash = (key + (uint32_t)offset) * 0x9e3779b97f4a7c15;
+    uint64_t hash = fibonacci_hash(key + (uint32_t)offset);
     struct known_word *known = &functions->known_words[hash >> (64 - KNOWN_WORD_BITS)];
     if (!known->word || known->key != key || known->uid != uid || known->offset != offset)
         *known = (struct known_word){key, look_up(functions, uid, key, offset), uid, offset};

@@ -248,8 +248,8 @@ static bool unmap(struct pm_burst *burst, const struct pm_entry *entry, size_t l
     uint64_t end = entry->values[PM_END];
     int64_t total = (int64_t)entry->values[PM_TOTAL_VM];
     const struct pm_mapping *old = ITEMS(PM_LASTING, struct pm_mapping);
-    for (size_t first = low, next; first < high;
-         first = next) {  // one change for each unbroken run
+    // There is one change for each unbroken run.
+    for (size_t first = low, next; first < high; first = next) {
         for (next = first + 1; next < high && old[next].start == old[next - 1].end;)
             next++;
         remove_memory(burst, max_u64(old[first].start, start), min_u64(old[next - 1].end, end),
@@ -270,7 +270,7 @@ int pm_burst_play(struct pm_burst *burst, const struct pm_mapping *lent, size_t 
         struct pm_mapping mapping = lent[i];
         mapping.died_ns = i + 1;
         buffer_add(&burst->views[PM_LASTING], &mapping, sizeof mapping);
-        buffer_add(&burst->views[PM_DEATHS], &(uint64_t){0}, sizeof(uint64_t));
+        buffer_add_u64(&burst->views[PM_DEATHS], 0);
     }
     if (outcome(burst))
         return -ENOMEM;

@@ -49,15 +49,6 @@ static const struct rule *find_rule(void *context, uint64_t pc, bool is_return) 
     return code ? rule_cache_find(&stacks->cache, code, pc, is_return) : &no_frame;
 }
 
-// The process has gone, and its generated code with it.
-static const struct rule *read_nothing(void *context, uint64_t pc, bool is_return) {
-    static const struct rule unknown = {.kind = RULE_UNKNOWN};
-    (void)context;
-    (void)pc;
-    (void)is_return;
-    return &unknown;
-}
-
 const void *pm_copied_stacks_walk(struct pm_copied_stacks *stacks, struct pm_code *code,
                                   size_t code_count, const uint64_t *registers,
                                   const uint8_t *stack, size_t stack_size, bool is_cut,
@@ -67,14 +58,12 @@ const void *pm_copied_stacks_walk(struct pm_copied_stacks *stacks, struct pm_cod
     struct user_state state = {
         .stack = stack, .stack_size = stack_size, .is_cut = is_cut, .is_present = true};
     memcpy(state.registers, registers, sizeof state.registers);
-    struct guide guide = {.find = find_rule,
-                          .read = read_nothing,
-                          .is_code = is_code,
-                          .context = stacks,
-                          .machine = stacks->machine};
+    // It has no `read`: the process has gone, and its generated code with it.
+    struct guide guide = {
+        .find = find_rule, .is_code = is_code, .context = stacks, .machine = stacks->machine};
     buffer_clear(&stacks->callers);
     int ending = walk(&guide, &state, &stacks->callers);
-    buffer_add(&stacks->callers, &(int64_t){ending}, sizeof(int64_t));
+    buffer_add_u64(&stacks->callers, (uint64_t)ending);
     *size = ending && !stacks->callers.failed ? stacks->callers.size : 0;
     if (ending)
         rule_cache_make_room(&stacks->cache);

@@ -169,7 +169,7 @@ static bool unwind(struct unwinder *unwinder, struct pm_sample *sample, struct u
                           .bounds = stack ? bounds : NULL,
                           .cross = cross};
     int ending = map ? walk(&guide, state, callers) : PM_ENDS_FALLBACK;
-    buffer_add(callers, &(int64_t){ending}, sizeof(int64_t));
+    buffer_add_u64(callers, (uint64_t)ending);
     if (!ending && state->has_stamp)  // the JVM may not wait for what else is awaited
         java_ask_ahead(&search.crossing);
     note_awaited_jvm(unwinder, &search.crossing);
@@ -336,8 +336,8 @@ uint64_t unwinder_batch_due_ns(const struct unwinder *unwinder) {
         return UINT64_MAX;
     if (unwinder->waiting_bytes >= BATCH_BYTES || unwinder->is_due)
         return 0;
-    uint64_t patience_ns = unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS;
-    uint64_t due_ns = unwinder->first->sample.time_ns + patience_ns;
+    uint64_t delay_ns = unwinder->is_urgent ? URGENT_BATCH_NS : BATCH_NS;
+    uint64_t due_ns = unwinder->first->sample.time_ns + delay_ns;
     return unwinder->jvm_due_ns && unwinder->jvm_due_ns < due_ns ? unwinder->jvm_due_ns : due_ns;
 }
 

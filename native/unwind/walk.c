@@ -18,6 +18,11 @@ static const struct rule *find(const struct walk *w, uint64_t pc, bool is_return
     return w->guide->find(w->guide->context, pc, is_return);
 }
 
+static const struct rule *read_generated(const struct walk *w, uint64_t pc, bool is_return) {
+    static const struct rule unknown = {.kind = RULE_UNKNOWN};
+    return w->guide->read ? w->guide->read(w->guide->context, pc, is_return) : &unknown;
+}
+
 static int find_cfa(const struct walk *w, const struct rule *rule, uint64_t *cfa) {
     const struct machine *m = &w->guide->machine;
     // An arm64 frame record can be anywhere in its frame, so crossing by one loses the stack
@@ -164,8 +169,7 @@ static enum finding has_own_stack_pointer(const struct walk *w, const struct rul
         return YES;
     if (frame->values[m->sp] + (uint64_t)(int64_t)rule->cfa.offset == frame->values[m->fp] + 16)
         return YES;
-    const struct rule *callee =
-        w->guide->read(w->guide->context, frame->unread_pc, !frame->is_unread_exact);
+    const struct rule *callee = read_generated(w, frame->unread_pc, !frame->is_unread_exact);
     if (!callee)
         return UNDECIDED;
     return callee->kind == RULE_FRAME_POINTER ||
@@ -264,8 +268,7 @@ static int without_table(struct walk *w, const struct rule *rule) {
     bool is_generated = rule->kind == RULE_GENERATED;
     if (!frame->beyond && skips_no_caller(w, true) == YES)
         return by_unread_frame_pointer(w, is_generated);
-    if (is_generated &&
-        !(rule = w->guide->read(w->guide->context, frame->values[PC], !frame->is_exact)))
+    if (is_generated && !(rule = read_generated(w, frame->values[PC], !frame->is_exact)))
         return AWAITED;
     if (rule->kind == RULE_FRAME_POINTER)
         return by_frame_pointer(w, true);
@@ -316,13 +319,9 @@ static int step(struct walk *w, const struct rule *rule, struct buffer *callers)
     }
 }
 
-static void add(struct buffer *callers, uint64_t word) {
-    buffer_add(callers, &word, sizeof word);
-}
-
 static void add_bound(const struct walk *w, uint64_t address) {
     if (w->guide->bounds)
-        add(w->guide->bounds, w->frame.beyond ? 0 : address);
+        buffer_add_u64(w->guide->bounds, w->frame.beyond ? 0 : address);
 }
 
 static int walk_once(struct walk *w, struct buffer *callers) {
@@ -351,8 +350,8 @@ static int walk_once(struct walk *w, struct buffer *callers) {
         if (w->depth > 1) {
             // No call precedes the trampoline that a handler returns to.
             if (w->frame.is_exact || rule->flags & RULE_IS_SIGNAL)
-                add(callers, PM_CONTEXT_USER);
-            add(callers, w->frame.values[PC]);
+                buffer_add_u64(callers, PM_CONTEXT_USER);
+            buffer_add_u64(callers, w->frame.values[PC]);
         }
         int result = step(w, rule, callers);
         if (result == STEPPED)

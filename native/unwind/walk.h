@@ -31,7 +31,8 @@ struct walk;
 struct guide {
     // Returns the rule for a pc, or NULL if it is not known yet. A rule lasts until the walk ends.
     const struct rule *(*find)(void *context, uint64_t pc, bool is_return);
-    // Does the same by its instructions, for a pc that `find` calls generated.
+    // Does the same by its instructions, for a pc that `find` calls generated. It is NULL where
+    // those are not to be had.
     const struct rule *(*read)(void *context, uint64_t pc, bool is_return);
     bool (*is_code)(void *context, uint64_t address);
     void *context;

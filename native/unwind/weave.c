@@ -1,5 +1,6 @@
 #include "unwind/weave.h"
 
+#include "base/hash.h"
 #include "format/frames.h"
 
 // A frame in user space.
@@ -50,7 +51,7 @@ static uint32_t find_evaluators(struct weaver *weaver, struct natives natives,
         native->is_evaluator = native->pc - stack->evaluator < stack->evaluator_size;
         if (i + 1 < natives.count) {
             struct native *caller = native + 1;
-            uint64_t call = (caller->pc ^ stack->evaluator << 20) * 0x9e3779b97f4a7c15;
+            uint64_t call = fibonacci_hash(caller->pc ^ stack->evaluator << 20);
             uint64_t *known = &weaver->evaluator_calls[call >> (64 - EVALUATOR_CALL_BITS)];
             if (native->is_evaluator)
                 *known = call;
@@ -104,15 +105,11 @@ static uint32_t place_runs(struct natives natives, const struct runtime_stack *s
     return placed;
 }
 
-static void add(struct buffer *to, uint64_t word) {
-    buffer_add(to, &word, sizeof word);
-}
-
 static void add_frames(struct buffer *to, const struct runtime_stack *stack, uint32_t start,
                        uint32_t end) {
-    add(to, stack->context);
+    buffer_add_u64(to, stack->context);
     for (uint32_t i = start; i < end; i++)
-        add(to, stack->frames[i].word);
+        buffer_add_u64(to, stack->frames[i].word);
 }
 
 // Adds the native frames with their runs, but none beyond the last of a stack that is cut.
@@ -123,11 +120,11 @@ static void add_natives(struct buffer *to, const struct pm_sample *sample, struc
         const struct native *native = &natives.at[i];
         for (; words < native->words; words++)
             if (!native->is_stub)
-                add(to, sample->callers[words]);
+                buffer_add_u64(to, sample->callers[words]);
         if (!native->run_end)
             continue;
         add_frames(to, stack, frames, native->run_end);
-        add(to, (uint64_t)PM_CONTEXT_CALLERS);
+        buffer_add_u64(to, (uint64_t)PM_CONTEXT_CALLERS);
         frames = native->run_end;
     }
 }
@@ -154,15 +151,15 @@ void weave(struct weaver *weaver, struct pm_sample *sample, const struct runtime
     buffer_clear(to);
     add_natives(to, sample, natives, stack);
     if (placed < stack->count) {
-        add(to, (uint64_t)PM_GAP);
+        buffer_add_u64(to, (uint64_t)PM_GAP);
         add_frames(to, stack, placed, stack->count);
     }
     if (stack->is_cut) {
-        add(to, (uint64_t)PM_RUNTIME_CUT);
+        buffer_add_u64(to, (uint64_t)PM_RUNTIME_CUT);
         ending = (uint64_t)PM_ENDS_DEEPER;
     }
     if (ending)
-        add(to, ending);
+        buffer_add_u64(to, ending);
     if (to->failed)
         return;
     sample->callers = (const uint64_t *)to->bytes;

@@ -39,9 +39,9 @@ static void launch(uint32_t pid) {
 }
 
 // Returns how many were kept before the first that was not.
-static uint64_t flood(struct pm_entry entry, uint64_t interval_ns, uint64_t most) {
+static uint64_t flood(struct pm_entry entry, uint64_t interval_ns, uint64_t max) {
     uint64_t kept = 0;
-    while (kept < most && offer(entry, interval_ns))
+    while (kept < max && offer(entry, interval_ns))
         kept++;
     return kept;
 }

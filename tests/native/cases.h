@@ -38,3 +38,7 @@ static inline uint64_t random_word(void) {
     state ^= state << 17;
     return state;
 }
+
+static inline uint64_t below(uint64_t limit) {
+    return random_word() % limit;
+}

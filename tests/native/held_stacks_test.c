@@ -12,10 +12,6 @@
 static struct held_stacks held;
 static uint64_t now = 1;
 
-static uint64_t below(uint64_t limit) {
-    return random_word() % limit;
-}
-
 // The stack's ip is its name.
 static void hold(uint32_t tid, struct pm_occasion occasion, uint64_t name) {
     uint8_t stack[64] = {0};

@@ -71,7 +71,9 @@ static void any_bytes_give_answers_that_are_sound(void) {
 
 static void hold(uint64_t address, const char *bytes, bool is_first) {
     static struct pm_java_stack piece = {.message = PM_JAVA_STACK, .top = 0x108};
-    piece.address = address, piece.size = strlen(bytes), piece.is_first = is_first;
+    piece.address = address;
+    piece.size = strlen(bytes);
+    piece.is_first = is_first;
     memcpy(piece.bytes, bytes, piece.size);
     java_hold_message(&held, &piece);
 }

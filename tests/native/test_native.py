@@ -89,7 +89,7 @@ def test_threads_that_run_at_once_have_no_data_race(tmp_path):
     assert output(*UNRANDOMISED, program, tmp_path) == "ok\n"
 
 
-def test_it_builds_with_red_hats_headers_and_no_zydis(tmp_path):
+def test_the_c_builds_with_red_hats_headers_and_no_zydis(tmp_path):
     require_program("cc")
     for header in Path("/usr/include").iterdir():
         own = header.iterdir() if header.name == "libiberty" else [header]

@@ -15,10 +15,6 @@
 static struct unwinder unwinder;
 static uint64_t now;
 
-static uint64_t below(uint64_t limit) {
-    return random_word() % limit;
-}
-
 static void happen(uint16_t kind, uint16_t flags, uint32_t pid, uint64_t a, uint64_t b, uint64_t c,
                    uint64_t d) {
     struct pm_entry entry = {
@@ -83,7 +79,7 @@ static void maps_follow_the_events_and_a_held_one_never_changes(void) {
     code_map_release(held);
 }
 
-static void the_tracker_fills_in_only_what_is_older_than_its_word(void) {
+static void a_map_from_the_tracker_replaces_only_what_is_older_than_it(void) {
     struct code_maps *maps = &unwinder.maps;
     uint32_t pids[2];
     happen(PM_MMAP, PROT_EXEC, 5, 10, 20, 0, 1);
@@ -225,6 +221,6 @@ static void the_cache_and_the_queue_keep_to_their_caps(void) {
 
 MAIN(unwinder_start(&unwinder), unwinder_deinit(&unwinder),
      CASE(maps_follow_the_events_and_a_held_one_never_changes),
-     CASE(the_tracker_fills_in_only_what_is_older_than_its_word),
+     CASE(a_map_from_the_tracker_replaces_only_what_is_older_than_it),
      CASE(any_rules_on_any_stack_harm_nothing_and_keep_the_order),
      CASE(the_cache_and_the_queue_keep_to_their_caps))

@@ -9,12 +9,9 @@
 #include "format/sample_block.h"
 #include "waits/switches.h"
 
+// choice.h leaves this to whoever includes it.
 static u32 random_number(void) {
     return (u32)(random_word() >> 32);
-}
-
-static uint64_t below(uint64_t limit) {
-    return random_word() % limit;
 }
 
 static struct pm_sample stored[1 << 16];
@@ -73,8 +70,10 @@ static void a_wide_stratum_is_given_up_without_bias(void) {
         uint64_t threshold = now % (5000 * MS) < 100 * MS ? 256 * MS : MS;
         begin_wait(&waiter, PM_RUNNABLE, now - MS / 4);
         total += MS / 4;
-        if (!end_if_trifling(&waiter, now) && end_wait(&waiter, threshold, now, &wait))
-            weight += (uint64_t)wait.weights_ns[PM_QUEUED], stacks++;
+        if (!end_if_trifling(&waiter, now) && end_wait(&waiter, threshold, now, &wait)) {
+            weight += (uint64_t)wait.weights_ns[PM_QUEUED];
+            stacks++;
+        }
     }
     assert(is_near(weight, total, total / 8));
     assert(stacks > total / MS * 3 / 4);
@@ -90,8 +89,10 @@ static void the_budget_holds_and_spares_a_quiet_process(void) {
         struct pm_wait wait;
         begin_wait(waiter, PM_SLEEPING, now - 40 * MS);
         waiter->woken_ns = now;
-        if (end_wait(waiter, threshold_of(paid, &noisy, now), now, &wait))
-            charge(&paid, price, &noisy, now), stacks++;
+        if (end_wait(waiter, threshold_of(paid, &noisy, now), now, &wait)) {
+            charge(&paid, price, &noisy, now);
+            stacks++;
+        }
     }
     assert(is_near(stacks, seconds * 200, 2000 + threads));
     assert(threshold_of(paid, &quiet, now) * 100 < threshold_of(paid, &noisy, now));
@@ -172,7 +173,7 @@ static void any_bytes_from_bpf_are_safe(void) {
     assert(!stage.holders.size && stage.counts.waits);
 }
 
-MAIN(, waits_deinit(&stage), CASE(short_waits_are_weighed_without_bias),
+MAIN((void)0, waits_deinit(&stage), CASE(short_waits_are_weighed_without_bias),
      CASE(a_thread_with_one_short_wait_is_not_overlooked),
      CASE(a_total_is_within_one_stratum_however_the_threshold_moves),
      CASE(a_wide_stratum_is_given_up_without_bias),

@@ -1,6 +1,6 @@
 // Unwinds what tests/programs/snapshots.c took from an arm64 program, and prints a line for each
 // stack: its ending, and the names, leaf first. Usage: walk_test STACKS [START END OFFSET PATH] ...
-// PATH is empty for generated code
+// PATH is empty for generated code.
 #include <assert.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -29,15 +29,6 @@ static const struct rule *find(void *context, uint64_t pc, bool is_return) {
     if (file && file->elf)
         pm_elf_rules(file->elf, &site, 1, (uint8_t *)rule);
     return rule;
-}
-
-// The snapshots do not have the generated code itself.
-static const struct rule *read_nothing(void *context, uint64_t pc, bool is_return) {
-    static const struct rule unknown = {.kind = RULE_UNKNOWN};
-    (void)context;
-    (void)pc;
-    (void)is_return;
-    return &unknown;
 }
 
 static bool is_code(void *context, uint64_t address) {
@@ -70,7 +61,6 @@ int main(int argc, char **argv) {
     size_t found = 0;
     struct guide guide = {
         .find = find,
-        .read = read_nothing,
         .is_code = is_code,
         .context = &found,
         .machine = {ARM64_SP, ARM64_FP, ARM64_LR, (1ull << 48) - 1},

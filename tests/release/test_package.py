@@ -61,7 +61,7 @@ class Root:
         return self.do("apt-get install -qq --no-install-recommends /perfmapd.deb")
 
     def record(self):
-        """As the service does, with its config. Gives the samples of `sixty` so far."""
+        """Records as the service does, with its config. Gives the samples of `sixty` so far."""
         self.do("""
             perfmapd & until [ -e /run/perfmapd/perfmapd.sock ]; do kill -0 $!; sleep 0.1; done
             /split 1; perfmapctl report >/dev/null; kill $!; wait $!
@@ -105,6 +105,8 @@ def test_it_installs_upgrades_and_purges_with_no_compiler(packages, fresh, suite
         zgrep -q 'off.*cpu' /usr/share/man/man1/perfmapd.1.gz
         bash -c '. /usr/share/bash-completion/completions/perfmapctl; complete -p perfmapctl'
         ls /usr/lib/perfmapd/site/perfmapd/tracker/__pycache__/tracker.*.pyc
+        cd /usr/share/doc/perfmapd/docs
+        ls ../CHANGELOG.md ../CONTRIBUTING.md ../config.example.toml ../systemd/perfmapd.service
         echo '# mine' >>/etc/perfmapd/config.toml
     """)
     before = root.record()

@@ -131,12 +131,13 @@ def add_window(add: Callable[..., object]) -> None:
 
 
 def filters(arguments: Namespace) -> dict[str, Any]:
+    """Gives a query's parameters for the flags of `add_filters`."""
     names = ("comm", "cgroup", "unit", "container", "event", "since", "until")
     return {"pids": arguments.pid} | {name: getattr(arguments, name, None) for name in names}
 
 
 def stack_filters(arguments: Namespace) -> dict[str, Any]:
-    """Gives those that `add_stack_filters` has added."""
+    """Gives a query's parameters for the flags of `add_stack_filters`."""
     chosen = filters(arguments)
     if getattr(arguments, "wall", False):
         if chosen["event"] not in (None, WALL):
@@ -148,5 +149,5 @@ def stack_filters(arguments: Namespace) -> dict[str, Any]:
 
 
 def tree_view(arguments: Namespace) -> dict[str, Any]:
-    """Gives what `add_stack_filters` and `add_inline` have added."""
+    """Gives a query's parameters for the flags of `add_stack_filters` and `add_inline`."""
     return stack_filters(arguments) | {"inline": arguments.inline or None}

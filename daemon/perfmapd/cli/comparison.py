@@ -12,7 +12,7 @@ from typing import Literal, cast
 
 from perfmapd.cli.shares import binary_of
 from perfmapd.model.units import LIVE_BYTES
-from perfmapd.query.rows import EventTotals, ReportKey, ReportRow
+from perfmapd.query.rows.reports import EventTotals, ReportKey, ReportRow
 
 Measure = Literal["seconds", "cores", "period", "rate"]
 Scope = Literal["self", "total"]
@@ -38,7 +38,7 @@ class Side:
         self.shares["total"] += row["total_share"]
 
     def cost(self, scope: Scope, measure: Measure) -> float | None:
-        """Returns None if the event cannot be measured so."""
+        """Gives the row's cost in one measure, or None if the event cannot be measured so."""
         share, totals = self.shares[scope], self.totals
         if measure in ("seconds", "cores"):
             whole = totals["event_seconds"] if measure == "seconds" else totals["event_cores"]
@@ -80,7 +80,7 @@ class Difference:
 
 
 def compare(before: list[ReportRow], after: list[ReportRow]) -> list[Difference]:
-    """Takes the rows of each report, which has some, and returns the largest change first."""
+    """Pairs the rows of two reports, neither of them empty, with the largest change first."""
 
     def rank(row: Difference) -> list[float]:
         return [-abs(row.change(scope, row.ranked_by) or 0) for scope in _SCOPES]

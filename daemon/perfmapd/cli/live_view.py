@@ -18,7 +18,8 @@ from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.table import cells
 from perfmapd.errors import PerfmapdError
 from perfmapd.escapes import printable
-from perfmapd.query.rows import ReportRow, StatusRow
+from perfmapd.query.rows.reports import ReportRow
+from perfmapd.query.rows.status import StatusRow
 
 _MAX_ROWS = 300
 _LEAVE_FULL_SCREEN = (

@@ -4,7 +4,8 @@ from typing import Any
 
 from perfmapd.cli.sources import Source
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.rows import REPORT, ReportRow, StatusRow
+from perfmapd.query.rows.reports import REPORT, ReportRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.times import format_duration
 
 

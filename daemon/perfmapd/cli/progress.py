@@ -16,7 +16,7 @@ _DELAY_SECONDS = 0.5
 
 
 def _is_watched() -> bool:
-    """Says whether to draw. A pipe may lead to a pager, which the bar would write over."""
+    """Says whether to draw the bar. A pipe may lead to a pager, which it would write over."""
     is_piped = stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
     return sys.stderr.isatty() and not is_piped and os.environ.get("TERM") != "dumb"
 

@@ -1,4 +1,4 @@
-"""perfmapd."""
+"""The entry point of perfmapd: it records, and then prints a profile of any targets."""
 
 import gc
 import sys
@@ -98,7 +98,7 @@ def _print_profile(outcome: "Outcome", has_waits: bool) -> None:
 def _record(argv: Sequence[str]) -> int:
     gc.set_threshold(50_000)  # imports, and then the tracker, make many objects and few cycles
     arguments = parser().parse_args(argv)
-    command = arguments.command[arguments.command[:1] == ["--"] :]
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command and "--" in argv:
         raise UsageError("there is no command after --.\nAdd one, or leave the -- out.")
     load = partial(configuration.load, vars(arguments), command, arguments.config)

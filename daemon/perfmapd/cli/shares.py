@@ -14,7 +14,9 @@ from perfmapd.cli.table import (
 )
 from perfmapd.escapes import printable
 from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, WAIT_EVENTS, WALL
-from perfmapd.query.rows import EventTotals, ObjectRow, ReportKey, ReportRow, Row
+from perfmapd.query.rows import Row
+from perfmapd.query.rows.objects import ObjectRow
+from perfmapd.query.rows.reports import EventTotals, ReportKey, ReportRow
 
 _EventRow = TypeVar("_EventRow", ReportRow, ObjectRow)
 _Row = TypeVar("_Row", bound=ReportRow | ObjectRow)
@@ -208,7 +210,8 @@ def _top_table(
 ) -> Iterator[str]:
     yield from table(shown, kept := _top_rows(rows, top))
     if left := len(rows) - len(kept):
-        yield f"… and {left:,} more row{'s' * (left > 1)}" + f". {cure}" * bool(cure)
+        more = f"… and {left:,} more {'rows' if left > 1 else 'row'}"
+        yield f"{more}. {cure}" if cure else more
 
 
 def tables(

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +20,12 @@ def say(program: str, message: str) -> None:
     with suppress(OSError):
         lines = map(printable, f"{program}: {message}".split("\n"))
         print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def flush_each_line() -> None:
+    """Has stdout show each line at once, even in a pipe, for a command that goes on running."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
 
 
 class _Version(argparse.Action):
@@ -45,7 +52,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _is_from_lack_of_memory(error: BaseException | None) -> bool:
-    """Looks at its causes too, since a failure to read or write may have been reworded."""
+    """Says whether memory ran out. It looks at causes too, since errors get reworded."""
     while error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
             return True

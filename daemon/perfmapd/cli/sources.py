@@ -8,7 +8,9 @@ from typing import Any
 from perfmapd import locations
 from perfmapd.cli.progress import ProgressBar
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.rows import ChangeRow, Method, Row, StatusRow
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.maps import ChangeRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.sources import Backend
 from perfmapd.sources.connection import SocketSource
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from perfmapd.model.units import EventUnit
-from perfmapd.query.rows import Method, Row, StatusRow
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.status import StatusRow
 
 FORMATS = ("folded", "pprof", "firefox", "html", "perf", "parquet")
 

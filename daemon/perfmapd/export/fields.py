@@ -3,7 +3,7 @@
 from base64 import b64decode
 
 from perfmapd.model.frames import KINDS_WITH_SOURCE, FrameKind
-from perfmapd.query.rows import CodeRow
+from perfmapd.query.rows.profiles import CodeRow
 
 
 def packed_bytes(field: bytes | str) -> bytes:

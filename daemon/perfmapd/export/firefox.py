@@ -17,9 +17,9 @@ from perfmapd.export.fields import binary_of, name_of, source_of
 from perfmapd.export.output import opened
 from perfmapd.export.profile import Array, Profile, is_sample, numbered, pairs, split
 from perfmapd.model.frames import FrameKind
-from perfmapd.model.units import RUNNING, WAIT_EVENTS
+from perfmapd.model.units import WAIT_EVENTS
 from perfmapd.numbered import Numbered
-from perfmapd.query.rows import CodeRow, ThreadRow
+from perfmapd.query.rows.profiles import CodeRow, ThreadRow
 
 _Json = dict[str, Any]  # an object of the profiler's format
 
@@ -130,8 +130,7 @@ class _Document:
         self._libraries: Numbered[str] = Numbered()
         self._first_ns = request.status["started_ns"]
         self._mean_period = 0.0
-        self._is_timed = np.array([thread["timed"] for thread in profile.threads], bool)
-        self._is_running = np.array([t["state"] in (None, RUNNING) for t in profile.threads], bool)
+        self._is_timed, self._is_running = profile.timed_threads(), profile.running_threads()
         if len(samples):
             self._first_ns = int((samples["time_ns"] - profile.lengths_ns(samples)).min())
             periods = samples["period"][is_sample(samples)]

@@ -13,11 +13,12 @@ from perfmapd.export.profile import Array, Profile, is_sample, pairs, split
 from perfmapd.export.spaces import Spaces
 from perfmapd.model.units import BYTE_EVENTS
 from perfmapd.page import page
-from perfmapd.query.rows import CRASHES, LOAD
+from perfmapd.query.rows.maps import CRASHES
+from perfmapd.query.rows.profiles import LOAD
 from perfmapd.times import SECOND
 
-_MOST_TICKS = 50_000
-_MOST_SPACES = 12
+_MAX_TICKS = 50_000
+_MAX_SPACES = 12
 
 
 def _about(request: Request, profile: Profile, event: str, samples: Array) -> About:
@@ -33,14 +34,14 @@ def _about(request: Request, profile: Profile, event: str, samples: Array) -> Ab
 def _grain_ms(facts: About) -> int:
     """Gives the length of a tick, which is the shortest time that the page tells apart."""
     grain_ms = 1
-    while grain_ms * _MOST_TICKS < facts["until"] - facts["since"]:
+    while grain_ms * _MAX_TICKS < facts["until"] - facts["since"]:
         grain_ms *= 10
     return grain_ms
 
 
 def _cells(profile: Profile, samples: Array, grain_ms: int, scale: float) -> dict[str, Array]:
     """Adds up the samples of each tick, thread and stack. A timed wait keeps its own end."""
-    is_timed = np.array([thread["timed"] for thread in profile.threads], bool)[samples["thread"]]
+    is_timed = profile.timed_threads()[samples["thread"]]
     times = samples["time_ns"]
     ends = np.where(is_timed, times, times - times % (grain_ms * MS))
     owners = pairs(samples["thread"], samples["node"])
@@ -87,7 +88,7 @@ def write(request: Request) -> int:
             # The file is made to be passed on, and a command line may hold a secret.
             "threads": [{**thread, "cmdline": None} for thread in profile.threads],
             "frames": profile.frames,
-            "spaces": list(spaces.pictures(spaces.busiest(_MOST_SPACES), False, grain_ms * MS)),
+            "spaces": list(spaces.pictures(spaces.busiest(_MAX_SPACES), False, grain_ms * MS)),
             **_incidents(request),
             "notes": request.notes(),
         }

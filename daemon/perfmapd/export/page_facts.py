@@ -7,7 +7,8 @@ from typing import TypedDict
 
 from perfmapd.model.units import LIVE_BYTES, MAPPED_BYTES, OFF_CPU, WALL
 from perfmapd.query.gaps import CAUSES
-from perfmapd.query.rows import CrashRow, StatusRow
+from perfmapd.query.rows.maps import CrashRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.stack_text import stack_lines
 
 MS = 1_000_000  # nanoseconds
@@ -64,7 +65,9 @@ def event_choice(status: StatusRow, event: str) -> EventChoice:
     is_cpu = status["event_units"].get(event) in ("nanoseconds", "cycles")
     title = _TITLES.get(event) or (f"CPU: {event}" if is_cpu else event)
     is_absent = event in (OFF_CPU, WALL) and OFF_CPU not in status["event_units"]
-    return {"name": event, "title": title + " (not recorded)" * is_absent, "isAbsent": is_absent}
+    if is_absent:
+        title += " (not recorded)"
+    return {"name": event, "title": title, "isAbsent": is_absent}
 
 
 def about(status: StatusRow) -> About:

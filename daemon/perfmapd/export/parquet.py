@@ -25,7 +25,7 @@ from perfmapd.export.parquet_files import FRAME_FIELDS, LIFETIMES, SAMPLES, STAC
 from perfmapd.export.profile import Array, Profile, distinct, is_sample, wall_times
 from perfmapd.model.procmaps import format_perms
 from perfmapd.model.units import LIVE_BYTES
-from perfmapd.query.rows import (
+from perfmapd.query.rows.profiles import (
     RECTANGLES,
     SEGMENTS,
     RectanglesRow,

@@ -60,9 +60,8 @@ def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
 def _is_absent(keys: Array, known: Array) -> Array:
     """Says which keys are not among the sorted `known`. Searching in order spares the cache."""
     order, found = np.argsort(keys), np.empty(len(keys), bool)
-    found[order] = np.searchsorted(known, keys[order]) == np.searchsorted(
-        known, keys[order], "right"
-    )
+    rising = keys[order]
+    found[order] = np.searchsorted(known, rising) == np.searchsorted(known, rising, "right")
     return found
 
 

@@ -65,6 +65,7 @@ class _Binaries:
         self.addresses = np.zeros(0, np.uint64)  # by frame
 
     def follow(self, profile: Profile) -> None:
+        """Gives an address to each frame that the profile has gained."""
         addresses = []
         for frame in profile.frames[len(self.addresses) :]:
             if (number := self._numbers[frame["path"], binary_of(frame)]) == len(self._names):
@@ -105,6 +106,7 @@ class _Records:
         self._comms: dict[int, tuple[int, str]] = {}  # by tid, with its pid
 
     def of(self, samples: Array, times: Array) -> Iterator[bytes]:
+        """Yields the records of some samples, after those of any new names and binaries."""
         self._binaries.follow(self._profile)
         if new := self._profile.threads[len(self._threads) :]:
             rows = [(t["pid"], t["tid"], self.events[t["event"]] + 1) for t in new]
@@ -112,8 +114,8 @@ class _Records:
         pids, tids, ids = self._threads[samples["thread"]].T
         frames, starts = self._profile.stacks(samples["node"])
         addresses, depths = self._binaries.addresses[frames], np.diff(starts)
-        yield from self._namings(samples["thread"], tids, times)
-        yield from self._mappings(np.repeat(pids, depths), addresses)
+        yield from self._comm_records(samples["thread"], tids, times)
+        yield from self._mmap_records(np.repeat(pids, depths), addresses)
 
         firsts = starts[:-1] + np.arange(len(samples)) * _FIXED_WORDS
         words = np.empty(len(frames) + len(samples) * _FIXED_WORDS, "<u8")
@@ -127,7 +129,7 @@ class _Records:
         yield words.tobytes()
         yield struct.pack("<IHH", _FINISHED_ROUND, 0, 8)
 
-    def _namings(self, threads: Array, tids: Array, times: Array) -> Iterator[bytes]:
+    def _comm_records(self, threads: Array, tids: Array, times: Array) -> Iterator[bytes]:
         order = np.argsort(tids, kind="stable")
         is_change = np.concatenate([[True], threads[order][1:] != threads[order][:-1]])
         for index in order[is_change].tolist():
@@ -138,12 +140,11 @@ class _Records:
                 body = struct.pack("<II", pid, tid) + _padded(_escaped(comm))
                 yield _record(_COMM, body, pid, tid, int(times[index]))
 
-    def _mappings(self, pids: Array, addresses: Array) -> Iterator[bytes]:
+    def _mmap_records(self, pids: Array, addresses: Array) -> Iterator[bytes]:
         keys = pairs(addresses >> np.uint64(_BINARY_BITS), pids.view(np.int64))
         needed = distinct(keys[np.append(True, keys[1:] != keys[:-1])])
-        for key, slot, pid in zip(
-            needed.tolist(), *(a.tolist() for a in split(needed)), strict=True
-        ):
+        slots, owners = split(needed)
+        for key, slot, pid in zip(needed.tolist(), slots.tolist(), owners.tolist(), strict=True):
             if key not in self._mapped:
                 self._mapped.add(key)
                 body = struct.pack("<IIQQQ", pid, pid, slot << _BINARY_BITS, 1 << _BINARY_BITS, 0)

@@ -15,7 +15,8 @@ from perfmapd.export.pprof_message import PprofProfile
 from perfmapd.export.profile import Array, Profile, mean_period
 from perfmapd.model.units import BYTE_EVENTS, EventUnit
 from perfmapd.numbered import Numbered
-from perfmapd.query.rows import CodeRow, PlaceRow, ThreadRow
+from perfmapd.query.rows.frames import PlaceRow
+from perfmapd.query.rows.profiles import CodeRow, ThreadRow
 
 _NO_PLACE: PlaceRow = {"symbol": None, "file": None, "line": None}
 _SAMPLES_A_WRITE = 20_000
@@ -148,7 +149,7 @@ def write_to(file: BinaryIO, request: Request) -> int:
     with gzip.GzipFile("", "wb", 2, file, 0) as packed:
         event, totals = (profile := Profile(request)).totals(addresses=True, lines=request.lines)
         strings: Numbered[str] = Numbered()
-        strings[""]
+        strings[""]  # pprof requires string 0 to be empty
         packed.write(_header(profile, event, totals, strings, request).SerializeToString())
         packed.write(_code(profile.frames, strings, request.lines).SerializeToString())
         packed.writelines(_samples(profile, totals, strings))

@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 from perfmapd.errors import PerfmapdError
 from perfmapd.export import Request
 from perfmapd.export.fields import packed_bytes
+from perfmapd.model.units import RUNNING
 from perfmapd.native.samples import UNSAMPLED_IP
 from perfmapd.numbered import Numbered
-from perfmapd.query.rows import PROFILE, ClockSyncRow, CodeRow, JitFunctionRow, SliceRow, ThreadRow
+from perfmapd.query.rows.profiles import (
+    PROFILE,
+    ClockSyncRow,
+    CodeRow,
+    JitFunctionRow,
+    SliceRow,
+    ThreadRow,
+)
 from perfmapd.times import SECOND
 
 Array = NDArray[Any]
@@ -101,10 +109,18 @@ class Profile:
         self._request = request
         self._shifts: dict[str, int] = {}  # by boot
 
+    def timed_threads(self) -> Array:
+        """Says, for each thread, whether its samples are waits that lasted for their periods."""
+        return np.array([thread["timed"] for thread in self.threads], bool)
+
+    def running_threads(self) -> Array:
+        """Says, for each thread, whether its samples were taken on a CPU."""
+        return np.array([thread["state"] in (None, RUNNING) for thread in self.threads], bool)
+
     def lengths_ns(self, samples: Array) -> Array:
         """Gives how long before its time each of some SAMPLES began, which is 0 but for a wait."""
-        is_timed = np.array([thread["timed"] for thread in self.threads], bool)
-        lengths: Array = samples["period"].astype(np.int64) * is_timed[samples["thread"]]
+        is_timed = self.timed_threads()[samples["thread"]]
+        lengths: Array = samples["period"].astype(np.int64) * is_timed
         return lengths
 
     def shift_of(self, boot_id: str) -> int:
@@ -160,7 +176,7 @@ class Profile:
             packed += shifted.tobytes()
         return self._in_order(packed)
 
-    def dated_samples(self, most: int | None = None, **detail: bool) -> tuple[str, Array]:
+    def dated_samples(self, max_count: int | None = None, **detail: bool) -> tuple[str, Array]:
         """Does as `samples`, but by the wall clock, and with periods in nanoseconds if possible."""
         packed = bytearray()
         for slice, batch in self.batches(True, **detail):
@@ -171,8 +187,10 @@ class Profile:
             factors = np.array([scales[e] * SECOND if e in scales else 1.0 for e in events])
             dated["period"] = np.round(batch["period"] * factors[of_sample])
             packed += dated.tobytes()
-            if most and len(packed) > most * SAMPLES.itemsize:
-                raise PerfmapdError(f"that has over {most:,} samples.\nChoose a shorter window.")
+            if max_count and len(packed) > max_count * SAMPLES.itemsize:
+                raise PerfmapdError(
+                    f"that has over {max_count:,} samples.\nChoose a shorter window."
+                )
         return self._in_order(packed)
 
     def _in_order(self, packed: bytearray) -> tuple[str, Array]:

@@ -13,19 +13,19 @@ from perfmapd.export import Request
 from perfmapd.export.page_facts import MS
 from perfmapd.export.profile import Array, Profile, distinct, summed, wall_times
 from perfmapd.model.frames import is_kernel_address
-from perfmapd.model.units import BYTE_EVENTS, OFF_CPU, RUNNING
+from perfmapd.model.units import BYTE_EVENTS, OFF_CPU
 from perfmapd.numbered import Numbered
-from perfmapd.query.rows import LIFETIMES, CodeRow, LifetimeRow
+from perfmapd.query.rows.profiles import LIFETIMES, CodeRow, LifetimeRow
 from perfmapd.stack_text import stack_lines
 
-_MOST_BOXES, _MOST_POINTS = 20_000, 20_000
+_MAX_BOXES, _MAX_POINTS = 20_000, 20_000
 _SAMPLED_PART = 0.7  # of the height. The rest is shared by all that is mapped
 
 UNPLACED_EVENTS = (*BYTE_EVENTS, OFF_CPU)  # whose samples are all in the same few calls
 
 
 class Rectangle(TypedDict):
-    """A mapping, or a JIT function. Times are by the wall clock, in milliseconds but for two."""
+    """A mapping, or a JIT function. Its times are by the wall clock, and in milliseconds."""
 
     start: str
     end: str
@@ -79,10 +79,12 @@ class _Box(NamedTuple):
     ended_by: tuple[str, ...] = ()
 
     def is_continued_by(self, later: "_Box") -> bool:
-        return self[:6] == later[:6] and later.since_ns <= self.until_ns and not self.ended
+        is_same = self[:6] == later[:6]  # from `start` to `boot_id`
+        return is_same and later.since_ns <= self.until_ns and not self.ended
 
 
 def _joined(boxes: Iterable[_Box]) -> list[_Box]:
+    """Joins the parts that one rectangle has in successive segments."""
     found: list[_Box] = []
     for box in sorted(boxes):
         if not (found and found[-1].is_continued_by(box)):
@@ -121,6 +123,7 @@ def _function_boxes(profile: Profile) -> Iterator[tuple[int, _Box]]:
 
 
 def _some(count: int, max_count: int) -> Array:
+    """Picks at most `max_count` indexes, evenly spread."""
     return np.linspace(0, count - 1, min(count, max_count)).astype(np.int64)
 
 
@@ -184,9 +187,9 @@ class Spaces:
         self._request, self._profile, self._event = request, profile, event
         self._is_data = event in request.status["data_events"]
         addresses = samples["address" if self._is_data else "ip"].astype(np.int64)
-        runs = np.array([thread["state"] in (None, RUNNING) for thread in profile.threads], bool)
+        is_running = profile.running_threads()[samples["thread"]]
         # The kernel's addresses are negative, and so is that of unsampled time.
-        is_placed = (addresses > 0) & runs[samples["thread"]] & (event not in UNPLACED_EVENTS)
+        is_placed = (addresses > 0) & is_running & (event not in UNPLACED_EVENTS)
         self._samples, self._addresses = samples[is_placed], addresses[is_placed]
         pids = np.array([thread["pid"] for thread in profile.threads], np.int64)
         self._pids = pids[self._samples["thread"]]
@@ -197,27 +200,34 @@ class Spaces:
         return [pid for pid in ranked if 0 < pid < 2**31][:count]
 
     def pictures(self, pids: list[int], has_data: bool, grain_ns: int | None) -> Iterator[Picture]:
-        """With no `grain_ns`, the samples of a box are counted as if all were taken at once."""
+        """Gives a picture of each process. With `has_data`, it has the data mappings too.
+
+        With no `grain_ns`, the samples of a box are counted as if all were taken at once.
+        """
+        if not pids:
+            return iter(())
         boxes = defaultdict(list)
         is_of_code = not (has_data or self._is_data or self._event in BYTE_EVENTS)
         wanted = {"pids": pids, "event": None, "code": is_of_code, "stacks": True}
-        for row in self._request.ask(LIFETIMES, wanted) if pids else ():
+        for row in self._request.ask(LIFETIMES, wanted):
             if not is_kernel_address(int(row["end"], 16)):
                 boxes[row["pid"]].append(_mapping_box(row))
-        for pid, box in () if self._is_data else _function_boxes(self._profile):
-            boxes[pid].append(box)
+        if not self._is_data:
+            for pid, box in _function_boxes(self._profile):
+                boxes[pid].append(box)
         return (self._picture(pid, _joined(boxes[pid]), grain_ns) for pid in pids)
 
     def _picture(self, pid: int, every: list[_Box], grain_ns: int | None) -> Picture:
-        boxes = [every[at] for at in _some(len(every), _MOST_BOXES)]
+        boxes = [every[at] for at in _some(len(every), _MAX_BOXES)]
         samples, addresses = (some[self._pids == pid] for some in (self._samples, self._addresses))
-        shown = _some(len(samples), _MOST_POINTS)
-        starts, ends = (np.array([box[side] for box in boxes], np.int64) for side in (0, 1))
+        shown = _some(len(samples), _MAX_POINTS)
+        starts = np.array([box.start for box in boxes], np.int64)
+        ends = np.array([box.end for box in boxes], np.int64)
         heights = _Heights(starts, ends, addresses[shown])
         levels = zip(heights.of(starts).tolist(), heights.of(ends).tolist(), strict=True)
         hits = _Hits(np.ascontiguousarray(samples["time_ns"]), addresses, grain_ns)
         stacks: Numbered[tuple[str, ...]] = Numbered()
-        stacks[()]
+        stacks[()]  # takes number 0, which stands for no stack
         leaves = self._profile.labels[samples["node"][shown]]
         labels, frames = np.unique(leaves, return_inverse=True)
         times = samples["time_ns"][shown] // (MS // 10) / 10

@@ -3,8 +3,9 @@
 import struct
 from itertools import accumulate
 
+from perfmapd.symbols.elf_headers import MACHINES
+
 _TEXT, _SLOT = 0x200, 16
-_MACHINES = {"x86_64": 62, "aarch64": 183}
 _SECTION_NAMES = (b"", b".note.gnu.build-id", b".text", b".symtab", b".strtab", b".shstrtab")
 _HEADER, _SEGMENT = struct.Struct("<16sHHI3QI6H"), struct.Struct("<II6Q")
 _SECTION, _SYMBOL = struct.Struct("<II4QII2Q"), struct.Struct("<IBBHQQ")
@@ -40,7 +41,7 @@ def symbol_file(names: list[bytes], build_id: bytes, architecture: str) -> bytes
         (3, 0, 0, strings_at + len(strings), len(section_names), 0, 0, 1, 0),
     ]
     sizes = _HEADER.size, _SEGMENT.size, 2, _SECTION.size, len(sections), len(sections) - 1
-    machine = _MACHINES.get(architecture, 0)
+    machine = MACHINES.get(architecture, 0)
     head = _HEADER.pack(b"\x7fELF\2\1\1", 3, machine, 1, 0, _HEADER.size, text_end, 0, *sizes)
     head += _SEGMENT.pack(1, 5, 0, 0, 0, text_end, text_end, 4096)
     head += _SEGMENT.pack(4, 4, note_at, note_at, note_at, len(note), len(note), 4)

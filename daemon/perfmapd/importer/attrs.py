@@ -91,7 +91,8 @@ class Attr:
         self._address_at = 8 * present.index(ADDR) if self.is_of_data else 0
         codes = {IP: "Q", TID: "II", TIME: "Q", CPU: "I4x", PERIOD: "Q"}
         self._head = struct.Struct(order + "".join(codes.get(field, "8x") for field in present))
-        # Those that it has come first, and then a default for each that it may lack.
+        # `_pick` takes these from the unpacked fields followed by `_defaults`, for those that the
+        # event lacks. TID gives two numbers, the pid and the tid, so -TID stands for the second.
         wanted = [IP, TID, -TID, TIME, CPU, PERIOD]
         had = [field for field in wanted if self.fields & abs(field)]
         self._defaults = (0, 2**32 - 1, 2**32 - 1, 0, 0, self.period or 1)

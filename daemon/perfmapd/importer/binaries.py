@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 
 from perfmapd.importer.description import Description, padded
-from perfmapd.importer.sideband import Sideband
+from perfmapd.importer.sideband import KERNEL_TEXT, Sideband
 from perfmapd.kernel import system
 from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import ANYONE, Root
@@ -24,7 +24,8 @@ from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.debug_finder import Binary, DebugFinder
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.recorder.binaries.kernel_symbols import KernelSymbols
-from perfmapd.store.binary_store import BinaryStore, ChangedError
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.copies import ChangedError
 from perfmapd.store.index import VDSO_KEY, kernel_key
 from perfmapd.store.summary import Summary
 from perfmapd.symbols import kallsyms
@@ -32,7 +33,7 @@ from perfmapd.symbols.debug_files import USUAL_FOLDER
 from perfmapd.symbols.elf_headers import MAGIC, Headers, build_id_among
 
 KERNEL = "the kernel"  # among the paths that are missing
-_KERNEL_TEXT, _VDSO = b"[kernel.kallsyms]", b"[vdso]"
+_VDSO = b"[vdso]"
 _COARSE_CLOCK_NS = 10_000_000  # by which files are dated
 _OVERWRITTEN = "the file was written to after it had been mapped"
 
@@ -52,6 +53,8 @@ def _in_perfs_cache(build_id: bytes) -> Iterator[bytes]:
 
 
 def _moved(text: bytes, shift: int) -> bytes:
+    """Shifts the kernel addresses in a kallsyms text, as KASLR does from boot to boot."""
+
     def move(match: re.Match[bytes]) -> bytes:
         return b"%016x" % (int(match[0], 16) + shift & 2**64 - 1) if match[0] >= b"8" else match[0]
 
@@ -79,15 +82,17 @@ class BinaryFinder:
         self.unnamed_modules: set[str] = set()
         self._description, self._sideband, self._binary_store = description, sideband, binary_store
         self._beside, self.trusts_paths = beside, trusts_paths
-        self._kernel_id = sideband.kernel_build_id or self._listed(_KERNEL_TEXT)
+        self._kernel_id = sideband.kernel_build_id or self._listed(KERNEL_TEXT)
         self._debug_finder = DebugFinder(Files(), binary_store, [Path(os.fsdecode(USUAL_FOLDER))])
         self._capture = cache(self._find)
 
     def _listed(self, path: bytes) -> bytes | None:
+        """Gives the build id that perf has listed for a path, if it has listed just one."""
         ids = self._description.build_ids.get(path, set())
         return next(iter(ids)) if len(ids) == 1 else None
 
     def capture(self, events: Iterable[Event], summary: Summary) -> None:
+        """Stores every file that was mapped as code, the vDSO and the kernel's symbols."""
         reports: dict[FileId, list[tuple[Backing, int]]] = defaultdict(list)
         latest: dict[bytes, Backing] = {}
         for event in events:
@@ -167,7 +172,8 @@ class BinaryFinder:
                 with open(fd, "rb"), suppress(ChangedError):
                     found = os.fstat(fd)
                     is_elf = os.pread(fd, len(MAGIC), 0) == MAGIC
-                    if _build_id(fd) == build_id if build_id else is_elf and found.st_ino == inode:
+                    has_inode = is_elf and found.st_ino == inode
+                    if (_build_id(fd) == build_id) if build_id else has_inode:
                         file = self._binary_store.add_file(OpenFile(fd), found)
                         self._debug_finder.capture(Binary(file, place))
                         return file, None
@@ -181,7 +187,8 @@ class BinaryFinder:
     def _is_this_kernel(self) -> bool:
         if not self._kernel_id:
             here, there = os.uname(), self._description
-            return self.trusts_paths and (here[1], here[2]) == (there.host, there.release)
+            is_same = (here.nodename, here.release) == (there.host, there.release)
+            return self.trusts_paths and is_same
         with suppress(OSError):
             notes = Path("/sys/kernel/notes").read_bytes()
             return padded(build_id_among(notes, "=") or b"") == self._kernel_id
@@ -210,7 +217,7 @@ class BinaryFinder:
     def _capture_kernel(self) -> None:
         """Stores the symbols of the kernel's own text, moved to where that boot had it."""
         symbol, then = self._sideband.kernel_landmark or (b"", 0)
-        symbol_lists = self._symbol_lists() if then else ()
+        symbol_lists = self._symbol_lists() if then else ()  # with no landmark, none can be moved
         for text in symbol_lists:
             line = re.search(rb"(?m)^([0-9a-f]{16}) \w %s$" % re.escape(symbol), text)
             now = int(line[1], 16) if line else 0

@@ -58,7 +58,10 @@ class _Splitter:
 
 
 class Container:
-    """Raises NotPerfDataError. In pipe form, attributes and features come as records."""
+    """Reads a perf.data's header, and then gives its records. Raises NotPerfDataError.
+
+    In pipe form there is no header, and attributes and features come as records.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self.attrs: list[tuple[bytes, bytes]] = []  # each with the ids of its events

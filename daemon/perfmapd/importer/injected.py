@@ -54,7 +54,7 @@ def lost_memory(found: list[events.Event], functions: list[InjectedFunction]) ->
     spans: dict[int, Ranges[_Span]] = defaultdict(Ranges)
     has_begun: set[int] = set()
     made = []
-    for event in sorted([*found, *functions], key=lambda event: event[0]):
+    for event in sorted([*found, *functions], key=lambda event: event.time_ns):
         if isinstance(event, events.Fork) and event.pid == event.tid:
             spans[event.pid] = spans[event.parent_pid].copy()
         elif isinstance(event, events.Exec):

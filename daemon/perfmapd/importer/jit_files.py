@@ -48,7 +48,7 @@ class JitFiles:
     def __init__(self, writer: JitSymbolWriter, provenance: Provenance, elf: ElfNamer) -> None:
         self.functions = self.skipped = 0
         self.notes: list[str] = []
-        self._writer, self._known, self._elf = writer, provenance, elf
+        self._writer, self._provenance, self._elf = writer, provenance, elf
         self._programs: dict[int, list[_Program]] = defaultdict(list)  # by pid
         self._dumped: set[int] = set()  # the tables with exact times, which a child inherits
         self._untimed: set[int] = set()
@@ -94,7 +94,7 @@ class JitFiles:
         }
 
     def _open_beside(self, root: Root, name: bytes) -> BinaryIO | None:
-        beside = self._known.beside
+        beside = self._provenance.beside
         fd = root.open(os.fsencode(beside) + b"/" + name, ANYONE) if beside else None
         return None if fd is None else open(fd, "rb")
 
@@ -116,10 +116,10 @@ class JitFiles:
 
         Another process may have had the pid, so the file must date from this one's life.
         """
-        if not self._known.is_this_host or (fd := root.open(path, ANYONE)) is None:
+        if not self._provenance.is_this_host or (fd := root.open(path, ANYONE)) is None:
             return None
         found, (_, process) = os.fstat(fd), self._programs[pid][-1]
-        written_ns = found.st_mtime_ns - self._known.wall_offset_ns
+        written_ns = found.st_mtime_ns - self._provenance.wall_offset_ns
         earliest_ns, latest_ns = process.started_ns or 0, process.ended_ns or FOREVER
         if found.st_uid in (0, os.geteuid()) and (
             earliest_ns - _SLACK_NS <= written_ns <= latest_ns + _SLACK_NS
@@ -137,7 +137,7 @@ class JitFiles:
         folder, _, name = functions[0].path.rpartition(b"/")
         dump = b"jit-%s.dump" % name.split(b"-")[1]
         path = folder + b"/" + dump
-        if self._known.is_monotonic and (
+        if self._provenance.is_monotonic and (
             file := self._open_beside(root, dump) or self._open_in_place(root, pid, path)
         ):
             with file:
@@ -156,7 +156,7 @@ class JitFiles:
     def _name_of_injected(self, root: Root, function: InjectedFunction) -> bytes | None:
         file = self._open_beside(root, function.path.rpartition(b"/")[2])
         is_beside = file is not None
-        if not file and self._known.is_this_host and (fd := root.open(function.path, ANYONE)):
+        if not file and self._provenance.is_this_host and (fd := root.open(function.path, ANYONE)):
             file = open(fd, "rb")  # noqa: SIM115
         if not file:
             return None
@@ -176,10 +176,8 @@ class JitFiles:
     ) -> None:
         """Adds symbols that were made at some moment in the life of the pid's last program."""
         symbol_table, _ = self._programs[pid][-1]
-        times = (
-            symbol_table.since_ns,
-            max(min(symbol_table.until_ns - 1, self._known.last_ns), symbol_table.since_ns),
-        )
+        since_ns = symbol_table.since_ns
+        times = since_ns, max(min(symbol_table.until_ns - 1, self._provenance.last_ns), since_ns)
         self._untimed.add(symbol_table.id)
         self._add(symbol_table, [JitSymbol(*f[:2], *times, source, *f[2:]) for f in found])
 
@@ -198,7 +196,7 @@ class JitFiles:
         except ValueError as error:
             self.notes.append(f"{name} is not read: {error}")
             return
-        is_timed = self._known.is_monotonic and not header.has_counter_stamps
+        is_timed = self._provenance.is_monotonic and not header.has_counter_stamps
         if not is_timed and must_be_timed:
             return
         if not is_timed:
@@ -224,15 +222,11 @@ class JitFiles:
         for index, (symbol_table, process) in enumerate(self._programs[pid]):
             # One that was already running has had its code since before anything was recorded.
             is_older = not index and process.started_ns is None
-            floor_ns = max(self._known.first_ns, symbol_table.since_ns) if is_older else 0
-            own = []
+            floor_ns = max(self._provenance.first_ns, symbol_table.since_ns) if is_older else 0
+            until_ns, own = min(symbol_table.until_ns, self._provenance.last_ns + 1), []
             for _, stamp, start, size, name, lines in functions:
                 time_ns = max(stamp, floor_ns)
-                if (
-                    symbol_table.since_ns
-                    <= time_ns
-                    < min(symbol_table.until_ns, self._known.last_ns + 1)
-                ):
+                if symbol_table.since_ns <= time_ns < until_ns:
                     own.append(JitSymbol(start, size, time_ns, time_ns, JITDUMP, name, lines))
             if own:
                 self._dumped.add(symbol_table.id)

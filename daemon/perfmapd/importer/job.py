@@ -97,7 +97,7 @@ class _Import:
             raise NotPerfDataError(
                 "it ends before its first event.\nCopy it again, or record again."
             )
-        times = [event[0] for event in reading.sideband.events if event[0]]
+        times = [event.time_ns for event in reading.sideband.events if event.time_ns]
         first_ns = min([samples.first_ns, *times]) if times or samples.count else 10**9
         events = reading.sideband.in_order(samples.threads, first_ns)
         summary = self._summary(store, segment, reading, events, first_ns)
@@ -167,16 +167,16 @@ class _Import:
         first_ns: int,
     ) -> Summary:
         samples = reading.samples
-        started_ns = min([first_ns, *(event[0] for event in events[:1])])
+        started_ns = min([first_ns, *(event.time_ns for event in events[:1])])
         # The tracker may move an event on by a nanosecond, to keep it apart from the last.
-        last_ns = max([first_ns, samples.last_ns, *(e[0] for e in events[-1:])]) + len(events)
+        last_ns = max([first_ns, samples.last_ns, *(e.time_ns for e in events[-1:])]) + len(events)
         offset_ns = self._description.wall_offset_ns
         if offset_ns is None or offset_ns + last_ns not in _PLAUSIBLE_WALL_NS:
             found = os.fstat(self._file.fileno())
             written_ns = found.st_mtime_ns if stat.S_ISREG(found.st_mode) else time.time_ns()
             offset_ns = written_ns - last_ns
-        idle = (a for a in self._description.attrs if not a.name.startswith("dummy"))
-        names = [attr.name for attr in dict.fromkeys([*samples.events, *idle])]
+        sampling = (a for a in self._description.attrs if not a.name.startswith("dummy"))
+        names = [attr.name for attr in dict.fromkeys([*samples.events, *sampling])]
         setup = _setup(self._description, self._name, names, (first_ns, last_ns, samples.count))
         size = os.fstat(segment.files.samples_fd).st_size
         clock_syncs = [ClockSync(started_ns, offset_ns, 0)]

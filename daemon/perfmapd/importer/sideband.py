@@ -28,7 +28,7 @@ MMAP, COMM, EXIT, FORK, MMAP2 = 1, 3, 4, 7, 10
 _KERNEL, _USER = 1, 2
 _IS_DATA = _IS_EXEC = _IS_MADE_UP = 1 << 13  # in the `misc` of an MMAP, a COMM and a FORK
 _HAS_BUILD_ID = 1 << 14
-_KERNEL_TEXT = b"[kernel.kallsyms]"
+KERNEL_TEXT = b"[kernel.kallsyms]"
 _MODULE = re.compile(rb"\[([\w-]+)\]|.*/([\w-]+)\.ko(?:\.\w+)?")
 _MAP_SHARED = 1
 
@@ -86,8 +86,8 @@ class Sideband:
                 build_id = padded(body[36 : 36 + body[32]]) if body[32] else None
             else:
                 major, minor, inode, generation = fields[:4]
-        if misc & 7 == _KERNEL and path.startswith(_KERNEL_TEXT):
-            self.kernel_landmark = path.removeprefix(_KERNEL_TEXT), offset
+        if misc & 7 == _KERNEL and path.startswith(KERNEL_TEXT):
+            self.kernel_landmark = path.removeprefix(KERNEL_TEXT), offset
             self.kernel_build_id = build_id
         elif misc & 7 == _KERNEL and (module := _MODULE.fullmatch(path)):
             self.modules.add((text_of(module[1] or module[2]).replace("-", "_"), start))
@@ -130,9 +130,9 @@ class Sideband:
         found += lost_memory(found, self.injected) if self.injected else ()
         found.sort(key=itemgetter(0))
         # Each gets a moment of its own, in the order of the file.
-        earliest_ns = max(first_ns - 2 * sum(not event[0] for event in found) - 1, 1)
+        earliest_ns = max(first_ns - 2 * sum(not event.time_ns for event in found) - 1, 1)
         for index, event in enumerate(found):
-            time_ns = event[0] or earliest_ns + 2 * index
+            time_ns = event.time_ns or earliest_ns + 2 * index
             if isinstance(event, events.Mmap):
                 mapping = event.mapping._replace(born_ns=time_ns, reported_ns=time_ns)
                 event = event._replace(mapping=mapping)

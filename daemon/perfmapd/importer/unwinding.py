@@ -1,6 +1,5 @@
 """Unwinds the stacks that `perf record --call-graph dwarf` copied, once their maps are known."""
 
-import os
 import struct
 from array import array
 from bisect import bisect_right
@@ -21,7 +20,7 @@ from perfmapd.query.context import Context
 from perfmapd.query.processes import Process, Processes
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.timeline import Timeline
-from perfmapd.store.binary_store import DEBUG, binary_path
+from perfmapd.store.copies import DEBUG
 from perfmapd.store.totals import Totals
 from perfmapd.symbols.elf import DebugFds
 from perfmapd.workers.asking import WorkerFailedError
@@ -113,13 +112,12 @@ class Unwinding:
         return FIRST_BINARY + self._copies[copy or None]
 
     def _rules_at(self, binary: int, sites: list[int]) -> bytes:
-        directory, elf = self._context.recording.directory, self._context.elf
+        context = self._context
         if not (copy := self._copies.items_in_order[binary - FIRST_BINARY]):
             return b""
         with ExitStack() as opened, suppress(OSError, WorkerFailedError):
-            fds = []
-            for suffix in ("", DEBUG) if binary_path(directory, copy, DEBUG).exists() else ("",):
-                fds.append(elf.open(binary_path(directory, copy, suffix)))
-                opened.callback(os.close, fds[-1])
-            return elf.rules(copy, fds[0], sites, DebugFds(*fds[1:]))
+            file, debug = opened.enter_context(context.open_copy(copy)), DebugFds()
+            if context.copy_path(copy, DEBUG).exists():
+                debug = DebugFds(opened.enter_context(context.open_copy(copy, DEBUG)).fd)
+            return context.elf.rules(copy, file.fd, sites, debug)
         return b""

@@ -7,23 +7,20 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from perfmapd.errors import PerfmapdError, is_out_of_descriptors
+from perfmapd.kernel.mount_table import mounts_of
 from perfmapd.native import syscalls
+from perfmapd.open_file import OpenFile
 
 V2_CURE = "boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 in the place of v1"
 
 
-def _mounts(kind: str = "cgroup2") -> list[tuple[Path, Path]]:
+def _mounts(kind: bytes = b"cgroup2") -> list[tuple[Path, Path]]:
     """Returns each mount point of that file system, with the cgroup that is its root."""
-    found = []
-    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        if filesystem.startswith(f"{kind} "):
-            root, point = (
-                Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field))
-                for field in mount.split()[3:5]
-            )
-            found.append((point, root))
-    return found
+    return [
+        (Path(os.fsdecode(mount.point)), Path(os.fsdecode(mount.root)))
+        for mount in mounts_of()
+        if mount.kind == kind
+    ]
 
 
 def is_mounted() -> bool:
@@ -33,7 +30,7 @@ def is_mounted() -> bool:
 def why_unusable() -> str | None:
     """Says why no cgroup can be recorded, if cgroup v1 is in the way."""
     if not is_mounted():
-        return "cgroup v2 is not mounted" + ", only v1" * bool(_mounts("cgroup"))
+        return "cgroup v2 is not mounted" + (", only v1" if _mounts(b"cgroup") else "")
     if re.search(rb"(?m)^\d+:[^:]*\bperf_event\b", Path("/proc/self/cgroup").read_bytes()):
         return "the perf_event controller belongs to cgroup v1"
     return None
@@ -54,9 +51,8 @@ def names_by_id(ids: Iterable[int]) -> dict[int, str]:
         with suppress(OSError), ExitStack() as stack:
             stack.callback(os.close, mount := os.open(point, os.O_RDONLY | os.O_DIRECTORY))
             for id in ids:
-                with suppress(OSError, ValueError):
-                    stack.callback(os.close, fd := syscalls.open_cgroup(mount, id))
-                    folder = Path(os.readlink(f"/proc/self/fd/{fd}").removesuffix(" (deleted)"))
+                with suppress(OSError, ValueError), OpenFile(syscalls.open_cgroup(mount, id)) as it:
+                    folder = Path(os.readlink(it.link).removesuffix(" (deleted)"))
                     name = os.fsencode(root / folder.relative_to(point))
                     names[id] = name.decode(errors="backslashreplace")
     return names
@@ -83,9 +79,9 @@ class Cgroup:
             if (name := name_of(folder)) and (folder / "cgroup.procs").exists():
                 self.name, self.fd = name, os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
                 return
-        is_v1 = any(path.resolve().is_relative_to(point) for point, _ in _mounts("cgroup"))
+        is_v1 = any(path.resolve().is_relative_to(point) for point, _ in _mounts(b"cgroup"))
         raise PerfmapdError(
-            f"{path} is {'a cgroup v1, and ' * is_v1}not a cgroup v2.\n"
+            f"{path} is {'a cgroup v1, and ' if is_v1 else ''}not a cgroup v2.\n"
             f"Name a directory under {mounts[0][0]}; /proc/PID/cgroup shows a process's, after 0::"
         )
 

@@ -14,7 +14,7 @@ from perfmapd.errors import PerfmapdError
 
 
 class LaunchError(PerfmapdError):
-    """Has the exit status that a shell would give."""
+    """The command cannot be run. It has the exit status that a shell would give."""
 
     def __init__(self, name: str, code: int) -> None:
         self.exit_status = 127 if code == errno.ENOENT else 126
@@ -47,7 +47,10 @@ def _original_environment() -> dict[bytes, bytes]:
 
 
 class Launch:
-    """Forks, so make it before any thread. `mask` is the signal mask that the command gets."""
+    """A command that has been forked, and waits for `release` before its exec.
+
+    Make it before any thread. `mask` is the signal mask that the command gets.
+    """
 
     def __init__(self, argv: Iterable[str], user_name: str | None, mask: Iterable[int]) -> None:
         self._argv = list(argv)
@@ -103,7 +106,7 @@ class Launch:
             os.execve("/bin/sh", ["sh", path, *self._argv[1:]], environment)
 
     def release(self) -> None:
-        """Returns once exec has succeeded."""
+        """Lets the command run, and returns once its exec has succeeded."""
         with suppress(BrokenPipeError):
             os.write(self._go, b"!")
         failure = os.read(self._failure, 1)

@@ -134,7 +134,8 @@ class Probe:
             *sized, messages = stack_outputs
             for name, by_cpu in zip(_STACK_OUTPUTS, sized, strict=True):
                 _fill(fds[name], by_cpu)
-            for name, table in self._reader.fds.items() if self._reader else ():
+            reader_fds = self._reader.fds if self._reader else {}
+            for name, table in reader_fds.items():
                 if name.endswith(":messages"):
                     _fill(table, messages)
 
@@ -149,11 +150,11 @@ class Probe:
         return syscalls.bpf_get(self._program.fds["missed"], 0)
 
     def dropped_samples(self) -> int:
-        """Counts those that the kernel dropped because it could not run the probe for them."""
+        """Counts the samples that the kernel dropped since it could not run the probe for them."""
         return syscalls.bpf_get(self._program.fds["dropped"], 0)
 
     def stackless_calls(self) -> int:
-        """Counts those that got no stack: they were over a budget, or their ring was full."""
+        """Counts the calls that got no stack: they were over a budget, or their ring was full."""
         return syscalls.bpf_sum(self._program.fds["stackless"], 0)
 
     @property
@@ -267,7 +268,8 @@ class ProbeLoader(BpfLoader):
         readers: Sequence[str] = (),
         with_waits: bool = False,
     ) -> None:
-        super().__init__([f"unmaps:{scope}", *[f"waits:{scope}"] * with_waits, *readers], cache)
+        waits = [f"waits:{scope}"] if with_waits else []
+        super().__init__([f"unmaps:{scope}", *waits, *readers], cache)
 
     def result(self) -> Probe:
         """Waits for the probe. Without it no reader can run, so a failure ends the loading."""

@@ -3,15 +3,18 @@
 import os
 import re
 import time
+from collections import defaultdict
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 import psutil
 
+from perfmapd.errors import is_out_of_descriptors
 from perfmapd.model import commands
 from perfmapd.model.events import Credentials, Identity
 from perfmapd.native import syscalls
+from perfmapd.workers.polling import readable
 
 _PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
 _MAX_ENTRIES = 256  # of a directory that an untrusted process fills
@@ -64,8 +67,10 @@ def stat(pid: int, tid: int) -> Stat:
 
 
 def parent_of(pid: int) -> int | None:
-    with suppress(ProcessLookupError):
-        return stat(pid, pid).parent_pid
+    """Returns a process's parent, or None if the process has gone or is hidden."""
+    with suppress(ProcessLookupError, PermissionError, IndexError):
+        # This is read for every process at once, so the other fields are not parsed.
+        return int(_read(f"/proc/{pid}/stat").rpartition(b") ")[2].split(maxsplit=2)[1])
     return None
 
 
@@ -74,17 +79,40 @@ def all_pids() -> list[int]:
 
 
 def descendants(pid: int) -> list[int]:
-    try:
-        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    except psutil.Error:
-        return []
+    """Lists a process's descendants. psutil would list none if any process at all were hidden."""
+    children = defaultdict(list)
+    for other in all_pids():
+        children[parent_of(other)].append(other)
+    found = children.pop(pid, [])
+    for parent in found:  # which grows meanwhile
+        found += children.pop(parent, [])
+    return found
 
 
 def thread_ids(pid: int) -> list[int]:
+    """Lists a process's threads. One that has gone or is hidden has none."""
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except (FileNotFoundError, ProcessLookupError):
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []
+
+
+def is_hidden(pid: int) -> bool:
+    """Tells whether a process is running, though /proc does not show it.
+
+    Mounted with hidepid, /proc shows a user only the processes that they could ptrace.
+    """
+    if thread_ids(pid):
+        return False
+    try:
+        fd = os.pidfd_open(pid)
+    except (OSError, OverflowError) as error:
+        if is_out_of_descriptors(error):
+            raise
+        return False
+    has_exited = bool(readable([fd]))
+    os.close(fd)
+    return not has_exited
 
 
 def live_threads(pid: int) -> dict[int, str]:
@@ -95,7 +123,7 @@ def live_threads(pid: int) -> dict[int, str]:
             if not (found := stat(pid, tid)).is_exiting:
                 threads[tid] = found.comm
     if not threads:
-        raise ProcessLookupError
+        raise PermissionError if is_hidden(pid) else ProcessLookupError
     return threads
 
 
@@ -126,8 +154,8 @@ def shares_space(pid: int, other_pid: int) -> bool | None:
     return None
 
 
-def _status(pid: int) -> dict[bytes, bytes]:
-    return dict(_STATUS.findall(_read(f"/proc/{pid}/status")))
+def _status(task: int | str) -> dict[bytes, bytes]:
+    return dict(_STATUS.findall(_read(f"/proc/{task}/status")))
 
 
 def leader_of(tid: int) -> int:
@@ -158,7 +186,7 @@ def command_line(pid: int) -> bytes:
 
 def own_view(pid: int, tid: int) -> tuple[int, set[int], int]:
     """Returns its pid as it sees it, its uids, and how far ahead its CLOCK_MONOTONIC is."""
-    status = dict(_STATUS.findall(_read(f"/proc/{pid}/task/{tid}/status")))
+    status = _status(f"{pid}/task/{tid}")
     if b"Umask" not in status:  # it has let go of its root, and of its namespaces
         raise ProcessLookupError
     offset_ns = 0
@@ -204,7 +232,7 @@ def files_at_hand(pid: int, tid: int) -> list[bytes]:
 def is_alive(pid: int, started_before_ns: int | None = None) -> bool:
     """Tells whether any thread of the process has yet to begin exiting."""
     for tid in thread_ids(pid):
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):
             if not stat(pid, tid).is_exiting:
                 return started_before_ns is None or stat(pid, pid).started_ns < started_before_ns
     return False

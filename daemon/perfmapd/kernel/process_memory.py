@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from perfmapd.kernel import system
+from perfmapd.kernel import pagemap, system
 from perfmapd.kernel.system import PAGE_SIZE
 from perfmapd.model.mapping import SHARED, Mapping
 from perfmapd.open_file import OpenFile
@@ -25,13 +25,14 @@ def yama_refusal(is_of_descendants: bool) -> tuple[str, str] | None:
     )
     if scope >= 3:
         return cause, "set it to 2 or less in /etc/sysctl.d, and reboot"
-    if scope > is_of_descendants and not system.has_capability(system.CAP_SYS_PTRACE):
+    is_restricted = scope == 2 or (scope == 1 and not is_of_descendants)
+    if is_restricted and not system.has_capability(system.CAP_SYS_PTRACE):
         return cause, "run with sudo, or `sudo sysctl kernel.yama.ptrace_scope=0`"
     return None
 
 
 class ProcessMemory:
-    """Stays with the address space that the task had when this was made. Raises OSError."""
+    """The memory of the address space that a task had when this was made. Raises OSError."""
 
     def __init__(self, pid: int, tid: int) -> None:
         with ExitStack() as files:
@@ -44,7 +45,7 @@ class ProcessMemory:
 
     @property
     def descriptors(self) -> tuple[int, int]:
-        """Those of mem and of pagemap."""
+        """The descriptors of /proc's mem and pagemap."""
         return self._memory, self._pages
 
     def __enter__(self) -> Self:
@@ -65,25 +66,24 @@ class ProcessMemory:
 
         To read any other page would allocate it, or wait on the process's own fault handler.
         """
-        return (
-            [(start, end)] if start < end and self._view(start, end) else self._present(start, end)
-        )
+        if start < end and self._view(start, end):
+            return [(start, end)]
+        return self._present(start, end)
 
     def _present(self, start: int, end: int) -> list[tuple[int, int]]:
         if not 0 <= start < end < _LIMIT:
             return []
-        first, last = start // PAGE_SIZE, (end - 1) // PAGE_SIZE
-        entries = os.pread(self._pages, 8 * (last + 1 - first), 8 * first)
-        if not entries and not os.pread(self._pages, 8, 0):
+        first, flags = start // PAGE_SIZE, pagemap.page_flags(self._pages, start, end)
+        if not flags and not pagemap.has_space(self._pages):
             raise ProcessLookupError
-        spans = (found.span() for found in _POPULATED.finditer(entries[7::8]))
+        spans = (found.span() for found in _POPULATED.finditer(flags))
         return [
             (max((first + low) * PAGE_SIZE, start), min((first + high) * PAGE_SIZE, end))
             for low, high in spans
         ]
 
     def read(self, size: int, address: int) -> bytes:
-        """Zeros where there is nothing."""
+        """Reads a range, with zeros for the pages that are not there."""
         data = bytearray(size)
         if view := self._view(address, address + size):
             mapping, file = view

@@ -119,7 +119,9 @@ def bind(
                 index, place = presumed.pop()
                 if bound[index][place].name != jit_symbol.name:
                     bound[index][place] = bound[index][place]._replace(name=None)
-        for index in [last] if is_placed else rivals:
-            taken = jit_symbol if is_placed else jit_symbol._replace(name=None)
-            bound.setdefault(index, []).append(taken)
+        if is_placed:
+            bound.setdefault(last, []).append(jit_symbol)
+        else:
+            for index in rivals:
+                bound.setdefault(index, []).append(jit_symbol._replace(name=None))
     return bound

@@ -3,7 +3,7 @@
 import zlib
 from typing import NamedTuple, Self
 
-from perfmapd.model.mapping import Backing, undeleted
+from perfmapd.model.mapping import Backing, major_of, undeleted
 
 
 def path_crc(backing: Backing) -> int:
@@ -24,7 +24,7 @@ class FileId(NamedTuple):
 
     @classmethod
     def of(cls, backing: Backing) -> Self:
-        if backing.device >> 20 or not backing.inode:
+        if major_of(backing.device) or not backing.inode:
             return cls(backing.device, backing.inode)
         return cls(backing.device, backing.inode, path_crc(backing))
 

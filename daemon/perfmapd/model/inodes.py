@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from perfmapd.model.file_id import path_crc
-from perfmapd.model.mapping import SYSV_PREFIX, Backing
+from perfmapd.model.mapping import SYSV_PREFIX, Backing, major_of
 
 # Stamps of our own lie above every generation.
 _BY_PATH, _BY_TIME = 1 << 32, 1 << 33
@@ -31,7 +31,7 @@ def _needs_no_generation(backing: Backing) -> bool:
     hugetlbfs never uses a number twice, and on a disk its second use has a generation.
     """
     is_segment = backing.path.startswith(SYSV_PREFIX)
-    return not is_segment and (backing.is_huge or backing.device >> 20 not in (0, _LOOP))
+    return not is_segment and (backing.is_huge or major_of(backing.device) not in (0, _LOOP))
 
 
 def may_have_twins(backing: Backing) -> bool:
@@ -41,7 +41,7 @@ def may_have_twins(backing: Backing) -> bool:
     and a loop device shows one image after another. tmpfs has such a device too, but draws each
     generation at random, whereas that of btrfs counts transactions, and a snapshot keeps it.
     """
-    major = backing.device >> 20
+    major = major_of(backing.device)
     return major == _LOOP or (not major and not _MIN_RANDOM <= backing.stamp < _BY_PATH)
 
 
@@ -85,7 +85,7 @@ class Inodes:
         if known.generation and backing.stamp:
             return known.generation == backing.stamp
         key = _key(backing)
-        if key[2] < 0 and not backing.stamp:
+        if not backing.path.startswith(SYSV_PREFIX) and not backing.stamp:
             is_sure = known.is_huge or _needs_no_generation(backing)
             return is_sure or backing.path in (known.path, known.path + b" (deleted)")
         # A number is not given out again while something has it mapped.

@@ -21,6 +21,10 @@ class Backing(NamedTuple):
     namespace: int = 0  # of a System V segment
     was_writable: bool = False  # of a private mapping that no longer is
 
+    @property
+    def device_and_inode(self) -> tuple[int, int]:
+        return self.device, self.inode
+
 
 ANONYMOUS = Backing(0, 0, b"")
 HEAP = Backing(0, 0, b"[heap]")
@@ -45,6 +49,15 @@ def device_of(major: int, minor: int) -> int:
     return major << 20 | minor
 
 
+def major_of(device: int) -> int:
+    """Gives a device's major number, which is 0 unless it is a block device."""
+    return device >> 20
+
+
+def minor_of(device: int) -> int:
+    return device & 0xFFFFF
+
+
 def undeleted(path: bytes) -> bytes:
     return path.removesuffix(b" (deleted)")
 
@@ -58,6 +71,7 @@ def may_end_with(path: bytes, reported: bytes) -> bool:
 
 
 def as_copy(backing: Backing) -> Backing:
+    """Returns the backing with `was_writable` set."""
     return tuple.__new__(Backing, (*backing[:-1], True))
 
 
@@ -88,6 +102,10 @@ class Mapping(NamedTuple):
     reported_ns: int  # when the backing was seen; a remnant keeps that of the whole
 
     @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.end
+
+    @property
     def is_copy(self) -> bool:
         """Says whether it is private and has been writable, so that any page may be its own."""
         return not self.perms & SHARED and (bool(self.perms & WRITE) or self.backing.was_writable)
@@ -102,7 +120,7 @@ class Mapping(NamedTuple):
 
     def shows_the_same(self, other: "Mapping") -> bool:
         """Compares two mappings. A file's path is ignored: a rename or unlink changes it."""
-        told_by = 2 if self.backing.device else 3
+        told_by = 2 if self.backing.device else 3  # fields: device, inode and perhaps path
         return self[:4] == other[:4] and self.backing[:told_by] == other.backing[:told_by]
 
     def is_overlay_of(self, reported: "Mapping") -> bool:
@@ -113,7 +131,7 @@ class Mapping(NamedTuple):
         own, other = self.backing, reported.backing
         return (
             bool(own.inode and other.inode)
-            and not own.device >> 20
+            and not major_of(own.device)
             and own.device != other.device
             and self.start - self.offset == reported.start - reported.offset
             and may_end_with(own.path, other.path)

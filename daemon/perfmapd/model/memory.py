@@ -29,12 +29,8 @@ def origin_in(extent: Extent, address: int) -> Origin:
     return Origin(born_ns, first, address - shift - first)
 
 
-def _parts(extents: Ranges[Extent], start: int, end: int) -> list[Extent]:
-    return [_cut(e, max(e[0], start), min(e[1], end)) for e in extents.within(start, end)]
-
-
 def _duplicate(extents: Ranges[Extent], start: int, end: int, shift: int, time_ns: int) -> None:
-    for low, high, born_ns, first, moved, is_withheld, _, moves in _parts(extents, start, end):
+    for low, high, born_ns, first, moved, is_withheld, _, moves in extents.parts(start, end, _cut):
         low, high = low + shift, high + shift
         extent = (low, high, born_ns, first, moved + shift, is_withheld, time_ns, moves + 1)
         extents.swap(low, high, extent, _cut)
@@ -101,16 +97,19 @@ class Memory:
             self.withhold(start, end, extent[5])
 
     def parts(self, start: int, end: int) -> list[Extent]:
-        return _parts(self._all(), start, end)
+        return self._all().parts(start, end, _cut)
 
     def duplicate(self, start: int, end: int, shift: int, time_ns: int) -> None:
+        """Puts a range's memory at `shift` from it too, as the first half of a move."""
         _duplicate(self._all(), start, end, shift, time_ns)
 
     def renew(self, start: int, end: int, born_ns: int) -> None:
+        """Replaces a range's memory with new, as MREMAP_DONTUNMAP does."""
         for low, high, *_, is_withheld, _, _ in self.parts(start, end):
             self._sorted.swap(low, high, (low, high, born_ns, start, 0, is_withheld, 0, 0), _cut)
 
     def withhold(self, start: int, end: int, is_withheld: bool) -> None:
+        """Applies MADV_DONTFORK, or else MADV_DOFORK."""
         self._withholds |= is_withheld
         for extent in self.parts(start, end):
             if extent[5] != is_withheld:
@@ -158,7 +157,7 @@ class ExtentPlayer:
         return self._extents.find(address)
 
     def parts(self, start: int, end: int) -> list[Extent]:
-        return _parts(self._extents, start, end)
+        return self._extents.parts(start, end, _cut)
 
     def play(self, change: Change) -> bool:
         """Applies a change, and says whether it was of a kind that matters here."""

@@ -14,6 +14,7 @@ from perfmapd.model.mapping import (
     Backing,
     Mapping,
     is_anonymous,
+    major_of,
     undeleted,
 )
 from perfmapd.model.memory import Origin
@@ -44,7 +45,7 @@ def _name(backing: Backing) -> str:
 
 
 def _kind(backing: Backing) -> str:
-    if backing.device >> 20:  # a disk's, whatever it is called
+    if major_of(backing.device):  # a disk's, whatever it is called
         return "file"
     if backing.path.startswith(SYSV_PREFIX):
         return "sysv"

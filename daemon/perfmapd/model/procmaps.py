@@ -3,7 +3,17 @@
 import re
 from functools import lru_cache
 
-from perfmapd.model.mapping import EXECUTE, READ, SHARED, WRITE, Mapping, backing_of, device_of
+from perfmapd.model.mapping import (
+    EXECUTE,
+    READ,
+    SHARED,
+    WRITE,
+    Mapping,
+    backing_of,
+    device_of,
+    major_of,
+    minor_of,
+)
 
 _LINE = re.compile(
     rb"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) ([r-][w-][x-][sp]) ([0-9a-f]{1,16}) "
@@ -22,7 +32,7 @@ _PERMS = {format_perms(perms).encode(): perms for perms in range(16)}
 
 
 def format_device(device: int) -> str:
-    return f"{device >> 20:02x}:{device & 0xFFFFF:02x}"
+    return f"{major_of(device):02x}:{minor_of(device):02x}"
 
 
 @lru_cache(4096)

@@ -114,6 +114,11 @@ class Ranges(Generic[Item]):
                 return
             yield item
 
+    def parts(self, start: int, end: int, cut: Callable[[Item, int, int], Item]) -> list[Item]:
+        """Returns the items that overlap a range, cut to it."""
+        overlapping = self.within(start, end)
+        return [cut(item, max(item[0], start), min(item[1], end)) for item in overlapping]
+
     def swap(
         self, start: int, end: int, item: Item | None, cut: Callable[[Item, int, int], Item]
     ) -> Sequence[Item]:
@@ -196,6 +201,10 @@ class RangeUnion:
             else:
                 self._starts.append(start)
                 self._ends.append(end)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Yields each unbroken stretch, in order."""
+        return zip(self._starts, self._ends, strict=True)
 
     def overlaps(self, start: int, end: int) -> bool:
         at = bisect_right(self._ends, start)

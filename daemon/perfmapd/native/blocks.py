@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perfmapd.native._c import checked, ffi, lib
 
 HEADER_SIZE: int = lib.PM_BLOCK_HEADER_SIZE
+_SIZE_BYTES, _LARGEST_SIZED = 4, 1 << 28
 
 
 class BlockHeader(NamedTuple):
@@ -41,3 +42,14 @@ def decompress(stored: bytes, plain_size: int) -> bytearray | None:
     if size == -errno.ENOMEM:
         raise MemoryError
     return plain if size == plain_size else None
+
+
+def compress_sized(plain: bytes | memoryview) -> bytes:
+    """Compresses the content of a whole file, and puts its plain size first."""
+    return len(plain).to_bytes(_SIZE_BYTES, "little") + compress(plain)
+
+
+def decompress_sized(stored: bytes) -> bytearray | None:
+    """Undoes `compress_sized`. Returns None if the bytes are damaged."""
+    plain_size = int.from_bytes(stored[:_SIZE_BYTES], "little")
+    return decompress(stored[_SIZE_BYTES:], min(plain_size, _LARGEST_SIZED))

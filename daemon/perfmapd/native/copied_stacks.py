@@ -18,7 +18,10 @@ def code_table(code: Sequence[Code]) -> Any:
 
 
 class CopiedStacks:
-    """`rules_at` is given a binary's number and sites in it, and returns their rules."""
+    """Unwinds copied stacks.
+
+    `rules_at` is given a binary's number and sites in it, and returns their rules.
+    """
 
     def __init__(self, is_arm64: bool, rules_at: Callable[[int, list[int]], bytes]) -> None:
         self._c = owned(lib.pm_copied_stacks_new(is_arm64), lib.pm_copied_stacks_free)

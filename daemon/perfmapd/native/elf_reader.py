@@ -33,6 +33,11 @@ def _text(pointer: Any) -> bytes:
     return b"" if pointer == ffi.NULL else bytes(ffi.string(pointer))
 
 
+def _items(found: Any, count: int) -> Any:
+    """Gives the array that a function has pointed `found` to. With no items it may be NULL."""
+    return found[0][0:count] if count else ()
+
+
 def libiberty_demangle(name: bytes, detail: Demangling) -> bytes:
     """Returns nothing if the name is not mangled, or is too much for the library."""
     return _text(lib.pm_demangle(name, detail))
@@ -95,7 +100,7 @@ class ElfSymbols:
             Symbol(
                 _text(s.name), _text(s.source), s.start, s.size, s.binding, s.is_alias, s.is_stub
             )
-            for s in (self._found[0][0:count] if count else ())
+            for s in _items(self._found, count)
         ]
 
     def places(self, address: int, describe: Callable[[bytes], str]) -> list[Place]:
@@ -105,7 +110,7 @@ class ElfSymbols:
         """
         found = ffi.new("struct pm_place **")
         count = lib.pm_elf_places(self._elf, address, found)
-        return [_place(found[0][index], describe) for index in range(count)]
+        return [_place(place, describe) for place in _items(found, count)]
 
     def lacks_split_unit(self, address: int) -> bool:
         """Says whether `places` has given no inlined functions for want of a .dwo file."""
@@ -116,7 +121,7 @@ class ElfSymbols:
         count = lib.pm_elf_skeletons(self._elf, found)
         return [
             Skeleton(unit.id, os.fsdecode(_text(unit.folder)), os.fsdecode(_text(unit.file)))
-            for unit in (found[0][0:count] if count else ())
+            for unit in _items(found, count)
         ]
 
     def rules(self, sites: list[int]) -> bytes:

@@ -41,7 +41,10 @@ class Unwinder:
         self._requests = ffi.new("struct pm_rule_request[]", _AT_A_TIME)
 
     def start(self, walks: bool = True) -> None:
-        """Without `walks` it only names JVMs' frames. The map of code is kept in any case."""
+        """Starts unwinding.
+
+        Without `walks` it only names JVMs' frames. The map of code is kept in any case.
+        """
         lib.pm_drain_unwind(self._c, self.asking_fd, self.pressure_fd, walks)
 
     def lay_code(self, pid: int, time_ns: int, code: Sequence[Code], is_whole: bool) -> None:

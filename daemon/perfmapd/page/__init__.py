@@ -11,7 +11,7 @@ from string import Template
 
 _FOLDER = Path(__file__).parent
 _SCRIPTS = (
-    *("model/spelling", "model/served", "model/embedded", "model/place", "model/search"),
+    *("model/format", "model/served", "model/embedded", "model/place", "model/search"),
     *("model/load", "model/tree", "model/branches", "model/session"),
     *("views/dom", "views/axis", "views/timeline", "views/controls", "views/flames"),
     *("views/functions", "views/function", "views/space", "views/incidents", "views/page"),
@@ -24,10 +24,8 @@ def page(data: str = "") -> str:
     No name is ever part of the markup.
     """
     scripts = ((_FOLDER / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
-    script, style = (
-        "\n".join(['"use strict";', *scripts]),
-        (_FOLDER / "page.css").read_text("utf-8"),
-    )
+    script = "\n".join(['"use strict";', *scripts])
+    style = (_FOLDER / "page.css").read_text("utf-8")
     hashes = {
         f"{name}_hash": b64encode(sha256(text.encode()).digest()).decode()
         for name, text in (("script", script), ("style", style))

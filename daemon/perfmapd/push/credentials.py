@@ -32,7 +32,7 @@ def read_headers(path: Path) -> dict[str, str]:
 
 
 def without_secrets(text: str, secrets: list[str]) -> str:
-    """Hides them in what a server has said, which may repeat the request."""
+    """Hides the secrets in what a server has said, which may repeat the request."""
     words = {word for secret in secrets for word in secret.split()}
     for word in sorted(words, key=len, reverse=True):
         text = text.replace(word, "…")

@@ -27,7 +27,7 @@ class Format(Protocol):
         """Splits a batch into those that can each be one request."""
 
     def encode(self, batch: Batch, labels: dict[str, str]) -> Request:
-        """`labels` are the user's own, for every sample."""
+        """Makes the request for a batch. `labels` are the user's own, for every sample."""
 
     def complaint(self, body: bytes) -> tuple[int, str]:
         """Reads the body of a success. Gives how many profiles were rejected, and any message."""

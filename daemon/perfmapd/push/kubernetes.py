@@ -6,8 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from perfmapd.model.recent import Recent
+
 LOGS = Path("/var/log")
-_MOST_REMEMBERED = 20_000
+_MAX_REMEMBERED = 20_000
 # The systemd driver writes a uid with underscores. A static pod's is a hash.
 _POD_IN_CGROUP = re.compile(r"kubepods.*[/-]pod([0-9a-f_-]{32,36})(?:\.slice)?(?:/|:|$)")
 _POD_FOLDER = re.compile(r"(?P<namespace>[^_]+)_(?P<pod>[^_]+)_(?P<id>[^_]+)")
@@ -29,17 +31,15 @@ class Pods:
     """The pods that the node has, and those that it had while this process ran."""
 
     def __init__(self) -> None:
-        self._known: dict[str, Pod] = {}  # by the id of a container or a pod, the latest seen last
+        self._known: Recent[str, Pod] = Recent(_MAX_REMEMBERED)  # by a container's or a pod's id
 
     def look(self) -> None:
         for folder, pattern in (("pods", _POD_FOLDER), ("containers", _CONTAINER_LOG)):
             with suppress(OSError):  # it is no node, or that folder is root's alone
                 for found in filter(None, map(pattern.fullmatch, os.listdir(LOGS / folder))):
                     names = found.groupdict()
-                    self._known.pop(id := names.pop("id"), None)
-                    self._known[id] = Pod(**names)
-        for id in list(self._known)[:-_MOST_REMEMBERED]:
-            del self._known[id]
+                    id = names.pop("id")
+                    self._known.put(id, Pod(**names))
 
     def of(self, cgroup: str, container_id: str) -> Pod:
         found = _POD_IN_CGROUP.search(cgroup)

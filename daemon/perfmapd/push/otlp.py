@@ -20,12 +20,12 @@ PATH = "/v1development/profiles"
 _HEADERS = {"Content-Type": "application/x-protobuf", "Content-Encoding": "gzip"}
 _VERSION = version("perfmapd")
 _FRAME_TYPES = {"python": "cpython", "java": "jvm"}  # the others have the same names
-_MOST_STACKS = 20_000
+_MAX_STACKS = 20_000
 
 
 def divide(batch: Batch) -> Iterable[Batch]:
-    starts = range(0, len(batch.stacks), _MOST_STACKS)
-    return (batch.only(batch.stacks[at : at + _MOST_STACKS]) for at in starts)
+    starts = range(0, len(batch.stacks), _MAX_STACKS)
+    return (batch.only(batch.stacks[at : at + _MAX_STACKS]) for at in starts)
 
 
 def _resource(owner: Owner, host: str) -> dict[str, str]:
@@ -100,7 +100,7 @@ def _write_profile(to: Profile, batch: Batch, stacks: list[Stack], tables: _Dict
 
 
 def encode(batch: Batch, labels: dict[str, str]) -> Request:
-    """A batch that is sent again has the same ids, so a backend can tell."""
+    """Encodes a batch. If it is sent again it has the same ids, so a backend can tell."""
     request, tables = ExportProfilesServiceRequest(), _Dictionary()
     digest = blake2b(batch.encode().encode()).digest()
     stacks_of: dict[Owner, list[Stack]] = {}

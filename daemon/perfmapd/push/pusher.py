@@ -15,11 +15,11 @@ from perfmapd.push.plan import Plan, PushRow
 from perfmapd.push.reading import CPU, Reader
 from perfmapd.push.sender import Sender, pause_after
 from perfmapd.push.windows import SETTLING_NS, Cursor, Window, windows
-from perfmapd.query.rows import SEGMENTS, SegmentRow
+from perfmapd.query.rows.profiles import SEGMENTS, SegmentRow
 from perfmapd.sources import Backend
 from perfmapd.times import SECOND
 
-_MOST_NOTES = 200
+_MAX_NOTES = 200
 
 
 def _kind_of(event: str) -> str:
@@ -58,7 +58,7 @@ class Pusher:
     def run(self) -> Iterator[PushRow]:
         """Yields a row for each round that has sent something or, if it runs once, for them all."""
         while True:
-            is_done, seconds = self._patient_round()
+            is_done, seconds = self._round_with_retries()
             if is_done or (self._tally and not self._plan.is_once):
                 counts = {name: self._tally[name] for name in PushRow.__annotations__}
                 yield cast(PushRow, counts | {"until_wall_ns": self._until_wall_ns})
@@ -67,7 +67,7 @@ class Pusher:
                 return
             time.sleep(seconds)
 
-    def _patient_round(self) -> tuple[bool, float]:
+    def _round_with_retries(self) -> tuple[bool, float]:
         tries = 0
         while True:
             try:
@@ -80,7 +80,7 @@ class Pusher:
                 time.sleep(seconds)
 
     def _round(self) -> tuple[bool, float]:
-        """Says whether that was the last, and how many seconds there are until the next."""
+        """Sends all that has settled. Gives whether it is done, and the seconds until the next."""
         self._sender.empty(self._outbox, self._tally)
         self._reader.pods.look()
         segments = self._segments()
@@ -123,7 +123,10 @@ class Pusher:
         self._until_wall_ns = window.wall_span_ns[1]
 
     def _read(self, window: Window) -> Iterator[Batch]:
-        """Only one event counts as CPU time, or a backend would add the same time up twice."""
+        """Yields a batch for each of a window's events that is wanted.
+
+        Only one event counts as CPU time, or a backend would add the same time up twice.
+        """
         has_cpu = False
         for event in window.segment["events"]:
             # What is still mapped takes every process's map to work out, so it is read seldom.
@@ -135,7 +138,10 @@ class Pusher:
                     yield batch
 
     def _read_event(self, window: Window, event: str, is_cpu: bool) -> Batch | None:
-        """Gives None if it fails twice though the recorder is there, so that the rest go on."""
+        """Reads one event of a window.
+
+        It gives None if that fails twice though the recorder is there, so that the rest go on.
+        """
         for _ in range(2):
             try:
                 with closing(self._open_source()) as source:
@@ -153,6 +159,6 @@ class Pusher:
         """Says each note once, whatever its figures are the next time."""
         for note in notes:
             gist = re.sub(r"\d+", "", note)
-            if gist not in self._said and len(self._said) < _MOST_NOTES:
+            if gist not in self._said and len(self._said) < _MAX_NOTES:
                 self._said.add(gist)
                 self._say(f"{profile_type}: {note}")

@@ -13,7 +13,7 @@ from perfmapd.push.reading import CPU
 from perfmapd.times import SECOND
 
 PATH = "/ingest"
-_MOST_STACKS = 10_000  # it refuses a profile with over 16,000 by default
+_MAX_STACKS = 10_000  # it refuses a profile with over 16,000 by default
 
 
 def divide(batch: Batch) -> Iterator[Batch]:
@@ -21,8 +21,8 @@ def divide(batch: Batch) -> Iterator[Batch]:
     for stack in batch.stacks:
         stacks_of.setdefault(batch.owners[stack.owner].service, []).append(stack)
     for stacks in stacks_of.values():
-        for at in range(0, len(stacks), _MOST_STACKS):
-            yield batch.only(stacks[at : at + _MOST_STACKS])
+        for at in range(0, len(stacks), _MAX_STACKS):
+            yield batch.only(stacks[at : at + _MAX_STACKS])
 
 
 def _labels(owner: Owner) -> Iterable[tuple[str, str]]:
@@ -46,7 +46,7 @@ def _write_code(to: Any, frames: list[Frame], strings: Numbered[str]) -> None:
 
 def _profile(batch: Batch, labels: dict[str, str]) -> Any:
     strings: Numbered[str] = Numbered()
-    strings[""]
+    strings[""]  # pprof requires string 0 to be empty
     measure, has_counts = batch.measure, batch.measure == CPU
     profile = PprofProfile(
         period_type={"type": strings[measure.period_type], "unit": strings[measure.unit]},
@@ -90,5 +90,5 @@ def encode(batch: Batch, labels: dict[str, str]) -> Request:
 
 
 def complaint(body: bytes) -> tuple[int, str]:
-    """It takes a request whole or not at all."""
+    """Reports nothing, since Pyroscope takes a request whole or not at all."""
     return 0, ""

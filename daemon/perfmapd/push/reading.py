@@ -11,7 +11,7 @@ from perfmapd.numbered import Numbered
 from perfmapd.push.batch import Batch, Frame, Measure, Owner, Stack
 from perfmapd.push.kubernetes import Pods
 from perfmapd.push.windows import Window
-from perfmapd.query.rows import PROFILE, CodeRow, SliceRow, ThreadRow
+from perfmapd.query.rows.profiles import PROFILE, CodeRow, SliceRow, ThreadRow
 from perfmapd.sources import Backend
 from perfmapd.times import SECOND
 
@@ -63,7 +63,10 @@ class Reader:
         self.pods = Pods()
 
     def read(self, source: Backend, window: Window, event: str, is_cpu: bool) -> Batch:
-        """`is_cpu` says whether the event's periods count as CPU time, if they are time."""
+        """Reads one event of a window.
+
+        `is_cpu` says whether the event's periods count as CPU time, if they are time.
+        """
         since_ns = None if event == LIVE_BYTES else window.since_ns
         parameters = {
             "segment": window.segment["number"],

@@ -32,12 +32,11 @@ class Sender:
         format: Format,
         transport: Transport,
         labels: dict[str, str],
-        is_patient: bool,
+        retries_forever: bool,
         say: Callable[[str], None],
     ) -> None:
-        """One that `is_patient` never gives up on a request."""
         self.format, self._transport, self._labels = format, transport, labels
-        self._is_patient, self._say = is_patient, say
+        self._retries_forever, self._say = retries_forever, say
 
     def empty(self, outbox: Outbox, tally: Counter[str]) -> None:
         while waiting := outbox.first():
@@ -75,7 +74,7 @@ class Sender:
             if reply.verdict not in (Verdict.LATER, Verdict.MISDIRECTED):
                 break
             problem = f"cannot push to {self._transport.name}: {reply.text.rstrip('.')}"
-            if not self._is_patient:
+            if not self._retries_forever:
                 _consider_giving_up(problem, reply, tries)
             asked_seconds = min(reply.retry_seconds, _LONGEST_RETRY_AFTER_SECONDS)
             seconds = max(pause_after(tries), asked_seconds)

@@ -77,7 +77,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _pool(url: Url, authorities: Path | None) -> urllib3.PoolManager:
-    """Heeds https_proxy, http_proxy and no_proxy."""
+    """Makes the pool of connections, which heeds https_proxy, http_proxy and no_proxy."""
     try:
         context = ssl.create_default_context(cafile=authorities)
     except OSError as error:

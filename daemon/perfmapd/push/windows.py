@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perfmapd.query.rows import SegmentRow
+from perfmapd.query.rows.profiles import SegmentRow
 from perfmapd.times import SECOND
 
 SETTLING_NS = 5 * SECOND  # after which a running recorder has stored and named a sample
@@ -12,10 +12,10 @@ SETTLING_NS = 5 * SECOND  # after which a running recorder has stored and named 
 class Cursor(NamedTuple):
     """How far a recording has been read."""
 
-    number: int  # of a segment, which the next two tell from that of another recording
-    boot_id: str
+    number: int  # of a segment
+    boot_id: str  # this and the next tell it from that number in another recording
     segment_ns: int
-    read_ns: int | None  # by its clock. None is before its start
+    read_ns: int | None  # by the segment's clock. None is before its start
     is_finished: bool
 
     @classmethod
@@ -33,14 +33,16 @@ class Cursor(NamedTuple):
         """Says whether these may be of its recording, and not of one that has taken its place."""
         for segment in segments:
             if segment["number"] == self.number:
-                return (segment["boot_id"], segment["segment_ns"]) == self[1:3]
+                is_same_boot = segment["boot_id"] == self.boot_id
+                return is_same_boot and segment["segment_ns"] == self.segment_ns
         return self.number < segments[-1]["number"]
 
 
 class Window(NamedTuple):
     """A stretch of one segment, with both its ends.
 
-    Its first and last are open, since a sample may lie a little outside its segment.
+    A segment's first window has no start and its last no end, since a sample may lie a little
+    outside its segment.
     """
 
     segment: SegmentRow
@@ -58,8 +60,9 @@ class Window(NamedTuple):
         since_ns = self.segment["segment_ns"] if self.since_ns is None else self.since_ns
         until_ns = self.segment["until_ns"] if self.until_ns is None else self.until_ns
         first, *later = self.segment["eras"]
-        era = [first, *(era for era in later if era["since_ns"] <= since_ns)][-1]
-        return since_ns + era["wall_offset_ns"], max(until_ns, since_ns) + era["wall_offset_ns"]
+        begun = [first, *(sync for sync in later if sync["since_ns"] <= since_ns)]
+        offset_ns = begun[-1]["wall_offset_ns"]
+        return since_ns + offset_ns, max(until_ns, since_ns) + offset_ns
 
 
 def windows(

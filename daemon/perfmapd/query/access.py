@@ -14,9 +14,9 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.query.context import Context, Viewer
 from perfmapd.store.segment import Segment
 
-_OTHERS = "Root, and the group that is perfmapd's access_group, see everything"
-ONLY_OWN = f"only your own processes are shown, and no kernel code. {_OTHERS}"
-HIDDEN_KERNEL = f"kernel code is not shown to you. {_OTHERS}"
+_WHO_SEES_ALL = "Root, and the group that is perfmapd's access_group, see everything"
+ONLY_OWN = f"only your own processes are shown, and no kernel code. {_WHO_SEES_ALL}"
+HIDDEN_KERNEL = f"kernel code is not shown to you. {_WHO_SEES_ALL}"
 HIDDEN_PHYSICAL = (
     "physical addresses are shown only to root and, by a recorder, to its access_group"
 )
@@ -27,11 +27,11 @@ def not_recorded(context: Context, pid: int) -> PerfmapdError:
 
     An ordinary user is not told whether it is absent or hidden.
     """
-    behind = "".join(f" Or ask again: {note}." for note in context.notes if " behind;" in note)
+    behind = f" Or ask again: {context.lag_note}." if context.lag_note else ""
     if context.viewer.user:
         return PerfmapdError(
             f"pid {pid} is not in this recording, or was not yours to ptrace at that time.\n"
-            f"`perfmapctl ps` lists those that you may see. {_OTHERS}.{behind}"
+            f"`perfmapctl ps` lists those that you may see. {_WHO_SEES_ALL}.{behind}"
         )
     return PerfmapdError(
         f"pid {pid} is not in this recording.\n`perfmapctl ps` lists those that are.{behind}"
@@ -70,13 +70,13 @@ class Access:
         self._owned: dict[int, list[Ownership]] = defaultdict(list)
         if not (user := context.viewer.user):
             return
-        # One that is open as a segment ends is confirmed as the next begins.
+        # An ownership that is still open as a segment ends is confirmed as the next begins.
         following = context.recording.following(segment)
         confirmed = following.ownerships(*user) if following else []
         later = {(known.process, known.since_ns): known for known in confirmed}
         for known in segment.ownerships(*user):
             latest = later.get((known.process, known.since_ns), known)
-            if latest.until_ns:  # or it was taken back
+            if latest.until_ns:  # 0 means that the ownership was withdrawn
                 self._owned[known.process].append(latest)
 
     def intervals(self, process: int, since_ns: int, until_ns: int) -> Iterator[tuple[int, int]]:
@@ -90,9 +90,10 @@ class Access:
                 yield max(low, since_ns), min(high, until_ns)
 
     def parts_of(self, mm_binding: MmBinding) -> Iterator[tuple[int, int]]:
-        """Yields the parts of a binding that may be seen.
+        """Yields the parts of a process's use of a space that may be seen.
 
-        Its last moment is that of its exit, or else the first of the next program.
+        A binding's last moment is that of its exit, or else the first of the next program. So a
+        part that has only that moment is left out.
         """
         parts = self.intervals(mm_binding.process, mm_binding.since_ns, mm_binding.until_ns)
         return (part for part in parts if self.is_whole or part[0] < mm_binding.until_ns)
@@ -100,8 +101,16 @@ class Access:
     def allows(self, process: int, time_ns: int) -> bool:
         return self.is_whole or any(self.intervals(process, time_ns, time_ns))
 
+    def horizon(self, process: int, time_ns: int) -> int:
+        """Gives the start of the latest interval, by that time, in which it may be seen."""
+        since_ns, _ = max(self.intervals(process, 0, time_ns))
+        return since_ns
+
     def last_by(self, process: int, time_ns: int) -> int | None:
-        """Gives that time if it may be seen, or else the last at which it was the viewer's."""
+        """Gives the latest time, up to `time_ns`, at which the process may be seen.
+
+        An earlier time is given only if the process is not known to have changed hands since.
+        """
         if self.allows(process, time_ns):
             return time_ns
         owned = self._owned.get(process)
@@ -110,5 +119,6 @@ class Access:
         return None
 
     def changes(self, process: int) -> Iterator[int]:
+        """Yields each time at which a process comes into the viewer's sight, or leaves it."""
         for known in self._owned.get(process, ()):
             yield from (known.since_ns, known.until_ns + 1)

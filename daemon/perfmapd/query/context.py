@@ -1,20 +1,27 @@
 """What a query runs against, and what its TIMEs mean there."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.model.mapping import FOREVER
 from perfmapd.open_file import OpenFile
 from perfmapd.query.gaps import notes_on_gaps
 from perfmapd.query.moments import Moment, moment_of, stretches
+from perfmapd.store.copies import binary_path
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 from perfmapd.symbols.elf import ElfNamer
+from perfmapd.symbols.elf_headers import Headers
 from perfmapd.times import Ago, Mono, parse_time
+
+if TYPE_CHECKING:
+    from perfmapd.kernel.files.mounts import LocalMounts
 
 
 class Viewer(NamedTuple):
@@ -48,12 +55,33 @@ class Context:
     recording: Recording
     elf: ElfNamer
     live: Summary | None = None  # from the recorder that is answering: its present segment's
-    notes: list[str] = field(default_factory=list)  # for the user, beside the answer
+    lag_note: str | None = None  # what that recorder has yet to store, if it has not caught up
     asked_ns: int | None = None  # when that recorder was asked
     binary_store: DebugFileSink | None = None
     viewer: Viewer = field(default_factory=Viewer)
     # By a binary's short name: the hash of the build whose stripped functions go by that name.
     labelled: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # for the user, beside the answer
+
+    def copy_path(self, file: str, suffix: str = "") -> Path:
+        """Gives the path of a copy in the binary store or, with a suffix, of its debug file."""
+        return binary_path(self.recording.directory, file, suffix)
+
+    def open_copy(self, file: str, suffix: str = "") -> OpenFile:
+        return OpenFile(self.elf.open(self.copy_path(file, suffix)))
+
+    @contextmanager
+    def headers_of(self, file: str) -> Iterator[Headers]:
+        """Opens a copy's ELF headers, which are read on demand. Raises OSError or ValueError."""
+        with self.open_copy(file) as copy:
+            yield Headers.of_file(copy.fd)
+
+    @cached_property
+    def local_mounts(self) -> "LocalMounts":
+        """The mount table, read once for all the binaries whose debug files are sought."""
+        from perfmapd.kernel.files.mounts import LocalMounts  # `status` and `maps` do without
+
+        return LocalMounts()
 
     def take_notes(self) -> list[str]:
         notes = list(dict.fromkeys(self.notes + self.recording.damage))
@@ -74,6 +102,11 @@ class Context:
                 ]
             )
         )
+
+    @property
+    def latest_summary(self) -> Summary:
+        """The newest summary, whose totals are those of the whole recording."""
+        return self.live or self.latest.summary
 
     @cached_property
     def is_recording(self) -> bool:

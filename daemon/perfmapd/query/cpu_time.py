@@ -27,9 +27,10 @@ def seconds_per_period(context: Context, summary: Summary, event: str) -> float 
 
 
 def scales_of(context: Context, summary: Summary) -> dict[str, float]:
-    """Gives `seconds_per_period` of each of a segment's events that has it, for a picture.
+    """Gives `seconds_per_period` of each of a segment's events that has it.
 
-    A picture has one unit. So a run that was too short to time its cycles takes another's rate.
+    It is for a timeline or a profile, which has one unit throughout. So a run that was too short to
+    time its cycles takes another run's rate.
     """
     scales = {}
     for event, unit in summary.setup.event_units.items():

@@ -13,13 +13,14 @@ from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_end
 from perfmapd.query.selection import Selection
 
-# Each is a function in a module of its own name. Importing all would cost more than most answers.
+# Each method is a function in a module of its own name, which is imported when it is called:
+# importing them all would take longer than most answers.
 _OF_A_PROCESS = ("Maps", "Resolve", "History", "Leaks")  # the rest take a selection of samples
-_OF_MEMORY = (
+_OF_MEMORY = (  # these are in methods/memory/
     *_OF_A_PROCESS,
     *("Growth", "Crashes", "Shared", "Pages", "Objects", "Lifetimes", "Rectangles"),
 )
-_NAMING = (
+_NAMING = (  # these name code, so the ELF worker is started early for them
     *("Resolve", "Samples", "Report", "Profile", "Annotate"),
     *("Objects", "Leaks", "Crashes", "Waits"),
 )
@@ -32,7 +33,7 @@ def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[
         context.notes += notes_on_end(context.recording, context.latest)
     if method in _NAMING:
         context.elf.prepare()
-    package = "perfmapd.query.methods" + ".memory" * (method in _OF_MEMORY)
+    package = "perfmapd.query.methods.memory" if method in _OF_MEMORY else "perfmapd.query.methods"
     function: Callable[..., Iterator[Any]] = getattr(
         import_module(f"{package}.{method.lower()}"), method.lower()
     )
@@ -48,6 +49,7 @@ def _ask(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[
 def _explained(
     context: Context, selection: Selection, rows: Iterator[Any], is_of_samples: bool
 ) -> Iterator[Any]:
+    """Yields the rows or, if there are none, adds a note that says why."""
     if not (first := list(islice(rows, 1))):
         from perfmapd.query.emptiness import why_empty  # loaded on demand, like every method
 
@@ -58,7 +60,7 @@ def _explained(
 def answer(context: Context, method: str, parameters: dict[str, Any]) -> Iterator[Any]:
     """Yields a method's rows.
 
-    If a damaged index fails it before the first, it tries again without.
+    If a damaged index raises before the first row, it tries again without that index.
     """
     while True:
         rows = _ask(context, method, dict(parameters))

@@ -25,7 +25,7 @@ def why_empty(context: Context, selection: Selection, is_of_samples: bool) -> It
 
 
 def _outside(context: Context) -> str:
-    first, last = context.segments[0].summary, context.live or context.latest.summary
+    first, last = context.segments[0].summary, context.latest_summary
     since, until = first.wall_ns(first.started_ns), last.wall_ns(last.tracked_ns)
     return (
         "nothing was recorded in that window: it is outside the recording, or in a gap. "

@@ -35,7 +35,7 @@ class Instant(NamedTuple):
 
 
 class _UnwatchedError(PerfmapdError):
-    pass
+    """The pid was not being recorded then. An ordinary user gets `not_recorded` instead."""
 
 
 class EndedError(PerfmapdError):
@@ -85,7 +85,7 @@ def _permitted(
         raise not_recorded(context, process.fact.pid)
     if meant_ns - seen_ns > SECOND:
         context.notes.append(f"this holds up to mono:{seen_ns}, when it was last seen to be yours")
-    return max(access.intervals(id, 0, seen_ns))[0], time_ns if seen_ns == meant_ns else seen_ns
+    return access.horizon(id, seen_ns), time_ns if seen_ns == meant_ns else seen_ns
 
 
 def _is_behind(context: Context, meant_ns: int | None) -> bool:
@@ -99,6 +99,7 @@ def _is_behind(context: Context, meant_ns: int | None) -> bool:
 
 
 def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
+    """Finds the pid's latest process, with its segment and its last recorded moment."""
     for segment in context.recording.newest_first():
         if holders := Processes(segment).holders(pid):
             process = holders[-1]
@@ -112,6 +113,7 @@ def _last(context: Context, pid: int) -> tuple[Segment, Process, int]:
 
 
 def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
+    """Finds the process that had the pid at a TIME, with its segment and that time by its clock."""
     moment = context.moment(at)
     begun = [
         (s, ns)
@@ -133,7 +135,7 @@ def _at(context: Context, pid: int, at: str) -> tuple[Segment, Process, int]:
     summary = segment.summary
     may_follow = segment is context.latest and context.is_recording
     lag_ns = 2 * SECOND if context.asked_ns else _USUAL_LAG_NS
-    if (beyond_ns := time_ns - summary.tracked_ns) > lag_ns * may_follow:
+    if (beyond_ns := time_ns - summary.tracked_ns) > (lag_ns if may_follow else 0):
         raise _not_watched(pid, f"was last recorded {format_duration(beyond_ns)} or more before")
     if (process := Processes(segment).at(pid, time_ns)) is None:
         raise _not_watched(pid, "was not being recorded at")
@@ -152,5 +154,5 @@ def seen_instant(
 ) -> Instant:
     """Gives a process's space at a time at which the viewer may see it."""
     timeline = process.timeline(binding, False, time_ns, time_ns)
-    horizon_ns = max(access.intervals(process.fact.id, 0, time_ns))[0]
+    horizon_ns = access.horizon(process.fact.id, time_ns)
     return Instant(segment, process, timeline, time_ns, horizon_ns=horizon_ns)

@@ -20,6 +20,7 @@ class Moment(NamedTuple):
     mono_ns: int = 0
 
     def during(self, summary: Summary, clock_sync: ClockSync) -> int:
+        """Converts it to a segment's clock, by one of that segment's clock syncs."""
         if summary.setup.boot_id == self.boot_id:
             return self.mono_ns
         return min(self.wall_ns - clock_sync.wall_offset_ns, FOREVER - 1)
@@ -36,6 +37,7 @@ class Moment(NamedTuple):
 
 
 def _extents(summary: Summary) -> Iterator[tuple[ClockSync, int, int]]:
+    """Yields each of a segment's clock syncs, with the first and last time for which it holds."""
     starts = [clock_sync.time_ns for clock_sync in summary.clock_syncs[1:]]
     ends = [ns - 1 for ns in starts]
     return zip(summary.clock_syncs, [0, *starts], [*ends, FOREVER], strict=True)

@@ -14,7 +14,7 @@ from perfmapd.query.context import Context
 from perfmapd.query.methods.memory.maps import mapping_fields
 from perfmapd.query.methods.memory.maps import maps as map_of
 from perfmapd.query.replay import journal_events, replayed
-from perfmapd.query.rows import JournalRow, ReplayedRow
+from perfmapd.query.rows.maps import JournalRow, ReplayedRow
 from perfmapd.store.recording import Recording
 from perfmapd.symbols.elf import ElfNamer
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from perfmapd.errors import UsageError
 from perfmapd.model.units import BYTE_EVENTS, WAIT_EVENTS
 from perfmapd.query.context import Context
+from perfmapd.query.functions.names import refuse_empty
 from perfmapd.query.makers.byte_events import byte_parts
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.waits.parts import wait_parts
@@ -12,8 +13,7 @@ from perfmapd.query.waits.parts import wait_parts
 
 def sampled_parts(context: Context, selection: Selection) -> Iterator[Part]:
     """Yields the parts of a selection, whether its event was sampled or is worked out."""
-    if selection.under == "":
-        raise UsageError("the function's name is empty.\nGive it as `report` prints it.")
+    refuse_empty(selection.under)
     if selection.event in WAIT_EVENTS:
         return wait_parts(context, selection)
     if selection.states or selection.idle_threads:

@@ -7,7 +7,7 @@ from operator import itemgetter
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from perfmapd.errors import PerfmapdError
+from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.model.commands import program_of
 from perfmapd.model.facts import MmBinding
 from perfmapd.model.frames import KINDS_OF_CODE, FrameKind, kinds_named
@@ -57,8 +57,13 @@ class Selection:
         """As much of its `comm` as the kernel would keep."""
         if self.comm is None:
             return None
-        kept = self.comm.encode(errors="surrogateescape")[:_COMM_BYTES]
-        return kept.decode(errors="backslashreplace")
+        try:
+            encoded = self.comm.encode(errors="surrogateescape")
+        except UnicodeEncodeError:  # JSON can carry half of a surrogate pair
+            raise UsageError(
+                f"the name {self.comm!a} is not valid text.\nGive it as `ps` prints it."
+            ) from None
+        return encoded[:_COMM_BYTES].decode(errors="backslashreplace")
 
     @cached_property
     def kinds(self) -> frozenset[FrameKind]:
@@ -127,7 +132,7 @@ class Part:
         self.processes = Processes(segment, (since_ns, until_ns))
         self.events = segment.summary.setup.events
         data_events = segment.summary.setup.data_events
-        # Those that it takes, by number.
+        # The numbers of the data events that are selected.
         self.data_events = {
             self.events.index(e) for e in data_events if selection.event in (None, e)
         }
@@ -144,6 +149,7 @@ class Part:
         return not self._selection.pids or pid in self._selection.pids
 
     def takes_thread(self, process: Process | None, tid: int, time_ns: int) -> bool:
+        """Says whether a thread passes the access rule and every filter but that of pids."""
         if not self.access.is_whole and not (
             process and self.access.allows(process.fact.id, time_ns)
         ):
@@ -164,6 +170,7 @@ class Part:
         return any(path and self._takes_cgroup(path) for path in known)
 
     def takes(self, pid: int, tid: int, event: int, time_ns: int) -> tuple[bool, Process | None]:
+        """Says whether a sample is selected, and gives its process."""
         if not self.takes_pid(pid):
             return False, None
         process = self.processes.at(pid, time_ns)
@@ -186,6 +193,7 @@ class Part:
                     yield process, binding, first_ns, last_ns
 
     def blocks(self) -> Iterator[SampleBlock]:
+        """Yields the blocks that may have samples from the part's window."""
         return self.segment.sample_blocks(self.since_ns, self.until_ns)
 
     def changes(self, pid: int) -> list[int]:

@@ -29,8 +29,9 @@ class Timeline:
         self._lasting_losses = by_cause.get(Cause.LASTING_LOSS, [])
         self._loadings = by_cause.get(Cause.LOADING, [])
         self.has_expired = Cause.EXPIRED in by_cause
-        self._starts = [life[0][0] for life in self.lifetimes]
-        self._reach = list(accumulate([life[0][1] for life in self.lifetimes], max))
+        self._starts = [life.mapping.start for life in self.lifetimes]
+        # The highest end so far, which tells a search downwards when to stop.
+        self._reach = list(accumulate([life.mapping.end for life in self.lifetimes], max))
         self._pages: dict[int, list[Lifetime]] = {}
 
     def changes(self, address: int | None = None) -> Iterator[int]:
@@ -92,7 +93,7 @@ class Timeline:
 class Sweep:
     """Finds the mappings of many addresses, at times that only rise.
 
-    A timeline's search slows where many mappings overlap.
+    `Timeline.holder` would do, but it slows where many mappings have had the same addresses.
     """
 
     def __init__(self, lifetimes: list[Lifetime]) -> None:
@@ -104,13 +105,16 @@ class Sweep:
         """Moves on to a time. Returns False if that time has gone by."""
         self._time_ns = time_ns
         while self._unborn and self._unborn[-1].mapping.born_ns <= time_ns:
-            start, end, *_, self._born_ns, _ = (life := self._unborn.pop()).mapping
+            life = self._unborn.pop()
+            start, end, self._born_ns = life.mapping.start, life.mapping.end, life.mapping.born_ns
             self._latest.swap(start, end, (start, end, life), lambda old, *cut: (*cut, old[2]))
         return time_ns >= self._born_ns
 
     def holder(self, address: int) -> Lifetime | None:
-        found = self._latest.find(address)
-        return found[2] if found and self._time_ns < found[2].died_ns else None
+        if not (found := self._latest.find(address)):
+            return None
+        _, _, life = found
+        return life if self._time_ns < life.died_ns else None
 
 
 def _birth(life: Lifetime) -> int:

@@ -19,7 +19,7 @@ _LONGEST_SECONDS, _MANY_EVENTS = 10.0, 1_000_000
 # From the request to stop: until events are no longer tracked, and until files are not waited for.
 _TRACKING_SECONDS, _WAITING_SECONDS = 2.0, 3.0
 _FEW_EVENTS = 2000  # are tracked even then
-_LEAST_SECONDS = 0.25  # that a worker is given, however late it is
+_MIN_SECONDS = 0.25  # that a worker is given, however late it is
 _UNHURRIED_SECONDS = 30.0
 
 log = structlog.get_logger()
@@ -43,7 +43,7 @@ class Backlog:
     def seconds_left(self) -> float:
         """Returns how long a worker may still be waited for."""
         left = self._stopped_at + _WAITING_SECONDS - time.monotonic()
-        return min(max(left, _LEAST_SECONDS), _UNHURRIED_SECONDS)
+        return min(max(left, _MIN_SECONDS), _UNHURRIED_SECONDS)
 
     def follow(self, journal: Journal, size: int) -> Iterator[tuple[list[Event], BlockHeader]]:
         """Yields the events of each block not yet read, or a loss in the place of the last ones."""

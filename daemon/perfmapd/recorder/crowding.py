@@ -8,7 +8,7 @@ from perfmapd.tracker.tracker import Tracker
 
 _LIMIT = "vm.max_map_count"
 _NEAR, _CLEAR = 0.9, 0.8  # of the limit. After a warning, there is none until it has been clear
-_MOST = 5
+_MAX_LISTED = 5
 
 log = structlog.get_logger()
 
@@ -36,7 +36,7 @@ class CrowdingWatch:
         near = sorted(
             (pid for pid in counts if counts[pid] >= _NEAR * limit), key=counts.__getitem__
         )
-        self.crowded = tuple(self._describe(pid, limit) for pid in reversed(near[-_MOST:]))
+        self.crowded = tuple(self._describe(pid, limit) for pid in reversed(near[-_MAX_LISTED:]))
         self._warned = {pid for pid in self._warned if counts.get(pid, 0) >= _CLEAR * limit}
         for pid, comm, mappings, *_ in self.crowded:
             if pid not in self._warned:

@@ -93,7 +93,7 @@ def _probe(loader: ProbeLoader) -> Iterator[Diagnosis]:
         seen = "exact" if is_exact else "seen"
         yield Diagnosis("unmap_probe", True, f"unmaps are {seen}: {probe.description}")
     for form, cause, log in refusals:
-        detail = f"not used{', nor needed' * is_exact}: {cause}"
+        detail = f"not used{', nor needed' if is_exact else ''}: {cause}"
         fix = None if is_exact else _HOOK_FIXES.get(form, "use a stock kernel, and its bcc")
         yield Diagnosis(f"hook_{form}", is_exact, detail, fix, log or None)
 
@@ -171,10 +171,10 @@ def _limits(plan: Plan) -> Iterator[Diagnosis]:
     except PerfmapdError as error:
         yield _failure("locked_memory", error)
         return
-    rings = f"rings of {sum(sampler.ring_sizes.values()) >> 10} KiB for each CPU"
+    rings = f"rings of {sum(sampler.rings.sizes.values()) >> 10} KiB for each CPU"
     yield _finding(
         "locked_memory",
-        not sampler.rings_were_shrunk,
+        not sampler.rings.were_shrunk,
         f"enough for {rings}",
         f"enough only for {rings}, which overflow sooner",
         "sudo sysctl kernel.perf_event_mlock_kb=4096",

@@ -97,16 +97,21 @@ class Indexer:
         count: Callable[[Progress], Totals],
         cycle_ns: Callable[[], float | None],
         crowded: Callable[[], Sequence[Crowding]],
-        may_turn: Callable[[], bool],
+        may_rotate: Callable[[], bool],
     ) -> None:
         self.pause = Pause()
         self._store, self._binary_store, self._retention = store, binary_store, retention
         self._drain, self._tracker, self._capture, self._count = drain, tracker, capture, count
         self._backlog, self._cycle_ns, self._crowded = backlog, cycle_ns, crowded
-        self._may_turn, self._is_turn_due, self._committed_wait_bytes = may_turn, False, 0
+        self._may_rotate = may_rotate
         self._segment: SegmentWriter | None = None
-        self._is_index_whole = self._must_end = self._has_grown = False
-        self._uncommitted = self._checkpoint_bytes = self._added_before = self._last_size = 0
+        self._is_index_whole = False  # no facts have been dropped since the segment began
+        self._has_lost_files = self._is_rotation_due = False
+        self._has_grown = False  # since the segment's size was last checked
+        self._uncommitted = 0  # events, or their like in mappings and packed bytes
+        self._committed_wait_bytes = self._last_size = 0
+        # As the segment began: its own size, and the bytes of binaries that the run had added.
+        self._checkpoint_bytes = self._added_before = 0
         self._clock_syncs = [_present_clock_sync()]
         self._journal = Journal.in_memory()
         self._progress = drain.flush()
@@ -121,10 +126,9 @@ class Indexer:
             drain.flush(Files(journal_fd=self._journal.fd))
 
     def summarise(self, progress: Progress) -> Summary:
-        totals, losses = (
-            self._store.earlier_totals.plus(self._count(progress)),
-            self.committed.losses,
-        )
+        """Returns the segment's summary, brought up to `progress`."""
+        totals = self._store.earlier_totals.plus(self._count(progress))
+        losses = self.committed.losses
         if lost := Counter(totals.lost) - Counter(self.committed.totals.lost):
             since_ns = self.committed.tracked_ns
             until_ns = max(since_ns, progress.journalled_ns)
@@ -147,14 +151,13 @@ class Indexer:
             self.fail(OSError(progress.error, "the disk has fallen too far behind"))
         elif progress.error:
             self.fail(OSError(progress.error, os.strerror(progress.error)))
-        for events, (_, size, *_, last_ns) in self._backlog.follow(
-            self._journal, progress.journal_bytes
-        ):
+        for events, header in self._backlog.follow(self._journal, progress.journal_bytes):
             self._tracker.apply(events)
             heartbeat.beat()
-            self.tracked_ns = max(self.tracked_ns, min(last_ns, progress.journalled_ns))
+            self.tracked_ns = max(self.tracked_ns, min(header.last_ns, progress.journalled_ns))
             self._drain.note_tracked(self.tracked_ns)
-            self._uncommitted += max(len(events), _mappings_in(events), size // _BYTES_AN_EVENT)
+            packed = header.plain_size // _BYTES_AN_EVENT
+            self._uncommitted += max(len(events), _mappings_in(events), packed)
             if self._uncommitted >= _EVENTS_A_COMMIT:
                 self.commit()
                 # A segment cannot end until the tracker has caught up.
@@ -189,6 +192,7 @@ class Indexer:
         return facts
 
     def commit(self) -> None:
+        """Stores the tracker's facts in the segment's index. During a pause they are dropped."""
         had_news, facts, segment = self.has_news, self._take_facts(), self._segment
         if not segment or not self._is_index_whole:
             return
@@ -216,32 +220,45 @@ class Indexer:
 
     def end_segment_if_deleted(self) -> bool:
         """Has a new segment begun if files of the present one have gone. Returns whether so."""
-        self._must_end = bool(self._segment and self._segment.has_lost_files())
-        return self._must_end
+        self._has_lost_files = bool(self._segment and self._segment.has_lost_files())
+        return self._has_lost_files
 
     def commit_if_due(self, may_resume: bool) -> bool:
         """Commits, ends the segment or ends a pause, if due. True if a segment has begun."""
-        progress, committed = self._progress, self.committed
         if self.pause.error:
             return self._tend_pause(may_resume)
+        if self._has_lost_files or self._is_old():
+            self._is_rotation_due = True
+        else:
+            if self._is_commit_due():
+                self.commit()
+            if self._has_grown:  # in a flood, it is `follow` that commits
+                self._has_grown = False
+                self._is_rotation_due |= self._is_full()
+        may_rotate = self._is_rotation_due and not self.pause.error and self._may_rotate()
+        return may_rotate and self._rotate()
+
+    def _is_commit_due(self) -> bool:
         has_changes = self.has_news or self._capture.images.has_changes
         wait_ns = _BUSY_COMMIT_NS if has_changes else _QUIET_COMMIT_NS
-        has_samples = self._has_new_blocks()
+        return self._has_new_blocks() or self.tracked_ns - self.committed.tracked_ns >= wait_ns
+
+    def _is_old(self) -> bool:
         longest_ns = SEGMENT_NS
         if max_age_ns := self._retention.max_age_ns:
             longest_ns = min(longest_ns, max(max_age_ns // _SEGMENTS_IN_AGE, SECOND))
-        is_over = self._must_end or self.tracked_ns - committed.started_ns >= longest_ns
-        if not is_over and (has_samples or self.tracked_ns - committed.tracked_ns >= wait_ns):
-            self.commit()
-        if not is_over and self._has_grown:  # in a flood, it is `follow` that commits
-            self._has_grown = False
-            # One user's flood must not have everybody's checkpoint stored over and over.
-            enough = max(SEGMENT_BYTES, _BYTES_A_CHECKPOINT * self._checkpoint_bytes)
-            largest = max(progress.sample_bytes, progress.wait_bytes)
-            is_full = largest >= SEGMENT_BYTES or progress.journal_bytes >= enough
-            is_over = is_full or self._is_large() or len(self._clock_syncs) > _MAX_CLOCK_SYNCS
-        self._is_turn_due |= is_over
-        return self._is_turn_due and not self.pause.error and self._may_turn() and self._rotate()
+        return self.tracked_ns - self.committed.started_ns >= longest_ns
+
+    def _is_full(self) -> bool:
+        progress = self._progress
+        # One user's flood must not have everybody's checkpoint stored over and over.
+        max_journal_bytes = max(SEGMENT_BYTES, _BYTES_A_CHECKPOINT * self._checkpoint_bytes)
+        return (
+            max(progress.sample_bytes, progress.wait_bytes) >= SEGMENT_BYTES
+            or progress.journal_bytes >= max_journal_bytes
+            or self._is_large()
+            or len(self._clock_syncs) > _MAX_CLOCK_SYNCS
+        )
 
     def _size(self) -> int:
         try:
@@ -260,6 +277,7 @@ class Indexer:
         return size > max(self._retention.max_size // _SEGMENTS_IN_SIZE, 2 * self._checkpoint_bytes)
 
     def _tend_pause(self, may_resume: bool) -> bool:
+        """Keeps the drain on a small journal in memory. Returns True if storing has resumed."""
         progress = self._progress
         if self._segment or progress.error or progress.journal_bytes > SCRATCH_BYTES // 8:
             journal = Journal.in_memory()
@@ -278,6 +296,7 @@ class Indexer:
         return may_end and self._store.has_room(room) and self._rotate()
 
     def _count_late(self) -> None:
+        """Stores the totals during a pause, when there is no segment to hold them."""
         with suppress(OSError):
             self._store.count_late(self.summarise(self._progress).totals)
 
@@ -295,7 +314,7 @@ class Indexer:
 
     def _rotate(self) -> bool:
         """Ends the segment or the pause, and begins a segment. Returns whether that worked."""
-        self._must_end = self._is_turn_due = False
+        self._has_lost_files = self._is_rotation_due = False
         try:
             following = self._store.new_segment(self._first_summary(self._progress))
         except OSError as error:
@@ -321,6 +340,7 @@ class Indexer:
         return not self.pause.error
 
     def _enter(self, journal: Journal) -> None:
+        """Begins to follow a new journal, to which the drain has just turned."""
         self._journal = journal
         self._progress = self._progress._replace(
             sample_bytes=0,

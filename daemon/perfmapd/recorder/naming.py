@@ -42,7 +42,8 @@ class Naming:
         binary_store: BinaryStore,
         retention: Retention,
     ) -> None:
-        _, drain, sampler, probe, self.runtimes, _ = sources
+        drain, sampler, probe = sources.drain, sources.sampler, sources.probe
+        self.runtimes = sources.runtimes
         self._supervisor, self._sampler, self._tracker = supervisor, sampler, tracker
         self._files = files = Files(partial(supervisor.note_failure, "file helper"))
         self._code_table = code_table = CodeTable(Unwinder(drain))
@@ -98,12 +99,12 @@ class Naming:
             pressure_fd = self._code_table.unwinder.pressure_fd
             Backpressure(self._supervisor, sampler, pressure_fd).start()
 
-    def meet_runtimes(self) -> None:
+    def discover_runtimes(self) -> None:
         """Waits a moment for running programs' files to be opened, since some may be runtimes."""
         deadline = time.monotonic() + _RECOGNISING_SECONDS
         self.capture.wait(_RECOGNISING_SECONDS, for_copies=False)
         for runtime in self.runtimes:
-            if runtime.meet(self._tracker.live_pids(), deadline):
+            if runtime.discover(self._tracker.live_pids(), deadline):
                 self._rule_server.prepare()
 
     def follow_tracker(self, requests: ProcfsRequests, tracked_ns: int) -> None:
@@ -120,8 +121,9 @@ class Naming:
         self.capture.retry(self._tracker.live_code, at_once=has_new_segment)
         self.capture.poll_kernel()
         self._files.end_idle()
-        for runtime in self.runtimes if has_new_segment else ():
-            runtime.forget_binaries(lambda id: self.capture.images.get(id) is not None)
+        if has_new_segment:
+            for runtime in self.runtimes:
+                runtime.forget_binaries(lambda id: self.capture.images.get(id) is not None)
 
     def wait(self, deadline: float, pid: int | None) -> str | None:
         """Waits until all that has run so far can be named. On a timeout, returns a note."""

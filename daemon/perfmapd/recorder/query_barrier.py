@@ -26,12 +26,20 @@ class BarrierRequest(NamedTuple):
     done: threading.Event
 
 
+class _Changes(NamedTuple):
+    """Counts that rise with whatever could alter a map or a name."""
+
+    events: int
+    jit_commits: int
+    images: int
+
+
 class _QuietPass(NamedTuple):
     """A pass through the barrier during which nothing changed, so the next query may reuse it."""
 
     need: Need
     summary: Summary
-    changes: tuple[int, ...]
+    changes: _Changes
 
 
 class QueryBarrier:
@@ -57,10 +65,9 @@ class QueryBarrier:
     def take(self) -> list[BarrierRequest]:
         return [self._requests.get() for _ in range(self._requests.qsize())]
 
-    def _changes(self) -> tuple[int, ...]:
-        """Returns counts that rise with whatever could alter a map or a name."""
+    def _changes(self) -> _Changes:
         images = self._naming.capture.images
-        return self._drain.progress().news, self._naming.jit.commits, images.changes
+        return _Changes(self._drain.progress().news, self._naming.jit.commits, images.changes)
 
     def _still_holds(self, quiet: _QuietPass, need: Need) -> bool:
         if need != quiet.need or time.monotonic_ns() - quiet.summary.tracked_ns > _FRESH_NS:
@@ -86,7 +93,8 @@ class QueryBarrier:
         note = self._naming.wait(deadline, need.pid)
         if not has_waits:
             note = "some waits that have not ended are still being read, and are missing"
-        if (after := self._changes())[1:] != before[1:]:
+        after = self._changes()
+        if after.jit_commits != before.jit_commits or after.images != before.images:
             # What has just been found is checked against the map as of the finding.
             self._request(Need(), deadline + _TIMEOUT_SECONDS / 4)
         elif self._hears_of_every_change and need.is_of_a_map and not note and after == before:

@@ -1,11 +1,10 @@
 """One run of the recorder: the loop on the tracker's thread, and the order of its start and end."""
 
 import os
-import select
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import structlog
 
@@ -36,9 +35,9 @@ from perfmapd.store.summary import Setup, Summary
 from perfmapd.store.writer import StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.tracker.tracker import Tracker
-from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.pacing import Backoff
+from perfmapd.workers.polling import clear_eventfd, readable
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 _MAX_SNAPSHOTS = 3  # of a process for one query, while its map stays inexact
@@ -65,7 +64,8 @@ class Recorder:
         setup: Setup,
         supervisor: Supervisor,
     ) -> None:
-        target, drain, sampler, probe, _, scanner = sources
+        target, drain, sampler = sources.target, sources.drain, sources.sampler
+        probe, scanner = sources.probe, sources.scanner
         self._target, self._drain, self._supervisor = target, drain, supervisor
         self._syncer = store.syncer
         self._tracker = tracker = Tracker(setup.machine)
@@ -106,7 +106,7 @@ class Recorder:
             self._counters.count,
             lambda: sampler.cycle_ns,
             lambda: crowding.crowded,
-            waits.may_turn if waits else lambda: True,
+            waits.may_rotate if waits else lambda: True,
         )
         self._repair = StateRepair(store, self.binary_store, self._indexer, naming)
         # Leaving a cgroup makes no event, and nor does naming memory.
@@ -142,7 +142,7 @@ class Recorder:
         self._target.attach(self._tools)
         self._naming.start_unwinding()
         self._follow(self._drain.flush())
-        self._naming.meet_runtimes()
+        self._naming.discover_runtimes()
         self._target.begin(self._tools)
         if self._waits:
             self._waits.start(self._tracker.live_pids())
@@ -245,7 +245,9 @@ class Recorder:
         if reason := self._indexer.pause.reason:
             return f"Paused: {reason}"
         stalled = ", ".join(self._supervisor.stalled)
-        return f"Recording {self._target.description}" + (f". Stalled: {stalled}" * bool(stalled))
+        return f"Recording {self._target.description}" + (
+            f". Stalled: {stalled}" if stalled else ""
+        )
 
     def catch_up(self, need: Need) -> tuple[Summary, str | None]:
         return self._barrier.catch_up(need)
@@ -262,13 +264,8 @@ class Recorder:
 
     def _wait(self) -> bool:
         """Sleeps until there is work. Returns False if it only timed out."""
-        poller = select.poll()
-        for fd in (self._drain.stored_fd, *self._target.wake_fds):
-            poller.register(fd, select.POLLIN)
-        with heartbeat.waiting():
-            ready = poller.poll(self._wait_ms())
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._drain.stored_fd)
+        ready = readable([self._drain.stored_fd, *self._target.wake_fds], self._wait_ms() / 1000)
+        clear_eventfd(self._drain.stored_fd)
         return bool(ready)
 
     def _wait_ms(self) -> int:

@@ -2,7 +2,6 @@
 
 import errno
 import gc
-import os
 import resource
 import shutil
 import signal
@@ -20,31 +19,21 @@ import structlog
 
 from perfmapd import locations
 from perfmapd.config import Config
-from perfmapd.errors import PerfmapdError
-from perfmapd.kernel import cgroup, pagemap, system
+from perfmapd.errors import PerfmapdError, is_out_of_descriptors
+from perfmapd.kernel import system
 from perfmapd.kernel.perf import code_events
-from perfmapd.kernel.perf.plan import Plan, make_plan
-from perfmapd.kernel.perf.sampler import SampleProgram, Sampler
-from perfmapd.kernel.probe import BpfProgram, Probe, ProbeError, ProbeLoader
-from perfmapd.kernel.process_memory import yama_refusal
-from perfmapd.model.units import WAIT_EVENTS, EventUnit, perf_event_units
-from perfmapd.native.drain import Drain
-from perfmapd.native.runtimes.java_unwinder import JvmTable
-from perfmapd.query.waits.notes import without_bpf
+from perfmapd.kernel.perf.plan import make_plan
+from perfmapd.kernel.probe import ProbeLoader
+from perfmapd.recorder.description import describe, log_continuing, log_start
 from perfmapd.recorder.recorder import Recorder
 from perfmapd.recorder.settings import Settings, set_log_level
 from perfmapd.recorder.signals import SignalWatch
-from perfmapd.recorder.sources import Sources
+from perfmapd.recorder.sources import open_sources
 from perfmapd.recorder.targets.targets import choose_target
-from perfmapd.recorder.waits.scanners import BpfScanner, Scanner, SwitchScanner, find_scheduler
-from perfmapd.runtimes.java.reader import JavaReader
-from perfmapd.runtimes.protocol import Runtime
-from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.service.listener import Inherited, Listener
 from perfmapd.service.server import Server
 from perfmapd.service.systemd import Manager
 from perfmapd.store.binary_store import BinaryStore
-from perfmapd.store.summary import Setup, Summary, TargetKind, fixed_fields
 from perfmapd.store.writer import StoreWriter
 from perfmapd.times import SECOND
 from perfmapd.workers.loop import LoopWorker
@@ -92,10 +81,7 @@ def _record(
     stack: ExitStack,
 ) -> Outcome:
     system.check_namespaces()
-    # For each CPU: three rings, the probe's eight outputs, map events, each event and its fallback.
-    for_a_cpu = 12 + code_events.DESCRIPTORS_A_CPU + 2 * len(config.event) + 5 * config.data
-    needs = _OWN_DESCRIPTORS + _FOR_WAITS * config.off_cpu + len(system.online_cpus()) * for_a_cpu
-    system.check_descriptors(needs + len(config.pid), "recording")
+    system.check_descriptors(_descriptors_needed(config), "recording")
     plan = make_plan(config)
     target = choose_target(config, plan, signals.original_mask)
     if launch := target.launch:
@@ -119,32 +105,8 @@ def _record(
             if_it_never_begins.callback(shutil.rmtree, directory, ignore_errors=True)
         listener = Inherited(manager.socket) if manager.socket else _listen(config, directory)
         stack.callback(listener.close)
-        drain = Drain()
-        scheduler = find_scheduler(system.read_kallsyms() if config.off_cpu else b"")
-        probe, reason = _load_probe(config, loader)
-        if not probe:
-            plan = make_plan(config, has_probe=False)
-        waits = _load_waits(config, loader, plan) if config.off_cpu else None
-        reader, python_problem = _load_python_reader(config, loader)
-        program = SampleProgram(probe.sample_program_fd, bool(reader)) if probe else None
-        sampler = Sampler(plan, drain, config.ring_size, program)
-        python = None
-        if probe and reader:
-            probe.pass_samples_to(reader, waits)
-            python = PythonReader(reader, drain)
-        java = _java_reader(config, plan, drain, reader, supervisor)
-        scanner: Scanner | None = None
-        if waits:
-            scanner = BpfScanner(waits, drain, plan, scheduler, target.cgroup_fd, python, java)
-        elif plan.follows_switches:
-            scanner = SwitchScanner(drain, plan, scheduler)
-        if probe:
-            probe.send_to(sampler, target.cgroup_fd)
-        if probe and not _wants_map_stacks(config):
-            probe.take_no_map_stacks()
-        runtimes: list[Runtime] = [python, java] if python else [java]
-        sources = Sources(target, drain, sampler, probe, runtimes, scanner)
-        setup = _describe(config, sources, reason)._replace(python_problem=python_problem)
+        sources = open_sources(config, target, plan, loader, supervisor)
+        setup = describe(config, sources)
         recorder = Recorder(config, sources, store, setup, supervisor)
         supervisor.start(
             lambda is_well: manager.beat(recorder.state, is_well), manager.beat_seconds
@@ -153,8 +115,8 @@ def _record(
 
         def on_recording() -> None:
             if store.run > 1:
-                _log_continuing(directory, store.earlier_totals.samples)
-            _log_start(first, sampler, directory, listener.path)
+                log_continuing(directory, store.earlier_totals.samples)
+            log_start(setup, sources.sampler, directory, listener.path)
             listener.publish()
 
         recorder.start(on_recording)
@@ -182,15 +144,26 @@ def _record(
     server.finish()
     supervisor.stop()
 
-    code = launch.wait() if launch else 0
-    if signals.time_is_up and code == -signal.SIGTERM:
-        code = 0
+    status = _exit_status(launch.wait(), signals.time_is_up) if launch else 0
     last = recorder.summary()
     before, after = first.totals.lost, last.totals.lost
     lost = {cause: count - before.get(cause, 0) for cause, count in after.items()}
-    status = code if code >= 0 else 128 - code
     crashes, pid = last.totals.crashes - first.totals.crashes, launch.pid if launch else None
     return Outcome(status, directory, first.started_ns, lost, recorder.binary_store, crashes, pid)
+
+
+def _descriptors_needed(config: Config) -> int:
+    # For each CPU: three rings, the probe's eight outputs, map events, each event and its fallback.
+    for_a_cpu = 12 + code_events.DESCRIPTORS_A_CPU + 2 * len(config.event) + 5 * config.data
+    own = _OWN_DESCRIPTORS + (_FOR_WAITS if config.off_cpu else 0)
+    return own + len(config.pid) + len(system.online_cpus()) * for_a_cpu
+
+
+def _exit_status(code: int, time_is_up: bool) -> int:
+    """Gives a command's status as a shell would. To be ended by --duration is no failure."""
+    if time_is_up and code == -signal.SIGTERM:
+        return 0
+    return code if code >= 0 else 128 - code
 
 
 def _tune_interpreter() -> None:
@@ -209,153 +182,11 @@ def _listen(config: Config, directory: Path) -> Listener:
     return Listener(own)
 
 
-def _load_probe(config: Config, loader: ProbeLoader | None) -> tuple[Probe | None, str]:
-    """Returns the probe and how it works, or why there is none."""
-    if loader is None:
-        return None, "procfs was asked for"
-    try:
-        probe = loader.result()
-    except ProbeError as error:
-        if config.unmap_source == "bcc":
-            raise PerfmapdError(
-                f"cannot load the unmap probe: {error}.\n"
-                f"Or use --unmap-source auto, which does without. {system.SEE_DOCTOR}"
-            ) from None
-        return None, str(error)
-    return probe, probe.description
-
-
-def _load_waits(config: Config, loader: ProbeLoader | None, plan: Plan) -> BpfProgram | None:
-    """Returns the program that follows waits or, where that will do, plans to follow switches."""
-    try:
-        if loader:
-            return loader.next_program()
-        why = "--unmap-source procfs leaves BPF out"
-    except ProbeError as error:
-        why = error.cause
-    if not (config.pid or config.command):
-        raise PerfmapdError(
-            f"--off-cpu needs BPF for more than a process and its descendants, and {why}.\n"
-            f"Name one with --pid, or record as root on Linux 5.15 or later. {system.SEE_DOCTOR}"
-        )
-    plan.follows_switches = True
-    plan.notices.append(
-        f"waits cannot be followed by BPF: {why}. {without_bpf(plan.samples_kernel)}"
-    )
-    return None
-
-
-def _load_python_reader(
-    config: Config, loader: ProbeLoader | None
-) -> tuple[BpfProgram | None, str | None]:
-    """Returns the program that reads Python's frames, or why there is none and the cure."""
-    if config.call_graph == "none":
-        return None, "--call-graph none takes no stacks. Record without it"
-    if loader is None:
-        return None, "they need the probe. Record without --unmap-source procfs"
-    try:
-        return loader.next_program(), None
-    except ProbeError as error:
-        return None, f"they need the probe, and {error.cause}. {error.cure or 'Record with sudo'}"
-
-
-def _java_reader(
-    config: Config, plan: Plan, drain: Drain, program: BpfProgram | None, supervisor: Supervisor
-) -> JavaReader:
-    table = None
-    if program:
-        table = JvmTable(program.fds["jvms"], plan.probe_stack_size or 0, bool(config.stack_size))
-    return JavaReader(drain, table, partial(supervisor.note_failure, "JVM worker"))
-
-
-def _wants_map_stacks(config: Config) -> bool:
-    return config.map_stacks and config.call_graph != "none"
-
-
-def _describe(config: Config, sources: Sources, reason: str) -> Setup:
-    target, _, sampler, probe, _, scanner = sources
-    wait_units = dict.fromkeys(WAIT_EVENTS if scanner else (), EventUnit.NANOSECONDS)
-    machine, plan, stacks = os.uname(), sampler.plan, sampler.stacks
-    setup = Setup(
-        host=machine.nodename,
-        boot_id=system.boot_id(),
-        architecture=machine.machine,
-        kernel=machine.release,
-        target_kind=target.kind,
-        target=target.description,
-        cgroup=target.cgroup.name if target.cgroup else None,
-        events=plan.names,
-        event_units=perf_event_units(plan.names) | wait_units,
-        frequency=plan.frequency,
-        period=config.period,
-        call_graph="dwarf" if stacks else "none" if config.call_graph == "none" else "fp",
-        stack_size=stacks.size if stacks else None,
-        samples_kernel=plan.samples_kernel,
-        unmap_source="bcc" if probe else "procfs",
-        unmap_hook=probe.hook if probe else None,
-        unmap_reason=reason,
-        page_size=system.PAGE_SIZE,
-        measures_unsampled=plan.timed_source is not None,
-        reports_crashes=probe is not None,
-        has_map_stacks=probe is not None and _wants_map_stacks(config),
-        wait_source=scanner.source if scanner else None,
-        debug_dirs=tuple(map(os.path.abspath, config.debug_dir)),
-        fixed=fixed_fields(system.fixed_mappings()),
-    )
-    if not (data := plan.data):
-        return setup
-    return setup._replace(
-        data_events=list(dict.fromkeys(source.event for source in data.sources)),
-        data_method=data.method,
-        data_period=config.data_period,
-        has_physical=data.has_physical,
-        zones=pagemap.zones() if data.has_physical else (),
-    )
-
-
-def _log_continuing(directory: Path, samples: int) -> None:
-    log.info(
-        f"continuing the recording in {directory}, which has {samples} samples already. Answers "
-        "include them, unless you give --since. For a new recording, name another --state-dir"
-    )
-
-
-def _log_start(summary: Summary, sampler: Sampler, directory: Path, socket: Path) -> None:
-    setup = summary.setup
-    for notice in sampler.plan.notices:
-        log.info(notice)
-    if not setup.unmap_hook:
-        log.info(
-            f"there is no unmap probe: {setup.unmap_reason}. Unmaps are inferred from /proc, so "
-            "`maps` may show memory that has just gone, and is marked inexact"
-        )
-    if refusal := yama_refusal(is_of_descendants=setup.target_kind == TargetKind.COMMAND):
-        log.warning(". To cure that, ".join(refusal))
-    if setup.target_kind == TargetKind.MACHINE and not cgroup.is_mounted():
-        log.warning(
-            "cgroup v2 is not mounted, so no process has a cgroup, unit or container. "
-            f"To cure that, {cgroup.V2_CURE}"
-        )
-    if sampler.plan.stacks and not sampler.stacks:
-        log.warning(
-            "stacks follow frame pointers, since the rings are too small for copies of them. "
-            "Raise --ring-size or `ulimit -l`, or lower --stack-size"
-        )
-    if sampler.rings_were_shrunk:
-        log.info(
-            "the locked-memory limit leaves small rings, which overflow sooner: see `ulimit -l`"
-        )
-    log.info(
-        f"recording {setup.target}",
-        socket=socket,
-        read=locations.reading_command(directory),
-    )
-
-
 def _explained(error: OSError | sqlite3.Error) -> PerfmapdError:
+    """Turns the error that ended a run into a cause and a cure."""
     code = error.errno if isinstance(error, OSError) else None
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if code in (errno.EMFILE, errno.ENFILE):
+    if is_out_of_descriptors(error):
         return PerfmapdError(
             f"there are too few file descriptors: the limit is {limit}.\n"
             f"Raise it: `ulimit -n {max(4 * limit, 1024)}`."

@@ -24,7 +24,7 @@ def _has_terminal() -> bool:
 
 
 class SignalWatch:
-    """Blocks the signals, so make it before any thread."""
+    """Takes the signals on one thread. It blocks them, so make it before any other thread."""
 
     def __init__(self) -> None:
         # Under nohup SIGHUP is ignored. Blocked, it is delivered all the same.

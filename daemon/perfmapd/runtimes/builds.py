@@ -17,7 +17,7 @@ from perfmapd.runtimes.protocol import MappedBinary
 from perfmapd.symbols.elf_headers import EXECUTABLE, Headers
 
 LARGEST_SECTION = 64 << 20
-_MOST_SEGMENTS = 4  # of code, in one file
+_MAX_SEGMENTS = 4  # of code, in one file
 _SYMBOL = struct.Struct("<I2xHQQ")  # name, section, address and size
 
 Build = TypeVar("Build")
@@ -26,7 +26,7 @@ Build = TypeVar("Build")
 def symbols_in(
     headers: Headers, table: bytes, strings: bytes, sought: Iterable[bytes]
 ) -> dict[bytes, Extent]:
-    """Finds those of some symbols that a table defines."""
+    """Looks up symbols in a symbol table, and returns those that it defines."""
     names = headers.content(strings, LARGEST_SECTION)
     wanted: dict[int, bytes] = {}  # by where the name starts
     for name in sought:
@@ -51,8 +51,8 @@ def exported(headers: Headers, sought: Iterable[bytes]) -> dict[bytes, Extent]:
 
 
 def code_segments(headers: Headers) -> Iterator[tuple[int, int]]:
-    """Yields the offset and the stated address of the first page of each."""
-    for load in [load for load in headers.loads if load.flags & EXECUTABLE][:_MOST_SEGMENTS]:
+    """Yields the offset and the stated address of the first page of each segment of code."""
+    for load in [load for load in headers.loads if load.flags & EXECUTABLE][:_MAX_SEGMENTS]:
         within_page = load.offset % PAGE_SIZE
         yield load.offset - within_page, load.address - within_page
 
@@ -91,7 +91,9 @@ class Builds(Generic[Build]):
 
     def among(self, code: Iterable[Code]) -> Loaded[Build] | None:
         """Finds one among a process's code. The program's own, the lowest, comes first."""
-        for start, _, offset, inode, _, device, _, path_crc in code if self._builds else ():
+        if not self._builds:
+            return None
+        for start, _, offset, inode, _, device, _, path_crc in code:
             if found := self._builds.get((FileId(device, inode, path_crc), offset)):
                 return Loaded(start, *found[1:])
         return None

@@ -29,7 +29,7 @@ class Runtime(Protocol):
     def forget_binaries(self, is_in_use: Callable[[int], bool]) -> None:
         """Lets go of those whose images nothing maps any longer."""
 
-    def meet(self, pids: Iterable[int], deadline: float) -> bool:
+    def discover(self, pids: Iterable[int], deadline: float) -> bool:
         """Looks at running processes before they are sampled. True if it will `answer` for any."""
 
     def names_code_of(self, pid: int) -> bool:

@@ -36,7 +36,7 @@ def group_id(name: str | None) -> int | None:
 
 
 class Peer(NamedTuple):
-    """As the kernel saw it connect."""
+    """A client's credentials, as they were when it connected."""
 
     uid: int
     gid: int
@@ -50,7 +50,7 @@ class Peer(NamedTuple):
         try:
             listed = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)
             groups = tuple(memoryview(listed).cast("I"))
-        except OSError:  # Python cannot take more than 256
+        except OSError:  # Python's getsockopt has room for only 256 groups
             with suppress(KeyError, OSError):
                 groups = tuple(os.getgrouplist(pwd.getpwuid(uid).pw_name, gid))
         return cls(uid, gid, groups)
@@ -62,7 +62,7 @@ class Peer(NamedTuple):
         return Viewer(None if self.uid == os.geteuid() else (self.uid, self.gid))
 
 
-class Shares:
+class Quotas:
     """Shares out connections and time. Those who see everything are one user, None."""
 
     def __init__(self) -> None:

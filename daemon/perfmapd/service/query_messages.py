@@ -18,7 +18,7 @@ class Job(NamedTuple):
     user: tuple[int, int] | None
     sees_physical: bool
     summary: str
-    notes: list[str]
+    lag_note: str | None
     asked_ns: int
 
     def encode(self) -> bytes:

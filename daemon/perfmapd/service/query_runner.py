@@ -1,8 +1,9 @@
 """Answers the queries that come to a query worker.
 
-Each query comes as a socket of its own, over the channel from the recorder. On that it sends
-a JSON line, a `Job`, and during a watch a line for each time up to which the asker's processes have
-been read; it shuts its side when the recording ends. A message back is a tag, JSON and NUL.
+Each query comes as a socket of its own, over the channel from the recorder. On that socket the
+recorder sends a `Job`, as a line of JSON. During a watch it then sends a line for each time up to
+which it has read who owns the client's processes, and it shuts its side when the recording ends.
+A message back is a tag, JSON and NUL.
 """
 
 import json
@@ -51,10 +52,12 @@ class _OpenRecording:
 
 
 class _Query:
+    """Answers one job on its channel. It is also the query's `DebugFileSink`."""
+
     def __init__(self, channel: socket.socket, opened: _OpenRecording, elf: ElfNamer) -> None:
         self._channel, self._opened, self._elf = channel, opened, elf
         self._received = bytearray()
-        self._vouched_ns = FOREVER
+        self._visible_until_ns = FOREVER
 
     def run(self) -> None:
         with self._channel as channel, suppress(OSError):
@@ -64,7 +67,7 @@ class _Query:
                 self._received += chunk
             line, _, self._received = self._received.partition(b"\n")
             for reply in replies(self._guarded(Job(*json.loads(line)))):
-                # Sending nothing still fails if the asker has left.
+                # Sending nothing still fails if the client has left.
                 tag = MORE if reply and reply.get("continues") else LAST
                 channel.sendall(tag + encode(reply) if reply else b"")
 
@@ -78,7 +81,11 @@ class _Query:
                 recording = self._opened.as_of(job.summary)
                 viewer = Viewer((job.user[0], job.user[1]) if job.user else None, job.sees_physical)
                 live = Summary.decode(job.summary)
-                context = Context(recording, self._elf, live, job.notes, job.asked_ns, self, viewer)
+                context = Context(
+                    recording, self._elf, live, job.lag_note, job.asked_ns, self, viewer
+                )
+                if job.lag_note:
+                    context.notes.append(job.lag_note)
                 yield from (self._watch if job.method == "Watch" else _batches)(context, job)
         except VarlinkError:
             raise
@@ -90,19 +97,20 @@ class _Query:
             message = f"the recorder could not answer: {type(error).__name__}.\nIts log says more."
             raise VarlinkError("io.perfmapd.Failed", message=message) from None
 
-    def _read_vouched_ns(self) -> int | None:
+    def _read_visible_until_ns(self) -> int | None:
+        """Gives the latest time that the recorder has sent, or None once it has shut its side."""
         with suppress(BlockingIOError):
             while chunk := self._channel.recv(1 << 16, socket.MSG_DONTWAIT):
                 *lines, self._received = (self._received + chunk).split(b"\n")
-                self._vouched_ns = int(lines[-1]) if lines else self._vouched_ns
+                self._visible_until_ns = int(lines[-1]) if lines else self._visible_until_ns
             return None
-        return self._vouched_ns
+        return self._visible_until_ns
 
     def _watch(self, context: Context, job: Job) -> Iterator[Parameters | None]:
         if not job.more:
             raise VarlinkError("ExpectedMore")
-        self._vouched_ns = job.asked_ns if job.user else FOREVER
-        news = watch(context, self._read_vouched_ns, **job.parameters)
+        self._visible_until_ns = job.asked_ns if job.user else FOREVER
+        news = watch(context, self._read_visible_until_ns, **job.parameters)
         yield {"rows": [], "notes": []}
         for rows in news:
             for at in range(0, len(rows), _ROWS_A_BATCH):
@@ -140,6 +148,7 @@ class QueryThreads:
         self._idle.release()
         with suppress(queue.Empty):
             return self._channels.get(timeout=_LINGER_SECONDS)
+        # If `take` has just counted on this thread, its channel is on the way.
         return None if self._idle.acquire(blocking=False) else self._channels.get()
 
     def _run(self) -> None:

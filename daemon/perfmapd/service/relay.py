@@ -12,11 +12,13 @@ from perfmapd.open_file import OpenFile
 from perfmapd.service.query_messages import FAULT, KEEP, LAST, Job
 from perfmapd.service.query_workers import NAME, QueryChannel
 from perfmapd.service.varlink import VarlinkError
-from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
+from perfmapd.store.binary_store import BinaryStore, OverQuotaError
+from perfmapd.store.copies import ChangedError
 from perfmapd.store.summary import Summary
+from perfmapd.workers.polling import readable
 from perfmapd.workers.supervisor import Supervisor
 
-_VOUCH_SECONDS = 0.4
+_RECHECK_SECONDS = 0.4
 _PING_SECONDS = 1.0
 _DIED = "the process that was answering ended, perhaps for lack of memory.\nAsk about less time."
 _STUCK = "the process that was answering was stuck, and has been replaced.\nAsk again."
@@ -56,7 +58,8 @@ class Relay:
                     if tag == LAST:
                         return
         except OSError:
-            # It holds its place until the worker has stopped, or leaving would lift every limit.
+            # The client's connection stays counted until the worker has stopped. Otherwise a user
+            # could start any number of queries by hanging up on each.
             self._channel.shutdown(socket.SHUT_RD)
             poller = select.poll()
             poller.register(self._channel, 0)
@@ -66,12 +69,8 @@ class Relay:
         finally:
             for fd in self._fds:
                 os.close(fd)
-        raise VarlinkError("io.perfmapd.Failed", message=_STOPPED if self._is_over() else _DIED)
-
-    def _is_over(self) -> bool:
-        poller = select.poll()
-        poller.register(self._over_fd, select.POLLIN)
-        return bool(poller.poll(0))
+        is_over = readable([self._over_fd])
+        raise VarlinkError("io.perfmapd.Failed", message=_STOPPED if is_over else _DIED)
 
     def _keep(self, file: str, suffix: str) -> None:
         if self._fds:
@@ -105,7 +104,7 @@ class Relay:
         poller.register(self._client, 0)
         if job.method == "Watch":
             poller.register(self._over_fd, select.POLLIN)
-        due = time.monotonic() + _VOUCH_SECONDS if job.method == "Watch" and job.user else None
+        due = time.monotonic() + _RECHECK_SECONDS if job.method == "Watch" and job.user else None
         while True:
             seconds = max(due - time.monotonic(), 0) if due else _PING_SECONDS
             ready = dict(poller.poll(seconds * 1000))
@@ -119,9 +118,9 @@ class Relay:
                 due = None
             elif due and time.monotonic() >= due:
                 latest = catch_up()
-                vouched_ns = min(latest.asked_ns, Summary.decode(latest.summary).tracked_ns)
+                visible_until_ns = min(latest.asked_ns, Summary.decode(latest.summary).tracked_ns)
                 with suppress(BrokenPipeError, BlockingIOError):
-                    self._channel.send(b"%d\n" % vouched_ns, socket.MSG_DONTWAIT)
-                due = time.monotonic() + _VOUCH_SECONDS
+                    self._channel.send(b"%d\n" % visible_until_ns, socket.MSG_DONTWAIT)
+                due = time.monotonic() + _RECHECK_SECONDS
             if self._channel.fileno() in ready:
                 yield

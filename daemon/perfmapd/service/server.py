@@ -16,7 +16,7 @@ from perfmapd.query.context import Need, Viewer
 from perfmapd.query.methods.status import Vitals, status_row
 from perfmapd.service import varlink
 from perfmapd.service.listener import Inherited, Listener
-from perfmapd.service.peers import Peer, Shares
+from perfmapd.service.peers import Peer, Quotas
 from perfmapd.service.query_messages import Job
 from perfmapd.service.query_workers import NAME, QueryWorkers
 from perfmapd.service.relay import Relay
@@ -29,7 +29,7 @@ from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 STALL_SECONDS = 300.0  # for a client to take a reply, which a pager may be slow to
-_LAST_WORDS_SECONDS = 2.0
+_GRACE_SECONDS = 2.0
 _REFUSAL_SECONDS = 0.0002  # so that a flood of connections cannot take a whole core
 _TIDY_MS = 10_000
 _NAME = "socket server"
@@ -72,7 +72,7 @@ class Server:
         self.access_group = access_group
         self._supervisor, self._listener, self._live = supervisor, listener, live
         self._directory = directory.absolute()
-        self._shares, self._workers = Shares(), QueryWorkers(supervisor, directory)
+        self._quotas, self._workers = Quotas(), QueryWorkers(supervisor, directory)
         self._status_reader = StatusReader(supervisor, directory, live.summary())
         self._acceptor = LoopWorker(supervisor, _NAME, Importance.VITAL, self._accept)
         self._over_fd = os.eventfd(0, os.EFD_CLOEXEC)  # readable once the recording is complete
@@ -90,7 +90,7 @@ class Server:
         self._acceptor.stop()
         self._listener.close()
         os.eventfd_write(self._over_fd, 1)
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _GRACE_SECONDS
         for thread in list(self._busy):
             thread.join(max(deadline - time.monotonic(), 0))
         self._workers.close()
@@ -125,7 +125,7 @@ class Server:
         peer = Peer.of(connection)
         uid = _uid_of(peer.viewer(self.access_group))
         try:
-            self._shares.admit(uid)
+            self._quotas.admit(uid)
         except RefusedError as error:
             with connection, suppress(OSError):
                 connection.send(encode(error.reply), socket.MSG_DONTWAIT)
@@ -134,24 +134,24 @@ class Server:
         try:
             threading.Thread(target=self._serve, args=[connection, peer, uid], daemon=True).start()
         except RuntimeError:
-            self._shares.release(uid)
+            self._quotas.release(uid)
             raise
 
     def _serve(self, connection: socket.socket, peer: Peer, uid: int | None) -> None:
         try:
             with self._supervisor.guard(_NAME), connection, suppress(OSError):
                 try:
-                    time.sleep(self._shares.spend(uid))
+                    time.sleep(self._quotas.spend(uid))
                     self._take_calls(connection, peer)
                 except RefusedError as error:
                     connection.sendall(encode(error.reply))
         finally:
-            self._shares.release(uid)
+            self._quotas.release(uid)
 
     def _take_calls(self, connection: socket.socket, peer: Peer) -> None:
         for message in varlink.messages(connection):
             uid = _uid_of(viewer := peer.viewer(self.access_group))
-            time.sleep(self._shares.spend(uid))
+            time.sleep(self._quotas.spend(uid))
             connection.settimeout(STALL_SECONDS)
             began = time.thread_time()
             self._busy.add(threading.current_thread())
@@ -169,7 +169,7 @@ class Server:
                 self._charge(uid, time.thread_time() - began)
 
     def _charge(self, uid: int | None, seconds: float) -> None:
-        self._shares.spend(uid, min(seconds / _USERS_SHARE, _LARGEST_CHARGE_SECONDS))
+        self._quotas.spend(uid, min(seconds / _USERS_SHARE, _LARGEST_CHARGE_SECONDS))
 
     def _answer(self, connection: socket.socket, message: Parameters, viewer: Viewer) -> None:
         call = self._service.check(message)
@@ -205,7 +205,8 @@ class Server:
         return dict(status_row(self._directory, summary, inventory, viewer, True, vitals))
 
     def _catch_up(self, call: Call, viewer: Viewer) -> Job:
-        time.sleep(self._shares.spend(uid := _uid_of(viewer), 0))
+        """Waits for the recorder to store what a call needs, and makes the job for a worker."""
+        time.sleep(self._quotas.spend(uid := _uid_of(viewer), 0))
         asked_ns = time.monotonic_ns()
         wants_pfns = call.method == "Pages" and viewer.sees_physical
         is_of_a_map = call.method in ("Maps", "Resolve") and not (uid or call.parameters.get("at"))
@@ -218,4 +219,4 @@ class Server:
         self._charge(uid, (time.monotonic_ns() - asked_ns) / 1e9)
         if is_of_a_map and not note:  # it may be from a moment ago, if nothing has changed since
             asked_ns = min(asked_ns, summary.tracked_ns)
-        return Job(*call, *viewer, summary.encode(), [note] if note else [], asked_ns)
+        return Job(*call, *viewer, summary.encode(), note, asked_ns)

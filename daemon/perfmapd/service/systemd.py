@@ -16,19 +16,21 @@ def _number(text: str | None) -> int:
 
 
 class Manager:
-    """Takes its variables out of the environment, so make it before any child.
+    """Tells systemd how the recorder is doing, and holds the socket that systemd has passed.
 
-    With none of them set, it does nothing.
+    It takes its variables out of the environment, so make it before any child. With none of them
+    set, it does nothing.
     """
 
     def __init__(self) -> None:
         names = "NOTIFY_SOCKET WATCHDOG_USEC WATCHDOG_PID LISTEN_PID LISTEN_FDS LISTEN_FDNAMES"
-        address, usec, watched, heir, count, _ = (os.environ.pop(n, None) for n in names.split())
+        values = (os.environ.pop(name, None) for name in names.split())
+        address, usec, watchdog_pid, listen_pid, count, _ = values
         self._address = "\0" + address[1:] if address and address[0] == "@" else address
-        is_watched = self._address and _number(watched) in (0, os.getpid())
+        is_watched = self._address and _number(watchdog_pid) in (0, os.getpid())
         self.beat_seconds = _number(usec) / 1e6 / _BEATS_A_TIMEOUT if is_watched else 0.0
-        self.socket = _take_socket(_number(count)) if _number(heir) == os.getpid() else None
-        self._beaten, self._status = 0.0, ""
+        self.socket = _take_socket(_number(count)) if _number(listen_pid) == os.getpid() else None
+        self._last_beat, self._status = 0.0, ""
         self._is_ready = False
 
     def _tell(self, *lines: str) -> None:
@@ -54,12 +56,9 @@ class Manager:
         if status != self._status:
             self._status = status
             self._tell("STATUS=" + " ".join(status.split()))
-        if (
-            is_well
-            and self.beat_seconds
-            and time.monotonic() - self._beaten >= self.beat_seconds / 2
-        ):
-            self._beaten = time.monotonic()
+        is_due = time.monotonic() - self._last_beat >= self.beat_seconds / 2
+        if is_well and self.beat_seconds and is_due:
+            self._last_beat = time.monotonic()
             self._tell("WATCHDOG=1")
 
 
@@ -70,11 +69,8 @@ def _take_socket(count: int) -> socket.socket | None:
         given = socket.socket(fileno=_FIRST_FD)
         given.set_inheritable(False)
         is_listening = given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-        if (count, given.family, given.type) == (
-            1,
-            socket.AF_UNIX,
-            socket.SOCK_STREAM,
-        ) and is_listening:
+        is_unix_stream = given.family == socket.AF_UNIX and given.type == socket.SOCK_STREAM
+        if count == 1 and is_unix_stream and is_listening:
             return given
     raise PerfmapdError(
         "what systemd passed is not one listening Unix socket, and only that tells who is asking.\n"

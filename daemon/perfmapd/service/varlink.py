@@ -65,6 +65,7 @@ class Call(NamedTuple):
 
 @contextmanager
 def typed_errors() -> Iterator[None]:
+    """Turns a PerfmapdError into the error reply of its kind."""
     try:
         yield
     except PerfmapdError as error:
@@ -73,12 +74,16 @@ def typed_errors() -> Iterator[None]:
 
 
 def encode(reply: Parameters) -> bytes:
-    """Bytes go as base64."""
+    """Encodes a message as JSON and a NUL, with any bytes in base64."""
     return json.dumps(reply, default=lambda data: b64encode(data).decode()).encode() + b"\0"
 
 
 def replies(answers: Iterator[Parameters | None]) -> Iterator[Parameters | None]:
-    """Wraps answers as replies. Before `answers` waits it yields None, which promises another."""
+    """Wraps answers as replies, and marks all but the last with `continues`.
+
+    `answers` yields None before it waits, which promises another answer, so the one that is being
+    held back can be sent.
+    """
     held = None  # until it is known whether another follows
     try:
         for parameters in answers:
@@ -167,7 +172,10 @@ class Service:
                 )
 
     def check(self, call: Parameters) -> Call | Parameters:
-        """Gives the answer itself if the call is about the service. Raises VarlinkError."""
+        """Checks a call against its method's signature. Raises VarlinkError.
+
+        For a method of org.varlink.service it gives the answer, in place of the call.
+        """
         interface, _, method = call["method"].rpartition(".")
         if interface not in self._texts:
             raise VarlinkError("InterfaceNotFound", interface=interface)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from perfmapd.query.rows import ChangeRow, Method, Row, StatusRow
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.maps import ChangeRow
+from perfmapd.query.rows.status import StatusRow
 
 
 class Backend(Protocol):

@@ -11,7 +11,9 @@ from typing import Any, cast
 
 from perfmapd import locations
 from perfmapd.errors import PerfmapdError, UsageError
-from perfmapd.query.rows import ChangeRow, Method, Row, StatusRow
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.maps import ChangeRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.times import date_of_clock, parse_time
 
 _Message = dict[str, Any]  # of varlink: a call, a reply, or the parameters of either
@@ -42,7 +44,7 @@ class SocketSource:
 
     def watch(self, pids: list[int]) -> Iterator[ChangeRow]:
         replies = self._call("Watch", {"pids": pids}, more=True)
-        next(replies)
+        next(replies)  # which is empty, and says that watching has begun
         return (row for reply in replies for row in reply["rows"])
 
     def refresh(self) -> None:

@@ -11,7 +11,8 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.dispatch import answer, reporting_damage
 from perfmapd.query.methods.status import status
-from perfmapd.query.rows import ChangeRow, StatusRow
+from perfmapd.query.rows.maps import ChangeRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.store.binary_store import BinaryStore
 from perfmapd.store.recording import Recording
 from perfmapd.symbols.elf import ElfNamer
@@ -70,9 +71,15 @@ class DirectorySource:
         return self._context.take_notes()
 
     def another(self) -> "DirectorySource":
-        return DirectorySource(self._context.recording.directory, None, True, self._context.elf)
+        directory = self._context.recording.directory
+        return DirectorySource(directory, checks_calls=True, shared_elf=self._context.elf)
 
     def close(self) -> None:
+        """Ends the ELF worker or, for a source from `another`, closes its recording.
+
+        The first source leaves its recording to the garbage collector: another thread may have
+        queried it, as in `top`, and SQLite lets only that thread close its connections.
+        """
         if self._owns_elf:
             self._context.elf.close()
         else:

@@ -1,30 +1,33 @@
-"""Copies of the code that ran, named by their content: OWNER/SHA256. Debug files lie beside."""
+"""Keeps copies of the code that ran, within quotas. `copies` names and checks them."""
 
 import errno
 import filecmp
 import os
-import re
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from perfmapd import locations
-from perfmapd.native.blocks import compress, decompress
+from perfmapd.native.blocks import compress_sized
 from perfmapd.open_file import OpenFile
 from perfmapd.store import layout
+from perfmapd.store.copies import (
+    COPY_NAME,
+    DIGEST,
+    ChangedError,
+    owner_of,
+    read_unchanged,
+    sha256_of,
+    stat_version,
+)
 from perfmapd.store.syncer import Syncer
 
-_NAME = re.compile(r"\d+/[0-9a-f]{64}")
-_LARGEST_TABLE, _LARGE_FILE = 1 << 28, 4 << 20
-_CHUNK = 1 << 20
+_LARGE_FILE = 4 << 20
 _LEFT_FREE = 256 << 10  # on the disk, for samples
-DEBUG, SHARED_DEBUG, SPLIT_DEBUG = ".debug", ".alt", ".split"  # added to a file's name
-_DIGEST = ".sha256"  # added to a debug file's name, for the file that holds its hash
-_MAX_REMEMBERED, _MAX_OTHER_RUNS = 4096, 200
-_sound: dict[str, tuple[int, ...]] = {}  # the copies that have been checked, by name
+_MAX_OTHER_RUNS = 200
 
 Chunks = Callable[[], Iterable[bytes]]
 
@@ -33,30 +36,8 @@ class OverQuotaError(Exception):
     """The file does not fit. The message says which limit it meets."""
 
 
-class ChangedError(Exception):
-    """The file changed while it was read."""
-
-
 def _stem(name: str) -> str:
     return name.partition(".")[0]
-
-
-def owner_of(name: str) -> int:
-    return int(name.partition("/")[0])
-
-
-def content_of(name: str) -> str:
-    """Returns the hash in a copy's name, which is the same whoever owns it."""
-    return name.partition("/")[2]
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    import hashlib  # brings in OpenSSL, which many queries do without
-
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
 
 
 class BinaryStore:
@@ -81,7 +62,7 @@ class BinaryStore:
         for draft in self._folder.glob("draft-*"):
             draft.unlink()
         for file in self._folder.glob("*/*"):
-            if _NAME.fullmatch(_stem(name := f"{file.parent.name}/{file.name}")):
+            if COPY_NAME.fullmatch(_stem(name := f"{file.parent.name}/{file.name}")):
                 self._sizes[name] = size = file.stat().st_size
                 self._count(owner_of(name), size, 1)
 
@@ -104,7 +85,7 @@ class BinaryStore:
         """Keeps the bytes, at their owner's expense, and returns their name."""
 
         def name_of(parts: Iterable[bytes]) -> str:
-            return f"{owner}/{_digest(parts)}"
+            return f"{owner}/{sha256_of(parts)}"
 
         if (owner, size) in self._alike and self._claim(name := name_of(chunks()), size):
             return name
@@ -176,9 +157,9 @@ class BinaryStore:
 
         `version` tells apart files for which stat says the same.
         """
-        key = (_version(found), version)
+        key = (stat_version(found), version)
         if not self._claim(name := self._large_files.get(key, ""), found.st_size):
-            name = self.add(found.st_uid, found.st_size, partial(_read, file, found))
+            name = self.add(found.st_uid, found.st_size, partial(read_unchanged, file, found))
             if found.st_size >= _LARGE_FILE:
                 with self._lock:
                     self._large_files[key] = name
@@ -187,25 +168,25 @@ class BinaryStore:
     def add_beside(self, file: str, suffix: str, debug: OpenFile) -> None:
         """Keeps a binary's debug file."""
         found = debug.stat()
-        self.add_chunks_beside(file, suffix, found.st_size, partial(_read, debug, found))
+        self.add_chunks_beside(file, suffix, found.st_size, partial(read_unchanged, debug, found))
 
     def add_chunks_beside(self, file: str, suffix: str, size: int, chunks: Chunks) -> None:
         """Keeps a debug file and its hash. The hash goes first, so the file is never without it."""
         owner, name = owner_of(file), file + suffix
         if self._claim(name, size):
             return
-        digest = _digest(chunks())
+        digest = sha256_of(chunks())
 
         def name_of_digest(parts: Iterable[bytes]) -> str:
             deque(parts, maxlen=0)
-            return name + _DIGEST
+            return name + DIGEST
 
         def name_of(parts: Iterable[bytes]) -> str:
-            if _digest(parts) != digest:
+            if sha256_of(parts) != digest:
                 raise ChangedError
             return name
 
-        self._remove(name + _DIGEST)
+        self._remove(name + DIGEST)
         self._copy(owner, len(digest), lambda: [digest.encode()], name_of_digest, is_debug=True)
         self._copy(owner, size, chunks, name_of, is_debug=True)
 
@@ -274,85 +255,5 @@ class BinaryStore:
 
     def add_table(self, text: bytes | memoryview) -> str:
         """Keeps a table of kernel symbols, and returns its name."""
-        packed = len(text).to_bytes(4, "little") + compress(text)
+        packed = compress_sized(text)
         return self.add(0, len(packed), lambda: [packed])
-
-
-def _version(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-def _chunks(file: OpenFile, size: int) -> Iterator[bytes]:
-    for offset in range(0, size, _CHUNK):
-        yield file.read(min(_CHUNK, size - offset), offset)
-
-
-def _read(file: OpenFile, expected: os.stat_result) -> Iterator[bytes]:
-    yield from _chunks(file, expected.st_size)
-    found = file.stat()
-    if (found.st_size, found.st_mtime_ns) != (expected.st_size, expected.st_mtime_ns):
-        raise ChangedError
-
-
-def digest_of(file: OpenFile) -> str:
-    """Returns the hash that a copy of the file would have at the end of its name."""
-    return _digest(_chunks(file, file.stat().st_size))
-
-
-def binary_path(directory: Path, name: str, suffix: str = "") -> Path:
-    # The name comes from a recording, which may come from anyone.
-    known = name + suffix if _NAME.fullmatch(name) else "no/such/file"
-    return directory / layout.BINARIES / known
-
-
-def _is_damaged(name: str, fd: int) -> bool:
-    """Tells whether a copy no longer holds what it is named after. A sound one is read once."""
-    found = os.fstat(fd)
-    if _sound.get(name) == _version(found):
-        return False
-    with suppress(OSError, ChangedError):
-        if name.endswith(_digest(_read(OpenFile(fd), found))):
-            if len(_sound) >= _MAX_REMEMBERED:
-                _sound.clear()
-            _sound[name] = _version(found)
-            return False
-    return True
-
-
-def check_copy(name: str, fd: int) -> Callable[[], bool]:
-    """Starts checking a copy, and returns a call that waits to tell whether it is damaged."""
-    if _sound.get(name) == _version(os.fstat(fd)):
-        return lambda: False
-    verdicts: list[bool] = []
-    thread = threading.Thread(target=lambda: verdicts.append(_is_damaged(name, fd)), daemon=True)
-    thread.start()
-
-    def wait() -> bool:
-        thread.join()
-        return verdicts[0] if verdicts else _is_damaged(name, fd)  # which raises what it raised
-
-    return wait
-
-
-def is_debug_file_damaged(directory: Path, file: str, suffix: str, fd: int) -> bool:
-    """Checks the copy of a debug file against its hash. Format 1 kept none, and its copies pass."""
-    path = binary_path(directory, file, suffix + _DIGEST)
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as stated:
-            digest = (stated.read(64) or b"").decode(errors="replace")
-    except FileNotFoundError:
-        return False
-    except OSError:
-        return True
-    return _is_damaged(f"{file}{suffix}/{digest}", fd)
-
-
-def read_table(directory: Path, name: str) -> bytearray | None:
-    """Reads a table of kernel symbols, or returns None if it is missing or damaged."""
-    try:
-        packed = binary_path(directory, name).read_bytes()
-    except OSError:
-        return None
-    if not name.endswith(_digest([packed])):
-        return None
-    return decompress(packed[4:], min(int.from_bytes(packed[:4], "little"), _LARGEST_TABLE))

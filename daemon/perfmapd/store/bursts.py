@@ -47,7 +47,9 @@ class _JournalBurst:
         player, pack = self._player, MAPPING.pack
         numbers: Numbered[Backing] = Numbered()
         packed = b"".join(
-            pack(start, end, offset, born, reported, 0, numbers[backing], perms, bool(backing[0]))
+            pack(
+                start, end, offset, born, reported, 0, numbers[backing], perms, backing.device != 0
+            )
             for start, end, offset, perms, backing, born, reported in lent
         )
         if not (after := player.play(packed, [numbers[b] for b in self.backings], tally)):

@@ -17,9 +17,7 @@ from perfmapd.model.facts import (
     ThreadName,
 )
 from perfmapd.model.frames import FUNCTION_KINDS, FrameKind
-from perfmapd.model.mapping import (
-    FOREVER,
-)
+from perfmapd.model.mapping import FOREVER
 from perfmapd.model.signals import Signal, Trait
 from perfmapd.native.samples import SampleBlock
 from perfmapd.store import database, layout

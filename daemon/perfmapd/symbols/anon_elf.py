@@ -62,6 +62,7 @@ def recognise(read: Read, base: int) -> MemoryImage | None:
 def _whole(
     read: Read, base: int, headers: Headers, code: list[tuple[int, int]]
 ) -> MemoryImage | None:
+    """Describes an image that lies in memory just as it did in its file."""
     if (size := headers.file_size) > LARGEST:
         return None
     strings = [s for s in headers.sections if s.kind == elf.STRINGS][:4]
@@ -93,25 +94,29 @@ def _linked(read: Read, base: int, headers: Headers) -> MemoryImage | None:
     is_filed = bool(headers.sections) or bool(as_filed and not as_laid)
     if is_filed and (is_either or not as_laid):
         return _whole(read, base, headers, [(segment.offset, segment.size) for segment in text])
-    return (
-        _laid_out(read, headers, bias, dynamic, as_laid or {})
-        if as_laid or (is_either and not dynamic)
-        else None
-    )
+    if as_laid or (is_either and not dynamic):
+        return _laid_out(read, headers, bias, dynamic, as_laid or {})
+    return None
+
+
+def _is_data(segment: ProgramHeader) -> bool:
+    return segment.flags & (elf.WRITABLE | elf.EXECUTABLE) == elf.WRITABLE
 
 
 def _laid_out(
     read: Read, headers: Headers, bias: int, dynamic: ProgramHeader | None, table: dict[int, int]
 ) -> MemoryImage | None:
+    """Describes an image whose segments a loader has put at their addresses."""
+
     def piece(segment: ProgramHeader) -> Piece:
         return Piece(bias + segment.address, bias + segment.address + segment.size, segment.offset)
 
     if (size := max(segment.end for segment in headers.loads)) > LARGEST:
         return None
     # The program's data is no business of ours.
-    parts = [piece(s) for s in headers.loads if s.flags & 3 != elf.WRITABLE or not s.offset]
+    parts = [piece(s) for s in headers.loads if not _is_data(s) or not s.offset]
     code = [piece(s) for s in headers.loads if s.flags & elf.EXECUTABLE and s.size]
-    # It has no section headers, whatever its header says.
+    # The section headers were not loaded, so e_shoff, e_shnum and e_shstrndx are cleared.
     patches = {40: bytes(8), 60: bytes(4)} if headers.is_wide else {32: bytes(4), 48: bytes(4)}
     names = b""
     if dynamic and table:

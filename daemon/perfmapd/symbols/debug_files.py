@@ -37,8 +37,10 @@ def _crc(fd: int) -> int:
 
 
 def by_build_id(build_id: bytes | None, folders: Iterable[bytes]) -> Iterator[bytes]:
-    for folder in folders if build_id else ():
-        digits = (build_id or b"").hex().encode()
+    if not build_id:
+        return
+    digits = build_id.hex().encode()
+    for folder in folders:
         stem = b"%s/.build-id/%s/%s" % (folder, digits[:2], digits[2:])
         yield from (stem + b".debug", stem)
 

@@ -51,7 +51,7 @@ class UnreadableError(Exception):
 
 
 class ElfNamer(Asker):
-    """Asks the ELF worker."""
+    """Has the ELF worker read files, and checks what it answers."""
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 MAGIC = b"\x7fELF"
+MACHINES = {"i386": 3, "x86_64": 62, "aarch64": 183}  # e_machine, by architecture
 OBJECT = 1  # a kind of file
 LOAD, DYNAMIC, NOTE = 1, 2, 4  # kinds of segment
 EXECUTABLE, WRITABLE = 1, 2  # their flags
@@ -69,7 +70,8 @@ class Headers:
         self.is_wide, self.order = header[4] == 2, "<>"[header[5] - 1]
         self.word = "Q" if self.is_wide else "I"
         fields = struct.unpack_from(f"{self.order}HHI3{self.word}I6H", header, 16)
-        self.kind, _, version, _, at, self.sections_at, _, size, stride, count = fields[:10]
+        self.kind, self.machine, version, _, at, self.sections_at = fields[:6]
+        size, stride, count = fields[7:10]
         self._section_stride, self._section_count, self._names_index = fields[10:]
         if version != 1 or size != (64 if self.is_wide else 52) or count > _MAX_SEGMENTS:
             raise ValueError("a damaged ELF header")
@@ -95,7 +97,7 @@ class Headers:
 
     @cached_property
     def sections(self) -> list[Section]:
-        """Empty unless they are sound, which in memory they may well not be."""
+        """The sections, or none unless they are sound, which in memory they may well not be."""
         fields = "IIQ8xQQ24x" if self.is_wide else "III4xII16x"
         rows = self._table(fields, self.sections_at, self._section_stride, self._section_count)
         if self._names_index >= len(rows) or any(rows[0]) or rows[self._names_index][1] != STRINGS:

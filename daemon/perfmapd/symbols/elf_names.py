@@ -32,7 +32,7 @@ class ElfNames:
             return None
         if (start := functions[0].start) not in self._names:
             name = joint_name(map(self._name_of, functions))
-            self._names[start] = name + "@plt" * functions[0].is_stub
+            self._names[start] = f"{name}@plt" if functions[0].is_stub else name
         return self._names[start] or None
 
     def answer(self, offset: int, with_lines: bool) -> Answer:

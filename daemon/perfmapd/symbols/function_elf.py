@@ -3,11 +3,12 @@
 import os
 import struct
 
+from perfmapd.symbols.elf_headers import MACHINES
+
 _HEADER = struct.Struct("=16sHHIQQQIHHHHHH")
 _SEGMENT = struct.Struct("=IIQQQQQQ")
 _SECTION = struct.Struct("=IIQQQQIIQQ")
 _IDENT = b"\x7fELF\x02\x01\x01"  # 64 bits, little-endian
-_MACHINES = {"x86_64": 62, "aarch64": 183}
 _ET_DYN, _PT_LOAD, _PF_RX = 3, 1, 5
 _SHT_PROGBITS, _SHT_STRTAB, _SHF_ALLOC = 1, 3, 2
 _NAMES = b"\0.eh_frame\0.shstrtab\0"
@@ -33,7 +34,7 @@ def build(code: bytes, eh_frame: bytes) -> bytes:
         (_NAMES.index(b".eh"), _SHT_PROGBITS, _SHF_ALLOC, frames_at, frames_at, len(eh_frame)),
         (_NAMES.index(b".sh"), _SHT_STRTAB, 0, 0, names_at, len(_NAMES)),
     ]
-    kind = (_IDENT, _ET_DYN, _MACHINES[os.uname().machine], 1)
+    kind = (_IDENT, _ET_DYN, MACHINES[os.uname().machine], 1)
     places = (0, _HEADER.size, sections_at, 0)  # the entry, segments, sections; and no flags
     counts = (_HEADER.size, _SEGMENT.size, 1, _SECTION.size, len(sections), len(sections) - 1)
     segment = _SEGMENT.pack(_PT_LOAD, _PF_RX, 0, 0, 0, names_at, names_at, 8)

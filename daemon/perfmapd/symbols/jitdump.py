@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from perfmapd.model.recent import Recent
 from perfmapd.model.symbols.jit_symbols import LIMIT
 
 HEADER_SIZE = 40
@@ -23,7 +24,7 @@ _MAX_MOVABLE = 1_000_000
 # perf puts a function this far into the file that it makes of it, and runtimes allow for that.
 _PERFS_OFFSET = 0x40
 _SAME_FILE = b"\xff"
-_V8 = 0xDEADBEEF  # its padding
+_V8 = 0xDEADBEEF  # what V8 puts in the header's padding
 
 Read = Callable[[int, int], bytes]  # given a size and an offset
 # The writer's pid, its stamp, start, size, name, and source lines. With no name, code has left.
@@ -72,7 +73,8 @@ class Reader:
         self._next_load = re.compile(b"\0\0\0\0.{12}" + pid, re.DOTALL)
         self._is_lost = False
         self._eh_frame: bytes | None = None  # for the next load
-        self._lines: dict[int, list[tuple[int, int, bytes]]] = {}  # by the address of their code
+        # By the address of their code.
+        self._lines: Recent[int, list[tuple[int, int, bytes]]] = Recent(_MAX_PENDING_LINES)
         # Where each load is, by writer and code index. Few runtimes move code, so it is made then.
         self._loads: dict[tuple[int, int], int] | None = None
 
@@ -221,9 +223,7 @@ class Reader:
             at = end + 1
         if record[at:].strip(b"\0"):
             return False
-        if len(self._lines) >= _MAX_PENDING_LINES:
-            del self._lines[next(iter(self._lines))]
-        self._lines[start] = entries
+        self._lines.put(start, entries)
         return True
 
     def _pack_lines(self, start: int, size: int) -> str | None:

@@ -126,7 +126,7 @@ def name_at(text: bytes | bytearray, address: int, namesakes: Namesakes) -> str 
     if not functions:
         return None
     shown = []
-    for name in _folded(functions) or [min(functions, key=_obscurity)[1]]:
+    for name in _folded(functions) or [min(functions, key=_alias_rank)[1]]:
         number = namesakes.number(text, aliases[0][0], name) if (b"t", name) in functions else None
         shown.append(name.decode(errors="replace") + (f" (#{number})" if number else ""))
     return joint_name(shown)
@@ -142,7 +142,7 @@ def _folded(symbols: list[tuple[bytes, bytes]]) -> list[bytes]:
     return list(kinds) if len(kinds) > 1 and b"t" in kinds.values() else []
 
 
-def _obscurity(symbol: tuple[bytes, bytes]) -> tuple[object, ...]:
+def _alias_rank(symbol: tuple[bytes, bytes]) -> tuple[object, ...]:
     kind, name = symbol
     marks_a_section = name in (b"_text", b"_stext") or name.endswith((b"_text_start", b"_text_end"))
     underscores = len(name) - len(name.lstrip(b"_"))

@@ -30,7 +30,7 @@ def tell_apart(namesakes: list[Symbol]) -> dict[Symbol, str]:
     for function, symbol in symbols.items():
         name = with_parameters(symbol.name) if is_overloaded else mangling.bare(symbol.name)
         is_marked = function.is_deleting and len(symbols) > 1
-        alike[name + " (deleting)" * is_marked].append(function)
+        alike[f"{name} (deleting)" if is_marked else name].append(function)
     names = {
         function: name + suffix
         for name, group in alike.items()

@@ -23,7 +23,7 @@ _NOTE_HEADER = 16  # with its owner's name, FDO
 _DPKG_LISTS = Path("/var/lib/dpkg/info")
 
 
-class Origin(NamedTuple):
+class DebugSource(NamedTuple):
     """Where a binary's debug file comes from. Only `path` is known for one of no distribution."""
 
     path: str  # where it would be found
@@ -31,17 +31,20 @@ class Origin(NamedTuple):
     server: str | None = None
 
 
-def origin_of(headers: Headers, path: str) -> Origin | None:
-    """Takes a binary, and the path by which it was mapped. None if it has no build id."""
+def origin_of(headers: Headers, path: str) -> DebugSource | None:
+    """Says where to get a binary's debug file, or None if it has no build id.
+
+    `path` is the one by which the binary was mapped.
+    """
     if not headers.build_id:
         return None
     place = os.fsdecode(next(by_build_id(headers.build_id, [USUAL_FOLDER])))
     if package := _installed_package(path, headers.build_id):
-        return Origin(place, _debug_package(package), _own_server())
+        return DebugSource(place, _debug_package(package), _own_server())
     note = _package_note(headers)
     if note.get("type") == "rpm" and re.fullmatch(r"[\w.+-]+", note.get("name", "")):
         package = f"{note['name']}-debuginfo"
-    return Origin(place, package, _server_for(note))
+    return DebugSource(place, package, _server_for(note))
 
 
 def _package_note(headers: Headers) -> dict[str, str]:
@@ -53,7 +56,7 @@ def _package_note(headers: Headers) -> dict[str, str]:
 
 
 def _server_for(note: dict[str, str]) -> str | None:
-    """Anyone can write a note, so no server is advised but a known one."""
+    """Gives the server of the note's distribution. Anyone can write a note, so not its URL."""
     words = [note.get("os", "").lower(), *note.get("osCpe", "").split(":")]
     return next((_SERVERS[word] for word in words if word in _SERVERS), None)
 

@@ -14,7 +14,11 @@ Line = tuple[int, int, bytes | None]  # start, size, name
 
 
 def parse_lines(text: bytes) -> tuple[list[Line], int]:
-    """Also says how many were damaged. One that has its range still tells that the code is new."""
+    """Gives the lines that have a range, and how many lines were damaged.
+
+    A damaged line that has its range is kept with no name, since it still tells that the code is
+    new.
+    """
     lines: list[Line] = []
     damaged = 0
     match = _LINE.match

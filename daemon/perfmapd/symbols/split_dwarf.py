@@ -74,15 +74,19 @@ def _may_hold(fd: int, id: int) -> bool:
 
 
 class SplitFiles:
-    """Those that could be found. Each is open only while it is read, since there are thousands."""
+    """The .dwo and .dwp files that could be found for a binary.
+
+    Each is open only while it is read, since there may be thousands.
+    """
 
     def __init__(
         self, skeletons: list[Skeleton], path: bytes, packages: list[bytes], open: Open
     ) -> None:
         self._open = open
         self._members: list[_Member] = []
-        missing = {skeleton.id: skeleton for skeleton in skeletons}
-        for place in packages if missing else ():
+        if not (missing := {skeleton.id: skeleton for skeleton in skeletons}):
+            return
+        for place in packages:
             if package := open(place):
                 with package:
                     if held := package.apply(_held_by_package, set(missing)):

@@ -23,7 +23,7 @@ class Backings:
             is_new, self.is_attaching = is_new or self.is_attaching, False
         if not is_new and not backing.stamp:
             for old in self._space.mappings.within(start, end):
-                if old.perms != perms and old.backing[:2] == backing[:2]:
+                if old.perms != perms and old.backing.device_and_inode == backing.device_and_inode:
                     stamp, namespace = old.backing.stamp, old.backing.namespace
                     same = backing._replace(stamp=stamp, namespace=namespace)
                     return mapping._replace(backing=same)

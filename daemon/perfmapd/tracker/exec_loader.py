@@ -6,12 +6,13 @@ from perfmapd.model.changes import Kind
 from perfmapd.model.mapping import ANONYMOUS, STACK, Mapping
 from perfmapd.tracker.space import AddressSpace
 
+LONGEST_EXEC_NS = 1_000_000_000  # after this, stop waiting to hear that an exec has ended
 # Where user memory may end: at a power of two on arm64, and a page below one on x86_64.
 CEILINGS = frozenset((1 << bits) - guard for bits in range(36, 57) for guard in (0, 4096))
 
 
 def holds_arguments(mapping: Mapping, space: AddressSpace) -> bool:
-    """Whether a report that ends at one of the CEILINGS is of a program that is yet to start.
+    """Tells whether a report that ends at one of the CEILINGS is of a program that is yet to start.
 
     An exec gathers its arguments at the very top of the new address space. Their growth past a
     page is reported as the old one's, which lives on if the exec fails or follows a vfork.

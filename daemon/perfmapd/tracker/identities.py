@@ -4,16 +4,16 @@ Nothing reports a change of credentials. So a process is taken to have had an ow
 readings that show that owner, with no exec and no loss of events between them.
 """
 
-from collections import OrderedDict
 from functools import lru_cache
 
 from perfmapd.model import events
 from perfmapd.model.events import Credentials, Identity
 from perfmapd.model.facts import IdentityFact, Ownership
+from perfmapd.model.recent import Recent
+from perfmapd.tracker.exec_loader import LONGEST_EXEC_NS
 from perfmapd.tracker.process_table import LiveProcess, ProcessTable
 
 _MAX_CGROUPS = 4096
-_EXEC_LASTS_NS = 1_000_000_000
 
 
 @lru_cache(256)
@@ -27,9 +27,9 @@ def _owner(credentials: Credentials) -> tuple[int, int] | None:
 class Identities:
     """Turns readings from the probe and from /proc into identities and intervals of ownership."""
 
-    def __init__(self, process_table: ProcessTable) -> None:
-        self._process_table = process_table
-        self._cgroups: OrderedDict[int, str] = OrderedDict()  # by id
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
+        self._cgroups: Recent[int, str] = Recent(_MAX_CGROUPS)  # by id
         # By cgroup id: the facts that wait for its name.
         self._unnamed: dict[int, list[tuple[LiveProcess, IdentityFact]]] = {}
 
@@ -40,13 +40,14 @@ class Identities:
         child.cgroup_id = 0 if parent.cgroup_id in self._unnamed else parent.cgroup_id
 
     def on_observed(self, process: LiveProcess, event: events.Observed) -> None:
+        """Takes the probe's reading, which has the cgroup's id but not its name."""
         time_ns, _, credentials, id, is_beginning, is_ending = event
         since_ns = process.mm_binding.since_ns
-        is_from_start = is_beginning and since_ns > self._process_table.lossy_until_ns
+        is_from_start = is_beginning and since_ns > self._table.lossy_until_ns
         if is_from_start and (late := process.ownership) and late.since_ns > since_ns:
             # A reading of /proc came first. It is taken back, for an interval that begins sooner.
             process.ownership = late._replace(until_ns=0)
-            self._process_table.disown(process)
+            self._table.disown(process)
         self._own(process, credentials, since_ns if is_from_start else time_ns, time_ns)
         process.observed_ns, process.is_ending = time_ns, is_ending
 
@@ -65,9 +66,10 @@ class Identities:
                 self._unnamed.setdefault(id, []).append((process, fact))
 
     def on_identified(self, process: LiveProcess, event: events.Identified) -> None:
+        """Takes a reading of /proc, unless an exec or the probe's reading has overtaken it."""
         if event.read_since_ns <= max(process.mm_binding.since_ns, process.observed_ns):
             return  # it may be of an earlier program, or an earlier cgroup
-        if event.read_since_ns - process.observed_ns >= _EXEC_LASTS_NS:
+        if event.read_since_ns - process.observed_ns >= LONGEST_EXEC_NS:
             process.is_ending = False  # its exec has failed
         credentials = event.identity.credentials
         # To /proc, a process that has let go of its space is not dumpable.
@@ -75,7 +77,7 @@ class Identities:
             self._own(process, credentials, event.time_ns, event.read_since_ns)
         if not process.identity or process.identity.identity != event.identity:
             self._identify(process, event.time_ns, event.identity)
-        self._process_table.procfs_requests.newcomers.discard(event.pid)
+        self._table.procfs_requests.newcomers.discard(event.pid)
 
     def unnamed_cgroups(self) -> set[int]:
         return set(self._unnamed)
@@ -84,12 +86,10 @@ class Identities:
         waiting = self._unnamed.pop(event.id, [])
         if event.name is None:
             return
-        self._cgroups[event.id] = event.name
-        if len(self._cgroups) > _MAX_CGROUPS:
-            self._cgroups.popitem(last=False)
+        self._cgroups.put(event.id, event.name)
         for process, fact in waiting:
             named = fact._replace(identity=fact.identity._replace(cgroup=event.name))
-            self._process_table.facts.identities.append(named)
+            self._table.facts.identities.append(named)
             if process.identity is fact:
                 process.identity = named
 
@@ -98,22 +98,23 @@ class Identities:
         process.space.backings.namespace = identity.namespaces.get("ipc", 0)
         if process.space.owner != (owner := identity.credentials.uids[0]):
             process.space.owner = owner
-            self._process_table.changed_spaces.add(process.space)
-        self._process_table.facts.identities.append(fact)
+            self._table.changed_spaces.add(process.space)
+        self._table.facts.identities.append(fact)
         return fact
 
     def _own(
         self, process: LiveProcess, credentials: Credentials, since_ns: int, until_ns: int
     ) -> None:
+        """Extends the interval of ownership if its owner is the same, or else starts another."""
         owner, known = _owner(credentials), process.ownership
-        is_same = known and known[3:5] == owner
-        if known and owner and is_same and known.until_ns > self._process_table.lossy_until_ns:
+        is_same = known and (known.uid, known.gid) == owner
+        if known and owner and is_same and known.until_ns > self._table.lossy_until_ns:
             until_ns = max(known.until_ns, until_ns)
             process.ownership = Ownership(known.process, known.since_ns, until_ns, *owner)
         else:
-            self._process_table.disown(process)
+            self._table.disown(process)
             if owner:
                 until_ns = max(since_ns, until_ns)
                 process.ownership = Ownership(process.fact.id, since_ns, until_ns, *owner)
         if process.ownership:
-            self._process_table.facts.ownerships.append(process.ownership)
+            self._table.facts.ownerships.append(process.ownership)

@@ -3,7 +3,8 @@
 from perfmapd.model.facts import Cause, InexactInterval
 from perfmapd.model.mapping import FOREVER
 
-_INCURABLE = {Cause.UNPROBED, Cause.SHARED}
+_LACKING = {Cause.UNREAD, Cause.LOSS}
+_INCURABLE = {Cause.UNPROBED, Cause.SHARED}  # by a snapshot
 _INCURABLE_WHILE_SHEDDING = {*_INCURABLE, Cause.OVER_BUDGET}
 
 
@@ -25,11 +26,17 @@ class InexactIntervals:
         incurable = _INCURABLE_WHILE_SHEDDING if self.shedding else _INCURABLE
         return bool(self.open and self.open.keys() - incurable)
 
+    @property
+    def may_lack_mappings(self) -> bool:
+        return not _LACKING.isdisjoint(self.open)
+
     def end_shedding(self, pid: int, time_ns: int) -> None:
+        """Notes that a process's changes are no longer being left out."""
         if self.shedding.pop(pid, None) is not None:
             self._shed_until_ns = time_ns
 
     def add(self, cause: Cause, since_ns: int, until_ns: int = 0) -> None:
+        """Opens an interval. No snapshot that begins before `until_ns` can close it."""
         if (known_ns := self.open.setdefault(cause, since_ns)) > since_ns:
             self._ended.append((cause, since_ns, known_ns))
         self.unsure_until_ns = max(self.unsure_until_ns, until_ns)
@@ -47,6 +54,7 @@ class InexactIntervals:
             self._ended.append((cause, self.open.pop(cause), time_ns))
 
     def close_by_snapshot(self, read_since_ns: int, time_ns: int) -> None:
+        """Closes the intervals whose cause had passed before the snapshot began."""
         causes = [Cause.UNREAD, Cause.LOADING]
         if read_since_ns >= self.unsure_until_ns:
             causes += [Cause.LOSS, Cause.UNEXPLAINED, Cause.GUESSED_HEAP]

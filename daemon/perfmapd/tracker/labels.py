@@ -13,12 +13,12 @@ _LARGEST_GUARD = 1 << 20
 class Labels:
     """The labels of one space's memory, and those that have yet to be stored."""
 
-    __slots__ = ("_known", "_space", "_untold")
+    __slots__ = ("_known", "_space", "_unstored")
 
     def __init__(self, space: AddressSpace, inherited: "Labels | None" = None) -> None:
         self._space = space
         self._known: dict[int, Label] = inherited._known.copy() if inherited else {}  # by address
-        self._untold = list(self._known.values())
+        self._unstored = list(self._known.values())
 
     def _add(self, start: int, end: int, name: bytes, born_by_ns: int) -> None:
         for low, high, born_ns, first, shift, *_ in self._space.memory.parts(start, end):
@@ -26,7 +26,7 @@ class Labels:
             label = Label(born_ns, first, low - base, high - base, name, self._space.now)
             if born_ns <= born_by_ns and self._known.get(low, ())[:-1] != label[:-1]:
                 self._known[low] = label
-                self._untold.append(label)
+                self._unstored.append(label)
 
     def read(self, found: Iterable[Mapping], read_since_ns: int) -> None:
         """Takes prctl names from a snapshot, but not for memory that came while it was read."""
@@ -55,13 +55,15 @@ class Labels:
                 return
         self._add(start, end, THREAD_STACK, space.now)
 
-    def tell_all_again(self) -> None:
+    def checkpoint(self) -> None:
+        """Has every label whose memory lasts stored again, and forgets the rest."""
+
         def lasts(address: int, label: Label) -> bool:
             return any(e[2:4] == label[:2] for e in self._space.memory.parts(address, address + 1))
 
         self._known = {at: label for at, label in self._known.items() if lasts(at, label)}
-        self._untold = list(self._known.values())
+        self._unstored = list(self._known.values())
 
     def take(self) -> list[Label]:
-        untold, self._untold = self._untold, []
+        untold, self._unstored = self._unstored, []
         return untold

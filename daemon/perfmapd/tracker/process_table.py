@@ -93,7 +93,7 @@ class ProcessTable:
     def take_facts(self) -> Facts:
         facts, self.facts = self.facts, Facts()
         for space in self.changed_spaces:
-            space.report(facts)
+            space.add_facts_to(facts)
             self.total_vm_mismatches += space.total_vm_mismatches
             space.total_vm_mismatches = 0
         self.inexact_spaces()  # which would miss these changes afterwards
@@ -114,7 +114,7 @@ class ProcessTable:
             process.space.stand_alone()
             self.changed_spaces.add(process.space)
 
-    def number(self, origin: SpaceHistory | Cause | None, time_ns: int) -> SpaceHistory:
+    def register_space(self, origin: SpaceHistory | Cause | None, time_ns: int) -> SpaceHistory:
         """Gives an id to a fork's copy, or to a new space that starts inexact for this cause."""
         if not isinstance(origin, SpaceHistory):
             origin = SpaceHistory.fresh(self._machine, self.inodes, time_ns, origin)
@@ -132,6 +132,7 @@ class ProcessTable:
         return mm_binding
 
     def unbind(self, process: LiveProcess, time_ns: int) -> int:
+        """Ends its use of its space, and returns the moment at which that happened."""
         time_ns = process.space.tick(time_ns)
         process.space.mm_users.remove(process.fact.pid)
         self.changed_spaces.add(process.space)
@@ -151,24 +152,26 @@ class ProcessTable:
         """Moves it to an empty space, as exec does, and returns the moment of the move."""
         time_ns = self.unbind(process, time_ns)
         self.disown(process, time_ns - 1)
-        self.rebind(process, self.number(cause, time_ns), time_ns)
+        self.rebind(process, self.register_space(cause, time_ns), time_ns)
         self.procfs_requests.newcomers.add(process.fact.pid)
         return time_ns
 
-    def tell(self, process: LiveProcess, time_ns: int, kind: Kind) -> None:
-        process.space.present.tell(time_ns, kind, *EVERYTHING, process.fact.pid)
+    def log_change(self, process: LiveProcess, time_ns: int, kind: Kind) -> None:
+        """Adds its fork, exec or end to the change log of its space."""
+        process.space.present.log_change(time_ns, kind, *EVERYTHING, process.fact.pid)
         self.changed_spaces.add(process.space)
 
     def begin(
         self, pid: int, time_ns: int, origin: SpaceHistory | Cause | None, resumes: bool = False
     ) -> LiveProcess:
+        """Begins a process whose fork was not seen. One that `resumes` has outlived its EXIT."""
         departed = self._departed.pop(pid, None)
         if resumes and departed:
             fact = departed[1]._replace(ended_ns=None)
         else:
             self.process_count += 1
             fact = ProcessFact(self.process_count, pid, None, None, time_ns, None, None)
-        return self._add(fact, self.number(origin, time_ns), time_ns)
+        return self._add(fact, self.register_space(origin, time_ns), time_ns)
 
     def begin_child(
         self, pid: int, ppid: int, comm: str | None, time_ns: int, space: SpaceHistory
@@ -189,7 +192,8 @@ class ProcessTable:
     def find_or_begin(self, pid: int, time_ns: int) -> LiveProcess:
         return self.live.get(pid) or self.begin(pid, time_ns, Cause.UNREAD)
 
-    def unless_departed(self, pid: int, time_ns: int) -> LiveProcess | None:
+    def find_unless_departed(self, pid: int, time_ns: int) -> LiveProcess | None:
+        """Finds or begins a process, unless one with that pid has just exited."""
         departed = self._departed.get(pid)
         if departed and time_ns - departed[0] < _AFTERLIFE_NS and departed[1].ended_ns:
             return None
@@ -199,7 +203,7 @@ class ProcessTable:
         self, process: LiveProcess, time_ns: int, exited: bool = True, kind: Kind = Kind.EXIT
     ) -> None:
         last_ns = self.unbind(process, time_ns)
-        self.tell(process, last_ns, kind if exited else Kind.LEFT)
+        self.log_change(process, last_ns, kind if exited else Kind.LEFT)
         self.disown(process, last_ns if exited else 0)
         if exited:
             self._restate(process, ProcessFact(*process.fact[:-1], time_ns))
@@ -230,7 +234,6 @@ class ProcessTable:
         if known := process.ownership:
             is_whole = ended_ns and process.is_ending and known.until_ns > self.lossy_until_ns
             until_ns = ended_ns if is_whole else known.until_ns
-            self.facts.ownerships.append(
-                Ownership(*known[:2], until_ns, *known[3:5], is_open=False)
-            )
+            closed = Ownership(known.process, known.since_ns, until_ns, known.uid, known.gid, False)
+            self.facts.ownerships.append(closed)
         process.ownership, process.is_ending = None, False

@@ -7,7 +7,7 @@ from perfmapd.model.changes import Kind
 from perfmapd.model.events import Snapshot
 from perfmapd.model.mapping import ANONYMOUS, HEAP, STACK, Mapping, new_mapping
 from perfmapd.model.ranges import Ranges
-from perfmapd.tracker.space import AddressSpace, parts_of
+from perfmapd.tracker.space import AddressSpace
 
 _LONGEST_LOG = 200_000
 _LARGEST_HOLE = 1 << 30  # that is taken to be possible at the top of a heap
@@ -63,7 +63,7 @@ class SnapshotMerge:
         named = map(space.with_heap_named, truth) if heap else truth
         # What is called the stack and lies below its top has been cut off by a change.
         shown = [
-            m._replace(backing=ANONYMOUS) if m[4] is STACK and m[1] < space.stack_top else m
+            m._replace(backing=ANONYMOUS) if m.backing is STACK and m.end < space.stack_top else m
             for m in named
         ]
         if space.size or self._log:
@@ -86,7 +86,8 @@ class SnapshotMerge:
         edges = [edge for mapping in snapshot for edge in (mapping[0], mapping[1] - 1)]
         is_tidy = all(map(lt, edges, edges[1:]))
         truth = Ranges.of(snapshot if is_tidy else [])
-        for step in self._log if is_tidy else (*snapshot, *self._log):
+        steps = self._log if is_tidy else (*snapshot, *self._log)
+        for step in steps:
             if isinstance(step, Move):
                 # The snapshot should bear our belief out, from before the move or from after.
                 before = _shows(truth, step, 0)
@@ -105,8 +106,8 @@ def _amend(space: AddressSpace, truth: list[Mapping], read_ns: int, old_ns: int)
         at = mapping.end
         known = next(space.mappings.within(mapping.start, at), None)
         if not (known and known.shows_the_same(mapping)):
-            is_untold = not known and mapping.reported_ns == read_ns
-            added.append(mapping._replace(born_ns=old_ns if is_untold else space.now))
+            is_unreported = not known and mapping.reported_ns == read_ns
+            added.append(mapping._replace(born_ns=old_ns if is_unreported else space.now))
             space.report(added[-1], Kind.FOUND)
     space.unmap(at, 1 << 64, Kind.MISSING)
     return added
@@ -120,6 +121,10 @@ def _bounds_of_break(snapshot: Snapshot, guess: int) -> tuple[int, int]:
 
 
 def _shows(truth: Ranges[Mapping], move: Move, shift: int) -> bool:
-    found = parts_of(truth, move.start + shift, move.end + shift)
-    seen = [(m.start - shift, m.end - shift, m.offset, m.perms, m.backing[:2]) for m in found]
-    return bool(seen) and seen == [(*m[:4], m.backing[:2]) for m in move.parts]
+    """Says whether a map has the parts that were moved, at `shift` from where they were."""
+    found = truth.parts(move.start + shift, move.end + shift, Mapping.cut_to)
+    seen = [
+        (m.start - shift, m.end - shift, m.offset, m.perms, m.backing.device_and_inode)
+        for m in found
+    ]
+    return bool(seen) and seen == [(*m[:4], m.backing.device_and_inode) for m in move.parts]

@@ -23,17 +23,14 @@ from perfmapd.model.packed.leaves import PackedMappings
 from perfmapd.model.packed.sheets import Sheet
 from perfmapd.model.ranges import Ranges
 
+# `report`, `unmap` and what they call are the hot path. So they index a Mapping, which is start,
+# end, offset, perms, backing, born_ns, and a Backing, which begins with device and inode.
 # Looked up on the class each time, these would be a tenth of an event's cost.
 _MMAP, _MPROTECT, _REPLACED, _FOUND = Kind.MMAP, Kind.MPROTECT, Kind.REPLACED, Kind.FOUND
 _new_tuple = tuple.__new__
 _backing = attrgetter("backing")
 _MIN_SHEET = 16  # mappings
 _MAX_OTHER_MAPPINGS = 32  # how far to look for more of a segment than the kernel has detached
-
-
-def parts_of(mappings: Ranges[Mapping], start: int, end: int) -> list[Mapping]:
-    """Returns the mappings in a range, cut to it."""
-    return [m.cut_to(max(m.start, start), min(m.end, end)) for m in mappings.within(start, end)]
 
 
 class AddressSpace:
@@ -93,12 +90,13 @@ class AddressSpace:
     def _meets_heap(self, start: int, end: int) -> bool:
         return start < self.heap[1] and end > self.heap[0]
 
-    def _tell_if_guessing(self, start: int) -> None:
+    def _note_if_guessing(self, start: int) -> None:
         if self.on_guess and self.unknown_break[0] < start < self.unknown_break[1]:
             self.on_guess(self.now)
 
     def _label(self, backing: Backing, start: int, end: int) -> Backing:
-        self._tell_if_guessing(start)
+        """Gives what /proc would call anonymous memory there: the heap, the stack or nothing."""
+        self._note_if_guessing(start)
         if self._meets_heap(start, end):
             return HEAP
         if self.stack_top:
@@ -109,18 +107,19 @@ class AddressSpace:
         """Names a part of the heap. Before Linux 6.6, a report says [heap] only of all of it."""
         if mapping[4] is not ANONYMOUS:
             return mapping
-        self._tell_if_guessing(mapping[0])
+        self._note_if_guessing(mapping[0])
         is_heap = self._meets_heap(mapping[0], mapping[1])
         return mapping._replace(backing=HEAP) if is_heap else mapping
 
     def _remnant(self, whole: Mapping, start: int, end: int) -> Mapping:
+        """Begins a mapping for the part of another that a change has left."""
         old_start, _, offset, perms, backing, _, reported_ns = whole
         if backing[0]:
             offset += start - old_start
         elif backing is STACK or (backing is HEAP and self.heap[1]):
             backing = self._label(backing, start, end)
         elif backing is HEAP:
-            self._tell_if_guessing(start)
+            self._note_if_guessing(start)
         rest = _new_tuple(Mapping, (start, end, offset, perms, backing, self.now, reported_ns))
         self._begun.append(rest)
         return rest
@@ -165,6 +164,7 @@ class AddressSpace:
         return mapping
 
     def _displace(self, part: Mapping, start: int, end: int, time_ns: int, kind: Kind) -> None:
+        """Removes memory over which something else has been mapped."""
         self.size -= end - start
         self.memory.remove(start, end)
         how = Kind.MISSING if kind is Kind.FOUND else _REPLACED
@@ -216,9 +216,8 @@ class AddressSpace:
         backings = {*burst.backings, *(mapping[4] for mapping in lent)}
         if HEAP in backings or STACK in backings or any(self._meets_heap(*t) for t in touched):
             return None
-        if any(
-            low < self.unknown_break[1] and high > self.unknown_break[0] for low, high in touched
-        ):
+        low, high = self.unknown_break
+        if any(start < high and end > low for start, end in touched):
             return None
         if not (outcome := burst.play(lent, tally)):
             return None
@@ -237,7 +236,8 @@ class AddressSpace:
         return outcome.tally
 
     def parts(self, start: int, end: int) -> list[Mapping]:
-        return parts_of(self.mappings, start, end)
+        """Returns the mappings in a range, cut to it."""
+        return self.mappings.parts(start, end, Mapping.cut_to)
 
     def segment_at(self, address: int, size: int) -> list[tuple[int, int]]:
         """Finds what is left of a System V segment, of at least this size, attached there."""
@@ -246,14 +246,16 @@ class AddressSpace:
         for mapping in self.mappings.within(address, 1 << 64):
             is_placed = mapping.start - mapping.offset == address
             is_segment = is_placed and mapping.backing.path.startswith(SYSV_PREFIX)
-            if is_segment and (not parts or mapping.backing[:2] == parts[0].backing[:2]):
+            inode = mapping.backing.device_and_inode
+            if is_segment and (not parts or inode == parts[0].backing.device_and_inode):
                 parts.append(mapping)
                 size -= mapping.end - mapping.start
             elif size <= 0 and (others := others + 1) > _MAX_OTHER_MAPPINGS:
                 break
-        return [mapping[:2] for mapping in parts]
+        return [mapping.span for mapping in parts]
 
     def _place(self, mapping: Mapping) -> Mapping:
+        """Begins a mapping now, over whatever is there, and leaves the memory as it is."""
         backing = mapping.backing
         if backing in (ANONYMOUS, HEAP, STACK):
             backing = self._label(backing, mapping.start, mapping.end)
@@ -301,19 +303,21 @@ class AddressSpace:
         self._begun += found
         self._changes += [(m[5], _FOUND, m[0], m[1], 0, m) for m in found]
 
-    def tell(self, time_ns: int, kind: Kind, start: int, end: int, other: int) -> None:
+    def log_change(self, time_ns: int, kind: Kind, start: int, end: int, other: int) -> None:
+        """Adds to the change log something that alters no mapping."""
         self._changes.append((time_ns, kind, start, end, other, None))
 
     def withhold(self, start: int, end: int, is_withheld: bool) -> None:
         self.memory.withhold(start, end, is_withheld)
         self._sheet = None
 
-    def tell_all_again(self) -> None:
+    def checkpoint(self) -> None:
+        """Makes the next news hold all its mappings and memory, as a sheet."""
         if not self._sheet or self._has_changed:
             self._sheet = Sheet.of(list(self.mappings), list(self.memory))
         self._begun, self._sheets = [], [self._sheet]
 
-    def tell_in_bulk(self) -> None:
+    def pack_begun(self) -> None:
         """Turns the mappings that have begun, and still last, into a sheet."""
         if len(self._begun) >= _MIN_SHEET:
             gone = {id(mapping) for _, mappings in self._ended for mapping in mappings}

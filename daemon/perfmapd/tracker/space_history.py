@@ -10,14 +10,19 @@ from perfmapd.model.inodes import Inodes
 from perfmapd.model.machine import Hook, Machine
 from perfmapd.model.mapping import ANONYMOUS, EXECUTE, HEAP, SMALLEST_PAGE_BITS, VDSO, Mapping
 from perfmapd.tracker.backings import Backings
-from perfmapd.tracker.exec_loader import CEILINGS, ExecLoader, holds_arguments, reaches_a_ceiling
+from perfmapd.tracker.exec_loader import (
+    CEILINGS,
+    LONGEST_EXEC_NS,
+    ExecLoader,
+    holds_arguments,
+    reaches_a_ceiling,
+)
 from perfmapd.tracker.inexact_intervals import InexactIntervals
 from perfmapd.tracker.labels import Labels
 from perfmapd.tracker.races import Races
 from perfmapd.tracker.snapshot_merge import Move, SnapshotMerge
 from perfmapd.tracker.space import AddressSpace
 
-_EXEC_LASTS_NS = 1_000_000_000  # after this, stop waiting to hear that it has ended
 _UNINHERITED = (b"/[aio]", b"anon_inode:[perf_event]")  # what a kernel may keep from a child
 _BRK_SHRANK = Kind.BRK_SHRANK
 
@@ -96,6 +101,7 @@ class SpaceHistory:
         return time_ns
 
     def _note(self, step: Mapping | tuple[int, int]) -> None:
+        """Tells of a change to any snapshot that is being read, and any call that is under way."""
         if self._merge:
             self._merge.note(step)
         self._races.note(step[:2])
@@ -103,7 +109,7 @@ class SpaceHistory:
     def mark_inexact(self, cause: Cause, since_ns: int, until_ns: int) -> None:
         since_ns = max(since_ns, self.born_ns)
         if cause not in self.inexact_intervals.open:
-            self.present.tell(since_ns, Kind.LOSS, *EVERYTHING, 0)
+            self.present.log_change(since_ns, Kind.LOSS, *EVERYTHING, 0)
             self.total_vm_mismatches += cause is Cause.UNEXPLAINED
         self.inexact_intervals.add(cause, since_ns, until_ns)
         if cause in (Cause.LOSS, Cause.OVER_BUDGET):
@@ -131,11 +137,13 @@ class SpaceHistory:
             self.mark_inexact(Cause.UNEXPLAINED, self._verified_ns + 1, space.now)
 
     def _end_call(self, tid: int, *ranges: tuple[int, int]) -> None:
+        """Ends a thread's call. If another raced it for these ranges, the map is inexact."""
         self._expected.pop(tid, None)
         if self._races.end(tid, ranges):
             self.mark_inexact(Cause.UNEXPLAINED, self.present.now, self.present.now)
 
     def on_mmap(self, event: events.Mmap) -> None:
+        """Applies an MMAP2. This is the hot path, so `tick` is inlined and fields are indexed."""
         space, mapping = self.present, event[3]
         if (time_ns := mapping[5]) > space.now:
             space.now = time_ns
@@ -149,7 +157,7 @@ class SpaceHistory:
         if self._loader:
             self._load(self._loader, mapping)
         elif self._expected and (expected := self._expected.pop(event[2], None)):
-            mapping = self._fulfil(expected, mapping)
+            mapping = self._apply_expected(expected, mapping)
         elif mapping[1] in CEILINGS and holds_arguments(mapping, space):
             return
         else:
@@ -189,13 +197,15 @@ class SpaceHistory:
 
     def _end_loading(self, is_wide: bool) -> None:
         now = self.present.now
-        for fixed in self._machine.fixed if is_wide else ():
-            self.present.report(fixed._replace(born_ns=now, reported_ns=now))
-            self._skew += fixed.end - fixed.start
+        if is_wide:
+            for fixed in self._machine.fixed:
+                self.present.report(fixed._replace(born_ns=now, reported_ns=now))
+                self._skew += fixed.end - fixed.start
         self.inexact_intervals.close(Cause.LOADING, now)
         self._loader = None
 
-    def _fulfil(self, expected: events.MapFixedBegin, mapping: Mapping) -> Mapping:
+    def _apply_expected(self, expected: events.MapFixedBegin, mapping: Mapping) -> Mapping:
+        """Applies the report of a MAP_FIXED or a brk, whose own range the probe has given."""
         space, start, end = self.present, expected.start, expected.end
         if not mapping.start <= start < end <= mapping.end:
             space.report(mapping)
@@ -231,6 +241,7 @@ class SpaceHistory:
         self._races.begin(event.tid, event.is_brk)
 
     def on_unmapped(self, event: events.Unmapped) -> None:
+        """Applies an unmap. This is the hot path, so `tick` and half of `verify` are inlined."""
         time_ns, _, tid, start, end, kind, total = event
         space = self.present
         space.now = time_ns if time_ns > space.now else space.now + 1
@@ -347,6 +358,7 @@ class SpaceHistory:
         return child
 
     def fork(self, tid: int, time_ns: int) -> "SpaceHistory":
+        """Returns a child's space: the copy from the thread's DupMmap, or else one made now."""
         child = self._copies.pop(tid, None) or self._copy(time_ns)
         now = child.tick(time_ns)
         child.inexact_intervals.inherit(self.inexact_intervals, now)
@@ -367,7 +379,7 @@ class SpaceHistory:
         """Corrects a child's copy of the space by the total_vm and break that the probe saw."""
         space = self.present
         if event.total and (excess := space.size - self._skew - event.total) > 0:
-            rings = [m[:2] for m in space.mappings if m.backing.path.startswith(_UNINHERITED)]
+            rings = [m.span for m in space.mappings if m.backing.path.startswith(_UNINHERITED)]
             if _size(rings) == excess:
                 for start, end in rings:
                     space.unmap(start, end, Kind.WITHHELD)
@@ -387,7 +399,8 @@ class SpaceHistory:
         return list(self.inexact_intervals.open) == [Cause.UNREAD]
 
     def begin_snapshot(self, time_ns: int) -> None:
-        if self._loader and time_ns - self.born_ns < _EXEC_LASTS_NS:
+        """Starts logging changes, to play over the snapshot, unless that could not be used."""
+        if self._loader and time_ns - self.born_ns < LONGEST_EXEC_NS:
             return
         if self.detail is not Detail.ALL or any(self.inexact_intervals.shedding.values()):
             return  # nothing would tell when what it shows had gone
@@ -418,7 +431,7 @@ class SpaceHistory:
         # What no event has changed since we began to watch was there all along.
         added = merge.correct(space, snapshot, self.born_ns if self._is_only_unread else None)
         if Cause.UNREAD in self.inexact_intervals.open:
-            space.tell_in_bulk()
+            space.pack_begun()
         self.labels.read(snapshot.mappings, merge.read_since_ns)
         # With no probe, mremap makes no event. It may have been at any time since the last reading.
         if any(_replaces(new, old) for new in added if new.perms & EXECUTE for old in held):
@@ -440,12 +453,12 @@ class SpaceHistory:
     def stand_alone(self) -> None:
         """Reports everything that lasts again, with no reference to another space."""
         self.parent = None
-        self.present.tell_all_again()
-        self.labels.tell_all_again()
+        self.present.checkpoint()
+        self.labels.checkpoint()
         for copy in self._copies.values():
             copy.stand_alone()
 
-    def report(self, facts: Facts) -> None:
+    def add_facts_to(self, facts: Facts) -> None:
         heap = self.present.heap[0] or self._heap_start
         facts.spaces.append(
             SpaceFact(self.id, self.parent, self.born_ns, self.met_ns, heap, self.owner)
@@ -470,9 +483,11 @@ def _is_files_code(mapping: Mapping) -> bool:
 
 
 def _replaces(new: Mapping, old: Mapping) -> bool:
-    """Whether `new` shows other bytes than `old` at any address that they both have."""
+    """Tells whether `new` shows other bytes than `old` at any address that they both have."""
     start = max(new.start, old.start)
-    is_same = new.backing[:2] == old.backing[:2] and new.offset_of(start) == old.offset_of(start)
+    is_same = new.backing.device_and_inode == old.backing.device_and_inode and new.offset_of(
+        start
+    ) == old.offset_of(start)
     return start < min(new.end, old.end) and not is_same and not new.is_overlay_of(old)
 
 

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 from perfmapd.errors import UsageError
 from perfmapd.export import Request, page_facts
-from perfmapd.query.rows import ANNOTATE, CRASHES, LOAD, PROFILE, RESOLVE, Method, Row
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.maps import CRASHES, RESOLVE
+from perfmapd.query.rows.profiles import LOAD, PROFILE
+from perfmapd.query.rows.reports import ANNOTATE
 from perfmapd.source_text import LINES_AROUND, NoSourceError, read_source
 from perfmapd.sources import Backend
 from perfmapd.stack_text import stack_lines
 
 _FILTERS = ("since", "until", "pids", "tids", "event", "program", "unit", "container")
-_MOST_PLACED = 5_000_000  # samples, which are all in memory while a space is drawn
+_MAX_DRAWN_SAMPLES = 5_000_000  # samples, which are all in memory while a space is drawn
 
 
 class Question(NamedTuple):
@@ -34,9 +37,16 @@ class Question(NamedTuple):
         return value
 
     def request(self) -> Request:
-        """Puts it as an export wants it."""
+        """Makes an export's request of it, whose progress reports keep the connection alive."""
         status = self.source.status()
-        return Request("", self.ask, status, lambda *_: self.keep_alive(), lambda _: None, True)
+        return Request(
+            output="",
+            ask=self.ask,
+            status=status,
+            progress=lambda *_: self.keep_alive(),
+            note=lambda _: None,
+            lines=True,
+        )
 
 
 def stamp(wall_ns: int) -> str:
@@ -67,7 +77,7 @@ def _space(question: Question) -> Iterator[object]:
     request, event = question.request(), question.given("event", str)
     profile, samples = Profile(request), np.zeros(0, SAMPLES)
     if event not in UNPLACED_EVENTS:
-        _, samples = profile.dated_samples(_MOST_PLACED, lines=True, inline=True)
+        _, samples = profile.dated_samples(_MAX_DRAWN_SAMPLES, lines=True, inline=True)
     pids, has_data = question.given("pids", list), question.given("has_data", bool)
     return Spaces(request, profile, event, samples).pictures(pids, has_data, None)
 

@@ -10,8 +10,8 @@ from perfmapd.sources import Backend
 from perfmapd.times import SECOND
 from perfmapd.viewer.answers import Question, stamp
 
-_USUAL_SECONDS, _MOST_SECONDS = 30, 86_400
-_PATIENCE_SECONDS = 10  # for a recorder that is behind
+_USUAL_SECONDS, _MAX_SECONDS = 30, 86_400
+_CATCH_UP_SECONDS = 10  # for a recorder that is behind
 
 
 def profile(open_source: Callable[[], Backend], seconds: str | None) -> bytes:
@@ -19,8 +19,8 @@ def profile(open_source: Callable[[], Backend], seconds: str | None) -> bytes:
     from perfmapd.export.pprof import write_to  # slow to import
 
     is_number = seconds and seconds.isascii() and seconds.isdecimal() and len(seconds) < 9
-    if seconds is not None and not (is_number and 0 < int(seconds) <= _MOST_SECONDS):
-        raise UsageError(f"seconds is {seconds!r}.\nGive a number from 1 to {_MOST_SECONDS}.")
+    if seconds is not None and not (is_number and 0 < int(seconds) <= _MAX_SECONDS):
+        raise UsageError(f"seconds is {seconds!r}.\nGive a number from 1 to {_MAX_SECONDS}.")
     with closing(open_source()) as source:
         status, window = source.status(), {}
     if status["recording"]:
@@ -37,7 +37,7 @@ def profile(open_source: Callable[[], Backend], seconds: str | None) -> bytes:
 
 def _wait_for(open_source: Callable[[], Backend], wall_ns: int) -> None:
     """Waits until the recording has come as far as a time, or has ended."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _CATCH_UP_SECONDS
     while time.monotonic() < deadline:
         with closing(open_source()) as source:
             status = source.status()

@@ -19,7 +19,7 @@ from perfmapd.workers.process import SOCKET_FD, HelperProcess
 
 _CLOSE_SECONDS = 1.0
 _LONGEST_ANSWER = 1 << 28
-_MOST_DESCRIPTORS = 4
+_MAX_DESCRIPTORS = 4
 _FIRST_BAN_SHARE, _BAN_GROWTH = 0.2, 10  # of the timeout, and from one failure to the next
 
 
@@ -66,7 +66,7 @@ class Asker:
             self._lock.release()
 
     def ask(self, key: object, request: object, fds: Sequence[int]) -> Any:
-        """Raises WorkerFailedError. Requests that have the same key are banned together."""
+        """Returns the worker's answer, or raises WorkerFailedError. A ban goes by the key."""
         text = json.dumps(request).encode() + b"\n"
         with self._lock:
             ban = self._bans.get(key)
@@ -119,7 +119,7 @@ def serve(answer: Callable[[Any, list[int]], object]) -> None:
     channel.settimeout(int(sys.argv[1]))
     with suppress(OSError):
         while True:
-            request, fds, _, _ = socket.recv_fds(channel, 1 << 16, _MOST_DESCRIPTORS)
+            request, fds, _, _ = socket.recv_fds(channel, 1 << 16, _MAX_DESCRIPTORS)
             while request and not request.endswith(b"\n") and (more := channel.recv(1 << 16)):
                 request += more
             if not request.endswith(b"\n"):

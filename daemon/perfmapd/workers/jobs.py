@@ -1,17 +1,16 @@
 """A supervised queue of jobs, in which a job that hangs holds up only those of its own lane."""
 
 import os
-import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perfmapd.workers import heartbeat
 from perfmapd.workers.heartbeat import Heartbeat
+from perfmapd.workers.polling import clear_eventfd, readable
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 _HANDOVER_NS = 250_000_000
@@ -132,8 +131,6 @@ class JobWorker:
 
     def _run(self, thread: _Thread) -> None:
         thread.heartbeat.adopt()
-        poller = select.poll()
-        poller.register(self._wake_fd, select.POLLIN)
         while True:
             with self._changed:
                 if self._leader is not thread:
@@ -142,8 +139,7 @@ class JobWorker:
             if job:
                 self._do(thread, lane, job)
             else:
-                with heartbeat.waiting():
-                    poller.poll()
+                readable([self._wake_fd], None)
                 self._take_in(thread)
         os.eventfd_write(self._wake_fd, 1)  # for the jobs that waited in this thread's lane
 
@@ -173,8 +169,7 @@ class JobWorker:
 
     def _take_in(self, thread: _Thread) -> None:
         thread.started_ns = time.monotonic_ns()  # so that `submit` need not wake it
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._wake_fd)
+        clear_eventfd(self._wake_fd)
         if self._intake:
             try:
                 self._intake.submit_all()

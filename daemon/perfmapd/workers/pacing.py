@@ -8,7 +8,7 @@ _SHORTEST_NS = 10_000_000
 
 
 class Backoff:
-    """Due at once, and then after waits that double."""
+    """Makes a chore due at once, and then after waits that double."""
 
     __slots__ = ("_due_ns", "_longest_ns", "_wait_ns")
 
@@ -20,6 +20,7 @@ class Backoff:
         return self._wait_ns < self._longest_ns
 
     def take(self) -> bool:
+        """Says whether the chore is due and, if it is, starts the next wait."""
         if (now_ns := time.monotonic_ns()) < self._due_ns:
             return False
         self._due_ns = now_ns + self._wait_ns
@@ -35,7 +36,7 @@ class Pace:
         self._due = 0.0
 
     def run(self, chore: Callable[[], None]) -> bool:
-        """Returns whether it was due."""
+        """Runs the chore if it is due, and returns whether it was."""
         if is_due := time.monotonic() >= self._due:
             before = time.thread_time()
             chore()

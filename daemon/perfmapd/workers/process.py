@@ -73,7 +73,10 @@ class ChannelHelper(HelperProcess):
         self._pinged_at: float | None = None
 
     def open_channel(self) -> socket.socket:
-        """Raises ConnectionError if the helper has died, and BlockingIOError if it is stuck."""
+        """Returns a socket that a new thread of the helper serves.
+
+        Raises ConnectionError if the helper has died, and BlockingIOError if it is stuck.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self.socket, [_CHANNEL], [theirs.fileno()])

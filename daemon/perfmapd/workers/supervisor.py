@@ -67,7 +67,7 @@ class _OwnLoop:
 
 
 class Supervisor:
-    """Any thread may call any method."""
+    """Checks the workers on a thread of its own. Any thread may call any method."""
 
     def __init__(self) -> None:
         self.stalled: list[str] = []  # the names of those that are stalled now

@@ -71,7 +71,7 @@ static void count_dropped(u64 event, int is_wanted) {
         .period = word(hw + AT_hw_perf_event_last_period),
         .was_wanted = is_wanted,
     };
-    u32 slot = (now.id * 0x9e3779b97f4a7c15ull >> 32) % EVENT_SLOTS;
+    u32 slot = (now.id * MIXER >> 32) % EVENT_SLOTS;
     u32 first = 0;
     struct reading *last = readings.lookup(&slot);
     u64 *total = dropped.lookup(&first);
@@ -107,7 +107,7 @@ int sampled(void *ctx) {
 #ifdef FOLLOW_PIDS
     return is_wanted;
 #else
-    return bpf_get_current_pid_tgid() !=
-           0;  // the drain counts those outside, but not the idle task's
+    // The drain counts those outside our pid namespace as skipped, but not the idle task's.
+    return bpf_get_current_pid_tgid() != 0;
 #endif
 }

@@ -101,7 +101,7 @@ def test_each_sample_of_user_code_lies_in_one_lifetime_of_its_path(varied, tmp_p
     assert db.sql(reused).fetchall()[0][0] >= 5
 
 
-def test_runs_whose_windows_overlap_neither_double_nor_drop(varied, tmp_path):
+def test_exports_whose_windows_overlap_neither_double_nor_drop_a_sample(varied, tmp_path):
     early, late = (f"mono:{varied.samples[n]['time_ns']}" for n in (300, 900))
     for window in (("--until", late), ("--since", early), ("--since", early, "--until", late)):
         varied.export("parquet", tmp_path / "timer", *window)
@@ -113,7 +113,7 @@ def test_runs_whose_windows_overlap_neither_double_nor_drop(varied, tmp_path):
 
 
 @pytest.mark.parametrize("table", ["samples", "stacks"])
-def test_a_damaged_file_is_named_and_left(varied, tmp_path, table):
+def test_a_damaged_parquet_file_is_named_and_left_alone(varied, tmp_path, table):
     (path := next(varied.export("parquet", tmp_path).glob(f"{table}/*/*/*"))).write_text("rubbish")
     done = perfmapctl(*varied.where(), "export", "--format", "parquet", "-o", tmp_path)
     assert_refused(done, 1, path.name, "Remove it")

@@ -19,6 +19,7 @@ from harness import (
     NO_PROBE,
     PUNCTUAL_SEGMENTS,
     ROOT,
+    ask_directory,
     assert_refused,
     free_port,
     run,
@@ -74,12 +75,10 @@ def test_each_measure_has_the_totals_of_report_and_is_sent_once(host, backend, f
         assert {sample.unit for sample in backend.samples(type)} == {unit}
         assert backend.by_leaf(type).total() == total(host, "--event", event)
     first_run = "--until", f"mono:{host.first_run_ns}"
-    assert backend.by_leaf("alloc_space").total() == total(
-        host, "--event", "mapped-bytes", *first_run
-    )
-    assert {s.unit for type in ("alloc_space", "inuse_space") for s in backend.samples(type)} == {
-        "bytes"
-    }
+    mapped = total(host, "--event", "mapped-bytes", *first_run)
+    assert backend.by_leaf("alloc_space").total() == mapped
+    for type in ("alloc_space", "inuse_space"):
+        assert {sample.unit for sample in backend.samples(type)} == {"bytes"}
     for name in ("sixty", "add_up", *NAMES):
         periods = (sample["period"] for sample in host.samples if sample["symbol"] == name)
         assert backend.by_leaf()[name] == sum(periods) > 0
@@ -109,11 +108,8 @@ def test_labels_say_whose_a_sample_is(host, backend, tmp_path, format):
     ]
     assert of["add_up"].labels[keys.split()[1]] == "web"
     python = "cpython" if format == "otlp" else "python"
-    assert [of[name].kinds[0] for name in ("sixty", "add_up", NAMES[0])] == [
-        "native",
-        python,
-        "jit",
-    ]
+    kinds = [of[name].kinds[0] for name in ("sixty", "add_up", NAMES[0])]
+    assert kinds == ["native", python, "jit"]
     assert not backend.samples("off_cpu")
     assert "-S web.py" not in repr(backend.requests)
     more = "--command-lines", "--lines", "--cursor", tmp_path / "other"
@@ -136,7 +132,13 @@ def test_totals_hold_across_an_outage_a_kill_and_a_restart_of_the_recorder(
 
     backend.answer, calls = lambda _: (503, {}, b"away"), len(backend.calls)
     wait_until(lambda: len(backend.calls) > calls + 3)
-    backend.answer = lambda _: (first.kill(), first.wait(), (None, {}, b""))[-1]
+
+    def kill_before_the_reply(_):
+        first.kill()
+        first.wait()
+        return None, {}, b""
+
+    backend.answer = kill_before_the_reply
     wait_until(lambda: first.poll() is not None and len(backend.requests) > 1)
 
     backend.answer, taken = lambda _: None, len(backend.requests)
@@ -167,7 +169,7 @@ def test_once_sends_all_that_a_running_recorder_had(record, build, spawn, backen
 
 def test_a_clock_that_was_set_back_hides_nothing_and_what_expired_is_told(host, backend, tmp_path):
     state = shutil.copytree(host.state, tmp_path / "state")
-    first, second, *later = sorted(state.glob("segments/*"))
+    _, second, *later = sorted(state.glob("segments/*"))
     for folder in (second, *later):
         summary = read_summary(folder)
         syncs = [s._replace(wall_offset_ns=s.wall_offset_ns - 10**12) for s in summary.clock_syncs]
@@ -176,11 +178,9 @@ def test_a_clock_that_was_set_back_hides_nothing_and_what_expired_is_told(host, 
     pushed(state, backend.url, "--only", "cpu")
     for folder in later:
         (tmp_path / folder.name).rename(folder)
-    assert (
-        "gone before they could be pushed: 1" in pushed(state, backend.url, "--only", "cpu").stderr
-    )
-    (row, *_) = run(*pusher(), "--state-dir", state, "report", "--json").stdout.splitlines()
-    assert (first.exists(), backend.by_leaf().total()) == (True, json.loads(row)["event_period"])
+    done = pushed(state, backend.url, "--only", "cpu")
+    assert "gone before they could be pushed: 1" in done.stderr
+    assert backend.by_leaf().total() == ask_directory(state, "report")[0]["event_period"]
 
 
 def test_a_cursor_of_another_recording_starts_afresh(host, varied, backend, tmp_path):
@@ -205,7 +205,7 @@ def test_large_requests_are_split(host, backend, format):
     assert backend.by_leaf().total() == total(host)
 
 
-def test_it_backs_off_and_honours_retry_after(host, backend):
+def test_push_backs_off_and_honours_retry_after(host, backend):
     replies = [(429, {"Retry-After": "1"}, b""), (None, {}, b""), (502, {"Retry-After": "x"}, b"")]
     backend.answer = lambda _: replies and replies.pop(0)
     pushed(host.state, backend.url, "--only", "cpu")
@@ -227,7 +227,14 @@ def test_what_is_refused_is_reported_and_only_bad_data_is_dropped(host, backend,
     partial = {"rejected_profiles": 2, "error_message": "too old"}
     body = ExportProfilesServiceResponse(partial_success=partial).SerializeToString()
     replies, dropped = [(200, {}, body), (400, {}, b"malformed\x1b[2J")], []
-    backend.answer = lambda own: replies and (dropped.append(own), replies.pop(0))[1]
+
+    def refuse_the_first_two(samples):
+        if not replies:
+            return None
+        dropped.append(samples)
+        return replies.pop(0)
+
+    backend.answer = refuse_the_first_two
     done = push(host.state, backend.url, *flags, "--json")
     assert_refused(done, 1, "rejected 2 of its profiles: too old", r"400 Bad Request malformed\x1b")
     row = json.loads(done.stdout)
@@ -260,10 +267,11 @@ def test_credentials_go_over_tls_and_nowhere_else(host, tmp_path):
         said.append(push(host.state, backend.url, *flags))
         assert_refused(said[-1], 2, "line 2 of")
     assert not any(SECRET in done.stdout + done.stderr for done in said)
-    assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.glob("xdg/**/*.db"))
+    (cursor,) = tmp_path.glob("xdg/**/*.db")
+    assert SECRET.encode() not in cursor.read_bytes()
 
 
-def test_bad_input_is_refused(host, backend, tmp_path):
+def test_push_refuses_bad_options_and_sends_nothing(host, backend, tmp_path):
     (notes := tmp_path / "notes").write_text("mine")
     for flags, status, phrase in (
         (("--cursor", notes), 1, "a file of its own"),

@@ -38,7 +38,7 @@ def idle_jvm(request, spawn, classes):
     """Gives its memory's descriptor, its symbols, and where it may have code."""
     scenes = "Scenes", 0.1, "virtual", "indirect", "wait"
     jvm = spawn(tool(request.param), *classes, *scenes, **PIPES)
-    list(iter(jvm.stdout.readline, "{}\n"))
+    assert "{}\n" in jvm.stdout  # which reads until the scenes are over
     jvm.send_signal(signal.SIGSTOP)
     rows = [line.split() for line in Path(f"/proc/{jvm.pid}/maps").read_text().splitlines()]
     spans = [range(*(int(end, 16) for end in row[0].split("-"))) for row in rows]
@@ -99,9 +99,10 @@ def test_a_method_that_may_have_been_freed_is_not_remembered(idle_jvm):
     address = next(m for m in methods if b"Scenes.count" in finder._methods.at(m).function[1])
 
     jvm = Jvm(memory := ReloadedMemory(fd), symbols)
-    for memory.name in b"Scenes", b"Others":
+    for name in b"Scenes", b"Others":
+        memory.name = name
         look, (site,) = jvm.look([Question(address, 1, lib.PM_JAVA_METHOD)])
-        assert memory.name + b".count" in descriptions_of([site])
+        assert name + b".count" in descriptions_of([site])
         assert site.until_ns == look.time_ns
 
 

@@ -14,22 +14,22 @@ DUMPS_AT_EXIT = "-XX:+UnlockDiagnosticVMOptions", "-XX:+DumpPerfMapAtExit"
 
 
 @pytest.fixture
-def host(spawn, classes):
+def start_jvm(spawn, classes):
+    """Starts a JVM that loads, runs and unloads plug-ins on request."""
     pids = []
 
-    def host(version, *options):
+    def start_jvm(version, *options):
         jvm = spawn(tool(version), *EAGER, *options, *classes, "Plugins", **PIPES)
         pids.append(jvm.pid)
         return Puppet(jvm)
 
-    yield host
+    yield start_jvm
     for pid in pids:
         Path(f"/tmp/perf-{pid}.map").unlink(missing_ok=True)
         Path(f"/tmp/.java_pid{pid}").unlink(missing_ok=True)
 
 
-def snapshot(version, jvm):
-    """Has the JVM write its perf map."""
+def write_perf_map(version, jvm):
     output(tool(version, "jcmd"), jvm.pid, "Compiler.perfmap")
     assert "Gen" in Path(f"/tmp/perf-{jvm.pid}.map").read_text()
 
@@ -47,10 +47,10 @@ def tally(samples):
 
 @pytest.mark.parametrize("version", [*VERSIONS, UNKNOWN_VERSION])
 @pytest.mark.slow
-def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, host, version):
-    jvm = host(version, *DUMPS_AT_EXIT)
+def test_a_reloaded_plug_in_takes_no_name_from_an_old_perf_map(record, start_jvm, version):
+    jvm = start_jvm(version, *DUMPS_AT_EXIT)
     jvm.do(1, 200)
-    snapshot(version, jvm)
+    write_perf_map(version, jvm)
     jvm.do(2, 0)
     run = record("--pid", jvm.pid, "--freq", 999).begun()
     for number in range(6, 10):
@@ -69,12 +69,12 @@ def test_plug_ins_that_were_reloaded_after_a_jcmd_and_before_recording(record, h
     # The test is worth something only if plug-ins did take each other's place.
     generated = (s for s in samples if s["stack"][0]["kind"] in ("java", "jit"))
     own = (s for s in generated if s["comm"].startswith("Gen") and "Gen" in (s["symbol"] or "Gen"))
-    tenants = {(int(sample["ip"], 16) >> 9, sample["comm"]) for sample in own}
-    assert len({place for place, _ in tenants}) < len(tenants)
+    occupants = {(int(sample["ip"], 16) >> 9, sample["comm"]) for sample in own}
+    assert len({place for place, _ in occupants}) < len(occupants)
 
 
-def test_a_jvm_that_is_not_read_is_named_by_a_jcmd_that_it_is_told_of_in_time(record, host):
-    jvm = host(UNKNOWN_VERSION)
+def test_a_jvm_that_is_not_read_is_named_by_a_jcmd_that_it_is_told_of_in_time(record, start_jvm):
+    jvm = start_jvm(UNKNOWN_VERSION)
     jvm.do(1, 100)
     run = record("--pid", jvm.pid, "--freq", 999).begun()
     advice = f"`jcmd {jvm.pid} Compiler.perfmap`"
@@ -86,7 +86,7 @@ def test_a_jvm_that_is_not_read_is_named_by_a_jcmd_that_it_is_told_of_in_time(re
 
     print(3, 3000, file=jvm.process.stdin, flush=True)
     wait_until(lambda: run.ask("samples", "--comm", "Gen03")[200:])
-    snapshot(UNKNOWN_VERSION, jvm)
+    write_perf_map(UNKNOWN_VERSION, jvm)
     since = now()
     wait_until(lambda: run.ask("samples", "--comm", "Gen03", "--since", since)[200:])
     until = now()

@@ -78,7 +78,7 @@ def test_each_scene_has_its_whole_stack_from_cold_and_through_a_collection(play,
     ],
 )
 @pytest.mark.slow
-def test_other_settings_have_whole_stacks_too(play, version, options, flags):
+def test_stacks_are_whole_under_other_collectors_and_compilers(play, version, options, flags):
     _, samples, truths = play(version, 0.4, "virtual", "deep", options=options, flags=flags)
     assert_whole(samples, truths, share=0.9)
 
@@ -108,7 +108,7 @@ def test_a_running_jvm_of_another_user_is_read_and_keeps_its_names_when_it_is_ki
 ):
     java = as_user(NOBODY, tool("17").resolve(), *classes)
     jvm = spawn(*java, "Scenes", 0.5, "chain", "wait", "chain", "deep", "wait", cwd="/", **PIPES)
-    jvm.stdout.readline(), jvm.stdout.readline()
+    assert "{}\n" in jvm.stdout  # which reads up to the first wait
     run = record("--pid", jvm.pid, "--freq", 999).begun()
     print(end="x", file=jvm.stdin, flush=True)
     truths = rows_of(jvm.stdout.readline() + jvm.stdout.readline())

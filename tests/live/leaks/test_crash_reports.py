@@ -53,7 +53,7 @@ def crash(record, crasher):
 
 @pytest.fixture
 def memory_cgroup():
-    """One with a limit, in whichever hierarchy has the memory controller."""
+    """Makes a cgroup with a limit, in whichever hierarchy has the memory controller."""
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
     old = [Path(m[1]) for m in mounts if m[2] == "cgroup" and "memory" in m[3].split(",")]
     roots = old or [Path(m[1]) for m in mounts if m[2] == "cgroup2"]
@@ -88,7 +88,7 @@ def test_a_call_into_an_unloaded_library_names_the_function(crash, build):
     assert f"which was greet in {library}, and was unmapped" in run.log
 
 
-def test_both_are_explained_live_for_the_children_of_a_running_shell(record, spawn, crasher, build):
+def test_crashes_of_a_running_shells_children_are_explained_live(record, spawn, crasher, build):
     library = plugin(build, "greet")
     script = f"read a; {crasher} unmapped <&-; {crasher} unloaded {library} <&-; echo; read a"
     shell = spawn("sh", "-c", script, **PIPES)
@@ -104,7 +104,7 @@ def test_both_are_explained_live_for_the_children_of_a_running_shell(record, spa
     assert run.stop().ask("crashes") == live
 
 
-def test_the_three_may_be_in_three_segments(crash):
+def test_a_crash_is_explained_by_a_map_and_an_unmap_in_earlier_segments(crash):
     run, found = crash("long-unmapped", prefix=PUNCTUAL_SEGMENTS)
     assert len(list(run.state.glob("segments/*"))) > 3
     assert_unmapped_buffer(found)
@@ -120,7 +120,7 @@ def test_the_three_may_be_in_three_segments(crash):
         ("thread-overflow", "guard_page", "recurse", "a guard page"),
     ],
 )
-def test_it_says_what_was_at_the_address(crash, way, cause, leaf, words):
+def test_a_crash_report_says_what_was_at_the_address(crash, way, cause, leaf, words):
     _, found = crash(way)
     assert (found["cause"], found["stack"][0]["symbol"]) == (cause, leaf)
     assert words in found["explanation"]
@@ -131,14 +131,14 @@ def test_it_says_what_was_at_the_address(crash, way, cause, leaf, words):
     ("way", "cause", "protector"),
     [("sealed", "protected", "seal_buffer"), ("guard", "guard_page", "add_guard")],
 )
-def test_it_says_who_protected_the_memory(crash, way, cause, protector):
+def test_a_crash_report_says_who_protected_the_memory(crash, way, cause, protector):
     _, found = crash(way)
     assert (found["cause"], found["access"], found["unmapped_by"]) == (cause, "write", None)
     assert has_in_order(found["protected_by"], protector, "main")
     assert has_in_order(found["mapped_by"], "make_buffer", "main")
 
 
-def test_a_read_past_the_end_of_a_file(crash, tmp_path):
+def test_a_read_past_the_end_of_a_file_names_the_file_and_who_mapped_it(crash, tmp_path):
     (path := tmp_path / "short").write_text("text")
     _, found = crash("short-file", path, status=128 + signal.SIGBUS)
     assert (found["signal"], found["cause"]) == ("SIGBUS", "past_end_of_file")
@@ -146,7 +146,7 @@ def test_a_read_past_the_end_of_a_file(crash, tmp_path):
     assert has_in_order(found["mapped_by"], "map_file", "main")
 
 
-def test_an_illegal_instruction(crash):
+def test_an_illegal_instruction_has_its_function_and_stack(crash):
     _, found = crash("illegal", status=128 + signal.SIGILL)
     assert (found["cause"], found["symbol"]) == ("illegal_instruction", "go_wrong")
     assert symbols(found["stack"])[:2] == ["go_wrong", "main"]
@@ -216,13 +216,13 @@ def test_an_oom_kill_has_the_largest_and_the_growing_stacks(record, crasher, mem
     assert "The OOM killer ended it" in run.log
 
 
-def test_any_other_kill_is_no_crash(record):
+def test_a_sigkill_that_is_not_the_oom_killers_is_no_crash(record):
     require_root()
     assert record("--", "sh", "-c", "kill -9 $$").wait(128 + signal.SIGKILL).ask("crashes") == []
 
 
 @pytest.mark.parametrize("flags", [["--no-map-stacks"], ["--call-graph", "none"]])
-def test_with_no_map_stacks_it_says_what_it_can_and_what_it_needs(crash, flags):
+def test_with_no_map_stacks_a_crash_has_its_cause_and_names_the_flag(crash, flags):
     run, found = crash("unmapped", flags=flags)
     assert (found["cause"], found["mapped_by"], found["unmapped_by"]) == ("unmapped", None, None)
     assert (found["stack"] is None) == ("none" in flags)
@@ -244,7 +244,8 @@ def test_without_the_probe_each_command_says_that_it_needs_it(record, crasher):
 
 
 def test_the_hooks_on_system_calls_take_stacks_too(crash):
-    _, found = crash("unmapped", env=os.environ | {"PERFMAPD_PROBE_HOOK": "syscalls"})
+    run, found = crash("unmapped", env=os.environ | {"PERFMAPD_PROBE_HOOK": "syscalls"})
+    assert run.status()["unmap_hook"] == "syscalls"
     assert_unmapped_buffer(found)
 
 

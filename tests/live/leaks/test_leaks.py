@@ -89,14 +89,14 @@ def test_churn_beyond_the_budget_is_counted_and_spares_the_leaks(leak):
     assert 0 < by_name["churn"] < 30_000 * PAGE < by_name["churn"] + by_name["[no stack]"]
 
 
-def test_with_data_it_gives_what_was_touched(leak):
+def test_with_data_samples_leaks_gives_the_bytes_that_were_touched(leak):
     run, pid = leak(20, 0, 0, "--data")
     rows = finish(run).ask("leaks", pid)
     assert row_of(rows, "leak_small")["touched_bytes"] == 20 * PAGE
     assert row_of(rows, "leak_large")["touched_bytes"] == 0
 
 
-def test_frame_pointers_serve_too(record, build):
+def test_leaks_have_stacks_from_frame_pointers(record, build):
     require_root()
     command = build("leaker.c"), 5, 0, 0
     run = record(
@@ -164,7 +164,7 @@ class Model:
         self.pages |= dict(zip(range(to, to + new_count), moved, strict=False))
 
     def expected(self, since_call=0):
-        """By site: bytes, reserved bytes and mappings."""
+        """Gives each site's bytes, reserved bytes and mappings."""
         found = {}
         for prot, mapper, opener in self.pages.values():
             site, call = opener if prot and opener else mapper
@@ -281,7 +281,7 @@ def test_the_heap_shared_memory_and_python_have_stacks_too(record, spawn, tmp_pa
     assert "earlier" in {row["reason"] for row in rows}
 
 
-def test_with_no_pid_it_ranks_processes_by_growth(record, build, spawn):
+def test_leaks_with_no_pid_ranks_processes_by_growth(record, build, spawn):
     require_root()
     slow, fast = (Puppet(spawn(build("puppet.c"), **PIPES)) for _ in range(2))
     slow.do("mmap", 0, 64 * MIB, BOTH)
@@ -318,7 +318,8 @@ def test_status_and_the_log_warn_near_the_limit_on_mappings(watched):
 def test_bytes_are_exported_and_compared(leak, tmp_path):
     small, _ = leak(10, 3, 0)
     large, _ = leak(30, 3, 0)
-    finish(small), finish(large)
+    finish(small)
+    finish(large)
     folded = large.export("folded", tmp_path / "folded", "--event", "live-bytes").read_text()
     sizes = Counter()
     for stack, size in (line.rsplit(" ", 1) for line in folded.splitlines()):
@@ -337,7 +338,7 @@ def test_bytes_are_exported_and_compared(leak, tmp_path):
     assert changes["leak_large"] == 20 * MIB
 
 
-def test_another_user_sees_none_of_it(record, build, spawn, open_folder, wheel_bin):
+def test_a_user_sees_only_their_own_leaks_and_crashes(record, build, spawn, open_folder, wheel_bin):
     require_root()
     crasher = build("crasher.c", "-w")
     roots, own = (
@@ -358,13 +359,11 @@ def test_another_user_sees_none_of_it(record, build, spawn, open_folder, wheel_b
 
     assert len(run.ask("crashes")) == 2
     (crash,) = rows_of(ask("crashes").stdout)
-    assert (crash["pid"], has_in_order(crash["unmapped_by"], "free_buffer")) == (
-        doomed[1].pid,
-        True,
-    )
+    assert crash["pid"] == doomed[1].pid
+    assert has_in_order(crash["unmapped_by"], "free_buffer")
     assert rows_of(ask("leaks", own.pid).stdout)[0]["bytes"] == 64 * MIB
     assert_refused(ask("leaks", roots.pid), 1, "not yours")
     assert [row["pid"] for row in rows_of(ask("leaks").stdout)] == [own.pid]
     for event in ("live-bytes", "mapped-bytes"):
         seen = {row["pid"] for row in rows_of(ask("samples", "--event", event).stdout)}
-        assert own.pid in seen <= {own.pid, doomed[1].pid}
+        assert {own.pid} <= seen <= {own.pid, doomed[1].pid}

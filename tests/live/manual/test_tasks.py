@@ -18,10 +18,9 @@ from harness import (
     inside,
     output,
     plugin,
-    require,
+    prepare_runtime,
     require_program,
     require_root,
-    run,
 )
 from makers import symbols
 from viewing import CONTAINER
@@ -79,7 +78,9 @@ def shop(tmp_path):
     return "/usr/bin/python3", "-uS", "web.py"
 
 
-def test_it_is_slow(follow, record, cgroup, spawn, build, shop, tmp_path):
+def test_the_page_on_a_slow_program_shows_real_output(
+    follow, record, cgroup, spawn, build, shop, tmp_path
+):
     for unit in ("shop.service", "backup.service"):
         (cgroup / unit).mkdir()
     recorder = record("--cgroup", cgroup).begun()
@@ -93,12 +94,11 @@ def test_it_is_slow(follow, record, cgroup, spawn, build, shop, tmp_path):
     follow("slow.md", recorder.stop(), [(_TIME, since)])
 
 
-def test_it_waits(follow, record, public):
+def test_the_page_on_waits_shows_real_output(follow, record, public):
     script = PROGRAMS / "runtimes/run"
     (folder := public / "row-lock").mkdir()
     folder.chmod(0o777)
-    prepared = run(script, "prepare", "row-lock", cwd=folder)
-    require(prepared.returncode != 77, prepared.stdout)
+    prepare_runtime("row-lock", folder)
     options = {"cwd": folder, "stdout": subprocess.DEVNULL}
     recorder = record("--off-cpu", "--", script, "play", "row-lock", **options).wait()
     waits = recorder.ask("waits", "--under", "XactLockTableWait", "-n", 4)
@@ -110,7 +110,7 @@ def test_it_waits(follow, record, public):
     follow("waits.md", recorder, [("-n 1", "-n 4")])
 
 
-def test_it_grows(follow, record, spawn):
+def test_the_page_on_growing_memory_shows_real_output(follow, record, spawn):
     script = PROGRAMS / "python/thumbnails.py"
     service = spawn(sys.executable, script, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     url = f"http://127.0.0.1:{int(service.stdout.readline())}/cat.png"
@@ -122,13 +122,13 @@ def test_it_grows(follow, record, spawn):
     follow("grows.md", recorder, [(_PID, service.pid)])
 
 
-def test_it_crashed(follow, record, build):
+def test_the_page_on_crashes_shows_real_output(follow, record, build):
     recorder = record("--", build("host.c", "-O0"), plugin(build, "greet")).wait(139)
     assert "reload_config" in recorder.log
     follow("crashed.md", recorder)
 
 
-def test_why_has_this_no_name(follow, record, build, tmp_path):
+def test_the_page_on_missing_names_shows_real_output(follow, record, build, tmp_path):
     require_program("node")
     (tmp_path / "build").mkdir()
     split = build("split.c", "-g")
@@ -140,7 +140,7 @@ def test_why_has_this_no_name(follow, record, build, tmp_path):
     follow("no-name.md", recorder)
 
 
-def test_containers_and_kubernetes(follow, record, cgroup, shop, tmp_path):
+def test_the_page_on_containers_shows_real_output(follow, record, cgroup, shop, tmp_path):
     pod = "kubepods.slice/kubepods-pod0f8c2f7e_1b2a_4c3d_9e8f_123456789abc.slice"
     (scope := cgroup / pod / f"cri-containerd-{CONTAINER}.scope").mkdir(parents=True)
     recorder = record("--cgroup", cgroup).begun()
@@ -149,7 +149,7 @@ def test_containers_and_kubernetes(follow, record, cgroup, shop, tmp_path):
     follow("containers.md", recorder.stop())
 
 
-def test_a_fleet(follow, host):
+def test_the_page_on_fleets_shows_real_output(follow, host):
     with Backend() as backend:
         follow("fleet.md", host, [(r"http://\S+", backend.url)])
         assert backend.by_leaf()["sixty"]

@@ -24,14 +24,11 @@ pytestmark = TIMEOUT
 @pytest.mark.parametrize("threads", [1, 4])
 def test_the_map_equals_the_kernels_through_every_kind_of_change(record, build, threads):
     status = hold_to_proc(*launch(record, build("chaos.c")), threads)
-    assert (status["unmap_source"], status["unmap_hook"], avoidable_losses(status)) == (
-        "bcc",
-        "lock",
-        0,
-    )
+    assert (status["unmap_source"], status["unmap_hook"]) == ("bcc", "lock")
+    assert avoidable_losses(status) == 0
 
 
-def test_a_32_bit_process_is_followed_as_well(record, build):
+def test_the_map_of_a_32_bit_process_equals_the_kernels(record, build):
     hold_to_proc(*launch(record, build_for_32_bits(build)), threads=4, operations=OPERATIONS // 2)
 
 

@@ -202,7 +202,7 @@ def test_the_stock_client_can_watch_and_one_that_leaves_frees_its_place(record, 
     wait_until(lambda: threads - set(os.listdir(f"/proc/{run.process.pid}/task")))
 
 
-def test_what_cannot_be_told_or_watched_is_refused(record, puppet):
+def test_history_and_watch_refuse_what_they_cannot_answer(record, puppet):
     run = record(*NO_PROBE, "--pid", puppet.pid).begun()
     for command in ("history", "watch"):
         assert_refused(perfmapctl(*run.where(), command, 1), 1, "not in this recording")

@@ -112,7 +112,7 @@ def test_in_a_cgroup_a_setuid_exec_loses_nothing(record, build, spawn, cgroup, s
     assert avoidable_losses(run.status()) == 0
 
 
-def test_one_that_has_left_the_cgroup_is_not_answered_for_from_its_old_map(record, puppet, cgroup):
+def test_the_map_of_a_process_is_inexact_while_it_is_out_of_the_cgroup(record, puppet, cgroup):
     (cgroup / "inner/cgroup.procs").write_text(str(puppet.pid))
     run = record("--cgroup", cgroup / "inner").begun()
     (cgroup / "cgroup.procs").write_text(str(puppet.pid))
@@ -123,7 +123,7 @@ def test_one_that_has_left_the_cgroup_is_not_answered_for_from_its_old_map(recor
     assert is_exact(rows)
 
 
-def test_two_that_shared_a_space_before_the_recording_see_each_others_changes(record, puppet):
+def test_processes_that_already_shared_an_mm_see_each_others_changes(record, puppet):
     require_root()
     partner = puppet.do("share")
     oracle = Oracle(run := record("--pid", puppet.pid).begun())
@@ -133,7 +133,7 @@ def test_two_that_shared_a_space_before_the_recording_see_each_others_changes(re
     finish(run, puppet, oracle)
 
 
-def test_one_that_shares_its_space_with_an_outsider_is_never_exact(record, puppet):
+def test_a_process_that_shares_its_mm_with_an_outsider_is_never_exact(record, puppet):
     require_root()
     run = record("--pid", partner := puppet.do("share")).begun()
     assert our_map(rows := run.ask("maps", partner)) == kernel_map(partner)

@@ -32,7 +32,7 @@ RW, RX = PROT_READ | PROT_WRITE, PROT_READ | PROT_EXEC
 
 
 def three_mappings(puppet):
-    """Of four pages each, with a hole on either side."""
+    """Makes three mappings of four pages each, with a hole on either side."""
     base = puppet.do("mmap", 0, 14 * PAGE, 0) + PAGE
     for number, perms in enumerate((RW, PROT_READ, RX)):
         puppet.do("mmap", base + 4 * number * PAGE, 4 * PAGE, perms)
@@ -222,7 +222,9 @@ def test_a_recorder_that_has_stopped_storing_does_not_vouch_for_the_present(reco
     run.pause()
     three_mappings(puppet)
     question = ("--state-dir", run.state, "maps", puppet.pid, "--json")
-    for done in (perfmapctl(*question, "--at", now()), time.sleep(3) or perfmapctl(*question)):
+    at_once = perfmapctl(*question, "--at", now())
+    time.sleep(3)
+    for done in (at_once, perfmapctl(*question)):
         assert "holds up to" in done.stderr
         assert not rows_of(done.stdout)[0]["exact"]
     run.resume()

@@ -51,7 +51,7 @@ UNNAMED_HEAP = patched(
 
 @pytest.fixture
 def linux(build, tmp_path):
-    """The start of a command that runs the recorder as if on that version: 515 for 5.15."""
+    """Gives the start of a command that runs the recorder as if on that version: 515 for 5.15."""
     require_root()
     require(BTF.exists(), "needs BTF")
 

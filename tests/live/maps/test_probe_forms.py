@@ -44,7 +44,7 @@ for function, kind, _ in [*spec.hooks, ("sampled", "perf_event", "")]:
         (ARM64 | RED_BLACK, "syscalls", 4096, "returned"),
     ],
 )
-def test_on_arm64_and_before_the_maple_tree(changes, form, page_bytes, function):
+def test_the_probes_for_arm64_pass_the_verifier(changes, form, page_bytes, function):
     require_root()
     given = repr((changes, form, page_bytes))
     assert function in output("/usr/bin/python3", "-IBc", LOAD, given, cwd=ROOT / "native/bpf")
@@ -52,7 +52,7 @@ def test_on_arm64_and_before_the_maple_tree(changes, form, page_bytes, function)
 
 @pytest.fixture
 def spoilt(tmp_path, monkeypatch):
-    """A line for `patched`, after which the verifier refuses the hook on the lock."""
+    """Gives a line for `patched`, after which the verifier refuses the hook on the lock."""
     require_root()
     monkeypatch.setenv("PERFMAPD_PROBE_HOOK", "lock,syscalls")
     hooks = shutil.copytree(ROOT / "native/bpf", tmp_path / "bpf") / "unmaps/call_hooks.h"

@@ -34,17 +34,17 @@ def launch_many(record, program, folder, *arguments, **options):
     return run, [(int(pid), f"mono:{time_ns}", map_in(maps)) for pid, time_ns, maps in told]
 
 
-def slices_in(state):
-    """Says of each short program whether it was sampled."""
+def count_slices(state):
+    """Counts the programs that were stored as short ones."""
     with closing(sqlite3.connect(state / "segments/00000001/index.db")) as db:
-        return [has_code for (has_code,) in db.execute("SELECT has_code FROM slices")]
+        return db.execute("SELECT count(*) FROM slices").fetchone()[0]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_asked_only_afterwards_the_map_equals_the_kernels(record, build, tmp_path, layout):
     run, moments = launch_many(record, build("brief.c", "-w", *LAYOUTS[layout]), tmp_path)
     assert len(moments) > 2 * COUNT
-    assert len(slices_in(run.state)) > COUNT / 2
+    assert count_slices(run.state) > COUNT / 2
     with closing(DirectorySource(run.state)) as source:
         for pid, moment, truth in moments:
             rows = list(source.rows("Maps", {"pid": pid, "at": moment}))
@@ -72,7 +72,8 @@ def test_slices_read_back_as_the_events_would_one_by_one(
     record, build, tmp_path, monkeypatch, source, layout
 ):
     monkeypatch.setenv("PERFMAPD_PROBE_HOOK", "" if source == "procfs" else source)
-    program, flags = build("brief.c", "-w", *LAYOUTS[layout]), NO_PROBE * (source == "procfs")
+    program = build("brief.c", "-w", *LAYOUTS[layout])
+    flags = NO_PROBE if source == "procfs" else ()
     run, _ = launch_many(record, program, tmp_path, *flags)
     with Recording(run.state) as recording:
         hook = next(recording.oldest_first()).history.machine.hook
@@ -89,14 +90,14 @@ def test_slices_read_back_as_the_events_would_one_by_one(
     assert quick.segment._db.execute("SELECT sum(has_code) FROM slices").fetchone()[0]
 
 
-def test_watch_shows_their_changes(record, spawn):
+def test_watch_shows_the_changes_of_short_programs(record, spawn):
     require_root()
     run = record("--", "sh", **PIPES).begun()
     watch = spawn(*run.offline("watch"), stdout=subprocess.PIPE, text=True)
     print("while sleep 0.05; do /bin/true; done", file=run.process.stdin, flush=True)
     rows = map(json.loads, watch.stdout)
     pid = next(row["pid"] for row in rows if (row["path"] or "").endswith("/true"))
-    assert next(row for row in rows if (row["pid"], row["kind"]) == (pid, "exit"))
+    assert any((row["pid"], row["kind"]) == (pid, "exit") for row in rows)
     run.stop(status=143)
 
 

@@ -31,7 +31,8 @@ MADV_REMOVE, MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_COLLAPSE = 9, 14, 15, 25
 TABLES = ("filled_table", "empty_table", "hidden_table")
 
 
-def frames(recorder, process, address, *options):
+def page_history(recorder, process, address, *options):
+    """Lists the rows of `pages` for one address: one for each PFN that it has had."""
     (row,) = recorder.ask("resolve", process.pid, hex(address))
     rows = recorder.ask("pages", "--object", row["object_id"], *options)
     return [page for page in rows if page["object_offset"] == row["object_offset"]]
@@ -54,7 +55,8 @@ def test_private_memory_is_a_heap_a_stack_a_variable_or_a_region(
         process = toucher()
         recorder = record("--data", "--pid", process.pid).begun()
     else:
-        recorder, process = data_run(*NO_PROBE * (how != "launched"), flags=flags)
+        arguments = () if how == "launched" else NO_PROBE
+        recorder, process = data_run(*arguments, flags=flags)
     unsigned = 2**32 if "-m32" in flags else 2**64
     region, heap = process.map(8 * PAGE), process.do("sbrk", 8 * PAGE)
     expected = {
@@ -108,18 +110,18 @@ def test_a_sample_keeps_the_object_that_was_there_at_its_moment(data_run):
     assert len({row["object_id"] for row in rows}) == len(kinds)
 
 
-def test_a_page_that_is_dropped_and_faulted_again_shows_each_frame_with_its_times(data_run):
+def test_a_page_that_is_dropped_and_faulted_again_shows_each_pfn_with_its_times(data_run):
     recorder, process = data_run(prefix=SHORT_SEGMENTS)
     at, spare, truth = process.map(PAGE, SHARED_ANONYMOUS), process.map(HUGE), []
     for turn in range(3):
         since_ns = recorder.status()["tracked_ns"]
         truth.append((since_ns, process.physical(process.poke(at))))
-        frames(recorder, process, at)
+        page_history(recorder, process, at)
         process.call("madvise", at, PAGE, MADV_REMOVE)
-        for page in range(64):  # or it would get the same frame back
+        for page in range(64):  # or it would get the same PFN back
             process.poke(spare + (64 * turn + page) * PAGE)
-    rows = frames(recorder, process, at)
-    assert [row["physical"] for row in rows] == [frame for _, frame in truth]
+    rows = page_history(recorder, process, at)
+    assert [row["physical"] for row in rows] == [physical for _, physical in truth]
     assert all(row["first_ns"] > since for row, (since, _) in zip(rows, truth, strict=True))
     times = [row[end] for row in rows for end in ("first_ns", "last_ns")]
     assert times == sorted(set(times))
@@ -129,12 +131,12 @@ def test_a_page_that_is_dropped_and_faulted_again_shows_each_frame_with_its_time
     assert {row["physical"] for row in owners} == {truth[1][1]}
 
 
-def test_copy_on_write_changes_the_frame_and_not_the_object(data_run):
+def test_copy_on_write_changes_the_pfn_and_not_the_object(data_run):
     recorder, parent = data_run()
     before = parent.physical(at := parent.poke(parent.map(PAGE)))
     parent.do("beget")
     after = parent.physical(parent.poke(at))
-    assert [row["physical"] for row in frames(recorder, parent, at)] == [before, after]
+    assert [row["physical"] for row in page_history(recorder, parent, at)] == [before, after]
 
 
 def test_a_migration_is_noticed_though_it_makes_no_fault(data_run):
@@ -147,27 +149,31 @@ def test_a_migration_is_noticed_though_it_makes_no_fault(data_run):
     after = process.physical(at)
     (id,) = (row["object_id"] for row in recorder.ask("resolve", process.pid, hex(at)))
 
-    def stored():  # a live question would itself have it looked up
+    def stored():  # a live query would itself have it looked up
         text = perfmapctl("--state-dir", recorder.state, "pages", "--object", id, "--json").stdout
         return [(row["physical"], row["samples"]) for row in rows_of(text)]
 
     wait_until(lambda: stored() == [(before, 1), (after, 0)])
 
 
-def test_any_address_in_a_huge_frame_leads_to_its_page(data_run):
+def test_any_address_in_a_huge_page_leads_to_its_row(data_run):
     recorder, process = data_run()
     at = process.map(2 * HUGE) + HUGE & -HUGE
     process.call("madvise", at, HUGE, MADV_HUGEPAGE)
-    frame = process.physical(process.poke(at + PAGE))
+    physical = process.physical(process.poke(at + PAGE))
     require(touches(recorder)[process.pid, at + PAGE]["page_size"] == HUGE, "needs THP")
-    (row,) = frames(recorder, process, at + PAGE, "--physical", process.physical(at + HUGE - 1))
-    assert (row["physical"], row["page_size"]) == (frame, HUGE)
+    (row,) = page_history(
+        recorder, process, at + PAGE, "--physical", process.physical(at + HUGE - 1)
+    )
+    assert (row["physical"], row["page_size"]) == (physical, HUGE)
 
 
-def test_a_major_fault_has_its_frame_too(data_run, tmp_path):
+def test_a_major_fault_has_its_physical_address(data_run, tmp_path):
     recorder, process = data_run()
     with (path := tmp_path / "file").open("wb") as file:
-        file.write(bytes(PAGE)), file.flush(), os.fsync(file)
+        file.write(bytes(PAGE))
+        file.flush()
+        os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     process.do("peek", at := process.map_file(path, PAGE))
     sample = touches(recorder)[process.pid, at]
@@ -245,9 +251,8 @@ def test_the_socket_and_the_client_give_the_described_fields(data_run):
         for wrong in ({"by": "word"}, {"top": -1}):
             with pytest.raises(Client.Error, match="cannot"):
                 client.shared(**wrong)
-    rows["Sample"] |= dict.fromkeys(
-        ["state", "estimated", "goes_on", "ended_by", "waker"]
-    )  # waits'
+    only_in_waits = "state", "estimated", "goes_on", "ended_by", "waker"
+    rows["Sample"] |= dict.fromkeys(only_in_waits)
     for kind, row in rows.items():
         assert set(members[kind].type.fields) == set(row)
     for question in (("pages",), ("samples",), ("report", "--by", "object"), ("ps",), ("status",)):
@@ -271,7 +276,7 @@ def test_from_a_directory_only_root_is_shown_physical_addresses(record, wheel_bi
     assert_refused(ask("pages", "--physical", "0x1000"), 1, "only to root", "sudo")
 
 
-def test_the_path_of_precise_events_with_software_ones_in_their_place(data_run, tmp_path):
+def test_precise_events_are_decoded_when_software_ones_play_their_part(data_run, tmp_path):
     """The kernel lays out a sample, and schedules a group, the same way for any PMU."""
     for name, text in {
         "type": "1",

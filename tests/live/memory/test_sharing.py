@@ -14,9 +14,9 @@ from harness import (
     avoidable_losses,
     output,
     perfmapctl,
+    prepare_runtime,
     require,
     require_program,
-    run,
     spare_huge_pages,
     wait_until,
 )
@@ -87,11 +87,13 @@ def test_each_kind_is_one_object_at_two_addresses_as_pagemap_agrees(
                 page = pages[id, offset & -PAGE]
                 assert page["pids"] == row["pids"]
                 then = [physical[p, bases[p][kind] + offset] for p in bases]
-                frames = {int(at, 16) & -PAGE for at in (*then, process.physical(address))}
-                assert int(page["physical"], 16) in frames
+                starts = {int(at, 16) & -PAGE for at in (*then, process.physical(address))}
+                assert int(page["physical"], 16) in starts
                 (user,) = (user for user in row["processes"] if user["pid"] == process.pid)
                 assert [m["start"] for m in user["mappings"]] == [hex(bases[process][kind])]
-        one.quit(), other.quit(), recorder.wait()
+        one.quit()
+        other.quit()
+        recorder.wait()
 
 
 @pytest.mark.parametrize(("kind", "flags"), [("anon", 0), ("hugetlb", MAP_HUGETLB)])
@@ -99,7 +101,8 @@ def test_shared_anonymous_memory_is_one_object_across_fork_and_mremap(kind, flag
     recorder, parent = data_run()
     with spare_huge_pages(4):
         at, twin = (parent.map(SIZE, SHARED_ANONYMOUS | flags) for _ in range(2))
-        parent.poke(at + HUGE), parent.poke(twin + HUGE)
+        parent.poke(at + HUGE)
+        parent.poke(twin + HUGE)
         child = parent.descend()
         room = child.map(2 * SIZE, prot=0) + HUGE & -HUGE
         moved = child.poke(child.do("mremap", at, SIZE, SIZE, 3, room) + HUGE)
@@ -110,7 +113,9 @@ def test_shared_anonymous_memory_is_one_object_across_fork_and_mremap(kind, flag
         assert sample["physical"] == child.physical(moved) == parent.physical(at + HUGE)
         (row,) = recorder.ask("shared", "--object", sample["object_id"])
         assert (row["kind"], row["touched_by"]) == (kind, [parent.pid, child.pid])
-        child.leave(), parent.quit(), recorder.wait()
+        child.leave()
+        parent.quit()
+        recorder.wait()
 
 
 @pytest.mark.parametrize("flags", [0, SHM_HUGETLB], ids=["small", "huge"])
@@ -137,7 +142,9 @@ def test_segments_and_memfds_that_look_alike_stay_apart(is_found, flags, toucher
         ids = [found[key]["object_id"] for key in keys]
         assert [ids.index(id) for id in ids] == [0, 1, 0, 3, 4, 3]
         assert [row for row in recorder.ask("shared") if row["kind"] != "file"] == []
-        [process.quit() for process in processes], recorder.wait()
+        for process in processes:
+            process.quit()
+        recorder.wait()
 
 
 @pytest.mark.parametrize("flags", [0, SHM_HUGETLB], ids=["small", "huge"])
@@ -195,9 +202,11 @@ def test_a_private_copy_is_not_shared_even_once_it_is_read_only(options, data_ru
     anonymous, copy = parent.map(PAGE), parent.map_file(path, PAGE, MAP_PRIVATE, offset=PAGE)
     view = parent.map_file(path, PAGE, MAP_PRIVATE, prot=1, offset=PAGE)
     whole = parent.map_file(path, SIZE, MAP_SHARED)
-    parent.poke(anonymous), parent.poke(copy)
+    parent.poke(anonymous)
+    parent.poke(copy)
     child = parent.descend()
-    child.poke(anonymous), child.poke(copy)
+    child.poke(anonymous)
+    child.poke(copy)
     child.call("mprotect", copy, PAGE, 1)
     asked = list(map(hex, (anonymous, copy, view, whole + PAGE)))
     ours, theirs = ([*map(place, recorder.ask("resolve", p.pid, *asked))] for p in (parent, child))
@@ -208,7 +217,7 @@ def test_a_private_copy_is_not_shared_even_once_it_is_read_only(options, data_ru
     assert row["samples"] == 0
 
 
-def test_what_the_loader_wrote_and_then_protected_is_private_in_a_process_met_late(toucher, record):
+def test_relro_is_private_in_a_process_that_was_already_running(toucher, record):
     processes = [toucher(), toucher()]
     recorder = record(*NO_PROBE, "--pid", ",".join(str(p.pid) for p in processes)).begun()
     ids = []
@@ -220,14 +229,14 @@ def test_what_the_loader_wrote_and_then_protected_is_private_in_a_process_met_la
     assert [ours == theirs for ours, theirs in zip(*ids, strict=True)] == [True] * 3 + [False] * 2
 
 
-def test_the_hottest_offsets_by_page_and_by_cache_line(data_run):
+def test_shared_ranks_offsets_by_page_and_by_cache_line(data_run):
     recorder, parent = data_run()
     at = parent.map(SIZE, SHARED_ANONYMOUS)
     parent.poke(at + 3 * PAGE + 130)
     child = parent.descend()
     for offset in (3 * PAGE + 70, PAGE, 3 * PAGE + 80):
         child.poke(at + offset)
-        child.call("madvise", at, SIZE, 4)
+        child.call("madvise", at, SIZE, MADV_DONTNEED)
 
     def hottest(*options):
         (row,) = (row for row in recorder.ask("shared", *options) if row["kind"] == "anon")
@@ -250,8 +259,7 @@ def test_postgresqls_buffers_are_one_object_that_every_backend_touches(record, p
     (folder := public / "pgbench").mkdir()
     folder.chmod(0o777)
     script = PROGRAMS / "runtimes/run"
-    prepared = run(script, "prepare", "pgbench", cwd=folder)
-    require(prepared.returncode != 77, prepared.stdout)
+    prepare_runtime("pgbench", folder)
     recorder = record("--data", "--", script, "play", "pgbench", cwd=folder).wait()
     backends = {int(pid) for pid in (folder / "backends").read_text().split()}
     buffers, *others = recorder.ask("shared", "--comm", "postgres")
@@ -306,12 +314,16 @@ def test_pages_and_shared_offsets_are_ranked_by_period(data_run):
     at = parent.map(SIZE, SHARED_ANONYMOUS)
     for _ in range(12):
         parent.call("madvise", parent.poke(at), PAGE, MADV_DONTNEED)
-    parent.descend().leave(), parent.quit(), recorder.wait()
+    parent.descend().leave()
+    parent.quit()
+    recorder.wait()
     recorder, parent = data_run("--data-period", 10, state=recorder.state)
     at = parent.map(SIZE, SHARED_ANONYMOUS)
     for _ in range(60):
         parent.call("madvise", parent.poke(at), PAGE, MADV_DONTNEED)
-    parent.descend().leave(), parent.quit(), recorder.wait()
+    parent.descend().leave()
+    parent.quit()
+    recorder.wait()
     for question in ("pages", "shared"):
         heavy, light = (row for row in recorder.ask(question) if row["kind"] == "anon")
         assert (heavy["samples"] < light["samples"], light["period"]) == (True, 12)

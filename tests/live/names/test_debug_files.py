@@ -2,10 +2,11 @@
 
 import os
 import shutil
-import socket
+import threading
+from ctypes.util import find_library
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.error import URLError
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -15,10 +16,10 @@ from harness import (
     PROGRAMS,
     output,
     perfmapctl,
+    require,
     require_program,
     require_root,
     rows_of,
-    wait_until,
 )
 
 SOURCE = str(PROGRAMS / "inlined.c")
@@ -112,7 +113,7 @@ def test_a_damaged_copy_of_a_debug_file_gives_nothing_until_it_is_replaced(
 
 @pytest.mark.parametrize("folder", [".", ".debug"])
 @pytest.mark.parametrize("flags", [(), ("-Wl,--build-id=none",)])
-def test_a_debuglink(record, split, tmp_path, folder, flags):
+def test_a_debuglink_leads_to_the_names(record, split, tmp_path, folder, flags):
     program, debug = split(*flags)
     output("objcopy", f"--add-gnu-debuglink={debug}", program)
     (tmp_path / folder).mkdir(exist_ok=True)
@@ -135,7 +136,7 @@ def test_a_debug_file_that_is_not_the_one_gives_no_names(record, split, build, t
     assert hottest(record(*NO_PROBE, "--", program).wait()) is None
 
 
-def test_mini_debug_info(record, split):
+def test_mini_debug_info_names_a_stripped_program(record, split):
     require_program("xz")
     program, debug = split()
     output("strip", "--strip-debug", debug)
@@ -144,7 +145,7 @@ def test_mini_debug_info(record, split):
     assert hottest(record(*NO_PROBE, "--", program).wait()) == "local"
 
 
-def test_dwarf_that_dwz_has_shared(record, split, tmp_path):
+def test_dwarf_that_dwz_has_shared_is_kept_in_the_recording(record, split, tmp_path):
     require_program("dwz")
     program, debug = split("-O0")
     twin, shared = shutil.copy(debug, tmp_path / "twin"), tmp_path / "shared.debug"
@@ -171,22 +172,23 @@ def test_a_containers_links_lead_within_its_own_root(record, split, tmp_path, is
     assert hottest(recorder) == (None if is_outside else "local")
 
 
-def test_debuginfod_is_asked_only_when_configured(record, split, spawn, tmp_path):
-    require_program("debuginfod")
+@pytest.fixture
+def debuginfod(tmp_path):
+    """Serves a folder by debuginfod's protocol. The real server cannot be kept to loopback."""
+    require(find_library("debuginfod"), "needs libdebuginfod1")
+    (folder := tmp_path / "served").mkdir()
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", folder
+        server.shutdown()
+
+
+def test_debuginfod_is_asked_only_when_configured(record, split, debuginfod, tmp_path):
     program, debug = split("-O0")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
-    server = spawn("debuginfod", "-F", "-p", port, "-d", ":memory:", debug.parent)
-
-    def is_served():
-        try:
-            return build_opener(ProxyHandler({})).open(
-                f"{url}/buildid/{build_id(program)}/debuginfo"
-            )
-        except URLError:
-            return False
-
-    wait_until(is_served)
+    url, folder = debuginfod
+    (served := folder / "buildid" / build_id(program)).mkdir(parents=True)
+    shutil.copy(debug, served / "debuginfo")
     configured = os.environ | {
         "DEBUGINFOD_URLS": url,
         "DEBUGINFOD_CACHE_PATH": str(tmp_path / "cache"),
@@ -197,6 +199,6 @@ def test_debuginfod_is_asked_only_when_configured(record, split, spawn, tmp_path
     later = perfmapctl(*unconfigured.where(), "report", "--json", env=configured)
     assert rows_of(later.stdout)[0]["symbol"] == "local"
     recorder = record(*NO_PROBE, "--", program, env=configured).wait()
-    server.kill()
+    shutil.rmtree(served)
     shutil.rmtree(tmp_path / "cache")
     assert_has_lines(recorder)

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections import defaultdict
-from itertools import groupby
 
 import pytest
 
@@ -30,7 +29,7 @@ def twins(build):
 
 
 def names_by_program(recorder):
-    """In the order in which the programs started."""
+    """Lists the names in each program, in the order in which the programs started."""
     names = defaultdict(set)
     for sample in recorder.ask("samples"):
         if sample["comm"] == "app" and sample["symbol"] in NAMES:
@@ -152,7 +151,7 @@ def test_a_write_to_a_mapped_file_ends_its_names_and_is_counted(running_plugin):
         file.write(content)
     recorder.process.stdin.close()
     symbols = symbols_in(recorder.wait(), path)
-    assert [symbol for symbol, _ in groupby(symbols) if symbol in ("alpha", None)][-1] is None
+    assert [symbol for symbol in symbols if symbol in ("alpha", None)][-1] is None
     assert min(symbols.count("alpha"), symbols.count(None)) > 50
     (row,) = (r for r in recorder.ask("report") if r["symbol"] == "alpha")
     assert row["self"] == symbols.count("alpha")

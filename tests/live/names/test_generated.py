@@ -105,7 +105,7 @@ def test_names_hold_across_segments(segmented, play):
     segmented.check(play)
 
 
-def test_report_counts_as_samples_names(whole):
+def test_report_and_samples_agree_on_the_count_of_each_name(whole):
     by_report = Counter()
     for row in whole.run.ask("report"):
         by_report[row["symbol"]] += row["self"]
@@ -126,7 +126,7 @@ def test_a_program_that_writes_a_map_is_not_told_to_set_a_flag(whole):
     assert "-X perf" not in notes
 
 
-def test_damage_is_counted(whole):
+def test_damaged_jit_records_are_counted(whole):
     status = whole.run.status()
     assert status["jit_functions"] > 50
     # A line of garbage, a line cut off, and a record. And the line that is written just before an

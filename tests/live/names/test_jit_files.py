@@ -26,7 +26,7 @@ from perfmapd.store.recording import Recording
 
 
 @pytest.mark.parametrize("source", ["bcc", "procfs"])
-def test_code_that_was_named_before_we_came(record, runtime, build, source):
+def test_jit_code_from_before_the_recording_is_named(record, runtime, build, source):
     library = build("image.c", "-fPIC", "-shared", "-DNAME=alpha")
     with spare_huge_pages(1):
         huge = runtime.do("announce(put(memory(HUGE, flags=0x40022)), 'huge')")
@@ -57,13 +57,19 @@ def test_a_hugetlbfs_file_is_searched_as_memory_whatever_its_page_size(
         runtime.do(f"put({view}, {image}) and put({view + (1 << 20)}, {image})")
         base = runtime.do(f"memory(HUGE, RX, flags=MAP_PRIVATE, fd={fd})")
         at = runtime.do(f"{base + (1 << 20)} + offset_of('alpha', '{library}')")
-        runtime.do(work := f"ctypes.CFUNCTYPE(None, ctypes.c_long)({at})(10**8)")
+        work = f"ctypes.CFUNCTYPE(None, ctypes.c_long)({at})(10**8)"
+        runtime.do(work)
         recorder = recorder or record("--pid", runtime.pid).begun()
-        wait_until(lambda: runtime.do(work) or runtime.name(recorder, at)["symbol"] == "alpha")
+
+        def is_named_after_more_work():
+            runtime.do(work)
+            return runtime.name(recorder, at)["symbol"] == "alpha"
+
+        wait_until(is_named_after_more_work)
         runtime.do(f"unmap({base}, HUGE) or unmap({view}, HUGE) or os.unlink('{folder}/code')")
 
 
-def test_text_that_was_copied_before_we_came(record, runtime, build, tmp_path):
+def test_text_that_was_copied_before_the_recording_is_named(record, runtime, build, tmp_path):
     shutil.copy(build("image.c", "-fPIC", "-shared", "-DNAME=alpha"), tmp_path / "alpha.so")
     at = runtime.do("_text_of('alpha.so', 'alpha')[0]")
     page = f"{at} // PAGE * PAGE"
@@ -96,7 +102,7 @@ def test_an_answer_has_what_was_written_just_before_it_and_keeps_the_past(record
         recorder.stop()
 
 
-def test_lines_that_came_while_the_recorder_was_stopped_contend(record, runtime):
+def test_lines_that_came_during_a_pause_name_nothing_between_them(record, runtime):
     at = runtime.do("announce(memory(), 'first')")
     recorder = record("--pid", runtime.pid).begun()
     assert runtime.name(recorder, at)["symbol"] == "first"
@@ -139,7 +145,7 @@ def test_an_earlier_holder_of_the_pid_is_not_believed(tmp_path, when):
     (tmp_path / "script").write_text(script)
     (tmp_path / "checkout").mkdir()
     stale, fresh, status = rows_of(in_own_pid_namespace(own_mounts, tmp_path))
-    # Met later, the file's old lines cannot be told from its new.
+    # In a process that was already running, the file's old lines cannot be told from its new.
     assert (stale["symbol"], fresh["symbol"]) == (None, "fresh" if when == "after" else None)
     assert status["skipped_jit_records"] == (0 if when == "after" else 2)
 
@@ -222,11 +228,11 @@ def test_an_ordinary_user_gets_names_for_their_own_jit(wheel_bin, public):
             path.unlink()
 
 
-def test_a_damaged_listing_costs_only_its_names(record, runtime):
+def test_a_damaged_jit_symbol_table_costs_only_its_names(record, runtime):
     recorder = record(*NO_PROBE, "--pid", runtime.pid).begun()
     at = runtime.do("announce(memory(), 'lost')")
-    (listings,) = recorder.stop().state.glob("listings/*.db")
-    listings.write_bytes(b"garbage" * 1000)
+    (tables,) = recorder.stop().state.glob("listings/*.db")
+    tables.write_bytes(b"garbage" * 1000)
     done = perfmapctl(*recorder.where(), "resolve", runtime.pid, hex(at), "--json")
     assert rows_of(done.stdout)[0]["symbol"] is None
     assert "cannot be read" in done.stderr

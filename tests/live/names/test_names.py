@@ -11,11 +11,11 @@ from harness import (
     NO_PROBE,
     PIPES,
     Puppet,
+    ask_directory,
     perfmapctl,
     require,
     require_program,
     require_root,
-    rows_of,
     wait_until,
 )
 
@@ -37,7 +37,7 @@ def hottest(run):
         "-s -rdynamic",
     ],
 )
-def test_each_layout_of_program(record, build, flags):
+def test_a_program_of_any_layout_is_named(record, build, flags):
     if "lld" in flags:
         require_program("ld.lld")
     program = build("split.c", *flags.split())
@@ -45,7 +45,7 @@ def test_each_layout_of_program(record, build, flags):
     assert (row["symbol"], row["path"]) == ("sixty", str(program))
 
 
-def test_a_prelinked_library(record, build):
+def test_a_prelinked_library_is_named(record, build):
     library = build(
         "plugin.c", "-shared", "-fPIC", "-DNAME=alpha", "-Wl,-Ttext-segment=0x3000000000"
     )
@@ -74,7 +74,7 @@ def test_rust_is_demangled(record, build, flags):
     )
 
 
-def test_the_vdso(record, puppet):
+def test_the_functions_of_the_vdso_are_named(record, puppet):
     run = record(*NO_PROBE, "--pid", puppet.pid).begun()
     (vdso,) = (row for row in run.ask("maps", puppet.pid) if row["path"] == "[vdso]")
     addresses = map(hex, range(int(vdso["start"], 16), int(vdso["end"], 16), 4))
@@ -87,7 +87,7 @@ def test_samples_in_the_vdso_are_placed_there(record, build):
     assert any(row["path"] == "[vdso]" and row["total_share"] > 0.3 for row in run.ask("report"))
 
 
-def test_the_kernel_and_the_user_code_beneath_it(record, build):
+def test_kernel_frames_and_their_user_callers_are_named(record, build):
     require_root()
     run = record(*NO_PROBE, "--", build("busy.c"), "kernel").wait()
     stacks = [[f["symbol"] for f in sample["stack"]] for sample in run.ask("samples")]
@@ -105,12 +105,10 @@ def test_a_recording_names_a_deleted_program_from_anywhere(record, build, tmp_pa
     run = record(*NO_PROBE, "--", program, 0.2).wait()
     os.unlink(program)
     moved = run.state.rename(tmp_path / "moved")
-    assert (
-        rows_of(perfmapctl("--state-dir", moved, "report", "--json").stdout)[0]["symbol"] == "sixty"
-    )
+    assert ask_directory(moved, "report")[0]["symbol"] == "sixty"
 
 
-def test_a_program_that_was_replaced_before_we_came(record, build, spawn, tmp_path):
+def test_a_program_replaced_before_the_recording_is_named(record, build, spawn, tmp_path):
     puppet = Puppet(spawn(program := shutil.copy(build("puppet.c"), tmp_path / "app"), **PIPES))
     os.unlink(program)
     shutil.copy(build("split.c"), program)
@@ -154,7 +152,7 @@ def test_a_build_that_was_overwritten_unseen_gets_no_name(record, build, puppet,
 
 
 @pytest.mark.parametrize("mount", ["--bind lower", "-t overlay -o lowerdir=lower:empty none"])
-def test_a_program_in_a_containers_own_root(record, build, tmp_path, mount):
+def test_a_program_in_a_containers_own_root_is_named(record, build, tmp_path, mount):
     require_root()
     require("overlay" in Path("/proc/filesystems").read_text(), "needs overlayfs")
     script = f"""
@@ -181,7 +179,5 @@ def test_control_characters_in_a_name_never_reach_the_terminal(record, build, tm
     pid = run.ask("ps")[0]["pid"]
     for question in (["report"], ["ps"], ["samples"], ["status"], ["maps", pid]):
         assert "\x1b" not in run.log + perfmapctl(*run.where(), *question).stdout
-    assert (hottest(run)["symbol"], hottest(run)["path"]) == (
-        "sixty",
-        f"{tmp_path}/a\x1b[2J\\xff\\012b",
-    )
+    row = hottest(run)
+    assert (row["symbol"], row["path"]) == ("sixty", f"{tmp_path}/a\x1b[2J\\xff\\012b")

@@ -7,7 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from harness import PROGRAMS, perfmapctl, remove_perf_maps, require, require_root, run
+from harness import (
+    PROGRAMS,
+    perfmapctl,
+    prepare_runtime,
+    remove_perf_maps,
+    require_root,
+)
 
 SCRIPT = PROGRAMS / "runtimes/run"
 
@@ -18,9 +24,7 @@ def play(record, public):
 
     def play(case):
         (folder := Path(tempfile.mkdtemp(dir=public))).chmod(0o777)
-        prepared = run(SCRIPT, "prepare", case, cwd=folder)
-        require(prepared.returncode != 77, prepared.stdout)
-        assert prepared.returncode == 0, prepared.stderr
+        prepare_runtime(case, folder)
         recorder = record("--freq", 2999, "--", SCRIPT, "play", case, cwd=folder).wait()
         remove_perf_maps(recorder)
         return recorder
@@ -29,7 +33,7 @@ def play(record, public):
 
 
 def in_generated_code(recorder):
-    """Of the process that has the most."""
+    """Lists the samples in generated code, of the process that has the most."""
     every = recorder.ask("samples", "--lines")
     samples = [s for s in every if s["path"] == "" or s["stack"][0]["kind"] in ("java", "jit")]
     ((pid, _),) = Counter(sample["pid"] for sample in samples).most_common(1)
@@ -74,7 +78,7 @@ def test_jit_code_is_named(play, case, source, hottest):
     ],
 )
 @pytest.mark.slow
-def test_report_says_which_flag_would_name_it(play, case, flag):
+def test_report_says_which_flag_would_name_jit_code(play, case, flag):
     recorder = play(case)
     assert {sample["symbol"] for sample in in_generated_code(recorder)} == {None}
     assert flag in recorder.log

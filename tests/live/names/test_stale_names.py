@@ -28,8 +28,8 @@ def assert_stale(runtime, recorder, at):
     assert "may have been replaced" in row["reason"]
 
 
-def name_at(recorder, runtime, at, moment):
-    return recorder.ask("resolve", runtime.pid, hex(at), "--at", moment)[0]["symbol"]
+def name_at(runtime, recorder, at, moment):
+    return runtime.name(recorder, at, "--at", moment)["symbol"]
 
 
 @pytest.mark.parametrize("kind", ["map", "dump"])
@@ -47,7 +47,7 @@ def test_without_the_probe_new_memory_does_not_take_the_old_names(
     at, before = named_code(runtime, recorder, kind), now()
     runtime.do(f"unmap({at}) or " + replacement.format(at=at, code=PATCHED))
     assert_stale(runtime, recorder, at)
-    assert name_at(recorder, runtime, at, before) == "old"
+    assert name_at(runtime, recorder, at, before) == "old"
     runtime.do(f"announce({at}, 'new')")
     assert runtime.name(recorder, at)["symbol"] == "new"
 
@@ -91,7 +91,7 @@ def test_without_the_probe_a_line_does_not_reach_back_to_other_memory(record, ru
     runtime.do(f"put(memory(prot=RW, at={at})) and protect({at}, PAGE, RX)")
     runtime.do(f"announce({at}, 'new')")
     assert runtime.name(recorder, at)["symbol"] == "new"
-    assert name_at(recorder, runtime, at, before) is None
+    assert name_at(runtime, recorder, at, before) is None
 
 
 @pytest.mark.parametrize("kind", ["map", "dump"])
@@ -104,10 +104,10 @@ def test_overwritten_code_loses_its_name_and_patched_code_keeps_it(record, runti
     runtime.do(f"put({at}, {SECOND})")
     overwritten = now()
     wait_until(lambda: runtime.name(recorder, at)["symbol"] is None)
-    assert name_at(recorder, runtime, at, overwritten) is None
+    assert name_at(runtime, recorder, at, overwritten) is None
 
 
-def test_a_jitdump_shows_which_code_was_replaced_before_we_came(record, runtime):
+def test_a_jitdump_shows_which_code_was_replaced_before_the_recording(record, runtime):
     at = runtime.do(f"put(memory(), {FIRST} + {SECOND})")
     runtime.do(f"len([d.load({at} + 64 * n, 'old', {FIRST}) for d in [Dump()] for n in (0, 1)])")
     recorder = record("--pid", runtime.pid).begun()
@@ -133,5 +133,5 @@ def test_a_record_in_v8s_buffer_leaves_no_stale_name(record, runtime, ending):
         runtime.do("os.write(dump.file.fileno(), bytes(4) + b'torn')")
     runtime.process.kill()
     recorder.wait()
-    assert name_at(recorder, runtime, at, replaced) == ("new" if ending == "flush" else None)
-    assert name_at(recorder, runtime, at + 64, replaced) == "kept"
+    assert name_at(runtime, recorder, at, replaced) == ("new" if ending == "flush" else None)
+    assert name_at(runtime, recorder, at + 64, replaced) == "kept"

@@ -105,14 +105,16 @@ def test_stripped_functions_are_compared_only_within_one_build(bare, record, bui
         for row in rows_of(done.stdout)
         if (row["path"] or "").endswith("/app") and not row["symbol"]
     )
-    assert (row["before_self_share"] > 0.8, row["after_self_share"] > 0.6) == (True, True)
+    assert row["before_self_share"] > 0.8
+    assert row["after_self_share"] > 0.6
     assert "compared as one" in done.stderr
 
 
 def test_two_builds_of_one_name_in_one_answer_have_different_labels(bare, record, build, tmp_path):
+    _, known, folder = bare
     other = stripped(build("split.c", "-g", "-Dthirty=other"), tmp_path / "other")
-    run = record(*FAST, "--", "sh", "-c", f"{bare[2]}/app 0.1; {other} 0.1").wait()
-    start = bare[1]["sixty"].removeprefix("app")
+    run = record(*FAST, "--", "sh", "-c", f"{folder}/app 0.1; {other} 0.1").wait()
+    start = known["sixty"].removeprefix("app")
     labels = [row["label"] for row in run.ask("report") if row.get("label", "").endswith(start)]
     assert sorted(re.sub(r"@\w{8}", "@", label) for label in labels) == [
         f"app{start}",

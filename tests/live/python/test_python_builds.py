@@ -18,13 +18,13 @@ def setting(python, name):
 
 @pytest.mark.parametrize("machine", ["this", "arm64"])
 def test_the_layouts_are_those_of_each_versions_headers(machine):
-    settings = dict(os.environ)
+    settings, groups = dict(os.environ), [list(map(cpython, VERSIONS))]
     if machine == "arm64":
         arm64.require_arm64()
         settings["CC"] = " ".join(arm64.COMPILER)
-    for pythons in [list(map(cpython, VERSIONS)), [SYSTEM]]:
-        if machine == "arm64" and pythons == [SYSTEM]:  # its headers are in the arm64 root
-            continue
+    else:
+        groups.append([SYSTEM])  # whose headers for arm64 are in the arm64 root
+    for pythons in groups:
         found = json.loads(output(ROOT / "scripts/python-layouts", *pythons, env=settings))
         assert len(found) == len(pythons)
         assert found == {minor: layouts()[int(minor)] for minor in found}
@@ -47,7 +47,7 @@ def test_a_python_inside_another_program_is_read(record, tmp_path, link):
     run, truths = record_scenes(record, program, 0.3, "callback", "children", env=settings)
     samples = run.ask("samples", "--lines")
     # An interpreter that lies below thousands of mappings takes a few samples to find.
-    late = 15 * (link == "loaded")
+    late = 15 if link == "loaded" else 0
     assert_whole([sample for sample, _ in held(samples, truths)][late:], truths)
     whole = (sample for sample, _ in held(samples, truths) if sample["truncated"] is False)
     assert {sample["stack"][-4]["path"] for sample in whole} == {str(program)}  # its main

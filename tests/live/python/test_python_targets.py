@@ -138,7 +138,7 @@ def test_samples_that_the_kernel_drops_for_the_program_are_counted(record, build
 
 
 @pytest.mark.slow
-def test_a_gunicorn_service_that_is_met_running_agrees_with_py_spy(record, spawn, tmp_path):
+def test_the_shares_of_a_running_gunicorn_agree_with_py_spy(record, spawn, tmp_path):
     require(subprocess.call(["chrt", "--fifo", "2", "true"]) == 0, "needs real-time priority")
     shop = PROGRAMS / "python/shop.py"
     with socket.create_server(("127.0.0.1", 0)) as listener:

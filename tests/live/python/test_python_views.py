@@ -29,7 +29,10 @@ def function_of(row):
 
 
 def functions_in_report(stack):
-    """It has no outermost callers that are in no code, as all are just after the process's exit."""
+    """Lists a stack's functions as a report has them.
+
+    That leaves out outermost callers in no code, as all are just after the process's exit.
+    """
     functions = [function_of(frame) for frame in stack]
     while functions[-1:] == [(None, None)]:
         functions.pop()
@@ -38,7 +41,8 @@ def functions_in_report(stack):
 
 @pytest.mark.parametrize("kinds", ["python", "native", "kernel", "python,kernel"])
 def test_frames_keeps_those_kinds_and_self_time_falls_on_the_innermost_left(run, kinds):
-    stacks = ([f for f in s["stack"] if f["kind"] in kinds] for s in run.ask("samples"))
+    kept = kinds.split(",")
+    stacks = ([f for f in s["stack"] if f["kind"] in kept] for s in run.ask("samples"))
     stacks = list(filter(None, stacks))
     samples = run.ask("samples", "--frames", kinds)
     assert [sample["stack"] for sample in samples] == stacks
@@ -89,8 +93,7 @@ def test_the_client_takes_frames(record):
         run.process.stdout.readline()
         run.begun().ask("report")
         print(file=run.process.stdin, flush=True)
-    while run.process.stdout.readline() != "{}\n":
-        pass
+    assert "{}\n" in run.process.stdout  # which reads up to the last wait
     with Client(run.socket) as client:
         assert client.report(frames=["python"])[0]["symbol"] == "count"
         kinds = {f["kind"] for s in client.samples(frames="python") for f in s["stack"]}
@@ -99,19 +102,19 @@ def test_the_client_takes_frames(record):
             client.report(frames=["perl"])
 
 
-def test_folded_has_them_among_the_rest_or_alone(run, tmp_path):
+def test_folded_has_python_frames_among_the_rest_or_alone(run, tmp_path):
     mixed = run.export("folded", tmp_path / "mixed").read_text()
     assert re.search(r";Py_RunMain;.*;<module>;callback;.+;callback.<locals>.key;", mixed)
     alone = run.export("folded", tmp_path / "alone", *PYTHON).read_text()
     assert re.search(r"(?m)^python3;<module>;any_script;café;計算;𐐨𐐩;hold;count \d+$", alone)
 
 
-def test_pprof_has_their_files_and_lines(run, tmp_path):
+def test_pprof_has_the_files_and_lines_of_python_frames(run, tmp_path):
     path = run.export("pprof", tmp_path / "profile", "--lines", *PYTHON)
     assert re.search(rf"Cart\.total {SCENES}:\d+", pprof(path, "-top", "-lines", "-cum"))
 
 
-def test_perf_and_parquet_have_them(run, tmp_path):
+def test_perf_and_parquet_have_python_frames(run, tmp_path):
     require_program("perf")
     path = run.export("perf", tmp_path / "perf.data")
     assert "Cart.total" in str(perf_report(path, "--children"))
@@ -121,7 +124,7 @@ def test_perf_and_parquet_have_them(run, tmp_path):
     assert duckdb.sql(query).fetchall()[0] == ("count", str(SCENES))
 
 
-def test_the_firefox_profiler_has_them_in_a_category_of_their_own(run, tmp_path, profiler):
+def test_the_firefox_profiler_has_a_category_for_python_frames(run, tmp_path, profiler):
     path = run.export("firefox", tmp_path / "profile.json")
     profile = json.loads(path.read_text())
     (thread,) = profile["threads"]
@@ -131,7 +134,7 @@ def test_the_firefox_profiler_has_them_in_a_category_of_their_own(run, tmp_path,
     assert "Cart.total" in json.dumps(profiler(path)("thread", "functions", "--limit", 1000))
 
 
-def test_the_page_draws_them_in_their_own_colour(run, tmp_path, browser):
+def test_the_page_draws_python_frames_in_their_own_colour(run, tmp_path, browser):
     page = browser.new_page()
     page.goto(run.export("html", tmp_path / "page.html").as_uri())
     box = page.locator(".python", has_text="callback").first

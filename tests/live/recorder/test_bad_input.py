@@ -40,13 +40,15 @@ from harness import (
         ("--", 2, ["no command"]),
     ],
 )
-def test_perfmapd_refuses(arguments, status, phrases, tmp_path):
+def test_perfmapd_refuses_bad_arguments_and_leaves_no_recording(
+    arguments, status, phrases, tmp_path
+):
     assert_refused(perfmapd(*arguments.split()), status, *phrases)
     assert not list(tmp_path.glob("xdg/perfmapd/runs/*"))
 
 
 @pytest.mark.parametrize("limit", [6, 9, 12, 16, 24, 40])
-def test_too_few_descriptors(limit, tmp_path):
+def test_with_too_few_descriptors_the_command_is_not_run(limit, tmp_path):
     marker = tmp_path / "ran"
     done = run("prlimit", f"--nofile={limit}", BIN / "perfmapd", "--", "touch", marker)
     assert_refused(done, 1, "descriptors", "ulimit -n")
@@ -123,7 +125,7 @@ def test_a_full_disk_is_reported_and_the_command_is_seen_through(build, tmp_path
 
 
 @pytest.mark.parametrize("is_live", [True, False])
-def test_perfmapctl(record, puppet, is_live):
+def test_perfmapctl_refuses_bad_queries_and_takes_a_closed_pipe_quietly(record, puppet, is_live):
     recording = record(*NO_PROBE, "--freq", 5000, "--pid", puppet.pid).begun()
     puppet.do("burn", 400)
     where = (recording if is_live else recording.stop()).where()
@@ -141,7 +143,7 @@ def test_perfmapctl(record, puppet, is_live):
     assert recording.ask("report")[0]["symbol"] == "burn"
 
 
-def test_a_directory_that_holds_no_recording(tmp_path):
+def test_a_directory_that_holds_no_recording_is_refused(tmp_path):
     assert_refused(perfmapctl("--state-dir", tmp_path, "status"), 1, "no recording")
 
 

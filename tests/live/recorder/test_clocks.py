@@ -13,7 +13,7 @@ SECOND, HOUR = 10**9, 3600
 
 
 class Clock:
-    """The one that a recorder sees. The machine's own is left alone."""
+    """The wall clock that a recorder sees. The machine's own is left alone."""
 
     def __init__(self, path, library):
         self._path = path
@@ -28,7 +28,7 @@ class Clock:
         time.sleep(0.1)
 
     def during(self, puppet, *work):
-        """The times that it showed before and after."""
+        """Has a puppet work, and gives the times that the clock showed before and after."""
         before = time.time_ns()
         puppet.do(*work)
         span = [ns + self._ahead * SECOND for ns in (before - 10**6, time.time_ns() + 10**6)]
@@ -45,7 +45,7 @@ def stamp(ns):
     return datetime.fromtimestamp(ns / SECOND, UTC).isoformat()
 
 
-def check(run, spans):
+def assert_wall_times(run, spans):
     samples = run.ask("samples")
     for function, (since, until) in spans.items():
         own = [row["wall_ns"] for row in samples if row["symbol"] == function]
@@ -56,26 +56,26 @@ def check(run, spans):
 
 
 @pytest.mark.parametrize("step", [5 * HOUR, -5 * HOUR])
-def test_a_clock_that_is_set(record, puppet, clock, step):
+def test_samples_keep_their_wall_times_when_the_clock_is_set(record, puppet, clock, step):
     run = record(*NO_PROBE, "--pid", puppet.pid, env=clock.environment).begun()
     spans = {"burn": clock.during(puppet, "burn", 200)}
     clock.set(step)
     spans["burn_in_child"] = clock.during(puppet, "child", 200)
-    check(run, spans)
+    assert_wall_times(run, spans)
     assert spans.keys() <= run.shares("--since", "-1m").keys()
-    check(run.stop(), spans)
+    assert_wall_times(run.stop(), spans)
     assert run.status()["gaps"] == []
     assert run.ask("maps", puppet.pid, "--at", stamp(spans["burn"][1]))
     hour = f"{datetime.fromtimestamp(spans['burn'][0] / SECOND):%H:%M}"
     assert hour in perfmapctl(*run.where(), "samples").stdout
 
 
-def test_a_machine_that_sleeps(record, puppet, clock):
+def test_a_suspend_is_a_gap_and_samples_keep_their_wall_times(record, puppet, clock):
     run = record(*NO_PROBE, "--pid", puppet.pid, env=clock.environment).begun()
     spans = {"burn": clock.during(puppet, "burn", 200)}
     clock.set(HOUR, slept=HOUR)
     spans["burn_in_child"] = clock.during(puppet, "child", 200)
-    check(run.stop(), spans)
+    assert_wall_times(run.stop(), spans)
     (gap,) = run.status()["gaps"]
     assert gap["cause"] == "suspended"
     assert gap["until_wall_ns"] - gap["since_wall_ns"] == pytest.approx(HOUR * SECOND, abs=10**6)
@@ -83,7 +83,7 @@ def test_a_machine_that_sleeps(record, puppet, clock):
     assert spans.keys() <= run.shares("--since", "-61m").keys()
 
 
-def test_a_reboot(record, puppet, clock, tmp_path):
+def test_a_reboot_is_a_gap_and_samples_keep_their_wall_times(record, puppet, clock, tmp_path):
     require_root()
     first = record(*NO_PROBE, "--pid", puppet.pid).begun()
     spans = {"burn": clock.during(puppet, "burn", 200)}
@@ -95,8 +95,8 @@ def test_a_reboot(record, puppet, clock, tmp_path):
     options = {"prefix": rebooted, "state": first.state, "env": clock.environment}
     second = record(*NO_PROBE, "--pid", puppet.pid, **options).begun()
     spans["burn_in_child"] = clock.during(puppet, "child", 200)
-    check(second, spans)
-    check(second.stop(), spans)
+    assert_wall_times(second, spans)
+    assert_wall_times(second.stop(), spans)
     assert [gap["cause"] for gap in second.status()["gaps"]] == ["rebooted"]
     assert second.shares("--since", "-1h").keys() & spans.keys() == {"burn_in_child"}
     assert len(second.ask("ps", "--pid", puppet.pid)) == 2  # a pid means nothing across boots

@@ -49,12 +49,12 @@ def test_the_command_inherits_nothing_of_the_recorders(script, tmp_path):
     assert recorded == output(*limited, *command, env=environment)
 
 
-def test_it_is_recorded_from_its_first_instruction(record):
+def test_a_command_is_recorded_from_its_first_instruction(record):
     run = record(*NO_PROBE, "--event", "page-faults:u", "--period", 1, "--", "true").wait()
     first = run.ask("samples")[0]
     assert (first["comm"], "/ld-" in first["path"]) == ("true", True)
     binaries = [path for path in run.state.glob("binaries/*/*") if not path.suffix]
-    assert len(binaries) <= 5  # true, ld, libc, the vDSO and the kernel
+    assert 0 < len(binaries) <= 5  # true, ld, libc, the vDSO and the kernel
 
 
 def test_sigterm_is_passed_on_and_the_commands_status_wins(record):
@@ -100,7 +100,7 @@ def test_a_command_that_cannot_run_leaves_no_recording(tmp_path):
     assert not list(tmp_path.glob("xdg/perfmapd/runs/*"))
 
 
-def test_each_run_is_fresh_and_prints_the_line_that_reads_it(build):
+def test_each_run_is_fresh_and_prints_the_line_that_reads_it(build, tmp_path):
     for source, symbol in (("split.c", "sixty"), ("shapes.cpp", "geometry::Circle<double>::spin")):
         log = perfmapd(*NO_PROBE, "--", build(source), 0.2).stderr
         line = shlex.split(re.findall(r"perfmapctl --state-dir .*", log)[-1])
@@ -108,6 +108,7 @@ def test_each_run_is_fresh_and_prints_the_line_that_reads_it(build):
         latest = perfmapctl("ps", "--json")
         assert len(rows_of(latest.stdout)) == 1
         assert line[2] in latest.stderr
+        assert line[2].startswith(f"{tmp_path}/xdg/perfmapd/runs/")
 
 
 def test_the_latest_run_is_asked_while_it_lives(build, spawn):

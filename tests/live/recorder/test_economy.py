@@ -1,4 +1,4 @@
-"""What is done to save time costs no exactness: storms, dozing, and answers in quick succession."""
+"""What is done to save time costs no exactness: storms, idling, and answers in quick succession."""
 
 import shutil
 import sys
@@ -59,7 +59,7 @@ def idles(recorder):
 
 
 @pytest.mark.parametrize("target", ["--pid", "--cgroup"])
-def test_a_recorder_dozes_and_still_catches_a_library_that_is_soon_gone(
+def test_an_idle_recorder_still_captures_a_library_that_is_soon_gone(
     record, puppet, build, tmp_path, cgroup, target
 ):
     (cgroup / "cgroup.procs").write_text(str(puppet.pid))
@@ -73,7 +73,7 @@ def test_a_recorder_dozes_and_still_catches_a_library_that_is_soon_gone(
     assert {"brief0", "brief1"} <= recorder.stop().shares().keys()
 
 
-def test_a_dozing_recorder_notices_one_who_leaves_its_cgroup_for_a_moment(record, puppet, cgroup):
+def test_an_idle_recorder_notices_a_brief_absence_from_its_cgroup(record, puppet, cgroup):
     (members := cgroup / "inner/cgroup.procs").write_text(str(puppet.pid))
     recorder = record("--cgroup", cgroup / "inner").begun()
     for number in (1, 2):
@@ -85,7 +85,7 @@ def test_a_dozing_recorder_notices_one_who_leaves_its_cgroup_for_a_moment(record
         assert recorder.status()["unexplained_changes"] == number
 
 
-def test_an_answer_is_never_the_last_one_if_anything_has_changed(record, runtime):
+def test_a_repeated_query_never_gets_a_stale_answer(record, runtime):
     recorder = record("--pid", runtime.pid).begun()
     with Client(recorder.socket) as client:
 

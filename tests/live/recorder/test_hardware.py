@@ -12,7 +12,10 @@ EVENTS = ["cpu-clock", *(pytest.param(name, marks=hardware) for name in ("cycles
 
 @pytest.fixture(scope="module")
 def require_samples(tmp_path_factory, build):
-    """Asked for cycles by name, perf falls back on a clock, so its answer is read."""
+    """Skips a test unless perf gets samples of an event.
+
+    Asked for cycles by name, perf falls back on a clock, so its samples must be read.
+    """
     require_root()
     require_program("perf")
     data = tmp_path_factory.mktemp("perf") / "data"

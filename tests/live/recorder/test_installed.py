@@ -51,7 +51,8 @@ def test_doctor_finds_the_probe(wheel_bin):
 
 
 @pytest.fixture
-def as_user(wheel_bin, public):
+def as_nobody(wheel_bin, public):
+    """Runs a command as an ordinary user, with a home and the wheel's commands."""
     require_root()
     paranoid = int(Path("/proc/sys/kernel/perf_event_paranoid").read_text())
     require(paranoid == 2, "needs kernel.perf_event_paranoid=2, the kernel's own default")
@@ -62,69 +63,71 @@ def as_user(wheel_bin, public):
     )
 
 
-def test_an_ordinary_user_records_their_command_and_is_told_what_is_reduced(as_user, build):
-    done = as_user("perfmapd", "--", build("split.c"), 0.3)
+def test_an_ordinary_user_records_their_command_and_is_told_what_is_reduced(as_nobody, build):
+    done = as_nobody("perfmapd", "--", build("split.c"), 0.3)
     assert done.returncode == 0, done.stderr
     for phrase in ("time in the kernel is not sampled", "no unmap probe", "inferred", " sixty\n"):
         assert phrase in done.stderr
-    (status,) = rows_of(as_user("perfmapctl", "status", "--json").stdout)
+    (status,) = rows_of(as_nobody("perfmapctl", "status", "--json").stdout)
     assert (status["unmap_source"], status["samples_kernel"]) == ("procfs", False)
     assert status["complete_stacks"] > 0.9 * status["samples"]
 
 
-def test_a_recording_may_lie_in_a_folder_that_cannot_be_listed(as_user, build, open_folder):
+def test_a_recording_may_lie_in_a_folder_that_cannot_be_listed(as_nobody, build, open_folder):
     (state := open_folder / "state").mkdir()
     os.chown(state, NOBODY, NOBODY)
     open_folder.chmod(0o711)
-    done = as_user("perfmapd", "--state-dir", state, "--", build("split.c"), 1)
+    done = as_nobody("perfmapd", "--state-dir", state, "--", build("split.c"), 1)
     assert " sixty\n" in done.stderr
-    (status,) = rows_of(as_user("perfmapctl", "--state-dir", state, "status", "--json").stdout)
+    (status,) = rows_of(as_nobody("perfmapctl", "--state-dir", state, "status", "--json").stdout)
     assert (status["gaps"], avoidable_losses(status)) == ([], 0)
     assert "Permission denied" not in done.stderr
 
 
-def test_an_ordinary_user_attaches_to_their_own_process(as_user, build):
-    done = as_user("sh", "-c", f"{build('split.c')} 60 & perfmapd --duration 0.5 --pid $!; kill $!")
+def test_an_ordinary_user_attaches_to_their_own_process(as_nobody, build):
+    done = as_nobody(
+        "sh", "-c", f"{build('split.c')} 60 & perfmapd --duration 0.5 --pid $!; kill $!"
+    )
     assert " sixty\n" in done.stderr
 
 
-def test_an_ordinary_user_gets_objects_with_no_physical_addresses(as_user, build):
-    done = as_user("perfmapd", "--data", "--", build("faults.c"), 2, 0.1, 10_000)
+def test_an_ordinary_user_gets_objects_with_no_physical_addresses(as_nobody, build):
+    done = as_nobody("perfmapd", "--data", "--", build("faults.c"), 2, 0.1, 10_000)
     assert "physical addresses are not recorded" in done.stderr
-    hottest = rows_of(as_user("perfmapctl", "shared", "--json").stdout)[0]
+    hottest = rows_of(as_nobody("perfmapctl", "shared", "--json").stdout)[0]
     assert (hottest["kind"], len(hottest["touched_by"])) == ("anon", 2)
-    done = as_user("perfmapctl", "pages", "--json")
+    done = as_nobody("perfmapctl", "pages", "--json")
     assert {row["physical"] for row in rows_of(done.stdout)} == {None}
     assert "not recorded" in done.stderr
-    assert_refused(as_user("perfmapctl", "pages", "--physical", "1000"), 1, "not recorded", "sudo")
-
-
-def test_an_ordinary_user_is_refused_what_is_not_theirs(as_user, puppet):
-    assert_refused(as_user("perfmapd", "--pid", puppet.pid), 1, "belongs to user root", "sudo")
     assert_refused(
-        as_user("perfmapd", "--state-dir", "s", "--socket", "k"), 1, "whole machine", "sudo"
+        as_nobody("perfmapctl", "pages", "--physical", "1000"), 1, "not recorded", "sudo"
     )
-    assert_refused(as_user("perfmapd"), 1, "whole machine", "sudo")
-    assert_refused(as_user("perfmapd", "--unmap-source", "bcc", "--", "true"), 1, "CAP_BPF")
-    assert_refused(as_user("perfmapd", "--user", "root", "--", "true"), 1, "sudo")
-    assert_refused(as_user("perfmapd", "--state-dir", "/usr/x", "--", "true"), 1, "--state-dir")
 
 
-def test_with_no_locked_memory_the_rings_shrink_or_the_cure_is_named(as_user, build):
+def test_an_ordinary_user_is_refused_what_is_not_theirs(as_nobody, puppet):
+    assert_refused(as_nobody("perfmapd", "--pid", puppet.pid), 1, "belongs to user root", "sudo")
+    assert_refused(
+        as_nobody("perfmapd", "--state-dir", "s", "--socket", "k"), 1, "whole machine", "sudo"
+    )
+    assert_refused(as_nobody("perfmapd"), 1, "whole machine", "sudo")
+    assert_refused(as_nobody("perfmapd", "--unmap-source", "bcc", "--", "true"), 1, "CAP_BPF")
+    assert_refused(as_nobody("perfmapd", "--user", "root", "--", "true"), 1, "sudo")
+    assert_refused(as_nobody("perfmapd", "--state-dir", "/usr/x", "--", "true"), 1, "--state-dir")
+
+
+def test_with_no_locked_memory_the_rings_shrink_or_the_cure_is_named(as_nobody, build):
     limited = ("prlimit", "--memlock=0", "perfmapd")
-    done = as_user(*limited, "--", build("split.c"), 0.3)
-    assert (done.returncode, "small rings" in done.stderr, " sixty\n" in done.stderr) == (
-        0,
-        True,
-        True,
-    )
+    done = as_nobody(*limited, "--", build("split.c"), 0.3)
+    assert done.returncode == 0, done.stderr
+    assert "small rings" in done.stderr
+    assert " sixty\n" in done.stderr
     assert_refused(
-        as_user(*limited, "--ring-size", "4M", "--", "true"), 1, "locked memory", "ulimit -l"
+        as_nobody(*limited, "--ring-size", "4M", "--", "true"), 1, "locked memory", "ulimit -l"
     )
 
 
-def test_doctor_gives_a_fix_for_each_lack(as_user):
-    findings = rows_of(as_user("perfmapctl", "doctor", "--json").stdout)
+def test_doctor_gives_a_fix_for_each_lack(as_nobody):
+    findings = rows_of(as_nobody("perfmapctl", "doctor", "--json").stdout)
     lacks = {row["check"]: row["fix"] for row in findings if not row["ok"]}
     assert {"kernel_samples", "whole_machine", "unmap_probe", "other_users"} <= lacks.keys()
     assert all(lacks.values())

@@ -27,6 +27,7 @@ from harness import (
     rows_of,
     wait_until,
 )
+from oracle import is_exact
 
 
 def test_pid_takes_present_and_future_threads_and_descendants(record, build, spawn):
@@ -77,14 +78,11 @@ def test_a_signal_stores_everything_and_leaves_the_target_running(record, puppet
 
 
 def test_duration_ends_the_run(record, puppet):
-    assert (
-        not record(*NO_PROBE, "--duration", "200ms", "--pid", puppet.pid)
-        .wait()
-        .status()["recording"]
-    )
+    run = record(*NO_PROBE, "--duration", "200ms", "--pid", puppet.pid).wait()
+    assert not run.status()["recording"]
 
 
-def test_a_process_whose_leader_has_exited(record, puppet):
+def test_a_process_whose_leader_has_exited_is_sampled(record, puppet):
     puppet.do("hand-over")
     wait_until(lambda: not Path(f"/proc/{puppet.pid}/maps").read_text())
     run = record("--pid", puppet.pid).begun()
@@ -93,7 +91,7 @@ def test_a_process_whose_leader_has_exited(record, puppet):
     assert run.wait().shares()["burn"] > 0.8
 
 
-def test_two_thousand_threads(record, puppet):
+def test_two_thousand_threads_are_sampled_with_no_loss(record, puppet):
     require_root()
     require(
         resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 4200 * os.cpu_count(), "needs descriptors"
@@ -224,5 +222,5 @@ def test_the_probe_follows_a_command_in_a_pid_namespace(build, tmp_path):
         perfmapctl --state-dir state maps --json $pid
     """
     rows = rows_of(in_own_pid_namespace(script, tmp_path))
-    assert all(row["exact"] for row in rows)
+    assert is_exact(rows)
     assert not any(row["perms"] == "r-xp" and not row["path"] for row in rows)

@@ -51,7 +51,7 @@ def export(recording, format, path):
 
 
 def assert_agrees(recording, pairs, tolerance=1e-4):
-    """Takes names, each with a weight."""
+    """Checks that pairs of a name and a weight add up to the self shares of the report."""
     weights, shares = Counter(), Counter()
     for name, weight in pairs:
         weights[name] += float(weight)
@@ -70,11 +70,8 @@ def test_unsampled_time_has_a_row_and_is_neither_unnamed_nor_truncated(unsampled
     (row,) = (row for row in unsampled.report if row["symbol"] == "[unsampled]")
     assert (row["self"], row["self_seconds"]) == (0, row["unsampled_seconds"])
     assert row["self_share"] == row["unsampled_share"] > 0.2
-    for field, rows in (
-        ("unnamed_share", [r for r in unsampled.report if not r["symbol"]]),
-        ("unsampled_share", [row]),
-    ):
-        assert row[field] == pytest.approx(sum(r["self_share"] for r in rows))
+    unnamed = sum(r["self_share"] for r in unsampled.report if not r["symbol"])
+    assert row["unnamed_share"] == pytest.approx(unnamed)
     assert all(r["total_share"] < 0.1 for r in unsampled.report if r["path"] == "[truncated]")
     done = perfmapctl("--state-dir", unsampled.state, "report")
     assert re.search(r"[\d.]+% unsampled$", done.stdout.splitlines()[0])
@@ -92,7 +89,9 @@ def test_ps_has_the_shares_and_seconds_of_a_report_by_process(recording):
     seconds = Counter()
     for row in ask_directory(recording.state, "report", "--by", "process"):
         seconds[row["pid"]] += row["self_seconds"]
-    for row in ask_directory(recording.state, "ps"):
+    processes = ask_directory(recording.state, "ps")
+    assert {row["pid"] for row in processes} >= seconds.keys()
+    for row in processes:
         assert row["seconds"] == pytest.approx(seconds[row["pid"]])
         assert row["share"] == pytest.approx(seconds[row["pid"]] / seconds.total())
 

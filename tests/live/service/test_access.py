@@ -43,8 +43,11 @@ class Machine:
         self.recorder, self._cgroup, self._spawn = recorder, cgroup, spawn
         self._perfmapctl = commands / "perfmapctl", "--socket", recorder.socket
 
+    def spawn(self, uid, *command):
+        return self._spawn(*inside(self._cgroup, *as_user(uid, *command)), cwd="/", **PIPES)
+
     def start(self, uid, *command, kind=Puppet):
-        return kind(self._spawn(*inside(self._cgroup, *as_user(uid, *command)), cwd="/", **PIPES))
+        return kind(self.spawn(uid, *command))
 
     def command(self, uid, *question, groups=()):
         return as_user(uid, *self._perfmapctl, *question, "--json", groups=groups)
@@ -267,6 +270,6 @@ def test_watching_shows_a_users_own_changes_only(machine, build, spawn):
 def test_a_user_sees_their_short_processes_however_they_end(machine, hook):
     machine = machine(env=os.environ | {"PERFMAPD_PROBE_HOOK": hook})
     script = "/bin/true; env /bin/true; dash -c 'kill -9 $$'; /bin/echo; exit"
-    machine.start(ANN, "bash", "-c", script, kind=subprocess.Popen.communicate)
+    machine.spawn(ANN, "bash", "-c", script).communicate()
     names = sorted(row["comm"] for row in machine.ask(ANN, "ps"))
     assert names == ["bash", "dash", "echo", "true", "true"]

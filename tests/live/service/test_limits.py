@@ -143,7 +143,7 @@ def test_clients_that_do_not_read_hold_up_nobody(start, puppet):
             assert (avoidable_notes(client), avoidable_losses(client.status())) == ([], 0)
 
 
-def test_an_answerer_that_is_stuck_or_dies_costs_only_its_users_question(start, puppet):
+def test_a_query_worker_that_is_stuck_or_dies_costs_only_its_users_query(start, puppet):
     run = start()
     with acting_as(NOBODY):
         theirs = connect(run)
@@ -165,5 +165,5 @@ def test_no_helper_outlives_a_recorder_that_is_killed(start):
     assert run.shares()
     helpers = psutil.Process(run.process.pid).children(recursive=True)
     run.kill()
-    assert len(helpers) == 3  # the answerer, its ELF worker, and the unwinder's
+    assert len(helpers) == 3  # the query worker, its ELF worker, and the unwinder's
     wait_until(lambda: not any(h.is_running() and h.status() != "zombie" for h in helpers))

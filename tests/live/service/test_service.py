@@ -116,7 +116,7 @@ def test_one_command_installs_and_starts_it(tmp_path, way):
     assert '\naccess_group = "perfmapd"' in config
 
 
-def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build, open_folder):
+def test_a_confined_recorder_names_other_users_code_in_containers(build, open_folder):
     require_program("systemd-analyze")
     for name in ("plays.py", "stage.py"):
         shutil.copy(PROGRAMS / "jit" / name, open_folder)
@@ -163,7 +163,7 @@ def test_confined_as_the_unit_says_it_names_other_users_code_in_containers(build
 
 
 @pytest.mark.parametrize("is_abstract", [False, True])
-def test_it_says_when_it_is_ready_alive_and_stopping(record, puppet, tmp_path, is_abstract):
+def test_systemd_is_told_of_readiness_life_and_stopping(record, puppet, tmp_path, is_abstract):
     address = f"@perfmapd-test-{os.getpid()}" if is_abstract else str(tmp_path / "notify")
     systemd = Mailbox(address)
     environment = os.environ | {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "300000"}
@@ -198,7 +198,7 @@ def test_the_watchdog_starves_when_the_tracker_is_stuck(record, puppet, tmp_path
     recorder.kill()
 
 
-def test_a_connection_starts_it_and_is_answered(spawn, puppet, tmp_path):
+def test_a_connection_starts_the_recorder_and_is_answered(spawn, puppet, tmp_path):
     require_program("systemd-socket-activate")
     systemd, path = Mailbox(address := tmp_path / "notify"), tmp_path / "socket"
     activator = (
@@ -309,7 +309,7 @@ def test_under_the_journal_the_log_has_fields_and_priorities(tmp_path):
     assert "\nPRIORITY=3\n" in journal.last
 
 
-def test_the_log_as_json_and_as_text(record):
+def test_the_log_is_json_on_request_and_text_outside_the_journal(record):
     lines = rows_of(record(*NO_PROBE, "--log-format", "json", "--", "true").wait().log)
     assert all({"timestamp", "level", "message"} <= line.keys() for line in lines)
     assert lines[-1]["socket"].endswith("/socket")

@@ -46,7 +46,7 @@ def test_live_and_offline_answers_are_the_same(run, puppet):
     assert [perfmapctl(*run.where(), *question).stdout for question in asked] == tables
 
 
-def test_a_live_answer_holds_all_that_happened_before_the_question(run, puppet):
+def test_a_live_answer_holds_all_that_happened_before_the_query(run, puppet):
     with Client(run.socket) as client:
         for _ in range(20):
             child = puppet.do("child", 3)
@@ -71,7 +71,9 @@ def test_a_recorder_that_is_behind_says_up_to_when_its_answer_holds(record, pupp
 
 def test_the_socket_is_open_to_all_and_the_recording_to_none(run):
     assert stat.S_IMODE(run.socket.stat().st_mode) == 0o666
-    assert not any(path.stat().st_mode & 0o077 for path in [run.state, *run.state.glob("*/**/*")])
+    paths = run.state, *run.state.rglob("*")
+    not_private = {path.name for path in paths if path.stat().st_mode & 0o077}
+    assert not_private <= {"format.json"}  # which holds only the format's number
 
 
 def test_the_stock_client_can_introspect_and_call(run, puppet):
@@ -107,7 +109,7 @@ def test_the_interface_describes_exactly_the_fields_that_are_sent(run, puppet):
         assert set(members[kind].type.fields) == set(row)
 
 
-def test_the_python_client(run, puppet):
+def test_the_python_client_answers_and_raises_errors_that_give_the_cause(run, puppet):
     with Client(run.socket) as client:
         assert next(client.samples(comm="puppet"))["pid"] == puppet.pid  # and abandon the stream
         assert client.status()["recording"]

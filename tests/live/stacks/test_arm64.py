@@ -35,7 +35,7 @@ def package(public):
 
 
 def python_with(package, page_size):
-    """A script that the emulated Python takes for itself, so that its children are emulated too."""
+    """Writes a script that the emulated Python takes for itself, so its children are emulated."""
     script = package.parent / f"python-{page_size}"
     compiled = arm64.SYSROOT / "wheels"
     settings = {
@@ -59,7 +59,7 @@ def ask_each(python, state, questions):
 
 
 @pytest.mark.parametrize("page_size", [4096, 65536])
-def test_an_x86_64_recording_gives_the_same_answers_there(package, tmp_path, page_size):
+def test_an_x86_64_recording_gives_the_same_answers_on_arm64(package, tmp_path, page_size):
     answers = answers_in(unpack("format-1", tmp_path))
     again = ask_each(python_with(package, page_size), tmp_path / "state", [*answers])
     for question, rows in answers.items():
@@ -67,7 +67,7 @@ def test_an_x86_64_recording_gives_the_same_answers_there(package, tmp_path, pag
 
 
 def samples_of(state):
-    """The emulator does not show this kernel's vDSO to what it runs."""
+    """Lists the samples outside the vDSO, which the emulator does not show to what it runs."""
     return [row for row in ask_directory(state, "samples") if row["path"] != "[vdso]"]
 
 
@@ -77,7 +77,7 @@ def perf_data(perf, build, tmp_path):
     return tmp_path / "perf.data"
 
 
-def test_a_recording_that_is_written_there_opens_here(package, perf_data, tmp_path):
+def test_a_recording_that_is_written_on_arm64_opens_here(package, perf_data, tmp_path):
     importing = "-c", "from perfmapd.cli.ask import main; main()", "import", perf_data
     output(python_with(package, 16384), *importing, "--state-dir", tmp_path / "there")
     output(BIN / "python", *importing, "--state-dir", tmp_path / "here")

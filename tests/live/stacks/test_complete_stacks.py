@@ -13,7 +13,7 @@ RUNTIMES = PROGRAMS / "runtimes"
 
 
 def chains(samples, expected):
-    """Each sample's frames that are among those expected, outermost first, and its `truncated`."""
+    """Gives each sample's expected frames, outermost first, and whether it is truncated."""
     found = [([n for n in reversed(names_in(s)) if n in expected], s["truncated"]) for s in samples]
     return [(names, is_truncated) for names, is_truncated in found if names]
 
@@ -54,7 +54,7 @@ def test_a_generated_frame_that_cannot_be_read_ends_the_stack(record, tmp_path):
     assert {(names[0], is_cut) for names, is_cut in found if "leaf" in names} == {("opaque", True)}
 
 
-def test_a_jitdumps_unwind_record_crosses_such_a_frame(record, tmp_path):
+def test_a_jitdumps_unwind_record_crosses_a_frame_that_cannot_be_read(record, tmp_path):
     expected = ["framed", "opaque", "looping", "leaf"]
     found = generated(record, tmp_path, expected, "with-records")
     assert_no_caller_is_missing(found, expected, min_complete=0.99)

@@ -79,11 +79,8 @@ def test_stacks_reach_the_entry_with_no_frame_pointers(record, frames):
     recorder = record(*FAST, "--", frames, f"{USUAL},{GENERATED}", 0.12).wait()
     check(samples := recorder.ask("samples"), f"{USUAL},{GENERATED}")
     status = assert_all_counted(recorder, samples)
-    assert (status["call_graph"], status["fallback_stacks"], avoidable_losses(status)) == (
-        "dwarf",
-        0,
-        0,
-    )
+    assert (status["call_graph"], status["fallback_stacks"]) == ("dwarf", 0)
+    assert avoidable_losses(status) == 0
     assert {names_in(sample)[-1] for sample in spinning(samples, "realigned")} == {"_start"}
     assert any(sample["path"] == "[vdso]" for sample in of_shape(samples, "vdso"))
     times = [sample["time_ns"] for sample in samples]
@@ -109,7 +106,7 @@ def test_a_plt_entry_is_named_and_unwound(record, frames):
     ],
     ids=["lld", "static", "debug_frame", "stripped", "no_tables"],
 )
-def test_however_it_was_built(record, build, flags):
+def test_a_program_is_unwound_however_it_was_built(record, build, flags):
     program = build("frames.c", *OMITTING, *flags)
     recorder = record(*FAST, "--", program, "qsort,signal,plt", 0.1).wait()
     check(recorder.ask("samples"), "qsort,signal,plt")
@@ -122,7 +119,7 @@ def test_the_tables_may_be_in_a_debug_file(record, build, tmp_path):
     check(record(*FAST, "--", program, "vdso,qsort", 0.3).wait().ask("samples"), "qsort")
 
 
-def test_libraries_that_take_turns_at_one_address_and_are_deleted(record, build, frames, tmp_path):
+def test_deleted_libraries_that_shared_an_address_are_unwound(record, build, frames, tmp_path):
     copies = [shutil.copy(library(build, room), tmp_path / f"{room}.so") for room in (200, 900)]
     # A mapping has no names if its file is gone before the recorder has had a CPU to open it.
     script = '"$0" library 0.3 "$@"; sleep 0.1; rm "$@"'
@@ -297,11 +294,11 @@ def test_a_worker_that_dies_is_replaced_and_one_that_stalls_costs_no_sample(reco
     assert avoidable_losses(assert_all_counted(recorder, samples)) == 0
 
 
-def test_a_strained_ring_turns_to_frame_pointers_and_back(record, frames):
+def test_ring_pressure_turns_unwinding_to_frame_pointers_and_back(record, frames):
     arguments = *NO_PROBE, "--freq", 4000, "--ring-size", "4M", "--", frames, "realigned", 4
     prefix = patched("replace('recorder.unwind.backpressure.LONGEST_SECONDS', 0.25)")
     recorder = record(*arguments, prefix=prefix).begun()
-    for _ in range(3):  # a busy machine may add a strain of its own, and spoil the pattern
+    for _ in range(3):  # a busy machine may add pressure of its own, and spoil the pattern
         time.sleep(0.7)
         recorder.pause()
         time.sleep(0.3)

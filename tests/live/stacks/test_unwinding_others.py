@@ -19,16 +19,15 @@ from harness import (
     PROGRAMS,
     as_user,
     output,
+    prepare_runtime,
     remove_perf_maps,
-    require,
     require_program,
     require_root,
-    run,
 )
 
 RUNTIMES = PROGRAMS / "runtimes"
 STACK_SIZE = 32768
-KERNELS = r"(?!f{16})f{4}\w{12}"  # of addresses. All ones is where perf has lost its way
+KERNEL_ADDRESS = r"(?!f{16})f{4}\w{12}"  # all ones is where perf has lost its way
 # It takes the CPU from the program at any instruction, and both recorders sample that switch.
 INTERRUPTER = """
 import os, time
@@ -64,14 +63,13 @@ def program(request, build, open_folder):
         require_program("xz")
         (data := open_folder / "data").write_bytes(Path(sys.executable).read_bytes()[:1_500_000])
         return "xz", "--stdout", "--threads=2", "--block-size=500K", data
-    prepared = run(RUNTIMES / "run", "prepare", "postgres", cwd=open_folder)
-    require(prepared.returncode != 77, prepared.stdout)
+    prepare_runtime("postgres", open_folder)
     postgres = max(Path("/usr/lib/postgresql").glob("*/bin/postgres"))
     return postgres, "--single", "-F", "-D", "data", "-c", "jit=off", "postgres"
 
 
 def perfs_stacks(data):
-    """By thread: each sample's time, and its user frames as a binary's name and an offset."""
+    """Lists, by thread, each sample's time and its user frames as a path and an offset."""
     script = (
         "perf",
         "script",
@@ -87,13 +85,13 @@ def perfs_stacks(data):
     for head, *lines in map(str.splitlines, output(*script, "-i", data).strip().split("\n\n")):
         tid, stamp = head.replace(":", "").replace(".", "").split()[:2]
         frames = [re.fullmatch(r"\s*(\w+) \((.*)\)", line).groups() for line in lines]
-        users = [(path, int(at, 16)) for at, path in frames if not re.fullmatch(KERNELS, at)]
+        users = [(path, int(at, 16)) for at, path in frames if not re.fullmatch(KERNEL_ADDRESS, at)]
         found[int(tid)].append((int(stamp), users))
     return found
 
 
 def is_same(ours, perfs):
-    """perf gives a caller's address within its call, and as an offset."""
+    """Compares two stacks. perf gives a caller's address within its call, and as an offset."""
     return len(ours) == len(perfs) and all(
         os.path.basename(frame["path"]) == os.path.basename(path)
         and (int(frame["address"], 16) - offset) % 4096 <= 1
@@ -138,8 +136,8 @@ def test_stacks_are_complete_and_agree_with_perfs(request, record, spawn, progra
     assert len(differing) <= 2, differing[0]  # two switches may be taken for one
 
 
-def names_of(recorder, pattern):
-    """The complete stacks that have such a function, and the share that they are of all that do."""
+def complete_stacks(recorder, pattern):
+    """Lists the complete stacks that match a pattern, and checks that 98% of matches are."""
     samples = recorder.ask("samples")
     stacks = [(" < ".join(str(f["symbol"]) for f in s["stack"]), s["truncated"]) for s in samples]
     ends = [(stack, is_truncated) for stack, is_truncated in stacks if re.search(pattern, stack)]
@@ -157,7 +155,7 @@ def test_node_has_javascript_and_native_frames_in_one_stack(record, tmp_path):
     node = "node", "--perf-basic-prof", "--interpreted-frames-native-stack", "-e", script
     recorder = record(*NO_PROBE, "--freq", 499, "--", *node, cwd=tmp_path).wait()
     remove_perf_maps(recorder)
-    for stack in names_of(recorder, "deflate.* < .*DoThreadPoolWork"):
+    for stack in complete_stacks(recorder, "deflate.* < .*DoThreadPoolWork"):
         assert re.search(r"deflate.* < \w+:.?pack .* < node::Start < .* < _start$", stack)
 
 
@@ -166,7 +164,7 @@ def test_pythons_stubs_are_crossed(record):
     script = PYTHON + "import time\nwhile time.process_time() < 1.5: work()"
     recorder = record(*NO_PROBE, "--freq", 999, "--", python, "-X", "perf", "-c", script).wait()
     remove_perf_maps(recorder)
-    assert all("py::work" in stack for stack in names_of(recorder, "py::fib"))
+    assert all("py::work" in stack for stack in complete_stacks(recorder, "py::fib"))
 
 
 def test_go_is_followed_to_the_start_of_its_goroutine(record, tmp_path):
@@ -174,5 +172,5 @@ def test_go_is_followed_to_the_start_of_its_goroutine(record, tmp_path):
     shutil.copy(RUNTIMES / "hot.go", tmp_path)
     output("go", "build", "hot.go", cwd=tmp_path)
     recorder = record(*NO_PROBE, "--freq", 499, "--", tmp_path / "hot").wait()
-    for stack in names_of(recorder, "^main.hotFunction"):
+    for stack in complete_stacks(recorder, "^main.hotFunction"):
         assert re.search(r"hotFunction < main.main < runtime.main < runtime.goexit[\w.]*$", stack)

@@ -33,7 +33,7 @@ SHUT_DOWN, WITHOUT_FLUSHING = 0x8004587D, 2  # FS_IOC_SHUTDOWN
 
 @pytest.fixture
 def busy(build, spawn):
-    """It is always running, so a stretch with no sample of it is one that was lost."""
+    """A process that is always running, so a stretch with no sample of it was lost."""
     return spawn(build("split.c"), 1000)
 
 
@@ -47,7 +47,7 @@ def wait_for_more(state, earlier):
     """Returns the named samples once a recorder, unasked, has stored some beyond the earlier."""
 
     def more():
-        time.sleep(0.5)  # each look costs as much CPU, and five threads look
+        time.sleep(0.5)  # each query costs as much CPU, and five threads ask
         return len(times := named_times(state)) > len(earlier) and times
 
     return wait_until(more)
@@ -149,7 +149,7 @@ def test_a_restart_shows_the_gap(record, busy):
         (
             [
                 SHORTEN_SEGMENTS,
-                "replace('recorder.naming.Naming.meet_runtimes', lambda _: None)",
+                "replace('recorder.naming.Naming.discover_runtimes', lambda _: None)",
                 "before('recorder.binaries.capture.BinaryCapture.wait', hang)",
             ],
             "have no names",
@@ -183,6 +183,7 @@ def test_the_count_of_samples_is_right_after_a_kill_as_a_segment_is_made(record,
     )
     run = record(*NO_PROBE, "--pid", busy.pid, prefix=prefix).begun()
     time.sleep(2.6)
+    wait_until((run.state / "segments/00000002").exists)
     run.kill()
     assert run.status()["samples"] == len(run.ask("samples")) > 50
 

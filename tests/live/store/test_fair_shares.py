@@ -31,7 +31,7 @@ MB = 1 << 20
 
 
 @pytest.mark.slow
-def test_one_users_allocator_costs_nobody_else_any(record, build, spawn):
+def test_one_users_flood_of_mappings_costs_nobody_else_samples_or_history(record, build, spawn):
     require_root()
     quiet = Puppet(spawn(build("puppet.c"), **PIPES))
     greedy = Puppet(spawn(*as_user(GREEDY, build("puppet.c")), **PIPES))
@@ -55,7 +55,7 @@ def test_one_users_allocator_costs_nobody_else_any(record, build, spawn):
     assert status["started_wall_ns"] < status["history_wall_ns"] < status["tracked_wall_ns"]
     assert 0 < status["history_days"] < status["sample_days"]
     assert f"for uid {GREEDY}" in perfmapctl(*run.where(), "status").stdout
-    assert run.ask("samples")[: len(samples)] == samples
+    assert run.ask("samples")[: len(samples)] == samples != []
     rows = run.ask("maps", quiet.pid, "--at", start)
     assert (our_map(rows), is_exact(rows)) == (truth, True)
     rows = run.ask("maps", greedy.pid, "--at", start)
@@ -93,7 +93,7 @@ def test_thinning_leaves_every_sample_as_it_was(record, build):
     run = record("--freq", 199, "--", "sh", "-c", script, prefix=SHORT_SEGMENTS).wait()
     samples, processes, size = run.ask("samples"), run.ask("ps"), disk_usage(run.state / "segments")
     thin_all(run)
-    assert run.ask("samples") == samples
+    assert run.ask("samples") == samples != []
     left = run.ask("ps")
     assert all(row in left for row in processes if row["samples"])
     assert len(left) < len(processes) - 100

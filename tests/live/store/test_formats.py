@@ -15,15 +15,15 @@ def kept(request, tmp_path):
     return unpack(f"format-{request.param}", tmp_path)
 
 
-def test_it_answers_as_it_did(kept):
+def test_a_recording_of_a_released_format_answers_as_it_did(kept):
     for question, rows in answers_in(kept).items():
         assert is_within(rows, ask_directory(kept / "state", *question.split())), question
 
 
-def test_it_is_continued_whole(kept, record, build):
+def test_a_recording_of_a_released_format_is_continued_whole(kept, record, build):
     before = ask_directory(kept / "state", "samples")
     run = record(*NO_PROBE, "--", build("split.c"), 0.1, state=kept / "state").wait()
-    assert run.ask("samples")[: len(before)] == before
+    assert run.ask("samples")[: len(before)] == before != []
     assert "sixty" in run.shares()
     formats = [read_summary(folder).format for folder in sorted(run.state.glob("segments/*"))]
     assert formats[0] < formats[-1] == layout.FORMAT

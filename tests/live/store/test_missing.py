@@ -50,7 +50,7 @@ def test_a_missing_segment_is_noticed_without_the_extent_file(copy, index):
     assert causes(copy) == ["missing"]
 
 
-def test_a_last_run_that_is_missing_is_noticed_by_every_question(varied, copy, record):
+def test_a_last_run_that_is_missing_is_noticed_by_every_query(varied, copy, record):
     before = segments_of(copy)
     record(*NO_PROBE, "--", "true", state=copy).wait()
     assert causes(copy) == ["stopped"]

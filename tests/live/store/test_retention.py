@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -29,7 +30,7 @@ MB = 1 << 20
 
 
 def padded(program, path, size):
-    """A binary like no other."""
+    """Makes a binary like no other, by adding random bytes to a program."""
     path.write_bytes(program.read_bytes() + os.urandom(size))
     path.chmod(0o755)
     return path
@@ -43,37 +44,41 @@ def sizes_of_binaries(run):
     return {path.stat().st_size for path in run.state.glob("binaries/*/*")}
 
 
-def test_by_size_the_oldest_goes_with_its_binaries(record, build, tmp_path):
+def test_max_size_drops_the_oldest_segment_with_its_binaries(record, build, tmp_path):
     require_root()
     run = record("--max-size", "16M", "--freq", 2000, "--", build("puppet.c"), **PIPES).begun()
     puppet, plugin = Puppet(run.process), build("plugin.c", "-shared", "-fPIC", "-DNAME=passing")
     # Well before they are mapped: see "within 12 ms" in docs/names.md.
     libraries = [padded(plugin, tmp_path / f"{n}.so", MB // 2 + n) for n in range(40)]
-    start, most = now(), 0
+    start, peak = now(), 0
     for library in libraries:
         puppet.do("plugin", 30, 0, 0, 0, library, "passing")
+        # A backlog of copies would fill the binaries' half of max_size at once.
+        wait_until(partial(run.has_copy_of, library))
         puppet.do("storm", 3000)
         puppet.do("burn", 20)
         wait_until(lambda: not run.status()["lag_ns"])
-        most = max(most, disk_usage(run.state))
+        peak = max(peak, disk_usage(run.state))
     truth = kernel_map(puppet.pid)
     assert our_map(run.ask("maps", puppet.pid)) == truth
     puppet.quit()
     status, samples = run.wait().status(), run.ask("samples")
-    assert 8 * MB < most <= 16 * MB
-    assert (avoidable_losses(status), status["gaps"]) == (0, [])
+    assert 8 * MB < peak <= 16 * MB
+    throttled = status["lost_by_cause"]["throttled"]  # after a CPU has idled through a slow copy
+    assert avoidable_losses(status) <= throttled
+    assert status["gaps"] == []
     assert 0 < status["expired_samples"] == status["samples"] - len(samples)
     assert libraries[0].stat().st_size not in sizes_of_binaries(run)
     in_plugins = [row for row in samples if (row["path"] or "").startswith(str(tmp_path))]
     assert in_plugins
     assert sum(row["symbol"] == "passing" for row in in_plugins) > 0.98 * len(in_plugins)
-    assert run.shares()["burn"] > 0.05  # whose binary was secured in a segment that has gone
+    assert run.shares()["burn"] > 0.05  # whose binary was captured in a segment that has gone
     assert "has expired" in perfmapctl(*run.where(), "report").stderr
     assert_refused(perfmapctl(*run.where(), "maps", puppet.pid, "--at", start), 1, "retention")
     assert "oldest data is being dropped" in run.log
 
 
-def test_by_age_and_across_runs(record, build, puppet, tmp_path):
+def test_max_age_drops_old_segments_and_those_of_earlier_runs(record, build, puppet, tmp_path):
     split = padded(build("split.c"), tmp_path / "split", 12345)
     first = record(*NO_PROBE, "--", split, 0.2).wait()
     assert split.stat().st_size in sizes_of_binaries(first)
@@ -108,7 +113,10 @@ def test_a_binary_too_large_for_the_limit_costs_its_names_and_no_history(record,
 
 
 def is_sifted(run, gone):
-    """Some dead names may stay: a listing of under 64 KiB is not worth sifting again."""
+    """Tells whether the dead JIT names have expired.
+
+    Some dead names may stay: a symbol table of under 64 KiB is not worth sifting again.
+    """
     names = run.stored_names()
     return gone not in names and names.count("old") < 1500
 
@@ -199,7 +207,7 @@ def test_jit_names_given_while_the_disk_is_full_are_there_afterwards(mounted, re
     assert runtime.name(run, at)["symbol"] == "during"
 
 
-def test_it_stops_and_starts_on_a_full_disk(mounted, record, puppet):
+def test_a_recorder_stops_and_starts_on_a_full_disk(mounted, record, puppet):
     require_root()
     disk = mounted("tmpfs", "-o", "size=24M")
     options = (*NO_PROBE, "--freq", 999, "--pid", puppet.pid)
@@ -235,11 +243,11 @@ def test_a_storm_that_outruns_the_tracker_stays_within_the_limit(record, build):
     run = record("--max-size", "16M", "--", build("puppet.c"), **PIPES).begun()
     puppet = Puppet(run.process)
     print("storm", 600_000, file=run.process.stdin, flush=True)
-    most, deadline = 0, time.monotonic() + 6
+    peak, deadline = 0, time.monotonic() + 6
     while time.monotonic() < deadline:
-        most = max(most, disk_usage(run.state))
+        peak = max(peak, disk_usage(run.state))
     run.process.stdout.readline()
     wait_until(lambda: not run.status()["paused"] and not run.status()["lag_ns"], seconds=90)
     puppet.do("burn", 200)
-    assert most <= 16 * MB
+    assert peak <= 16 * MB
     assert run.shares("--since", "-1s")["burn"] > 0

@@ -43,7 +43,8 @@ def test_a_named_directory_is_continued(record, puppet):
     assert {"burn", "burn_in_child"} <= second.shares().keys()
     assert second.status()["samples"] == len(second.ask("samples")) > count
     assert [row["pid"] for row in second.ask("ps")].count(puppet.pid) == 1
-    assert " burn\n" not in second.log
+    assert (" burn_in_child\n" in second.log, " burn\n" in second.log) == (True, False)
+    assert "continuing the recording" in second.log
     assert perfmapctl(*second.where(), "maps", puppet.pid, "--at", gap).returncode == 1
 
 
@@ -75,8 +76,7 @@ def test_a_killed_recorders_directory_opens_and_is_continued(record, puppet):
     puppet.do("burn", 300)
     wait_until(lambda: rows_of(perfmapctl("--state-dir", run.state, "report", "--json").stdout))
     time.sleep(0.2)
-    run.process.kill()
-    run.process.wait()
+    run.kill()
     assert not run.status()["recording"]
     assert run.shares()["burn"] > 0.8
     assert record(*NO_PROBE, "--", "true", state=run.state).wait().shares()["burn"] > 0.7
@@ -169,12 +169,14 @@ def test_the_journal_replays_to_what_the_index_holds(record):
         assert segment.processes() == sorted({fact.id: fact for fact in facts.processes}.values())
         spaces = {binding[:2]: binding.space for binding in facts.mm_bindings}
         all_news = {news.space: news for news in facts.news}
-        for binding in (b for fact in segment.processes() for b in segment.mm_bindings(fact.id)):
+        bindings = [b for fact in segment.processes() for b in segment.mm_bindings(fact.id)]
+        assert len(bindings) >= 4  # sh, ls, sort and python3
+        for binding in bindings:
             stored = segment.history.lifetimes(binding.space, code_only=False)
             assert set(all_news[spaces[binding[:2]]].lives()) <= set(stored)
 
 
-def test_times_by_the_wall_clock_in_any_zone(record, puppet):
+def test_a_wall_clock_time_selects_the_same_samples_in_any_zone(record, puppet):
     run = record(*NO_PROBE, "--freq", 499, "--pid", puppet.pid).begun()
     puppet.do("burn", 100)
     time.sleep(0.02)

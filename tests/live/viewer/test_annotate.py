@@ -30,6 +30,7 @@ def test_instructions_are_objdumps_and_have_every_sample(host, build):
     assert [row["address"][2:] for row in instructions] == expected
     assert all(row["instruction"] for row in instructions)
     own = [int(sample["ip"], 16) for sample in host.samples if sample["symbol"] == "local"]
+    assert sum(row["self"] for row in instructions) == len(own) > 0
     for row in instructions:
         assert row["self"] == sum(ip % 4096 == int(row["address"], 16) % 4096 for ip in own)
     assert max(of_kind(rows, "line"), key=lambda row: row["self"])["line"] == 9
@@ -120,14 +121,3 @@ def test_client_opens_a_finished_recording(host):
         assert client.status()["samples"] == len(list(client.samples()))
         with pytest.raises(client.Error, match="colour"):
             client.report(colour="red")
-
-
-def test_an_export_takes_its_format_from_its_name(host, tmp_path):
-    for name, start in (("x.HTML", b"<!doctype"), ("x.pb.gz", b"\x1f\x8b"), ("x.json", b'{"meta"')):
-        said(host, "export", "-o", tmp_path / name, "--comm", "split")
-        assert (tmp_path / name).read_bytes().startswith(start)
-    assert "Give --format" in perfmapctl(*host.where(), "export", "-o", tmp_path / "x.txt").stderr
-
-
-def test_continuing_a_directory_says_so(host):
-    assert "continuing the recording" in host.log

@@ -9,7 +9,7 @@ import pytest
 
 from harness import NO_PROBE, SHORTEN_SEGMENTS, patched, wait_until
 from perfmapd.query.load.writer import store_loads
-from perfmapd.query.rows import LOAD
+from perfmapd.query.rows.profiles import LOAD
 from perfmapd.sources.directory import DirectorySource
 from viewing import CONTAINER
 
@@ -33,6 +33,7 @@ def load_of(state, **filters):
 def test_stored_sums_agree_with_the_samples_and_damaged_ones_are_ignored(host, tmp_path, filters):
     state = shutil.copytree(host.state, tmp_path / "state")
     counts, seconds = load_of(state, **filters)
+    assert counts
     store_loads(state)
     stored = list(state.glob("segments/*/load"))
     assert len(stored) == len(list(state.glob("segments/*")))

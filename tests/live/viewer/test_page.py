@@ -57,7 +57,8 @@ def count_between(host, since_ns, until_ns):
 
 def test_the_timeline_has_clock_times_cores_and_each_program(tab, host):
     assert tab.go().samples() == len(host.samples)
-    assert all(re.fullmatch(r"[\d:.]{8,12}", tick) for tick in tab.text("#timeline .axis").split())
+    assert len(ticks := tab.text("#timeline .axis").split()) > 1
+    assert all(re.fullmatch(r"[\d:.]{8,12}", tick) for tick in ticks)
     assert tab.text("#timeline .scale").endswith(" cores")
     for program in ("split", WEB, ODD_NAMES):
         assert program in tab.text("#legend")
@@ -162,11 +163,12 @@ def test_the_flame_graph_zooms_inverts_and_shows_inlined_frames(tab, host):
     assert not tab.frame("innermost").count()
     assert "inlined" in tab.click("#unzoom").frame("innermost").get_attribute("class")
     assert not tab.click("#inlined").frame("innermost").count()
-    tops = [tab.click("#invert").frame(name).bounding_box()["y"] for name in ["local"] * 2]
-    assert tops[0] < tops[1]
+    inverted_y = tab.click("#invert").frame("local").bounding_box()["y"]
+    upright_y = tab.click("#invert").frame("local").bounding_box()["y"]
+    assert inverted_y < upright_y
 
 
-def test_it_opens_on_hot_code_that_is_deeper_than_the_window(served_tab):
+def test_the_flame_graph_opens_on_hot_code_that_is_deeper_than_the_window(served_tab):
     tab = served_tab.go(program=ODD_NAMES)
     hot, window = tab.frame(NAMES[2]).bounding_box(), tab["#flames-window"].bounding_box()
     assert tab.frame("all").bounding_box()["y"] < window["y"]
@@ -211,7 +213,8 @@ def test_search_takes_text_files_and_patterns_and_goes_to_its_hits(tab, host):
     tab.go().fill("#search", "/^(SIX|thir)ty$/i")
     assert tab.samples("#matched") == host.totals["sixty"] + host.totals["thirty"]
     assert [row[2] for row in tab.table()] == ["sixty", "thirty"]
-    assert [tab.press("Enter").text("#function h2") for _ in "123"] == ["sixty", "thirty", "sixty"]
+    for hit in ("sixty", "thirty", "sixty"):
+        assert tab.press("Enter").text("#function h2") == hit
     assert tab.fill("#search", "[BOLD]").samples("#matched") == host.totals[NAMES[3]]
     assert {"checkout", "find_stock"} < {row[2] for row in tab.fill("#search", "shop.py").table()}
     assert tab.fill("#search", "/(six/").text("#matched").startswith("That pattern is broken")
@@ -242,7 +245,7 @@ def test_the_keyboard_reaches_a_frame_and_copies_its_name(tab):
     assert tab.press("?")["#keys"].is_visible()
 
 
-def test_names_stay_text(tab):
+def test_markup_in_a_name_is_shown_as_text(tab):
     tab.go(program=ODD_NAMES)
     for name in NAMES:
         assert tab.frame(printable(name)).count()
@@ -253,7 +256,7 @@ def test_names_stay_text(tab):
     assert not tab["img"].count()
 
 
-def test_it_follows_dark_mode_and_fits_a_small_screen(served_tab):
+def test_the_page_follows_dark_mode_and_fits_a_small_screen(served_tab):
     tab, paper = served_tab.go(), "() => getComputedStyle(document.documentElement).backgroundColor"
     assert tab.page.evaluate(paper) == "rgb(255, 255, 255)"
     tab.page.emulate_media(color_scheme="dark")
@@ -286,7 +289,7 @@ def test_an_empty_recording_opens(opened, record, spawn, tmp_path):
             assert "no crash, loss or gap" in tab.press("3").text("#incidents")
 
 
-def test_it_follows_a_recorder_and_outlives_it(opened, record, build, spawn):
+def test_the_page_follows_a_recorder_and_outlives_it(opened, record, build, spawn):
     recorder = record(*NO_PROBE, "--freq", 99, "--pid", spawn(build("split.c"), 900).pid).begun()
     with serving(*recorder.where(), "--no-open") as url:
         tab = opened(url).go().click("#live")

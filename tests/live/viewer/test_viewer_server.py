@@ -34,7 +34,7 @@ def pprof_samples(url, tmp_path, **query):
     return Counter({name: int(n) for n, name in re.findall(r"^ *(\d+) .*%  (\w+)$", text, re.M)})
 
 
-def test_it_listens_on_loopback_alone_at_the_port_given(host):
+def test_the_viewer_listens_on_loopback_alone_at_the_port_given(host):
     with serving(*host.where(), "--no-open", "--port", port := free_port()) as url:
         assert re.fullmatch(rf"http://127\.0\.0\.1:{port}/\?token=[\w-]{{32}}", url)
         listening = (own for own in psutil.net_connections() if own.status == "LISTEN")
@@ -44,7 +44,7 @@ def test_it_listens_on_loopback_alone_at_the_port_given(host):
 
 
 @pytest.mark.parametrize("path", ["/", "/api/about", "/debug/pprof/profile", "/other"])
-def test_it_demands_the_secret_and_its_own_host_and_origin(served, path):
+def test_the_viewer_demands_the_secret_and_its_own_host_and_origin(served, path):
     port = urlsplit(served).port
     for token in ("", "wrong", "é"):
         assert get(served, path, token=token)[0] == 403
@@ -61,7 +61,7 @@ def test_it_demands_the_secret_and_its_own_host_and_origin(served, path):
     assert (status, headers["Referrer-Policy"]) == (404 if path == "/other" else 200, "no-referrer")
 
 
-def test_a_bad_question_gets_a_message(served):
+def test_a_bad_query_to_the_viewer_gets_a_message(served):
     for text in ("[", "[1]", "[" * 5000):
         assert get(served, "/api/stacks", q=text)[0] == 400
     for name, question in (
@@ -87,7 +87,7 @@ def test_the_browser_gets_a_ticket_that_is_good_once_and_for_this_user(host, tmp
     (browser := tmp_path / "browser").write_text(f'#!/bin/sh\necho "$1" >{tmp_path}/url')
     browser.chmod(0o755)
     with serving(*host.where(), env=os.environ | {"BROWSER": str(browser)}) as url:
-        opened = wait_until(lambda: "".join(map(type(browser).read_text, tmp_path.glob("url"))))
+        opened = wait_until(lambda: (tmp_path / "url").exists() and (tmp_path / "url").read_text())
         assert urlsplit(url).query not in opened
         fetch = (
             "import sys, urllib.request as r; r.build_opener(r.ProxyHandler({})).open(sys.argv[1])"

@@ -31,7 +31,7 @@ FLAMEGRAPH = Path("/usr/share/perl5/Devel/NYTProf/flamegraph.pl")
 
 
 def expected(rows, escape=str, figure="self"):
-    """By function. What has neither a name nor a label goes under None."""
+    """Adds a report up by function. What has neither a name nor a label goes under None."""
     counts = Counter()
     for row in rows:
         name = row["symbol"] or row.get("label")
@@ -105,7 +105,8 @@ def test_the_firefox_profiler_reads_threads_and_times(varied, profiler, tmp_path
     path = varied.export("firefox", tmp_path / "profile.json")
     threads = json.loads(path.read_text())["threads"]
     ask, pairs = profiler(path), []
-    assert [thread["tid"] for thread in threads] == [*{s["tid"]: 0 for s in varied.samples}]
+    tids = dict.fromkeys(sample["tid"] for sample in varied.samples)  # by their first samples
+    assert [thread["tid"] for thread in threads] == list(tids)
     for index, thread in enumerate(threads):
         answer = ask("thread", "functions", "--thread", f"t-{index}", "--limit", 100_000)
         assert answer["friendlyThreadName"] == thread["name"]
@@ -125,6 +126,7 @@ def test_perf_shows_our_names_stacks_and_times(varied, tmp_path):
     for (head, *frames), sample in zip(told, varied.samples, strict=True):
         stamp = "{}.{:09}:".format(*divmod(sample["time_ns"], 10**9))
         assert head.split() == [sample["comm"], str(sample["tid"]), f"[{sample['cpu']:03}]", stamp]
+        assert frames
         for line, frame in zip(frames, sample["stack"], strict=False):
             assert not frame["symbol"] or line.endswith(" " + printable(frame["symbol"]))
 
@@ -136,6 +138,10 @@ def test_perf_does_not_take_the_symbols_of_a_later_export(varied, tmp_path):
     assert "[.] 0x" in run("perf", "report", "-i", kept, "--stdio", "-q").stdout.split("\n")[0]
 
 
+def sampled_lines(folded):
+    return sorted(line for line in folded.splitlines() if "[unsampled]" not in line)
+
+
 def test_a_running_recorder_gives_what_its_directory_does_and_loads_no_library_for_it(
     record, puppet, tmp_path
 ):
@@ -145,7 +151,7 @@ def test_a_running_recorder_gives_what_its_directory_does_and_loads_no_library_f
     events = "--event", "cpu-clock", "--event", "page-faults"
     recorder = record(*NO_PROBE, *events, "--freq", 999, "--pid", puppet.pid, prefix=patched(spy))
     recorder.begun()
-    puppet.do("burn")
+    puppet.do("burn", 30)
     live = {format: recorder.export(format, tmp_path / format) for format in FORMATS}
     recorder.process.send_signal(signal.SIGUSR2)
     wait_until(lambda: ":end" in recorder.log)
@@ -154,7 +160,9 @@ def test_a_running_recorder_gives_what_its_directory_does_and_loads_no_library_f
     heavy = {"numpy", "pyarrow", "google", "textual", "rich", "zstandard", "shtab"}
     assert not loaded & (heavy | {"perfmapd.export", "perfmapd.importer"})
     done = perfmapctl(*recorder.stop().where(), "export", "--format", "folded", "-o", "-")
-    assert sorted(done.stdout.splitlines()) == sorted(live["folded"].read_text().splitlines())
+    assert ";burn " in done.stdout
+    # The last of the unsampled time is stored only as the recorder stops.
+    assert sampled_lines(done.stdout) == sampled_lines(live["folded"].read_text())
 
 
 def test_the_report_at_the_end_of_a_run_loads_no_library_for_exports(record, build):
@@ -164,7 +172,7 @@ def test_the_report_at_the_end_of_a_run_loads_no_library_for_exports(record, bui
     assert not re.search(r"\| +(numpy|pyarrow|google|textual|zstandard|perfmapd.export)\b", log)
 
 
-def test_events_are_kept_apart(record, build, tmp_path):
+def test_an_export_keeps_events_apart(record, build, tmp_path):
     events = "--event", "cpu-clock", "--event", "page-faults"
     recorder = record(*NO_PROBE, *events, "--freq", 999, "--", build("split.c"), 0.2).wait()
     totals = {row["event"]: row for row in recorder.ask("report")}
@@ -172,7 +180,7 @@ def test_events_are_kept_apart(record, build, tmp_path):
     export = *recorder.where(), "export", "--format", "folded", "-o", "-"
     for flags, event in (((), "cpu-clock"), (("--event", "page-faults"), "page-faults")):
         done = perfmapctl(*export, *flags)
-        lines = (line for line in done.stdout.splitlines() if "[unsampled]" not in line)
+        lines = sampled_lines(done.stdout)
         figure = "event_period" if "periods vary" in done.stderr else "event_samples"
         assert sum(int(line.split()[-1]) for line in lines) == totals[event][figure]
         assert ("cpu-clock alone" in done.stderr) == (not flags)
@@ -201,3 +209,12 @@ def test_a_failure_leaves_the_earlier_file_and_no_other(varied, tmp_path):
     (folder := tmp_path / "kept.symbols").mkdir()
     assert_refused(perfmapctl(*export, "perf", "-o", path), 1, "in the way")
     assert (path.read_text(), {*tmp_path.iterdir()}) == ("earlier", {path, folder})
+
+
+def test_an_export_takes_its_format_from_its_name(varied, tmp_path):
+    for name, start in (("x.HTML", b"<!doctype"), ("x.pb.gz", b"\x1f\x8b"), ("x.json", b'{"meta"')):
+        output(
+            BIN / "perfmapctl", *varied.where(), "export", "-o", tmp_path / name, "--comm", "split"
+        )
+        assert (tmp_path / name).read_bytes().startswith(start)
+    assert "Give --format" in perfmapctl(*varied.where(), "export", "-o", tmp_path / "x.txt").stderr

@@ -62,7 +62,10 @@ def by_perf(key, file="perf.data"):
 
 
 def assert_as_perf(imported, file="perf.data"):
-    """Where a function has aliases the two may choose differently, so those go by their counts."""
+    """Checks that an import has perf's counts.
+
+    Where a function has aliases the two may choose differently, so those go by their counts.
+    """
     ours, theirs = imported.counts("symbol"), by_perf("sym", file)
     assert theirs["sixty",] > 100
     assert [ours[name,] for name in OWN] == [theirs[name,] for name in OWN]
@@ -95,7 +98,7 @@ def test_counts_stacks_and_maps_are_those_of_perf(perf, build):
     }
 
 
-def test_compressed_and_piped_forms(perf, build):
+def test_compressed_and_piped_files_import_with_perfs_counts(perf, build):
     perf("-N", "-g", "-z", "-m", 16, "--buildid-mmap", "--", build("split.c"), 0.6)
     assert_as_perf(Imported())
     assert_as_perf(Imported("-", input=Path("perf.data").read_bytes()))
@@ -117,7 +120,7 @@ def test_ctrl_c_ends_perf_and_lets_the_import_finish(perf, build, spawn):
     assert json.loads(process.communicate(data[100:])[0])["samples"] > 200
 
 
-def test_several_events_of_a_process_that_was_running(perf, build, spawn):
+def test_each_event_of_a_process_that_perf_attached_to_has_its_count(perf, build, spawn):
     process = spawn(build("split.c"), 900)
     perf("-N", "-e", "task-clock", "-p", process.pid, "--", "sleep", 0.3)
     counts = Imported().counts("event", "symbol")
@@ -132,14 +135,16 @@ def test_a_binary_is_used_only_if_its_build_id_matches(perf, build, tmp_path):
     program = shutil.copy(build("split.c"), tmp_path / "program")
     perf("--", program, 0.2)
     shutil.copy(build("inlined.c"), program)
-    expected = Imported().counts("symbol", "path")  # from perf's cache, if that is not a hard link
+
+    def own_names(imported):
+        return {name for name, path in imported.counts("symbol", "path") if path == str(program)}
+
+    cached = own_names(Imported())  # from perf's cache, if that is not a hard link
     shutil.rmtree(tmp_path / ".debug")
     imported = Imported("perf.data", "--trust-paths")
     assert f"build id of {program}" in imported.notes
-    assert {name for name, path in imported.counts("symbol", "path") if path == str(program)} == {
-        None
-    }
-    assert {name for name, path in expected if path == str(program)} <= {None, *OWN}
+    assert own_names(imported) == {None}
+    assert set() < cached <= {None, *OWN}
     (tmp_path / "elsewhere").mkdir()
     shutil.copy(build("split.c"), "elsewhere/program")
     assert Imported(shutil.copy("perf.data", "elsewhere")).counts("symbol")["sixty",] > 100
@@ -208,7 +213,7 @@ def test_a_truncated_file_gives_what_it_holds(perf, build):
     assert part <= {(sample["time_ns"], sample["symbol"]) for sample in whole}
 
 
-def test_our_own_export_comes_back(varied, tmp_path, monkeypatch):
+def test_our_own_export_imports_with_its_counts_and_names(varied, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     counts = Imported(varied.export("perf", tmp_path / "ours")).counts("symbol")
     assert counts.total() == len(varied.samples)
@@ -260,7 +265,8 @@ def test_code_that_was_replaced_during_a_loss_does_not_get_the_old_names(perf, b
     print("plugin", 600, 0, 0, 0, new, "gamma", file=process.stdin, flush=True)
     wait_until(lambda: str(new) in Path(f"/proc/{puppet.pid}/maps").read_text())
     process.send_signal(signal.SIGCONT)
-    puppet.quit(), process.wait()
+    puppet.quit()
+    process.wait()
     imported = Imported()
     samples = imported.ask("samples")
     late = [sample["symbol"] for sample in samples if sample["time_ns"] > replaced_ns]
@@ -325,7 +331,9 @@ def test_what_perf_inject_has_made_has_its_names(perf, gone):
     play = PROGRAMS / "jit/plays.py", "dump_of_functions_that_take_turns"
     truths = rows_of(perf("-N", "-k", "mono", "--", sys.executable, "-S", *play))
     output("perf", "inject", "--jit", "-i", "perf.data", "-o", "injected")
-    for file in Path().glob(gone):
+    files = list(Path().glob(gone))
+    assert files or gone == "nothing"
+    for file in files:
         file.unlink()
     samples = Imported("injected").ask("samples")
     assert len(truths) == 3
@@ -361,13 +369,8 @@ def test_tracepoints_have_their_names_and_stacks(perf, build, to):
 
 def test_data_addresses_are_those_of_perf_and_lie_in_their_objects(perf, build):
     command = "perf", "record", "-q", "--no-bpf-event", "-d", "-c", 1, "-e", "page-faults"
-    output(
-        *command,
-        *("-o", "perf.data", "--"),
-        sys.executable,
-        "-Sc",
-        "import mmap; mmap.mmap(-1, 1 << 22).write(bytes(1 << 22))",
-    )
+    touch = "import mmap; mmap.mmap(-1, 1 << 22).write(bytes(1 << 22))"
+    output(*command, "-o", "perf.data", "--", sys.executable, "-Sc", touch)
     samples = (imported := Imported()).ask("samples")
     assert [s["address"][2:] for s in samples] == output("perf", "script", "-F", "addr").split()
     objects = imported.ask("report", "--by", "object")

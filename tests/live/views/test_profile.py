@@ -42,6 +42,7 @@ def test_report_samples_ps_and_status_agree(record, build):
     assert len(samples) == run.status()["samples"] == run.ask("ps")[0]["samples"]
     assert [s["time_ns"] for s in samples] == sorted(s["time_ns"] for s in samples)
     whole = sum(sample["period"] for sample in samples) / (1 - report[0]["unsampled_share"])
+    assert SPLIT.keys() <= {row["symbol"] for row in report}
     for row in (row for row in report if row["symbol"] not in (None, "[unsampled]")):
         own = [s for s in samples if s["symbol"] == row["symbol"] and s["path"] == row["path"]]
         under = [

@@ -11,9 +11,10 @@ from odd_names import NAMES
 
 
 def functions_of(sample):
-    """Leaf first, less the outermost frames that are in no code."""
+    """Lists a sample's functions, leaf first, less the outermost callers that are in no code."""
     stack = [(frame["symbol"] or frame.get("label"), frame["path"]) for frame in sample["stack"]]
-    while len(stack) > 1 and stack[-1] == (None, None):
+    first_user_frame = sum(frame["kind"] == "kernel" for frame in sample["stack"])
+    while len(stack) > first_user_frame + 1 and stack[-1] == (None, None):
         stack.pop()
     return stack + [(None, "[truncated]")] * bool(sample["truncated"])
 
@@ -54,7 +55,7 @@ def test_callers_and_callees_are_the_direct_ones(varied, flag, symbol):
     ("by", "fields"),
     [("binary", ["path"]), ("process", ["pid", "comm"]), ("thread", ["tid", "comm"])],
 )
-def test_it_groups_by_binary_process_and_thread(varied, by, fields):
+def test_report_groups_by_binary_process_and_thread(varied, by, fields):
     expected = Counter(tuple(sample[field] for field in fields) for sample in varied.samples)
     assert counts(varied.ask("report", "--by", by), "self", *fields) == expected
     text = perfmapctl(*varied.where(), "report", "--by", by).stdout
@@ -82,7 +83,7 @@ def test_a_line_is_the_innermost_and_a_cgroup_has_its_unit(record, build, cgroup
     assert run.ask("report", "--by", "cgroup")[0]["cgroup"].endswith("/web.service")
 
 
-def test_a_question_that_makes_no_sense_is_refused(varied):
+def test_a_query_that_makes_no_sense_is_refused(varied):
     for question, phrase in (
         (("report", "--by", "process", "--callers", "main"), "no callers"),
         (("report", "--by", "object", "--callees", "main"), "no callers"),
@@ -96,7 +97,7 @@ def test_a_question_that_makes_no_sense_is_refused(varied):
     assert_refused(perfmapctl(*varied.where(), "diff", "-9h..-8h"), 1, "no samples")
 
 
-def test_diff_of_two_windows(varied):
+def test_diff_of_two_windows_ranks_the_functions_that_changed(varied):
     turn = next(sample["time_ns"] for sample in varied.samples if sample["symbol"] == "thirty")
     rows = varied.ask("diff", f"..mono:{turn - 1}", f"mono:{turn}..", "--comm", "split")
     assert [row["symbol"] for row in rows[:3]] == ["sixty", "thirty", "ten"]

@@ -69,7 +69,7 @@ def test_long_work_has_a_bar_on_a_terminal_and_heeds_no_color(tmp_path):
         ("perfmapd --call-", "--call-graph"),
     ],
 )
-def test_bash_completes(line, completion):
+def test_bash_completes_commands_flags_and_values(line, completion):
     program, *words = line.split()
     script = output(BIN / "perfmapctl", "completion", "bash", program)
     script += (
@@ -81,6 +81,7 @@ def test_bash_completes(line, completion):
 def test_every_command_has_examples_and_they_are_well_formed():
     for name in commands.NAMES:
         command = commands.load(name)
+        assert command.EXAMPLES, name
         for example in command.EXAMPLES:
             words = re.search(r"perfmapctl (.*?)( [|>]|\)|  |$)", example)[1].split()
             parser = command_line.parser(command_line._needed(words))

@@ -27,7 +27,7 @@ def lock(tmp_path_factory, build):
     return recorder
 
 
-def test_the_text_of_each_view(lock):
+def test_report_top_samples_and_waits_show_waits_as_text(lock):
     def text(*question):
         return output(BIN / "perfmapctl", *lock.where(), *question)
 

@@ -1,6 +1,7 @@
 """What --off-cpu records of programs that know how long they waited."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -61,7 +62,10 @@ def played(waiter, record):
 
 
 def losses(status):
-    """These programs leave CPUs idle with no tick, where the kernel throttles a clock."""
+    """Counts the losses that a recorder could have avoided.
+
+    These programs leave CPUs idle with no tick, where the kernel throttles a clock.
+    """
     return status["lost"] - sum(map(status["lost_by_cause"].get, ("dropped", "throttled")))
 
 
@@ -78,7 +82,10 @@ def test_times_states_and_wakers_are_the_programs_own(played, scene):
     run, its = played(scene)
     run.stop()
     assert_times_by_function(its, run.ask("report", *OFF_CPU))
-    assert_lives_add_up(its, run.ask("report", "--wall", "--by", "thread"))
+    # A third of the disk scene is on a CPU, in bursts far shorter than the period. Its 400 or so
+    # samples therefore stray by chance, with a standard deviation of over 1% of its life.
+    tolerance = 0.05 if scene == "disk" else 0.02
+    assert_lives_add_up(its, run.ask("report", "--wall", "--by", "thread"), tolerance)
     assert_state_and_waker(its, run.ask("samples", *OFF_CPU), *SCENES[scene])
     assert losses(run.status()) == 0
     assert {row["event"] for row in run.ask("report") + run.ask("samples")} <= {
@@ -94,7 +101,7 @@ def throttled(cgroup):
         (path / "cpu.cfs_quota_us").write_text("25000")
         yield path
         for pid in (path / "cgroup.procs").read_text().split():
-            os.kill(int(pid), 9)
+            os.kill(int(pid), signal.SIGKILL)
         wait_until(lambda: run_command("rmdir", path).returncode == 0)  # once all have exited
     else:
         require((cgroup / "cpu.max").exists(), "needs the cpu controller")
@@ -156,7 +163,7 @@ def test_a_wait_counts_once_across_segments_and_only_within_a_window(played):
 
 def test_a_killed_recorder_leaves_most_of_a_deadlock(waiter, record):
     its = deadlocked(waiter("deadlock"))
-    hurried = {"_LEAST_SECONDS": 0.1, "_SHARE": 1, "_OLD_NS": 1}
+    hurried = {"_MIN_SECONDS": 0.1, "_SHARE": 1, "_OLD_NS": 1}
     eager = "; ".join(f"replace('recorder.waits.watch.{n}', {v})" for n, v in hurried.items())
     run = record("--off-cpu", "--pid", its.pid, prefix=patched(eager)).begun()
     offline = run.offline("waits")
@@ -169,7 +176,7 @@ def test_idle_threads_are_left_out_unless_asked_for(played):
     run, its = played("pool", 20)
     wall = "report", "--wall", "--by", "thread"
     done = perfmapctl(*run.where(), *wall, "--json")
-    assert {row["comm"] for row in rows_of(done.stdout)} <= {"waiter", "sleeper"}
+    assert set() < {row["comm"] for row in rows_of(done.stdout)} <= {"waiter", "sleeper"}
     assert "20 threads that slept throughout are left out" in done.stderr
     for question in ((*wall, "--idle-threads"), ("report", *OFF_CPU, "--by", "thread")):
         assert sum(row["comm"] == "idler" for row in run.ask(*question)) == 20
@@ -186,7 +193,8 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
     assert run.status()["wait_threshold_ns"] == 10**6
     crowd.begin()
     wait_until(lambda: run.status()["wait_threshold_ns"] > 64 * 10**6)
-    quiet.play(), crowd.play()
+    quiet.play()
+    crowd.play()
     status = run.stop().status()
     budget = max(200, 99 * os.cpu_count()) * (
         8 + (status["tracked_ns"] - status["started_ns"]) / 1e9
@@ -201,7 +209,7 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
     assert_times_by_function(quiet, run.ask("report", *OFF_CPU, "--pid", quiet.pid))
 
 
-def test_threads_that_share_a_home_in_the_table_keep_their_own_lives(played):
+def test_threads_that_collide_in_the_table_keep_their_own_times(played):
     run, its = played("stalls", 1000)
     seconds = seconds_by(run.stop().ask("report", *OFF_CPU, "--by", "thread"), "tid")
     assert (len(its.lives), losses(run.status())) == (1000, 0)
@@ -254,7 +262,9 @@ def test_a_command_and_a_cgroup_have_their_waits_and_nobody_elses(build, waiter,
     of_cgroup = record("--off-cpu", "--cgroup", cgroup).begun()
     of_command = record("--off-cpu", "--", build("waiter.c", *FLAGS), "pipe", **PIPES)
     command = Waiter(of_command.process)
-    outsider.begin(), command.play(), of_command.process.stdin.close()
+    outsider.begin()
+    command.play()
+    of_command.process.stdin.close()
     assert_deadlock(of_cgroup.ask("waits"))
     assert_times_by_function(command, of_command.wait().ask("report", *OFF_CPU))
     assert "s of threads' time" in of_command.log
@@ -275,7 +285,8 @@ def test_a_user_sees_only_their_own_waits_and_wakers(waiter, record, open_folder
     roots, own = waiter("pipe"), waiter("pipe", prefix=as_user(NOBODY))
     run = record("--off-cpu", "--pid", f"{roots.pid},{own.pid}", folder=open_folder).begun()
     time.sleep(0.1)
-    roots.begin(), own.play()
+    roots.begin()
+    own.play()
     for question in (("waits", "-n", 1000), ("samples", *OFF_CPU)):
         asking = as_user(NOBODY, wheel_bin / "perfmapctl", *run.where(), *question, "--json")
         rows = rows_of(run_command(*asking).stdout)
@@ -287,7 +298,7 @@ def test_a_user_sees_only_their_own_waits_and_wakers(waiter, record, open_folder
 
 
 @pytest.mark.parametrize("scene", ["naps", "lock"])
-def test_without_bpf_the_kernels_switch_records_serve(played, scene):
+def test_without_bpf_waits_come_from_the_kernels_switch_records(played, scene):
     run, its = played(scene, flags=NO_PROBE)
     assert_times_by_function(its, run.ask("report", *OFF_CPU))
     assert_lives_add_up(its, run.ask("report", "--wall", "--by", "thread"))
@@ -318,7 +329,7 @@ def test_an_ordinary_user_gets_lengths_and_is_told_how_to_get_stacks(
     assert "perf_event_paranoid=1" in perfmapctl(*run.where(), "report", "--wall").stderr
 
 
-def test_what_cannot_be_done_is_refused(record, puppet, cgroup, tmp_path):
+def test_off_cpu_flags_and_queries_that_cannot_work_are_refused(record, puppet, cgroup, tmp_path):
     state = "--state-dir", tmp_path / "state"
     assert_refused(perfmapd(*state, "--off-cpu", *NO_PROBE, "--cgroup", cgroup), 1, "needs BPF")
     assert_refused(perfmapd("--off-cpu", "--call-graph", "none", "--", "true"), 2, "Keep one")

@@ -38,7 +38,7 @@ def test_a_program_on_a_fuse_mount_has_its_names_and_debug_file(stalling_mount, 
 
 @pytest.fixture
 def hung(stalling_mount, record, build, spawn):
-    """A recorder that meets a process whose library is on a mount that has hung."""
+    """A recorder that discovers a process whose library is on a mount that has hung."""
     shutil.copy(plugin(build, "alpha"), stalling_mount.folder / "alpha")
     puppet = Puppet(spawn(build("puppet.c"), **PIPES))
     puppet.do("mmap", 0, PAGE, PROT_READ | PROT_EXEC, 0, stalling_mount.point / "alpha")

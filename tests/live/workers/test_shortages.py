@@ -74,7 +74,7 @@ def test_a_recorder_whose_directory_another_has_taken_stops(record, puppet):
 
 
 @pytest.mark.parametrize("target", ["--pid", "--cgroup"])
-def test_at_the_descriptor_limit_it_goes_on_and_catches_up(record, build, spawn, cgroup, target):
+def test_a_recorder_out_of_descriptors_goes_on_and_catches_up(record, build, spawn, cgroup, target):
     library = plugin(build, "alpha")
     puppet = Puppet(spawn(build("puppet.c"), **PIPES))
     (cgroup / "cgroup.procs").write_text(str(puppet.pid))
@@ -88,5 +88,5 @@ def test_at_the_descriptor_limit_it_goes_on_and_catches_up(record, build, spawn,
     recorder.rlimit(resource.RLIMIT_NOFILE, limits)
     wait_until(lambda: run.shares().get("alpha", 0) > 0.5)
     assert run.status()["worker_failures"]["procfs reader"]
-    assert all(row["ended_ns"] is None for row in run.ask("ps"))
+    assert {row["ended_ns"] for row in run.ask("ps")} == {None}
     assert "Free some space" not in run.stop().log

@@ -68,7 +68,7 @@ def run(at, name, seconds=0.07, **more):
 
 
 def rest():
-    """For long enough that what comes before and after is seen apart, even on a busy machine."""
+    """Sleeps until what comes before and after will be seen apart, even on a busy machine."""
     time.sleep(0.06)
 
 

@@ -1,3 +1,5 @@
+"""The configuration file, its example, and the flags that override it."""
+
 import re
 import tomllib
 from dataclasses import replace
@@ -111,7 +113,7 @@ def test_a_file_that_is_not_utf_8_is_refused_with_the_cure(file, encoding):
         ("state_dir = 'a'\nstate-dir = 'b'", "twice"),
     ],
 )
-def test_a_mistake_is_named(file, text, phrase):
+def test_a_mistake_in_the_file_is_named(file, text, phrase):
     file.write_text(text)
     with pytest.raises(UsageError, match=re.escape(phrase)) as caught:
         config.load({}, [], file)

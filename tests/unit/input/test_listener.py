@@ -18,7 +18,7 @@ def test_the_second_to_publish_moves_to_its_spare_path(tmp_path):
             listener.socket.accept()[0].close()
 
 
-def test_with_no_spare_path_it_is_refused(tmp_path):
+def test_the_second_to_publish_is_refused_if_it_has_no_spare_path(tmp_path):
     first, second = Listener(tmp_path / "wanted"), Listener(tmp_path / "wanted")
     with first.socket, second.socket:
         first.publish()

@@ -28,7 +28,7 @@ def test_any_text_gives_headers_that_can_be_sent_or_a_message_without_it(text):
 
 
 def test_headers_do_not_cross_a_network_in_the_clear(tmp_path):
-    """It connects to nothing until it is given a request."""
+    # A Transport connects to nothing until it is given a request.
     (headers := tmp_path / "headers").write_text("Authorization: Bearer x")
     with pytest.raises(UsageError, match="in the clear"):
         Transport("http://profiles.invalid", "/ingest", headers, None, False)

@@ -1,7 +1,7 @@
 """Durations mean what they mean to systemd, and times of day heed daylight saving."""
 
 import time as clocks
-from datetime import datetime, time
+from datetime import UTC, datetime, time
 
 import pytest
 from hypothesis import given
@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 
 from perfmapd import config
 from perfmapd.errors import UsageError
-from perfmapd.times import SECOND, Ago, date_of_clock, parse_duration, parse_time, wall_ns_of
+from perfmapd.times import (
+    SECOND,
+    Ago,
+    Mono,
+    date_of_clock,
+    format_duration,
+    parse_duration,
+    parse_time,
+    wall_ns_of,
+)
 
 DAY = 86400
 SECONDS = {"ms": 0.001, "s": 1, "m": 60, "minutes": 60, "hr": 3600, "H": 3600, "d": DAY}
@@ -90,3 +99,34 @@ def test_a_time_that_daylight_saving_makes_unclear_is_refused():
         dated("02:30", "2026-03-28T20:00Z", "2026-03-29T09:00Z")
     with pytest.raises(UsageError, match=r"02:30:00\+02:00 or .*02:30:00\+01:00"):
         parse_time("2026-10-25T02:30")
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("30s", 30), ("30", 30), ("1.5m", 90), ("1h30m", 5400), ("250ms", 0.25), ("2 min", 120)],
+)
+def test_durations_are_read_in_each_unit(text, seconds):
+    assert parse_duration(text) == seconds * SECOND
+
+
+def test_durations_are_formatted_for_people():
+    assert [format_duration(ns) for ns in (5, 3_040_000, 999_900_000)] == [
+        "5 ns",
+        "3.04 ms",
+        "1000 ms",
+    ]
+
+
+def test_each_form_of_time_is_understood():
+    assert parse_time("-5m") == Ago(300 * SECOND)
+    assert parse_time("mono:123") == Mono(123)
+    assert parse_time("9:05") == time(9, 5)
+    assert parse_time("2026-03-01T14:05:00Z") == datetime(2026, 3, 1, 14, 5, tzinfo=UTC)
+
+
+@given(st.text("0123456789:-+.TZ msonhd", max_size=30) | st.text(max_size=8))
+def test_any_time_is_understood_or_refused_with_a_cure(text):
+    try:
+        assert parse_time(text) is not None
+    except UsageError as error:
+        assert len(str(error).splitlines()) == 2  # noqa: PT017

@@ -1,4 +1,7 @@
-"""The numbers are those of perf_event_open(2), perf's intel-hybrid.txt and the drivers' formats."""
+"""Event names are parsed and planned for made-up PMUs.
+
+The numbers are those of perf_event_open(2), perf's intel-hybrid.txt and the drivers' formats.
+"""
 
 from contextlib import suppress
 
@@ -80,7 +83,7 @@ def test_each_kind_of_core_is_given_its_own_form_of_one_event(boot, machine, nam
     made = planned(name)
     assert (made.names, opened(made.sources)) == ([name], expected)
     left_out = ", ".join(str(cpu) for cpu in ALL if all(cpu not in row[2] for row in expected))
-    assert made.notices == [f"CPUs {left_out} cannot sample {name}"] * bool(left_out)
+    assert made.notices == ([f"CPUs {left_out} cannot sample {name}"] if left_out else [])
 
 
 def test_before_linux_6_6_arm_takes_no_pmu_in_the_config(boot):
@@ -173,7 +176,7 @@ def test_aliases_and_terms_come_from_sysfs(boot, name, config):
         ("cycles:x", "modifier"),
     ],
 )
-def test_a_mistake_is_named(boot, name, phrase):
+def test_a_mistake_in_an_event_is_named(boot, name, phrase):
     boot(INTEL_HYBRID | {"cpu_core/events/needs-more": "event=0x1,umask=?"})
     with pytest.raises(UsageError, match=phrase):
         parse_event(name)
@@ -184,7 +187,7 @@ PIECES = [*"//,=:9ru\0", "cpu_core", "event", "mem-loads", "0x1", ".."]
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
-def test_any_name_is_understood_or_refused(boot, name):
+def test_any_event_name_is_understood_or_refused(boot, name):
     boot(INTEL_HYBRID)
     with suppress(UsageError):
         assert parse_event(name).counters

@@ -1,3 +1,5 @@
+"""The sizes of rings and of the stack copies that they must hold."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -1,13 +1,11 @@
 """What is chosen and said on other kernels and hosts. tests/vm boots the real ones."""
 
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
 from perfmapd._bpf.unmaps import spec
 
-from harness import ROOT, run
 from perfmapd.kernel import process_memory, system
 from perfmapd.model.mapping import Backing, Mapping, device_of
 
@@ -67,7 +65,10 @@ def test_yama_is_named_only_where_it_refuses(
     monkeypatch.setattr(system, "sysctl", {"kernel.yama.ptrace_scope": scope}.get)
     monkeypatch.setattr(system, "has_capability", lambda _: is_capable)
     refusal = process_memory.yama_refusal(is_of_descendants)
-    assert cure in refusal[1] if cure else refusal is None
+    if cure:
+        assert cure in refusal[1]
+    else:
+        assert refusal is None
 
 
 def mapped(device, path, offset=0):
@@ -86,18 +87,3 @@ def mapped(device, path, offset=0):
 )
 def test_an_overlays_file_is_known_for_its_layers(listed, reported, is_alike):
     assert listed.is_overlay_of(mapped(device_of(8, 1), reported)) == is_alike
-
-
-def test_the_set_up_finds_a_python_that_is_new_enough():
-    found = run(ROOT / "scripts/find-python", env={"PATH": os.environ["PATH"]})
-    assert run(found.stdout.strip(), "-c", "import tomllib, venv").returncode == 0
-
-
-def test_a_python_that_is_too_old_is_refused_with_the_cure(tmp_path):
-    (old := tmp_path / "python").write_text(
-        f'#!/bin/sh\nexec {sys.executable} -c "import sys; sys.version_info = 3, 9; $2"\n'
-    )
-    old.chmod(0o755)
-    done = run(ROOT / "scripts/find-python", env=os.environ | {"PYTHON": old})
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "dnf install python3.11-devel" in done.stderr

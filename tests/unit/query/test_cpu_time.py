@@ -20,7 +20,10 @@ def job(folder, milliseconds, event=CPU_CLOCK, ends=True, idle_ms=0):
         for _ in range(length // 10):
             data.sample(7, [name, "main"], 10 * MS, step_ms=10)
     data.time_ns += idle_ms * MS
-    data.exit(7) if ends else data.sample(7, ["main"], 1)
+    if ends:
+        data.exit(7)
+    else:
+        data.sample(7, ["main"], 1)
     return data.imported(folder)
 
 

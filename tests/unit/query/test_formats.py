@@ -6,16 +6,9 @@ import zlib
 import pytest
 
 from harness import ask_directory, perfmapctl, rows_of
-from kept import unpack
 from perfmapd.model.units import EventUnit, perf_event_units
 from perfmapd.store.summary import LaterFormatError, Summary, TargetKind, read_summary
 from perfmapd.store.writer import StoreWriter
-
-
-@pytest.fixture
-def state(tmp_path):
-    """A recording of format 1, with two runs of one segment each."""
-    return unpack("format-1", tmp_path) / "state"
 
 
 def stored_summary(folder):

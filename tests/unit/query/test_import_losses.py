@@ -1,5 +1,7 @@
 """After perf has lost records, an import gives no name that a lost mapping could make wrong."""
 
+from contextlib import closing
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,11 +21,8 @@ def begun(**options):
 
 
 def ask(state, method, **parameters):
-    source = DirectorySource(state)
-    try:
-        return list(source.rows(method, parameters)) if method else source.status()
-    finally:
-        source.close()
+    with closing(DirectorySource(state)) as source:
+        return list(source.rows(method, parameters))
 
 
 def paths(data, folder):
@@ -91,19 +90,20 @@ def test_names_are_kept_if_the_totals_show_that_only_samples_were_lost(tmp_path,
     data.lost_in_all(5, SAMPLING_ID)
     data.lost_in_all(lost_maps, TRACKING_ID)
     assert paths(data, tmp_path) == [path]
-    status = ask(tmp_path / "state", None)
+    with closing(DirectorySource(tmp_path / "state")) as source:
+        status = source.status()
     assert (status["lost_samples"], status["lost_by_cause"]["map_ring"]) == (5, lost_maps)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 9)), min_size=1, max_size=200))
 def test_a_few_spans_cover_every_loss(steps):
-    losses, now_ns, latest, blind = Losses(), 0, {}, []
+    losses, now_ns, latest, intervals = Losses(), 0, {}, []
     for cpu, step_ms in steps:
         now_ns += step_ms * MS
         losses.on_lost(1, cpu, cpu, now_ns)
-        blind.append((latest.get(cpu, 0) + 1, now_ns))
+        intervals.append((latest.get(cpu, 0) + 1, now_ns))
         latest[cpu] = now_ns = now_ns + MS
         losses.on_sample(now_ns, cpu, 40)
     spans = losses.lost_spans()
     assert len(spans) <= 64
-    assert all(any(low <= a and b <= high for low, high in spans) for a, b in blind)
+    assert all(any(low <= a and b <= high for low, high in spans) for a, b in intervals)

@@ -2,6 +2,7 @@
 
 import struct
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,7 +115,7 @@ SAMPLES = st.lists(
 
 
 def made_up(layout, samples):
-    """Halfway through, another file is mapped over the first."""
+    """Makes a perf.data in which, halfway through, another file is mapped over the first."""
     records = [layout.other(3, layout.pack("II", PID, PID) + b"app\0", 0), layout.mmap(b"/old", 0)]
     for index, (event, ip, callers, in_kernel) in enumerate(samples):
         time_ns = 10**10 + index * 10**6
@@ -127,15 +128,11 @@ def made_up(layout, samples):
 
 def imported(data, *questions):
     with tempfile.TemporaryDirectory() as name:
-        (path := Path(name, "perf.data")).write_bytes(data)
-        import_file(
-            str(path), state := Path(name, "state"), False, lambda *_: None, (notes := []).append
-        )
-        source = DirectorySource(state)
-        try:
+        path, state, notes = Path(name, "perf.data"), Path(name, "state"), []
+        path.write_bytes(data)
+        import_file(str(path), state, False, lambda *_: None, notes.append)
+        with closing(DirectorySource(state)) as source:
             return "\n".join(notes), *(list(source.rows(*question)) for question in questions)
-        finally:
-            source.close()
 
 
 @settings(max_examples=120)

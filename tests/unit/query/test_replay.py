@@ -41,7 +41,10 @@ def copy(journals, tmp_path):
 
 
 def truths(state):
-    """Each is a pid, a TIME and a map. Only an index, which these lack, tells of [vsyscall]."""
+    """Yields a pid, a TIME and the true map then.
+
+    Only an index, which these lack, tells of [vsyscall].
+    """
     for truth in rows_of((state / "truth.jsonl").read_text()):
         text = re.sub(r".*\[vsyscall\]\n", "", truth["maps"])
         yield truth["pid"], f"mono:{truth['time_ns']}", map_in(text)
@@ -110,11 +113,13 @@ def test_a_damaged_journal_is_a_loss_and_never_an_exact_wrong_map(copy, harm):
         journal.unlink()
     with Recording(copy) as recording, replayed(recording) as scratch:
         assert any("lost" in note for note in recording.damage)
-        source = DirectorySource(scratch)
+        source, answered = DirectorySource(scratch), 0
         for pid, moment, truth in truths(copy):
             with suppress(PerfmapdError):  # the process is not in what is left
                 rows = list(source.rows("Maps", {"pid": pid, "at": moment}))
                 assert not any(row["exact"] for row in rows) or without_vsyscall(rows) == truth
+                answered += 1
+    assert answered or harm == "removal"
 
 
 def test_an_import_is_refused_since_it_has_no_journal(tmp_path):

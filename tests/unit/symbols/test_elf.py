@@ -1,10 +1,12 @@
+"""The ELF worker: its confinement, its recovery, and the names that it reads from odd files."""
+
 import os
 import platform
 import random
 import re
 import shutil
 import signal
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -22,7 +24,7 @@ def names(namer, path, offsets):
     return [answer.symbol for answer in namer.look_up(path, offsets)]
 
 
-def names_in(namer, path):
+def all_names(namer, path):
     return set(names(namer, path, list(range(path.stat().st_size)))) - {None}
 
 
@@ -33,7 +35,7 @@ def worker():
 
 def test_the_worker_has_no_privileges(namer, library):
     require_root()
-    assert "alpha" in names_in(namer, library)
+    assert "alpha" in all_names(namer, library)
     with open(f"/proc/{worker().pid}/status") as file:
         status = dict(line.split(":\t", 1) for line in file.read().splitlines())
     assert status["Uid"].split() == [str(NOBODY)] * 4
@@ -45,31 +47,26 @@ def test_the_worker_has_no_privileges(namer, library):
 
 
 def test_a_worker_that_has_died_is_started_again(namer, library):
-    names_in(namer, library)
+    all_names(namer, library)
     worker().kill()
-    assert "alpha" in names_in(namer, library)
+    assert "alpha" in all_names(namer, library)
 
 
 def test_a_worker_that_hangs_costs_one_file(namer, library, build):
-    names_in(namer, library)
+    all_names(namer, library)
     hung = worker()
     hung.send_signal(signal.SIGSTOP)
     with pytest.raises(UnreadableError, match="too long"):
-        names_in(namer, library)
+        all_names(namer, library)
     wait_until(lambda: not hung.is_running())
-    assert "sixty" in names_in(namer, build("split.c"))
+    assert "sixty" in all_names(namer, build("split.c"))
 
 
 def test_threads_can_share_the_worker(namer, library):
-    found = []
-    threads = [
-        threading.Thread(target=lambda: found.append(names_in(namer, library))) for _ in "abcd"
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert found == [names_in(namer, library)] * 4
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: all_names(namer, library), range(4)))
+    assert "alpha" in found[0]
+    assert found == [all_names(namer, library)] * 4
 
 
 def test_a_stripped_function_does_not_take_its_neighbours_name(namer, build, tmp_path):
@@ -80,7 +77,7 @@ def test_a_stripped_function_does_not_take_its_neighbours_name(namer, build, tmp
     offsets = list(range(part.stat().st_size))
     before = names(namer, build("split.c"), offsets)
     after = names(namer, part, offsets)
-    assert "sixty" in after
+    assert ("thirty" in before, "thirty" in after, "sixty" in after) == (True, False, True)
     assert all(new in (old, None) for old, new in zip(before, after, strict=True))
 
 
@@ -92,9 +89,8 @@ def test_damaged_files_give_names_or_a_reason(namer, library, tmp_path):
         )
         for _ in range(20):
             # The headers are at both ends.
-            data[chance.randrange(-min(len(data), 3000), min(len(data), 600))] = chance.randrange(
-                256
-            )
+            byte = chance.randrange(256)
+            data[chance.randrange(-min(len(data), 3000), min(len(data), 600))] = byte
         (path := tmp_path / str(number)).write_bytes(data)
         try:
             outcomes.add(len(names(namer, path, [0, 0x1100, 2**64 - 1])))
@@ -136,7 +132,7 @@ def test_a_file_with_no_section_headers_has_its_dynamic_symbols(namer, build, tm
     data = bytearray(build("split.c", "-rdynamic", f"-Wl,--hash-style={style}").read_bytes())
     data[40:48], data[60:64] = bytes(8), bytes(4)
     (path := tmp_path / "bare").write_bytes(data)
-    assert {"sixty", "thirty", "ten", "main"} <= names_in(namer, path)
+    assert {"sixty", "thirty", "ten", "main"} <= all_names(namer, path)
 
 
 def test_damaged_dwarf_and_debug_files_cost_no_symbols(namer, build, tmp_path):

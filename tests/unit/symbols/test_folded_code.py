@@ -1,3 +1,5 @@
+"""Functions that were folded into one get a joint name, and aliases do not."""
+
 import pytest
 
 from elf_files import answers_in, code_offsets, compile_in, names_in
@@ -134,4 +136,5 @@ def test_nothing_is_called_folded_where_nothing_was(namer, tmp_path, compiler, l
         "b.cpp": shared + "static int own() { return twice(1); } int other() { return own(); }",
     }
     program = compile_in(tmp_path, sources, "-g", compiler=compiler, linker=linker)
-    assert {name for name in names_in(namer, program) if "folded" in name} == set()
+    assert {"main", "twice"} <= (names := names_in(namer, program))
+    assert {name for name in names if "folded" in name} == set()

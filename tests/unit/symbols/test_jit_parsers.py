@@ -1,4 +1,4 @@
-"""The readers of what strangers write: right on sound input, and harmless on any."""
+"""The readers of perf maps, jitdumps and images are right on sound input, and harmless on any."""
 
 import os
 import random
@@ -20,12 +20,12 @@ from perfmapd.symbols.perf_map import parse_lines
 
 NAMES = st.binary(min_size=1, max_size=30).map(lambda name: b"f" + name.translate(None, b"\0\n\r"))
 FUNCTIONS = st.lists(st.tuples(st.integers(0, 2**47), st.integers(1, 99), NAMES), max_size=12)
-SPELLINGS = [b"%x %x %s\n", b"0x%016x 0x%x %s\r\n", b"  %X\t%X  %s\n", b"\0\0%x %x %s\n\n"]
+FORMATS = [b"%x %x %s\n", b"0x%016x 0x%x %s\r\n", b"  %X\t%X  %s\n", b"\0\0%x %x %s\n\n"]
 
 
-@given(FUNCTIONS, st.sampled_from(SPELLINGS))
-def test_a_perf_map_reads_back(functions, spelling):
-    assert parse_lines(b"".join(spelling % function for function in functions)) == (functions, 0)
+@given(FUNCTIONS, st.sampled_from(FORMATS))
+def test_a_perf_map_reads_back(functions, format):
+    assert parse_lines(b"".join(format % function for function in functions)) == (functions, 0)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_any_bytes_give_lines_that_can_be_stored(parts):
 
 @given(FUNCTIONS, st.lists(st.integers(1, 60)), st.booleans())
 def test_a_line_is_stamped_from_its_first_byte_to_its_last(functions, steps, reads_often):
-    text, fd = b"".join(SPELLINGS[0] % f for f in functions), os.memfd_create("map")
+    text, fd = b"".join(FORMATS[0] % f for f in functions), os.memfd_create("map")
     file, batches, writes = MapFile(SizeObservation(fd, 0, 1, 0, 0, 0, 1, 0)), [], []
     for number, step in enumerate([*steps, len(text)], 1):
         writes += [number] * os.write(fd, text[len(writes) : len(writes) + step])
@@ -59,7 +59,7 @@ def test_a_line_is_stamped_from_its_first_byte_to_its_last(functions, steps, rea
     os.close(fd)
     expected, at = [], 0
     for function in functions:
-        end = at + len(SPELLINGS[0] % function)
+        end = at + len(FORMATS[0] % function)
         expected.append((function, 10 * writes[at], 10 * writes[end - 1] + 1))
         at = end
     assert [(line, *batch[:2]) for batch in batches for line in batch.lines] == expected
@@ -67,7 +67,7 @@ def test_a_line_is_stamped_from_its_first_byte_to_its_last(functions, steps, rea
 
 
 def read_all(data, steps=()):
-    """As it grows by these steps, and then whole."""
+    """Reads a jitdump as it grows by these steps, and then whole."""
     size = jitdump.HEADER_SIZE
     reader = jitdump.Reader(jitdump.parse_header(data), lambda n, at: data[at : min(at + n, size)])
     functions = []
@@ -92,7 +92,7 @@ def test_a_jitdump_reads_back_however_it_grows(functions, order, steps):
     assert (found, reader.damaged, reader.counts[jitdump.CLOSE]) == (expected, 0, 1)
 
 
-def test_a_jitdump_of_many_strides_and_a_vast_function():
+def test_a_long_jitdump_with_a_vast_function_is_read_whole():
     sizes = [3 << 20, *[90] * 30_000]
     data = header("<") + b"".join(load("<", i, 64 * i, n, b"f%d" % i) for i, n in enumerate(sizes))
     assert [f[4] for f in read_all(data)[0]] == [b"f%d" % i for i in range(len(sizes))]

@@ -1,4 +1,4 @@
-"""Modules come and go, which a test must not make the real kernel's do."""
+"""Names of kernel modules and BPF programs that come and go, on a made-up kernel."""
 
 import time
 
@@ -10,7 +10,8 @@ from perfmapd.model.symbols.kernel_symbols import BPF, KernelSymbol, SymbolEvent
 from perfmapd.recorder.binaries.images import ImageBook
 from perfmapd.recorder.binaries.kernel_code import KernelCode
 from perfmapd.recorder.binaries.kernel_symbols import KernelSymbols
-from perfmapd.store.binary_store import BinaryStore, read_table
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.copies import read_table
 from perfmapd.store.index import parse_kernel_key, symbol_key
 from perfmapd.store.syncer import Syncer
 from perfmapd.symbols.kallsyms import Namesakes, name_at
@@ -41,7 +42,7 @@ def test_modules_that_take_turns_at_an_address_each_have_their_own_time(tmp_path
             and parse_kernel_key(image.key)[1] == ADDRESS
         ]
 
-    # Between the last sight of one and the first of the next, it could have been either.
+    # Between the last reading that has one and the first that has the next, it could be either.
     assert list(map(names, times)) == [["wifi_work"], [], ["disk_work"]]
 
 

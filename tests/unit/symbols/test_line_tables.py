@@ -1,3 +1,5 @@
+"""Lines come from the code that the linker kept, and never from what it discarded."""
+
 import random
 import re
 from pathlib import Path

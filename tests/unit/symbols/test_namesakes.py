@@ -1,3 +1,5 @@
+"""Different functions of one name are told apart."""
+
 import re
 
 import pytest

@@ -62,7 +62,7 @@ def test_a_version_that_is_in_doubt_is_not_read(old, new):
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(-3000, 1000), st.binary(min_size=1, max_size=8)), max_size=9))
-def test_damage_to_its_headers_never_throws_or_gives_another_version(harms):
+def test_damage_to_pythons_headers_never_throws_or_gives_another_version(harms):
     content = bytearray(own_python())
     for at, harm in harms:
         content[at % len(content) : at % len(content) + len(harm)] = harm

@@ -1,3 +1,5 @@
+"""A symbol with no size names its own code, and not the stripped code after it."""
+
 import platform
 
 import pytest
@@ -5,10 +7,10 @@ import pytest
 from elf_files import LINKERS, compile_in, name_of_bytes
 from harness import output, require, require_program
 
-OWN, STRIPPED = b"own code", b"stranger"
+OWN, STRIPPED = b"own code", b"not ours"
 STACK_NOTE = '.section .note.GNU-stack, "", @progbits\n'
 MAIN = "void entry(void); int main(void) { entry(); }"
-HIDDEN = 'static __attribute__((noinline)) void hidden(void) { asm(".ascii \\"stranger\\""); }\n'
+HIDDEN = 'static __attribute__((noinline)) void hidden(void) { asm(".ascii \\"not ours\\""); }\n'
 CALLERS = {
     "call": 'void entry(void) { hidden(); asm(""); }',
     "tail call": "void entry(void) { hidden(); }",

@@ -1,4 +1,4 @@
-"""A jitdump's unwinding records, from the file to the unwinder's question."""
+"""A jitdump's unwinding records, from the file to the unwinder's request."""
 
 import struct
 

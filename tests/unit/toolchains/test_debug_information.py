@@ -111,14 +111,14 @@ def packed(how, *files):
 )
 def test_cxx_has_the_places_that_addr2line_gives(namer, built, compiler, flags, then):
     places, inlined = ours(namer, built(compiler, flags, then))
-    level = "-gline-tables-only" * ("tables" in flags)  # which keeps other rows
+    level = "-gline-tables-only" if "tables" in flags else ""  # which keeps other rows
     assert places == by_addr2line(built(compiler, f"-gdwarf-4 {level}"))
     assert max(map(len, places)) == 5
     assert {"churn", "scramble"} <= inlined
 
 
 @pytest.mark.parametrize("flags", ["-gdwarf-4 -flto", "-g -m32", "-g -gsplit-dwarf -m32"])
-def test_code_that_is_built_otherwise_has_them_too(namer, built, flags):
+def test_lto_and_32_bit_code_have_the_lines_that_addr2line_gives(namer, built, flags):
     plain = built("gcc", flags.replace("-gsplit-dwarf", "").replace("-g ", "-gdwarf-4 "))
     lines = [[n for _, n in some] for some in ours(namer, built("gcc", flags))[0]]
     assert lines == [[n for _, n in some] for some in by_addr2line(plain)]

@@ -59,7 +59,7 @@ def test_rust_is_whole_in_any_script(namer, build, flags, name):
     assert names_in(namer, program, "gib") == {name}
 
 
-def test_what_is_newer_than_libiberty_is_read():
+def test_manglings_that_are_newer_than_libiberty_are_read():
     # clang 18 mangles the kinds of template parameters, and requires-clauses.
     assert demangling.demangle(b"_ZN4shop4takeITnPvLS1_0EEEii") == "shop::take<(void*)0>"
     constrained = b"_ZN4shop3putIiEEvT_Q7IntegerIS1_E"
@@ -79,12 +79,14 @@ def test_llvms_signatures_are_cut_where_libiberty_ends_its_names(mangled):
             name = shorter
         return name.rpartition("::")[2].replace("basic_", "").replace(" ", "")
 
-    assert len(mangled) > 3000
+    compared = 0
     for name in mangled:
         with suppress(ValueError):
             cut = demangling._shortened(pycxxfilt.demangle(name), Demangling.BARE)
             if not re.search(r"operator[<>-]", cut):
                 assert skeleton(cut) == skeleton(demangling.demangle(name.encode())), name
+                compared += 1
+    assert compared > 3000
 
 
 def test_damaged_names_give_text(namer, mangled):

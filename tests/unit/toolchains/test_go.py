@@ -33,7 +33,7 @@ def built(tmp_path_factory):
 
 
 def functions_of(go, program):
-    """By `go tool nm`: each one's address, size and name, of Go's own."""
+    """Lists the address, size and name of each of Go's own functions, by `go tool nm`."""
     listed = output(go, "tool", "nm", "-size", "-n", program)
     rows = re.findall(r"(?m)^ *(\w+) +(\d+) [Tt] ((?:main|runtime|strconv)\.[\w.()*]+)$", listed)
     return [(int(at, 16), int(size), name) for at, size, name in rows if int(size) > 8]
@@ -89,7 +89,7 @@ def test_lines_are_those_that_go_tool_addr2line_gives(namer, built):
     assert ["{1}:{2}".format(*a.places[0]) for a, _ in known] == [place for _, place in known]
 
 
-def test_a_damaged_table_costs_no_worker(namer, built, tmp_path):
+def test_a_damaged_pclntab_costs_no_worker(namer, built, tmp_path):
     chance, program = random.Random(4), built("go", "exe", f"{STRIPPED} ", "")
     found = re.search(r"\.gopclntab +\w+ +\w+ (\w+) (\w+)", output("readelf", "-SW", program))
     start, size, named = int(found[1], 16), int(found[2], 16), []

@@ -49,7 +49,5 @@ def test_a_binary_from_another_distribution_goes_by_its_own_note(build, tmp_path
 def test_a_damaged_note_gives_no_advice_of_its_own(build, tmp_path):
     chance, sound = random.Random(7), b'{"type":"rpm","name":"a; b","os":["x"]}'
     for text in (sound, b"[1]", b"[" * 4000, *(chance.randbytes(40) for _ in range(10))):
-        assert origin(with_note(build("split.c"), tmp_path, text), "/usr/sbin/x")[1:] == (
-            None,
-            None,
-        )
+        found = origin(with_note(build("split.c"), tmp_path, text), "/usr/sbin/x")
+        assert (found.package, found.server) == (None, None)

@@ -1,3 +1,5 @@
+"""The sorted set of ranges, against a model that is kept page by page."""
+
 import random
 
 import pytest

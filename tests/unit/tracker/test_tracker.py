@@ -1,3 +1,5 @@
+"""What the tracker makes of each kind of event, as a query reads it back."""
+
 import pytest
 
 from perfmapd.model import events as e

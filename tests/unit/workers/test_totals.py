@@ -3,7 +3,7 @@
 import re
 
 from harness import ROOT
-from perfmapd.query.rows import CountsRow
+from perfmapd.query.rows.status import CountsRow
 from perfmapd.store.totals import COUNTERS, LOSSES, Totals
 
 

@@ -1,3 +1,5 @@
+"""Job workers, loop workers, and what the supervisor makes of their stalls and failures."""
+
 import threading
 from functools import partial
 
@@ -102,7 +104,9 @@ def test_a_long_step_that_beats_is_no_stall(supervisor, loop, verdicts, gate):
 
 
 @pytest.mark.parametrize("kind", ["hangs", "keeps throwing", "hangs in C"])
-def test_a_vital_worker_calls_for_a_restart_when_it(supervisor, loop, verdicts, gate, kind):
+def test_a_vital_worker_that_makes_no_progress_calls_for_a_restart(
+    supervisor, loop, verdicts, gate, kind
+):
     def wait_in_c():
         with heartbeat.waiting():
             gate.wait()

@@ -54,7 +54,7 @@ def perf(pid):
 
 @contextmanager
 def empty_programs():
-    """The least that the probe's hooks can cost: on each is a program that only returns."""
+    """Attaches an empty program to each of the probe's hooks, which is the least they can cost."""
     btf = Btf(Path("/sys/kernel/btf/vmlinux").read_bytes())
     with ExitStack() as attached:
         for _, kind, place in spec.describe(USUAL_HOOKS, btf)["hooks"]:

@@ -69,14 +69,16 @@ def stacks_of(run, puppet, since):
 
 
 def is_unwound(run, puppet):
-    """Rules may come too late for the first samples, in a guest this slow."""
+    """Tells whether a new stack is whole. In a guest, rules come too late for the first ones."""
     since = now()
     puppet.do("burn", 100)
     stacks = stacks_of(run, puppet, since)
     return any({"burn", "main", "__libc_start_main"} <= {*names} for names in stacks)
 
 
-def test_each_is_named_and_mapped_as_proc_says(machine, unprobed, overlay, spawn):
+def test_a_program_on_an_overlay_is_named_and_mapped_as_proc_says(
+    machine, unprobed, overlay, spawn
+):
     commands = [in_a_container(overlay, name) for name in CHANGES] + [[overlay / "app/chmod"]]
     for command in commands:
         puppet, since = Puppet(spawn(*command, **PIPES)), now()
@@ -88,7 +90,7 @@ def test_each_is_named_and_mapped_as_proc_says(machine, unprobed, overlay, spawn
             wait_until(partial(is_unwound, run, puppet), 4)
 
 
-def test_one_that_has_ended_is_named_too(machine, overlay):
+def test_a_program_on_an_overlay_is_named_after_it_has_ended(machine, overlay):
     since = now()
     output(*in_a_container(overlay, "chown"), input="burn 300\n")
     rows = ask(machine.socket, "report", comm="chown", since=since)

@@ -34,12 +34,12 @@ def test_a_report_has_the_true_shares_though_periods_vary(recording):
     assert recording.split == pytest.approx(SHARES, abs=0.03)
 
 
-def test_folded(recording):
+def test_the_folded_export_has_the_reports_shares(recording):
     lines = exported(recording, "folded").read_text().splitlines()
     assert_as_reported(recording, (line.rpartition(";")[2].rsplit(" ", 1) for line in lines))
 
 
-def test_firefox(recording):
+def test_the_firefox_export_has_the_reports_shares(recording):
     weights = []
     for thread in json.loads(exported(recording, "firefox").read_text())["threads"]:
         names = [thread["stringArray"][name] for name in thread["funcTable"]["name"]]
@@ -48,13 +48,13 @@ def test_firefox(recording):
     assert_as_reported(recording, weights)
 
 
-def test_perf(recording):
+def test_the_perf_export_has_the_reports_shares(recording):
     flags = "--stdio", "--quiet", "--call-graph=none", "--no-children", "--fields=period,sym"
     text = output("perf", "report", "--input", exported(recording, "perf"), *flags)
     assert_as_reported(recording, ((n, p) for p, n in re.findall(r"(\d+) +\[\.\] (\w+)", text)))
 
 
-def test_parquet(recording):
+def test_the_parquet_export_has_the_reports_shares(recording):
     import pyarrow.dataset  # slow to import
 
     table = pyarrow.dataset.dataset(exported(recording, "parquet") / "samples").to_table()
@@ -62,13 +62,13 @@ def test_parquet(recording):
     assert_as_reported(recording, zip(*columns, strict=True))
 
 
-def test_pprof(recording):
+def test_the_pprof_export_has_the_reports_shares(recording):
     flags = "-top", "-unit=count", "-nodefraction=0"
     text = output(PROGRAMS / "pprof", *flags, exported(recording, "pprof"))
     rows = re.findall(r"(?m)^ *(\d+)\w* +\S+% +\S+% +\S+ +\S+%  (.*)$", text)
     assert_as_reported(recording, ((name, weight) for weight, name in rows))
 
 
-def test_html(recording):
+def test_the_html_export_has_the_reports_shares(recording):
     leaves = page_leaves(exported(recording, "html"))  # a guest has no browser
     assert_as_reported(recording, ((frame["symbol"], amount) for frame, amount in leaves))

@@ -23,7 +23,7 @@ CRASHER = PROGRAMS / "crasher"
 
 @pytest.fixture(scope="module")
 def machine(machine):
-    """In emulation the first unwind rules take so long that stacks find no room to wait in."""
+    """A recorder that has its first unwind rules, which emulation delays until stacks are lost."""
 
     def has_room():
         before = status_of(machine.socket)["skipped_map_stacks"]
@@ -41,21 +41,21 @@ def crash_of(machine, spawn, *command):
     return crash
 
 
-def test_two_leaks_amid_churn(machine, spawn):
+def test_two_leaks_are_found_amid_churn(machine, spawn):
     leaker = spawn(PROGRAMS / "leaker", 50, 5, 20_000, **PIPES)
     assert_both_leaks(ask(machine.socket, "leaks", int(leaker.stdout.readline())), 50)
 
 
-def test_an_unmapped_buffer(machine, spawn):
+def test_a_crash_in_an_unmapped_buffer_names_who_unmapped_it(machine, spawn):
     assert_unmapped_buffer(crash_of(machine, spawn, CRASHER, "unmapped"))
 
 
-def test_an_unloaded_library(machine, spawn):
+def test_a_crash_in_an_unloaded_library_names_who_unloaded_it(machine, spawn):
     library = PROGRAMS / "plugin"
     assert_unloaded_library(crash_of(machine, spawn, CRASHER, "unloaded", library), library)
 
 
-def test_a_move_a_protection_and_a_handler(machine, spawn):
+def test_a_crash_is_explained_after_a_move_a_protection_or_a_handler(machine, spawn):
     for way, field, function in (
         ("moved", "unmapped_by", "move_buffer"),
         ("sealed", "protected_by", "seal_buffer"),
@@ -67,7 +67,7 @@ def test_a_move_a_protection_and_a_handler(machine, spawn):
         assert crash["access"] == ("write" if way == "sealed" else "read")
 
 
-def test_an_oom_kill(machine, spawn):
+def test_an_oom_kill_is_listed_as_a_crash(machine, spawn):
     Path("/sys/fs/cgroup/cgroup.subtree_control").write_text("+memory")
     (cgroup := Path("/sys/fs/cgroup/small")).mkdir()
     limit_memory(cgroup)

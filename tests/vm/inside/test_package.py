@@ -10,7 +10,10 @@ UNITS = Path("/etc/systemd/system")
 
 
 def install():
-    """The guest's files were only unpacked, so dpkg knows of none that the package depends on."""
+    """Installs the package, without its dependencies.
+
+    The guest's files were only unpacked, so dpkg knows of none that the package depends on.
+    """
     Path("/var/lib/dpkg/status").touch()
     (package,) = Path("/srv/package").glob("*.deb")
     settings = os.environ | {"PATH": "/usr/sbin:/usr/bin", "PYTHONPATH": ""}
@@ -18,7 +21,7 @@ def install():
 
 
 def test_it_takes_over_a_running_service_from_opt():
-    """While perf events need no CAP_SYS_ADMIN, which they will again in the next boot."""
+    """The paranoid level is lowered for the install alone. The next boot needs CAP_SYS_ADMIN."""
     output("sysctl", "kernel.perf_event_paranoid=2")
     for name in ("perfmapd.service", "perfmapd.socket"):
         text = (ROOT / "systemd" / name).read_text()

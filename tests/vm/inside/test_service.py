@@ -105,5 +105,5 @@ def test_the_hardened_unit_can_follow_waits():
     wait_until(journald_is_seen_to_wait)
 
 
-def test_it_records_again_after_all_that():
+def test_it_records_again_after_its_restarts():
     BEFORE_REBOOT.write_text(json.dumps([gaps(), assert_recording("last")]))

@@ -22,7 +22,7 @@ from waiting import (
 
 @pytest.fixture(scope="module")
 def machine(public):
-    """In emulation the first unwind rules take longer than a stack may wait for them."""
+    """A recorder that has its first unwind rules, which emulation delays until stacks are cut."""
     run = Run(public / "waits", ("--off-cpu",)).begun()
 
     def is_unwinding():
@@ -39,7 +39,7 @@ def machine(public):
 
 
 @pytest.mark.parametrize("scene", ["sleep", "lock", "pipe"])
-def test_times_states_and_wakers(machine, spawn, scene):
+def test_times_states_and_wakers_are_the_programs_own(machine, spawn, scene):
     its = Waiter(spawn(PROGRAMS / "waiter", scene, **PIPES)).play()
     chosen = {"pids": [its.pid], "event": "off-cpu"}
     assert_times_by_function(its, ask(machine.socket, "report", **chosen))
@@ -56,13 +56,13 @@ def test_short_waits_add_up(machine, spawn):
     assert_state_and_waker(its, ask(machine.socket, "samples", **chosen), *SCENES["naps"])
 
 
-def test_a_deadlock(machine, spawn):
+def test_a_deadlock_shows_each_threads_wait(machine, spawn):
     (its := Waiter(spawn(PROGRAMS / "waiter", "deadlock", **PIPES))).begin()
     time.sleep(1)
     assert_deadlock(ask(machine.socket, "waits", pids=[its.pid]))
 
 
-def test_pythons_frames(machine, spawn):
+def test_a_waiting_python_has_its_frames(machine, spawn):
     stuck = spawn(SYSTEM, harness.PROGRAMS / "python/stuck.py", **PIPES)
     pid = int(stuck.stdout.readline())
     time.sleep(2)

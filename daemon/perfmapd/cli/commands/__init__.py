@@ -33,4 +33,5 @@ _OF_MEMORY = ("maps", "resolve", "history", "watch", "leaks", "crashes", "shared
 
 def load(name: str) -> Command[Any]:
     package = f"{__name__}.memory" if name in _OF_MEMORY else __name__
-    return cast(Command[Any], import_module(f"{package}.{name}{'_' * iskeyword(name)}"))
+    module = f"{name}_" if iskeyword(name) else name
+    return cast(Command[Any], import_module(f"{package}.{module}"))

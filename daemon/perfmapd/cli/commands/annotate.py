@@ -9,7 +9,7 @@ from perfmapd.cli.shares import binary_of
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
 from perfmapd.escapes import printable
-from perfmapd.query.rows import ANNOTATE, AnnotationRow
+from perfmapd.query.rows.reports import ANNOTATE, AnnotationRow
 from perfmapd.source_text import LINES_AROUND, NoSourceError, read_source
 
 HELP = "a function's source lines and instructions, with their samples"
@@ -74,7 +74,8 @@ def show(rows: Iterable[AnnotationRow], arguments: Namespace, source: Source) ->
     for index, ((symbol, path, event), group) in enumerate(functions):
         own = list(group)
         count = sum(row["self"] for row in own if row["kind"] == "line")
-        yield from [""] * bool(index)
+        if index:
+            yield ""
         yield printable(
             f"{symbol} in {binary_of(path) or 'no file'}: {count} samples of {event} in itself. "
             "Shares are of its total."

@@ -46,7 +46,7 @@ def script_for(parser: ArgumentParser, shell: str) -> str:
 
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ScriptRow]:
-    from perfmapd.cli import record  # likewise
+    from perfmapd.cli import record  # slow to import
 
     parser = record.parser() if arguments.program == "perfmapd" else arguments.parser
     return [{"script": script_for(parser, arguments.shell)}]

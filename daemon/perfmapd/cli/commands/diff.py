@@ -24,7 +24,7 @@ from perfmapd.cli.table import Column, table
 from perfmapd.errors import PerfmapdError, UsageError
 from perfmapd.escapes import printable
 from perfmapd.model.units import BYTE_EVENTS
-from perfmapd.query.rows import REPORT, EventTotals, ReportRow
+from perfmapd.query.rows.reports import REPORT, EventTotals, ReportRow
 from perfmapd.times import parse_time
 
 HELP = "how CPU time differs between two time windows, or two recordings"

@@ -11,7 +11,8 @@ from perfmapd.cli.table import format_losses
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable
 from perfmapd.export import FORMATS, Request
-from perfmapd.query.rows import PROFILE, Method, Row
+from perfmapd.query.rows import Method, Row
+from perfmapd.query.rows.profiles import PROFILE
 
 HELP = "write the samples for another tool, or as a page for a browser"
 EXAMPLES = [
@@ -84,7 +85,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[ExportRow]:
         source.notes_so_far,
         arguments.event,
     )
-    # Each needs libraries that are slow to import.
+    # Only the chosen format is loaded, since each needs libraries that are slow to import.
     count = import_module(f"perfmapd.export.{arguments.format}").write(request)
     if not count:
         source.add_note("there were no samples to export")

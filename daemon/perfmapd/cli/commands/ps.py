@@ -9,7 +9,7 @@ from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.shares import decimal, percent
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, format_cmdline, table
-from perfmapd.query.rows import PS, ProcessRow
+from perfmapd.query.rows.reports import PS, ProcessRow
 
 HELP = "the processes seen, dead ones too"
 EXAMPLES = ["perfmapctl ps --since -1h", "perfmapctl ps --unit nginx"]

@@ -1,8 +1,6 @@
 """`perfmapctl push`."""
 
-import io
 import re
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -12,6 +10,7 @@ from pathlib import Path
 from perfmapd import locations
 from perfmapd.cli.arguments import add_since, duration
 from perfmapd.cli.clock import wall_clock
+from perfmapd.cli.shell import flush_each_line
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses
 from perfmapd.errors import PerfmapdError, UsageError
@@ -26,7 +25,7 @@ EXAMPLES = [
     "perfmapctl --state-dir ./recording push --to http://127.0.0.1:4040 --format pyroscope --once",
 ]
 _LABEL = re.compile(r"([A-Za-z][\w.]{0,99})=(.{1,500})", re.ASCII)
-_MOST_LABELS = 10
+_MAX_LABELS = 10
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -83,11 +82,10 @@ def ask(arguments: Namespace, source: Source) -> Iterator[PushRow]:
 
     if arguments.interval < SECOND:
         raise UsageError("--interval is under a second.\nGive a longer one.")
-    if len(arguments.label) > _MOST_LABELS:
-        raise UsageError(f"backends refuse over {_MOST_LABELS} more labels.\nGive fewer.")
+    if len(arguments.label) > _MAX_LABELS:
+        raise UsageError(f"backends refuse over {_MAX_LABELS} more labels.\nGive fewer.")
     source.progress.stop()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    flush_each_line()
     format, trust = formats.load(arguments.format), (arguments.ca_file, arguments.trust_http)
     transport = Transport(arguments.to, format.PATH, arguments.headers, *trust)
     sender = Sender(format, transport, dict(arguments.label), not arguments.once, source.say)

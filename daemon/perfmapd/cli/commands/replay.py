@@ -11,7 +11,7 @@ from perfmapd.cli.commands.memory import maps
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
 from perfmapd.escapes import printable
-from perfmapd.query.rows import JournalRow, ReplayedRow
+from perfmapd.query.rows.maps import JournalRow, ReplayedRow
 
 HELP = "rebuild maps from a recording's journal, or list the journal's events"
 EXAMPLES = [

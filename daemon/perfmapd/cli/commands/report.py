@@ -10,7 +10,8 @@ from perfmapd.cli.arguments import add_inline, add_stack_filters, count, filters
 from perfmapd.cli.shares import BY_CODE, BY_OWNER, SEE_ALL, first_rows, object_tables, tables
 from perfmapd.cli.sources import Source
 from perfmapd.errors import UsageError
-from perfmapd.query.rows import OBJECTS, REPORT, ObjectRow, ReportRow
+from perfmapd.query.rows.objects import OBJECTS, ObjectRow
+from perfmapd.query.rows.reports import REPORT, ReportRow
 
 HELP = "self and total shares of functions, lines, processes, units or memory objects"
 EXAMPLES = [
@@ -23,7 +24,7 @@ EXAMPLES = [
     "perfmapctl report --comm gunicorn --frames python",
     "perfmapctl report --pid 4242 --wall --under handle_request",
 ]
-_SPARE_LINES, _FEWEST_ROWS, _FEWEST_IN_TREE = 8, 15, 100
+_SPARE_LINES, _MIN_ROWS, _MIN_IN_TREE = 8, 15, 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -84,17 +85,17 @@ def _objects(arguments: Namespace, source: Source) -> Iterable[ObjectRow]:
     return source.rows(OBJECTS, filters(arguments) | {"tids": arguments.tid})
 
 
-def _most_rows(arguments: Namespace) -> int | None:
+def _max_rows(arguments: Namespace) -> int | None:
     if arguments.top is not None or not sys.stdout.isatty():
         return arguments.top or None
-    screenful = max(os.get_terminal_size().lines - _SPARE_LINES, _FEWEST_ROWS)
-    return max(screenful, _FEWEST_IN_TREE) if arguments.tree else screenful
+    screenful = max(os.get_terminal_size().lines - _SPARE_LINES, _MIN_ROWS)
+    return max(screenful, _MIN_IN_TREE) if arguments.tree else screenful
 
 
 def show(
     rows: Iterable[ReportRow | ObjectRow], arguments: Namespace, source: Source
 ) -> Iterator[str]:
-    lost, top = source.status()["lost_by_cause"], _most_rows(arguments)
+    lost, top = source.status()["lost_by_cause"], _max_rows(arguments)
     if arguments.by == "object":
         return object_tables(cast(Iterable[ObjectRow], rows), lost, top)
     missing = "callers" if arguments.callers else "callees" if arguments.callees else "samples"

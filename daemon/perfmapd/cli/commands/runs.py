@@ -59,7 +59,7 @@ def _sizes(run: Path) -> Counter[str]:
             with suppress(FileNotFoundError):
                 found = os.lstat(os.path.join(folder, name))
                 size = found.st_blocks * 512
-                own, part = size * (found.st_nlink == 1), size // max(found.st_nlink, 1)
+                own, part = size if found.st_nlink == 1 else 0, size // max(found.st_nlink, 1)
                 sizes.update(whole=size, own=own, part=part)
     return sizes
 
@@ -100,9 +100,8 @@ def _named(rows: list[RunRow], name: str) -> RunRow:
 
 def _to_remove(arguments: Namespace, rows: list[RunRow]) -> list[RunRow]:
     if arguments.remove:
-        return list(
-            {(row := _named(rows, name))["name"]: row for name in arguments.remove}.values()
-        )
+        named = [_named(rows, name) for name in arguments.remove]
+        return [row for index, row in enumerate(named) if row not in named[:index]]
     ended = [row for row in rows if not row["recording"]]
     if arguments.remove_all:
         return ended

@@ -8,7 +8,9 @@ from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
 from perfmapd.model.units import WAIT_EVENTS
-from perfmapd.query.rows import SAMPLES, NameFields, ObjectFields, PlaceRow, SampleRow
+from perfmapd.query.rows.frames import NameFields, PlaceRow
+from perfmapd.query.rows.objects import ObjectFields
+from perfmapd.query.rows.samples import SAMPLES, SampleRow
 
 HELP = "raw samples, named"
 EXAMPLES = ["perfmapctl samples --pid 4242 --since -10s", "perfmapctl samples --json | jq .symbol"]
@@ -44,9 +46,8 @@ def format_object(row: ObjectFields) -> str | None:
 
 
 def _stack(row: SampleRow) -> str:
-    return " < ".join(map(format_frame, row["stack"])) + (
-        " < [truncated]" if row["truncated"] else ""
-    )
+    frames = " < ".join(map(format_frame, row["stack"]))
+    return f"{frames} < [truncated]" if row["truncated"] else frames
 
 
 def show(rows: Iterable[SampleRow], arguments: Namespace, source: Source) -> Iterator[str]:

@@ -8,7 +8,7 @@ from perfmapd.cli.sources import Source
 from perfmapd.cli.table import format_losses, format_size
 from perfmapd.escapes import printable
 from perfmapd.model.units import IMPORTED_DATA, LOWEST_THRESHOLD_NS
-from perfmapd.query.rows import StatusRow
+from perfmapd.query.rows.status import StatusRow
 from perfmapd.times import SECOND, format_duration
 
 HELP = "is it recording, with what, and what was lost"
@@ -59,11 +59,8 @@ def _data(row: StatusRow) -> str:
     period = row["data_period"] or 1
     rate = f"one fault in {period}" if period > 1 else "every fault"
     physical = "with" if row["records_physical"] else "without"
-    how = (
-        "as perf recorded them"
-        if row["data_method"] == IMPORTED_DATA
-        else f"{row['data_method']}; {rate}"
-    )
+    is_imported = row["data_method"] == IMPORTED_DATA
+    how = "as perf recorded them" if is_imported else f"{row['data_method']}; {rate}"
     return f"{how}; {physical} physical addresses"
 
 

@@ -1,6 +1,5 @@
 """`perfmapctl top`."""
 
-import io
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -12,9 +11,10 @@ from perfmapd.cli.arguments import add_inline, add_stack_filters, count, duratio
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.lookback import Lookback
 from perfmapd.cli.shares import tables
+from perfmapd.cli.shell import flush_each_line
 from perfmapd.cli.sources import Source
 from perfmapd.errors import PerfmapdError
-from perfmapd.query.rows import ReportRow
+from perfmapd.query.rows.reports import ReportRow
 from perfmapd.times import SECOND
 
 HELP = "hot processes, their functions, and who calls those, as they happen"
@@ -59,8 +59,7 @@ def ask(arguments: Namespace, source: Source) -> Iterable[TopRow | _RoundEnd]:
 
         browse(lookback, arguments.interval / SECOND)
         return []
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    flush_each_line()
     return _rounds(lookback, arguments)
 
 

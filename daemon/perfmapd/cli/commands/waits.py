@@ -7,7 +7,8 @@ from perfmapd.cli.arguments import add_lines, add_stack_filters, count, stack_fi
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.escapes import printable
-from perfmapd.query.rows import WAITS, FrameRow, WaitRow, WakerRow
+from perfmapd.query.rows.frames import FrameRow
+from perfmapd.query.rows.samples import WAITS, WaitRow, WakerRow
 from perfmapd.stack_text import stack_lines
 from perfmapd.times import format_duration
 
@@ -33,8 +34,9 @@ def ask(arguments: Namespace, source: Source) -> Iterable[WaitRow]:
 
 
 def _thread(thread: WaitRow | WakerRow) -> str:
-    own = f", thread {thread['tid']}" * (thread["tid"] != thread["pid"])
-    return printable(f"pid {thread['pid']}{own}" + f" ({thread['comm']})" * bool(thread["comm"]))
+    tid = f", thread {thread['tid']}" if thread["tid"] != thread["pid"] else ""
+    comm = f" ({thread['comm']})" if thread["comm"] else ""
+    return printable(f"pid {thread['pid']}{tid}{comm}")
 
 
 def _indented(stack: list[FrameRow]) -> Iterator[str]:
@@ -43,13 +45,15 @@ def _indented(stack: list[FrameRow]) -> Iterator[str]:
 
 def _lines(row: WaitRow) -> Iterator[str]:
     length = format_duration(row["duration_ns"])
-    since = f"{'before ' * row['began_earlier']}{wall_clock(row['since_wall_ns'])}"
-    end = ", and had not stopped" * row["goes_on"]
+    since = f"{'before ' if row['began_earlier'] else ''}{wall_clock(row['since_wall_ns'])}"
+    end = ", and had not stopped" if row["goes_on"] else ""
     yield f"{_thread(row)} {_DOING[row['state']]} for {length} from {since}{end}"
     yield from _indented(row["stack"])
     if waker := row["waker"]:
-        yield f"  woken by {_thread(waker)}" + ", which was not recorded" * (waker["comm"] is None)
-        yield from () if waker["stack"] is None else _indented(waker["stack"])
+        unrecorded = ", which was not recorded" if waker["comm"] is None else ""
+        yield f"  woken by {_thread(waker)}{unrecorded}"
+        if waker["stack"] is not None:
+            yield from _indented(waker["stack"])
     elif row["ended_by"]:
         is_hidden = row["ended_by"] == "thread"
         yield f"  woken by {'a thread that is not yours' if is_hidden else 'a timer or a device'}"

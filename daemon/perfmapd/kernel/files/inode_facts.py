@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from perfmapd.kernel.written_pages import written_mappings
-from perfmapd.model.mapping import SYSV_PREFIX, Mapping, device_of
+from perfmapd.kernel.mount_table import device_in, mounts_of
+from perfmapd.kernel.pagemap import written_mappings
+from perfmapd.model.mapping import SYSV_PREFIX, Mapping, major_of
 from perfmapd.model.procmaps import parse_maps
 from perfmapd.native.syscalls import file_handle
 
@@ -17,7 +18,6 @@ Traits = tuple[int, bool, int, bool]
 _NO_TRAITS = (0, False, 0, False)
 
 _OF_FILES = re.compile(rb"^\S+ \S+ \S+ (?!00:00 ).*\n", re.MULTILINE)
-_MOUNT = re.compile(rb"^\d+ \d+ (\d+):(\d+) .* - (\S+)", re.MULTILINE)
 _MFD_HUGE_SHIFT = 26
 _MOUNTS_LAST_SECONDS = 1.0  # a device's number is soon given to another mount
 
@@ -40,9 +40,9 @@ def generation_in(handle: list[int], inode: int) -> int:
 
 def _device_of_memfd(flags: int) -> int:
     fd = os.memfd_create("", flags)
-    device = os.fstat(fd).st_dev
+    device = device_in(os.fstat(fd))
     os.close(fd)
-    return device_of(os.major(device), os.minor(device))
+    return device
 
 
 @cache
@@ -70,7 +70,7 @@ class InodeFacts:
     def read(self, tid: int, maps: bytes, has_unseen_past: bool) -> dict[int, Traits]:
         """Returns the traits of each mapping, by its start.
 
-        By each mapping's start. Without an unseen past, events have told what was writable.
+        Without an unseen past, events have told what was writable.
         """
         if time.monotonic() > self._stale_at:
             self._mounts, self._stale_at = {}, time.monotonic() + _MOUNTS_LAST_SECONDS
@@ -83,14 +83,15 @@ class InodeFacts:
                 known[key] = self._traits(tid, mapping)
             if any(known[key]):
                 found[mapping.start] = known[key]
-        for start in written_mappings(tid, maps) if has_unseen_past and maps else ():
-            generation, is_huge, namespace, _ = found.get(start, _NO_TRAITS)
-            found[start] = generation, is_huge, namespace, True
+        if has_unseen_past and maps:
+            for start in written_mappings(tid, maps):
+                generation, is_huge, namespace, _ = found.get(start, _NO_TRAITS)
+                found[start] = generation, is_huge, namespace, True
         return found
 
     def _traits(self, tid: int, mapping: Mapping) -> Traits:
         device, inode, path, *_ = mapping.backing
-        kind = b"disk" if device >> 20 else self._kind(tid, device)
+        kind = b"disk" if major_of(device) else self._kind(tid, device)
         namespace = generation = 0
         if path.startswith(SYSV_PREFIX):
             with suppress(OSError):
@@ -99,7 +100,7 @@ class InodeFacts:
         if kind in (b"disk", b"tmpfs", b"btrfs"):
             with suppress(OSError):
                 try:
-                    handle = file_handle(b"/proc/%d/map_files/%x-%x" % (tid, *mapping[:2]))
+                    handle = file_handle(b"/proc/%d/map_files/%x-%x" % (tid, *mapping.span))
                 except PermissionError:  # that way is for root
                     handle = file_handle(b"/proc/%d/root%s" % (tid, path))
                 generation = generation_in(handle, inode)
@@ -111,8 +112,7 @@ class InodeFacts:
         for task in (tid, os.getpid()):
             with suppress(OSError):
                 if (namespace := os.stat(f"/proc/{task}/ns/mnt").st_ino) not in self._mounts:
-                    mounts = _MOUNT.findall(Path(f"/proc/{task}/mountinfo").read_bytes())
-                    self._mounts[namespace] = {device_of(int(a), int(b)): k for a, b, k in mounts}
+                    self._mounts[namespace] = {m.device: m.kind for m in mounts_of(task)}
                 if kind := self._mounts[namespace].get(device):
                     return kind
         return None

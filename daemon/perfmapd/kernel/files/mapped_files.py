@@ -9,8 +9,9 @@ from contextlib import ExitStack
 
 from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
+from perfmapd.kernel.mount_table import device_in
 from perfmapd.model.events import Mmap
-from perfmapd.model.mapping import Backing, device_of, may_end_with, undeleted
+from perfmapd.model.mapping import Backing, major_of, may_end_with, undeleted
 from perfmapd.model.procmaps import parse_maps
 from perfmapd.native import syscalls
 from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS
@@ -43,7 +44,7 @@ def _leads_to(link: str, backing: Backing) -> bool:
 
     It is spelled from our root, and the mapping's from the process's.
     """
-    if backing.device >> 20:
+    if major_of(backing.device):
         return True
     try:
         return may_end_with(os.readlink(os.fsencode(link)), backing.path)
@@ -58,7 +59,11 @@ def still_mapped(event: Mmap) -> list[str]:
     except OSError:
         return []
     then = event.mapping
-    same = (m for m in now if m.backing[:2] == then.backing[:2] or m.is_overlay_of(then))
+    same = (
+        m
+        for m in now
+        if m.backing.device_and_inode == then.backing.device_and_inode or m.is_overlay_of(then)
+    )
     return [f"{mapping.start:x}-{mapping.end:x}" for mapping in same]
 
 
@@ -67,7 +72,7 @@ def has_made_up_device(found: os.stat_result, backing: Backing) -> bool:
 
     Then other files may show the same device and inode in a mapping.
     """
-    return device_of(os.major(found.st_dev), os.minor(found.st_dev)) != backing.device
+    return device_in(found) != backing.device
 
 
 def _has_its_numbers(found: os.stat_result, backing: Backing, is_own_view: bool) -> bool:
@@ -80,7 +85,8 @@ def _has_its_numbers(found: os.stat_result, backing: Backing, is_own_view: bool)
 def _maps_alike(fd: int, event: Mmap) -> bool:
     """Tells whether the kernel says the same of a mapping of this file as it did of that one."""
     device, inode, generation = syscalls.identify_by_mapping(fd)
-    return (device, inode) == event.mapping.backing[:2] and event.generation in (0, generation)
+    is_same_inode = (device, inode) == event.mapping.backing.device_and_inode
+    return is_same_inode and event.generation in (0, generation)
 
 
 def _is_reborn(fd: int, event: Mmap) -> bool:
@@ -133,6 +139,11 @@ def open_mapped(event: Mmap, relative: int | None = None) -> int:
         finally:
             os.close(handle)
     raise failure
+
+
+def changed_ns(found: os.stat_result) -> int:
+    """Gives a file's ctime by CLOCK_MONOTONIC."""
+    return found.st_ctime_ns - time.time_ns() + time.monotonic_ns()
 
 
 def is_as_mapped(found: os.stat_result, event: Mmap) -> bool:

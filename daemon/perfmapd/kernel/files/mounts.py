@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from perfmapd.kernel.mount_table import mounts_of
 from perfmapd.model.mapping import FOREVER
 from perfmapd.native.syscalls import mount_id
 from perfmapd.open_file import OpenFile
@@ -36,6 +37,7 @@ class Mount(NamedTuple):
 
 def _is_on_our_mount(fd: int) -> bool:
     found = re.search(rb"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{fd}").read_bytes())
+    # The table is not parsed, since it may be long and the opener is racing an unlink.
     table = b"\n" + Path("/proc/self/mountinfo").read_bytes()
     return bool(found and b"\n%s " % found[1] in table)
 
@@ -73,11 +75,7 @@ class LocalMounts:
     """Tells from a path alone, without touching it, whether it has no server behind it."""
 
     def __init__(self) -> None:
-        self._is_local: dict[bytes, bool] = {}  # by mount point
-        for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-            point = re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])
-            kind = line.partition(b" - ")[2]
-            self._is_local[point] = not kind.startswith(_SERVED)
+        self._is_local = {mount.point: not mount.kind.startswith(_SERVED) for mount in mounts_of()}
 
     def holds(self, path: bytes) -> bool:
         place = os.path.normpath(path)

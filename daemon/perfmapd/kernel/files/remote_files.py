@@ -12,14 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, Concatenate
+from typing import Any, Concatenate
 
+from perfmapd.model.mapping import major_of, minor_of
 from perfmapd.open_file import OpenFile, P, T
 from perfmapd.workers import heartbeat
 from perfmapd.workers.process import ChannelHelper
-
-if TYPE_CHECKING:
-    pass
 
 TIMEOUT_SECONDS = 10.0
 _POLL_SECONDS = 1.0
@@ -29,7 +27,7 @@ OPEN, CALL, CLOSE = "open", "call", "close"  # what a request asks. The last has
 
 def is_remote(device: int) -> bool:
     """Tells whether a mapping's device is a FUSE or NFS mount, without touching the mount."""
-    major, minor = device >> 20, device & 0xFFFFF
+    major, minor = major_of(device), minor_of(device)
     suffix = "-fuseblk" if major else ""
     return os.access(f"/sys/class/bdi/{major}:{minor}{suffix}", os.F_OK)
 
@@ -188,7 +186,7 @@ class Files:
     def _connect(self, device: int) -> _Mount:
         if not self._helper:
             self._helper = ChannelHelper("perfmapd.kernel.files.file_helper", [], os.environ)
-        cause = f"the file system on device {device >> 20}:{device & 0xFFFFF} is not answering"
+        cause = f"the file system on device {major_of(device)}:{minor_of(device)} is not answering"
         mount = self._mounts[device] = _Mount(self._helper, partial(self._on_failure, cause))
         return mount
 

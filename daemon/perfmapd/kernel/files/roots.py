@@ -15,7 +15,7 @@ _MAX_LINKS, _MAX_STEPS, _MAX_NAMES = 16, 256, 4096
 
 
 class UntrustedFileError(Exception):
-    """Says what is wrong with the file."""
+    """The file is not fit to be read. The message says why."""
 
 
 def reopen(handle: int, owners: Container[int]) -> int:

@@ -1,9 +1,10 @@
 """Finds out which processes see the same files at the same paths, even after they have ended."""
 
 import os
-from collections import OrderedDict
 from contextlib import suppress
 from typing import NamedTuple
+
+from perfmapd.model.recent import Recent
 
 _MAX_CHILDREN, _MAX_GENERATIONS = 8192, 8
 
@@ -26,13 +27,10 @@ class Views:
     """Remembers recent forks, to find a live relative of a process that has ended."""
 
     def __init__(self) -> None:
-        self._parents: OrderedDict[int, int] = OrderedDict()
+        self._parents: Recent[int, int] = Recent(_MAX_CHILDREN)
 
     def note_fork(self, pid: int, parent_pid: int) -> None:
-        self._parents.pop(pid, None)
-        self._parents[pid] = parent_pid
-        if len(self._parents) > _MAX_CHILDREN:
-            self._parents.popitem(last=False)
+        self._parents.put(pid, parent_pid)
 
     def viewer_for(self, pid: int, tid: int) -> ViewHolder | None:
         """Returns the task itself or, if it has ended, its nearest live ancestor."""

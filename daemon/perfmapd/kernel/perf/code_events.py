@@ -37,7 +37,7 @@ class ModuleEvent(NamedTuple):
 
 
 def _module_tracepoints() -> dict[int, str]:
-    """Gives both by their ids, or neither."""
+    """Gives the names of both module tracepoints by their ids, or nothing without tracefs."""
     for folder in _TRACEFS:
         with suppress(OSError, ValueError):
             return {int(Path(folder, "events/module", n, "id").read_text()): n for n in _NAME_AT}
@@ -45,7 +45,7 @@ def _module_tracepoints() -> dict[int, str]:
 
 
 class CodeEvents:
-    """Raises OSError without the right to watch whole CPUs. It is for one thread at a time."""
+    """The events and their rings, for one thread at a time. Raises OSError without privileges."""
 
     def __init__(self) -> None:
         self._rings, self._tracepoints = QuietRings(), _module_tracepoints()

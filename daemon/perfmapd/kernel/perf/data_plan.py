@@ -37,7 +37,8 @@ def plan_data(config: Config, sampling: Attributes, cpus: list[int]) -> DataPlan
     fields = sampling.fields | Field.DATA
     base = replace(sampling, type=pmu.SOFTWARE, frequency=0, period=config.data_period)
     # Only root is shown physical addresses, so nobody else's recording holds any.
-    for extra in [Field.PAGE_SIZE] + [Field.PHYSICAL] * (os.geteuid() == 0):
+    extras = [Field.PAGE_SIZE, Field.PHYSICAL] if os.geteuid() == 0 else [Field.PAGE_SIZE]
+    for extra in extras:
         if not refusal(replace(base, fields=fields | extra), 0, cpus[0]):
             fields |= extra
     # `page-faults` itself fires before the page is there. These two fire once it is.

@@ -113,7 +113,8 @@ def make_plan(config: Config, has_probe: bool = True, has_cycles: bool | None = 
     plan.stacks = plan_stacks(config, plan.sources, plan.notices)
     plan.checks_stacks = config.call_graph not in ("fp", "none")
     if (has_probe or (config.off_cpu and plan.samples_kernel)) and config.call_graph != "none":
-        plan.probe_stack_size = (config.stack_size or LARGEST_USUAL_SIZE) * plan.checks_stacks
+        size = config.stack_size or LARGEST_USUAL_SIZE
+        plan.probe_stack_size = size if plan.checks_stacks else 0
     return plan
 
 
@@ -164,7 +165,7 @@ def _sampling(plan: Plan, config: Config) -> Attributes:
 
 def _add_data(plan: Plan, data: DataPlan) -> None:
     taken = plan.names
-    sources = [s._replace(event=s.event + ":data" * (s.event in taken)) for s in data.sources]
+    sources = [s._replace(event=f"{s.event}:data") if s.event in taken else s for s in data.sources]
     plan.data = data._replace(sources=sources)
     plan.sources += sources
     plan.notices.append(f"data addresses come from {data.method}")

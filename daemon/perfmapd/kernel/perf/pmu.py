@@ -138,7 +138,8 @@ def _from_terms(name: str, pmu_name: str, terms: str) -> PmuEvent:
         return _on(pmu, counter)
     values: dict[str, str] = {}
     for term in filter(None, map(str.strip, terms.split(","))):
-        for part in aliases[term].read_text().split(",") if term in aliases else [term]:
+        expanded = aliases[term].read_text() if term in aliases else term
+        for part in expanded.split(","):
             key, equals, value = part.strip().partition("=")
             values[key] = value if equals else "1"
     configs = dict.fromkeys(_CONFIGS, 0)

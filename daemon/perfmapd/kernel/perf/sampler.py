@@ -1,30 +1,24 @@
-"""Owns the perf events: each CPU's rings, and whatever writes to them."""
+"""Owns the perf events that write to the rings."""
 
 import os
 import select
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from perfmapd.errors import PerfmapdError
-from perfmapd.kernel import system
 from perfmapd.kernel.perf import pmu
 from perfmapd.kernel.perf.multiplexing import CounterGroup, CounterMeter
 from perfmapd.kernel.perf.plan import Plan
+from perfmapd.kernel.perf.rings import Rings
 from perfmapd.kernel.perf.trial import EventSource
 from perfmapd.native import records, syscalls
 from perfmapd.native.drain import NO_ROUND, Drain, Ring
 from perfmapd.native.syscalls import Attributes, Field, Role
 from perfmapd.times import SECOND
 
-_SMALLEST_RING = max(32 << 10, system.PAGE_SIZE)
-_MAX_UNREAD = 1 << 20  # before the drain is woken
-_A_SWITCH_SECONDS = 0.0001
-_FEWEST_PROBE_STACKS = 4  # that their ring holds
+_MIN_PROBE_STACKS = 4  # that their ring holds
 _LARGEST_AT_EACH_SWITCH = 16 << 10
 # Any other role goes with the map events.
 _RINGS = {
@@ -34,20 +28,6 @@ _RINGS = {
     Role.STACKS: Ring.STACKS,
     Role.SWITCHES: Ring.STACKS,
 }
-
-
-def _usual_sizes(plan: Plan) -> dict[Ring, int]:
-    """Sizes the rings. They are resident, so those that meet bursts shrink as CPUs multiply."""
-    share = 1 << ((8 << 20) // len(plan.cpus)).bit_length() - 1
-    samples = min(max(2 * share, 1 << 20), 4 << 20) if plan.data else 512 << 10
-    if plan.stacks:
-        samples = max(samples, plan.stacks.ring_size(len(plan.cpus)))
-    sizes = {Ring.SAMPLES: samples, Ring.MAP_EVENTS: min(max(share, 256 << 10), 2 << 20)}
-    if plan.probe_stack_size is not None:
-        sizes[Ring.STACKS] = min(max(share, 512 << 10), 4 << 20)
-    elif plan.follows_switches:
-        sizes[Ring.STACKS] = 512 << 10
-    return sizes
 
 
 class SampleProgram(NamedTuple):
@@ -76,7 +56,7 @@ class _Scope(NamedTuple):
 
 
 class Sampler:
-    """Opens, enables and closes a plan's perf events, and gives their rings to the drain.
+    """Opens, enables and closes a plan's perf events.
 
     Where copies of stacks could fill a ring, each such event has a fallback event that makes none.
     `pause` and `use_fallback_events` may be called from any thread.
@@ -89,51 +69,15 @@ class Sampler:
         self._program = program
         self.drain = drain
         self._lock = threading.Lock()
-        self._rings: dict[tuple[Ring, int], int] = {}
         self._events: dict[int, Role] = {}
         self._lost_by_closed: Counter[Role] = Counter()
         self._is_enabled = self._uses_fallback_events = False
         self._alternates: dict[int, bool] = {}  # by descriptor: whether it is the fallback event
         self._meter = CounterMeter(drain.scale_event)
-        sizes = _usual_sizes(plan)
-        if ring_size:
-            sizes = dict.fromkeys(sizes, max(ring_size, system.PAGE_SIZE))
-        self.rings_were_shrunk = False
-        while not self._open_rings(sizes):
-            if ring_size or max(sizes.values()) <= _SMALLEST_RING:
-                need = (sum(sizes.values()) + len(sizes) * system.PAGE_SIZE) * len(plan.cpus) >> 10
-                raise PerfmapdError(
-                    f"the rings need {need} KiB of locked memory, which is more than is left.\n"
-                    f"Raise the limit (`ulimit -l {need}`), stop other profilers, or run with sudo."
-                )
-            largest = max(sizes.values()) // 2
-            sizes = {ring: min(size, largest) for ring, size in sizes.items()}
-            self.rings_were_shrunk = largest < 512 << 10
-        self.ring_sizes = sizes
-        self.stacks = plan.stacks and plan.stacks.fitted_to(sizes[Ring.SAMPLES])
-        self.has_fallback_events = bool(
-            self.stacks and self.stacks.may_overflow(sizes[Ring.SAMPLES])
-        )
-
-    def _open_ring(self, ring: Ring, cpu: int, size: int) -> None:
-        # The rings belong to idle events on this process. One on a target would hang up when
-        # that thread ended, and could no longer be polled.
-        wakeup_bytes = min(size // 4, _MAX_UNREAD)
-        owner = replace(self.plan.attributes(Role.RING), wakeup_bytes=wakeup_bytes, disabled=True)
-        self._rings[ring, cpu] = fd = syscalls.open_event(owner, 0, cpu)
-        self.drain.add_ring(fd, size, cpu, ring)
-
-    def _open_rings(self, sizes: dict[Ring, int]) -> bool:
-        try:
-            for cpu in self.plan.cpus:
-                for ring, size in sizes.items():
-                    self._open_ring(ring, cpu, size)
-        except (PermissionError, MemoryError):
-            self.drain.start_over()
-            while self._rings:
-                os.close(self._rings.popitem()[1])
-            return False
-        return True
+        self.rings = Rings(plan, drain, ring_size)
+        room = self.rings.sizes[Ring.SAMPLES]
+        self.stacks = plan.stacks and plan.stacks.fitted_to(room)
+        self.has_fallback_events = bool(self.stacks and self.stacks.may_overflow(room))
 
     def start_over(self, plan: Plan) -> None:
         """Closes every event, and has rings ready for the plan's CPUs."""
@@ -144,16 +88,7 @@ class Sampler:
         self.drain.forget_events()
         self.plan = plan
         self._measure_unsampled(self._is_enabled)
-        for cpu in plan.cpus:
-            for ring, size in self.ring_sizes.items():
-                try:
-                    if (ring, cpu) not in self._rings:
-                        self._open_ring(ring, cpu, size)
-                except (PermissionError, MemoryError):
-                    raise PerfmapdError(
-                        f"CPU {cpu} has come online, and no locked memory is left for its rings.\n"
-                        "Raise `ulimit -l` or lower --ring-size, and record again."
-                    ) from None
+        self.rings.cover_new_cpus(plan)
 
     @property
     def descriptors_per_thread(self) -> int:
@@ -178,7 +113,8 @@ class Sampler:
         fallback = replace(plain, fields=plain.fields | Field.FALLBACK)
         if not (self.stacks and source.is_unwound):
             return [fallback]
-        return [self.stacks.applied_to(plain), fallback][: 1 + self.has_fallback_events]
+        copying = self.stacks.applied_to(plain)
+        return [copying, fallback] if self.has_fallback_events else [copying]
 
     def _open(
         self, attributes: Attributes, pid: int, cpu: int, is_cgroup: bool, leader_fd: int = -1
@@ -190,10 +126,11 @@ class Sampler:
         if role in (Role.MESSAGES, Role.STACKS, Role.SWITCHES):
             fields = Field.MESSAGES if role is Role.MESSAGES else attributes.fields
             self.drain.add_event(syscalls.event_id(fd), 0, 0, fields, NO_ROUND)
-        syscalls.redirect_event(fd, self._rings[_RINGS[role], cpu])
+        syscalls.redirect_event(fd, self.rings.fd(_RINGS[role], cpu))
         return fd
 
     def _open_source(self, source: EventSource, scope: _Scope) -> None:
+        """Opens one sampling event on each of its CPUs, with any leader and fallback event."""
         event = self.plan.names.index(source.event)
         forms = [
             scope.applied_to(form, index > 0) for index, form in enumerate(self._forms(source))
@@ -226,10 +163,10 @@ class Sampler:
         counts_cycles = source.event in pmu.CYCLES and not form.exclude_kernel
         return self._meter.groups.setdefault(key, CounterGroup(counts_cycles, scope.pid < 0))
 
-    def _with_stack(self, role: Role, most: int) -> Attributes:
+    def _with_stack(self, role: Role, max_size: int) -> Attributes:
         """Describes an event that writes to the ring of stacks, and copies at most so much."""
-        room = self.ring_sizes[Ring.STACKS] // _FEWEST_PROBE_STACKS
-        size = min(most, self.plan.probe_stack_size or 0, room)
+        room = self.rings.sizes[Ring.STACKS] // _MIN_PROBE_STACKS
+        size = min(max_size, self.plan.probe_stack_size or 0, room)
         fields = Field.CALL_CHAIN | Field.STACK if size else Field.CALL_CHAIN
         return replace(self.plan.attributes(role), fields=fields, stack_bytes=size)
 
@@ -243,11 +180,13 @@ class Sampler:
         for source in self.plan.sources:
             if not source.is_filtered:
                 self._open_source(source, scope)
-        for cpu in self.plan.cpus if self.plan.follows_switches else ():
-            fd = self._open(scope.applied_to(self._switches()), scope.pid, cpu, scope.is_cgroup)
-            with self._lock:
-                if self._is_enabled:
-                    self._enable_or_disable([fd])
+        if self.plan.follows_switches:
+            switches = scope.applied_to(self._switches())
+            for cpu in self.plan.cpus:
+                fd = self._open(switches, scope.pid, cpu, scope.is_cgroup)
+                with self._lock:
+                    if self._is_enabled:
+                        self._enable_or_disable([fd])
         # These come last, so that a thread whose FORK is reported has inherited the others.
         attributes = scope.applied_to(self.plan.attributes(Role.MAPS))
         for cpu in self.plan.cpus:
@@ -266,6 +205,7 @@ class Sampler:
         self._measure_unsampled(True)
 
     def attach_cpus(self, cgroup_fd: int | None) -> None:
+        """Opens events on every CPU, for all processes or for those of a cgroup."""
         self._attach(_Scope(-1) if cgroup_fd is None else _Scope(cgroup_fd, is_cgroup=True))
 
     def attach_filtered(self) -> None:
@@ -325,7 +265,9 @@ class Sampler:
     def _measure_unsampled(self, on: bool) -> None:
         if source := self.plan.timed_source:
             period_ns = source.attributes.period or SECOND // source.attributes.frequency
-            self.drain.measure_unsampled(self.plan.names.index(source.event), period_ns * on)
+            self.drain.measure_unsampled(
+                self.plan.names.index(source.event), period_ns if on else 0
+            )
 
     def read_counters(self) -> None:
         """Brings the scales of multiplexed events, and `cycle_ns`, up to date."""
@@ -342,6 +284,7 @@ class Sampler:
         return self._meter.cycle_ns
 
     def disable(self) -> None:
+        """Stops the map events, which `pause` leaves running."""
         with self._lock:
             for fd in self._of_role(Role.MAPS):
                 syscalls.enable_event(fd, False)
@@ -366,21 +309,9 @@ class Sampler:
         return lost
 
     def draw_out_losses(self) -> None:
-        """Makes a kernel that does not count losses write its pending LOST records.
-
-        It writes one only with a ring's next record. So the thread that owns the rings, which must
-        be the caller, has itself recorded on each CPU.
-        """
-        if self.plan.counts_lost:
-            return
-        usual_cpus = os.sched_getaffinity(0)
-        for (_, cpu), fd in self._rings.items():
-            with suppress(OSError):  # it is offline, or not ours to use
-                os.sched_setaffinity(0, [cpu])
-                syscalls.enable_event(fd, True)
-                time.sleep(_A_SWITCH_SECONDS)
-                syscalls.enable_event(fd, False)
-        os.sched_setaffinity(0, usual_cpus)
+        """Makes a kernel that does not count losses report them. For the thread that made this."""
+        if not self.plan.counts_lost:
+            self.rings.write_pending_losses()
 
     def close_finished(self) -> None:
         """Closes the events whose thread has ended, with all that inherited them."""

@@ -15,10 +15,10 @@ _MAX_CYCLES, _MAX_FAULTS = 4_000_000_000, 1_000_000
 LARGEST_USUAL_SIZE = 32 << 10
 _SIZES_BY_RATE = ((1_000, LARGEST_USUAL_SIZE), (5_000, 16 << 10))
 _MIN_SIZE = 8 << 10
-_USUAL_SAMPLES, _FEWEST_SAMPLES = 32, 8  # that a ring holds
+_USUAL_SAMPLES, _MIN_SAMPLES = 32, 8  # that a ring holds
 _RING_SECONDS, _SAFE_SECONDS = 0.5, 0.25  # likewise
 _LARGEST_RING, _ALL_RINGS = 16 << 20, 64 << 20
-_LEAST_SHARE = 1 << 20  # of each CPU, however many they are: _USUAL_SAMPLES of the largest size
+_MIN_SHARE = 1 << 20  # of each CPU, however many they are: _USUAL_SAMPLES of the largest size
 
 
 class StackPlan(NamedTuple):
@@ -31,14 +31,14 @@ class StackPlan(NamedTuple):
     def ring_size(self, cpu_count: int) -> int:
         wanted = 1 << int(self.size * max(self.rate * _RING_SECONDS, _USUAL_SAMPLES)).bit_length()
         share = 1 << (_ALL_RINGS // cpu_count).bit_length() - 1
-        return min(wanted, _LARGEST_RING, max(share, _LEAST_SHARE))
+        return min(wanted, _LARGEST_RING, max(share, _MIN_SHARE))
 
     def fitted_to(self, ring_size: int) -> Self | None:
         """Shrinks the copies to suit a ring. Returns None if it cannot hold enough of them."""
         size = self.size
         if not self.is_size_fixed:
             size = min(size, max(ring_size // _USUAL_SAMPLES, _MIN_SIZE))
-        return self._replace(size=size) if ring_size >= _FEWEST_SAMPLES * size else None
+        return self._replace(size=size) if ring_size >= _MIN_SAMPLES * size else None
 
     def may_overflow(self, ring_size: int) -> bool:
         return self.size * self.rate * _SAFE_SECONDS > ring_size
@@ -57,7 +57,7 @@ def _highest_rate(attributes: Attributes) -> float:
 
 
 def plan_stacks(config: Config, sources: list[EventSource], notices: list[str]) -> StackPlan | None:
-    """Marks the sources that are to be unwound."""
+    """Marks the sources that are to be unwound, and sizes their copies. None if none is."""
     is_asked = config.call_graph == "dwarf"
     if config.call_graph in ("fp", "none"):
         if config.stack_size:

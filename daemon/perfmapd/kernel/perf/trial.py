@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+from perfmapd.errors import is_out_of_descriptors
 from perfmapd.native.syscalls import Attributes, open_event, read_event
 
 _LONGEST_TRIAL_SECONDS = 0.05  # of CPU time: many turns, where events share the counters
@@ -33,7 +34,7 @@ def refusal(attributes: Attributes, pid: int, cpu: int, leader: Attributes | Non
                 fd = open_event(replace(member, disabled=True), pid, cpu, leader_fd=fd)
                 opened.callback(os.close, fd)
     except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
+        if is_out_of_descriptors(error):
             raise
         return error.errno or errno.EINVAL
     return 0

@@ -20,14 +20,17 @@ class Cells:
         samples: bytes,
         series_of: Iterable[int],
         is_timed: Sequence[bool],
-        eras: Sequence[tuple[int, int]],
+        clock_syncs: Sequence[tuple[int, int]],
     ) -> None:
-        """Adds a call tree's samples. The lists are by thread. An era is a time and an offset."""
+        """Adds a call tree's samples. The lists are by thread.
+
+        Each clock sync is a time, and the wall clock's offset from then on.
+        """
         stacked = ffi.from_buffer("struct pm_stacked[]", samples)
         series = ffi.from_buffer("uint32_t[]", array("I", series_of))
         checked(
             lib.pm_load_add_samples(
-                self._c, stacked, len(stacked), series, is_timed, eras, len(eras)
+                self._c, stacked, len(stacked), series, is_timed, clock_syncs, len(clock_syncs)
             )
         )
 

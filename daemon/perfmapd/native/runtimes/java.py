@@ -53,7 +53,10 @@ class Function(NamedTuple):
     def of(
         cls, kind: FrameKind, name: str, file: str = "", lines: Sequence[tuple[int, int]] = ()
     ) -> Self:
-        """`lines` has the index of each bytecode that begins a line, with that line, in order."""
+        """Describes a method or a stub.
+
+        `lines` has the index of each bytecode that begins a line, with that line, in order.
+        """
         (name_bytes, name_width), (file_bytes, file_width) = map(_characters, (name, file))
         kept = lines[: lib.PM_LONGEST_LINE_TABLE // 4]
         table = struct.pack(f"={2 * len(kept)}H", *chain.from_iterable(kept))

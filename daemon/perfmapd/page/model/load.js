@@ -6,14 +6,14 @@ const STEPS = [
   ...[1, 2, 5, 10, 20, 30].map((count) => count * MINUTE),
   ...[1, 2, 3, 6, 12].map((count) => count * HOUR),
 ];
-const MOST_BARS = 600;
+const MAX_BARS = 600;
 const SAMPLES_A_BAR = 8; // of one busy thread. Fewer would draw a comb
-const MOST_SERIES = 8;
+const MAX_SERIES = 8;
 const OTHER = "other";
 
 function stepFor(span, about, grain) {
-  const least = Math.max((span[1] - span[0]) / MOST_BARS, (SAMPLES_A_BAR * SECOND) / (about.frequency ?? 1000));
-  return STEPS.find((step) => step >= least && step % grain === 0) ?? Math.ceil(least / DAY) * DAY;
+  const minimum = Math.max((span[1] - span[0]) / MAX_BARS, (SAMPLES_A_BAR * SECOND) / (about.frequency ?? 1000));
+  return STEPS.find((step) => step >= minimum && step % grain === 0) ?? Math.ceil(minimum / DAY) * DAY;
 }
 
 // How much of a span was being recorded.
@@ -71,8 +71,8 @@ class Load {
 
     // An incident is small in a week's total, so half are chosen for their highest step.
     const byTotal = [...layers.values()].filter((layer) => layer.total).sort((one, other) => other.total - one.total);
-    const byPeak = byTotal.slice(MOST_SERIES / 2).sort((one, other) => other.peak - one.peak);
-    const rest = new Set(byPeak.slice(MOST_SERIES / 2));
+    const byPeak = byTotal.slice(MAX_SERIES / 2).sort((one, other) => other.peak - one.peak);
+    const rest = new Set(byPeak.slice(MAX_SERIES / 2));
     const other = { name: OTHER, value: null, amounts: new Map(), total: 0, peak: 0 };
     for (const layer of rest) layer.amounts.forEach((amount, time) => add(other, time, amount));
     return [...(rest.size ? [other] : []), ...byTotal.filter((layer) => !rest.has(layer))];

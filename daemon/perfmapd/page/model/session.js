@@ -269,7 +269,7 @@ class Session {
       this.failure = error.message;
     }
     const [since, until] = this.overviewSpan;
-    if (this.whole[1] - until > (until - since) / MOST_BARS || !this.about.recording) this.overviewSpan = this.whole;
+    if (this.whole[1] - until > (until - since) / MAX_BARS || !this.about.recording) this.overviewSpan = this.whole;
     this.isRefreshing = true;
     this.changed();
   }

@@ -1,6 +1,6 @@
 // The heading, the filters, the window's times, and the line that says what is being read.
 
-const MOST_OPTIONS = 300;
+const MAX_OPTIONS = 300;
 const LIVE_SPAN = MINUTE;
 
 // `options` are pairs of a value and a title, or of a group's title and its options.
@@ -63,7 +63,7 @@ class Controls {
     ["since", "until"].forEach((id, end) => {
       const isBeingTyped = session.isLive && document.activeElement === byId(id);
       if (hasChanged(this, id, span[end]) && !isBeingTyped) {
-        Object.assign(byId(id), { value: spellStamp(span[end]), ariaInvalid: false }).setCustomValidity("");
+        Object.assign(byId(id), { value: formatStamp(span[end]), ariaInvalid: false }).setCustomValidity("");
       }
     });
     byId("by").value = place.get("by");
@@ -73,7 +73,7 @@ class Controls {
 
   drawSummary() {
     const { about, tree, measure, stacks } = this.session;
-    const causes = Object.entries(about.lost).map(([cause, count]) => `${spellCount(count)} ${cause}`);
+    const causes = Object.entries(about.lost).map(([cause, count]) => `${formatCount(count)} ${cause}`);
     const lost = element("span", { className: causes.length ? "bad" : "" }, `lost in the recording: ${causes.join(", ") || 0}`);
     if (!tree || stacks.isStale) return fill(byId("summary"), stacks.error ? "" : "Reading…; ", lost);
     const whole = tree.total[0];
@@ -82,9 +82,9 @@ class Controls {
     const [since, until] = stacks.value.span;
     const rate = whole && !stacks.isBusy && !measure.isLevel ? ` (${measure.rate(this.session.rate(whole))})` : "";
     const parts = [
-      `${measure.both(tree.count[0], whole)} in ${spellDuration(until - since)}${rate}`,
-      unsampled && `${spellShare(unsampled / whole)} of the time unsampled`,
-      `${spellShare(selfOf(({ isNamed }) => !isNamed) / (whole || 1))} with no name`,
+      `${measure.both(tree.count[0], whole)} in ${formatDuration(until - since)}${rate}`,
+      unsampled && `${formatShare(unsampled / whole)} of the time unsampled`,
+      `${formatShare(selfOf(({ isNamed }) => !isNamed) / (whole || 1))} with no name`,
     ];
     fill(byId("summary"), `${parts.filter(Boolean).join("; ")}; `, lost);
   }
@@ -100,11 +100,11 @@ class Controls {
     };
     setOptions(byId("event"), about.events.map(({ name, title, isAbsent }) => [name, title, isAbsent]), event);
     const programs = namesOf("program").map((name) => [`program:${name}`, name]);
-    const pids = processes.slice(0, MOST_OPTIONS).map(({ pid, program, cmdline }) => [`pid:${pid}`, `${pid} ${(cmdline ?? program ?? "").slice(0, 100)}`]);
+    const pids = processes.slice(0, MAX_OPTIONS).map(({ pid, program, cmdline }) => [`pid:${pid}`, `${pid} ${(cmdline ?? program ?? "").slice(0, 100)}`]);
     const [pid, program] = [place.get("pid"), place.get("program")];
     menu("process", "All processes", [["By name", programs], ["By pid", pids]], pid ? `pid:${pid}` : program && `program:${program}`);
     const threads = (stacks.value?.threads ?? []).filter(({ amount }) => amount).sort((one, other) => other.amount - one.amount);
-    const tids = new Map(threads.slice(0, MOST_OPTIONS).reverse().map(({ tid, comm }) => [String(tid), `${tid} ${comm ?? ""}`]));
+    const tids = new Map(threads.slice(0, MAX_OPTIONS).reverse().map(({ tid, comm }) => [String(tid), `${tid} ${comm ?? ""}`]));
     // While one is chosen the others are not read, so those that were known stay on offer.
     if (!place.get("tid") || !this.tids) this.tids = [...tids].sort((one, other) => one[0] - other[0]);
     menu("thread", "All threads", this.tids, place.get("tid"));
@@ -123,13 +123,13 @@ class Controls {
     if (error) parts.push(element("span", { className: "bad" }, error.replaceAll("\n", " ")), " ");
     if (slow) parts.push(`Reading, oldest first: what is shown is of the first ${Math.floor(100 * slow.value.done)}%. `);
     if (readSpan?.[0] > span[0]) {
-      parts.push(`The window has ${counted(load.value.count, "sample")}, so the stacks are of its last ${spellDuration(readSpan[1] - readSpan[0])}. Drag to choose another part.`);
+      parts.push(`The window has ${counted(load.value.count, "sample")}, so the stacks are of its last ${formatDuration(readSpan[1] - readSpan[0])}. Drag to choose another part.`);
       parts.push(button("Read all of it", () => place.set({ whole: true })));
     }
     if (place.baseline) {
       const isSame = String(place.baseline) === String(span);
       const isEmpty = baseline.value && !baseline.isBusy && !baseline.value.totals.length;
-      parts.push(`The baseline is ${spellSpan(place.baseline)}. ${isEmpty ? "It has no samples. " : ""}${isSame ? "Now choose the window to compare with it." : ""}`);
+      parts.push(`The baseline is ${formatSpan(place.baseline)}. ${isEmpty ? "It has no samples. " : ""}${isSame ? "Now choose the window to compare with it." : ""}`);
       const base = span.map(Place.stamp).join("..");
       if (!isSame) parts.push(button("Swap", () => session.choose(place.baseline, { base })));
     }
@@ -141,10 +141,10 @@ class Controls {
 // Says why a window has no samples.
 function whyEmpty({ span, whole, gaps, place, stacks, event }) {
   if (stacks.error) return [stacks.error];
-  const title = `There are no samples of ${event} in ${spellSpan(span)}.`;
-  if (span[0] >= whole[1] || span[1] <= whole[0]) return [title, `That is outside the recording, which runs from ${spellSpan(whole)}.`];
+  const title = `There are no samples of ${event} in ${formatSpan(span)}.`;
+  if (span[0] >= whole[1] || span[1] <= whole[0]) return [title, `That is outside the recording, which runs from ${formatSpan(whole)}.`];
   const gap = gaps.find(({ since, until }) => since <= span[0] + 1 && span[1] - 1 <= until);
-  if (gap) return [title, `Nothing was recorded from ${spellSpan([gap.since, gap.until].map(Math.floor))}: ${gap.text}.`];
+  if (gap) return [title, `Nothing was recorded from ${formatSpan([gap.since, gap.until].map(Math.floor))}: ${gap.text}.`];
   if (stacks.notes.length) return [title, ...stacks.notes.map((note) => note[0].toUpperCase() + note.slice(1))];
   const filters = FILTERS.filter((key) => place.get(key)).map((key) => `${key} ${place.get(key)}`);
   return [title, filters.length ? `None passes the filters: ${filters.join(", ")}.` : "What was recorded was idle then, or the export's filters left it out."];

@@ -120,7 +120,7 @@ function tableOf(columns, rows, onChoice = null) {
   const lines = rows.map((row, index) => {
     const cells = columns.map((column) => {
       const cell = element("td", classOf(column), column.cell(row));
-      if (column.share) cell.style.setProperty("--fill", spellShare(column.share(row)));
+      if (column.share) cell.style.setProperty("--fill", formatShare(column.share(row)));
       return cell;
     });
     return element("tr", { row, ...(onChoice && { tabIndex: index ? -1 : 0, onclick: () => onChoice(row) }) }, cells);

@@ -62,7 +62,7 @@ class Flames {
     const { measure, tree } = session;
     const { name, path, kind } = branch.function;
     const lines = [name + (branch.isInlined ? " (inlined)" : ""), path];
-    lines.push(`${measure.both(branch.count, branch.total)}, ${spellShare(branch.total / tree.total[0])}`);
+    lines.push(`${measure.both(branch.count, branch.total)}, ${formatShare(branch.total / tree.total[0])}`);
     if (branch.self) lines.push(`in itself: ${measure.both(branch.selfCount, branch.self)}`);
     if (tree.baseline) lines.push(`${measure.rate(session.rate(branch.total))}, against ${measure.rate(session.rate(branch.baseTotal, true))}`);
     if (kind === "process" && branch.parent) {

@@ -48,7 +48,7 @@ class FunctionDetail {
     const percent = (key, title) => ({
       title,
       share: (row) => (row[key] ?? 0) / share.total,
-      cell: (row) => row[key] > 0 && spellShare(row[key] / tree.total[0]),
+      cell: (row) => row[key] > 0 && formatShare(row[key] / tree.total[0]),
     });
     const hottest = lines.reduce((one, other) => (other.total > one.total ? other : one));
     const tables = [...Map.groupBy(lines, ({ file }) => file)].map(([file, own]) => {

@@ -1,13 +1,13 @@
 // The table of functions. A search narrows it to its hits.
 
-const MOST_ROWS = 300;
+const MAX_ROWS = 300;
 
 // The columns for shares of functions. Each has a `rank`, by which the highest comes first.
 function shareColumns(session, hasSelf = true) {
   const { tree, measure } = session;
   const percent = (key, title) => {
     const share = (row) => row[key] / (tree.total[0] || 1);
-    return { key, title, share, rank: share, cell: (row) => spellShare(share(row)) };
+    return { key, title, share, rank: share, cell: (row) => formatShare(share(row)) };
   };
   const figure = (key, title, valueOf) => ({ key, title, rank: valueOf, cell: (row) => measure.bareRate(valueOf(row)) });
   const change = (key, title, now, then) => {
@@ -43,9 +43,9 @@ function describeShare({ measure }, share) {
 
 // Makes a table of the first rows, which says how many more there are.
 function shareTable(session, columns, rows, onChoice) {
-  const table = tableOf(columns, rows.slice(0, MOST_ROWS), (row) => onChoice(row.function));
+  const table = tableOf(columns, rows.slice(0, MAX_ROWS), (row) => onChoice(row.function));
   table.describe = (target) => target.closest("tr")?.row && describeShare(session, target.closest("tr").row);
-  const more = rows.length > MOST_ROWS && element("p", { className: "faint" }, `and ${spellCount(rows.length - MOST_ROWS)} more. Search to find one.`);
+  const more = rows.length > MAX_ROWS && element("p", { className: "faint" }, `and ${formatCount(rows.length - MAX_ROWS)} more. Search to find one.`);
   return [table, more];
 }
 

@@ -104,7 +104,7 @@ class Page {
     const { hits } = this.functions;
     const mappings = this.tab === "space" ? this.space.hits : null;
     if (hasChanged(this, "found", hits)) this.found = hits.length ? tree.under(hits) : null;
-    const share = this.found && `: ${measure.both(this.found.count, this.found.total)}, ${spellShare(this.found.total / tree.total[0])}`;
+    const share = this.found && `: ${measure.both(this.found.count, this.found.total)}, ${formatShare(this.found.total / tree.total[0])}`;
     const words = `${mappings ? `${counted(mappings.length, "rectangle")}; ` : ""}${counted(hits.length, "name")}${share ?? ""}`;
     fill(matched, search.problem ?? (search.isOn && tree && words));
     for (const id of ["next-hit", "previous-hit"]) byId(id).disabled = !(mappings ?? hits).length;

@@ -65,9 +65,9 @@ class Space {
     const [since, until] = this.session.span;
     let count = 0;
     for (let at = 0; at < box.hits.length; at += 2) if (box.hits[at] >= since && box.hits[at] < until) count += box.hits[at + 1];
-    const size = spellBytes(Number(BigInt(box.end) - BigInt(box.start)));
+    const size = formatBytes(Number(BigInt(box.end) - BigInt(box.start)));
     const samples = this.session.space.value.hasSamples ? `, ${counted(count, "sample")} in the window` : "";
-    const [first, last] = [box.sinceNs, box.untilNs].map(spellExactly);
+    const [first, last] = [box.sinceNs, box.untilNs].map(formatExactly);
     const times = box.kind === "function"
       ? [`had this name from ${first}`, `at least until ${last}`]
       : [box.begun ? `began ${first}` : `was already there at ${first}`, box.ended ? `ended ${last}` : `had not ended by ${last}`];
@@ -92,7 +92,7 @@ class Space {
   draw() {
     const { session } = this;
     const { place, space, processes, spacePid } = session;
-    const options = processes.slice(0, MOST_OPTIONS).map(({ pid, program }) => [String(pid), `${program ?? "?"} (${pid})`]);
+    const options = processes.slice(0, MAX_OPTIONS).map(({ pid, program }) => [String(pid), `${program ?? "?"} (${pid})`]);
     setOptions(byId("space-process"), options, String(spacePid ?? ""));
     byId("data-mappings").checked = Boolean(place.get("data"));
     byId("all-space").disabled = !place.get("heights");
@@ -104,7 +104,7 @@ class Space {
     this.paint();
     const { boxes, boxCount, points, pointCount } = space.value ?? {};
     const isThinned = boxes && (boxes.length < boxCount || points.length < pointCount);
-    const thinning = isThinned ? `, from ${spellCount(boxes.length)} of ${spellCount(boxCount)} and ${spellCount(points.length)} of ${spellCount(pointCount)}` : "";
+    const thinning = isThinned ? `, from ${formatCount(boxes.length)} of ${formatCount(boxCount)} and ${formatCount(points.length)} of ${formatCount(pointCount)}` : "";
     fill(byId("drawn"), boxes && `${counted(this.drawn.length, "rectangle")}, ${counted(this.points.length, "point")}${thinning}`);
   }
 

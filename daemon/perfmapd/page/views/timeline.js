@@ -1,7 +1,7 @@
 // Load over time, stacked, with its incidents. One shows the whole recording, and one the window.
 
 const PALETTE = ["#4c8be0", "#f0923b", "#48b07a", "#b478dc", "#e3c23c", "#3fb8c4", "#e377ab", "#9a7b5c", "#8fb840", "#6f6fd8", "#d9604c", "#2f8a86"];
-const MOST_MARKS = 400;
+const MAX_MARKS = 400;
 
 // Gives each layer a colour. Those of the whole recording keep theirs in every window.
 function coloursOf(layers, kept = new Map()) {
@@ -80,12 +80,12 @@ class Timeline {
 
   describe(clientX) {
     const load = this.slot.value;
-    if (!load || this.drag) return this.drag && [spellSpan(this.drag.map(({ x }) => Math.round(this.timeAt(x))).sort())];
+    if (!load || this.drag) return this.drag && [formatSpan(this.drag.map(({ x }) => Math.round(this.timeAt(x))).sort())];
     const time = Math.floor(this.timeAt(clientX - this.plot.getBoundingClientRect().left) / load.step) * load.step;
     const rates = load.by(this.key).map(({ name, amounts }) => [name, (amounts.get(time) ?? 0) / this.divisorAt(time)]);
     const busy = rates.filter(([, rate]) => rate).sort((one, other) => other[1] - one[1]);
     const whole = busy.length ? load.measure.rate(sumOf(busy, ([, rate]) => rate)) : "no samples";
-    return [`${spellSpan([time, time + load.step])}: ${whole}`, ...busy.map(([name, rate]) => `${load.measure.rate(rate)}  ${name}`)];
+    return [`${formatSpan([time, time + load.step])}: ${whole}`, ...busy.map(([name, rate]) => `${load.measure.rate(rate)}  ${name}`)];
   }
 
   draw() {
@@ -164,7 +164,7 @@ class Timeline {
     const place = (time) => clamp((time - since) / (until - since), 0, 1);
     const shown = new Map(); // one of each kind for each few pixels
     for (const mark of [...this.session.gaps, ...(this.slot.value?.marks ?? [])]) {
-      const key = [mark.kind, ...[mark.since, mark.until].map((time) => Math.floor(place(time) * MOST_MARKS))].join();
+      const key = [mark.kind, ...[mark.since, mark.until].map((time) => Math.floor(place(time) * MAX_MARKS))].join();
       if (mark.until < since || mark.since > until) continue;
       if (shown.has(key)) Object.assign(shown.get(key), { others: shown.get(key).others + 1, last: mark.until });
       else shown.set(key, { ...mark, others: 0, last: mark.until });
@@ -191,7 +191,7 @@ class Timeline {
         className: session.search.finds(layer.value) ? "match" : "",
         onclick: () => session.place.set({ [key]: session.place.get(key) !== layer.value && layer.value, pid: "", tid: "", space: "" }),
       };
-      return element("button", properties, swatch, layer.name, " ", element("span", { className: "faint" }, spellShare(layer.total / whole)));
+      return element("button", properties, swatch, layer.name, " ", element("span", { className: "faint" }, formatShare(layer.total / whole)));
     });
     fill(byId("legend"), buttons);
   }
@@ -199,7 +199,7 @@ class Timeline {
 
 function describeMark({ kind, text, since, until, others }) {
   const title = { gap: "Nothing was recorded", loss: "Lost", crash: "Crash" }[kind];
-  return [`${title}: ${spellSpan([since, until].map(Math.floor))}`, text, others && `and ${spellCount(others)} more nearby`];
+  return [`${title}: ${formatSpan([since, until].map(Math.floor))}`, text, others && `and ${formatCount(others)} more nearby`];
 }
 
 // Zooms to an incident, with some of what led up to it.

@@ -2,7 +2,6 @@
 
 import os
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,8 +11,7 @@ from perfmapd.native.elf import Place
 from perfmapd.query.context import Context
 from perfmapd.query.symbolize.file_names import FileNames
 from perfmapd.query.symbolize.late_debug_files import DebugFiles
-from perfmapd.query.symbolize.stacks import Origin
-from perfmapd.store.binary_store import binary_path
+from perfmapd.query.symbolize.tree_frames import CodeLocation
 from perfmapd.symbols import jitdump
 from perfmapd.symbols.code.disassembler import ARCHITECTURES, Disassembler, Instruction
 from perfmapd.symbols.elf_headers import Headers
@@ -35,7 +33,7 @@ class Body(NamedTuple):
     """One run of a function's instructions."""
 
     listing: list[Listed]
-    addresses: dict[Origin, int]  # of the sampled places that are in it
+    addresses: dict[CodeLocation, int]  # of the sampled places that are in it
 
 
 class Bodies:
@@ -46,34 +44,33 @@ class Bodies:
         self._setup = context.latest.summary.setup
         self._names = FileNames(context, True, self._setup.debug_dirs)
 
-    def around(self, origins: set[Origin], path: str) -> Iterator[Body]:
+    def around(self, locations: set[CodeLocation], path: str) -> Iterator[Body]:
         """Yields the bodies that hold these places, where their bytes were kept."""
-        groups: dict[tuple[str | None, tuple[int, ...] | None], list[Origin]] = defaultdict(list)
-        for origin in origins:
-            groups[origin.copy, origin.generated].append(origin)
+        groups = defaultdict(list)
+        for location in locations:
+            groups[location.copy, location.generated].append(location)
         for (copy, generated), own in groups.items():
             if copy:
-                with suppress(OSError, ValueError):  # which naming has told of
+                with suppress(OSError, ValueError):  # naming it has already added a note
                     yield from self._in_copy(copy, path, own)
             elif generated:
                 yield from self._generated(generated, own)
 
-    def _in_copy(self, copy: str, path: str, origins: list[Origin]) -> Iterator[Body]:
-        context, stored = self._context, binary_path(self._context.recording.directory, copy)
+    def _in_copy(self, copy: str, path: str, locations: list[CodeLocation]) -> Iterator[Body]:
+        context = self._context
         folders = list(map(os.fsencode, self._setup.debug_dirs))
-        offsets = [origin.position for origin in origins]
+        offsets = [location.position for location in locations]
         with DebugFiles(context, copy, os.fsencode(path), folders) as debug:
             debug.seek()
-            extents = context.elf.extents(stored, offsets, debug.fds)
-        with open(context.elf.open(stored), "rb") as file:
-            headers = Headers.of_file(file.fileno())
-            (machine,) = struct.unpack_from(headers.order + "H", headers.raw, 18)
+            extents = context.elf.extents(context.copy_path(copy), offsets, debug.fds)
+        with context.open_copy(copy) as file:
+            machine = Headers.of_file(file.fd).machine
             for offset, address, size in sorted(extents):
                 if size > LARGEST or offset < 0 or machine not in ARCHITECTURES:
                     continue
-                code, shift = os.pread(file.fileno(), size, offset), address - offset
+                code, shift = os.pread(file.fd, size, offset), address - offset
                 addresses = {
-                    o: o.position + shift for o in origins if 0 <= o.position - offset < size
+                    o: o.position + shift for o in locations if 0 <= o.position - offset < size
                 }
                 if found := self._decode(ARCHITECTURES[machine], address, code, addresses):
                     yield Body(self._listing(copy, path, shift, code, found), addresses)
@@ -100,17 +97,17 @@ class Bodies:
             listing.append(Listed(at, own, text or None, name.places))
         return listing
 
-    def _generated(self, generated: tuple[int, ...], origins: list[Origin]) -> Iterator[Body]:
+    def _generated(
+        self, generated: tuple[int, ...], locations: list[CodeLocation]
+    ) -> Iterator[Body]:
         run, pid, start, size, seen_ns = generated
         kept = self._context.recording.symbol_tables(run).code_of(pid, start, seen_ns)
-        if (
-            not kept
-            or len(kept[0]) != size
-            or self._setup.architecture not in ARCHITECTURES.values()
-        ):
+        if not kept or self._setup.architecture not in ARCHITECTURES.values():
             return
         code, lines = kept
-        addresses = {o: o.position for o in origins if start <= o.position < start + size}
+        if len(code) != size:
+            return
+        addresses = {o: o.position for o in locations if start <= o.position < start + size}
         listing = []
         for at, length, text in self._decode(self._setup.architecture, start, code, addresses):
             places = ((None, *jitdump.line_at(lines, at - start)),) if lines else ()
@@ -119,7 +116,7 @@ class Bodies:
             yield Body(listing, addresses)
 
     def _decode(
-        self, architecture: str, address: int, code: bytes, addresses: dict[Origin, int]
+        self, architecture: str, address: int, code: bytes, addresses: dict[CodeLocation, int]
     ) -> list[Instruction]:
-        starts = {at for origin, at in addresses.items() if not origin.is_caller}
+        starts = {at for location, at in addresses.items() if not location.is_caller}
         return self._disassembler.instructions(architecture, address, code, starts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perfmapd.native.query.shares import NO_ROW, NodeSums
 
-LEAST_SHARE_IN_TREE = 0.001
+MIN_SHARE_IN_TREE = 0.001
 
 
 class Share(NamedTuple):
@@ -33,7 +33,12 @@ class _Branch:
 
 
 class Calls:
-    """One event's stacks. A `row_of` is by frame, and so is `is_sought`. Nodes count from 0."""
+    """One event's stacks, as a tree whose nodes can be added up into rows.
+
+    `row_of` gives each frame's row, and `is_sought` says which frames are of the chosen function.
+    The `rows` methods give each node's row. Nodes count from 0 here, and an outermost one has -1
+    as its parent.
+    """
 
     def __init__(self, nodes: bytes, sums: NodeSums) -> None:
         fields = array("I", nodes)
@@ -67,7 +72,7 @@ class Calls:
         The roots are the outermost frames or, if some are sought, the outermost of those.
         """
         shares = self._sums.shares(self._nodes, range(len(self.labels)), len(self.labels))
-        root, whole = _Branch(), sum(share[1] for share in shares)
+        root, whole = _Branch(), sum(self_period for _, self_period, _, _ in shares)
         places: list[_Branch | None] = []  # by node, if it is at or below a root
         for node, (up, label) in enumerate(zip(self.parents, self.labels, strict=True)):
             above = places[up] if up >= 0 else None
@@ -80,7 +85,7 @@ class Calls:
             else:
                 places.append(branch := (above or root).below[row_of[label]])
                 branch.add(shares[node])
-        return _in_order(root, LEAST_SHARE_IN_TREE * whole)
+        return _in_order(root, MIN_SHARE_IN_TREE * whole)
 
     def _add_callers(
         self, branch: _Branch, node: int, row_of: Sequence[int], share: Sequence[int]
@@ -91,12 +96,12 @@ class Calls:
             node = self.parents[node]
 
 
-def _in_order(root: _Branch, least_period: float) -> Iterator[tuple[int, int, Share]]:
+def _in_order(root: _Branch, min_period: float) -> Iterator[tuple[int, int, Share]]:
     waiting = [(-1, 0, root)]
     while waiting:
         depth, row, branch = waiting.pop()
         if branch is not root:
             yield depth, row, Share._make(branch.figures)
         for row, below in sorted(branch.below.items(), key=lambda item: item[1].figures[-1]):
-            if below.figures[-1] >= least_period or branch is root:
+            if below.figures[-1] >= min_period or branch is root:
                 waiting.append((depth + 1, row, below))

@@ -3,10 +3,17 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from perfmapd.errors import UsageError
 from perfmapd.query.symbolize.naming import NamedFrame
 
 _INNERMOST_BRACKETS = re.compile(r"\([^()]*\)")
 _MAX_NAMES_SHOWN = 5
+
+
+def refuse_empty(*names: str | None) -> None:
+    """Raises UsageError if a function's name was given, but is empty."""
+    if "" in names:
+        raise UsageError("the function's name is empty.\nGive it as `report` prints it.")
 
 
 def is_called(symbol: str | None, name: str) -> bool:
@@ -53,7 +60,9 @@ def no_such_function(name: str, names: Collection[str]) -> str:
 
 def _some(names: Iterable[str]) -> str:
     listed = list(names)
-    return "; ".join(listed[:_MAX_NAMES_SHOWN]) + "; …" * (len(listed) > _MAX_NAMES_SHOWN)
+    if len(listed) > _MAX_NAMES_SHOWN:
+        listed[_MAX_NAMES_SHOWN:] = ["…"]
+    return "; ".join(listed)
 
 
 def choose_function(

@@ -35,7 +35,7 @@ class Runners:
         self._ran: set[tuple[int, int]] = set()  # a thread, and a node
 
     def add(self, part: Part, stacks: Stacks) -> None:
-        """Takes the round that the stacks hold."""
+        """Notes which threads ran which stacks, in the round that the stacks hold."""
         ran = {total[:2] for total in TOTAL.iter_unpack(stacks.builder.totals())}
         self._ran |= ran
         summary = part.segment.summary

@@ -6,14 +6,17 @@ from signal import Signals
 
 from perfmapd.model.signals import Trait
 from perfmapd.query.processes import Process
-from perfmapd.query.rows import MarkRow
+from perfmapd.query.rows.profiles import MarkRow
 from perfmapd.query.selection import Part
 from perfmapd.store.summary import Loss, Summary
 from perfmapd.store.totals import LOSSES, Totals
 
 
 def marks_in(part: Part, before: Totals | None) -> Iterator[MarkRow]:
-    """`before` has the totals of the segment before, if those are known."""
+    """Yields a mark for each loss and each crash in a part.
+
+    `before` has the totals of the segment before, if those are known.
+    """
     summary = part.segment.summary
     for since_ns, until_ns, counts in _losses(summary, before):
         if since_ns <= part.until_ns and until_ns >= part.since_ns:
@@ -24,12 +27,12 @@ def marks_in(part: Part, before: Totals | None) -> Iterator[MarkRow]:
                 "text": "; ".join(_describe(cause, count) for cause, count in counts.items()),
                 "pid": None,
             }
-    if summary.totals.crashes != (before.crashes if before else 0):  # or the index stays shut
+    if summary.totals.crashes != (before.crashes if before else 0):  # or no index need be opened
         yield from _crashes(part)
 
 
 def _losses(summary: Summary, before: Totals | None) -> Iterator[Loss]:
-    """Yields those that have times, and any others as one that spans the segment."""
+    """Yields the losses that have times, and any others as one that spans the segment."""
     yield from summary.losses
     if before:
         untimed = Counter(summary.totals.lost) - Counter(before.lost)

@@ -19,24 +19,24 @@ from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.instant import Instant
 from perfmapd.query.makers.holders import holders
 from perfmapd.query.makers.holdings import Holdings
-from perfmapd.query.makers.map_stacks import MapStacks, Taken, what_is_needed
-from perfmapd.query.makers.past import Past
+from perfmapd.query.makers.map_stacks import MapStacks, StoredStack, why_not_recorded
+from perfmapd.query.makers.space_history import SpaceHistory
 from perfmapd.query.processes import Process
 from perfmapd.query.selection import Part, Selection, Thread, thread_of
 from perfmapd.store.blocks import scan_blocks
 from perfmapd.store.segment import Segment
 
 _MAPPINGS = BIRTHS - {Kind.FOUND}
-_SEES = (
+_SCOPE_NOTE = (
     "this is what was taken from the kernel, and not each allocation. Reserved memory is left out"
 )
 
 
 def byte_parts(context: Context, selection: Selection) -> Iterator[Part]:
-    """Yields the parts of a selection whose event is one of these."""
-    context.notes.append(_SEES)
+    """Yields the parts of a selection whose event is `live-bytes` or `mapped-bytes`."""
+    context.notes.append(_SCOPE_NOTE)
     if not (setup := context.latest.summary.setup).has_map_stacks:
-        context.notes.append(what_is_needed(setup))
+        context.notes.append(why_not_recorded(setup))
     return (_live if selection.event == LIVE_BYTES else _mapped)(context, selection)
 
 
@@ -46,7 +46,7 @@ def _packed(callers: tuple[int, ...]) -> bytes:
 
 
 class _WeighedPart(Part):
-    """Samples that have been chosen already.
+    """A part whose samples are made up from map stacks, and have been filtered already.
 
     A sample's pid is that of the process that mapped the memory, by which it is named. Its tid is
     the number of the thread that it counts for, which after a fork is another process's.
@@ -95,6 +95,7 @@ class _WeighedPart(Part):
 
 
 def _live(context: Context, selection: Selection) -> Iterator[Part]:
+    """Weighs each stack by how much of what it mapped is still there as the window ends."""
     parts: dict[int, _WeighedPart] = {}
     first = context.moment(selection.since) if selection.since else None
 
@@ -105,16 +106,16 @@ def _live(context: Context, selection: Selection) -> Iterator[Part]:
         return parts[segment.number]
 
     for instant in holders(context, selection):
-        past, own = Past(context, instant), part_for(instant.segment)
+        space_history, own = SpaceHistory(context, instant), part_for(instant.segment)
         sizes: Counter[int] = Counter()
-        for holding in Holdings(past, instant):
+        for holding in Holdings(space_history, instant):
             if not holding.is_reserved and holding.made_ns >= own.since_ns:
                 sizes[holding.made_ns] += holding.end - holding.start
-        for stretch, times in past.divide(sizes):
+        for stretch, times in space_history.divide(sizes):
             stacks = MapStacks(context, stretch.segment)
-            for taken in filter(stacks.may_show, stacks.of_space(stretch.space.id, times)):
-                if size := sizes.pop(taken.sample.time_ns, 0):
-                    part_for(stretch.segment).add(_holder(instant, taken), taken.sample, size)
+            for stored in filter(stacks.may_show, stacks.of_space(stretch.space.id, times)):
+                if size := sizes.pop(stored.sample.time_ns, 0):
+                    part_for(stretch.segment).add(_holder(instant, stored), stored.sample, size)
         for size in sizes.values():
             own.add_stackless(_holder(instant), instant.time_ns, size)
     for _, part in sorted(parts.items()):
@@ -122,10 +123,11 @@ def _live(context: Context, selection: Selection) -> Iterator[Part]:
         part.segment.close()
 
 
-def _holder(instant: Instant, taken: Taken | None = None) -> Thread:
+def _holder(instant: Instant, stored: StoredStack | None = None) -> Thread:
+    """Gives the thread that some memory counts for: its maker's, unless it came through a fork."""
     process = instant.process
-    is_own = taken and taken.process.fact.id == process.fact.id
-    tid = taken.sample.tid if taken and is_own else process.fact.pid
+    is_own = stored and stored.process.fact.id == process.fact.id
+    tid = stored.sample.tid if stored and is_own else process.fact.pid
     return thread_of(LIVE_BYTES, process, process.fact.pid, tid, instant.time_ns)
 
 
@@ -139,6 +141,7 @@ def _sizes_by_time(changes: Iterable[Change], first_ns: int, last_ns: int) -> Co
 
 
 def _mapped(context: Context, selection: Selection) -> Iterator[Part]:
+    """Weighs each stack by all that it mapped or made accessible in the window."""
     event = selection.event or ""
     for part in replace(selection, event=None).parts(context):
         segment = part.segment
@@ -149,12 +152,12 @@ def _mapped(context: Context, selection: Selection) -> Iterator[Part]:
             pid = process.fact.pid
             changes = segment.history.changes_in_order(space, first_ns, last_ns)
             sizes = _sizes_by_time(changes, first_ns, last_ns)
-            for taken in stacks.of_space(space, sorted(sizes)):
-                time_ns, its_pid, tid = taken.sample[:3]
+            for stored in stacks.of_space(space, sorted(sizes)):
+                time_ns, tid = stored.sample.time_ns, stored.sample.tid
                 size = sizes.pop(time_ns, 0)
-                if size and part.takes_thread(taken.process, tid, time_ns):
-                    thread = thread_of(event, taken.process, its_pid, tid, time_ns)
-                    weighed.add(thread, taken.sample, size)
+                if size and part.takes_thread(stored.process, tid, time_ns):
+                    thread = thread_of(event, stored.process, stored.sample.pid, tid, time_ns)
+                    weighed.add(thread, stored.sample, size)
             for time_ns, size in sizes.items():
                 if part.takes_thread(process, pid, time_ns):
                     thread = thread_of(event, process, pid, pid, time_ns)

@@ -10,7 +10,7 @@ from perfmapd.query.selection import Part, Selection
 
 
 def holders(context: Context, selection: Selection) -> Iterator[Instant]:
-    """Yields those that are alive as the selection's window ends.
+    """Yields the space of each selected process that is alive as the window ends.
 
     A process that has ended is taken at its last moment, if its pid was given or none is alive.
     """
@@ -20,7 +20,7 @@ def holders(context: Context, selection: Selection) -> Iterator[Instant]:
         if part.segment.summary.started_ns <= part.until_ns
     ]
     missing = set(selection.pids or ())
-    spaces: set[tuple[int, int]] = set()  # with their runs. A vfork's child has its parent's
+    spaces: set[tuple[int, int]] = set()  # by run and id. A vfork's child has its parent's
 
     def distinct(instants: Iterator[Instant]) -> Iterator[Instant]:
         for instant in instants:

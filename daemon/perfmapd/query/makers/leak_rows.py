@@ -9,11 +9,11 @@ from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant
 from perfmapd.query.makers.holdings import Holding, Holdings
 from perfmapd.query.makers.map_stacks import MapStacks
-from perfmapd.query.makers.past import Past, Stretch
-from perfmapd.query.rows import LeakRow
+from perfmapd.query.makers.space_history import SpaceHistory, Stretch
+from perfmapd.query.rows.maps import LeakRow
 
 
-class Lack(StrEnum):
+class NoStack(StrEnum):
     """Why some memory has no stack. The values appear in answers."""
 
     EARLIER = "earlier"  # than the recording
@@ -37,34 +37,35 @@ class Leaks:
         kinds: frozenset[FrameKind] = KINDS_OF_CODE,
     ) -> None:
         self._context, self._instant = context, instant
-        self._past = past = Past(context, instant)
-        self._has_touches = bool(instant.segment.summary.setup.data_events)
-        self._all = Holdings(past, instant, self._has_touches)
+        self._space_history = space_history = SpaceHistory(context, instant)
+        self._has_data_samples = bool(instant.segment.summary.setup.data_events)
+        self._all = Holdings(space_history, instant, self._has_data_samples)
         self._holdings = [own for own in self._all if own.made_ns >= since_ns]
         times = {own.made_ns for own in self._holdings}
-        self._makers = past.makers(times, lines, kinds)
-        self._lacks = self._explain(times - self._makers.keys())
+        self._makers = space_history.makers(times, lines, kinds)
+        self._reasons = self._explain(times - self._makers.keys())
 
-    def _explain(self, times: set[int]) -> dict[int, Lack]:
+    def _explain(self, times: set[int]) -> dict[int, NoStack]:
+        """Gives the reason that the change at each of these times has no stack."""
         instant = self._instant
         met_ns = instant.segment.history.lineage(instant.timeline.mm_binding.space)[0].met_ns
-        lacks = {ns: Lack.EARLIER if 0 < ns <= met_ns else Lack.EXPIRED for ns in times}
+        reasons = {ns: NoStack.EARLIER if 0 < ns <= met_ns else NoStack.EXPIRED for ns in times}
         later = [ns for ns in times if ns > met_ns]
         if not instant.segment.summary.setup.has_map_stacks:
-            return lacks | dict.fromkeys(later, Lack.NOT_TAKEN)
-        for stretch, own in self._past.divide(later):
+            return reasons | dict.fromkeys(later, NoStack.NOT_TAKEN)
+        for stretch, own in self._space_history.divide(later):
             if stretch.segment.history.has_expired(stretch.space.id):
                 continue
             running_ns = _first_stack(stretch, own[-1])
-            lacks |= {ns: Lack.START_UP if ns < running_ns else Lack.SKIPPED for ns in own}
+            reasons |= {ns: NoStack.START_UP if ns < running_ns else NoStack.SKIPPED for ns in own}
             if self._context.viewer.user:
                 hidden = MapStacks(self._context, stretch.segment).of_space(stretch.space.id, own)
-                lacks |= {taken.sample.time_ns: Lack.HIDDEN for taken in hidden}
-        return lacks
+                reasons |= {stored.sample.time_ns: NoStack.HIDDEN for stored in hidden}
+        return reasons
 
-    def _lack_of(self, holding: Holding) -> Lack | None:
-        lack = self._lacks.get(holding.made_ns)
-        return Lack.STACK if lack and holding.is_stack else lack
+    def _reason_of(self, holding: Holding) -> NoStack | None:
+        reason = self._reasons.get(holding.made_ns)
+        return NoStack.STACK if reason and holding.is_stack else reason
 
     def _call_of(self, holding: Holding) -> Hashable:
         maker = self._makers.get(holding.made_ns)
@@ -75,17 +76,17 @@ class Leaks:
         groups: dict[Hashable, list[Holding]] = defaultdict(list)
         for own in self._holdings:
             if own.made_ns >= since_ns:
-                groups[self._lack_of(own) or self._makers[own.made_ns].stack.key].append(own)
+                groups[self._reason_of(own) or self._makers[own.made_ns].stack.key].append(own)
         return sorted(map(self._row, groups.values()), key=lambda row: -row["bytes"])
 
     def _row(self, holdings: list[Holding]) -> LeakRow:
         instant, summary = self._instant, self._instant.segment.summary
-        lack = self._lack_of(holdings[0])
+        reason = self._reason_of(holdings[0])
         oldest_ns = min(own.made_ns for own in holdings)
-        is_exact = instant.is_exact and oldest_ns >= self._all.doubted_ns
-        if lack:
+        is_exact = instant.is_exact and oldest_ns >= self._all.inexact_until_ns
+        if reason:
             oldest_ns = max(oldest_ns, instant.horizon_ns) or summary.started_ns
-        touched = sum(map(self._all.touched_bytes, holdings)) if self._has_touches else None
+        touched = sum(map(self._all.touched_bytes, holdings)) if self._has_data_samples else None
         return {
             "bytes": _size(holdings),
             "reserved_bytes": _size(own for own in holdings if own.is_reserved),
@@ -94,8 +95,8 @@ class Leaks:
             "oldest_ns": oldest_ns,
             "oldest_wall_ns": summary.wall_ns(oldest_ns),
             "age_ns": instant.time_ns - oldest_ns,
-            "stack": None if lack else self._makers[holdings[0].made_ns].stack.rows,
-            "reason": lack and lack.value,
+            "stack": None if reason else self._makers[holdings[0].made_ns].stack.rows,
+            "reason": reason and reason.value,
             "exact": is_exact,
         }
 
@@ -105,15 +106,17 @@ def _size(holdings: Iterable[Holding]) -> int:
 
 
 def _first_stack(stretch: Stretch, until_ns: int) -> int:
-    """Gives when a program that begins in a stretch made its own first call, or else 0.
+    """Gives the time of a program's first map stack, before which the loader was at work.
 
-    It gives a time beyond `until_ns` if that was later.
+    It gives 0 if the program did not begin in this stretch, and a time beyond `until_ns` if it had
+    no stack by then.
     """
     segment, space, since_ns, _ = stretch
     if space.parent is not None or space.met_ns or space.born_ns < since_ns:
         return 0
-    users = segment.mm_users(space.id, since_ns, since_ns)
-    for block in segment.stack_blocks_between(since_ns, until_ns) if users else ():
-        if time_ns := block.first_time(users[0][0], since_ns, until_ns):
-            return time_ns
+    if users := segment.mm_users(space.id, since_ns, since_ns):
+        pid, _ = users[0]
+        for block in segment.stack_blocks_between(since_ns, until_ns):
+            if time_ns := block.first_time(pid, since_ns, until_ns):
+                return time_ns
     return until_ns + 1

@@ -47,15 +47,13 @@ class DataSamples:
     def code(self, process: Process, ip: int, in_kernel: bool, time_ns: int) -> Name:
         """Names the function that made an access. Few instructions make most of the samples."""
         if process not in self._cuts:
-            times = {*process.changes(of_code=True), *self.namer.kernel.changes()}
-            times |= self.namer.write_times
-            self._cuts[process] = None if self.namer.has_jit_symbols(process) else sorted(times)
+            times, of_kernel = self.namer.renaming_times(process), self.namer.kernel.changes()
+            self._cuts[process] = None if times is None else sorted(of_kernel.union(times))
         if (cuts := self._cuts[process]) is None:
             return self.namer.of_code(process, ip, kind_of_code(in_kernel), time_ns)
         if not (name := self._code.get(key := (process, ip, bisect_right(cuts, time_ns)))):
-            name = self._code[key] = self.namer.of_code(
-                process, ip, kind_of_code(in_kernel), time_ns
-            )
+            name = self.namer.of_code(process, ip, kind_of_code(in_kernel), time_ns)
+            self._code[key] = name
         return name
 
     def _batches(self, with_pfn_readings: bool) -> Iterator[list[DataSample]]:
@@ -121,11 +119,11 @@ class DataSamples:
 
 
 def data_samples_of(
-    context: Context, selection: Selection, insists: bool = True
+    context: Context, selection: Selection, is_required: bool = True
 ) -> Iterator[DataSamples]:
     """Yields each segment's data samples.
 
-    Unless it `insists`, a recording with no data samples gets a note and not an error.
+    A recording that has none is an error if they are required, and otherwise gets a note.
     """
     recorded: dict[str, None] | None = None
     for part in selection.parts(context):
@@ -136,7 +134,7 @@ def data_samples_of(
             f"the samples of {selection.event} have no data addresses.\n"
             f"Leave --event out, or choose from: {', '.join(recorded)}."
         )
-    if recorded == {} and insists:
+    if recorded == {} and is_required:
         raise PerfmapdError("no data addresses were sampled.\nRecord with `perfmapd --data`.")
     if recorded == {}:
         context.notes.append("to see who accessed what, record with `perfmapd --data`")

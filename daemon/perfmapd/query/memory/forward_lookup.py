@@ -9,6 +9,8 @@ from perfmapd.store.segment import Segment
 
 
 class _Cursor:
+    """Plays one space's changes up to a time, and leaves each child a copy as of its fork."""
+
     def __init__(
         self, segment: Segment, space: int, player: ExtentPlayer, children: list[SpaceFact]
     ):
@@ -30,6 +32,7 @@ class _Cursor:
         self._play(time_ns)
 
     def serve_children(self, inheritances: dict[int, ExtentPlayer]) -> None:
+        """Plays on to the last fork, so that no child needs this cursor any more."""
         if self._unborn:
             self.advance(self._unborn[0].born_ns, inheritances)
 
@@ -46,6 +49,7 @@ class ForwardLookup:
         self._inheritances: dict[int, ExtentPlayer] = {}
 
     def _cursor(self, space: int) -> _Cursor:
+        """Makes a space's cursor, and those of any ancestors that it needs."""
         line = self._segment.history.lineage(space)
         # From the nearest ancestor that is at hand, or else from the first.
         known = (

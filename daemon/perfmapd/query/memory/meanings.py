@@ -19,12 +19,12 @@ class Meaning(NamedTuple):
     name: Name
     region: Region | None = None
     variable: Name | None = None
-    born_ns: int = 0  # of its memory, or of the last that it had
-    removal: Change | None = None  # of that
+    born_ns: int = 0  # when its memory was mapped, or else the last memory that it had
+    removal: Change | None = None  # the change that unmapped that last memory
 
     @property
     def best_name(self) -> Name:
-        """That of its code, or else of its global variable."""
+        """The name of its code, or else of its global variable."""
         if self.variable and self.variable.symbol and not self.name.symbol:
             return Name(self.name.path, self.variable.symbol, self.variable.source)
         return self.name
@@ -35,14 +35,10 @@ def meanings(
 ) -> list[Meaning]:
     namer, lookup = Namer(context, instant.segment, lines), ReverseLookup(instant)
     regions = Regions(context, instant.segment, namer)
-    found = [
-        _find(namer, instant, lookup, at)._replace(
-            region=region, variable=regions.variable(region, at)
-        )
-        for at, region in zip(
-            addresses, regions.of_instant(instant, lookup, addresses), strict=True
-        )
-    ]
+    found = []
+    for at, region in zip(addresses, regions.of_instant(instant, lookup, addresses), strict=True):
+        meaning = _find(namer, instant, lookup, at)
+        found.append(meaning._replace(region=region, variable=regions.variable(region, at)))
     namer.resolve_pending()
     return found
 

@@ -17,7 +17,7 @@ from perfmapd.query.memory.forward_lookup import ForwardLookup
 from perfmapd.query.memory.reverse_lookup import ReverseLookup
 from perfmapd.query.memory.variables import DataLayout, DataSegment, LoadSegments
 from perfmapd.query.processes import Process, Processes
-from perfmapd.query.rows import ObjectFields
+from perfmapd.query.rows.objects import ObjectFields
 from perfmapd.query.symbolize.names import Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.timeline import Sweep, Timeline

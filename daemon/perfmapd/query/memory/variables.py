@@ -1,6 +1,5 @@
 """Finds the ELF file that a piece of data was loaded from, by where that file's code lies."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,8 +10,7 @@ from perfmapd.model.procmaps import format_path
 from perfmapd.query.context import Context
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.timeline import Timeline
-from perfmapd.store.binary_store import binary_path
-from perfmapd.symbols.elf_headers import EXECUTABLE, Headers, ProgramHeader
+from perfmapd.symbols.elf_headers import EXECUTABLE, ProgramHeader
 
 
 class DataSegment(NamedTuple):
@@ -41,12 +39,8 @@ class LoadSegments:
     def _of(self, file: str) -> list[ProgramHeader]:
         if file not in self._loads:
             self._loads[file] = []
-            with suppress(OSError, ValueError):
-                fd = self._context.elf.open(binary_path(self._context.recording.directory, file))
-                try:
-                    self._loads[file] = Headers.of_file(fd).loads
-                finally:
-                    os.close(fd)
+            with suppress(OSError, ValueError), self._context.headers_of(file) as headers:
+                self._loads[file] = headers.loads
         return self._loads[file]
 
     def beside(self, code: Mapping) -> list[_LoadedFile]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from perfmapd.errors import UsageError
 from perfmapd.model.frames import KINDS_WITH_SOURCE, FrameKind
 from perfmapd.native.elf import Place
 from perfmapd.native.query.shares import NO_ROW, NodeSums
@@ -15,12 +14,13 @@ from perfmapd.query.context import Context
 from perfmapd.query.emptiness import why_empty
 from perfmapd.query.functions.bodies import LARGEST, Bodies, Listed
 from perfmapd.query.functions.calls import Calls, Share
-from perfmapd.query.functions.names import choose_function, is_called
+from perfmapd.query.functions.names import choose_function, is_called, refuse_empty
 from perfmapd.query.functions.runners import Runners
-from perfmapd.query.rows import AnnotationRow
+from perfmapd.query.rows.reports import AnnotationRow
 from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Selection
-from perfmapd.query.symbolize.stacks import Detail, Frame, Origin, Stacks, wants_data
+from perfmapd.query.symbolize.stacks import Stacks, wants_data
+from perfmapd.query.symbolize.tree_frames import CodeLocation, Detail, Frame
 from perfmapd.symbols.code.disassembler import Disassembler
 
 _NOWHERE: Place = (None, None, None)
@@ -43,9 +43,8 @@ class _Function(NamedTuple):
 def annotate(
     context: Context, selection: Selection, function: str, partial: bool | None = None
 ) -> Iterator[AnnotationRow]:
-    if not function:
-        raise UsageError("the function's name is empty.\nGive it as `report` prints it.")
-    detail = Detail(lines=True, origins=True, kinds=selection.kinds, under=selection.under)
+    refuse_empty(function)
+    detail = Detail(lines=True, locations=True, kinds=selection.kinds, under=selection.under)
     stacks, runners = Stacks(context, detail), Runners()
     events: dict[str, NodeSums] = defaultdict(NodeSums)
     for part in sampled_parts(context, selection):
@@ -139,17 +138,17 @@ class _Annotation:
 
     def _instructions(self, bodies: Bodies) -> Iterator[AnnotationRow]:
         """Yields each body's, the busiest first, and then the sampled places that are in none."""
-        labels_of: dict[Origin, list[int]] = defaultdict(list)
+        labels_of: dict[CodeLocation, list[int]] = defaultdict(list)
         for label, frame in self._frames.items():
-            if frame.origin:
-                labels_of[frame.origin].append(label)
+            if frame.location:
+                labels_of[frame.location].append(label)
         listings = []
         for listing, addresses in list(bodies.around(set(labels_of), self._function.path or "")):
             starts = [listed.address for listed in listing]
             row_of = {
                 label: bisect_right(starts, address) - 1
-                for origin, address in addresses.items()
-                for label in labels_of.pop(origin, ())
+                for location, address in addresses.items()
+                for label in labels_of.pop(location, ())
             }
             if row_of:
                 listings.append(list(self._listed(listing, row_of)))
@@ -169,14 +168,19 @@ class _Annotation:
                 row["inlined"] = places[0][0] if places and places[0] != place else None
                 yield row
 
-    def _unlisted(self, labels_of: dict[Origin, list[int]]) -> Iterator[AnnotationRow]:
-        function, origins = self._function, sorted(labels_of, key=lambda origin: origin.position)
-        row_of = {label: row for row, origin in enumerate(origins) for label in labels_of[origin]}
-        for origin, share in zip(origins, self._shares(row_of, len(origins)), strict=True):
+    def _unlisted(self, labels_of: dict[CodeLocation, list[int]]) -> Iterator[AnnotationRow]:
+        function, locations = (
+            self._function,
+            sorted(labels_of, key=lambda location: location.position),
+        )
+        row_of = {
+            label: row for row, location in enumerate(locations) for label in labels_of[location]
+        }
+        for location, share in zip(locations, self._shares(row_of, len(locations)), strict=True):
             if share.total_period:
-                frame = self._frames[labels_of[origin][0]]
+                frame = self._frames[labels_of[location][0]]
                 place = _place_in(function.name, frame.name, frame.places) or _NOWHERE
-                yield {**self._row("instruction", place, share), "address": hex(origin.position)}
+                yield {**self._row("instruction", place, share), "address": hex(location.position)}
         cause = _WHY_NO_CODE.get(function.kind, "it is no code")
         self._context.notes.append(f"{function.name} has addresses with no instruction: {cause}")
 

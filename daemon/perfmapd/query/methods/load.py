@@ -14,7 +14,7 @@ from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import scales_of
 from perfmapd.query.load.marks import marks_in
 from perfmapd.query.load.rollups import roll_up
-from perfmapd.query.rows import LoadRow, MarkRow, SeriesRow
+from perfmapd.query.rows.profiles import LoadRow, MarkRow, SeriesRow
 from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection
 from perfmapd.store import layout
@@ -66,15 +66,16 @@ class _Sums:
         stored = self._stored(part)
         rollup = stored or roll_up(self._context, part, self._step_ns)
         scales = scales_of(self._context, summary)
+        # A stored rollup has everything, whereas a new one has been filtered already.
         series_of = [
-            self._number(group, group[0] in scales) if not stored or self._takes(group) else SKIP
+            self._number(group, scales) if not stored or self._takes(group) else SKIP
             for group in rollup.groups
         ]
         factors = [scales.get(event, 1.0) for event, _, _ in rollup.groups]
         self._cells.add_cells(rollup.cells, rollup.step_ns, series_of, factors)
 
     def _stored(self, part: Part) -> Rollup | None:
-        """Gives the segment's stored load, if that can answer for this part."""
+        """Gives the segment's stored rollup, if that can answer for this part."""
         summary, selection = part.segment.summary, self._selection
         is_whole = part.since_ns <= summary.started_ns and part.until_ns >= summary.ended_ns
         is_of_threads = selection.pids or selection.tids or selection.comm is not None
@@ -93,9 +94,9 @@ class _Sums:
             return False
         return not selection.is_by_cgroup or bool(cgroup and selection.takes_cgroup(cgroup))
 
-    def _number(self, group: Group, is_time: bool) -> int:
+    def _number(self, group: Group, scales: dict[str, float]) -> int:
         event, program, cgroup = group
-        measure = "seconds" if is_time else "bytes" if event in BYTE_EVENTS else "count"
+        measure = "seconds" if event in scales else "bytes" if event in BYTE_EVENTS else "count"
         return self._series[event, measure, program, unit_of(cgroup), container_of(cgroup)]
 
     def take(self, done: float, marks: list[MarkRow] | None = None) -> LoadRow:

@@ -8,18 +8,18 @@ from perfmapd.native.query.call_tree import NODE_BYTES, STACKED_BYTES, TOTAL
 from perfmapd.query.cgroups import container_of, unit_of
 from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import scales_of
-from perfmapd.query.rows import (
-    ClockSyncRow,
+from perfmapd.query.rows.profiles import (
     CodeRow,
     JitFunctionRow,
-    SegmentFields,
     SliceRow,
     ThreadRow,
 )
 from perfmapd.query.sampled_parts import sampled_parts
+from perfmapd.query.segment_fields import clock_sync_rows, segment_fields
 from perfmapd.query.selection import Part, Selection, Thread
 from perfmapd.query.symbolize.names import place_fields
-from perfmapd.query.symbolize.stacks import Detail, Frame, Stacks, wants_data
+from perfmapd.query.symbolize.stacks import Stacks, wants_data
+from perfmapd.query.symbolize.tree_frames import Detail, Frame
 
 # They keep a row near a megabyte, since it passes through the recorder.
 _ITEMS_A_ROW, _BYTES_A_ROW = 2000, NODE_BYTES * STACKED_BYTES * TOTAL.size * 80
@@ -74,24 +74,13 @@ def _pieces(items: _Items) -> Iterator[_Items]:
         yield items[at : at + size]
 
 
-def segment_fields(part: Part) -> SegmentFields:
-    summary = part.segment.summary
-    setup = summary.setup
-    return {"host": setup.host, "boot_id": setup.boot_id, "segment_ns": summary.started_ns}
-
-
-def eras_of(part: Part) -> list[ClockSyncRow]:
-    syncs = part.segment.summary.clock_syncs
-    return [{"since_ns": sync.time_ns, "wall_offset_ns": sync.wall_offset_ns} for sync in syncs]
-
-
 def _empty_slice(context: Context, part: Part, done: float) -> SliceRow:
     summary = part.segment.summary
     return {
         **segment_fields(part),
         "since_ns": max(part.since_ns, summary.started_ns),
         "until_ns": min(part.until_ns, summary.tracked_ns),
-        "eras": eras_of(part),
+        "eras": clock_sync_rows(part),
         "seconds_per_period": scales_of(context, summary),
         "done": done,
         "threads": [],

@@ -11,9 +11,10 @@ from perfmapd.query.context import Context
 from perfmapd.query.cpu_time import CpuTime, seconds_per_period
 from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.processes import Process
-from perfmapd.query.rows import ProcessRow
+from perfmapd.query.rows.reports import ProcessRow
 from perfmapd.query.selection import Part, Selection
-from perfmapd.query.symbolize.stacks import Detail, Stacks
+from perfmapd.query.symbolize.stacks import Stacks
+from perfmapd.query.symbolize.tree_frames import Detail
 from perfmapd.store.summary import Summary
 
 _TICK_NS = 20_000_000  # /proc gives a start time to the tick, and a fork gives it exactly

@@ -18,7 +18,7 @@ from perfmapd.query.functions.names import has_function
 from perfmapd.query.memory.data_sources import format_data_source
 from perfmapd.query.memory.regions import Region, Regions, object_fields
 from perfmapd.query.processes import Process
-from perfmapd.query.rows import SampleRow
+from perfmapd.query.rows.samples import SampleRow
 from perfmapd.query.sampled_parts import sampled_parts
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.frame_filter import note_on_frameless
@@ -46,10 +46,12 @@ def samples(context: Context, selection: Selection, lines: bool = False) -> Iter
             (sample, process, namer.stack(sample, process), _locate(regions, part, sample))
             for sample, process in islice(taken, _BATCH)
         ]:
-            for sample, *_ in batch if is_of_waits else ():
-                wakers.note(sample)
+            if is_of_waits:
+                for sample, *_ in batch:
+                    wakers.note(sample)
             namer.resolve_pending()
-            regions.forget_ended(batch[-1][0].time_ns)
+            latest, *_ = batch[-1]
+            regions.forget_ended(latest.time_ns)
             for sample, process, stack, (region, variable) in batch:
                 if not has_function(stack, selection.under):
                     continue
@@ -84,7 +86,7 @@ def _row(
     lines: bool,
 ) -> SampleRow:
     truncated, why = truncation_of(sample, kinds)
-    leaf = stack[0][2]
+    _, _, leaf = stack[0]
     shows_ip = access.shows_address(sample.ip, kind_of_code(sample.in_kernel))
     return {
         "time_ns": sample.time_ns,

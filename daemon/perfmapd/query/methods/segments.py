@@ -1,14 +1,15 @@
 """Answers `Segments`: the parts of the recording, by which a client can read each sample once.
 
-Neither clock would do for that. The wall clock can be set back, and each boot has its own other.
+Neither clock would do for that. The wall clock can be set back, and each boot has its own
+monotonic one.
 """
 
 from collections.abc import Iterator
 
 from perfmapd.model.units import BYTE_EVENTS, OFF_CPU
 from perfmapd.query.context import Context
-from perfmapd.query.methods.profile import eras_of, segment_fields
-from perfmapd.query.rows import SegmentRow
+from perfmapd.query.rows.profiles import SegmentRow
+from perfmapd.query.segment_fields import clock_sync_rows, segment_fields
 from perfmapd.query.selection import Selection
 
 
@@ -27,7 +28,7 @@ def segments(context: Context, selection: Selection) -> Iterator[SegmentRow]:
             "run": summary.run,
             "since_ns": max(part.since_ns, summary.started_ns),
             "until_ns": min(part.until_ns, summary.tracked_ns),
-            "eras": eras_of(part),
+            "eras": clock_sync_rows(part),
             "ended": summary.ending is not None,
             "events": events,
         }

@@ -1,18 +1,17 @@
 """Answers `status`: whether it is recording, with what, and what was lost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 
-from perfmapd.model.units import LOWEST_THRESHOLD_NS, OFF_CPU, WAIT_EVENTS
+from perfmapd.model.units import LOWEST_THRESHOLD_NS
 from perfmapd.query.context import Context, Viewer
 from perfmapd.query.gaps import gaps, missing_samples
-from perfmapd.query.rows import CountsRow, GapRow, StatusRow, UserHistoryRow
+from perfmapd.query.rows.status import CountsRow, GapRow, StatusRow, UserHistoryRow
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary, TargetKind
 
-_NOTABLE_SHARE, _NOTABLE_COUNT = 0.05, 10
 _DAY = 86_400
 
 
@@ -66,38 +65,6 @@ class Inventory(NamedTuple):
         return cls(first, 0, 0, [], {}, {})
 
 
-def lost_share(context: Context, event: str) -> float:
-    """Gives the share of the whole recording's samples that was lost.
-
-    It cannot be narrowed to a selection: the process and the time of a lost sample are not known.
-    """
-    totals = (context.live or context.latest.summary).totals
-    lost = stored = 0
-    if event != OFF_CPU:
-        lost, stored = totals.lost_samples, totals.samples
-    if event in WAIT_EVENTS:
-        lost, stored = lost + totals.lost.get("waits", 0), stored + totals.waits
-    return lost / ((stored + lost) or 1)
-
-
-def stack_advice(context: Context) -> Iterator[str]:
-    """Yields a note for each way in which many of the recording's stacks are incomplete."""
-    totals = (context.live or context.latest.summary).totals
-    whole = totals.complete_stacks + totals.truncated_stacks + totals.fallback_stacks
-    is_import = context.latest.summary.setup.target_kind is TargetKind.IMPORT
-    cure = "Record with --call-graph dwarf,65528" if is_import else "Raise --stack-size"
-    for count, fate in (
-        (totals.too_deep_stacks, f"were too deep, and are truncated. {cure}"),
-        (totals.truncated_stacks - totals.too_deep_stacks, "could be unwound only in part"),
-        (
-            totals.fallback_stacks,
-            "fell back to frame pointers, and end where those cannot be trusted",
-        ),
-    ):
-        if count >= max(_NOTABLE_SHARE * whole, _NOTABLE_COUNT):
-            yield f"{count / whole:.0%} of the recording's stacks {fate}."
-
-
 def status(context: Context) -> StatusRow:
     """Gives the status of a recording as it is stored."""
     recording = context.recording
@@ -126,9 +93,9 @@ def status_row(
         for uid, since_ns in sorted(inventory.history_since.items())
         if own_uid in (None, uid)
     ]
-    sample_days, history_days = (
-        [s / _DAY for s in vitals.forecast] if vitals.forecast else [None] * 2
-    )
+    sample_days = history_days = None
+    if vitals.forecast:
+        sample_days, history_days = (seconds / _DAY for seconds in vitals.forecast)
     return {
         "recording": is_recording,
         "event": ",".join(events),

@@ -11,7 +11,7 @@ from perfmapd.native.samples import WAIT_BEGAN_EARLIER, WAIT_GOES_ON, WAIT_STATE
 from perfmapd.query.access import KernelAccess
 from perfmapd.query.context import Context
 from perfmapd.query.functions.names import has_function
-from perfmapd.query.rows import WaitRow
+from perfmapd.query.rows.samples import WaitRow
 from perfmapd.query.selection import Selection
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.waits.parts import WaitPart, state_of, wait_parts
@@ -52,8 +52,8 @@ def waits(
 
     unfinished: _Unfinished = {}
     for part in wait_parts(context, selection, hides_idle=True):
-        least_ns = longest[-1]["duration_ns"] if len(longest) == count else 0
-        rank(part, list(_finished(part, unfinished, least_ns)))
+        min_ns = longest[-1]["duration_ns"] if len(longest) == count else 0
+        rank(part, list(_finished(part, unfinished, min_ns)))
     by_segment = sorted(unfinished.values(), key=lambda wait: wait.part.segment.number)
     for part, group in groupby(by_segment, lambda wait: wait.part):
         rank(part, list(group))
@@ -61,10 +61,10 @@ def waits(
     yield from longest
 
 
-def _finished(part: WaitPart, unfinished: _Unfinished, least_ns: int) -> Iterator[_Wait]:
+def _finished(part: WaitPart, unfinished: _Unfinished, min_ns: int) -> Iterator[_Wait]:
     """Yields the selected waits that end in a part, and keeps those that go on."""
     run = part.segment.summary.run
-    for piece in (found for block in part.wait_blocks() for found in block.long_waits(least_ns)):
+    for piece in (found for block in part.wait_blocks() for found in block.long_waits(min_ns)):
         if not part.takes(piece.pid, piece.tid, piece.event, piece.time_ns)[0]:
             continue
         since_ns = piece.time_ns - piece.period
@@ -90,14 +90,15 @@ def _longest_rows(
     namer = Namer(context, part.segment, lines, with_runtime_lines=True)
     found.sort(key=lambda wait: -wait.length_ns)
     chosen = []
-    step = _BATCH if selection.under else count
+    under = selection.under
+    step = _BATCH if under else count
     for at in range(0, len(found), step):
         named = []
         for wait in found[at : at + step]:
             process = part.processes.at(wait.last.pid, wait.last.time_ns)
             named.append((wait, process, namer.stack(wait.last, process)))
         namer.resolve_pending()
-        chosen += [each for each in named if has_function(each[2], selection.under)]
+        chosen += [(wait, p, stack) for wait, p, stack in named if has_function(stack, under)]
         if len(chosen) >= count:
             break
     del chosen[count:]

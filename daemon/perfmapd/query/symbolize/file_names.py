@@ -10,9 +10,8 @@ from perfmapd.native.elf import VARIABLE, Answer
 from perfmapd.query.context import Context
 from perfmapd.query.symbolize.late_debug_files import DebugFiles
 from perfmapd.query.symbolize.names import Name
-from perfmapd.store.binary_store import binary_path, check_copy, content_of
+from perfmapd.store.copies import check_copy, content_of
 from perfmapd.symbols.elf import UnreadableError
-from perfmapd.symbols.elf_headers import Headers
 
 _STRIPPED = "no symbol in the file covers it; the file may be stripped"
 _DELETED = " (deleted)"
@@ -48,9 +47,8 @@ class FileNames:
     def build_id(self, file: str) -> str | None:
         if file not in self._build_ids:
             found = None
-            with ExitStack() as stack, suppress(OSError, ValueError):
-                fd = self._context.elf.open(binary_path(self._context.recording.directory, file))
-                found = Headers.of_file(_held(stack, fd)).build_id
+            with suppress(OSError, ValueError), self._context.headers_of(file) as headers:
+                found = headers.build_id
             self._build_ids[file] = found.hex() if found else None
         return self._build_ids[file]
 
@@ -59,7 +57,8 @@ class FileNames:
         while self._pending:
             file, wanted = self._pending.popitem()
             answers, reason = [Answer()] * len(wanted), _STRIPPED
-            path = (wanted[0][2].path or "").removesuffix(_DELETED)
+            _, _, first = wanted[0]
+            path = (first.path or "").removesuffix(_DELETED)
             try:
                 answers = self._ask(file, path, [offset for offset, _, _ in wanted])
             except UnreadableError as error:
@@ -87,10 +86,10 @@ class FileNames:
 
     def _ask(self, file: str, path: str, offsets: list[int]) -> list[Answer]:
         """Looks offsets up while the copy is checked, since each takes about as long."""
-        copy = binary_path(self._context.recording.directory, file)
+        copy = self._context.copy_path(file)
         with ExitStack() as stack:
             with suppress(OSError):  # the look-up says that it is lost
-                is_damaged = check_copy(file, _held(stack, self._context.elf.open(copy)))
+                is_damaged = check_copy(file, stack.enter_context(self._context.open_copy(file)).fd)
                 stack.callback(_refuse_if, is_damaged, copy)
             debug = DebugFiles(self._context, file, os.fsencode(path), self._debug_dirs)
             return self._look_up(file, copy, offsets, stack.enter_context(debug))
@@ -118,8 +117,3 @@ class FileNames:
 def _refuse_if(is_damaged: Callable[[], bool], path: Path) -> None:
     if is_damaged():
         raise UnreadableError(f"its copy is damaged; put the original at {path}")
-
-
-def _held(stack: ExitStack, fd: int) -> int:
-    stack.callback(os.close, fd)
-    return fd

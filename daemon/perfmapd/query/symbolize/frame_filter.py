@@ -8,7 +8,10 @@ _UNWOUND = {FrameKind.NATIVE, FrameKind.JIT, FrameKind.JAVA}
 
 
 def shows_truncation(kinds: frozenset[FrameKind], lacks_python: bool = False) -> bool:
-    """Says whether a stack that lacks native frames, and perhaps Python's, lacks any of these."""
+    """Says whether a stack that was cut short should be marked so, given the kinds that are kept.
+
+    A failure to unwind loses no Python frames, unless `lacks_python` says that those were cut too.
+    """
     return not kinds.isdisjoint(_UNWOUND) or (lacks_python and FrameKind.PYTHON in kinds)
 
 

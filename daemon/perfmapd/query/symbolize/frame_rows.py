@@ -11,7 +11,7 @@ from perfmapd.native.samples import (
     Sample,
 )
 from perfmapd.query.access import KernelAccess
-from perfmapd.query.rows import FrameRow
+from perfmapd.query.rows.frames import FrameRow
 from perfmapd.query.symbolize.frame_filter import shows_truncation
 from perfmapd.query.symbolize.names import GAP
 from perfmapd.query.symbolize.naming import NamedFrame
@@ -32,7 +32,9 @@ def shown_frames(
     """Gives the frames that are wanted and may be seen, each with its final kind."""
     frames = [(name.kind_of(kind), address, name) for kind, address, name in stack]
     if not access.is_whole:
-        frames = [f for index, f in enumerate(frames) if access.shows_frame(f[0], not index)]
+        frames = [
+            frame for index, frame in enumerate(frames) if access.shows_frame(frame[0], index == 0)
+        ]
     if kinds is KINDS_OF_CODE:
         return frames
     wanted = kinds | {FrameKind.MARKER} if shows_truncation(kinds) else kinds
@@ -65,6 +67,19 @@ def frame_rows(
             {**frame, **name.source_lines()} if lines or (runtime_lines and is_named) else frame
         )
     return frames
+
+
+def stack_rows(
+    sample: Sample,
+    stack: list[NamedFrame],
+    access: KernelAccess,
+    kinds: frozenset[FrameKind],
+    lines: bool,
+) -> list[FrameRow]:
+    """Gives the rows of a stack, leaf first. One that ends early has a last frame that says so."""
+    rows = frame_rows(shown_frames(stack, access, kinds), access, lines, runtime_lines=True)
+    is_truncated, _ = truncation_of(sample, kinds)
+    return [*rows, TRUNCATED] if is_truncated else rows
 
 
 def truncation_of(sample: Sample, kinds: frozenset[FrameKind]) -> tuple[bool | None, str | None]:

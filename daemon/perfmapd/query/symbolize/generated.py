@@ -67,6 +67,7 @@ class RunSymbols:
         return found
 
     def later(self, time_ns: int) -> PageHistory | None:
+        """Gives the page history of the run's later segment that holds a time."""
         for segment in self._following:
             if segment.summary.started_ns <= time_ns <= segment.summary.tracked_ns:
                 return self._later.setdefault(segment.number, PageHistory(segment))
@@ -106,7 +107,8 @@ class GeneratedCode:
         self._bound: dict[int, dict[int, list[JitSymbol]]] = {}
         self._symbol_timelines: dict[tuple[int, int], _SymbolTimelines] = {}
         self.staleness = Staleness(run.recording, self._segment, space, own)
-        self._alterations: dict[int, list[JitSymbol]] = {}  # by address
+        # By address: the records of the recorder's checks of the code there against its copy.
+        self._checks: dict[int, list[JitSymbol]] = {}
         self._trusted_times: dict[tuple[int, int, JitSymbol], range] = {}
 
     def __bool__(self) -> bool:
@@ -118,24 +120,24 @@ class GeneratedCode:
         return runtime_of(life.mapping.backing.path for life in code).writes_snapshots
 
     def _jit_symbols_at(self, address: int) -> list[JitSymbol]:
+        """Lists the symbols that cover an address, at any time, and notes the checks of it."""
         found: list[JitSymbol] = []
-        alterations: list[JitSymbol] = []
+        checks: list[JitSymbol] = []
         for id, until_ns in self._sources.items():
             made = self._run.symbol_tables.covering(id, address)
-            if altered := [known for known in made if known.source in CHECKS]:
-                alterations += (known for known in altered if known.since_ns < until_ns)
+            if own := [known for known in made if known.source in CHECKS]:
+                checks += (known for known in own if known.since_ns < until_ns)
                 made = [known for known in made if known.source not in CHECKS]
             found += made if until_ns == FOREVER else symbol_timeline.inherited(made, until_ns)
-        self._alterations.setdefault(address, alterations)
+        self._checks.setdefault(address, checks)
         return symbol_timeline.without_twins(found)
 
     def _bound_at(self, address: int) -> dict[int, list[JitSymbol]]:
+        """Binds an address's symbols to its allocations, and gives them by the index of each."""
         if address not in self._bound:
             allocations = self._run.here.allocations(self._space, address)
-            tracked_ns, jit_symbols = (
-                self._segment.summary.tracked_ns,
-                self._jit_symbols_at(address),
-            )
+            tracked_ns = self._segment.summary.tracked_ns
+            jit_symbols = self._jit_symbols_at(address)
             bound = self._bound[address] = bind(
                 allocations, [a for a in jit_symbols if a.since_ns <= tracked_ns], self._exit_ns
             )
@@ -150,6 +152,7 @@ class GeneratedCode:
         return self._bound[address]
 
     def _has_lasted(self, allocation: Allocation, address: int, jit_symbol: JitSymbol) -> bool:
+        """Says whether an allocation was still there when a later segment got this symbol."""
         later = self._run.later(jit_symbol.since_ns)
         if not later or not later.segment.mm_users(self._space, 0, FOREVER):
             return False
@@ -157,7 +160,7 @@ class GeneratedCode:
         rivals = [allocations[index] for index in candidates(allocations, jit_symbol)]
         return [rival.since_ns for rival in rivals] == [allocation.since_ns]
 
-    def _about(self, address: int, index: int) -> list[JitSymbol]:
+    def _symbols_of(self, address: int, index: int) -> list[JitSymbol]:
         """Lists an allocation's JIT symbols, following the memory back through its moves."""
         allocation = self._run.here.allocations(self._space, address)[index]
         found, moved = list(self._bound_at(address).get(index, ())), 0
@@ -166,9 +169,8 @@ class GeneratedCode:
                 break
             moved += allocation.shift
             if allocation.source:
-                earlier = bind([allocation.source], self._jit_symbols_at(address - moved)).get(
-                    0, []
-                )
+                jit_symbols = self._jit_symbols_at(address - moved)
+                earlier = bind([allocation.source], jit_symbols).get(0, [])
                 allocation = allocation.source
             else:
                 allocations = self._run.here.allocations(self._space, address - moved)
@@ -180,7 +182,7 @@ class GeneratedCode:
             found[:0] = (known._replace(start=known.start + moved) for known in earlier)
         return found
 
-    def _afterwards(self, address: int, index: int) -> list[JitSymbol]:
+    def _symbols_after_moves(self, address: int, index: int) -> list[JitSymbol]:
         """Lists the first symbols of memory that had none until it had moved on."""
         allocation, moved = self._run.here.allocations(self._space, address)[index], 0
         for _ in range(_MAX_MOVES):
@@ -201,26 +203,27 @@ class GeneratedCode:
         allocation = self._run.here.allocations(self._space, address)[index]
         if not (found := self._shared.symbols_at(address, allocation)):
             return []
-        checks = {*self._alterations[address], *(s for s in found if s.source in CHECKS)}
-        self._alterations[address] = sorted(checks, key=lambda check: check.seen_ns)
+        checks = {*self._checks[address], *(s for s in found if s.source in CHECKS)}
+        self._checks[address] = sorted(checks, key=lambda check: check.seen_ns)
         return [known for known in found if known.source not in CHECKS]
 
     def _symbol_timelines_of(self, address: int, index: int) -> _SymbolTimelines:
         if (address, index) not in self._symbol_timelines:
-            about = self._about(address, index)
-            names = [known for known in about if known.source not in IMAGES]
+            symbols = self._symbols_of(address, index)
+            names = [known for known in symbols if known.source not in IMAGES]
             if others := self._of_others(address, index):
                 names = symbol_timeline.without_twins(names + others)
-            names = names or self._afterwards(address, index)
+            names = names or self._symbols_after_moves(address, index)
             if len(names) > 1 and self._writes_snapshots:
                 names = symbol_timeline.as_snapshots(names)
-            images = [known for known in about if known.source in IMAGES]
+            images = [known for known in symbols if known.source in IMAGES]
             self._symbol_timelines[address, index] = _SymbolTimelines(
                 SymbolTimeline(names), SymbolTimeline(images)
             )
         return self._symbol_timelines[address, index]
 
     def is_unread(self, time_ns: int) -> bool:
+        """Says whether JIT symbols from this time may be missing."""
         return time_ns >= self._unread_ns
 
     def results(
@@ -238,27 +241,26 @@ class GeneratedCode:
             result = result if is_fixed else symbol_timeline.STALE
         return result, images.of_image_at(time_ns, life)
 
-    def _has_proofs(self, function: JitSymbol) -> bool:
-        """Says whether the recorder will have sought to show when this holds."""
+    def _is_checked_line(self, function: JitSymbol) -> bool:
+        """Says whether a symbol is a perf map's line, whose code the recorder has watched."""
         return is_line(function) and self._segment.summary.format > 1
 
     def _earliest_ns(self, address: int, function: JitSymbol) -> int:
-        if not self._has_proofs(function):
+        if not self._is_checked_line(function):
             return 0
-        return earliest_ns(function, self._alterations[address], function.since_ns - NEAR_NS)
+        return earliest_ns(function, self._checks[address], function.since_ns - NEAR_NS)
 
     def _trusted(self, address: int, index: int, function: JitSymbol) -> range:
-        if self._has_proofs(function) and self._writes_snapshots:
+        """Gives the times at which a symbol's name can be believed, in one allocation."""
+        if self._is_checked_line(function) and self._writes_snapshots:
             lines = self._symbol_timelines_of(address, index).names.jit_symbols
-            return self.staleness.of_snapshot(function, lines, self._alterations[address])
-        if not (self._alterations[address] or self.staleness.needs_proof):
+            return self.staleness.of_snapshot(function, lines, self._checks[address])
+        if not (self._checks[address] or self.staleness.needs_proof):
             return _ALWAYS
         if (key := (address, index, function)) not in self._trusted_times:
             allocation = self._run.here.allocations(self._space, address)[index]
-            alterations = self._alterations[address]
-            self._trusted_times[key] = self.staleness.trusted(
-                function, address, allocation, alterations
-            )
+            checks = self._checks[address]
+            self._trusted_times[key] = self.staleness.trusted(function, address, allocation, checks)
         return self._trusted_times[key]
 
     def changes(self, address: int) -> Iterator[int]:

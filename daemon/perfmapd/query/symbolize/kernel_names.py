@@ -5,9 +5,9 @@ from pathlib import Path
 
 from perfmapd.model.frames import FrameKind
 from perfmapd.query.access import HIDDEN_KERNEL, KernelAccess
-from perfmapd.query.memory.page_history import Spans
+from perfmapd.query.spans import Spans
 from perfmapd.query.symbolize.names import Name
-from perfmapd.store.binary_store import read_table
+from perfmapd.store.copies import read_table
 from perfmapd.store.index import Image, parse_kernel_key
 from perfmapd.store.segment import Segment
 from perfmapd.symbols import kallsyms

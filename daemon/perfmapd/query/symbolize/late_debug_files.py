@@ -3,23 +3,19 @@
 import os
 import tempfile
 from contextlib import ExitStack, suppress
-from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 from perfmapd.errors import PerfmapdError
-from perfmapd.kernel.files.mounts import LocalMounts
 from perfmapd.kernel.files.roots import Root
 from perfmapd.native import debuginfod
 from perfmapd.open_file import OpenFile
 from perfmapd.query.context import Context
-from perfmapd.store.binary_store import (
+from perfmapd.store.binary_store import OverQuotaError
+from perfmapd.store.copies import (
     DEBUG,
     SHARED_DEBUG,
     SPLIT_DEBUG,
     ChangedError,
-    OverQuotaError,
-    binary_path,
     is_debug_file_damaged,
     owner_of,
 )
@@ -33,7 +29,7 @@ _KINDS = {DEBUG: debug_files.debug_file, SHARED_DEBUG: debug_files.shared_file}
 
 
 class DebugFiles:
-    """Those of one copy in the binary store, open until the `with` ends.
+    """The debug files of one copy in the binary store, open until the `with` ends.
 
     `path` is where its original was mapped from, and `folders` are the recorder's `debug_dir`.
     """
@@ -57,45 +53,40 @@ class DebugFiles:
     def fds(self) -> DebugFds:
         return DebugFds(*map(self._fds.get, (DEBUG, SHARED_DEBUG, SPLIT_DEBUG)))
 
-    def _stored(self, suffix: str = "") -> Path:
-        return binary_path(self._context.recording.directory, self._file, suffix)
-
     def _held(self, fd: int) -> int:
         self._opened.callback(os.close, fd)
         return fd
 
     def _open_stored(self, suffix: str) -> None:
-        fd = self._held(self._context.elf.open(self._stored(suffix)))
+        fd = self._held(self._context.open_copy(self._file, suffix).fd)
         if is_debug_file_damaged(self._context.recording.directory, self._file, suffix, fd):
-            note = f"a debug file's copy is damaged; put the original at {self._stored(suffix)}"
-            self._context.notes.append(note)
+            path = self._context.copy_path(self._file, suffix)
+            self._context.notes.append(
+                f"a debug file's copy is damaged; put the original at {path}"
+            )
         else:
             self._fds[suffix] = fd
-
-    def _own_headers(self) -> Headers:
-        return Headers.of_file(self._held(self._context.elf.open(self._stored())))
 
     def seek(self) -> bool:
         """Looks for a debug file on this machine and through debuginfod. Says if it found one."""
         if DEBUG in self._fds:
             return False
-        with suppress(OSError, ValueError):
-            headers = self._own_headers()
+        with suppress(OSError, ValueError), self._context.headers_of(self._file) as headers:
             for suffix, kind in _KINDS.items():
                 wanted = kind(headers, self._path, self._folders)
                 if not wanted or (fd := self._find(wanted)) is None:
                     break
                 self._keep(suffix, fd)
-                headers = Headers.of_file(fd)
+                headers = Headers.of_file(fd)  # the debug file names the shared one
         return DEBUG in self._fds
 
     def seek_split(self) -> bool:
         """Looks for .dwo and .dwp files on this machine. Says if it found any."""
         if SPLIT_DEBUG in self._fds:
             return False
-        with suppress(OSError, ValueError):
-            skeletons = self._context.elf.skeletons(self._stored(), self.fds)
-            packages = package_paths(self._path, self._own_headers().build_id, self._folders)
+        with suppress(OSError, ValueError), self._context.headers_of(self._file) as headers:
+            skeletons = self._context.elf.skeletons(self._context.copy_path(self._file), self.fds)
+            packages = package_paths(self._path, headers.build_id, self._folders)
             if found := SplitFiles(skeletons, self._path, packages, self._open):
                 with tempfile.TemporaryFile() as archive:
                     archive.writelines(found.chunks())
@@ -109,13 +100,9 @@ class DebugFiles:
             with suppress(OverQuotaError, ChangedError, OSError):
                 binary_store.add_beside(self._file, suffix, OpenFile(fd))
 
-    @cached_property
-    def _local(self) -> LocalMounts:
-        return LocalMounts()
-
     def _open(self, path: bytes) -> OpenFile | None:
         # A server that has hung would hold the query for ever, so only `debug_dir` may be on one.
-        if not (path.startswith(tuple(self._folders)) or self._local.holds(path)):
+        if not (path.startswith(tuple(self._folders)) or self._context.local_mounts.holds(path)):
             return None
         with Root() as root:
             fd = root.open(path, {os.geteuid(), owner_of(self._file)})

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from perfmapd.model.frames import FrameKind
 from perfmapd.native.elf import Place
-from perfmapd.query.rows import LineFields, PlaceRow
+from perfmapd.query.rows.frames import LineFields, PlaceRow
 
 
 def place_fields(place: Place) -> PlaceRow:
@@ -27,9 +27,8 @@ class Name:
     is_generated: bool = False  # it is code that only its runtime can name
     places: tuple[Place, ...] = ()  # innermost first; the last is in `symbol` itself
     origin: tuple[str, int] | None = None  # a file in the binary store, and the offset in it
-    function: tuple[int, int, int] | None = (
-        None  # a JIT's: its start, size, and when its symbol was seen
-    )
+    # Of a JIT's function: its start, its size, and when its symbol was seen.
+    function: tuple[int, int, int] | None = None
     label: str | None = None  # of a stripped function: its binary's name, and its start there
     kind: FrameKind | None = None  # that of a function which its runtime has named
 

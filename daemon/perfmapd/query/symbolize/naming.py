@@ -36,7 +36,7 @@ from perfmapd.symbols import jitdump
 
 NamedFrame = tuple[FrameKind, int, Name]  # with its address
 
-# Looking up a member is slow, and this is done for each frame.
+# Looking up an enum's member is slow, and these are needed for each frame.
 _KERNEL, _NAMED = FrameKind.KERNEL, FrameKind.NAMED
 _NO_JIT_SYMBOL = "it is in no ELF image, and no perf map or jitdump had named it"
 _CONTENDED = "its name was changing at about that time, or the line that gave it is ambiguous"
@@ -73,7 +73,8 @@ class Namer:
         self._own_names: dict[tuple[Mapping, int], Name] = {}
         self._runtime_names: dict[int, Name] = {}  # by word
         self._jit_names: dict[tuple[object, ...], Name] = {}
-        # The first to have a symbol is taken, or else the last.
+        self._renaming_times: dict[int, list[int] | None] = {}  # by process
+        # Each name with its candidates, of which it becomes the first with a symbol, or the last.
         self._choices: list[tuple[Name, list[Name]]] = []
         self._mangled: list[Name] = []
 
@@ -92,6 +93,7 @@ class Namer:
     def locate(
         self, process: Process | None, call: int, kind: FrameKind, time_ns: int
     ) -> tuple[Name, Mapping | None]:
+        """Names an address, and gives the mapping that held it."""
         code = self._code_of(process, time_ns)
         life = code.holder(call, time_ns) if code else None
         return self._of_call(code, call, kind, time_ns), life.mapping if life else None
@@ -134,7 +136,11 @@ class Namer:
         return self._generated[space]
 
     def as_of_query(self, timeline: Timeline, life: Lifetime, now_ns: int) -> int:
-        """Returns now, or the moment since the query at which JIT code was last checked."""
+        """Gives the time at which to name JIT code for `resolve`.
+
+        That is now or, if the code has been checked since the query came, the time of that check: a
+        buffered jitdump's names hold no later.
+        """
         known_ns = self._generated_in(timeline.mm_binding.space).staleness.known_until_ns
         is_recent = known_ns >= max(self._context.asked_ns or now_ns, life.mapping.born_ns)
         return min(known_ns, now_ns) if is_recent else now_ns
@@ -142,6 +148,16 @@ class Namer:
     def has_jit_symbols(self, process: Process) -> bool:
         spaces = (mm_binding.space for mm_binding in process.mm_bindings)
         return not self._run.symbol_tables.is_empty and any(map(self._generated_in, spaces))
+
+    def renaming_times(self, process: Process) -> list[int] | None:
+        """Lists, sorted, when a process's addresses may change their names.
+
+        It gives None for a process with JIT symbols, whose names may change at any time.
+        """
+        if (id := process.fact.id) not in self._renaming_times:
+            times = {*process.changes(of_code=True), *self.write_times}
+            self._renaming_times[id] = None if self.has_jit_symbols(process) else sorted(times)
+        return self._renaming_times[id]
 
     def prepare(self, process: Process, address: int) -> None:
         """Queues the lookups that `changes` needs. Call `resolve_pending` between the two."""
@@ -158,17 +174,23 @@ class Namer:
                     yield from generated.changes(address)
 
     def _fixed_names(self, code: Timeline, address: int) -> list[Name] | None:
+        """Lists an address's names in each file that held it, or None if it can be rewritten."""
         mappings = [life.mapping for life in code.holders(address)]
         if any(_is_mutable(mapping) for mapping in mappings):
             return None
         return [self._own_name(mapping, address) for mapping in mappings]
 
     def _own_name(self, mapping: Mapping, address: int) -> Name:
+        """Names an address by its mapping alone, without any JIT symbol."""
         if (own := self._own_names.get((mapping, address))) is None:
             own = self._own_names[mapping, address] = self._look_up(mapping, address)
         return own
 
     def of_mapped(self, timeline: Timeline, life: Lifetime, address: int, time_ns: int) -> Name:
+        """Names an address in a mapping, by its file, an image in memory, or a JIT symbol.
+
+        Which of those has a symbol may not be known until `resolve_pending`.
+        """
         if reason := timeline.why_distrust(life, time_ns):
             return Name(None, reason=reason)
         mapping = life.mapping

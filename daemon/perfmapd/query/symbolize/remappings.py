@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from perfmapd.model.changes import Change, Kind
 from perfmapd.model.mapping import EXECUTE, FOREVER, WRITE, Lifetime, Mapping
-from perfmapd.query.memory.page_history import Spans
+from perfmapd.query.spans import Spans
 from perfmapd.store.segment import Segment
 
 

@@ -13,7 +13,7 @@ _OF_A_BUILD = {"unknown_version", "free_threaded"}  # every sample of its proces
 
 
 class RuntimeNotes:
-    """Watches the names in an answer for any sign of either."""
+    """Watches the names in an answer for any sign of Python or Java."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -32,7 +32,7 @@ class RuntimeNotes:
     def notes(self) -> Iterator[str]:
         for problem in sorted(self._problems):
             yield f"Python's frames were not recorded: {problem}."
-        totals = (self._context.live or self._context.latest.summary).totals
+        totals = self._context.latest_summary.totals
         if self._has_python:
             lost = totals.lost_python_stacks
             yield from _on_losses("Python", totals.python_stacks, lost, PYTHON_SHORTFALLS)

@@ -6,13 +6,13 @@ from functools import cached_property
 from perfmapd.model.allocations import Allocation
 from perfmapd.model.mapping import FOREVER, SHARED, Lifetime
 from perfmapd.model.symbols.jit_symbols import IMAGES, JitSymbol, Share
-from perfmapd.query.memory.page_history import Spans
+from perfmapd.query.spans import Spans
 from perfmapd.store.jit_symbol_db import JitSymbolReader
 from perfmapd.store.segment import Segment
 
 
 class SharedCode:
-    """That of one address space, in one segment.
+    """The shared JIT code of one address space, in one segment.
 
     `own` are the symbol tables of the programs that use it, and `lineage` those and their parents'.
     """
@@ -52,12 +52,13 @@ class SharedCode:
 
     def symbols_at(self, address: int, allocation: Allocation) -> list[JitSymbol]:
         """Lists the others' symbols and checks for a byte, each moved to where it is here."""
-        for life in self._lives.covering(address) if self._others else ():
+        if not self._others:
+            return []
+        for life in self._lives.covering(address):
             mapping = life.mapping
             if allocation.since_ns < life.died_ns and mapping.born_ns < allocation.until_ns:
-                known = self._objects.get(
-                    (mapping.backing.device, mapping.backing.inode % 2**63), []
-                )
+                file = mapping.backing.device, mapping.backing.inode % 2**63
+                known = self._objects.get(file, [])
                 _, number = max((o for o in known if o[0] < allocation.until_ns), default=(0, 0))
                 return self._symbols_in(number, mapping.offset_of(address), address)
         return []

@@ -1,10 +1,13 @@
 """How long a JIT's name can be believed, where its code may have been replaced with nothing said.
 
-A name ends where the recorder found its code overwritten. Two things call for more care.
-A buffered jitdump may be holding back a newer record, and with no unmap probe new memory may be
-taken for old. Past such a point, a name holds only as far as the recorder found its code intact.
-So does that in a snapshot, which no later line will end. A late line holds back only as far as
-the recorder saw its code lie still.
+A name ends where the recorder found its code overwritten. In three cases it needs proof, and holds
+only for as long as the recorder found its code intact:
+
+- a buffered jitdump may be holding back a newer record;
+- with no unmap probe, new memory may be taken for old;
+- a JVM's perf map is a snapshot, so no later line will end a name.
+
+A line that was written late is backdated only as far as the recorder saw its code unchanged.
 """
 
 from collections.abc import Iterator
@@ -89,10 +92,10 @@ class Staleness:
         function: JitSymbol,
         address: int,
         allocation: Allocation,
-        alterations: list[JitSymbol],
+        checks: list[JitSymbol],
     ) -> range:
         """Returns the times at which the function's name can be believed, at an address."""
-        own = _since(function, alterations)
+        own = _since(function, checks)
         is_inherited = self._is_forked and function.seen_ns <= self._begun_ns
         intact_ns = 0 if is_inherited else own[0].since_ns if own else self._checked_ns
         # If the memory had gone by the check, that was of some other memory.

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from perfmapd.query.context import Context
-from perfmapd.store.binary_store import binary_path
-from perfmapd.symbols.elf_headers import Headers
-from perfmapd.symbols.packages import Origin, origin_of
+from perfmapd.symbols.packages import DebugSource, origin_of
 
 _MIN_SHARE, _MIN_SAMPLES = 0.05, 3
 _MAX_NOTES = 3
@@ -42,22 +40,18 @@ class StrippedCode:
                 cure = self._cure(self._origin(copy, path))
                 yield f"{share:.0%} of the time is in stripped code of {path or 'an image'}. {cure}"
 
-    def _origin(self, copy: str, path: str) -> Origin | None:
-        with suppress(OSError, ValueError):
-            fd = self._context.elf.open(binary_path(self._context.recording.directory, copy))
-            with open(fd, "rb"):
-                return origin_of(Headers.of_file(fd), path)
+    def _origin(self, copy: str, path: str) -> DebugSource | None:
+        with suppress(OSError, ValueError), self._context.headers_of(copy) as headers:
+            return origin_of(headers, path)
         return None
 
-    def _cure(self, origin: Origin | None) -> str:
+    def _cure(self, origin: DebugSource | None) -> str:
         if not origin:
             return "Record a build that has its symbols, or a build id and a debug file"
-        cure = (
-            f"install {origin.package}"
-            if origin.package
-            else f"put its debug file at {origin.path}"
-        )
-        cure = f"To name it, {cure}, and ask again"
+        if origin.package:
+            cure = f"To name it, install {origin.package}, and ask again"
+        else:
+            cure = f"To name it, put its debug file at {origin.path}, and ask again"
         if origin.server and origin.server not in os.environ.get("DEBUGINFOD_URLS", ""):
             cure += f". Or ask with DEBUGINFOD_URLS={origin.server}"
             if self._context.live:  # the service has no network

@@ -86,7 +86,9 @@ class WaitPart(Part):
             yield from self.cpu_blocks()
 
     def samples(self) -> Iterator[tuple[Sample, Process | None]]:
-        blocks = [self.wait_blocks(), *[self.cpu_blocks()] * (self._event == WALL)]
+        blocks = [self.wait_blocks()]
+        if self._event == WALL:
+            blocks.append(self.cpu_blocks())
         return merge(*map(self._samples_in, blocks), key=lambda taken: taken[0].time_ns)
 
 
@@ -130,9 +132,8 @@ def wait_parts(
         idleness.active = _active_threads(context, selection)
     yield from _parts(context, selection, idleness)
     if count := len(idleness.left_out):
-        threads = (
-            "1 thread that slept throughout is"
-            if count == 1
-            else f"{count} threads that slept throughout are"
+        threads, are = ("thread", "is") if count == 1 else ("threads", "are")
+        context.notes.append(
+            f"{count} {threads} that slept throughout {are} left out. --idle-threads shows them, "
+            "as for a deadlock"
         )
-        context.notes.append(f"{threads} left out. --idle-threads shows them, as for a deadlock")

@@ -14,16 +14,19 @@ from perfmapd.native.samples import (
     Sample,
 )
 from perfmapd.query.access import KernelAccess
-from perfmapd.query.rows import EndingFields, FrameRow, WakerRow
+from perfmapd.query.rows.frames import FrameRow
+from perfmapd.query.rows.samples import EndingFields, WakerRow
 from perfmapd.query.selection import Part
-from perfmapd.query.symbolize.frame_rows import TRUNCATED, frame_rows, shown_frames, truncation_of
+from perfmapd.query.symbolize.frame_rows import (
+    stack_rows,
+)
 from perfmapd.query.symbolize.naming import NamedFrame, Namer
 
 
 class Wakers:
-    """The wakers of one part, or only those from some very times.
+    """The wakers of one part or, given `times`, only of the waits that ended at those times.
 
-    Call `note` for each wait, then have the namer resolve what is pending, and then ask.
+    Call `note` for each wait, then `Namer.resolve_pending`, and then `ending`.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Wakers:
     @cached_property
     def _wakers(self) -> dict[tuple[int, int], Sample]:
         blocks = self._part.segment.wait_blocks(self._part.since_ns, self._part.until_ns)
+        # A waker is stored at the end of the wait, with the woken thread as its period.
         found = (waker for block in blocks for waker in block.wakers(self._times))
         return {(waker.time_ns, waker.period): waker for waker in found}
 
@@ -61,10 +65,7 @@ class Wakers:
         return {"ended_by": "interrupt" if wait.event & WAIT_INTERRUPTED else None, "waker": None}
 
     def rows_of(self, sample: Sample, stack: list[NamedFrame]) -> list[FrameRow]:
-        """Gives a stack's frames. One that ends early has a last frame that says so."""
-        shown = shown_frames(stack, self._access, self._kinds)
-        rows = frame_rows(shown, self._access, self._lines, runtime_lines=True)
-        return rows + [TRUNCATED] * bool(truncation_of(sample, self._kinds)[0])
+        return stack_rows(sample, stack, self._access, self._kinds, self._lines)
 
     def _row(self, waker: Sample) -> WakerRow | None:
         stack, access = self._noted.pop(waker, None), self._part.access

@@ -30,7 +30,8 @@ from perfmapd.recorder.binaries.opener import FAULT, Opened, Opener
 from perfmapd.recorder.binaries.overwrites import CHANGED_WHILE_COPIED, OverwriteWatch
 from perfmapd.recorder.jit.dumps import is_marker
 from perfmapd.runtimes.protocol import MappedBinary, Runtime
-from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
+from perfmapd.store.binary_store import BinaryStore, OverQuotaError
+from perfmapd.store.copies import ChangedError
 from perfmapd.store.journal import decode_events
 from perfmapd.workers.jobs import Intake, JobWorker
 from perfmapd.workers.supervisor import Supervisor
@@ -66,7 +67,7 @@ class BinaryCapture:
         self._drain, self._binary_store, self._debug_search = drain, binary_store, debug_search
         self._pass_on, self._runtimes = pass_on, runtimes
         self._opener = Opener(
-            files, self.images, self.failures, self._copy_soon, pass_on, self._befriend
+            files, self.images, self.failures, self._copy_soon, pass_on, self._make_familiar
         )
         self.kernel_code = KernelCode(binary_store, self.images, with_kernel, with_bpf)
         self._notices_lock = threading.Lock()
@@ -94,7 +95,7 @@ class BinaryCapture:
     def poll_kernel(self, is_asked: bool = False) -> None:
         """Has the kernel's symbols brought up to date, if that is due."""
         self.kernel_code.follow()
-        if self.kernel_code.take_turn(is_asked):
+        if self.kernel_code.claim_refresh(is_asked):
             self._large_copies.submit(_KERNEL_LANE, self.kernel_code.refresh)
 
     def request(self, code: Iterable[Mmap]) -> None:
@@ -139,9 +140,10 @@ class BinaryCapture:
         copiers = (self._small_copies, self._large_copies) if for_copies else ()
         return all(worker.wait(deadline - time.monotonic()) for worker in (self._opens, *copiers))
 
-    def _befriend(self, image_id: int, event: Mmap) -> bool:
-        if is_watched := self.overwrites.vouch(image_id):
-            self._drain.add_familiar_file(*event.mapping.backing[:2], event.generation)
+    def _make_familiar(self, image_id: int, event: Mmap) -> bool:
+        """Has the drain batch a file's mappings, provided that a write to it would be noticed."""
+        if is_watched := self.overwrites.mark_familiar(image_id):
+            self._drain.add_familiar_file(*event.mapping.backing.device_and_inode, event.generation)
         return is_watched
 
     def _on_touch(self) -> None:

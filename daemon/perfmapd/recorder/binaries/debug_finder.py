@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
 from functools import partial
@@ -13,14 +12,14 @@ from perfmapd.errors import is_transient
 from perfmapd.kernel.files.remote_files import Files
 from perfmapd.kernel.files.roots import Root, open_in_root
 from perfmapd.model.procmaps import format_path
+from perfmapd.model.recent import Recent
 from perfmapd.open_file import OpenFile
-from perfmapd.store.binary_store import (
+from perfmapd.store.binary_store import BinaryStore, OverQuotaError
+from perfmapd.store.copies import (
     DEBUG,
     SHARED_DEBUG,
     SPLIT_DEBUG,
-    BinaryStore,
     ChangedError,
-    OverQuotaError,
     binary_path,
     check_copy,
     is_debug_file_damaged,
@@ -43,13 +42,12 @@ class Binary(NamedTuple):
     path: bytes
     root: Root | None = None  # of a process that mapped it
     device: int = 0
-    leads: Iterable[
-        bytes
-    ] = ()  # for an image in memory: files that it may be of, or their folders/
+    # For an image in memory: files that it may be of, and folders, which end in a slash.
+    leads: Iterable[bytes] = ()
 
 
 class DebugFinder:
-    """Threads may search for different binaries at once.
+    """Searches for debug files. Threads may search for those of different binaries at once.
 
     `on_frames` is called when `with_frames` has grown. `explain` is told why a file is not used.
     """
@@ -68,7 +66,7 @@ class DebugFinder:
         self._folders = list(map(os.fsencode, folders))
         self._on_frames, self._explain = on_frames, explain
         # By owner and build id: the captured binaries that have section headers.
-        self._builds: OrderedDict[tuple[int, bytes], str] = OrderedDict()
+        self._builds: Recent[tuple[int, bytes], str] = Recent(_MAX_BUILDS)
 
     def capture(self, binary: Binary) -> None:
         """Stores the debug files that can be found, and closes the binary's root."""
@@ -89,9 +87,7 @@ class DebugFinder:
             wanted = debug_files.debug_file(headers, binary.path, self._folders)
             shared = debug_files.shared_file(headers, binary.path, self._folders)
             if headers.build_id and headers.sections:
-                self._builds[owner_of(copy), headers.build_id] = copy
-                if len(self._builds) > _MAX_BUILDS:
-                    self._builds.popitem(last=False)
+                self._builds.put((owner_of(copy), headers.build_id), copy)
             elif wanted and binary.root:
                 wanted.paths.extend(_follow(binary.leads, binary.root))
         if wanted and (found := self._keep(binary, DEBUG, wanted)):
@@ -181,7 +177,7 @@ class DebugFinder:
 
 
 def _suppliers(binary: Binary) -> set[int]:
-    """Everyone who maps a file gets the names in its debug files, so no third user may own one."""
+    """Gives who may own a binary's debug files. Everyone who maps it gets the names in them."""
     return {owner_of(binary.copy), os.geteuid()}
 
 

@@ -18,7 +18,7 @@ from perfmapd.store.index import VDSO_KEY, kernel_key
 from perfmapd.symbols import kallsyms
 from perfmapd.times import SECOND
 
-_STILL = FOREVER - 1
+_STILL = FOREVER - 1  # the end of an image whose code is still loaded
 _REFRESH_NS = 5 * SECOND
 _STARTING_NS = SECOND // 4  # in which a module has mostly run its init code, and dropped it
 
@@ -30,7 +30,7 @@ def _key_of(table: kallsyms.Table) -> str:
 
 
 class KernelCode:
-    """Keeps their images. `refresh` is slow, and for one thread. Any may call the rest."""
+    """Keeps images of that code. `refresh` is slow, and for one thread. Any may call the rest."""
 
     def __init__(
         self, binary_store: BinaryStore, images: ImageBook, with_kernel: bool, with_bpf: bool
@@ -84,11 +84,12 @@ class KernelCode:
             if id := self._modules.pop(module):
                 self._images.end(id, event.time_ns)
 
-    def take_turn(self, is_asked: bool) -> bool:
+    def claim_refresh(self, is_asked: bool) -> bool:
         """Says whether to `refresh` now: every few seconds, or if a query would miss news."""
         with self._lock:
             now_ns = time.monotonic_ns()
-            if is_due := self._has_news if is_asked else now_ns >= self._due_ns:
+            is_due = self._has_news if is_asked else now_ns >= self._due_ns
+            if is_due:
                 self._has_news, self._due_ns = False, now_ns + _REFRESH_NS
             return is_due
 
@@ -147,8 +148,9 @@ class KernelCode:
                 self._core_ids[_key_of(core)] = self._images.add(_key_of(core), 0, _STILL, copy)
             else:
                 log.warning("kernel code will have no names: /proc/kallsyms hides its addresses")
-        for table in kallsyms.module_tables(text, set(new), system.PAGE_SIZE) if new else ():
-            self._add_module(new[table.name], table, since_ns)
+        if new:
+            for table in kallsyms.module_tables(text, set(new), system.PAGE_SIZE):
+                self._add_module(new[table.name], table, since_ns)
 
     def _add_module(self, module: tuple[str, str], table: kallsyms.Table, since_ns: int) -> None:
         copy = self._binary_store.add_table(table.text)

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable
 from contextlib import ExitStack
 from functools import cache
@@ -14,6 +13,7 @@ import structlog
 from perfmapd.errors import is_transient
 from perfmapd.kernel.files.file_versions import FileVersion
 from perfmapd.kernel.files.mapped_files import (
+    changed_ns,
     has_made_up_device,
     is_as_mapped,
     open_mapped,
@@ -27,6 +27,7 @@ from perfmapd.model.file_id import FileId
 from perfmapd.model.inodes import may_have_twins
 from perfmapd.model.mapping import SHARED, Mapping, is_memfd
 from perfmapd.model.procmaps import format_path
+from perfmapd.model.recent import Recent
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.failures import CaptureFailures
 from perfmapd.recorder.binaries.images import ImageBook
@@ -58,7 +59,7 @@ class _KnownFile(NamedTuple):
 
     version: FileVersion
     image_id: int
-    familiar_as: int | None = None  # the generation with which it was befriended
+    familiar_generation: int | None = None  # if the drain batches its mappings
 
 
 def _may_be_memory(mapping: Mapping) -> bool:
@@ -76,11 +77,11 @@ def _is_settled(opened: Opened, event: Mmap) -> bool:
 
 
 class Opener:
-    """Threads may open the files of different devices at once.
+    """Gives each mapping an image. Threads may open the files of different devices at once.
 
     `copy` takes over an open file, for a new image. `pass_on` takes what may be JIT code.
-    `befriend` is offered an image whose file is old and is mapped again and again. If it agrees,
-    the later mappings of that file come late, and only the first and last of each batch.
+    `make_familiar` is offered an image whose file is old and is mapped again and again. If it
+    agrees, the later mappings of that file come late, and only the first and last of each batch.
     """
 
     def __init__(
@@ -90,12 +91,12 @@ class Opener:
         failures: CaptureFailures,
         copy: Callable[[Opened, int, Mmap], None],
         pass_on: Callable[[list[Mmap]], None],
-        befriend: Callable[[int, Mmap], bool],
+        make_familiar: Callable[[int, Mmap], bool],
     ) -> None:
         self.views = Views()
         self._files, self._images, self._failures = files, images, failures
-        self._copy, self._pass_on, self._befriend = copy, pass_on, befriend
-        self._known: OrderedDict[FileId, _KnownFile] = OrderedDict()
+        self._copy, self._pass_on, self._make_familiar = copy, pass_on, make_familiar
+        self._known: Recent[FileId, _KnownFile] = Recent(_MAX_KNOWN_FILES)
         self._mounts = MountTimes()
 
     def files_copied_as(self, copies: Container[str]) -> list[FileId]:
@@ -155,29 +156,28 @@ class Opener:
             elif appended := [e for e in events if e.mapping.offset >= opened.loaded_size]:
                 self._pass_on(appended)
             with opened.file:
-                if events := self._not_of_the_past(file, events, opened):
+                if events := self._extend_familiar(file, events, opened):
                     self._take(file, opened, events)
             return
-        if events := self._not_of_the_past(file, events, None):
+        if events := self._extend_familiar(file, events, None):
             self.give_up(file, events, problem)
             self._pass_on(events)
 
-    def _not_of_the_past(self, file: FileId, events: list[Mmap], now: Opened | None) -> list[Mmap]:
+    def _extend_familiar(self, file: FileId, events: list[Mmap], now: Opened | None) -> list[Mmap]:
         """Gives a familiar file's image the mappings from before it changed, and returns the rest.
 
         They have waited, so that may well have happened. Had it been written to any sooner, the
         overwrite watch would have ended the image's names.
         """
         known = self._known.get(file)
-        if not known or known.familiar_as != events[0].generation:
+        if not known or known.familiar_generation != events[0].generation:
             return events
         if now and now.version == known.version:
             return events
-        self._known[file] = known._replace(familiar_as=None)
+        self._known[file] = known._replace(familiar_generation=None)
         until_ns = events[-1].time_ns
         if now:
-            changed_ns = now.found.st_ctime_ns - time.time_ns() + time.monotonic_ns()
-            until_ns = min(until_ns, changed_ns)
+            until_ns = min(until_ns, changed_ns(now.found))
         self._images.extend(known.image_id, until_ns, until_ns)
         return [event for event in events if event.time_ns > until_ns]
 
@@ -192,12 +192,13 @@ class Opener:
         return Opened(file, found, version, is_elf, checked_ns, loaded_size)
 
     def _take(self, file: FileId, opened: Opened, events: list[Mmap]) -> None:
+        """Extends the file's image over these mappings or, if its content is new, adds one."""
         known = self._known.get(file)
         is_same = known and known.version == opened.version
         image = self._images.get(known.image_id) if known and is_same else None
         if opened.is_elf and not (image and image.first_ns <= events[0].time_ns):
-            vouched = (i for i, event in enumerate(events) if self._was_mapped(opened, event))
-            if first := next(vouched, len(events)):
+            sound = (i for i, event in enumerate(events) if self._was_mapped(opened, event))
+            if first := next(sound, len(events)):
                 self.give_up(file, events[:first], "it may have changed since it was mapped")
             if not (events := events[first:]):
                 return
@@ -208,7 +209,7 @@ class Opener:
             if (
                 image.file
                 and _is_settled(opened, events[-1])
-                and self._befriend(image.id, events[-1])
+                and self._make_familiar(image.id, events[-1])
             ):
                 self._known[file] = _KnownFile(opened.version, image.id, events[-1].generation)
         else:
@@ -233,9 +234,11 @@ class Opener:
             if not self._images.overlaps(file.key, *span, but_for=image.id):
                 self._images.extend(image.id, *span)
                 return
-        is_clear = not self._images.overlaps(file.key, first_ns, last_ns)
-        for run in [events] if is_clear else [[event] for event in events]:
-            self._add(file, opened, run, run[-1].time_ns)
+        if self._images.overlaps(file.key, first_ns, last_ns):
+            for event in events:
+                self._add(file, opened, [event], event.time_ns)
+        else:
+            self._add(file, opened, events, last_ns)
 
     def _add(self, file: FileId, opened: Opened, events: list[Mmap], last_ns: int) -> None:
         first_ns = events[0].time_ns
@@ -247,6 +250,4 @@ class Opener:
             id = self._images.add(file.key, first_ns, last_ns, problem=NOT_ELF)
             path = format_path(events[0].mapping.backing.path)
             log.debug(f"{path} is not an ELF file, so it is taken for JIT code")
-        self._known[file] = _KnownFile(opened.version, id)
-        if len(self._known) > _MAX_KNOWN_FILES:
-            self._known.popitem(last=False)
+        self._known.put(file, _KnownFile(opened.version, id))

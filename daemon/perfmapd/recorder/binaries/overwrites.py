@@ -1,7 +1,6 @@
 """Notices writes to files that have been captured, since a mapping shows them at once."""
 
 import os
-import select
 import struct
 import threading
 import time
@@ -14,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from perfmapd.kernel.files.mapped_files import open_mapped
+from perfmapd.kernel.files.mapped_files import changed_ns, open_mapped
 from perfmapd.kernel.files.remote_files import Files
 from perfmapd.model.events import Mmap
 from perfmapd.model.file_id import FileId
@@ -23,11 +22,11 @@ from perfmapd.model.procmaps import format_path
 from perfmapd.native import syscalls
 from perfmapd.open_file import OpenFile
 from perfmapd.recorder.binaries.images import ImageBook
-from perfmapd.store.binary_store import digest_of
+from perfmapd.store.copies import digest_of
 from perfmapd.store.index import BEING_COPIED, Image
-from perfmapd.workers import heartbeat
 from perfmapd.workers.jobs import JobWorker
 from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.polling import readable
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 CHANGED_WHILE_COPIED = "it was changed while it was copied"
@@ -43,7 +42,7 @@ log = structlog.get_logger()
 class _Watched:
     mapped: Mmap  # leads to the file again
     image_ids: list[int]
-    is_vouched: bool = False
+    is_familiar: bool = False
 
 
 class _Write(NamedTuple):
@@ -53,10 +52,10 @@ class _Write(NamedTuple):
 
 
 class OverwriteWatch:
-    """A write ends an image's names. They return if the writer leaves the content as it was.
+    """Ends an image's names at a write. They return if the writer leaves the content as it was.
 
     One worker listens, and another compares the contents and calls `on_write`. `on_touch` is called
-    at once when a file that is vouched for is written to or deleted.
+    at once when a familiar file is written to or deleted.
     """
 
     def __init__(
@@ -105,19 +104,20 @@ class OverwriteWatch:
             log.debug(f"writes to {format_path(mapped.mapping.backing.path)} go unnoticed: {error}")
             return
         with self._lock, suppress(OSError):
-            earlier = self._watches.pop(watch, None)
-            ids = [id for id in earlier.image_ids if self._images.get(id)] if earlier else []
+            ids = []
+            if earlier := self._watches.pop(watch, None):
+                self._end_familiarity(earlier)  # no later event would find it
+                ids = [id for id in earlier.image_ids if self._images.get(id)]
             self._watches[watch] = self._by_image[image_id] = _Watched(mapped, [*ids, image_id])
             if len(self._watches) > _MAX_WATCHES:
-                syscalls.unwatch_file(self._fd, self._least_needed())
+                syscalls.unwatch_file(self._fd, self._pop_least_needed())
 
-    def _least_needed(self) -> int:
-        """Forgets a watch whose images have expired, or else the oldest."""
+    def _pop_least_needed(self) -> int:
+        """Forgets and returns a watch whose images have expired, or else the oldest."""
         watches = self._watches.items()
         idle = (w for w, watched in watches if not any(map(self._images.get, watched.image_ids)))
-        self._end_vouching(
-            self._watches.pop(watch := next(idle, None) or next(iter(self._watches)))
-        )
+        watch = next(idle, None) or next(iter(self._watches))
+        self._end_familiarity(self._watches.pop(watch))
         return watch
 
     @property
@@ -144,11 +144,11 @@ class OverwriteWatch:
         self.count += len(mapped)
         return mapped
 
-    def vouch(self, image_id: int) -> bool:
+    def mark_familiar(self, image_id: int) -> bool:
         """Undertakes to call `on_touch` for an image's file. False if it is not being watched."""
         with self._lock:
             if watched := self._by_image.get(image_id):
-                watched.is_vouched = True
+                watched.is_familiar = True
         return watched is not None
 
     def catch_up(self) -> None:
@@ -161,15 +161,15 @@ class OverwriteWatch:
                 for watch, mask in masks.items():
                     self._take_event(watch, mask)
 
-    def _end_vouching(self, watched: _Watched) -> None:
-        if watched.is_vouched:
-            watched.is_vouched = False
+    def _end_familiarity(self, watched: _Watched) -> None:
+        if watched.is_familiar:
+            watched.is_familiar = False
             self._on_touch()
 
     def _take_event(self, watch: int, mask: int) -> None:
         if not (watched := self._watches.get(watch)):
             return
-        self._end_vouching(watched)
+        self._end_familiarity(watched)
         if mask & _IN_IGNORED:
             del self._watches[watch]
         if mask & _IN_MODIFY:
@@ -182,10 +182,7 @@ class OverwriteWatch:
                 self._mark(write, self._images_of(watched), write.heard_ns, unchanged=set())
 
     def _listen(self) -> None:
-        poller = select.poll()
-        poller.register(self._fd, select.POLLIN)
-        with heartbeat.waiting():
-            poller.poll()
+        readable([self._fd], None)
         self.catch_up()
 
     def _images_of(self, watched: _Watched) -> list[Image]:
@@ -203,8 +200,7 @@ class OverwriteWatch:
         written_ns, unchanged, device = write.heard_ns, set(), mapped.mapping.backing.device
         try:
             with suppress(OSError), self._files.open(device, open_mapped, mapped) as file:
-                changed_ns = file.stat().st_ctime_ns - time.time_ns() + time.monotonic_ns()
-                written_ns = min(written_ns, changed_ns)
+                written_ns = min(written_ns, changed_ns(file.stat()))
                 if write.is_finished and any(image.file for image in images):
                     digest = digest_of(file)
                     unchanged = {i.id for i in images if i.file and i.file.endswith(digest)}

@@ -1,7 +1,8 @@
 """Checks that named JIT code is still in memory, since no event tells of code that is overwritten.
 
 What has changed is stored, and the symbol table says when the rest was last found intact. A change
-need not be a replacement, since runtimes patch their code. query/staleness.py decides what follows.
+need not be a replacement, since runtimes patch their code.
+query/symbolize/staleness.py decides what follows.
 """
 
 import time
@@ -85,7 +86,7 @@ class _Code:
         self.has_new_pieces = self.has_new_mappings = self.is_abandoned = False
 
     def put(self, start: int, end: int, piece: _CodePiece | None) -> list[_CodePiece]:
-        """Returns what was there."""
+        """Puts a piece, or nothing, in a range, and returns what was there."""
         self.size -= sum(map(_cost, self.pieces.within(start - 1, end + 1)))
         old = self.pieces.swap(start, end, piece, _cut)
         self.size += sum(map(_cost, self.pieces.within(start - 1, end + 1)))
@@ -174,11 +175,10 @@ class CodeChecks:
             start, end = function.start, function.start + function.size
             piece = _CodePiece(start, end, copies.get(function, b""), function.seen_ns, code.round)
             is_kept = _is_telling(piece.code) if self._infers_unmaps else bool(piece.code)
-            renamed = (
-                code.put(start, end, piece if is_kept else None) if is_kept or code.size else []
-            )
-            if code.has_new_mappings:  # it is too late to see whether they took these
-                unproven += renamed
+            if is_kept or code.size:
+                renamed = code.put(start, end, piece if is_kept else None)
+                if code.has_new_mappings:  # it is too late to see whether they took these
+                    unproven += renamed
             if not is_kept and function.name and function.size >= MIN_TELLING_SIZE:
                 unproven.append(piece)
         if self._needs_proof(program):
@@ -200,7 +200,9 @@ class CodeChecks:
             if code.lines:
                 self._copy_lines(program, code)
         deadline = time.monotonic() + _ANSWERING_SECONDS
-        for program, code in [item for item in self._code.items() if not item[1].is_abandoned]:
+        for program, code in list(self._code.items()):
+            if code.is_abandoned:
+                continue
             is_asked = bool(asked_pids & {None, program.pid}) and self._needs_proof(program)
             is_due = code.has_new_mappings or time.monotonic_ns() >= code.due_ns
             if is_asked and time.monotonic() < deadline:

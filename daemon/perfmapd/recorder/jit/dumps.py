@@ -25,10 +25,13 @@ _NAME = re.compile(rb".*/jit-[^/]+\.dump( \(deleted\))?", re.DOTALL)
 
 
 def is_marker(backing: Backing) -> bool:
+    """Tells whether a mapping is of a jitdump, which a runtime maps only to announce it."""
     return bool(_NAME.fullmatch(backing.path))
 
 
 class _Dump:
+    """One jitdump, the programs that write to it, and how far it has been read."""
+
     def __init__(self, file: OpenFile, event: Mmap, program: Program) -> None:
         self.file, self.backing, self.program = file, event.mapping.backing, program
         # A child goes on writing to its parent's file, under its own pid.
@@ -63,12 +66,11 @@ class Dumps:
 
     def on_marker(self, program: Program, event: Mmap) -> None:
         backing, tried = event.mapping.backing, self._tried[program]
-        is_followed = any(
-            d.backing[:2] == backing[:2] and program in d.writers for d in self._dumps
-        )
-        if is_followed or backing[:2] in tried or len(tried) >= _MAX_A_PROGRAM:
+        inode = backing.device_and_inode
+        followed = (d.backing.device_and_inode for d in self._dumps if program in d.writers)
+        if inode in followed or inode in tried or len(tried) >= _MAX_A_PROGRAM:
             return
-        tried.add(backing[:2])
+        tried.add(inode)
         with ExitStack() as on_failure:
             try:
                 file = self._files.open(backing.device, open_mapped, event)
@@ -83,7 +85,7 @@ class Dumps:
                 return
             on_failure.pop_all()
         self._dumps.append(dump := _Dump(file, event, program))
-        dump.writers = [p for p in self._programs.live.values() if p.descends_from(program)]
+        dump.writers = [p for p in self._programs.live.values() if program in p.lineage()]
 
     def _refuse(self, backing: Backing, problem: str) -> None:
         self._programs.refuse(f"{format_path(backing.path)} is not read: {problem}")
@@ -148,8 +150,9 @@ class Dumps:
     def _read(self, dump: _Dump) -> None:
         if dump.error:
             raise dump.error
-        for program in dump.writers if dump.size > LARGEST else ():
-            self._programs.give_up(program, dump.since_ns, "its jitdump is over 16 GiB")
+        if dump.size > LARGEST:
+            for program in dump.writers:
+                self._programs.give_up(program, dump.since_ns, "its jitdump is over 16 GiB")
         if all(program.is_full for program in dump.writers):
             dump.is_behind, dump.is_whole = False, True
             return

@@ -20,7 +20,8 @@ from perfmapd.recorder.binaries.debug_finder import Binary
 from perfmapd.recorder.binaries.debug_search import DebugSearch
 from perfmapd.recorder.jit.findings import FoundImage
 from perfmapd.recorder.jit.programs import Program
-from perfmapd.store.binary_store import BinaryStore, ChangedError, OverQuotaError
+from perfmapd.store.binary_store import BinaryStore, OverQuotaError
+from perfmapd.store.copies import ChangedError
 from perfmapd.symbols import anon_elf, copied_text
 from perfmapd.symbols.anon_elf import MemoryImage, Piece, Read
 from perfmapd.symbols.copied_text import PAGE
@@ -66,7 +67,8 @@ class Finder:
         self._entered: dict[Mapping, OpenFile | None] = {}
 
     def is_memory(self, mapping: Mapping) -> bool:
-        return is_anonymous(mapping.backing) or mapping.backing[:2] in self._own_files
+        """Tells whether a mapping may hold generated code, as opposed to a captured binary's."""
+        return is_anonymous(mapping.backing) or mapping.backing.device_and_inode in self._own_files
 
     def regions(self, start: int, end: int) -> list[Mapping]:
         """Returns the executable memory in a range."""
@@ -76,16 +78,21 @@ class Finder:
 
     def enter(self, region: Mapping) -> None:
         """Prepares a region for reading: one that has a file is read through that too."""
-        if region.backing[:2] in self._own_files and region not in self._entered:
+        if region.backing.device_and_inode in self._own_files and region not in self._entered:
             self._entered[region] = None
             with suppress(OSError):
                 self._entered[region] = file = self._open(region)
                 self._memory.add_view(region, file)
 
+    def _neighbours_below(self, region: Mapping) -> list[Mapping]:
+        """Returns the few mappings below a region, the nearest first."""
+        index = bisect_left(self._mappings, region)
+        return self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index][::-1]
+
     def below(self, region: Mapping) -> list[tuple[int, int]]:
         """Returns where an image's header may be, if its code is at the start of the region."""
-        index, spans, floor = bisect_left(self._mappings, region), [], region.start
-        for mapping in reversed(self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index]):
+        spans, floor = [], region.start
+        for mapping in self._neighbours_below(region):
             if not self.is_memory(mapping) or floor - mapping.end > _WIDEST_GAP:
                 break
             floor = mapping.start
@@ -130,12 +137,10 @@ class Finder:
 
         shift = region.start - region.offset
         for base in self._likely_members(region, file):
-            image = anon_elf.recognise(read, base)
-            moved = (
-                Piece(p.start + shift, p.end + shift, p.offset)
-                for p in (image.code if image else ())
-            )
-            if image and (code := _within(moved, region)):
+            if not (image := anon_elf.recognise(read, base)):
+                continue
+            moved = (Piece(p.start + shift, p.end + shift, p.offset) for p in image.code)
+            if code := _within(moved, region):
                 capture = partial(self._capture_image, image, read)
                 return FoundImage(
                     (ANON_ELF, code[0].start), code, image.identity, [], b"image", capture
@@ -150,9 +155,9 @@ class Finder:
             if (at := data.rfind(MAGIC, 0, at)) < 0:
                 break
             yield floor + at
-        index = bisect_left(self._mappings, region)
-        for mapping in reversed(self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index]):
-            if mapping.backing[:2] == region.backing[:2] and mapping.offset < floor:
+        inode = region.backing.device_and_inode
+        for mapping in self._neighbours_below(region):
+            if mapping.backing.device_and_inode == inode and mapping.offset < floor:
                 yield mapping.offset
 
     def _capture_image(self, image: MemoryImage, read: Read) -> str | None:
@@ -171,10 +176,10 @@ class Finder:
     def copies_in(self, region: Mapping, files: ExitStack) -> list[FoundImage]:
         """Finds copied text of the files mapped on either side. They stay open in `files`."""
         index = bisect_left(self._mappings, region)
-        below = self._mappings[max(index - _MAX_NEIGHBOURS, 0) : index][::-1]
+        above = self._mappings[index + 1 : index + 1 + _MAX_NEIGHBOURS]
         claims = {
             (neighbour.backing, place): neighbour
-            for side in (below, self._mappings[index + 1 : index + 1 + _MAX_NEIGHBOURS])
+            for side in (self._neighbours_below(region), above)
             for neighbour in islice(filterfalse(self.is_memory, side), 2)
             for place in copied_text.likely_places(self._layout(neighbour), neighbour, region)
         }

@@ -53,6 +53,7 @@ class Findings:
         return len(self._known)
 
     def within(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Lists the keys of the images that have code in a range."""
         return [
             key
             for key, known in self._known.items()
@@ -64,7 +65,8 @@ class Findings:
         kept = {key for region in regions for key in self.within(*region)}
         self._known = {key: self._known[key] for key in kept}
 
-    def owe(self, keys: Iterable[tuple[int, int]]) -> None:
+    def mark_unstored(self, keys: Iterable[tuple[int, int]]) -> None:
+        """Has `adopt` give these images' JIT symbols again, though they have not changed."""
         for key in keys:
             self._known[key].is_stored = False
 
@@ -91,7 +93,7 @@ class Findings:
 
     def adopt(self, finding: FoundImage, read: Read, since_ns: int) -> list[JitSymbol]:
         """Takes in an image that was found by reading that began at `since_ns`."""
-        key, said = finding.key, []
+        key, jit_symbols = finding.key, []
         crcs = {
             part: zlib.crc32(content)
             for piece in finding.code
@@ -102,31 +104,28 @@ class Findings:
         if not known or known.finding.identity != finding.identity:
             rivals = {other for piece in finding.code for other in self.within(*piece[:2])}
             for other in rivals | (self._known.keys() & {key}):
-                said += self.retract(other)
+                jit_symbols += self.retract(other)
             seen_ns = time.monotonic_ns()
-            said += self._after_other_code(finding)
+            jit_symbols += self._after_other_code(finding)
             self._known[key] = known = _KnownImage(finding, finding.capture())
         # A page that differs from what the image first had there holds someone else's code.
         sound = [part for part, crc in crcs.items() if known.crcs.setdefault(part, crc) == crc]
         before = set(_parts(known))
         is_news = not known.is_stored or not before.issuperset(sound)
         for part in before.difference(sound):
-            said += _nameless(key, [part], known.named[part.start // PAGE][part], seen_ns)
-        known.finding, known.ends_crc, known.confirmed_ns, known.named = (
-            finding,
-            ends_crc,
-            seen_ns,
-            {},
-        )
+            jit_symbols += _nameless(key, [part], known.named[part.start // PAGE][part], seen_ns)
+        known.finding, known.ends_crc, known.confirmed_ns = finding, ends_crc, seen_ns
+        known.named = {}
         for part in sound:
             known.named.setdefault(part.start // PAGE, {})[part] = seen_ns
-        for start, end, offset in joined(sound) if known.file and is_news else ():
-            detail = json.dumps([known.file, offset])
-            said.append(
-                JitSymbol(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
-            )
+        if known.file and is_news:
+            for start, end, offset in joined(sound):
+                detail = json.dumps([known.file, offset])
+                jit_symbols.append(
+                    JitSymbol(start, end - start, since_ns, seen_ns, key[0], finding.path, detail)
+                )
         known.is_stored = True
-        return said
+        return jit_symbols
 
     def _after_other_code(self, finding: FoundImage) -> list[JitSymbol]:
         for time_ns, address in reversed(self._other_samples):

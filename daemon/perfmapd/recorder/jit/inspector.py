@@ -51,7 +51,7 @@ class Inspector:
         self._stillness = stillness
         self._findings = Findings()
         # A busy JIT maps code all the time, and none of it is an image.
-        self._in_vain = Budget(0.003, 0.15)
+        self._fruitless = Budget(0.003, 0.15)
         self._mappings: list[Mapping] = []
         self._rereading = Backoff(10 * SECOND)
         self._regions: set[tuple[int, int]] = set()
@@ -63,7 +63,7 @@ class Inspector:
     def on_mmap(self, event: Mmap) -> None:
         start, end, _, perms, backing, *_ = event.mapping
         if backing.inode:
-            self.own_files.add(backing[:2])
+            self.own_files.add(backing.device_and_inode)
         if len(self._waiting) >= _MAX_WAITING:
             due_ns = min(self._waiting.values())
             low, high = min(self._waiting)[0], max(high for _, high in self._waiting)
@@ -77,10 +77,9 @@ class Inspector:
 
     @property
     def due_ns(self) -> int | None:
-        due_ns = (
-            0 if self._samples or self._unscanned else min(self._waiting.values(), default=None)
-        )
-        return None if due_ns is None else max(due_ns, self._in_vain.due_ns)
+        if self._samples or self._unscanned:
+            return self._fruitless.due_ns
+        return max(min(self._waiting.values()), self._fruitless.due_ns) if self._waiting else None
 
     def visit(self, is_asked: bool) -> None:
         """Searches what is due or, if a query `is_asked`, all that has been mapped."""
@@ -103,17 +102,17 @@ class Inspector:
             self._waiting.clear()
             self._unscanned.clear()
         if not self._is_fruitful:
-            self._in_vain.spend(time.thread_time() - began)
+            self._fruitless.spend(time.thread_time() - began)
 
     def _search_due(self, samples: list[Seen], is_asked: bool) -> None:
         finder, now_ns = self._finder, time.monotonic_ns()
         regions = finder.regions(0, 1 << 63)
         # Some come with no notice: by mremap, or by fork.
-        if new := [region for region in regions if region[:2] not in self._regions]:
+        if new := [region for region in regions if region.span not in self._regions]:
             self.round += 1
         for region in new:
-            self._waiting.setdefault(region[:2], now_ns + _FILLING_NS * bool(region.perms & WRITE))
-        self._regions = {region[:2] for region in regions}
+            self._waiting.setdefault(region.span, now_ns + _FILLING_NS * bool(region.perms & WRITE))
+        self._regions = {region.span for region in regions}
         self._unscanned &= self._regions
         hits = [(s, region) for s in samples for region in finder.regions(s.address, s.address + 1)]
         for sample, _ in hits:
@@ -123,32 +122,33 @@ class Inspector:
             is_running = any(region.start < span[1] and span[0] < region.end for region in sampled)
             if is_asked or is_running or due_ns <= now_ns:
                 del self._waiting[span]
-                self._unscanned.update(region[:2] for region in finder.regions(*span))
+                self._unscanned.update(region.span for region in finder.regions(*span))
         # Those that are running come first.
-        due = (region for region in (*sampled, *regions) if region[:2] in self._unscanned)
+        due = (region for region in (*sampled, *regions) if region.span in self._unscanned)
         for region in islice(due, _MAX_SCANS):
-            self._unscanned.remove(region[:2])
+            self._unscanned.remove(region.span)
             self._scan(region)
         for sample, region in hits:
             self._follow(sample, region)
         self.needs_steady_watch = len(self._findings) > 0 and any(
-            region.perms & (WRITE | SHARED) and self._findings.within(*region[:2])
+            region.perms & (WRITE | SHARED) and self._findings.within(*region.span)
             for region in regions
         )
 
     def _scan(self, region: Mapping) -> None:
         """Searches a region. It may be new memory, so all that is found is stored again."""
-        start, end = region[:2]
+        start, end = region.span
         self._finder.enter(region)
         for block in [b for b in self._searches if start - _BLOCK < b * _BLOCK < end]:
             del self._searches[block]
         stale = set(self._findings.within(start, end))
-        self._findings.owe(stale)
+        self._findings.mark_unstored(stale)
         found = self._search(region, [(start, min(end, start + _FIRST_SEARCH))], stale)
         for key in stale - found:
             self._retract(key, region)
 
     def _follow(self, sample: Seen, region: Mapping) -> None:
+        """Confirms the image that a sample fell in, or else searches the memory below it."""
         address = sample.address
         self._finder.enter(region)
         if stale := set(self._findings.within(address, address + 1)):
@@ -179,7 +179,7 @@ class Inspector:
     def _search(
         self, region: Mapping, spans: list[tuple[int, int]], stale: set[tuple[int, int]]
     ) -> set[tuple[int, int]]:
-        """Adopts what it finds, and says what that is."""
+        """Searches these spans and around a region, adopts the images, and returns their keys."""
         finder, since_ns, filed = self._finder, time.monotonic_ns(), set()
         with ExitStack() as files:
             for finding in finder.copies_in(region, files):
@@ -214,5 +214,5 @@ class Inspector:
         return finding.key
 
     def _retract(self, key: tuple[int, int], region: Mapping) -> None:
-        if key in self._findings.within(*region[:2]):
+        if key in self._findings.within(*region.span):
             self._add_symbols(self._findings.retract(key))

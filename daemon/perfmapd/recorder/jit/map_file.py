@@ -12,6 +12,8 @@ from perfmapd.symbols.perf_map import LONGEST_LINE, Line, parse_lines
 _STRIDE = 1 << 20
 _COMPARED = 8192  # at each end of what has been read
 
+Place = tuple[int, int]  # a folder, and the number in the file's name
+
 
 class Bookmark(NamedTuple):
     """A place in a file, and enough of what precedes it to tell if that has been rewritten."""
@@ -50,6 +52,10 @@ class MapFile:
         self._torn = b""  # the line that is being written
         self._torn_ns = 0
 
+    @property
+    def place(self) -> Place:
+        return self.first.folder, self.first.number
+
     def read_on(self, fd: int) -> list[Lines]:
         """Reads some more of what the size observations tell of."""
         self._notice_rewriting(fd)
@@ -57,9 +63,8 @@ class MapFile:
         data = os.pread(fd, min(self.observations[-1].size - offset, _STRIDE), offset)
         is_cut_short = offset + len(data) < min(self.observations[-1].size, offset + _STRIDE)
         if is_cut_short or not self.bookmark.holds_in(fd):
-            del self.observations[
-                :
-            ]  # it is being rewritten this moment, and other marks will say when
+            # It is being rewritten this moment, and later observations will say when.
+            self.observations.clear()
             return []
         batches, end = [], offset + len(data)
         for observation in self.observations:
@@ -67,9 +72,8 @@ class MapFile:
                 batches += self._take(part, observation)
                 self.bookmark = Bookmark(self.bookmark.offset + len(part))
         self.bookmark = Bookmark.at(fd, end)
-        del self.observations[
-            : bisect_left(self.observations, end + 1, key=lambda observation: observation.size)
-        ]
+        read_count = bisect_left(self.observations, end + 1, key=lambda each: each.size)
+        del self.observations[:read_count]
         return batches
 
     def _notice_rewriting(self, fd: int) -> None:
@@ -77,7 +81,7 @@ class MapFile:
         sizes = [self.bookmark.offset, *(observation.size for observation in observations)]
         if sizes == sorted(sizes) and self.bookmark.holds_in(fd):
             return
-        # Truncating and writing are often seen as one, so any of the marks may be the one.
+        # Truncating and writing are often seen as one, so any of the observations may be of it.
         found, last = os.fstat(fd), observations[-1]
         is_current = (found.st_size, found.st_mtime_ns) == (last.size, last.mtime_ns)
         seen_ns = last.seen_ns if is_current else time.monotonic_ns()

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -11,12 +10,13 @@ from itertools import islice
 import structlog
 
 from perfmapd.kernel import proc
-from perfmapd.kernel.files.roots import Root, UntrustedFileError, reopen
+from perfmapd.kernel.files.roots import ANYONE, Root, UntrustedFileError, reopen
 from perfmapd.model.mapping import FOREVER
+from perfmapd.model.recent import Recent
 from perfmapd.model.symbols.jit_symbols import PERF_MAP, REWRITTEN_MAP, WAKE_NS, make_jit_symbol
 from perfmapd.native.perf_map_watcher import FILE_CLOCK_LAG_NS, PerfMapWatcher, SizeObservation
 from perfmapd.recorder.jit.code_checks import CodeChecks
-from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile
+from perfmapd.recorder.jit.map_file import Bookmark, Lines, MapFile, Place
 from perfmapd.recorder.jit.programs import Program, Programs
 from perfmapd.recorder.jit.stillness import Stillness
 from perfmapd.times import SECOND
@@ -28,8 +28,6 @@ _MAX_LEFTOVERS = 4096
 _NAME = re.compile(r"perf-([1-9]\d{0,8})\.map")
 
 log = structlog.get_logger()
-
-Place = tuple[int, int]  # a folder, and the number in the file's name
 
 
 class PerfMaps:
@@ -54,7 +52,7 @@ class PerfMaps:
         self._unclaimed: dict[MapFile, int] = {}  # since when
         self._refused: set[MapFile] = set()
         # By device and inode: how much of a file is the work of those who have gone.
-        self._leftovers: OrderedDict[tuple[int, int], Bookmark] = OrderedDict()
+        self._leftovers: Recent[tuple[int, int], Bookmark] = Recent(_MAX_LEFTOVERS)
         self._folders: set[int] = set()
         self._own_folder = -1
         with suppress(OSError), Root() as root:
@@ -80,21 +78,20 @@ class PerfMaps:
             names = map(_NAME.fullmatch, os.listdir(f"/proc/self/fd/{self._own_folder}"))
             for found in islice(filter(None, names), _MAX_LEFTOVERS):
                 path = b"/tmp/" + found[0].encode()
-                if not proc.thread_ids(int(found[1])) and (fd := root.open(path, range(1 << 32))):
-                    self._leave(fd, Bookmark.at(fd, os.fstat(fd).st_size))
+                if not proc.thread_ids(int(found[1])) and (fd := root.open(path, ANYONE)):
+                    self._note_leftover(fd, Bookmark.at(fd, os.fstat(fd).st_size))
                     os.close(fd)
 
-    def _leave(self, fd: int, bookmark: Bookmark) -> None:
+    def _note_leftover(self, fd: int, bookmark: Bookmark) -> None:
+        """Remembers how much of a file was written by processes that have gone."""
         found = os.fstat(fd)
-        self._leftovers[found.st_dev, found.st_ino] = bookmark
-        if len(self._leftovers) > _MAX_LEFTOVERS:
-            self._leftovers.popitem(last=False)
+        self._leftovers.put((found.st_dev, found.st_ino), bookmark)
 
-    def seek(self, program: Program, insists: bool = False) -> None:
-        """Searches for a program's perf map. It is repeated, since its /tmp may change."""
+    def seek(self, program: Program, at_once: bool = False) -> None:
+        """Searches for a program's perf map, ever more seldom, since its /tmp may change."""
         if program.has_ended:
             return
-        is_due = self._searches.setdefault(program, Backoff(SECOND)).take() or insists
+        is_due = self._searches.setdefault(program, Backoff(SECOND)).take() or at_once
         if not is_due or (program in self._places and not program.refresh()):
             return
         known = self._places.get(program) or self._places.get(program.parent or program)
@@ -102,18 +99,18 @@ class PerfMaps:
         with suppress(OSError), Root(f"/proc/{program.pid}/task/{program.tid}/root") as root:
             self._folders.add(folder := self._watcher.add_folder(root.find(b"/tmp")))
         if (place := (folder, program.number)) not in self._places.get(program, ())[-1:]:
-            filled = {file.first[1:3] for file in self._files.values()} - {place}
+            filled = {file.place for file in self._files.values()} - {place}
             self._places[program] = [*filled.intersection(self._places.get(program, ())), place]
         if program.shared and program not in self._inherited:
             self._inherit(program, folder)
         try:
             self._watcher.add_map(folder, program.number)
         except OSError as error:
-            if not isinstance(error, FileNotFoundError) and folder >= 0 and insists:
+            if not isinstance(error, FileNotFoundError) and folder >= 0 and at_once:
                 self._programs.refuse(
                     f"cannot watch pid {program.pid}'s perf map: {error.strerror}"
                 )
-            elif insists:
+            elif at_once:
                 log.debug(
                     f"pid {program.pid} has JIT code, and no /tmp/perf-{program.number}.map yet"
                 )
@@ -121,7 +118,9 @@ class PerfMaps:
     def _inherit(self, program: Program, folder: int) -> None:
         """Follows a forebear's map, to which a daemon's workers write when it has long gone."""
         self._inherited[program] = self._inherited.get(program.parent or program)
-        for path in () if self._inherited[program] else proc.descriptors(program.pid, program.tid):
+        if self._inherited[program]:
+            return
+        for path in proc.descriptors(program.pid, program.tid):
             with suppress(OSError):
                 found = _NAME.fullmatch(os.readlink(path).removeprefix("/tmp/"))
                 if found and (number := int(found[1])) != program.number:
@@ -143,10 +142,8 @@ class PerfMaps:
         taken = {places[-1] for program, places in self._places.items() if not program.has_ended}
         taken.update(filter(None, self._inherited.values()))
         for file in self._files.values():
-            _, folder, pid, *_ = file.first
-            is_free = (
-                file.observations and folder == self._own_folder and (folder, pid) not in taken
-            )
+            folder, pid = file.place
+            is_free = file.observations and folder == self._own_folder and file.place not in taken
             if is_free and (self._programs.was_born(pid) or self._is_recorded(pid)):
                 self._programs.find_or_begin(pid, pid, file.observations[-1].seen_ns)
 
@@ -158,20 +155,19 @@ class PerfMaps:
         for program, inherited in self._inherited.items():
             if inherited:
                 writers.setdefault(inherited, []).append(program)
-        newest = {file.first[1:3]: file for file in self._files.values()}
+        newest = {file.place: file for file in self._files.values()}
         for file in list(self._files.values()):
-            if own := writers.get(place := file.first[1:3]):
+            if own := writers.get(place := file.place):
                 self._unclaimed.pop(file, None)
                 self._read(file, own)
                 # One that is only deleted may still be written to.
                 if file is not newest[place] and not file.observations:
                     newest[place].is_rewritten = True
                     self._drop(file)
-            elif (
-                time.monotonic_ns()
-                > self._unclaimed.setdefault(file, time.monotonic_ns()) + _UNCLAIMED_NS
-            ):
-                self._drop(file)
+            else:
+                now_ns = time.monotonic_ns()
+                if now_ns > self._unclaimed.setdefault(file, now_ns) + _UNCLAIMED_NS:
+                    self._drop(file)
         self._let_go()
 
     def _read(self, file: MapFile, writers: list[Program]) -> None:
@@ -180,10 +176,10 @@ class PerfMaps:
         try:
             if file.fd is None:
                 file.fd = self._open(file, writers)
-            for program in writers if file.observations[-1].size > LARGEST else ():
-                self._programs.give_up(
-                    program, file.observations[0].since_ns, "its perf map is over 1 GiB"
-                )
+            if file.observations[-1].size > LARGEST:
+                since_ns = file.observations[0].since_ns
+                for program in writers:
+                    self._programs.give_up(program, since_ns, "its perf map is over 1 GiB")
             if all(program.is_full for program in writers):
                 file.observations.clear()
                 return
@@ -213,7 +209,8 @@ class PerfMaps:
         return fd
 
     def _heirs(self, file: MapFile, writers: list[Program]) -> list[Program]:
-        return [program for program in writers if self._inherited.get(program) == file.first[1:3]]
+        """Returns the writers that have the file from an ancestor, and not under their own pid."""
+        return [program for program in writers if self._inherited.get(program) == file.place]
 
     def _add_symbols(self, file: MapFile, batch: Lines, writers: list[Program]) -> None:
         counts = self._programs.counts
@@ -246,10 +243,8 @@ class PerfMaps:
         ended = [program for program in self._places if program.has_ended]
         for program in ended:
             places = self._places[program]
-            files = [file for file in self._files.values() if file.first[1:3] in places]
-            inherited = (
-                f for f in self._files.values() if f.first[1:3] == self._inherited.get(program)
-            )
+            files = [file for file in self._files.values() if file.place in places]
+            inherited = (f for f in self._files.values() if f.place == self._inherited.get(program))
             if any(file.observations for file in (*files, *inherited)):
                 continue
             for file in files:
@@ -270,7 +265,7 @@ class PerfMaps:
 
     def _drop(self, file: MapFile) -> None:
         if file.fd is not None and not file.observations:
-            self._leave(file.fd, file.bookmark)
+            self._note_leftover(file.fd, file.bookmark)
         file.close()
         self._watcher.drop(file.first.fd)
         del self._files[file.first.fd]

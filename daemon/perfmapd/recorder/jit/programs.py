@@ -3,7 +3,6 @@
 import os
 import sqlite3
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from perfmapd.errors import is_out_of_descriptors
 from perfmapd.kernel import proc
 from perfmapd.model.events import Mmap
 from perfmapd.model.mapping import FOREVER, SHARED
+from perfmapd.model.recent import Recent
 from perfmapd.model.symbols.jit_symbols import JitSymbol, JitSymbolTable
 from perfmapd.recorder.jit.shared_memory import SharedObjects, SharedViews
 from perfmapd.store import database
@@ -52,7 +52,7 @@ class Program:
     uids: set[int] = field(default_factory=set)  # all that it is known to have had
     clock_offset_ns: int = 0
     has_exited: bool = False
-    is_full: bool = False
+    is_full: bool = False  # it has been given up, so no more of its symbols are stored
     code_room: int = _MAX_CODE_BYTES  # how many more bytes of its code may be kept
     writes_snapshots: bool = False  # as its `Runtime` says
 
@@ -69,15 +69,18 @@ class Program:
         """Who pays for what is kept of it."""
         return max(self.uids, default=0)
 
-    def descends_from(self, other: "Program") -> bool:
+    def lineage(self) -> Iterator["Program"]:
+        """Yields it, and then each of its ancestors."""
         program: Program | None = self
-        while program and program is not other:
+        while program:
+            yield program
             program = program.parent
-        return program is not None
 
     def refresh(self) -> bool:
-        """Reads who it is, if it is still there."""
-        for tid in () if self.has_ended else self._tids():
+        """Reads its own pid, its uids and its clock's offset. Returns False if it has gone."""
+        if self.has_ended:
+            return False
+        for tid in self._tids():
             with suppress(ProcessLookupError, PermissionError):
                 self.number, uids, self.clock_offset_ns = proc.own_view(self.pid, tid)
                 self.uids |= uids
@@ -112,7 +115,7 @@ class Programs:
         self.counts = Counts()
         self.error: Exception | None = None  # for which JIT symbols are waiting to be stored
         self._writer, self._binary_store, self._retention = writer, binary_store, retention
-        self._births: OrderedDict[int, Birth] = OrderedDict()
+        self._births: Recent[int, Birth] = Recent(_MAX_BIRTHS)
         self._uncommitted: dict[Program, int] = {}  # from when
         self._shared_objects = SharedObjects()
         self._count = self._warnings = 0
@@ -148,10 +151,7 @@ class Programs:
     def _on_birth(self, pid: int, birth: Birth) -> None:
         if program := self.live.get(pid):
             self.end(program, birth.time_ns, has_exited=birth.parent_pid is not None)
-        self._births.pop(pid, None)
-        self._births[pid] = birth
-        if len(self._births) > _MAX_BIRTHS:
-            self._births.popitem(last=False)
+        self._births.put(pid, birth)
 
     def find_or_begin(self, pid: int, tid: int, time_ns: int) -> Program | None:
         """Returns the program with that pid at that time, or None if another has followed it."""
@@ -270,6 +270,7 @@ class Programs:
             self._amend(program, program.symbol_table._replace(checked_ns=time_ns))
 
     def give_up(self, program: Program, since_ns: int, problem: str) -> None:
+        """Withholds a program's names from a time on, for good, and counts that."""
         if not program.is_full:
             self.set_unread(program, since_ns)
             program.is_full = True

@@ -11,6 +11,7 @@ from perfmapd.model.file_id import FileId
 from perfmapd.model.inodes import may_have_twins
 from perfmapd.model.mapping import SHARED, SYSV_PREFIX
 from perfmapd.model.ranges import Ranges
+from perfmapd.model.recent import Recent
 from perfmapd.model.symbols.jit_symbols import NEAR_NS, Share
 from perfmapd.store.jit_symbol_db import JitSymbolWriter
 
@@ -52,27 +53,25 @@ def _namespace_of(event: Mmap) -> object:
 
 
 class SharedObjects:
-    """Numbers them. Any user can map a public file, so each has numbers of their own."""
+    """Numbers the shared objects. Any user can map a public file, so each has their own numbers."""
 
     def __init__(self) -> None:
-        self._known: dict[object, _Object] = {}
+        self._known: Recent[object, _Object] = Recent(_MAX_OBJECTS)
         self._numbers = count(1)
 
     def shown_by(self, event: Mmap, owner: int, live: Iterable["SharedViews"]) -> _Object:
         """Returns a mapping's object. `live` are the views of every program that is running."""
         file = FileId.of(event.mapping.backing)
-        known = self._known.pop(key := (file, _namespace_of(event), owner), None)
+        known = self._known.get(key := (file, _namespace_of(event), owner))
         if not (known and _is_of(event, known) and any(known in views.objects for views in live)):
             known = _Object(next(self._numbers), file, event.generation)
-        self._known[key] = known
-        if len(self._known) > _MAX_OBJECTS:
-            del self._known[next(iter(self._known))]
+        self._known.put(key, known)
         return known
 
 
 def _is_of(event: Mmap, known: _Object) -> bool:
     """Tells whether a mapping may show an object. /proc gives no generation."""
-    is_reborn = len({0, event.generation, known.generation}) == 3
+    is_reborn = event.generation and known.generation and event.generation != known.generation
     return FileId.of(event.mapping.backing) == known.file and not is_reborn
 
 
@@ -100,10 +99,8 @@ class SharedViews:
         old = list(self._views.within(start, end))
         is_shared = bool(perms & SHARED)
         same = [v for v in old if is_shared and v.base == start - offset and _is_of(event, v.shown)]
-        if (
-            not (old or is_shared)
-            or sum(min(v.end, end) - max(v.start, start) for v in same) == end - start
-        ):
+        covered = sum(min(view.end, end) - max(view.start, start) for view in same)
+        if not (old or is_shared) or covered == end - start:
             return
         self.store()
         new = None

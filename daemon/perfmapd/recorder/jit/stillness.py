@@ -17,7 +17,7 @@ from perfmapd.times import SECOND
 from perfmapd.workers.pacing import Budget
 
 _STRETCH, _BLOCK, _GRAIN = 1 << 16, 1024, 16  # as the drain tells of samples; and parts of that
-_MOST_STRETCHES, _MOST_A_PROGRAM = 256, 32
+_MAX_STRETCHES, _MAX_A_PROGRAM = 256, 32
 _FILLING = b"\0\xcc"
 _INTERVAL_NS = SECOND // 10
 _LONGEST_GAP_NS = SECOND  # from the last look to a line. After an exit there can be no other
@@ -29,6 +29,12 @@ def _replaces(old: bytes, new: bytes) -> bool:
     return old != new and any(a != b and a not in _FILLING for a, b in zip(old, new, strict=True))
 
 
+def _overlapping(starts: list[int], line: JitSymbol) -> list[int]:
+    """Returns those of the sorted starts whose stretches hold any of a line's code."""
+    first = bisect_right(starts, line.start - _STRETCH)
+    return starts[first : bisect_left(starts, line.start + line.size)]
+
+
 class _Stretch:
     """Some memory, as it was last seen."""
 
@@ -38,7 +44,9 @@ class _Stretch:
 
     def compare(self, code: bytes) -> None:
         old, self.code, now_ns = self.code, code, time.monotonic_ns()
-        for block in range(0, _STRETCH, _BLOCK) if old != code else ():
+        if old == code:
+            return
+        for block in range(0, _STRETCH, _BLOCK):
             if old[block : block + _BLOCK] != code[block : block + _BLOCK]:
                 grains = range(block, block + _BLOCK, _GRAIN)
                 changed = (
@@ -62,7 +70,10 @@ class _Watched:
 
 
 class Stillness:
-    """For the JIT watch's thread. `is_read` tells, by pid, whose code is named with no map."""
+    """Compares sampled code with memory, ten times a second. For the JIT watch's thread.
+
+    `is_read` tells, by pid, whose code is named with no perf map, and so need not be watched.
+    """
 
     def __init__(self, programs: Programs, is_read: Callable[[int], bool]) -> None:
         self._programs, self._is_read = programs, is_read
@@ -76,7 +87,7 @@ class Stillness:
         watched = self._watched.get(program) or _Watched()
         watched.active_ns, start = time.monotonic_ns(), address - address % _STRETCH
         count = sum(len(each.stretches) for each in self._watched.values())
-        has_room = count < _MOST_STRETCHES and len(watched.stretches) < _MOST_A_PROGRAM
+        has_room = count < _MAX_STRETCHES and len(watched.stretches) < _MAX_A_PROGRAM
         if has_room and start not in watched.stretches:
             watched.stretches[start] = _Stretch(memory.read(_STRETCH, start))
             self._watched[program] = watched
@@ -118,15 +129,7 @@ class Stillness:
         if not (watched := self._watched.get(program)):
             return
         starts = sorted(watched.stretches)
-        parts = [
-            (line, start)
-            for line in lines
-            for start in starts[
-                bisect_right(starts, line.start - _STRETCH) : bisect_left(
-                    starts, line.start + line.size
-                )
-            ]
-        ]
+        parts = [(line, start) for line in lines for start in _overlapping(starts, line)]
         if parts and not program.has_ended and not self._budget.seconds_to_wait():
             self._look_at(program)
         found = []

@@ -1,7 +1,7 @@
 """Keeps the .eh_frame that a jitdump gives for each function, in memory, for the unwinder."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from perfmapd.model.ranges import Ranges
@@ -51,12 +51,6 @@ class _RecordTable:
         return _Entry(start, end, entry.load)
 
 
-def _lineage(program: Program | None) -> Iterator[Program]:
-    while program:
-        yield program
-        program = program.parent
-
-
 class UnwindRecords:
     """The unwind tables that jitdumps have supplied.
 
@@ -69,7 +63,7 @@ class UnwindRecords:
 
     def has_any(self, program: Program) -> bool:
         """Tells whether the program has or inherits a record, which a later load could hide."""
-        return any(known in self._tables for known in _lineage(program))
+        return any(known in self._tables for known in program.lineage())
 
     def add(self, program: Program, loads: Iterable[Load]) -> None:
         """Takes loads in the order of the jitdump. Past the bounds, they only hide older ones."""
@@ -87,7 +81,7 @@ class UnwindRecords:
     def keep_only_for(self, live: Iterable[Program]) -> None:
         """Forgets the records that none of these programs has or inherits."""
         if self._tables:
-            needed = {known for program in live for known in _lineage(program)}
+            needed = {known for program in live for known in program.lineage()}
             with self._lock:
                 self._tables = {p: table for p, table in self._tables.items() if p in needed}
 
@@ -95,7 +89,7 @@ class UnwindRecords:
         """Returns the start, size and .eh_frame of the latest function at an address."""
         forked_ns = None
         with self._lock:
-            for known in _lineage(program):
+            for known in program.lineage():
                 table = self._tables.get(known)
                 if table and (entry := table.entries.find(address)):
                     start, size, time_ns, eh_frame = entry.load

@@ -2,11 +2,9 @@
 
 import os
 import queue
-import select
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +30,7 @@ from perfmapd.store.retention.limits import Retention
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.pacing import Budget
+from perfmapd.workers.polling import clear_eventfd, readable
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 # Between two turns, unless there is a backlog. The longer is for when they have been costing much.
@@ -49,7 +48,7 @@ class _Barrier(NamedTuple):
 
 
 class JitWatch:
-    """The public methods are for other threads.
+    """Gathers JIT symbols on a thread of its own. The public methods are for other threads.
 
     `on_images` is told, with a pid, of the ELF images that are found in that process's memory.
     """
@@ -154,9 +153,8 @@ class JitWatch:
         return True
 
     def _step(self) -> None:
-        with heartbeat.waiting():
-            time.sleep(self._reading.seconds_to_wait())
-            self._sleep()
+        heartbeat.sleep(self._reading.seconds_to_wait())
+        self._sleep()
         requests = [self._requests.get() for _ in range(self._requests.qsize())]
         barriers = [request for request in requests if isinstance(request, _Barrier)]
         code = [event for request in requests if isinstance(request, list) for event in request]
@@ -202,14 +200,10 @@ class JitWatch:
             waits.append(due_ns / 1e9 - now)
         if self._maps.is_watching or self._dumps.is_watching or self._writer.has_news:
             waits.append(0 if self._is_behind else self._poll_at - now)
-        poller = select.poll()
-        for fd in (self._wake_fd, *self._programs.exits):
-            poller.register(fd, select.POLLIN)
-        for fd, _ in poller.poll(max(min(waits), 0) * 1000 if waits else None):
+        for fd in readable([self._wake_fd, *self._programs.exits], min(waits, default=None)):
             if program := self._programs.exits.get(fd):
                 program.has_exited = True
-        with suppress(BlockingIOError):
-            os.eventfd_read(self._wake_fd)
+        clear_eventfd(self._wake_fd)
 
     def _take_turn(self, code: list[events.Mmap], barriers: list[_Barrier]) -> None:
         """Reads what has been written and mapped since the last turn.
@@ -232,7 +226,7 @@ class JitWatch:
         self._adopt_begun()
         for barrier in barriers:
             if program := programs.live.get(barrier.pid or 0):
-                self._maps.seek(program, insists=True)
+                self._maps.seek(program, at_once=True)
         if not exited.issuperset(programs.exited()):  # some were gone when we first heard of them
             self._watcher.look()
         if self._maps.take_observations():  # of the files that have just been found
@@ -253,7 +247,9 @@ class JitWatch:
     def _take_notices(self, code: list[events.Mmap]) -> None:
         notices = self._drain.take_notices(GENERATED)
         stream = [*(decode_events(notices) if notices else ()), *code]
-        for event in sorted(stream, key=lambda event: event[0]) if code else stream:
+        if code:
+            stream.sort(key=lambda event: event.time_ns)
+        for event in stream:
             if isinstance(event, events.Fork):
                 self._programs.on_fork(event.pid, event.parent_pid, event.time_ns)
             elif isinstance(event, events.Exec):
@@ -289,10 +285,10 @@ class JitWatch:
             self._inspectors[program] = inspector = Inspector(
                 self._tools, program, add_symbols, self._stillness
             )
-            if parents := self._inspectors.get(program.parent) if program.parent else None:
-                inspector.own_files |= parents.own_files
+            if program.parent and (of_parent := self._inspectors.get(program.parent)):
+                inspector.own_files |= of_parent.own_files
             self._drain.spot(program.pid, inspector.round)
-            self._maps.seek(program, insists=True)
+            self._maps.seek(program, at_once=True)
             self._dumps.on_begun(program)
 
     def _add_images(self, program: Program, images: list[JitSymbol]) -> None:
@@ -312,7 +308,7 @@ class JitWatch:
 
     def _inspect(self, is_asked: bool) -> None:
         now_ns = time.monotonic_ns()
-        deadline = time.monotonic() + _ANSWERING_SECONDS * is_asked
+        deadline = time.monotonic() + (_ANSWERING_SECONDS if is_asked else 0)
         for program, inspector in list(self._inspectors.items()):
             if (due_ns := inspector.due_ns) is None or (due_ns > now_ns and not is_asked):
                 continue

@@ -52,6 +52,7 @@ class ProcfsReader:
         self._add_record(record, is_urgent)
 
     def identify(self, pid: int) -> None:
+        """Reads a process's credentials, cgroup, namespaces and command line."""
         if pid in self._leaving:
             return  # word of it would bring it back
         with suppress(ProcessLookupError, PermissionError):
@@ -99,11 +100,13 @@ class ProcfsReader:
                 self._digests[pid] = hash(maps)
 
     def _sharing(self, pid: int, parent_pid: int) -> int | None:
-        """Tries the process that it is believed to share its space with, or else its parent."""
+        """Gives a snapshot's `shares_with`, by trying its space's oldest user or its parent."""
         mm_users = self._tracker.mm_users(pid)
         other = mm_users[0] if mm_users and mm_users[0] != pid else parent_pid
         shares = proc.shares_space(pid, other) if other and self._has_probe else None
-        return None if shares is None else other if shares else 0
+        if shares is None:
+            return None
+        return other if shares else 0
 
     def discover(self, pids: Iterable[int], resumed: bool = False) -> None:
         """Takes snapshots of new processes, parents first: a child may share its parent's space."""
@@ -115,11 +118,13 @@ class ProcfsReader:
                 self.identify(pid)
 
     def inexact(self) -> set[int]:
+        """Returns the pids that need a snapshot, but for those whose maps were lately refused."""
         recently = time.monotonic() - _RETRY_REFUSED_SECONDS
         self._refused = {pid: when for pid, when in self._refused.items() if when > recently}
         return self._tracker.inexact_pids() - self._refused.keys()
 
     def serve_requests(self, procfs_requests: ProcfsRequests) -> None:
+        """Reads what the tracker has asked for, and does the periodic readings that are due."""
         self._active -= self._leaving
         self._leaving -= procfs_requests.ended
         for pid in procfs_requests.newcomers - procfs_requests.exited.keys():

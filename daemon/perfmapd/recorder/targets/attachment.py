@@ -32,26 +32,26 @@ class Attachment:
         probe: Probe | None,
         roots: list[int],
         leave_out: set[int],
-        insists: bool,
+        needs_roots: bool,
     ) -> None:
-        """Prepares to attach. If it `insists`, a root that may not be sampled is an error."""
-        self._insists = insists
+        """Prepares to attach. With `needs_roots`, a root that may not be sampled is an error."""
+        self._needs_roots = needs_roots
         self._sampler, self._probe, self._roots = sampler, probe, roots
         self._left_out = set(leave_out)
-        self._met: dict[int, int] = {}  # tid: pid
+        self._attached: dict[int, int] = {}  # tid: pid
 
     def pids(self) -> list[int]:
-        return sorted(set(self._met.values()) - self._left_out)
+        return sorted(set(self._attached.values()) - self._left_out)
 
     def complete(self) -> bool:
         """Attaches in rounds until no thread is missed. Returns False if new threads kept ahead."""
         drain = self._sampler.drain
         with drain.watching_births():
             for round in range(_MAX_ROUNDS):
-                new = self._unmet_threads()
+                new = self._new_threads()
                 system.check_descriptors(
                     len(new) * self._sampler.descriptors_per_thread,
-                    f"recording {len(self._met) + len(new)} threads on "
+                    f"recording {len(self._attached) + len(new)} threads on "
                     f"{len(self._sampler.plan.cpus)} CPUs",
                     "Or use --cgroup, which needs none for a thread.",
                 )
@@ -59,19 +59,19 @@ class Attachment:
                 # The youngest are the likeliest to be about to start another.
                 for tid, pid in reversed(new.items()):
                     self._attach(tid, pid, round)
-                self._met |= new
+                self._attached |= new
                 if had_inherited and not any(news & GAVE_BIRTH for news in drain.take_births(new)):
                     return True
         return False
 
-    def _unmet_threads(self) -> dict[int, int]:
+    def _new_threads(self) -> dict[int, int]:
         family = [pid for root in self._roots for pid in (root, *proc.descendants(root))]
         return {
             tid: pid
             for pid in family
             if pid not in self._left_out
             for tid in proc.thread_ids(pid)
-            if tid not in self._met
+            if tid not in self._attached
         }
 
     def _attach(self, tid: int, pid: int, round: int) -> None:
@@ -82,7 +82,7 @@ class Attachment:
         except ProcessLookupError:
             pass
         except PermissionError:
-            if self._insists and pid in self._roots:
+            if self._needs_roots and pid in self._roots:
                 raise PerfmapdError(f"cannot sample {_whose(pid)}.\n{system.AS_ROOT}") from None
             if pid not in self._left_out:
                 log.warning(f"leaving out {_whose(pid)}")

@@ -1,4 +1,4 @@
-"""Opens every event again when a CPU comes online, and owns up to the gap."""
+"""Opens every event again when a CPU comes online, and records the gap as a loss."""
 
 import errno
 import time

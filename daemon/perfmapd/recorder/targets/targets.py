@@ -1,7 +1,6 @@
 """What is recorded: the machine, a cgroup, processes, or a command."""
 
 import os
-import select
 import shlex
 import time
 from collections.abc import Iterable
@@ -23,6 +22,7 @@ from perfmapd.recorder.procfs.reader import ProcfsReader
 from perfmapd.recorder.targets.attachment import Attachment
 from perfmapd.store.summary import TargetKind
 from perfmapd.workers.pacing import Pace
+from perfmapd.workers.polling import readable
 
 _EMPTY_CGROUP_SECONDS = 5.0
 
@@ -148,15 +148,12 @@ class _TaskTarget(Target):
     has_task_events = True
 
     def is_over(self) -> bool:
-        poller = select.poll()
-        for fd in self.wake_fds:
-            poller.register(fd, select.POLLIN)
-        for fd, _ in poller.poll(0):
+        for fd in readable(self.wake_fds):
             self.wake_fds.remove(fd)
         return not self.wake_fds
 
     def attach_again(self, tools: Tools, live: set[int]) -> None:
-        self._attach_trees(tools, _roots(live), {os.getpid()} - live, insists=False)
+        self._attach_trees(tools, _roots(live), {os.getpid()} - live, needs_roots=False)
         self._attach_filtered(tools)
 
     def _attach_filtered(self, tools: Tools) -> None:
@@ -167,9 +164,9 @@ class _TaskTarget(Target):
         return {pid for root in _roots(live) for pid in proc.descendants(root)} - {os.getpid()}
 
     def _attach_trees(
-        self, tools: Tools, roots: list[int], leave_out: set[int], insists: bool = True
+        self, tools: Tools, roots: list[int], leave_out: set[int], needs_roots: bool = True
     ) -> list[int]:
-        attachment = Attachment(tools.sampler, tools.probe, roots, leave_out, insists)
+        attachment = Attachment(tools.sampler, tools.probe, roots, leave_out, needs_roots)
         if not attachment.complete():
             self.detachments += 1
             log.warning("threads start too fast to attach to them all. --cgroup would miss none")
@@ -179,13 +176,22 @@ class _TaskTarget(Target):
         super().tend(tools, live, procfs_requests)
         # An exec that gains privileges takes the events off, and reports that as an exit.
         for pid, time_ns in procfs_requests.exited.items():
-            if pid not in live and proc.is_alive(pid, started_before_ns=time_ns):
+            if pid in live:
+                continue
+            is_hidden = proc.is_hidden(pid)
+            if is_hidden or proc.is_alive(pid, started_before_ns=time_ns):
                 self.detachments += 1
                 tools.sampler.close_finished()
-                try:
-                    tools.procfs.discover(self._attach_trees(tools, [pid], live), resumed=True)
-                except (PerfmapdError, OSError):
+                if is_hidden or not self._resume(tools, pid, live):
                     log.warning(f"pid {pid} has gained privileges, and is no longer recorded")
+
+    def _resume(self, tools: Tools, pid: int, live: set[int]) -> bool:
+        """Attaches again to a process that has lost its events. Returns False if it may not."""
+        try:
+            tools.procfs.discover(self._attach_trees(tools, [pid], live), resumed=True)
+        except (PerfmapdError, OSError):
+            return False
+        return True
 
 
 class PidTarget(_TaskTarget):
@@ -199,6 +205,12 @@ class PidTarget(_TaskTarget):
         self.description = "pid " + ", ".join(map(str, self._pids))
 
     def _hold(self, tid: int) -> int:
+        """Returns the pid of a thread's process, and watches for its exit."""
+        if proc.is_hidden(tid):
+            raise PerfmapdError(
+                f"cannot sample pid {tid}: /proc hides it from you, by the mount option hidepid.\n"
+                "Run with sudo."
+            )
         with suppress(ProcessLookupError):
             pid = proc.leader_of(tid)
             self.wake_fds.append(os.pidfd_open(pid))

@@ -1,1 +1,1 @@
-"""Supplies the drain's unwinder with mappings and rules, and relieves it under pressure."""
+"""Supplies the drain's unwinder with mappings and rules, and applies backpressure."""

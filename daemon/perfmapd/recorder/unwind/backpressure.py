@@ -1,7 +1,6 @@
 """Turns to frame pointers for a while when copying stacks costs samples, or is about to."""
 
 import os
-import select
 import time
 
 import structlog
@@ -11,6 +10,7 @@ from perfmapd.kernel.perf.sampler import Sampler
 from perfmapd.native.syscalls import Role
 from perfmapd.workers import heartbeat
 from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.polling import readable
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.25, 8.0
@@ -53,14 +53,12 @@ class Backpressure:
     def _wait_for_pressure(self) -> None:
         """Returns when the drain finds a ring half full, or the kernel drops too many samples."""
         rate = self._sampler.stacks.rate if self._sampler.stacks else 0
-        poller, lost, seconds = select.poll(), None, _POLL_SECONDS
-        poller.register(self._pressure_fd, select.POLLIN)
+        lost, seconds = None, _POLL_SECONDS
         while True:
             began, before = time.thread_time(), lost
             lost = self._sampler.lost()[Role.SAMPLES]
             if before is not None and lost - before > max(_BEARABLE_LOSS * rate * seconds, 1):
                 return
             seconds = max(_POLL_SECONDS, (time.thread_time() - began) / _POLLING_SHARE)
-            with heartbeat.waiting():
-                if poller.poll(1000 * seconds):
-                    return
+            if readable([self._pressure_fd], seconds):
+                return

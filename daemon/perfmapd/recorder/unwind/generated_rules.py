@@ -2,12 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from perfmapd.kernel.process_memory import ProcessMemory
+from perfmapd.model.ranges import RangeUnion
 from perfmapd.native.elf import CODE_AFTER, CODE_BEFORE
 from perfmapd.native.unwinder import RuleRequest
+from perfmapd.open_file import OpenFile
 from perfmapd.symbols import function_elf
 from perfmapd.symbols.elf import ElfNamer
 from perfmapd.workers.pacing import Budget
@@ -18,23 +20,8 @@ _Record = tuple[int, int, bytes]  # a function's start, its size and its .eh_fra
 FindRecord = Callable[[int, int], _Record | None]  # by pid and address
 
 
-@contextmanager
-def _scratch_file() -> Iterator[int]:
-    fd = os.memfd_create("code")
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def _stretches_around(addresses: Iterable[int]) -> list[tuple[int, int]]:
-    stretches: list[tuple[int, int]] = []
-    for address in sorted(addresses):
-        start, end = max(address - CODE_BEFORE, 0), address + CODE_AFTER
-        if stretches and start <= stretches[-1][1]:
-            start, _ = stretches.pop()
-        stretches.append((start, end))
-    return stretches
+def _stretches_around(addresses: Iterable[int]) -> RangeUnion:
+    return RangeUnion((max(at - CODE_BEFORE, 0), at + CODE_AFTER) for at in addresses)
 
 
 class GeneratedRules:
@@ -63,7 +50,7 @@ class GeneratedRules:
     def _rules(
         self, pid: int, memory: ProcessMemory, record: _Record | None, sites: list[int]
     ) -> bytes:
-        with _scratch_file() as fd:
+        with OpenFile(fd := os.memfd_create("code")):
             if not record:
                 for start, end in _stretches_around(site >> 1 for site in sites):
                     os.pwrite(fd, memory.read(end - start, start), start)

@@ -1,7 +1,6 @@
 """Answers the unwinder's requests: which binary a mapping shows, and the unwind rules in it."""
 
 import os
-import select
 import time
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -18,12 +17,14 @@ from perfmapd.recorder.binaries.capture import BinaryCapture
 from perfmapd.recorder.unwind.code_table import CodeTable, PendingImage
 from perfmapd.recorder.unwind.generated_rules import FindRecord, GeneratedRules
 from perfmapd.runtimes.protocol import Runtime
-from perfmapd.store.binary_store import DEBUG, BinaryStore, binary_path
+from perfmapd.store.binary_store import BinaryStore
+from perfmapd.store.copies import DEBUG, binary_path
 from perfmapd.store.index import BEING_COPIED, NOT_ELF, VDSO_KEY
 from perfmapd.symbols.elf import DebugFds, ElfNamer
 from perfmapd.workers import heartbeat
 from perfmapd.workers.asking import WorkerFailedError
 from perfmapd.workers.loop import LoopWorker
+from perfmapd.workers.polling import readable
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 _NAME = "rule server"
@@ -31,8 +32,8 @@ _WORKER_TIMEOUT_SECONDS = 10.0
 _WORKER_IDLE_SECONDS = 600  # on a quiet machine, restarting it would cost more than all else
 _OPEN_TIMEOUT_SECONDS, _COPY_TIMEOUT_SECONDS = 2.0, 0.25
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 300.0
-_MOST_ROUNDS = 4
-_LOAN_POLL_MS = 10
+_MAX_ROUNDS = 4
+_LOAN_POLL_SECONDS = 0.01
 _HASTY_RATE = 2_000  # at which too many samples would pile up while the worker starts
 
 log = structlog.get_logger()
@@ -44,7 +45,7 @@ def _pending_image(request: RuleRequest) -> PendingImage:
 
 
 class RuleServer:
-    """Every request is answered, so that no sample waits for ever.
+    """Fetches what the unwinder asks for. It answers every request, so no sample waits for ever.
 
     The unwinder caches an empty answer like any other. After one that a later try may better, the
     server has it forget all its rules and ask again.
@@ -71,8 +72,6 @@ class RuleServer:
         )
         self._generated = GeneratedRules(self._elf, find_record)
         self._worker = LoopWorker(supervisor, _NAME, Importance.VITAL, self._step)
-        self._poller = select.poll()
-        self._poller.register(self._unwinder.asking_fd, select.POLLIN)
         self._retry_at: float | None = None
         self._retried_at, self._retry_seconds = 0.0, _MIN_RETRY_SECONDS
         # A batch of requests waits at most once for the opener, and once for a copy.
@@ -96,14 +95,13 @@ class RuleServer:
     def _step(self) -> None:
         while self._answer_some():
             pass
-        timeout_ms: float | None = None
+        seconds = None
         if self._lent:
-            timeout_ms = _LOAN_POLL_MS
+            seconds = _LOAN_POLL_SECONDS
         elif self._retry_at is not None:
-            timeout_ms = max(self._retry_at - time.monotonic(), 0) * 1000
-        with heartbeat.waiting():
-            if self._poller.poll(timeout_ms):
-                os.eventfd_read(self._unwinder.asking_fd)
+            seconds = self._retry_at - time.monotonic()
+        if readable([self._unwinder.asking_fd], seconds):
+            os.eventfd_read(self._unwinder.asking_fd)
         if self._retry_at is not None and time.monotonic() >= self._retry_at:
             self._retry_at, self._retried_at = None, time.monotonic()
             self._unwinder.forget_rules()
@@ -111,8 +109,9 @@ class RuleServer:
     def _answer_some(self) -> bool:
         """Returns whether there was anything to answer."""
         requests = self._unwinder.take_requests()
-        rounds = 0  # A runtime's come first, since what they are about may soon be gone.
-        while rounds < _MOST_ROUNDS and sum(runtime.answer() for runtime in self._runtimes):
+        # A runtime's questions come first, since what they are about may soon be gone.
+        rounds = 0
+        while rounds < _MAX_ROUNDS and sum(runtime.answer() for runtime in self._runtimes):
             requests += self._unwinder.take_requests()
             rounds += 1
         self._answer(requests)

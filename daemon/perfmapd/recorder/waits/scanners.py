@@ -23,16 +23,16 @@ from perfmapd.runtimes.python.reader import PythonReader
 from perfmapd.times import SECOND
 from perfmapd.workers import heartbeat
 
-_FEWEST_STACKS, _MOST_STACKS = 200, 5000  # a second
+_MIN_STACKS, _MAX_STACKS = 200, 5000  # a second
 _UNWINDING_SECONDS = 0.02
 _LOCKS = b"__mutex_lock", b"rwsem_down_read_slowpath", b"rwsem_down_write_slowpath"
 _STATES = {"D": DISK, "R": RUNNABLE}
 
 
 def _price_ns(plan: Plan) -> int:
-    """Allows about as many stacks of waits as the CPUs would have samples, if all were busy."""
+    """Prices a wait's stack, to allow about as many as the CPUs would have samples if busy."""
     rate = (plan.frequency or 0) * len(plan.cpus)
-    return SECOND // min(max(rate, _FEWEST_STACKS), _MOST_STACKS)
+    return SECOND // min(max(rate, _MIN_STACKS), _MAX_STACKS)
 
 
 def find_scheduler(kallsyms: bytes) -> Scheduler:
@@ -126,7 +126,7 @@ class BpfScanner:
 
 
 class SwitchScanner:
-    """Without BPF the drain knows who waits, but for the threads that it has yet to see switch."""
+    """Follows waits by context switches. /proc tells of the threads that have yet to switch."""
 
     source = "switches"
 
@@ -136,9 +136,8 @@ class SwitchScanner:
 
     def begin(self, pids: set[int]) -> None:
         for pid in pids:
-            with suppress(ProcessLookupError):
-                for tid in proc.thread_ids(pid):
-                    self._assume_wait(pid, tid)
+            for tid in proc.thread_ids(pid):
+                self._assume_wait(pid, tid)
 
     def _assume_wait(self, pid: int, tid: int) -> None:
         since_ns = time.monotonic_ns()

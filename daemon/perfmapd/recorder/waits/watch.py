@@ -12,8 +12,8 @@ from perfmapd.workers.loop import LoopWorker
 from perfmapd.workers.supervisor import Importance, Supervisor
 
 # Unasked, it scans so that a crash loses little, and takes only the waits that would lose much.
-_SHARE, _LEAST_SECONDS, _OLD_NS = 0.0002, 10.0, 5 * SECOND
-_TURN_SECONDS = 5.0  # that the end of a segment waits for a scan
+_SHARE, _MIN_SECONDS, _OLD_NS = 0.0002, 10.0, 5 * SECOND
+_ROTATION_SECONDS = 5.0  # that the end of a segment waits for a scan
 
 
 class WaitWatch:
@@ -27,8 +27,8 @@ class WaitWatch:
         self._worker = LoopWorker(supervisor, "wait watch", Importance.AUXILIARY, self._step)
         self._changed = threading.Condition()
         self._asked = self._answered = 0
-        self._rest_seconds = _LEAST_SECONDS
-        self._turn: tuple[int, float] | None = None  # its request, and when it stops waiting
+        self._rest_seconds = _MIN_SECONDS
+        self._rotation: tuple[int, float] | None = None  # its request, and when it stops waiting
         self._is_over = False
 
     def start(self, pids: set[int]) -> None:
@@ -49,13 +49,13 @@ class WaitWatch:
                 lambda: self._answered >= request or self._is_over, seconds
             )
 
-    def may_turn(self) -> bool:
+    def may_rotate(self) -> bool:
         """Says whether a segment has its waits, and may end. If not, the tracker is woken later."""
-        self._turn = self._turn or (self._ask(), time.monotonic() + _TURN_SECONDS)
-        request, deadline = self._turn
+        self._rotation = self._rotation or (self._ask(), time.monotonic() + _ROTATION_SECONDS)
+        request, deadline = self._rotation
         if self._answered >= request or time.monotonic() >= deadline:
-            self._turn = None
-        return self._turn is None
+            self._rotation = None
+        return self._rotation is None
 
     def finish(self, seconds: float) -> bool:
         """Stores the last pieces, and stops. Returns False if some may be missing."""
@@ -77,9 +77,9 @@ class WaitWatch:
             return
         before = time.thread_time()
         self.scanner.scan(LOWEST_THRESHOLD_NS if is_asked else _OLD_NS)
-        self._rest_seconds = max((time.thread_time() - before) / _SHARE, _LEAST_SECONDS)
+        self._rest_seconds = max((time.thread_time() - before) / _SHARE, _MIN_SECONDS)
         with self._changed:
             self._answered = request
             self._changed.notify_all()
-        if self._turn:
+        if self._rotation:
             os.eventfd_write(self._wake_fd, 1)

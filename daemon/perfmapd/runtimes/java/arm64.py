@@ -1,4 +1,7 @@
-"""What HotSpot's arm64 code has done to the stack at each instruction of its entries and exits."""
+"""What HotSpot's arm64 code has done to the stack at each instruction of its entries and exits.
+
+`Machine`, in machine.py, says what each public function gives.
+"""
 
 import struct
 
@@ -40,7 +43,6 @@ def begins_with_poll(code: bytes) -> bool:
 
 
 def step_in_prologue(code: bytes, at: int, size: int) -> Step | None:
-    """`code` begins at a method's entry. Gives None if the frame is whole by that offset."""
     lowered, has_record = 0, False
     for instruction in _instructions(code[:at]):
         if _is(instruction, _LOWERS_SP):
@@ -57,7 +59,6 @@ def step_in_prologue(code: bytes, at: int, size: int) -> Step | None:
 
 
 def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
-    """`code` is that around an offset. Gives None if the frame is still whole there."""
     if _is(_instructions(code[at:])[0], _POPS_RECORD):
         return Step(16, has_frame_pointer=True)
     is_raised = False
@@ -75,7 +76,6 @@ def _sender_register(version: int) -> int:
 
 
 def step_in_adapter(code: bytes, at: int, version: int) -> Step:
-    """`code` is the adapter between interpreted and compiled calls."""
     sender, instructions = _sender_register(version), _instructions(code)
     for instruction in reversed(instructions[: at // 4]):
         if instruction == _COPIES_SP | sender:
@@ -88,12 +88,10 @@ def step_in_adapter(code: bytes, at: int, version: int) -> Step:
 
 
 def step_in_entry_barrier(code: bytes, at: int) -> Step | None:
-    """Gives None, since that stub has an ordinary frame."""
-    return None
+    return None  # that stub has an ordinary frame
 
 
 def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
-    """`code` is the codelet."""
     sender = _sender_register(version)
     starts = (4 * n for n, each in enumerate(_instructions(code)) if _is(each, _SETS_FRAME_POINTER))
     if at <= (start := next(starts, at)):
@@ -104,7 +102,6 @@ def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
 
 
 def step_in_interpreter_exit(code: bytes, at: int) -> Step | None:
-    """Gives None unless the frame has been left by that offset of a codelet."""
     if not any(_is(each, _POPS_RECORD) for each in _instructions(code[max(at - 8, 0) : at])):
         return None
     return Step(0, LINK, loses_sp=True)

@@ -18,7 +18,7 @@ from perfmapd.runtimes.java.streams import Stream
 _DEEPEST_INLINING = 128
 _ORDINARY_ENTRY = -1  # in the place of a bytecode's index
 _LONGEST_SCOPE_HEAD = 15
-_LARGEST_CODE, _LARGEST_FRAME, _MOST_SCOPES = 1 << 20, 1 << 20, 16_384
+_LARGEST_CODE, _LARGEST_FRAME, _MAX_SCOPES = 1 << 20, 1 << 20, 16_384
 
 
 class Blob:
@@ -81,7 +81,7 @@ class CompiledMethod(Blob):
 
     @cached_property
     def _flow(self) -> tuple[Flow, bool]:
-        """Also says whether all its code is described, as -XX:+DebugNonSafepoints has it."""
+        """Gives its flow, and whether all its code is described, as by -XX:+DebugNonSafepoints."""
         check(len(self.code) <= _LARGEST_CODE)
         code = self._layout.memory.read(self.code.start, len(self.code))
         offsets, stops = self._descriptors[0], []
@@ -97,7 +97,7 @@ class CompiledMethod(Blob):
         return offset in pcs[(index := bisect_left(pcs, offset)) : index + 1]
 
     def step_at(self, pc: int) -> Step:
-        """Gives that of a frame which is whole. A slow path may have pushed registers below it."""
+        """Gives the step across a whole frame. A slow path may have pushed registers below it."""
         if self.is_native:
             return LINKED
         left_bytes = self.frame_bytes - MACHINE.FRAMELESS.frame_bytes
@@ -112,7 +112,7 @@ class CompiledMethod(Blob):
         return self.scope_at(return_address - 1)
 
     def scope_at(self, pc: int) -> Scope:
-        """Gives that of any instruction."""
+        """Gives the scope of any instruction, whether or not the JVM has described it."""
         offset = pc - self.code.start
         flow, is_all_described = self._flow
         if is_all_described:  # each description is of the code before it
@@ -125,7 +125,7 @@ class CompiledMethod(Blob):
         return self._scope_from(stop.offset + (not stop.is_poll))
 
     def _scope_from(self, offset: int) -> Scope:
-        """Gives that of the first described pc from an offset on, or ()."""
+        """Gives the scope of the first described pc from an offset on, or ()."""
         pcs, places = self._descriptors
         index = bisect_left(pcs, offset)
         return _decode_scope(self, places[index]) if index < len(pcs) else ()
@@ -140,7 +140,7 @@ class CompiledMethod(Blob):
         return caller, memory.word(self._metadata + 8 * (number - 1)), bytecode
 
 
-@lru_cache(_MOST_SCOPES)
+@lru_cache(_MAX_SCOPES)
 def _decode_scope(blob: CompiledMethod, place: int, depth: int = 0) -> Scope:
     check(depth < _DEEPEST_INLINING)
     caller, method, bytecode = blob.read_scope(place)

@@ -8,8 +8,8 @@ from perfmapd.runtimes.java.memory import CorruptError, check
 from perfmapd.runtimes.java.reclaiming import Reclaiming
 
 _FREE_SEGMENT = 0xFF
-_MAP_WINDOW, _MOST_HOPS = 1024, 4096
-_MOST_HEAPS, _MOST_BLOBS = 8, 20_000
+_MAP_WINDOW, _MAX_HOPS = 1024, 4096
+_MAX_HEAPS, _MAX_BLOBS = 8, 20_000
 _COMPILED = "nmethod", "native nmethod"
 _UNLOADED = 3  # and later states, before Java 20
 
@@ -23,7 +23,7 @@ class _Heap(NamedTuple):
 
 
 class CodeCache:
-    """One JVM's."""
+    """One JVM's code cache. It keeps the compiled methods that it has read."""
 
     def __init__(self, layout: Layout, version: int, reclaiming: Reclaiming) -> None:
         self._layout, self._version, self._reclaiming = layout, version, reclaiming
@@ -39,7 +39,7 @@ class CodeCache:
         layout, memory = self._layout, self._layout.memory
         array = layout.pointer("CodeCache::_heaps")
         count = layout.read("GrowableArrayBase", array)["_len"]
-        check(0 < count <= _MOST_HEAPS)
+        check(0 < count <= _MAX_HEAPS)
         heaps, items = [], layout.read("GrowableArray<int>", array)["_data"]
         for address in (memory.word(items + 8 * index) for index in range(count)):
             space, segment_map = (
@@ -62,7 +62,7 @@ class CodeCache:
             return None
         index = (address - heap.addresses.start) >> heap.segment_bits
         first, window = index + 1, b""
-        for _ in range(_MOST_HOPS):
+        for _ in range(_MAX_HOPS):
             if index < first:
                 check(index >= 0)
                 first = max(index + 1 - _MAP_WINDOW, 0)
@@ -92,7 +92,7 @@ class CodeCache:
         fields = layout.read("nmethod", start)
         if fields["_state"] >= _UNLOADED or not fields["_method"]:
             return None
-        if len(self._known) >= _MOST_BLOBS:
+        if len(self._known) >= _MAX_BLOBS:
             self._known.clear()
             self._checked.clear()
         earlier, identity = self._known.get(start), (fields["_compile_id"], fields["_method"])

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-_MOST_STEPS, _MOST_STOPS = 64, 6  # in each direction
-_MOST_RISE_STEPS, _MOST_PUSHED = 64, 1 << 14
+_MAX_STEPS, _MAX_STOPS = 64, 6  # in each direction
+_MAX_RISE_STEPS, _MAX_PUSHED = 64, 1 << 14
 _NOWHERE, _LEAVES = -1, -2  # in the place of a target
 _ENDS, _GOES_ON, _CALL, _POLL = range(4)
 
@@ -25,7 +25,8 @@ class Stop(NamedTuple):
 class Flow:
     """The stops of one compiled method, and its instructions that branch or move the stack pointer.
 
-    Each of those is its last byte, its target, whether it may also go on, and its rise.
+    Each such instruction is given as its last byte, its target, whether it may also go on, and how
+    far it raises the stack pointer.
     """
 
     def __init__(self, stops: Iterable[Stop], others: Iterable[tuple[int, int, int, int]]) -> None:
@@ -61,7 +62,7 @@ class Flow:
         last = bisect_left(self._offsets, offset) - 1
         start, key = self._offsets[last] if last >= 0 else _NOWHERE, self._targets.__getitem__
         low, high = (bisect_right(self._by_target, end, key=key) for end in (start, offset))
-        branches = list(self._by_target[low : min(high, low + _MOST_STEPS)])
+        branches = list(self._by_target[low : min(high, low + _MAX_STEPS)])
         if last >= 0 and self._kinds[last] == _GOES_ON:
             branches.insert(0, last)
         # A check that has been passed has a stop on its other side, for when it fails.
@@ -75,7 +76,7 @@ class Flow:
         It rises by `left_bytes` as the method returns.
         """
         rise, taken = 0, set()
-        for _ in range(_MOST_RISE_STEPS):
+        for _ in range(_MAX_RISE_STEPS):
             index = bisect_left(self._offsets, offset)
             if index == len(self._offsets) or self._stop(index):
                 break
@@ -86,10 +87,10 @@ class Flow:
                 break
             offset = exits[-1] if index in taken else exits[0]  # so that a loop is left
             taken.add(index)
-        return rise if 0 <= rise <= _MOST_PUSHED else None
+        return rise if 0 <= rise <= _MAX_PUSHED else None
 
     def stops_after(self, offset: int) -> list[Stop]:
-        """Lists the nearest that may come next, nearest first."""
+        """Lists the stops that may come next, nearest first."""
         return _search(offset, self._after)
 
     def stops_before(self, offset: int) -> list[Stop]:
@@ -101,11 +102,11 @@ def _search(
 ) -> list[Stop]:
     found: dict[Stop, None] = {}
     seen, queue = {start}, deque([start])
-    while queue and len(found) < _MOST_STOPS and len(seen) < _MOST_STEPS:
+    while queue and len(found) < _MAX_STOPS and len(seen) < _MAX_STEPS:
         stops, further = step(queue.popleft())
         found.update(dict.fromkeys(filter(None, stops)))
         for offset in further:
             if offset not in seen:
                 seen.add(offset)
                 queue.append(offset)
-    return list(found)[:_MOST_STOPS]
+    return list(found)[:_MAX_STOPS]

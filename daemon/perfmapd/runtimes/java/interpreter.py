@@ -8,7 +8,7 @@ from perfmapd.runtimes.java.layout import Layout
 from perfmapd.runtimes.java.machine import MACHINE
 from perfmapd.runtimes.java.memory import NotUpError, check
 
-_MOST_CODELETS = 1024
+_MAX_CODELETS = 1024
 _ENTRY, _LAST = "method entry point", "deoptimization entry points"
 # The interpreter pushes addresses in these as its return addresses, and makes no call.
 _RETURNED_TO = "return entry", "deoptimization entry", "earlyret entry", "exception"
@@ -23,7 +23,7 @@ class _Codelet(NamedTuple):
 
 
 class Interpreter:
-    """One JVM's, which never changes once it has been generated. Raises NotUpError before that."""
+    """One JVM's interpreter, which never changes once it is generated. Raises NotUpError before."""
 
     def __init__(self, layout: Layout, version: int) -> None:
         self._memory, self._version = layout.memory, version
@@ -35,7 +35,7 @@ class Interpreter:
         self._codelets: list[_Codelet] = []
         while start in self.addresses:
             fields = layout.read("InterpreterCodelet", start)
-            check(fields["_size"] > 0 and len(self._codelets) < _MOST_CODELETS)
+            check(fields["_size"] > 0 and len(self._codelets) < _MAX_CODELETS)
             description = self._memory.c_string(fields["_description"])
             self._codelets.append(_Codelet(start, fields["_size"], description))
             start += fields["_size"]

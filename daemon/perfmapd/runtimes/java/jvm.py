@@ -56,7 +56,7 @@ def _unread(why: Shortfall, now_ns: int) -> Site:
 
 
 class Jvm:
-    """Raises UnknownVersionError, and the errors of memory.py."""
+    """One running JVM. Raises UnknownVersionError, and the errors of memory.py."""
 
     def __init__(self, memory: Memory, symbols: Mapping[str, int]) -> None:
         self.memory, layout = memory, Layout(memory, symbols)
@@ -110,7 +110,7 @@ class Jvm:
             return _unread(Shortfall.REPLACED if is_explained else Shortfall.HALF_BUILT, now_ns)
 
     def _site_of_method(self, address: int, now_ns: int) -> Site:
-        """It holds only up to now, unless the unwinder finds that the method was in use."""
+        """Names a method. That holds only up to now, unless the unwinder finds it was in use."""
         method, since_ns = self._methods.glimpse(address), self._methods.since_ns(address)
         return Site(UNKNOWN, ((method.function, 0),), since_ns, now_ns, method.bytecodes)
 

@@ -35,7 +35,7 @@ _NUMBERS = {
     "u2": "H",
     "int16_t": "h",
 }
-_MOST_ROWS, _LARGEST_ROW, _LARGEST_TYPE = 8192, 256, 4096
+_MAX_ROWS, _LARGEST_ROW, _LARGEST_TYPE = 8192, 256, 4096
 _WORD = struct.Struct("<Q")
 
 _Members = dict[str, tuple[int, struct.Struct | None]]  # each one's offset, and its form if plain
@@ -64,7 +64,7 @@ def _form_of(type_name: str) -> struct.Struct | None:
 
 
 class Layout:
-    """One JVM's. `symbols` has the address of each of SYMBOLS."""
+    """The layout of one JVM's types. `symbols` has the address of each of SYMBOLS."""
 
     def __init__(self, memory: Memory, symbols: Mapping[str, int]) -> None:
         self.memory, self._symbols = memory, symbols
@@ -91,7 +91,7 @@ class Layout:
         )
         check(max(offsets) + _WORD.size <= stride <= _LARGEST_ROW)
         text_at = cache(self.memory.c_string)
-        for index in range(_MOST_ROWS):
+        for index in range(_MAX_ROWS):
             row = self.memory.read(address + index * stride, stride)
             name, *columns = (_WORD.unpack_from(row, offset)[0] for offset in offsets)
             if not name:

@@ -48,7 +48,7 @@ class Memory:
         return int.from_bytes(self.read(address, 4), "little", signed=True)
 
     def c_string(self, address: int) -> str:
-        """Reads a short one, and nothing of the page after it."""
+        """Reads a short string, and nothing of the page after it."""
         data = self.read(address, min(_LONGEST_TEXT, _PAGE - address % _PAGE))
         if b"\0" not in data:
             data += self.read(address + len(data), _LONGEST_TEXT)

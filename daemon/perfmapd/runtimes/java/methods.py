@@ -14,7 +14,7 @@ from perfmapd.runtimes.java.streams import line_starts
 
 _HAS_LINES = 1  # among a ConstMethod's flags
 _LONGEST_LINE_TABLE = 32768
-_MOST_METHODS = 50_000
+_MAX_METHODS = 50_000
 _ADDRESS_SUFFIX = re.compile(r"\+0x[0-9a-f]+$")  # of a hidden class. It differs in each run
 _LEGAL_NAME = re.compile(r"[^\0-\x1f.;\[]+")
 
@@ -36,7 +36,7 @@ class _Witness(NamedTuple):
 
 
 class Methods:
-    """One JVM's. A method that has been freed reads as before, until another takes its place."""
+    """One JVM's methods. One that has been freed reads as before, until another takes its place."""
 
     def __init__(self, layout: Layout, version: int, reclaiming: Reclaiming) -> None:
         self._layout, self._version, self._reclaiming = layout, version, reclaiming
@@ -51,15 +51,15 @@ class Methods:
         self._glimpsed.clear()
 
     def glimpse(self, address: int) -> Method:
-        """Gives what is there during this look, though it may have been freed."""
+        """Gives the method at an address during this look, though it may have been freed."""
         if address not in self._glimpsed:
             self._glimpsed[address] = self._read(address)
         return self._glimpsed[address]
 
     def at(self, address: int) -> Method:
-        """Gives one that live code refers to. It is kept until `forget`."""
+        """Gives a method that live code refers to. It is kept until `forget`."""
         if address not in self._methods:
-            if len(self._methods) >= _MOST_METHODS:
+            if len(self._methods) >= _MAX_METHODS:
                 self._methods.clear()
             self._methods[address] = self._read(address)
         return self._methods[address]
@@ -67,7 +67,7 @@ class Methods:
     def since_ns(self, address: int) -> int:
         """Gives the time from which no other method can have been at an address."""
         method, uncollected_ns = self.glimpse(address), self._reclaiming.uncollected_ns
-        if len(self._witnesses) >= _MOST_METHODS:
+        if len(self._witnesses) >= _MAX_METHODS:
             self._witnesses.clear()
         first = _Witness(address, method, time.monotonic_ns())
         if witness := self._witnesses.setdefault(method.loader, first):

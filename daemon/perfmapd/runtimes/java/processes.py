@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from perfmapd.kernel import proc
+from perfmapd.model.mapping import FOREVER
 from perfmapd.times import SECOND
 
 _SWEEPER = b"Sweeper thread\n"
@@ -12,7 +13,7 @@ _LONGEST_SEARCH_NS = 10 * SECOND  # a JVM that is to have a sweeper has it by th
 
 
 class JvmProcess:
-    """Stays with the program that the pid had when this was made. Raises OSError."""
+    """Descriptors of the program that a pid had when this was made. Raises OSError."""
 
     def __init__(self, pid: int, symbols: dict[str, int], now_ns: int) -> None:
         self.pid, self.symbols = pid, symbols
@@ -34,13 +35,13 @@ class JvmProcess:
         age_ns = now_ns - self._opened_ns
         if len(self.descriptors) > 1 or now_ns < self._search_ns:
             return
-        self._search_ns = now_ns + age_ns if age_ns < _LONGEST_SEARCH_NS else 1 << 63
-        with suppress(ProcessLookupError):
-            for task in (Path(f"/proc/{self.pid}/task/{tid}") for tid in proc.thread_ids(self.pid)):
-                with suppress(OSError):
-                    if (task / "comm").read_bytes() == _SWEEPER:
-                        self.descriptors.append(os.open(task / "schedstat", os.O_CLOEXEC))
-                        return
+        self._search_ns = now_ns + age_ns if age_ns < _LONGEST_SEARCH_NS else FOREVER
+        for tid in proc.thread_ids(self.pid):
+            task = Path(f"/proc/{self.pid}/task/{tid}")
+            with suppress(OSError):
+                if (task / "comm").read_bytes() == _SWEEPER:
+                    self.descriptors.append(os.open(task / "schedstat", os.O_CLOEXEC))
+                    return
 
     def close(self) -> None:
         while self.descriptors:

@@ -31,7 +31,7 @@ _SHARE, _BURST_SECONDS = 0.25, 4.0  # of the worker's time, for each user
 _NO_JVM_NS = 2 * SECOND  # a program may load one later
 # How long it is until a JVM is tried again.
 _RESTS_NS = {Shortfall.UNKNOWN_VERSION: FOREVER, Shortfall.ENDED: FOREVER, Shortfall.MET_LATE: 0}
-_MOST_ADVISED = 5
+_MAX_ADVISED = 5
 _USUAL_REST_NS = SECOND // 2
 
 log = structlog.get_logger()
@@ -72,10 +72,12 @@ class JavaReader:
             for number in [number for number, jvm in self._jvms.items() if jvm.has_ended()]:
                 self._drop(number)
 
-    def meet(self, pids: Iterable[int], deadline: float) -> bool:
-        """Looks at each JVM before it is sampled. Only later can it be known to have been calm."""
+    def discover(self, pids: Iterable[int], deadline: float) -> bool:
+        """Looks at each JVM before it is sampled, since no earlier sample can be in an epoch."""
+        if not self._builds:
+            return False
         with self._lock:
-            for pid in pids if self._builds else ():
+            for pid in pids:
                 if time.monotonic() < deadline:
                     self._number_of(pid)
             return bool(self._jvms)
@@ -120,7 +122,7 @@ class JavaReader:
         self._unwinder.tell_sites([question], site.pack())
 
     def _number_of(self, pid: int) -> int:
-        """Gives that of the JVM which a process is, having looked at it if it is new; or 0."""
+        """Gives a process's number as a JVM, or 0 if it is none. A new one is looked at first."""
         known = [number for number, jvm in self._jvms.items() if jvm.pid == pid]
         found = self._builds.among(self._code.code_of(pid))
         if known and not (found and self._jvms[known[-1]].has_ended()):
@@ -140,7 +142,7 @@ class JavaReader:
         return number
 
     def _free_number(self) -> int:
-        """Gives one that displaces no live JVM from the unwinder's table, or 0."""
+        """Gives a number that displaces no live JVM from the unwinder's table, or 0."""
         holders = {number % MOST_JVMS: number for number in self._jvms}
         for _, number in zip(range(MOST_JVMS), self._numbers, strict=False):
             if not (holder := holders.get(number % MOST_JVMS)):
@@ -151,6 +153,7 @@ class JavaReader:
         return 0
 
     def _look(self, number: int, questions: list[Question]) -> None:
+        """Has the worker read a JVM, and gives the unwinder its epoch and the answers."""
         if not (jvm := self._jvms.get(number)):
             return self._fail(number, Shortfall.ENDED, questions)
         if self._budgets[jvm.uid].seconds_to_wait():
@@ -179,13 +182,14 @@ class JavaReader:
     def _advise(self, pid: int, why: Shortfall) -> None:
         """Says at once what would name a JVM's code, since that cannot be done afterwards."""
         self._advised += 1
-        say = log.warning if self._advised <= _MOST_ADVISED else log.debug
+        say = log.warning if self._advised <= _MAX_ADVISED else log.debug
         meaning = JAVA_SHORTFALLS[why.name.lower()].meaning
         say(f"the JVM of pid {pid} is not read. {meaning}. {JVM.while_alive.format(pid=pid)}")
 
     def _fail(
         self, number: int, why: Shortfall, questions: list[Question], rest_ns: int | None = None
     ) -> None:
+        """Tells the unwinder why a JVM is not read, and for how long not to ask again."""
         rest_ns = _RESTS_NS.get(why, _USUAL_REST_NS) if rest_ns is None else rest_ns
         until_ns = min(time.monotonic_ns() + rest_ns, FOREVER)
         self._unwinder.tell_look(number, Look(until_ns, shortfall=why))

@@ -15,7 +15,7 @@ from perfmapd.runtimes.java.memory import check
 
 _COUNTER = re.compile(r"sun\.gc\.collector\.([012])\.(name|invocations|time)")
 _YOUNG = re.compile(r"young|minor|incremental")
-_MOST_ENTRIES = 4096
+_MAX_ENTRIES = 4096
 _SWEEPERS_START_NS = 1_000_000  # of CPU time, in which it has not swept
 # A concurrent collector frees code some time after the pause in which it was found dead.
 _SETTLING_NS = 200_000_000
@@ -29,12 +29,12 @@ class Reading(NamedTuple):
 
 
 def _counters_in_perf_data(layout: Layout) -> list[int] | None:
-    """Gives the addresses of those that count all but young collections, once the JVM is up."""
+    """Gives the addresses of the counters of all but young collections, once the JVM is up."""
     memory, start = layout.memory, layout.pointer("PerfMemory::_prologue")
     if not start or not (prologue := layout.read("PerfDataPrologue", start))["accessible"]:
         return None
     found, address = {}, start + prologue["entry_offset"]
-    for _ in range(min(prologue["num_entries"], _MOST_ENTRIES)):
+    for _ in range(min(prologue["num_entries"], _MAX_ENTRIES)):
         entry = layout.read("PerfDataEntry", address)
         if match := _COUNTER.fullmatch(memory.c_string(address + entry["name_offset"])):
             found[match.groups()] = address + entry["data_offset"]

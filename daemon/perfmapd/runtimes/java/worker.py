@@ -6,9 +6,9 @@ or else a look, the addresses of the stamp's counters, and in hex the sites and 
 """
 
 import codecs
-from collections import OrderedDict
 from typing import Any
 
+from perfmapd.model.recent import Recent
 from perfmapd.native.privileges import confine
 from perfmapd.native.runtimes.java import MOST_JVMS, Question, descriptions_of
 from perfmapd.native.runtimes.shortfalls import Shortfall
@@ -22,7 +22,7 @@ _SHORTFALLS = {
     CorruptError: Shortfall.HALF_BUILT,
     EndedError: Shortfall.ENDED,
 }
-_jvms: OrderedDict[int, Jvm] = OrderedDict()
+_jvms: Recent[int, Jvm] = Recent(MOST_JVMS)
 
 
 def _answer(request: Any, fds: list[int]) -> object:
@@ -34,9 +34,7 @@ def _answer(request: Any, fds: list[int]) -> object:
         look, sites = jvm.look(list(map(Question._make, questions)))
     except (UnknownVersionError, NotUpError, CorruptError, EndedError) as error:
         return _SHORTFALLS[type(error)]
-    _jvms[key] = jvm
-    if len(_jvms) > MOST_JVMS:
-        _jvms.popitem(last=False)
+    _jvms.put(key, jvm)
     packed = b"".join(site.pack() for site in sites)
     return look, jvm.reclaiming.counters, packed.hex(), descriptions_of(sites).hex()
 

@@ -1,4 +1,7 @@
-"""What HotSpot's x86_64 code has done to the stack at each instruction of its entries and exits."""
+"""What HotSpot's x86_64 code has done to the stack at each instruction of its entries and exits.
+
+`Machine`, in machine.py, says what each public function gives.
+"""
 
 import re
 from functools import cache
@@ -57,14 +60,13 @@ def _prologue(size: int) -> re.Pattern[bytes]:
 
 @cache
 def _epilogue(size: int) -> re.Pattern[bytes]:
-    """Its group is all that runs with no frame."""
+    """Gives a pattern for an epilogue, whose group is all that runs with no frame."""
     popping = rb"%s\x5d" % (_adding(b"\xc4", size - 16) + b"?" * (size == 16))
     rest = rb"((?:%s|%s)?[\xc3\xe9])" % (_POLL, _EXCEPTION_CHECK)
     return re.compile(rb"(?:%s|\xc9)%s" % (popping, rest), re.DOTALL)
 
 
 def step_in_prologue(code: bytes, at: int, size: int) -> Step | None:
-    """`code` begins at a method's entry. Gives None if the frame is whole by that offset."""
     match = _prologue(size).search(code)
     if not match or at >= match.end():
         return None
@@ -74,7 +76,6 @@ def step_in_prologue(code: bytes, at: int, size: int) -> Step | None:
 
 
 def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
-    """`code` is that around an offset. Gives None if the frame is still whole there."""
     if code[at] == 0x5D:  # pop rbp
         return Step(16, has_frame_pointer=True)
     # A match may be at a byte that begins no instruction, so a short one is not believed.
@@ -86,7 +87,6 @@ def step_in_epilogue(code: bytes, at: int, size: int) -> Step | None:
 
 
 def step_in_adapter(code: bytes, at: int, version: int) -> Step:
-    """`code` is the adapter between interpreted and compiled calls."""
     if not (room := _MAKES_ROOM.search(code)):
         return UNKNOWN
     if room.lastindex and room.start(room.lastindex) <= at < room.end():
@@ -101,14 +101,13 @@ def step_in_adapter(code: bytes, at: int, version: int) -> Step:
 
 
 def step_in_entry_barrier(code: bytes, at: int) -> Step | None:
-    """Gives None unless that offset is in the stub that checks a method after a collection."""
     match = _ENTRY_BARRIER.search(code, max(at - 1024, 0))
     is_inside = match and match.start(1) <= at < match.end(1)
     return Step(24, base_register=RBP) if is_inside else None
 
 
 def step_in_interpreter_entry(code: bytes, at: int, version: int) -> Step:
-    """`code` is the codelet. Its return address is in rax while it makes room for the locals."""
+    # The return address is in rax while the codelet makes room for the locals.
     start = code.find(_BUILDS_FRAME)
     if start < 0 or at <= start + 1:
         return Step(8, other_return_register=RAX, sender_register=R13, method_register=RBX)
@@ -124,7 +123,6 @@ def _register(instruction: bytes) -> int:
 
 
 def step_in_interpreter_exit(code: bytes, at: int) -> Step | None:
-    """Gives None unless the frame has been left by that offset of a codelet."""
     for match in _LEAVES.finditer(code, max(at - 8, 0), at + 12):
         address, sender = _register(match[1]), _register(match[2])
         if at == match.start(1):

@@ -34,7 +34,9 @@ def layouts() -> dict[int, dict[str, dict[str, int]]]:
 def _runtime_section(headers: Headers) -> Extent | None:
     """Finds _PyRuntime with no symbol. From 3.10 it has a section of its own."""
     for section in headers.sections:
-        for load in headers.loads if section.name == b".PyRuntime" else ():
+        if section.name != b".PyRuntime":
+            continue
+        for load in headers.loads:
             if load.offset <= section.offset < load.end:
                 return Extent(load.address + section.offset - load.offset, section.size)
     return None

@@ -70,7 +70,7 @@ class PythonReader:
                     with suppress(FileNotFoundError):
                         self._table.remove(segment)
 
-    def meet(self, pids: Iterable[int], deadline: float) -> bool:
+    def discover(self, pids: Iterable[int], deadline: float) -> bool:
         return False  # BPF finds each process's interpreter at its first sample
 
     def names_code_of(self, pid: int) -> bool:

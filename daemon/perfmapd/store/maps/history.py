@@ -59,7 +59,7 @@ class MapHistory:
     def __init__(self, db: Callable[[], sqlite3.Connection], summary: Summary) -> None:
         self._db, self._summary = db, summary
         self._backings: dict[int, Backing] = {}
-        self._askings: Counter[int] = Counter()  # by space
+        self._reads: Counter[int] = Counter()  # by space
         self._bundle = lru_cache(_KEPT)(self._read_bundle)
         self._replayed = lru_cache(_KEPT)(self._replay)
         self._life_table = lru_cache(_KEPT)(self._read_life_table)
@@ -124,7 +124,7 @@ class MapHistory:
         """
         if history := self._history(space, code_only):
             lives = history.lifetimes
-            return [life for life in lives if life[0][3] & EXECUTE] if code_only else list(lives)
+            return [life for life in lives if life.mapping.perms & EXECUTE or not code_only]
         line, code_only = self._line(space), code_only or self.has_expired(space)
         inherited: dict[tuple[int, int], Lifetime] = {}
         while True:
@@ -132,22 +132,24 @@ class MapHistory:
             first_ns, last_ns = (line[-1].born_ns,) * 2 if line else (since_ns, until_ns)
             own = self._own_lifetimes(holder, code_only, first_ns, last_ns)
             if inherited:  # a space has a row for an inherited mapping only if it ended it
-                own = list((inherited | {(life[0][5], life[0][0]): life for life in own}).values())
+                ended = {(life.mapping.born_ns, life.mapping.start): life for life in own}
+                own = list((inherited | ended).values())
             if not line:
                 return own
             inherited = {
-                (mapping[5], mapping[0]): _new_tuple(Lifetime, (mapping, FOREVER))
+                (mapping.born_ns, mapping.start): _new_tuple(Lifetime, (mapping, FOREVER))
                 for mapping, died_ns in own
-                if mapping[5] <= first_ns < died_ns
+                if mapping.born_ns <= first_ns < died_ns
             }
 
     def _own_lifetimes(
         self, space: SpaceFact, code_only: bool, since_ns: int, until_ns: int
     ) -> list[Lifetime]:
-        self._askings[space.id] += 1
-        is_often = self._askings[space.id] >= _OFTEN
-        if table := self._life_table(space, code_only) if is_often else None:
-            lives = table[1] + table[0].between(since_ns, until_ns)
+        self._reads[space.id] += 1
+        is_often = self._reads[space.id] >= _OFTEN
+        if is_often and (found := self._life_table(space, code_only)):
+            table, inherited = found
+            lives = inherited + table.between(since_ns, until_ns)
         else:
             lives = self._stored_lifetimes(space, code_only, since_ns, until_ns)
         blobs = self._db().execute(
@@ -181,8 +183,8 @@ class MapHistory:
         for latest_ns, backings, columns in self._sheets(space.id):
             overridden_ns = max(overridden_ns, latest_ns)
             for mapping in mappings_in(columns, backings):
-                if mapping[5] <= until_ns and mapping[3] & wanted == wanted:
-                    lives[mapping[5], mapping[0]] = _new_tuple(Lifetime, (mapping, FOREVER))
+                if mapping.born_ns <= until_ns and mapping.perms & wanted == wanted:
+                    lives[mapping.born_ns, mapping.start] = _new_tuple(Lifetime, (mapping, FOREVER))
         rows = self._db().execute(
             "SELECT born_ns, start, size, offset, perms, backing, reported_ns, died_ns "
             "FROM lifetimes WHERE space = ? AND executable IN (?, 1) AND born_ns <= ? "

@@ -28,7 +28,7 @@ Columns = tuple[int | bytes, ...]  # of the index, after its space
 def pack_changes(changes: list[RawChange], numbers: Table[Backing, int]) -> Columns:
     pack = _CHANGE.pack
     records = [
-        pack(time_ns, kind, mapping[3], numbers[mapping[4]], start, end, other)
+        pack(time_ns, kind, mapping.perms, numbers[mapping.backing], start, end, other)
         if mapping
         else pack(time_ns, kind, -1, -1, start, end, other)
         for time_ns, kind, start, end, other, mapping in changes

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from perfmapd.symbols.elf_headers import MACHINES
 from perfmapd.workers.asking import Asker, WorkerFailedError
 
-ARCHITECTURES = {3: "i386", 62: "x86_64", 183: "aarch64"}  # by ELF's number
+ARCHITECTURES = {number: name for name, number in MACHINES.items()}  # by e_machine
 _TIMEOUT_SECONDS, _IDLE_SECONDS = 20.0, 20
 
 
@@ -18,7 +19,7 @@ class Instruction(NamedTuple):
 
 
 class Disassembler(Asker):
-    """Asks the worker."""
+    """Has a worker with no privileges disassemble code."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -28,7 +29,10 @@ class Disassembler(Asker):
     def instructions(
         self, architecture: str, address: int, code: bytes, starts: Iterable[int]
     ) -> list[Instruction]:
-        """`starts` are addresses at which one is known to begin. Gives none if the worker fails."""
+        """Disassembles code, or gives nothing if the worker fails.
+
+        `starts` are addresses at which an instruction is known to begin.
+        """
         request = [architecture, address, code.hex(), list(starts)]
         try:
             rows = self.ask((address, code), request, ())

@@ -23,10 +23,11 @@ _MODES = {
 def instructions(
     architecture: str, address: int, code: bytes, starts: list[int]
 ) -> Iterator[tuple[int, int, str]]:
-    """Begins afresh at each known start of an instruction, since code may have data in it.
+    """Yields the address, size and text of each instruction.
 
-    What the library cannot decode has no text. On x86 that hides where the next instruction
-    begins, so it lasts until the next known start.
+    It begins afresh at each known start, since code may have data in it. What the library cannot
+    decode has no text. On x86 that hides where the next instruction begins, so it lasts until the
+    next known start.
     """
     decoder = capstone.Cs(*_MODES[architecture])
     for at, end in pairwise(sorted({address, *starts, address + len(code)})):

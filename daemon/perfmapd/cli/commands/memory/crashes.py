@@ -9,7 +9,8 @@ from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.commands.memory.leaks import leak_lines
 from perfmapd.cli.sources import Source
 from perfmapd.escapes import printable
-from perfmapd.query.rows import CRASHES, CrashRow, FrameRow, LeakRow
+from perfmapd.query.rows.frames import FrameRow
+from perfmapd.query.rows.maps import CRASHES, CrashRow, LeakRow
 from perfmapd.stack_text import stack_lines
 from perfmapd.times import format_duration
 
@@ -31,7 +32,7 @@ def _stack(title: str, stack: list[FrameRow] | None) -> Iterator[str]:
     yield from (f"    {line}" for line in stack_lines(stack or []))
 
 
-def _deed(row: CrashRow, verb: str) -> Iterator[str]:
+def _change_lines(row: CrashRow, verb: str) -> Iterator[str]:
     """Describes the change that is in the row's fields of this name."""
     fields: dict[str, Any] = dict(row)
     stack, time_ns, tid, name = (fields[f"{verb}_{end}"] for end in ("by", "ns", "tid", "thread"))
@@ -58,7 +59,7 @@ def crash_lines(row: CrashRow) -> Iterator[str]:
     if row["tid"]:
         yield from _stack(f"In thread {row['tid']} ({row['thread']})", row["stack"])
     for verb in ("unmapped", "protected", "mapped"):
-        yield from _deed(row, verb)
+        yield from _change_lines(row, verb)
     yield from _leaks("Its largest stacks", row["largest"])
     yield from _leaks("Those that grew most at the end", row["growing"])
 
@@ -66,7 +67,8 @@ def crash_lines(row: CrashRow) -> Iterator[str]:
 def show(rows: Iterable[CrashRow], arguments: Namespace, source: Source) -> Iterator[str]:
     count = 0
     for count, row in enumerate(rows, 1):
-        yield from [""] * (count > 1)
+        if count > 1:
+            yield ""
         yield from crash_lines(row)
     if not count:
         yield "No crash was recorded"

@@ -7,7 +7,7 @@ from perfmapd.cli.arguments import add_window, pid
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.escapes import printable
-from perfmapd.query.rows import HISTORY, ChangeRow, HistoryRow
+from perfmapd.query.rows.maps import HISTORY, ChangeRow, HistoryRow
 from perfmapd.stack_text import stack_lines
 
 HELP = "every change to a process's address space, or to one address"
@@ -60,4 +60,4 @@ def show(rows: Iterable[HistoryRow], arguments: Namespace, source: Source) -> It
             yield from (f"    {line}" for line in stack_lines(stack))
         else:
             names = [frame["symbol"] for frame in stack if frame["symbol"]][:_BRIEF_FRAMES]
-            yield change_line(row) + printable(f"  by {' < '.join(names)}") * bool(names)
+            yield change_line(row) + (printable(f"  by {' < '.join(names)}") if names else "")

@@ -8,7 +8,7 @@ from perfmapd.cli.arguments import add_at, add_frames, add_lines, add_since, pid
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, format_size, table
 from perfmapd.errors import UsageError
-from perfmapd.query.rows import GROWTH, LEAKS, GrowthRow, LeakRow
+from perfmapd.query.rows.maps import GROWTH, LEAKS, GrowthRow, LeakRow
 from perfmapd.stack_text import stack_lines
 from perfmapd.times import format_duration
 
@@ -19,7 +19,7 @@ EXAMPLES = [
     "perfmapctl leaks 4242 --since -10m --frames python",
 ]
 
-_MOST_STACKS = 10
+_MAX_STACKS = 10
 _REASONS = {
     "earlier": "mapped before the recording began",
     "start-up": "mapped by exec and the dynamic loader",
@@ -77,8 +77,8 @@ def _sizes(rows: list[LeakRow]) -> str:
 
 def leak_lines(row: LeakRow) -> Iterator[str]:
     """Yields a heading, and under it the stack or the reason that there is none."""
-    doubt = "" if row["exact"] else " (not exact)"
-    yield f"{_sizes([row])}; oldest {format_duration(row['age_ns'])}{doubt}"
+    caveat = "" if row["exact"] else " (not exact)"
+    yield f"{_sizes([row])}; oldest {format_duration(row['age_ns'])}{caveat}"
     if row["reason"]:
         yield f"    ({_REASONS[row['reason']]})"
     else:
@@ -94,9 +94,9 @@ def show(
         return
     leaks = sorted(cast(Iterable[LeakRow], rows), key=_accessible, reverse=True)
     yield f"pid {arguments.pid} has {_sizes(leaks)}"
-    for row in leaks[:_MOST_STACKS]:
+    for row in leaks[:_MAX_STACKS]:
         yield ""
         yield from leak_lines(row)
-    if rest := leaks[_MOST_STACKS:]:
+    if rest := leaks[_MAX_STACKS:]:
         yield ""
         yield f"{_sizes(rest)}, from {len(rest)} more stacks. --json has them all"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from perfmapd.cli.arguments import add_moment
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
-from perfmapd.query.rows import MAPS, MappingRow
+from perfmapd.query.rows.maps import MAPS, MappingRow
 
 HELP = "/proc/PID/maps as it was at a time"
 EXAMPLES = ["perfmapctl maps 4242", "perfmapctl maps 4242 --at 14:05"]

@@ -7,7 +7,7 @@ from perfmapd.cli.arguments import add_filters, add_object, filters
 from perfmapd.cli.clock import wall_clock
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, format_losses, format_pids, format_size, table
-from perfmapd.query.rows import PAGES, PageRow
+from perfmapd.query.rows.objects import PAGES, PageRow
 
 HELP = "sampled pages, and their physical addresses over time"
 EXAMPLES = ["perfmapctl pages --pid 4242", "perfmapctl pages --physical 0x1a2b3c000"]

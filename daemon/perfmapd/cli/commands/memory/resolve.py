@@ -7,7 +7,7 @@ from perfmapd.cli.arguments import add_lines, add_moment
 from perfmapd.cli.commands.samples import format_frame, format_object
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, table
-from perfmapd.query.rows import RESOLVE, ResolutionRow
+from perfmapd.query.rows.maps import RESOLVE, ResolutionRow
 from perfmapd.stack_text import stack_lines
 
 HELP = "what an address meant at a time, or why it has no name"

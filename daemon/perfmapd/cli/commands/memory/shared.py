@@ -7,7 +7,8 @@ from perfmapd.cli.arguments import add_filters, add_object, count, filters
 from perfmapd.cli.sources import Source
 from perfmapd.cli.table import Column, format_losses, format_size, table
 from perfmapd.escapes import printable
-from perfmapd.query.rows import SHARED, AccessorRow, OffsetRow, Row, SharedRow, SharerRow
+from perfmapd.query.rows import Row
+from perfmapd.query.rows.objects import SHARED, AccessorRow, OffsetRow, SharedRow, SharerRow
 
 HELP = "memory objects that several processes map or access"
 EXAMPLES = ["perfmapctl shared --comm postgres", "perfmapctl shared --by cacheline --top 5"]

@@ -1,14 +1,13 @@
 """`perfmapctl watch`."""
 
-import io
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 
 from perfmapd.cli.arguments import pid, pids
 from perfmapd.cli.commands.memory.history import change_line
+from perfmapd.cli.shell import flush_each_line
 from perfmapd.cli.sources import Source
-from perfmapd.query.rows import ChangeRow
+from perfmapd.query.rows.maps import ChangeRow
 
 HELP = "changes to address spaces, as they happen"
 EXAMPLES = ["perfmapctl watch 4242", "perfmapctl watch --json | jq .kind"]
@@ -21,8 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def ask(arguments: Namespace, source: Source) -> Iterable[ChangeRow]:
     source.progress.stop()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
+    flush_each_line()
     return source.watch(arguments.pids + arguments.pid)
 
 

@@ -10,17 +10,25 @@ from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant, seen_instant
 from perfmapd.query.makers.faults import FaultFinder, Finding
 from perfmapd.query.makers.leak_rows import Leaks
-from perfmapd.query.makers.map_stacks import Maker, MapStacks, Taken, rows_of, what_is_needed
-from perfmapd.query.makers.past import Past
+from perfmapd.query.makers.map_stacks import (
+    Maker,
+    MapStacks,
+    StoredStack,
+    rows_of,
+    why_not_recorded,
+)
+from perfmapd.query.makers.space_history import SpaceHistory
 from perfmapd.query.processes import Process
-from perfmapd.query.rows import CrashRow, FrameRow, LeakRow
+from perfmapd.query.rows.frames import FrameRow
+from perfmapd.query.rows.maps import CrashRow, LeakRow
 from perfmapd.query.selection import Part, Selection
 from perfmapd.times import SECOND
 
-_MOST_STACKS = 5
-_LAST_NS, _LAST_SHARE = 60 * SECOND, 4  # growth is of its last minute, or quarter of its life
+_MAX_STACKS = 5
+# Growth before an OOM kill is that of the last minute or, if shorter, the last quarter of its life.
+_GROWTH_NS, _GROWTH_DIVISOR = 60 * SECOND, 4
 _ACCESSES = {Trait.READING: "read", Trait.WRITING: "write", Trait.EXECUTING: "execute"}
-_DEEDS = {"read": "a read of", "write": "a write to", "execute": "a jump to"}
+_ACCESS_WORDS = {"read": "a read of", "write": "a write to", "execute": "a jump to"}
 # By signal: the cause where the map has nothing to add, and what happened.
 _PLAIN_CAUSES: dict[int, tuple[str, str]] = {
     SIGSEGV: ("bad_address", "a fault"),
@@ -35,11 +43,11 @@ _PLAIN_CAUSES: dict[int, tuple[str, str]] = {
 def crashes(
     context: Context, selection: Selection, lines: bool | None = None
 ) -> Iterator[CrashRow]:
-    counted = 0
+    counted = 0  # up to the segment before, since totals run from the start of the recording
     for part in selection.parts(context):
         summary = part.segment.summary
         if not summary.setup.reports_crashes:
-            context.notes.append(what_is_needed(summary.setup, "crashes"))
+            context.notes.append(why_not_recorded(summary.setup, "crashes"))
         elif summary.totals.crashes != counted:  # which saves opening most indexes
             yield from _rows(context, part, bool(lines))
         counted = summary.totals.crashes
@@ -53,23 +61,23 @@ def _rows(context: Context, part: Part, lines: bool) -> Iterator[CrashRow]:
         is_selected = part.takes_pid(fact.pid) and part.since_ns <= time_ns <= part.until_ns
         if is_selected and part.takes_thread(process, fatal.tid, time_ns):
             times = [signal.time_ns for signal in (*handled, fatal)]
-            taken = {own.sample.time_ns: own for own in stacks.of_process(process, times)}
+            stored = {own.sample.time_ns: own for own in stacks.of_process(process, times)}
             is_seen = handled and part.access.allows(fact.id, handled[0].time_ns)
-            is_cause = is_seen and _led_to(handled[0], fatal, taken.get(time_ns))
+            is_cause = is_seen and _led_to(handled[0], fatal, stored.get(time_ns))
             signal = handled[0] if is_cause else fatal
-            makers = stacks.makers(taken.values())
+            makers = stacks.makers(stored.values())
             row = _row(part, process, signal, fatal, makers)
             if instant := _instant(part, process, signal):
                 _explain(context, row, instant, signal, lines)
             yield row
 
 
-def _led_to(handled: Signal, fatal: Signal, taken: Taken | None) -> bool:
-    """Whether a crash is the doing of the handler of an earlier fault."""
+def _led_to(handled: Signal, fatal: Signal, stored: StoredStack | None) -> bool:
+    """Says whether the fatal signal came from the handler of an earlier fault."""
     if fatal.traits & (Trait.HAS_ADDRESS | Trait.BY_ANOTHER):
         return False
     is_raised_again = fatal.number == handled.number and fatal.code <= 0
-    pcs = (fatal.pc, *(taken.sample.callers if taken else ()))
+    pcs = (fatal.pc, *(stored.sample.callers if stored else ()))
     return is_raised_again or (handled.pc != 0 and handled.pc in pcs)
 
 
@@ -80,7 +88,8 @@ def _instant(part: Part, process: Process, signal: Signal) -> Instant | None:
     return seen_instant(part.segment, part.access, process, binding, time_ns)
 
 
-def _without_the_map(signal: Signal) -> tuple[str, str]:
+def _cause_by_signal(signal: Signal) -> tuple[str, str]:
+    """Gives a cause and an explanation from the signal alone, without looking at the map."""
     name = Signals(signal.number).name
     if Trait.BY_OOM in signal.traits:
         return "out_of_memory", "the OOM killer ended it"
@@ -101,7 +110,7 @@ def _without_the_map(signal: Signal) -> tuple[str, str]:
 def _row(
     part: Part, process: Process, signal: Signal, fatal: Signal, makers: dict[int, Maker]
 ) -> CrashRow:
-    cause, explanation = _without_the_map(signal)
+    cause, explanation = _cause_by_signal(signal)
     is_oom, pid = Trait.BY_OOM in signal.traits, process.fact.pid
     return {
         "pid": pid,
@@ -144,33 +153,38 @@ def _explain(
     if not signal.traits & (Trait.BY_OOM | Trait.HAS_ADDRESS):
         return
     if not (setup := instant.segment.summary.setup).has_map_stacks:
-        context.notes.append(what_is_needed(setup))
+        context.notes.append(why_not_recorded(setup))
     row["exact"] = instant.is_exact
     if Trait.BY_OOM in signal.traits:
-        leaks, life_ns = (
-            Leaks(context, instant, lines=lines),
-            instant.time_ns - instant.timeline.mm_binding.since_ns,
-        )
-        row["largest"] = _most(leaks.rows())
-        row["growing"] = _most(leaks.rows(instant.time_ns - min(_LAST_NS, life_ns // _LAST_SHARE)))
+        leaks = Leaks(context, instant, lines=lines)
+        life_ns = instant.time_ns - instant.timeline.mm_binding.since_ns
+        growth_ns = min(_GROWTH_NS, life_ns // _GROWTH_DIVISOR)
+        row["largest"] = _largest(leaks.rows())
+        row["growing"] = _largest(leaks.rows(instant.time_ns - growth_ns))
         return
     finding = FaultFinder(context, instant, signal, lines).find()
-    deed = f"{_DEEDS[row['access']]} {signal.address:#x}" if row["access"] else row["explanation"]
-    row["cause"], row["explanation"] = finding.cause or row["cause"], f"{deed}, {finding.words}"
-    _add_makers(row, finding, Past(context, instant), instant.horizon_ns, lines)
+    access = (
+        f"{_ACCESS_WORDS[row['access']]} {signal.address:#x}"
+        if row["access"]
+        else row["explanation"]
+    )
+    row["cause"], row["explanation"] = finding.cause or row["cause"], f"{access}, {finding.words}"
+    _add_makers(row, finding, SpaceHistory(context, instant), instant.horizon_ns, lines)
 
 
-def _most(rows: list[LeakRow]) -> list[LeakRow]:
+def _largest(rows: list[LeakRow]) -> list[LeakRow]:
     used = sorted(rows, key=lambda row: row["reserved_bytes"] - row["bytes"])
-    return [row for row in used[:_MOST_STACKS] if row["bytes"] > row["reserved_bytes"]]
+    return [row for row in used[:_MAX_STACKS] if row["bytes"] > row["reserved_bytes"]]
 
 
-def _add_makers(row: CrashRow, finding: Finding, past: Past, horizon_ns: int, lines: bool) -> None:
+def _add_makers(
+    row: CrashRow, finding: Finding, space_history: SpaceHistory, horizon_ns: int, lines: bool
+) -> None:
     born_ns = finding.meaning.born_ns if finding.meaning else 0
     removed_ns, protected_ns = (
         change.time_ns if change else 0 for change in (finding.removal, finding.protection)
     )
-    makers = past.makers(filter(None, [born_ns, removed_ns, protected_ns]), lines)
+    makers = space_history.makers(filter(None, [born_ns, removed_ns, protected_ns]), lines)
     mapper, unmapper, protector = map(makers.get, (born_ns, removed_ns, protected_ns))
     if finding.meaning:
         name = finding.meaning.best_name

@@ -7,14 +7,14 @@ from perfmapd.model.mapping import ACCESSIBLE, Mapping
 from perfmapd.query.context import Context
 from perfmapd.query.instant import Instant
 from perfmapd.query.makers.holders import holders
-from perfmapd.query.makers.map_stacks import what_is_needed
-from perfmapd.query.rows import GrowthRow
+from perfmapd.query.makers.map_stacks import why_not_recorded
+from perfmapd.query.rows.maps import GrowthRow
 from perfmapd.query.selection import Selection
 from perfmapd.store.segment import Segment
 
 
 class _Growing(NamedTuple):
-    """A row that lacks its start, and where that is to be found."""
+    """A row that has a space's present size, and has yet to get its size at the window's start."""
 
     row: GrowthRow
     run: int
@@ -24,7 +24,7 @@ class _Growing(NamedTuple):
 
 def growth(context: Context, selection: Selection) -> Iterator[GrowthRow]:
     if not (setup := context.latest.summary.setup).unmap_hook:
-        context.notes.append(what_is_needed(setup, "exact sizes"))
+        context.notes.append(why_not_recorded(setup, "exact sizes"))
     waiting = [_begin(context, selection, instant) for instant in holders(context, selection)]
     rows = [growing.row for growing in waiting]
     for segment in context.segments:
@@ -58,7 +58,7 @@ def _begin(context: Context, selection: Selection, instant: Instant) -> _Growing
 
 
 def _finish(growing: _Growing, segment: Segment) -> bool:
-    """Measures from a segment, if it is the first to have the start. Returns whether it is."""
+    """Fills in the growth, if this segment has the start of the window. Says whether it has."""
     row, run, space, time_ns = growing
     summary, history = segment.summary, segment.history
     if summary.run != run or summary.tracked_ns < row["since_ns"]:

@@ -12,9 +12,9 @@ from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context
 from perfmapd.query.gaps import HISTORY_EXPIRED
-from perfmapd.query.makers.map_stacks import MapStacks, rows_of, what_is_needed
+from perfmapd.query.makers.map_stacks import MapStacks, rows_of, why_not_recorded
 from perfmapd.query.processes import Processes
-from perfmapd.query.rows import ChangeRow, HistoryRow
+from perfmapd.query.rows.maps import ChangeRow, HistoryRow
 from perfmapd.store.segment import Segment
 from perfmapd.store.summary import Summary
 
@@ -63,7 +63,7 @@ def history(
             if segment.history.has_expired(space):
                 context.notes.append(f"pid {pid}'s {HISTORY_EXPIRED}")
             if not segment.summary.setup.has_map_stacks:
-                context.notes.append(what_is_needed(segment.summary.setup))
+                context.notes.append(why_not_recorded(segment.summary.setup))
             first_ns, last_ns = max(since_ns, first_ns), min(until_ns, last_ns)
             changes = (
                 change

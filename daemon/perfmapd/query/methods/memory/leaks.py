@@ -7,10 +7,10 @@ from perfmapd.model.frames import KINDS_OF_CODE, kinds_named
 from perfmapd.query.context import Context
 from perfmapd.query.instant import find_instant
 from perfmapd.query.makers.leak_rows import Leaks
-from perfmapd.query.makers.map_stacks import what_is_needed
-from perfmapd.query.rows import LeakRow
+from perfmapd.query.makers.map_stacks import why_not_recorded
+from perfmapd.query.rows.maps import LeakRow
 
-_SEES = (
+_SCOPE_NOTE = (
     "this sees what malloc and the like take from the kernel, and not each allocation. A heap "
     "counts for the stack that made it grow, whoever is using it now"
 )
@@ -35,9 +35,9 @@ def leaks(
     if at and since_ns > instant.time_ns:
         raise UsageError(f"--since {since} is later than --at {at}.\nSwap them.")
     rows = Leaks(context, instant, since_ns, bool(lines), kinds).rows()
-    context.notes.append(_SEES)
+    context.notes.append(_SCOPE_NOTE)
     if not summary.setup.has_map_stacks:
-        context.notes.append(what_is_needed(summary.setup))
+        context.notes.append(why_not_recorded(summary.setup))
     elif not all(row["exact"] for row in rows):
         context.notes.append(_INEXACT)
     if (summary.setup.data_period or 1) > 1:

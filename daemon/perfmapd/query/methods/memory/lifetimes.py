@@ -8,14 +8,14 @@ from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.makers.map_stacks import Maker, MapStacks, rows_of
 from perfmapd.query.methods.memory.maps import mapping_fields
-from perfmapd.query.methods.profile import segment_fields
 from perfmapd.query.processes import Process
-from perfmapd.query.rows import LifetimeRow
+from perfmapd.query.rows.profiles import LifetimeRow
+from perfmapd.query.segment_fields import segment_fields
 from perfmapd.query.selection import Part, Selection
 
 # A mapping; since and until when it lasted in the segment; its process's name; whether it began
 # and ended then; and whether the map was exact. There are millions, so they stay plain tuples.
-Stretch = tuple[Mapping, int, int, str | None, bool, bool, bool]
+MappingLife = tuple[Mapping, int, int, str | None, bool, bool, bool]
 
 
 def lifetimes(
@@ -24,9 +24,9 @@ def lifetimes(
     for part in selection.parts(context):
         summary, origin = part.segment.summary, segment_fields(part)
         map_stacks = MapStacks(context, part.segment)
-        for pid, stretches in stretches_in(context, part, bool(code)):
-            makers = _makers(part, map_stacks, pid, stretches) if stacks else {}
-            for mapping, since_ns, until_ns, comm, has_begun, has_ended, is_exact in stretches:
+        for pid, lives in mapping_lives(context, part, bool(code), with_begun=True):
+            makers = _makers(part, map_stacks, pid, lives) if stacks else {}
+            for mapping, since_ns, until_ns, comm, has_begun, has_ended, is_exact in lives:
                 yield {
                     **origin,
                     "pid": pid,
@@ -44,26 +44,38 @@ def lifetimes(
                 }
 
 
-def _makers(part: Part, stacks: MapStacks, pid: int, stretches: list[Stretch]) -> dict[int, Maker]:
-    times = sorted({time_ns for stretch in stretches for time_ns in stretch[1:3]})
+def _makers(part: Part, stacks: MapStacks, pid: int, lives: list[MappingLife]) -> dict[int, Maker]:
+    times = sorted({ns for _, since_ns, until_ns, *_ in lives for ns in (since_ns, until_ns)})
     process = part.processes.at(pid, times[0]) if times else None
     return stacks.makers(stacks.of_process(process, times)) if process else {}
 
 
-def stretches_in(
-    context: Context, part: Part, code_only: bool
-) -> Iterator[tuple[int, list[Stretch]]]:
-    """Yields a pid and its mappings, for each use of a space that is selected and may be seen."""
+def mapping_lives(
+    context: Context, part: Part, code_only: bool, with_begun: bool
+) -> Iterator[tuple[int, list[MappingLife]]]:
+    """Yields a pid and its mappings, for each use of a space that is selected and may be seen.
+
+    Without `with_begun` none is marked as begun, which saves a search for each.
+    """
     summary = part.segment.summary
     context.notes += notes_on_thinning(summary, context.viewer.user)
     for process, mm_binding, low, high in part.bindings():
         low, high = max(low, summary.started_ns), min(high, summary.tracked_ns)
-        yield process.fact.pid, _between(part, process, mm_binding, low, high, code_only)
+        yield (
+            process.fact.pid,
+            _between(part, process, mm_binding, low, high, code_only, with_begun),
+        )
 
 
 def _between(
-    part: Part, process: Process, mm_binding: MmBinding, low: int, high: int, code_only: bool
-) -> list[Stretch]:
+    part: Part,
+    process: Process,
+    mm_binding: MmBinding,
+    low: int,
+    high: int,
+    code_only: bool,
+    with_begun: bool,
+) -> list[MappingLife]:
     """Lists a binding's mappings.
 
     The window chooses mappings but does not cut them, so answers that overlap agree.
@@ -76,14 +88,14 @@ def _between(
         return []
     timeline = process.timeline(mm_binding, code_only, first_ns, last_ns)
     is_exact, comm = timeline.is_exact, process.comm(pid, high - 1)
-    stretches = []
+    lives = []
     for mapping, died_ns in timeline.lifetimes:
-        since_ns = born_ns if (born_ns := mapping[5]) > low else low
+        since_ns = born_ns if (born_ns := mapping.born_ns) > low else low
         until_ns = died_ns if died_ns < high else high
         if since_ns < until_ns and since_ns <= last_ns and until_ns > first_ns:
-            has_begun = born_ns > low and is_exact(born_ns - 1)
+            has_begun = with_begun and born_ns > low and is_exact(born_ns - 1)
             has_ended = until_ns in (died_ns, mm_binding.until_ns)
             exact = is_probed and is_exact(since_ns) and is_exact(until_ns - 1)
             then = comm if until_ns == high else process.comm(pid, until_ns - 1)
-            stretches.append((mapping, since_ns, until_ns, then, has_begun, has_ended, exact))
-    return stretches
+            lives.append((mapping, since_ns, until_ns, then, has_begun, has_ended, exact))
+    return lives

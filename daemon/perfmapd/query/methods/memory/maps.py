@@ -6,7 +6,7 @@ from perfmapd.model.mapping import NO_DEVICE, Backing, Mapping
 from perfmapd.model.procmaps import format_device, format_path, format_perms
 from perfmapd.query.context import Context
 from perfmapd.query.instant import find_instant
-from perfmapd.query.rows import BackingFields, MappingFields, MappingRow
+from perfmapd.query.rows.maps import BackingFields, MappingFields, MappingRow
 
 
 def maps(context: Context, pid: int, at: str | None = None) -> Iterator[MappingRow]:

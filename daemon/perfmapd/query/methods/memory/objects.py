@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from perfmapd.model.objects import SHARED_KINDS, MemoryObject
 from perfmapd.query.context import Context
 from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
-from perfmapd.query.rows import ObjectRow
+from perfmapd.query.rows.objects import ObjectRow
 from perfmapd.query.selection import Selection
 from perfmapd.query.symbolize.names import Name
 

@@ -9,7 +9,7 @@ from perfmapd.query.access import HIDDEN_PHYSICAL
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context
 from perfmapd.query.memory.data_samples import PFN_READING, DataSamples, data_samples_of
-from perfmapd.query.rows import PageRow
+from perfmapd.query.rows.objects import PageRow
 from perfmapd.query.selection import Selection
 from perfmapd.store.summary import Summary
 
@@ -46,6 +46,7 @@ _Pages = dict[tuple[str, int], _Residence]  # the latest residence, by object an
 
 
 def _holds(page: int, page_bits: int, page_size: int, physical: int) -> bool:
+    """Says whether a physical page, which may be huge or not known, holds an address."""
     return bool(page) and page ^ physical < max(1 << page_bits, page_size)
 
 
@@ -101,7 +102,8 @@ def pages(
 ) -> Iterator[PageRow]:
     sought = None if physical is None else parse_address(physical)
     found: _Pages = {}
-    lacks, unplaced, shows = set(), 0, context.viewer.sees_physical
+    lacks: set[str] = set()  # why each segment has no physical addresses, or "" if it has
+    unplaced, shows = 0, context.viewer.sees_physical
     for data_samples in data_samples_of(context, selection):
         if (setup := data_samples.part.segment.summary.setup).data_events:
             lacks.add(_UNRECORDED if not setup.has_physical else "" if shows else HIDDEN_PHYSICAL)

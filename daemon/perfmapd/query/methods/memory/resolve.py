@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from perfmapd.query.addresses import parse_address
 from perfmapd.query.context import Context
 from perfmapd.query.instant import EndedError, find_instant
-from perfmapd.query.makers.map_stacks import Maker, rows_of, what_is_needed
-from perfmapd.query.makers.past import Past
+from perfmapd.query.makers.map_stacks import Maker, rows_of, why_not_recorded
+from perfmapd.query.makers.space_history import SpaceHistory
 from perfmapd.query.memory.meanings import Meaning, meanings
 from perfmapd.query.memory.regions import object_fields
-from perfmapd.query.rows import LineFields, ResolutionRow
+from perfmapd.query.rows.frames import LineFields
+from perfmapd.query.rows.maps import ResolutionRow
 from perfmapd.query.symbolize.names import Name
 
 
@@ -29,10 +30,10 @@ def resolve(
         found = meanings(context, instant, numbers, lines)
         times = [meaning.born_ns for meaning in found]
         times += [meaning.removal.time_ns for meaning in found if meaning.removal]
-        makers = Past(context, instant).makers(times, lines)
+        makers = SpaceHistory(context, instant).makers(times, lines)
         setup = instant.segment.summary.setup
         if not setup.has_map_stacks:
-            context.notes.append(what_is_needed(setup))
+            context.notes.append(why_not_recorded(setup))
         is_exact = instant.is_exact
     for address, meaning in zip(numbers, found, strict=True):
         yield _row(address, meaning, makers, is_exact, lines)

@@ -16,7 +16,7 @@ from perfmapd.query.context import Context
 from perfmapd.query.gaps import notes_on_thinning
 from perfmapd.query.memory.data_samples import DataSamples, data_samples_of
 from perfmapd.query.processes import Process
-from perfmapd.query.rows import AccessorRow, OffsetRow, SharedRow, TallyFields
+from perfmapd.query.rows.objects import AccessorRow, OffsetRow, SharedRow, TallyFields
 from perfmapd.query.selection import Part, Selection
 from perfmapd.query.symbolize.names import Name
 
@@ -68,7 +68,7 @@ class _Sharer:
 class _Sharing:
     object: MemoryObject
     backing: Backing
-    is_probed: bool  # or else a segment's namespace may be out of date
+    is_probed: bool  # with no probe, a System V segment's namespace may be out of date
     is_chosen: bool = False  # a process that the filters take has it mapped
     size: int = 0
     users: dict[int, _Sharer] = field(default_factory=lambda: defaultdict(_Sharer))  # by pid
@@ -98,7 +98,9 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) ->
     def sharing_of(mapping: Mapping, process: Process) -> _Sharing | None:
         object, sharing = shared_object(mapping, setup.boot_id, process.mount_namespace), None
         if object and only in (None, object.id) and not (sharing := sharings.get(object.id)):
-            sharing = sharings[object.id] = _Sharing(object, mapping[4], bool(setup.unmap_hook))
+            sharing = sharings[object.id] = _Sharing(
+                object, mapping.backing, bool(setup.unmap_hook)
+            )
         if not (object and may_have_twins(mapping.backing)):
             known[mapping.backing, mapping.perms] = sharing
         return sharing
@@ -107,7 +109,7 @@ def _add_mappers(part: Part, sharings: dict[str, _Sharing], only: str | None) ->
         pid, own = process.fact.pid, set()
         for mapping, died_ns in segment.history.lifetimes(space, False, since_ns, last_ns):
             start, end, offset, perms, backing, born_ns, _ = mapping
-            if not backing[0] or born_ns > last_ns or died_ns <= since_ns:
+            if not backing.device or born_ns > last_ns or died_ns <= since_ns:
                 continue
             key = backing, perms
             if sharing := known[key] if key in known else sharing_of(mapping, process):
@@ -151,7 +153,7 @@ def shared(
     if top is not None and top < 0:
         raise UsageError(f"there cannot be {top} hottest offsets.\nAsk for 0 or more.")
     sharings: dict[str, _Sharing] = {}
-    for data_samples in data_samples_of(context, selection, insists=False):
+    for data_samples in data_samples_of(context, selection, is_required=False):
         context.notes += notes_on_thinning(data_samples.part.segment.summary, context.viewer.user)
         places = _add_mappers(data_samples.part, sharings, object_id)
         page_size = data_samples.part.segment.summary.setup.page_size
@@ -183,9 +185,10 @@ def _hottest(data_samples: _Tally[_DataSample], top: int) -> list[OffsetRow]:
     details: dict[int, tuple[set[int], _Tally[Name]]] = {o: (set(), _Tally()) for o in offsets}
     for data_sample, count in data_samples.counts.items():
         offset, pid, code = data_sample
-        if detail := details.get(offset):
-            detail[0].add(pid)
-            detail[1].add(code, count, data_samples.periods[data_sample])
+        if offset in details:
+            pids, codes = details[offset]
+            pids.add(pid)
+            codes.add(code, count, data_samples.periods[data_sample])
     return [
         {
             "object_offset": offset,

@@ -10,7 +10,7 @@ from perfmapd.model.mapping import FOREVER
 from perfmapd.query.access import Access, not_recorded
 from perfmapd.query.context import Context
 from perfmapd.query.methods.memory.history import concerns, row_of, visible_mm_bindings
-from perfmapd.query.rows import ChangeRow
+from perfmapd.query.rows.maps import ChangeRow
 from perfmapd.store.maps.history import ChangeBatch
 from perfmapd.store.recording import Recording
 from perfmapd.store.segment import Segment
@@ -25,26 +25,29 @@ class _Position(NamedTuple):
 
 
 def watch(
-    context: Context, vouched_ns: Callable[[], int | None], pids: list[int] | None = None
+    context: Context, visible_until_ns: Callable[[], int | None], pids: list[int] | None = None
 ) -> Iterator[list[ChangeRow]]:
     """Yields batches of changes from now until the recording, or each of the processes, has ended.
 
-    A batch is empty while it waits. `vouched_ns` says up to when it is known what the viewer may
-    see, or None once all is over.
+    A batch is empty while it waits. `visible_until_ns` gives the time up to which it is known what
+    the viewer may see, or None once the recording has ended.
     """
     for pid in pids or ():
         if not any(visible_mm_bindings(context, context.latest, pid)):
             raise not_recorded(context, pid)
     position = _Position(context.latest.number, context.latest.history.latest_batch())
     context.latest.close()  # an open reader keeps the index's log from being emptied
-    return _follow(context, position, vouched_ns, set(pids or ()))
+    return _follow(context, position, visible_until_ns, set(pids or ()))
 
 
 def _follow(
-    context: Context, position: _Position, vouched_ns: Callable[[], int | None], pids: set[int]
+    context: Context,
+    position: _Position,
+    visible_until_ns: Callable[[], int | None],
+    pids: set[int],
 ) -> Iterator[list[ChangeRow]]:
     while True:
-        until_ns = vouched_ns()
+        until_ns = visible_until_ns()
         with Recording(context.recording.directory) as recording:
             present = replace(context, recording=recording)
             rows, new_position, have_ended = _read(present, position, until_ns or FOREVER, pids)

@@ -64,7 +64,10 @@ COMMANDS = {
 
 
 def is_still(pid):
-    """A vfork parent cannot stop, but waits for its child, which can."""
+    """Tells whether a process has stopped.
+
+    A vfork parent cannot stop, but waits for its child, which can.
+    """
     with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
         for thread in psutil.Process(pid).threads():
             state = psutil.Process(thread.id).status()

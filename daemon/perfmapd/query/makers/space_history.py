@@ -15,7 +15,7 @@ from perfmapd.store.segment import Segment
 
 
 class Stretch(NamedTuple):
-    """The part of that past which one space has in one segment. It includes both its times."""
+    """The part of such a history that one space has in one segment, with both its ends."""
 
     segment: Segment
     space: SpaceFact
@@ -23,14 +23,14 @@ class Stretch(NamedTuple):
     until_ns: int
 
 
-class Past:
-    """What led up to an instant."""
+class SpaceHistory:
+    """What led up to an instant: its space's life, and that of each ancestor up to the fork."""
 
     def __init__(self, context: Context, instant: Instant) -> None:
         self._context, self._instant = context, instant
 
     def stretches(self, since_ns: int = 0) -> Iterator[Stretch]:
-        """Yields them newest first, back to a time. It closes each earlier segment after it."""
+        """Yields its stretches, newest first, back to a time. Earlier segments are closed again."""
         instant = self._instant
         segment, id, until_ns = instant.segment, instant.timeline.mm_binding.space, instant.time_ns
         while True:
@@ -38,7 +38,9 @@ class Past:
             for space in segment.history.lineage(id):
                 if until_ns < since_ns:
                     break
-                first_ns = max(space.born_ns + (space.parent is not None), started_ns + 1)
+                # The moment of a fork is still the parent's.
+                born_ns = space.born_ns if space.parent is None else space.born_ns + 1
+                first_ns = max(born_ns, started_ns + 1)
                 yield Stretch(segment, space, first_ns, until_ns)
                 until_ns = min(until_ns, first_ns - 1)
             if segment is not instant.segment:
@@ -52,12 +54,11 @@ class Past:
 
     def divide(self, times: Iterable[int]) -> Iterator[tuple[Stretch, list[int]]]:
         """Yields each stretch that has any of these times, with those, sorted."""
-        ordered = sorted(set(times))
-        for stretch in self.stretches(ordered[0]) if ordered else ():
-            first, last = (
-                bisect_left(ordered, stretch.since_ns),
-                bisect_right(ordered, stretch.until_ns),
-            )
+        if not (ordered := sorted(set(times))):
+            return
+        for stretch in self.stretches(ordered[0]):
+            first = bisect_left(ordered, stretch.since_ns)
+            last = bisect_right(ordered, stretch.until_ns)
             if first < last:
                 yield stretch, ordered[first:last]
 

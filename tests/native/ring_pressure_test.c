@@ -1,4 +1,4 @@
-// Unwinding gives way when a ring is about to overflow. Usage: hurry_test CASE
+// Unwinding gives way when a ring is about to overflow. Usage: ring_pressure_test CASE
 #define RING_SIZE (1 << 20)
 #include "fake_rings.h"
 #include "unwind/host.h"

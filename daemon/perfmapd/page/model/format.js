@@ -5,20 +5,20 @@ const [SECOND, MINUTE, HOUR, DAY] = [1e3, 60e3, 3600e3, 86400e3];
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const sumOf = (items, valueOf) => items.reduce((sum, item) => sum + valueOf(item), 0);
 
-const spellCount = (count) => count.toLocaleString("en");
-const spellShare = (share) => `${(100 * share).toFixed(1)}%`;
-const spellNumber = (number) => (+number.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 6 });
-const counted = (count, noun) => `${spellCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+const formatCount = (count) => count.toLocaleString("en");
+const formatShare = (share) => `${(100 * share).toFixed(1)}%`;
+const formatNumber = (number) => (+number.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 6 });
+const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-function spellBytes(bytes) {
+function formatBytes(bytes) {
   const power = clamp(Math.floor(Math.log2(Math.abs(bytes) || 1) / 10), 0, 5);
   return `${+(bytes / 1024 ** power).toPrecision(4)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
-function spellDuration(ms) {
+function formatDuration(ms) {
   const units = [[DAY, "d"], [HOUR, "h"], [MINUTE, "min"], [SECOND, "s"]];
   const [size, unit] = units.find(([size]) => ms >= size) ?? [1, "ms"];
-  return `${spellNumber(ms / size)} ${unit}`;
+  return `${formatNumber(ms / size)} ${unit}`;
 }
 
 // Names come from any process, and must not break a line or turn the text that follows around.
@@ -39,14 +39,14 @@ function nameOf({ symbol, label, path, kind }) {
 }
 
 const zoneOffset = (time) => -new Date(time).getTimezoneOffset() * MINUTE;
-const spellStamp = (time) => new Date(time + zoneOffset(time)).toISOString().slice(0, 23).replace("T", " ");
+const formatStamp = (time) => new Date(time + zoneOffset(time)).toISOString().slice(0, 23).replace("T", " ");
 
-function spellExactly(nanoseconds) {
-  return spellStamp(Number(BigInt(nanoseconds) / 1000000n)) + nanoseconds.slice(-6);
+function formatExactly(nanoseconds) {
+  return formatStamp(Number(BigInt(nanoseconds) / 1000000n)) + nanoseconds.slice(-6);
 }
 
-function spellSpan([since, until]) {
-  const [first, last] = [since, until].map((time) => spellStamp(time).replace(/\.000$/, ""));
+function formatSpan([since, until]) {
+  const [first, last] = [since, until].map((time) => formatStamp(time).replace(/\.000$/, ""));
   return since === until ? first : `${first} to ${first.slice(0, 10) === last.slice(0, 10) ? last.slice(11) : last}`;
 }
 
@@ -76,8 +76,8 @@ class Measure {
   }
 
   amount(amount) {
-    if (this.kind === "bytes") return spellBytes(amount);
-    return this.kind === "seconds" ? `${spellNumber(amount)} s` : `${spellNumber(amount)} ${this.event}`;
+    if (this.kind === "bytes") return formatBytes(amount);
+    return this.kind === "seconds" ? `${formatNumber(amount)} s` : `${formatNumber(amount)} ${this.event}`;
   }
 
   // Waits and mappings differ in size, so a count of them says nothing.
@@ -92,11 +92,11 @@ class Measure {
   }
 
   bareRate(rate) {
-    return this.kind === "bytes" ? spellBytes(rate) : this.kind === "seconds" ? rate.toFixed(3) : spellNumber(rate);
+    return this.kind === "bytes" ? formatBytes(rate) : this.kind === "seconds" ? rate.toFixed(3) : formatNumber(rate);
   }
 
   rate(rate) {
-    if (this.kind === "bytes") return spellBytes(rate) + (this.isLevel ? "" : "/s");
-    return `${spellNumber(rate)} ${this.rateUnit}`;
+    if (this.kind === "bytes") return formatBytes(rate) + (this.isLevel ? "" : "/s");
+    return `${formatNumber(rate)} ${this.rateUnit}`;
   }
 }
