@@ -23,6 +23,7 @@ struct pm_waiter {
     // Of its present wait. The first is 0 while it runs, and the second while it sleeps.
     uint64_t since_ns, woken_ns;
     uint64_t switches;  // the kernel's count of its switches, during that wait or the next
+    uint64_t sleeps;    // its count of the voluntary ones, if that wait is a sleep. 0 once woken
     uint32_t waker_pid, waker_tid;  // of one whose stack was not taken
     uint8_t state;                  // while it sleeps
     uint8_t flags;                  // PM_WAIT_BEGAN_EARLIER and PM_WAIT_INTERRUPTED

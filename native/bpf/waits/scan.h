@@ -42,7 +42,7 @@ INLINE u32 cpu_of(u64 task) {
 }
 
 INLINE u64 switches_of(u64 task) {
-    return word(task + AT_task_struct_nvcsw) + word(task + AT_task_struct_nivcsw);
+    return sleeps_of(task) + word(task + AT_task_struct_nivcsw);
 }
 
 // Notes where a thread is that has no wait on record, since no hook may have seen it yet.
@@ -89,10 +89,12 @@ int scanning(void *ctx) {
         return 0;
     waiter->is_listed = 1;
     u8 state = state_of(task);
-    if (!waiter->woken_ns && state == PM_RUNNABLE)
-        waiter->woken_ns = since_ns;
-    else if (!waiter->woken_ns)
+    if (!waiter->woken_ns && state == PM_RUNNABLE) {
+        waiter->woken_ns = has_missed_waking(waiter, task) ? bpf_ktime_get_ns() : since_ns;
+    } else if (!waiter->woken_ns) {
         waiter->state = state;
+        waiter->sleeps = sleeps_of(task);
+    }
 
     u64 regs = user_registers_of(typed);
     found->place = place->number;

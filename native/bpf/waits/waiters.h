@@ -60,6 +60,19 @@ static struct runner *runner_on(u32 cpu) {
     return runners.lookup(&cpu);
 }
 
+INLINE u64 sleeps_of(u64 task) {
+    return word(task + AT_task_struct_nvcsw);
+}
+
+INLINE int is_in_iowait(u64 task) {
+    return half(task + AT_IOWAIT_WORD) >> IOWAIT_BIT & 1;
+}
+
+// Whether a task that is no longer asleep has been woken with no call of the hook.
+INLINE int has_missed_waking(const struct pm_waiter *waiter, u64 task) {
+    return !waiter->woken_ns && waiter->sleeps && waiter->sleeps == sleeps_of(task);
+}
+
 // Of a task that is off the CPU. A file system waits for its journal with no mark of I/O, so a
 // plain uninterruptible sleep counts as the disk's, as it does for ps.
 INLINE u8 state_of(u64 task) {
@@ -67,7 +80,7 @@ INLINE u8 state_of(u64 task) {
     if (!state)
         return PM_RUNNABLE;
     u32 kind = state & (TASK_UNINTERRUPTIBLE | TASK_WAKEKILL | TASK_NOLOAD);
-    int is_for_io = half(task + AT_IOWAIT_WORD) >> IOWAIT_BIT & state >> 1 & 1;
+    int is_for_io = is_in_iowait(task) & state >> 1;
     return is_for_io || kind == TASK_UNINTERRUPTIBLE ? PM_ON_DISK : PM_SLEEPING;
 }
 

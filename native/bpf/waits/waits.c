@@ -85,6 +85,18 @@ static void note_leaving(const struct runner *last, u64 now) {
     }
 }
 
+// Keeps the current thread's sleep from passing for a wait in the queue, if the kernel has not told
+// of its waking. Its time in the queue is then not known, and counts as sleep.
+static void allow_for_missed_waking(struct pm_waiter *waiter, u64 threshold_ns, u64 now) {
+    u64 task = bpf_get_current_task();
+    if (!has_missed_waking(waiter, task))
+        return;
+    waiter->woken_ns = now;
+    waiter->is_long = is_long(waiter, now - waiter->since_ns, threshold_ns, now);
+    if (is_in_iowait(task))
+        waiter->state = PM_ON_DISK;
+}
+
 // Ends the current thread's wait. Returns whether its stacks have been sent.
 static int finish_wait(void *ctx, struct pm_waiter *waiter, u64 now) {
     struct budget budget;
@@ -92,6 +104,7 @@ static int finish_wait(void *ctx, struct pm_waiter *waiter, u64 now) {
     if (!message || !find_budget(waiter, &budget))
         return 0;
     u64 threshold_ns = threshold_of(*budget.paid_ns, budget.account, now);
+    allow_for_missed_waking(waiter, threshold_ns, now);
     if (!end_wait(waiter, threshold_ns, now, &message->report.wait) || !is_current_wanted())
         return 0;
     charge(budget.paid_ns, budget.settings->price_ns, budget.account, now);
@@ -106,8 +119,8 @@ static int finish_wait(void *ctx, struct pm_waiter *waiter, u64 now) {
 int resumed(void *ctx) {
     void *current = typed_current_task();
     u64 task = bpf_get_current_task();
-    u64 switches =
-        OWN(u64, current, AT_task_struct_nvcsw) + OWN(u64, current, AT_task_struct_nivcsw);
+    u64 sleeps = OWN(u64, current, AT_task_struct_nvcsw);
+    u64 switches = sleeps + OWN(u64, current, AT_task_struct_nivcsw);
     struct runner *runner = runner_on(bpf_get_smp_processor_id());
     if (!runner || (runner->task == task && runner->switches > switches))  // it has kept the CPU
         return 0;
@@ -130,6 +143,7 @@ int resumed(void *ctx) {
         is_sent = finish_wait(ctx, waiter, now);
     waiter->since_ns = 0;
     waiter->switches = switches + 1;
+    waiter->sleeps = sleeps + 1;
     if (is_sent)
         resumed_reader.call(ctx, 0);
     return 0;
@@ -174,7 +188,10 @@ static int send_waker(void *ctx, u64 task, u64 now) {
 int waking(struct bpf_raw_tracepoint_args *ctx) {
     u64 task = ctx->args[0];
     struct pm_waiter *waiter = waiter_of(task);
-    if (!waiter || !waiter->since_ns || waiter->woken_ns)
+    if (!waiter)
+        return 0;
+    waiter->sleeps = 0;
+    if (!waiter->since_ns || waiter->woken_ns)
         return 0;
     u64 now = waiter->woken_ns = bpf_ktime_get_ns();
     u64 length_ns = debt_of(now, waiter->since_ns);

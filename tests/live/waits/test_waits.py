@@ -93,6 +93,19 @@ def test_times_states_and_wakers_are_the_programs_own(played, scene):
     }
 
 
+def test_a_sleep_whose_waking_the_kernel_does_not_report_is_still_a_sleep(played):
+    without_the_hook = patched(
+        "def detach(original, probe, reader, waits):",
+        "    original(probe, reader, waits)",
+        "    os.close(waits.fds.pop('hook:waking'))",
+        "wrap('kernel.probe.Probe.pass_samples_to', detach)",
+    )
+    run, its = played("naps", prefix=without_the_hook)
+    run.stop()
+    assert_times_by_function(its, run.ask("report", *OFF_CPU, "--state", "sleeping"))
+    assert {row["ended_by"] for row in run.ask("waits")} == {None}
+
+
 @pytest.fixture
 def throttled(cgroup):
     """A cgroup that may have a quarter of a CPU."""
