@@ -37,5 +37,7 @@ def test_each_scene_has_its_whole_stack(machine, newer_root, spawn, version):
     process = spawn(*java, "Scenes", 4, "wait", *USUAL_SCENES, "wait", **PIPES)
     truths = play_scenes(process, machine)
     samples = ask(machine.socket, "samples", pids=[process.pid], lines=True)
+    status = status_of(machine.socket)
+    print({key: status[key] for key in ("java_stacks", "lost_java_stacks")}, machine.log)
     assert_whole(samples, truths, least=20, share=0.85)
-    assert status_of(machine.socket)["java_stacks"] > 500
+    assert status["java_stacks"] > 500
