@@ -48,13 +48,14 @@ def seconds_by(rows, field):
     return seconds
 
 
-def assert_times_by_function(waiter, report):
+def assert_times_by_function(waiter, report, slack_seconds=0):
     seconds = seconds_by(report, "symbol")
     assert waiter.off
     for function, off_ns in waiter.off.items():
         # The program's own clocks count it as off the CPU while the hypervisor has that CPU.
-        least = off_ns / 1e9 * 0.9 - waiter.stolen_seconds
-        assert least <= seconds[function] <= off_ns / 1e9 * 1.1, (function, seconds, off_ns)
+        least = off_ns / 1e9 * 0.9 - waiter.stolen_seconds - slack_seconds
+        most = off_ns / 1e9 * 1.1 + slack_seconds
+        assert least <= seconds[function] <= most, (function, seconds, off_ns)
 
 
 def assert_lives_add_up(waiter, by_thread, tolerance=0.02):

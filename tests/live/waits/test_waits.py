@@ -219,7 +219,12 @@ def test_a_flood_raises_the_threshold_and_costs_no_total_no_stall_and_no_neighbo
     assert seconds["rest"] == pytest.approx(crowd.off.total() / 1e9, rel=0.1)
     stalls = run.ask("waits", "--under", "stall", "--state", "sleeping", "-n", 1000)
     assert len(stalls) == 100
-    assert_times_by_function(quiet, run.ask("report", *OFF_CPU, "--pid", quiet.pid))
+    # The neighbour wants most of the budget too. Its total is right to within its own threshold.
+    samples = run.ask("samples", *OFF_CPU, "--pid", quiet.pid)
+    threshold_ns = max((row["period"] for row in samples if row["estimated"]), default=0)
+    assert threshold_ns < status["wait_threshold_ns"]
+    report = run.ask("report", *OFF_CPU, "--pid", quiet.pid)
+    assert_times_by_function(quiet, report, slack_seconds=threshold_ns / 1e9)
 
 
 def test_threads_that_collide_in_the_table_keep_their_own_times(played):
