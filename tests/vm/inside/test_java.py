@@ -13,7 +13,7 @@ NEWER = "/opt/debian-13"
 def machine(public):
     """A recorder of the whole machine, whose limits on the JVM worker allow for emulation."""
     patient = patched(
-        f"replace('runtimes.java.reader._BURST_SECONDS', {4 * SLOWNESS})",
+        "replace('runtimes.java.reader._SHARE', 1.0)",
         f"replace('runtimes.java.reader._TIMEOUT_SECONDS', {5 * SLOWNESS})",
     )
     yield (run := Run(public / "java", (), patient).begun())
