@@ -34,8 +34,9 @@ def test_each_scene_has_its_whole_stack(machine, newer_root, spawn, version):
     home = output("chroot", root, "sh", "-c", f"echo /usr/lib/jvm/java-{version}-*").strip()
     # On two of QEMU's x86 CPUs, a JVM crashes when one runs an instruction that the other patches.
     java = "taskset", "-c", 0, "chroot", root, f"{home}/bin/java", "-cp", PROGRAMS / "classes"
-    process = spawn(*java, "Scenes", 4, "wait", *USUAL_SCENES, "wait", **PIPES)
-    truths = play_scenes(process, machine)
+    # The first scene is played twice, since the recorder's first answers take seconds here.
+    process = spawn(*java, "Scenes", 4, "wait", USUAL_SCENES[0], *USUAL_SCENES, "wait", **PIPES)
+    _, *truths = play_scenes(process, machine)
     samples = ask(machine.socket, "samples", pids=[process.pid], lines=True)
     status = status_of(machine.socket)
     print({key: status[key] for key in ("java_stacks", "lost_java_stacks")}, machine.log)
