@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from harness import NO_PROBE, PIPES, Puppet, Run, kernel_map, now, our_map, output, wait_until
+from harness import (
+    NO_PROBE,
+    PIPES,
+    SLOWNESS,
+    Puppet,
+    Run,
+    kernel_map,
+    now,
+    our_map,
+    output,
+    wait_until,
+)
 from vm.guest import PROGRAMS, ask, exact_map
 
 _numbers = itertools.count()
@@ -91,7 +102,8 @@ def test_a_program_on_an_overlay_is_named_and_mapped_as_proc_says(
 
 
 def test_a_program_on_an_overlay_is_named_after_it_has_ended(machine, overlay):
-    since = now()
-    output(*in_a_container(overlay, "chown"), input="burn 300\n")
+    # The file must be opened while its container lives, so the opener may have no backlog.
+    ask(machine.socket, "report", since=(since := now()))
+    output(*in_a_container(overlay, "chown"), input=f"burn {300 * SLOWNESS}\n")
     rows = ask(machine.socket, "report", comm="chown", since=since)
-    assert (rows[0]["symbol"], rows[0]["path"]) == ("burn", "/app/chown")
+    assert next(row["symbol"] for row in rows if row["path"] == "/app/chown") == "burn"
