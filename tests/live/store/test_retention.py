@@ -110,6 +110,9 @@ def test_a_binary_too_large_for_the_limit_costs_its_names_and_no_history(record,
     run = record(*NO_PROBE, "--max-size", "24M", "--", huge, 0.2, state=first.state).wait()
     assert "max_size" in run.log
     assert (run.status()["unsecured_binaries"], first_segment(run)) == (1, 1)
+    notes = perfmapctl(*run.where(), "report").stderr
+    assert f"is in {huge}, and has no names, since the file was not captured" in notes
+    assert "their half of max_size" in notes
 
 
 def is_sifted(run, gone):

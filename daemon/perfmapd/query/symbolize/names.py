@@ -25,6 +25,7 @@ class Name:
     reason: str | None = None
     is_backdated: bool = False
     is_generated: bool = False  # it is code that only its runtime can name
+    lacks_copy: bool = False  # its file was not captured, or has been written to since
     places: tuple[Place, ...] = ()  # innermost first; the last is in `symbol` itself
     origin: tuple[str, int] | None = None  # a file in the binary store, and the offset in it
     # Of a JIT's function: its start, its size, and when its symbol was seen.

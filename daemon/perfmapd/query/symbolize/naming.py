@@ -195,7 +195,7 @@ class Namer:
             return Name(None, reason=reason)
         mapping = life.mapping
         if self.write_times and (image := self.image_of(mapping)) and image.written_ns <= time_ns:
-            return Name(format_path(mapping.backing.path), reason=_OVERWRITTEN)
+            return Name(format_path(mapping.backing.path), reason=_OVERWRITTEN, lacks_copy=True)
         own = self._own_name(mapping, address)
         if (own.symbol and not _is_mutable(mapping)) or self._run.symbol_tables.is_empty:
             return own
@@ -253,11 +253,11 @@ class Namer:
         elif backing != VDSO and not backing.inode:
             name.reason = "the kernel put it there, with no symbols"
         elif not (image := self.image_of(mapping)):
-            name.reason = "the file was not captured in time"
+            name.reason, name.lacks_copy = "the file was not captured in time", True
         elif image.problem == NOT_ELF:
             name.reason, name.is_generated = _NO_JIT_SYMBOL, True
         elif not image.file:
-            name.reason = f"the file was not captured: {image.problem}"
+            name.reason, name.lacks_copy = f"the file was not captured: {image.problem}", True
         else:
             offset = mapping.offset_of(address)
             return self.files.name(image.file, offset, path, "vdso" if backing == VDSO else "elf")

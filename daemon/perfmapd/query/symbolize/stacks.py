@@ -33,8 +33,8 @@ from perfmapd.query.symbolize.names import NOT_CODE, Name
 from perfmapd.query.symbolize.naming import Namer
 from perfmapd.query.symbolize.renamings import Renamings
 from perfmapd.query.symbolize.runtime_notes import RuntimeNotes
-from perfmapd.query.symbolize.stripped import StrippedCode
 from perfmapd.query.symbolize.tree_frames import SITE_KINDS, Detail, TreeFrames
+from perfmapd.query.symbolize.unnamed_files import UnnamedFiles
 from perfmapd.store.summary import TargetKind
 
 _ADDRESS_WORDS = (2, 3)  # of a packed sample: its ip, and its data address
@@ -56,7 +56,7 @@ class Stacks:
         self._frames = TreeFrames(detail, self._access)
         self.threads, self.frames = self._threads.items_in_order, self._frames.in_order
         self._adviser, self._runtime_notes = Adviser(), RuntimeNotes(context)
-        self._stripped = StrippedCode(context)
+        self._unnamed_files = UnnamedFiles(context)
         # The JIT functions of the latest round, each with the first and last time that it held.
         # The key is a pid, a start, a size, when the JIT symbol was seen, and the name.
         self.functions: dict[tuple[int, int, int, int, str], tuple[int, int]] = {}
@@ -80,7 +80,7 @@ class Stacks:
             names = {frame.name or "" for frame in self.frames}
             yield no_such_function(self._detail.under, names)
         yield from self._adviser.advice()
-        yield from self._stripped.advice()
+        yield from self._unnamed_files.advice()
         yield from self._runtime_notes.notes()
         yield from note_on_frameless(self.builder.frameless(), self._detail.kinds)
 
@@ -138,7 +138,9 @@ class Stacks:
         for process, time_ns in unnamed.values():
             is_alive = self._context.live is not None and process.fact.ended_ns is None
             self._adviser.note_runtime(process, time_ns, namer.has_jit_symbols(process), is_alive)
-        self._runtime_notes.see(part.segment.summary.setup, [name for *_, name, _ in named])
+        names = [name for *_, name, _ in named]
+        self._runtime_notes.see(part.segment.summary.setup, names)
+        self._unnamed_files.see(names)
 
     def _note_function(self, pid: int, name: Name, cuts: Sequence[int], time_ns: int) -> None:
         if name.function and name.symbol:
@@ -154,7 +156,7 @@ class Stacks:
             leaf, thread = self.frames[label], self.threads[number]
             is_unnamed_jit = leaf.kind is FrameKind.JIT and not leaf.symbol
             self._adviser.note(thread.pid, thread.event, is_unnamed_jit, count, period)
-            self._stripped.note(thread.event, leaf.copy, leaf.path or "", count, period)
+            self._unnamed_files.note(thread.event, leaf, count, period)
 
 
 def wants_data(context: Context, part: Part) -> bool:
